@@ -1,0 +1,1 @@
+"""One op interface, with a torch reference and a C library behind it."""

@@ -1,0 +1,1 @@
+"""The C tiers: one library, with the instruction set chosen at run time."""

@@ -1,0 +1,126 @@
+"""csrc/api.h in ctypes."""
+
+import ctypes
+import functools
+import importlib.util
+import itertools
+from ctypes import POINTER, Structure, c_char_p, c_double, c_float, c_int, c_int32, c_int64
+from ctypes import c_void_p as pointer
+from enum import IntEnum
+
+
+class Epilogue(IntEnum):
+    STORE = 0
+    ADD = 1
+    SWIGLU = 2
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Batch(Structure):
+    _fields_ = (
+        *_fields(pointer, "rows tokens positions table_starts blocks sources"),
+        *_fields(c_int64, "max_rows max_context"),
+    )
+
+
+class Matrix(Structure):
+    _fields_ = (("data", pointer), *_fields(c_int64, "dtype columns depth"))
+
+
+class KvLayer(Structure):
+    _fields_ = (
+        ("data", pointer),
+        *_fields(c_int64, "dtype block_bytes block_size slots heads head_dim"),
+    )
+
+
+class Embed(Structure):
+    _fields_ = (("batch", Batch), ("table", Matrix), ("out", pointer))
+
+
+class SelectRows(Structure):
+    _fields_ = (("batch", Batch), *_fields(pointer, "x out"), ("width", c_int64))
+
+
+class Matmul(Structure):
+    _fields_ = (
+        ("batch", Batch),
+        ("weights", Matrix),
+        *_fields(pointer, "x norm bias out"),
+        *_fields(c_int64, "out_width epilogue"),
+        ("epsilon", c_float),
+    )
+
+
+class RopeStore(Structure):
+    _fields_ = (
+        ("batch", Batch),
+        ("kv", KvLayer),
+        *_fields(pointer, "qkv rotations"),
+        ("query_heads", c_int64),
+    )
+
+
+class Attend(Structure):
+    _fields_ = (
+        ("batch", Batch),
+        ("kv", KvLayer),
+        *_fields(pointer, "qkv out"),
+        ("query_heads", c_int64),
+        ("scale", c_float),
+    )
+
+
+OP_KINDS: tuple[type[Structure], ...] = (Embed, SelectRows, Matmul, RopeStore, Attend)
+
+
+class Op(Structure):
+    _fields_ = (("kind", c_int64), ("arguments", pointer))
+
+
+class Draw(Structure):
+    _fields_ = (
+        *_fields(pointer, "logits penalized shifted shifts"),
+        *_fields(c_int64, "penalized_count shifted_count top_k top_count"),
+        ("uniform", c_double),
+        *_fields(c_float, "temperature top_p min_p repetition_penalty"),
+        ("top_tokens", POINTER(c_int32)),
+        ("top_logprobs", POINTER(c_float)),
+        ("token", c_int32),
+        ("logprob", c_float),
+    )
+
+
+_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+    "kvk_tier": (c_char_p, [c_int]),
+    "kvk_open": (pointer, [c_char_p, c_int]),
+    "kvk_close": (None, [pointer]),
+    "kvk_run": (c_int, [pointer, POINTER(Op), c_int64]),
+    "kvk_sample": (c_int, [pointer, POINTER(Draw), c_int64, c_int64]),
+    "kvk_progress": (ctypes.c_uint64, [pointer]),
+    "kvk_probe_multiply_add": (c_double, [pointer, c_int64]),
+    "kvk_probe_read": (c_double, [pointer, pointer, c_int64, c_int]),
+}
+
+
+def load_library(path: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(path)
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+@functools.cache
+def installed_library() -> ctypes.CDLL | None:
+    """None if kvrelay was installed without a C compiler."""
+    spec = importlib.util.find_spec("kvrelay_kernels.cpu._library")
+    return load_library(spec.origin) if spec and spec.origin else None
+
+
+def runnable_tiers(library: ctypes.CDLL | None) -> list[str]:
+    names = map(library.kvk_tier, itertools.count()) if library else ()
+    return [name.decode() for name in itertools.takewhile(bool, names)]

@@ -1,0 +1,108 @@
+/* The library's interface, mirrored field for field by ../abi.py.
+ * Nothing here validates its input: the Python side has checked every shape and index. */
+#pragma once
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum dtype { F32, F16, BF16 };
+enum epilogue { STORE, ADD, SWIGLU };
+enum op_kind { EMBED, SELECT_ROWS, MATMUL, ROPE_STORE, ATTEND, OP_KINDS };
+
+/* The rows of one step. A sequence's rows are adjacent, in order, and share a table start. */
+struct batch {
+    const int32_t *rows; /* Read when the op runs, so that one recording serves every step. */
+    const int32_t *tokens, *positions, *table_starts, *blocks, *sources;
+    int64_t max_rows, max_context;
+};
+
+/* Weights as [columns / 16][depth / pair][16][pair]; pair is 2 for BF16 and 1 otherwise.
+ * Zeros pad the columns to a multiple of 64 and the depth to a whole pair. */
+struct matrix {
+    const char *data;
+    int64_t dtype, columns, depth;
+};
+
+/* One layer of the pool. Within a block, each head holds its keys as [dim / pair][slot][pair],
+ * then its values as [slot / pair][dim][pair]. */
+struct kv_layer {
+    char *data;
+    int64_t dtype, block_bytes, block_size, slots, heads, head_dim;
+};
+
+struct embed {
+    struct batch batch;
+    struct matrix table;
+    float *out;
+};
+
+struct select_rows {
+    struct batch batch;
+    const float *x;
+    float *out;
+    int64_t width;
+};
+
+struct matmul {
+    struct batch batch;
+    struct matrix weights;
+    const float *x, *norm, *bias; /* norm and bias may be NULL; bias is padded like the columns. */
+    float *out;
+    int64_t out_width, epilogue;
+    float epsilon;
+};
+
+struct rope_store {
+    struct batch batch;
+    struct kv_layer kv;
+    float *qkv;
+    const float *rotations;
+    int64_t query_heads;
+};
+
+struct attend {
+    struct batch batch;
+    struct kv_layer kv;
+    const float *qkv;
+    float *out;
+    int64_t query_heads;
+    float scale;
+};
+
+struct op {
+    int64_t kind;
+    const void *arguments;
+};
+
+/* One token to pick. The last four fields are results; token is -1 if the logits are not finite. */
+struct draw {
+    const float *logits;
+    const int32_t *penalized, *shifted;
+    const float *shifts;
+    int64_t penalized_count, shifted_count, top_k, top_count; /* top_count -1: no logprobs. */
+    double uniform;
+    float temperature, top_p, min_p, repetition_penalty;
+    int32_t *top_tokens;
+    float *top_logprobs;
+    int32_t token;
+    float logprob;
+};
+
+struct runtime;
+
+/* The name of the index-th best tier that this CPU can run; NULL past the last. */
+EXPORT const char *kvk_tier(int index);
+/* NULL if the tier is not one of kvk_tier's, or memory or threads ran out. */
+EXPORT struct runtime *kvk_open(const char *tier, int threads);
+EXPORT void kvk_close(struct runtime *);
+
+/* One call at a time per runtime. Each returns 0, or -1 if scratch memory ran out. */
+EXPORT int kvk_run(struct runtime *, const struct op *ops, int64_t count);
+EXPORT int kvk_sample(struct runtime *, struct draw *draws, int64_t count, int64_t vocabulary);
+
+/* Ops finished so far. Any thread may ask. */
+EXPORT uint64_t kvk_progress(const struct runtime *);
+
+/* Loops for measuring one core's limits. They return the operations and the bytes done. */
+EXPORT double kvk_probe_multiply_add(struct runtime *, int64_t rounds);
+EXPORT double kvk_probe_read(struct runtime *, const char *data, int64_t bytes, int streams);

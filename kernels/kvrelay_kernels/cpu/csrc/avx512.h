@@ -1,0 +1,11 @@
+/* The primitives that both AVX-512 tiers share. */
+#include <immintrin.h>
+
+#define LANES 16
+#define REGISTERS 32
+#define TILE_ROWS 6
+#include "vector.h"
+
+INLINE vec fused(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }

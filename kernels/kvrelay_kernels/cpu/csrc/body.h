@@ -1,0 +1,23 @@
+/* The kernels, written once. Each tier_*.c defines its primitives and then includes this.
+ * A change to any result's bits must raise NUMERICS_VERSION in ../backend.py. */
+#include "numerics.h"
+#include "tile.h"
+
+#include "kv.h"
+#include "matmul.h"
+
+#include "attention.h"
+#include "probes.h"
+#include "sample.h"
+
+const struct tier TIER = {
+    .name = TIER_NAME,
+    .run = {[EMBED] = run_embed,
+            [SELECT_ROWS] = run_select_rows,
+            [MATMUL] = run_matmul,
+            [ROPE_STORE] = run_rope_store,
+            [ATTEND] = run_attend},
+    .sample = run_sample,
+    .probe_multiply_add = probe_multiply_add,
+    .probe_read = probe_read,
+};

@@ -1,0 +1,68 @@
+/* Where keys and values lie in the pool, and the op that rotates and stores them. */
+#pragma once
+
+INLINE int64_t key_index(int dtype, int64_t slots, int64_t slot, int64_t dim) {
+    const int64_t pair = pair_of(dtype);
+    return (dim / pair * slots + slot) * pair + dim % pair;
+}
+
+INLINE int64_t value_index(int dtype, int64_t dims, int64_t slot, int64_t dim) {
+    const int64_t pair = pair_of(dtype);
+    return (slot / pair * dims + dim) * pair + slot % pair;
+}
+
+/* One head's keys, or its values, in the block that holds a position. */
+INLINE char *head_in_block(const struct kv_layer *kv, const int32_t *table, int64_t position,
+                           int64_t head, bool values) {
+    return kv->data + table[(uint32_t)position / (uint32_t)kv->block_size] * kv->block_bytes +
+           (2 * head + values) * kv->slots * kv->head_dim * element_bytes(kv->dtype);
+}
+
+INLINE bool same_sequence(const struct batch *batch, int64_t row, int64_t other) {
+    return other >= 0 && other < *batch->rows && batch->table_starts[row] == batch->table_starts[other];
+}
+
+/* Rotates dim i with dim i + half. rotation holds the cosines, then the sines. */
+INLINE void rotate(float *restrict x, const float *restrict rotation, int64_t half) {
+    for (int64_t i = 0; i < half; i++) {
+        float a = x[i], b = x[half + i], cosine = rotation[i], sine = rotation[half + i];
+        x[i] = a * cosine - b * sine;
+        x[half + i] = b * cosine + a * sine;
+    }
+}
+
+INLINE void rope_store_row_as(int dtype, const struct rope_store *op, int64_t row) {
+    const struct kv_layer *kv = &op->kv;
+    const int64_t dims = kv->head_dim, slots = kv->slots, heads = kv->heads;
+    const int64_t position = op->batch.positions[row], slot = position % kv->block_size;
+    const int32_t *table = op->batch.blocks + op->batch.table_starts[row];
+    float *qkv = op->qkv + row * (op->query_heads + 2 * heads) * dims;
+    for (int64_t head = 0; head < op->query_heads + heads; head++)
+        rotate(qkv + head * dims, op->rotations + position * dims, dims / 2);
+
+    /* Attention reads values in whole pairs, and zero times a stale NaN would not be zero. */
+    bool clear_partner = dtype == BF16 && slot % 2 == 0 && !same_sequence(&op->batch, row, row + 1);
+    for (int64_t head = 0; head < heads; head++) {
+        const float *key = qkv + (op->query_heads + head) * dims, *value = key + heads * dims;
+        char *keys = head_in_block(kv, table, position, head, false);
+        char *values = head_in_block(kv, table, position, head, true);
+        for (int64_t dim = 0; dim < dims; dim++) {
+            store_element(dtype, keys, key_index(dtype, slots, slot, dim), key[dim]);
+            store_element(dtype, values, value_index(dtype, dims, slot, dim), value[dim]);
+            if (clear_partner) store_element(dtype, values, value_index(dtype, dims, slot + 1, dim), 0);
+        }
+    }
+}
+
+/* Neighbouring rows share cache lines in the pool, so one thread takes several. */
+KERNEL void rope_store_rows(const void *context, int64_t item, int thread) {
+    const struct rope_store *op = context;
+    for (int64_t row = item * GROUP; row < smaller_of((item + 1) * GROUP, *op->batch.rows); row++)
+        WITH_DTYPE(rope_store_row_as, op->kv.dtype, op, row);
+}
+
+KERNEL bool run_rope_store(struct runtime *runtime, const void *arguments) {
+    const struct rope_store *op = arguments;
+    team_run(runtime->team, rope_store_rows, op, divide_up(*op->batch.rows, GROUP));
+    return true;
+}

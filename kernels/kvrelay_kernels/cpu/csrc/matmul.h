@@ -1,0 +1,114 @@
+/* out = epilogue(norm(x) @ weights + bias), and the two ops that only move rows. */
+#pragma once
+
+enum {
+    ROWS_PER_ITEM = 96,   /* Their left side stays in the L2 cache while the panels stream past. */
+    PREFETCH_STEPS = 24,
+};
+
+struct matmul_job {
+    const struct matmul *op;
+    char *left;
+    int64_t rows, left_stride, panels, row_blocks;
+};
+
+INLINE int64_t matrix_steps(const struct matrix *m) { return divide_up(m->depth, pair_of(m->dtype)); }
+INLINE int64_t matrix_step_bytes(const struct matrix *m) { return GROUP * (m->dtype == F16 ? 2 : 4); }
+
+INLINE float inverse_rms(const float *x, int64_t count, float epsilon) {
+    struct lanes sums = {0};
+    for (int64_t i = 0; i < count; i += GROUP)
+        UNROLL for (int v = 0; v < GROUP_VECS; v++) {
+            vec value = load_some(x + i + v * LANES, count - i - v * LANES);
+            sums.part[v] = fused(value, value, sums.part[v]);
+        }
+    return 1 / sqrtf(fold(sums) / (float)count + epsilon);
+}
+
+KERNEL void prepare_row(const void *context, int64_t row, int thread) {
+    const struct matmul_job *job = context;
+    const struct matmul *op = job->op;
+    const int64_t depth = op->weights.depth, dtype = op->weights.dtype;
+    const float *x = op->x + row * depth, *norm = op->norm;
+    char *left = job->left + row * job->left_stride;
+    float scale = norm ? inverse_rms(x, depth, op->epsilon) : 1;
+    for (int64_t k = 0; k < depth; k += LANES) {
+        vec value = load_some(x + k, depth - k);
+        if (norm) value = value * scale * load_some(norm + k, depth - k);
+        store_left(dtype, left, k, value);
+    }
+}
+
+/* For SWIGLU a panel holds 32 gate columns, then the 32 columns that they gate. */
+INLINE void finish_row(const struct matmul *op, float *sums, int64_t row, int64_t panel) {
+    if (op->bias)
+        for (int c = 0; c < PANEL; c++) sums[c] += op->bias[panel * PANEL + c];
+    const int64_t epilogue = op->epilogue, width = epilogue == SWIGLU ? PANEL / 2 : PANEL;
+    const int64_t count = smaller_of(width, op->out_width - panel * width);
+    float *out = op->out + row * op->out_width + panel * width;
+    for (int64_t c = 0; c < count; c += LANES) {
+        vec value = load(sums + c);
+        if (epilogue == SWIGLU) value = silu(value) * load(sums + PANEL / 2 + c);
+        if (epilogue == ADD) value += load_some(out + c, count - c);
+        store_some(out + c, value, count - c);
+    }
+}
+
+KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
+    const struct matmul_job *job = context;
+    const struct matrix *weights = &job->op->weights;
+    const int64_t index = item % job->panels, block = item / job->panels;
+    const int64_t first = block * ROWS_PER_ITEM, count = smaller_of(ROWS_PER_ITEM, job->rows - first);
+
+    struct slab slab = {.steps = matrix_steps(weights)};
+    struct panel panel = {&slab, 1, matrix_step_bytes(weights), PANEL};
+    for (int g = 0; g < PANEL_GROUPS; g++) {
+        slab.group[g] = weights->data + (index * PANEL_GROUPS + g) * slab.steps * panel.step_bytes;
+        slab.ahead[g] = slab.group[g] + PREFETCH_STEPS * panel.step_bytes;
+    }
+    _Alignas(64) float sums[ROWS_PER_ITEM][PANEL];
+    struct rows rows = {job->left + first * job->left_stride, sums[0], job->left_stride, PANEL, false};
+    multiply(weights->dtype, rows, count, &panel);
+    for (int64_t row = 0; row < count; row++) finish_row(job->op, sums[row], first + row, index);
+}
+
+KERNEL bool run_matmul(struct runtime *runtime, const void *arguments) {
+    const struct matmul *op = arguments;
+    /* An odd number of cache lines keeps a tile's rows out of each other's cache sets. */
+    int64_t left_stride = round_up(op->weights.depth * left_bytes(op->weights.dtype), 64) | 64;
+    if (!reserve_scratch(runtime, op->batch.max_rows * left_stride, 0)) return false;
+    int64_t rows = *op->batch.rows;
+    struct matmul_job job = {op, runtime->shared.data, rows, left_stride,
+                             divide_up(op->weights.columns, PANEL), divide_up(rows, ROWS_PER_ITEM)};
+    team_run(runtime->team, prepare_row, &job, rows);
+    team_run(runtime->team, multiply_panel, &job, job.panels * job.row_blocks);
+    return true;
+}
+
+/* The table is a packed matrix with a column per token, so tied embeddings need no second copy. */
+INLINE void embed_row_as(int dtype, const struct embed *op, int64_t row) {
+    const int64_t token = op->batch.tokens[row], pair = pair_of(dtype), depth = op->table.depth;
+    const int64_t start = (token / GROUP * matrix_steps(&op->table) * GROUP + token % GROUP) * pair;
+    for (int64_t k = 0; k < depth; k++)
+        op->out[row * depth + k] =
+            load_element(dtype, op->table.data, start + k / pair * GROUP * pair + k % pair);
+}
+
+KERNEL void embed_row(const void *context, int64_t row, int thread) {
+    const struct embed *op = context;
+    WITH_DTYPE(embed_row_as, op->table.dtype, op, row);
+}
+
+KERNEL bool run_embed(struct runtime *runtime, const void *arguments) {
+    const struct embed *op = arguments;
+    team_run(runtime->team, embed_row, op, *op->batch.rows);
+    return true;
+}
+
+KERNEL bool run_select_rows(struct runtime *runtime, const void *arguments) {
+    const struct select_rows *op = arguments;
+    for (int64_t row = 0; row < *op->batch.rows; row++)
+        memcpy(op->out + row * op->width, op->x + op->batch.sources[row] * op->width,
+               op->width * sizeof(float));
+    return true;
+}

@@ -1,0 +1,100 @@
+/* Rounding, reductions and elementary functions that give the same bits at every vector width. */
+#pragma once
+
+/* Sums run in 16 logical lanes on every tier: lane j takes terms j, j + 16, ... in order. */
+enum { GROUP = 16, GROUP_VECS = GROUP / LANES };
+struct lanes {
+    vec part[GROUP_VECS];
+};
+
+/* Lane j is added to lane j + 8, then j + 4, j + 2 and j + 1. */
+INLINE float fold(struct lanes sums) {
+    float lane[GROUP];
+    memcpy(lane, &sums, sizeof lane);
+    for (int width = GROUP / 2; width; width /= 2)
+        for (int j = 0; j < width; j++) lane[j] += lane[j + width];
+    return lane[0];
+}
+
+/* count is a multiple of GROUP. */
+INLINE float largest(const float *x, int64_t count) {
+    struct lanes best;
+    memcpy(&best, x, sizeof best);
+    for (int64_t i = GROUP; i < count; i += GROUP)
+        UNROLL for (int v = 0; v < GROUP_VECS; v++)
+            best.part[v] = larger(best.part[v], load(x + i + v * LANES));
+    float lane[GROUP], top = -INFINITY;
+    memcpy(lane, &best, sizeof lane);
+    for (int j = 0; j < GROUP; j++) top = lane[j] > top ? lane[j] : top;
+    return top;
+}
+
+/* e^x for x <= 0, to about 2e-7. Zero below -60, which keeps later products clear of underflow. */
+INLINE vec exp_negative(vec x) {
+    const vec rounder = splat(0x1.8p23f + 127); /* Leaves the biased exponent in the low bits. */
+    vec shifted = fused(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    vec r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
+    vec p = fused(r, splat(1.f / 720), splat(1.f / 120));
+    p = fused(p, r, splat(1.f / 24));
+    p = fused(p, r, splat(1.f / 6));
+    p = fused(p, r, splat(0.5f));
+    p = fused(p, r, splat(1));
+    p = fused(p, r, splat(1));
+    return (vec)(~(x < splat(-60)) & (ivec)(p * (vec)((uvec)shifted << 23)));
+}
+
+INLINE vec silu(vec x) {
+    vec e = exp_negative((vec)((uvec)x | 0x80000000));
+    return choose(x < splat(0), x * e, x) / (e + 1);
+}
+
+/* ln x for a positive x, by the series of 2 atanh: C libraries round their own log differently. */
+INLINE double natural_log(double x) {
+    int exponent;
+    double mantissa = 2 * frexp(x, &exponent), z = (mantissa - 1) / (mantissa + 1), series = 0;
+    for (int k = 25; k > 0; k -= 2) series = series * z * z + 1.0 / k;
+    return 2 * z * series + (exponent - 1) * 0.6931471805599453;
+}
+
+/* To nearest, ties to even; for a scalar's bits or a vector's. */
+#define ROUND_TO_BF16(bits) (((bits) + 0x7fff + ((bits) >> 16 & 1)) & 0xffff0000)
+
+INLINE uint32_t bits_of(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+INLINE float float_of(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+INLINE uint16_t to_f16(float x) {
+    uint32_t sign = bits_of(x) >> 16 & 0x8000, magnitude = bits_of(x) & 0x7fffffff;
+    if (magnitude >= 143u << 23) return sign | (magnitude > 0x7f800000 ? 0x7e00 : 0x7c00);
+    /* Adding one half leaves a denormal's ten bits, rounded, at the bottom of the float. */
+    if (magnitude < 113u << 23) return sign | (bits_of(float_of(magnitude) + 0.5f) & 0x7ff);
+    return sign | (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+}
+
+INLINE int64_t element_bytes(int64_t dtype) { return dtype == F32 ? 4 : 2; }
+INLINE int64_t pair_of(int64_t dtype) { return dtype == BF16 ? 2 : 1; }
+
+INLINE void store_element(int64_t dtype, char *data, int64_t index, float x) {
+    if (dtype == F32) ((float *)data)[index] = x;
+    else ((uint16_t *)data)[index] = dtype == F16 ? to_f16(x) : ROUND_TO_BF16(bits_of(x)) >> 16;
+}
+
+INLINE float load_element(int64_t dtype, const char *data, int64_t index) {
+    if (dtype == F32) return ((const float *)data)[index];
+    uint16_t lanes[LANES] = {((const uint16_t *)data)[index]};
+    return dtype == F16 ? load_f16(lanes)[0] : float_of((uint32_t)lanes[0] << 16);
+}
+
+/* Calls an inline function with its first argument, a dtype, as a compile-time constant. */
+#define WITH_DTYPE(function, dtype, ...)               \
+    ((dtype) == BF16  ? function(BF16, __VA_ARGS__)    \
+     : (dtype) == F16 ? function(F16, __VA_ARGS__)     \
+                      : function(F32, __VA_ARGS__))

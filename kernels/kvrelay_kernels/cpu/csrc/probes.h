@@ -1,0 +1,31 @@
+/* The limits that benchmarks hold the kernels against. */
+#pragma once
+
+static volatile float probe_sink; /* Keeps the loops from being optimised away. */
+
+/* Independent chains of the tier's best multiply-add, with no memory traffic. */
+KERNEL double probe_multiply_add(int64_t rounds) {
+    enum { CHAINS = REGISTERS * 3 / 4 };
+    const float a = probe_sink;
+    vec sums[CHAINS], b = splat(probe_sink);
+    UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = splat(probe_sink);
+    for (int64_t round = 0; round < rounds; round++)
+        UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = multiply_add(BF16, a, b, sums[i]);
+    UNROLL for (int i = 0; i < CHAINS; i++) probe_sink = sums[i][0];
+    return (double)rounds * CHAINS * LANES * (HAS_DOT_PAIRS ? 4 : 2);
+}
+
+/* Reads data as several interleaved streams, since cores differ in how many serve them best. */
+KERNEL double probe_read(const char *data, int64_t bytes, int streams) {
+    const int64_t length = bytes / streams / 64 * 64;
+    uvec seen = {0};
+    for (int64_t offset = 0; offset < length; offset += 64)
+        for (const char *p = data + offset; p < data + streams * length; p += length) {
+            __builtin_prefetch(p + 2048);
+            uvec line = {0};
+            UNROLL for (int v = 0; v < GROUP_VECS; v++) line |= (uvec)load(p + v * sizeof(vec));
+            seen |= line;
+        }
+    for (int lane = 0; lane < LANES; lane++) probe_sink = seen[lane] & 1;
+    return (double)length * streams;
+}

@@ -1,0 +1,18 @@
+#include "runtime.h"
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define TIER tier_avx2
+#define TIER_NAME "avx2"
+#define TARGET __attribute__((target("avx2,fma,f16c")))
+#define LANES 8
+#define REGISTERS 16
+#define TILE_ROWS 6
+#include "vector.h"
+
+INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+
+#include "body.h"
+#endif

@@ -1,0 +1,159 @@
+/* The one multiply-add loop, behind matmul and both halves of attention:
+ *     out[row][column] (+)= sum over k of left[row][k] * right[k][column], in float32.
+ * Order: each output is a single chain of fused multiply-adds along k. When the right side is BF16
+ * the left is rounded to BF16 too, and each pair of terms is taken odd term first, as the BF16
+ * dot-product instruction does. Tiles split rows and columns, never k, so an output's bits do not
+ * depend on its neighbours, the tile's shape or the instruction set. */
+#pragma once
+
+#ifndef HAS_DOT_PAIRS
+#define HAS_DOT_PAIRS 0
+#endif
+#if defined(fused_exact)
+#elif defined(__x86_64__) && !defined(EMULATED_VECTORS)
+/* Spelt out, because GCC otherwise moves sums between registers and spills them, at half speed. */
+INLINE vec fused_exact(vec a, vec b, vec sum) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+#else
+#define fused_exact fused
+#endif
+
+enum { PANEL_GROUPS = 4, PANEL = PANEL_GROUPS * GROUP };
+
+/* A stretch of the right side along k. A step is one k, or one pair of them for BF16. */
+struct slab {
+    const char *group[PANEL_GROUPS]; /* Where each 16 columns start. All must be readable. */
+    const char *ahead[PANEL_GROUPS]; /* What to prefetch while reading them. */
+    int64_t steps;
+};
+
+/* Up to 64 columns of the right side, which paging may have cut into several slabs. */
+struct panel {
+    const struct slab *slabs;
+    int64_t slab_count, step_bytes, columns;
+};
+
+/* The rows of a product. Each row of out has room for a whole panel. */
+struct rows {
+    const char *left;
+    float *out;
+    int64_t left_stride, out_stride; /* In bytes, and in floats. */
+    bool resume;                     /* Continue the chains in out, instead of starting at zero. */
+};
+
+/* The left side is held as BF16 where an instruction takes that, and as floats elsewhere. */
+INLINE int64_t left_bytes(int64_t dtype) { return HAS_DOT_PAIRS && dtype == BF16 ? 2 : 4; }
+
+/* Writes x as the left side of a product with dtype, and returns it as rounded. */
+INLINE vec store_left(int64_t dtype, char *row, int64_t k, vec x) {
+    if (dtype == BF16) x = (vec)ROUND_TO_BF16((uvec)x);
+    if (left_bytes(dtype) == 2) {
+        halves narrow = __builtin_convertvector((uvec)x >> 16, halves);
+        memcpy(row + 2 * k, &narrow, sizeof narrow);
+    } else {
+        store(row + 4 * k, x);
+    }
+    return x;
+}
+
+INLINE vec load_right(int dtype, const char *const *group, int64_t offset, int v, int term) {
+    const char *p = group[v / GROUP_VECS] + offset + v % GROUP_VECS * LANES * (dtype == F16 ? 2 : 4);
+    if (dtype == F16) return load_f16(p);
+    uvec bits = (uvec)load(p);
+    return (vec)(dtype == F32 || HAS_DOT_PAIRS ? bits : term ? bits & 0xffff0000 : bits << 16);
+}
+
+INLINE vec multiply_add(int dtype, float left, vec right, vec sum) {
+    if (dtype != BF16) return fused(splat(left), right, sum);
+#if HAS_DOT_PAIRS
+    return dot_pairs((uvec){0} + bits_of(left), (uvec)right, sum);
+#else
+    return fused_exact(splat(left), right, sum);
+#endif
+}
+
+/* Adds one term to every chain: of a BF16 pair the odd (1) or the even (0), or both at once. */
+INLINE void add_term(int dtype, int rows, int vecs, vec sums[][PANEL / LANES], const char *left,
+                     int64_t left_stride, const char *const *group, int64_t offset, int term) {
+    vec right[PANEL / LANES];
+    if (rows > 1)
+        UNROLL for (int v = 0; v < vecs; v++) right[v] = load_right(dtype, group, offset, v, term);
+    UNROLL for (int row = 0; row < rows; row++) {
+        float scalar;
+        memcpy(&scalar, left + row * left_stride + 4 * term, sizeof scalar);
+        UNROLL for (int v = 0; v < vecs; v++) {
+            if (rows == 1) right[v] = load_right(dtype, group, offset, v, term); /* Used once. */
+            sums[row][v] = multiply_add(dtype, scalar, right[v], sums[row][v]);
+        }
+    }
+}
+
+INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const struct panel *panel) {
+    /* As many column groups at once as leave two registers spare. Several rows must also keep
+     * the right side in registers, to share it. */
+    const int room = (REGISTERS - 2) / ((rows + (rows > 1)) * GROUP_VECS);
+    const int groups = room >= 4 ? 4 : room >= 2 ? 2 : 1, vecs = groups * GROUP_VECS;
+    const int64_t left_stride = tile->left_stride, out_stride = tile->out_stride;
+    const int64_t step_bytes = panel->step_bytes;
+
+    for (int first = 0; first * GROUP < panel->columns; first += groups) {
+        float *out = tile->out + first * GROUP;
+        const char *left = tile->left;
+        vec sums[TILE_ROWS][PANEL / LANES];
+        UNROLL for (int row = 0; row < rows; row++)
+            UNROLL for (int v = 0; v < vecs; v++)
+                sums[row][v] = tile->resume ? load(out + row * out_stride + v * LANES) : splat(0);
+
+        for (const struct slab *slab = panel->slabs; slab < panel->slabs + panel->slab_count; slab++) {
+            const char *group[PANEL_GROUPS], *ahead[PANEL_GROUPS];
+            UNROLL for (int g = 0; g < groups; g++) {
+                group[g] = slab->group[first + g];
+                ahead[g] = slab->ahead[first + g];
+            }
+            for (int64_t offset = 0, end = slab->steps * step_bytes; offset < end; offset += step_bytes) {
+                UNROLL for (int g = 0; g < groups; g++) __builtin_prefetch(ahead[g] + offset);
+                if (dtype == BF16 && !HAS_DOT_PAIRS) {
+                    add_term(dtype, rows, vecs, sums, left, left_stride, group, offset, 1);
+                    /* Make the compiler load the pair again: keeping it would spill a sum. */
+                    __asm__ volatile("" : "+r"(offset));
+                }
+                add_term(dtype, rows, vecs, sums, left, left_stride, group, offset, 0);
+                left += pair_of(dtype) * left_bytes(dtype);
+            }
+        }
+
+        UNROLL for (int row = 0; row < rows; row++)
+            UNROLL for (int v = 0; v < vecs; v++) store(out + row * out_stride + v * LANES, sums[row][v]);
+    }
+}
+
+/* Each shape is a function of its own, so that the compiler gives it all the registers. */
+typedef void (*tile_fn)(const struct rows *, const struct panel *);
+#define EACH_HEIGHT(apply, dtype) \
+    apply(dtype, 1) apply(dtype, 2) apply(dtype, 3) apply(dtype, 4) apply(dtype, 5) apply(dtype, 6)
+#define DEFINE_TILE(dtype, height)                                                         \
+    KERNEL void tile_##dtype##_##height(const struct rows *rows, const struct panel *panel) { \
+        if (height <= TILE_ROWS) multiply_tile(dtype, height, rows, panel);                \
+    }
+#define NAME_TILE(dtype, height) tile_##dtype##_##height,
+EACH_HEIGHT(DEFINE_TILE, F32)
+EACH_HEIGHT(DEFINE_TILE, F16)
+EACH_HEIGHT(DEFINE_TILE, BF16)
+static const tile_fn TILES[][6] = {
+    [F32] = {EACH_HEIGHT(NAME_TILE, F32)},
+    [F16] = {EACH_HEIGHT(NAME_TILE, F16)},
+    [BF16] = {EACH_HEIGHT(NAME_TILE, BF16)},
+};
+
+INLINE void multiply(int64_t dtype, struct rows rows, int count, const struct panel *panel) {
+    while (count) {
+        /* Two middling tiles at the end beat a full one and a sliver. */
+        int height = count <= TILE_ROWS ? count : count < 2 * TILE_ROWS ? (count + 1) / 2 : TILE_ROWS;
+        TILES[dtype][height - 1](&rows, panel);
+        rows.left += height * rows.left_stride;
+        rows.out += height * rows.out_stride;
+        count -= height;
+    }
+}

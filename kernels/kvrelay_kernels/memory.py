@@ -1,0 +1,39 @@
+"""Large buffers, on huge pages where the system has them."""
+
+import contextlib
+import math
+import mmap
+import sys
+
+import torch
+
+HUGE_PAGE_BYTES = 2 << 20
+
+
+def resident_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Zeros whose pages are already in memory, so that no step pays for faulting them in."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < HUGE_PAGE_BYTES:
+        return torch.zeros(shape, dtype=dtype)
+    return Arena(size).take(shape, dtype)
+
+
+class Arena:
+    """Cuts tensors from one mapping, so that small ones share huge pages too."""
+
+    def __init__(self, size: int) -> None:
+        region = mmap.mmap(-1, size + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON)
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
+                region.madvise(mmap.MADV_HUGEPAGE)
+        whole = torch.frombuffer(region, dtype=torch.uint8)
+        self._rest = whole[-whole.data_ptr() % HUGE_PAGE_BYTES :][:size]
+
+    @property
+    def bytes_left(self) -> int:
+        return len(self._rest)
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+        return taken.zero_().view(dtype).view(shape)

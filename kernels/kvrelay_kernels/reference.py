@@ -1,0 +1,154 @@
+"""The ops in plain torch: the oracle for the other tiers, and the fallback without a compiler."""
+
+from collections.abc import Callable, Sequence
+from typing import assert_never
+
+import torch
+from torch.nn import functional
+
+from kvrelay_kernels.draw import Draw, Pick
+from kvrelay_kernels.ops import (
+    Attend,
+    Embed,
+    Matmul,
+    Matrix,
+    Op,
+    RopeStore,
+    SelectRows,
+    check_draws,
+    matrix_shape,
+)
+
+
+class ReferenceKernels:
+    tier = "reference"
+    numerics = "reference"
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._ops_done = 0
+
+    def pack(
+        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
+    ) -> Matrix:
+        inputs, outputs = matrix_shape(weight, bias, gated)
+        own_bias = None if bias is None else bias.to(torch.float32, copy=True)
+        return Matrix(weight.clone(), own_bias, inputs, outputs, gated)
+
+    def record(self, ops: Sequence[Op], /) -> Callable[[], None]:
+        def run() -> None:
+            torch.set_num_threads(self._threads)
+            for op in ops:
+                if op.batch.rows:
+                    _run(op, op.batch.rows)
+                self._ops_done += 1
+
+        return run
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick | None]:
+        check_draws(logits, draws)
+        return [_sample(logits[draw.row], draw) for draw in draws]
+
+    def progress(self) -> int:
+        return self._ops_done
+
+
+def _run(op: Op, rows: int) -> None:
+    match op:
+        case Embed():
+            op.out[:rows] = op.table.data[op.batch.tokens[:rows].tolist()]
+        case SelectRows():
+            op.out[:rows] = op.x[op.batch.sources[:rows].tolist()]
+        case Matmul():
+            _matmul(op, rows)
+        case RopeStore():
+            _rope_store(op)
+        case Attend():
+            _attend(op)
+        case _:
+            assert_never(op)
+
+
+def _as_left_of(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x.bfloat16().float() if dtype == torch.bfloat16 else x
+
+
+def _matmul(op: Matmul, rows: int) -> None:
+    x, weights = op.x[:rows], op.weights
+    if op.norm:
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + op.norm.epsilon) * op.norm.weight
+    x = _as_left_of(x, weights.data.dtype)
+    # Widening a slice at a time keeps the float32 copy small.
+    y = torch.cat([x @ part.float().T for part in weights.data.split(1024)], dim=-1)
+    if weights.bias is not None:
+        y += weights.bias
+    if weights.gated:
+        gate, up = y.chunk(2, dim=-1)
+        y = functional.silu(gate) * up
+    op.out[:rows] = op.out[:rows] + y if op.accumulate else y
+
+
+def _rope_store(op: RopeStore) -> None:
+    batch, layout = op.batch, op.batch.cache.layout
+    heads = op.qkv[: batch.rows].unflatten(1, (-1, layout.head_dim))
+    cos, sin = op.rotations[batch.positions[: batch.rows].tolist(), None].chunk(2, dim=-1)
+    a, b = heads[:, : -layout.heads].chunk(2, dim=-1)
+    heads[:, : -layout.heads] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+    for span, rows in zip(batch.spans, _by_span(op, heads), strict=True):
+        keys, values = rows[:, None, op.query_heads :].chunk(2, dim=2)
+        positions = range(span.start, span.start + len(rows))
+        batch.cache.write(span.blocks, positions, keys, values, slice(op.layer, op.layer + 1))
+
+
+def _attend(op: Attend) -> None:
+    cache, layout = op.batch.cache, op.batch.cache.layout
+    parts = zip(op.batch.spans, _by_span(op, op.qkv), _by_span(op, op.out), strict=True)
+    for span, qkv, out in parts:
+        end = span.start + len(qkv)
+        keys, values = cache.read(span.blocks, range(end), slice(op.layer, op.layer + 1))
+        queries = qkv[:, : out.shape[1]].unflatten(1, (layout.heads, -1, layout.head_dim))
+        scores = torch.einsum(
+            "thgd,shd->hgts", _as_left_of(queries, layout.dtype), keys[:, 0].float()
+        )
+        future = torch.arange(end) > torch.arange(span.start, end)[:, None]
+        scores.masked_fill_(future, -torch.inf)
+        weights = torch.exp((scores - scores.amax(-1, keepdim=True)) * op.scale)
+        weights = _as_left_of(weights, layout.dtype)
+        weights /= weights.sum(-1, keepdim=True)
+        out[:] = torch.einsum("hgts,shd->thgd", weights, values[:, 0].float()).flatten(1)
+
+
+def _by_span(op: Op, rows: torch.Tensor) -> Sequence[torch.Tensor]:
+    return rows[: op.batch.rows].split_with_sizes([len(span.tokens) for span in op.batch.spans])
+
+
+def _sample(logits: torch.Tensor, draw: Draw) -> Pick | None:
+    scores = logits.clone()
+    seen = logits[list(draw.penalized)]
+    scores[list(draw.penalized)] = torch.where(
+        seen > 0, seen / draw.repetition_penalty, seen * draw.repetition_penalty
+    )
+    scores[list(draw.shifts)] += torch.tensor(list(draw.shifts.values()))
+    if not (logits.isfinite().all() and scores.max().isfinite()):
+        return None
+
+    token = _pick_random(scores.double(), draw) if draw.temperature > 0 else int(scores.argmax())
+    if draw.top_logprobs is None:
+        return Pick(token)
+    logprobs = logits.log_softmax(-1)
+    best = logits.argsort(descending=True, stable=True)[: draw.top_logprobs]
+    top = tuple(zip(best.tolist(), logprobs[best].tolist(), strict=True))
+    return Pick(token, float(logprobs[token]), top)
+
+
+def _pick_random(scores: torch.Tensor, draw: Draw) -> int:
+    weights = torch.exp((scores - scores.max()) / draw.temperature)
+    weights[weights < draw.min_p] = 0
+    if 0 < draw.top_k < len(scores):
+        weights[scores < scores.topk(draw.top_k).values[-1]] = 0
+    if draw.top_p < 1:
+        ranked = weights.sort(descending=True).values
+        mass = ranked.cumsum(0)
+        weights[weights < ranked[torch.searchsorted(mass, draw.top_p * mass[-1])]] = 0
+    mass = weights.cumsum(0)
+    return int(torch.searchsorted(mass, draw.uniform * mass[-1], right=True))

@@ -106,7 +106,7 @@ def _in_panels(rows: torch.Tensor, gated: bool) -> torch.Tensor:
     share = PANEL // len(parts)
     if missing := -parts.shape[1] % share:
         parts = functional.pad(parts, (0, 0, 0, missing))
-    return parts.unflatten(1, (-1, share)).transpose(0, 1).flatten(0, 2)
+    return torch.unflatten(parts, 1, (-1, share)).transpose(0, 1).flatten(0, 2)
 
 
 def _encode(op: ops.Op) -> ctypes.Structure:
@@ -131,7 +131,9 @@ def _encode(op: ops.Op) -> ctypes.Structure:
             )
         case ops.RopeStore():
             rotations = op.rotations.data_ptr()
-            return abi.RopeStore(batch, _encode_kv(op), op.qkv.data_ptr(), rotations, op.query_heads)
+            return abi.RopeStore(
+                batch, _encode_kv(op), op.qkv.data_ptr(), rotations, op.query_heads
+            )
         case ops.Attend():
             qkv, out = op.qkv.data_ptr(), op.out.data_ptr()
             return abi.Attend(batch, _encode_kv(op), qkv, out, op.query_heads, op.scale)
@@ -150,7 +152,9 @@ def _encode_matrix(matrix: ops.Matrix) -> abi.Matrix:
     panels = -(-matrix.outputs * (2 if matrix.gated else 1) // PANEL)
     packed_shape = (panels * PANEL // GROUP, -(-matrix.inputs // pair), GROUP, pair)
     require(data.shape == packed_shape, "the matrix was not packed by the CPU kernels")
-    return abi.Matrix(data.data_ptr(), FLOAT_DTYPES.index(data.dtype), panels * PANEL, matrix.inputs)
+    return abi.Matrix(
+        data.data_ptr(), FLOAT_DTYPES.index(data.dtype), panels * PANEL, matrix.inputs
+    )
 
 
 def _encode_kv(op: ops.RopeStore | ops.Attend) -> abi.KvLayer:

@@ -19,7 +19,8 @@ INLINE char *head_in_block(const struct kv_layer *kv, const int32_t *table, int6
 }
 
 INLINE bool same_sequence(const struct batch *batch, int64_t row, int64_t other) {
-    return other >= 0 && other < *batch->rows && batch->table_starts[row] == batch->table_starts[other];
+    return other >= 0 && other < *batch->rows &&
+           batch->table_starts[row] == batch->table_starts[other];
 }
 
 /* Rotates dim i with dim i + half. rotation holds the cosines, then the sines. */
@@ -49,7 +50,8 @@ INLINE void rope_store_row_as(int dtype, const struct rope_store *op, int64_t ro
         for (int64_t dim = 0; dim < dims; dim++) {
             store_element(dtype, keys, key_index(dtype, slots, slot, dim), key[dim]);
             store_element(dtype, values, value_index(dtype, dims, slot, dim), value[dim]);
-            if (clear_partner) store_element(dtype, values, value_index(dtype, dims, slot + 1, dim), 0);
+            if (clear_partner)
+                store_element(dtype, values, value_index(dtype, dims, slot + 1, dim), 0);
         }
     }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 enum {
-    ROWS_PER_ITEM = 96,   /* Their left side stays in the L2 cache while the panels stream past. */
+    ROWS_PER_ITEM = 96, /* Their left side stays in the L2 cache while the panels stream past. */
     PREFETCH_STEPS = 24,
 };
 
@@ -12,13 +12,17 @@ struct matmul_job {
     int64_t rows, left_stride, panels, row_blocks;
 };
 
-INLINE int64_t matrix_steps(const struct matrix *m) { return divide_up(m->depth, pair_of(m->dtype)); }
-INLINE int64_t matrix_step_bytes(const struct matrix *m) { return GROUP * (m->dtype == F16 ? 2 : 4); }
+INLINE int64_t matrix_steps(const struct matrix *m) {
+    return divide_up(m->depth, pair_of(m->dtype));
+}
+INLINE int64_t matrix_step_bytes(const struct matrix *m) {
+    return GROUP * (m->dtype == F16 ? 2 : 4);
+}
 
 INLINE float inverse_rms(const float *x, int64_t count, float epsilon) {
     struct lanes sums = {0};
     for (int64_t i = 0; i < count; i += GROUP)
-        UNROLL for (int v = 0; v < GROUP_VECS; v++) {
+        UNROLLED (v, GROUP_VECS) {
             vec value = load_some(x + i + v * LANES, count - i - v * LANES);
             sums.part[v] = fused(value, value, sums.part[v]);
         }
@@ -58,7 +62,8 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
     const struct matmul_job *job = context;
     const struct matrix *weights = &job->op->weights;
     const int64_t index = item % job->panels, block = item / job->panels;
-    const int64_t first = block * ROWS_PER_ITEM, count = smaller_of(ROWS_PER_ITEM, job->rows - first);
+    const int64_t first = block * ROWS_PER_ITEM,
+                  count = smaller_of(ROWS_PER_ITEM, job->rows - first);
 
     struct slab slab = {.steps = matrix_steps(weights)};
     struct panel panel = {&slab, 1, matrix_step_bytes(weights), PANEL};
@@ -67,7 +72,8 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
         slab.ahead[g] = slab.group[g] + PREFETCH_STEPS * panel.step_bytes;
     }
     _Alignas(64) float sums[ROWS_PER_ITEM][PANEL];
-    struct rows rows = {job->left + first * job->left_stride, sums[0], job->left_stride, PANEL, false};
+    struct rows rows = {job->left + first * job->left_stride, sums[0], job->left_stride, PANEL,
+                        false};
     multiply(weights->dtype, rows, count, &panel);
     for (int64_t row = 0; row < count; row++) finish_row(job->op, sums[row], first + row, index);
 }
@@ -78,8 +84,12 @@ KERNEL bool run_matmul(struct runtime *runtime, const void *arguments) {
     int64_t left_stride = round_up(op->weights.depth * left_bytes(op->weights.dtype), 64) | 64;
     if (!reserve_scratch(runtime, op->batch.max_rows * left_stride, 0)) return false;
     int64_t rows = *op->batch.rows;
-    struct matmul_job job = {op, runtime->shared.data, rows, left_stride,
-                             divide_up(op->weights.columns, PANEL), divide_up(rows, ROWS_PER_ITEM)};
+    struct matmul_job job = {op,
+                             runtime->shared.data,
+                             rows,
+                             left_stride,
+                             divide_up(op->weights.columns, PANEL),
+                             divide_up(rows, ROWS_PER_ITEM)};
     team_run(runtime->team, prepare_row, &job, rows);
     team_run(runtime->team, multiply_panel, &job, job.panels * job.row_blocks);
     return true;

@@ -21,8 +21,7 @@ INLINE float largest(const float *x, int64_t count) {
     struct lanes best;
     memcpy(&best, x, sizeof best);
     for (int64_t i = GROUP; i < count; i += GROUP)
-        UNROLL for (int v = 0; v < GROUP_VECS; v++)
-            best.part[v] = larger(best.part[v], load(x + i + v * LANES));
+        UNROLLED (v, GROUP_VECS) best.part[v] = larger(best.part[v], load(x + i + v * LANES));
     float lane[GROUP], top = -INFINITY;
     memcpy(lane, &best, sizeof lane);
     for (int j = 0; j < GROUP; j++) top = lane[j] > top ? lane[j] : top;
@@ -94,7 +93,7 @@ INLINE float load_element(int64_t dtype, const char *data, int64_t index) {
 }
 
 /* Calls an inline function with its first argument, a dtype, as a compile-time constant. */
-#define WITH_DTYPE(function, dtype, ...)               \
-    ((dtype) == BF16  ? function(BF16, __VA_ARGS__)    \
-     : (dtype) == F16 ? function(F16, __VA_ARGS__)     \
+#define WITH_DTYPE(function, dtype, ...)            \
+    ((dtype) == BF16  ? function(BF16, __VA_ARGS__) \
+     : (dtype) == F16 ? function(F16, __VA_ARGS__)  \
                       : function(F32, __VA_ARGS__))

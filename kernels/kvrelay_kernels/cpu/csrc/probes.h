@@ -8,10 +8,10 @@ KERNEL double probe_multiply_add(int64_t rounds) {
     enum { CHAINS = REGISTERS * 3 / 4 };
     const float a = probe_sink;
     vec sums[CHAINS], b = splat(probe_sink);
-    UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = splat(probe_sink);
+    UNROLLED (i, CHAINS) sums[i] = splat(probe_sink);
     for (int64_t round = 0; round < rounds; round++)
-        UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = multiply_add(BF16, a, b, sums[i]);
-    UNROLL for (int i = 0; i < CHAINS; i++) probe_sink = sums[i][0];
+        UNROLLED (i, CHAINS) sums[i] = multiply_add(BF16, a, b, sums[i]);
+    UNROLLED (i, CHAINS) probe_sink = sums[i][0];
     return (double)rounds * CHAINS * LANES * (HAS_DOT_PAIRS ? 4 : 2);
 }
 
@@ -23,7 +23,7 @@ KERNEL double probe_read(const char *data, int64_t bytes, int streams) {
         for (const char *p = data + offset; p < data + streams * length; p += length) {
             __builtin_prefetch(p + 2048);
             uvec line = {0};
-            UNROLL for (int v = 0; v < GROUP_VECS; v++) line |= (uvec)load(p + v * sizeof(vec));
+            UNROLLED (v, GROUP_VECS) line |= (uvec)load(p + v * sizeof(vec));
             seen |= line;
         }
     for (int lane = 0; lane < LANES; lane++) probe_sink = seen[lane] & 1;

@@ -33,7 +33,8 @@ const char *kvk_tier(int index) {
 
 struct runtime *kvk_open(const char *name, int threads) {
     const struct tier *tier;
-    for (int index = 0; (tier = usable_tier(index)) && strcmp(tier->name, name); index++) {}
+    for (int index = 0; (tier = usable_tier(index)) && strcmp(tier->name, name); index++) {
+    }
     if (!tier) return NULL;
     struct runtime *runtime = calloc(1, sizeof *runtime + threads * sizeof(struct scratch));
     if (!runtime) return NULL;

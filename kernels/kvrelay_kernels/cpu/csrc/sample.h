@@ -35,13 +35,15 @@ KERNEL void keep_best(const float *scores, int64_t vocabulary, int32_t *heap, in
 }
 
 /* weights = e^((scores - top) / temperature), or zero under either floor. Returns their sum. */
-KERNEL float weigh(const float *scores, float *weights, int64_t padded, float top, float temperature,
-                   float score_floor, float weight_floor) {
+KERNEL float weigh(const float *scores, float *weights, int64_t padded, float top,
+                   float temperature, float score_floor, float weight_floor) {
     struct lanes sums = {0};
     for (int64_t i = 0; i < padded; i += GROUP)
-        UNROLL for (int v = 0; v < GROUP_VECS; v++) {
-            vec score = load(scores + i + v * LANES), weight = exp_negative((score - top) / temperature);
-            weight = choose((score < splat(score_floor)) | (weight < splat(weight_floor)), splat(0), weight);
+        UNROLLED (v, GROUP_VECS) {
+            vec score = load(scores + i + v * LANES),
+                weight = exp_negative((score - top) / temperature);
+            weight = choose((score < splat(score_floor)) | (weight < splat(weight_floor)), splat(0),
+                            weight);
             store(weights + i + v * LANES, weight);
             sums.part[v] += weight;
         }
@@ -51,14 +53,15 @@ KERNEL float weigh(const float *scores, float *weights, int64_t padded, float to
 INLINE float mass_from(const float *weights, int64_t padded, float floor) {
     struct lanes sums = {0};
     for (int64_t i = 0; i < padded; i += GROUP)
-        UNROLL for (int v = 0; v < GROUP_VECS; v++) {
+        UNROLLED (v, GROUP_VECS) {
             vec weight = load(weights + i + v * LANES);
             sums.part[v] += choose(weight >= splat(floor), weight, splat(0));
         }
     return fold(sums);
 }
 
-/* The highest floor that keeps the wanted mass, by bisection: positive floats order as their bits. */
+/* The highest floor that keeps the wanted mass, by bisection: positive floats order as their bits.
+ */
 INLINE float nucleus_floor(const float *weights, int64_t padded, float wanted) {
     uint32_t low = 0, high = bits_of(1);
     while (low < high) {
@@ -69,14 +72,15 @@ INLINE float nucleus_floor(const float *weights, int64_t padded, float wanted) {
     return float_of(low);
 }
 
-INLINE int32_t pick_random(const struct sample_job *job, const struct draw *draw, const float *scores,
-                           float top, float *weights, int32_t *tokens) {
+INLINE int32_t pick_random(const struct sample_job *job, const struct draw *draw,
+                           const float *scores, float top, float *weights, int32_t *tokens) {
     float score_floor = -INFINITY;
     if (draw->top_k > 0 && draw->top_k < job->vocabulary) {
         keep_best(scores, job->vocabulary, tokens, draw->top_k);
         score_floor = scores[tokens[0]];
     }
-    float mass = weigh(scores, weights, job->padded, top, draw->temperature, score_floor, draw->min_p);
+    float mass =
+        weigh(scores, weights, job->padded, top, draw->temperature, score_floor, draw->min_p);
 
     /* Tokens this light cannot reach the nucleus even all together, so the search skips them. */
     const float negligible = mass * (1 - draw->top_p) / (float)(2 * job->vocabulary);
@@ -101,7 +105,8 @@ INLINE int32_t pick_random(const struct sample_job *job, const struct draw *draw
     return picked;
 }
 
-INLINE void list_best(struct draw *draw, int64_t vocabulary, float top, double log_mass, int32_t *heap) {
+INLINE void list_best(struct draw *draw, int64_t vocabulary, float top, double log_mass,
+                      int32_t *heap) {
     keep_best(draw->logits, vocabulary, heap, draw->top_count);
     for (int64_t size = draw->top_count - 1; size >= 0; size--) {
         draw->top_tokens[size] = heap[0];
@@ -119,7 +124,8 @@ KERNEL void sample_one(const void *context, int64_t item, int thread) {
 
     draw->token = -1;
     uint32_t broken = 0;
-    for (int64_t i = 0; i < vocabulary; i++) broken |= (~bits_of(scores[i] = draw->logits[i]) & 0x7f800000) == 0;
+    for (int64_t i = 0; i < vocabulary; i++)
+        broken |= (~bits_of(scores[i] = draw->logits[i]) & 0x7f800000) == 0;
     if (broken) return;
     for (int64_t i = vocabulary; i < padded; i++) scores[i] = -INFINITY;
 
@@ -134,7 +140,8 @@ KERNEL void sample_one(const void *context, int64_t item, int thread) {
 
     for (int64_t i = 0; i < draw->penalized_count; i++) {
         float logit = draw->logits[draw->penalized[i]];
-        scores[draw->penalized[i]] = logit > 0 ? logit / draw->repetition_penalty : logit * draw->repetition_penalty;
+        scores[draw->penalized[i]] =
+            logit > 0 ? logit / draw->repetition_penalty : logit * draw->repetition_penalty;
     }
     for (int64_t i = 0; i < draw->shifted_count; i++) scores[draw->shifted[i]] += draw->shifts[i];
 
@@ -142,12 +149,14 @@ KERNEL void sample_one(const void *context, int64_t item, int thread) {
     if (!isfinite(top)) return;
     int32_t token = 0;
     if (draw->temperature > 0) token = pick_random(job, draw, scores, top, weights, tokens);
-    else while (scores[token] != top) token++;
+    else
+        while (scores[token] != top) token++;
     draw->token = token;
     if (token >= 0) draw->logprob = (double)draw->logits[token] - raw_top - log_mass;
 }
 
-KERNEL bool run_sample(struct runtime *runtime, struct draw *draws, int64_t count, int64_t vocabulary) {
+KERNEL bool run_sample(struct runtime *runtime, struct draw *draws, int64_t count,
+                       int64_t vocabulary) {
     struct sample_job job = {draws, runtime->own, vocabulary, round_up(vocabulary, GROUP)};
     if (!reserve_scratch(runtime, 0, 3 * job.padded * sizeof(float))) return false;
     team_run(runtime->team, sample_one, &job, count);

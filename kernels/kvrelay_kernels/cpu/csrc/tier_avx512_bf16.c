@@ -7,7 +7,9 @@
 
 /* Two fused multiply-adds in each lane, the odd pair first. */
 #define HAS_DOT_PAIRS 1
-INLINE vec dot_pairs(uvec a, uvec b, vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+INLINE vec dot_pairs(uvec a, uvec b, vec c) {
+    return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+}
 
 #include "body.h"
 #endif

@@ -59,7 +59,8 @@ INLINE vec store_left(int64_t dtype, char *row, int64_t k, vec x) {
 }
 
 INLINE vec load_right(int dtype, const char *const *group, int64_t offset, int v, int term) {
-    const char *p = group[v / GROUP_VECS] + offset + v % GROUP_VECS * LANES * (dtype == F16 ? 2 : 4);
+    const char *p =
+        group[v / GROUP_VECS] + offset + v % GROUP_VECS * LANES * (dtype == F16 ? 2 : 4);
     if (dtype == F16) return load_f16(p);
     uvec bits = (uvec)load(p);
     return (vec)(dtype == F32 || HAS_DOT_PAIRS ? bits : term ? bits & 0xffff0000 : bits << 16);
@@ -79,11 +80,11 @@ INLINE void add_term(int dtype, int rows, int vecs, vec sums[][PANEL / LANES], c
                      int64_t left_stride, const char *const *group, int64_t offset, int term) {
     vec right[PANEL / LANES];
     if (rows > 1)
-        UNROLL for (int v = 0; v < vecs; v++) right[v] = load_right(dtype, group, offset, v, term);
-    UNROLL for (int row = 0; row < rows; row++) {
+        UNROLLED (v, vecs) right[v] = load_right(dtype, group, offset, v, term);
+    UNROLLED (row, rows) {
         float scalar;
         memcpy(&scalar, left + row * left_stride + 4 * term, sizeof scalar);
-        UNROLL for (int v = 0; v < vecs; v++) {
+        UNROLLED (v, vecs) {
             if (rows == 1) right[v] = load_right(dtype, group, offset, v, term); /* Used once. */
             sums[row][v] = multiply_add(dtype, scalar, right[v], sums[row][v]);
         }
@@ -102,18 +103,20 @@ INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const st
         float *out = tile->out + first * GROUP;
         const char *left = tile->left;
         vec sums[TILE_ROWS][PANEL / LANES];
-        UNROLL for (int row = 0; row < rows; row++)
-            UNROLL for (int v = 0; v < vecs; v++)
+        UNROLLED (row, rows)
+            UNROLLED (v, vecs)
                 sums[row][v] = tile->resume ? load(out + row * out_stride + v * LANES) : splat(0);
 
-        for (const struct slab *slab = panel->slabs; slab < panel->slabs + panel->slab_count; slab++) {
+        for (const struct slab *slab = panel->slabs; slab < panel->slabs + panel->slab_count;
+             slab++) {
             const char *group[PANEL_GROUPS], *ahead[PANEL_GROUPS];
-            UNROLL for (int g = 0; g < groups; g++) {
+            UNROLLED (g, groups) {
                 group[g] = slab->group[first + g];
                 ahead[g] = slab->ahead[first + g];
             }
-            for (int64_t offset = 0, end = slab->steps * step_bytes; offset < end; offset += step_bytes) {
-                UNROLL for (int g = 0; g < groups; g++) __builtin_prefetch(ahead[g] + offset);
+            for (int64_t offset = 0, end = slab->steps * step_bytes; offset < end;
+                 offset += step_bytes) {
+                UNROLLED (g, groups) __builtin_prefetch(ahead[g] + offset);
                 if (dtype == BF16 && !HAS_DOT_PAIRS) {
                     add_term(dtype, rows, vecs, sums, left, left_stride, group, offset, 1);
                     /* Make the compiler load the pair again: keeping it would spill a sum. */
@@ -124,8 +127,8 @@ INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const st
             }
         }
 
-        UNROLL for (int row = 0; row < rows; row++)
-            UNROLL for (int v = 0; v < vecs; v++) store(out + row * out_stride + v * LANES, sums[row][v]);
+        UNROLLED (row, rows)
+            UNROLLED (v, vecs) store(out + row * out_stride + v * LANES, sums[row][v]);
     }
 }
 
@@ -133,9 +136,9 @@ INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const st
 typedef void (*tile_fn)(const struct rows *, const struct panel *);
 #define EACH_HEIGHT(apply, dtype) \
     apply(dtype, 1) apply(dtype, 2) apply(dtype, 3) apply(dtype, 4) apply(dtype, 5) apply(dtype, 6)
-#define DEFINE_TILE(dtype, height)                                                         \
+#define DEFINE_TILE(dtype, height)                                                            \
     KERNEL void tile_##dtype##_##height(const struct rows *rows, const struct panel *panel) { \
-        if (height <= TILE_ROWS) multiply_tile(dtype, height, rows, panel);                \
+        if (height <= TILE_ROWS) multiply_tile(dtype, height, rows, panel);                   \
     }
 #define NAME_TILE(dtype, height) tile_##dtype##_##height,
 EACH_HEIGHT(DEFINE_TILE, F32)
@@ -150,7 +153,9 @@ static const tile_fn TILES[][6] = {
 INLINE void multiply(int64_t dtype, struct rows rows, int count, const struct panel *panel) {
     while (count) {
         /* Two middling tiles at the end beat a full one and a sliver. */
-        int height = count <= TILE_ROWS ? count : count < 2 * TILE_ROWS ? (count + 1) / 2 : TILE_ROWS;
+        int height = count <= TILE_ROWS      ? count
+                     : count < 2 * TILE_ROWS ? (count + 1) / 2
+                                             : TILE_ROWS;
         TILES[dtype][height - 1](&rows, panel);
         rows.left += height * rows.left_stride;
         rows.out += height * rows.out_stride;

@@ -6,10 +6,12 @@
 
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define KERNEL static TARGET
+
+/* A loop whose count is known once inlined. Unrolling it keeps its vectors in registers. */
 #ifdef __clang__
-#define UNROLL _Pragma("clang loop unroll(full)")
+#define UNROLLED(i, count) _Pragma("clang loop unroll(full)") for (int i = 0; i < count; i++)
 #else
-#define UNROLL _Pragma("GCC unroll 32")
+#define UNROLLED(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < count; i++)
 #endif
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
@@ -22,7 +24,9 @@ INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
 INLINE vec splat(float x) { return x - (vec){0}; }
-INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE vec choose(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
 INLINE void store(void *p, vec v) { memcpy(p, &v, sizeof v); }
 
 INLINE vec load(const void *p) {

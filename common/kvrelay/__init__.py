@@ -1,0 +1,1 @@
+"""The mechanisms that the gateway and both worker roles share."""

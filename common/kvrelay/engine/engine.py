@@ -1,0 +1,69 @@
+"""A loaded model with its pool, and the loop that steps it."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from kvrelay import host
+from kvrelay.checkpoint import Checkpoint
+from kvrelay.engine.architecture import read_architecture
+from kvrelay.engine.llama import Llama
+from kvrelay.engine.runner import Runner
+from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.settings import EngineSettings
+from kvrelay.engine.sizing import size_engine
+from kvrelay.engine.weights import DTYPES, Weights
+from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_kernels.tiers import open_kernels
+
+
+class Engine:
+    """The event loop owns the scheduler, so it needs no lock. Only `runner.run` leaves the loop."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, tier: str) -> None:
+        shape = read_architecture(checkpoint)
+        weights = Weights(checkpoint.folder)
+        self.weights_dtype = DTYPES.get(settings.weights_dtype, weights.dtype)
+        kv_dtype = DTYPES.get(settings.kv_dtype, self.weights_dtype)
+        layout = KvLayout(
+            shape.layers, shape.kv_heads, shape.head_dim, settings.block_size, kv_dtype
+        )
+        total_memory, free_memory = host.memory_bytes()
+        self.weights_bytes = weights.parameters * self.weights_dtype.itemsize
+        capacity = size_engine(
+            settings,
+            layout,
+            model_context=shape.context,
+            weights_bytes=self.weights_bytes,
+            total_memory=total_memory,
+            free_memory=free_memory,
+        )
+
+        torch.set_num_threads(1)  # Its threads would spin against the kernels' own.
+        kernels = open_kernels(tier, settings.threads or host.usable_cores())
+        model = Llama(shape, weights, kernels, self.weights_dtype)
+        self.weights_digest = weights.finish()
+        self.scheduler = Scheduler(capacity)
+        self.runner = Runner(model, kernels, KvCache.allocate(layout, capacity.blocks), capacity)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="step")
+        self._thread.submit(self.runner.warm_up).result()
+        self._changed = asyncio.Event()
+
+    def wake(self) -> None:
+        """Call after any change to the scheduler that may have given it work."""
+        self._changed.set()
+
+    async def run(self, publish_notes: Callable[[], None]) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            self._changed.clear()
+            plan = self.scheduler.plan()
+            publish_notes()
+            if plan is None:
+                await self._changed.wait()
+                continue
+            picks = await loop.run_in_executor(self._thread, self.runner.run, plan)
+            self.scheduler.record(plan, picks)
+            publish_notes()

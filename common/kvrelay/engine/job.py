@@ -1,0 +1,92 @@
+"""What the engine is asked to do, and what it reports back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from kvrelay_kernels.draw import Pick
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    min_tokens: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None
+
+
+class Part(Enum):
+    """Which part of a request this engine does."""
+
+    PROMPT = auto()
+    """Compute the prompt and sample each choice's first token."""
+    ANSWER = auto()
+    """Receive the prompt's KV and the first tokens, then generate the rest."""
+    WHOLE = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """Jobs compare by identity: each is one attempt at a request."""
+
+    part: Part
+    prompt: Sequence[int]
+    sampling: Sampling
+    choices: Mapping[int, Sequence[int]] = field(default_factory=lambda: {0: ()})
+    """Each unfinished choice's index, and the tokens that earlier attempts delivered."""
+    arrival: int = 0
+    """Orders jobs by age. The oldest is admitted first and never preempted."""
+
+
+class Finish(Enum):
+    STOP_TOKEN = auto()
+    LENGTH = auto()
+
+
+class Outcome(Enum):
+    DONE = auto()
+    PREEMPTED = auto()
+    NOT_FINITE = auto()
+
+
+@dataclass(frozen=True)
+class Admitted:
+    job: Job
+    prompt_blocks: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Computed:
+    """The prompt's first `tokens` have their KV in the pool."""
+
+    job: Job
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Sampled:
+    job: Job
+    choice: int
+    position: int
+    pick: Pick
+    finish: Finish | None
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The last note about a job. A cancelled job gets none."""
+
+    job: Job
+    outcome: Outcome
+
+
+Note = Admitted | Computed | Sampled | Ended

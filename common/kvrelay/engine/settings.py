@@ -1,0 +1,41 @@
+from dataclasses import dataclass
+
+from kvrelay.flags import ServiceSettings, flag, one_of
+
+DTYPES = one_of("auto", "bf16", "fp16", "fp32") | {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "half": "fp16",
+    "float32": "fp32",
+    "float": "fp32",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(ServiceSettings):
+    device: str = flag("cpu", "Where the model runs.", choices=one_of("cpu"))
+    threads: int | None = flag(
+        None, "Compute threads. [default: one per core]", kind=int, low=1, high=1024
+    )
+    weights_dtype: str = flag("auto", "auto keeps the checkpoint's.", choices=DTYPES)
+    kv_dtype: str = flag("auto", "auto follows the weights.", choices=DTYPES)
+    block_size: int = flag(
+        16, "Tokens per KV block. Multiples of 16 are fastest.", low=1, high=4096
+    )
+    kv_tokens: int | None = flag(
+        None, "Size of the KV pool, in tokens. [default: from free memory]", kind=int, low=1
+    )
+    gpu_memory_utilization: float | None = flag(
+        None,
+        "Size the pool so that it and the weights take this share of the device's memory "
+        "(on a CPU, the host's).",
+        kind=float,
+        low=0,
+        high=1,
+    )
+    max_model_len: int | None = flag(
+        None, "Most tokens in a prompt plus its answer. [default: the model's]", kind=int, low=2
+    )
+    max_num_seqs: int = flag(128, "Most sequences in progress at once.", low=1, high=4096)
+    chunk_tokens: int = flag(256, "Most prompt tokens computed in one step.", low=1, high=1 << 17)
+    no_prefix_cache: bool = flag(False, "Never reuse one request's KV for another (none is, yet).")

@@ -1,0 +1,61 @@
+"""Works out an engine's capacity from its flags and the machine's memory."""
+
+from kvrelay.engine.scheduler import Capacity
+from kvrelay.engine.settings import EngineSettings
+from kvrelay.errors import StartupError
+from kvrelay_kernels.kv_cache import KvLayout
+
+# By default a pool takes a tenth of free memory, since a host is usually shared with other
+# workers. It takes up to a third if that is what one full context needs.
+USUAL_SHARE, LARGEST_SHARE = 1 / 10, 1 / 3
+
+
+def size_engine(
+    settings: EngineSettings,
+    layout: KvLayout,
+    *,
+    model_context: int,
+    weights_bytes: int,
+    total_memory: int,
+    free_memory: int,
+) -> Capacity:
+    context = settings.max_model_len or model_context
+    if context > model_context:
+        raise StartupError(f"--max-model-len is {context}, above the model's {model_context}")
+
+    room = (free_memory - weights_bytes) // layout.block_bytes
+    if settings.kv_tokens and settings.gpu_memory_utilization is not None:
+        raise StartupError("--kv-tokens and --gpu-memory-utilization both size the pool: give one")
+    if settings.kv_tokens:
+        sized_by = f"--kv-tokens {settings.kv_tokens}"
+        blocks = settings.kv_tokens // layout.block_size
+    elif settings.gpu_memory_utilization is not None:
+        sized_by = f"--gpu-memory-utilization {settings.gpu_memory_utilization}"
+        budget = settings.gpu_memory_utilization * total_memory - weights_bytes
+        blocks = int(budget // layout.block_bytes)
+    else:
+        sized_by = f"the free memory ({_gib(free_memory)})"
+        one_context = layout.blocks_for(context)
+        blocks = max(int(room * USUAL_SHARE), min(one_context, int(room * LARGEST_SHARE)))
+        blocks = min(blocks, one_context * settings.max_num_seqs)
+
+    tokens = max(blocks, 0) * layout.block_size
+    needed = settings.max_model_len or 2
+    if tokens < needed:
+        wanted = "--max-model-len" if settings.max_model_len else "the shortest request's"
+        raise StartupError(
+            f"{sized_by} with --block-size {layout.block_size} and {_gib(weights_bytes)} of "
+            f"weights leaves a pool of {tokens} tokens, below {wanted} {needed}"
+        )
+    if blocks > room:
+        raise StartupError(
+            f"{sized_by} needs {_gib(blocks * layout.block_bytes)} for the pool beside "
+            f"{_gib(weights_bytes)} of weights, but {_gib(free_memory)} is free"
+        )
+    context = min(context, tokens)
+    chunk_tokens = min(settings.chunk_tokens, tokens)
+    return Capacity(blocks, layout.block_size, context, settings.max_num_seqs, chunk_tokens)
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"

@@ -1,0 +1,50 @@
+"""Settings are dataclasses whose fields describe their own flags. The CLI reads them from here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_PORT = 65535
+
+
+@dataclass(frozen=True)
+class Flag:
+    description: str
+    kind: type
+    low: float | None = None
+    high: float | None = None
+    choices: Mapping[str, str] | None = None
+    """Each accepted spelling, and the value that it stands for."""
+
+
+def flag(
+    default: object,
+    description: str,
+    *,
+    kind: type | None = None,
+    low: float | None = None,
+    high: float | None = None,
+    choices: Mapping[str, str] | None = None,
+) -> Any:
+    """A dataclass field. `kind` is needed only where the default is None."""
+    about = Flag(description, kind or type(default), low, high, choices)
+    return field(default=default, metadata={"flag": about})
+
+
+def port_flag(default: int, what: str) -> Any:
+    return flag(default, f"Port for {what}; 0 takes any free one.", low=0, high=MAX_PORT)
+
+
+def one_of(*names: str) -> dict[str, str]:
+    return {name: name for name in names}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceSettings:
+    model: str = flag(DEFAULT_MODEL, "A name on the Hugging Face hub, or a folder.")
+    revision: str | None = flag(None, "The hub branch, tag or commit. [default: main]", kind=str)
+    host: str = flag("127.0.0.1", "Address to listen on.")
+    log_level: str = flag(
+        "info", "The least that is logged.", choices=one_of("debug", "info", "warning", "error")
+    )

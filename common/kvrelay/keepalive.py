@@ -1,0 +1,11 @@
+"""Timeouts between services, as counts of one period.
+
+Counting its own ticks, a process never compares clocks with another, and one that was itself
+frozen does not blame its peers when it wakes.
+"""
+
+PERIOD_SECONDS = 0.5
+SILENT_PERIODS = 8
+"""After this many with no message, the other end of an Attach stream counts as gone."""
+LEASE_PERIODS = 10
+"""After this many with no renewal, a lease lapses."""

@@ -1,0 +1,1 @@
+"""Who holds which KV blocks. Ids and counts only, with no tensors."""

@@ -1,0 +1,38 @@
+"""gRPC servers and channels, set up the same way in every service."""
+
+from typing import Any
+
+import grpc
+
+from kvrelay.errors import StartupError
+from kvrelay.network import join_address, listen
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+MAX_MESSAGE_BYTES = 256 << 20
+
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.enable_http_proxy", 0),
+    # By default a channel backs off for up to two minutes, and shares that state with others.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+
+def grpc_server(
+    host: str, port: int, flag: str, max_message_bytes: int = MAX_MESSAGE_BYTES
+) -> tuple[grpc.aio.Server, int]:
+    """A server that holds its port but has not started, and that port."""
+    listen(host, port, flag).close()  # gRPC would not say why it cannot bind.
+    options = (("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", max_message_bytes))
+    server = grpc.aio.server(options=options)
+    try:
+        return server, server.add_insecure_port(join_address(host, port))
+    except RuntimeError as error:
+        raise StartupError(f"cannot listen on {host} with {flag} {port}: {error}") from error
+
+
+def grpc_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)

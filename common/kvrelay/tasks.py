@@ -1,0 +1,61 @@
+"""Small asyncio patterns that every service needs."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
+
+from kvrelay.keepalive import PERIOD_SECONDS
+
+T = TypeVar("T")
+
+
+async def first_of(*awaitables: Awaitable[object]) -> None:
+    """Runs them until one ends, then cancels the rest. Raises what that one raised."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    next(task for task in tasks if task in done).result()
+
+
+async def every_period(*ticks: Callable[[], None]) -> None:
+    while True:
+        await asyncio.sleep(PERIOD_SECONDS)
+        for tick in ticks:
+            tick()
+
+
+def stop_signal() -> asyncio.Event:
+    """An event that SIGINT and SIGTERM set."""
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+class Outbox(Generic[T]):
+    """Gathers items, so that everything put while the consumer was busy goes out together."""
+
+    def __init__(self) -> None:
+        self._items: list[T] = []
+        self._woken = asyncio.Event()
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        self._woken.set()
+
+    def wake(self) -> None:
+        """Makes `take` return, even with nothing."""
+        self._woken.set()
+
+    async def take(self, most: int | None = None) -> list[T]:
+        await self._woken.wait()
+        taken = self._items[:most]
+        del self._items[:most]
+        if not self._items:
+            self._woken.clear()
+        return taken

@@ -1,0 +1,42 @@
+"""Reads blocks as a gRPC byte stream, for machines without UCX."""
+
+from collections.abc import Sequence
+
+import grpc
+
+from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Bytes, Source, TransferError
+from kvrelay_proto.v1.kv_pb2 import Offer, ReadRequest
+
+
+class GrpcTransport:
+    """Every source serves `Read` over the channel that the lease uses, so there is no set-up."""
+
+    name = "grpc"
+
+    def expose(self, pool: Bytes, offer: Offer) -> None:
+        pass
+
+    def register(self, slot: Bytes) -> None:
+        pass
+
+    def reaches(self, offer: Offer) -> bool:
+        return True
+
+    def connect(self, source: Source) -> None:
+        pass
+
+    async def read(self, source: Source, blocks: Sequence[int], into: Bytes) -> None:
+        request = ReadRequest(lease_id=source.lease_id, blocks=blocks)
+        rest = into.reshape(-1).data
+        try:
+            async for piece in source.stub.Read(request, timeout=READ_TIMEOUT_SECONDS):
+                data = piece.data
+                if len(data) > len(rest):
+                    raise TransferError("the source sent more bytes than were asked for")
+                rest[: len(data)] = data
+                rest = rest[len(data) :]
+        except grpc.aio.AioRpcError as error:
+            raise TransferError(f"the read failed: {error.details()}") from error
+
+    def forget(self, address: str) -> None:
+        pass

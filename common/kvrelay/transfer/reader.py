@@ -1,0 +1,173 @@
+"""The pulling side of a transfer: follows a lease, verifies what arrives and stores it."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import grpc
+import xxhash
+
+from kvrelay.keepalive import LEASE_PERIODS, PERIOD_SECONDS
+from kvrelay.rpc import grpc_channel
+from kvrelay.transfer.grpc_transport import GrpcTransport
+from kvrelay.transfer.layout import convertible_layout
+from kvrelay.transfer.staging import SLOT_BYTES, SLOTS_PER_PEER, Staging
+from kvrelay.transfer.transport import Source, TransferError, Transport
+from kvrelay_kernels.kv_cache import KvCache
+from kvrelay_proto.v1 import kv_pb2 as pb
+from kvrelay_proto.v1.kv_pb2_grpc import KvSourceStub
+from kvrelay_proto.v1.worker_pb2 import Lease
+
+IDLE_PEER_PERIODS = 1200  # Ten minutes, after which a peer's connections are dropped.
+
+
+class _Peer:
+    def __init__(self, address: str) -> None:
+        self.channel = grpc_channel(address)
+        self.stub = KvSourceStub(self.channel)
+        self.slots = asyncio.Semaphore(SLOTS_PER_PEER)
+        self.pulls = 0
+        self.idle_periods = 0
+
+
+class _PullStream:
+    """One Pull call, renewed in the background until it is released or closed."""
+
+    def __init__(self, peer: _Peer, opening: pb.PullRequest.Open) -> None:
+        self._requests = asyncio.Queue[pb.PullRequest]()
+        self._requests.put_nowait(pb.PullRequest(open=opening))
+        self._call = peer.stub.Pull(self._send(), wait_for_ready=True)
+        self._patience = LEASE_PERIODS * PERIOD_SECONDS
+
+    async def receive(self) -> pb.PullResponse | None:
+        """None once the stream has ended with OK."""
+        try:
+            async with asyncio.timeout(self._patience):
+                response: Any = await self._call.read()
+        except TimeoutError as error:
+            raise TransferError(f"the source was silent for {self._patience:g} s") from error
+        except grpc.aio.AioRpcError as error:
+            raise TransferError(str(error.details())) from error
+        if not isinstance(response, pb.PullResponse):
+            return None
+        if response.HasField("offer"):
+            self._patience = response.offer.lease_ms / 1000
+        return response
+
+    async def release(self) -> None:
+        """Returns only if the lease held until now."""
+        self._requests.put_nowait(pb.PullRequest(release=pb.PullRequest.Release()))
+        while await self.receive() is not None:
+            pass
+
+    def close(self) -> None:
+        self._call.cancel()
+
+    async def _send(self) -> Any:
+        while True:
+            try:
+                async with asyncio.timeout(self._patience / 4):
+                    request = await self._requests.get()
+            except TimeoutError:
+                request = pb.PullRequest(renew=pb.PullRequest.Renew())
+            yield request
+            if request.HasField("release"):
+                return
+
+
+class KvReader:
+    def __init__(self, cache: KvCache, fingerprint: pb.Fingerprint, transport: Transport) -> None:
+        self.bytes_received = 0
+        self._cache = cache
+        self._fingerprint = fingerprint
+        self._transport = transport
+        self._staging = Staging(transport, cache.layout.block_bytes)
+        self._peers: dict[str, _Peer] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start_pull(
+        self, lease: Lease, blocks: Sequence[int], length: int, done: Callable[[str], None]
+    ) -> Callable[[], object]:
+        """Pulls in the background, then calls `done` with the reason for a failure, or with "".
+
+        Returns a function that cancels the pull. After it, nothing is written and nothing called.
+        """
+
+        async def run() -> None:
+            try:
+                await self.pull(lease, blocks, length)
+            except TransferError as error:
+                done(f"KV from {lease.address}: {error}")
+            else:
+                done("")
+
+        task = asyncio.create_task(run())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task.cancel
+
+    async def pull(self, lease: Lease, blocks: Sequence[int], length: int) -> None:
+        """Fills the blocks with a prompt's KV. If this raises, what they hold must not be used."""
+        if lease.address not in self._peers:
+            self._peers[lease.address] = _Peer(lease.address)
+        peer = self._peers[lease.address]
+        opening = pb.PullRequest.Open(lease_id=lease.id, fingerprint=self._fingerprint)
+        stream = _PullStream(peer, opening)
+        peer.pulls += 1
+        try:
+            offer = (await stream.receive() or pb.PullResponse()).offer
+            source = Source(lease.address, peer.stub, lease.id, offer)
+            transport = self._transport if self._transport.reaches(offer) else GrpcTransport()
+            transport.connect(source)
+            stored = 0
+            while stored < length:
+                if (response := await stream.receive()) is None:
+                    raise TransferError(f"the source stopped after {stored} of {length} tokens")
+                if response.HasField("range"):
+                    _check_range(response.range, stored, length, offer.layout.block_size)
+                    await self._store(transport, source, response.range, blocks, peer)
+                    stored = response.range.end
+            await stream.release()
+        finally:
+            stream.close()
+            peer.pulls -= 1
+            peer.idle_periods = 0
+
+    def tick(self) -> None:
+        for address, peer in list(self._peers.items()):
+            peer.idle_periods += not peer.pulls
+            if peer.idle_periods > IDLE_PEER_PERIODS and not peer.pulls:
+                del self._peers[address]  # Its channel closes with it.
+                self._transport.forget(address)
+
+    async def _store(
+        self,
+        transport: Transport,
+        source: Source,
+        ready: pb.Range,
+        ours: Sequence[int],
+        peer: _Peer,
+    ) -> None:
+        layout = convertible_layout(source.offer.layout, self._cache.layout)
+        at_once = max(SLOT_BYTES // layout.block_bytes, 1)
+        for first in range(0, len(ready.blocks), at_once):
+            theirs = ready.blocks[first : first + at_once]
+            async with self._staging.read(transport, source, layout, theirs, peer.slots) as staged:
+                self.bytes_received += staged.bytes.nbytes
+                checksums = [xxhash.xxh3_64_intdigest(block.data) for block in staged.bytes]
+                if checksums != ready.checksums[first : first + at_once]:
+                    raise TransferError("a block does not match its checksum")
+                start = ready.start + first * layout.block_size
+                end = min(start + len(theirs) * layout.block_size, ready.end)
+                self._cache.fill(ours, range(start, end), staged)
+
+
+def _check_range(ready: pb.Range, stored: int, length: int, block_size: int) -> None:
+    tokens = ready.end - ready.start
+    in_order = stored == ready.start < ready.end <= length
+    whole_blocks = block_size and (ready.end == length or tokens % block_size == 0)
+    if not (in_order and whole_blocks and len(ready.blocks) == -(-tokens // block_size)):
+        raise TransferError(
+            f"after {stored} of {length} tokens, the source announced {ready.start}..{ready.end} "
+            f"in {len(ready.blocks)} blocks of {block_size}"
+        )

@@ -1,0 +1,61 @@
+"""Where reads land before they are trusted.
+
+A read cannot be cancelled, so it never targets the pool: bytes that come late would land in
+whichever request owned those blocks by then.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+import torch
+
+from kvrelay.transfer.transport import Source, Transport
+from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_kernels.memory import resident_zeros
+
+SLOT_BYTES = 4 << 20
+SLOTS_PER_PEER = 2
+
+
+class Staging:
+    def __init__(self, transport: Transport, block_bytes: int) -> None:
+        self._transport = transport
+        self._spare = [self._new_slot(block_bytes) for _ in range(SLOTS_PER_PEER)]
+
+    @asynccontextmanager
+    async def read(
+        self,
+        transport: Transport,
+        source: Source,
+        layout: KvLayout,
+        blocks: Sequence[int],
+        allowance: asyncio.Semaphore,
+    ) -> AsyncIterator[KvCache]:
+        """Lends a slot that holds the blocks. `allowance` counts the slots that the peer has."""
+        await allowance.acquire()
+        size = len(blocks) * layout.block_bytes
+        fitting = [index for index, slot in enumerate(self._spare) if len(slot) >= size]
+        slot = self._spare.pop(fitting[-1]) if fitting else self._new_slot(size)
+        staged = KvCache(layout, slot[:size])
+        reading = asyncio.ensure_future(transport.read(source, blocks, staged.bytes))
+
+        def give_back(_: object = None) -> None:
+            if not reading.cancelled():
+                reading.exception()  # An abandoned read's failure is of no interest.
+            self._spare.append(slot)
+            allowance.release()
+
+        try:
+            await asyncio.shield(reading)
+            yield staged
+        finally:
+            if reading.done():
+                give_back()
+            else:  # The slot stays in quarantine for as long as bytes may land in it.
+                reading.add_done_callback(give_back)
+
+    def _new_slot(self, size: int) -> torch.Tensor:
+        slot = resident_zeros((max(size, SLOT_BYTES),), torch.uint8)
+        self._transport.register(slot.numpy())
+        return slot

@@ -1,0 +1,55 @@
+"""The interface over which a reader copies blocks out of another worker's pool."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrelay_proto.v1.kv_pb2 import Offer
+
+if TYPE_CHECKING:
+    from kvrelay_proto.v1.kv_pb2_grpc import KvSourceAsyncStub
+
+READ_TIMEOUT_SECONDS = 5.0
+
+Bytes = NDArray[np.uint8]
+
+
+class TransferError(Exception):
+    """The KV did not arrive, or cannot be trusted."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """The far end of one lease."""
+
+    address: str
+    stub: "KvSourceAsyncStub"
+    lease_id: str
+    offer: Offer
+
+
+class Transport(Protocol):
+    name: str
+
+    def expose(self, pool: Bytes, offer: Offer) -> None:
+        """Lets peers read the pool, and writes into `offer` how."""
+
+    def register(self, slot: Bytes) -> None:
+        """Prepares memory that reads will land in."""
+
+    def reaches(self, offer: Offer) -> bool: ...
+
+    def connect(self, source: Source) -> None:
+        """A hint that reads will follow. Never blocks."""
+
+    async def read(self, source: Source, blocks: Sequence[int], into: Bytes) -> None:
+        """Copies each block into a row of `into`, or raises TransferError within the timeout.
+
+        Once this has returned or raised, nothing more lands in `into`. Do not cancel it.
+        """
+
+    def forget(self, address: str) -> None:
+        """Drops whatever is kept for the peer there."""

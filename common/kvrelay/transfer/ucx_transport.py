@@ -1,0 +1,125 @@
+"""One-sided reads through NIXL and UCX."""
+
+import asyncio
+import contextlib
+import importlib
+import ipaddress
+import os
+import socket
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Bytes, Source, TransferError
+from kvrelay_proto.v1.kv_pb2 import Offer, UcxPool
+
+IDLE_POLL_MICROSECONDS = 100_000  # At NIXL's default of 0, its progress thread spins a whole core.
+
+
+class UcxTransport:
+    """Raises ImportError where NIXL is not installed."""
+
+    name = "ucx"
+
+    def __init__(self, agent_name: str, host: str) -> None:
+        # UCX has no authentication, and by default it listens on every interface.
+        os.environ.setdefault("UCX_NET_DEVICES", _devices_for(host))
+        os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", "512k")
+        os.environ.setdefault("UCX_TCP_RX_SEG_SIZE", "512k")
+        # The high-level API cannot set the poll delay, and it unpickles descriptors.
+        self._nixl: Any = importlib.import_module("nixl_cu13._bindings")
+        config = self._nixl.nixlAgentConfig()
+        config.useProgThread = True
+        config.pthrDelay = IDLE_POLL_MICROSECONDS
+        config.syncMode = self._nixl.NIXL_THREAD_SYNC_RW
+        self._name = agent_name
+        self._agent = self._nixl.nixlAgent(agent_name, config)
+        self._agent.createBackend("UCX", {})
+        self._peers: dict[str, _Peer] = {}
+
+    def expose(self, pool: Bytes, offer: Offer) -> None:
+        self.register(pool)
+        offer.ucx.agent_name = self._name
+        offer.ucx.agent_metadata = self._agent.getLocalMD()
+        offer.ucx.address = pool.ctypes.data
+
+    def register(self, slot: Bytes) -> None:
+        region = (slot.ctypes.data, slot.nbytes, 0, "")
+        self._agent.registerMem(self._nixl.nixlRegDList(self._nixl.DRAM_SEG, [region]))
+
+    def reaches(self, offer: Offer) -> bool:
+        return offer.HasField("ucx")
+
+    def connect(self, source: Source) -> None:
+        self._peer(source)
+
+    async def read(self, source: Source, blocks: Sequence[int], into: Bytes) -> None:
+        peer = self._peer(source)
+        deadline = time.monotonic() + READ_TIMEOUT_SECONDS
+        await asyncio.wrap_future(peer.thread.submit(peer.read, blocks, into, deadline))
+
+    def forget(self, address: str) -> None:
+        if peer := self._peers.pop(address, None):
+            peer.thread.submit(peer.disconnect)
+            peer.thread.shutdown(wait=False)
+
+    def _peer(self, source: Source) -> "_Peer":
+        peer = self._peers.get(source.address)
+        if peer is None or peer.pool.agent_name != source.offer.ucx.agent_name:
+            self.forget(source.address)  # It restarted, so the old endpoint is dead.
+            peer = self._peers[source.address] = _Peer(self._nixl, self._agent, source.offer.ucx)
+            peer.thread.submit(peer.connect)  # If this fails, the first read says so.
+        return peer
+
+
+class _Peer:
+    """Any NIXL call can block, so each peer has one thread that makes all of its calls."""
+
+    def __init__(self, nixl: Any, agent: Any, pool: UcxPool) -> None:
+        self.pool = pool
+        self.thread = ThreadPoolExecutor(1, thread_name_prefix="ucx")
+        self._nixl = nixl
+        self._agent = agent
+        self._connected = False
+
+    def connect(self) -> None:
+        if not self._connected:
+            self._agent.loadRemoteMD(self.pool.agent_metadata)
+            self._connected = True
+            self._agent.makeConnection(self.pool.agent_name, [])
+
+    def disconnect(self) -> None:
+        if self._connected:
+            self._connected = False
+            with contextlib.suppress(self._nixl.nixlNotFoundError):  # NIXL saw it die first.
+                self._agent.invalidateRemoteMD(self.pool.agent_name)
+
+    def read(self, blocks: Sequence[int], into: Bytes, deadline: float) -> None:
+        nixl, size = self._nixl, into.shape[1]
+        ours = [(into.ctypes.data + row * size, size, 0) for row in range(len(blocks))]
+        theirs = [(self.pool.address + block * size, size, 0) for block in blocks]
+        handle = None
+        try:
+            self.connect()
+            lists = (nixl.nixlXferDList(nixl.DRAM_SEG, side) for side in (ours, theirs))
+            handle = self._agent.createXferReq(nixl.NIXL_READ, *lists, self.pool.agent_name)
+            started, status = time.monotonic(), self._agent.postXferReq(handle)
+            while status == nixl.NIXL_IN_PROG:
+                if (now := time.monotonic()) > deadline:
+                    raise TimeoutError(f"no answer in {READ_TIMEOUT_SECONDS:g} s")
+                time.sleep(min((now - started) / 16, 0.01))  # Quick at first, cheap if it stalls.
+                status = self._agent.getXferStatus(handle)
+        except Exception as error:  # NIXL's errors have no common base.
+            self.disconnect()  # UCX cannot cancel a read, short of destroying its endpoint.
+            raise TransferError(f"the UCX read failed: {error}") from error
+        finally:
+            if handle is not None:
+                with contextlib.suppress(Exception):
+                    self._agent.releaseXferReq(handle)
+
+
+def _devices_for(host: str) -> str:
+    """The UCX devices to use when gRPC listens on `host`."""
+    address = socket.getaddrinfo(host, None)[0][4][0]
+    return "lo" if ipaddress.ip_address(address).is_loopback else "all"

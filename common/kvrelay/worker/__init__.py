@@ -1,0 +1,1 @@
+"""The shell around an engine that makes it a worker, whatever its role."""

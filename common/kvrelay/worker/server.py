@@ -1,0 +1,121 @@
+"""Starts a worker: takes its port, loads its engine, and serves one role until told to stop."""
+
+import gc
+import logging
+import os
+import secrets
+import socket
+from typing import Any
+
+from grpc_health.v1 import health, health_pb2_grpc
+
+from kvrelay.checkpoint import open_checkpoint
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.weights import DTYPE_NAMES
+from kvrelay.errors import StartupError
+from kvrelay.kv.leases import Leases
+from kvrelay.network import join_address
+from kvrelay.rpc import grpc_server
+from kvrelay.tasks import every_period, first_of, stop_signal
+from kvrelay.transfer.grpc_transport import GrpcTransport
+from kvrelay.transfer.reader import KvReader
+from kvrelay.transfer.source import KvSource
+from kvrelay.transfer.transport import Transport
+from kvrelay.transfer.ucx_transport import UcxTransport
+from kvrelay.worker.role import Equipment, Role
+from kvrelay.worker.service import WorkerService
+from kvrelay.worker.settings import WorkerSettings
+from kvrelay_proto.v1 import kv_pb2, kv_pb2_grpc, worker_pb2_grpc
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+
+async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: str) -> None:
+    server, port = grpc_server(settings.host, settings.port, "--port")
+    boot_id = secrets.token_hex(8)
+    transport = open_transport(settings, boot_id)
+    checkpoint = open_checkpoint(settings.model, settings.revision, weights=True)
+    fingerprint = kv_pb2.Fingerprint(
+        config=checkpoint.config_digest(), tokenizer=checkpoint.tokenizer_digest()
+    )
+    engine = Engine(checkpoint, settings, tier)
+    fingerprint.weights = engine.weights_digest
+
+    scheduler, runner, capacity = engine.scheduler, engine.runner, engine.scheduler.capacity
+    leases = Leases(capacity.block_size)
+    reader = KvReader(runner.cache, fingerprint, transport)
+    role = role_type(
+        Equipment(
+            scheduler,
+            leases,
+            reader.start_pull,
+            engine.wake,
+            runner.vocabulary,
+            settings.max_waiting,
+        )
+    )
+    role_name = pb.Role.Name(role.kind).removeprefix("ROLE_").lower()
+    dtypes = (DTYPE_NAMES[engine.weights_dtype], DTYPE_NAMES[runner.cache.layout.dtype])
+    info = pb.WorkerInfo(
+        id=settings.worker_id or f"{role_name}-{socket.gethostname()}-{port}",
+        boot_id=boot_id,
+        role=role.kind,
+        pid=os.getpid(),
+        fingerprint=fingerprint,
+        numerics_id="/".join((runner.kernels.numerics, *dtypes)),
+        kernels=tier,
+        transport=transport.name,
+        vocabulary=runner.vocabulary,
+        max_context=capacity.max_context,
+        max_sequences=capacity.max_sequences,
+        block_size=capacity.block_size,
+        kv_blocks_total=capacity.blocks,
+    )
+
+    def status() -> pb.WorkerStatus:
+        return pb.WorkerStatus(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            kv_blocks_held=scheduler.pool.held,
+            prompt_tokens_computed=scheduler.prompt_tokens_computed,
+            tokens_generated=scheduler.tokens_generated,
+            kv_bytes_received=reader.bytes_received,
+            progress=runner.kernels.progress(),
+        )
+
+    worker_service: Any = WorkerService(role, info, status)
+    source_service: Any = KvSource(runner.cache, leases, fingerprint, transport)
+    worker_pb2_grpc.add_WorkerServicer_to_server(worker_service, server)
+    kv_pb2_grpc.add_KvSourceServicer_to_server(source_service, server)
+    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+
+    gc.freeze()  # Or each full collection would walk torch and transformers between two tokens.
+    stop = stop_signal()
+    await server.start()
+    log.info(
+        "ready on %s: %s kernels, %s weights, %s KV for %d tokens, over %s",
+        *(join_address(settings.host, port), tier, *dtypes),
+        *(capacity.blocks * capacity.block_size, transport.name),
+    )
+    try:
+        await first_of(
+            engine.run(role.publish), every_period(leases.tick, reader.tick), stop.wait()
+        )
+    finally:
+        await server.stop(grace=None)
+
+
+def open_transport(settings: WorkerSettings, agent_name: str) -> Transport:
+    if settings.transport != "grpc":
+        try:
+            return UcxTransport(agent_name, settings.host)
+        except ImportError as error:
+            if settings.transport == "ucx":
+                raise StartupError(f"--transport is ucx, but NIXL is missing: {error}") from error
+            log.warning("NIXL is missing (%s), so KV will travel over gRPC, which is slower", error)
+        except Exception as error:  # NIXL's errors have no common base.
+            raise StartupError(
+                f"UCX did not start ({error}); --transport grpc avoids it"
+            ) from error
+    return GrpcTransport()

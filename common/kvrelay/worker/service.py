@@ -1,0 +1,66 @@
+"""The Worker gRPC service: carries a role's commands and events, and keeps the stream alive."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from kvrelay.keepalive import PERIOD_SECONDS, SILENT_PERIODS
+from kvrelay.rpc import Context
+from kvrelay.tasks import Outbox, first_of
+from kvrelay.worker.role import Link, Role
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+
+class WorkerService:
+    def __init__(
+        self, role: Role, info: pb.WorkerInfo, status: Callable[[], pb.WorkerStatus]
+    ) -> None:
+        self._role = role
+        self._info = info
+        self._status = status
+
+    async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> Any:
+        return pb.GetStatusResponse(status=self._status())
+
+    async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Context) -> None:
+        outbox = Outbox[pb.Event]()
+        link = Link(outbox.put)
+        silent_periods = 0
+        status_due = False
+
+        def status() -> pb.WorkerStatus:
+            current = self._status()
+            current.foreign_attempts = len(self._role.attempts) - len(link.attempts)
+            return current
+
+        async def receive() -> None:
+            nonlocal silent_periods
+            async for request in requests:
+                silent_periods = 0
+                for command in request.commands:
+                    self._role.obey(link, command)
+                if request.commands:
+                    self._role.equipment.wake()
+
+        async def send() -> None:
+            nonlocal status_due
+            await context.write(pb.AttachResponse(info=self._info, status=status()))
+            while True:
+                events = await outbox.take(most=4096)
+                response = pb.AttachResponse(events=events, status=status() if status_due else None)
+                status_due = False
+                await context.write(response)
+
+        async def keep_alive() -> None:
+            nonlocal silent_periods, status_due
+            while silent_periods < SILENT_PERIODS:
+                await asyncio.sleep(PERIOD_SECONDS)
+                silent_periods += 1
+                status_due = True
+                outbox.wake()
+
+        try:
+            await first_of(receive(), send(), keep_alive())
+        finally:
+            self._role.detach(link)
+            self._role.equipment.wake()

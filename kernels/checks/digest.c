@@ -1,0 +1,103 @@
+/* Runs every op on seeded data of awkward shapes, and prints a digest of the results for each tier.
+ * It needs no Python, so it also runs under an emulator for another architecture. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "../kvrelay_kernels/cpu/csrc/api.h"
+
+enum { ROWS = 23, CONTEXT = 150, HEADS = 2, QUERY_HEADS = 6, VOCABULARY = 333, HIDDEN = 70 };
+
+static uint64_t state, digest;
+
+static uint32_t next(void) { return (state = state * 6364136223846793005u + 1) >> 32; }
+
+/* Values in (-2, 2), made from bits so that no floating-point code is involved. */
+static void *values(int64_t dtype, int64_t count) {
+    void *data = malloc(count * (dtype == F32 ? 4 : 2));
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t bits = (next() & 0x81ffffff) | 0x3e000000;
+        if (dtype == F32) ((uint32_t *)data)[i] = bits;
+        else ((uint16_t *)data)[i] = dtype == BF16 ? bits >> 16 : next() & 0xbfff;
+    }
+    return data;
+}
+
+static void absorb(const void *data, int64_t bytes) {
+    for (int64_t i = 0; i < bytes; i++) digest = (digest ^ ((uint8_t *)data)[i]) * 1099511628211u;
+}
+
+static struct matrix matrix(int64_t dtype, int64_t columns, int64_t depth) {
+    columns = (columns + 63) / 64 * 64;
+    return (struct matrix){values(dtype, columns * depth), dtype, columns, depth};
+}
+
+static void run_layer(struct runtime *runtime, int64_t dtype, int64_t dims, int64_t block_size) {
+    int32_t rows = 1 + next() % ROWS, tokens[ROWS], positions[ROWS], starts[ROWS] = {0};
+    int32_t blocks[CONTEXT], block_count = (CONTEXT + block_size - 1) / block_size;
+    for (int i = 0; i < rows; i++) tokens[i] = next() % VOCABULARY, positions[i] = 117 + i;
+    for (int i = 0; i < block_count; i++) blocks[i] = block_count - 1 - i;
+    struct batch batch = {&rows, tokens, positions, starts, blocks, starts, ROWS, CONTEXT};
+
+    int64_t slots = block_size + (dtype == BF16 && block_size % 2),
+            elements = HEADS * 2 * slots * dims;
+    struct kv_layer kv = {values(dtype, block_count * elements),
+                          dtype,
+                          elements * (dtype == F32 ? 4 : 2),
+                          block_size,
+                          slots,
+                          HEADS,
+                          dims};
+    int64_t width = (QUERY_HEADS + 2 * HEADS) * dims, mixed = QUERY_HEADS * dims;
+    float *hidden = values(F32, ROWS * HIDDEN), *qkv = values(F32, ROWS * width);
+    float *attended = values(F32, ROWS * mixed), *logits = values(F32, ROWS * VOCABULARY);
+    float *norm = values(F32, HIDDEN), *bias = values(F32, width + 64);
+    float *rotations = values(F32, CONTEXT * dims);
+
+    struct embed embed = {batch, matrix(dtype, VOCABULARY, HIDDEN), hidden};
+    struct matmul project = {
+        batch, matrix(dtype, width, HIDDEN), hidden, norm, bias, qkv, width, STORE, 1e-5f};
+    struct rope_store rope = {batch, kv, qkv, rotations, QUERY_HEADS};
+    struct attend attend = {batch, kv, qkv, attended, QUERY_HEADS, 0.02f};
+    struct matmul add = {
+        batch, matrix(dtype, HIDDEN, mixed), attended, NULL, NULL, hidden, HIDDEN, ADD, 0};
+    struct matmul gate = {batch,      matrix(dtype, 2 * VOCABULARY, HIDDEN),
+                          hidden,     norm,
+                          NULL,       logits,
+                          VOCABULARY, SWIGLU,
+                          1e-5f};
+    struct op ops[] = {{EMBED, &embed},   {MATMUL, &project}, {ROPE_STORE, &rope},
+                       {ATTEND, &attend}, {MATMUL, &add},     {MATMUL, &gate}};
+    if (kvk_run(runtime, ops, sizeof ops / sizeof *ops)) exit(1);
+    absorb(kv.data, block_count * kv.block_bytes);
+    absorb(logits, sizeof(float) * ROWS * VOCABULARY);
+
+    int32_t best[5];
+    float logprobs[5];
+    struct draw draw = {.logits = logits,
+                        .penalized = tokens,
+                        .penalized_count = rows,
+                        .top_k = 90,
+                        .top_count = 5,
+                        .uniform = next() / 0x1p32,
+                        .temperature = 9,
+                        .top_p = 0.9f,
+                        .repetition_penalty = 1.5f,
+                        .top_tokens = best,
+                        .top_logprobs = logprobs};
+    if (kvk_sample(runtime, &draw, 1, VOCABULARY) || draw.token < 0) exit(1);
+    absorb(&draw.token, sizeof draw.token);
+    absorb(logprobs, sizeof logprobs);
+}
+
+int main(void) {
+    static const int64_t shapes[][2] = {{64, 16}, {80, 32}, {10, 7}, {32, 1}, {128, 48}};
+    for (int tier = 0; kvk_tier(tier); tier++) {
+        struct runtime *runtime = kvk_open(kvk_tier(tier), 1 + tier);
+        state = digest = 1;
+        for (int round = 0; round < 30; round++)
+            run_layer(runtime, round % 3, shapes[round % 5][0], shapes[round % 5][1]);
+        printf("%s %016llx\n", kvk_tier(tier), (unsigned long long)digest);
+        kvk_close(runtime);
+    }
+}

@@ -1,0 +1,39 @@
+/* Included ahead of every source, this runs the AVX-512 tiers on a CPU with only AVX2: their
+ * 16-lane code is compiled as it is, and their four intrinsics become plain loops. */
+#include <immintrin.h>
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define EMULATED_VECTORS
+#define target(features) target("avx2,fma,f16c")
+#define __builtin_cpu_supports(feature) 1
+
+#define EMULATION static inline __attribute__((always_inline, target("")))
+
+EMULATION __m512 emulated_fmadd(__m512 a, __m512 b, __m512 c) {
+    for (int i = 0; i < 16; i++) c[i] = fmaf(a[i], b[i], c[i]);
+    return c;
+}
+
+EMULATION __m512 emulated_max(__m512 a, __m512 b) {
+    for (int i = 0; i < 16; i++) b[i] = a[i] > b[i] ? a[i] : b[i];
+    return b;
+}
+
+EMULATION __m512 emulated_cvtph(__m256i halves) {
+    __m512 wide = {0};
+    for (int i = 0; i < 16; i++) wide[i] = _cvtsh_ss(((__v16hu)halves)[i]);
+    return wide;
+}
+
+EMULATION __m512 emulated_dpbf16(__m512 sum, __m512bh a, __m512bh b) {
+    __v16su x = (__v16su)a, y = (__v16su)b;
+    sum = emulated_fmadd((__m512)(x & 0xffff0000), (__m512)(y & 0xffff0000), sum);
+    return emulated_fmadd((__m512)(x << 16), (__m512)(y << 16), sum);
+}
+
+#define _mm512_fmadd_ps emulated_fmadd
+#define _mm512_max_ps emulated_max
+#define _mm512_cvtph_ps emulated_cvtph
+#define _mm512_dpbf16_ps emulated_dpbf16

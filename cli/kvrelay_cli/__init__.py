@@ -1,0 +1,1 @@
+"""The `kvrelay` command, which composes the services."""

@@ -1,0 +1,18 @@
+import click
+
+from kvrelay_cli.options import SettingsCommand
+from kvrelay_cli.services import SERVICES
+from kvrelay_cli.status import StatusSettings, run_status
+from kvrelay_cli.up import UpSettings, run_up
+
+main = click.Group(
+    "kvrelay",
+    help="An LLM server with prefill and decode on separate workers.\n\n"
+    "Every flag is also a variable: --kv-tokens is KVRELAY_KV_TOKENS.",
+    commands=[
+        SettingsCommand("up", UpSettings, run_up),
+        *SERVICES.values(),
+        SettingsCommand("status", StatusSettings, run_status),
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)

@@ -1,0 +1,69 @@
+"""The commands that run one service. Each imports its service only once the flags are good."""
+
+import logging
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any
+
+from kvrelay.errors import StartupError
+from kvrelay.flags import ServiceSettings
+from kvrelay.worker.settings import WorkerSettings
+from kvrelay_cli.options import SettingsCommand
+from kvrelay_gateway.settings import GatewaySettings
+from kvrelay_kernels.tiers import TierUnavailableError, choose_tier
+
+if TYPE_CHECKING:
+    from kvrelay.worker.role import Role
+
+
+def run_gateway(settings: GatewaySettings) -> None:
+    """Serve the public APIs in front of the workers."""
+    from kvrelay_gateway.server import serve_gateway
+
+    _serve("gateway", settings, serve_gateway(settings))
+
+
+def run_prefill(settings: WorkerSettings) -> None:
+    """Run a worker that computes prompts and lends their KV."""
+    from kvrelay_prefill.role import PrefillRole
+
+    _run_worker("prefill", settings, PrefillRole)
+
+
+def run_decode(settings: WorkerSettings) -> None:
+    """Run a worker that pulls KV and generates answers."""
+    from kvrelay_decode.role import DecodeRole
+
+    _run_worker("decode", settings, DecodeRole)
+
+
+def usable_tier() -> str:
+    try:
+        return choose_tier()
+    except TierUnavailableError as error:
+        raise StartupError(str(error)) from error
+
+
+def _run_worker(name: str, settings: WorkerSettings, role: "type[Role]") -> None:
+    tier = usable_tier()
+    from kvrelay.worker.server import serve_worker
+
+    _serve(settings.worker_id or name, settings, serve_worker(settings, role, tier))
+
+
+def _serve(name: str, settings: ServiceSettings, service: Coroutine[Any, Any, None]) -> None:
+    import uvloop
+
+    handler = logging.StreamHandler()
+    pattern = "%(asctime)s %(levelname)s %(service)s: %(message)s"
+    handler.setFormatter(logging.Formatter(pattern, "%H:%M:%S", defaults={"service": name}))
+    logging.root.addHandler(handler)
+    for package in ("kvrelay", "kvrelay_gateway", "kvrelay_kernels"):
+        logging.getLogger(package).setLevel(settings.log_level.upper())
+    uvloop.run(service)
+
+
+SERVICES = {
+    "gateway": SettingsCommand("gateway", GatewaySettings, run_gateway),
+    "prefill": SettingsCommand("prefill", WorkerSettings, run_prefill),
+    "decode": SettingsCommand("decode", WorkerSettings, run_decode),
+}

@@ -1,0 +1,119 @@
+"""Runs services as child processes: fails fast while they start, and restarts them afterwards."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from kvrelay.errors import StartupError
+from kvrelay_cli.http_client import call, error_of
+
+POLL_SECONDS = 0.1
+STOP_SECONDS = 10.0
+LONGEST_RESTART_DELAY_SECONDS = 30.0
+HEALTHY_SECONDS = 20.0  # A child that dies sooner waits longer each time.
+
+
+@dataclass(frozen=True)
+class Child:
+    name: str
+    service: str
+    arguments: list[str]
+    settings: Any
+
+
+class _Process:
+    def __init__(self, child: Child) -> None:
+        self.child = child
+        self.restart_delay = 0.0
+        self.restart_at: float | None = None
+        self.start()
+
+    def start(self) -> None:
+        self.restart_at, self.started_at = None, time.monotonic()
+        command = [sys.executable, "-P", "-m", "kvrelay_cli.supervised", self.child.service]
+        self.popen = subprocess.Popen(
+            [*command, *self.child.arguments],
+            stdin=subprocess.PIPE,  # Its closing tells the child that this process is gone.
+            env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+            process_group=0,  # Ctrl-C comes here only, so that the children stop in order.
+        )
+
+    def death(self) -> str | None:
+        if (code := self.popen.poll()) is None:
+            return None
+        how = (
+            f"exited with code {code}"
+            if code >= 0
+            else f"was killed by {signal.Signals(-code).name}"
+        )
+        return f"{self.child.name} (pid {self.popen.pid}) {how}"
+
+    def restart_if_dead(self) -> None:
+        now = time.monotonic()
+        if self.restart_at is None and (death := self.death()):
+            if now - self.started_at > HEALTHY_SECONDS:
+                self.restart_delay = 0
+            self.restart_at = now + self.restart_delay
+            click.echo(f"{death}; restarting it in {self.restart_delay:g} s", err=True)
+            self.restart_delay = min(2 * self.restart_delay or 0.25, LONGEST_RESTART_DELAY_SECONDS)
+        if self.restart_at is not None and now >= self.restart_at:
+            self.start()
+
+
+class Supervisor:
+    def __init__(self, children: Sequence[Child]) -> None:
+        self._children = children
+        self._processes: list[_Process] = []
+        self._stopping = False
+
+    def run(self, ready_url: str, on_ready: Callable[[], None]) -> None:
+        """Returns after SIGINT, SIGTERM or SIGHUP. No child outlives it."""
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
+                signal.signal(number, self._on_signal)
+        try:
+            for child in self._children:
+                self._processes.append(_Process(child))
+            if self._wait_until_ready(ready_url):
+                threading.Thread(target=on_ready, daemon=True).start()
+            while not self._stopping:
+                for process in self._processes:
+                    process.restart_if_dead()
+                time.sleep(POLL_SECONDS)
+        finally:
+            self._stop_all(patience=STOP_SECONDS if self._stopping else 0)
+
+    def _on_signal(self, *_: object) -> None:
+        self._stopping = True
+
+    def _wait_until_ready(self, url: str) -> bool:
+        while not self._stopping:
+            for process in self._processes:
+                if death := process.death():
+                    raise StartupError(f"{death} while starting; its own message is above")
+            try:
+                call(url, timeout=0.5).close()
+                return True
+            except OSError as error:
+                if (refusal := error_of(error)).get("code") == "mismatched":
+                    raise StartupError(refusal["message"]) from error
+                time.sleep(POLL_SECONDS)
+        return False
+
+    def _stop_all(self, patience: float) -> None:
+        deadline = time.monotonic() + patience
+        for process in self._processes:  # The gateway is first, so it never sees workers vanish.
+            process.popen.terminate()
+            try:
+                process.popen.wait(max(deadline - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                process.popen.kill()
+                process.popen.wait()

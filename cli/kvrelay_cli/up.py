@@ -1,0 +1,107 @@
+"""`kvrelay up`: works out a local cluster's command lines, and runs them."""
+
+import contextlib
+import shlex
+from dataclasses import dataclass
+
+import click
+
+from kvrelay.checkpoint import open_checkpoint
+from kvrelay.errors import StartupError
+from kvrelay.flags import ServiceSettings, flag, port_flag
+from kvrelay.host import usable_cores
+from kvrelay.network import join_address, listen
+from kvrelay_cli.services import SERVICES, usable_tier
+from kvrelay_cli.supervisor import Child, Supervisor
+from kvrelay_cli.welcome import ask, show_usage
+
+_SAME_MACHINE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpSettings(ServiceSettings):
+    prefill: int = flag(1, "Prefill workers. With 0, decode computes prompts too.", low=0, high=64)
+    decode: int = flag(1, "Decode workers.", low=1, high=64)
+    http_port: int = port_flag(8000, "the HTTP API")
+    grpc_port: int = port_flag(50051, "the gRPC API")
+    gateway_args: str = flag("", "More flags for the gateway, as one quoted string.")
+    prefill_args: str = flag("", "More flags for each prefill worker.")
+    decode_args: str = flag("", "More flags for each decode worker.")
+    ask: str | None = flag(None, "A question to stream an answer to, once ready.", kind=str)
+
+
+def run_up(settings: UpSettings) -> None:
+    """Run a gateway and its workers here, restarting any that die."""
+    usable_tier()
+    with contextlib.ExitStack() as held_ports:
+        workers = _plan_workers(settings, held_ports)
+        gateway = _plan_gateway(settings, workers, held_ports)
+        for model, revision in {(w.settings.model, w.settings.revision) for w in workers}:
+            open_checkpoint(model, revision, weights=True)  # Downloads once, with progress.
+
+    front = gateway.settings
+    host = _SAME_MACHINE.get(front.host, front.host)
+    url = f"http://{join_address(host, front.http_port)}"
+
+    def on_ready() -> None:
+        if settings.ask:
+            ask(url, settings.ask)
+        show_usage(url, join_address(host, front.grpc_port), front.model)
+
+    Supervisor([gateway, *workers]).run(f"{url}/ready", on_ready)
+
+
+def _plan_workers(settings: UpSettings, held_ports: contextlib.ExitStack) -> list[Child]:
+    if settings.prefill_args and not settings.prefill:
+        raise StartupError("--prefill-args has no worker to apply to, since --prefill is 0")
+    names = [("prefill", index) for index in range(settings.prefill)]
+    names += [("decode", index) for index in range(settings.decode)]
+    share, spare = divmod(usable_cores(), len(names))
+    workers = []
+    for order, (role, index) in enumerate(names):
+        name = f"{role}-{index}"
+        # Only the gateway listens on --host: workers have no authentication.
+        child = _plan(name, role, settings, ["--worker-id", name, "--host", "127.0.0.1"])
+        if child.settings.threads is None:
+            child = _extend(child, "--threads", max(share + (order < spare), 1))
+        workers.append(_hold_port(child, "--port", child.settings.port, held_ports))
+    return workers
+
+
+def _plan_gateway(
+    settings: UpSettings, workers: list[Child], held_ports: contextlib.ExitStack
+) -> Child:
+    addresses = [
+        join_address(_SAME_MACHINE.get(w.settings.host, w.settings.host), w.settings.port)
+        for w in workers
+    ]
+    arguments = ["--host", settings.host, "--workers", ",".join(addresses)]
+    arguments += ["--min-workers", str(len(workers))]
+    arguments += ["--http-port", str(settings.http_port), "--grpc-port", str(settings.grpc_port)]
+    child = _plan("gateway", "gateway", settings, arguments)
+    child = _hold_port(child, "--http-port", child.settings.http_port, held_ports)
+    return _hold_port(child, "--grpc-port", child.settings.grpc_port, held_ports)
+
+
+def _plan(name: str, service: str, settings: UpSettings, arguments: list[str]) -> Child:
+    """The user's own flags come last, so they win. They are checked here, before anything loads."""
+    shared = ["--model", settings.model, "--log-level", settings.log_level]
+    shared += ["--revision", settings.revision] if settings.revision else []
+    try:
+        arguments = [*shared, *arguments, *shlex.split(getattr(settings, f"{service}_args"))]
+        return Child(name, service, arguments, SERVICES[service].settings_from(arguments))
+    except (ValueError, click.UsageError) as error:
+        reason = error.format_message() if isinstance(error, click.UsageError) else error
+        raise StartupError(f"in --{service}-args: {reason}") from error
+
+
+def _extend(child: Child, name: str, value: int) -> Child:
+    arguments = [*child.arguments, name, str(value)]
+    settings = SERVICES[child.service].settings_from(arguments)
+    return Child(child.name, child.service, arguments, settings)
+
+
+def _hold_port(child: Child, name: str, port: int, held_ports: contextlib.ExitStack) -> Child:
+    """Proves the port free, and settles port 0, so that a restart returns at the same address."""
+    held = held_ports.enter_context(listen(child.settings.host, port, name))
+    return _extend(child, name, held.getsockname()[1])

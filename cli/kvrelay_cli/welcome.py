@@ -1,0 +1,51 @@
+"""What `kvrelay up` prints once the cluster is ready."""
+
+import json
+import shlex
+import time
+
+import click
+
+from kvrelay_cli.http_client import call, error_of
+
+
+def ask(url: str, question: str) -> None:
+    """Streams one answer to the terminal, then its timing."""
+    body = {
+        "messages": [{"role": "user", "content": question}],
+        "max_tokens": 100,
+        "temperature": 0,
+        "stream": True,
+    }
+    click.secho(f"\n> {question}", bold=True)
+    asked = time.perf_counter()
+    arrivals = []
+    try:
+        with call(f"{url}/v1/chat/completions", body, timeout=600) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    event = json.loads(line.removeprefix(b"data: "))
+                    if "error" in event:
+                        raise OSError(event["error"]["message"])
+                    arrivals.append(time.perf_counter())
+                    click.echo(event["choices"][0]["delta"]["content"], nl=False)
+    except OSError as error:
+        click.echo(f"\nThe question failed: {error_of(error)['message']}", err=True)
+        return
+    timing = f"TTFT {1000 * (arrivals[0] - asked):.0f} ms"
+    if len(arrivals) > 1:
+        timing += f", then {(len(arrivals) - 1) / (arrivals[-1] - arrivals[0]):.0f} tokens/s"
+    click.secho(f"\n\n{timing}", fg="green")
+
+
+def show_usage(url: str, grpc_address: str, model: str) -> None:
+    chat = {"model": model, "messages": [{"role": "user", "content": "Hello"}]}
+    generate = {"prompt": "Once upon a time", "options": {"max_tokens": 16}}
+    click.echo(
+        f"\nkvrelay is ready. Call it with any OpenAI client at {url}/v1, or:\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
+        f"    -d {shlex.quote(json.dumps(chat))}\n\n"
+        f"  grpcurl -plaintext -d {shlex.quote(json.dumps(generate))} \\\n"
+        f"    {grpc_address} kvrelay.v1.Inference/Generate\n\n"
+        "Ctrl-C stops it."
+    )

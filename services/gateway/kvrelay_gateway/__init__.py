@@ -1,0 +1,1 @@
+"""The public APIs, text, routing and resume. No model code."""

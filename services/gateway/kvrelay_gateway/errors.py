@@ -1,0 +1,35 @@
+"""Why a request is refused, and how each API says so."""
+
+from enum import Enum
+
+
+class Problem(Enum):
+    """The HTTP status, the gRPC status, and OpenAI's error type."""
+
+    INVALID = 400, "INVALID_ARGUMENT", "invalid_request_error"
+    NOT_FOUND = 404, "NOT_FOUND", "invalid_request_error"
+    OVERLOADED = 429, "RESOURCE_EXHAUSTED", "rate_limit_error"
+    FAILED = 500, "INTERNAL", "server_error"
+    UNAVAILABLE = 503, "UNAVAILABLE", "server_error"
+    MISMATCHED = 503, "FAILED_PRECONDITION", "server_error"
+
+    def __init__(self, http_status: int, grpc_status: str, openai_type: str) -> None:
+        self.http_status = http_status
+        self.grpc_status = grpc_status
+        self.openai_type = openai_type
+
+
+class ApiError(Exception):
+    def __init__(self, problem: Problem, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.problem = problem
+        self.field = field
+
+
+def invalid(field: str, complaint: str) -> ApiError:
+    return ApiError(Problem.INVALID, f"{field} {complaint}", field)
+
+
+def at_most(field: str, value: int, limit: int, because: str, *, of: str = "is") -> None:
+    if value > limit:
+        raise invalid(field, f"{of} {value}, above the limit of {limit} ({because})")

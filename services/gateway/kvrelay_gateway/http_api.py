@@ -1,0 +1,130 @@
+"""The HTTP routes: OpenAI's, and those for operators."""
+
+import codecs
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import orjson
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from kvrelay_gateway.answer import Answer
+from kvrelay_gateway.errors import ApiError, Problem, invalid
+from kvrelay_gateway.frontend import Frontend
+from kvrelay_gateway.openai_request import OpenAiRequest, read_chat, read_completion
+from kvrelay_gateway.openai_response import ChatWriter, CompletionWriter, Json, Writer, error_body
+from kvrelay_gateway.request import MAX_REQUEST_BYTES
+
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+
+class HttpApi:
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._started = int(time.time())
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_REQUEST_BYTES)
+        for route, path, handler in (
+            (web.post, "/v1/completions", self._completions),
+            (web.post, "/v1/chat/completions", self._chat),
+            (web.get, "/v1/models", self._models),
+            (web.get, "/health", self._health),
+            (web.get, "/ready", self._ready),
+            (web.get, "/status", self._status),
+        ):
+            app.add_routes([route(path, handler), route(f"{path}/", handler)])
+        return app
+
+    async def _completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, read_completion, CompletionWriter)
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, read_chat, ChatWriter)
+
+    async def _models(self, request: web.Request) -> web.StreamResponse:
+        limits = self._frontend.cluster.router.limits()
+        model = {
+            "id": self._frontend.model_name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "kvrelay",
+            "max_model_len": limits.context if limits else None,
+        }
+        return _json({"object": "list", "data": [model]})
+
+    async def _health(self, request: web.Request) -> web.StreamResponse:
+        return _json({"status": "alive"})
+
+    async def _ready(self, request: web.Request) -> web.StreamResponse:
+        if trouble := self._frontend.cluster.trouble():
+            raise trouble
+        return _json({"status": "ready"})
+
+    async def _status(self, request: web.Request) -> web.StreamResponse:
+        workers = await self._frontend.cluster.status()
+        return _json({"model": self._frontend.model_name, "workers": workers})
+
+    async def _generate(
+        self, request: web.Request, read: Callable[[Json], OpenAiRequest], writer_type: type[Writer]
+    ) -> web.StreamResponse:
+        asked = read(await _body(request))
+        with await self._frontend.submit(asked.request) as answer:
+            writer = writer_type(answer, self._frontend.model_name)
+            if not asked.stream:
+                return _json(writer.whole([delta async for deltas in answer for delta in deltas]))
+            response = web.StreamResponse(headers=_STREAM_HEADERS)
+            with contextlib.suppress(ConnectionError):  # The client left.
+                await _stream(request, response, answer, writer, asked.include_usage)
+            return response
+
+
+async def _stream(
+    request: web.Request, response: web.StreamResponse, answer: Answer, writer: Writer, usage: bool
+) -> None:
+    """The headers wait for the first token, so that an early failure still gets its status."""
+    try:
+        async for deltas in answer:
+            await response.prepare(request)
+            await response.write(_events(writer.chunks(deltas)))
+        last = [writer.usage_chunk()] if usage else []
+    except ApiError as error:
+        if not response.prepared:
+            raise
+        last = [error_body(error)]
+    await response.write_eof(_events(last) + b"data: [DONE]\n\n")
+
+
+def _events(chunks: Iterable[Json]) -> bytes:
+    return b"".join(b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks)
+
+
+async def _body(request: web.Request) -> Json:
+    try:
+        body = orjson.loads((await request.read()).removeprefix(codecs.BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        raise invalid("the body", f"is not JSON in UTF-8: {error}") from error
+    if not isinstance(body, dict):
+        raise invalid("the body", "is not a JSON object")
+    return body
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except ApiError as error:
+        return _json(error_body(error), error.problem.http_status)
+    except web.HTTPClientError as error:  # An unknown route or method, or too large a body.
+        problem = Problem.NOT_FOUND if error.status == 404 else Problem.INVALID
+        return _json(error_body(ApiError(problem, error.text or error.reason)), error.status)
+
+
+def _json(body: Any, status: int = 200) -> web.Response:
+    return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")

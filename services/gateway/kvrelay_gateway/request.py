@@ -1,0 +1,83 @@
+"""The one request type that both APIs validate into."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from kvrelay_gateway.errors import invalid
+
+MAX_REQUEST_BYTES = 16 << 20
+MAX_MESSAGES = 10_000
+
+TokenId = Annotated[int, Field(ge=0)]
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Validated(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Options(Validated):
+    """`GenerateOptions` in inference.proto says what each field means."""
+
+    max_tokens: int | None = Field(None, ge=0)
+    min_tokens: int = Field(0, ge=0)
+    n: int = Field(1, ge=1, le=1024)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    temperature: float = Field(1, ge=0, le=100)
+    top_k: int = Field(0, ge=-1)
+    top_p: float = Field(1, ge=0, le=1)
+    min_p: float = Field(0, ge=0, le=1)
+    repetition_penalty: float = Field(1, ge=0.01, le=100)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
+    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64)
+    stop_token_ids: list[TokenId] = Field([], max_length=1024)
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = Field(None, ge=0, le=20)
+    return_token_ids: bool = False
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
+
+
+class Message(Validated):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    name: str | None = None
+
+
+class Chat(Validated):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str | None
+    prompt: str | Sequence[int] | Chat
+    options: Options
+
+
+def validate(
+    model: type[Model], fields: Mapping[str, Any], names: Mapping[str, str] | None = None
+) -> Model:
+    """`names` maps a field to what the caller called it, where that differs."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors(include_url=False)[0]
+        path = ".".join(map(str, first["loc"]))[:100]
+        field = (names or {}).get(path, path)
+        if first["type"] == "extra_forbidden":
+            raise invalid(field, "is not supported") from None
+        if first["type"] == "missing":
+            raise invalid(field, "is required") from None
+        reason = first["msg"][0].lower() + first["msg"][1:]
+        raise invalid(field, f"is {reprlib.repr(first['input'])}: {reason}") from None

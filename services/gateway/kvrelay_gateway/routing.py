@@ -1,0 +1,95 @@
+"""Which workers may serve a request, and which of them should. No I/O."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvrelay.fingerprint import differences
+from kvrelay.kv.pool import room_per_choice
+from kvrelay_gateway.worker import Worker
+from kvrelay_proto.v1 import worker_pb2 as pb
+from kvrelay_proto.v1.kv_pb2 import Fingerprint
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What every worker can serve, so that a request can be resumed on any of them."""
+
+    workers: list[pb.WorkerInfo]
+
+    @property
+    def vocabulary(self) -> int:
+        return min(info.vocabulary for info in self.workers)
+
+    @property
+    def context(self) -> int:
+        return min(info.max_context for info in self.workers)
+
+    @property
+    def choices(self) -> int:
+        return min(info.max_sequences for info in self._decoders())
+
+    def pool_room(self, prompt: int, choices: int) -> int:
+        return min(
+            room_per_choice(prompt, choices, info.kv_blocks_total, info.block_size)
+            for info in self._decoders()
+        )
+
+    def _decoders(self) -> list[pb.WorkerInfo]:
+        return [info for info in self.workers if info.role == pb.ROLE_DECODE]
+
+
+class Router:
+    def __init__(self, fingerprint: Fingerprint) -> None:
+        self.workers: dict[str, Worker] = {}
+        self._fingerprint = fingerprint  # The gateway's own, which has no weights.
+        self._turns = itertools.count(1)
+        self._last_turn: dict[Worker, int] = {}
+
+    def limits(self) -> Limits | None:
+        """None until a decode worker has been seen. A worker that is down may return, so counts."""
+        known = [w.info for w in self.workers.values() if self._serves(w, self._fingerprint)]
+        return Limits(known) if any(info.role == pb.ROLE_DECODE for info in known) else None
+
+    def decoders(self, model: Fingerprint | None = None) -> list[Worker]:
+        """While any prefill worker is ready, only decode workers that can pair with one serve."""
+        prefills = self.prefills()
+        return [
+            worker
+            for worker in self._ready(pb.ROLE_DECODE, model or self._fingerprint)
+            if not prefills or any(self._serves(p, worker.info.fingerprint) for p in prefills)
+        ]
+
+    def prefills(self, model: Fingerprint | None = None) -> list[Worker]:
+        return self._ready(pb.ROLE_PREFILL, model)
+
+    def least_loaded(self, workers: Iterable[Worker]) -> Worker | None:
+        """Equally loaded workers take turns."""
+        best = min(workers, key=lambda w: (w.load, self._last_turn.get(w, 0)), default=None)
+        if best:
+            self._last_turn[best] = next(self._turns)
+        return best
+
+    def mismatch(self) -> str:
+        """Says which ready workers refuse to serve together, and why. Empty if there are none."""
+        ready = [worker.info for worker in self.workers.values() if worker.ready]
+        pairs = [("the gateway", self._fingerprint, info) for info in ready] + [
+            (prefill.id, prefill.fingerprint, decode)
+            for prefill, decode in itertools.product(ready, repeat=2)
+            if (prefill.role, decode.role) == (pb.ROLE_PREFILL, pb.ROLE_DECODE)
+        ]
+        for name, fingerprint, other in pairs:
+            if differing := differences(fingerprint, other.fingerprint):
+                return f"{name} and {other.id} refuse to pair: they differ in {differing}"
+        return ""
+
+    def _ready(self, role: pb.Role.ValueType, model: Fingerprint | None) -> list[Worker]:
+        return [
+            worker
+            for worker in self.workers.values()
+            if worker.ready and worker.info.role == role and self._serves(worker, model)
+        ]
+
+    @staticmethod
+    def _serves(worker: Worker, model: Fingerprint | None) -> bool:
+        return model is None or not differences(model, worker.info.fingerprint)

@@ -1,0 +1,65 @@
+"""What a gateway knows of one worker, and the attempts that it has open there. No I/O."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+Listener = Callable[[pb.Event | None], None]
+"""Gets each of an attempt's events, or None if its worker is lost."""
+
+
+class Worker:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.info = pb.WorkerInfo(id=address)
+        """As last reported: it outlives the stream that brought it."""
+        self.status = pb.WorkerStatus()
+        self._send: Callable[[pb.Command], None] | None = None
+        self._listeners: dict[int, Listener] = {}
+        self._numbers = itertools.count(1)
+
+    @property
+    def ready(self) -> bool:
+        return self._send is not None
+
+    @property
+    def load(self) -> int:
+        return len(self._listeners) + self.status.foreign_attempts
+
+    def attach(self, info: pb.WorkerInfo, send: Callable[[pb.Command], None]) -> None:
+        self.info, self._send = info, send
+
+    def detach(self) -> None:
+        self._send = None
+        while self._listeners:
+            self._listeners.pop(next(iter(self._listeners)))(None)
+
+    def receive(self, event: pb.Event) -> None:
+        if listener := self._listeners.get(event.attempt):
+            if event.HasField("ended"):
+                del self._listeners[event.attempt]
+            listener(event)
+
+    def start(self, start: pb.Start, listener: Listener) -> "Leg":
+        leg = Leg(self, next(self._numbers))
+        self._listeners[leg.attempt] = listener
+        leg.send(start=start)
+        return leg
+
+
+class Leg:
+    """One attempt on one worker. Once it has ended, it sends nothing and hears nothing."""
+
+    def __init__(self, worker: Worker, attempt: int) -> None:
+        self.worker = worker
+        self.attempt = attempt
+
+    def send(self, **command: Any) -> None:
+        if self.worker._send and self.attempt in self.worker._listeners:
+            self.worker._send(pb.Command(attempt=self.attempt, **command))
+
+    def cancel(self) -> None:
+        self.send(cancel=pb.Command.Cancel())
+        self.worker._listeners.pop(self.attempt, None)

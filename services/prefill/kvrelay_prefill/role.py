@@ -1,0 +1,44 @@
+"""Computes prompts, oldest first, and lends their KV while it is still being computed."""
+
+from collections.abc import Sequence
+
+from kvrelay.kv.leases import Lease
+from kvrelay.worker.role import Attempt, Equipment, Role
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+
+class PrefillRole(Role):
+    """An attempt that lends its KV outlives its job in the engine: it ends with its lease."""
+
+    kind = pb.ROLE_PREFILL
+    parts = frozenset({pb.PART_PROMPT})
+
+    def __init__(self, equipment: Equipment) -> None:
+        super().__init__(equipment)
+        self._leases: dict[Attempt, Lease] = {}
+
+    def on_admitted(self, attempt: Attempt, prompt_blocks: Sequence[int]) -> None:
+        if not attempt.lend_kv:
+            return
+        blocks = self.scheduler.pool.share(prompt_blocks)
+
+        def lease_ended(delivered: bool) -> None:
+            self.scheduler.release(blocks)
+            self.end(attempt, pb.Ended.REASON_DONE if delivered else pb.Ended.REASON_LEASE_LOST)
+            self.equipment.wake()
+
+        lease = self.equipment.leases.grant(blocks, len(attempt.job.prompt), lease_ended)
+        self._leases[attempt] = lease
+        attempt.link.send(pb.Event(attempt=attempt.number, leased=pb.Lease(id=lease.id)))
+
+    def on_computed(self, attempt: Attempt, tokens: int) -> None:
+        if lease := self._leases.get(attempt):
+            self.equipment.leases.extend(lease, tokens)
+
+    def on_done(self, attempt: Attempt) -> None:
+        if attempt not in self._leases:
+            super().on_done(attempt)
+
+    def on_dropped(self, attempt: Attempt) -> None:
+        if lease := self._leases.pop(attempt, None):
+            self.equipment.leases.end(lease)

@@ -1,0 +1,48 @@
+PYTHON ?= $(firstword $(shell for p in python3 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p; done))
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --constraint constraints.txt
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/kvrelay_kernels/cpu/csrc/*)
+
+.PHONY: run install test lint format bench proto clean
+
+# ARGS goes to the command: make run ARGS="--http-port 8080", make test ARGS="-k stop".
+run: install
+	@exec $(BIN)/kvrelay up --ask "In one sentence, what is a relay race?" $(ARGS)
+
+install: .venv/installed
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint proto
+
+format: .venv/installed-dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+bench: install
+	$(BIN)/python -m tests.benchmarks.one_core $(ARGS)
+
+proto: .venv/installed-dev
+	$(BIN)/python proto/generate.py
+
+clean:
+	rm -rf .venv build *.egg-info kernels/kvrelay_kernels/cpu/*.so
+
+$(BIN)/pip:
+	$(if $(PYTHON),,$(error kvrelay needs Python 3.11 or newer: install it, or set PYTHON))
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
+	$(PIP) --editable .
+	@touch $@
+
+.venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
+	$(PIP) --editable '.[dev]'
+	@touch .venv/installed $@

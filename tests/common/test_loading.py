@@ -1,0 +1,127 @@
+import codecs
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from kvrelay.checkpoint import open_checkpoint
+from kvrelay.engine.settings import EngineSettings
+from kvrelay.engine.sizing import size_engine
+from kvrelay.errors import StartupError
+from kvrelay_kernels.kv_cache import KvLayout
+from tests.support import models
+from tests.support.engines import load_engine
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "mamba"}, "model_type is 'mamba'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
+        ({"sliding_window": 64}, "sliding_window is 64"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+    ],
+)
+def test_unsupported_models_are_refused_by_name_without_their_weights(folder, change, named):
+    (folder / "model.safetensors").unlink()
+    models.edit_json(folder / "config.json", **change)
+    with pytest.raises(StartupError, match=named):
+        load_engine(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("model.norm.weight", None, "lack the tensor model.norm.weight"),
+        ("model.norm.weight", torch.ones(5), r"model.norm.weight.*\[5\].*\[96\]"),
+        ("model.layers.0.self_attn.q_norm.weight", torch.ones(5), "no use for tensor.*q_norm"),
+    ],
+)
+def test_a_wrong_tensor_is_named(folder, name, tensor, message):
+    tensors = load_file(folder / "model.safetensors") | {name: tensor}
+    save_file(
+        {k: v.clone() for k, v in tensors.items() if v is not None}, folder / "model.safetensors"
+    )
+    with pytest.raises(StartupError, match=message):
+        load_engine(folder)
+
+
+def test_a_truncated_shard_is_named(folder):
+    shard = folder / "model.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-9])
+    with pytest.raises(StartupError, match=r"cannot read the weights shard.*model\.safetensors"):
+        load_engine(folder)
+
+
+def test_the_weights_digest_follows_the_values_and_not_the_sharding(tiny_model, tmp_path):
+    model = models.random_llama().bfloat16()
+    sharded = models.save(model, tmp_path / "sharded", max_shard_size="50KB")
+    model.model.layers[1].mlp.up_proj.weight.data[3, 4] += 1
+    changed = models.save(model, tmp_path / "changed")
+    digests = [load_engine(folder).weights_digest for folder in (tiny_model, sharded, changed)]
+    assert digests[0] == digests[1] != digests[2]
+
+
+def test_a_config_saved_by_notepad_is_the_same_config(tiny_model, folder):
+    text = json.dumps(json.loads((folder / "config.json").read_text()), indent=4)
+    (folder / "config.json").write_bytes(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode())
+    clean, saved = (open_checkpoint(str(each), weights=False) for each in (tiny_model, folder))
+    assert saved.config_digest() == clean.config_digest()
+
+
+def test_a_path_that_is_not_a_folder_and_a_revision_of_one_are_refused(folder):
+    with pytest.raises(StartupError, match="is not a folder"):
+        open_checkpoint(str(folder / "absent"), weights=False)
+    with pytest.raises(StartupError, match="--revision is 'v2'"):
+        open_checkpoint(str(folder), "v2", weights=False)
+
+
+def capacity(free_mib=1100, **flags):
+    layout = KvLayout(1, 1, 256, 16, torch.bfloat16)  # One KiB a token.
+    memory = {"weights_bytes": 100 << 20, "total_memory": 2000 << 20, "free_memory": free_mib << 20}
+    return size_engine(EngineSettings(**flags), layout, model_context=8192, **memory)
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens", "context"),
+    [
+        ({}, 102_400, 8192),
+        ({"free_mib": 130}, 8192, 8192),
+        ({"free_mib": 112}, 4096, 4096),
+        ({"max_num_seqs": 2, "max_model_len": 100}, 224, 100),
+        ({"kv_tokens": 1000}, 992, 992),
+        ({"gpu_memory_utilization": 0.25}, 409_600, 8192),
+    ],
+)
+def test_pool_sizes(flags, tokens, context):
+    sized = capacity(**flags)
+    assert (sized.blocks * sized.block_size, sized.max_context) == (tokens, context)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"kv_tokens": 15}, "--kv-tokens 15 with --block-size 16"),
+        ({"kv_tokens": 64, "max_model_len": 100}, "--kv-tokens 64.*--max-model-len 100"),
+        ({"max_model_len": 9000}, "--max-model-len is 9000, above the model's 8192"),
+        ({"gpu_memory_utilization": 0.01}, "--gpu-memory-utilization 0.01"),
+        ({"kv_tokens": 64, "gpu_memory_utilization": 0.5}, "give one"),
+        ({"kv_tokens": 10**7}, "--kv-tokens 10000000 needs 9.54 GiB"),
+        ({"free_mib": 50}, "the free memory"),
+    ],
+)
+def test_flags_that_cannot_work_are_named(flags, message):
+    with pytest.raises(StartupError, match=message):
+        capacity(**flags)

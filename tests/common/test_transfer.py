@@ -1,0 +1,159 @@
+"""A source and a reader, over real gRPC and real UCX."""
+
+import asyncio
+import importlib.util
+import secrets
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvrelay.keepalive import LEASE_PERIODS
+from kvrelay.kv.leases import Leases
+from kvrelay.rpc import grpc_server
+from kvrelay.transfer.grpc_transport import GrpcTransport
+from kvrelay.transfer.reader import KvReader
+from kvrelay.transfer.source import KvSource
+from kvrelay.transfer.transport import TransferError
+from kvrelay.transfer.ucx_transport import UcxTransport
+from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_proto.v1 import kv_pb2_grpc, worker_pb2
+from kvrelay_proto.v1.kv_pb2 import Fingerprint
+
+MODEL = Fingerprint(weights="w1", config="c", tokenizer="t")
+LENGTH, THEIR_BLOCKS = 53, [5, 0, 3, 2]
+
+
+def layout(block_size=16, dtype=torch.bfloat16):
+    return KvLayout(3, 2, 8, block_size, dtype)
+
+
+@pytest.fixture(params=["ucx", "grpc"])
+def new_transport(request):
+    if request.param == "grpc":
+        return GrpcTransport
+    if not importlib.util.find_spec("nixl_cu13"):
+        pytest.skip("NIXL is for Linux only")
+    return lambda: UcxTransport(secrets.token_hex(8), "127.0.0.1")
+
+
+@pytest.fixture
+async def source(new_transport):
+    cache, leases, endings = KvCache.allocate(layout(), 6), Leases(16), []
+    kv = torch.randn(2, LENGTH, 3, 2, 8).bfloat16()
+    cache.write(THEIR_BLOCKS, range(LENGTH), *kv)
+    server, port = grpc_server("127.0.0.1", 0, "--port")
+    transport = new_transport()
+    kv_pb2_grpc.add_KvSourceServicer_to_server(KvSource(cache, leases, MODEL, transport), server)
+    await server.start()
+    lease = leases.grant(THEIR_BLOCKS, LENGTH, endings.append)
+    ticket = worker_pb2.Lease(id=lease.id, address=f"127.0.0.1:{port}")
+    yield SimpleNamespace(**locals())
+    await server.stop(None)
+
+
+def reader_with(transport, our_layout=None, model=MODEL, around_read=None):
+    if around_read:
+        read = transport.read
+        transport.read = lambda *arguments: around_read(read(*arguments))
+    cache = KvCache.allocate(our_layout or layout(), 60)
+    return KvReader(cache, model, transport), cache, list(range(59, 0, -1))
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():  # noqa: ASYNC110 (there is no event to wait on)
+            await asyncio.sleep(0.005)
+
+
+@pytest.mark.parametrize(
+    "ours", [layout(), layout(64), layout(7), layout(4, torch.float32)], ids=str
+)
+async def test_whole_blocks_travel_before_the_prompt_is_done(source, new_transport, ours):
+    reader, cache, blocks = reader_with(new_transport(), ours)
+    pull = asyncio.create_task(reader.pull(source.ticket, blocks, LENGTH))
+    source.leases.extend(source.lease, 40)
+    await until(lambda: reader.bytes_received == 2 * layout().block_bytes)
+    assert not source.endings
+    source.leases.extend(source.lease, LENGTH)
+    await pull
+    assert torch.equal(torch.stack(cache.read(blocks, range(LENGTH))), source.kv.to(ours.dtype))
+    assert reader.bytes_received == 4 * layout().block_bytes
+    assert source.endings == [True]
+
+
+async def test_a_reader_without_ucx_pairs_with_any_source(source):
+    reader, cache, blocks = reader_with(GrpcTransport())
+    source.leases.extend(source.lease, LENGTH)
+    await reader.pull(source.ticket, blocks, LENGTH)
+    assert torch.equal(torch.stack(cache.read(blocks, range(LENGTH))), source.kv)
+
+
+async def test_damaged_bytes_never_reach_the_pool(source, new_transport):
+    async def damage_first(read):
+        source.cache.bytes[3, 100] ^= 1
+        await read
+
+    reader, cache, blocks = reader_with(new_transport(), around_read=damage_first)
+    source.leases.extend(source.lease, LENGTH)
+    with pytest.raises(TransferError, match="checksum"):
+        await reader.pull(source.ticket, blocks, LENGTH)
+    assert not cache.bytes.any()
+    await until(lambda: source.endings == [False])
+
+
+async def test_a_read_that_outlasts_its_lease_fails_even_if_the_bytes_are_intact(
+    source, new_transport
+):
+    async def lapse_after(read):
+        await read
+        for _ in range(LEASE_PERIODS + 1):
+            source.leases.tick()
+
+    reader, _, blocks = reader_with(new_transport(), around_read=lapse_after)
+    source.leases.extend(source.lease, LENGTH)
+    with pytest.raises(TransferError, match="lease ended"):
+        await reader.pull(source.ticket, blocks, LENGTH)
+    assert source.endings == [False]
+
+
+async def test_a_cancelled_pull_frees_the_source_and_its_late_bytes_go_nowhere(
+    source, new_transport
+):
+    started, go_on, finished = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    async def delay(read):
+        started.set()
+        await go_on.wait()
+        try:
+            await read
+        finally:
+            finished.set()
+
+    reader, cache, blocks = reader_with(new_transport(), around_read=delay)
+    source.leases.extend(source.lease, LENGTH)
+    outcomes = []
+    cancel = reader.start_pull(source.ticket, blocks, LENGTH, outcomes.append)
+    await started.wait()
+    cancel()
+    await until(lambda: source.endings == [False])
+    go_on.set()
+    await finished.wait()
+    assert not cache.bytes.any()
+    assert not outcomes
+
+
+async def test_a_waiting_reader_renews_its_lease(source, new_transport):
+    reader, _, blocks = reader_with(new_transport())
+    cancel = reader.start_pull(source.ticket, blocks, LENGTH, print)
+    await until(lambda: source.lease.on_change)
+    source.leases.tick()
+    await until(lambda: source.lease.silent_periods == 0)
+    cancel()
+
+
+async def test_other_weights_are_refused_by_name(source, new_transport):
+    other = Fingerprint(weights="w2", config="c", tokenizer="t")
+    reader, _, blocks = reader_with(new_transport(), model=other)
+    with pytest.raises(TransferError, match=r"differ in weights \(w1 against w2\)$"):
+        await reader.pull(source.ticket, blocks, LENGTH)

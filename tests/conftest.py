@@ -1,0 +1,34 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import models  # noqa: E402
+from tests.support.cluster import up  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return models.save(models.random_llama().bfloat16(), tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def scripted_model(tmp_path_factory):
+    return models.save_scripted(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture(scope="session")
+def scripted_cluster(scripted_model):
+    with up(
+        scripted_model,
+        prefill_args="--kv-tokens 3200",
+        decode_args="--kv-tokens 4000 --max-num-seqs 8",
+        gateway_args="--default-max-tokens 30",
+    ) as client:
+        yield client
+
+
+@pytest.fixture
+def scripted(scripted_cluster):
+    """A split cluster whose answers are known. Every test must leave both pools empty."""
+    yield scripted_cluster
+    scripted_cluster.wait_until_idle()

@@ -1,0 +1,85 @@
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+
+from kvrelay_proto.v1 import inference_pb2 as pb
+from kvrelay_proto.v1.inference_pb2_grpc import InferenceStub
+
+
+@pytest.fixture
+def channel(scripted):
+    with grpc.insecure_channel(scripted.grpc_address) as opened:
+        yield opened
+
+
+@pytest.fixture
+def generate(channel):
+    return lambda **fields: InferenceStub(channel).Generate(pb.GenerateRequest(**fields))
+
+
+def test_grpc_and_http_give_the_same_answer(scripted, generate):
+    options = {"max_tokens": 6, "temperature": 20, "seed": -7, "n": 2, "logprobs": 1, "top_k": 50}
+    options |= {
+        "logit_bias": {65: 9},
+        "stop": ["~~"],
+        "stop_token_ids": [3],
+        "return_token_ids": True,
+    }
+    responses = list(generate(prompt="xyz", options=options))
+    body = scripted.complete("xyz", **options)
+    for choice in body["choices"]:
+        own = [response for response in responses if response.index == choice["index"]]
+        assert [response.token_id for response in own] == choice["token_ids"]
+        assert [response.logprob for response in own] == choice["logprobs"]["token_logprobs"]
+        assert "".join(response.text for response in own) == choice["text"]
+    assert responses[0].prompt_token_ids == list(b"xyz")
+    assert [response.HasField("usage") for response in responses].index(True) == len(responses) - 1
+    assert responses[-1].usage.completion_tokens == body["usage"]["completion_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "text", "reason"),
+    [
+        ({"prompt_token_ids": {"ids": [122]}}, {"max_tokens": 2}, "ab", pb.FINISH_REASON_LENGTH),
+        ({"prompt": "z"}, {"max_tokens": 0}, "", pb.FINISH_REASON_LENGTH),
+        ({"prompt": ","}, {}, "-.", pb.FINISH_REASON_STOP_TOKEN),
+        (
+            {"chat": {"messages": [{"role": "user"}]}},
+            {"stop": ["d"]},
+            "abc",
+            pb.FINISH_REASON_STOP_STRING,
+        ),
+    ],
+)
+def test_each_input_and_finish_reason(generate, fields, options, text, reason):
+    responses = list(generate(**fields, options={"temperature": 0} | options))
+    assert ("".join(r.text for r in responses), responses[-1].finish_reason) == (text, reason)
+
+
+@pytest.mark.parametrize(
+    ("fields", "code", "message"),
+    [
+        ({}, "INVALID_ARGUMENT", "input is required"),
+        ({"prompt": "z", "options": {"top_p": float("nan")}}, "INVALID_ARGUMENT", "top_p is nan"),
+        ({"prompt": "z", "model": "other"}, "NOT_FOUND", "'other'"),
+    ],
+)
+def test_refusals(generate, fields, code, message):
+    with pytest.raises(grpc.RpcError) as refused:
+        next(generate(**fields))
+    assert refused.value.code().name == code
+    assert message in refused.value.details()
+
+
+def test_health_and_reflection(channel):
+    for service in ("", "kvrelay.v1.Inference"):
+        check = health_pb2_grpc.HealthStub(channel).Check(
+            health_pb2.HealthCheckRequest(service=service)
+        )
+        assert check.status == health_pb2.HealthCheckResponse.SERVING
+    reflected = ProtoReflectionDescriptorDatabase(channel)
+    assert "kvrelay.v1.Inference" in reflected.get_services()
+    assert reflected.FindFileContainingSymbol("kvrelay.v1.Inference").service[0].name == "Inference"

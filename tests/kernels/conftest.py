@@ -1,0 +1,28 @@
+import os
+
+import pytest
+
+from kvrelay_kernels.cpu import abi
+from kvrelay_kernels.cpu.backend import CpuKernels
+from kvrelay_kernels.reference import ReferenceKernels
+
+# test_builds.py runs these tests again, on libraries that it builds in other ways.
+OTHER_LIBRARY = os.environ.get("KERNELS_UNDER_TEST")
+LIBRARY = abi.load_library(OTHER_LIBRARY) if OTHER_LIBRARY else abi.installed_library()
+TIERS = abi.runnable_tiers(LIBRARY)
+
+
+@pytest.fixture(scope="module", params=TIERS)
+def kernels(request):
+    return CpuKernels(request.param, 3, LIBRARY)
+
+
+@pytest.fixture(scope="module")
+def portable():
+    """What every tier must equal, bit for bit: the plainest one, on one thread."""
+    return CpuKernels("portable", 1, LIBRARY)
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return ReferenceKernels(1)

@@ -1,0 +1,80 @@
+"""The same C built in other ways: with a sanitizer, and for instruction sets this CPU lacks."""
+
+import os
+import platform
+import runpy
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from kvrelay_kernels.tiers import available_tiers
+
+ROOT = Path(__file__).parents[2]
+SETUP = runpy.run_path(str(ROOT / "setup.py"))
+SOURCES = sorted((ROOT / SETUP["SOURCES"]).glob("*.c"))
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses GCC's runtime libraries")
+
+
+def build(folder, output, *flags, compiler="gcc", sources=SOURCES):
+    def compile_one(source):
+        target = folder / f"{source.stem}.o"
+        command = [compiler, *SETUP["FLAGS"], "-fPIC", "-Wall", "-Werror", *flags]
+        subprocess.run([*command, "-c", source, "-o", target], check=True)
+        return target
+
+    with ThreadPoolExecutor() as pool:
+        objects = list(pool.map(compile_one, sources))
+    subprocess.run(
+        [compiler, *flags, *objects, "-o", folder / output, "-lm", "-pthread"], check=True
+    )
+    return folder / output
+
+
+def run_op_tests(library, *selection, **environment):
+    files = [Path(__file__).with_name(name) for name in ("test_ops.py", "test_sampling.py")]
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-qsx", "-p", "no:cacheprovider", *files, *selection],
+        env=os.environ | {"KERNELS_UNDER_TEST": str(library)} | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+
+
+def test_every_tier_is_clean_under_the_address_sanitizer(tmp_path):
+    library = build(tmp_path, "asan.so", "-shared", "-O1", "-fsanitize=address")
+    runtimes = [
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    run_op_tests(library, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
+
+
+@pytest.mark.skipif("avx2" not in available_tiers(), reason="the emulation needs AVX2")
+@pytest.mark.skipif("avx512-bf16" in available_tiers(), reason="this CPU runs them itself")
+def test_the_avx512_tiers_under_emulation(tmp_path):
+    emulation = ("-include", ROOT / "kernels/checks/emulate_avx512.h", "-Wno-psabi")
+    run_op_tests(build(tmp_path, "emulated.so", "-shared", "-O1", *emulation), "-k", "avx512")
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64"
+    or not all(map(shutil.which, ("qemu-aarch64", "aarch64-linux-gnu-gcc"))),
+    reason="needs qemu-aarch64 and aarch64-linux-gnu-gcc on x86",
+)
+def test_arm_gives_the_bits_that_x86_gives(tmp_path):
+    sources = [*SOURCES, ROOT / "kernels/checks/digest.c"]
+    native = build(tmp_path, "native", "-O1", sources=sources)
+    arm = build(tmp_path, "arm", "-static", compiler="aarch64-linux-gnu-gcc", sources=sources)
+    lines = [
+        line.split()
+        for command in ([native], ["qemu-aarch64", arm])
+        for line in subprocess.check_output(command, text=True).splitlines()
+    ]
+    assert "neon" in dict(lines)
+    assert len({digest for _, digest in lines}) == 1, lines

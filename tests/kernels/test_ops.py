@@ -1,0 +1,134 @@
+"""Each C tier is close to the reference, and has exactly the portable tier's bits."""
+
+import pytest
+import torch
+
+from kvrelay_kernels import ops
+from kvrelay_kernels.batch import Batch, Span
+from kvrelay_kernels.kv_cache import KvCache, KvLayout
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def batch_of(rows, vocabulary=1, tokens=None):
+    cache = KvCache.allocate(KvLayout(1, 1, 2, rows, torch.float32), 1)
+    batch = Batch(cache, vocabulary=vocabulary, max_rows=rows, max_spans=1, max_context=rows)
+    batch.load([Span(tokens or [0] * rows, 0, [0])])
+    return batch
+
+
+def assert_close(actual, expected, dtype):
+    # In BF16 a sum's last float32 bit can tip the next rounding, by one part in 256.
+    tolerance = 4e-3 if dtype == torch.bfloat16 else 2e-5
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def matmul(kernels, dtype, shape, form, only_row=None):
+    rows, inputs, outputs = shape
+    torch.manual_seed(0)
+    gated = form == "gated"
+    weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(dtype)
+    bias = torch.randn(len(weight)) if form != "plain" else None
+    x, out = torch.randn(rows, inputs), torch.randn(rows, outputs)
+    norm = ops.RmsNorm(torch.randn(inputs), 0.1) if gated else None
+    if only_row is not None:
+        x, out = x[only_row, None].clone(), out[only_row, None].clone()
+    packed = kernels.pack(weight, bias, gated=gated)
+    kernels.record([ops.Matmul(batch_of(len(x)), x, packed, out, norm, form == "residual")])()
+    return out
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("form", ["plain", "residual", "gated"])
+def test_matmul(kernels, portable, reference, dtype, form):
+    shapes = [(rows, 33, 65) for rows in range(1, 14)]
+    for shape in [*shapes, (1, 1, 1), (2, 576, 31), (97, 17, 130), (200, 64, 64)]:
+        result = matmul(kernels, dtype, shape, form)
+        assert_close(result, matmul(reference, dtype, shape, form), dtype)
+        assert torch.equal(result, matmul(portable, dtype, shape, form))
+        assert torch.equal(result[-1:], matmul(kernels, dtype, shape, form, only_row=-1))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_embed_returns_the_rows_exactly(kernels, dtype):
+    torch.manual_seed(0)
+    table = (torch.randn(70, 9) * torch.logspace(-7, 4, 9)).to(dtype)  # FP16 denormals too.
+    tokens, out = [0, 69, 15, 16, 64], torch.zeros(5, 9)
+    kernels.record([ops.Embed(batch_of(5, 70, tokens), kernels.pack(table), out)])()
+    assert torch.equal(out, table[tokens].float())
+
+
+def test_select_rows(kernels):
+    cache = batch_of(4).cache
+    batch = Batch(cache, vocabulary=1, max_rows=2, max_spans=2, max_context=4, max_source_rows=5)
+    batch.load([Span([0], 3, [0]), Span([0], 1, [0])], sources=[4, 1])
+    x, out = torch.randn(5, 7), torch.zeros(2, 7)
+    kernels.record([ops.SelectRows(batch, x, out)])()
+    assert torch.equal(out, x[[4, 1]])
+
+
+LENGTHS = (1, 2, 17, 64, 65, 139)
+
+
+def attend(kernels, dtype, heads, block_size, chunk):
+    """Feeds several sequences through one layer, `chunk` tokens of each at a time."""
+    query_heads, kv_heads, dims = heads
+    layout = KvLayout(2, kv_heads, dims, block_size, dtype)
+    counts = [layout.blocks_for(length) for length in LENGTHS]
+    cache = KvCache.allocate(layout, sum(counts))
+    cache.memory.fill_(0xFF)  # NaN in every dtype: stale slots must never reach a result.
+    torch.manual_seed(0)
+    inputs = [torch.randn(length, (query_heads + 2 * kv_heads) * dims) for length in LENGTHS]
+    angles = 6 * torch.rand(max(LENGTHS), dims // 2)
+    rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
+    tables = [table.tolist() for table in torch.randperm(sum(counts)).split(counts)]
+
+    rows = sum(LENGTHS)
+    batch = Batch(cache, vocabulary=1, max_rows=rows, max_spans=6, max_context=max(LENGTHS))
+    qkv, out = torch.zeros(rows, inputs[0].shape[1]), torch.zeros(rows, query_heads * dims)
+    step = kernels.record(
+        [
+            ops.RopeStore(batch, 1, query_heads, qkv, rotations),
+            ops.Attend(batch, 1, query_heads, qkv, dims**-0.5, out),
+        ]
+    )
+    results = [[] for _ in LENGTHS]
+    for start in range(0, max(LENGTHS), chunk):
+        parts = {i: x[start : start + chunk] for i, x in enumerate(inputs) if len(x) > start}
+        batch.load([Span([0] * len(part), start, tables[i]) for i, part in parts.items()])
+        qkv[: batch.rows] = torch.cat(list(parts.values()))
+        step()
+        pieces = out[: batch.rows].clone().split([len(part) for part in parts.values()])
+        for i, piece in zip(parts, pieces, strict=True):
+            results[i].append(piece)
+    stored = torch.stack(cache.read(tables[-1], range(LENGTHS[-1]), slice(1, 2)))
+    return torch.cat([piece for pieces in results for piece in pieces]), stored
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 6), (2, 1, 80), (26, 1, 16)], ids=str)
+def test_attention(kernels, portable, reference, dtype, heads):
+    expected, expected_kv = attend(reference, dtype, heads, block_size=5, chunk=200)
+    simplest, _ = attend(portable, dtype, heads, block_size=16, chunk=200)
+    assert_close(simplest, expected, dtype)
+    for block_size, chunk in [(16, 1), (48, 37), (1, 64), (7, 15)]:
+        result, kv = attend(kernels, dtype, heads, block_size, chunk)
+        assert torch.equal(result, simplest), (block_size, chunk)
+        assert torch.equal(kv, expected_kv)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_kv_is_rounded_as_torch_rounds_at_the_edges_of_the_range(kernels, dtype):
+    values = torch.tensor([0, 2**-25, 1.5 * 2**-24, 6.1e-5, 1 + 2**-11, -1 - 2**-8, 65519, 65520])
+    cache = KvCache.allocate(KvLayout(1, 1, 8, 1, dtype), 1)
+    batch = Batch(cache, vocabulary=1, max_rows=1, max_spans=1, max_context=1)
+    batch.load([Span([0], 0, [0])])
+    kernels.record([ops.RopeStore(batch, 0, 1, values.repeat(1, 3), torch.zeros(1, 8))])()
+    assert torch.equal(cache.read([0], range(1))[1].flatten(), values.to(dtype))
+
+
+def test_progress_counts_ops_and_the_callers_float_mode_is_restored(kernels):
+    before = kernels.progress()
+    matmul(kernels, torch.float32, (1, 1, 1), "plain")
+    assert kernels.progress() == before + 1
+    assert torch.tensor(1e-38) / 10 > 0

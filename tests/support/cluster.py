@@ -1,0 +1,128 @@
+"""Real kvrelay processes, and an HTTP client for them."""
+
+import contextlib
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from urllib.error import HTTPError
+
+from kvrelay_cli.http_client import call
+
+KVRELAY = [sys.executable, "-m", "kvrelay_cli"]
+
+
+def wait_until(condition, timeout=60):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not true after {timeout} s"
+        time.sleep(0.02)
+    return value
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as held:
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in sockets]
+
+
+class Process:
+    def __init__(self, *arguments, env=None, prefix=()):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 (it lives as long as this object)
+        self.popen = subprocess.Popen(
+            [*prefix, *KVRELAY, *map(str, arguments)],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+        )
+
+    def output(self):
+        with open(self._log.name, errors="replace") as log:
+            return log.read()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        self.popen.terminate()
+        try:
+            self.popen.wait(30)
+        finally:
+            self.popen.kill()
+            if failure:
+                print(self.output())
+
+
+class Client:
+    def __init__(self, http_port, grpc_port=None):
+        self.url = f"http://127.0.0.1:{http_port}"
+        self.grpc_address = f"127.0.0.1:{grpc_port}"
+
+    def request(self, path, body=None):
+        """The status and the JSON body."""
+        try:
+            with call(self.url + path, body, timeout=200) as response:
+                return response.status, json.load(response)
+        except HTTPError as error:
+            with error:
+                return error.code, json.load(error)
+
+    def is_ready(self):
+        with contextlib.suppress(OSError):
+            return self.request("/ready")[0] == 200
+        return False
+
+    def complete(self, prompt, **options):
+        status, body = self.request("/v1/completions", _completion(prompt, options))
+        assert status == 200, body
+        return body
+
+    def choice(self, prompt, **options):
+        return self.complete(prompt, **options)["choices"][0]
+
+    def stream(self, prompt, **options):
+        """Yields each event. Closing the generator hangs up."""
+        body = _completion(prompt, options) | {"stream": True}
+        with call(self.url + "/v1/completions", body, timeout=200) as response:
+            for line in response:
+                if line == b"data: [DONE]\n":
+                    return
+                if line.startswith(b"data: "):
+                    yield json.loads(line.removeprefix(b"data: "))
+        raise AssertionError("the stream ended without [DONE]")
+
+    def workers(self, role=None):
+        return [w for w in self.request("/status")[1]["workers"] if role in (None, w["role"])]
+
+    def total(self, counter, role=None):
+        return sum(worker[counter] for worker in self.workers(role))
+
+    def wait_until_idle(self):
+        busy = ("running", "waiting", "kv_blocks_held")
+        wait_until(lambda: not any(worker[name] for worker in self.workers() for name in busy))
+
+
+def _completion(prompt, options):
+    return {"prompt": prompt, "temperature": 0, "return_token_ids": True} | options
+
+
+@contextlib.contextmanager
+def up(model, *, prefill=1, decode=1, prefill_args="", decode_args="", gateway_args="", env=None):
+    """`kvrelay up`, once ready. Yields a client, which has the launcher as `process`."""
+    http_port, grpc_port = free_ports(2)
+    arguments = shlex.split(
+        f"up --prefill {prefill} --decode {decode} --http-port {http_port} --grpc-port {grpc_port}"
+    )
+    arguments += ["--model", model, "--prefill-args", prefill_args]
+    arguments += ["--decode-args", decode_args, "--gateway-args", gateway_args]
+    with Process(*arguments, env={"KVRELAY_KV_TOKENS": "8192"} | (env or {})) as process:
+        client = Client(http_port, grpc_port)
+        client.process = process
+        wait_until(lambda: client.is_ready() or process.popen.poll() is not None, timeout=200)
+        assert client.is_ready()
+        yield client

@@ -1,0 +1,38 @@
+"""Drives an engine in this process, with no event loop."""
+
+from collections import defaultdict
+
+from kvrelay.checkpoint import open_checkpoint
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.job import Sampled
+from kvrelay.engine.settings import EngineSettings
+from kvrelay_kernels.tiers import available_tiers
+
+C_TIERS = available_tiers()[:-1]
+
+
+def load_engine(model, tier=C_TIERS[0], **flags):
+    settings = EngineSettings(**{"threads": 1, "kv_tokens": 4096} | flags)
+    return Engine(open_checkpoint(str(model), weights=True), settings, tier)
+
+
+def step(engine):
+    if plan := engine.scheduler.plan():
+        engine.scheduler.record(plan, engine.runner.run(plan))
+    return plan
+
+
+def generate(engine, *jobs):
+    """Runs the jobs together. Returns each one's picks, by choice."""
+    for job in jobs:
+        engine.scheduler.submit(job)
+    while step(engine):
+        pass
+    picks = {job: defaultdict(list) for job in jobs}
+    for note in engine.scheduler.notes:
+        if isinstance(note, Sampled):
+            picks[note.job][note.choice].append(note.pick)
+    engine.scheduler.notes.clear()
+    engine.scheduler.pool.check()
+    assert engine.scheduler.pool.held == 0
+    return [dict(picks[job]) for job in jobs]

@@ -1,0 +1,91 @@
+"""Tiny checkpoints, made on the spot."""
+
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+# A token is a byte, with the byte's value as its id. Then come the special ones.
+BOS, EOS, TURN = 256, 257, 258
+VOCABULARY = 261  # Padded beyond the tokenizer's, as real models are.
+CONFIG_EOS = ord("#")  # In generation_config.json only, and not a special token.
+
+TEMPLATE = (
+    "<s>{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+# What the scripted model says after each token. Any other token is followed by the next id.
+SCRIPT = {
+    ord("z"): ord("a"),
+    ord("$"): 0xE2,  # The three bytes of a euro sign, then the alphabet.
+    0xE2: 0x82,
+    0x82: 0xAC,
+    0xAC: ord("a"),
+    ord("."): EOS,
+    EOS: ord("A"),
+    ord("C"): TURN,
+    TURN: ord("D"),
+    ord("\n"): ord("a"),
+}
+
+
+def save_tokenizer(folder):
+    vocabulary = {character: byte for byte, character in bytes_to_unicode().items()}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>", "<|turn|>"])
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+
+
+def random_llama(seed=0, **overrides):
+    """The weights are large enough that attention is sharp, so a wrong position shows."""
+    torch.manual_seed(seed)
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 96,
+        "intermediate_size": 100,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 4096,
+        "initializer_range": 0.12,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+    model = LlamaForCausalLM(LlamaConfig(**settings | overrides)).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias") or "norm" in name:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+def save(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    save_tokenizer(folder)
+    return folder
+
+
+@torch.no_grad()
+def save_scripted(folder):
+    """Its layers add nothing, so its greedy answers can be worked out by hand from SCRIPT."""
+    model = random_llama(hidden_size=288, num_hidden_layers=1)
+    model.model.layers[0].self_attn.o_proj.weight.zero_()
+    model.model.layers[0].mlp.down_proj.weight.zero_()
+    model.model.norm.weight.fill_(1)
+    model.model.embed_tokens.weight.copy_(torch.eye(VOCABULARY, 288))
+    model.lm_head.weight.zero_()
+    for token in range(VOCABULARY):
+        model.lm_head.weight[SCRIPT.get(token, (token + 1) % VOCABULARY), token] = 1
+    save(model.bfloat16(), folder)
+    edit_json(folder / "generation_config.json", eos_token_id=[CONFIG_EOS])
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -1,0 +1,54 @@
+"""A stand-in for the model whose tokens are right only if every slot of KV that it read was."""
+
+from kvrelay_kernels.draw import Pick
+
+VOCABULARY = 1000
+
+
+def _label(previous, token):
+    return hash((previous, token))
+
+
+def _next_token(label, choice):
+    return hash((label, choice)) % VOCABULARY
+
+
+def true_answer(prompt, choice, length):
+    label, answer = 0, []
+    for token in prompt:
+        label = _label(label, token)
+    while len(answer) < length:
+        answer.append(_next_token(label, choice))
+        label = _label(label, answer[-1])
+    return answer
+
+
+class SymbolicRunner:
+    """A slot holds its token and a label of the whole history, which each read verifies."""
+
+    def __init__(self, block_size):
+        self.block_size = block_size
+        self.blocks = {}
+
+    def read(self, table, position):
+        return self.blocks[table[position // self.block_size]][position % self.block_size]
+
+    def write(self, table, position, content):
+        block = self.blocks.setdefault(table[position // self.block_size], {})
+        block[position % self.block_size] = content
+
+    def run(self, plan):
+        for source, target in plan.copies:
+            self.blocks[target] = dict(self.blocks[source])
+        return [self._run_chunk(chunk) for chunk in plan.chunks]
+
+    def _run_chunk(self, chunk):
+        label = 0
+        for position in range(chunk.start):
+            token, stored = self.read(chunk.blocks, position)
+            label = _label(label, token)
+            assert stored == label, f"position {position} holds another sequence's KV"
+        for position, token in enumerate(chunk.tokens, chunk.start):
+            label = _label(label, token)
+            self.write(chunk.blocks, position, (token, label))
+        return [Pick(_next_token(label, choice)) for choice, _ in chunk.draws]

@@ -1,5 +1,6 @@
 """What this machine, or this container, offers."""
 
+import ctypes
 import os
 import sys
 from pathlib import Path
@@ -22,3 +23,9 @@ def memory_bytes() -> tuple[int, int]:
         return memory.total, memory.available
     used = psutil.Process().memory_info().rss
     return min(memory.total, limit), min(memory.available, limit - used)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed buffers for reuse. After loading a model that is 100 MB or more."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

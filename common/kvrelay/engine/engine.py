@@ -45,6 +45,7 @@ class Engine:
         kernels = open_kernels(tier, settings.threads or host.usable_cores())
         model = Llama(shape, weights, kernels, self.weights_dtype)
         self.weights_digest = weights.finish()
+        host.return_freed_memory()
         self.scheduler = Scheduler(capacity)
         self.runner = Runner(model, kernels, KvCache.allocate(layout, capacity.blocks), capacity)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="step")

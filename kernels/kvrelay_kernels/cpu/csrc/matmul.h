@@ -2,8 +2,8 @@
 #pragma once
 
 enum {
-    ROWS_PER_ITEM = 96, /* Their left side stays in the L2 cache while the panels stream past. */
-    PREFETCH_STEPS = 24,
+    ROWS_PER_ITEM = 96,  /* Their left side stays in the L2 cache while the panels stream past. */
+    PREFETCH_STEPS = 14, /* With four groups, 3.5 KiB in flight: more was slower. */
 };
 
 struct matmul_job {
@@ -62,15 +62,23 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
     const struct matmul_job *job = context;
     const struct matrix *weights = &job->op->weights;
     const int64_t index = item % job->panels, block = item / job->panels;
-    const int64_t first = block * ROWS_PER_ITEM,
-                  count = smaller_of(ROWS_PER_ITEM, job->rows - first);
+    const int64_t first = block * ROWS_PER_ITEM;
+    const int64_t count = smaller_of(ROWS_PER_ITEM, job->rows - first);
 
-    struct slab slab = {.steps = matrix_steps(weights)};
-    struct panel panel = {&slab, 1, matrix_step_bytes(weights), PANEL};
+    /* Each group prefetches ahead in itself, and near its end, the start of the next panel's. */
+    const int64_t steps = matrix_steps(weights), step_bytes = matrix_step_bytes(weights);
+    const int64_t lead = smaller_of(PREFETCH_STEPS, steps);
+    struct slab slabs[2];
+    slabs[0].steps = steps - lead;
+    slabs[1].steps = lead;
     for (int g = 0; g < PANEL_GROUPS; g++) {
-        slab.group[g] = weights->data + (index * PANEL_GROUPS + g) * slab.steps * panel.step_bytes;
-        slab.ahead[g] = slab.group[g] + PREFETCH_STEPS * panel.step_bytes;
+        const char *start = weights->data + (index * PANEL_GROUPS + g) * steps * step_bytes;
+        slabs[0].group[g] = start;
+        slabs[0].ahead[g] = start + lead * step_bytes;
+        slabs[1].group[g] = start + (steps - lead) * step_bytes;
+        slabs[1].ahead[g] = start + PANEL_GROUPS * steps * step_bytes;
     }
+    struct panel panel = {slabs, 2, step_bytes, PANEL};
     _Alignas(64) float sums[ROWS_PER_ITEM][PANEL];
     struct rows rows = {job->left + first * job->left_stride, sums[0], job->left_stride, PANEL,
                         false};

@@ -17,11 +17,11 @@ KERNEL double probe_multiply_add(int64_t rounds) {
 
 /* Reads data as several interleaved streams, since cores differ in how many serve them best. */
 KERNEL double probe_read(const char *data, int64_t bytes, int streams) {
-    const int64_t length = bytes / streams / 64 * 64;
+    const int64_t length = bytes / streams / 64 * 64, lead = 4096 / streams;
     uvec seen = {0};
     for (int64_t offset = 0; offset < length; offset += 64)
         for (const char *p = data + offset; p < data + streams * length; p += length) {
-            __builtin_prefetch(p + 2048);
+            __builtin_prefetch(p + lead);
             uvec line = {0};
             UNROLLED (v, GROUP_VECS) line |= (uvec)load(p + v * sizeof(vec));
             seen |= line;

@@ -1,5 +1,6 @@
 import click
 
+from kvrelay_cli.cordon import CordonSettings, run_cordon, run_uncordon
 from kvrelay_cli.options import SettingsCommand
 from kvrelay_cli.services import SERVICES
 from kvrelay_cli.status import StatusSettings, run_status
@@ -13,6 +14,8 @@ main = click.Group(
         SettingsCommand("up", UpSettings, run_up),
         *SERVICES.values(),
         SettingsCommand("status", StatusSettings, run_status),
+        SettingsCommand("cordon", CordonSettings, run_cordon),
+        SettingsCommand("uncordon", CordonSettings, run_uncordon),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -12,10 +12,13 @@ from kvrelay.flags import Flag
 
 
 class SettingsCommand(click.Command):
-    """Each field is a `--flag` and a KVRELAY_<FLAG> variable. `run` gets the filled dataclass."""
+    """Each flag field is a `--flag` and a KVRELAY_<FLAG> variable; a plain field is an argument."""
 
     def __init__(self, name: str, settings_type: type, run: Callable[[Any], None]) -> None:
-        params: list[click.Parameter] = [_option(f) for f in dataclasses.fields(settings_type)]
+        params: list[click.Parameter] = [
+            _option(field) if field.metadata else click.Argument([field.name])
+            for field in dataclasses.fields(settings_type)
+        ]
         super().__init__(name, params=params, help=run.__doc__, callback=self._run_with)
         self._settings_type = settings_type
         self._run = run

@@ -1,6 +1,7 @@
 """The commands that run one service. Each imports its service only once the flags are good."""
 
 import logging
+import os
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +61,9 @@ def _serve(name: str, settings: ServiceSettings, service: Coroutine[Any, Any, No
     for package in ("kvrelay", "kvrelay_gateway", "kvrelay_kernels"):
         logging.getLogger(package).setLevel(settings.log_level.upper())
     uvloop.run(service)
+    # A normal exit would wait for a frozen step or a blocked read, and spend a second on torch.
+    logging.shutdown()
+    os._exit(0)
 
 
 SERVICES = {

@@ -1,5 +1,6 @@
 import json
 from dataclasses import dataclass
+from typing import Any
 
 import click
 
@@ -10,19 +11,27 @@ _COLUMNS = ("id", "role", "state", "kernels", "transport", "running", "waiting",
 
 
 @dataclass(frozen=True, kw_only=True)
-class StatusSettings:
+class ClientSettings:
     url: str = flag("http://127.0.0.1:8000", "The gateway's HTTP address.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatusSettings(ClientSettings):
     json: bool = flag(False, "Print /status as it is.")
+
+
+def fetch_status(settings: ClientSettings) -> Any:
+    url = settings.url if "://" in settings.url else f"http://{settings.url}"
+    try:
+        with call(f"{url.rstrip('/')}/status") as response:
+            return json.load(response)
+    except (OSError, ValueError) as error:
+        raise click.ClickException(f"no status from {url}: {error}") from error
 
 
 def run_status(settings: StatusSettings) -> None:
     """Show each worker's state."""
-    url = settings.url if "://" in settings.url else f"http://{settings.url}"
-    try:
-        with call(f"{url.rstrip('/')}/status") as response:
-            status = json.load(response)
-    except (OSError, ValueError) as error:
-        raise click.ClickException(f"no status from {url}: {error}") from error
+    status = fetch_status(settings)
     if settings.json:
         click.echo(json.dumps(status, indent=2))
         return

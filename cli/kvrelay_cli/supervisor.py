@@ -16,7 +16,7 @@ from kvrelay.errors import StartupError
 from kvrelay_cli.http_client import call, error_of
 
 POLL_SECONDS = 0.1
-STOP_SECONDS = 10.0
+STOP_SECONDS = 10.0  # Beyond a child's drain time.
 LONGEST_RESTART_DELAY_SECONDS = 30.0
 HEALTHY_SECONDS = 20.0  # A child that dies sooner waits longer each time.
 
@@ -73,6 +73,7 @@ class Supervisor:
         self._children = children
         self._processes: list[_Process] = []
         self._stopping = False
+        self._hurry = False
 
     def run(self, ready_url: str, on_ready: Callable[[], None]) -> None:
         """Returns after SIGINT, SIGTERM or SIGHUP. No child outlives it."""
@@ -89,9 +90,11 @@ class Supervisor:
                     process.restart_if_dead()
                 time.sleep(POLL_SECONDS)
         finally:
-            self._stop_all(patience=STOP_SECONDS if self._stopping else 0)
+            self._stop_all()
 
-    def _on_signal(self, *_: object) -> None:
+    def _on_signal(self, number: int, _: object) -> None:
+        """As for a service: SIGTERM drains, and anything else or more does not wait."""
+        self._hurry = self._stopping or number != signal.SIGTERM
         self._stopping = True
 
     def _wait_until_ready(self, url: str) -> bool:
@@ -108,12 +111,17 @@ class Supervisor:
                 time.sleep(POLL_SECONDS)
         return False
 
-    def _stop_all(self, patience: float) -> None:
-        deadline = time.monotonic() + patience
-        for process in self._processes:  # The gateway is first, so it never sees workers vanish.
-            process.popen.terminate()
-            try:
-                process.popen.wait(max(deadline - time.monotonic(), 0))
-            except subprocess.TimeoutExpired:
-                process.popen.kill()
-                process.popen.wait()
+    def _stop_all(self) -> None:
+        """The gateway goes first, so its requests finish on workers that are still ready."""
+        for process in self._processes:
+            popen = process.popen
+            patience = process.child.settings.drain_seconds + STOP_SECONDS if self._stopping else 0
+            deadline = time.monotonic() + patience
+            popen.terminate()
+            while popen.poll() is None and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS / 4)
+                if self._hurry:
+                    popen.terminate()  # A second signal cuts its drain short.
+                    deadline = min(deadline, time.monotonic() + STOP_SECONDS)
+            popen.kill()
+            popen.wait()

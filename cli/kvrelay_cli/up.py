@@ -79,6 +79,8 @@ def _plan_gateway(
     arguments += ["--min-workers", str(len(workers))]
     arguments += ["--http-port", str(settings.http_port), "--grpc-port", str(settings.grpc_port)]
     child = _plan("gateway", "gateway", settings, arguments)
+    if child.settings.no_local_prefill and not settings.prefill:
+        raise StartupError("--prefill 0 with --no-local-prefill leaves nothing to compute prompts")
     child = _hold_port(child, "--http-port", child.settings.http_port, held_ports)
     return _hold_port(child, "--grpc-port", child.settings.grpc_port, held_ports)
 
@@ -86,6 +88,7 @@ def _plan_gateway(
 def _plan(name: str, service: str, settings: UpSettings, arguments: list[str]) -> Child:
     """The user's own flags come last, so they win. They are checked here, before anything loads."""
     shared = ["--model", settings.model, "--log-level", settings.log_level]
+    shared += ["--drain-seconds", str(settings.drain_seconds)]
     shared += ["--revision", settings.revision] if settings.revision else []
     try:
         arguments = [*shared, *arguments, *shlex.split(getattr(settings, f"{service}_args"))]

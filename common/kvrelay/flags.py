@@ -45,6 +45,9 @@ class ServiceSettings:
     model: str = flag(DEFAULT_MODEL, "A name on the Hugging Face hub, or a folder.")
     revision: str | None = flag(None, "The hub branch, tag or commit. [default: main]", kind=str)
     host: str = flag("127.0.0.1", "Address to listen on.")
+    drain_seconds: float = flag(
+        30.0, "After SIGTERM, how long running requests may take to finish here.", low=0, high=86400
+    )
     log_level: str = flag(
         "info", "The least that is logged.", choices=one_of("debug", "info", "warning", "error")
     )

@@ -1,8 +1,11 @@
 """gRPC servers and channels, set up the same way in every service."""
 
+import asyncio
+from collections.abc import Callable
 from typing import Any
 
 import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from kvrelay.errors import StartupError
 from kvrelay.network import join_address, listen
@@ -36,3 +39,29 @@ def grpc_server(
 
 def grpc_channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
+
+
+class Health:
+    """The standard gRPC health service, with one answer for the server and the named services."""
+
+    def __init__(
+        self, server: grpc.aio.Server, serving: Callable[[], bool], *services: str
+    ) -> None:
+        self._servicer: Any = health.aio.HealthServicer()
+        self._serving = serving
+        self._names = ("", *services)
+        self._stale = asyncio.Event()
+        health_pb2_grpc.add_HealthServicer_to_server(self._servicer, server)
+
+    def refresh(self) -> None:
+        self._stale.set()
+
+    async def run(self) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        while True:
+            self._stale.clear()
+            for name in self._names:
+                await self._servicer.set(
+                    name, statuses.SERVING if self._serving() else statuses.NOT_SERVING
+                )
+            await self._stale.wait()

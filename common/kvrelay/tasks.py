@@ -29,12 +29,25 @@ async def every_period(*ticks: Callable[[], None]) -> None:
             tick()
 
 
-def stop_signal() -> asyncio.Event:
-    """An event that SIGINT and SIGTERM set."""
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    return stop
+class StopSignals:
+    """SIGTERM asks for a drain. SIGINT, or a second signal, cuts it short."""
+
+    def __init__(self) -> None:
+        self.drain = asyncio.Event()
+        self.hurry = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGINT or self.drain.is_set():
+            self.hurry.set()
+        self.drain.set()
+
+
+async def until(condition: Callable[[], object]) -> None:
+    """Polls. For waits that are rare and need not be prompt, such as the end of a drain."""
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.02)
 
 
 class Outbox(Generic[T]):
@@ -43,6 +56,9 @@ class Outbox(Generic[T]):
     def __init__(self) -> None:
         self._items: list[T] = []
         self._woken = asyncio.Event()
+
+    def __len__(self) -> int:
+        return len(self._items)
 
     def put(self, item: T) -> None:
         self._items.append(item)

@@ -156,7 +156,7 @@ class Kernels(Protocol):
         """None stands for a row of logits that is not finite."""
 
     def progress(self) -> int:
-        """A count that rises after every op."""
+        """A count that keeps rising while a step runs."""
 
 
 def matrix_shape(weight: torch.Tensor, bias: torch.Tensor | None, gated: bool) -> tuple[int, int]:

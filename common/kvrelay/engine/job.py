@@ -34,9 +34,9 @@ class Part(Enum):
     WHOLE = auto()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Job:
-    """Jobs compare by identity: each is one attempt at a request."""
+    """One attempt at a request. It compares by identity, and never prints its prompt."""
 
     part: Part
     prompt: Sequence[int]

@@ -65,7 +65,7 @@ class Scheduler:
         self.running: list[_Request] = []
         self._requests: dict[Job, _Request] = {}
         self._copies: list[tuple[int, int]] = []
-        self._stepping = False
+        self.stepping = False
         self._freed_mid_step: list[int] = []
 
     def submit(self, job: Job) -> None:
@@ -101,6 +101,24 @@ class Scheduler:
         self._release(blocks)
         self._admit()
 
+    def is_waiting(self, job: Job) -> bool:
+        return self._requests.get(job) in self.waiting
+
+    def awaited_by(self, job: Job) -> str:
+        """What the job needs next, in words."""
+        request = self._requests.get(job)
+        if request is None:
+            return "its KV to be read"
+        if request in self.waiting:
+            return "admission"
+        if not request.has_prompt:
+            received = job.part is Part.ANSWER
+            return "its prompt's KV" if received else f"prompt token {request.prompt_computed}"
+        choices = request.choices.values()
+        if any(self._missing(request, choice) for choice in choices):
+            return "a free block"
+        return "a decode step" if any(c.generated for c in choices) else "its first token"
+
     def plan(self) -> Plan | None:
         """The next step, or None while there is nothing to compute."""
         self._grow()
@@ -117,14 +135,14 @@ class Scheduler:
                 budget -= len(chunks[-1].tokens)
         if not chunks and not self._copies:
             return None
-        self._stepping = True
+        self.stepping = True
         copies, self._copies = self._copies, []
         self._release([block for copy in copies for block in copy])
         return Plan(copies, chunks)
 
     def record(self, plan: Plan, picks: Sequence[Sequence[Pick | None]]) -> None:
         """Takes a finished step's results: for each chunk, a pick for each of its draws."""
-        self._stepping = False
+        self.stepping = False
         self._release(self._freed_mid_step)
         self._freed_mid_step = []
         for chunk, chunk_picks in zip(plan.chunks, picks, strict=True):
@@ -237,7 +255,7 @@ class Scheduler:
             self._release(choice.blocks)
 
     def _release(self, blocks: Sequence[int]) -> None:
-        if self._stepping:  # The running step may still write to them.
+        if self.stepping:  # The running step may still write to them.
             self._freed_mid_step += blocks
         else:
             self.pool.release(blocks)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol, TypeAlias
 
-from kvrelay.engine.job import Admitted, Computed, Ended, Job, Outcome, Sampled
+from kvrelay.engine.job import Admitted, Computed, Ended, Job, Note, Outcome, Sampled
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.kv.leases import Leases
+from kvrelay.tombstones import Tombstones
 from kvrelay.worker.wire import job_from, token_from
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -45,6 +46,7 @@ class Link:
 
     send: Callable[[pb.Event], None]
     attempts: dict[int, "Attempt"] = field(default_factory=dict)
+    last_started: int = 0
 
 
 @dataclass(eq=False)
@@ -64,11 +66,25 @@ class Role:
         self.equipment = equipment
         self.scheduler = equipment.scheduler
         self.attempts: dict[Job, Attempt] = {}
+        self.state = pb.Condition.STATE_READY
+        self.tombstones = Tombstones()
+        self.overhear: Callable[[Note], None] = lambda note: None
+        """Gets every note before the role acts on it."""
+        self._links: list[Link] = []
+
+    def attach(self, link: Link) -> None:
+        self._links.append(link)
+        link.send(pb.Event(condition=pb.Condition(state=self.state)))
+
+    def announce(self, state: pb.Condition.State.ValueType) -> None:
+        self.state = state
+        self._broadcast(pb.Event(condition=pb.Condition(state=state)))
 
     def obey(self, link: Link, command: pb.Command) -> None:
         attempt = link.attempts.get(command.attempt)
         match command.WhichOneof("command"):
-            case "start" if attempt is None:
+            case "start" if command.attempt > link.last_started:
+                link.last_started = command.attempt
                 self._start(link, command.attempt, command.start)
             case "lease" if attempt:
                 self.on_lease(attempt, command.lease)
@@ -78,9 +94,12 @@ class Role:
                 self.scheduler.stop_choice(attempt.job, command.stop_choice.choice)
             case "cancel" if attempt:
                 self._drop(attempt)
+            case "abort" if command.abort.request_id not in self.tombstones:
+                self._abort(command.abort)
         self.publish()
 
     def detach(self, link: Link) -> None:
+        self._links.remove(link)
         for attempt in list(link.attempts.values()):
             self._drop(attempt)
         self.publish()
@@ -90,6 +109,7 @@ class Role:
         while notes := self.scheduler.notes:
             self.scheduler.notes = []
             for note in notes:
+                self.overhear(note)
                 if not (attempt := self.attempts.get(note.job)):
                     continue
                 match note:
@@ -126,20 +146,39 @@ class Role:
         """The attempt is over, in whatever way: let go of anything kept for it."""
 
     def _start(self, link: Link, number: int, start: pb.Start) -> None:
+        if refusal := self._refusal(start):
+            _send_ended(link, number, *refusal)
+            return
         try:
-            if start.part not in self.parts:
-                raise ValueError(f"{pb.Role.Name(self.kind)} does not take part {start.part}")
             job = job_from(start, self.scheduler.capacity, self.equipment.vocabulary)
         except ValueError as error:
             _send_ended(link, number, pb.Ended.REASON_REFUSED, str(error))
             return
-        if len(self.scheduler.waiting) >= (limit := self.equipment.max_waiting):
-            detail = f"{limit} requests are waiting (--max-waiting)"
-            _send_ended(link, number, pb.Ended.REASON_QUEUE_FULL, detail)
-            return
         attempt = Attempt(link, number, start.request_id, start.lend_kv, job)
         self.attempts[job] = link.attempts[number] = attempt
         self.scheduler.submit(job)
+
+    def _refusal(self, start: pb.Start) -> tuple[Reason, str] | None:
+        if start.request_id in self.tombstones:
+            return pb.Ended.REASON_ABORTED, ""
+        if self.state != pb.Condition.STATE_READY:
+            return pb.Ended.REASON_HANDED_OVER, ""
+        if start.part not in self.parts:
+            return pb.Ended.REASON_REFUSED, f"{pb.Role.Name(self.kind)} does not take that part"
+        if not start.resumed and len(self.scheduler.waiting) >= self.equipment.max_waiting:
+            limit = self.equipment.max_waiting
+            return pb.Ended.REASON_QUEUE_FULL, f"{limit} requests are waiting (--max-waiting)"
+        return None
+
+    def _abort(self, abort: pb.Abort) -> None:
+        self.tombstones.add(abort.request_id)
+        for attempt in [a for a in self.attempts.values() if a.request_id == abort.request_id]:
+            self.end(attempt, pb.Ended.REASON_ABORTED)
+        self._broadcast(pb.Event(aborted=abort))
+
+    def _broadcast(self, event: pb.Event) -> None:
+        for link in self._links:
+            link.send(event)
 
     def _take_first_token(self, attempt: Attempt, token: pb.Token) -> None:
         if token.token_id < self.equipment.vocabulary:

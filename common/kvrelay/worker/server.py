@@ -7,16 +7,15 @@ import secrets
 import socket
 from typing import Any
 
-from grpc_health.v1 import health, health_pb2_grpc
-
 from kvrelay.checkpoint import open_checkpoint
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.weights import DTYPE_NAMES
 from kvrelay.errors import StartupError
+from kvrelay.keepalive import periods_in
 from kvrelay.kv.leases import Leases
 from kvrelay.network import join_address
-from kvrelay.rpc import grpc_server
-from kvrelay.tasks import every_period, first_of, stop_signal
+from kvrelay.rpc import Health, grpc_server
+from kvrelay.tasks import StopSignals, every_period, first_of, until
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.reader import KvReader
 from kvrelay.transfer.source import KvSource
@@ -25,10 +24,13 @@ from kvrelay.transfer.ucx_transport import UcxTransport
 from kvrelay.worker.role import Equipment, Role
 from kvrelay.worker.service import WorkerService
 from kvrelay.worker.settings import WorkerSettings
+from kvrelay.worker.upkeep import Upkeep
 from kvrelay_proto.v1 import kv_pb2, kv_pb2_grpc, worker_pb2_grpc
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)
+
+FAREWELL_SECONDS = 1.0  # For the last events to reach the gateways.
 
 
 async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: str) -> None:
@@ -54,6 +56,12 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
             runner.vocabulary,
             settings.max_waiting,
         )
+    )
+    upkeep = Upkeep(
+        role,
+        runner.kernels.progress,
+        periods_in(settings.stall_seconds),
+        periods_in(settings.drain_seconds),
     )
     role_name = pb.Role.Name(role.kind).removeprefix("ROLE_").lower()
     dtypes = (DTYPE_NAMES[engine.weights_dtype], DTYPE_NAMES[runner.cache.layout.dtype])
@@ -82,26 +90,37 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
             tokens_generated=scheduler.tokens_generated,
             kv_bytes_received=reader.bytes_received,
             progress=runner.kernels.progress(),
+            condition=pb.Condition(state=role.state),
         )
 
-    worker_service: Any = WorkerService(role, info, status)
+    worker_service: Any = WorkerService(role, upkeep, info, status)
     source_service: Any = KvSource(runner.cache, leases, fingerprint, transport)
     worker_pb2_grpc.add_WorkerServicer_to_server(worker_service, server)
     kv_pb2_grpc.add_KvSourceServicer_to_server(source_service, server)
-    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+    health = Health(server, lambda: role.state == pb.Condition.STATE_READY)
+    upkeep.on_change = health.refresh
 
     gc.freeze()  # Or each full collection would walk torch and transformers between two tokens.
-    stop = stop_signal()
+    signals = StopSignals()
     await server.start()
     log.info(
         "ready on %s: %s kernels, %s weights, %s KV for %d tokens, over %s",
         *(join_address(settings.host, port), tier, *dtypes),
         *(capacity.blocks * capacity.block_size, transport.name),
     )
+
+    async def drain() -> None:
+        await signals.drain.wait()
+        upkeep.shutting_down = True
+        upkeep.cordon()
+        await first_of(until(lambda: not role.attempts), signals.hurry.wait())
+        upkeep.hand_over()
+        worker_service.closing = True
+        await server.stop(grace=FAREWELL_SECONDS)
+
     try:
-        await first_of(
-            engine.run(role.publish), every_period(leases.tick, reader.tick), stop.wait()
-        )
+        ticks = every_period(upkeep.tick, reader.tick)
+        await first_of(engine.run(role.publish), ticks, health.run(), drain())
     finally:
         await server.stop(grace=None)
 

@@ -15,4 +15,7 @@ class WorkerSettings(EngineSettings):
         "How KV travels. auto is ucx where NIXL is installed.",
         choices=one_of("auto", "ucx", "grpc"),
     )
+    stall_seconds: float = flag(
+        4.0, "How long a step may make no progress before the worker is stalled.", low=1, high=3600
+    )
     max_waiting: int = flag(2048, "Most requests queued; more are refused.", low=1)

@@ -40,6 +40,11 @@ class InferenceStub:
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Abort = channel.unary_unary(
+                '/kvrelay.v1.Inference/Abort',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.AbortRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.AbortResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -57,7 +62,19 @@ class InferenceServicer:
         after the step it is running and frees the request's blocks.
 
         INVALID_ARGUMENT and NOT_FOUND (an unknown model) come before any response. UNAVAILABLE and
-        RESOURCE_EXHAUSTED are worth retrying.
+        RESOURCE_EXHAUSTED (with grpc-retry-pushback-ms) are worth retrying. CANCELLED means Abort.
+
+        If a worker dies, freezes or drains, the stream goes on from another with no token lost,
+        repeated or changed. The request's id is in the x-request-id header, sent on acceptance.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Abort(self, request, context):
+        """Ends a request on every worker, whichever gateway and API it came through. It is never resumed.
+        The id stays aborted for 60 s, so an Abort may overtake its request. Repeating it is harmless,
+        and the answer is the same whether or not the request exists.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -70,6 +87,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Abort': grpc.unary_unary_rpc_method_handler(
+                    servicer.Abort,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.AbortRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.AbortResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -100,6 +122,33 @@ class Inference:
             '/kvrelay.v1.Inference/Generate',
             kvrelay_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Abort(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Inference/Abort',
+            kvrelay_dot_v1_dot_inference__pb2.AbortRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.AbortResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -44,7 +44,15 @@ class InferenceStub:
     after the step it is running and frees the request's blocks.
 
     INVALID_ARGUMENT and NOT_FOUND (an unknown model) come before any response. UNAVAILABLE and
-    RESOURCE_EXHAUSTED are worth retrying.
+    RESOURCE_EXHAUSTED (with grpc-retry-pushback-ms) are worth retrying. CANCELLED means Abort.
+
+    If a worker dies, freezes or drains, the stream goes on from another with no token lost,
+    repeated or changed. The request's id is in the x-request-id header, sent on acceptance.
+    """
+    Abort: _grpc.UnaryUnaryMultiCallable[_inference_pb2.AbortRequest, _inference_pb2.AbortResponse]
+    """Ends a request on every worker, whichever gateway and API it came through. It is never resumed.
+    The id stays aborted for 60 s, so an Abort may overtake its request. Repeating it is harmless,
+    and the answer is the same whether or not the request exists.
     """
 
 @_typing.type_check_only
@@ -63,7 +71,15 @@ class InferenceAsyncStub(InferenceStub):
     after the step it is running and frees the request's blocks.
 
     INVALID_ARGUMENT and NOT_FOUND (an unknown model) come before any response. UNAVAILABLE and
-    RESOURCE_EXHAUSTED are worth retrying.
+    RESOURCE_EXHAUSTED (with grpc-retry-pushback-ms) are worth retrying. CANCELLED means Abort.
+
+    If a worker dies, freezes or drains, the stream goes on from another with no token lost,
+    repeated or changed. The request's id is in the x-request-id header, sent on acceptance.
+    """
+    Abort: _aio.UnaryUnaryMultiCallable[_inference_pb2.AbortRequest, _inference_pb2.AbortResponse]  # type: ignore[assignment]
+    """Ends a request on every worker, whichever gateway and API it came through. It is never resumed.
+    The id stays aborted for 60 s, so an Abort may overtake its request. Repeating it is harmless,
+    and the answer is the same whether or not the request exists.
     """
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
@@ -85,7 +101,21 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         after the step it is running and frees the request's blocks.
 
         INVALID_ARGUMENT and NOT_FOUND (an unknown model) come before any response. UNAVAILABLE and
-        RESOURCE_EXHAUSTED are worth retrying.
+        RESOURCE_EXHAUSTED (with grpc-retry-pushback-ms) are worth retrying. CANCELLED means Abort.
+
+        If a worker dies, freezes or drains, the stream goes on from another with no token lost,
+        repeated or changed. The request's id is in the x-request-id header, sent on acceptance.
+        """
+
+    @_abc_1.abstractmethod
+    def Abort(
+        self,
+        request: _inference_pb2.AbortRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.AbortResponse, _abc.Awaitable[_inference_pb2.AbortResponse]]:
+        """Ends a request on every worker, whichever gateway and API it came through. It is never resumed.
+        The id stays aborted for 60 s, so an Abort may overtake its request. Repeating it is harmless,
+        and the answer is the same whether or not the request exists.
         """
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

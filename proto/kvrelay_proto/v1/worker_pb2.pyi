@@ -159,6 +159,100 @@ class GetStatusResponse(_message.Message):
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
 
 @_typing.final
+class CordonRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CORDONED_FIELD_NUMBER: _builtins.int
+    cordoned: _builtins.bool
+    """False puts the worker back in service."""
+    def __init__(
+        self,
+        *,
+        cordoned: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cordoned", b"cordoned"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CordonRequest: _TypeAlias = CordonRequest  # noqa: Y015
+
+@_typing.final
+class CordonResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def status(self) -> Global___WorkerStatus: ...
+    def __init__(
+        self,
+        *,
+        status: Global___WorkerStatus | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CordonResponse: _TypeAlias = CordonResponse  # noqa: Y015
+
+@_typing.final
+class Condition(_message.Message):
+    """Whether a worker takes new attempts. One that does not answers Start with REASON_HANDED_OVER."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _State:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Condition._State.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        STATE_UNSPECIFIED: Condition._State.ValueType  # 0
+        """Never sent."""
+        STATE_READY: Condition._State.ValueType  # 1
+        """It takes them."""
+        STATE_DRAINING: Condition._State.ValueType  # 2
+        """It hands over what is waiting, and what is still running when its drain time is up."""
+        STATE_STALLED: Condition._State.ValueType  # 3
+        """A step has made no progress for the stall time. It ends all attempts, and is ready again
+        if the step moves.
+        """
+        STATE_UNFIT: Condition._State.ValueType  # 4
+        """It computed logits that were not finite, and has not yet passed a probe of its own."""
+
+    class State(_State, metaclass=_StateEnumTypeWrapper): ...
+    STATE_UNSPECIFIED: Condition.State.ValueType  # 0
+    """Never sent."""
+    STATE_READY: Condition.State.ValueType  # 1
+    """It takes them."""
+    STATE_DRAINING: Condition.State.ValueType  # 2
+    """It hands over what is waiting, and what is still running when its drain time is up."""
+    STATE_STALLED: Condition.State.ValueType  # 3
+    """A step has made no progress for the stall time. It ends all attempts, and is ready again
+    if the step moves.
+    """
+    STATE_UNFIT: Condition.State.ValueType  # 4
+    """It computed logits that were not finite, and has not yet passed a probe of its own."""
+
+    STATE_FIELD_NUMBER: _builtins.int
+    state: Global___Condition.State.ValueType
+    def __init__(
+        self,
+        *,
+        state: Global___Condition.State.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Condition: _TypeAlias = Condition  # noqa: Y015
+
+@_typing.final
 class WorkerInfo(_message.Message):
     """What does not change while a worker runs."""
 
@@ -231,6 +325,7 @@ class WorkerStatus(_message.Message):
     KV_BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     FOREIGN_ATTEMPTS_FIELD_NUMBER: _builtins.int
+    CONDITION_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_held: _builtins.int
@@ -240,9 +335,11 @@ class WorkerStatus(_message.Message):
     tokens_generated: _builtins.int
     kv_bytes_received: _builtins.int
     progress: _builtins.int
-    """Kernel ops finished. It rises during a long step, which tells busy from frozen."""
+    """It keeps rising during a long step, which tells busy from frozen."""
     foreign_attempts: _builtins.int
     """On an Attach stream: how many attempts came from other gateways."""
+    @_builtins.property
+    def condition(self) -> Global___Condition: ...
     def __init__(
         self,
         *,
@@ -254,10 +351,11 @@ class WorkerStatus(_message.Message):
         kv_bytes_received: _builtins.int = ...,
         progress: _builtins.int = ...,
         foreign_attempts: _builtins.int = ...,
+        condition: Global___Condition | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["foreign_attempts", b"foreign_attempts", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "progress", b"progress", "prompt_tokens_computed", b"prompt_tokens_computed", "running", b"running", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "progress", b"progress", "prompt_tokens_computed", b"prompt_tokens_computed", "running", b"running", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -311,8 +409,9 @@ class Command(_message.Message):
     FIRST_TOKEN_FIELD_NUMBER: _builtins.int
     STOP_CHOICE_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
+    ABORT_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
-    """Chosen by the gateway, and never used twice on a stream."""
+    """Chosen by the gateway, higher for each Start on a stream. Zero with abort."""
     @_builtins.property
     def start(self) -> Global___Start: ...
     @_builtins.property
@@ -323,6 +422,8 @@ class Command(_message.Message):
     def stop_choice(self) -> Global___Command.StopChoice: ...
     @_builtins.property
     def cancel(self) -> Global___Command.Cancel: ...
+    @_builtins.property
+    def abort(self) -> Global___Abort: ...
     def __init__(
         self,
         *,
@@ -332,16 +433,41 @@ class Command(_message.Message):
         first_token: Global___Token | None = ...,
         stop_choice: Global___Command.StopChoice | None = ...,
         cancel: Global___Command.Cancel | None = ...,
+        abort: Global___Abort | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "start", b"start", "stop_choice", b"stop_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "start", b"start", "stop_choice", b"stop_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "start", b"start", "stop_choice", b"stop_choice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "attempt", b"attempt", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "start", b"start", "stop_choice", b"stop_choice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "lease", "first_token", "stop_choice", "cancel"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "lease", "first_token", "stop_choice", "cancel", "abort"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
+
+@_typing.final
+class Abort(_message.Message):
+    """A caller gave up a request. The worker ends its attempts, from any gateway, with REASON_ABORTED,
+    refuses its id for 60 s, and tells every attached gateway, since one may hold the request between
+    attempts. A gateway repeats its recent aborts to each worker that it attaches to.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Abort: _TypeAlias = Abort  # noqa: Y015
 
 @_typing.final
 class Start(_message.Message):
@@ -377,6 +503,7 @@ class Start(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    RESUMED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     part: Global___Part.ValueType
     lend_kv: _builtins.bool
@@ -385,6 +512,8 @@ class Start(_message.Message):
     """When the request first reached a gateway, on every attempt. It only orders requests: the oldest
     is admitted first and never preempted.
     """
+    resumed: _builtins.bool
+    """The request was accepted before, so a full queue must not refuse it."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -403,10 +532,11 @@ class Start(_message.Message):
         prompt: _abc.Iterable[_builtins.int] | None = ...,
         choices: _abc.Iterable[Global___Start.Choice] | None = ...,
         sampling: Global___Sampling | None = ...,
+        resumed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "choices", b"choices", "lend_kv", b"lend_kv", "part", b"part", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "choices", b"choices", "lend_kv", b"lend_kv", "part", b"part", "prompt", b"prompt", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -542,7 +672,10 @@ class Event(_message.Message):
     LEASED_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
+    CONDITION_FIELD_NUMBER: _builtins.int
+    ABORTED_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
+    """Zero with condition and aborted."""
     @_builtins.property
     def reserved(self) -> Global___Event.Reserved: ...
     @_builtins.property
@@ -551,6 +684,12 @@ class Event(_message.Message):
     def token(self) -> Global___Token: ...
     @_builtins.property
     def ended(self) -> Global___Ended: ...
+    @_builtins.property
+    def condition(self) -> Global___Condition:
+        """First on a stream, and then at each change, ahead of the endings that the change causes."""
+
+    @_builtins.property
+    def aborted(self) -> Global___Abort: ...
     def __init__(
         self,
         *,
@@ -559,12 +698,14 @@ class Event(_message.Message):
         leased: Global___Lease | None = ...,
         token: Global___Token | None = ...,
         ended: Global___Ended | None = ...,
+        condition: Global___Condition | None = ...,
+        aborted: Global___Abort | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "event", b"event", "leased", b"leased", "reserved", b"reserved", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "reserved", b"reserved", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "ended", b"ended", "event", b"event", "leased", b"leased", "reserved", b"reserved", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "attempt", b"attempt", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "reserved", b"reserved", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -640,6 +781,12 @@ class Ended(_message.Message):
         """For PART_PROMPT: the lease lapsed, or its reader left. Decode reports why, so the gateway
         waits for that.
         """
+        REASON_HANDED_OVER: Ended._Reason.ValueType  # 8
+        """The worker is not ready. The gateway starts a new attempt elsewhere; this is no failure."""
+        REASON_STALLED: Ended._Reason.ValueType  # 9
+        """The worker stalled. The request may be the cause, so this counts as losing the worker."""
+        REASON_ABORTED: Ended._Reason.ValueType  # 10
+        """The caller aborted the request. No gateway resumes it."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     REASON_UNSPECIFIED: Ended.Reason.ValueType  # 0
@@ -662,6 +809,12 @@ class Ended(_message.Message):
     """For PART_PROMPT: the lease lapsed, or its reader left. Decode reports why, so the gateway
     waits for that.
     """
+    REASON_HANDED_OVER: Ended.Reason.ValueType  # 8
+    """The worker is not ready. The gateway starts a new attempt elsewhere; this is no failure."""
+    REASON_STALLED: Ended.Reason.ValueType  # 9
+    """The worker stalled. The request may be the cause, so this counts as losing the worker."""
+    REASON_ABORTED: Ended.Reason.ValueType  # 10
+    """The caller aborted the request. No gateway resumes it."""
 
     REASON_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int

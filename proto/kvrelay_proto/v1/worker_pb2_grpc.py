@@ -56,6 +56,11 @@ class WorkerStub:
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.Cordon = channel.unary_unary(
+                '/kvrelay.v1.Worker/Cordon',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.CordonRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.CordonResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -94,6 +99,14 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Cordon(self, request, context):
+        """For operators: starts or ends a drain, as SIGTERM starts one, but the process stays.
+        FAILED_PRECONDITION: the worker is shutting down.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -106,6 +119,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.GetStatusRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'Cordon': grpc.unary_unary_rpc_method_handler(
+                    servicer.Cordon,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.CordonRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.CordonResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -174,6 +192,33 @@ class Worker:
             '/kvrelay.v1.Worker/GetStatus',
             kvrelay_dot_v1_dot_worker__pb2.GetStatusRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Cordon(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Worker/Cordon',
+            kvrelay_dot_v1_dot_worker__pb2.CordonRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.CordonResponse.FromString,
             options,
             channel_credentials,
             insecure,

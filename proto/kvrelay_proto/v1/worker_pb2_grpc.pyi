@@ -57,6 +57,10 @@ class WorkerStub:
     """
     GetStatus: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetStatusRequest, _worker_pb2.GetStatusResponse]
     """The worker's state at this moment."""
+    Cordon: _grpc.UnaryUnaryMultiCallable[_worker_pb2.CordonRequest, _worker_pb2.CordonResponse]
+    """For operators: starts or ends a drain, as SIGTERM starts one, but the process stays.
+    FAILED_PRECONDITION: the worker is shutting down.
+    """
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -87,6 +91,10 @@ class WorkerAsyncStub(WorkerStub):
     """
     GetStatus: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetStatusRequest, _worker_pb2.GetStatusResponse]  # type: ignore[assignment]
     """The worker's state at this moment."""
+    Cordon: _aio.UnaryUnaryMultiCallable[_worker_pb2.CordonRequest, _worker_pb2.CordonResponse]  # type: ignore[assignment]
+    """For operators: starts or ends a drain, as SIGTERM starts one, but the process stays.
+    FAILED_PRECONDITION: the worker is shutting down.
+    """
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """What a gateway asks of a prefill or decode worker. Workers see token ids only.
@@ -126,5 +134,15 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.GetStatusResponse, _abc.Awaitable[_worker_pb2.GetStatusResponse]]:
         """The worker's state at this moment."""
+
+    @_abc_1.abstractmethod
+    def Cordon(
+        self,
+        request: _worker_pb2.CordonRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.CordonResponse, _abc.Awaitable[_worker_pb2.CordonResponse]]:
+        """For operators: starts or ends a drain, as SIGTERM starts one, but the process stays.
+        FAILED_PRECONDITION: the worker is shutting down.
+        """
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -36,7 +36,8 @@ class Answer:
         self.options = options
         self.tokenizer = tokenizer
         self.completion_tokens = 0
-        self.abort: Callable[[], None] = lambda: None
+        self.on_close: Callable[[], None] = lambda: None
+        self._silent_periods = 0
         self._texts = [TextStream(options.stop) for _ in range(options.n)]
         self._deltas = Outbox[Delta]()  # Bounded by n * max_tokens.
         self._ended = False
@@ -46,19 +47,25 @@ class Answer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.abort()
+        self.on_close()
 
     async def __aiter__(self) -> AsyncIterator[list[Delta]]:
-        """Yields all that has arrived since the last time."""
+        """Yields all that has arrived since the last time. An empty list asks for a keep-alive."""
         while True:
             deltas = await self._deltas.take()
             ended = self._ended
-            if deltas:
+            self._silent_periods = 0
+            if deltas or not ended:
                 yield deltas
             if ended:
                 break
         if self._error:
             raise self._error
+
+    def tick(self, keepalive_periods: int) -> None:
+        self._silent_periods += 1
+        if self._silent_periods >= keepalive_periods:
+            self._deltas.wake()
 
     def end_empty(self) -> None:
         for choice in range(self.options.n):

@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-import math
+from collections.abc import Callable
 from typing import Any
 
-from kvrelay.keepalive import PERIOD_SECONDS
-from kvrelay.tasks import every_period, first_of
-from kvrelay_gateway.dispatcher import Dispatcher, unavailable
+from kvrelay.keepalive import periods_in
+from kvrelay.tasks import every_period
+from kvrelay_gateway.dispatcher import Dispatcher
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.link import WorkerLink
+from kvrelay_gateway.membership import follow_members
 from kvrelay_gateway.routing import Limits, Router
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.worker import Worker
@@ -19,51 +20,90 @@ from kvrelay_proto.v1.kv_pb2 import Fingerprint
 log = logging.getLogger(__name__)
 
 _ROLES = {pb.ROLE_PREFILL: "prefill", pb.ROLE_DECODE: "decode"}
+_STATES = {
+    pb.Condition.STATE_READY: "ready",
+    pb.Condition.STATE_DRAINING: "draining",
+    pb.Condition.STATE_STALLED: "stalled",
+}
 
 
 class Cluster:
     def __init__(self, settings: GatewaySettings, fingerprint: Fingerprint) -> None:
-        self.router = Router(fingerprint)
-        patience = math.ceil(settings.worker_wait_seconds / PERIOD_SECONDS)
-        self.dispatcher = Dispatcher(self.router, patience)
-        self.changed = asyncio.Event()
-        self._min_workers = settings.min_workers
+        self.router = Router(fingerprint, local_prefill=not settings.no_local_prefill)
+        self.dispatcher = Dispatcher(self.router, periods_in(settings.worker_wait_seconds))
+        self.on_change: Callable[[], None] = lambda: None
+        self.draining = False
+        self._settings = settings
         self._started = False
-        self._links: list[WorkerLink] = []
-        for address in settings.worker_addresses():
-            worker = self.router.workers[address] = Worker(address)
-            self._links.append(WorkerLink(worker, self._on_change))
+        self._was_split = False
+        self._mismatch = ""
+        self._links: dict[str, tuple[WorkerLink, asyncio.Task[None]]] = {}
+        self._tasks = asyncio.TaskGroup()
 
     async def run(self) -> None:
-        await first_of(every_period(self.dispatcher.tick), *(link.run() for link in self._links))
+        async with self._tasks:
+            self._tasks.create_task(
+                follow_members(self._settings.worker_addresses(), self._set_members)
+            )
+            await every_period(self.dispatcher.tick, self._drop_retired, self._notice_change)
 
     def trouble(self) -> ApiError | None:
-        """Why no request can be served now, if that is so."""
+        """Why no request can be served now, if that is so. A full queue is no such reason."""
+        if self.draining:
+            return ApiError(Problem.UNAVAILABLE, "this gateway is shutting down")
         if not self._started:
-            message = f"starting: waiting for {self._min_workers} workers to be ready"
+            message = f"starting: waiting for {self._settings.min_workers} workers to be ready"
             return ApiError(Problem.UNAVAILABLE, message)
-        return None if self.router.decoders() else unavailable(self.router)
+        return None if self.router.decoders() else self.router.unavailable()
 
     def limits(self) -> Limits:
-        """Raises unless waiting for a worker is likely to help."""
+        """Raises unless a request can be served, or waiting for a worker is likely to help."""
         limits, trouble = self.router.limits(), self.trouble()
-        if trouble and (
-            not self._started or limits is None or trouble.problem is Problem.MISMATCHED
-        ):
+        serving = self._started and not self.draining and limits
+        if trouble and (not serving or trouble.problem is Problem.MISMATCHED):
             raise trouble
         assert limits
         return limits
 
-    async def status(self) -> list[dict[str, Any]]:
-        statuses = await asyncio.gather(*(link.fresh_status() for link in self._links))
-        return [_describe(link.worker, s) for link, s in zip(self._links, statuses, strict=True)]
+    def is_split(self) -> bool:
+        return any(map(self.router.prefills, self.router.decoders()))
 
-    def _on_change(self) -> None:
-        self._started |= sum(link.worker.ready for link in self._links) >= self._min_workers
-        if mismatch := self.router.mismatch():
-            log.error("%s", mismatch)
-        self.dispatcher.retry()
-        self.changed.set()
+    async def status(self) -> dict[str, Any]:
+        links = [link for link, _ in self._links.values()]
+        links.sort(key=lambda link: (link.worker.info.role, link.worker.info.id))
+        statuses = await asyncio.gather(*(link.fresh_status() for link in links))
+        return {
+            "mode": "split" if self.is_split() else "colocated" if self.router.decoders() else None,
+            "broken_pairs": [[w.info.id for w in pair] for pair in self.router.broken_pairs()],
+            "workers": [_describe(link.worker, s) for link, s in zip(links, statuses, strict=True)],
+        }
+
+    def _set_members(self, addresses: list[str]) -> None:
+        for address in addresses:
+            if address not in self._links:
+                worker = self.router.workers[address] = Worker(address)
+                link = WorkerLink(worker, self.dispatcher, self._notice_change)
+                self._links[address] = link, self._tasks.create_task(link.run())
+        for address, worker in self.router.workers.items():
+            worker.retired = address not in addresses
+
+    def _drop_retired(self) -> None:
+        for address, (link, task) in list(self._links.items()):
+            if link.worker.retired and not link.worker.open_attempts:
+                task.cancel()
+                del self._links[address], self.router.workers[address]
+
+    def _notice_change(self) -> None:
+        ready = sum(worker.ready for worker in self.router.workers.values())
+        self._started |= ready >= self._settings.min_workers
+        known, self._mismatch = self._mismatch, self.router.mismatch()
+        if self._mismatch not in ("", known):
+            log.error("%s", self._mismatch)
+        if self.router.decoders():
+            if self._was_split and not self.is_split() and not self.draining:
+                log.warning("no prefill worker can serve, so decode workers compute prompts")
+            self._was_split = self.is_split()
+        self.on_change()
 
 
 def _describe(worker: Worker, status: pb.WorkerStatus | None) -> dict[str, Any]:
@@ -72,7 +112,7 @@ def _describe(worker: Worker, status: pb.WorkerStatus | None) -> dict[str, Any]:
         "id": info.id,
         "address": worker.address,
         "role": _ROLES.get(info.role),
-        "state": "ready" if status else "down",
+        "state": "down" if status is None else _STATES.get(status.condition.state, "down"),
         "pid": info.pid or None,
         "kernels": info.kernels,
         "numerics_id": info.numerics_id,

@@ -1,42 +1,117 @@
-"""Holds the requests that have no attempt, until there are workers for them. No I/O or clock."""
+"""A gateway's requests: when each gets an attempt, and which are aborted. No I/O or clock."""
 
-from kvrelay_gateway.errors import ApiError, Problem
-from kvrelay_gateway.lifecycle import Audience, Lifecycle, Phase
+from collections.abc import Callable
+
+from kvrelay.tombstones import Tombstones
+from kvrelay_gateway.errors import ApiError, invalid
+from kvrelay_gateway.lifecycle import ABORTED, MAX_LOSSES_IN_A_ROW, Audience, Lifecycle, Phase
+from kvrelay_gateway.pair_probes import PairProbes
 from kvrelay_gateway.routing import Router
+from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
+
+RESUMES_AT_ONCE = 16
 
 
 class Dispatcher:
+    """Resumes after a lost worker are paced: only so many may be waiting for their next token.
+
+    A request that one more loss would fail goes alone among such requests, so that the one which
+    kills workers does not take the innocent with it.
+    """
+
     def __init__(self, router: Router, patience_periods: int) -> None:
+        self.requests: dict[str, Lifecycle] = {}
         self._router = router
         self._patience = patience_periods
-        self._waited: dict[Lifecycle, int] = {}
+        self._waited: dict[Lifecycle, int] = {}  # The queued, and their periods with no worker.
+        self._resuming: dict[Lifecycle, bool] = {}  # With whether it is a last chance.
+        self._tombstones = Tombstones()
+        self._probes = PairProbes(router)
 
     def submit(self, start: pb.Start, audience: Audience) -> Lifecycle:
-        request = Lifecycle(start, audience, self._router, self._route_or_hold)
-        self._route_or_hold(request)
+        if start.request_id in self._tombstones:
+            raise ApiError(*ABORTED)
+        if start.request_id in self.requests:
+            raise invalid("request_id", "belongs to a request that is still running")
+        request = self.requests[start.request_id] = Lifecycle(start, audience, self._router, self)
+        self.on_interrupted(request)
         return request
 
-    def retry(self) -> None:
-        """Call when a worker has become ready."""
-        for request in sorted(self._waited, key=lambda request: request.start.arrival_unix_ns):
-            if request.phase is not Phase.QUEUED or request.try_route():
-                del self._waited[request]
+    def abort(self, request_id: str) -> None:
+        self._tombstones.add(request_id)
+        for worker in self._router.workers.values():
+            worker.send(pb.Command(abort=pb.Abort(request_id=request_id)))
+        self._end_aborted(request_id)
+
+    def attach(
+        self, worker: Worker, info: pb.WorkerInfo, send: Callable[[pb.Command], None]
+    ) -> None:
+        worker.attach(info, send)
+        for request_id in self._tombstones:
+            worker.send(pb.Command(abort=pb.Abort(request_id=request_id)))
+
+    def detach(self, worker: Worker) -> None:
+        self._router.forget(worker)
+        worker.detach()
+        self._route_queued()
+
+    def receive(self, worker: Worker, event: pb.Event) -> None:
+        if event.attempt:
+            worker.receive(event)
+        elif event.HasField("condition"):
+            worker.state = event.condition.state
+            self._route_queued()
+        elif event.HasField("aborted"):
+            self._end_aborted(event.aborted.request_id)
 
     def tick(self) -> None:
-        self.retry()
+        self._tombstones.tick()
+        self._probes.tick()
+        self._route_queued()
+        unserved = not self._router.decoders()
         for request in list(self._waited):
-            self._waited[request] += 1
-            if self._waited[request] > self._patience:
-                del self._waited[request]
-                request.end(unavailable(self._router))
+            if request in self._waited and (unserved or self._has_turn(request)):
+                self._waited[request] += 1
+                if self._waited[request] > self._patience:
+                    request.end(self._router.unavailable())
 
-    def _route_or_hold(self, request: Lifecycle) -> None:
-        if not request.try_route():
-            self._waited[request] = 0
+    def on_interrupted(self, request: Lifecycle) -> None:
+        self._waited[request] = 0
+        if self._resuming.pop(request, None) is None:
+            self._route(request)
+        else:
+            self._route_queued()
+
+    def on_settled(self, request: Lifecycle) -> None:
+        if request.phase is Phase.ENDED:
+            self.requests.pop(request.start.request_id, None)
+            self._waited.pop(request, None)
+        if self._resuming.pop(request, None) is not None:
+            self._route_queued()
+
+    def _end_aborted(self, request_id: str) -> None:
+        if request := self.requests.get(request_id):
+            request.end(ApiError(*ABORTED))
+
+    def _route_queued(self) -> None:
+        if self._waited and self._router.decoders():
+            for request in sorted(self._waited, key=lambda queued: queued.start.arrival_unix_ns):
+                self._route(request)
+
+    def _route(self, request: Lifecycle) -> None:
+        if self._has_turn(request) and request.try_route():
+            del self._waited[request]
+            if request.losses_in_a_row:
+                self._resuming[request] = _is_last_chance(request)
+
+    def _has_turn(self, request: Lifecycle) -> bool:
+        if not request.losses_in_a_row:
+            return True
+        if len(self._resuming) >= RESUMES_AT_ONCE:
+            return False
+        return not (_is_last_chance(request) and any(self._resuming.values()))
 
 
-def unavailable(router: Router) -> ApiError:
-    if mismatch := router.mismatch():
-        return ApiError(Problem.MISMATCHED, mismatch)
-    return ApiError(Problem.UNAVAILABLE, "no decode worker is ready")
+def _is_last_chance(request: Lifecycle) -> bool:
+    return request.losses_in_a_row == MAX_LOSSES_IN_A_ROW - 1

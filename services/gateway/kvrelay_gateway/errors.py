@@ -2,6 +2,8 @@
 
 from enum import Enum
 
+RETRY_SECONDS = 1
+
 
 class Problem(Enum):
     """The HTTP status, the gRPC status, and OpenAI's error type."""
@@ -9,6 +11,7 @@ class Problem(Enum):
     INVALID = 400, "INVALID_ARGUMENT", "invalid_request_error"
     NOT_FOUND = 404, "NOT_FOUND", "invalid_request_error"
     OVERLOADED = 429, "RESOURCE_EXHAUSTED", "rate_limit_error"
+    ABORTED = 499, "CANCELLED", "request_aborted"
     FAILED = 500, "INTERNAL", "server_error"
     UNAVAILABLE = 503, "UNAVAILABLE", "server_error"
     MISMATCHED = 503, "FAILED_PRECONDITION", "server_error"

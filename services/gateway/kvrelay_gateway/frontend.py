@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Sequence
 
+from kvrelay.keepalive import periods_in
 from kvrelay_gateway.answer import Answer
 from kvrelay_gateway.cluster import Cluster
 from kvrelay_gateway.errors import ApiError, Problem, at_most, invalid
@@ -23,8 +24,20 @@ class Frontend:
     def __init__(self, settings: GatewaySettings, tokenizer: Tokenizer, cluster: Cluster) -> None:
         self.model_name = settings.model
         self.cluster = cluster
-        self._default_max_tokens = settings.default_max_tokens
+        self.settings = settings
+        self.answers: set[Answer] = set()
+        """Those whose callers are still being written to."""
         self._tokenizer = tokenizer
+        self._tokenizing = 0
+
+    def tick(self) -> None:
+        keepalive_periods = periods_in(self.settings.keepalive_seconds)
+        for answer in self.answers:
+            answer.tick(keepalive_periods)
+
+    @property
+    def open_requests(self) -> int:
+        return len(self.answers) + self._tokenizing
 
     async def submit(self, request: Request) -> Answer:
         arrival = time.time_ns()
@@ -34,13 +47,17 @@ class Frontend:
             )
             raise ApiError(Problem.NOT_FOUND, message, "model")
         limits, options = self.cluster.limits(), request.options
-        prompt = await self._tokenize(request.prompt, limits)
+        if self.open_requests >= (most := self.settings.max_requests):
+            message = f"the gateway is at capacity: {most} requests are open (--max-requests)"
+            raise ApiError(Problem.OVERLOADED, message)
+        self._tokenizing += 1
+        try:
+            prompt = await self._tokenize(request.prompt, limits)
+        finally:
+            self._tokenizing -= 1
         sampling = self._sampling(options, len(prompt), limits)
 
-        answer = Answer(uuid.uuid4().hex, prompt, options, self._tokenizer)
-        if sampling.max_tokens == 0:
-            answer.end_empty()
-            return answer
+        answer = Answer(request.id or uuid.uuid4().hex, prompt, options, self._tokenizer)
         start = pb.Start(
             request_id=answer.id,
             arrival_unix_ns=arrival,
@@ -48,7 +65,17 @@ class Frontend:
             choices=[pb.Start.Choice(index=index) for index in range(options.n)],
             sampling=sampling,
         )
-        answer.abort = self.cluster.dispatcher.submit(start, answer).end
+        lifecycle = self.cluster.dispatcher.submit(start, answer) if sampling.max_tokens else None
+        if lifecycle is None:
+            answer.end_empty()
+
+        def close() -> None:
+            self.answers.remove(answer)
+            if lifecycle:
+                lifecycle.end()
+
+        self.answers.add(answer)
+        answer.on_close = close
         return answer
 
     async def _tokenize(self, prompt: str | Sequence[int] | Chat, limits: Limits) -> Sequence[int]:
@@ -93,7 +120,7 @@ class Frontend:
         )
         max_tokens = options.max_tokens
         if max_tokens is None:
-            max_tokens = max(min(self._default_max_tokens, room), options.min_tokens, 1)
+            max_tokens = max(min(self.settings.default_max_tokens, room), options.min_tokens, 1)
         at_most("max_tokens", max_tokens, room, because)
         at_most("min_tokens", options.min_tokens, max_tokens, "max_tokens")
 

@@ -1,6 +1,8 @@
 """The kvrelay.v1.Inference service."""
 
-from collections.abc import Sequence
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import grpc
@@ -8,9 +10,9 @@ from google.protobuf.message import Message
 
 from kvrelay.rpc import Context
 from kvrelay_gateway.answer import Answer, Delta
-from kvrelay_gateway.errors import ApiError, invalid
+from kvrelay_gateway.errors import RETRY_SECONDS, ApiError, Problem, invalid
 from kvrelay_gateway.frontend import Frontend
-from kvrelay_gateway.request import Chat, Options, Request, validate
+from kvrelay_gateway.request import Chat, Options, Request, read_request_id, validate
 from kvrelay_proto.v1 import inference_pb2 as pb
 
 
@@ -19,11 +21,32 @@ class InferenceService:
         self._frontend = frontend
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        try:
+        patience = self._frontend.settings.slow_client_seconds
+        async with _errors_as_status(context):
             with await self._frontend.submit(_read(request)) as answer:
-                await _write(answer, context)
-        except ApiError as error:
-            await context.abort(grpc.StatusCode[error.problem.grpc_status], str(error))
+                await context.send_initial_metadata([("x-request-id", answer.id)])
+                async for response in _responses(answer):
+                    try:
+                        async with asyncio.timeout(patience):
+                            await context.write(response)
+                    except TimeoutError:
+                        message = f"the client read nothing for {patience:g} s"
+                        raise ApiError(Problem.ABORTED, message) from None
+
+    async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
+        async with _errors_as_status(context):
+            self._frontend.cluster.dispatcher.abort(read_request_id(request.request_id))
+        return pb.AbortResponse()
+
+
+@contextlib.asynccontextmanager
+async def _errors_as_status(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.problem is Problem.OVERLOADED:
+            context.set_trailing_metadata([("grpc-retry-pushback-ms", str(1000 * RETRY_SECONDS))])
+        await context.abort(grpc.StatusCode[error.problem.grpc_status], str(error))
 
 
 def _read(request: pb.GenerateRequest) -> Request:
@@ -37,16 +60,20 @@ def _read(request: pb.GenerateRequest) -> Request:
             prompt = validate(Chat, {"messages": list(map(_set_fields, request.chat.messages))})
         case _:
             raise invalid("input", "is required: one of prompt, prompt_token_ids and chat")
-    return Request(request.model, prompt, validate(Options, _set_fields(request.options)))
+    options = validate(Options, _set_fields(request.options))
+    request_id = read_request_id(request.request_id) if request.request_id else None
+    return Request(request.model, prompt, options, request_id)
 
 
 def _set_fields(message: Message) -> dict[str, Any]:
     return {field.name: value for field, value in message.ListFields()}
 
 
-async def _write(answer: Answer, context: Context) -> None:
+async def _responses(answer: Answer) -> AsyncIterator[pb.GenerateResponse]:
     unfinished, first = answer.options.n, True
     async for deltas in answer:
+        if not deltas:
+            yield pb.GenerateResponse(request_id=answer.id)
         for delta in deltas:
             response = _response(answer.id, delta)
             if first and answer.options.return_token_ids:
@@ -56,7 +83,7 @@ async def _write(answer: Answer, context: Context) -> None:
             if not unfinished:
                 response.usage.prompt_tokens = len(answer.prompt)
                 response.usage.completion_tokens = answer.completion_tokens
-            await context.write(response)
+            yield response
 
 
 def _response(request_id: str, delta: Delta) -> pb.GenerateResponse:

@@ -1,7 +1,7 @@
 """The HTTP routes: OpenAI's, and those for operators."""
 
+import asyncio
 import codecs
-import contextlib
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvrelay_gateway.answer import Answer
-from kvrelay_gateway.errors import ApiError, Problem, invalid
+from kvrelay_gateway.errors import RETRY_SECONDS, ApiError, Problem, invalid
 from kvrelay_gateway.frontend import Frontend
 from kvrelay_gateway.openai_request import OpenAiRequest, read_chat, read_completion
 from kvrelay_gateway.openai_response import ChatWriter, CompletionWriter, Json, Writer, error_body
@@ -68,8 +68,7 @@ class HttpApi:
         return _json({"status": "ready"})
 
     async def _status(self, request: web.Request) -> web.StreamResponse:
-        workers = await self._frontend.cluster.status()
-        return _json({"model": self._frontend.model_name, "workers": workers})
+        return _json({"model": self._frontend.model_name} | await self._frontend.cluster.status())
 
     async def _generate(
         self, request: web.Request, read: Callable[[Json], OpenAiRequest], writer_type: type[Writer]
@@ -77,28 +76,49 @@ class HttpApi:
         asked = read(await _body(request))
         with await self._frontend.submit(asked.request) as answer:
             writer = writer_type(answer, self._frontend.model_name)
-            if not asked.stream:
-                return _json(writer.whole([delta async for deltas in answer for delta in deltas]))
-            response = web.StreamResponse(headers=_STREAM_HEADERS)
-            with contextlib.suppress(ConnectionError):  # The client left.
-                await _stream(request, response, answer, writer, asked.include_usage)
-            return response
+            reply = _Reply(request, self._frontend.settings.slow_client_seconds)
+            reply.response.headers["X-Request-Id"] = answer.id
+            try:
+                if asked.stream:
+                    await _stream(reply, answer, writer, asked.include_usage)
+                else:
+                    deltas = [delta async for arrived in answer for delta in arrived]
+                    body = orjson.dumps(writer.whole(deltas))
+                    reply.response.content_type = "application/json"
+                    reply.response.content_length = len(body)
+                    await reply.write(body, last=True)
+            except (ConnectionError, TimeoutError):  # The client left, or stopped reading.
+                if request.transport:
+                    request.transport.abort()
+            return reply.response
 
 
-async def _stream(
-    request: web.Request, response: web.StreamResponse, answer: Answer, writer: Writer, usage: bool
-) -> None:
-    """The headers wait for the first token, so that an early failure still gets its status."""
+class _Reply:
+    """A response whose headers wait for its first write, and whose writes cannot wait for ever."""
+
+    def __init__(self, request: web.Request, patience: float) -> None:
+        self.response = web.StreamResponse()
+        self._request = request
+        self._patience = patience
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        async with asyncio.timeout(self._patience):
+            await self.response.prepare(self._request)
+            await (self.response.write_eof(data) if last else self.response.write(data))
+
+
+async def _stream(reply: _Reply, answer: Answer, writer: Writer, usage: bool) -> None:
+    """A failure before the first write still gets its own status."""
+    reply.response.headers.update(_STREAM_HEADERS)
     try:
         async for deltas in answer:
-            await response.prepare(request)
-            await response.write(_events(writer.chunks(deltas)))
+            await reply.write(_events(writer.chunks(deltas)) or b": keep-alive\n\n")
         last = [writer.usage_chunk()] if usage else []
     except ApiError as error:
-        if not response.prepared:
+        if not reply.response.prepared:
             raise
         last = [error_body(error)]
-    await response.write_eof(_events(last) + b"data: [DONE]\n\n")
+    await reply.write(_events(last) + b"data: [DONE]\n\n", last=True)
 
 
 def _events(chunks: Iterable[Json]) -> bytes:
@@ -120,7 +140,10 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except ApiError as error:
-        return _json(error_body(error), error.problem.http_status)
+        response = _json(error_body(error), error.problem.http_status)
+        if error.problem in (Problem.OVERLOADED, Problem.UNAVAILABLE):
+            response.headers["Retry-After"] = str(RETRY_SECONDS)
+        return response
     except web.HTTPClientError as error:  # An unknown route or method, or too large a body.
         problem = Problem.NOT_FOUND if error.status == 404 else Problem.INVALID
         return _json(error_body(ApiError(problem, error.text or error.reason)), error.status)

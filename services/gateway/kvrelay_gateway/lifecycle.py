@@ -4,7 +4,7 @@ Resume is the one recovery mechanism: whatever interrupts an attempt, the reques
 with the tokens that it has delivered.
 """
 
-from collections.abc import Callable
+import logging
 from enum import Enum, auto
 from typing import Protocol
 
@@ -14,7 +14,12 @@ from kvrelay_gateway.worker import Leg, Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.kv_pb2 import Fingerprint
 
-MAX_FAILURES_IN_A_ROW = 3
+log = logging.getLogger(__name__)
+
+# "In a row" is with no token between. Preemption and a drain are not failures.
+MAX_FAILURES_IN_A_ROW = 6
+MAX_LOSSES_IN_A_ROW = 3  # Failures in which a worker went down: the request may be the cause.
+MAX_LOSSES = 12
 
 
 class Phase(Enum):
@@ -45,11 +50,7 @@ NEXT: dict[tuple[Phase, Move], Phase] = {
     **{(phase, Move.END): Phase.ENDED for phase in (Phase.QUEUED, *_ATTEMPTING)},
 }
 
-# Another attempt would not help with these.
-_FINAL = {
-    pb.Ended.REASON_NOT_FINITE: (Problem.FAILED, "the model's logits were not finite"),
-    pb.Ended.REASON_QUEUE_FULL: (Problem.OVERLOADED, "the server is at capacity"),
-}
+ABORTED = Problem.ABORTED, "the request was aborted"
 
 
 class Audience(Protocol):
@@ -60,24 +61,28 @@ class Audience(Protocol):
         """Called once, last."""
 
 
+class Owner(Protocol):
+    def on_interrupted(self, request: "Lifecycle") -> None:
+        """The request is queued again, and needs a `try_route`."""
+
+    def on_settled(self, request: "Lifecycle") -> None:
+        """The request has ended, or has its first token since a failure."""
+
+
 class Lifecycle:
-    def __init__(
-        self,
-        start: pb.Start,
-        audience: Audience,
-        router: Router,
-        requeue: Callable[["Lifecycle"], None],
-    ) -> None:
+    def __init__(self, start: pb.Start, audience: Audience, router: Router, owner: Owner) -> None:
         self.phase = Phase.QUEUED
         self.start = start
+        self.losses_in_a_row = 0
         self._audience = audience
         self._router = router
-        self._requeue = requeue
+        self._owner = owner
         self._unfinished: dict[int, list[int]] = {choice.index: [] for choice in start.choices}
         self._model: Fingerprint | None = None
         self._decode: Leg | None = None
         self._prefill: Leg | None = None
-        self._failures = 0
+        self._failures_in_a_row = 0
+        self._losses = 0
 
     def try_route(self) -> bool:
         """Starts an attempt, if there are workers for one."""
@@ -86,11 +91,11 @@ class Lifecycle:
         if decode is None:
             return False
         self._model = decode.info.fingerprint
-        if not router.prefills(self._model):
+        if not router.prefills(decode):
             self._move(Move.DECODE)
             self._decode = decode.start(self._order(pb.PART_WHOLE), self._on_decode)
         elif self.start.sampling.max_tokens == 1:
-            self._start_prefill()
+            self._start_prefill(decode)
         else:
             self._move(Move.RESERVE)
             self._decode = decode.start(self._order(pb.PART_ANSWER), self._on_decode)
@@ -101,10 +106,11 @@ class Lifecycle:
             self._move(Move.END)
             self._cancel_legs()
             self._audience.on_end(error)
+            self._owner.on_settled(self)
 
-    def _start_prefill(self) -> None:
+    def _start_prefill(self, decode: Worker) -> None:
         """Chosen only once decode has reserved, by the loads of that moment."""
-        prefill = self._router.least_loaded(self._router.prefills(self._model))
+        prefill = self._router.least_loaded(self._router.prefills(decode))
         if prefill is None:
             self._interrupt()
             return
@@ -115,12 +121,17 @@ class Lifecycle:
 
     def _on_decode(self, event: pb.Event | None) -> None:
         assert self._decode
+        decode = self._decode.worker
         if event is None or event.HasField("ended"):
-            self._on_leg_ended(self._decode.worker, event)
-        elif event.HasField("reserved"):
-            self._start_prefill()
+            if event and event.ended.reason == pb.Ended.REASON_TRANSFER_FAILED and self._prefill:
+                self._router.transfer_failed(self._prefill.worker, decode)
+            self._on_leg_ended(decode, event)
+        elif event.HasField("reserved") and self.phase is Phase.RESERVING:
+            self._start_prefill(decode)
         elif event.HasField("token"):
-            self._deliver(event.token, self._decode.worker)
+            if self._prefill:
+                self._router.transfer_worked(self._prefill.worker, decode)
+            self._deliver(event.token, decode)
 
     def _on_prefill(self, event: pb.Event | None) -> None:
         assert self._prefill
@@ -136,13 +147,13 @@ class Lifecycle:
 
     def _deliver(self, token: pb.Token, worker: Worker) -> None:
         delivered = self._unfinished.get(token.choice)
-        if delivered is None:  # A stop string ended the choice while this token was on its way.
+        position = token.position - len(self.start.prompt)
+        if delivered is None or position < len(delivered):  # After a stop string, or a repeat.
             return
-        if token.position != len(self.start.prompt) + len(delivered):
-            self._interrupt(f"{worker.info.id} sent position {token.position} out of order")
+        if position > len(delivered):
+            self._fail(f"{worker.info.id} skipped to position {token.position}")
             return
         delivered.append(token.token_id)
-        self._failures = 0
         ended = self._audience.on_token(token)
         if ended:
             del self._unfinished[token.choice]
@@ -152,27 +163,47 @@ class Lifecycle:
             self._decode.send(stop_choice=pb.Command.StopChoice(choice=token.choice))
         elif self._decode and worker is not self._decode.worker:
             self._decode.send(first_token=token)
+        if self._failures_in_a_row:
+            self._failures_in_a_row = self.losses_in_a_row = 0
+            self._owner.on_settled(self)
 
     def _on_leg_ended(self, worker: Worker, event: pb.Event | None) -> None:
-        if event is None:
-            self._interrupt(f"{worker.info.id} was lost")
-        elif event.ended.reason == pb.Ended.REASON_PREEMPTED:
-            self._interrupt()
-        elif event.ended.reason in _FINAL:
-            problem, message = _FINAL[event.ended.reason]
-            self.end(ApiError(problem, ": ".join(filter(None, (message, event.ended.detail)))))
-        else:
-            self._interrupt(f"{worker.info.id}: {event.ended.detail or 'it ended early'}")
+        name, ended = worker.info.id, event.ended if event else pb.Ended()
+        match ended.reason if event else None:
+            case pb.Ended.REASON_ABORTED:
+                self.end(ApiError(*ABORTED))
+            case pb.Ended.REASON_QUEUE_FULL:
+                self.end(ApiError(Problem.OVERLOADED, f"{name} is at capacity: {ended.detail}"))
+            case pb.Ended.REASON_PREEMPTED | pb.Ended.REASON_HANDED_OVER:
+                self._interrupt()
+            case None | pb.Ended.REASON_STALLED:
+                self._fail(f"{name} {'stalled' if event else 'was lost'}", loss=True)
+            case pb.Ended.REASON_NOT_FINITE:
+                self._fail(f"logits on {name} were not finite", loss=True, problem=Problem.FAILED)
+            case _:
+                self._fail(f"{name}: {ended.detail or 'it ended the attempt early'}")
 
-    def _interrupt(self, failure: str = "") -> None:
-        self._failures += bool(failure)
-        if self._failures >= MAX_FAILURES_IN_A_ROW:
-            message = f"the request failed {self._failures} times in a row; the last was: {failure}"
-            self.end(ApiError(Problem.UNAVAILABLE, message))
-            return
+    def _fail(
+        self, why: str, *, loss: bool = False, problem: Problem = Problem.UNAVAILABLE
+    ) -> None:
+        self._failures_in_a_row += 1
+        self.losses_in_a_row += loss
+        self._losses += loss
+        log.info("request %s: %s", self.start.request_id, why)
+        if self.losses_in_a_row >= MAX_LOSSES_IN_A_ROW or self._losses >= MAX_LOSSES:
+            message = f"{self._losses} workers went down while serving this request; last, {why}"
+            self.end(ApiError(problem, message))
+        elif self._failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
+            message = f"the request failed {self._failures_in_a_row} times in a row; last, {why}"
+            self.end(ApiError(problem, message))
+        else:
+            self._interrupt()
+
+    def _interrupt(self) -> None:
         self._move(Move.INTERRUPT)
         self._cancel_legs()
-        self._requeue(self)
+        self.start.resumed = True
+        self._owner.on_interrupted(self)
 
     def _cancel_legs(self) -> None:
         for leg in (self._decode, self._prefill):

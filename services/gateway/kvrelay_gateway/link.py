@@ -11,6 +11,7 @@ import grpc
 from kvrelay.keepalive import PERIOD_SECONDS, SILENT_PERIODS
 from kvrelay.rpc import grpc_channel
 from kvrelay.tasks import Outbox, first_of
+from kvrelay_gateway.dispatcher import Dispatcher
 from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.worker_pb2_grpc import WorkerStub
@@ -23,8 +24,11 @@ COMMANDS_PER_MESSAGE = 64  # Each may hold a whole prompt.
 
 
 class WorkerLink:
-    def __init__(self, worker: Worker, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, worker: Worker, dispatcher: Dispatcher, on_change: Callable[[], None]
+    ) -> None:
         self.worker = worker
+        self._dispatcher = dispatcher
         self._on_change = on_change
         self._stub: Any = None
 
@@ -35,23 +39,27 @@ class WorkerLink:
                 self._stub = WorkerStub(channel)
                 await channel.channel_ready()
                 try:
-                    await self._attach()
-                    reason = "it went silent, or closed its stream"
-                except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-                    reason = "its stream broke"
-            if self.worker.ready:
-                log.warning("lost %s: %s", self.worker.info.id, reason)
-                self.worker.detach()
-                self._on_change()
+                    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                        await self._attach()
+                finally:
+                    self._detach()
             await asyncio.sleep(RECONNECT_SECONDS)
 
     async def fresh_status(self) -> pb.WorkerStatus | None:
-        if self.worker.ready:
+        if self.worker.attached:
             with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
                 asked = self._stub.GetStatus(pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_SECONDS)
                 status: pb.WorkerStatus = (await asked).status
                 return status
         return None
+
+    def _detach(self) -> None:
+        worker = self.worker
+        if worker.attached:
+            if worker.ready or worker.open_attempts:
+                log.warning("lost %s, with %d attempts", worker.info.id, worker.open_attempts)
+            self._dispatcher.detach(worker)
+            self._on_change()
 
     async def _attach(self) -> None:
         call = self._stub.Attach()
@@ -66,10 +74,11 @@ class WorkerLink:
                     self.worker.status = response.status
                 if response.HasField("info"):
                     log.info("attached to %s at %s", response.info.id, self.worker.address)
-                    self.worker.attach(response.info, outbox.put)
-                    self._on_change()
+                    self._dispatcher.attach(self.worker, response.info, outbox.put)
                 for event in response.events:
-                    self.worker.receive(event)
+                    self._dispatcher.receive(self.worker, event)
+                    if not event.attempt and event.HasField("condition"):
+                        self._on_change()
 
         async def send() -> None:
             while True:

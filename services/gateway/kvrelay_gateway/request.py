@@ -1,6 +1,7 @@
 """The one request type that both APIs validate into."""
 
 import reprlib
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
@@ -63,6 +64,19 @@ class Request:
     model: str | None
     prompt: str | Sequence[int] | Chat
     options: Options
+    id: str | None = None
+
+
+def read_request_id(text: str) -> str:
+    """The id in a UUID of any spelling, or in an HTTP response's id."""
+    try:
+        parsed = uuid.UUID(text.strip().removeprefix("chatcmpl-").removeprefix("cmpl-"))
+    except ValueError:
+        parsed = None
+    if parsed is None or parsed.version != 4:
+        complaint = "not a random (version 4) UUID, which is what keeps others from guessing it"
+        raise invalid("request_id", f"is {reprlib.repr(text)}, {complaint}")
+    return parsed.hex
 
 
 def validate(

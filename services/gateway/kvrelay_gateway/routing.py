@@ -6,9 +6,12 @@ from dataclasses import dataclass
 
 from kvrelay.fingerprint import differences
 from kvrelay.kv.pool import room_per_choice
+from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.kv_pb2 import Fingerprint
+
+PAIR_FAILURES = 2  # Transfers that fail in a row before their pair is out of service.
 
 
 @dataclass(frozen=True)
@@ -40,28 +43,56 @@ class Limits:
 
 
 class Router:
-    def __init__(self, fingerprint: Fingerprint) -> None:
+    def __init__(self, fingerprint: Fingerprint, *, local_prefill: bool) -> None:
         self.workers: dict[str, Worker] = {}
         self._fingerprint = fingerprint  # The gateway's own, which has no weights.
+        self._local_prefill = local_prefill
         self._turns = itertools.count(1)
         self._last_turn: dict[Worker, int] = {}
+        self._pair_failures: dict[tuple[Worker, Worker], int] = {}
 
     def limits(self) -> Limits | None:
         """None until a decode worker has been seen. A worker that is down may return, so counts."""
-        known = [w.info for w in self.workers.values() if self._serves(w, self._fingerprint)]
+        known = [
+            w.info
+            for w in self.workers.values()
+            if self._serves(w, self._fingerprint) and not w.retired
+        ]
         return Limits(known) if any(info.role == pb.ROLE_DECODE for info in known) else None
 
     def decoders(self, model: Fingerprint | None = None) -> list[Worker]:
-        """While any prefill worker is ready, only decode workers that can pair with one serve."""
-        prefills = self.prefills()
+        """Those with a prefill worker to pair with or, failing that, those that may do without.
+
+        A decode worker that differs from every ready prefill worker is a mistake, and never serves.
+        """
+        ready = self._ready(pb.ROLE_DECODE, model or self._fingerprint)
+        paired = [decode for decode in ready if self.prefills(decode)]
+        if paired or not self._local_prefill:
+            return paired
+        none_at_all = not self._ready(pb.ROLE_PREFILL, None)
+        return [d for d in ready if none_at_all or self._ready(pb.ROLE_PREFILL, d.info.fingerprint)]
+
+    def prefills(self, decode: Worker) -> list[Worker]:
         return [
-            worker
-            for worker in self._ready(pb.ROLE_DECODE, model or self._fingerprint)
-            if not prefills or any(self._serves(p, worker.info.fingerprint) for p in prefills)
+            prefill
+            for prefill in self._ready(pb.ROLE_PREFILL, decode.info.fingerprint)
+            if self._pair_failures.get((prefill, decode), 0) < PAIR_FAILURES
         ]
 
-    def prefills(self, model: Fingerprint | None = None) -> list[Worker]:
-        return self._ready(pb.ROLE_PREFILL, model)
+    def transfer_failed(self, prefill: Worker, decode: Worker) -> None:
+        if prefill.attached:
+            self._pair_failures[prefill, decode] = self._pair_failures.get((prefill, decode), 0) + 1
+
+    def transfer_worked(self, prefill: Worker, decode: Worker) -> None:
+        self._pair_failures.pop((prefill, decode), None)
+
+    def broken_pairs(self) -> list[tuple[Worker, Worker]]:
+        return [pair for pair, count in self._pair_failures.items() if count >= PAIR_FAILURES]
+
+    def forget(self, worker: Worker) -> None:
+        """Whatever next answers at its address starts afresh."""
+        self._last_turn.pop(worker, None)
+        self._pair_failures = {p: n for p, n in self._pair_failures.items() if worker not in p}
 
     def least_loaded(self, workers: Iterable[Worker]) -> Worker | None:
         """Equally loaded workers take turns."""
@@ -69,6 +100,14 @@ class Router:
         if best:
             self._last_turn[best] = next(self._turns)
         return best
+
+    def unavailable(self) -> ApiError:
+        """Why there are no decoders."""
+        if mismatch := self.mismatch():
+            return ApiError(Problem.MISMATCHED, mismatch)
+        if self._ready(pb.ROLE_DECODE, None) and not self._local_prefill:
+            return ApiError(Problem.UNAVAILABLE, "no prefill worker can serve (--no-local-prefill)")
+        return ApiError(Problem.UNAVAILABLE, "no decode worker is ready")
 
     def mismatch(self) -> str:
         """Says which ready workers refuse to serve together, and why. Empty if there are none."""

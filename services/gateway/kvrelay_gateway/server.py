@@ -1,18 +1,20 @@
 """Starts a gateway: takes its ports, loads the tokenizer, and serves until told to stop."""
 
+import asyncio
 import gc
 import logging
 from typing import Any
 
 from aiohttp import web
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
 from kvrelay.checkpoint import open_checkpoint
 from kvrelay.network import join_address, listen
-from kvrelay.rpc import grpc_server
-from kvrelay.tasks import first_of, stop_signal
+from kvrelay.rpc import Health, grpc_server
+from kvrelay.tasks import StopSignals, every_period, first_of, until
 from kvrelay_gateway.cluster import Cluster
+from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.frontend import Frontend
 from kvrelay_gateway.grpc_api import InferenceService
 from kvrelay_gateway.http_api import HttpApi
@@ -25,6 +27,7 @@ from kvrelay_proto.v1.kv_pb2 import Fingerprint
 log = logging.getLogger(__name__)
 
 INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+FAREWELL_SECONDS = 1.0  # For callers to be told that their requests were cut short.
 
 
 async def serve_gateway(settings: GatewaySettings) -> None:
@@ -42,9 +45,9 @@ async def serve_gateway(settings: GatewaySettings) -> None:
     frontend = Frontend(settings, Tokenizer(checkpoint), cluster)
 
     inference: Any = InferenceService(frontend)
-    health_service = health.aio.HealthServicer()
     inference_pb2_grpc.add_InferenceServicer_to_server(inference, rpc)
-    health_pb2_grpc.add_HealthServicer_to_server(health_service, rpc)
+    readiness = Health(rpc, lambda: not cluster.trouble(), INFERENCE)
+    cluster.on_change = readiness.refresh
     reflection.enable_server_reflection(
         [INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], rpc
     )
@@ -53,12 +56,11 @@ async def serve_gateway(settings: GatewaySettings) -> None:
         HttpApi(frontend).application(),
         handler_cancellation=True,
         access_log=None,
-        shutdown_timeout=0.1,
+        shutdown_timeout=FAREWELL_SECONDS,
     )
 
     gc.freeze()
-    stop = stop_signal()
-    await _report_health(cluster, health_service)
+    signals = StopSignals()
     await rpc.start()
     await http.setup()
     await web.SockSite(http, http_socket, backlog=2048).start()
@@ -69,20 +71,15 @@ async def serve_gateway(settings: GatewaySettings) -> None:
         join_address(settings.host, grpc_port),
     )
 
-    async def follow_health() -> None:
-        while await cluster.changed.wait():
-            cluster.changed.clear()
-            await _report_health(cluster, health_service)
+    async def drain() -> None:
+        await signals.drain.wait()
+        log.info("draining %d requests", frontend.open_requests)
+        cluster.draining = True
+        readiness.refresh()
+        finished = until(lambda: not frontend.open_requests)
+        await first_of(finished, signals.hurry.wait(), asyncio.sleep(settings.drain_seconds))
+        for request in list(cluster.dispatcher.requests.values()):
+            request.end(ApiError(Problem.UNAVAILABLE, "the gateway shut down"))
+        await asyncio.gather(rpc.stop(grace=FAREWELL_SECONDS), http.cleanup())
 
-    try:
-        await first_of(cluster.run(), follow_health(), stop.wait())
-    finally:
-        await rpc.stop(grace=None)
-        await http.cleanup()
-
-
-async def _report_health(cluster: Cluster, service: Any) -> None:
-    """gRPC health means what /ready means."""
-    statuses = health_pb2.HealthCheckResponse
-    for name in ("", INFERENCE):
-        await service.set(name, statuses.NOT_SERVING if cluster.trouble() else statuses.SERVING)
+    await first_of(readiness.run(), cluster.run(), every_period(frontend.tick), drain())

@@ -16,20 +16,32 @@ class Worker:
         self.info = pb.WorkerInfo(id=address)
         """As last reported: it outlives the stream that brought it."""
         self.status = pb.WorkerStatus()
+        self.state = pb.Condition.STATE_UNSPECIFIED
+        self.retired = False
+        """It has left the member list, so it only finishes what it has."""
         self._send: Callable[[pb.Command], None] | None = None
         self._listeners: dict[int, Listener] = {}
         self._numbers = itertools.count(1)
 
     @property
-    def ready(self) -> bool:
+    def attached(self) -> bool:
         return self._send is not None
 
     @property
+    def ready(self) -> bool:
+        return self.attached and self.state == pb.Condition.STATE_READY and not self.retired
+
+    @property
+    def open_attempts(self) -> int:
+        return len(self._listeners)
+
+    @property
     def load(self) -> int:
-        return len(self._listeners) + self.status.foreign_attempts
+        return self.open_attempts + self.status.foreign_attempts
 
     def attach(self, info: pb.WorkerInfo, send: Callable[[pb.Command], None]) -> None:
         self.info, self._send = info, send
+        self.state = pb.Condition.STATE_UNSPECIFIED
 
     def detach(self) -> None:
         self._send = None
@@ -41,6 +53,10 @@ class Worker:
             if event.HasField("ended"):
                 del self._listeners[event.attempt]
             listener(event)
+
+    def send(self, command: pb.Command) -> None:
+        if self._send:
+            self._send(command)
 
     def start(self, start: pb.Start, listener: Listener) -> "Leg":
         leg = Leg(self, next(self._numbers))
@@ -57,8 +73,8 @@ class Leg:
         self.attempt = attempt
 
     def send(self, **command: Any) -> None:
-        if self.worker._send and self.attempt in self.worker._listeners:
-            self.worker._send(pb.Command(attempt=self.attempt, **command))
+        if self.attempt in self.worker._listeners:
+            self.worker.send(pb.Command(attempt=self.attempt, **command))
 
     def cancel(self) -> None:
         self.send(cancel=pb.Command.Cancel())

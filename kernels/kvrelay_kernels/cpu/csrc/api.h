@@ -100,7 +100,7 @@ EXPORT void kvk_close(struct runtime *);
 EXPORT int kvk_run(struct runtime *, const struct op *ops, int64_t count);
 EXPORT int kvk_sample(struct runtime *, struct draw *draws, int64_t count, int64_t vocabulary);
 
-/* Ops finished so far. Any thread may ask. */
+/* Rises all through a step, even within one long op. Any thread may ask. */
 EXPORT uint64_t kvk_progress(const struct runtime *);
 
 /* Loops for measuring one core's limits. They return the operations and the bytes done. */

@@ -71,10 +71,8 @@ bool reserve_scratch(struct runtime *runtime, size_t shared_bytes, size_t own_by
 int kvk_run(struct runtime *runtime, const struct op *ops, int64_t count) {
     uint64_t callers_mode = swap_float_mode(KERNEL_FLOAT_MODE);
     bool ok = true;
-    for (int64_t i = 0; ok && i < count; i++) {
+    for (int64_t i = 0; ok && i < count; i++)
         ok = runtime->tier->run[ops[i].kind](runtime, ops[i].arguments);
-        runtime->progress++;
-    }
     swap_float_mode(callers_mode);
     return ok ? 0 : -1;
 }
@@ -86,7 +84,7 @@ int kvk_sample(struct runtime *runtime, struct draw *draws, int64_t count, int64
     return ok ? 0 : -1;
 }
 
-uint64_t kvk_progress(const struct runtime *runtime) { return runtime->progress; }
+uint64_t kvk_progress(const struct runtime *runtime) { return team_progress(runtime->team); }
 
 double kvk_probe_multiply_add(struct runtime *runtime, int64_t rounds) {
     return runtime->tier->probe_multiply_add(rounds);

@@ -1,6 +1,5 @@
 /* What every tier provides, and what the runtime lends it. */
 #pragma once
-#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -30,7 +29,6 @@ struct scratch {
 struct runtime {
     const struct tier *tier;
     struct team *team;
-    _Atomic uint64_t progress;
     int threads;
     struct scratch shared, own[]; /* One for the op, and one for each thread. */
 };

@@ -19,6 +19,7 @@ struct team {
     const void *context;
     int64_t items;
 
+    _Atomic uint64_t progress;
     _Atomic int sleepers, next_thread;
     _Atomic bool stopping;
     pthread_mutex_t lock;
@@ -39,11 +40,20 @@ static void wait_a_moment(int waited) {
 #endif
 }
 
+/* Only the caller's thread counts, so that the count needs no locked instruction. */
+static void run_item(struct team *team, int64_t item, int thread) {
+    team->task(team->context, item, thread);
+    if (thread == 0)
+        atomic_store_explicit(&team->progress, team->progress + 1, memory_order_relaxed);
+}
+
+uint64_t team_progress(const struct team *team) { return team->progress; }
+
 static bool work(struct team *team, int thread) {
     bool worked = false;
     for (int64_t left = team->unclaimed; left > 0;) {
         if (!atomic_compare_exchange_weak(&team->unclaimed, &left, left - 1)) continue;
-        team->task(team->context, team->items - left, thread);
+        run_item(team, team->items - left, thread);
         team->unfinished--;
         worked = true;
         left = team->unclaimed;
@@ -106,12 +116,12 @@ void team_stop(struct team *team) {
 }
 
 void team_run(struct team *team, task_fn task, const void *context, int64_t items) {
-    if (team->helpers == 0 || items <= 1) {
-        for (int64_t item = 0; item < items; item++) task(context, item, 0);
-        return;
-    }
     team->task = task;
     team->context = context;
+    if (team->helpers == 0 || items <= 1) {
+        for (int64_t item = 0; item < items; item++) run_item(team, item, 0);
+        return;
+    }
     team->items = items;
     team->unfinished = items;
     team->unclaimed = items;

@@ -1,0 +1,47 @@
+"""Follows the addresses that the configured worker names stand for."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable, Sequence
+
+from kvrelay.network import join_address
+from kvrelay.tasks import first_of
+
+log = logging.getLogger(__name__)
+
+RESOLVE_SECONDS = 2.0
+
+
+async def follow_members(
+    names: Sequence[tuple[str, int]], on_members: Callable[[list[str]], None]
+) -> None:
+    """A lookup that fails keeps that name's last addresses, and a slow one delays no other."""
+    found: dict[tuple[str, int], list[str]] = {name: [] for name in names}
+
+    async def follow(host: str, port: int) -> None:
+        failing = False
+        while True:
+            try:
+                addresses = await asyncio.to_thread(_resolve, host, port)
+            except (OSError, UnicodeError) as error:
+                if not failing:
+                    log.warning(
+                        "cannot resolve %s, so its members stay as they are: %s", host, error
+                    )
+                failing = True
+            else:
+                failing = False
+                if addresses != found[host, port]:
+                    found[host, port] = addresses
+                    on_members([address for each in found.values() for address in each])
+            await asyncio.sleep(RESOLVE_SECONDS)
+
+    await first_of(*(follow(*name) for name in names))
+
+
+def _resolve(host: str, port: int) -> list[str]:
+    """IPv4 addresses if there are any, so that a dual-stack worker is not counted twice."""
+    entries = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    chosen = [entry for entry in entries if entry[0] == socket.AF_INET] or entries
+    return sorted({join_address(str(entry[4][0]), port) for entry in chosen})

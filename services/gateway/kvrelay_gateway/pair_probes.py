@@ -1,0 +1,61 @@
+"""Tries a tiny request on each pair whose transfers kept failing, until one gets through."""
+
+import logging
+
+from kvrelay_gateway.errors import ApiError, Problem
+from kvrelay_gateway.lifecycle import Lifecycle, Phase
+from kvrelay_gateway.routing import Router
+from kvrelay_gateway.worker import Worker
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+
+class PairProbes:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._probes: dict[tuple[Worker, Worker], Lifecycle] = {}
+
+    def tick(self) -> None:
+        broken = self._router.broken_pairs()
+        for pair in [pair for pair in self._probes if pair not in broken]:
+            self._probes.pop(pair).end(ApiError(Problem.ABORTED, "no longer needed"))
+        for pair in broken:
+            if pair not in self._probes:
+                log.error("KV does not get from %s to %s", *(worker.info.id for worker in pair))
+            if pair not in self._probes or self._probes[pair].phase is Phase.ENDED:
+                self._probes[pair] = _Probe(self._router, *pair).request
+            if self._probes[pair].phase is Phase.QUEUED:
+                self._probes[pair].try_route()
+
+
+class _Probe:
+    """The audience and owner of a request that can go nowhere but through one pair, once."""
+
+    def __init__(self, router: Router, prefill: Worker, decode: Worker) -> None:
+        self._router = router
+        self._pair = prefill, decode
+        only_them = Router(decode.info.fingerprint, local_prefill=False)
+        only_them.workers = {worker.address: worker for worker in self._pair}
+        start = pb.Start(
+            request_id="probe",
+            prompt=[0],
+            choices=[pb.Start.Choice()],
+            sampling=pb.Sampling(max_tokens=2, repetition_penalty=1),
+            resumed=True,
+        )
+        self.request = Lifecycle(start, self, only_them, self)
+
+    def on_token(self, token: pb.Token) -> bool:
+        return bool(token.finish_reason)
+
+    def on_end(self, error: ApiError | None) -> None:
+        if error is None:
+            log.info("KV gets from %s to %s again", *(worker.info.id for worker in self._pair))
+            self._router.transfer_worked(*self._pair)
+
+    def on_interrupted(self, request: Lifecycle) -> None:
+        request.end(ApiError(Problem.UNAVAILABLE, "the probe failed"))
+
+    def on_settled(self, request: Lifecycle) -> None:
+        pass

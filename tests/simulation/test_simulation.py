@@ -1,0 +1,62 @@
+import logging
+
+import pytest
+
+from kvrelay.engine.scheduler import Scheduler
+from kvrelay.kv.leases import Leases
+from kvrelay_decode.role import DecodeRole
+from kvrelay_gateway.lifecycle import NEXT, Lifecycle
+from tests.simulation.world import simulate
+
+SEEDS = range(3000)
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def test_schedules_hold_every_invariant_and_make_every_move_of_the_life_cycle(monkeypatch):
+    made, move = set(), Lifecycle._move
+    monkeypatch.setattr(Lifecycle, "_move", lambda s, m: (made.add((s.phase, m)), move(s, m)))
+    endings = simulate(SEEDS)
+    assert made == set(NEXT)
+    assert endings["FINISHED"] > 0.8 * endings.total()
+
+
+def confirm_a_lapsed_lease(self, lease, *, delivered=False, end=Leases.end):
+    return end(self, lease, delivered=delivered) or delivered
+
+
+def release_in_mid_step(self, blocks):
+    self.pool.release(blocks)
+
+
+def forget_the_prefill_leg(self):
+    if self._decode:
+        self._decode.cancel()
+    self._decode = None
+
+
+def never_report_a_failed_transfer(self, attempt, reason, detail="", end=DecodeRole.end):
+    if "lease" not in detail:
+        end(self, attempt, reason, detail)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "bug"),
+    [
+        (Leases, "end", confirm_a_lapsed_lease),
+        (Scheduler, "_release", release_in_mid_step),
+        (Scheduler, "release", lambda self, blocks: None),
+        (Lifecycle, "_cancel_legs", forget_the_prefill_leg),
+        (DecodeRole, "end", never_report_a_failed_transfer),
+    ],
+)
+def test_a_planted_bug_is_found_and_its_seed_named(monkeypatch, owner, method, bug):
+    monkeypatch.setattr(owner, method, bug)
+    with pytest.raises(AssertionError, match=r"^seed \d+: ") as found:
+        simulate(SEEDS)
+    print(found.value)

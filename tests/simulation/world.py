@@ -1,0 +1,252 @@
+"""One seeded schedule: a small cluster, a few requests, and faults at random moments.
+
+After the faults stop, the world must come to rest by itself, with every request ended once and
+every block free. Any state that a schedule reaches is therefore shown to have a way out.
+"""
+
+import random
+from collections import Counter
+
+from kvrelay.engine.scheduler import Capacity
+from kvrelay.keepalive import LEASE_PERIODS
+from kvrelay.kv.pool import room_per_choice
+from kvrelay_decode.role import DecodeRole
+from kvrelay_gateway.dispatcher import Dispatcher
+from kvrelay_gateway.errors import ApiError, Problem
+from kvrelay_gateway.routing import Router
+from kvrelay_gateway.worker import Worker
+from kvrelay_prefill.role import PrefillRole
+from kvrelay_proto.v1 import worker_pb2 as pb
+from tests.simulation.parts import MODEL, STALL_PERIODS, Caller, Node, Stream
+
+PATIENCE_PERIODS = 20
+QUEUE = 2
+
+
+class World:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.nodes, self.streams, self.callers, self.injuries = {}, [], [], 0
+        self.block_size, self.blocks = rng.choice([(1, 8), (2, 4), (3, 4)])
+        for role, count in (
+            (PrefillRole, rng.choice([0, 1, 1, 1, 2])),
+            (DecodeRole, rng.choice([1, 1, 2])),
+        ):
+            for _ in range(count):
+                size = rng.choice([1, 2]) if role is PrefillRole else self.block_size
+                blocks = 12 // size if role is PrefillRole else self.blocks
+                capacity = Capacity(blocks, size, blocks * size, 4, rng.choice([2, 8]))
+                address = f"w{len(self.nodes)}"
+                self.nodes[address] = Node(self, address, role, capacity, QUEUE)
+        self.gateways = [self._new_gateway() for _ in range(rng.choice([1, 1, 2]))]
+        self.aborted = []
+        self.reconnect()
+        for stream in self.streams:
+            stream.to_gateway()
+
+    def _new_gateway(self):
+        router = Router(MODEL, local_prefill=True)
+        router.workers = {address: Worker(address) for address in self.nodes}
+        return router, Dispatcher(router, PATIENCE_PERIODS)
+
+    def run(self):
+        rng = self.rng
+        faults = [getattr(self, name) for name in FAULTS]
+        script = [self.submit] * rng.randint(1, 3) + rng.choices(faults, k=rng.randint(0, 4))
+        rng.shuffle(script)
+        for event in (self.submit, *script):
+            event()
+            self.work(rng.randint(0, 12))
+        self.heal()
+        self.check()
+        return Counter(
+            c.endings[0].problem.name if c.endings[0] else "FINISHED" for c in self.callers
+        )
+
+    def work(self, limit):
+        """Lets up to `limit` things happen, in a random order. Returns whether all is at rest."""
+        actions, random_number = self._actions, self.rng.random
+        pulls = [node.pulls for node in self.nodes.values()]
+        for _ in range(limit):
+            pending = actions + [pull.advance for own in pulls for pull in own]
+            while pending and not pending.pop(int(random_number() * len(pending)))():
+                if not pending:
+                    return True
+        return False
+
+    def reconnect(self):
+        self.streams = [
+            s for s in self.streams if s.gateway_open or (s.worker_open and s.node.alive)
+        ]
+        for router, dispatcher in self.gateways:
+            for address, worker in router.workers.items():
+                if not worker.attached:
+                    self.streams.append(Stream(dispatcher, worker, self.nodes[address]))
+        self._actions = [node.advance for node in self.nodes.values()]
+        self._actions += [way for s in self.streams for way in (s.to_worker, s.to_gateway)]
+
+    def submit(self):
+        rng = self.rng
+        prompt, n = rng.choices(range(99), k=rng.randint(1, 4)), rng.choice([1, 1, 2])
+        most = rng.randint(1, min(room_per_choice(len(prompt), n, self.blocks, self.block_size), 5))
+        start = pb.Start(
+            request_id=f"r{len(self.callers)}",
+            arrival_unix_ns=len(self.callers) + 1,
+            prompt=prompt,
+            choices=[pb.Start.Choice(index=index) for index in range(n)],
+            sampling=pb.Sampling(max_tokens=most),
+        )
+        caller = Caller(start, [min(most, rng.randint(1, 9)) for _ in range(n)])
+        caller.dispatcher = rng.choice(self.gateways)[1]
+        self.callers.append(caller)
+        try:
+            caller.request = caller.dispatcher.submit(start, caller)
+        except ApiError as error:
+            caller.on_end(error)
+
+    def tick(self):
+        for node in self.nodes.values():
+            node.progress += not node.frozen
+            for pull in node.pulls:
+                pull.renew()
+            node.upkeep.tick()
+        for _, dispatcher in self.gateways:
+            dispatcher.tick()
+        self.reconnect()
+
+    def hang_up(self):
+        caller = self.rng.choice(self.callers)
+        if not caller.endings:
+            caller.request.end(ApiError(Problem.ABORTED, "the caller left"))
+            caller.excuses.add(Problem.ABORTED)
+
+    def abort(self):
+        """Through any gateway, and perhaps ahead of the request."""
+        self.aborted.append(f"r{self.rng.randint(0, len(self.callers))}")
+        self.rng.choice(self.gateways)[1].abort(self.aborted[-1])
+
+    def duplicate(self):
+        if past := self.rng.choice(self.streams).past:
+            queue, message = self.rng.choice(past)
+            queue.append(message)
+
+    def cut_stream(self):
+        stream = self.rng.choice(self.streams)
+        stream.broken = True
+        if self.rng.random() < 0.5:
+            stream.commands.clear()
+        self.injuries += 1
+
+    def crash_worker(self):
+        node = self._any_node()
+        node.alive = False
+        for pull in node.pulls:
+            pull.close()
+        for stream in self.streams:
+            stream.broken |= stream.node is node
+        self.nodes[node.address] = Node(*node.recipe)
+        self.injuries += 1
+        self.reconnect()
+
+    def crash_gateway(self):
+        index = self.rng.randrange(len(self.gateways))
+        dispatcher, self.gateways[index] = self.gateways[index][1], self._new_gateway()
+        for stream in self.streams:
+            if stream.dispatcher is dispatcher:
+                stream.broken, stream.gateway_open = True, False
+        for caller in self.callers:
+            if caller.dispatcher is dispatcher and not caller.endings:
+                caller.on_end(ApiError(Problem.UNAVAILABLE, "the gateway died"))
+                caller.excuses.add(Problem.UNAVAILABLE)
+        self.reconnect()
+
+    def freeze_engine(self):
+        self._any_node().frozen = True
+        self.work(6)
+        for _ in range(STALL_PERIODS + 1):
+            self.tick()
+        self.injuries += 1
+
+    def lapse_leases(self):
+        for node in self.nodes.values():
+            for _ in range(LEASE_PERIODS + 1):
+                node.leases.tick()
+
+    def fail_transfers(self):
+        for node in self.nodes.values():
+            for pull in list(node.pulls):
+                pull.finish("damaged")
+
+    def corrupt_logits(self):
+        self._any_node().corrupt = True
+        self.injuries += 3  # It may pass its probe before the request comes back.
+
+    def cordon(self):
+        self._any_node().upkeep.cordon()
+
+    def heal(self):
+        for node in self.nodes.values():
+            node.frozen = node.corrupt = False
+            node.upkeep.uncordon()
+        for _ in range(PATIENCE_PERIODS):
+            assert self.work(5000), "the world does not come to rest"
+            if self._at_peace():
+                return
+            self.tick()
+        raise AssertionError("a request or a worker is stuck")
+
+    def _at_peace(self):
+        return all(caller.endings for caller in self.callers) and all(
+            not router.broken_pairs() and all(worker.ready for worker in router.workers.values())
+            for router, _ in self.gateways
+        )
+
+    def check(self):
+        for caller in self.callers:
+            [error] = caller.endings
+            if error is None:
+                assert list(map(len, caller.tokens)) == caller.stop_after, "it ended short"
+                continue
+            excuses = set(caller.excuses)
+            excuses |= {Problem.ABORTED} if caller.start.request_id in self.aborted else set()
+            excuses |= {Problem.UNAVAILABLE, Problem.FAILED} if self.injuries >= 3 else set()
+            excuses |= (
+                {Problem.OVERLOADED}
+                if len(self.callers) > QUEUE and not caller.start.resumed
+                else set()
+            )
+            assert error.problem in excuses, f"it failed for no good reason: {error}"
+        for node in self.nodes.values():
+            assert node.scheduler.pool.held == 0, "blocks leaked"
+            assert not any((node.role.attempts, node.pulls, node.scheduler.waiting)), "work leaked"
+            node.scheduler.pool.check()
+        for router, dispatcher in self.gateways:
+            assert not dispatcher.requests
+            assert not any(worker.open_attempts for worker in router.workers.values())
+
+    def _any_node(self):
+        return self.rng.choice(list(self.nodes.values()))
+
+
+FAULTS = (
+    *("tick", "hang_up", "abort", "duplicate", "duplicate", "cut_stream", "crash_worker"),
+    *(
+        "crash_gateway",
+        "freeze_engine",
+        "lapse_leases",
+        "fail_transfers",
+        "corrupt_logits",
+        "cordon",
+    ),
+)
+
+
+def simulate(seeds):
+    """Counts how the requests ended. A failure names its seed."""
+    endings = Counter()
+    for seed in seeds:
+        try:
+            endings += World(seed).run()
+        except Exception as error:
+            raise AssertionError(f"seed {seed}: {error!r}") from error
+    return endings

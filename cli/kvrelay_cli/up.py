@@ -2,14 +2,13 @@
 
 import contextlib
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import click
 
 from kvrelay.checkpoint import open_checkpoint
 from kvrelay.errors import StartupError
 from kvrelay.flags import ServiceSettings, flag, port_flag
-from kvrelay.host import usable_cores
 from kvrelay.network import join_address, listen
 from kvrelay_cli.services import SERVICES, usable_tier
 from kvrelay_cli.supervisor import Child, Supervisor
@@ -56,14 +55,12 @@ def _plan_workers(settings: UpSettings, held_ports: contextlib.ExitStack) -> lis
         raise StartupError("--prefill-args has no worker to apply to, since --prefill is 0")
     names = [("prefill", index) for index in range(settings.prefill)]
     names += [("decode", index) for index in range(settings.decode)]
-    share, spare = divmod(usable_cores(), len(names))
     workers = []
-    for order, (role, index) in enumerate(names):
+    for role, index in names:
         name = f"{role}-{index}"
+        arguments = ["--worker-id", name, "--workers-on-host", str(len(names))]
         # Only the gateway listens on --host: workers have no authentication.
-        child = _plan(name, role, settings, ["--worker-id", name, "--host", "127.0.0.1"])
-        if child.settings.threads is None:
-            child = _extend(child, "--threads", max(share + (order < spare), 1))
+        child = _plan(name, role, settings, [*arguments, "--host", "127.0.0.1"])
         workers.append(_hold_port(child, "--port", child.settings.port, held_ports))
     return workers
 
@@ -98,13 +95,10 @@ def _plan(name: str, service: str, settings: UpSettings, arguments: list[str]) -
         raise StartupError(f"in --{service}-args: {reason}") from error
 
 
-def _extend(child: Child, name: str, value: int) -> Child:
-    arguments = [*child.arguments, name, str(value)]
-    settings = SERVICES[child.service].settings_from(arguments)
-    return Child(child.name, child.service, arguments, settings)
-
-
 def _hold_port(child: Child, name: str, port: int, held_ports: contextlib.ExitStack) -> Child:
     """Proves the port free, and settles port 0, so that a restart returns at the same address."""
     held = held_ports.enter_context(listen(child.settings.host, port, name))
-    return _extend(child, name, held.getsockname()[1])
+    arguments = [*child.arguments, name, str(held.getsockname()[1])]
+    return replace(
+        child, arguments=arguments, settings=SERVICES[child.service].settings_from(arguments)
+    )

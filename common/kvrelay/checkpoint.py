@@ -35,6 +35,16 @@ class Checkpoint:
     folder: Path
     config: dict[str, Any]
 
+    def model_config(self) -> Any:
+        """The config as transformers reads it, with its defaults filled in."""
+        from transformers import AutoConfig
+
+        try:
+            return AutoConfig.for_model(**self.config)
+        except Exception as error:  # Config classes validate with error types of their own.
+            reason = " ".join(str(error).split())
+            raise StartupError(f"{self.folder / 'config.json'} is not valid: {reason}") from error
+
     def config_digest(self) -> str:
         incidental = ("transformers_version", "_name_or_path")
         kept = {key: value for key, value in self.config.items() if key not in incidental}
@@ -90,6 +100,8 @@ def _refuse_unsupported(config: dict[str, Any]) -> None:
     if "model_type" not in config:
         raise StartupError("config.json has no model_type")
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise StartupError(f"config.json's RoPE settings are {rope!r}, not an object")
     fields = config | {"rope_type": rope.get("type")} | rope
     for name, supported in _SUPPORTED.items():
         if (value := fields.get(name)) is not None and value not in supported:

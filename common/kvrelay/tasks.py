@@ -5,7 +5,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
-from kvrelay.keepalive import PERIOD_SECONDS
+from kvrelay.keepalive import PERIOD_SECONDS, SILENT_PERIODS
 
 T = TypeVar("T")
 
@@ -75,3 +75,20 @@ class Outbox(Generic[T]):
         if not self._items:
             self._woken.clear()
         return taken
+
+
+class Keepalive:
+    """One end's watch over an Attach stream."""
+
+    def __init__(self) -> None:
+        self._silent_periods = 0
+
+    def heard(self) -> None:
+        self._silent_periods = 0
+
+    async def run(self, beat: Callable[[], None]) -> None:
+        """Calls `beat` each period, and returns once the other end has been silent too long."""
+        while self._silent_periods < SILENT_PERIODS:
+            await asyncio.sleep(PERIOD_SECONDS)
+            self._silent_periods += 1
+            beat()

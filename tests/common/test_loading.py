@@ -32,6 +32,9 @@ def folder(tiny_model, tmp_path):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads"),
+        ({"rope_scaling": "linear"}, "RoPE settings are 'linear'"),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "config.json is not valid"),
     ],
 )
 def test_unsupported_models_are_refused_by_name_without_their_weights(folder, change, named):
@@ -97,9 +100,10 @@ def capacity(free_mib=1100, **flags):
 @pytest.mark.parametrize(
     ("flags", "tokens", "context"),
     [
-        ({}, 102_400, 8192),
+        ({}, 204_800, 8192),
+        ({"workers_on_host": 4}, 35_840, 8192),
         ({"free_mib": 130}, 8192, 8192),
-        ({"free_mib": 112}, 4096, 4096),
+        ({"free_mib": 108}, 4096, 4096),
         ({"max_num_seqs": 2, "max_model_len": 100}, 224, 100),
         ({"kv_tokens": 1000}, 992, 992),
         ({"gpu_memory_utilization": 0.25}, 409_600, 8192),

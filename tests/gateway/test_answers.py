@@ -85,6 +85,7 @@ def test_an_answer_that_ends_at_its_first_token_runs_no_decode_step(scripted, pr
         ("z", {"stop": "b", "min_tokens": 3}, alphabet(27), "stop"),
         ("$", {"max_tokens": 5}, "€ab", "length"),
         ("$", {"max_tokens": 2}, "", "length"),
+        ([ord("$"), 0xE2], {"max_tokens": 3}, "€a", "length"),
         ("$", {"stop": "€"}, "", "stop"),
     ],
 )

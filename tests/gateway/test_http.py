@@ -59,11 +59,18 @@ def test_other_ways_to_write_the_same_chat(scripted):
         {"role": "developer", "content": parts},
         {"role": "assistant", "content": None, "tool_calls": None},
         path="/v1/chat/completions/",
+        stream_options={"include_usage": None},
         user="u",
         stop=None,
         tools=[],
         logprobs=False,
     )
+
+
+def test_a_body_that_does_not_decompress(scripted):
+    request = urllib.request.Request(f"{scripted.url}/v1/completions", b"{}", {"Content-Encoding": "gzip"})
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        urllib.request.urlopen(request)
 
 
 def test_a_body_with_a_byte_order_mark(scripted):
@@ -94,6 +101,11 @@ def test_a_body_with_a_byte_order_mark(scripted):
         ({"logprobs": 21}, 400, "logprobs is 21"),
         ({"stop": [""]}, 400, "stop.0 is ''"),
         ({"min_tokens": 1, "stop_token_ids": list(range(261))}, 400, "leaves no token"),
+        ({"logprobs": False}, 400, "logprobs is False: input should be a valid integer"),
+        ({"min_tokens": 5000}, 400, "min_tokens is 5000, above the limit of 3199"),
+        ({"prompt": "z" * 3200}, 400, "prompt leaves no room for an answer"),
+        ({"logit_bias": dict.fromkeys(range(5000))}, 400, "logit_bias has a length of 5000"),
+        (dict.fromkeys(range(300)), 400, "an object has a length of 302"),
         ({"echo": True}, 400, "echo is not supported"),
         ({"max_token": 5}, 400, "max_token is not supported"),
     ],
@@ -108,6 +120,7 @@ def test_bad_completions_are_refused_before_any_event(scripted, change, status, 
     ("body", "message"),
     [
         ({}, "messages is required"),
+        ({"messages": [{}] * 10_001}, "messages has a length of 10001, above the limit of 10000"),
         ({"messages": []}, "messages is []"),
         ({"messages": [{"role": "king", "content": "x"}]}, "messages.0.role is 'king'"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url' part"),

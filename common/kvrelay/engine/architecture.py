@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import AutoConfig
-
 from kvrelay.checkpoint import Checkpoint
 from kvrelay.errors import StartupError
 
@@ -28,12 +26,9 @@ class Architecture:
 
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
-    path = checkpoint.folder / "config.json"
-    try:
-        config: Any = AutoConfig.for_model(**checkpoint.config)
-    except Exception as error:  # Config classes validate with error types of their own.
-        raise StartupError(f"{path} is not valid: {' '.join(str(error).split())}") from error
-    if config.head_dim % 2 or config.num_attention_heads % config.num_key_value_heads:
+    path, config = checkpoint.folder / "config.json", checkpoint.model_config()
+    kv_heads = config.num_key_value_heads
+    if config.head_dim % 2 or kv_heads < 1 or config.num_attention_heads % kv_heads:
         raise StartupError(
             f"{path}: head_dim ({config.head_dim}) must be even, and num_key_value_heads "
             f"({config.num_key_value_heads}) must divide num_attention_heads "

@@ -42,7 +42,9 @@ class Engine:
         )
 
         torch.set_num_threads(1)  # Its threads would spin against the kernels' own.
-        kernels = open_kernels(tier, settings.threads or host.usable_cores())
+        kernels = open_kernels(
+            tier, settings.threads or max(host.usable_cores() // settings.workers_on_host, 1)
+        )
         model = Llama(shape, weights, kernels, self.weights_dtype)
         self.weights_digest = weights.finish()
         host.return_freed_memory()

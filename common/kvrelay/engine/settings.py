@@ -15,7 +15,7 @@ DTYPES = one_of("auto", "bf16", "fp16", "fp32") | {
 class EngineSettings(ServiceSettings):
     device: str = flag("cpu", "Where the model runs.", choices=one_of("cpu"))
     threads: int | None = flag(
-        None, "Compute threads. [default: one per core]", kind=int, low=1, high=1024
+        None, "Compute threads. [default: its share of the cores]", kind=int, low=1, high=1024
     )
     weights_dtype: str = flag("auto", "auto keeps the checkpoint's.", choices=DTYPES)
     kv_dtype: str = flag("auto", "auto follows the weights.", choices=DTYPES)
@@ -38,4 +38,7 @@ class EngineSettings(ServiceSettings):
     )
     max_num_seqs: int = flag(128, "Most sequences in progress at once.", low=1, high=4096)
     chunk_tokens: int = flag(256, "Most prompt tokens computed in one step.", low=1, high=1 << 17)
+    workers_on_host: int = flag(
+        1, "How many workers share the host: the default threads and pool are divided by it.", low=1
+    )
     no_prefix_cache: bool = flag(False, "Never reuse one request's KV for another (none is, yet).")

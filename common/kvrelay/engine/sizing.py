@@ -5,9 +5,9 @@ from kvrelay.engine.settings import EngineSettings
 from kvrelay.errors import StartupError
 from kvrelay_kernels.kv_cache import KvLayout
 
-# By default a pool takes a tenth of free memory, since a host is usually shared with other
-# workers. It takes up to a third if that is what one full context needs.
-USUAL_SHARE, LARGEST_SHARE = 1 / 10, 1 / 3
+# By default a pool takes a fifth of the worker's spare memory, since the host is seldom kvrelay's
+# alone. It takes up to half if that is what one full context needs.
+USUAL_SHARE, LARGEST_SHARE = 1 / 5, 1 / 2
 
 
 def size_engine(
@@ -34,9 +34,10 @@ def size_engine(
         budget = settings.gpu_memory_utilization * total_memory - weights_bytes
         blocks = int(budget // layout.block_bytes)
     else:
-        sized_by = f"the free memory ({_gib(free_memory)})"
+        sized_by = f"the free memory ({_gib(free_memory)} for {settings.workers_on_host} workers)"
+        spare = (free_memory / settings.workers_on_host - weights_bytes) / layout.block_bytes
         one_context = layout.blocks_for(context)
-        blocks = max(int(room * USUAL_SHARE), min(one_context, int(room * LARGEST_SHARE)))
+        blocks = max(int(spare * USUAL_SHARE), min(one_context, int(spare * LARGEST_SHARE)))
         blocks = min(blocks, one_context * settings.max_num_seqs)
 
     tokens = max(blocks, 0) * layout.block_size

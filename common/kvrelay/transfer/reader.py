@@ -1,6 +1,7 @@
 """The pulling side of a transfer: follows a lease, verifies what arrives and stores it."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_proto.v1 import kv_pb2 as pb
 from kvrelay_proto.v1.kv_pb2_grpc import KvSourceStub
 from kvrelay_proto.v1.worker_pb2 import Lease
+
+log = logging.getLogger(__name__)
 
 IDLE_PEER_PERIODS = 1200  # Ten minutes, after which a peer's connections are dropped.
 
@@ -48,6 +51,9 @@ class _PullStream:
             raise TransferError(f"the source was silent for {self._patience:g} s") from error
         except grpc.aio.AioRpcError as error:
             raise TransferError(str(error.details())) from error
+        finally:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError  # gRPC swallows one that meets a call as it ends.
         if not isinstance(response, pb.PullResponse):
             return None
         if response.HasField("offer"):
@@ -96,7 +102,9 @@ class KvReader:
         async def run() -> None:
             try:
                 await self.pull(lease, blocks, length)
-            except TransferError as error:
+            except Exception as error:  # Whatever it was, the request must not wait for ever.
+                if not isinstance(error, TransferError):
+                    log.exception("a pull from %s failed", lease.address)
                 done(f"KV from {lease.address}: {error}")
             else:
                 done("")

@@ -1,14 +1,12 @@
 """The Worker gRPC service: carries a role's commands and events, and keeps the stream alive."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
 
-from kvrelay.keepalive import PERIOD_SECONDS, SILENT_PERIODS
 from kvrelay.rpc import Context
-from kvrelay.tasks import Outbox, first_of
+from kvrelay.tasks import Keepalive, Outbox, first_of
 from kvrelay.worker.role import Link, Role
 from kvrelay.worker.upkeep import Upkeep
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -40,7 +38,7 @@ class WorkerService:
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Context) -> None:
         outbox = Outbox[pb.Event]()
         link = Link(outbox.put)
-        silent_periods = 0
+        keepalive = Keepalive()
         status_due = False
 
         def status() -> pb.WorkerStatus:
@@ -49,9 +47,8 @@ class WorkerService:
             return current
 
         async def receive() -> None:
-            nonlocal silent_periods
             async for request in requests:
-                silent_periods = 0
+                keepalive.heard()
                 for command in request.commands:
                     self._role.obey(link, command)
                 if request.commands:
@@ -66,17 +63,14 @@ class WorkerService:
                 status_due = False
                 await context.write(response)
 
-        async def keep_alive() -> None:
-            nonlocal silent_periods, status_due
-            while silent_periods < SILENT_PERIODS:
-                await asyncio.sleep(PERIOD_SECONDS)
-                silent_periods += 1
-                status_due = True
-                outbox.wake()
+        def beat() -> None:
+            nonlocal status_due
+            status_due = True
+            outbox.wake()
 
         self._role.attach(link)
         try:
-            await first_of(receive(), send(), keep_alive())
+            await first_of(receive(), send(), keepalive.run(beat))
         finally:
             self._role.detach(link)
             self._role.equipment.wake()

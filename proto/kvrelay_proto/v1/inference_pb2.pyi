@@ -181,7 +181,7 @@ class ChatMessage(_message.Message):
     role: _builtins.str
     """"system", "developer", "user", "assistant" or "tool"."""
     content: _builtins.str
-    """Always text: a chat marker in here cannot open a new turn."""
+    """Always text: a special token that is spelt out in here stays spelt out."""
     def __init__(
         self,
         *,

@@ -1,5 +1,6 @@
 """A request's output as its caller sees it: tokens with their text, and why each choice ended."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple, Self
 
@@ -15,6 +16,8 @@ from kvrelay_proto.v1.inference_pb2 import (
     FinishReason,
 )
 from kvrelay_proto.v1.worker_pb2 import Token
+
+DELTAS_AT_ONCE = 64
 
 
 class Delta(NamedTuple):
@@ -38,7 +41,8 @@ class Answer:
         self.completion_tokens = 0
         self.on_close: Callable[[], None] = lambda: None
         self._silent_periods = 0
-        self._texts = [TextStream(options.stop) for _ in range(options.n)]
+        tail = b"".join(map(tokenizer.bytes_of, prompt[-3:]))
+        self._texts = [TextStream(options.stop, after=tail) for _ in range(options.n)]
         self._deltas = Outbox[Delta]()  # Bounded by n * max_tokens.
         self._ended = False
         self._error: ApiError | None = None
@@ -50,15 +54,17 @@ class Answer:
         self.on_close()
 
     async def __aiter__(self) -> AsyncIterator[list[Delta]]:
-        """Yields all that has arrived since the last time. An empty list asks for a keep-alive."""
+        """Yields what has arrived since the last time. An empty list asks for a keep-alive."""
         while True:
-            deltas = await self._deltas.take()
-            ended = self._ended
+            deltas = await self._deltas.take(DELTAS_AT_ONCE)
+            ended = self._ended and not self._deltas
             self._silent_periods = 0
             if deltas or not ended:
                 yield deltas
             if ended:
                 break
+            if self._deltas:
+                await asyncio.sleep(0)  # A reader that is catching up must not hold the loop.
         if self._error:
             raise self._error
 

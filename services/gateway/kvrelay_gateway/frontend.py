@@ -120,7 +120,10 @@ class Frontend:
         )
         max_tokens = options.max_tokens
         if max_tokens is None:
-            max_tokens = max(min(self.settings.default_max_tokens, room), options.min_tokens, 1)
+            if not room:
+                raise invalid("prompt", f"leaves no room for an answer ({because})")
+            at_most("min_tokens", options.min_tokens, room, because)
+            max_tokens = max(min(self.settings.default_max_tokens, room), options.min_tokens)
         at_most("max_tokens", max_tokens, room, because)
         at_most("min_tokens", options.min_tokens, max_tokens, "max_tokens")
 

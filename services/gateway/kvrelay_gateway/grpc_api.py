@@ -12,7 +12,15 @@ from kvrelay.rpc import Context
 from kvrelay_gateway.answer import Answer, Delta
 from kvrelay_gateway.errors import RETRY_SECONDS, ApiError, Problem, invalid
 from kvrelay_gateway.frontend import Frontend
-from kvrelay_gateway.request import Chat, Options, Request, read_request_id, validate
+from kvrelay_gateway.request import (
+    MAX_MESSAGES,
+    Chat,
+    Options,
+    Request,
+    check_length,
+    read_request_id,
+    validate,
+)
 from kvrelay_proto.v1 import inference_pb2 as pb
 
 
@@ -57,6 +65,7 @@ def _read(request: pb.GenerateRequest) -> Request:
         case "prompt_token_ids":
             prompt = list(request.prompt_token_ids.ids)
         case "chat":
+            check_length("messages", request.chat.messages, MAX_MESSAGES)
             prompt = validate(Chat, {"messages": list(map(_set_fields, request.chat.messages))})
         case _:
             raise invalid("input", "is required: one of prompt, prompt_token_ids and chat")

@@ -82,8 +82,7 @@ class HttpApi:
                 if asked.stream:
                     await _stream(reply, answer, writer, asked.include_usage)
                 else:
-                    deltas = [delta async for arrived in answer for delta in arrived]
-                    body = orjson.dumps(writer.whole(deltas))
+                    body = orjson.dumps(await writer.whole())
                     reply.response.content_type = "application/json"
                     reply.response.content_length = len(body)
                     await reply.write(body, last=True)
@@ -130,6 +129,8 @@ async def _body(request: web.Request) -> Json:
         body = orjson.loads((await request.read()).removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
         raise invalid("the body", f"is not JSON in UTF-8: {error}") from error
+    except web.RequestPayloadError as error:
+        raise invalid("the body", f"cannot be read: {' '.join(str(error).split())}") from error
     if not isinstance(body, dict):
         raise invalid("the body", "is not a JSON object")
     return body

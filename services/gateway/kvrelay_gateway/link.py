@@ -8,9 +8,8 @@ from typing import Any
 
 import grpc
 
-from kvrelay.keepalive import PERIOD_SECONDS, SILENT_PERIODS
 from kvrelay.rpc import grpc_channel
-from kvrelay.tasks import Outbox, first_of
+from kvrelay.tasks import Keepalive, Outbox, first_of
 from kvrelay_gateway.dispatcher import Dispatcher
 from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -64,12 +63,11 @@ class WorkerLink:
     async def _attach(self) -> None:
         call = self._stub.Attach()
         outbox = Outbox[pb.Command]()
-        silent_periods = 0
+        keepalive = Keepalive()
 
         async def receive() -> None:
-            nonlocal silent_periods
             async for response in call:
-                silent_periods = 0
+                keepalive.heard()
                 if response.HasField("status"):
                     self.worker.status = response.status
                 if response.HasField("info"):
@@ -84,11 +82,4 @@ class WorkerLink:
             while True:
                 await call.write(pb.AttachRequest(commands=await outbox.take(COMMANDS_PER_MESSAGE)))
 
-        async def keep_alive() -> None:
-            nonlocal silent_periods
-            while silent_periods < SILENT_PERIODS:
-                await asyncio.sleep(PERIOD_SECONDS)
-                silent_periods += 1
-                outbox.wake()
-
-        await first_of(receive(), send(), keep_alive())
+        await first_of(receive(), send(), keepalive.run(outbox.wake))

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvrelay_gateway.errors import invalid
-from kvrelay_gateway.request import Chat, Options, Request, Validated, validate
+from kvrelay_gateway.request import (
+    MAX_FIELDS,
+    MAX_MESSAGES,
+    Chat,
+    Options,
+    Request,
+    Validated,
+    check_length,
+    validate,
+)
 
 # Fields that cannot change an answer here. No KV is shared between requests, so a salt holds.
 _HARMLESS = {"user", "metadata", "safety_identifier", "prompt_cache_key", "cache_salt"}
@@ -64,6 +73,7 @@ def read_completion(body: dict[str, Any]) -> OpenAiRequest:
 def read_chat(body: dict[str, Any]) -> OpenAiRequest:
     fields = _fields_that_ask(body)
     chat = _take(fields, "messages")
+    check_length("messages", chat.get("messages"), MAX_MESSAGES)
     if isinstance(chat.get("messages"), list):
         chat["messages"] = [_read_message(*entry) for entry in enumerate(chat["messages"])]
 
@@ -80,6 +90,8 @@ def read_chat(body: dict[str, Any]) -> OpenAiRequest:
 
 
 def _finish(fields: dict[str, Any], prompt: Any, names: dict[str, str]) -> OpenAiRequest:
+    if isinstance(fields.get("stream_options"), dict):
+        fields["stream_options"] = _fields_that_ask(fields["stream_options"])
     envelope = validate(_Envelope, _take(fields, *_Envelope.model_fields))
     request = Request(envelope.model, prompt, validate(Options, fields, names))
     return OpenAiRequest(request, envelope.stream, envelope.stream_options.include_usage)
@@ -105,6 +117,7 @@ def _read_message(index: int, message: object) -> object:
 
 def _fields_that_ask(body: dict[str, Any]) -> dict[str, Any]:
     """Null means unset. Whatever is left must be understood, or it is refused."""
+    check_length("an object", body, MAX_FIELDS)
     return {
         name: value
         for name, value in body.items()

@@ -2,7 +2,10 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
+
+import orjson
 
 from kvrelay_gateway.answer import Answer, Delta
 from kvrelay_gateway.errors import ApiError
@@ -24,24 +27,38 @@ def error_body(error: ApiError) -> Json:
     return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}
 
 
+@dataclass
+class _Choice:
+    """Some or all of one choice's tokens, as JSON will want them."""
+
+    index: int
+    texts: list[str] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: dict[str, list[object]] = field(default_factory=dict)
+    finish: pb.FinishReason.ValueType = pb.FINISH_REASON_UNSPECIFIED
+
+
 class Writer:
+    """Each token is encoded as it arrives, so that no large answer holds the event loop."""
+
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    logprob_fields: ClassVar[tuple[str, ...]]
 
     def __init__(self, answer: Answer, model: str) -> None:
         self._answer = answer
         self._head = {"id": self.id_prefix + answer.id, "created": int(time.time()), "model": model}
         self._begun: set[int] = set()
 
-    def whole(self, deltas: Sequence[Delta]) -> Json:
-        by_choice: list[list[Delta]] = [[] for _ in range(self._answer.options.n)]
-        for delta in deltas:
-            by_choice[delta.choice].append(delta)
-        choices = [self._choice(own, streamed=False) for own in by_choice]
+    async def whole(self) -> Json:
+        choices = [_Choice(index) for index in range(self._answer.options.n)]
+        async for deltas in self._answer:
+            for delta in deltas:
+                self._add(choices[delta.choice], delta)
         body = self._head | {
             "object": self.whole_object,
-            "choices": choices,
+            "choices": [self._render(choice, streamed=False) for choice in choices],
             "usage": self._usage(),
         }
         if self._answer.options.return_token_ids:
@@ -50,7 +67,8 @@ class Writer:
 
     def chunks(self, deltas: Sequence[Delta]) -> Iterator[Json]:
         for delta in deltas:
-            choices = [self._choice([delta], streamed=True)]
+            self._add(piece := _Choice(delta.choice), delta)
+            choices = [self._render(piece, streamed=True)]
             yield self._head | {"object": self.chunk_object, "choices": choices}
 
     def usage_chunk(self) -> Json:
@@ -59,24 +77,40 @@ class Writer:
     def _text_fields(self, text: str, streamed: bool, first: bool) -> Json:
         raise NotImplementedError
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json:
+    def _logprobs(self, token: Token) -> tuple[object, ...]:
+        """The token's entry in each of `logprob_fields`."""
         raise NotImplementedError
 
-    def _choice(self, deltas: Sequence[Delta], streamed: bool) -> Json:
-        options, index = self._answer.options, deltas[0].choice
-        first = index not in self._begun
-        self._begun.add(index)
-        tokens = [delta.token for delta in deltas if delta.token]
-        choice = {
-            "index": index,
-            **self._text_fields("".join(delta.text for delta in deltas), streamed, first),
-            "logprobs": None if options.logprobs is None else self._logprobs(tokens),
-            "finish_reason": _FINISH_REASONS[deltas[-1].finish],
+    def _add(self, choice: _Choice, delta: Delta) -> None:
+        choice.texts.append(delta.text)
+        choice.finish = delta.finish
+        if delta.token:
+            choice.token_ids.append(delta.token.token_id)
+            if self._answer.options.logprobs is not None:
+                for name, entry in zip(
+                    self.logprob_fields, self._logprobs(delta.token), strict=True
+                ):
+                    choice.logprobs.setdefault(name, []).append(
+                        orjson.Fragment(orjson.dumps(entry).decode())
+                    )
+
+    def _render(self, choice: _Choice, streamed: bool) -> Json:
+        options, first = self._answer.options, choice.index not in self._begun
+        self._begun.add(choice.index)
+        fields = {
+            "index": choice.index,
+            **self._text_fields("".join(choice.texts), streamed, first),
+            "logprobs": None,
+            "finish_reason": _FINISH_REASONS[choice.finish],
         }
+        if options.logprobs is not None:
+            fields["logprobs"] = {
+                name: choice.logprobs.get(name, []) for name in self.logprob_fields
+            }
         if options.return_token_ids:
-            choice["prompt_token_ids"] = self._answer.prompt if first else None
-            choice["token_ids"] = [token.token_id for token in tokens]
-        return choice
+            fields["prompt_token_ids"] = self._answer.prompt if first else None
+            fields["token_ids"] = choice.token_ids
+        return fields
 
     def _usage(self) -> Json:
         prompt, completion = len(self._answer.prompt), self._answer.completion_tokens
@@ -90,6 +124,7 @@ class Writer:
 class CompletionWriter(Writer):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
+    logprob_fields = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
     def __init__(self, answer: Answer, model: str) -> None:
         super().__init__(answer, model)
@@ -98,23 +133,14 @@ class CompletionWriter(Writer):
     def _text_fields(self, text: str, streamed: bool, first: bool) -> Json:
         return {"text": text}
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json:
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[token.choice])
-            # Each character has one byte that is not a continuation byte.
-            self._offsets[token.choice] += sum(b & 0xC0 != 0x80 for b in self._answer.shown(token))
-        return {
-            "tokens": [self._spell(token.token_id) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [self._top(token) for token in tokens],
-            "text_offset": offsets,
-        }
-
-    def _top(self, token: Token) -> dict[str, float]:
-        """The likeliest tokens, and the sampled one whatever its rank."""
+    def _logprobs(self, token: Token) -> tuple[object, ...]:
+        offset = self._offsets[token.choice]
+        # Each character has one byte that is not a continuation byte.
+        self._offsets[token.choice] += sum(b & 0xC0 != 0x80 for b in self._answer.shown(token))
+        # The sampled token is listed whatever its rank.
         entries: list[pb.TokenLogprob | Token] = [*token.top_logprobs, token]
-        return {self._spell(entry.token_id): entry.logprob for entry in entries}
+        top = {self._spell(entry.token_id): entry.logprob for entry in entries}
+        return self._spell(token.token_id), token.logprob, top, offset
 
     def _spell(self, token_id: int) -> str:
         return _spell(self._answer.tokenizer.bytes_of(token_id))
@@ -124,17 +150,14 @@ class ChatWriter(Writer):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    logprob_fields = ("content",)
 
     def _text_fields(self, text: str, streamed: bool, first: bool) -> Json:
         message = {"role": "assistant", "content": text} if first else {"content": text}
         return {"delta" if streamed else "message": message}
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json:
-        content = [
-            self._entry(token) | {"top_logprobs": [self._entry(top) for top in token.top_logprobs]}
-            for token in tokens
-        ]
-        return {"content": content}
+    def _logprobs(self, token: Token) -> tuple[object, ...]:
+        return (self._entry(token) | {"top_logprobs": list(map(self._entry, token.top_logprobs))},)
 
     def _entry(self, entry: pb.TokenLogprob | Token) -> Json:
         data = self._answer.tokenizer.bytes_of(entry.token_id)

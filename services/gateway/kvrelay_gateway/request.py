@@ -2,17 +2,29 @@
 
 import reprlib
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import PydanticKnownError
 
-from kvrelay_gateway.errors import invalid
+from kvrelay_gateway.errors import at_most, invalid
 
 MAX_REQUEST_BYTES = 16 << 20
 MAX_MESSAGES = 10_000
 
+MAX_FIELDS = 256  # Of one object, counted before any of them is looked at.
+MAX_LOGIT_BIAS = 4096
+
+
+def _no_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise PydanticKnownError("int_type")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_no_bool)]
 TokenId = Annotated[int, Field(ge=0)]
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -24,23 +36,23 @@ class Validated(BaseModel):
 class Options(Validated):
     """`GenerateOptions` in inference.proto says what each field means."""
 
-    max_tokens: int | None = Field(None, ge=0)
-    min_tokens: int = Field(0, ge=0)
-    n: int = Field(1, ge=1, le=1024)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    max_tokens: Integer | None = Field(None, ge=0)
+    min_tokens: Integer = Field(0, ge=0)
+    n: Integer = Field(1, ge=1, le=1024)
+    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
     temperature: float = Field(1, ge=0, le=100)
-    top_k: int = Field(0, ge=-1)
+    top_k: Integer = Field(0, ge=-1)
     top_p: float = Field(1, ge=0, le=1)
     min_p: float = Field(0, ge=0, le=1)
     repetition_penalty: float = Field(1, ge=0.01, le=100)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     presence_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({})
     stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64)
     stop_token_ids: list[TokenId] = Field([], max_length=1024)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    logprobs: int | None = Field(None, ge=0, le=20)
+    logprobs: Integer | None = Field(None, ge=0, le=20)
     return_token_ids: bool = False
 
     @field_validator("stop", mode="before")
@@ -56,7 +68,7 @@ class Message(Validated):
 
 
 class Chat(Validated):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
 
 
 @dataclass(frozen=True)
@@ -79,10 +91,17 @@ def read_request_id(text: str) -> str:
     return parsed.hex
 
 
+def check_length(field: str, entries: object, most: int) -> None:
+    """Call this before walking a caller's collection, which would hold the event loop."""
+    if isinstance(entries, Sized) and not isinstance(entries, str):
+        at_most(field, len(entries), most, "the most entries", of="has a length of")
+
+
 def validate(
     model: type[Model], fields: Mapping[str, Any], names: Mapping[str, str] | None = None
 ) -> Model:
     """`names` maps a field to what the caller called it, where that differs."""
+    check_length("logit_bias", fields.get("logit_bias"), MAX_LOGIT_BIAS)
     try:
         return model.model_validate(fields)
     except ValidationError as error:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 
 class TextStream:
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], after: bytes = b"") -> None:
+        """`after` is the prompt's end: if that is half a character, the answer completes it."""
         self.stopped = False
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._decoder.decode(after)
         self._held = ""
 
     def push(self, data: bytes, *, may_stop: bool = True) -> str:

@@ -100,11 +100,10 @@ def _encode(
 
 
 def _load(checkpoint: Checkpoint) -> Any:
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoTokenizer
 
-    folder = checkpoint.folder
+    folder, config = checkpoint.folder, checkpoint.model_config()
     try:
-        config = AutoConfig.for_model(**checkpoint.config)
         loaded = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         names = ("tokenizer_config.json", *VOCABULARY_FILES)

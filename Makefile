@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/kvrelay_kernels/cpu/csrc/*)
 
-.PHONY: run install test lint format bench proto clean
+.PHONY: run install test lint format bench chaos soak simulate proto clean
 
 # ARGS goes to the command: make run ARGS="--http-port 8080", make test ARGS="-k stop".
 run: install
@@ -28,6 +28,15 @@ format: .venv/installed-dev
 
 bench: install
 	$(BIN)/python -m tests.benchmarks.one_core $(ARGS)
+
+chaos: .venv/installed-dev
+	$(BIN)/python -m tests.chaos.faults $(ARGS)
+
+soak: .venv/installed-dev
+	$(BIN)/python -m tests.chaos.soak $(ARGS)
+
+simulate: .venv/installed-dev
+	$(BIN)/python -m tests.simulation $(or $(ARGS),1000000)
 
 proto: .venv/installed-dev
 	$(BIN)/python proto/generate.py

@@ -68,7 +68,9 @@ def test_other_ways_to_write_the_same_chat(scripted):
 
 
 def test_a_body_that_does_not_decompress(scripted):
-    request = urllib.request.Request(f"{scripted.url}/v1/completions", b"{}", {"Content-Encoding": "gzip"})
+    request = urllib.request.Request(
+        f"{scripted.url}/v1/completions", b"{}", {"Content-Encoding": "gzip"}
+    )
     with pytest.raises(urllib.error.HTTPError, match="400"):
         urllib.request.urlopen(request)
 

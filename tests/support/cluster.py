@@ -126,3 +126,14 @@ def up(model, *, prefill=1, decode=1, prefill_args="", decode_args="", gateway_a
         wait_until(lambda: client.is_ready() or process.popen.poll() is not None, timeout=200)
         assert client.is_ready()
         yield client
+
+
+def transcript(events):
+    """All that a stream's caller can see of each choice, in a form that compares exactly."""
+    choices = {}
+    for event in events:
+        assert "error" not in event, event
+        [piece] = event["choices"]
+        seen = (piece["token_ids"], piece["text"], piece["logprobs"], piece["finish_reason"])
+        choices.setdefault(piece["index"], []).append(seen)
+    return choices

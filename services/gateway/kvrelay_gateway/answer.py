@@ -55,14 +55,11 @@ class Answer:
 
     async def __aiter__(self) -> AsyncIterator[list[Delta]]:
         """Yields what has arrived since the last time. An empty list asks for a keep-alive."""
-        while True:
+        while self._deltas or not self._ended:
             deltas = await self._deltas.take(DELTAS_AT_ONCE)
-            ended = self._ended and not self._deltas
             self._silent_periods = 0
-            if deltas or not ended:
+            if deltas or not self._ended:
                 yield deltas
-            if ended:
-                break
             if self._deltas:
                 await asyncio.sleep(0)  # A reader that is catching up must not hold the loop.
         if self._error:
@@ -72,6 +69,12 @@ class Answer:
         self._silent_periods += 1
         if self._silent_periods >= keepalive_periods:
             self._deltas.wake()
+
+    def abandon(self, error: ApiError) -> None:
+        """Ends the request, and lets go of whatever its caller has not read."""
+        self.on_close()
+        self._deltas = Outbox[Delta]()
+        self.on_end(error)
 
     def end_empty(self) -> None:
         for choice in range(self.options.n):

@@ -70,7 +70,7 @@ class Frontend:
             answer.end_empty()
 
         def close() -> None:
-            self.answers.remove(answer)
+            self.answers.discard(answer)
             if lifecycle:
                 lifecycle.end()
 

@@ -33,13 +33,16 @@ class InferenceService:
         async with _errors_as_status(context):
             with await self._frontend.submit(_read(request)) as answer:
                 await context.send_initial_metadata([("x-request-id", answer.id)])
+                too_slow = ApiError(Problem.ABORTED, f"the client read nothing for {patience:g} s")
                 async for response in _responses(answer):
+                    # A server cannot take a write back, so it drops everything except that write.
+                    timer = asyncio.get_running_loop().call_later(
+                        patience, answer.abandon, too_slow
+                    )
                     try:
-                        async with asyncio.timeout(patience):
-                            await context.write(response)
-                    except TimeoutError:
-                        message = f"the client read nothing for {patience:g} s"
-                        raise ApiError(Problem.ABORTED, message) from None
+                        await context.write(response)
+                    finally:
+                        timer.cancel()
 
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         async with _errors_as_status(context):

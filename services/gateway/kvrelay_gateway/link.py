@@ -45,12 +45,12 @@ class WorkerLink:
             await asyncio.sleep(RECONNECT_SECONDS)
 
     async def fresh_status(self) -> pb.WorkerStatus | None:
-        if self.worker.attached:
-            with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
-                asked = self._stub.GetStatus(pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_SECONDS)
-                status: pb.WorkerStatus = (await asked).status
-                return status
-        return None
+        if not self.worker.attached:
+            return None
+        asked = self._stub.GetStatus(pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_SECONDS)
+        # Losing the worker closes the channel, which cancels the call rather than failing it.
+        [answer] = await asyncio.gather(asked, return_exceptions=True)
+        return None if isinstance(answer, BaseException) else answer.status
 
     def _detach(self) -> None:
         worker = self.worker

@@ -1,0 +1,218 @@
+"""`make chaos`: real processes and UCX under load, while faults strike at random.
+
+Every stream must equal the calm run's, and no block may be left. Linux only.
+"""
+
+import argparse
+import contextlib
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from pathlib import Path
+
+from tests.chaos.network import Network, can_make_namespaces, enter_own_network
+from tests.support import models
+from tests.support.cluster import KVRELAY, wait_until
+from tests.support.fleet import Fleet
+from tests.support.streams import calm, longest_pause
+
+PREFILLS, DECODES = ("prefill0", "prefill1"), ("decode0", "decode1", "decode2")
+FLAGS = "--kv-tokens 512 --chunk-tokens 32 --drain-seconds 0 --stall-seconds 2"
+CLIENTS = 6
+
+# Two faults run at once, on different workers: one of each table. With two from the first, a
+# request could lose three workers in a row, and would rightly be failed.
+OUTAGES = {"kill": 76, "freeze": 8, "engine_freeze": 5, "partition": 7, "bad_logits": 4}
+NUISANCES = {"damage": 30, "drain": 22, "late": 12, "hiccup": 22, "cordon": 11, "pair_partition": 3}
+
+
+class Chaos:
+    def __init__(self, fleet, network, seed):
+        self.fleet, self.network, self.seed = fleet, network, seed
+        for name in (*PREFILLS, *DECODES):
+            host, namespace = network.add_host(name)
+            # Shared memory would carry KV straight past a partition.
+            fleet.add_worker(name, FLAGS, host, 7000, namespace=namespace, env={"UCX_TLS": "tcp"})
+        self.gateways = [fleet.add_gateway(name) for name in ("gateway0", "gateway1")]
+        fleet.client = self.gateways[0]
+        self.faults, self.streams, self.done = Counter(), 0, threading.Event()
+        self._struck, self._lock = set(), threading.Lock()
+
+        rng = random.Random(seed)
+        self.expected = []
+        for index in range(24):
+            prompt, length = rng.choices(range(256), k=rng.randint(1, 200)), rng.randint(2, 100)
+            options = {"max_tokens": length, "min_tokens": rng.randint(0, length), "seed": index}
+            options |= {"n": rng.choice([1, 1, 2]), "temperature": rng.choice([0, 1, 1])}
+            self.expected.append((prompt, options, calm(fleet.client, prompt, **options)))
+
+    def run(self, count):
+        with ThreadPoolExecutor(CLIENTS + 2) as pool:
+            loads = [pool.submit(self._load, index) for index in range(CLIENTS)]
+            strikes = [pool.submit(self._strike, table, count) for table in (OUTAGES, NUISANCES)]
+            for load in loads:
+                load.add_done_callback(lambda _: self.done.set())  # Only a failure ends one early.
+            wait(strikes, return_when=FIRST_EXCEPTION)
+            self.done.set()
+        for task in loads + strikes:
+            task.result()
+        self.fleet.client.wait_until_idle()
+        assert {worker["state"] for worker in self.fleet.client.workers()} == {"ready"}
+
+    def _load(self, index):
+        rng = random.Random(self.seed + index)
+        while not self.done.is_set():
+            prompt, options, expected = rng.choice(self.expected)
+            assert calm(self.gateways[index % 2], prompt, **options) == expected
+            with self._lock:
+                self.streams += 1
+
+    def _strike(self, table, count):
+        rng = random.Random(f"{self.seed} {list(table)}")
+        untried = list(table)  # Even a short run has each kind once.
+        while not self.done.is_set() and (untried or self.faults.total() < count):
+            fault = untried.pop() if untried else rng.choices(list(table), list(table.values()))[0]
+            getattr(self, fault)(rng)
+            self.faults[fault] += 1
+            if self.faults.total() % 50 == 0:
+                print(f"{self.faults.total()} faults, {self.streams} streams", flush=True)
+            served = self.streams
+            wait_until(lambda served=served: self.streams > served or self.done.is_set())
+
+    @contextlib.contextmanager
+    def _victim(self, rng, names=PREFILLS + DECODES):
+        """A worker that the other fault is not using. Both gateways have it back afterwards."""
+        with self._lock:
+            name = rng.choice([name for name in names if name not in self._struck])
+            self._struck.add(name)
+        yield self.fleet[name]
+        pid = self.fleet[name].process.pid
+        for gateway in self.gateways:
+            wait_until(
+                lambda g=gateway: (pid, "ready") in {(w["pid"], w["state"]) for w in g.workers()}
+            )
+        self._struck.remove(name)
+
+    def kill(self, rng):
+        with self._victim(rng) as worker:
+            worker.signal(signal.SIGKILL)
+            self.fleet.restart(worker.name)
+
+    def drain(self, rng):
+        with self._victim(rng) as worker:
+            worker.signal(signal.SIGTERM)
+            assert worker.exit_code() == 0
+            self.fleet.restart(worker.name)
+
+    def cordon(self, rng):
+        with self._victim(rng) as worker:
+            for command in ("cordon", "uncordon"):
+                address = self.fleet.addresses[worker.name]
+                subprocess.run([*KVRELAY, command, address], check=True, capture_output=True)
+
+    def freeze(self, rng, seconds=None):
+        with self._victim(rng) as worker:
+            worker.signal(signal.SIGSTOP)
+            time.sleep(seconds or rng.uniform(4, 6))  # Around the keepalive and lease timeouts.
+            worker.signal(signal.SIGCONT)
+
+    def hiccup(self, rng):
+        self.freeze(rng, rng.uniform(0.05, 0.6))
+
+    def engine_freeze(self, rng, switch="frozen", state="stalled"):
+        with self._victim(rng) as worker:
+            worker.switch(switch).touch()
+            self.fleet.wait_for(worker.name, state)
+            worker.switch(switch).unlink()
+
+    def bad_logits(self, rng):
+        self.engine_freeze(rng, "nan", "down")
+
+    def partition(self, rng):
+        with self._victim(rng) as worker:
+            self.network.unplug(worker.name, True)
+            time.sleep(rng.uniform(3, 6))
+            self.network.unplug(worker.name, False)
+
+    def pair_partition(self, rng):
+        with self._victim(rng, PREFILLS) as prefill, self._victim(rng, DECODES) as decode:
+            self.network.separate((prefill.name, decode.name), True)
+            time.sleep(rng.uniform(3, 7))
+            self.network.separate((prefill.name, decode.name), False)
+
+    def damage(self, rng):
+        with self._victim(rng, DECODES) as worker:
+            self._once(worker, "damage_once")
+
+    def late(self, rng):
+        """A read waits until its lease has lapsed, and the load has had the blocks."""
+        with self._victim(rng, DECODES) as worker:
+            self._once(worker, "late")
+            for name in PREFILLS:
+                self.fleet[name].switch("lapse").touch()
+            time.sleep(0.7)
+            self._once(worker, "arrive")
+
+    def _once(self, worker, fault):
+        worker.switch(fault).touch()
+        wait_until(lambda: not worker.switch(fault).exists() or self.done.is_set())
+
+    def pauses(self, number, repeats):
+        """A lone stream's longest gap when its decode worker gets this signal, and its TTFT."""
+        measured = []
+        for _ in range(repeats):
+            struck = []
+
+            def strike(struck=struck):
+                struck.append(self.fleet.busy("decode"))
+                struck[0].signal(number)
+
+            measured.append(
+                longest_pause(self.fleet.client, strike, max_tokens=150, min_tokens=150)
+            )
+            struck[0].process.kill()
+            self.fleet.restart(struck[0].name)
+        ttfts, gaps = zip(*measured, strict=True)
+        return (
+            f"median {statistics.median(gaps):.2f} s, worst {max(gaps):.2f} s, "
+            f"of which the re-prefill is about {statistics.median(ttfts):.2f} s"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--pauses", type=int, default=7, help="how often to time each pause")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    arguments = parser.parse_args()
+    if not can_make_namespaces():
+        sys.exit("This needs Linux, iproute2, and leave to make network namespaces.")
+    enter_own_network("tests.chaos.faults")
+
+    print(f"seed {arguments.seed}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        model = models.save(models.random_llama().bfloat16(), Path(folder))
+        with Fleet(model) as fleet:
+            chaos = Chaos(fleet, Network(), arguments.seed)
+            for name, number in (("kill", signal.SIGKILL), ("freeze", signal.SIGSTOP)):
+                if arguments.pauses:
+                    print(
+                        f"pause after a {name}: {chaos.pauses(number, arguments.pauses)}",
+                        flush=True,
+                    )
+            chaos.run(arguments.faults)
+            resumes = sum(fleet[f"gateway{index}"].output().count(": request ") for index in (0, 1))
+    print(f"{chaos.faults.total()} faults: {dict(chaos.faults)}")
+    print(f"{chaos.streams} streams equal the calm run's, after {resumes} failed attempts")
+    print("no block is held")
+
+
+if __name__ == "__main__":
+    main()

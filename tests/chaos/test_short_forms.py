@@ -1,0 +1,23 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.chaos.network import can_make_namespaces
+
+
+def run(module, *arguments):
+    command = [sys.executable, "-m", f"tests.chaos.{module}", *arguments]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-20_000:] + result.stderr[-5000:]
+    return result.stdout
+
+
+@pytest.mark.skipif(not can_make_namespaces(), reason="needs network namespaces")
+def test_chaos():
+    assert "no block is held" in run("faults", "--faults", "20", "--pauses", "0", "--seed", "1")
+
+
+def test_soak():
+    assert "no block is held" in run("soak", "--minutes", "0.15")

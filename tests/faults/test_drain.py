@@ -1,0 +1,94 @@
+import signal
+import subprocess
+
+from tests.support.cluster import KVRELAY, transcript, wait_until
+from tests.support.streams import OPTIONS, PROMPT, calm, disturbed
+
+
+def test_a_draining_worker_finishes_what_it_has_and_exits(fleet):
+    client = fleet.start()
+    expected = calm(client)
+
+    def drain():
+        fleet["decode0"].switch("frozen").touch()
+        fleet["decode0"].signal(signal.SIGTERM)
+        fleet.wait_for("decode0", "draining")
+        assert not client.is_ready()
+        fleet["decode0"].switch("frozen").unlink()
+
+    assert disturbed(client, drain) == expected
+    assert fleet["decode0"].exit_code() == 0
+    assert client.total("prompt_tokens_computed") == 2 * len(PROMPT)
+
+
+def test_what_outlasts_the_drain_time_is_handed_over(fleet):
+    client = fleet.start(decode=2, decode_flags="--drain-seconds 0")
+    expected, drained = calm(client), []
+
+    def drain():
+        drained.append(fleet.busy("decode"))
+        drained[0].signal(signal.SIGTERM)
+
+    assert disturbed(client, drain) == expected
+    assert drained[0].exit_code() == 0
+    assert client.total("prompt_tokens_computed") == 3 * len(PROMPT)
+    assert "lost" not in fleet["gateway"].output()
+
+
+def test_a_draining_prefill_worker_waits_for_its_kv_to_be_read(fleet):
+    client = fleet.start()
+    expected = calm(client)
+    fleet["decode0"].switch("late").touch()
+
+    def drain():
+        fleet["prefill0"].signal(signal.SIGTERM)
+        fleet.wait_for("prefill0", "draining")
+        fleet["decode0"].switch("arrive").touch()
+
+    assert disturbed(client, drain, after=2) == expected
+    assert fleet["prefill0"].exit_code() == 0
+    assert client.total("prompt_tokens_computed", "decode") == 0
+
+
+def test_a_draining_gateway_finishes_its_streams_and_takes_no_more(fleet):
+    client = fleet.start()
+    expected = calm(client)
+
+    def drain():
+        fleet["decode0"].switch("frozen").touch()
+        fleet["gateway"].signal(signal.SIGTERM)
+        wait_until(lambda: not client.is_ready())
+        assert client.request("/v1/completions", {"prompt": "a"})[0] == 503
+        fleet["decode0"].switch("frozen").unlink()
+
+    assert disturbed(client, drain) == expected
+    assert fleet["gateway"].exit_code() == 0
+
+
+def test_a_gateway_tells_the_streams_that_outlast_its_drain_time(fleet):
+    client = fleet.start(gateway_flags="--drain-seconds 0")
+    events = client.stream(PROMPT, max_tokens=4000, ignore_eos=True)
+    next(events)
+    fleet["gateway"].signal(signal.SIGTERM)
+    assert list(events)[-1]["error"]["message"] == "the gateway shut down"
+    assert fleet["gateway"].exit_code() == 0
+
+
+def test_cordon_and_uncordon(fleet):
+    client = fleet.start(decode=2)
+
+    def command(*arguments):
+        return subprocess.run(
+            [*KVRELAY, *arguments, "--url", client.url], capture_output=True, text=True
+        )
+
+    assert command("cordon", "decode0").returncode == 0
+    assert fleet.status("decode0")["state"] == "draining"
+    expected = transcript(client.stream(PROMPT, **OPTIONS))
+    assert calm(client) == expected
+    assert fleet.status("decode0")["tokens_generated"] == 0
+
+    assert command("uncordon", fleet.addresses["decode0"]).returncode == 0
+    assert calm(client) == expected
+    assert fleet.status("decode0")["tokens_generated"] > 0
+    assert "there are: prefill0, decode0, decode1" in command("cordon", "decode7").stderr

@@ -1,0 +1,43 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import free_ports, wait_until
+from tests.support.streams import calm, disturbed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses")
+def test_workers_come_and_go_by_dns_and_a_failed_lookup_changes_nothing(fleet):
+    [port], records = free_ports(1), Path(fleet.folder, "dns")
+    hosts = {f"decode{index}": f"127.0.0.{index + 1}" for index in range(3)}
+    for name, host in hosts.items():
+        fleet.add_worker(name, host=host, port=port)
+
+    def publish(*names):
+        Path(f"{records}.new").write_text(" ".join(hosts[name] for name in names))
+        Path(f"{records}.new").replace(records)
+
+    def members():
+        return [worker["id"] for worker in client.workers() if worker["state"] == "ready"]
+
+    publish("decode0")
+    client = fleet.client = fleet.add_gateway(
+        flags=f"--workers workers.test:{port} --min-workers 1"
+    )
+    expected = calm(client, max_tokens=900)
+    publish(*hosts)
+    wait_until(lambda: members() == list(hosts))
+    for _ in range(2):
+        calm(client, max_tokens=2, min_tokens=2)
+    assert all(worker["tokens_generated"] for worker in client.workers())
+
+    # The worker that is serving this stream leaves the list, and still finishes it.
+    assert disturbed(client, lambda: publish("decode1"), max_tokens=900) == expected
+    wait_until(lambda: members() == ["decode1"])
+    assert "lost" not in fleet["gateway"].output()
+
+    records.unlink()
+    wait_until(lambda: "cannot resolve" in fleet["gateway"].output())
+    assert members() == ["decode1"]
+    assert client.is_ready()

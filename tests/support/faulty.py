@@ -1,0 +1,104 @@
+"""Runs a real service with switches for the faults that no signal can cause.
+
+A switch is a file in a folder: `<service name>.<fault>`. The product knows nothing of them.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import socket
+import time
+from pathlib import Path
+
+# Imported once here, so that a service forked from this module starts in a moment.
+import transformers.models.auto.tokenization_auto
+import transformers.models.llama.configuration_llama  # noqa: F401
+
+import kvrelay.worker.server  # noqa: F401
+from kvrelay.engine.runner import Runner
+from kvrelay.keepalive import LEASE_PERIODS
+from kvrelay.kv.leases import Leases
+from kvrelay.transfer.grpc_transport import GrpcTransport
+from kvrelay.transfer.ucx_transport import UcxTransport
+from kvrelay_cli.main import main
+
+POISON = [13, 13, 13]  # A prompt that kills any worker which generates from it.
+STEP_SECONDS = 0.004  # The tiny model is so quick that a fault would seldom find a stream running.
+LONG_STEP_SECONDS = 6
+CLONE_NEWNET = 0x40000000
+
+
+def run_service(name, arguments, folder, env, namespace):
+    log = os.open(Path(folder, f"{name}.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    os.environ.update(env)
+    if namespace:
+        assert ctypes.CDLL(None).setns(os.open(namespace, os.O_RDONLY), CLONE_NEWNET) == 0
+
+    def is_on(fault):
+        return Path(folder, f"{name}.{fault}").exists()
+
+    def take(fault):
+        """For faults that happen once."""
+        with contextlib.suppress(FileNotFoundError):
+            Path(folder, f"{name}.{fault}").unlink()
+            return True
+
+    _break_steps(is_on, take)
+    _break_transfers(is_on, take)
+    _resolve_from(Path(folder, "dns"))
+    main(arguments)
+
+
+def _break_steps(is_on, take):
+    real = Runner.run
+
+    def run(self, plan):
+        time.sleep(STEP_SECONDS)
+        while is_on("frozen"):
+            time.sleep(0.01)
+        if any(chunk.job.prompt == POISON and chunk.choice is not None for chunk in plan.chunks):
+            os._exit(13)
+        picks = real(self, plan)
+        if take("long_step"):
+            deadline = time.monotonic() + LONG_STEP_SECONDS
+            while time.monotonic() < deadline:
+                real(self, plan._replace(copies=()))
+                time.sleep(0.05)
+        return [[None] * len(each) for each in picks] if is_on("nan") else picks
+
+    Runner.run = run
+
+
+def _break_transfers(is_on, take):
+    def faulty(real):
+        async def read(self, source, blocks, into):
+            if take("late"):
+                while not take("arrive"):  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
+            await real(self, source, blocks, into)
+            if take("damage_once") or is_on("damage"):
+                into[-1, 7] ^= 0x10
+
+        return read
+
+    for transport in (UcxTransport, GrpcTransport):
+        transport.read = faulty(transport.read)
+
+    tick = Leases.tick
+    Leases.tick = lambda self: [
+        tick(self) for _ in range(LEASE_PERIODS + 1 if take("lapse") else 1)
+    ]
+
+
+def _resolve_from(records):
+    """The name `workers.test` stands for the addresses in a file, and fails without the file."""
+    real = socket.getaddrinfo
+
+    def getaddrinfo(host, *arguments, **options):
+        hosts = records.read_text().split() if host == "workers.test" else [host]
+        return [entry for each in hosts for entry in real(each, *arguments, **options)]
+
+    socket.getaddrinfo = getaddrinfo

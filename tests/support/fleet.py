@@ -1,0 +1,116 @@
+"""Separate service processes that a test can kill, freeze, drain and start again."""
+
+import multiprocessing
+import os
+import shlex
+import tempfile
+from pathlib import Path
+
+from tests.support.cluster import Client, free_ports, wait_until
+from tests.support.faulty import run_service
+
+_FORK = multiprocessing.get_context("forkserver")
+_FORK.set_forkserver_preload(["tests.support.faulty"])
+
+
+class Service:
+    def __init__(self, fleet, name, arguments, env=None, namespace=None):
+        self.name, self._folder = name, fleet.folder
+        self._recipe = (name, arguments, fleet.folder, env or {}, namespace)
+        self.start()
+
+    def start(self):
+        self.process = _FORK.Process(target=run_service, args=self._recipe)
+        self.process.start()
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def exit_code(self):
+        wait_until(lambda: self.process.exitcode is not None)
+        return self.process.exitcode
+
+    def switch(self, fault):
+        """Touch the file to turn the fault on; see faulty.py."""
+        return Path(self._folder, f"{self.name}.{fault}")
+
+    def output(self):
+        return self.switch("log").read_text(errors="replace")
+
+
+class Fleet:
+    """Workers are named after their role, as `decode0`. `client` talks to the first gateway."""
+
+    def __init__(self, model):
+        self._model = str(model)
+        self._scratch = tempfile.TemporaryDirectory()
+        self.folder = self._scratch.name
+        self.services = {}
+        self.addresses = {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        for service in self.services.values():
+            service.process.kill()
+            service.process.join()
+        outputs = {name: service.output() for name, service in self.services.items()}
+        self._scratch.cleanup()
+        crashed = [name for name, output in outputs.items() if "Traceback" in output]
+        for name in outputs if failure else crashed:
+            print(f"--- {name}\n{outputs[name][-6000:]}")
+        assert failure or not crashed
+
+    def __getitem__(self, name):
+        return self.services[name]
+
+    def add_worker(self, name, flags="", host="127.0.0.1", port=None, **placement):
+        port = port or free_ports(1)[0]
+        self.addresses[name] = f"{host}:{port}"
+        command = f"{name.rstrip('0123456789')} --worker-id {name} --host {host} --port {port}"
+        self._add(name, f"{command} --threads 1 --kv-tokens 4096 {flags}", **placement)
+
+    def add_gateway(self, name="gateway", flags=""):
+        """Returns its client, once every worker so far is ready."""
+        http_port, grpc_port = free_ports(2)
+        workers = (
+            f"--workers {','.join(self.addresses.values())} --min-workers {len(self.addresses)}"
+        )
+        self._add(
+            name, f"gateway --http-port {http_port} --grpc-port {grpc_port} {workers} {flags}"
+        )
+        client = Client(http_port, grpc_port)
+        wait_until(client.is_ready)
+        return client
+
+    def start(self, prefill=1, decode=1, *, prefill_flags="", decode_flags="", gateway_flags=""):
+        for role, count, flags in (
+            ("prefill", prefill, prefill_flags),
+            ("decode", decode, decode_flags),
+        ):
+            for index in range(count):
+                self.add_worker(f"{role}{index}", flags)
+        self.client = self.add_gateway(flags=gateway_flags)
+        return self.client
+
+    def status(self, name):
+        return next((worker for worker in self.client.workers() if worker["id"] == name), {})
+
+    def wait_for(self, name, state):
+        wait_until(lambda: self.status(name).get("state") == state)
+
+    def restart(self, name):
+        self[name].exit_code()
+        self[name].start()
+        wait_until(lambda: self.status(name)["pid"] == self[name].process.pid)
+        self.wait_for(name, "ready")
+
+    def busy(self, role):
+        """The worker of this role that has a request, once one has."""
+        running = wait_until(lambda: [w["id"] for w in self.client.workers(role) if w["running"]])
+        return self[running[0]]
+
+    def _add(self, name, command, **placement):
+        arguments = [*shlex.split(command), "--model", self._model]
+        self.services[name] = Service(self, name, arguments, **placement)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 def run_gateway(settings: GatewaySettings) -> None:
     """Serve the public APIs in front of the workers."""
+    _exit_on_sigterm()
     from kvrelay_gateway.server import serve_gateway
 
     _serve("gateway", settings, serve_gateway(settings))
@@ -44,7 +46,13 @@ def usable_tier() -> str:
         raise StartupError(str(error)) from error
 
 
+def _exit_on_sigterm() -> None:
+    """While it loads, a service has nothing to drain. It replaces this handler once it serves."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+
+
 def _run_worker(name: str, settings: WorkerSettings, role: "type[Role]") -> None:
+    _exit_on_sigterm()
     tier = usable_tier()
     from kvrelay.worker.server import serve_worker
 

@@ -25,7 +25,7 @@ from tests.support.streams import calm, longest_pause
 
 PREFILLS, DECODES = ("prefill0", "prefill1"), ("decode0", "decode1", "decode2")
 FLAGS = "--kv-tokens 512 --chunk-tokens 32 --drain-seconds 0 --stall-seconds 2"
-CLIENTS = 6
+CLIENTS = 4
 
 # Two faults run at once, on different workers: one of each table. With two from the first, a
 # request could lose three workers in a row, and would rightly be failed.

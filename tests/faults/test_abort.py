@@ -90,7 +90,7 @@ def test_an_http_stream_is_aborted_by_its_id(fleet):
 
 
 def test_a_request_that_waits_for_a_worker_is_aborted_through_another_gateway(fleet):
-    client = fleet.start(gateway_flags="--worker-wait-seconds 600")
+    client = fleet.start(gateway_flags="--resume-wait-seconds 600")
     other_gateway = fleet.add_gateway("other")
     call = generate(client)
     request_id = next(call).request_id

@@ -6,7 +6,7 @@ from tests.support.streams import OPTIONS, PROMPT, calm, disturbed
 
 
 def test_a_draining_worker_finishes_what_it_has_and_exits(fleet):
-    client = fleet.start()
+    client = fleet.start(decode_flags="--stall-seconds 600")
     expected = calm(client)
 
     def drain():
@@ -51,7 +51,7 @@ def test_a_draining_prefill_worker_waits_for_its_kv_to_be_read(fleet):
 
 
 def test_a_draining_gateway_finishes_its_streams_and_takes_no_more(fleet):
-    client = fleet.start()
+    client = fleet.start(decode_flags="--stall-seconds 600")
     expected = calm(client)
 
     def drain():

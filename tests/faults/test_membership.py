@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import free_ports, wait_until
-from tests.support.streams import calm, disturbed
+from tests.support.streams import calm, disturbed, in_background
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses")
@@ -41,3 +41,11 @@ def test_workers_come_and_go_by_dns_and_a_failed_lookup_changes_nothing(fleet):
     wait_until(lambda: "cannot resolve" in fleet["gateway"].output())
     assert members() == ["decode1"]
     assert client.is_ready()
+
+    # The last worker is replaced by one that is not up yet, and a new request waits for it.
+    hosts["decode3"] = "127.0.0.4"
+    publish("decode3")
+    wait_until(lambda: not client.is_ready())
+    waiting = in_background(calm, client, max_tokens=900)
+    fleet.add_worker("decode3", host=hosts["decode3"], port=port)
+    assert waiting.result() == expected

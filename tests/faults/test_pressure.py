@@ -16,8 +16,11 @@ from tests.support.streams import PROMPT, calm, in_background
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ({"decode_flags": "--max-num-seqs 2 --max-waiting 1"}, "--max-waiting"),
-        ({"gateway_flags": "--max-requests 2"}, "--max-requests"),
+        ({"decode_flags": "--max-num-seqs 2 --max-waiting 1 --stall-seconds 600"}, "--max-waiting"),
+        (
+            {"gateway_flags": "--max-requests 2", "decode_flags": "--stall-seconds 600"},
+            "--max-requests",
+        ),
     ],
 )
 def test_a_full_queue_refuses_with_a_hint_and_stays_ready(fleet, flags, named):

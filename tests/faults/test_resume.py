@@ -45,7 +45,7 @@ def test_decode_is_stopped_and_continued(fleet):
 
 
 def test_with_no_decode_worker_requests_wait_a_while_and_then_fail(fleet):
-    client = fleet.start(gateway_flags="--worker-wait-seconds 6")
+    client = fleet.start(gateway_flags="--worker-wait-seconds 1")
     expected = calm(client)
 
     def kill_and_restart():
@@ -132,6 +132,8 @@ def test_a_read_that_comes_after_its_blocks_were_reused_is_recomputed(fleet):
 def test_a_pair_whose_transfers_keep_failing_is_out_until_a_probe_passes(fleet):
     client = fleet.start()
     expected = calm(client, **SHORT)
+    older = client.stream(PROMPT, max_tokens=3000, ignore_eos=True)  # Its tokens prove nothing.
+    next(older), next(older)
     fleet["decode0"].switch("damage").touch()
     assert calm(client, **SHORT) == expected
     assert client.request("/status")[1]["broken_pairs"] == [["prefill0", "decode0"]]
@@ -140,6 +142,24 @@ def test_a_pair_whose_transfers_keep_failing_is_out_until_a_probe_passes(fleet):
     wait_until(lambda: client.request("/status")[1]["mode"] == "split")
     assert calm(client, **SHORT) == expected
     assert client.total("prompt_tokens_computed", "decode") == len(PROMPT)
+    older.close()
+    client.wait_until_idle()
+
+
+def test_a_request_gets_through_though_every_one_of_many_pairs_is_bad(fleet):
+    client = fleet.start(prefill=2, decode=2)
+    expected = calm(client, **SHORT)
+    for name in ("decode0", "decode1"):
+        fleet[name].switch("damage").touch()
+    assert calm(client, **SHORT) == expected
+
+
+def test_a_read_that_never_ends_is_given_up(fleet):
+    client = fleet.start()
+    expected = calm(client, **SHORT)
+    fleet["decode0"].switch("late").touch()
+    assert calm(client, **SHORT) == expected
+    assert "a read did not end" in fleet["gateway"].output()
     client.wait_until_idle()
 
 
@@ -197,12 +217,16 @@ def test_a_request_that_kills_workers_is_failed_and_the_others_survive(fleet, in
 
 
 def test_resumes_are_not_refused_by_a_full_queue(fleet):
-    client = fleet.start(decode=2, decode_flags="--max-num-seqs 4 --max-waiting 1")
-    expected = calm(client)
-    streams = []
+    client = fleet.start(
+        decode=2, decode_flags="--max-num-seqs 4 --max-waiting 1 --stall-seconds 600"
+    )
+    expected, streams = calm(client), []
+    for name in ("decode0", "decode1"):
+        fleet[name].switch("frozen").touch()
     for count in range(1, 5):
         streams.append(in_background(calm, client))
         wait_until(lambda count=count: client.total("running", "decode") == count)
     fleet["decode0"].signal(signal.SIGKILL)
     wait_until(lambda: client.total("waiting", "decode") == 2)
+    fleet["decode1"].switch("frozen").unlink()
     assert [stream.result() for stream in streams] == [expected] * 4

@@ -36,6 +36,7 @@ class Node:
         self.world, self.address = world, address
         self.recipe = (world, address, role_type, capacity, max_waiting)
         self.alive, self.frozen, self.woken, self.corrupt = True, False, False, False
+        self.cannot_pull = False
         self.plan, self.progress, self.pulls = None, 0, []
         self.scheduler, self.leases = Scheduler(capacity), Leases(capacity.block_size)
         self.runner = SymbolicRunner(capacity.block_size)
@@ -46,7 +47,15 @@ class Node:
             )
         )
         self.upkeep = Upkeep(self.role, lambda: self.progress, STALL_PERIODS, DRAIN_PERIODS)
-        self.info = pb.WorkerInfo(id=address, role=self.role.kind, fingerprint=MODEL)
+        self.info = pb.WorkerInfo(
+            id=address,
+            role=self.role.kind,
+            fingerprint=MODEL,
+            max_context=capacity.max_context,
+            max_sequences=capacity.max_sequences,
+            block_size=capacity.block_size,
+            kv_blocks_total=capacity.blocks,
+        )
 
     def wake(self):
         self.woken = True
@@ -62,6 +71,8 @@ class Node:
             plan, self.plan, self.woken = self.plan, None, True
             picks = self.runner.run(plan)
             self.progress += 1
+            if self.corrupt and any(chunk.draws and chunk.job.arrival for chunk in plan.chunks):
+                self.world.injuries += 1  # Probes have no arrival, and hurt no one.
             self.scheduler.record(plan, [[None] * len(p) for p in picks] if self.corrupt else picks)
         elif self.woken and not self.plan:
             self.woken = False
@@ -91,9 +102,10 @@ class Pull:
             self.source = self.node.world.nodes[self.ticket.address]
             self.lease = self.source.leases.get(self.ticket.id)
             return bool(self.lease) or self.finish("no such lease")
-        if (
-            self.stored < self.announced
-        ):  # The read is one-sided: it cannot know if the lease holds.
+        if self.node.cannot_pull:
+            return self.finish("damaged")
+        # The read is one-sided: it cannot know if the lease holds.
+        if self.stored < self.announced:
             for position in range(self.stored, self.announced):
                 content = self.source.runner.read(self.lease.blocks, position)
                 self.node.runner.write(self.blocks, position, content)

@@ -37,7 +37,7 @@ def release_in_mid_step(self, blocks):
 def forget_the_prefill_leg(self):
     if self._decode:
         self._decode.cancel()
-    self._decode = None
+    self._decode = self._transfer_failure = None
 
 
 def never_report_a_failed_transfer(self, attempt, reason, detail="", end=DecodeRole.end):

@@ -6,11 +6,13 @@ every block free. Any state that a schedule reaches is therefore shown to have a
 
 import random
 from collections import Counter
+from unittest import mock
 
 from kvrelay.engine.scheduler import Capacity
 from kvrelay.keepalive import LEASE_PERIODS
 from kvrelay.kv.pool import room_per_choice
 from kvrelay_decode.role import DecodeRole
+from kvrelay_gateway import dispatcher as dispatching
 from kvrelay_gateway.dispatcher import Dispatcher
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.routing import Router
@@ -32,9 +34,10 @@ class World:
             (PrefillRole, rng.choice([0, 1, 1, 1, 2])),
             (DecodeRole, rng.choice([1, 1, 2])),
         ):
-            for _ in range(count):
+            for index in range(count):
                 size = rng.choice([1, 2]) if role is PrefillRole else self.block_size
                 blocks = 12 // size if role is PrefillRole else self.blocks
+                blocks -= index * rng.choice([0, 0, 2])  # Too small for some requests.
                 capacity = Capacity(blocks, size, blocks * size, 4, rng.choice([2, 8]))
                 address = f"w{len(self.nodes)}"
                 self.nodes[address] = Node(self, address, role, capacity, QUEUE)
@@ -47,7 +50,9 @@ class World:
     def _new_gateway(self):
         router = Router(MODEL, local_prefill=True)
         router.workers = {address: Worker(address) for address in self.nodes}
-        return router, Dispatcher(router, PATIENCE_PERIODS)
+        return router, Dispatcher(
+            router, new_patience=PATIENCE_PERIODS, resume_patience=PATIENCE_PERIODS
+        )
 
     def run(self):
         rng = self.rng
@@ -177,16 +182,19 @@ class World:
             for pull in list(node.pulls):
                 pull.finish("damaged")
 
+    def spoil_a_reader(self):
+        self._any_node().cannot_pull = True
+        self.work(60)
+
     def corrupt_logits(self):
         self._any_node().corrupt = True
-        self.injuries += 3  # It may pass its probe before the request comes back.
 
     def cordon(self):
         self._any_node().upkeep.cordon()
 
     def heal(self):
         for node in self.nodes.values():
-            node.frozen = node.corrupt = False
+            node.frozen = node.corrupt = node.cannot_pull = False
             node.upkeep.uncordon()
         for _ in range(PATIENCE_PERIODS):
             assert self.work(5000), "the world does not come to rest"
@@ -236,6 +244,7 @@ FAULTS = (
         "lapse_leases",
         "fail_transfers",
         "corrupt_logits",
+        "spoil_a_reader",
         "cordon",
     ),
 )
@@ -246,7 +255,8 @@ def simulate(seeds):
     endings = Counter()
     for seed in seeds:
         try:
-            endings += World(seed).run()
+            with mock.patch.object(dispatching, "RESUMES_AT_ONCE", (1, 2, 16)[seed % 3]):
+                endings += World(seed).run()
         except Exception as error:
             raise AssertionError(f"seed {seed}: {error!r}") from error
     return endings

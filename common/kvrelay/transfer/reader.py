@@ -12,7 +12,7 @@ from kvrelay.keepalive import LEASE_PERIODS, PERIOD_SECONDS
 from kvrelay.rpc import grpc_channel
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.layout import convertible_layout
-from kvrelay.transfer.staging import SLOT_BYTES, SLOTS_PER_PEER, Staging
+from kvrelay.transfer.staging import SLOT_BYTES, Allowance, Staging
 from kvrelay.transfer.transport import Source, TransferError, Transport
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_proto.v1 import kv_pb2 as pb
@@ -28,7 +28,7 @@ class _Peer:
     def __init__(self, address: str) -> None:
         self.channel = grpc_channel(address)
         self.stub = KvSourceStub(self.channel)
-        self.slots = asyncio.Semaphore(SLOTS_PER_PEER)
+        self.slots = Allowance()
         self.pulls = 0
         self.idle_periods = 0
 

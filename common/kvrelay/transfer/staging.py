@@ -10,12 +10,33 @@ from contextlib import asynccontextmanager
 
 import torch
 
-from kvrelay.transfer.transport import Source, Transport
+from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Source, TransferError, Transport
 from kvrelay_kernels.kv_cache import KvCache, KvLayout
 from kvrelay_kernels.memory import resident_zeros
 
 SLOT_BYTES = 4 << 20
 SLOTS_PER_PEER = 2
+PATIENCE_SECONDS = READ_TIMEOUT_SECONDS + 1  # For a transport that blocks past its own deadline.
+
+
+class Allowance:
+    """One peer's share of the slots."""
+
+    def __init__(self) -> None:
+        self.slots = asyncio.Semaphore(SLOTS_PER_PEER)
+        self.reads_done = 0
+
+    async def take_slot(self) -> None:
+        """Waits for as long as the peer's other reads keep succeeding."""
+        while True:
+            before = self.reads_done
+            try:
+                async with asyncio.timeout(PATIENCE_SECONDS):
+                    await self.slots.acquire()
+                return
+            except TimeoutError:
+                if self.reads_done == before:
+                    raise TransferError("earlier reads from that worker are stuck") from None
 
 
 class Staging:
@@ -30,10 +51,10 @@ class Staging:
         source: Source,
         layout: KvLayout,
         blocks: Sequence[int],
-        allowance: asyncio.Semaphore,
+        allowance: Allowance,
     ) -> AsyncIterator[KvCache]:
-        """Lends a slot that holds the blocks. `allowance` counts the slots that the peer has."""
-        await allowance.acquire()
+        """Lends a slot that holds the blocks."""
+        await allowance.take_slot()
         size = len(blocks) * layout.block_bytes
         fitting = [index for index, slot in enumerate(self._spare) if len(slot) >= size]
         slot = self._spare.pop(fitting[-1]) if fitting else self._new_slot(size)
@@ -44,10 +65,13 @@ class Staging:
             if not reading.cancelled():
                 reading.exception()  # An abandoned read's failure is of no interest.
             self._spare.append(slot)
-            allowance.release()
+            allowance.slots.release()
 
         try:
-            await asyncio.shield(reading)
+            if not (await asyncio.wait([reading], timeout=PATIENCE_SECONDS))[0]:
+                raise TransferError(f"a read did not end in {PATIENCE_SECONDS:g} s")
+            reading.result()
+            allowance.reads_done += 1
             yield staged
         finally:
             if reading.done():

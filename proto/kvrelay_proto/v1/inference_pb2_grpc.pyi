@@ -44,7 +44,9 @@ class InferenceStub:
     after the step it is running and frees the request's blocks.
 
     INVALID_ARGUMENT and NOT_FOUND (an unknown model) come before any response. UNAVAILABLE and
-    RESOURCE_EXHAUSTED (with grpc-retry-pushback-ms) are worth retrying. CANCELLED means Abort.
+    RESOURCE_EXHAUSTED (with grpc-retry-pushback-ms) are worth retrying, though gRPC itself
+    retries no call whose headers have arrived. CANCELLED means Abort, or that the caller stopped
+    reading.
 
     If a worker dies, freezes or drains, the stream goes on from another with no token lost,
     repeated or changed. The request's id is in the x-request-id header, sent on acceptance.
@@ -71,7 +73,9 @@ class InferenceAsyncStub(InferenceStub):
     after the step it is running and frees the request's blocks.
 
     INVALID_ARGUMENT and NOT_FOUND (an unknown model) come before any response. UNAVAILABLE and
-    RESOURCE_EXHAUSTED (with grpc-retry-pushback-ms) are worth retrying. CANCELLED means Abort.
+    RESOURCE_EXHAUSTED (with grpc-retry-pushback-ms) are worth retrying, though gRPC itself
+    retries no call whose headers have arrived. CANCELLED means Abort, or that the caller stopped
+    reading.
 
     If a worker dies, freezes or drains, the stream goes on from another with no token lost,
     repeated or changed. The request's id is in the x-request-id header, sent on acceptance.
@@ -101,7 +105,9 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         after the step it is running and frees the request's blocks.
 
         INVALID_ARGUMENT and NOT_FOUND (an unknown model) come before any response. UNAVAILABLE and
-        RESOURCE_EXHAUSTED (with grpc-retry-pushback-ms) are worth retrying. CANCELLED means Abort.
+        RESOURCE_EXHAUSTED (with grpc-retry-pushback-ms) are worth retrying, though gRPC itself
+        retries no call whose headers have arrived. CANCELLED means Abort, or that the caller stopped
+        reading.
 
         If a worker dies, freezes or drains, the stream goes on from another with no token lost,
         repeated or changed. The request's id is in the x-request-id header, sent on acceptance.

@@ -39,6 +39,7 @@ class Answer:
         self.options = options
         self.tokenizer = tokenizer
         self.completion_tokens = 0
+        self.abort: Callable[[], None] = lambda: None
         self.on_close: Callable[[], None] = lambda: None
         self._silent_periods = 0
         tail = b"".join(map(tokenizer.bytes_of, prompt[-3:]))
@@ -51,6 +52,7 @@ class Answer:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.abort()
         self.on_close()
 
     async def __aiter__(self) -> AsyncIterator[list[Delta]]:
@@ -72,7 +74,7 @@ class Answer:
 
     def abandon(self, error: ApiError) -> None:
         """Ends the request, and lets go of whatever its caller has not read."""
-        self.on_close()
+        self.abort()
         self._deltas = Outbox[Delta]()
         self.on_end(error)
 

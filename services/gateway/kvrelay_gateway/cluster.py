@@ -30,7 +30,11 @@ _STATES = {
 class Cluster:
     def __init__(self, settings: GatewaySettings, fingerprint: Fingerprint) -> None:
         self.router = Router(fingerprint, local_prefill=not settings.no_local_prefill)
-        self.dispatcher = Dispatcher(self.router, periods_in(settings.worker_wait_seconds))
+        self.dispatcher = Dispatcher(
+            self.router,
+            new_patience=periods_in(settings.worker_wait_seconds),
+            resume_patience=periods_in(settings.resume_wait_seconds),
+        )
         self.on_change: Callable[[], None] = lambda: None
         self.draining = False
         self._settings = settings
@@ -95,6 +99,7 @@ class Cluster:
 
     def _notice_change(self) -> None:
         ready = sum(worker.ready for worker in self.router.workers.values())
+        self.router.limits()  # It remembers them for when the last decode worker has gone.
         self._started |= ready >= self._settings.min_workers
         known, self._mismatch = self._mismatch, self.router.mismatch()
         if self._mismatch not in ("", known):

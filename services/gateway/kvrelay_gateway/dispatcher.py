@@ -20,10 +20,12 @@ class Dispatcher:
     kills workers does not take the innocent with it.
     """
 
-    def __init__(self, router: Router, patience_periods: int) -> None:
+    def __init__(self, router: Router, *, new_patience: int, resume_patience: int) -> None:
+        """The patiences are how many periods a request waits when no worker can take it."""
         self.requests: dict[str, Lifecycle] = {}
         self._router = router
-        self._patience = patience_periods
+        self._new_patience = new_patience
+        self._resume_patience = resume_patience
         self._waited: dict[Lifecycle, int] = {}  # The queued, and their periods with no worker.
         self._resuming: dict[Lifecycle, bool] = {}  # With whether it is a last chance.
         self._tombstones = Tombstones()
@@ -73,22 +75,26 @@ class Dispatcher:
         for request in list(self._waited):
             if request in self._waited and (unserved or self._has_turn(request)):
                 self._waited[request] += 1
-                if self._waited[request] > self._patience:
+                patience = self._resume_patience if request.start.resumed else self._new_patience
+                if self._waited[request] > patience:
                     request.end(self._router.unavailable())
 
     def on_interrupted(self, request: Lifecycle) -> None:
         self._waited[request] = 0
-        if self._resuming.pop(request, None) is None:
+        self._pass_on_turn(request)
+        if request in self._waited:
             self._route(request)
-        else:
-            self._route_queued()
 
     def on_settled(self, request: Lifecycle) -> None:
         if request.phase is Phase.ENDED:
             self.requests.pop(request.start.request_id, None)
             self._waited.pop(request, None)
-        if self._resuming.pop(request, None) is not None:
-            self._route_queued()
+        self._pass_on_turn(request)
+
+    def _pass_on_turn(self, request: Lifecycle) -> None:
+        had_turn = self._resuming.pop(request, None) is not None
+        if had_turn and (following := next(filter(self._has_turn, self._waited), None)):
+            self._route(following)
 
     def _end_aborted(self, request_id: str) -> None:
         if request := self.requests.get(request_id):

@@ -65,17 +65,12 @@ class Frontend:
             choices=[pb.Start.Choice(index=index) for index in range(options.n)],
             sampling=sampling,
         )
-        lifecycle = self.cluster.dispatcher.submit(start, answer) if sampling.max_tokens else None
-        if lifecycle is None:
+        if sampling.max_tokens:
+            answer.abort = self.cluster.dispatcher.submit(start, answer).end
+        else:
             answer.end_empty()
-
-        def close() -> None:
-            self.answers.discard(answer)
-            if lifecycle:
-                lifecycle.end()
-
         self.answers.add(answer)
-        answer.on_close = close
+        answer.on_close = lambda: self.answers.remove(answer)
         return answer
 
     async def _tokenize(self, prompt: str | Sequence[int] | Chat, limits: Limits) -> Sequence[int]:

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 MAX_FAILURES_IN_A_ROW = 6
 MAX_LOSSES_IN_A_ROW = 3  # Failures in which a worker went down: the request may be the cause.
 MAX_LOSSES = 12
+FAILURES_BEFORE_LOCAL_PREFILL = 3  # Not counting losses.
 
 
 class Phase(Enum):
@@ -83,15 +84,19 @@ class Lifecycle:
         self._prefill: Leg | None = None
         self._failures_in_a_row = 0
         self._losses = 0
+        self._blamed: list[Worker] = []  # For the failures in a row.
+        self._transfer_failure: str | None = None
+        self._transfer_proven = False
 
     def try_route(self) -> bool:
         """Starts an attempt, if there are workers for one."""
         router = self._router
-        decode = router.least_loaded(router.decoders(self._model))
+        decode = router.least_loaded(router.decoders(self._model, self.start), self._blamed)
         if decode is None:
             return False
         self._model = decode.info.fingerprint
-        if not router.prefills(decode):
+        unlucky = self._failures_in_a_row - self.losses_in_a_row >= FAILURES_BEFORE_LOCAL_PREFILL
+        if not router.prefills(decode, self.start) or (unlucky and router.local_prefill):
             self._move(Move.DECODE)
             self._decode = decode.start(self._order(pb.PART_WHOLE), self._on_decode)
         elif self.start.sampling.max_tokens == 1:
@@ -110,7 +115,7 @@ class Lifecycle:
 
     def _start_prefill(self, decode: Worker) -> None:
         """Chosen only once decode has reserved, by the loads of that moment."""
-        prefill = self._router.least_loaded(self._router.prefills(decode))
+        prefill = self._router.least_loaded(self._router.prefills(decode, self.start), self._blamed)
         if prefill is None:
             self._interrupt()
             return
@@ -122,21 +127,24 @@ class Lifecycle:
     def _on_decode(self, event: pb.Event | None) -> None:
         assert self._decode
         decode = self._decode.worker
-        if event is None or event.HasField("ended"):
-            if event and event.ended.reason == pb.Ended.REASON_TRANSFER_FAILED and self._prefill:
-                self._router.transfer_failed(self._prefill.worker, decode)
+        if event and event.ended.reason == pb.Ended.REASON_TRANSFER_FAILED and self._prefill:
+            self._transfer_failure = event.ended.detail
+            self._judge_transfer()
+        elif event is None or event.HasField("ended"):
             self._on_leg_ended(decode, event)
         elif event.HasField("reserved") and self.phase is Phase.RESERVING:
             self._start_prefill(decode)
         elif event.HasField("token"):
-            if self._prefill:
+            if self._prefill and not self._transfer_proven:
+                self._transfer_proven = True
                 self._router.transfer_worked(self._prefill.worker, decode)
             self._deliver(event.token, decode)
 
     def _on_prefill(self, event: pb.Event | None) -> None:
         assert self._prefill
         if event and event.ended.reason in (pb.Ended.REASON_DONE, pb.Ended.REASON_LEASE_LOST):
-            self._move(Move.DECODE)  # If the KV did not arrive, decode will say so.
+            self._move(Move.DECODE)  # If the KV did not arrive, decode says so.
+            self._judge_transfer()
         elif event is None or event.HasField("ended"):
             self._on_leg_ended(self._prefill.worker, event)
         elif event.HasField("leased") and self._decode:
@@ -144,6 +152,15 @@ class Lifecycle:
             self._decode.send(lease=lease)
         elif event.HasField("token"):
             self._deliver(event.token, self._prefill.worker)
+
+    def _judge_transfer(self) -> None:
+        """A failed transfer waits for prefill's side of it, which may be that prefill has died."""
+        failed = self._transfer_failure is not None
+        if failed and self.phase is Phase.DECODING and self._decode and self._prefill:
+            pair = self._prefill.worker, self._decode.worker
+            self._router.transfer_failed(*pair)
+            self._blamed += pair
+            self._fail(f"{self._decode.worker.info.id}: {self._transfer_failure}")
 
     def _deliver(self, token: pb.Token, worker: Worker) -> None:
         delivered = self._unfinished.get(token.choice)
@@ -165,6 +182,7 @@ class Lifecycle:
             self._decode.send(first_token=token)
         if self._failures_in_a_row:
             self._failures_in_a_row = self.losses_in_a_row = 0
+            self._blamed.clear()
             self._owner.on_settled(self)
 
     def _on_leg_ended(self, worker: Worker, event: pb.Event | None) -> None:
@@ -181,6 +199,7 @@ class Lifecycle:
             case pb.Ended.REASON_NOT_FINITE:
                 self._fail(f"logits on {name} were not finite", loss=True, problem=Problem.FAILED)
             case _:
+                self._blamed.append(worker)
                 self._fail(f"{name}: {ended.detail or 'it ended the attempt early'}")
 
     def _fail(
@@ -209,7 +228,8 @@ class Lifecycle:
         for leg in (self._decode, self._prefill):
             if leg:
                 leg.cancel()
-        self._decode = self._prefill = None
+        self._decode = self._prefill = self._transfer_failure = None
+        self._transfer_proven = False
 
     def _order(self, part: pb.Part.ValueType) -> pb.Start:
         order = pb.Start()

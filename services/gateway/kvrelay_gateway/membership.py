@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from kvrelay.network import join_address
 from kvrelay.tasks import first_of
@@ -18,12 +19,13 @@ async def follow_members(
 ) -> None:
     """A lookup that fails keeps that name's last addresses, and a slow one delays no other."""
     found: dict[tuple[str, int], list[str]] = {name: [] for name in names}
+    loop, threads = asyncio.get_running_loop(), ThreadPoolExecutor(len(names), "dns")
 
     async def follow(host: str, port: int) -> None:
         failing = False
         while True:
             try:
-                addresses = await asyncio.to_thread(_resolve, host, port)
+                addresses = await loop.run_in_executor(threads, _resolve, host, port)
             except (OSError, UnicodeError) as error:
                 if not failing:
                     log.warning(

@@ -1,7 +1,7 @@
 """Which workers may serve a request, and which of them should. No I/O."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from kvrelay.fingerprint import differences
@@ -46,36 +46,38 @@ class Router:
     def __init__(self, fingerprint: Fingerprint, *, local_prefill: bool) -> None:
         self.workers: dict[str, Worker] = {}
         self._fingerprint = fingerprint  # The gateway's own, which has no weights.
-        self._local_prefill = local_prefill
+        self.local_prefill = local_prefill
+        self._limits: Limits | None = None
         self._turns = itertools.count(1)
         self._last_turn: dict[Worker, int] = {}
         self._pair_failures: dict[tuple[Worker, Worker], int] = {}
 
     def limits(self) -> Limits | None:
-        """None until a decode worker has been seen. A worker that is down may return, so counts."""
-        known = [
-            w.info
-            for w in self.workers.values()
-            if self._serves(w, self._fingerprint) and not w.retired
-        ]
-        return Limits(known) if any(info.role == pb.ROLE_DECODE for info in known) else None
+        """None until a decode worker has been seen. One that is down or gone may be replaced."""
+        members = [worker for worker in self.workers.values() if not worker.retired]
+        known = [worker.info for worker in members if self._serves(worker, self._fingerprint)]
+        if any(info.role == pb.ROLE_DECODE for info in known):
+            self._limits = Limits(known)
+        return self._limits
 
-    def decoders(self, model: Fingerprint | None = None) -> list[Worker]:
+    def decoders(
+        self, model: Fingerprint | None = None, start: pb.Start | None = None
+    ) -> list[Worker]:
         """Those with a prefill worker to pair with or, failing that, those that may do without.
 
         A decode worker that differs from every ready prefill worker is a mistake, and never serves.
         """
-        ready = self._ready(pb.ROLE_DECODE, model or self._fingerprint)
-        paired = [decode for decode in ready if self.prefills(decode)]
-        if paired or not self._local_prefill:
+        ready = self._ready(pb.ROLE_DECODE, model or self._fingerprint, start)
+        paired = [decode for decode in ready if self.prefills(decode, start)]
+        if paired or not self.local_prefill:
             return paired
         none_at_all = not self._ready(pb.ROLE_PREFILL, None)
         return [d for d in ready if none_at_all or self._ready(pb.ROLE_PREFILL, d.info.fingerprint)]
 
-    def prefills(self, decode: Worker) -> list[Worker]:
+    def prefills(self, decode: Worker, start: pb.Start | None = None) -> list[Worker]:
         return [
             prefill
-            for prefill in self._ready(pb.ROLE_PREFILL, decode.info.fingerprint)
+            for prefill in self._ready(pb.ROLE_PREFILL, decode.info.fingerprint, start)
             if self._pair_failures.get((prefill, decode), 0) < PAIR_FAILURES
         ]
 
@@ -94,9 +96,13 @@ class Router:
         self._last_turn.pop(worker, None)
         self._pair_failures = {p: n for p, n in self._pair_failures.items() if worker not in p}
 
-    def least_loaded(self, workers: Iterable[Worker]) -> Worker | None:
-        """Equally loaded workers take turns."""
-        best = min(workers, key=lambda w: (w.load, self._last_turn.get(w, 0)), default=None)
+    def least_loaded(self, workers: Iterable[Worker], blamed: Sequence[Worker]) -> Worker | None:
+        """Of those that this request has failed on least. Equally loaded workers take turns."""
+        best = min(
+            workers,
+            key=lambda w: (blamed.count(w), w.load, self._last_turn.get(w, 0)),
+            default=None,
+        )
         if best:
             self._last_turn[best] = next(self._turns)
         return best
@@ -105,7 +111,7 @@ class Router:
         """Why there are no decoders."""
         if mismatch := self.mismatch():
             return ApiError(Problem.MISMATCHED, mismatch)
-        if self._ready(pb.ROLE_DECODE, None) and not self._local_prefill:
+        if self._ready(pb.ROLE_DECODE, None) and not self.local_prefill:
             return ApiError(Problem.UNAVAILABLE, "no prefill worker can serve (--no-local-prefill)")
         return ApiError(Problem.UNAVAILABLE, "no decode worker is ready")
 
@@ -122,13 +128,25 @@ class Router:
                 return f"{name} and {other.id} refuse to pair: they differ in {differing}"
         return ""
 
-    def _ready(self, role: pb.Role.ValueType, model: Fingerprint | None) -> list[Worker]:
+    def _ready(
+        self, role: pb.Role.ValueType, model: Fingerprint | None, start: pb.Start | None = None
+    ) -> list[Worker]:
         return [
             worker
             for worker in self.workers.values()
-            if worker.ready and worker.info.role == role and self._serves(worker, model)
+            if worker.info.role == role and worker.ready and self._serves(worker, model)
+            if start is None or _fits(worker.info, start)
         ]
 
     @staticmethod
     def _serves(worker: Worker, model: Fingerprint | None) -> bool:
         return model is None or not differences(model, worker.info.fingerprint)
+
+
+def _fits(info: pb.WorkerInfo, start: pb.Start) -> bool:
+    """A worker that joined after a request was accepted may be too small for it."""
+    prompt, choices, most = len(start.prompt), len(start.choices), start.sampling.max_tokens
+    if prompt + most > info.max_context:
+        return False
+    room = room_per_choice(prompt, choices, info.kv_blocks_total, info.block_size)
+    return info.role == pb.ROLE_PREFILL or (choices <= info.max_sequences and most <= room)

@@ -14,8 +14,12 @@ class GatewaySettings(ServiceSettings):
     grpc_port: int = port_flag(50051, "the gRPC API")
     default_max_tokens: int = flag(1024, "max_tokens for a request that gives none.", low=1)
     min_workers: int = flag(1, "How many workers must be ready before /ready first is.", low=1)
+    # Below the keep-alive, which commits a stream's status to 200.
     worker_wait_seconds: float = flag(
-        20.0, "How long a request waits when no worker can take it.", low=0, high=3600
+        12.0, "How long a new request waits when no worker can take it.", low=0, high=3600
+    )
+    resume_wait_seconds: float = flag(
+        30.0, "The same, for a request that has lost its worker.", low=0, high=3600
     )
     no_local_prefill: bool = flag(
         False, "With no prefill worker, wait for one instead of computing prompts on decode."

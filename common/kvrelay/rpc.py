@@ -1,8 +1,9 @@
 """gRPC servers and channels, set up the same way in every service."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -11,6 +12,9 @@ from kvrelay.errors import StartupError
 from kvrelay.network import join_address, listen
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 MAX_MESSAGE_BYTES = 256 << 20
 
@@ -39,6 +43,19 @@ def grpc_server(
 
 def grpc_channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
+
+
+def quiet_on_hangup(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """A write can fail just before gRPC notices that the caller left. That is only a cancel."""
+
+    @functools.wraps(handler)
+    async def quiet(*arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return await handler(*arguments, **options)
+        except grpc.aio.InternalError:
+            raise asyncio.CancelledError from None
+
+    return quiet
 
 
 class Health:

@@ -9,7 +9,7 @@ import xxhash
 from kvrelay.fingerprint import differences
 from kvrelay.keepalive import LEASE_PERIODS, PERIOD_SECONDS
 from kvrelay.kv.leases import Lease, Leases
-from kvrelay.rpc import Context
+from kvrelay.rpc import Context, quiet_on_hangup
 from kvrelay.tasks import first_of
 from kvrelay.transfer.layout import describe_layout
 from kvrelay.transfer.transport import Transport
@@ -32,6 +32,7 @@ class KvSource:
         )
         transport.expose(cache.bytes, self._offer)
 
+    @quiet_on_hangup
     async def Pull(self, requests: AsyncIterator[pb.PullRequest], context: Context) -> None:
         opening = (await anext(requests, pb.PullRequest())).open
         if differing := differences(self._fingerprint, opening.fingerprint):
@@ -62,6 +63,7 @@ class KvSource:
         if not delivered:
             await context.abort(grpc.StatusCode.ABORTED, "the lease ended before it was released")
 
+    @quiet_on_hangup
     async def Read(self, request: pb.ReadRequest, context: Context) -> None:
         lease = self._leases.get(request.lease_id)
         if lease is None or not set(request.blocks) <= set(lease.blocks):

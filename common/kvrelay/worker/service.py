@@ -5,7 +5,7 @@ from typing import Any
 
 import grpc
 
-from kvrelay.rpc import Context
+from kvrelay.rpc import Context, quiet_on_hangup
 from kvrelay.tasks import Keepalive, Outbox, first_of
 from kvrelay.worker.role import Link, Role
 from kvrelay.worker.upkeep import Upkeep
@@ -35,6 +35,7 @@ class WorkerService:
             self._upkeep.uncordon()
         return pb.CordonResponse(status=self._status())
 
+    @quiet_on_hangup
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Context) -> None:
         outbox = Outbox[pb.Event]()
         link = Link(outbox.put)

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from kvrelay.rpc import Context
+from kvrelay.rpc import Context, quiet_on_hangup
 from kvrelay_gateway.answer import Answer, Delta
 from kvrelay_gateway.errors import RETRY_SECONDS, ApiError, Problem, invalid
 from kvrelay_gateway.frontend import Frontend
@@ -28,6 +28,7 @@ class InferenceService:
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
 
+    @quiet_on_hangup
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         patience = self._frontend.settings.slow_client_seconds
         async with _errors_as_status(context):

@@ -9,7 +9,7 @@ import click
 from kvrelay.checkpoint import open_checkpoint
 from kvrelay.errors import StartupError
 from kvrelay.flags import ServiceSettings, flag, port_flag
-from kvrelay.network import join_address, listen
+from kvrelay.network import join_address, listen, listen_on_spare_port
 from kvrelay_cli.services import SERVICES, usable_tier
 from kvrelay_cli.supervisor import Child, Supervisor
 from kvrelay_cli.welcome import ask, show_usage
@@ -97,7 +97,9 @@ def _plan(name: str, service: str, settings: UpSettings, arguments: list[str]) -
 
 def _hold_port(child: Child, name: str, port: int, held_ports: contextlib.ExitStack) -> Child:
     """Proves the port free, and settles port 0, so that a restart returns at the same address."""
-    held = held_ports.enter_context(listen(child.settings.host, port, name))
+    host = child.settings.host
+    held = listen(host, port, name) if port else listen_on_spare_port(host, name)
+    held_ports.enter_context(held)
     arguments = [*child.arguments, name, str(held.getsockname()[1])]
     return replace(
         child, arguments=arguments, settings=SERVICES[child.service].settings_from(arguments)

@@ -1,8 +1,13 @@
 """Addresses and listening sockets."""
 
+import contextlib
+import random
 import socket
 
 from kvrelay.errors import StartupError
+
+# Below the ports that Linux and macOS hand to any socket that does not name one.
+_SPARE_PORTS = range(20_000, 30_000)
 
 
 def join_address(host: str, port: int) -> str:
@@ -15,3 +20,11 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         return socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         raise StartupError(f"cannot listen on {host} with {flag} {port}: {error}") from error
+
+
+def listen_on_spare_port(host: str, flag: str) -> socket.socket:
+    """For a port that must still be free a while after this socket closes, so not port 0."""
+    for port in random.sample(_SPARE_PORTS, 100):
+        with contextlib.suppress(StartupError):
+            return listen(host, port, flag)
+    return listen(host, 0, flag)

@@ -4,16 +4,17 @@ import contextlib
 import json
 import os
 import shlex
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from urllib.error import HTTPError
 
+from kvrelay.network import listen_on_spare_port
 from kvrelay_cli.http_client import call
 
 KVRELAY = [sys.executable, "-m", "kvrelay_cli"]
+_GIVEN_PORTS = set()
 
 
 def wait_until(condition, timeout=60):
@@ -26,9 +27,14 @@ def wait_until(condition, timeout=60):
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
+    """Never the same one twice, since its first taker may not have bound it yet."""
+    ports = []
+    while len(ports) < count:
+        with listen_on_spare_port("127.0.0.1", "") as held:
+            if (port := held.getsockname()[1]) not in _GIVEN_PORTS:
+                _GIVEN_PORTS.add(port)
+                ports.append(port)
+    return ports
 
 
 class Process:

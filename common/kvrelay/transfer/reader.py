@@ -9,6 +9,7 @@ import grpc
 import xxhash
 
 from kvrelay.keepalive import LEASE_PERIODS, PERIOD_SECONDS
+from kvrelay.kv.pool import blocks_for
 from kvrelay.rpc import grpc_channel
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.layout import convertible_layout
@@ -174,7 +175,7 @@ def _check_range(ready: pb.Range, stored: int, length: int, block_size: int) -> 
     tokens = ready.end - ready.start
     in_order = stored == ready.start < ready.end <= length
     whole_blocks = block_size and (ready.end == length or tokens % block_size == 0)
-    if not (in_order and whole_blocks and len(ready.blocks) == -(-tokens // block_size)):
+    if not (in_order and whole_blocks and len(ready.blocks) == blocks_for(tokens, block_size)):
         raise TransferError(
             f"after {stored} of {length} tokens, the source announced {ready.start}..{ready.end} "
             f"in {len(ready.blocks)} blocks of {block_size}"

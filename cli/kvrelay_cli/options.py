@@ -3,9 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, get_origin
 
 import click
+from click.core import ParameterSource
 
 from kvrelay.errors import StartupError
 from kvrelay.flags import Flag
@@ -16,7 +17,7 @@ class SettingsCommand(click.Command):
 
     def __init__(self, name: str, settings_type: type, run: Callable[[Any], None]) -> None:
         params: list[click.Parameter] = [
-            _option(field) if field.metadata else click.Argument([field.name])
+            _option(field) if field.metadata else _argument(field)
             for field in dataclasses.fields(settings_type)
         ]
         super().__init__(name, params=params, help=run.__doc__, callback=self._run_with)
@@ -33,6 +34,32 @@ class SettingsCommand(click.Command):
             self._run(self._settings_type(**values))
         except StartupError as error:
             raise click.ClickException(str(error)) from error
+
+
+class SettingsGroup(SettingsCommand, click.Group):
+    """A command that runs by itself unless one of its subcommands is named."""
+
+    def __init__(
+        self, name: str, settings_type: type, run: Callable[[Any], None], *commands: click.Command
+    ) -> None:
+        super().__init__(name, settings_type, run)
+        self.invoke_without_command, self.no_args_is_help = True, False
+        self.subcommand_metavar = "[COMMAND [ARGS]...]"
+        for command in commands:
+            self.add_command(command)
+
+    def _run_with(self, **values: object) -> None:
+        context = click.get_current_context()
+        if context.invoked_subcommand is None:
+            super()._run_with(**values)
+            return
+        for name in values:
+            if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+                context.fail(f"{flag_name(name)} cannot come before {context.invoked_subcommand}")
+
+
+def flag_name(field_name: str) -> str:
+    return f"--{field_name.replace('_', '-')}"
 
 
 class _Spellings(click.Choice[str]):
@@ -52,6 +79,22 @@ class _Number(click.FloatRange):
         return self.fail(f"{value} is not a number.", param, ctx) if math.isnan(number) else number
 
 
+class _Many(click.types.StringParamType):
+    def __init__(self, kind: Any) -> None:
+        self._kind = click.types.convert_type(kind)
+        self.name = f"{self._kind.name.removesuffix(' range')},..."
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        items = value.split(",") if isinstance(value, str) else value
+        return tuple(self._kind.convert(item, param, ctx) for item in items)
+
+
+def _argument(field: "dataclasses.Field[Any]") -> click.Argument:
+    """A tuple takes all the remaining words."""
+    count = -1 if get_origin(field.type) is tuple else 1
+    return click.Argument([field.name], nargs=count, required=True)
+
+
 def _option(field: "dataclasses.Field[Any]") -> click.Option:
     about: Flag = field.metadata["flag"]
     kind: Any = about.kind
@@ -61,8 +104,8 @@ def _option(field: "dataclasses.Field[Any]") -> click.Option:
         bounded: Any = click.IntRange if about.kind is int else _Number
         kind = bounded(about.low, about.high)
     return click.Option(
-        [f"--{field.name.replace('_', '-')}"],
-        type=kind,
+        [flag_name(field.name)],
+        type=_Many(kind) if about.many else kind,
         is_flag=about.kind is bool,
         default=field.default,
         show_default=bool(field.default) or field.default == 0,

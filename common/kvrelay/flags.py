@@ -16,6 +16,8 @@ class Flag:
     high: float | None = None
     choices: Mapping[str, str] | None = None
     """Each accepted spelling, and the value that it stands for."""
+    many: bool = False
+    """The value is a tuple, written with commas."""
 
 
 def flag(
@@ -26,9 +28,10 @@ def flag(
     low: float | None = None,
     high: float | None = None,
     choices: Mapping[str, str] | None = None,
+    many: bool = False,
 ) -> Any:
     """A dataclass field. `kind` is needed only where the default is None."""
-    about = Flag(description, kind or type(default), low, high, choices)
+    about = Flag(description, kind or type(default), low, high, choices, many)
     return field(default=default, metadata={"flag": about})
 
 

@@ -1,5 +1,6 @@
 import click
 
+from kvrelay_cli.bench.command import BENCH
 from kvrelay_cli.cordon import CordonSettings, run_cordon, run_uncordon
 from kvrelay_cli.options import SettingsCommand
 from kvrelay_cli.services import SERVICES
@@ -16,6 +17,7 @@ main = click.Group(
         SettingsCommand("status", StatusSettings, run_status),
         SettingsCommand("cordon", CordonSettings, run_cordon),
         SettingsCommand("uncordon", CordonSettings, run_uncordon),
+        BENCH,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

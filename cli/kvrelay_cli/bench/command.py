@@ -1,0 +1,90 @@
+"""The commands. Each imports its libraries only once the flags are good."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from kvrelay.errors import StartupError
+from kvrelay_cli.bench.settings import BenchSettings, CompareSettings
+from kvrelay_cli.options import SettingsCommand, SettingsGroup
+
+INTERRUPTED = 130
+
+
+def run_bench(settings: BenchSettings) -> None:
+    """Load a server and report its latency and throughput."""
+    _check_outputs(settings)
+    import uvloop
+
+    from kvrelay_cli.bench.experiment import Experiment
+    from kvrelay_cli.bench.tables import print_report
+
+    experiment = Experiment(settings)
+    report, interrupted = experiment.report, False
+    try:
+        uvloop.run(experiment.run())
+    except KeyboardInterrupt:
+        interrupted = True
+        report.warnings.append("Interrupted, so the results are partial.")
+    if report.runs:
+        print_report(report)
+        if settings.report:
+            with _writing("--report", settings.report):
+                report.save(Path(settings.report))
+        if settings.plots:
+            from kvrelay_cli.bench.plots import plot_reports
+
+            with _writing("--plots", settings.plots):
+                plot_reports({report.label: report}, Path(settings.plots))
+    if interrupted:
+        raise click.exceptions.Exit(INTERRUPTED)
+    if all(run.summary.errors and not run.summary.completed for run in report.runs):
+        raise click.ClickException("no request was completed")
+
+
+def run_compare(settings: CompareSettings) -> None:
+    """Show REPORTS side by side, with ratios to the first."""
+    from kvrelay_cli.bench.report import load_reports
+    from kvrelay_cli.bench.tables import print_comparison
+
+    reports = load_reports(list(map(Path, settings.reports)))
+    print_comparison(reports)
+    if settings.plots:
+        from kvrelay_cli.bench.plots import plot_reports
+
+        with _writing("--plots", settings.plots):
+            plot_reports(reports, Path(settings.plots))
+
+
+def _check_outputs(settings: BenchSettings) -> None:
+    """A long run must not end by losing its results. An earlier report is left whole till then."""
+    if settings.plots:
+        with _writing("--plots", settings.plots):
+            os.makedirs(settings.plots, exist_ok=True)
+            tempfile.TemporaryFile(dir=settings.plots).close()
+    if settings.report:
+        path = Path(settings.report)
+        if settings.trace and path.resolve() == Path(settings.trace).resolve():
+            raise StartupError(f"--report would overwrite --trace {settings.trace}")
+        with _writing("--report", settings.report):
+            if path.exists():
+                path.open("ab").close()
+            else:
+                tempfile.TemporaryFile(dir=path.parent).close()
+
+
+@contextlib.contextmanager
+def _writing(flag: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(f"cannot write {flag} {path}: {error.strerror}") from error
+
+
+BENCH = SettingsGroup(
+    "bench", BenchSettings, run_bench, SettingsCommand("compare", CompareSettings, run_compare)
+)

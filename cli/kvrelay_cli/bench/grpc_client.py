@@ -1,0 +1,61 @@
+"""Streams from kvrelay.v1.Inference."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from time import perf_counter
+
+import grpc
+
+from kvrelay.errors import StartupError
+from kvrelay.rpc import grpc_channel
+from kvrelay_cli.bench.client import CONNECT_SECONDS, Client, RequestError, printable
+from kvrelay_cli.bench.results import Result
+from kvrelay_cli.bench.workload import Spec
+from kvrelay_proto.v1 import inference_pb2 as pb
+from kvrelay_proto.v1.inference_pb2_grpc import InferenceStub
+
+
+@contextlib.asynccontextmanager
+async def connect_grpc(address: str, model: str | None, chat: bool) -> AsyncIterator[Client]:
+    async with grpc_channel(address) as channel:
+        try:
+            await asyncio.wait_for(channel.channel_ready(), CONNECT_SECONDS)
+        except TimeoutError:
+            raise StartupError(f"no answer from grpc://{address} in {CONNECT_SECONDS} s") from None
+        yield _GrpcClient(channel, model, chat)
+
+
+class _GrpcClient:
+    def __init__(self, channel: grpc.aio.Channel, model: str | None, chat: bool) -> None:
+        self._stub = InferenceStub(channel)
+        self._chat = chat
+        self.model = model
+        self.max_model_len: int | None = None  # The API does not give it.
+
+    def prepare(self, spec: Spec) -> pb.GenerateRequest:
+        options = pb.GenerateOptions(max_tokens=spec.output_tokens, temperature=0, ignore_eos=True)
+        request = pb.GenerateRequest(model=self.model or "", options=options)
+        if not isinstance(spec.prompt, str):
+            request.prompt_token_ids.ids.extend(spec.prompt)
+        elif self._chat:
+            request.chat.messages.add(role="user", content=spec.prompt)
+        else:
+            request.prompt = spec.prompt
+        return request
+
+    async def stream(self, prepared: pb.GenerateRequest, result: Result) -> None:
+        call = self._stub.Generate(prepared)
+        try:
+            async for response in call:
+                if response.HasField("token_id"):
+                    result.events.append(perf_counter())
+                if response.HasField("usage"):
+                    result.prompt_tokens = response.usage.prompt_tokens
+                    result.output_tokens = response.usage.completion_tokens
+        except grpc.aio.AioRpcError as error:
+            raise RequestError(printable(f"{error.code().name}: {error.details()}")[:300]) from None
+        finally:
+            call.cancel()
+        if result.output_tokens is None:
+            raise RequestError("the stream ended before its answer did")

@@ -1,0 +1,158 @@
+"""Streams from any OpenAI-compatible server, at one clock reading for each read."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Collection
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import aiohttp
+import orjson
+
+from kvrelay.errors import StartupError
+from kvrelay_cli.bench.client import CONNECT_SECONDS, Client, RequestError, printable
+from kvrelay_cli.bench.results import Result
+from kvrelay_cli.bench.workload import Spec
+
+_MAX_LINE_BYTES = 1 << 20
+_WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError)
+_OPTIONAL_FIELDS = {"temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}}
+
+
+@contextlib.asynccontextmanager
+async def connect_openai(
+    url: str, model: str | None, chat: bool, api_key: str | None, omit_fields: Collection[str]
+) -> AsyncIterator[Client]:
+    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+    api_key = (api_key or "").strip()
+    if api_key:
+        if not (api_key.isascii() and api_key.isprintable()):
+            raise StartupError("--api-key has a character that no HTTP header can carry")
+        headers["Authorization"] = f"Bearer {api_key}"
+    # A reused connection can be closed by the server just as a request sets out on it.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    async with aiohttp.ClientSession(
+        connector=connector, headers=headers, timeout=aiohttp.ClientTimeout(), trust_env=False
+    ) as http:
+        base = url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+        base = base.removesuffix("/v1") + "/v1"
+        client = _OpenAiClient(http, base, chat, api_key, omit_fields, model)
+        await client.look_up_model()
+        yield client
+
+
+@dataclass(repr=False)
+class _OpenAiClient:
+    _http: aiohttp.ClientSession
+    _base: str
+    _chat: bool
+    _api_key: str
+    _omit_fields: Collection[str]
+    model: str | None
+    max_model_len: int | None = None
+
+    async def look_up_model(self) -> None:
+        url = f"{self._base}/models"
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                async with self._http.get(url, allow_redirects=False) as response:
+                    body = await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            reason = self._safe(str(error) or f"nothing in {CONNECT_SECONDS} s")
+            raise StartupError(f"no answer from {url}: {reason}") from None
+        contexts = {}
+        with contextlib.suppress(*_WRONG_SHAPE):
+            contexts = {str(m["id"]): m.get("max_model_len") for m in orjson.loads(body)["data"]}
+        if self.model is None:
+            if len(contexts) != 1:
+                found = ", ".join(contexts) or f"HTTP {response.status}: {_message_in(body)}"
+                hint = "--api-key" if response.status in (401, 403) else "--model"
+                raise StartupError(f"give {hint}, because {url} answers: {self._safe(found)}")
+            [self.model] = contexts
+        context = contexts.get(self.model)
+        self.max_model_len = context if isinstance(context, int) else None
+
+    def prepare(self, spec: Spec) -> bytes:
+        body: dict[str, Any] = {
+            k: v for k, v in _OPTIONAL_FIELDS.items() if k not in self._omit_fields
+        }
+        body |= {"model": self.model, "max_tokens": spec.output_tokens, "stream": True}
+        if self._chat:
+            return orjson.dumps(body | {"messages": [{"role": "user", "content": spec.prompt}]})
+        return orjson.dumps(body | {"prompt": spec.prompt})
+
+    async def stream(self, prepared: bytes, result: Result) -> None:
+        url = f"{self._base}/chat/completions" if self._chat else f"{self._base}/completions"
+        try:
+            async with self._http.post(url, data=prepared, allow_redirects=False) as response:
+                if response.status != 200:
+                    message = _message_in(await response.read())
+                    raise RequestError(f"HTTP {response.status}: {message}")
+                await _read_events(response.content, result)
+        except (RequestError, aiohttp.ClientError, OSError) as error:
+            raise RequestError(self._safe(str(error) or type(error).__name__)) from None
+        except _WRONG_SHAPE:
+            raise RequestError("an event is not in OpenAI's format") from None
+
+    def _safe(self, message: str) -> str:
+        """Servers quote the keys that they refuse."""
+        return printable(message.replace(self._api_key, "***") if self._api_key else message)[:300]
+
+
+async def _read_events(content: aiohttp.StreamReader, result: Result) -> None:
+    rest, done, finished_at, finish_had_text = b"", False, None, False
+    while not done and (data := await content.readany()):
+        now = perf_counter()
+        *lines, rest = (rest + data).split(b"\n")
+        if len(rest) > _MAX_LINE_BYTES:
+            raise RequestError(f"an event is longer than {_MAX_LINE_BYTES} bytes")
+        for line in lines:
+            if not line.startswith(b"data:"):
+                if line.startswith(b"error:"):  # llama.cpp's own field.
+                    raise RequestError(_message_in(line[6:]))
+                continue
+            payload = line[5:].strip()
+            if payload == b"[DONE]":
+                done = True
+                break
+            event = orjson.loads(payload or b"{}")
+            if event.get("error") or event.get("object") == "error":
+                raise RequestError(_message_in(payload))
+            if usage := event.get("usage"):
+                result.prompt_tokens = _count(usage.get("prompt_tokens"))
+                result.output_tokens = _count(usage.get("completion_tokens"))
+            for choice in event.get("choices") or ():
+                if has_tokens := _has_tokens(choice):
+                    result.events.append(now)
+                if reason := choice.get("finish_reason"):
+                    if reason in ("abort", "error"):
+                        raise RequestError(f"the answer ended with finish_reason {reason}")
+                    finished_at, finish_had_text = now, has_tokens
+    if finished_at is None and not (done and result.output_tokens):
+        raise RequestError("the stream ended before its answer did")
+    # An empty last event is a token only where the count says so.
+    tokens, seen = result.output_tokens, len(result.events)
+    if finished_at and not finish_had_text and tokens and seen in (0, tokens - 1):
+        result.events.append(finished_at)
+
+
+def _has_tokens(choice: dict[str, Any]) -> bool:
+    """A token may have no text, as when it is part of a character."""
+    delta = choice.get("delta") or {}
+    text = delta.get("content", choice.get("text"))
+    if text or delta.get("reasoning_content") or delta.get("reasoning") or delta.get("tool_calls"):
+        return True
+    return text == "" and not delta.get("role") and not choice.get("finish_reason")
+
+
+def _count(value: object) -> int | None:
+    return value if isinstance(value, int) and value > 0 else None
+
+
+def _message_in(body: bytes) -> str:
+    with contextlib.suppress(*_WRONG_SHAPE):
+        parsed = orjson.loads(body)
+        error = parsed.get("error") or parsed
+        return str(error.get("message") or error if isinstance(error, dict) else error)
+    return body.decode(errors="replace").strip()

@@ -1,0 +1,106 @@
+"""What to send, and when. Shapes can be replayed; the prompts that fill them never are."""
+
+import itertools
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvrelay.errors import StartupError
+
+MOONCAKE_BLOCK_TOKENS = 512
+MAX_TOKEN_ID = 10_000
+
+# After a space, each is one token in the common vocabularies.
+_WORDS = """time year people way day man thing woman life child world school state family student
+    group country problem hand part place case week company system program question work number
+    night point home water room mother area money story fact month lot right study book eye job word
+    business issue side kind head house service friend father power hour game line end member law
+    car city name team minute idea body back parent face level office door health person art war
+    history party result change morning reason research girl food moment air teacher force music"""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A request without its prompt. Those whose block ids begin alike share that prefix."""
+
+    due: float
+    """Seconds from the start of the run."""
+    prompt_tokens: int
+    output_tokens: int
+    block_ids: tuple[int, ...] = ()
+    block_tokens: float = MOONCAKE_BLOCK_TOKENS
+
+
+@dataclass(frozen=True)
+class Spec:
+    due: float
+    prompt: list[int] | str
+    output_tokens: int
+
+
+def poisson(
+    count: int, prompt_tokens: int, output_tokens: int, rate: float = 1, seed: int = 0
+) -> list[Shape]:
+    """The mean rate is exact, and a seed gives the same pattern at every rate."""
+    draw = random.Random(seed).expovariate
+    times = itertools.accumulate((draw(1) for _ in range(count - 1)), initial=0.0)
+    return at_rate([Shape(due, prompt_tokens, output_tokens) for due in times], rate)
+
+
+def mean_rate(shapes: Sequence[Shape]) -> float | None:
+    span = shapes[-1].due - shapes[0].due
+    return (len(shapes) - 1) / span if span else None
+
+
+def at_rate(shapes: Sequence[Shape], rate: float) -> list[Shape]:
+    own_rate = mean_rate(shapes)
+    if own_rate is None and len(shapes) > 1:
+        raise StartupError(
+            f"all {len(shapes)} requests arrive at once, so they have no rate to change; "
+            "take more of the trace with --requests"
+        )
+    return scaled(shapes, time=(own_rate or rate) / rate)
+
+
+def scaled(shapes: Sequence[Shape], *, time: float = 1, length: float = 1) -> list[Shape]:
+    return [
+        Shape(
+            shape.due * time,
+            max(1, round(shape.prompt_tokens * length)),
+            max(1, round(shape.output_tokens * length)),
+            shape.block_ids,
+            shape.block_tokens * length,
+        )
+        for shape in shapes
+    ]
+
+
+def clipped(shape: Shape, context: int) -> Shape:
+    """The prompt gives way first, down to half the context."""
+    prompt = min(shape.prompt_tokens, max(context - shape.output_tokens, context // 2))
+    output = min(shape.output_tokens, context - prompt)
+    return replace(shape, prompt_tokens=prompt, output_tokens=output)
+
+
+def with_prompts(
+    shapes: Sequence[Shape], *, text: bool = False, max_token_id: int = MAX_TOKEN_ID
+) -> list[Spec]:
+    """Every call draws new prompts, so no prefix cache can have seen them. Send each list once."""
+    draw = random.Random().choices  # Seeded by the system, whatever the caller has seeded.
+    # Special tokens are at the very bottom of a vocabulary, or at its top.
+    ids = range(max_token_id // 10, max_token_id + 1)
+    alphabet: list[Any] = _WORDS.split() if text else list(ids)
+    blocks: dict[tuple[int, int], list[Any]] = {}
+    specs = []
+    for shape in shapes:
+        prompt: list[Any] = []
+        for position, block_id in enumerate(shape.block_ids):
+            if (position, block_id) not in blocks:
+                size = round((position + 1) * shape.block_tokens) - len(prompt)
+                blocks[position, block_id] = draw(alphabet, k=size)
+            prompt += blocks[position, block_id]
+        del prompt[shape.prompt_tokens :]
+        prompt += draw(alphabet, k=shape.prompt_tokens - len(prompt))
+        specs.append(Spec(shape.due, " ".join(prompt) if text else prompt, shape.output_tokens))
+    return specs

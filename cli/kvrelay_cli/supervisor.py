@@ -27,6 +27,8 @@ class Child:
     service: str
     arguments: list[str]
     settings: Any
+    descriptors: tuple[int, ...] = ()
+    """Open files that it inherits."""
 
 
 class _Process:
@@ -42,6 +44,7 @@ class _Process:
         self.popen = subprocess.Popen(
             [*command, *self.child.arguments],
             stdin=subprocess.PIPE,  # Its closing tells the child that this process is gone.
+            pass_fds=self.child.descriptors,
             env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
             process_group=0,  # Ctrl-C comes here only, so that the children stop in order.
         )

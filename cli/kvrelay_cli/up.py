@@ -1,7 +1,10 @@
 """`kvrelay up`: works out a local cluster's command lines, and runs them."""
 
 import contextlib
+import os
 import shlex
+import sys
+import tempfile
 from dataclasses import dataclass, replace
 
 import click
@@ -55,14 +58,25 @@ def _plan_workers(settings: UpSettings, held_ports: contextlib.ExitStack) -> lis
         raise StartupError("--prefill-args has no worker to apply to, since --prefill is 0")
     names = [("prefill", index) for index in range(settings.prefill)]
     names += [("decode", index) for index in range(settings.decode)]
+    cores_file = _nameless_file()
     workers = []
     for role, index in names:
         name = f"{role}-{index}"
         arguments = ["--worker-id", name, "--workers-on-host", str(len(names))]
+        arguments += ["--cores-file", f"/dev/fd/{cores_file}"]
         # Only the gateway listens on --host: workers have no authentication.
         child = _plan(name, role, settings, [*arguments, "--host", "127.0.0.1"])
+        child = replace(child, descriptors=(cores_file,))
         workers.append(_hold_port(child, "--port", child.settings.port, held_ports))
     return workers
+
+
+def _nameless_file() -> int:
+    """It goes with the last process that holds it, however that ends."""
+    if sys.platform == "linux":
+        return os.memfd_create("kvrelay-cores")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def _plan_gateway(

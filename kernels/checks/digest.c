@@ -6,7 +6,7 @@
 
 #include "../kvrelay_kernels/cpu/csrc/api.h"
 
-enum { ROWS = 23, CONTEXT = 150, HEADS = 2, QUERY_HEADS = 6, VOCABULARY = 333, HIDDEN = 70 };
+enum { ROWS = 23, CONTEXT = 300, HEADS = 2, QUERY_HEADS = 6, VOCABULARY = 333, HIDDEN = 70 };
 
 static uint64_t state, digest;
 
@@ -29,13 +29,17 @@ static void absorb(const void *data, int64_t bytes) {
 
 static struct matrix matrix(int64_t dtype, int64_t columns, int64_t depth) {
     columns = (columns + 63) / 64 * 64;
-    return (struct matrix){values(dtype, columns * depth), dtype, columns, depth};
+    /* The bytes of BF16 values serve as INT8's weights and as its scales. */
+    const int64_t padded = (depth + 63) / 64 * 64;
+    return (struct matrix){values(dtype == INT8 ? BF16 : dtype, columns * padded), dtype, columns,
+                           depth};
 }
 
-static void run_layer(struct runtime *runtime, int64_t dtype, int64_t dims, int64_t block_size) {
+static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, int64_t block_size) {
+    const int64_t dtype = weights == INT8 ? BF16 : weights;
     int32_t rows = 1 + next() % ROWS, tokens[ROWS], positions[ROWS], starts[ROWS] = {0};
     int32_t blocks[CONTEXT], block_count = (CONTEXT + block_size - 1) / block_size;
-    for (int i = 0; i < rows; i++) tokens[i] = next() % VOCABULARY, positions[i] = 117 + i;
+    for (int i = 0; i < rows; i++) tokens[i] = next() % VOCABULARY, positions[i] = 245 + i;
     for (int i = 0; i < block_count; i++) blocks[i] = block_count - 1 - i;
     struct batch batch = {&rows, tokens, positions, starts, blocks, starts, ROWS, CONTEXT};
 
@@ -54,14 +58,14 @@ static void run_layer(struct runtime *runtime, int64_t dtype, int64_t dims, int6
     float *norm = values(F32, HIDDEN), *bias = values(F32, width + 64);
     float *rotations = values(F32, CONTEXT * dims);
 
-    struct embed embed = {batch, matrix(dtype, VOCABULARY, HIDDEN), hidden};
+    struct embed embed = {batch, matrix(weights, VOCABULARY, HIDDEN), hidden};
     struct matmul project = {
-        batch, matrix(dtype, width, HIDDEN), hidden, norm, bias, qkv, width, STORE, 1e-5f};
+        batch, matrix(weights, width, HIDDEN), hidden, norm, bias, qkv, width, STORE, 1e-5f};
     struct rope_store rope = {batch, kv, qkv, rotations, QUERY_HEADS};
     struct attend attend = {batch, kv, qkv, attended, QUERY_HEADS, 0.02f};
     struct matmul add = {
-        batch, matrix(dtype, HIDDEN, mixed), attended, NULL, NULL, hidden, HIDDEN, ADD, 0};
-    struct matmul gate = {batch,      matrix(dtype, 2 * VOCABULARY, HIDDEN),
+        batch, matrix(weights, HIDDEN, mixed), attended, NULL, NULL, hidden, HIDDEN, ADD, 0};
+    struct matmul gate = {batch,      matrix(weights, 2 * VOCABULARY, HIDDEN),
                           hidden,     norm,
                           NULL,       logits,
                           VOCABULARY, SWIGLU,
@@ -93,10 +97,11 @@ static void run_layer(struct runtime *runtime, int64_t dtype, int64_t dims, int6
 int main(void) {
     static const int64_t shapes[][2] = {{64, 16}, {80, 32}, {10, 7}, {32, 1}, {128, 48}};
     for (int tier = 0; kvk_tier(tier); tier++) {
-        struct runtime *runtime = kvk_open(kvk_tier(tier), 1 + tier);
+        struct sharing sharing = {.own_threads = 1 + tier, .most_threads = 1 + tier};
+        struct runtime *runtime = kvk_open(kvk_tier(tier), &sharing);
         state = digest = 1;
-        for (int round = 0; round < 30; round++)
-            run_layer(runtime, round % 3, shapes[round % 5][0], shapes[round % 5][1]);
+        for (int round = 0; round < 40; round++)
+            run_layer(runtime, round % 4, shapes[round % 5][0], shapes[round % 5][1]);
         printf("%s %016llx\n", kvk_tier(tier), (unsigned long long)digest);
         kvk_close(runtime);
     }

@@ -24,6 +24,7 @@ class Matrix:
     inputs: int
     outputs: int
     gated: bool
+    scales: torch.Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +65,8 @@ class SelectRows:
 class Matmul:
     """out = norm(x) @ weights + bias, through SwiGLU if the weights are gated.
 
-    With BF16 weights the input is rounded to BF16 first. Sums are float32.
+    With BF16 weights the input is rounded to BF16 first, and with int8 weights to 16-bit integers,
+    scaled to each row's largest. Sums are float32.
     """
 
     batch: Batch
@@ -138,16 +140,24 @@ Op = Embed | SelectRows | Matmul | RopeStore | Attend
 
 
 class Kernels(Protocol):
-    """A back end. Only `progress` may be called while another call is running."""
+    """A back end. Only `progress` and `threads` may be called while another call is running."""
 
     tier: str
     numerics: str
     """Equal for two back ends only if they give the same bits."""
 
     def pack(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        *,
+        gated: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> Matrix:
-        """Copies an [outputs, inputs] weight. If gated, the gate's rows come first, then up's."""
+        """Copies an [outputs, inputs] weight. If gated, the gate's rows come first, then up's.
+
+        `dtype` converts it, and torch.int8 quantizes it.
+        """
 
     def record(self, ops: Sequence[Op], /) -> Callable[[], None]:
         """Returns a function that runs the ops over whatever their batches then hold."""
@@ -157,6 +167,9 @@ class Kernels(Protocol):
 
     def progress(self) -> int:
         """A count that keeps rising while a step runs."""
+
+    def threads(self) -> int:
+        """How many the latest op could use, borrowed ones included."""
 
 
 def matrix_shape(weight: torch.Tensor, bias: torch.Tensor | None, gated: bool) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from typing import assert_never
 import torch
 from torch.nn import functional
 
+from kvrelay_kernels import int8
 from kvrelay_kernels.draw import Draw, Pick
 from kvrelay_kernels.ops import (
     Attend,
@@ -29,11 +30,19 @@ class ReferenceKernels:
         self._ops_done = 0
 
     def pack(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        *,
+        gated: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> Matrix:
         inputs, outputs = matrix_shape(weight, bias, gated)
         own_bias = None if bias is None else bias.to(torch.float32, copy=True)
-        return Matrix(weight.clone(), own_bias, inputs, outputs, gated)
+        if dtype == torch.int8:
+            values, scales = int8.quantize(weight)
+            return Matrix(values, own_bias, inputs, outputs, gated, scales)
+        return Matrix(weight.to(dtype, copy=True), own_bias, inputs, outputs, gated)
 
     def record(self, ops: Sequence[Op], /) -> Callable[[], None]:
         def run() -> None:
@@ -52,11 +61,14 @@ class ReferenceKernels:
     def progress(self) -> int:
         return self._ops_done
 
+    def threads(self) -> int:
+        return self._threads
+
 
 def _run(op: Op, rows: int) -> None:
     match op:
         case Embed():
-            op.out[:rows] = op.table.data[op.batch.tokens[:rows].tolist()]
+            op.out[:rows] = _floats(op.table, op.batch.tokens[:rows].tolist())
         case SelectRows():
             op.out[:rows] = op.x[op.batch.sources[:rows].tolist()]
         case Matmul():
@@ -69,7 +81,16 @@ def _run(op: Op, rows: int) -> None:
             assert_never(op)
 
 
+def _floats(matrix: Matrix, rows: slice | list[int]) -> torch.Tensor:
+    if matrix.scales is None:
+        return matrix.data[rows].float()
+    return int8.dequantize(matrix.data[rows], matrix.scales[rows], matrix.inputs)
+
+
 def _as_left_of(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if dtype == torch.int8:
+        unit = x.abs().amax(-1, keepdim=True).clamp(min=2**-100) / 32767
+        return (x / unit).round() * unit
     return x.bfloat16().float() if dtype == torch.bfloat16 else x
 
 
@@ -79,7 +100,8 @@ def _matmul(op: Matmul, rows: int) -> None:
         x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + op.norm.epsilon) * op.norm.weight
     x = _as_left_of(x, weights.data.dtype)
     # Widening a slice at a time keeps the float32 copy small.
-    y = torch.cat([x @ part.float().T for part in weights.data.split(1024)], dim=-1)
+    parts = (slice(start, start + 1024) for start in range(0, len(weights.data), 1024))
+    y = torch.cat([x @ _floats(weights, part).T for part in parts], dim=-1)
     if weights.bias is not None:
         y += weights.bias
     if weights.gated:

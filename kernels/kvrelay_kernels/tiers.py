@@ -6,6 +6,7 @@ import logging
 import os
 from typing import TYPE_CHECKING
 
+from kvrelay_kernels.cores import Cores
 from kvrelay_kernels.cpu import abi
 
 if TYPE_CHECKING:
@@ -36,11 +37,11 @@ def choose_tier() -> str:
     return tier
 
 
-def open_kernels(tier: str, threads: int) -> Kernels:
+def open_kernels(tier: str, cores: Cores) -> Kernels:
     if tier != REFERENCE:
         from kvrelay_kernels.cpu.backend import CpuKernels
 
-        return CpuKernels(tier, threads, abi.installed_library())
+        return CpuKernels(tier, cores, abi.installed_library())
 
     from kvrelay_kernels.reference import ReferenceKernels
 
@@ -48,4 +49,4 @@ def open_kernels(tier: str, threads: int) -> Kernels:
         "USING THE REFERENCE KERNELS: they are SLOW, and their output can change with the batch.%s",
         "" if abi.installed_library() else " Install a C compiler, then reinstall kvrelay.",
     )
-    return ReferenceKernels(threads)
+    return ReferenceKernels(cores.own)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay.checkpoint import open_checkpoint
 from kvrelay.engine.settings import EngineSettings
-from kvrelay.engine.sizing import size_engine
+from kvrelay.engine.sizing import share_cores, size_engine
 from kvrelay.errors import StartupError
 from kvrelay_kernels.kv_cache import KvLayout
 from tests.support import models
@@ -129,3 +129,26 @@ def test_pool_sizes(flags, tokens, context):
 def test_flags_that_cannot_work_are_named(flags, message):
     with pytest.raises(StartupError, match=message):
         capacity(**flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "own", "most"),
+    [
+        ({}, 4, 8),
+        ({"workers_on_host": 16}, 1, 8),
+        ({"no_borrow_cores": True}, 4, 4),
+        ({"threads": 3}, 3, 3),
+        ({"cores_file": None}, 4, 4),
+    ],
+)
+def test_shares_of_the_cores(tmp_path, flags, own, most):
+    settings = EngineSettings(**{"workers_on_host": 2, "cores_file": tmp_path / "cores"} | flags)
+    cores = share_cores(settings, 8)
+    assert (cores.own, cores.most) == (own, most)
+
+
+def test_a_cores_file_that_holds_something_else_is_left_alone(tmp_path):
+    (notes := tmp_path / "notes").write_text("mine")
+    with pytest.raises(StartupError, match=r"--cores-file .*notes: it holds 4 bytes"):
+        share_cores(EngineSettings(cores_file=notes), 8)
+    assert notes.read_text() == "mine"

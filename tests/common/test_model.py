@@ -74,7 +74,9 @@ JOBS = [
 
 
 @pytest.mark.parametrize("tier", C_TIERS)
-@pytest.mark.parametrize("dtypes", ["bf16 bf16", "fp16 fp16", "fp32 fp32", "bf16 fp32"])
+@pytest.mark.parametrize(
+    "dtypes", ["bf16 bf16", "fp16 fp16", "fp32 fp32", "bf16 fp32", "int8 bf16"]
+)
 def test_same_bits_however_the_work_is_cut_up(tiny_model, tier, dtypes):
     kinds = dict(zip(("weights_dtype", "kv_dtype"), dtypes.split(), strict=True))
     simplest = load_engine(tiny_model, "portable", **kinds)

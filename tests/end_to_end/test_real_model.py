@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvrelay.engine.job import Job, Part, Sampling
 from kvrelay.flags import DEFAULT_MODEL
+from kvrelay.host import usable_cores
 from kvrelay_proto.v1 import inference_pb2, inference_pb2_grpc
 from tests.support.cluster import up, wait_until
 from tests.support.engines import C_TIERS, generate, load_engine
@@ -78,6 +79,11 @@ def test_a_split_batch_has_the_bits_of_a_lone_engine_on_each_tier(client, prompt
         [picks] = generate(engine, Job(Part.WHOLE, prompt, Sampling(10, top_logprobs=0, **options)))
         assert choice["token_ids"] == [pick.token for pick in picks[0]]
         assert choice["logprobs"]["token_logprobs"] == [pick.logprob for pick in picks[0]]
+
+
+def test_each_worker_borrows_the_cores_that_the_other_leaves_idle(client, prompts):
+    client.complete(prompts[2], max_tokens=8, ignore_eos=True)
+    assert [worker["threads"] for worker in client.workers()] == [usable_cores()] * 2
 
 
 def test_a_chat_ends_by_itself_with_a_sensible_answer(client):

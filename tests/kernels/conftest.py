@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from kvrelay_kernels.cores import Cores
 from kvrelay_kernels.cpu import abi
 from kvrelay_kernels.cpu.backend import CpuKernels
 from kvrelay_kernels.reference import ReferenceKernels
@@ -14,13 +15,13 @@ TIERS = abi.runnable_tiers(LIBRARY)
 
 @pytest.fixture(scope="module", params=TIERS)
 def kernels(request):
-    return CpuKernels(request.param, 3, LIBRARY)
+    return CpuKernels(request.param, Cores.exactly(3), LIBRARY)
 
 
 @pytest.fixture(scope="module")
 def portable():
     """What every tier must equal, bit for bit: the plainest one, on one thread."""
-    return CpuKernels("portable", 1, LIBRARY)
+    return CpuKernels("portable", Cores.exactly(1), LIBRARY)
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from kvrelay_kernels.batch import Batch, Span
 from kvrelay_kernels.kv_cache import KvCache, KvLayout
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+WEIGHT_DTYPES = [*DTYPES, torch.int8]
 
 
 def batch_of(rows, vocabulary=1, tokens=None):
@@ -19,7 +20,7 @@ def batch_of(rows, vocabulary=1, tokens=None):
 
 def assert_close(actual, expected, dtype):
     # In BF16 a sum's last float32 bit can tip the next rounding, by one part in 256.
-    tolerance = 4e-3 if dtype == torch.bfloat16 else 2e-5
+    tolerance = {torch.bfloat16: 4e-3, torch.int8: 5e-4}.get(dtype, 2e-5)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
@@ -27,18 +28,18 @@ def matmul(kernels, dtype, shape, form, only_row=None):
     rows, inputs, outputs = shape
     torch.manual_seed(0)
     gated = form == "gated"
-    weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(dtype)
+    weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
     bias = torch.randn(len(weight)) if form != "plain" else None
     x, out = torch.randn(rows, inputs), torch.randn(rows, outputs)
     norm = ops.RmsNorm(torch.randn(inputs), 0.1) if gated else None
     if only_row is not None:
         x, out = x[only_row, None].clone(), out[only_row, None].clone()
-    packed = kernels.pack(weight, bias, gated=gated)
+    packed = kernels.pack(weight, bias, gated=gated, dtype=dtype)
     kernels.record([ops.Matmul(batch_of(len(x)), x, packed, out, norm, form == "residual")])()
     return out
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
 @pytest.mark.parametrize("form", ["plain", "residual", "gated"])
 def test_matmul(kernels, portable, reference, dtype, form):
     shapes = [(rows, 33, 65) for rows in range(1, 14)]
@@ -58,6 +59,26 @@ def test_embed_returns_the_rows_exactly(kernels, dtype):
     assert torch.equal(out, table[tokens].float())
 
 
+def test_int8_weights_are_within_half_a_step_of_their_own_run(kernels):
+    torch.manual_seed(0)
+    table = torch.randn(300, 150)
+    table[:, 64:128] *= 1000
+    table[7] = 0
+    out, packed = torch.ones(300, 150), kernels.pack(table, dtype=torch.int8)
+    kernels.record([ops.Embed(batch_of(300, 300, list(range(300))), packed, out)])()
+    for exact, rounded in zip(table.split(64, 1), out.split(64, 1), strict=True):
+        assert ((exact - rounded).abs() <= exact.abs().amax(1, keepdim=True) / 252).all()
+
+
+def test_int8_sums_hold_the_extremes_and_pass_on_what_is_not_finite(kernels):
+    x = torch.tensor([[-3e30], [0], [1e-20], [1], [1]]).repeat(1, 4096)
+    x[3, 5], x[4, 4000] = torch.nan, -torch.inf
+    out, packed = torch.zeros(5, 1), kernels.pack(torch.full((1, 4096), 127.0), dtype=torch.int8)
+    kernels.record([ops.Matmul(batch_of(5), x, packed, out)])()
+    torch.testing.assert_close(out[:3], x[:3, :1] * 127 * 4096, rtol=1e-5, atol=0)
+    assert not out[3:].isfinite().any()
+
+
 def test_select_rows(kernels):
     cache = batch_of(4).cache
     batch = Batch(cache, vocabulary=1, max_rows=2, max_spans=2, max_context=4, max_source_rows=5)
@@ -67,7 +88,7 @@ def test_select_rows(kernels):
     assert torch.equal(out, x[[4, 1]])
 
 
-LENGTHS = (1, 2, 17, 64, 65, 139)
+LENGTHS = (1, 2, 17, 65, 257, 531)
 
 
 def attend(kernels, dtype, heads, block_size, chunk):

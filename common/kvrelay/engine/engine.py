@@ -13,8 +13,9 @@ from kvrelay.engine.llama import Llama
 from kvrelay.engine.runner import Runner
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.settings import EngineSettings
-from kvrelay.engine.sizing import size_engine
+from kvrelay.engine.sizing import share_cores, size_engine
 from kvrelay.engine.weights import DTYPES, Weights
+from kvrelay_kernels import int8
 from kvrelay_kernels.kv_cache import KvCache, KvLayout
 from kvrelay_kernels.tiers import open_kernels
 
@@ -25,13 +26,17 @@ class Engine:
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, tier: str) -> None:
         shape = read_architecture(checkpoint)
         weights = Weights(checkpoint.folder)
-        self.weights_dtype = DTYPES.get(settings.weights_dtype, weights.dtype)
-        kv_dtype = DTYPES.get(settings.kv_dtype, self.weights_dtype)
+        floats = DTYPES.get(settings.weights_dtype, weights.dtype)
+        quantized = settings.weights_dtype == "int8"
+        self.weights_dtype = torch.int8 if quantized else floats
+        kv_dtype = DTYPES.get(settings.kv_dtype, floats)
         layout = KvLayout(
             shape.layers, shape.kv_heads, shape.head_dim, settings.block_size, kv_dtype
         )
         total_memory, free_memory = host.memory_bytes()
-        self.weights_bytes = weights.parameters * self.weights_dtype.itemsize
+        self.weights_bytes = int(
+            weights.parameters * (int8.BYTES_PER_WEIGHT if quantized else floats.itemsize)
+        )
         capacity = size_engine(
             settings,
             layout,
@@ -42,9 +47,7 @@ class Engine:
         )
 
         torch.set_num_threads(1)  # Its threads would spin against the kernels' own.
-        kernels = open_kernels(
-            tier, settings.threads or max(host.usable_cores() // settings.workers_on_host, 1)
-        )
+        kernels = open_kernels(tier, share_cores(settings, host.usable_cores()))
         model = Llama(shape, weights, kernels, self.weights_dtype)
         self.weights_digest = weights.finish()
         host.return_freed_memory()

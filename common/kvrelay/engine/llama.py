@@ -65,7 +65,7 @@ class Llama:
             biases = (
                 torch.cat([weights.read(f"{n}.bias", rows) for n, rows in parts]) if bias else None
             )
-            return kernels.pack(weight.to(dtype), biases, gated="gate" in outputs)
+            return kernels.pack(weight, biases, gated="gate" in outputs, dtype=dtype)
 
         def layer(name: str) -> _Layer:
             attention, mlp = f"{name}.self_attn", f"{name}.mlp"
@@ -81,11 +81,11 @@ class Llama:
         self._layers = [layer(f"model.layers.{index}") for index in range(shape.layers)]
         self._final_norm = norm("model.norm")
         embeddings = weights.read("model.embed_tokens.weight", shape.vocabulary, hidden)
-        self._embeddings = self._head = kernels.pack(embeddings.to(dtype))
+        self._embeddings = self._head = kernels.pack(embeddings, dtype=dtype)
         if "lm_head.weight" in weights or not shape.tied_embeddings:
             head = weights.read("lm_head.weight", shape.vocabulary, hidden)
             if not torch.equal(head, embeddings):
-                self._head = kernels.pack(head.to(dtype))
+                self._head = kernels.pack(head, dtype=dtype)
 
     def step_ops(self, batch: Batch, outputs: Batch, logits: torch.Tensor) -> list[Op]:
         """`outputs` holds those rows of `batch` whose logits are wanted."""

@@ -15,10 +15,20 @@ DTYPES = one_of("auto", "bf16", "fp16", "fp32") | {
 class EngineSettings(ServiceSettings):
     device: str = flag("cpu", "Where the model runs.", choices=one_of("cpu"))
     threads: int | None = flag(
-        None, "Compute threads. [default: its share of the cores]", kind=int, low=1, high=1024
+        None,
+        "Compute threads, with none borrowed. [default: its share of the cores, and idle ones]",
+        kind=int,
+        low=1,
+        high=1024,
     )
-    weights_dtype: str = flag("auto", "auto keeps the checkpoint's.", choices=DTYPES)
-    kv_dtype: str = flag("auto", "auto follows the weights.", choices=DTYPES)
+    weights_dtype: str = flag(
+        "auto",
+        "auto keeps the checkpoint's. int8 quantizes at load.",
+        choices=DTYPES | one_of("int8"),
+    )
+    kv_dtype: str = flag(
+        "auto", "auto follows the weights, or the checkpoint for int8.", choices=DTYPES
+    )
     block_size: int = flag(
         16, "Tokens per KV block. Multiples of 16 are fastest.", low=1, high=4096
     )
@@ -40,5 +50,14 @@ class EngineSettings(ServiceSettings):
     chunk_tokens: int = flag(256, "Most prompt tokens computed in one step.", low=1, high=1 << 17)
     workers_on_host: int = flag(
         1, "How many workers share the host: the default threads and pool are divided by it.", low=1
+    )
+    cores_file: str | None = flag(
+        None,
+        "Workers that are given the same file, such as /dev/shm/kvrelay, borrow each other's "
+        "idle cores.",
+        kind=str,
+    )
+    no_borrow_cores: bool = flag(
+        False, "Keep to its own share of the cores, even with others idle."
     )
     no_prefix_cache: bool = flag(False, "Never reuse one request's KV for another (none is, yet).")

@@ -1,8 +1,9 @@
-"""Works out an engine's capacity from its flags and the machine's memory."""
+"""Works out an engine's capacity from its flags and the machine's memory and cores."""
 
 from kvrelay.engine.scheduler import Capacity
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.errors import StartupError
+from kvrelay_kernels.cores import Cores, Seat
 from kvrelay_kernels.kv_cache import KvLayout
 
 # By default a pool takes a fifth of the worker's spare memory, since the host is seldom kvrelay's
@@ -56,6 +57,17 @@ def size_engine(
     context = min(context, tokens)
     chunk_tokens = min(settings.chunk_tokens, tokens)
     return Capacity(blocks, layout.block_size, context, settings.max_num_seqs, chunk_tokens)
+
+
+def share_cores(settings: EngineSettings, cores: int) -> Cores:
+    """A worker that borrows nothing still takes a seat, so that others see when it is busy."""
+    try:
+        seat = Seat(settings.cores_file) if settings.cores_file else None
+    except OSError as error:
+        raise StartupError(f"cannot use --cores-file {settings.cores_file}: {error}") from error
+    own = settings.threads or max(cores // settings.workers_on_host, 1)
+    borrows = seat and not settings.threads and not settings.no_borrow_cores
+    return Cores(own, cores if borrows else own, seat)
 
 
 def _gib(size: int) -> str:

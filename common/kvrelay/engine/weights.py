@@ -13,7 +13,7 @@ from kvrelay.checkpoint import read_json
 from kvrelay.errors import StartupError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()} | {torch.int8: "int8"}
 _STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
@@ -47,7 +47,7 @@ class Weights:
             raise StartupError(f"the weights in {self._folder} lack the tensor {name}")
         with _open(self._shards[name]) as shard:
             tensor: torch.Tensor = shard.get_tensor(name)
-        if tensor.shape != shape or tensor.dtype not in DTYPE_NAMES:
+        if tensor.shape != shape or tensor.dtype not in DTYPES.values():
             raise StartupError(
                 f"{name} in {self._shards[name]} is {tensor.dtype} {list(tensor.shape)}, "
                 f"but config.json calls for floats of shape {list(shape)}"

@@ -90,6 +90,7 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
             tokens_generated=scheduler.tokens_generated,
             kv_bytes_received=reader.bytes_received,
             progress=runner.kernels.progress(),
+            threads=runner.kernels.threads(),
             condition=pb.Condition(state=role.state),
         )
 

@@ -94,14 +94,19 @@ class Draw(Structure):
     )
 
 
+class Sharing(Structure):
+    _fields_ = (("board", pointer), *_fields(c_int64, "seat own_threads most_threads"))
+
+
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "kvk_tier": (c_char_p, [c_int]),
-    "kvk_open": (pointer, [c_char_p, c_int]),
+    "kvk_open": (pointer, [c_char_p, POINTER(Sharing)]),
     "kvk_close": (None, [pointer]),
     "kvk_run": (c_int, [pointer, POINTER(Op), c_int64]),
     "kvk_sample": (c_int, [pointer, POINTER(Draw), c_int64, c_int64]),
     "kvk_progress": (ctypes.c_uint64, [pointer]),
-    "kvk_probe_multiply_add": (c_double, [pointer, c_int64]),
+    "kvk_threads": (c_int, [pointer]),
+    "kvk_probe_multiply_add": (c_double, [pointer, c_int64, c_int]),
     "kvk_probe_read": (c_double, [pointer, pointer, c_int64, c_int]),
 }
 

@@ -9,46 +9,54 @@ from typing import assert_never
 import torch
 from torch.nn import functional
 
-from kvrelay_kernels import ops
+from kvrelay_kernels import int8, ops
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.checks import FLOAT_DTYPES, pair_of, require
+from kvrelay_kernels.cores import Cores
 from kvrelay_kernels.cpu import abi
 from kvrelay_kernels.draw import Draw, Pick
 from kvrelay_kernels.memory import Arena
 
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 GROUP, PANEL = 16, 64  # As in csrc/tile.h.
+DTYPES = (*FLOAT_DTYPES, torch.int8)  # As in csrc/api.h.
 ARENA_BYTES = 64 << 20
 
 
 class CpuKernels:
     numerics = f"cpu-{NUMERICS_VERSION}"
 
-    def __init__(self, tier: str, threads: int, library: ctypes.CDLL | None) -> None:
+    def __init__(self, tier: str, cores: Cores, library: ctypes.CDLL | None) -> None:
         if library is None or tier not in abi.runnable_tiers(library):
             raise ValueError(f"the {tier} kernels cannot run on this machine")
-        require(threads > 0, f"threads is {threads}, not positive")
+        require(0 < cores.own <= cores.most, f"cannot run {cores.own} to {cores.most} threads")
         self.tier = tier
         self._library = library
-        self._runtime = library.kvk_open(tier.encode(), threads)
+        sharing = abi.Sharing(own_threads=cores.own, most_threads=cores.most)
+        if cores.seat:
+            sharing.board, sharing.seat = cores.seat.board_address, cores.seat.number
+        self._runtime = library.kvk_open(tier.encode(), sharing)
         if not self._runtime:
-            raise MemoryError(f"cannot start {threads} kernel threads")
+            raise MemoryError(f"cannot start {cores.most} kernel threads")
         # At exit another thread may still be inside a step.
-        weakref.finalize(self, library.kvk_close, self._runtime).atexit = False
+        weakref.finalize(self, _close, library, self._runtime, cores).atexit = False
         self._arena: Arena | None = None
 
     def pack(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        *,
+        gated: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> ops.Matrix:
         inputs, outputs = ops.matrix_shape(weight, bias, gated)
-        pair = pair_of(weight.dtype)
-        rows = _in_panels(weight, gated)
-        if inputs % pair:
-            rows = functional.pad(rows, (0, 1))
-        groups = rows.reshape(-1, GROUP, rows.shape[1] // pair, pair).transpose(1, 2)
+        dtype = dtype or weight.dtype
+        steps = _in_steps(_in_panels(weight, gated), dtype)
+        groups = steps.unflatten(0, (-1, GROUP)).transpose(1, 2)
         if self._arena is None or self._arena.bytes_left < groups.nbytes:
             self._arena = Arena(max(ARENA_BYTES, groups.nbytes))
-        data = self._arena.take(groups.shape, weight.dtype).copy_(groups)
+        data = self._arena.take(groups.shape, groups.dtype).copy_(groups).view(dtype)
         if bias is not None:
             bias = _in_panels(bias[:, None], gated).to(torch.float32, copy=True).flatten()
         return ops.Matrix(data, bias, inputs, outputs, gated)
@@ -70,9 +78,12 @@ class CpuKernels:
     def progress(self) -> int:
         return int(self._library.kvk_progress(self._runtime))
 
-    def probe_multiply_add(self, rounds: int) -> float:
-        """Keeps one core's multiply-add units full; returns the floating-point operations done."""
-        return float(self._library.kvk_probe_multiply_add(self._runtime, rounds))
+    def threads(self) -> int:
+        return int(self._library.kvk_threads(self._runtime))
+
+    def probe_multiply_add(self, rounds: int, integers: bool = False) -> float:
+        """Keeps one core's multiply-add units full; returns the operations done."""
+        return float(self._library.kvk_probe_multiply_add(self._runtime, rounds, integers))
 
     def probe_read(self, data: torch.Tensor, streams: int) -> float:
         """Reads `data` once on one core; returns the bytes read."""
@@ -100,6 +111,11 @@ class _Program:
         self._kernels._call("kvk_run", self._ops, len(self._ops))
 
 
+def _close(library: ctypes.CDLL, runtime: int, cores: Cores) -> None:
+    """Holds `cores` until now, since the threads read its board."""
+    library.kvk_close(runtime)
+
+
 def _in_panels(rows: torch.Tensor, gated: bool) -> torch.Tensor:
     """Pads to whole panels. A gated panel is half gate rows and half the rows that they gate."""
     parts = rows.unflatten(0, (2 if gated else 1, -1))
@@ -107,6 +123,24 @@ def _in_panels(rows: torch.Tensor, gated: bool) -> torch.Tensor:
     if missing := -parts.shape[1] % share:
         parts = functional.pad(parts, (0, 0, 0, missing))
     return torch.unflatten(parts, 1, (-1, share)).transpose(0, 1).flatten(0, 2)
+
+
+def _in_steps(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Each row as the steps that csrc/api.h describes. A step is one integer, quick to move."""
+    if dtype == torch.int8:
+        values, scales = int8.quantize(rows)
+        runs = [values.view(torch.int16), scales.view(torch.int16)[..., None]]
+        return torch.cat(runs, dim=-1).flatten(1)
+    rows = rows.to(dtype).contiguous()
+    if rows.shape[1] % pair_of(dtype):
+        rows = functional.pad(rows, (0, 1))
+    return rows.view(torch.int16 if dtype == torch.float16 else torch.int32)
+
+
+def _step_count(dtype: torch.dtype, inputs: int) -> int:
+    if dtype == torch.int8:
+        return -(-inputs // int8.RUN) * (int8.RUN // 2 + 1)
+    return -(-inputs // pair_of(dtype))
 
 
 def _encode(op: ops.Op) -> ctypes.Structure:
@@ -148,20 +182,19 @@ def _encode_batch(batch: Batch) -> abi.Batch:
 
 
 def _encode_matrix(matrix: ops.Matrix) -> abi.Matrix:
-    data, pair = matrix.data, pair_of(matrix.data.dtype)
+    data, dtype = matrix.data, matrix.data.dtype
+    pair = 2 if dtype == torch.int8 else pair_of(dtype)
     panels = -(-matrix.outputs * (2 if matrix.gated else 1) // PANEL)
-    packed_shape = (panels * PANEL // GROUP, -(-matrix.inputs // pair), GROUP, pair)
+    packed_shape = (panels * PANEL // GROUP, _step_count(dtype, matrix.inputs), GROUP * pair)
     require(data.shape == packed_shape, "the matrix was not packed by the CPU kernels")
-    return abi.Matrix(
-        data.data_ptr(), FLOAT_DTYPES.index(data.dtype), panels * PANEL, matrix.inputs
-    )
+    return abi.Matrix(data.data_ptr(), DTYPES.index(dtype), panels * PANEL, matrix.inputs)
 
 
 def _encode_kv(op: ops.RopeStore | ops.Attend) -> abi.KvLayer:
     cache, layout = op.batch.cache, op.batch.cache.layout
     return abi.KvLayer(
         cache.memory.data_ptr() + op.layer * layout.block_bytes // layout.layers,
-        FLOAT_DTYPES.index(layout.dtype),
+        DTYPES.index(layout.dtype),
         layout.block_bytes,
         layout.block_size,
         layout.slots,

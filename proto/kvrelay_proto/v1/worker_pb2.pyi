@@ -326,6 +326,7 @@ class WorkerStatus(_message.Message):
     PROGRESS_FIELD_NUMBER: _builtins.int
     FOREIGN_ATTEMPTS_FIELD_NUMBER: _builtins.int
     CONDITION_FIELD_NUMBER: _builtins.int
+    THREADS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_held: _builtins.int
@@ -338,6 +339,8 @@ class WorkerStatus(_message.Message):
     """It keeps rising during a long step, which tells busy from frozen."""
     foreign_attempts: _builtins.int
     """On an Attach stream: how many attempts came from other gateways."""
+    threads: _builtins.int
+    """How many the latest step computed on, borrowed cores included."""
     @_builtins.property
     def condition(self) -> Global___Condition: ...
     def __init__(
@@ -352,10 +355,11 @@ class WorkerStatus(_message.Message):
         progress: _builtins.int = ...,
         foreign_attempts: _builtins.int = ...,
         condition: Global___Condition | None = ...,
+        threads: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "progress", b"progress", "prompt_tokens_computed", b"prompt_tokens_computed", "running", b"running", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "progress", b"progress", "prompt_tokens_computed", b"prompt_tokens_computed", "running", b"running", "threads", b"threads", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

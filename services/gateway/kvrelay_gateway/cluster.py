@@ -122,6 +122,7 @@ def _describe(worker: Worker, status: pb.WorkerStatus | None) -> dict[str, Any]:
         "kernels": info.kernels,
         "numerics_id": info.numerics_id,
         "transport": info.transport,
+        "threads": counts.threads,
         "running": counts.running,
         "waiting": counts.waiting,
         "block_size": info.block_size,

@@ -5,7 +5,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum dtype { F32, F16, BF16 };
+enum dtype { F32, F16, BF16, INT8 /* Weights only. */ };
 enum epilogue { STORE, ADD, SWIGLU };
 enum op_kind { EMBED, SELECT_ROWS, MATMUL, ROPE_STORE, ATTEND, OP_KINDS };
 
@@ -17,7 +17,8 @@ struct batch {
 };
 
 /* Weights as [columns / 16][depth / pair][16][pair]; pair is 2 for BF16 and 1 otherwise.
- * Zeros pad the columns to a multiple of 64 and the depth to a whole pair. */
+ * Zeros pad the columns to a multiple of 64 and the depth to a whole pair.
+ * INT8 has pairs too, in runs that end with their scales (tile_int8.h), and pads to a whole run. */
 struct matrix {
     const char *data;
     int64_t dtype, columns, depth;
@@ -88,12 +89,21 @@ struct draw {
     float logprob;
 };
 
+enum { BOARD_SEATS = 255 };
+
+/* A runtime always has its own threads. With a board (cores.h) it also borrows the cores of the
+ * workers that are idle, up to most_threads in all. */
+struct sharing {
+    void *board;
+    int64_t seat, own_threads, most_threads;
+};
+
 struct runtime;
 
 /* The name of the index-th best tier that this CPU can run; NULL past the last. */
 EXPORT const char *kvk_tier(int index);
 /* NULL if the tier is not one of kvk_tier's, or memory or threads ran out. */
-EXPORT struct runtime *kvk_open(const char *tier, int threads);
+EXPORT struct runtime *kvk_open(const char *tier, const struct sharing *);
 EXPORT void kvk_close(struct runtime *);
 
 /* One call at a time per runtime. Each returns 0, or -1 if scratch memory ran out. */
@@ -102,7 +112,9 @@ EXPORT int kvk_sample(struct runtime *, struct draw *draws, int64_t count, int64
 
 /* Rises all through a step, even within one long op. Any thread may ask. */
 EXPORT uint64_t kvk_progress(const struct runtime *);
+/* How many threads the latest op was open to. Any thread may ask. */
+EXPORT int kvk_threads(const struct runtime *);
 
 /* Loops for measuring one core's limits. They return the operations and the bytes done. */
-EXPORT double kvk_probe_multiply_add(struct runtime *, int64_t rounds);
+EXPORT double kvk_probe_multiply_add(struct runtime *, int64_t rounds, int integers);
 EXPORT double kvk_probe_read(struct runtime *, const char *data, int64_t bytes, int streams);

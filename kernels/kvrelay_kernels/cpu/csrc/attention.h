@@ -1,79 +1,119 @@
 /* Paged causal attention, the same routine for a prompt's rows and for a generated token's.
- * Order: a score is one chain along the head's dims (tile.h). Softmax subtracts the row's true
- * maximum and sums in 16 lanes by position. An output is one chain along positions, from 0.
- * Later positions enter with weight zero, so a row's bits do not depend on its batch or on the
- * block size. */
+ * Order: positions fall into segments at fixed multiples of 256. Within one, a score is a chain
+ * along the head's dims (tile.h), softmax subtracts the segment's maximum and sums in 16 lanes, and
+ * an output is a chain along positions, where later ones enter with weight zero. Segments are then
+ * merged first to last. So a row's bits do not depend on its batch or the block size, nor on which
+ * thread took which segment. */
 #pragma once
 
-enum { QUERIES_PER_ITEM = 24 }; /* Tokens times the heads of a group: they share each KV read. */
+enum {
+    SEGMENT = 256, /* An item's scores for one segment stay in the L1 cache. */
+    SEGMENT_GROUPS = SEGMENT / GROUP,
+    QUERIES_PER_ITEM = 24, /* Tokens times the heads of a group: they share each KV read. */
+    SCORE_STRIDE = SEGMENT + GROUP,
+};
+
+/* One query's attention over some of its segments, before the division by total. */
+struct mix {
+    float top, total;
+    _Alignas(64) float values[];
+};
 
 struct attend_job {
     const struct attend *op;
     const struct scratch *own;
     int64_t group, tokens_per_item, padded_dims;
+    int64_t width;    /* The dims, padded to whole panels. */
+    int64_t segments; /* When each segment is an item: how many the longest row has. */
+    struct mix *parts;
 };
 
-/* One KV head of one sequence, up to a length. */
-struct history {
-    const struct kv_layer *kv;
+/* Consecutive tokens of one sequence, against one KV head. */
+struct queries {
+    int64_t first_row, tokens, head;
+    int count;
     const int32_t *table;
-    int64_t head, length, padded_dims;
-    char *gathered; /* Room for a tile of 64 positions. */
+    int64_t position;
+    float *left, *scores; /* These three are a thread's scratch. */
+    char *gathered;
 };
+
+/* Where each 16 positions of a segment start. Past its end the last 16 stand in. */
+struct segment {
+    const char *keys[SEGMENT_GROUPS], *values[SEGMENT_GROUPS];
+    int64_t length, slots;
+};
+
+INLINE int64_t mix_floats(const struct attend_job *job) { return GROUP + job->width; }
+INLINE struct mix *mix_at(const struct attend_job *job, struct mix *first, int64_t index) {
+    return (struct mix *)((float *)first + index * mix_floats(job));
+}
 
 /* The pool is read where it lies if its blocks are made of whole groups of columns. */
 INLINE bool reads_in_place(const struct kv_layer *kv) {
     return kv->block_size % GROUP == 0 && kv->head_dim % GROUP == 0;
 }
 
-/* Any other shape is first copied, a tile at a time, into one block of 64 slots. */
-INLINE void gather_tile_as(int dtype, const struct history *h, int64_t start, bool values) {
-    const struct kv_layer *kv = h->kv;
-    const int64_t size = element_bytes(dtype);
-    if (start + PANEL > h->length) memset(h->gathered, 0, PANEL * h->padded_dims * size);
-    for (int64_t i = 0; i < smaller_of(PANEL, h->length - start); i++) {
-        const char *source = head_in_block(kv, h->table, start + i, h->head, values);
+INLINE void find_segment(const struct kv_layer *kv, const int32_t *table, int64_t head,
+                         int64_t start, int64_t end, struct segment *found) {
+    const int64_t size = element_bytes(kv->dtype);
+    found->length = smaller_of(SEGMENT, end - start);
+    found->slots = kv->slots;
+    for (int g = 0; g < SEGMENT_GROUPS; g++) {
+        const uint32_t position = start + smaller_of(g, (found->length - 1) / GROUP) * GROUP;
+        const int64_t slot = position % (uint32_t)kv->block_size;
+        const char *keys = head_in_block(kv, table, position, head, false);
+        found->keys[g] = keys + slot * pair_of(kv->dtype) * size;
+        found->values[g] = keys + (kv->slots + slot) * kv->head_dim * size;
+    }
+}
+
+/* Any other shape is first copied into blocks of 16 slots. */
+INLINE void gather_segment(int dtype, const struct attend_job *job, const struct queries *q,
+                           int64_t start, struct segment *segment) {
+    const struct kv_layer *kv = &job->op->kv;
+    const int64_t size = element_bytes(dtype), half_bytes = GROUP * job->padded_dims * size;
+    const int64_t groups = divide_up(segment->length, GROUP);
+    memset(q->gathered, 0, groups * 2 * half_bytes);
+    for (int64_t i = 0; i < segment->length; i++) {
+        const char *keys = head_in_block(kv, q->table, start + i, q->head, false),
+                   *values = head_in_block(kv, q->table, start + i, q->head, true);
+        char *to = q->gathered + i / GROUP * 2 * half_bytes;
         const int64_t slot = (start + i) % kv->block_size;
         for (int64_t dim = 0; dim < kv->head_dim; dim++) {
-            int64_t to = values ? value_index(dtype, h->padded_dims, i, dim)
-                                : key_index(dtype, PANEL, i, dim);
-            int64_t from = values ? value_index(dtype, kv->head_dim, slot, dim)
-                                  : key_index(dtype, kv->slots, slot, dim);
-            memcpy(h->gathered + to * size, source + from * size, size);
+            memcpy(to + key_index(dtype, GROUP, i % GROUP, dim) * size,
+                   keys + key_index(dtype, kv->slots, slot, dim) * size, size);
+            memcpy(to + half_bytes + value_index(dtype, job->padded_dims, i % GROUP, dim) * size,
+                   values + value_index(dtype, kv->head_dim, slot, dim) * size, size);
         }
+    }
+    segment->slots = GROUP;
+    for (int g = 0; g < SEGMENT_GROUPS; g++) {
+        segment->keys[g] = q->gathered + smaller_of(g, groups - 1) * 2 * half_bytes;
+        segment->values[g] = segment->keys[g] + half_bytes;
     }
 }
 
-/* Where 16 positions start. Past the end the last 16 stand in: readable, and never counted. */
-INLINE const char *find_group(int dtype, const struct history *h, int64_t position, bool values) {
-    position = smaller_of(position, (h->length - 1) / GROUP * GROUP);
-    const bool in_place = reads_in_place(h->kv);
-    const char *block =
-        in_place ? head_in_block(h->kv, h->table, position, h->head, values) : h->gathered;
-    const int64_t slot =
-        in_place ? (uint32_t)position % (uint32_t)h->kv->block_size : position % PANEL;
-    return block + slot * (values ? h->padded_dims : pair_of(dtype)) * element_bytes(dtype);
-}
-
-INLINE void score_keys(int dtype, const struct history *h, struct rows rows, int count) {
-    const int64_t slots = reads_in_place(h->kv) ? h->kv->slots : PANEL, pair = pair_of(dtype);
-    for (int64_t start = 0; start < h->length; start += PANEL, rows.out += PANEL) {
-        if (!reads_in_place(h->kv)) gather_tile_as(dtype, h, start, false);
-        struct slab slab = {.steps = h->kv->head_dim / pair};
+/* Prefetches the segment's values meanwhile. */
+INLINE void score_keys(int dtype, const struct attend_job *job, const struct queries *q,
+                       const struct segment *segment) {
+    const int64_t pair = pair_of(dtype);
+    for (int64_t at = 0; at < segment->length; at += PANEL) {
+        struct slab slab = {.steps = job->op->kv.head_dim / pair};
         for (int g = 0; g < PANEL_GROUPS; g++) {
-            slab.group[g] = find_group(dtype, h, start + g * GROUP, false);
-            slab.ahead[g] = start + PANEL < h->length
-                                ? find_group(dtype, h, start + PANEL + g * GROUP, false)
-                                : find_group(dtype, h, g * GROUP, true);
+            slab.group[g] = segment->keys[at / GROUP + g];
+            slab.ahead[g] = segment->values[at / GROUP + g];
         }
-        struct panel panel = {&slab, 1, slots * pair * element_bytes(dtype),
-                              smaller_of(PANEL, h->length - start)};
-        multiply(dtype, rows, count, &panel);
+        struct panel panel = {&slab, 1, segment->slots * pair * element_bytes(dtype),
+                              smaller_of(PANEL, segment->length - at)};
+        struct rows rows = {(char *)q->left, q->scores + at, 4 * job->width, SCORE_STRIDE};
+        multiply(dtype, rows, q->count, &panel);
     }
 }
 
-/* Turns a row's scores into the left side for the values, in place, and returns its sum. */
-INLINE float soften(int dtype, float *scores, int64_t visible, int64_t length, float scale) {
+/* Turns a row's scores into the left side for the values, in place. */
+INLINE void soften(int dtype, float *scores, int64_t visible, int64_t length, float scale,
+                   struct mix *mix) {
     length = round_up(length, GROUP);
     for (int64_t i = visible; i < length; i++) scores[i] = -INFINITY;
     const float top = largest(scores, length);
@@ -83,102 +123,182 @@ INLINE float soften(int dtype, float *scores, int64_t visible, int64_t length, f
             vec weight = exp_negative((load(scores + i + v * LANES) - top) * scale);
             sums.part[v] += store_left(dtype, (char *)scores, i + v * LANES, weight);
         }
-    return fold(sums);
+    mix->top = top;
+    mix->total = fold(sums);
 }
 
-INLINE void weigh_values(int dtype, const struct history *h, struct rows rows, int count) {
-    const int64_t column_bytes = pair_of(dtype) * element_bytes(dtype);
-    for (int64_t start = 0; start < h->length; start += PANEL) {
-        if (!reads_in_place(h->kv)) gather_tile_as(dtype, h, start, true);
-        for (int64_t dim = 0; dim < h->padded_dims; dim += PANEL) {
-            struct slab slabs[PANEL / GROUP];
-            struct panel panel = {slabs, 0, h->padded_dims * column_bytes,
-                                  smaller_of(PANEL, h->padded_dims - dim)};
-            for (int64_t at = start; at < smaller_of(start + PANEL, h->length); at += GROUP) {
-                struct slab *slab = &slabs[panel.slab_count++];
-                slab->steps = divide_up(smaller_of(GROUP, h->length - at), pair_of(dtype));
-                const char *here = find_group(dtype, h, at, true),
-                           *next = find_group(dtype, h, at + PANEL, true);
-                for (int g = 0; g < PANEL_GROUPS; g++) {
-                    int64_t offset =
-                        smaller_of(dim + g * GROUP, h->padded_dims - GROUP) * column_bytes;
-                    slab->group[g] = here + offset;
-                    slab->ahead[g] = next + offset;
-                }
+/* Prefetches the keys of the next segment meanwhile. */
+INLINE void weigh_values(int dtype, const struct attend_job *job, const struct queries *q,
+                         const struct segment *segment, const struct segment *next,
+                         struct mix *mixes) {
+    const int64_t column_bytes = pair_of(dtype) * element_bytes(dtype), dims = job->padded_dims;
+    for (int64_t dim = 0; dim < dims; dim += PANEL) {
+        struct slab slabs[SEGMENT_GROUPS];
+        struct panel panel = {slabs, divide_up(segment->length, GROUP), dims * column_bytes,
+                              smaller_of(PANEL, dims - dim)};
+        for (int s = 0; s < panel.slab_count; s++) {
+            slabs[s].steps =
+                divide_up(smaller_of(GROUP, segment->length - s * GROUP), pair_of(dtype));
+            for (int g = 0; g < PANEL_GROUPS; g++) {
+                const int64_t offset = smaller_of(dim + g * GROUP, dims - GROUP) * column_bytes;
+                slabs[s].group[g] = segment->values[s] + offset;
+                slabs[s].ahead[g] = next->keys[s] + offset;
             }
-            struct rows part = {rows.left + start * left_bytes(dtype), rows.out + dim,
-                                rows.left_stride, rows.out_stride, start > 0};
-            multiply(dtype, part, count, &panel);
         }
+        struct rows rows = {(char *)q->scores, mixes->values + dim, 4 * SCORE_STRIDE,
+                            mix_floats(job)};
+        multiply(dtype, rows, q->count, &panel);
     }
 }
 
-INLINE void attend_tokens(int dtype, const struct attend_job *job, int64_t head, int64_t first,
-                          int64_t tokens, char *scratch) {
+/* Leaves a mix for each query. */
+INLINE void attend_segment_as(int dtype, const struct attend_job *job, const struct queries *q,
+                              int64_t start, struct mix *mixes) {
+    const struct kv_layer *kv = &job->op->kv;
+    const int64_t end = q->position + q->tokens;
+    struct segment segment, next;
+    find_segment(kv, q->table, q->head, start, end, &segment);
+    if (start + SEGMENT < end) find_segment(kv, q->table, q->head, start + SEGMENT, end, &next);
+    else find_segment(kv, q->table, (q->head + 1) % kv->heads, 0, end, &next);
+    if (!reads_in_place(kv)) gather_segment(dtype, job, q, start, &segment);
+
+    score_keys(dtype, job, q, &segment);
+    for (int i = 0; i < q->count; i++)
+        soften(dtype, q->scores + i * SCORE_STRIDE, q->position + i / job->group + 1 - start,
+               segment.length, job->op->scale, mix_at(job, mixes, i));
+    weigh_values(dtype, job, q, &segment, &next, mixes);
+}
+
+KERNEL void attend_segment(const struct attend_job *job, const struct queries *q, int64_t start,
+                           struct mix *mixes) {
+    WITH_DTYPE(attend_segment_as, job->op->kv.dtype, job, q, start, mixes);
+}
+
+/* Brings each pair of mixes to their common top, and adds the later to the earlier. */
+INLINE void merge(const struct attend_job *job, struct mix *earlier, struct mix *later, int count) {
+    for (int i = 0; i < count; i++) {
+        struct mix *a = mix_at(job, earlier, i), *b = mix_at(job, later, i);
+        const float top = a->top > b->top ? a->top : b->top;
+        const vec factors = exp_negative(((vec){a->top, b->top} - top) * job->op->scale);
+        for (int64_t k = 0; k < job->padded_dims; k += LANES)
+            store(a->values + k,
+                  load(a->values + k) * factors[0] + load(b->values + k) * factors[1]);
+        a->total = a->total * factors[0] + b->total * factors[1];
+        a->top = top;
+    }
+}
+
+INLINE void write_outputs(const struct attend_job *job, int64_t first_row, int64_t head,
+                          struct mix *mixes, int count) {
+    const int64_t dims = job->op->kv.head_dim, group = job->group;
+    for (int i = 0; i < count; i++) {
+        const struct mix *mix = mix_at(job, mixes, i);
+        const int64_t row = first_row + i / group;
+        float *out = job->op->out + (row * job->op->query_heads + head * group + i % group) * dims;
+        for (int64_t k = 0; k < dims; k += LANES)
+            store_some(out + k, load(mix->values + k) / mix->total, dims - k);
+    }
+}
+
+INLINE struct queries load_queries(const struct attend_job *job, int64_t first_row, int64_t tokens,
+                                   int64_t head, int thread) {
     const struct attend *op = job->op;
-    const int64_t dims = op->kv.head_dim, group = job->group, width = round_up(dims, PANEL);
-    const int64_t qkv_heads = op->query_heads + 2 * op->kv.heads,
-                  position = op->batch.positions[first];
-    const int count = tokens * group;
-
-    float *gathered = (float *)scratch, *queries = gathered + PANEL * width,
-          *mixed = queries + count * width;
-    float *scores = mixed + count * width;
-    const int64_t score_stride = round_up(position + tokens, PANEL) + GROUP;
-    float *totals = scores + count * score_stride;
-    struct history history = {&op->kv,
-                              op->batch.blocks + op->batch.table_starts[first],
-                              head,
-                              position + tokens,
-                              job->padded_dims,
-                              (char *)gathered};
-
-    for (int q = 0; q < count; q++) {
-        const float *query =
-            op->qkv + ((first + q / group) * qkv_heads + head * group + q % group) * dims;
+    const int64_t dims = op->kv.head_dim, group = job->group;
+    struct queries q = {first_row,
+                        tokens,
+                        head,
+                        tokens * group,
+                        op->batch.blocks + op->batch.table_starts[first_row],
+                        op->batch.positions[first_row],
+                        .gathered = job->own[thread].data};
+    q.left = (float *)q.gathered + 2 * SEGMENT * job->width;
+    q.scores = q.left + q.count * job->width;
+    for (int i = 0; i < q.count; i++) {
+        const int64_t heads_before = (first_row + i / group) * (op->query_heads + 2 * op->kv.heads);
+        const float *query = op->qkv + (heads_before + head * group + i % group) * dims;
         for (int64_t k = 0; k < dims; k += LANES)
-            store_left(dtype, (char *)(queries + q * width), k, load_some(query + k, dims - k));
+            store_left(op->kv.dtype, (char *)(q.left + i * job->width), k,
+                       load_some(query + k, dims - k));
     }
-    score_keys(dtype, &history,
-               (struct rows){(char *)queries, scores, 4 * width, score_stride, false}, count);
-    for (int q = 0; q < count; q++)
-        totals[q] = soften(dtype, scores + q * score_stride, position + q / group + 1,
-                           history.length, op->scale);
-    weigh_values(dtype, &history,
-                 (struct rows){(char *)scores, mixed, 4 * score_stride, width, false}, count);
-    for (int q = 0; q < count; q++) {
-        float *out =
-            op->out + ((first + q / group) * op->query_heads + head * group + q % group) * dims;
-        for (int64_t k = 0; k < dims; k += LANES)
-            store_some(out + k, load(mixed + q * width + k) / totals[q], dims - k);
-    }
+    return q;
 }
 
 INLINE bool starts_item(const struct attend_job *job, int64_t row) {
     const struct batch *batch = &job->op->batch;
-    return !same_sequence(batch, row, row - 1) || batch->positions[row] % job->tokens_per_item == 0;
+    return !same_sequence(batch, row, row - 1) ||
+           (batch->positions[row] & (job->tokens_per_item - 1)) == 0;
 }
 
-/* There is an item for each row and KV head, longest first. A row that starts a run of tokens
- * computes the whole run, and the others return at once. */
-KERNEL void attend_item(const void *context, int64_t item, int thread) {
+/* There is an item for each row and KV head. A row that starts a run of tokens computes the whole
+ * run, and the others return at once. */
+KERNEL void attend_run(const void *context, int64_t item, int thread) {
     const struct attend_job *job = context;
-    const int64_t rows = *job->op->batch.rows, first = rows - 1 - item % rows;
-    if (!starts_item(job, first)) return;
+    const int64_t rows = *job->op->batch.rows, heads = job->op->kv.heads;
+    /* A prompt's rows go head by head, so that one head's KV stays in the cache. */
+    const bool by_head = same_sequence(&job->op->batch, rows / 2, rows / 2 - 1);
+    const int64_t row = by_head ? item % rows : item / heads,
+                  head = by_head ? item / rows : item % heads;
+    if (!starts_item(job, row)) return;
     int64_t tokens = 1;
-    while (first + tokens < rows && !starts_item(job, first + tokens)) tokens++;
-    WITH_DTYPE(attend_tokens, job->op->kv.dtype, job, item / rows, first, tokens,
-               job->own[thread].data);
+    while (row + tokens < rows && !starts_item(job, row + tokens)) tokens++;
+
+    const struct queries q = load_queries(job, row, tokens, head, thread);
+    struct mix *mixes = (struct mix *)(q.scores + q.count * SCORE_STRIDE),
+               *part = mix_at(job, mixes, q.count);
+    for (int64_t start = 0; start <= q.position; start += SEGMENT) {
+        attend_segment(job, &q, start, start ? part : mixes);
+        if (start) merge(job, mixes, part, q.count);
+    }
+    write_outputs(job, row, head, mixes, q.count);
+}
+
+/* When rows and heads are too few to share out, each of their segments is an item. */
+KERNEL void attend_part(const void *context, int64_t item, int thread) {
+    const struct attend_job *job = context;
+    const int64_t heads = job->op->kv.heads, row = item / job->segments / heads;
+    const int64_t start = item % job->segments * SEGMENT;
+    if (start > job->op->batch.positions[row]) return;
+    const struct queries q = load_queries(job, row, 1, item / job->segments % heads, thread);
+    attend_segment(job, &q, start, mix_at(job, job->parts, item * job->group));
+}
+
+KERNEL void merge_parts(const void *context, int64_t item, int thread) {
+    const struct attend_job *job = context;
+    const int64_t heads = job->op->kv.heads, row = item / heads;
+    struct mix *mixes = mix_at(job, job->parts, item * job->segments * job->group);
+    for (int64_t segment = 1; segment <= job->op->batch.positions[row] / SEGMENT; segment++)
+        merge(job, mixes, mix_at(job, mixes, segment * job->group), job->group);
+    write_outputs(job, row, item % heads, mixes, job->group);
 }
 
 KERNEL bool run_attend(struct runtime *runtime, const void *arguments) {
     const struct attend *op = arguments;
-    const int64_t group = op->query_heads / op->kv.heads, width = round_up(op->kv.head_dim, PANEL);
-    struct attend_job job = {op, runtime->own, group, divide_up(QUERIES_PER_ITEM, group),
-                             round_up(op->kv.head_dim, GROUP)};
-    const int64_t per_query = 2 * width + round_up(op->batch.max_context, PANEL) + GROUP + 1;
-    const int64_t floats = PANEL * width + job.tokens_per_item * group * per_query;
-    if (!reserve_scratch(runtime, 0, floats * sizeof(float))) return false;
-    team_run(runtime->team, attend_item, &job, *op->batch.rows * op->kv.heads);
+    const int64_t rows = *op->batch.rows, heads = op->kv.heads;
+    struct attend_job job = {op,
+                             runtime->own,
+                             .group = op->query_heads / heads,
+                             .tokens_per_item = 1,
+                             .padded_dims = round_up(op->kv.head_dim, GROUP),
+                             .width = round_up(op->kv.head_dim, PANEL)};
+    /* A power of two, so that no run of tokens straddles two segments. */
+    while (job.tokens_per_item * job.group < QUERIES_PER_ITEM) job.tokens_per_item *= 2;
+
+    const int64_t few_rows = divide_up(2 * runtime->threads, heads);
+    const int64_t parts = few_rows * op->query_heads * divide_up(op->batch.max_context, SEGMENT);
+    const int64_t per_query = job.width + SCORE_STRIDE + 2 * mix_floats(&job);
+    const int64_t own = 2 * SEGMENT * job.width + job.tokens_per_item * job.group * per_query;
+    if (!reserve_scratch(runtime, parts * mix_floats(&job) * sizeof(float), own * sizeof(float)))
+        return false;
+
+    for (int64_t row = 0; rows <= few_rows && row < rows; row++)
+        if (op->batch.positions[row] / SEGMENT >= job.segments)
+            job.segments = op->batch.positions[row] / SEGMENT + 1;
+    if (job.segments > 1) {
+        job.parts = (struct mix *)runtime->shared.data;
+        team_run(runtime->team, attend_part, &job, rows * heads * job.segments);
+        team_run(runtime->team, merge_parts, &job, rows * heads);
+    } else {
+        team_run(runtime->team, attend_run, &job, rows * heads);
+    }
     return true;
 }

@@ -2,6 +2,8 @@
  * A change to any result's bits must raise NUMERICS_VERSION in ../backend.py. */
 #include "numerics.h"
 #include "tile.h"
+#include "tile_int8.h"
+#include "tiles.h"
 
 #include "kv.h"
 #include "matmul.h"

@@ -9,14 +9,16 @@ enum {
 struct matmul_job {
     const struct matmul *op;
     char *left;
+    float *units; /* Against INT8 weights: what 1 stands for in each row of left. */
     int64_t rows, left_stride, panels, row_blocks;
 };
 
 INLINE int64_t matrix_steps(const struct matrix *m) {
+    if (m->dtype == INT8) return divide_up(m->depth, RUN_TERMS) * RUN_STEPS;
     return divide_up(m->depth, pair_of(m->dtype));
 }
 INLINE int64_t matrix_step_bytes(const struct matrix *m) {
-    return GROUP * (m->dtype == F16 ? 2 : 4);
+    return GROUP * (m->dtype == F16 || m->dtype == INT8 ? 2 : 4);
 }
 
 INLINE float inverse_rms(const float *x, int64_t count, float epsilon) {
@@ -41,10 +43,18 @@ KERNEL void prepare_row(const void *context, int64_t row, int thread) {
         if (norm) value = value * scale * load_some(norm + k, depth - k);
         store_left(dtype, left, k, value);
     }
+    if (dtype != INT8) return;
+    const int64_t padded = round_up(depth, RUN_TERMS);
+    memset(left + 4 * depth, 0, 4 * (padded - depth));
+    job->units[row] = round_to_shorts(left, padded);
 }
 
 /* For SWIGLU a panel holds 32 gate columns, then the 32 columns that they gate. */
-INLINE void finish_row(const struct matmul *op, float *sums, int64_t row, int64_t panel) {
+INLINE void finish_row(const struct matmul_job *job, float *sums, int64_t row, int64_t panel) {
+    const struct matmul *op = job->op;
+    if (op->weights.dtype == INT8)
+        UNROLLED (v, PANEL / LANES)
+            store(sums + v * LANES, load(sums + v * LANES) * job->units[row]);
     if (op->bias)
         for (int c = 0; c < PANEL; c++) sums[c] += op->bias[panel * PANEL + c];
     const int64_t epilogue = op->epilogue, width = epilogue == SWIGLU ? PANEL / 2 : PANEL;
@@ -67,7 +77,7 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
 
     /* Each group prefetches ahead in itself, and near its end, the start of the next panel's. */
     const int64_t steps = matrix_steps(weights), step_bytes = matrix_step_bytes(weights);
-    const int64_t lead = smaller_of(PREFETCH_STEPS, steps);
+    const int64_t lead = weights->dtype == INT8 ? RUN_STEPS : smaller_of(PREFETCH_STEPS, steps);
     struct slab slabs[2];
     slabs[0].steps = steps - lead;
     slabs[1].steps = lead;
@@ -80,20 +90,22 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
     }
     struct panel panel = {slabs, 2, step_bytes, PANEL};
     _Alignas(64) float sums[ROWS_PER_ITEM][PANEL];
-    struct rows rows = {job->left + first * job->left_stride, sums[0], job->left_stride, PANEL,
-                        false};
+    struct rows rows = {job->left + first * job->left_stride, sums[0], job->left_stride, PANEL};
     multiply(weights->dtype, rows, count, &panel);
-    for (int64_t row = 0; row < count; row++) finish_row(job->op, sums[row], first + row, index);
+    for (int64_t row = 0; row < count; row++) finish_row(job, sums[row], first + row, index);
 }
 
 KERNEL bool run_matmul(struct runtime *runtime, const void *arguments) {
     const struct matmul *op = arguments;
     /* An odd number of cache lines keeps a tile's rows out of each other's cache sets. */
-    int64_t left_stride = round_up(op->weights.depth * left_bytes(op->weights.dtype), 64) | 64;
-    if (!reserve_scratch(runtime, op->batch.max_rows * left_stride, 0)) return false;
+    int64_t left_stride =
+        round_up(op->weights.depth, RUN_TERMS) * left_bytes(op->weights.dtype) | 64;
+    if (!reserve_scratch(runtime, op->batch.max_rows * (left_stride + sizeof(float)), 0))
+        return false;
     int64_t rows = *op->batch.rows;
     struct matmul_job job = {op,
                              runtime->shared.data,
+                             (float *)(runtime->shared.data + rows * left_stride),
                              rows,
                              left_stride,
                              divide_up(op->weights.columns, PANEL),
@@ -112,9 +124,23 @@ INLINE void embed_row_as(int dtype, const struct embed *op, int64_t row) {
             load_element(dtype, op->table.data, start + k / pair * GROUP * pair + k % pair);
 }
 
+INLINE void embed_int8_row(const struct embed *op, int64_t row) {
+    const int64_t token = op->batch.tokens[row], depth = op->table.depth;
+    const int64_t first_step = token / GROUP * matrix_steps(&op->table);
+    for (int64_t k = 0; k < depth; k++) {
+        const char *run = op->table.data +
+                          (first_step + k / RUN_TERMS * RUN_STEPS) * INT8_STEP_BYTES +
+                          token % GROUP * 2;
+        const int8_t value = run[k % RUN_TERMS / 2 * INT8_STEP_BYTES + k % 2];
+        op->out[row * depth + k] =
+            value * load_element(BF16, run + (RUN_STEPS - 1) * INT8_STEP_BYTES, 0);
+    }
+}
+
 KERNEL void embed_row(const void *context, int64_t row, int thread) {
     const struct embed *op = context;
-    WITH_DTYPE(embed_row_as, op->table.dtype, op, row);
+    if (op->table.dtype == INT8) embed_int8_row(op, row);
+    else WITH_DTYPE(embed_row_as, op->table.dtype, op, row);
 }
 
 KERNEL bool run_embed(struct runtime *runtime, const void *arguments) {

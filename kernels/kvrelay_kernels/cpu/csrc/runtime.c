@@ -15,7 +15,8 @@ static const struct tier *usable_tier(int index) {
     bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                   __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 #ifdef HAVE_AVX512_BF16
-    if (avx512 && __builtin_cpu_supports("avx512bf16")) tiers[count++] = &tier_avx512_bf16;
+    if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni"))
+        tiers[count++] = &tier_avx512_bf16;
 #endif
     if (avx512) tiers[count++] = &tier_avx512;
     if (avx2) tiers[count++] = &tier_avx2;
@@ -31,7 +32,8 @@ const char *kvk_tier(int index) {
     return tier ? tier->name : NULL;
 }
 
-struct runtime *kvk_open(const char *name, int threads) {
+struct runtime *kvk_open(const char *name, const struct sharing *sharing) {
+    const int threads = sharing->most_threads;
     const struct tier *tier;
     for (int index = 0; (tier = usable_tier(index)) && strcmp(tier->name, name); index++) {
     }
@@ -40,7 +42,7 @@ struct runtime *kvk_open(const char *name, int threads) {
     if (!runtime) return NULL;
     runtime->tier = tier;
     runtime->threads = threads;
-    runtime->team = team_start(threads);
+    runtime->team = team_start(sharing);
     if (runtime->team) return runtime;
     free(runtime);
     return NULL;
@@ -73,6 +75,7 @@ int kvk_run(struct runtime *runtime, const struct op *ops, int64_t count) {
     bool ok = true;
     for (int64_t i = 0; ok && i < count; i++)
         ok = runtime->tier->run[ops[i].kind](runtime, ops[i].arguments);
+    team_rest(runtime->team);
     swap_float_mode(callers_mode);
     return ok ? 0 : -1;
 }
@@ -80,14 +83,16 @@ int kvk_run(struct runtime *runtime, const struct op *ops, int64_t count) {
 int kvk_sample(struct runtime *runtime, struct draw *draws, int64_t count, int64_t vocabulary) {
     uint64_t callers_mode = swap_float_mode(KERNEL_FLOAT_MODE);
     bool ok = runtime->tier->sample(runtime, draws, count, vocabulary);
+    team_rest(runtime->team);
     swap_float_mode(callers_mode);
     return ok ? 0 : -1;
 }
 
 uint64_t kvk_progress(const struct runtime *runtime) { return team_progress(runtime->team); }
+int kvk_threads(const struct runtime *runtime) { return team_size(runtime->team); }
 
-double kvk_probe_multiply_add(struct runtime *runtime, int64_t rounds) {
-    return runtime->tier->probe_multiply_add(rounds);
+double kvk_probe_multiply_add(struct runtime *runtime, int64_t rounds, int integers) {
+    return runtime->tier->probe_multiply_add(rounds, integers);
 }
 
 double kvk_probe_read(struct runtime *runtime, const char *data, int64_t bytes, int streams) {

@@ -3,29 +3,44 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "cores.h"
 #include "float_mode.h"
 
-/* A waiting thread spins briefly, then yields so that a busy neighbour gets the core, then sleeps.
- * Together these bridge the gap between two ops, but not an idle worker's. */
-enum { SPINS = 200, YIELDS = 400 };
+enum {
+    /* A waiting thread spins briefly, then yields so that any other gets the core, then sleeps.
+     * Together these bridge the gap between two ops, but not an idle worker's. */
+    SPINS = 200,
+    YIELDS = 400,
+    RUN_NANOSECONDS = 1000000000, /* Each run renews the claim on the cores. */
+    REST_NANOSECONDS = 1000000,   /* It outlasts the Python between two steps. */
+};
+
+struct member {
+    /* Its unclaimed items: the first in the low half, and the end in the high half. */
+    _Alignas(64) _Atomic uint64_t items;
+    _Alignas(64) _Atomic bool asleep;
+    struct team *team;
+    pthread_cond_t wake;
+    pthread_t thread;
+};
 
 struct team {
-    _Atomic int64_t unclaimed, unfinished;
-    /* Read only by a thread that holds an unfinished item, so never while they change. */
-    task_fn task;
-    const void *context;
-    int64_t items;
-
-    _Atomic uint64_t progress;
-    _Atomic int sleepers, next_thread;
-    _Atomic bool stopping;
+    struct sharing sharing;
+    int started;
     pthread_mutex_t lock;
-    pthread_cond_t wake;
-    int helpers;
-    pthread_t threads[];
+    _Alignas(64) _Atomic uint64_t progress;
+    _Alignas(64) _Atomic int64_t unfinished;
+
+    /* Read only by a thread that holds an unfinished item, so never while they change. */
+    _Alignas(64) task_fn task;
+    const void *context;
+    _Atomic uint32_t runs, wakings;
+    _Atomic int size;
+    _Atomic bool stopping;
+    struct member members[];
 };
 
 static void wait_a_moment(int waited) {
@@ -41,64 +56,90 @@ static void wait_a_moment(int waited) {
 }
 
 /* Only the caller's thread counts, so that the count needs no locked instruction. */
-static void run_item(struct team *team, int64_t item, int thread) {
-    team->task(team->context, item, thread);
-    if (thread == 0)
-        atomic_store_explicit(&team->progress, team->progress + 1, memory_order_relaxed);
+static void count_progress(struct team *team) {
+    atomic_store_explicit(&team->progress, team->progress + 1, memory_order_relaxed);
 }
 
 uint64_t team_progress(const struct team *team) { return team->progress; }
+int team_size(const struct team *team) { return team->size; }
 
-static bool work(struct team *team, int thread) {
-    bool worked = false;
-    for (int64_t left = team->unclaimed; left > 0;) {
-        if (!atomic_compare_exchange_weak(&team->unclaimed, &left, left - 1)) continue;
-        run_item(team, team->items - left, thread);
-        team->unfinished--;
-        worked = true;
-        left = team->unclaimed;
+/* A borrowed core goes back as soon as any idle worker starts. The next run counts again. */
+static bool may_work(const struct team *team, int thread) {
+    return thread < team->size &&
+           (thread < team->sharing.own_threads || team->wakings == cores_wakings(&team->sharing));
+}
+
+/* A member takes its own items from the front, and others take them from the back. -1 is none. */
+static int64_t claim(struct member *from, bool own) {
+    for (uint64_t items = from->items; (uint32_t)items < items >> 32;)
+        if (atomic_compare_exchange_weak(&from->items, &items,
+                                         own ? items + 1 : items - (1ull << 32)))
+            return own ? (uint32_t)items : (items >> 32) - 1;
+    return -1;
+}
+
+static void work(struct team *team, int thread) {
+    int64_t done = 0, item;
+    for (int size = team->size, turn = 0; turn < size; turn++) {
+        struct member *from = &team->members[(thread + turn) % size];
+        for (; may_work(team, thread) && (item = claim(from, turn == 0)) >= 0; done++) {
+            team->task(team->context, item, thread);
+            if (thread == 0) count_progress(team);
+        }
     }
-    return worked;
+    if (done) team->unfinished -= done;
 }
 
-static void sleep_until_needed(struct team *team) {
+static void sleep_until_needed(struct team *team, int thread, uint32_t last_run) {
+    struct member *self = &team->members[thread];
     pthread_mutex_lock(&team->lock);
-    team->sleepers++;
-    if (team->unclaimed == 0 && !team->stopping) pthread_cond_wait(&team->wake, &team->lock);
-    team->sleepers--;
+    self->asleep = true;
+    if ((team->runs == last_run || thread >= team->size) && !team->stopping)
+        pthread_cond_wait(&self->wake, &team->lock);
+    self->asleep = false;
     pthread_mutex_unlock(&team->lock);
 }
 
-static void wake_all(struct team *team) {
-    pthread_mutex_lock(&team->lock);
-    pthread_cond_broadcast(&team->wake);
+static void wake(struct team *team, struct member *member) {
+    if (!member->asleep || !atomic_exchange(&member->asleep, false)) return;
+    pthread_mutex_lock(&team->lock); /* Once it has let go of this, it is waiting. */
     pthread_mutex_unlock(&team->lock);
+    pthread_cond_signal(&member->wake);
 }
 
 static void *help(void *argument) {
-    struct team *team = argument;
-    int thread = ++team->next_thread;
+    struct team *team = ((struct member *)argument)->team;
+    const int thread = (struct member *)argument - team->members;
     swap_float_mode(KERNEL_FLOAT_MODE);
-    for (int waited = 0; !team->stopping;) {
-        if (work(team, thread)) {
+    uint32_t last_run = 0;
+    for (int waited = 0; !team->stopping; waited++) {
+        const uint32_t run = team->runs;
+        if (!may_work(team, thread) || (run == last_run && waited >= SPINS + YIELDS)) {
+            sleep_until_needed(team, thread, run);
             waited = 0;
-        } else if (waited < SPINS + YIELDS) {
-            wait_a_moment(waited++);
+        } else if (run != last_run) {
+            work(team, thread);
+            last_run = run;
+            waited = 0;
         } else {
-            sleep_until_needed(team);
-            waited = 0;
+            wait_a_moment(waited);
         }
     }
     return NULL;
 }
 
-struct team *team_start(int threads) {
-    struct team *team = calloc(1, sizeof *team + threads * sizeof(pthread_t));
+struct team *team_start(const struct sharing *sharing) {
+    const size_t bytes = sizeof(struct team) + sharing->most_threads * sizeof(struct member);
+    struct team *team = aligned_alloc(64, bytes);
     if (!team) return NULL;
+    memset(team, 0, bytes);
+    team->sharing = *sharing;
     pthread_mutex_init(&team->lock, NULL);
-    pthread_cond_init(&team->wake, NULL);
-    for (; team->helpers < threads - 1; team->helpers++) {
-        if (pthread_create(&team->threads[team->helpers], NULL, help, team)) {
+    for (team->started = 1; team->started < sharing->most_threads; team->started++) {
+        struct member *member = &team->members[team->started];
+        member->team = team;
+        pthread_cond_init(&member->wake, NULL);
+        if (pthread_create(&member->thread, NULL, help, member)) {
             team_stop(team);
             return NULL;
         }
@@ -108,25 +149,38 @@ struct team *team_start(int threads) {
 
 void team_stop(struct team *team) {
     team->stopping = true;
-    wake_all(team);
-    for (int i = 0; i < team->helpers; i++) pthread_join(team->threads[i], NULL);
-    pthread_cond_destroy(&team->wake);
+    for (struct member *member = team->members + 1; member < team->members + team->started;
+         member++) {
+        wake(team, member);
+        pthread_join(member->thread, NULL);
+        pthread_cond_destroy(&member->wake);
+    }
     pthread_mutex_destroy(&team->lock);
     free(team);
 }
 
 void team_run(struct team *team, task_fn task, const void *context, int64_t items) {
-    team->task = task;
-    team->context = context;
-    if (team->helpers == 0 || items <= 1) {
-        for (int64_t item = 0; item < items; item++) run_item(team, item, 0);
+    if (items <= 1) {
+        if (items) task(context, 0, 0);
+        count_progress(team);
         return;
     }
-    team->items = items;
+    cores_claim(&team->sharing, RUN_NANOSECONDS);
+    const uint32_t wakings = cores_wakings(&team->sharing);
+    const int size = cores_allowed(&team->sharing);
+    team->task = task;
+    team->context = context;
+    team->wakings = wakings;
+    team->size = size;
     team->unfinished = items;
-    team->unclaimed = items;
-    if (team->sleepers) wake_all(team);
+    for (int i = 0; i < size; i++)
+        team->members[i].items =
+            (items * (i + 1) + size - 1) / size << 32 | (items * i + size - 1) / size;
+    team->runs++;
+    for (int i = 1; i < size; i++) wake(team, &team->members[i]);
     work(team, 0);
     /* Wait for items, not threads: a helper that the OS never scheduled delays nothing. */
     for (int waited = 0; team->unfinished; waited += waited < SPINS) wait_a_moment(waited);
 }
+
+void team_rest(struct team *team) { cores_claim(&team->sharing, REST_NANOSECONDS); }

@@ -13,6 +13,18 @@
 INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
 INLINE vec load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE ivec load_byte_pairs(const void *p) {
+    return (ivec)_mm256_cvtepi8_epi16(_mm_loadu_si128(p));
+}
+
+/* Spelt out for the reason that fused_exact is, in tile.h. */
+INLINE ivec dot_shorts(ivec a, ivec b, ivec sum) {
+    ivec products;
+    __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                     : "+x"(sum), "=&x"(products)
+                     : "x"(a), "x"(b));
+    return sum;
+}
 
 #include "body.h"
 #endif

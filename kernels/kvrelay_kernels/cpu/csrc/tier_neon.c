@@ -13,6 +13,13 @@
 INLINE vec fused(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 INLINE vec larger(vec a, vec b) { return vmaxq_f32(a, b); }
 INLINE vec load_f16(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
+INLINE ivec load_byte_pairs(const void *p) { return (ivec)vmovl_s8(vld1_s8(p)); }
+
+INLINE ivec dot_shorts(ivec a, ivec b, ivec sum) {
+    const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return sum +
+           (ivec)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
 
 #include "body.h"
 #endif

@@ -28,4 +28,18 @@ INLINE vec load_f16(const void *p) {
     return (vec)((uvec)value | ((uvec)(magnitude >= 0x7c00) & 0x7f800000) | (bits & 0x8000) << 16);
 }
 
+INLINE ivec load_byte_pairs(const void *p) {
+    typedef int8_t bytes __attribute__((vector_size(2 * LANES)));
+    typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+    bytes raw;
+    memcpy(&raw, p, sizeof raw);
+    return (ivec) __builtin_convertvector(raw, shorts);
+}
+
+/* Each lane holds two 16-bit integers. */
+INLINE ivec dot_shorts(ivec a, ivec b, ivec sum) {
+    return sum + (a >> 16) * (b >> 16) +
+           ((ivec)((uvec)a << 16) >> 16) * ((ivec)((uvec)b << 16) >> 16);
+}
+
 #include "body.h"

@@ -1,5 +1,5 @@
-/* The one multiply-add loop, behind matmul and both halves of attention:
- *     out[row][column] (+)= sum over k of left[row][k] * right[k][column], in float32.
+/* The multiply-add loop for floats, behind matmul and both halves of attention:
+ *     out[row][column] = sum over k of left[row][k] * right[k][column], in float32.
  * Order: each output is a single chain of fused multiply-adds along k. When the right side is BF16
  * the left is rounded to BF16 too, and each pair of terms is taken odd term first, as the BF16
  * dot-product instruction does. Tiles split rows and columns, never k, so an output's bits do not
@@ -40,7 +40,6 @@ struct rows {
     const char *left;
     float *out;
     int64_t left_stride, out_stride; /* In bytes, and in floats. */
-    bool resume;                     /* Continue the chains in out, instead of starting at zero. */
 };
 
 /* The left side is held as BF16 where an instruction takes that, and as floats elsewhere. */
@@ -91,11 +90,15 @@ INLINE void add_term(int dtype, int rows, int vecs, vec sums[][PANEL / LANES], c
     }
 }
 
-INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const struct panel *panel) {
-    /* As many column groups at once as leave two registers spare. Several rows must also keep
-     * the right side in registers, to share it. */
+/* As many column groups as leave two registers spare. Several rows must also keep the right side
+ * in registers, to share it. */
+INLINE int groups_at_once(int rows) {
     const int room = (REGISTERS - 2) / ((rows + (rows > 1)) * GROUP_VECS);
-    const int groups = room >= 4 ? 4 : room >= 2 ? 2 : 1, vecs = groups * GROUP_VECS;
+    return room >= 4 ? 4 : room >= 2 ? 2 : 1;
+}
+
+INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const struct panel *panel) {
+    const int groups = groups_at_once(rows), vecs = groups * GROUP_VECS;
     const int64_t left_stride = tile->left_stride, out_stride = tile->out_stride;
     const int64_t step_bytes = panel->step_bytes;
 
@@ -104,8 +107,7 @@ INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const st
         const char *left = tile->left;
         vec sums[TILE_ROWS][PANEL / LANES];
         UNROLLED (row, rows)
-            UNROLLED (v, vecs)
-                sums[row][v] = tile->resume ? load(out + row * out_stride + v * LANES) : splat(0);
+            UNROLLED (v, vecs) sums[row][v] = splat(0);
 
         for (const struct slab *slab = panel->slabs; slab < panel->slabs + panel->slab_count;
              slab++) {
@@ -129,36 +131,5 @@ INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const st
 
         UNROLLED (row, rows)
             UNROLLED (v, vecs) store(out + row * out_stride + v * LANES, sums[row][v]);
-    }
-}
-
-/* Each shape is a function of its own, so that the compiler gives it all the registers. */
-typedef void (*tile_fn)(const struct rows *, const struct panel *);
-#define EACH_HEIGHT(apply, dtype) \
-    apply(dtype, 1) apply(dtype, 2) apply(dtype, 3) apply(dtype, 4) apply(dtype, 5) apply(dtype, 6)
-#define DEFINE_TILE(dtype, height)                                                            \
-    KERNEL void tile_##dtype##_##height(const struct rows *rows, const struct panel *panel) { \
-        if (height <= TILE_ROWS) multiply_tile(dtype, height, rows, panel);                   \
-    }
-#define NAME_TILE(dtype, height) tile_##dtype##_##height,
-EACH_HEIGHT(DEFINE_TILE, F32)
-EACH_HEIGHT(DEFINE_TILE, F16)
-EACH_HEIGHT(DEFINE_TILE, BF16)
-static const tile_fn TILES[][6] = {
-    [F32] = {EACH_HEIGHT(NAME_TILE, F32)},
-    [F16] = {EACH_HEIGHT(NAME_TILE, F16)},
-    [BF16] = {EACH_HEIGHT(NAME_TILE, BF16)},
-};
-
-INLINE void multiply(int64_t dtype, struct rows rows, int count, const struct panel *panel) {
-    while (count) {
-        /* Two middling tiles at the end beat a full one and a sliver. */
-        int height = count <= TILE_ROWS      ? count
-                     : count < 2 * TILE_ROWS ? (count + 1) / 2
-                                             : TILE_ROWS;
-        TILES[dtype][height - 1](&rows, panel);
-        rows.left += height * rows.left_stride;
-        rows.out += height * rows.out_stride;
-        count -= height;
     }
 }

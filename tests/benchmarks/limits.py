@@ -1,0 +1,52 @@
+"""What the cores can do at best: multiply-adds and reads per second."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from kvrelay_kernels.cores import Cores
+from kvrelay_kernels.memory import resident_zeros
+from kvrelay_kernels.tiers import open_kernels
+
+READ_BYTES = 256 << 20  # Far beyond any cache.
+
+
+class Limits:
+    def __init__(self, tier, cores):
+        self._kernels = open_kernels(tier, Cores.exactly(1))
+        self._shares = resident_zeros((cores, READ_BYTES // cores), torch.uint8)
+        self._threads = ThreadPoolExecutor(cores)
+
+    def operations(self, integers=False):
+        return self._best(lambda _: self._kernels.probe_multiply_add(20_000_000, integers))
+
+    def bytes(self):
+        return max(
+            self._best(
+                lambda share, n=streams: sum(self._kernels.probe_read(share, n) for _ in range(4))
+            )
+            for streams in (1, 2, 4, 8)
+        )
+
+    def empty_caches(self):
+        self._kernels.probe_read(self._shares, 4)
+
+    def _best(self, probe):
+        rates = []
+        for _ in range(3):
+            started = time.perf_counter()
+            done = sum(self._threads.map(probe, self._shares))
+            rates.append(done / (time.perf_counter() - started))
+        return max(rates)
+
+
+def prefill_operations(shape, tokens):
+    """Only work that is done counts: the last layer goes past its KV for the final token alone."""
+    queries, keys = shape.query_heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    qkv = shape.hidden * (queries + 2 * keys)
+    rest = shape.hidden * (queries + 3 * shape.intermediate)
+    full = shape.layers - 1
+    matmuls = tokens * (shape.layers * qkv + full * rest) + rest + shape.hidden * shape.vocabulary
+    attention = 2 * queries * (full * tokens * (tokens + 1) / 2 + tokens)
+    return 2 * (matmuls + attention)

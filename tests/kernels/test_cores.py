@@ -1,0 +1,110 @@
+"""Workers on one host borrow each other's idle cores."""
+
+import copy
+import os
+import struct
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from kvrelay_kernels import ops
+from kvrelay_kernels.cores import BOARD_BYTES, Cores, Seat
+from kvrelay_kernels.tiers import available_tiers, open_kernels
+from tests.kernels.test_ops import batch_of
+from tests.support.cluster import wait_until
+
+
+class Worker:
+    def __init__(self, seat, number, own, most):
+        seat = copy.copy(seat)  # A process has one seat, and these workers share a process.
+        seat.number = number
+        self.kernels = open_kernels(available_tiers()[0], Cores(own, most, seat))
+        torch.manual_seed(0)
+        x, weights, self.out = torch.randn(8, 64), torch.randn(2048, 64), torch.zeros(8, 2048)
+        matmul = ops.Matmul(batch_of(8), x, self.kernels.pack(weights), self.out, accumulate=True)
+        self._step = self.kernels.record([matmul] * 20)
+
+    def step(self):
+        """Returns how many threads it had at the end."""
+        self.out.zero_()
+        self._step()
+        return self.kernels.threads()
+
+
+@pytest.fixture
+def board(tmp_path):
+    return tmp_path / "cores"
+
+
+def mark_busy(board, threads_by_seat):
+    """As workers in the middle of steps that never end."""
+    with open(board, "r+b") as file:
+        file.write(struct.pack("II", 0, max(threads_by_seat) + 1))
+        for number, threads in threads_by_seat.items():
+            file.seek(64 * (number + 1))
+            file.write(struct.pack("qH", 2**62, threads))
+
+
+def test_cores_are_borrowed_while_a_neighbour_is_idle_and_no_bit_changes(board):
+    seat = Seat(board)
+    worker, neighbour = Worker(seat, 0, own=1, most=4), Worker(seat, 1, own=3, most=4)
+    assert worker.step() == 4
+    expected = worker.out.clone()
+
+    def has(threads):
+        found = worker.step()
+        assert torch.equal(worker.out, expected)
+        return found == threads
+
+    def keep_busy():
+        while not done.is_set():
+            neighbour.step()
+
+    for _ in range(10):
+        done, thread = threading.Event(), threading.Thread(target=keep_busy)
+        thread.start()
+        try:
+            wait_until(lambda: has(1))
+        finally:
+            done.set()
+            thread.join()
+        wait_until(lambda: has(4))
+
+
+@pytest.mark.parametrize(
+    ("busy", "threads"),
+    [({4: 2}, 5), ({0: 2}, 4), ({0: 2, 4: 2}, 3), ({0: 2, 1: 2, 4: 2}, 2), ({0: 60000}, 2)],
+)
+def test_busy_workers_divide_the_idle_cores(board, busy, threads):
+    worker = Worker(Seat(board), 2, own=2, most=9)
+    mark_busy(board, {2: 2} | busy)
+    assert worker.step() == threads
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_helper_never_runs_on_a_busy_neighbours_core(board):
+    others = set(os.listdir("/proc/self/task"))
+    worker = Worker(Seat(board), 0, own=1, most=2)
+    helper = Path("/proc/self/task", min(set(os.listdir("/proc/self/task")) - others, key=int))
+    assert worker.step() == 2
+    mark_busy(board, {1: 1})
+    wait_until(lambda: worker.step() == 1 and "(sleeping)" in (helper / "status").read_text())
+    time_on_a_core = (helper / "schedstat").read_text()
+    for _ in range(50):
+        worker.step()
+    assert (helper / "schedstat").read_text() == time_on_a_core
+
+
+def test_a_seat_is_free_again_once_its_process_is_killed(board):
+    code = f"from {Seat.__module__} import Seat; print((s := Seat({str(board)!r})).number); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-uc", code], **pipes) as first:
+        assert first.stdout.readline() == b"0\n"
+        assert Seat(board).number == 1
+        first.kill()
+    assert Seat(board).number == 0
+    assert board.stat().st_size == BOARD_BYTES

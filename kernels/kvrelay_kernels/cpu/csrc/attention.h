@@ -68,6 +68,17 @@ INLINE void find_segment(const struct kv_layer *kv, const int32_t *table, int64_
     }
 }
 
+/* The memory that a segment lies in, as equal pieces. */
+INLINE void find_pieces(const struct kv_layer *kv, const int32_t *table, int64_t head,
+                        int64_t start, int64_t end, const char *pieces[SEGMENT_GROUPS]) {
+    for (int g = 0; g < SEGMENT_GROUPS; g++) {
+        const uint32_t position = smaller_of(start + g * GROUP, (end - 1) / GROUP * GROUP);
+        pieces[g] =
+            head_in_block(kv, table, position, head, false) +
+            position % (uint32_t)kv->block_size * 2 * kv->head_dim * element_bytes(kv->dtype);
+    }
+}
+
 /* Any other shape is first copied into blocks of 16 slots. */
 INLINE void gather_segment(int dtype, const struct attend_job *job, const struct queries *q,
                            int64_t start, struct segment *segment) {
@@ -94,20 +105,17 @@ INLINE void gather_segment(int dtype, const struct attend_job *job, const struct
     }
 }
 
-/* Prefetches the segment's values meanwhile. */
 INLINE void score_keys(int dtype, const struct attend_job *job, const struct queries *q,
-                       const struct segment *segment) {
+                       const struct segment *segment, struct lookahead ahead) {
     const int64_t pair = pair_of(dtype);
     for (int64_t at = 0; at < segment->length; at += PANEL) {
         struct slab slab = {.steps = job->op->kv.head_dim / pair};
-        for (int g = 0; g < PANEL_GROUPS; g++) {
-            slab.group[g] = segment->keys[at / GROUP + g];
-            slab.ahead[g] = segment->values[at / GROUP + g];
-        }
+        for (int g = 0; g < PANEL_GROUPS; g++) slab.group[g] = segment->keys[at / GROUP + g];
         struct panel panel = {&slab, 1, segment->slots * pair * element_bytes(dtype),
-                              smaller_of(PANEL, segment->length - at)};
+                              smaller_of(PANEL, segment->length - at), &ahead};
         struct rows rows = {(char *)q->left, q->scores + at, 4 * job->width, SCORE_STRIDE};
-        multiply(dtype, rows, q->count, &panel);
+        multiply(dtype, rows, q->count, panel);
+        ahead.turn += PANEL_GROUPS * slab.steps;
     }
 }
 
@@ -120,34 +128,34 @@ INLINE void soften(int dtype, float *scores, int64_t visible, int64_t length, fl
     struct lanes sums = {0};
     for (int64_t i = 0; i < length; i += GROUP)
         UNROLLED (v, GROUP_VECS) {
-            vec weight = exp_negative((load(scores + i + v * LANES) - top) * scale);
+            const vec below = load(scores + i + v * LANES) - top;
+            const vec weight = dtype == BF16 ? rough_exp2(below, scale * 1.44269504f)
+                                             : exp_negative(below * scale);
             sums.part[v] += store_left(dtype, (char *)scores, i + v * LANES, weight);
         }
     mix->top = top;
     mix->total = fold(sums);
 }
 
-/* Prefetches the keys of the next segment meanwhile. */
 INLINE void weigh_values(int dtype, const struct attend_job *job, const struct queries *q,
-                         const struct segment *segment, const struct segment *next,
-                         struct mix *mixes) {
+                         const struct segment *segment, struct lookahead ahead, struct mix *mixes) {
     const int64_t column_bytes = pair_of(dtype) * element_bytes(dtype), dims = job->padded_dims;
     for (int64_t dim = 0; dim < dims; dim += PANEL) {
         struct slab slabs[SEGMENT_GROUPS];
         struct panel panel = {slabs, divide_up(segment->length, GROUP), dims * column_bytes,
-                              smaller_of(PANEL, dims - dim)};
+                              smaller_of(PANEL, dims - dim), &ahead};
         for (int s = 0; s < panel.slab_count; s++) {
             slabs[s].steps =
                 divide_up(smaller_of(GROUP, segment->length - s * GROUP), pair_of(dtype));
             for (int g = 0; g < PANEL_GROUPS; g++) {
                 const int64_t offset = smaller_of(dim + g * GROUP, dims - GROUP) * column_bytes;
                 slabs[s].group[g] = segment->values[s] + offset;
-                slabs[s].ahead[g] = next->keys[s] + offset;
             }
         }
         struct rows rows = {(char *)q->scores, mixes->values + dim, 4 * SCORE_STRIDE,
                             mix_floats(job)};
-        multiply(dtype, rows, q->count, &panel);
+        multiply(dtype, rows, q->count, panel);
+        ahead.turn += PANEL_GROUPS * SEGMENT / pair_of(dtype);
     }
 }
 
@@ -156,17 +164,22 @@ INLINE void attend_segment_as(int dtype, const struct attend_job *job, const str
                               int64_t start, struct mix *mixes) {
     const struct kv_layer *kv = &job->op->kv;
     const int64_t end = q->position + q->tokens;
-    struct segment segment, next;
+    struct segment segment;
     find_segment(kv, q->table, q->head, start, end, &segment);
-    if (start + SEGMENT < end) find_segment(kv, q->table, q->head, start + SEGMENT, end, &next);
-    else find_segment(kv, q->table, (q->head + 1) % kv->heads, 0, end, &next);
     if (!reads_in_place(kv)) gather_segment(dtype, job, q, start, &segment);
 
-    score_keys(dtype, job, q, &segment);
+    /* Half of the next segment is prefetched with the keys, and half with the values. */
+    const char *next[SEGMENT_GROUPS];
+    if (start + SEGMENT < end) find_pieces(kv, q->table, q->head, start + SEGMENT, end, next);
+    else find_pieces(kv, q->table, (q->head + 1) % kv->heads, 0, end, next);
+    struct lookahead ahead[2] = {0};
+    for (int g = 0; g < SEGMENT_GROUPS; g++) ahead[g / STREAMS].stream[g % STREAMS] = next[g];
+
+    score_keys(dtype, job, q, &segment, ahead[0]);
     for (int i = 0; i < q->count; i++)
         soften(dtype, q->scores + i * SCORE_STRIDE, q->position + i / job->group + 1 - start,
                segment.length, job->op->scale, mix_at(job, mixes, i));
-    weigh_values(dtype, job, q, &segment, &next, mixes);
+    weigh_values(dtype, job, q, &segment, ahead[1], mixes);
 }
 
 KERNEL void attend_segment(const struct attend_job *job, const struct queries *q, int64_t start,

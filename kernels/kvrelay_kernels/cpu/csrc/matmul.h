@@ -2,9 +2,8 @@
 #pragma once
 
 enum {
-    ROWS_PER_ITEM = 96,  /* Their left side stays in the L2 cache while the panels stream past. */
-    PREFETCH_STEPS = 14, /* With four groups, 3.5 KiB in flight: more was slower. */
-};
+    ROWS_PER_ITEM = 96
+}; /* Their left side stays in the L2 cache while the panels stream past. */
 
 struct matmul_job {
     const struct matmul *op;
@@ -50,6 +49,10 @@ KERNEL void prepare_row(const void *context, int64_t row, int thread) {
 }
 
 /* For SWIGLU a panel holds 32 gate columns, then the 32 columns that they gate. */
+INLINE int64_t panel_outputs(const struct matmul *op) {
+    return op->epilogue == SWIGLU ? PANEL / 2 : PANEL;
+}
+
 INLINE void finish_row(const struct matmul_job *job, float *sums, int64_t row, int64_t panel) {
     const struct matmul *op = job->op;
     if (op->weights.dtype == INT8)
@@ -57,7 +60,7 @@ INLINE void finish_row(const struct matmul_job *job, float *sums, int64_t row, i
             store(sums + v * LANES, load(sums + v * LANES) * job->units[row]);
     if (op->bias)
         for (int c = 0; c < PANEL; c++) sums[c] += op->bias[panel * PANEL + c];
-    const int64_t epilogue = op->epilogue, width = epilogue == SWIGLU ? PANEL / 2 : PANEL;
+    const int64_t epilogue = op->epilogue, width = panel_outputs(op);
     const int64_t count = smaller_of(width, op->out_width - panel * width);
     float *out = op->out + row * op->out_width + panel * width;
     for (int64_t c = 0; c < count; c += LANES) {
@@ -73,26 +76,29 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
     const struct matrix *weights = &job->op->weights;
     const int64_t index = item % job->panels, block = item / job->panels;
     const int64_t first = block * ROWS_PER_ITEM;
-    const int64_t count = smaller_of(ROWS_PER_ITEM, job->rows - first);
+    const int64_t end = smaller_of(first + ROWS_PER_ITEM, job->rows);
 
-    /* Each group prefetches ahead in itself, and near its end, the start of the next panel's. */
-    const int64_t steps = matrix_steps(weights), step_bytes = matrix_step_bytes(weights);
-    const int64_t lead = weights->dtype == INT8 ? RUN_STEPS : smaller_of(PREFETCH_STEPS, steps);
-    struct slab slabs[2];
-    slabs[0].steps = steps - lead;
-    slabs[1].steps = lead;
-    for (int g = 0; g < PANEL_GROUPS; g++) {
-        const char *start = weights->data + (index * PANEL_GROUPS + g) * steps * step_bytes;
-        slabs[0].group[g] = start;
-        slabs[0].ahead[g] = start + lead * step_bytes;
-        slabs[1].group[g] = start + (steps - lead) * step_bytes;
-        slabs[1].ahead[g] = start + PANEL_GROUPS * steps * step_bytes;
+    struct slab slab = {.steps = matrix_steps(weights)};
+    struct lookahead ahead = {.turn = 0};
+    struct panel panel = {&slab, 1, matrix_step_bytes(weights), PANEL, &ahead};
+    const int64_t group_bytes = slab.steps * panel.step_bytes, bytes = PANEL_GROUPS * group_bytes;
+    for (int g = 0; g < PANEL_GROUPS; g++)
+        slab.group[g] = weights->data + index * bytes + g * group_bytes;
+    for (int s = 0; s < STREAMS; s++)
+        ahead.stream[s] = weights->data + (index + 1) * bytes + s * bytes / STREAMS;
+
+    /* A tile is finished while its sums are in the L1 cache, and once its outputs have come. */
+    _Alignas(64) float sums[TILE_ROWS][PANEL];
+    const int64_t width = panel_outputs(job->op);
+    for (int64_t row = first, height; row < end; row += height, panel.ahead = NULL) {
+        height = next_height(end - row);
+        for (int64_t i = row; i < row + height; i++)
+            for (int64_t c = 0; c < width; c += GROUP)
+                __builtin_prefetch(job->op->out + i * job->op->out_width + index * width + c, 1);
+        struct rows rows = {job->left + row * job->left_stride, sums[0], job->left_stride, PANEL};
+        multiply(weights->dtype, rows, height, panel);
+        for (int64_t i = 0; i < height; i++) finish_row(job, sums[i], row + i, index);
     }
-    struct panel panel = {slabs, 2, step_bytes, PANEL};
-    _Alignas(64) float sums[ROWS_PER_ITEM][PANEL];
-    struct rows rows = {job->left + first * job->left_stride, sums[0], job->left_stride, PANEL};
-    multiply(weights->dtype, rows, count, &panel);
-    for (int64_t row = 0; row < count; row++) finish_row(job, sums[row], first + row, index);
 }
 
 KERNEL bool run_matmul(struct runtime *runtime, const void *arguments) {

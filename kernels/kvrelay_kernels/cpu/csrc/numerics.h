@@ -22,10 +22,13 @@ INLINE float largest(const float *x, int64_t count) {
     memcpy(&best, x, sizeof best);
     for (int64_t i = GROUP; i < count; i += GROUP)
         UNROLLED (v, GROUP_VECS) best.part[v] = larger(best.part[v], load(x + i + v * LANES));
-    float lane[GROUP], top = -INFINITY;
-    memcpy(lane, &best, sizeof lane);
-    for (int j = 0; j < GROUP; j++) top = lane[j] > top ? lane[j] : top;
-    return top;
+    float lane[GROUP];
+    memcpy(lane, &best, sizeof best);
+    UNROLLED (level, 4) {
+        const int width = GROUP / 2 >> level;
+        UNROLLED (j, width) lane[j] = lane[j + width] > lane[j] ? lane[j + width] : lane[j];
+    }
+    return lane[0];
 }
 
 /* e^x for x <= 0, to about 2e-7. Zero below -60, which keeps later products clear of underflow. */
@@ -40,6 +43,15 @@ INLINE vec exp_negative(vec x) {
     p = fused(p, r, splat(1));
     p = fused(p, r, splat(1));
     return (vec)(~(x < splat(-60)) & (ivec)(p * (vec)((uvec)shifted << 23)));
+}
+
+/* 2^(x * factor) for x <= 0, to 1e-4: enough for what is then rounded to BF16, in half the time. */
+INLINE vec rough_exp2(vec x, float factor) {
+    const vec rounder = splat(0x1.8p23f + 127);
+    vec shifted = fused(x, splat(factor), rounder), r = fused(x, splat(factor), rounder - shifted);
+    vec p = fused(r, splat(0.05500857f), splat(0.24221096f));
+    p = fused(fused(p, r, splat(0.69328297f)), r, splat(1));
+    return (vec)(~(shifted < rounder - 86) & (ivec)(p * (vec)((uvec)shifted << 23)));
 }
 
 INLINE vec silu(vec x) {

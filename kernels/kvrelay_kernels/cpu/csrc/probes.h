@@ -4,25 +4,30 @@
 static volatile float probe_sink; /* Keeps the loops from being optimised away. */
 
 /* Independent chains of the tier's best multiply-add, with no memory traffic. */
-INLINE double probe_chains(int dtype, int64_t rounds) {
-    enum { CHAINS = REGISTERS * 3 / 4 };
+enum { CHAINS = REGISTERS * 3 / 4 };
+
+KERNEL double probe_floats(int64_t rounds) {
     const float a = probe_sink;
     vec sums[CHAINS], b = splat(probe_sink);
     UNROLLED (i, CHAINS) sums[i] = splat(probe_sink);
     for (int64_t round = 0; round < rounds; round++)
-        UNROLLED (i, CHAINS) {
-            if (dtype == INT8) {
-                sums[i] = (vec)dot_shorts((ivec)b, (ivec)sums[(i + 1) % CHAINS], (ivec)sums[i]);
-            } else {
-                sums[i] = multiply_add(BF16, a, b, sums[i]);
-            }
-        }
+        UNROLLED (i, CHAINS) sums[i] = multiply_add(BF16, a, b, sums[i]);
     UNROLLED (i, CHAINS) probe_sink = sums[i][0];
-    return (double)rounds * CHAINS * LANES * (HAS_DOT_PAIRS || dtype == INT8 ? 4 : 2);
+    return (double)rounds * CHAINS * LANES * (HAS_DOT_PAIRS ? 4 : 2);
+}
+
+/* Each chain feeds its own product, or the compiler would compute one for all of them. */
+KERNEL double probe_integers(int64_t rounds) {
+    ivec sums[CHAINS], b = (ivec)splat(probe_sink);
+    UNROLLED (i, CHAINS) sums[i] = (ivec)splat(probe_sink);
+    for (int64_t round = 0; round < rounds; round++)
+        UNROLLED (i, CHAINS) sums[i] = dot_shorts(sums[i], b, sums[i]);
+    UNROLLED (i, CHAINS) probe_sink = sums[i][0];
+    return (double)rounds * CHAINS * LANES * 4;
 }
 
 KERNEL double probe_multiply_add(int64_t rounds, bool integers) {
-    return integers ? probe_chains(INT8, rounds) : probe_chains(BF16, rounds);
+    return (integers ? probe_integers : probe_floats)(rounds);
 }
 
 /* Reads data as several interleaved streams, since cores differ in how many serve them best. */

@@ -25,14 +25,26 @@ enum { PANEL_GROUPS = 4, PANEL = PANEL_GROUPS * GROUP };
 /* A stretch of the right side along k. A step is one k, or one pair of them for BF16. */
 struct slab {
     const char *group[PANEL_GROUPS]; /* Where each 16 columns start. All must be readable. */
-    const char *ahead[PANEL_GROUPS]; /* What to prefetch while reading them. */
     int64_t steps;
 };
+
+/* What will be read next. A tile prefetches as many bytes of it as it reads itself, taking the
+ * streams in turn: memory serves several at once twice as fast as it serves one. */
+enum { STREAMS = 8 };
+struct lookahead {
+    const char *stream[STREAMS];
+    uint64_t turn;
+};
+
+INLINE void look_ahead(const struct lookahead *ahead, uint64_t turn, int bytes) {
+    __builtin_prefetch(ahead->stream[turn % STREAMS] + turn / STREAMS * bytes);
+}
 
 /* Up to 64 columns of the right side, which paging may have cut into several slabs. */
 struct panel {
     const struct slab *slabs;
     int64_t slab_count, step_bytes, columns;
+    const struct lookahead *ahead; /* May be NULL. */
 };
 
 /* The rows of a product. Each row of out has room for a whole panel. */
@@ -58,11 +70,16 @@ INLINE vec store_left(int64_t dtype, char *row, int64_t k, vec x) {
 }
 
 INLINE vec load_right(int dtype, const char *const *group, int64_t offset, int v, int term) {
+    /* Loaded at each use: a register kept for it would spill a sum. */
+    static const volatile union {
+        uint32_t lanes[LANES];
+        uvec all;
+    } high_halves = {{[0 ... LANES - 1] = 0xffff0000}};
     const char *p =
         group[v / GROUP_VECS] + offset + v % GROUP_VECS * LANES * (dtype == F16 ? 2 : 4);
     if (dtype == F16) return load_f16(p);
     uvec bits = (uvec)load(p);
-    return (vec)(dtype == F32 || HAS_DOT_PAIRS ? bits : term ? bits & 0xffff0000 : bits << 16);
+    return (vec)(dtype == F32 || HAS_DOT_PAIRS ? bits : term ? bits & high_halves.all : bits << 16);
 }
 
 INLINE vec multiply_add(int dtype, float left, vec right, vec sum) {
@@ -101,6 +118,8 @@ INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const st
     const int groups = groups_at_once(rows), vecs = groups * GROUP_VECS;
     const int64_t left_stride = tile->left_stride, out_stride = tile->out_stride;
     const int64_t step_bytes = panel->step_bytes;
+    const struct lookahead *ahead = panel->ahead;
+    uint64_t turn = ahead ? ahead->turn : 0;
 
     for (int first = 0; first * GROUP < panel->columns; first += groups) {
         float *out = tile->out + first * GROUP;
@@ -111,14 +130,12 @@ INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const st
 
         for (const struct slab *slab = panel->slabs; slab < panel->slabs + panel->slab_count;
              slab++) {
-            const char *group[PANEL_GROUPS], *ahead[PANEL_GROUPS];
-            UNROLLED (g, groups) {
-                group[g] = slab->group[first + g];
-                ahead[g] = slab->ahead[first + g];
-            }
+            const char *group[PANEL_GROUPS];
+            UNROLLED (g, groups) group[g] = slab->group[first + g];
             for (int64_t offset = 0, end = slab->steps * step_bytes; offset < end;
                  offset += step_bytes) {
-                UNROLLED (g, groups) __builtin_prefetch(ahead[g] + offset);
+                if (ahead)
+                    UNROLLED (g, groups) look_ahead(ahead, turn++, dtype == F16 ? 32 : 64);
                 if (dtype == BF16 && !HAS_DOT_PAIRS) {
                     add_term(dtype, rows, vecs, sums, left, left_stride, group, offset, 1);
                     /* Make the compiler load the pair again: keeping it would spill a sum. */

@@ -35,6 +35,9 @@ INLINE float round_to_shorts(char *row, int64_t count) {
 INLINE void multiply_int8_tile(int rows, const struct rows *tile, const struct panel *panel) {
     const int groups = groups_at_once(rows), vecs = groups * GROUP_VECS;
     const int64_t left_stride = tile->left_stride, out_stride = tile->out_stride;
+    const struct slab *slab = panel->slabs; /* Weights are never paged. */
+    const struct lookahead *ahead = panel->ahead;
+    uint64_t turn = 0;
 
     for (int first = 0; first * GROUP < panel->columns; first += groups) {
         float *out = tile->out + first * GROUP;
@@ -42,44 +45,39 @@ INLINE void multiply_int8_tile(int rows, const struct rows *tile, const struct p
         UNROLLED (row, rows)
             UNROLLED (v, vecs) store(out + row * out_stride + v * LANES, splat(0));
 
-        for (const struct slab *slab = panel->slabs; slab < panel->slabs + panel->slab_count;
-             slab++) {
-            const char *group[PANEL_GROUPS], *ahead[PANEL_GROUPS];
-            UNROLLED (g, groups) {
-                group[g] = slab->group[first + g];
-                ahead[g] = slab->ahead[first + g];
-            }
+        const char *group[PANEL_GROUPS];
+        UNROLLED (g, groups) group[g] = slab->group[first + g];
 #define RIGHT(v) (group[v / GROUP_VECS] + offset + v % GROUP_VECS * 2 * LANES)
-            for (int64_t offset = 0; offset < slab->steps * INT8_STEP_BYTES;) {
-                ivec sums[TILE_ROWS][PANEL / LANES], right[PANEL / LANES];
-                UNROLLED (row, rows)
-                    UNROLLED (v, vecs) sums[row][v] = (ivec){0};
-                const int64_t scales = offset + (RUN_STEPS - 1) * INT8_STEP_BYTES;
-                _Pragma("GCC unroll 1") for (; offset != scales;
-                                             offset += INT8_STEP_BYTES, left += 4) {
-                    UNROLLED (g, groups) __builtin_prefetch(ahead[g] + offset);
-                    if (rows > 1)
-                        UNROLLED (v, vecs) right[v] = load_byte_pairs(RIGHT(v));
-                    UNROLLED (row, rows) {
-                        int32_t pair;
-                        memcpy(&pair, left + row * left_stride, sizeof pair);
-                        UNROLLED (v, vecs) {
-                            if (rows == 1) right[v] = load_byte_pairs(RIGHT(v));
-                            sums[row][v] = dot_shorts((ivec){0} + pair, right[v], sums[row][v]);
-                        }
+        for (int64_t offset = 0; offset < slab->steps * INT8_STEP_BYTES;) {
+            ivec sums[TILE_ROWS][PANEL / LANES], right[PANEL / LANES];
+            UNROLLED (row, rows)
+                UNROLLED (v, vecs) sums[row][v] = (ivec){0};
+            const int64_t scales = offset + (RUN_STEPS - 1) * INT8_STEP_BYTES;
+            _Pragma("GCC unroll 1") for (; offset != scales; offset += INT8_STEP_BYTES, left += 4) {
+                if (ahead)
+                    UNROLLED (g, groups) look_ahead(ahead, turn++, INT8_STEP_BYTES);
+                if (rows > 1)
+                    UNROLLED (v, vecs) right[v] = load_byte_pairs(RIGHT(v));
+                UNROLLED (row, rows) {
+                    int32_t pair;
+                    memcpy(&pair, left + row * left_stride, sizeof pair);
+                    UNROLLED (v, vecs) {
+                        if (rows == 1) right[v] = load_byte_pairs(RIGHT(v));
+                        sums[row][v] = dot_shorts((ivec){0} + pair, right[v], sums[row][v]);
                     }
                 }
-                UNROLLED (v, vecs) {
-                    const vec scale = load_bf16(RIGHT(v));
-                    UNROLLED (row, rows) {
-                        float *chain = out + row * out_stride + v * LANES;
-                        const vec run = __builtin_convertvector(sums[row][v], vec);
-                        store(chain, fused(run, scale, load(chain)));
-                    }
-                }
-                offset += INT8_STEP_BYTES;
             }
-#undef RIGHT
+            UNROLLED (v, vecs) {
+                const vec scale = load_bf16(RIGHT(v));
+                UNROLLED (row, rows) {
+                    float *chain = out + row * out_stride + v * LANES;
+                    const vec run = __builtin_convertvector(sums[row][v], vec);
+                    store(chain, fused(run, scale, load(chain)));
+                }
+            }
+            offset += INT8_STEP_BYTES;
+            turn += groups;
         }
+#undef RIGHT
     }
 }

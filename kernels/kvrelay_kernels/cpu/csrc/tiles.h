@@ -23,13 +23,18 @@ static const tile_fn TILES[][6] = {
     [INT8] = {EACH_HEIGHT(NAME_TILE, INT8)},
 };
 
-INLINE void multiply(int64_t dtype, struct rows rows, int count, const struct panel *panel) {
+/* Two middling tiles at the end beat a full one and a sliver. */
+INLINE int next_height(int rows_left) {
+    return rows_left <= TILE_ROWS      ? rows_left
+           : rows_left < 2 * TILE_ROWS ? (rows_left + 1) / 2
+                                       : TILE_ROWS;
+}
+
+INLINE void multiply(int64_t dtype, struct rows rows, int count, struct panel panel) {
     while (count) {
-        /* Two middling tiles at the end beat a full one and a sliver. */
-        int height = count <= TILE_ROWS      ? count
-                     : count < 2 * TILE_ROWS ? (count + 1) / 2
-                                             : TILE_ROWS;
-        TILES[dtype][height - 1](&rows, panel);
+        const int height = next_height(count);
+        TILES[dtype][height - 1](&rows, &panel);
+        panel.ahead = NULL; /* Once is enough. */
         rows.left += height * rows.left_stride;
         rows.out += height * rows.out_stride;
         count -= height;

@@ -35,16 +35,6 @@ class Checkpoint:
     folder: Path
     config: dict[str, Any]
 
-    def model_config(self) -> Any:
-        """The config as transformers reads it, with its defaults filled in."""
-        from transformers import AutoConfig
-
-        try:
-            return AutoConfig.for_model(**self.config)
-        except Exception as error:  # Config classes validate with error types of their own.
-            reason = " ".join(str(error).split())
-            raise StartupError(f"{self.folder / 'config.json'} is not valid: {reason}") from error
-
     def config_digest(self) -> str:
         incidental = ("transformers_version", "_name_or_path")
         kept = {key: value for key, value in self.config.items() if key not in incidental}

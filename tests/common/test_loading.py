@@ -1,12 +1,15 @@
 import codecs
+import copy
 import json
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import LlamaConfig
 
-from kvrelay.checkpoint import open_checkpoint
+from kvrelay.checkpoint import Checkpoint, open_checkpoint
+from kvrelay.engine.architecture import read_architecture
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import share_cores, size_engine
 from kvrelay.errors import StartupError
@@ -34,7 +37,9 @@ def folder(tiny_model, tmp_path):
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"num_key_value_heads": 0}, "num_key_value_heads"),
         ({"rope_scaling": "linear"}, "RoPE settings are 'linear'"),
-        ({"rope_parameters": {"rope_type": "llama3"}}, "config.json is not valid"),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "lack factor, high_freq_factor, low_freq"),
+        ({"hidden_size": "wide", "head_dim": None}, "hidden_size is 'wide'"),
+        ({"num_attention_heads": 0, "head_dim": None}, "num_attention_heads is 0"),
     ],
 )
 def test_unsupported_models_are_refused_by_name_without_their_weights(folder, change, named):
@@ -42,6 +47,29 @@ def test_unsupported_models_are_refused_by_name_without_their_weights(folder, ch
     models.edit_json(folder / "config.json", **change)
     with pytest.raises(StartupError, match=named):
         load_engine(folder)
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"num_attention_heads": 16, "num_key_value_heads": None, "rope_scaling": None},
+        {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}},
+        {"rope_theta": 5e5, "rope_parameters": {"rope_theta": 7.0}, "head_dim": 64},
+        {"rope_scaling": LLAMA3, "max_position_embeddings": 999},
+        {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 99}},
+        {"rope_parameters": LLAMA3, "original_max_position_embeddings": 77},
+    ],
+)
+def test_a_config_reads_as_it_does_in_transformers(tmp_path, config):
+    ours = read_architecture(Checkpoint(tmp_path, config)).model_dump(by_alias=True)
+    theirs, rope = LlamaConfig(**copy.deepcopy(config)), ours.pop("rope")
+    theirs.standardize_rope_params()
+    assert ours == {name: getattr(theirs, name) for name in ours}
+    assert rope.items() >= {k: v for k, v in theirs.rope_parameters.items() if k != "type"}.items()
 
 
 @pytest.mark.parametrize(
@@ -102,6 +130,7 @@ def capacity(free_mib=1100, **flags):
     [
         ({}, 204_800, 8192),
         ({"workers_on_host": 4}, 35_840, 8192),
+        ({"free_mib": 100_000, "max_num_seqs": 999}, 1 << 20, 8192),
         ({"free_mib": 130}, 8192, 8192),
         ({"free_mib": 108}, 4096, 4096),
         ({"max_num_seqs": 2, "max_model_len": 100}, 224, 100),

@@ -9,6 +9,8 @@ from kvrelay_kernels.kv_cache import KvLayout
 # By default a pool takes a fifth of the worker's spare memory, since the host is seldom kvrelay's
 # alone. It takes up to half if that is what one full context needs.
 USUAL_SHARE, LARGEST_SHARE = 1 / 5, 1 / 2
+# Making a pool resident takes about a second a GiB, and a CPU is slow to read more at each step.
+AMPLE_BYTES, AMPLE_CONTEXTS = 1 << 30, 4
 
 
 def size_engine(
@@ -39,7 +41,8 @@ def size_engine(
         spare = (free_memory / settings.workers_on_host - weights_bytes) / layout.block_bytes
         one_context = layout.blocks_for(context)
         blocks = max(int(spare * USUAL_SHARE), min(one_context, int(spare * LARGEST_SHARE)))
-        blocks = min(blocks, one_context * settings.max_num_seqs)
+        ample = max(AMPLE_BYTES // layout.block_bytes, AMPLE_CONTEXTS * one_context)
+        blocks = min(blocks, ample, one_context * settings.max_num_seqs)
 
     tokens = max(blocks, 0) * layout.block_size
     needed = settings.max_model_len or 2

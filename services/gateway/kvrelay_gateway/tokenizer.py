@@ -100,9 +100,14 @@ def _encode(
 
 
 def _load(checkpoint: Checkpoint) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoConfig, AutoTokenizer
 
-    folder, config = checkpoint.folder, checkpoint.model_config()
+    folder = checkpoint.folder
+    try:
+        config = AutoConfig.for_model(**checkpoint.config)
+    except Exception as error:  # Config classes validate with error types of their own.
+        reason = " ".join(str(error).split())
+        raise StartupError(f"{folder / 'config.json'} is not valid: {reason}") from error
     try:
         loaded = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exceptions.

@@ -53,7 +53,7 @@ class CpuKernels:
         inputs, outputs = ops.matrix_shape(weight, bias, gated)
         dtype = dtype or weight.dtype
         steps = _in_steps(_in_panels(weight, gated), dtype)
-        groups = steps.unflatten(0, (-1, GROUP)).transpose(1, 2)
+        groups = steps.unflatten(0, (-1, PANEL // GROUP, GROUP)).permute(1, 0, 3, 2)
         if self._arena is None or self._arena.bytes_left < groups.nbytes:
             self._arena = Arena(max(ARENA_BYTES, groups.nbytes))
         data = self._arena.take(groups.shape, groups.dtype).copy_(groups).view(dtype)
@@ -185,7 +185,7 @@ def _encode_matrix(matrix: ops.Matrix) -> abi.Matrix:
     data, dtype = matrix.data, matrix.data.dtype
     pair = 2 if dtype == torch.int8 else pair_of(dtype)
     panels = -(-matrix.outputs * (2 if matrix.gated else 1) // PANEL)
-    packed_shape = (panels * PANEL // GROUP, _step_count(dtype, matrix.inputs), GROUP * pair)
+    packed_shape = (PANEL // GROUP, panels, _step_count(dtype, matrix.inputs), GROUP * pair)
     require(data.shape == packed_shape, "the matrix was not packed by the CPU kernels")
     return abi.Matrix(data.data_ptr(), DTYPES.index(dtype), panels * PANEL, matrix.inputs)
 

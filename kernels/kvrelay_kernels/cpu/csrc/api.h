@@ -16,9 +16,9 @@ struct batch {
     int64_t max_rows, max_context;
 };
 
-/* Weights as [columns / 16][depth / pair][16][pair]; pair is 2 for BF16 and 1 otherwise.
- * Zeros pad the columns to a multiple of 64 and the depth to a whole pair.
- * INT8 has pairs too, in runs that end with their scales (tile_int8.h), and pads to a whole run. */
+/* Weights as [4 groups][panel][depth / pair][16 columns][pair], so that panel after panel reads as
+ * four long streams. pair is 2 for BF16 and 1 otherwise. Zeros pad the columns to whole panels of
+ * 64 and the depth to a whole pair. INT8 has pairs too, in whole runs (tile_int8.h). */
 struct matrix {
     const char *data;
     int64_t dtype, columns, depth;

@@ -20,6 +20,11 @@ INLINE int64_t matrix_step_bytes(const struct matrix *m) {
     return GROUP * (m->dtype == F16 || m->dtype == INT8 ? 2 : 4);
 }
 
+INLINE const char *group_start(const struct matrix *m, int64_t panel, int64_t group) {
+    return m->data +
+           (group * (m->columns / PANEL) + panel) * matrix_steps(m) * matrix_step_bytes(m);
+}
+
 INLINE float inverse_rms(const float *x, int64_t count, float epsilon) {
     struct lanes sums = {0};
     for (int64_t i = 0; i < count; i += GROUP)
@@ -81,11 +86,11 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
     struct slab slab = {.steps = matrix_steps(weights)};
     struct lookahead ahead = {.turn = 0};
     struct panel panel = {&slab, 1, matrix_step_bytes(weights), PANEL, &ahead};
-    const int64_t group_bytes = slab.steps * panel.step_bytes, bytes = PANEL_GROUPS * group_bytes;
-    for (int g = 0; g < PANEL_GROUPS; g++)
-        slab.group[g] = weights->data + index * bytes + g * group_bytes;
+    const int64_t group_bytes = slab.steps * panel.step_bytes;
+    for (int g = 0; g < PANEL_GROUPS; g++) slab.group[g] = group_start(weights, index, g);
     for (int s = 0; s < STREAMS; s++)
-        ahead.stream[s] = weights->data + (index + 1) * bytes + s * bytes / STREAMS;
+        ahead.stream[s] = slab.group[s / 2] + group_bytes + s % 2 * group_bytes / 2;
+    if (end - first <= TILE_ROWS && groups_at_once(end - first) == PANEL_GROUPS) panel.ahead = NULL;
 
     /* A tile is finished while its sums are in the L1 cache, and once its outputs have come. */
     _Alignas(64) float sums[TILE_ROWS][PANEL];
@@ -122,30 +127,26 @@ KERNEL bool run_matmul(struct runtime *runtime, const void *arguments) {
 }
 
 /* The table is a packed matrix with a column per token, so tied embeddings need no second copy. */
-INLINE void embed_row_as(int dtype, const struct embed *op, int64_t row) {
-    const int64_t token = op->batch.tokens[row], pair = pair_of(dtype), depth = op->table.depth;
-    const int64_t start = (token / GROUP * matrix_steps(&op->table) * GROUP + token % GROUP) * pair;
-    for (int64_t k = 0; k < depth; k++)
-        op->out[row * depth + k] =
-            load_element(dtype, op->table.data, start + k / pair * GROUP * pair + k % pair);
+INLINE float table_element(int dtype, const char *group, int64_t column, int64_t k) {
+    if (dtype != INT8) {
+        const int64_t pair = pair_of(dtype);
+        return load_element(dtype, group, (k / pair * GROUP + column) * pair + k % pair);
+    }
+    const char *run = group + k / RUN_TERMS * RUN_STEPS * INT8_STEP_BYTES;
+    const int8_t value = run[k % RUN_TERMS / 2 * INT8_STEP_BYTES + 2 * column + k % 2];
+    return value * load_element(BF16, run + (RUN_STEPS - 1) * INT8_STEP_BYTES, column);
 }
 
-INLINE void embed_int8_row(const struct embed *op, int64_t row) {
+INLINE void embed_row_as(int dtype, const struct embed *op, int64_t row) {
     const int64_t token = op->batch.tokens[row], depth = op->table.depth;
-    const int64_t first_step = token / GROUP * matrix_steps(&op->table);
-    for (int64_t k = 0; k < depth; k++) {
-        const char *run = op->table.data +
-                          (first_step + k / RUN_TERMS * RUN_STEPS) * INT8_STEP_BYTES +
-                          token % GROUP * 2;
-        const int8_t value = run[k % RUN_TERMS / 2 * INT8_STEP_BYTES + k % 2];
-        op->out[row * depth + k] =
-            value * load_element(BF16, run + (RUN_STEPS - 1) * INT8_STEP_BYTES, 0);
-    }
+    const char *group = group_start(&op->table, token / PANEL, token % PANEL / GROUP);
+    for (int64_t k = 0; k < depth; k++)
+        op->out[row * depth + k] = table_element(dtype, group, token % GROUP, k);
 }
 
 KERNEL void embed_row(const void *context, int64_t row, int thread) {
     const struct embed *op = context;
-    if (op->table.dtype == INT8) embed_int8_row(op, row);
+    if (op->table.dtype == INT8) embed_row_as(INT8, op, row);
     else WITH_DTYPE(embed_row_as, op->table.dtype, op, row);
 }
 

@@ -30,14 +30,20 @@ struct slab {
 
 /* What will be read next. A tile prefetches as many bytes of it as it reads itself, taking the
  * streams in turn: memory serves several at once twice as fast as it serves one. */
-enum { STREAMS = 8 };
+enum { STREAMS = 8, LEAD_BYTES = 64 * LANES };
 struct lookahead {
     const char *stream[STREAMS];
     uint64_t turn;
 };
 
-INLINE void look_ahead(const struct lookahead *ahead, uint64_t turn, int bytes) {
-    __builtin_prefetch(ahead->stream[turn % STREAMS] + turn / STREAMS * bytes);
+/* Without a lookahead, a tile that reads four groups abreast prefetches just ahead in each. */
+INLINE void prefetch_step(const struct lookahead *ahead, uint64_t turn, const char *const *group,
+                          int groups, int64_t offset, int bytes) {
+    if (ahead)
+        UNROLLED (g, groups)
+            __builtin_prefetch(ahead->stream[(turn + g) % STREAMS] + (turn + g) / STREAMS * bytes);
+    else if (groups == PANEL_GROUPS)
+        UNROLLED (g, groups) __builtin_prefetch(group[g] + offset + LEAD_BYTES);
 }
 
 /* Up to 64 columns of the right side, which paging may have cut into several slabs. */
@@ -134,8 +140,8 @@ INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const st
             UNROLLED (g, groups) group[g] = slab->group[first + g];
             for (int64_t offset = 0, end = slab->steps * step_bytes; offset < end;
                  offset += step_bytes) {
-                if (ahead)
-                    UNROLLED (g, groups) look_ahead(ahead, turn++, dtype == F16 ? 32 : 64);
+                prefetch_step(ahead, turn, group, groups, offset, dtype == F16 ? 32 : 64);
+                turn += groups;
                 if (dtype == BF16 && !HAS_DOT_PAIRS) {
                     add_term(dtype, rows, vecs, sums, left, left_stride, group, offset, 1);
                     /* Make the compiler load the pair again: keeping it would spill a sum. */

@@ -54,8 +54,8 @@ INLINE void multiply_int8_tile(int rows, const struct rows *tile, const struct p
                 UNROLLED (v, vecs) sums[row][v] = (ivec){0};
             const int64_t scales = offset + (RUN_STEPS - 1) * INT8_STEP_BYTES;
             _Pragma("GCC unroll 1") for (; offset != scales; offset += INT8_STEP_BYTES, left += 4) {
-                if (ahead)
-                    UNROLLED (g, groups) look_ahead(ahead, turn++, INT8_STEP_BYTES);
+                prefetch_step(ahead, turn, group, groups, offset, INT8_STEP_BYTES);
+                turn += groups;
                 if (rows > 1)
                     UNROLLED (v, vecs) right[v] = load_byte_pairs(RIGHT(v));
                 UNROLLED (row, rows) {

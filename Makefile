@@ -27,7 +27,7 @@ format: .venv/installed-dev
 	$(BIN)/ruff check --fix .
 
 bench: install
-	$(BIN)/python -m tests.benchmarks.one_core $(ARGS)
+	$(BIN)/python -m tests.benchmarks.compare $(ARGS)
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos.faults $(ARGS)

@@ -11,17 +11,12 @@ from collections import defaultdict
 
 import torch
 
-from kvrelay.checkpoint import open_checkpoint
-from kvrelay.engine.architecture import read_architecture
-from kvrelay.engine.llama import Llama
-from kvrelay.engine.weights import Weights
 from kvrelay.flags import DEFAULT_MODEL
 from kvrelay_kernels import ops
-from kvrelay_kernels.batch import Batch, Span
-from kvrelay_kernels.cores import Cores
-from kvrelay_kernels.kv_cache import KvCache, KvLayout
-from kvrelay_kernels.tiers import REFERENCE, available_tiers, open_kernels
+from kvrelay_kernels.batch import Span
+from kvrelay_kernels.tiers import REFERENCE, available_tiers
 from tests.benchmarks.limits import Limits
+from tests.benchmarks.step import BLOCK_SIZE, Step
 
 # Sequences, the new tokens of each, and where they end.
 STEPS = {
@@ -30,7 +25,7 @@ STEPS = {
     "256 to 256": (1, 256, 256),
     "256 to 4,096": (1, 256, 4096),
 }
-BLOCK_SIZE, CONTEXT, MOST_SEQUENCES = 16, 4096, 16
+MOST_SEQUENCES = 16
 SECONDS_PER_CELL = 0.3
 
 
@@ -63,56 +58,44 @@ def load_step(batch, outputs, sequences, tokens, end):
     outputs.load([Span([0], end - 1, table) for table in tables], last_rows)
 
 
-def seconds_of(run, limits):
-    times = []
-    while sum(times) < SECONDS_PER_CELL and len(times) < 7:
-        limits.empty_caches()
+def measure_cell(run, group, limits, integers):
+    """The limits are probed between the runs, since a shared machine's change by the second."""
+    times, shares = [], []
+    while sum(times) < SECONDS_PER_CELL and len(times) < 3:
+        bandwidth, peak = limits.bytes(), limits.operations(integers)  # This empties the caches.
         started = time.perf_counter()
         run()
         times.append(time.perf_counter() - started)
-    return statistics.median(times)
+        peak = max(peak, limits.operations(integers))
+        least = sum(max(done / peak, read / bandwidth) for done, read in map(work_of, group))
+        shares.append(least / times[-1])
+    return f"{statistics.median(shares):.0%} ({1000 * statistics.median(times):.1f} ms)"
 
 
 def measure(model, tier, dtype):
-    """For each op and step: its milliseconds in that step, and its share of the limit."""
-    checkpoint = open_checkpoint(model, weights=True)
-    shape, kernels = read_architecture(checkpoint), open_kernels(tier, Cores.exactly(1))
-    layout = KvLayout(shape.layers, shape.kv_heads, shape.head_dim, BLOCK_SIZE, torch.bfloat16)
-    cache = KvCache.allocate(layout, CONTEXT // BLOCK_SIZE)
-    bounds = {"max_spans": MOST_SEQUENCES, "max_context": CONTEXT, "max_source_rows": 256}
-    batch, outputs = (
-        Batch(cache, vocabulary=shape.vocabulary, max_rows=rows, **bounds)
-        for rows in (256, MOST_SEQUENCES)
-    )
-    llama = Llama(shape, Weights(checkpoint.folder), kernels, dtype)
+    """For each op, a cell for each step."""
+    step = Step(model, tier, dtype, threads=1, most_outputs=MOST_SEQUENCES)
     groups = defaultdict(list)
-    for op in llama.step_ops(batch, outputs, torch.zeros(MOST_SEQUENCES, shape.vocabulary)):
-        if name := name_of(op):
+    for op in step.ops:
+        if (name := name_of(op)) and (dtype != torch.int8 or isinstance(op, ops.Matmul)):
             groups[name].append(op)
 
-    limits, table = Limits(tier, 1), defaultdict(dict)
-    for step, sizes in STEPS.items():
-        load_step(batch, outputs, *sizes)
-        peaks = {integers: limits.operations(integers) for integers in {False, dtype == torch.int8}}
-        bandwidth = limits.bytes()
+    limits, table = Limits(tier, 1), defaultdict(list)
+    for sizes in STEPS.values():
+        load_step(step.batch, step.outputs, *sizes)
         for name, group in groups.items():
-            peak = peaks[dtype == torch.int8 and name.startswith("matmul")]
-            least = sum(max(done / peak, read / bandwidth) for done, read in map(work_of, group))
-            seconds = seconds_of(kernels.record(group), limits)
-            table[name][step] = {"ms": 1000 * seconds, "share": least / seconds}
+            run = step.kernels.record(group)
+            table[name].append(measure_cell(run, group, limits, dtype == torch.int8))
     return table
 
 
 def markdown(table):
     lines = [f"| Op | {' | '.join(STEPS)} |", "|---|" + "--:|" * len(STEPS)]
-    for name, cells in table.items():
-        shares = (f"{cell['share']:.0%} ({cell['ms']:.1f} ms)" for cell in cells.values())
-        lines.append(f"| {name} | {' | '.join(shares)} |")
+    lines += [f"| {name} | {' | '.join(cells)} |" for name, cells in table.items()]
     return "\n".join(lines)
 
 
 def report(model, tiers):
-    torch.set_num_threads(1)
     return "\n\n".join(
         f"### {tier}, {name} weights\n\n{markdown(measure(model, tier, dtype))}"
         for tier in tiers

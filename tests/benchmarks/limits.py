@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
@@ -9,36 +10,27 @@ from kvrelay_kernels.cores import Cores
 from kvrelay_kernels.memory import resident_zeros
 from kvrelay_kernels.tiers import open_kernels
 
-READ_BYTES = 256 << 20  # Far beyond any cache.
+READ_BYTES = 256 << 20  # Far beyond any cache, for each core.
 
 
 class Limits:
     def __init__(self, tier, cores):
         self._kernels = open_kernels(tier, Cores.exactly(1))
-        self._shares = resident_zeros((cores, READ_BYTES // cores), torch.uint8)
+        self._shares = resident_zeros((cores, READ_BYTES), torch.uint8)
         self._threads = ThreadPoolExecutor(cores)
 
     def operations(self, integers=False):
-        return self._best(lambda _: self._kernels.probe_multiply_add(20_000_000, integers))
+        def probe(_):
+            return self._kernels.probe_multiply_add(5_000_000, integers)
+
+        return max(self._rate(probe) for _ in range(3))
 
     def bytes(self):
-        return max(
-            self._best(
-                lambda share, n=streams: sum(self._kernels.probe_read(share, n) for _ in range(4))
-            )
-            for streams in (1, 2, 4, 8)
-        )
+        return max(self._rate(partial(self._kernels.probe_read, streams=n)) for n in (1, 2, 4, 8))
 
-    def empty_caches(self):
-        self._kernels.probe_read(self._shares, 4)
-
-    def _best(self, probe):
-        rates = []
-        for _ in range(3):
-            started = time.perf_counter()
-            done = sum(self._threads.map(probe, self._shares))
-            rates.append(done / (time.perf_counter() - started))
-        return max(rates)
+    def _rate(self, probe):
+        started = time.perf_counter()
+        return sum(self._threads.map(probe, self._shares)) / (time.perf_counter() - started)
 
 
 def prefill_operations(shape, tokens):

@@ -23,19 +23,31 @@ async def run_open_loop(
     *,
     timeout_seconds: float = TIMEOUT_SECONDS,
     give_up_on: Target | None = None,
+    skip_idle: bool = False,
     into: Run | None = None,
 ) -> Run:
-    """Sends each when it is due. Stops as soon as `give_up_on` can no longer be attained."""
+    """Sends each when it is due. Stops as soon as `give_up_on` can no longer be attained.
+
+    `skip_idle` cuts out the time when no request is open. Latencies stay true, and rates do not.
+    """
     load = _Load(client, timeout_seconds, into or Run())
     requests = await load.prepare(sorted(specs, key=lambda spec: spec.due))
 
     async def arrive() -> None:
         async with asyncio.TaskGroup() as streams:
+            origin = load.run.started
+            sent: list[asyncio.Task[None]] = []
             for spec, prepared in requests:
-                due = load.run.started + spec.due
+                if skip_idle:
+                    sent = [stream for stream in sent if not stream.done()]
+                    if sent:
+                        await asyncio.wait(sent, timeout=origin + spec.due - perf_counter())
+                    if all(stream.done() for stream in sent):
+                        origin = min(origin, perf_counter() - spec.due)
+                due = origin + spec.due
                 while (early := due - perf_counter()) > 0:  # noqa: ASYNC110 (timers round down)
                     await asyncio.sleep(max(early, 0.001))
-                streams.create_task(load.send(spec, prepared, due))
+                sent.append(streams.create_task(load.send(spec, prepared, due)))
 
     return await load.measure(arrive(), give_up_on)
 

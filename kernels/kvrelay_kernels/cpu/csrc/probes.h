@@ -32,7 +32,7 @@ KERNEL double probe_multiply_add(int64_t rounds, bool integers) {
 
 /* Reads data as several interleaved streams, since cores differ in how many serve them best. */
 KERNEL double probe_read(const char *data, int64_t bytes, int streams) {
-    const int64_t length = bytes / streams / 64 * 64, lead = 4096 / streams;
+    const int64_t length = bytes / streams / 64 * 64, lead = 4 * LEAD_BYTES / streams;
     uvec seen = {0};
     for (int64_t offset = 0; offset < length; offset += 64)
         for (const char *p = data + offset; p < data + streams * length; p += length) {

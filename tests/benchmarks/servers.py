@@ -1,0 +1,97 @@
+"""The servers under comparison. Those that were started here are frozen between their turns."""
+
+import asyncio
+import contextlib
+import shlex
+import subprocess
+import tempfile
+import time
+
+import psutil
+
+from kvrelay_cli.bench.client import connect
+from kvrelay_cli.http_client import call
+from tests.support.cluster import KVRELAY, free_ports, wait_until
+
+START_SECONDS = 1200  # A peer may compile its model first.
+THAW_SECONDS = 0.2  # For the timers that came due while it was frozen.
+
+
+class Server:
+    """`source` is a URL, or a command with {port} in it."""
+
+    def __init__(self, name, source, ready_path="/v1/models"):
+        self.name = name
+        self.url = source
+        self.start_seconds = None
+        self._ready_path = ready_path
+        self._process = None
+
+    def __enter__(self):
+        if "{port}" in self.url:
+            self._start(self.url)
+        return self
+
+    def __exit__(self, *_):
+        if processes := self.processes():
+            self._signal(psutil.Process.resume)
+            self._process.terminate()
+            for survivor in psutil.wait_procs(processes, timeout=15)[1]:
+                survivor.kill()
+
+    def processes(self):
+        if self._process is None or self._process.poll() is not None:
+            return []
+        return [self._process, *self._process.children(recursive=True)]
+
+    def service(self, name):
+        return next(process for process in self.processes() if name in process.cmdline())
+
+    @contextlib.asynccontextmanager
+    async def turn(self):
+        """Yields a client, which has this server as `server`."""
+        self._signal(psutil.Process.resume)
+        try:
+            await asyncio.sleep(THAW_SECONDS)
+            async with connect(self.url) as client:
+                client.server = self
+                yield client
+        finally:
+            self._signal(psutil.Process.suspend)
+
+    def _start(self, command):
+        [port] = free_ports(1)
+        self.url = f"http://127.0.0.1:{port}"
+        started = time.perf_counter()
+        with tempfile.TemporaryFile() as log:
+            arguments = shlex.split(command.replace("{port}", str(port)))
+            self._process = psutil.Popen(arguments, stdout=log, stderr=subprocess.STDOUT)
+            try:
+                wait_until(
+                    lambda: self._process.poll() is not None or self._is_ready(), START_SECONDS
+                )
+            except BaseException:
+                self.__exit__()
+                raise
+            if self._process.poll() is not None:
+                log.seek(0)
+                raise SystemExit(f"{self.name} exited:\n{log.read().decode()[-3000:]}")
+        self.start_seconds = time.perf_counter() - started
+        self._signal(psutil.Process.suspend)
+
+    def _is_ready(self):
+        time.sleep(0.08)  # Polling any faster would slow the start that is being timed.
+        with contextlib.suppress(OSError), call(self.url + self._ready_path):
+            return True
+
+    def _signal(self, send):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                send(process)
+
+
+def ours(name, model, worker_flags="", *, split=True):
+    command = [*KVRELAY, "up", "--model", model, "--http-port", "{port}", "--grpc-port", "0"]
+    command += ["--decode-args", worker_flags]
+    command += ["--prefill-args", worker_flags] if split else ["--prefill", "0"]
+    return Server(name, shlex.join(command), "/ready")

@@ -1,0 +1,32 @@
+"""A real model's ops over buffers of their own, with no scheduler."""
+
+import torch
+
+from kvrelay.checkpoint import open_checkpoint
+from kvrelay.engine.architecture import read_architecture
+from kvrelay.engine.llama import Llama
+from kvrelay.engine.weights import Weights
+from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.cores import Cores
+from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_kernels.tiers import open_kernels
+
+BLOCK_SIZE, CONTEXT, CHUNK = 16, 4096, 256
+
+
+class Step:
+    def __init__(self, model, tier, dtype, *, threads, most_outputs):
+        torch.set_num_threads(1)
+        checkpoint = open_checkpoint(model, weights=True)
+        shape = read_architecture(checkpoint)
+        layout = KvLayout(shape.layers, shape.kv_heads, shape.head_dim, BLOCK_SIZE, torch.bfloat16)
+        cache = KvCache.allocate(layout, CONTEXT // BLOCK_SIZE)
+        bounds = {"max_spans": most_outputs, "max_context": CONTEXT, "max_source_rows": CHUNK}
+        self.batch, self.outputs = (
+            Batch(cache, vocabulary=shape.vocabulary, max_rows=rows, **bounds)
+            for rows in (CHUNK, most_outputs)
+        )
+        self.kernels = open_kernels(tier, Cores.exactly(threads))
+        self.logits = torch.zeros(most_outputs, shape.vocabulary)
+        llama = Llama(shape, Weights(checkpoint.folder), self.kernels, dtype)
+        self.ops = llama.step_ops(self.batch, self.outputs, self.logits)

@@ -113,9 +113,9 @@ class Comparison:
                 self.note(OURS, {f"TTFT of {length} beyond colocated, ms": split - colocated})
 
     async def gateway(self):
-        with ours(OURS, self.options.model, "--max-num-seqs 1024 --kv-tokens 20000") as server:
+        with ours(OURS, self.options.model, "--max-num-seqs 1024 --kv-tokens 40000") as server:
             async with server.turn() as client:
-                for streams, tokens in ((1, 400), (16, 150), (1000, 12)):
+                for streams, tokens in ((1, 400), (16, 150), (1000, 16)):
                     self.note(OURS, await works.gateway_cost(client, streams, tokens))
 
     async def start(self):

@@ -62,7 +62,7 @@ async def batch(client):
 
 
 async def mixed(client, timelines):
-    """Each prompt comes half a second after the last one ended, so that faster servers get no rest."""
+    """Each prompt comes half a second after the last one ended, so a fast server gets no rest."""
     streams, prompts = Run(), []
 
     async def send_prompts():

@@ -22,6 +22,7 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
+_NEVER_WAITS_BYTES = 16 << 10  # At or below a transport's low-water mark, it is never paused.
 
 
 class HttpApi:
@@ -101,6 +102,11 @@ class _Reply:
         self._patience = patience
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
+        transport = self._request.transport
+        backlog = len(data) + (transport.get_write_buffer_size() if transport else 0)
+        if self.response.prepared and not last and backlog < _NEVER_WAITS_BYTES:
+            await self.response.write(data)  # A timer would cost more than the write.
+            return
         async with asyncio.timeout(self._patience):
             await self.response.prepare(self._request)
             await (self.response.write_eof(data) if last else self.response.write(data))
@@ -111,17 +117,17 @@ async def _stream(reply: _Reply, answer: Answer, writer: Writer, usage: bool) ->
     reply.response.headers.update(_STREAM_HEADERS)
     try:
         async for deltas in answer:
-            await reply.write(_events(writer.chunks(deltas)) or b": keep-alive\n\n")
-        last = [writer.usage_chunk()] if usage else []
+            await reply.write(_events(map(writer.chunk, deltas)) or b": keep-alive\n\n")
+        last = [orjson.dumps(writer.usage_chunk())] if usage else []
     except ApiError as error:
         if not reply.response.prepared:
             raise
-        last = [error_body(error)]
+        last = [orjson.dumps(error_body(error))]
     await reply.write(_events(last) + b"data: [DONE]\n\n", last=True)
 
 
-def _events(chunks: Iterable[Json]) -> bytes:
-    return b"".join(b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks)
+def _events(chunks: Iterable[bytes]) -> bytes:
+    return b"".join([b"data: %b\n\n" % chunk for chunk in chunks])
 
 
 async def _body(request: web.Request) -> Json:

@@ -127,18 +127,18 @@ class Lifecycle:
     def _on_decode(self, event: pb.Event | None) -> None:
         assert self._decode
         decode = self._decode.worker
-        if event and event.ended.reason == pb.Ended.REASON_TRANSFER_FAILED and self._prefill:
+        if event and event.HasField("token"):
+            if self._prefill and not self._transfer_proven:
+                self._transfer_proven = True
+                self._router.transfer_worked(self._prefill.worker, decode)
+            self._deliver(event.token, decode)
+        elif event and event.ended.reason == pb.Ended.REASON_TRANSFER_FAILED and self._prefill:
             self._transfer_failure = event.ended.detail
             self._judge_transfer()
         elif event is None or event.HasField("ended"):
             self._on_leg_ended(decode, event)
         elif event.HasField("reserved") and self.phase is Phase.RESERVING:
             self._start_prefill(decode)
-        elif event.HasField("token"):
-            if self._prefill and not self._transfer_proven:
-                self._transfer_proven = True
-                self._router.transfer_worked(self._prefill.worker, decode)
-            self._deliver(event.token, decode)
 
     def _on_prefill(self, event: pb.Event | None) -> None:
         assert self._prefill

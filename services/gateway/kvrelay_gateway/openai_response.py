@@ -1,7 +1,6 @@
 """Writes an Answer in OpenAI's shapes. A whole choice is built just as a streamed piece is."""
 
 import time
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -50,6 +49,8 @@ class Writer:
         self._answer = answer
         self._head = {"id": self.id_prefix + answer.id, "created": int(time.time()), "model": model}
         self._begun: set[int] = set()
+        self._text_only = answer.options.logprobs is None and not answer.options.return_token_ids
+        self._around_text: dict[int, tuple[bytes, bytes]] = {}
 
     async def whole(self) -> Json:
         choices = [_Choice(index) for index in range(self._answer.options.n)]
@@ -65,11 +66,15 @@ class Writer:
             body["prompt_token_ids"] = self._answer.prompt  # Where vLLM puts it for a chat.
         return body
 
-    def chunks(self, deltas: Sequence[Delta]) -> Iterator[Json]:
-        for delta in deltas:
-            self._add(piece := _Choice(delta.choice), delta)
-            choices = [self._render(piece, streamed=True)]
-            yield self._head | {"object": self.chunk_object, "choices": choices}
+    def chunk(self, delta: Delta) -> bytes:
+        """Most of a choice's chunks differ only in their text, so the rest is encoded once."""
+        if not self._text_only or delta.finish or delta.choice not in self._begun:
+            return self._encode_chunk(delta)
+        if not (around := self._around_text.get(delta.choice)):
+            blank = self._encode_chunk(delta._replace(text=""))
+            before, _, after = blank.rpartition(b'""')
+            around = self._around_text[delta.choice] = before, after
+        return orjson.dumps(delta.text).join(around)
 
     def usage_chunk(self) -> Json:
         return self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage()}
@@ -80,6 +85,11 @@ class Writer:
     def _logprobs(self, token: Token) -> tuple[object, ...]:
         """The token's entry in each of `logprob_fields`."""
         raise NotImplementedError
+
+    def _encode_chunk(self, delta: Delta) -> bytes:
+        self._add(piece := _Choice(delta.choice), delta)
+        choices = [self._render(piece, streamed=True)]
+        return orjson.dumps(self._head | {"object": self.chunk_object, "choices": choices})
 
     def _add(self, choice: _Choice, delta: Delta) -> None:
         choice.texts.append(delta.text)

@@ -15,6 +15,8 @@ class TextStream:
 
     def push(self, data: bytes, *, may_stop: bool = True) -> str:
         """Returns the text that is now certain: whole characters that no stop string can claim."""
+        if not self._stops:
+            return self._decoder.decode(data)
         fresh_from = len(self._held)
         text = self._held + self._decoder.decode(data)
         if may_stop:
@@ -23,7 +25,7 @@ class TextStream:
             if starts := [start for start in found if start >= 0]:
                 self.stopped, self._held = True, ""
                 return text[: min(starts)]
-        certain = min((_half_match(text, stop) for stop in self._stops), default=len(text))
+        certain = min(_half_match(text, stop) for stop in self._stops)
         self._held = text[certain:]
         return text[:certain]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -54,13 +55,18 @@ class KvCache:
         self.block_count = len(self.memory)
         self.bytes = self.memory.numpy()
 
+    @cached_property
+    def _halves(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Keys, values: [block][slot / pair][slot % pair][layer][head][dim / pair][dim % pair].
+
+        Made on demand, since a transfer between equal layouts would wait for them and not use them.
+        """
+        layout = self.layout
         pair, slots, dims = pair_of(layout.dtype), layout.slots, layout.head_dim
         halves = self.memory.view(layout.dtype).unflatten(1, (layout.layers, layout.heads, 2, -1))
         keys = halves[:, :, :, 0].unflatten(-1, (dims // pair, slots // pair, pair, pair))
         values = halves[:, :, :, 1].unflatten(-1, (slots // pair, dims // pair, pair, pair))
-        # Both as [block][slot / pair][slot % pair][layer][head][dim / pair][dim % pair].
-        self._keys = keys.permute(0, 4, 5, 1, 2, 3, 6)
-        self._values = values.permute(0, 3, 6, 1, 2, 4, 5)
+        return keys.permute(0, 4, 5, 1, 2, 3, 6), values.permute(0, 3, 6, 1, 2, 4, 5)
 
     @classmethod
     def allocate(cls, layout: KvLayout, block_count: int) -> "KvCache":
@@ -75,7 +81,8 @@ class KvCache:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Keys and values, each as [token][layer][head][dim]."""
         index = (*self._locate(blocks, positions), layers)
-        return self._keys[index].flatten(-2), self._values[index].flatten(-2)
+        keys, values = self._halves
+        return keys[index].flatten(-2), values[index].flatten(-2)
 
     def write(
         self,
@@ -87,7 +94,7 @@ class KvCache:
     ) -> None:
         """The inverse of `read`, converting to this cache's dtype."""
         index = (*self._locate(blocks, positions), layers)
-        for target, source in ((self._keys, keys), (self._values, values)):
+        for target, source in zip(self._halves, (keys, values), strict=True):
             target[index] = source.to(self.layout.dtype).unflatten(-1, target.shape[-2:])
 
     def fill(self, blocks: Sequence[int], positions: range, source: "KvCache") -> None:

@@ -17,6 +17,7 @@ from kvrelay.engine.job import Job, Part, Sampling
 from kvrelay.flags import DEFAULT_MODEL
 from kvrelay.host import usable_cores
 from kvrelay_proto.v1 import inference_pb2, inference_pb2_grpc
+from tests.benchmarks.perplexity import perplexity
 from tests.support.cluster import up, wait_until
 from tests.support.engines import C_TIERS, generate, load_engine
 
@@ -84,6 +85,11 @@ def test_a_split_batch_has_the_bits_of_a_lone_engine_on_each_tier(client, prompt
 def test_each_worker_borrows_the_cores_that_the_other_leaves_idle(client, prompts):
     client.complete(prompts[2], max_tokens=8, ignore_eos=True)
     assert [worker["threads"] for worker in client.workers()] == [usable_cores()] * 2
+
+
+def test_int8_weights_keep_the_perplexity():
+    exact, rounded = (perplexity(DEFAULT_MODEL, d, 4) for d in (torch.bfloat16, torch.int8))
+    assert exact != rounded == pytest.approx(exact, rel=0.01)
 
 
 def test_a_chat_ends_by_itself_with_a_sensible_answer(client):

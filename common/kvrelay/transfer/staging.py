@@ -14,7 +14,7 @@ from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Source, TransferErr
 from kvrelay_kernels.kv_cache import KvCache, KvLayout
 from kvrelay_kernels.memory import resident_zeros
 
-SLOT_BYTES = 4 << 20
+SLOT_BYTES = 8 << 20
 SLOTS_PER_PEER = 2
 PATIENCE_SECONDS = READ_TIMEOUT_SECONDS + 1  # For a transport that blocks past its own deadline.
 

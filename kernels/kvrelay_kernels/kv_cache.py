@@ -80,7 +80,7 @@ class KvCache:
         self, blocks: Sequence[int], positions: range, layers: slice = slice(None)
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Keys and values, each as [token][layer][head][dim]."""
-        index = (*self._locate(blocks, positions), layers)
+        index = self._locate(blocks, positions, layers)
         keys, values = self._halves
         return keys[index].flatten(-2), values[index].flatten(-2)
 
@@ -93,7 +93,7 @@ class KvCache:
         layers: slice = slice(None),
     ) -> None:
         """The inverse of `read`, converting to this cache's dtype."""
-        index = (*self._locate(blocks, positions), layers)
+        index = self._locate(blocks, positions, layers)
         for target, source in zip(self._halves, (keys, values), strict=True):
             target[index] = source.to(self.layout.dtype).unflatten(-1, target.shape[-2:])
 
@@ -112,8 +112,10 @@ class KvCache:
             arrived = source.read(range(source.block_count), range(len(positions)))
             self.write(blocks, positions, *arrived)
 
-    def _locate(self, blocks: Sequence[int], positions: range) -> tuple[torch.Tensor, ...]:
+    def _locate(
+        self, blocks: Sequence[int], positions: range, layers: slice
+    ) -> tuple[torch.Tensor | slice, ...]:
         require_indices("block", blocks, self.block_count)
         at = torch.arange(positions.start, positions.stop)
         slot, pair = at % self.layout.block_size, pair_of(self.layout.dtype)
-        return torch.tensor(blocks)[at // self.layout.block_size], slot // pair, slot % pair
+        return torch.tensor(blocks)[at // self.layout.block_size], slot // pair, slot % pair, layers

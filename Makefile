@@ -3,6 +3,8 @@ PYTHON ?= $(firstword $(shell for p in python3 python3.13 python3.12 python3.11;
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/kvrelay_kernels/cpu/csrc/*)
+# A build that fails is no error, since the library is optional. It must not leave the old one.
+LIBRARY := kernels/kvrelay_kernels/cpu/*.so
 
 .PHONY: run install test lint format bench chaos soak simulate proto clean
 
@@ -42,16 +44,18 @@ proto: .venv/installed-dev
 	$(BIN)/python proto/generate.py
 
 clean:
-	rm -rf .venv build *.egg-info kernels/kvrelay_kernels/cpu/*.so
+	rm -rf .venv build *.egg-info $(LIBRARY)
 
 $(BIN)/pip:
 	$(if $(PYTHON),,$(error kvrelay needs Python 3.11 or newer: install it, or set PYTHON))
 	$(PYTHON) -m venv .venv
 
 .venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
+	@rm -f $(LIBRARY)
 	$(PIP) --editable .
 	@touch $@
 
 .venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
+	@rm -f $(LIBRARY)
 	$(PIP) --editable '.[dev]'
 	@touch .venv/installed $@

@@ -1,9 +1,9 @@
 """`kvrelay up`: works out a local cluster's command lines, and runs them."""
 
 import contextlib
+import fcntl
 import os
 import shlex
-import sys
 import tempfile
 from dataclasses import dataclass, replace
 
@@ -73,10 +73,8 @@ def _plan_workers(settings: UpSettings, held_ports: contextlib.ExitStack) -> lis
 
 def _nameless_file() -> int:
     """It goes with the last process that holds it, however that ends."""
-    if sys.platform == "linux":
-        return os.memfd_create("kvrelay-cores")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+    with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
+        return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)  # Clear of a child's own 0, 1 and 2.
 
 
 def _plan_gateway(

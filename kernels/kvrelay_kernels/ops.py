@@ -165,6 +165,9 @@ class Kernels(Protocol):
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick | None]:
         """None stands for a row of logits that is not finite."""
 
+    def rest(self) -> None:
+        """No step is waiting, so other workers may borrow the cores until one runs."""
+
     def progress(self) -> int:
         """A count that keeps rising while a step runs."""
 
@@ -175,6 +178,7 @@ class Kernels(Protocol):
 def matrix_shape(weight: torch.Tensor, bias: torch.Tensor | None, gated: bool) -> tuple[int, int]:
     """The inputs and outputs of the op that `Kernels.pack`'s arguments describe."""
     require(weight.dim() == 2 and weight.numel() > 0, f"weight has shape {tuple(weight.shape)}")
+    require(weight.is_floating_point(), f"weight is {weight.dtype}, not floats")
     require(not gated or len(weight) % 2 == 0, f"a gated weight has {len(weight)} rows, not even")
     require(bias is None or bias.shape == weight.shape[:1], "the bias does not fit the weight")
     return weight.shape[1], len(weight) // (2 if gated else 1)

@@ -58,6 +58,9 @@ class ReferenceKernels:
         check_draws(logits, draws)
         return [_sample(logits[draw.row], draw) for draw in draws]
 
+    def rest(self) -> None:
+        pass
+
     def progress(self) -> int:
         return self._ops_done
 

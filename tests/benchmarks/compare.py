@@ -6,6 +6,7 @@ Servers take turns within each round. docs/performance.md gives the method and a
 import argparse
 import contextlib
 import json
+import signal
 from functools import partial
 from pathlib import Path
 
@@ -26,10 +27,18 @@ from tests.benchmarks import kernel_table, tables, works
 from tests.benchmarks.limits import Limits, prefill_operations
 from tests.benchmarks.perplexity import perplexity
 from tests.benchmarks.servers import Server, ours
-from tests.benchmarks.tables import COLOCATED, INT8, OURS, UNSHARED, kind_of
+from tests.benchmarks.tables import (
+    COLOCATED,
+    INT8,
+    LLAMA,
+    OURS,
+    Q8,
+    SMALL_CHUNKS,
+    UNSHARED,
+    kind_of,
+)
 
 SMALL_POOL = "--kv-tokens 20000"  # So that all the servers fit in memory at once.
-SMALL_CHUNKS, Q8 = "vLLM with small chunks", "llama.cpp q8_0"
 
 
 class Comparison:
@@ -91,7 +100,7 @@ class Comparison:
     async def mixed(self):
         timelines = {}
         work = partial(works.mixed, timelines=timelines)
-        await self.rounds(work, self.options.rounds, without=["llama.cpp", Q8, INT8])
+        await self.rounds(work, self.options.rounds, without=[LLAMA, Q8, INT8])
         streams, arrivals = ({name: both[n] for name, both in timelines.items()} for n in (0, 1))
         plots.plot_gap_timeline(streams, self.options.out / "gaps.png", arrivals)
 
@@ -101,7 +110,7 @@ class Comparison:
             return
         curves = {}
         work = partial(works.goodput, shapes=self.options.shapes, curves=curves)
-        await self.rounds(work, self.options.searches, without=["llama.cpp", Q8, INT8])
+        await self.rounds(work, self.options.searches, without=[LLAMA, Q8, INT8])
         plots.plot_latency_against_rate(curves, self.options.out / "latency.png", works.GOOD)
 
     async def split(self):
@@ -115,7 +124,7 @@ class Comparison:
     async def gateway(self):
         with ours(OURS, self.options.model, "--max-num-seqs 1024 --kv-tokens 40000") as server:
             async with server.turn() as client:
-                for streams, tokens in ((1, 400), (16, 150), (1000, 16)):
+                for streams, tokens in [(1, 300), (16, 100)] * self.options.rounds + [(1000, 16)]:
                     self.note(OURS, await works.gateway_cost(client, streams, tokens))
 
     async def start(self):
@@ -173,7 +182,10 @@ class Comparison:
 
     def _save(self):
         title = f"# {self.options.model} on {usable_cores()} CPU cores, {choose_tier()} kernels"
-        parts = [title, tables.targets_table(self.figures), tables.figures_table(self.figures)]
+        parts = [title] + [
+            table(self.figures)
+            for table in (tables.targets_table, tables.bounds_table, tables.figures_table)
+        ]
         (self.options.out / "report.md").write_text("\n\n".join([*parts, self.kernel_tables]))
         saved = {"version": 1, "figures": self.figures}
         (self.options.out / "figures.json").write_text(json.dumps(saved, indent=1))
@@ -181,6 +193,8 @@ class Comparison:
 
 SIDE_BY_SIDE = ("prefill", "stream", "long", "batch", "mixed", "split", "goodput")
 PARTS = ("start", "gateway", "perplexity", "kernels", *SIDE_BY_SIDE)
+PEER_HELP = """NAME=URL, or NAME=COMMAND with {port} in it. For the targets, a name starts with vllm
+or llama, and has "small" in it for small chunks or "q8" for q8_0. The best of each kind counts."""
 
 
 def peer(text):
@@ -194,7 +208,7 @@ def main():
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     add, tiers = parser.add_argument, kernel_table.c_tiers()
     add("--model", default=DEFAULT_MODEL)
-    add("--peer", type=peer, action="append", default=[], help="NAME=URL or NAME=COMMAND")
+    add("--peer", type=peer, action="append", default=[], help=PEER_HELP)
     add("--rounds", type=int, default=3, help="the quick works run twice as many, and one more")
     add("--only", nargs="+", choices=PARTS, default=PARTS)
     add("--tiers", nargs="+", choices=tiers, default=tiers, help="for the kernel table")
@@ -206,6 +220,11 @@ def main():
     options = parser.parse_args()
     if not tiers:
         parser.error("it needs the C kernels: install a compiler, then `make clean bench`")
+    names = [OURS, UNSHARED, COLOCATED, INT8, *(server.name for server in options.peer)]
+    if len(set(names)) < len(names):
+        parser.error(f"two servers have one name, among {', '.join(names)}")
+    for number in (signal.SIGTERM, signal.SIGHUP):  # Frozen servers must be thawed and stopped.
+        signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         trace = read_trace(options.trace)[: options.requests] if options.trace else []
         options.shapes = workload.scaled(trace, length=options.length_scale)

@@ -17,6 +17,7 @@ from kvrelay_kernels.batch import Span
 from kvrelay_kernels.tiers import REFERENCE, available_tiers
 from tests.benchmarks.limits import Limits
 from tests.benchmarks.step import BLOCK_SIZE, Step
+from tests.benchmarks.tables import table
 
 # Sequences, the new tokens of each, and where they end.
 STEPS = {
@@ -80,19 +81,17 @@ def measure(model, tier, dtype):
         if (name := name_of(op)) and (dtype != torch.int8 or isinstance(op, ops.Matmul)):
             groups[name].append(op)
 
-    limits, table = Limits(tier, 1), defaultdict(list)
+    limits, rows = Limits(tier, 1), defaultdict(list)
     for sizes in STEPS.values():
         load_step(step.batch, step.outputs, *sizes)
         for name, group in groups.items():
             run = step.kernels.record(group)
-            table[name].append(measure_cell(run, group, limits, dtype == torch.int8))
-    return table
+            rows[name].append(measure_cell(run, group, limits, dtype == torch.int8))
+    return rows
 
 
-def markdown(table):
-    lines = [f"| Op | {' | '.join(STEPS)} |", "|---|" + "--:|" * len(STEPS)]
-    lines += [f"| {name} | {' | '.join(cells)} |" for name, cells in table.items()]
-    return "\n".join(lines)
+def markdown(rows):
+    return table(["Op", *STEPS], [[name, *cells] for name, cells in rows.items()])
 
 
 def report(model, tiers):

@@ -26,6 +26,7 @@ class Server:
         self.start_seconds = None
         self._ready_path = ready_path
         self._process = None
+        self._family = []
 
     def __enter__(self):
         if "{port}" in self.url:
@@ -35,14 +36,15 @@ class Server:
     def __exit__(self, *_):
         if processes := self.processes():
             self._signal(psutil.Process.resume)
-            self._process.terminate()
+            processes[0].terminate()
             for survivor in psutil.wait_procs(processes, timeout=15)[1]:
                 survivor.kill()
 
     def processes(self):
-        if self._process is None or self._process.poll() is not None:
-            return []
-        return [self._process, *self._process.children(recursive=True)]
+        """The first is the command itself. Its children are remembered, in case it dies."""
+        if self._process and self._process.poll() is None:
+            self._family = [self._process, *self._process.children(recursive=True)]
+        return [process for process in self._family if process.is_running()]
 
     def service(self, name):
         return next(process for process in self.processes() if name in process.cmdline())

@@ -3,15 +3,16 @@
 import statistics
 
 OURS, UNSHARED, COLOCATED, INT8 = "kvrelay", "no borrowing", "colocated", "int8"
+VLLM, SMALL_CHUNKS, LLAMA, Q8 = "vLLM", "vLLM with small chunks", "llama.cpp", "llama.cpp q8_0"
 LOWER_IS_BETTER = (", ms", ", µs", ", s", ", MB")
 
 
 def kind_of(server):
     """Peers of one kind are other settings of one server, and only the best of them counts."""
-    if server.startswith("vllm"):
-        return "vLLM with small chunks" if "small" in server else "vLLM"
-    if server.startswith("llama"):
-        return "llama.cpp q8_0" if "q8" in server else "llama.cpp"
+    if (name := server.lower()).startswith("vllm"):
+        return SMALL_CHUNKS if "small" in name else VLLM
+    if name.startswith("llama"):
+        return Q8 if "q8" in name else LLAMA
     return server
 
 
@@ -19,23 +20,35 @@ def merit(figure, values):
     return statistics.median(values) * (-1 if figure.endswith(LOWER_IS_BETTER) else 1)
 
 
-ANY_VLLM = ("vLLM", "vLLM with small chunks")
 GAP, TTFT = "4 streams while prompts arrive: gap p99, ms", "Those prompts' TTFT, ms"
-# The figure, our form, the kinds that it is held against, and the least "times better".
+# The figure, our form, the kinds whose best it is held against, and the least "times better".
 TARGETS = [
-    ("Prefill of 512, tokens/s", OURS, ANY_VLLM, 1.25),
-    ("Prefill of 4,096, tokens/s", OURS, (*ANY_VLLM, "llama.cpp"), 1.25),
-    ("Stream at 4,096, tokens/s", OURS, (*ANY_VLLM, "llama.cpp"), 1.25),
-    ("Lone stream, tokens/s", OURS, ANY_VLLM, 2),
-    ("Lone stream, tokens/s", OURS, ("llama.cpp",), 1.25),
-    ("16 streams, tokens/s", OURS, ANY_VLLM, 2),
-    (GAP, OURS, ("vLLM",), 15),
-    (TTFT, OURS, ("vLLM",), 1 / 1.33),
-    (GAP, OURS, ("vLLM with small chunks",), 4),
-    (TTFT, OURS, ("vLLM with small chunks",), 1),
-    ("Goodput, requests/s", OURS, ANY_VLLM, 2),
+    ("Prefill of 512, tokens/s", OURS, (VLLM, SMALL_CHUNKS), 1.25),
+    ("Prefill of 4,096, tokens/s", OURS, (VLLM,), 1.25),
+    ("Prefill of 4,096, tokens/s", OURS, (LLAMA,), 1.25),
+    ("Stream at 4,096, tokens/s", OURS, (VLLM,), 1.25),
+    ("Stream at 4,096, tokens/s", OURS, (LLAMA,), 1.25),
+    ("Lone stream, tokens/s", OURS, (VLLM,), 2),
+    ("Lone stream, tokens/s", OURS, (LLAMA,), 1.25),
+    ("16 streams, tokens/s", OURS, (VLLM,), 2),
+    (GAP, OURS, (VLLM,), 15),
+    (TTFT, OURS, (VLLM,), 1 / 1.33),
+    (GAP, OURS, (SMALL_CHUNKS,), 4),
+    (TTFT, OURS, (SMALL_CHUNKS,), 1),
+    ("Goodput, requests/s", OURS, (VLLM, SMALL_CHUNKS), 2),
     ("Lone stream, tokens/s", INT8, (OURS,), 1.5),
-    ("Lone stream, tokens/s", INT8, ("llama.cpp q8_0",), 1.25),
+    ("Lone stream, tokens/s", INT8, (Q8,), 1.25),
+]
+BOUNDS = [
+    ("Prefill of 512, % of the cores' peak", OURS, "at least", 70),
+    ("TTFT of 8 beyond colocated, ms", OURS, "at most", 5),
+    ("TTFT of 2,000 beyond colocated, ms", OURS, "at most", 5),
+    ("Second gap beyond a normal one, ms", OURS, "at most", 5),
+    *((f"Gateway CPU a token, with {n:,} open, µs", OURS, "at most", 100) for n in (1, 16, 1000)),
+    ("Streams running at once, of 1,000", OURS, "at least", 1000),
+    ("Ready after, s", OURS, "at most", 10),
+    ("A worker beyond its weights and pool, MB", OURS, "at most", 500),
+    ("Perplexity, % above bf16", INT8, "at most", 1),
 ]
 
 
@@ -58,7 +71,7 @@ def times_better(figure, ours, theirs):
     pairs = zip(ours, theirs, strict=False)
     if figure.endswith(LOWER_IS_BETTER):
         pairs = ((b, a) for a, b in pairs)
-    return [a / b if b else float("inf") for a, b in pairs if a or b]
+    return [a / b for a, b in pairs]
 
 
 def targets_table(figures):
@@ -73,6 +86,18 @@ def targets_table(figures):
             verdict = [with_range(ratios), "yes" if statistics.median(ratios) >= least else "no"]
         rows.append([figure, form, best or " or ".join(kinds), f"{least:.3g}", *verdict])
     return table(["Figure", "Form", "Against", "Target", "Times better", "Met"], rows)
+
+
+def bounds_table(figures):
+    rows = []
+    for figure, form, word, bound in BOUNDS:
+        verdict = ["unavailable", ""]
+        if values := figures.get(figure, {}).get(form):
+            value = statistics.median(values)
+            met = value >= bound if word == "at least" else value <= bound
+            verdict = [with_range(values), "yes" if met else "no"]
+        rows.append([figure, form, f"{word} {bound:,}", *verdict])
+    return table(["Figure", "Form", "Target", "Measured", "Met"], rows)
 
 
 def figures_table(figures):

@@ -3,8 +3,8 @@
 import asyncio
 import itertools
 import statistics
-import time
 
+from kvrelay.errors import StartupError
 from kvrelay.tasks import first_of, until
 from kvrelay_cli.bench import workload
 from kvrelay_cli.bench.load import run_closed_loop, run_open_loop
@@ -19,10 +19,15 @@ ARRIVING_PROMPTS, PAUSE_SECONDS = 3, 0.5
 async def together(client, count, prompt_tokens, output_tokens, into=None):
     specs = workload.with_prompts([workload.Shape(0, prompt_tokens, output_tokens)] * count)
     run = await run_closed_loop(client, specs, count, into=into)
+    return checked(client, run)
+
+
+def checked(client, run):
+    """A server's errors must never count as its slowness, nor short answers as its speed."""
     for result in run.results:
-        if result.error or result.output_tokens != output_tokens:
-            problem = result.error or f"{result.output_tokens} tokens, not {output_tokens}"
-            raise RuntimeError(f"{client.server.name}: {problem}")
+        if result.error or (result.completed and result.output_tokens != result.asked_tokens):
+            problem = result.error or f"{result.output_tokens} tokens, not {result.asked_tokens}"
+            raise StartupError(f"{client.server.name}: {problem}")
     return run
 
 
@@ -75,10 +80,10 @@ async def mixed(client, timelines):
     await alone(client, 4, 2)  # It waits behind the streams that were just cut off.
     timelines[client.server.name] = streams.results, [prompt.due for prompt in prompts]
     pairs = (pair for result in streams.results for pair in itertools.pairwise(result.events))
+    gaps = spread_ms(later - earlier for earlier, later in pairs if later > prompts[0].due)
     return {
-        "4 streams while prompts arrive: gap p99, ms": spread_ms(
-            later - earlier for earlier, later in pairs if later > prompts[0].due
-        ).p99,
+        "4 streams while prompts arrive: gap p99, ms": gaps.p99,
+        "Their longest gap, ms": gaps.max,
         "Those prompts' TTFT, ms": 1000 * statistics.median(map(ttft, prompts)),
     }
 
@@ -89,17 +94,19 @@ async def goodput(client, shapes, curves):
 
     async def probe(rate):
         specs = workload.with_prompts(workload.at_rate(shapes, rate))
-        run = await run_open_loop(client, specs, give_up_on=GOOD, skip_idle=True)
+        run = checked(client, await run_open_loop(client, specs, give_up_on=GOOD, skip_idle=True))
         await alone(client, 4, 2)
         points.append((rate, summary := summarize(run, GOOD)))
-        print(f"    {rate:.3g} requests/s: {'met' if summary.passed else 'missed'}", flush=True)
+        print(
+            f"    {rate:.3g} requests/s: {'met' if summary.passed else 'missed'}", *summary.warnings
+        )
         return summary
 
     sizes = ((shape.prompt_tokens, shape.output_tokens) for shape in shapes)
     typical = await alone(client, *(round(statistics.mean(n)) for n in zip(*sizes, strict=True)))
     bracket = await search_rate(probe, 1 / (typical.ended - typical.due), resolution=0.2)
     return {
-        "Goodput, requests/s": bracket.highest_passed or 0,
+        "Goodput, requests/s": bracket.highest_passed,
         "Lowest rate that missed, requests/s": bracket.lowest_failed,
     }
 
@@ -130,10 +137,14 @@ async def gateway_cost(client, streams, tokens):
         return streams if load.done() else sum(map(condition, run.results))
 
     await until(lambda: count(lambda result: len(result.events) > 1) == streams)
-    before, started = sample(), time.perf_counter()
+    before = sample()
     await until(lambda: count(lambda result: len(result.events) >= tokens - 1))
     seconds, sent = (now - then for now, then in zip(sample(), before, strict=True))
-    running_together = time.perf_counter() - started > 1
     await load
-    name = f"Gateway CPU a token, with {streams:,} open, µs"
-    return {name: 1e6 * seconds / sent if sent and running_together else None}
+    last_to_start = max(result.first_token for result in run.results)
+    running = sum(result.events[-1] > last_to_start for result in run.results)
+    cost = 1e6 * seconds / sent if sent and running == streams else None
+    return {
+        f"Gateway CPU a token, with {streams:,} open, µs": cost,
+        f"Streams running at once, of {streams:,}": running,
+    }

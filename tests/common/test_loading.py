@@ -38,6 +38,8 @@ def folder(tiny_model, tmp_path):
         ({"num_key_value_heads": 0}, "num_key_value_heads"),
         ({"rope_scaling": "linear"}, "RoPE settings are 'linear'"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "lack factor, high_freq_factor, low_freq"),
+        ({"rope_parameters": {"type": "yarn", "rope_type": None}}, "rope_type is 'yarn'"),
+        ({"rms_norm_eps": -1}, "rms_norm_eps is -1"),
         ({"hidden_size": "wide", "head_dim": None}, "hidden_size is 'wide'"),
         ({"num_attention_heads": 0, "head_dim": None}, "num_attention_heads is 0"),
     ],

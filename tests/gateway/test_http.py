@@ -1,10 +1,15 @@
+import asyncio
 import codecs
 import json
+import socket
 import urllib.request
 
 import openai
 import pytest
+import uvloop
+from aiohttp.test_utils import RawTestServer
 
+from kvrelay_gateway.http_api import _Reply
 from tests.support.models import BOS, EOS, TURN
 
 
@@ -144,3 +149,32 @@ def test_errors_have_openais_shape_everywhere(scripted, sdk, model):
     assert scripted.request("/v1/completions")[0] == 405
     assert scripted.request("/v1/completions", {"prompt": "z" * (17 << 20)})[0] == 413
     assert scripted.request("/health")[0] == 200
+
+
+def test_a_client_that_catches_up_only_in_part_still_times_out():
+    """uvloop keeps a transport paused until its backlog is all but empty."""
+
+    async def stream(request):
+        transport, reply = request.transport, _Reply(request, patience=0.2)
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        await reply.write(b"x")
+        transport.write(bytes(100_000))
+        while transport.get_write_buffer_size() > 12_000:
+            await asyncio.to_thread(reader.recv, 1000)
+        request.writer.buffer_size = 1 << 20  # aiohttp waits for the backlog once in so many bytes.
+        writing = asyncio.ensure_future(reply.write(b"x"))
+        await asyncio.wait([writing], timeout=10)
+        outcome.put_nowait(writing.done() and writing.exception())
+        transport.abort()
+        return reply.response
+
+    async def serve():
+        async with RawTestServer(stream) as server:
+            reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            reader.connect((server.host, server.port))
+            reader.send(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n")
+            return await outcome.get()
+
+    with socket.socket() as reader:
+        outcome = asyncio.Queue()
+        assert isinstance(uvloop.run(serve()), TimeoutError)

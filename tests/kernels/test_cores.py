@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -60,19 +61,33 @@ def test_cores_are_borrowed_while_a_neighbour_is_idle_and_no_bit_changes(board):
         assert torch.equal(worker.out, expected)
         return found == threads
 
-    def keep_busy():
+    def come_and_go():
         while not done.is_set():
             neighbour.step()
+            neighbour.kernels.rest()
+            done.wait(0.001)
 
-    for _ in range(10):
-        done, thread = threading.Event(), threading.Thread(target=keep_busy)
-        thread.start()
-        try:
-            wait_until(lambda: has(1))
-        finally:
-            done.set()
-            thread.join()
-        wait_until(lambda: has(4))
+    neighbour.step()
+    assert has(1)
+    neighbour.kernels.rest()
+    assert has(4)
+
+    done, thread = threading.Event(), threading.Thread(target=come_and_go)
+    thread.start()
+    try:
+        for threads in (1, 4) * 10:
+            wait_until(partial(has, threads))
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_the_claim_of_a_worker_that_froze_lapses(board):
+    seat = Seat(board)
+    worker, frozen = Worker(seat, 0, own=1, most=2), Worker(seat, 1, own=1, most=2)
+    frozen.step()
+    assert worker.step() == 1
+    wait_until(lambda: worker.step() == 2)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +112,24 @@ def test_a_helper_never_runs_on_a_busy_neighbours_core(board):
     for _ in range(50):
         worker.step()
     assert (helper / "schedstat").read_text() == time_on_a_core
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_core_is_given_back_in_the_middle_of_an_op(board):
+    seat, others = Seat(board), set(os.listdir("/proc/self/task"))
+    kernels = open_kernels("portable", Cores(1, 2, seat))
+    helper = Path("/proc/self/task", min(set(os.listdir("/proc/self/task")) - others, key=int))
+    neighbour, rows = Worker(seat, 1, own=1, most=2), 96 * 8
+    weights = kernels.pack(torch.ones(4096, 256))
+    op = ops.Matmul(batch_of(rows), torch.ones(rows, 256), weights, torch.zeros(rows, 4096))
+    running = threading.Thread(target=kernels.record([op]))
+    running.start()
+    wait_until(lambda: op.out[-96 * 4 :].any())  # The helper starts halfway down.
+    neighbour.step()
+    wait_until(lambda: "(sleeping)" in (helper / "status").read_text())
+    assert (op.out == 0).float().mean() > 0.1
+    running.join()
+    assert (op.out == 256).all()
 
 
 def test_a_seat_is_free_again_once_its_process_is_killed(board):

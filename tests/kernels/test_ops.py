@@ -18,9 +18,10 @@ def batch_of(rows, vocabulary=1, tokens=None):
     return batch
 
 
-def assert_close(actual, expected, dtype):
+def assert_close(actual, expected, dtype, roundings=1):
     # In BF16 a sum's last float32 bit can tip the next rounding, by one part in 256.
-    tolerance = {torch.bfloat16: 4e-3, torch.int8: 5e-4}.get(dtype, 2e-5)
+    # Softmax rounds every weight, so several may tip at once.
+    tolerance = roundings * {torch.bfloat16: 4e-3, torch.int8: 5e-4}.get(dtype, 2e-5)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
@@ -88,7 +89,7 @@ def test_select_rows(kernels):
     assert torch.equal(out, x[[4, 1]])
 
 
-LENGTHS = (1, 2, 17, 65, 257, 531)
+LENGTHS = (1, 2, 17, 64, 65, 139)
 
 
 def attend(kernels, dtype, heads, block_size, chunk):
@@ -131,11 +132,44 @@ def attend(kernels, dtype, heads, block_size, chunk):
 def test_attention(kernels, portable, reference, dtype, heads):
     expected, expected_kv = attend(reference, dtype, heads, block_size=5, chunk=200)
     simplest, _ = attend(portable, dtype, heads, block_size=16, chunk=200)
-    assert_close(simplest, expected, dtype)
+    assert_close(simplest, expected, dtype, roundings=3)
     for block_size, chunk in [(16, 1), (48, 37), (1, 64), (7, 15)]:
         result, kv = attend(kernels, dtype, heads, block_size, chunk)
         assert torch.equal(result, simplest), (block_size, chunk)
         assert torch.equal(kv, expected_kv)
+
+
+def attend_late(kernels, dtype, block_size, steps):
+    """The last rows of a long sequence, each step being a range of positions."""
+    layout = KvLayout(1, 2, 32, block_size, dtype)
+    cache = KvCache.allocate(layout, layout.blocks_for(800))
+    blocks = range(cache.block_count)[::-1]
+    torch.manual_seed(0)
+    cache.write(blocks, range(800), *torch.randn(2, 800, 1, 2, 32))
+    queries, qkv, out = (
+        3 * torch.randn(800, 14 * 32),
+        torch.zeros(20, 14 * 32),
+        torch.zeros(20, 320),
+    )
+    batch = Batch(cache, vocabulary=1, max_rows=20, max_spans=1, max_context=800)
+    run, results = kernels.record([ops.Attend(batch, 0, 10, qkv, 32**-0.5, out)]), []
+    for step in steps:
+        batch.load([Span([0] * len(step), step.start, blocks)])
+        qkv[: len(step)] = queries[step]
+        run()
+        results.append(out[: len(step)].clone())
+    return torch.cat(results)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_attention_over_several_segments(kernels, portable, reference, dtype):
+    """Rows in ones and twos have their segments shared among threads. Twenty at once do not."""
+    together = [range(246, 266), range(759, 779)]
+    simplest = attend_late(portable, dtype, 16, together)
+    assert_close(simplest, attend_late(reference, dtype, 16, together), dtype, roundings=3)
+    for block_size, rows in [(48, 20), (7, 20), (16, 1), (7, 2)]:
+        steps = [step[first : first + rows] for step in together for first in range(0, 20, rows)]
+        assert torch.equal(attend_late(kernels, dtype, block_size, steps), simplest)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)

@@ -42,6 +42,8 @@ class Experiment:
         is_open_loop = settings.rate or settings.trace or settings.search
         self._concurrencies = settings.concurrency or (() if is_open_loop else (4,))
         self._shapes = self._read_shapes()
+        if settings.max_gap_ms and all(shape.output_tokens < 2 for shape in self._shapes):
+            raise StartupError("--max-gap-ms needs answers of 2 tokens or more, and all have 1")
         if (streams := max(self._concurrencies, default=0)) > len(self._shapes):
             raise StartupError(f"--concurrency is {streams}, above --requests {len(self._shapes)}")
         target = Target(settings.max_ttft_ms, settings.max_gap_ms, settings.attainment or 0.9)
@@ -195,6 +197,13 @@ class Experiment:
 
     def _record(self, run: Run, rate: float | None, concurrency: int | None) -> Summary:
         summary, requests = summarize(run, self.report.target), relative_results(run)
+        counts = [result.prompt_tokens for result in run.results if result.prompt_tokens]
+        if len(counts) == len(self._shapes):
+            counted, asked = sum(counts) / len(counts), self.report.workload["mean_prompt_tokens"]
+            if abs(counted - asked) > 0.1 * asked:
+                summary.warnings.append(
+                    f"The server counted {counted:.0f} tokens a prompt, not {asked:g}."
+                )
         self.report.runs.append(
             Measurement(rate=rate, concurrency=concurrency, summary=summary, requests=requests)
         )

@@ -33,6 +33,9 @@ async def run_open_loop(
     load = _Load(client, timeout_seconds, into or Run())
     requests = await load.prepare(sorted(specs, key=lambda spec: spec.due))
 
+    if len(specs) > 1:
+        load.run.offered_seconds = max(spec.due for spec in specs) * len(specs) / (len(specs) - 1)
+
     async def arrive() -> None:
         async with asyncio.TaskGroup() as streams:
             origin = load.run.started

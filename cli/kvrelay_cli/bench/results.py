@@ -41,6 +41,8 @@ class Run:
     planned: int = 0
     started: float = 0
     ended: float = 0
+    offered_seconds: float = 0
+    """How long an open loop's requests stand for: one mean interval each."""
     cpu_seconds: float = 0
     loop_lags: list[float] = field(default_factory=list)
 

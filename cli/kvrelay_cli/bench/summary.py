@@ -61,9 +61,11 @@ def summarize(run: Run, target: Target | None = None) -> Summary:
     """Latencies cover every token that came. Rates count completed requests only."""
     results, seconds = run.results, run.ended - run.started
     completed = [result for result in results if result.completed]
+    # A run ends with its last answer, before its last interval does, which would inflate its rates.
+    window = max(seconds, run.offered_seconds if len(completed) == run.planned else 0)
 
     def per_second(counts: Sequence[int | None]) -> float | None:
-        return sum(filter(None, counts)) / seconds if counts and None not in counts else None
+        return sum(filter(None, counts)) / window if counts and None not in counts else None
 
     verdicts = [target.met_by(result, run.ended) if target else None for result in results]
     met, missed = verdicts.count(True), verdicts.count(False)
@@ -85,7 +87,7 @@ def summarize(run: Run, target: Target | None = None) -> Summary:
         gap_ms=spread_ms(b - a for r in results for a, b in itertools.pairwise(r.events)),
         mean_gap_ms=spread_ms(r.mean_gap for r in completed if r.mean_gap is not None),
         attainment=met / run.planned if all_judged else None,
-        goodput=met / seconds if all_judged else None,
+        goodput=met / window if all_judged else None,
         passed=False if missed > allowed else all_judged or None,
         fails_unloaded=_misses_alone(results, verdicts) > allowed,
         lateness_ms=lateness,
@@ -108,6 +110,8 @@ def _misses_alone(results: Sequence[Result], verdicts: Sequence[bool | None]) ->
 def _about_answers(results: Sequence[Result]) -> list[str]:
     errors = Counter(result.error for result in results if result.error is not None)
     warnings = [f"{count} failed: {message}" for message, count in errors.most_common(3)]
+    if others := sum(count for _, count in errors.most_common()[3:]):
+        warnings.append(f"{others} more failed, with other messages.")
     completed = [result for result in results if result.completed]
     counted = [(r, r.output_tokens) for r in completed if r.output_tokens is not None]
     if uncounted := len(completed) - len(counted):

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from kvrelay_cli.bench.client import printable
 from kvrelay_cli.bench.report import Report
-from kvrelay_cli.bench.results import Run
+from kvrelay_cli.bench.results import Run, Target
 from kvrelay_cli.bench.summary import Summary
 
 UNAVAILABLE = "unavailable"
@@ -100,7 +100,15 @@ def print_comparison(reports: Mapping[str, Report]) -> None:
 
 def _facts(report: Report) -> dict[str, object]:
     load = "a search" if report.search else ", ".join(run.load for run in report.runs)
-    return report.workload | {"load": load, "target": report.target}
+    return report.workload | {"load": load, "target": _describe(report.target)}
+
+
+def _describe(target: Target | None) -> str:
+    if target is None:
+        return "none"
+    limits = (("TTFT", target.max_ttft_ms), ("mean gap", target.max_gap_ms))
+    within = " and ".join(f"{name} {limit:g} ms" for name, limit in limits if limit)
+    return f"{target.attainment:.0%} within {within}"
 
 
 def _warnings(report: Report) -> Iterator[str]:

@@ -3,7 +3,7 @@
 Importing transformers itself would add two seconds and 100 MB to every worker.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
 
@@ -14,7 +14,7 @@ _ROPE_NEEDS = {"linear": {"factor"}, "llama3": {"factor", "low_freq_factor", "hi
 
 
 class Rope(BaseModel, frozen=True):
-    rope_type: str = "default"
+    rope_type: Literal["default", "linear", "llama3"] = "default"
     rope_theta: PositiveFloat = 10000
     factor: PositiveFloat = 1
     low_freq_factor: float = 0
@@ -35,7 +35,7 @@ class Architecture(BaseModel, frozen=True):
     )
     vocabulary: PositiveInt = Field(32000, alias="vocab_size")
     context: PositiveInt = Field(2048, alias="max_position_embeddings")
-    norm_epsilon: float = Field(1e-6, alias="rms_norm_eps")
+    norm_epsilon: float = Field(1e-6, ge=0, alias="rms_norm_eps")
     rope: Rope
     tied_embeddings: bool = Field(False, alias="tie_word_embeddings")
     attention_bias: bool = False
@@ -46,7 +46,7 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
     invalid = f"{checkpoint.folder / 'config.json'} is not valid"
     config = _without_nulls(checkpoint.config)
     rope = _rope_settings(config)
-    if missing := _ROPE_NEEDS.get(rope["rope_type"], set()) - rope.keys():
+    if missing := _ROPE_NEEDS.get(str(rope["rope_type"]), set()) - rope.keys():
         raise StartupError(f"{invalid}: its RoPE settings lack {', '.join(sorted(missing))}")
     try:
         shape = Architecture.model_validate(config | {"rope": rope})

@@ -68,6 +68,7 @@ class Engine:
             plan = self.scheduler.plan()
             publish_notes()
             if plan is None:
+                self.runner.kernels.rest()
                 await self._changed.wait()
                 continue
             picks = await loop.run_in_executor(self._thread, self.runner.run, plan)

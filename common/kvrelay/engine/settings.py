@@ -54,7 +54,7 @@ class EngineSettings(ServiceSettings):
     cores_file: str | None = flag(
         None,
         "Workers that are given the same file, such as /dev/shm/kvrelay, borrow each other's "
-        "idle cores.",
+        "idle cores. --workers-on-host says which share is their own.",
         kind=str,
     )
     no_borrow_cores: bool = flag(

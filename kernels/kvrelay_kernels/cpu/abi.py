@@ -104,6 +104,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "kvk_close": (None, [pointer]),
     "kvk_run": (c_int, [pointer, POINTER(Op), c_int64]),
     "kvk_sample": (c_int, [pointer, POINTER(Draw), c_int64, c_int64]),
+    "kvk_rest": (None, [pointer]),
     "kvk_progress": (ctypes.c_uint64, [pointer]),
     "kvk_threads": (c_int, [pointer]),
     "kvk_probe_multiply_add": (c_double, [pointer, c_int64, c_int]),

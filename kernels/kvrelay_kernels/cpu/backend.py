@@ -75,6 +75,9 @@ class CpuKernels:
         self._call("kvk_sample", encoded, len(draws), vocabulary)
         return [_decode_pick(draw) for draw in encoded]
 
+    def rest(self) -> None:
+        self._library.kvk_rest(self._runtime)
+
     def progress(self) -> int:
         return int(self._library.kvk_progress(self._runtime))
 

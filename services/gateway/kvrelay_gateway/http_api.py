@@ -22,7 +22,7 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
-_NEVER_WAITS_BYTES = 16 << 10  # At or below a transport's low-water mark, it is never paused.
+_NEVER_WAITS_BYTES = 16 << 10  # Too little to take an empty transport to its high-water mark.
 
 
 class HttpApi:
@@ -103,8 +103,8 @@ class _Reply:
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         transport = self._request.transport
-        backlog = len(data) + (transport.get_write_buffer_size() if transport else 0)
-        if self.response.prepared and not last and backlog < _NEVER_WAITS_BYTES:
+        keeping_up = transport and not transport.get_write_buffer_size()
+        if keeping_up and len(data) < _NEVER_WAITS_BYTES and self.response.prepared and not last:
             await self.response.write(data)  # A timer would cost more than the write.
             return
         async with asyncio.timeout(self._patience):

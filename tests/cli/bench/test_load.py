@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from kvrelay.tasks import until
+from kvrelay.tasks import first_of, until
 from kvrelay_cli.bench.client import connect
 from kvrelay_cli.bench.load import run_closed_loop, run_open_loop
 from kvrelay_cli.bench.results import Run, Target
@@ -89,6 +89,25 @@ async def test_arrivals_do_not_wait_for_answers_and_a_cancel_keeps_what_was_meas
         await until(lambda: load.done() and not other.open_streams)
     assert [r.due for r in run.results] == [run.started + spec.due for spec in specs]
     assert all(result.cancelled and result.sent >= result.due for result in run.results)
+
+
+async def test_only_idle_time_is_skipped(other):
+    specs, run = [SPEC, Spec(3600, [3], 3), Spec(7200, [4], 3)], Run()
+    async with connect(other.url) as client:
+        other.answer = playing(TOKEN, FINISH, USAGE, DONE)
+        assert summarize(await run_open_loop(client, specs, skip_idle=True)).completed == 3
+
+        other.answer = playing(TOKEN, then_hang=True)
+        load = run_open_loop(client, specs, skip_idle=True, into=run)
+        await first_of(load, until(lambda: len(run.loop_lags) > 3))
+    assert len(run.results) == 1
+
+
+async def test_throughput_never_exceeds_the_rate_that_was_offered(other):
+    other.answer = playing(TOKEN, FINISH, USAGE, DONE)
+    async with connect(other.url) as client:
+        run = await run_open_loop(client, [SPEC, Spec(0.2, [3], 3)])
+    assert 0 < summarize(run).requests_per_second <= 5
 
 
 async def test_a_closed_loop_keeps_its_streams_and_no_more(other):

@@ -109,6 +109,8 @@ EXPORT void kvk_close(struct runtime *);
 /* One call at a time per runtime. Each returns 0, or -1 if scratch memory ran out. */
 EXPORT int kvk_run(struct runtime *, const struct op *ops, int64_t count);
 EXPORT int kvk_sample(struct runtime *, struct draw *draws, int64_t count, int64_t vocabulary);
+/* Lends the cores to other workers, until the next of those calls. */
+EXPORT void kvk_rest(struct runtime *);
 
 /* Rises all through a step, even within one long op. Any thread may ask. */
 EXPORT uint64_t kvk_progress(const struct runtime *);

@@ -1,6 +1,7 @@
 #include "cores.h"
 
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <time.h>
 
 /* Zeros are an empty board. Each part has a cache line to itself. */
@@ -24,9 +25,8 @@ void cores_claim(const struct sharing *sharing, int64_t nanoseconds) {
     if (!board) return;
     struct seat *seat = &board->seats[sharing->seat];
     const int64_t time = now();
-    if (atomic_exchange(&seat->busy_until, time + nanoseconds) > time &&
-        seat->threads == sharing->own_threads)
-        return;
+    const bool was_busy = atomic_exchange(&seat->busy_until, time + nanoseconds) > time;
+    if (!nanoseconds || (was_busy && seat->threads == sharing->own_threads)) return;
     seat->threads = sharing->own_threads;
     for (uint32_t used = board->seats_used; used <= sharing->seat;)
         atomic_compare_exchange_weak(&board->seats_used, &used, sharing->seat + 1);

@@ -1,7 +1,6 @@
 /* How the workers on one host share its cores, through a board in shared memory.
  * A worker that is computing marks its seat, and those that are computing divide what is left. */
 #pragma once
-#include <stdbool.h>
 #include <stdint.h>
 
 #include "api.h"

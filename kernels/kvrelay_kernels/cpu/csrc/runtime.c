@@ -75,7 +75,6 @@ int kvk_run(struct runtime *runtime, const struct op *ops, int64_t count) {
     bool ok = true;
     for (int64_t i = 0; ok && i < count; i++)
         ok = runtime->tier->run[ops[i].kind](runtime, ops[i].arguments);
-    team_rest(runtime->team);
     swap_float_mode(callers_mode);
     return ok ? 0 : -1;
 }
@@ -83,11 +82,11 @@ int kvk_run(struct runtime *runtime, const struct op *ops, int64_t count) {
 int kvk_sample(struct runtime *runtime, struct draw *draws, int64_t count, int64_t vocabulary) {
     uint64_t callers_mode = swap_float_mode(KERNEL_FLOAT_MODE);
     bool ok = runtime->tier->sample(runtime, draws, count, vocabulary);
-    team_rest(runtime->team);
     swap_float_mode(callers_mode);
     return ok ? 0 : -1;
 }
 
+void kvk_rest(struct runtime *runtime) { team_rest(runtime->team); }
 uint64_t kvk_progress(const struct runtime *runtime) { return team_progress(runtime->team); }
 int kvk_threads(const struct runtime *runtime) { return team_size(runtime->team); }
 

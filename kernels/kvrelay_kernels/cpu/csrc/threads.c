@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,8 +15,8 @@ enum {
      * Together these bridge the gap between two ops, but not an idle worker's. */
     SPINS = 200,
     YIELDS = 400,
-    RUN_NANOSECONDS = 1000000000, /* Each run renews the claim on the cores. */
-    REST_NANOSECONDS = 1000000,   /* It outlasts the Python between two steps. */
+    CLAIM_NANOSECONDS = 1000000000,
+    ITEMS_PER_RENEWAL = 16,
 };
 
 struct member {
@@ -58,6 +59,7 @@ static void wait_a_moment(int waited) {
 /* Only the caller's thread counts, so that the count needs no locked instruction. */
 static void count_progress(struct team *team) {
     atomic_store_explicit(&team->progress, team->progress + 1, memory_order_relaxed);
+    if (team->progress % ITEMS_PER_RENEWAL == 0) cores_claim(&team->sharing, CLAIM_NANOSECONDS);
 }
 
 uint64_t team_progress(const struct team *team) { return team->progress; }
@@ -165,7 +167,7 @@ void team_run(struct team *team, task_fn task, const void *context, int64_t item
         count_progress(team);
         return;
     }
-    cores_claim(&team->sharing, RUN_NANOSECONDS);
+    cores_claim(&team->sharing, CLAIM_NANOSECONDS);
     const uint32_t wakings = cores_wakings(&team->sharing);
     const int size = cores_allowed(&team->sharing);
     team->task = task;
@@ -183,4 +185,4 @@ void team_run(struct team *team, task_fn task, const void *context, int64_t item
     for (int waited = 0; team->unfinished; waited += waited < SPINS) wait_a_moment(waited);
 }
 
-void team_rest(struct team *team) { cores_claim(&team->sharing, REST_NANOSECONDS); }
+void team_rest(struct team *team) { cores_claim(&team->sharing, 0); }

@@ -17,5 +17,5 @@ int team_size(const struct team *);
 /* Returns once task has run for every item in [0, items). The caller works too.
  * A thread's items are mostly consecutive, so it pays for one to prefetch for the next. */
 void team_run(struct team *, task_fn task, const void *context, int64_t items);
-/* No run will follow at once, so other workers may have the cores soon. */
+/* Lends the cores to other workers, until the next run. */
 void team_rest(struct team *);

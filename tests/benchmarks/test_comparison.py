@@ -1,0 +1,41 @@
+"""The comparison's own logic. Nothing here asserts a speed."""
+
+import psutil
+import pytest
+
+from kvrelay.errors import StartupError
+from kvrelay_cli.bench import workload
+from tests.benchmarks import tables, works
+from tests.benchmarks.servers import ours
+from tests.support.cluster import wait_until
+
+
+def test_a_target_is_held_against_the_best_setting_of_a_peer_round_by_round():
+    speeds = {"kvrelay": [10, 20, 30], "vLLM-bf16": [1], "vllm-fp32": [4, 8, 20], "llama-Q8": [5]}
+    gaps = {"kvrelay": [10], "vllm": [140], "vllm-small": [50], "vllm-smaller": [45]}
+    lines = tables.targets_table({"Lone stream, tokens/s": speeds, tables.GAP: gaps}).splitlines()
+    assert [line.split(" | ", 2)[2] for line in lines[2:] if "unavailable" not in line] == [
+        "vllm-fp32 | 2 | 2.5 (1.5 to 2.5) | yes |",
+        "vllm | 15 | 14 | no |",
+        "vllm-smaller | 4 | 4.5 | yes |",
+    ]
+
+
+def test_bounds_are_judged_by_the_median():
+    figures = {
+        "Ready after, s": {"kvrelay": [9, 11, 12]},
+        "Prefill of 512, % of the cores' peak": {"kvrelay": [60, 71, 72]},
+    }
+    lines = tables.bounds_table(figures).splitlines()[2:]
+    assert [line.split()[-2] for line in lines if "unavailable" not in line] == ["yes", "no"]
+
+
+async def test_a_server_is_frozen_between_turns_and_its_errors_stop_the_run(tiny_model):
+    with ours("tiny", str(tiny_model), "--kv-tokens 64", split=False) as server:
+        async with server.turn() as client:
+            with pytest.raises(StartupError, match="tiny: HTTP 400"):
+                await works.goodput(client, [workload.Shape(0, 9999, 2)], {})
+        processes = server.processes()
+        wait_until(lambda: {process.status() for process in processes} == {psutil.STATUS_STOPPED})
+    assert len(processes) == 3
+    assert not any(process.is_running() for process in processes)

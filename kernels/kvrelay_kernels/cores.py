@@ -6,8 +6,9 @@ import mmap
 import os
 from dataclasses import dataclass
 
-SEATS = 255  # These two are as in cpu/csrc/cores.c, which reads and writes the board.
-BOARD_BYTES = 64 * (SEATS + 1)
+SEATS = 255  # These two are as in cpu/csrc/cores.c, which keeps the claims.
+_CLAIMS_BYTES = 64 * (SEATS + 1)
+BOARD_BYTES = _CLAIMS_BYTES + SEATS  # Then a byte for each seat: whether it is asking for time.
 
 
 class Seat:
@@ -24,8 +25,14 @@ class Seat:
             raise OSError(f"it holds {size} bytes of something else")
         os.ftruncate(descriptor, BOARD_BYTES)
         self.number = _lock_a_free_byte(descriptor)
-        self._board = ctypes.c_char.from_buffer(mmap.mmap(descriptor, BOARD_BYTES))
-        self.board_address = ctypes.addressof(self._board)
+        self._board = mmap.mmap(descriptor, BOARD_BYTES)
+        self.board_address = ctypes.addressof(ctypes.c_char.from_buffer(self._board))
+
+    def ask_for_time(self, asking: bool) -> None:
+        self._board[_CLAIMS_BYTES + self.number] = asking
+
+    def anyone_asking(self) -> bool:
+        return self._board.find(b"\1", _CLAIMS_BYTES) >= 0
 
 
 @dataclass(frozen=True)

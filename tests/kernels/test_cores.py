@@ -115,7 +115,7 @@ def test_a_helper_never_runs_on_a_busy_neighbours_core(board):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_core_is_given_back_in_the_middle_of_an_op(board):
+def test_a_core_is_given_back_and_borrowed_again_in_the_middle_of_an_op(board):
     seat, others = Seat(board), set(os.listdir("/proc/self/task"))
     kernels = open_kernels("portable", Cores(1, 2, seat))
     helper = Path("/proc/self/task", min(set(os.listdir("/proc/self/task")) - others, key=int))
@@ -128,6 +128,8 @@ def test_a_core_is_given_back_in_the_middle_of_an_op(board):
     neighbour.step()
     wait_until(lambda: "(sleeping)" in (helper / "status").read_text())
     assert (op.out == 0).float().mean() > 0.1
+    neighbour.kernels.rest()
+    wait_until(lambda: kernels.threads() == 2)
     running.join()
     assert (op.out == 256).all()
 

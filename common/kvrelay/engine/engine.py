@@ -9,6 +9,7 @@ import torch
 from kvrelay import host
 from kvrelay.checkpoint import Checkpoint
 from kvrelay.engine.architecture import read_architecture
+from kvrelay.engine.lending import Lending
 from kvrelay.engine.llama import Llama
 from kvrelay.engine.runner import Runner
 from kvrelay.engine.scheduler import Scheduler
@@ -47,7 +48,9 @@ class Engine:
         )
 
         torch.set_num_threads(1)  # Its threads would spin against the kernels' own.
-        kernels = open_kernels(tier, share_cores(settings, host.usable_cores()))
+        cores = share_cores(settings, host.usable_cores())
+        kernels = open_kernels(tier, cores)
+        self._lending = Lending(kernels, cores, settings.pace_ms / 1000)
         model = Llama(shape, weights, kernels, self.weights_dtype)
         self.weights_digest = weights.finish()
         host.return_freed_memory()
@@ -68,9 +71,14 @@ class Engine:
             plan = self.scheduler.plan()
             publish_notes()
             if plan is None:
-                self.runner.kernels.rest()
+                self._lending.rest()
                 await self._changed.wait()
                 continue
+            self._lending.before_step(any(chunk.choice is None for chunk in plan.chunks))
+            started = loop.time()
             picks = await loop.run_in_executor(self._thread, self.runner.run, plan)
             self.scheduler.record(plan, picks)
             publish_notes()
+            if pause := self._lending.pause_after(loop.time() - started):
+                self._lending.rest()
+                await asyncio.sleep(pause)

@@ -60,4 +60,11 @@ class EngineSettings(ServiceSettings):
     no_borrow_cores: bool = flag(
         False, "Keep to its own share of the cores, even with others idle."
     )
+    pace_ms: float = flag(
+        40.0,
+        "While a neighbour computes a prompt, lend it the cores between decode steps. This "
+        "stretches token gaps up to so many ms, and at most to double. 0 never does.",
+        low=0,
+        high=1000,
+    )
     no_prefix_cache: bool = flag(False, "Never reuse one request's KV for another (none is, yet).")

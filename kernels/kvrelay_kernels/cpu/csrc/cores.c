@@ -6,13 +6,14 @@
 
 /* Zeros are an empty board. Each part has a cache line to itself. */
 struct board {
-    _Atomic uint32_t wakings, seats_used;
+    _Atomic uint32_t changes, seats_used;
     struct seat {
         _Alignas(64) _Atomic int64_t busy_until; /* A time, so that a dead worker's claim lapses. */
         _Atomic uint16_t threads;
     } seats[BOARD_SEATS];
 };
-_Static_assert(sizeof(struct board) == 64 * (BOARD_SEATS + 1), "../../cores.py maps this much");
+_Static_assert(sizeof(struct board) == 64 * (BOARD_SEATS + 1),
+               "../../cores.py maps this much, and more");
 
 static int64_t now(void) {
     struct timespec time;
@@ -26,11 +27,11 @@ void cores_claim(const struct sharing *sharing, int64_t nanoseconds) {
     struct seat *seat = &board->seats[sharing->seat];
     const int64_t time = now();
     const bool was_busy = atomic_exchange(&seat->busy_until, time + nanoseconds) > time;
-    if (!nanoseconds || (was_busy && seat->threads == sharing->own_threads)) return;
+    if (was_busy == (nanoseconds > 0) && seat->threads == sharing->own_threads) return;
     seat->threads = sharing->own_threads;
     for (uint32_t used = board->seats_used; used <= sharing->seat;)
         atomic_compare_exchange_weak(&board->seats_used, &used, sharing->seat + 1);
-    board->wakings++;
+    board->changes++;
 }
 
 int cores_allowed(const struct sharing *sharing) {
@@ -47,7 +48,7 @@ int cores_allowed(const struct sharing *sharing) {
     return sharing->own_threads + (idle > 0 ? idle / busy + (rank < idle % busy) : 0);
 }
 
-uint32_t cores_wakings(const struct sharing *sharing) {
+uint32_t cores_changes(const struct sharing *sharing) {
     const struct board *board = sharing->board;
-    return board ? board->wakings : 0;
+    return board ? board->changes : 0;
 }

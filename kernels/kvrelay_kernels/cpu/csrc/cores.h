@@ -9,5 +9,5 @@
 void cores_claim(const struct sharing *, int64_t nanoseconds);
 /* How many threads this worker may run now: its own, and its part of the idle cores. */
 int cores_allowed(const struct sharing *);
-/* Rises whenever an idle worker starts computing, which may outdate what was allowed. */
-uint32_t cores_wakings(const struct sharing *);
+/* Rises whenever a worker starts or stops computing, which may outdate what was allowed. */
+uint32_t cores_changes(const struct sharing *);

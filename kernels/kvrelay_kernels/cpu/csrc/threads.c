@@ -38,8 +38,8 @@ struct team {
     /* Read only by a thread that holds an unfinished item, so never while they change. */
     _Alignas(64) task_fn task;
     const void *context;
-    _Atomic uint32_t runs, wakings;
-    _Atomic int size;
+    _Atomic uint32_t invitations, changes;
+    _Atomic int size, shares; /* Who may work now, and among whom the run was first divided. */
     _Atomic bool stopping;
     struct member members[];
 };
@@ -65,10 +65,10 @@ static void count_progress(struct team *team) {
 uint64_t team_progress(const struct team *team) { return team->progress; }
 int team_size(const struct team *team) { return team->size; }
 
-/* A borrowed core goes back as soon as any idle worker starts. The next run counts again. */
+/* A borrowed core goes back as soon as the board changes, until the caller has counted again. */
 static bool may_work(const struct team *team, int thread) {
     return thread < team->size &&
-           (thread < team->sharing.own_threads || team->wakings == cores_wakings(&team->sharing));
+           (thread < team->sharing.own_threads || team->changes == cores_changes(&team->sharing));
 }
 
 /* A member takes its own items from the front, and others take them from the back. -1 is none. */
@@ -80,23 +80,11 @@ static int64_t claim(struct member *from, bool own) {
     return -1;
 }
 
-static void work(struct team *team, int thread) {
-    int64_t done = 0, item;
-    for (int size = team->size, turn = 0; turn < size; turn++) {
-        struct member *from = &team->members[(thread + turn) % size];
-        for (; may_work(team, thread) && (item = claim(from, turn == 0)) >= 0; done++) {
-            team->task(team->context, item, thread);
-            if (thread == 0) count_progress(team);
-        }
-    }
-    if (done) team->unfinished -= done;
-}
-
-static void sleep_until_needed(struct team *team, int thread, uint32_t last_run) {
+static void sleep_until_needed(struct team *team, int thread, uint32_t answered) {
     struct member *self = &team->members[thread];
     pthread_mutex_lock(&team->lock);
     self->asleep = true;
-    if ((team->runs == last_run || thread >= team->size) && !team->stopping)
+    if ((team->invitations == answered || thread >= team->size) && !team->stopping)
         pthread_cond_wait(&self->wake, &team->lock);
     self->asleep = false;
     pthread_mutex_unlock(&team->lock);
@@ -109,19 +97,48 @@ static void wake(struct team *team, struct member *member) {
     pthread_cond_signal(&member->wake);
 }
 
+/* Opens the current run to as many threads as there are cores for. */
+static void invite(struct team *team, uint32_t changes, int size) {
+    team->changes = changes;
+    team->size = size;
+    team->invitations++;
+    for (int i = 1; i < size; i++) wake(team, &team->members[i]);
+}
+
+static void follow_board(struct team *team) {
+    const uint32_t changes = cores_changes(&team->sharing);
+    if (changes != team->changes) invite(team, changes, cores_allowed(&team->sharing));
+}
+
+static void work(struct team *team, int thread) {
+    int64_t done = 0, item;
+    for (int shares = team->shares, turn = 0; turn < shares; turn++) {
+        const int from = (thread + turn) % shares;
+        while (may_work(team, thread) &&
+               (item = claim(&team->members[from], from == thread)) >= 0) {
+            team->task(team->context, item, thread);
+            done++;
+            if (thread) continue;
+            count_progress(team);
+            follow_board(team);
+        }
+    }
+    if (done) team->unfinished -= done;
+}
+
 static void *help(void *argument) {
     struct team *team = ((struct member *)argument)->team;
     const int thread = (struct member *)argument - team->members;
     swap_float_mode(KERNEL_FLOAT_MODE);
-    uint32_t last_run = 0;
+    uint32_t answered = 0;
     for (int waited = 0; !team->stopping; waited++) {
-        const uint32_t run = team->runs;
-        if (!may_work(team, thread) || (run == last_run && waited >= SPINS + YIELDS)) {
-            sleep_until_needed(team, thread, run);
+        const uint32_t invitation = team->invitations;
+        if (!may_work(team, thread) || (invitation == answered && waited >= SPINS + YIELDS)) {
+            sleep_until_needed(team, thread, invitation);
             waited = 0;
-        } else if (run != last_run) {
+        } else if (invitation != answered) {
             work(team, thread);
-            last_run = run;
+            answered = invitation;
             waited = 0;
         } else {
             wait_a_moment(waited);
@@ -168,18 +185,16 @@ void team_run(struct team *team, task_fn task, const void *context, int64_t item
         return;
     }
     cores_claim(&team->sharing, CLAIM_NANOSECONDS);
-    const uint32_t wakings = cores_wakings(&team->sharing);
+    const uint32_t changes = cores_changes(&team->sharing);
     const int size = cores_allowed(&team->sharing);
     team->task = task;
     team->context = context;
-    team->wakings = wakings;
-    team->size = size;
+    team->shares = size;
     team->unfinished = items;
     for (int i = 0; i < size; i++)
         team->members[i].items =
             (items * (i + 1) + size - 1) / size << 32 | (items * i + size - 1) / size;
-    team->runs++;
-    for (int i = 1; i < size; i++) wake(team, &team->members[i]);
+    invite(team, changes, size);
     work(team, 0);
     /* Wait for items, not threads: a helper that the OS never scheduled delays nothing. */
     for (int waited = 0; team->unfinished; waited += waited < SPINS) wait_a_moment(waited);

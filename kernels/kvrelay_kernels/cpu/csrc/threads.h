@@ -12,7 +12,7 @@ struct team *team_start(const struct sharing *);
 void team_stop(struct team *);
 /* A count that rises with the items that are done. Any thread may ask. */
 uint64_t team_progress(const struct team *);
-/* How many threads the last run was open to. Any thread may ask. */
+/* How many threads the last run is, or was, open to. Any thread may ask. */
 int team_size(const struct team *);
 /* Returns once task has run for every item in [0, items). The caller works too.
  * A thread's items are mostly consecutive, so it pays for one to prefetch for the next. */

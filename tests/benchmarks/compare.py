@@ -38,7 +38,7 @@ from tests.benchmarks.tables import (
     kind_of,
 )
 
-SMALL_POOL = "--kv-tokens 20000"  # So that all the servers fit in memory at once.
+SMALL_POOL = "--kv-tokens 12000"  # So that all the servers fit in memory at once.
 
 
 class Comparison:

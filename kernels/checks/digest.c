@@ -78,7 +78,10 @@ static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, in
 
     int32_t best[5];
     float logprobs[5];
+    uint8_t allowed[(VOCABULARY + 7) / 8];
+    for (size_t i = 0; i < sizeof allowed; i++) allowed[i] = next() >> 16;
     struct draw draw = {.logits = logits,
+                        .allowed = allowed,
                         .penalized = tokens,
                         .penalized_count = rows,
                         .top_k = 90,

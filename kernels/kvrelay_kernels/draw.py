@@ -9,7 +9,7 @@ from typing import NamedTuple
 class Draw:
     """How to pick one token from one row of logits.
 
-    The steps, in order: repetition penalty, shifts, temperature, min-p and top-k, top-p.
+    The steps, in order: repetition penalty, shifts, mask, temperature, min-p and top-k, top-p.
     """
 
     row: int
@@ -25,6 +25,10 @@ class Draw:
     shifts: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int | None = None
     """How many best tokens to report. None skips logprobs altogether."""
+    allowed: bytes | None = None
+    """A bit for each token, lowest first. Only those that are set can be picked."""
+    given: int | None = None
+    """The token to report on, instead of picking one."""
 
 
 class Pick(NamedTuple):
@@ -33,3 +37,5 @@ class Pick(NamedTuple):
     token: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
+    rank: int = 0
+    """Of a given token: 1 for the likeliest, with the lower id first among equals."""

@@ -192,3 +192,5 @@ def check_draws(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
         require_indices("penalized token", draw.penalized, vocabulary)
         require_indices("shifted token", draw.shifts, vocabulary)
         require_indices("top_logprobs", [draw.top_logprobs or 0], vocabulary + 1)
+        require_indices("given token", [draw.given or 0], vocabulary)
+        require(draw.allowed is None or 8 * len(draw.allowed) >= vocabulary, "the mask is short")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import assert_never
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -154,19 +155,26 @@ def _sample(logits: torch.Tensor, draw: Draw) -> Pick | None:
         seen > 0, seen / draw.repetition_penalty, seen * draw.repetition_penalty
     )
     scores[list(draw.shifts)] += torch.tensor(list(draw.shifts.values()))
+    if draw.allowed is not None:
+        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), bitorder="little")
+        scores[torch.from_numpy(bits[: len(scores)] == 0)] = -torch.inf
     if not (logits.isfinite().all() and scores.max().isfinite()):
         return None
 
-    token = _pick_random(scores.double(), draw) if draw.temperature > 0 else int(scores.argmax())
+    token = _pick(scores.double(), draw) if draw.given is None else draw.given
     if draw.top_logprobs is None:
         return Pick(token)
     logprobs = logits.log_softmax(-1)
-    best = logits.argsort(descending=True, stable=True)[: draw.top_logprobs]
+    ranked = logits.argsort(descending=True, stable=True)
+    best = ranked[: draw.top_logprobs]
     top = tuple(zip(best.tolist(), logprobs[best].tolist(), strict=True))
-    return Pick(token, float(logprobs[token]), top)
+    rank = 0 if draw.given is None else 1 + int((ranked == token).nonzero())
+    return Pick(token, float(logprobs[token]), top, rank)
 
 
-def _pick_random(scores: torch.Tensor, draw: Draw) -> int:
+def _pick(scores: torch.Tensor, draw: Draw) -> int:
+    if draw.temperature == 0:
+        return int(scores.argmax())
     weights = torch.exp((scores - scores.max()) / draw.temperature)
     weights[weights < draw.min_p] = 0
     if 0 < draw.top_k < len(scores):

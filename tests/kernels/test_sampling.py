@@ -9,8 +9,12 @@ from kvrelay_kernels.draw import Draw
 
 
 def random_draw(rng, row, vocabulary):
+    mask = bytearray(rng.randbytes(vocabulary // 8 + 1))
+    mask[0] |= 1
     return Draw(
         row,
+        allowed=rng.choice([None, None, bytes(mask)]),
+        given=rng.choice([None, None, None, rng.randrange(vocabulary)]),
         temperature=rng.choice([0, 0.01, 0.7, 1, 30]),
         uniform=rng.random(),
         top_k=rng.choice([0, 0, 1, 5, vocabulary - 1, vocabulary + 9]),
@@ -20,7 +24,7 @@ def random_draw(rng, row, vocabulary):
         penalized=rng.choices(range(vocabulary), k=vocabulary // 3),
         shifts={
             t: rng.choice([-math.inf, -2, 3])
-            for t in rng.sample(range(vocabulary), vocabulary // 4)
+            for t in rng.sample(range(1, vocabulary), vocabulary // 4)
         },
         top_logprobs=rng.choice([None, 0, 1, min(20, vocabulary)]),
     )
@@ -36,7 +40,7 @@ def test_picks_equal_the_references(kernels, portable, reference, vocabulary):
     picks = kernels.sample(logits, draws)
     assert picks == portable.sample(logits, draws)
     for pick, expected in zip(picks, reference.sample(logits, draws), strict=True):
-        assert pick.token == expected.token
+        assert (pick.token, pick.rank) == (expected.token, expected.rank)
         assert pick.logprob == pytest.approx(expected.logprob, abs=1e-5)
         assert list(dict(pick.top)) == list(dict(expected.top))
         assert dict(pick.top) == pytest.approx(dict(expected.top), abs=1e-5)
@@ -53,6 +57,9 @@ def test_picks_equal_the_references(kernels, portable, reference, vocabulary):
         ({"top_k": 2, "top_p": 0.55}, {1: 1}),
         ({"min_p": 0.6}, {1: 4 / 7, 3: 3 / 7}),
         ({"shifts": {1: -math.inf}}, {0: 1 / 6, 2: 2 / 6, 3: 3 / 6}),
+        ({"allowed": bytes([0b0101])}, {0: 1 / 3, 2: 2 / 3}),
+        ({"allowed": bytes([0b1101]), "top_k": 1}, {3: 1}),
+        ({"given": 0}, {0: 1}),
     ],
 )
 def test_distributions_worked_out_by_hand(kernels, settings, shares):

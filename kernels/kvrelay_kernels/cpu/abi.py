@@ -83,13 +83,13 @@ class Op(Structure):
 
 class Draw(Structure):
     _fields_ = (
-        *_fields(pointer, "logits penalized shifted shifts"),
+        *_fields(pointer, "logits penalized shifted shifts allowed given"),
         *_fields(c_int64, "penalized_count shifted_count top_k top_count"),
         ("uniform", c_double),
         *_fields(c_float, "temperature top_p min_p repetition_penalty"),
         ("top_tokens", POINTER(c_int32)),
         ("top_logprobs", POINTER(c_float)),
-        ("token", c_int32),
+        *_fields(c_int32, "token rank"),
         ("logprob", c_float),
     )
 

@@ -213,6 +213,9 @@ def _encode_draw(draw: Draw, target: abi.Draw) -> object:
     target.penalized, target.penalized_count = penalized.buffer_info()
     target.shifted, target.shifted_count = shifted.buffer_info()
     target.shifts = shifts.buffer_info()[0]
+    allowed = array("B", draw.allowed or ())
+    given = array("i", () if draw.given is None else [draw.given])
+    target.allowed, target.given = (a.buffer_info()[0] if a else None for a in (allowed, given))
     target.uniform, target.temperature = draw.uniform, draw.temperature
     target.top_k, target.top_p, target.min_p = draw.top_k, draw.top_p, draw.min_p
     target.repetition_penalty = draw.repetition_penalty
@@ -220,7 +223,7 @@ def _encode_draw(draw: Draw, target: abi.Draw) -> object:
     if draw.top_logprobs:
         target.top_tokens = (ctypes.c_int32 * draw.top_logprobs)()
         target.top_logprobs = (ctypes.c_float * draw.top_logprobs)()
-    return penalized, shifted, shifts
+    return penalized, shifted, shifts, allowed, given
 
 
 def _decode_pick(draw: abi.Draw) -> Pick | None:
@@ -229,4 +232,4 @@ def _decode_pick(draw: abi.Draw) -> Pick | None:
     if draw.top_count < 0:
         return Pick(draw.token)
     top = tuple((draw.top_tokens[i], draw.top_logprobs[i]) for i in range(draw.top_count))
-    return Pick(draw.token, draw.logprob, top)
+    return Pick(draw.token, draw.logprob, top, draw.rank)

@@ -75,17 +75,19 @@ struct op {
     const void *arguments;
 };
 
-/* One token to pick. The last four fields are results; token is -1 if the logits are not finite. */
+/* One token to pick. The last five fields are results; token is -1 if the logits are not finite. */
 struct draw {
     const float *logits;
     const int32_t *penalized, *shifted;
     const float *shifts;
+    const uint8_t *allowed; /* A bit for each token, or null for all. */
+    const int32_t *given;   /* The token to report on, or null to pick one. */
     int64_t penalized_count, shifted_count, top_k, top_count; /* top_count -1: no logprobs. */
     double uniform;
     float temperature, top_p, min_p, repetition_penalty;
     int32_t *top_tokens;
     float *top_logprobs;
-    int32_t token;
+    int32_t token, rank;
     float logprob;
 };
 

@@ -1,6 +1,7 @@
 /* Picks tokens from logits without sorting the vocabulary.
- * Filters apply in this order: penalties and shifts, temperature, min-p and top-k, top-p. A token
- * that ties with the last one kept is kept too. The pick walks the survivors in token order. */
+ * Filters apply in this order: penalties, shifts, mask, temperature, min-p and top-k, top-p. A
+ * token that ties with the last one kept is kept too. The pick walks the survivors in token order.
+ */
 #pragma once
 
 struct sample_job {
@@ -115,6 +116,33 @@ INLINE void list_best(struct draw *draw, int64_t vocabulary, float top, double l
     }
 }
 
+INLINE int32_t rank_of(const float *scores, int32_t vocabulary, int32_t token) {
+    int32_t rank = 1;
+    for (int32_t other = 0; other < token; other++) rank += scores[other] >= scores[token];
+    for (int32_t other = token; other < vocabulary; other++) rank += scores[other] > scores[token];
+    return rank;
+}
+
+/* Returns -1 if no token is left. */
+INLINE int32_t pick(const struct sample_job *job, const struct draw *draw, float *scores,
+                    float *weights, int32_t *tokens) {
+    for (int64_t i = 0; i < draw->penalized_count; i++) {
+        float logit = draw->logits[draw->penalized[i]];
+        scores[draw->penalized[i]] =
+            logit > 0 ? logit / draw->repetition_penalty : logit * draw->repetition_penalty;
+    }
+    for (int64_t i = 0; i < draw->shifted_count; i++) scores[draw->shifted[i]] += draw->shifts[i];
+    for (int64_t i = 0; draw->allowed && i < job->vocabulary; i++)
+        if (!(draw->allowed[i / 8] >> i % 8 & 1)) scores[i] = -INFINITY;
+
+    const float top = largest(scores, job->padded);
+    if (!isfinite(top)) return -1;
+    if (draw->temperature > 0) return pick_random(job, draw, scores, top, weights, tokens);
+    int32_t token = 0;
+    while (scores[token] != top) token++;
+    return token;
+}
+
 KERNEL void sample_one(const void *context, int64_t item, int thread) {
     const struct sample_job *job = context;
     struct draw *draw = &job->draws[item];
@@ -138,20 +166,9 @@ KERNEL void sample_one(const void *context, int64_t item, int thread) {
         if (draw->top_count) list_best(draw, vocabulary, raw_top, log_mass, tokens);
     }
 
-    for (int64_t i = 0; i < draw->penalized_count; i++) {
-        float logit = draw->logits[draw->penalized[i]];
-        scores[draw->penalized[i]] =
-            logit > 0 ? logit / draw->repetition_penalty : logit * draw->repetition_penalty;
-    }
-    for (int64_t i = 0; i < draw->shifted_count; i++) scores[draw->shifted[i]] += draw->shifts[i];
-
-    const float top = largest(scores, padded);
-    if (!isfinite(top)) return;
-    int32_t token = 0;
-    if (draw->temperature > 0) token = pick_random(job, draw, scores, top, weights, tokens);
-    else
-        while (scores[token] != top) token++;
+    const int32_t token = draw->given ? *draw->given : pick(job, draw, scores, weights, tokens);
     draw->token = token;
+    draw->rank = draw->given ? rank_of(scores, vocabulary, token) : 0;
     if (token >= 0) draw->logprob = (double)draw->logits[token] - raw_top - log_mass;
 }
 

@@ -4,11 +4,29 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support import models  # noqa: E402
 from tests.support.cluster import up  # noqa: E402
+from tests.support.fleet import Fleet  # noqa: E402
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return models.save(models.random_llama().bfloat16(), tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def fleet(tiny_model):
+    with Fleet(tiny_model) as started:
+        yield started
+        for name, service in started.services.items():  # pytest shows this if the test failed.
+            print(f"--- {name}\n{service.output()[-3000:]}")
+
+
+@pytest.fixture(scope="module")
+def tiny(tiny_model):
+    """A split cluster on the random model, whose every token depends on all before it."""
+    with Fleet(tiny_model) as started:
+        started.start(prefill_flags="--chunk-tokens 100", decode_flags="--kv-tokens 30000")
+        yield started.client
+        started.client.wait_until_idle()
 
 
 @pytest.fixture(scope="session")

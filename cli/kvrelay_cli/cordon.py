@@ -5,25 +5,26 @@ from dataclasses import dataclass
 
 import click
 
+from kvrelay.flags import ClusterSettings
 from kvrelay_cli.status import ClientSettings, fetch_status
 
 TIMEOUT_SECONDS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class CordonSettings(ClientSettings):
+class CordonSettings(ClientSettings, ClusterSettings):
     worker: str
 
 
 def run_cordon(settings: CordonSettings) -> None:
     """Drain WORKER (an id, or host:port) but leave it running."""
-    left = asyncio.run(_set_cordoned(_address_of(settings), True))
+    left = asyncio.run(_set_cordoned(settings, True))
     click.echo(f"{settings.worker} is draining; {left} requests are still running on it")
 
 
 def run_uncordon(settings: CordonSettings) -> None:
     """Put WORKER (an id, or host:port) back in service."""
-    asyncio.run(_set_cordoned(_address_of(settings), False))
+    asyncio.run(_set_cordoned(settings, False))
     click.echo(f"{settings.worker} is no longer cordoned")
 
 
@@ -37,14 +38,16 @@ def _address_of(settings: CordonSettings) -> str:
     return str(addresses[settings.worker])
 
 
-async def _set_cordoned(address: str, cordoned: bool) -> int:
+async def _set_cordoned(settings: CordonSettings, cordoned: bool) -> int:
     import grpc
 
     from kvrelay.rpc import grpc_channel
+    from kvrelay.tls import cluster_tls
     from kvrelay_proto.v1.worker_pb2 import CordonRequest
     from kvrelay_proto.v1.worker_pb2_grpc import WorkerStub
 
-    async with grpc_channel(address) as channel:
+    address = _address_of(settings)
+    async with grpc_channel(address, cluster_tls(settings)) as channel:
         request = CordonRequest(cordoned=cordoned)
         try:
             response = await WorkerStub(channel).Cordon(request, timeout=TIMEOUT_SECONDS)

@@ -1,6 +1,7 @@
 import click
 
 from kvrelay_cli.bench.command import BENCH
+from kvrelay_cli.chat import ChatSettings, run_chat
 from kvrelay_cli.cordon import CordonSettings, run_cordon, run_uncordon
 from kvrelay_cli.options import SettingsCommand
 from kvrelay_cli.services import SERVICES
@@ -14,6 +15,7 @@ main = click.Group(
     commands=[
         SettingsCommand("up", UpSettings, run_up),
         *SERVICES.values(),
+        SettingsCommand("chat", ChatSettings, run_chat),
         SettingsCommand("status", StatusSettings, run_status),
         SettingsCommand("cordon", CordonSettings, run_cordon),
         SettingsCommand("uncordon", CordonSettings, run_uncordon),

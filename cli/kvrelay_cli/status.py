@@ -5,13 +5,13 @@ from typing import Any
 import click
 
 from kvrelay.flags import flag
-from kvrelay_cli.http_client import call
+from kvrelay_cli.http_client import AccessSettings, call, error_of, trusting
 
 _COLUMNS = ("id", "role", "state", "kernels", "transport", "running", "waiting", "kv_blocks_held")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClientSettings:
+class ClientSettings(AccessSettings):
     url: str = flag("http://127.0.0.1:8000", "The gateway's HTTP address.")
 
 
@@ -21,12 +21,15 @@ class StatusSettings(ClientSettings):
 
 
 def fetch_status(settings: ClientSettings) -> Any:
-    url = settings.url if "://" in settings.url else f"http://{settings.url}"
+    scheme = "" if "://" in settings.url else "https://" if settings.tls_ca else "http://"
+    url = scheme + settings.url
+    tls = trusting(settings.tls_ca, "--tls-ca") if settings.tls_ca else None
     try:
-        with call(f"{url.rstrip('/')}/status") as response:
+        with call(f"{url.rstrip('/')}/status", api_key=settings.api_key, tls=tls) as response:
             return json.load(response)
     except (OSError, ValueError) as error:
-        raise click.ClickException(f"no status from {url}: {error}") from error
+        reason = error_of(error)["message"] if isinstance(error, OSError) else error
+        raise click.ClickException(f"no status from {url}: {reason}") from error
 
 
 def run_status(settings: StatusSettings) -> None:

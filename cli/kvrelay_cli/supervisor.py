@@ -6,14 +6,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import click
 
 from kvrelay.errors import StartupError
-from kvrelay_cli.http_client import call, error_of
+from kvrelay_cli.http_client import error_of
 
 POLL_SECONDS = 0.1
 STOP_SECONDS = 10.0  # Beyond a child's drain time.
@@ -29,6 +29,7 @@ class Child:
     settings: Any
     descriptors: tuple[int, ...] = ()
     """Open files that it inherits."""
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 class _Process:
@@ -45,7 +46,7 @@ class _Process:
             [*command, *self.child.arguments],
             stdin=subprocess.PIPE,  # Its closing tells the child that this process is gone.
             pass_fds=self.child.descriptors,
-            env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+            env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", **self.child.variables},
             process_group=0,  # Ctrl-C comes here only, so that the children stop in order.
         )
 
@@ -78,15 +79,18 @@ class Supervisor:
         self._stopping = False
         self._hurry = False
 
-    def run(self, ready_url: str, on_ready: Callable[[], None]) -> None:
-        """Returns after SIGINT, SIGTERM or SIGHUP. No child outlives it."""
+    def run(self, ask_ready: Callable[[], None], on_ready: Callable[[], None]) -> None:
+        """Returns after SIGINT, SIGTERM or SIGHUP. No child outlives it.
+
+        `ask_ready` raises OSError until the cluster is ready.
+        """
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
                 signal.signal(number, self._on_signal)
         try:
             for child in self._children:
                 self._processes.append(_Process(child))
-            if self._wait_until_ready(ready_url):
+            if self._wait_until_ready(ask_ready):
                 threading.Thread(target=on_ready, daemon=True).start()
             while not self._stopping:
                 for process in self._processes:
@@ -100,13 +104,13 @@ class Supervisor:
         self._hurry = self._stopping or number != signal.SIGTERM
         self._stopping = True
 
-    def _wait_until_ready(self, url: str) -> bool:
+    def _wait_until_ready(self, ask_ready: Callable[[], None]) -> bool:
         while not self._stopping:
             for process in self._processes:
                 if death := process.death():
                     raise StartupError(f"{death} while starting; its own message is above")
             try:
-                call(url, timeout=0.5).close()
+                ask_ready()
                 return True
             except OSError as error:
                 if (refusal := error_of(error)).get("code") == "mismatched":

@@ -5,27 +5,31 @@ import fcntl
 import os
 import shlex
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import partial
 
 import click
 
 from kvrelay.checkpoint import open_checkpoint
 from kvrelay.errors import StartupError
-from kvrelay.flags import ServiceSettings, flag, port_flag
+from kvrelay.flags import ServiceSettings, flag
 from kvrelay.network import join_address, listen, listen_on_spare_port
+from kvrelay_cli.http_client import call, trusting
+from kvrelay_cli.options import flag_name
 from kvrelay_cli.services import SERVICES, usable_tier
 from kvrelay_cli.supervisor import Child, Supervisor
 from kvrelay_cli.welcome import ask, show_usage
+from kvrelay_gateway.keys import read_keys
+from kvrelay_gateway.settings import FrontSettings
 
 _SAME_MACHINE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_KEY = "KVRELAY_API_KEY"  # It reaches the gateway as a variable, which ps does not show.
 
 
 @dataclass(frozen=True, kw_only=True)
-class UpSettings(ServiceSettings):
+class UpSettings(FrontSettings):
     prefill: int = flag(1, "Prefill workers. With 0, decode computes prompts too.", low=0, high=64)
     decode: int = flag(1, "Decode workers.", low=1, high=64)
-    http_port: int = port_flag(8000, "the HTTP API")
-    grpc_port: int = port_flag(50051, "the gRPC API")
     gateway_args: str = flag("", "More flags for the gateway, as one quoted string.")
     prefill_args: str = flag("", "More flags for each prefill worker.")
     decode_args: str = flag("", "More flags for each decode worker.")
@@ -38,19 +42,28 @@ def run_up(settings: UpSettings) -> None:
     with contextlib.ExitStack() as held_ports:
         workers = _plan_workers(settings, held_ports)
         gateway = _plan_gateway(settings, workers, held_ports)
+        key = next(iter(read_keys(gateway.settings)), None)
         for model, revision in {(w.settings.model, w.settings.revision) for w in workers}:
             open_checkpoint(model, revision, weights=True)  # Downloads once, with progress.
 
     front = gateway.settings
     host = _SAME_MACHINE.get(front.host, front.host)
-    url = f"http://{join_address(host, front.http_port)}"
+    tls = trusting(front.tls_cert, "--tls-cert") if front.tls_cert else None
+    if tls:
+        tls.check_hostname = False  # It is the gateway's own certificate, whatever its name.
+    url = f"{'https' if tls else 'http'}://{join_address(host, front.http_port)}"
+    call_gateway = partial(call, api_key=key, tls=tls)
 
     def on_ready() -> None:
         if settings.ask:
-            ask(url, settings.ask)
-        show_usage(url, join_address(host, front.grpc_port), front.model)
+            ask(call_gateway, url, settings.ask)
+        name = (front.served_model_name or [front.model])[0]
+        show_usage(url, join_address(host, front.grpc_port), name, keyed=bool(key))
 
-    Supervisor([gateway, *workers]).run(f"{url}/ready", on_ready)
+    def ask_ready() -> None:
+        call_gateway(f"{url}/ready", timeout=0.5).close()
+
+    Supervisor([gateway, *workers]).run(ask_ready, on_ready)
 
 
 def _plan_workers(settings: UpSettings, held_ports: contextlib.ExitStack) -> list[Child]:
@@ -64,7 +77,7 @@ def _plan_workers(settings: UpSettings, held_ports: contextlib.ExitStack) -> lis
         name = f"{role}-{index}"
         arguments = ["--worker-id", name, "--workers-on-host", str(len(names))]
         arguments += ["--cores-file", f"/dev/fd/{cores_file}"]
-        # Only the gateway listens on --host: workers have no authentication.
+        # Only the gateway listens on --host: workers take no API key.
         child = _plan(name, role, settings, [*arguments, "--host", "127.0.0.1"])
         child = replace(child, descriptors=(cores_file,))
         workers.append(_hold_port(child, "--port", child.settings.port, held_ports))
@@ -84,21 +97,29 @@ def _plan_gateway(
         join_address(_SAME_MACHINE.get(w.settings.host, w.settings.host), w.settings.port)
         for w in workers
     ]
-    arguments = ["--host", settings.host, "--workers", ",".join(addresses)]
-    arguments += ["--min-workers", str(len(workers))]
-    arguments += ["--http-port", str(settings.http_port), "--grpc-port", str(settings.grpc_port)]
+    arguments = ["--workers", ",".join(addresses), "--min-workers", str(len(workers))]
     child = _plan("gateway", "gateway", settings, arguments)
     if child.settings.no_local_prefill and not settings.prefill:
         raise StartupError("--prefill 0 with --no-local-prefill leaves nothing to compute prompts")
     child = _hold_port(child, "--http-port", child.settings.http_port, held_ports)
-    return _hold_port(child, "--grpc-port", child.settings.grpc_port, held_ports)
+    child = _hold_port(child, "--grpc-port", child.settings.grpc_port, held_ports)
+    if (key := settings.api_key) is None or child.settings.api_key not in (
+        None,
+        os.environ.get(_KEY),
+    ):
+        return child
+    return replace(child, variables={_KEY: key}, settings=replace(child.settings, api_key=key))
 
 
 def _plan(name: str, service: str, settings: UpSettings, arguments: list[str]) -> Child:
     """The user's own flags come last, so they win. They are checked here, before anything loads."""
-    shared = ["--model", settings.model, "--log-level", settings.log_level]
-    shared += ["--drain-seconds", str(settings.drain_seconds)]
-    shared += ["--revision", settings.revision] if settings.revision else []
+    shared = []
+    for each in fields(FrontSettings if service == "gateway" else ServiceSettings):
+        if (value := getattr(settings, each.name)) is not None and each.repr:
+            shared += [
+                flag_name(each.name),
+                ",".join(value) if isinstance(value, tuple) else str(value),
+            ]
     try:
         arguments = [*shared, *arguments, *shlex.split(getattr(settings, f"{service}_args"))]
         return Child(name, service, arguments, SERVICES[service].settings_from(arguments))

@@ -3,13 +3,15 @@
 import json
 import shlex
 import time
+from collections.abc import Callable
+from http.client import HTTPResponse
 
 import click
 
-from kvrelay_cli.http_client import call, error_of
+from kvrelay_cli.http_client import error_of
 
 
-def ask(url: str, question: str) -> None:
+def ask(call: Callable[..., HTTPResponse], url: str, question: str) -> None:
     """Streams one answer to the terminal, then its timing."""
     body = {
         "messages": [{"role": "user", "content": question}],
@@ -28,7 +30,7 @@ def ask(url: str, question: str) -> None:
                     if "error" in event:
                         raise OSError(event["error"]["message"])
                     arrivals.append(time.perf_counter())
-                    click.echo(event["choices"][0]["delta"]["content"], nl=False)
+                    click.echo(event["choices"][0]["delta"]["content"] or "", nl=False)
     except OSError as error:
         click.echo(f"\nThe question failed: {error_of(error)['message']}", err=True)
         return
@@ -38,14 +40,17 @@ def ask(url: str, question: str) -> None:
     click.secho(f"\n\n{timing}", fg="green")
 
 
-def show_usage(url: str, grpc_address: str, model: str) -> None:
+def show_usage(url: str, grpc_address: str, model: str, keyed: bool) -> None:
+    key = ' -H "Authorization: Bearer $KEY"' if keyed else ""
+    plain = " -plaintext" if url.startswith("http:") else ""
     chat = {"model": model, "messages": [{"role": "user", "content": "Hello"}]}
     generate = {"prompt": "Once upon a time", "options": {"max_tokens": 16}}
     click.echo(
         f"\nkvrelay is ready. Call it with any OpenAI client at {url}/v1, or:\n\n"
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(json.dumps(chat))}\n\n"
-        f"  grpcurl -plaintext -d {shlex.quote(json.dumps(generate))} \\\n"
+        f"  grpcurl{plain}{key} -d {shlex.quote(json.dumps(generate))} \\\n"
         f"    {grpc_address} kvrelay.v1.Inference/Generate\n\n"
+        f"  kvrelay chat --address {grpc_address}{'' if plain else ' --tls'}\n\n"
         "Ctrl-C stops it."
     )

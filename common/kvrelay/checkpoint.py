@@ -35,6 +35,11 @@ class Checkpoint:
     folder: Path
     config: dict[str, Any]
 
+    def generation_config(self) -> dict[str, Any]:
+        """With no such file, transformers derives one from the model's config."""
+        path = self.folder / "generation_config.json"
+        return read_json(path) if path.exists() else self.config
+
     def config_digest(self) -> str:
         incidental = ("transformers_version", "_name_or_path")
         kept = {key: value for key, value in self.config.items() if key not in incidental}

@@ -29,10 +29,11 @@ def flag(
     high: float | None = None,
     choices: Mapping[str, str] | None = None,
     many: bool = False,
+    secret: bool = False,
 ) -> Any:
     """A dataclass field. `kind` is needed only where the default is None."""
     about = Flag(description, kind or type(default), low, high, choices, many)
-    return field(default=default, metadata={"flag": about})
+    return field(default=default, repr=not secret, metadata={"flag": about})
 
 
 def port_flag(default: int, what: str) -> Any:
@@ -44,7 +45,19 @@ def one_of(*names: str) -> dict[str, str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServiceSettings:
+class ClusterSettings:
+    cluster_cert: str | None = flag(
+        None, "PEM certificate for mutual TLS between services, as server and client.", kind=str
+    )
+    cluster_key: str | None = flag(None, "Its PEM private key.", kind=str)
+    cluster_ca: str | None = flag(None, "PEM authority that signs every service's.", kind=str)
+    cluster_name: str | None = flag(
+        None, "The DNS name in the workers' certificates. [default: their IP addresses]", kind=str
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceSettings(ClusterSettings):
     model: str = flag(DEFAULT_MODEL, "A name on the Hugging Face hub, or a folder.")
     revision: str | None = flag(None, "The hub branch, tag or commit. [default: main]", kind=str)
     host: str = flag("127.0.0.1", "Address to listen on.")

@@ -1,7 +1,9 @@
 """Addresses and listening sockets."""
 
 import contextlib
+import ipaddress
 import random
+import resource
 import socket
 
 from kvrelay.errors import StartupError
@@ -12,6 +14,22 @@ _SPARE_PORTS = range(20_000, 30_000)
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(socket.getaddrinfo(host or "0.0.0.0", None)[0][4][0]).is_loopback
+
+
+def allow_sockets(wanted: int) -> int:
+    """Raises the limit on open files as far towards `wanted` as it may go. Returns how far."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(hard, wanted)
+    if 0 <= soft < allowed:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+        except (OSError, ValueError):
+            return soft
+    return allowed
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:

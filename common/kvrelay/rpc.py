@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import grpc
@@ -10,6 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from kvrelay.errors import StartupError
 from kvrelay.network import join_address, listen
+from kvrelay.tls import ClusterTls
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 MAX_MESSAGE_BYTES = 256 << 20
 
-_CHANNEL_OPTIONS = (
+CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", 0),
     # By default a channel backs off for up to two minutes, and shares that state with others.
@@ -29,20 +30,30 @@ _CHANNEL_OPTIONS = (
 
 
 def grpc_server(
-    host: str, port: int, flag: str, max_message_bytes: int = MAX_MESSAGE_BYTES
+    host: str,
+    port: int,
+    flag: str,
+    credentials: grpc.ServerCredentials | None = None,
+    options: Mapping[str, int] | None = None,
 ) -> tuple[grpc.aio.Server, int]:
     """A server that holds its port but has not started, and that port."""
     listen(host, port, flag).close()  # gRPC would not say why it cannot bind.
-    options = (("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", max_message_bytes))
-    server = grpc.aio.server(options=options)
+    usual = {"grpc.so_reuseport": 0, "grpc.max_receive_message_length": MAX_MESSAGE_BYTES}
+    chosen = list({**usual, **(options or {})}.items())
+    server, address = grpc.aio.server(options=chosen), join_address(host, port)
     try:
-        return server, server.add_insecure_port(join_address(host, port))
+        if credentials:
+            return server, server.add_secure_port(address, credentials)
+        return server, server.add_insecure_port(address)
     except RuntimeError as error:
         raise StartupError(f"cannot listen on {host} with {flag} {port}: {error}") from error
 
 
-def grpc_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
+def grpc_channel(address: str, tls: ClusterTls | None = None) -> grpc.aio.Channel:
+    if not tls:
+        return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+    named = [("grpc.ssl_target_name_override", tls.name)] if tls.name else []
+    return grpc.aio.secure_channel(address, tls.channel, [*CHANNEL_OPTIONS, *named])
 
 
 def quiet_on_hangup(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:

@@ -23,7 +23,7 @@ from kvrelay_cli.bench import plots, workload
 from kvrelay_cli.bench.trace import read_trace
 from kvrelay_cli.http_client import call
 from kvrelay_kernels.tiers import choose_tier
-from tests.benchmarks import kernel_table, tables, works
+from tests.benchmarks import input_cost, kernel_table, tables, works
 from tests.benchmarks.limits import Limits, prefill_operations
 from tests.benchmarks.perplexity import perplexity
 from tests.benchmarks.servers import Server, ours
@@ -127,6 +127,13 @@ class Comparison:
                 for streams, tokens in [(1, 300), (16, 100)] * self.options.rounds + [(1000, 16)]:
                     self.note(OURS, await works.gateway_cost(client, streams, tokens))
 
+    async def input(self):
+        with ours(OURS, self.options.model) as server:
+            async with server.turn() as client:
+                for work in (input_cost.refusals, input_cost.growth, input_cost.neighbours):
+                    for _ in range(self.options.rounds):
+                        self.note(OURS, await work(client))
+
     async def start(self):
         shape, weights = self.shape, Weights(self.checkpoint.folder)
         token_bytes = 2 * shape.layers * shape.kv_heads * shape.head_dim * weights.dtype.itemsize
@@ -192,7 +199,7 @@ class Comparison:
 
 
 SIDE_BY_SIDE = ("prefill", "stream", "long", "batch", "mixed", "split", "goodput")
-PARTS = ("start", "gateway", "perplexity", "kernels", *SIDE_BY_SIDE)
+PARTS = ("start", "gateway", "input", "perplexity", "kernels", *SIDE_BY_SIDE)
 PEER_HELP = """NAME=URL, or NAME=COMMAND with {port} in it. For the targets, a name starts with vllm
 or llama, and has "small" in it for small chunks or "q8" for q8_0. The best of each kind counts."""
 

@@ -18,7 +18,7 @@ from kvrelay.transfer.transport import TransferError
 from kvrelay.transfer.ucx_transport import UcxTransport
 from kvrelay_kernels.kv_cache import KvCache, KvLayout
 from kvrelay_proto.v1 import kv_pb2_grpc, worker_pb2
-from kvrelay_proto.v1.kv_pb2 import Fingerprint
+from kvrelay_proto.v1.kv_pb2 import Fingerprint, Offer
 
 MODEL = Fingerprint(weights="w1", config="c", tokenizer="t")
 LENGTH, THEIR_BLOCKS = 53, [5, 0, 3, 2]
@@ -44,10 +44,11 @@ async def source(new_transport):
     cache.write(THEIR_BLOCKS, range(LENGTH), *kv)
     server, port = grpc_server("127.0.0.1", 0, "--port")
     transport = new_transport()
-    kv_pb2_grpc.add_KvSourceServicer_to_server(KvSource(cache, leases, MODEL, transport), server)
+    service = KvSource(cache, leases, MODEL, "boot", transport)
+    kv_pb2_grpc.add_KvSourceServicer_to_server(service, server)
     await server.start()
     lease = leases.grant(THEIR_BLOCKS, LENGTH, endings.append)
-    ticket = worker_pb2.Lease(id=lease.id, address=f"127.0.0.1:{port}")
+    ticket = worker_pb2.Peer(address=f"127.0.0.1:{port}", boot_id="boot"), lease.id
     yield SimpleNamespace(**locals())
     await server.stop(None)
 
@@ -71,7 +72,7 @@ async def until(condition):
 )
 async def test_whole_blocks_travel_before_the_prompt_is_done(source, new_transport, ours):
     reader, cache, blocks = reader_with(new_transport(), ours)
-    pull = asyncio.create_task(reader.pull(source.ticket, blocks, LENGTH))
+    pull = asyncio.create_task(reader.pull(*source.ticket, blocks, LENGTH))
     source.leases.extend(source.lease, 40)
     await until(lambda: reader.bytes_received == 2 * layout().block_bytes)
     assert not source.endings
@@ -85,7 +86,7 @@ async def test_whole_blocks_travel_before_the_prompt_is_done(source, new_transpo
 async def test_a_reader_without_ucx_pairs_with_any_source(source):
     reader, cache, blocks = reader_with(GrpcTransport())
     source.leases.extend(source.lease, LENGTH)
-    await reader.pull(source.ticket, blocks, LENGTH)
+    await reader.pull(*source.ticket, blocks, LENGTH)
     assert torch.equal(torch.stack(cache.read(blocks, range(LENGTH))), source.kv)
 
 
@@ -97,7 +98,7 @@ async def test_damaged_bytes_never_reach_the_pool(source, new_transport):
     reader, cache, blocks = reader_with(new_transport(), around_read=damage_first)
     source.leases.extend(source.lease, LENGTH)
     with pytest.raises(TransferError, match="checksum"):
-        await reader.pull(source.ticket, blocks, LENGTH)
+        await reader.pull(*source.ticket, blocks, LENGTH)
     assert not cache.bytes.any()
     await until(lambda: source.endings == [False])
 
@@ -113,7 +114,7 @@ async def test_a_read_that_outlasts_its_lease_fails_even_if_the_bytes_are_intact
     reader, _, blocks = reader_with(new_transport(), around_read=lapse_after)
     source.leases.extend(source.lease, LENGTH)
     with pytest.raises(TransferError, match="lease ended"):
-        await reader.pull(source.ticket, blocks, LENGTH)
+        await reader.pull(*source.ticket, blocks, LENGTH)
     assert source.endings == [False]
 
 
@@ -133,7 +134,7 @@ async def test_a_cancelled_pull_frees_the_source_and_its_late_bytes_go_nowhere(
     reader, cache, blocks = reader_with(new_transport(), around_read=delay)
     source.leases.extend(source.lease, LENGTH)
     outcomes = []
-    cancel = reader.start_pull(source.ticket, blocks, LENGTH, outcomes.append)
+    cancel = reader.start_pull(*source.ticket, blocks, LENGTH, outcomes.append)
     await started.wait()
     cancel()
     await until(lambda: source.endings == [False])
@@ -145,7 +146,7 @@ async def test_a_cancelled_pull_frees_the_source_and_its_late_bytes_go_nowhere(
 
 async def test_a_waiting_reader_renews_its_lease(source, new_transport):
     reader, _, blocks = reader_with(new_transport())
-    cancel = reader.start_pull(source.ticket, blocks, LENGTH, print)
+    cancel = reader.start_pull(*source.ticket, blocks, LENGTH, print)
     await until(lambda: source.lease.on_change)
     source.leases.tick()
     await until(lambda: source.lease.silent_periods == 0)
@@ -156,4 +157,26 @@ async def test_other_weights_are_refused_by_name(source, new_transport):
     other = Fingerprint(weights="w2", config="c", tokenizer="t")
     reader, _, blocks = reader_with(new_transport(), model=other)
     with pytest.raises(TransferError, match=r"differ in weights \(w1 against w2\)$"):
-        await reader.pull(source.ticket, blocks, LENGTH)
+        await reader.pull(*source.ticket, blocks, LENGTH)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"boot_id": "another"}, "not the worker that was paired"),
+        ({"fingerprint": {"weights": "w2"}}, "differ in weights"),
+        ({"lease_ms": 2**31}, "a lease of 2147483648 ms"),
+        ({"blocks_total": 5}, "block 5 of a pool of 5"),
+        ({"layout": {"block_size": 2**20}}, "cannot convert"),
+        ({"layout": {"block_size": 8}}, "in 4 blocks of 8"),
+    ],
+)
+async def test_nothing_is_read_from_a_source_that_misstates_itself(
+    source, new_transport, change, message
+):
+    source.service._offer.MergeFrom(Offer(**change))
+    reader, _, blocks = reader_with(new_transport())
+    source.leases.extend(source.lease, LENGTH)
+    with pytest.raises(TransferError, match=message):
+        await reader.pull(*source.ticket, blocks, LENGTH)
+    assert reader.bytes_received == 0

@@ -87,6 +87,10 @@ def test_an_answer_that_ends_at_its_first_token_runs_no_decode_step(scripted, pr
         ("$", {"max_tokens": 2}, "", "length"),
         ([ord("$"), 0xE2], {"max_tokens": 3}, "€a", "length"),
         ("$", {"stop": "€"}, "", "stop"),
+        ("z", {"stop": "cd", "include_stop_str_in_output": True}, "abcd", "stop"),
+        ("z", {"stop_token_ids": [99], "include_stop_str_in_output": True}, "abc", "stop"),
+        ("yz", {"stop": ["z", "c"], "echo": True}, "yzab", "stop"),
+        ([ord("$"), 0xE2], {"max_tokens": 3, "echo": True}, "$€a", "length"),
     ],
 )
 def test_stop_strings_and_split_characters(scripted, prompt, options, text, reason):
@@ -104,7 +108,7 @@ def test_choices_end_separately_and_the_prompt_is_computed_once(scripted):
         "completion_tokens": sum(lengths),
         "total_tokens": 21 + sum(lengths),
     }
-    assert body["usage"] == usage
+    assert body["usage"].items() >= usage.items()
     assert scripted.total("prompt_tokens_computed") - before == 21
 
 

@@ -1,3 +1,7 @@
+import json
+import shutil
+import subprocess
+
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -83,3 +87,22 @@ def test_health_and_reflection(channel):
     reflected = ProtoReflectionDescriptorDatabase(channel)
     assert "kvrelay.v1.Inference" in reflected.get_services()
     assert reflected.FindFileContainingSymbol("kvrelay.v1.Inference").service[0].name == "Inference"
+
+
+def test_text_that_is_not_utf8_is_refused(channel):
+    request = pb.GenerateRequest(prompt="zz").SerializeToString().replace(b"zz", b"\xed\xa0")
+    with pytest.raises(grpc.RpcError, match="not UTF-8") as refused:
+        next(channel.unary_stream("/kvrelay.v1.Inference/Generate")(request))
+    assert refused.value.code().name == "INVALID_ARGUMENT"
+
+
+@pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
+def test_grpcurl_by_reflection(scripted):
+    def grpcurl(method, **request):
+        command = ["grpcurl", "-plaintext", "-d", json.dumps(request), scripted.grpc_address]
+        output = subprocess.check_output([*command, f"kvrelay.v1.Inference/{method}"], text=True)
+        return json.loads("[" + output.replace("}\n{", "},{") + "]")
+
+    responses = grpcurl("Generate", prompt="z", options={"max_tokens": 2, "temperature": 0})
+    assert [response["text"] for response in responses] == ["a", "b"]
+    assert grpcurl("Select", prompt="z", options=["b", "ab", "ac"])[0]["text"] == "ab"

@@ -9,13 +9,14 @@ import pytest
 import uvloop
 from aiohttp.test_utils import RawTestServer
 
-from kvrelay_gateway.http_api import _Reply
+from kvrelay_gateway.http_api.sending import Reply
 from tests.support.models import BOS, EOS, TURN
+from tests.support.templates import ADD
 
 
 @pytest.fixture
 def sdk(scripted):
-    with openai.OpenAI(base_url=f"{scripted.url}/v1", api_key="unused", max_retries=0) as client:
+    with scripted.sdk() as client:
         yield client
 
 
@@ -72,6 +73,57 @@ def test_other_ways_to_write_the_same_chat(scripted):
     )
 
 
+def test_chat_markers_in_the_output_are_left_out_and_logprobs_stay_aligned(sdk, model):
+    messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "AB"}]
+    options = {"max_tokens": 3, "temperature": 0, "logprobs": True}
+    extra = {"continue_final_message": True, "echo": True}
+    [choice] = sdk.chat.completions.create(
+        model=model, messages=messages, **options, extra_body=extra
+    ).choices
+    assert choice.message.content == "ABCD"
+    assert [entry.token for entry in choice.logprobs.content] == ["C", "<|turn|>", "D"]
+
+
+def test_usage_comes_last_and_only_when_asked_for(scripted):
+    def usages(**options):
+        events = scripted.stream("z", max_tokens=2, stream_options=options)
+        return [(len(e["choices"]), e.get("usage", {}).get("completion_tokens")) for e in events]
+
+    assert usages() == usages(include_usage=False) == [(1, None), (1, None)]
+    assert usages(include_usage=True) == [(1, None), (1, None), (0, 2)]
+    assert usages(include_usage=True, continuous_usage_stats=True) == [(1, 1), (1, 2), (0, 2)]
+
+
+def test_tokenize_and_detokenize(scripted):
+    tokens = {
+        "count": 3,
+        "max_model_len": 3200,
+        "tokens": [97, 32, EOS],
+        "token_strs": ["a", "Ġ", "</s>"],
+    }
+    assert scripted.request("/tokenize", {"prompt": "a </s>", "return_token_strs": True}) == (
+        200,
+        tokens,
+    )
+    assert scripted.request("/detokenize/", {"tokens": [97, 32, EOS]}) == (
+        200,
+        {"prompt": "a </s>"},
+    )
+    chat = {"messages": [{"role": "user", "content": "a"}], "add_generation_prompt": False}
+    assert scripted.request("/tokenize", chat)[1]["tokens"] == [BOS, TURN, *b"user\na", EOS]
+    assert scripted.request("/tokenize", {"prompt": "a" * 50_000})[1]["count"] == 50_000
+    assert scripted.request("/tokenize", {"prompt": "a" * (2 << 20)})[0] == 400
+    assert scripted.request("/detokenize", {"tokens": [2**40]})[0] == 400
+
+
+def test_every_response_has_a_request_id(sdk, model):
+    answer = sdk.completions.create(model=model, prompt="z", max_tokens=1)
+    assert answer.id == f"cmpl-{answer._request_id}"
+    with pytest.raises(openai.NotFoundError) as refused:
+        sdk.completions.create(model="other", prompt="z", extra_headers={"X-Request-Id": "mine"})
+    assert refused.value.request_id == "mine"
+
+
 def test_a_body_that_does_not_decompress(scripted):
     request = urllib.request.Request(
         f"{scripted.url}/v1/completions", b"{}", {"Content-Encoding": "gzip"}
@@ -94,7 +146,29 @@ def test_a_body_with_a_byte_order_mark(scripted):
         ({"prompt": ""}, 400, "prompt is empty"),
         ({"prompt": []}, 400, "prompt is empty"),
         ({"prompt": [1.5]}, 400, "not a string or a list of token ids"),
-        ({"prompt": ["a", "b"]}, 400, "2 prompts, above the limit of 1"),
+        ({"prompt": ["a"] * 2049}, 400, "2049 prompts, above the limit of 2048"),
+        ({"prompt": ["a"] * 2048, "n": 3}, 400, "n is 3, above the limit of 2"),
+        ({"prompt": ["a", [261]]}, 400, "token id 261"),
+        ({"prompt": [True]}, 400, "not a string or a list of token ids"),
+        ({"stop": ["a"] * 65}, 400, "stop has a length of 65, above the limit of 64"),
+        ({"stop": "a" * 1025}, 400, "at most 1024 characters"),
+        ({"prompt_logprobs": 21}, 400, "prompt_logprobs is 21"),
+        ({"prompt": ["z" * 3000] * 9, "n": 8, "prompt_logprobs": 20}, 400, "limit of 4000000"),
+        ({"metadata": json.loads("[" * 64 + "]" * 64)}, 400, "65 levels of nesting"),
+        ({"metadata": [[]] * 100_000}, 400, "arrays and objects, above the limit of 100000"),
+        ({"stop": ["a"] * 250_000}, 400, "strings, above the limit of 250000"),
+        ({"prompt": [0] * 2_000_001}, 400, "values, above the limit of 2000000"),
+        ({"guided_regex": "("}, 400, "cannot be enforced"),
+        ({"guided_regex": "a" * (1 << 20)}, 400, "above the limit of 1048576"),
+        ({"guided_json": {"type": "nothing"}}, 400, "cannot be enforced"),
+        ({"guided_json": {"$ref": "file:///schema"}}, 400, "cannot be enforced"),
+        ({"guided_json": "{"}, 400, "guided_json is not JSON"),
+        ({"guided_choice": []}, 400, "guided_choice has 0 of"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, 400, "cannot go with guided_regex"),
+        ({"guided_regex": "a", "ignore_eos": True}, 400, "ignore_eos cannot go with"),
+        ({"guided_regex": "a", "min_tokens": 2}, 400, "min_tokens cannot go with"),
+        ({"response_format": {"type": "json_schema"}}, 400, "json_schema is required"),
+        ({"best_of": 2}, 400, "best_of is not supported"),
         ({"prompt": [261]}, 400, "token id 261, above the limit of 260"),
         ({"prompt": [-1]}, 400, "token id -1"),
         ({"prompt": "\ud800"}, 400, "not JSON in UTF-8"),
@@ -112,8 +186,8 @@ def test_a_body_with_a_byte_order_mark(scripted):
         ({"min_tokens": 5000}, 400, "min_tokens is 5000, above the limit of 3199"),
         ({"prompt": "z" * 3200}, 400, "prompt leaves no room for an answer"),
         ({"logit_bias": dict.fromkeys(range(5000))}, 400, "logit_bias has a length of 5000"),
-        (dict.fromkeys(range(300)), 400, "an object has a length of 302"),
-        ({"echo": True}, 400, "echo is not supported"),
+        (dict.fromkeys(range(300)), 400, "the request has 300 fields, above the limit of 256"),
+        ({"suffix": "a"}, 400, "suffix is not supported"),
         ({"max_token": 5}, 400, "max_token is not supported"),
     ],
 )
@@ -132,7 +206,16 @@ def test_bad_completions_are_refused_before_any_event(scripted, change, status, 
         ({"messages": [{"role": "king", "content": "x"}]}, "messages.0.role is 'king'"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url' part"),
         ({"messages": [{"role": "user"}], "top_logprobs": 2}, "needs logprobs"),
-        ({"messages": [{"role": "user"}], "tools": [{}]}, "tools is not supported"),
+        ({"messages": [{"role": "user"}], "tools": [{}]}, "tools.0.function is required"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "input_audio"}] * 120_000}]},
+            "'input_audio' part",
+        ),
+        ({"messages": [{"role": "user"}], "tools": [ADD, ADD]}, "two functions with one name"),
+        ({"messages": [{"role": "user"}], "tool_choice": "required"}, "there are no tools"),
+        ({"messages": [{"role": "user"}], "tool_choice": {"function": {"name": "f"}}}, "names 'f'"),
+        ({"messages": [{"role": "user"}], "chat_template": "x"}, "chat_template is not supported"),
+        ({"messages": [{"role": "user"}], "reasoning_effort": "high"}, "no such setting"),
     ],
 )
 def test_bad_chats_are_refused(scripted, body, message):
@@ -155,7 +238,7 @@ def test_a_client_that_catches_up_only_in_part_still_times_out():
     """uvloop keeps a transport paused until its backlog is all but empty."""
 
     async def stream(request):
-        transport, reply = request.transport, _Reply(request, patience=0.2)
+        transport, reply = request.transport, Reply(request, patience=0.2)
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         await reply.write(b"x")
         transport.write(bytes(100_000))

@@ -49,6 +49,7 @@ class Node:
         self.upkeep = Upkeep(self.role, lambda: self.progress, STALL_PERIODS, DRAIN_PERIODS)
         self.info = pb.WorkerInfo(
             id=address,
+            boot_id=str(next(world.boots)),
             role=self.role.kind,
             fingerprint=MODEL,
             max_context=capacity.max_context,
@@ -60,8 +61,8 @@ class Node:
     def wake(self):
         self.woken = True
 
-    def start_pull(self, lease, blocks, length, done):
-        pull = Pull(self, lease, blocks, length, done)
+    def start_pull(self, peer, lease_id, blocks, length, done):
+        pull = Pull(self, pb.Lease(id=lease_id, address=peer.address), blocks, length, done)
         self.pulls.append(pull)
         return lambda: self.pulls.remove(pull) or pull.close()
 
@@ -71,7 +72,7 @@ class Node:
             plan, self.plan, self.woken = self.plan, None, True
             picks = self.runner.run(plan)
             self.progress += 1
-            if self.corrupt and any(chunk.draws and chunk.job.arrival for chunk in plan.chunks):
+            if self.corrupt and any((c.draws or c.scored) and c.job.arrival for c in plan.chunks):
                 self.world.injuries += 1  # Probes have no arrival, and hurt no one.
             self.scheduler.record(plan, [[None] * len(p) for p in picks] if self.corrupt else picks)
         elif self.woken and not self.plan:
@@ -184,8 +185,17 @@ class Caller:
         self.start, self.stop_after = start, stop_after
         self.tokens = [[] for _ in start.choices]
         self.endings, self.excuses = [], set()
+        self.unscored = list(range(start.score_from or len(start.prompt), len(start.prompt)))
+
+    def on_scored(self, token):
+        assert not self.endings, "a score after the end"
+        assert token.position == self.unscored.pop(0), "a score out of order"
+        assert [token.rank] == true_answer(self.start.prompt[: token.position], 0, 1), (
+            "a wrong score"
+        )
 
     def on_token(self, token):
+        assert not self.unscored, "a token ahead of the prompt's scores"
         own = self.tokens[token.choice]
         own.append(token.token_id)
         assert not self.endings, "a token after the end"

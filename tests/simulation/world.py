@@ -4,6 +4,7 @@ After the faults stop, the world must come to rest by itself, with every request
 every block free. Any state that a schedule reaches is therefore shown to have a way out.
 """
 
+import itertools
 import random
 from collections import Counter
 from unittest import mock
@@ -29,6 +30,7 @@ class World:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.nodes, self.streams, self.callers, self.injuries = {}, [], [], 0
+        self.boots = itertools.count()
         self.block_size, self.blocks = rng.choice([(1, 8), (2, 4), (3, 4)])
         for role, count in (
             (PrefillRole, rng.choice([0, 1, 1, 1, 2])),
@@ -94,7 +96,10 @@ class World:
         rng = self.rng
         prompt, n = rng.choices(range(99), k=rng.randint(1, 4)), rng.choice([1, 1, 2])
         most = rng.randint(1, min(room_per_choice(len(prompt), n, self.blocks, self.block_size), 5))
+        scored = len(prompt) > 1 and rng.random() < 0.4
+        most = rng.choice([0, most, most]) if scored else most
         start = pb.Start(
+            score_from=int(scored),
             request_id=f"r{len(self.callers)}",
             arrival_unix_ns=len(self.callers) + 1,
             prompt=prompt,
@@ -214,6 +219,7 @@ class World:
             [error] = caller.endings
             if error is None:
                 assert list(map(len, caller.tokens)) == caller.stop_after, "it ended short"
+                assert not caller.unscored, "it ended with scores missing"
                 continue
             excuses = set(caller.excuses)
             excuses |= {Problem.ABORTED} if caller.start.request_id in self.aborted else set()

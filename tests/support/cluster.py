@@ -65,14 +65,15 @@ class Process:
 
 
 class Client:
-    def __init__(self, http_port, grpc_port=None):
-        self.url = f"http://127.0.0.1:{http_port}"
+    def __init__(self, http_port, grpc_port=None, **access):
+        self.url = f"{'https' if access.get('tls') else 'http'}://127.0.0.1:{http_port}"
         self.grpc_address = f"127.0.0.1:{grpc_port}"
+        self.access = access
 
     def request(self, path, body=None):
         """The status and the JSON body."""
         try:
-            with call(self.url + path, body, timeout=200) as response:
+            with call(self.url + path, body, timeout=200, **self.access) as response:
                 return response.status, json.load(response)
         except HTTPError as error:
             with error:
@@ -91,10 +92,17 @@ class Client:
     def choice(self, prompt, **options):
         return self.complete(prompt, **options)["choices"][0]
 
+    def sdk(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
     def stream(self, prompt, **options):
+        return self.events("/v1/completions", _completion(prompt, options))
+
+    def events(self, path, body):
         """Yields each event. Closing the generator hangs up."""
-        body = _completion(prompt, options) | {"stream": True}
-        with call(self.url + "/v1/completions", body, timeout=200) as response:
+        with call(self.url + path, body | {"stream": True}, 200, **self.access) as response:
             for line in response:
                 if line == b"data: [DONE]\n":
                     return

@@ -16,6 +16,7 @@ import transformers.models.auto.tokenization_auto
 import transformers.models.llama.configuration_llama  # noqa: F401
 
 import kvrelay.worker.server  # noqa: F401
+from kvrelay.engine.grammars import _Guide
 from kvrelay.engine.runner import Runner
 from kvrelay.keepalive import LEASE_PERIODS
 from kvrelay.kv.leases import Leases
@@ -47,6 +48,7 @@ def run_service(name, arguments, folder, env, namespace):
             return True
 
     _break_steps(is_on, take)
+    _break_grammars(is_on)
     _break_transfers(is_on, take)
     _resolve_from(Path(folder, "dns"))
     main(arguments)
@@ -70,6 +72,17 @@ def _break_steps(is_on, take):
         return [[None] * len(each) for each in picks] if is_on("nan") else picks
 
     Runner.run = run
+
+
+def _break_grammars(is_on):
+    real = _Guide.masks
+
+    def masks(self, news):
+        while "stuck" in self._sampling.grammar and is_on("stuck_grammar"):
+            time.sleep(0.01)
+        return real(self, news)
+
+    _Guide.masks = masks
 
 
 def _break_transfers(is_on, take):

@@ -32,14 +32,15 @@ SCRIPT = {
 }
 
 
-def save_tokenizer(folder):
+def save_tokenizer(folder, words=(), template=TEMPLATE):
     vocabulary = {character: byte for byte, character in bytes_to_unicode().items()}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<s>", "</s>", "<|turn|>"])
+    tokenizer.add_tokens(list(words))
     PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template
     ).save_pretrained(folder)
 
 
@@ -71,20 +72,33 @@ def save(model, folder, **options):
     return folder
 
 
-@torch.no_grad()
 def save_scripted(folder):
-    """Its layers add nothing, so its greedy answers can be worked out by hand from SCRIPT."""
-    model = random_llama(hidden_size=288, num_hidden_layers=1)
+    save(_scripted_llama(SCRIPT, VOCABULARY), folder)
+    edit_json(folder / "generation_config.json", eos_token_id=[CONFIG_EOS])
+    return folder
+
+
+def save_talking(folder, words, template):
+    """After a newline it says the words, each one token, and ends."""
+    ids = list(range(TURN + 1, TURN + 1 + len(words)))
+    script = dict(zip([ord("\n"), *ids], [*ids, EOS], strict=True))
+    _scripted_llama(script, ids[-1] + 1).save_pretrained(folder)
+    save_tokenizer(folder, words, template)
+    return folder
+
+
+@torch.no_grad()
+def _scripted_llama(script, vocabulary):
+    """Its layers add nothing, so its greedy answers can be worked out by hand from the script."""
+    model = random_llama(hidden_size=288, num_hidden_layers=1, vocab_size=vocabulary)
     model.model.layers[0].self_attn.o_proj.weight.zero_()
     model.model.layers[0].mlp.down_proj.weight.zero_()
     model.model.norm.weight.fill_(1)
-    model.model.embed_tokens.weight.copy_(torch.eye(VOCABULARY, 288))
+    model.model.embed_tokens.weight.copy_(torch.eye(vocabulary, 288))
     model.lm_head.weight.zero_()
-    for token in range(VOCABULARY):
-        model.lm_head.weight[SCRIPT.get(token, (token + 1) % VOCABULARY), token] = 1
-    save(model.bfloat16(), folder)
-    edit_json(folder / "generation_config.json", eos_token_id=[CONFIG_EOS])
-    return folder
+    for token in range(vocabulary):
+        model.lm_head.weight[script.get(token, (token + 1) % vocabulary), token] = 1
+    return model.bfloat16()
 
 
 def edit_json(path, **changes):

@@ -48,7 +48,10 @@ class SymbolicRunner:
             token, stored = self.read(chunk.blocks, position)
             label = _label(label, token)
             assert stored == label, f"position {position} holds another sequence's KV"
+        scores = []
         for position, token in enumerate(chunk.tokens, chunk.start):
             label = _label(label, token)
             self.write(chunk.blocks, position, (token, label))
-        return [Pick(_next_token(label, choice)) for choice, _ in chunk.draws]
+            if position + 1 in chunk.scored:
+                scores.append(Pick(chunk.job.prompt[position + 1], rank=_next_token(label, 0)))
+        return scores + [Pick(_next_token(label, turn.choice)) for turn in chunk.draws]

@@ -1,12 +1,12 @@
 """What a load needs from a protocol, and the choice of protocol by URL."""
 
 import contextlib
-import resource
 from collections.abc import AsyncIterator, Collection
 from typing import Any, Protocol
 from urllib.parse import SplitResult, urlsplit
 
 from kvrelay.errors import StartupError
+from kvrelay.network import allow_sockets
 from kvrelay_cli.bench.results import Result
 from kvrelay_cli.bench.workload import Spec
 
@@ -40,14 +40,16 @@ async def connect(
 ) -> AsyncIterator[Client]:
     """Raises StartupError if nothing answers there."""
     address = parse_url(url)
-    _allow_many_sockets()
+    allow_sockets(_OPEN_FILES)
+    api_key = (api_key or "").strip()
+    if not (api_key.isascii() and api_key.isprintable()):
+        raise StartupError("--api-key has a character that no HTTP header can carry")
     if address.scheme == "grpc":
-        if api_key or omit_fields:
-            flag = "--api-key" if api_key else "--omit-fields"
-            raise StartupError(f"{flag} cannot be used with a grpc:// --url")
+        if omit_fields:
+            raise StartupError("--omit-fields cannot be used with a grpc:// --url")
         from kvrelay_cli.bench.grpc_client import connect_grpc
 
-        opening = connect_grpc(address.netloc, model, chat)
+        opening = connect_grpc(address.netloc, model, chat, api_key)
     else:
         from kvrelay_cli.bench.openai_client import connect_openai
 
@@ -71,11 +73,3 @@ def parse_url(url: str) -> SplitResult:
 def printable(text: str) -> str:
     """One line, with nothing that a terminal would obey."""
     return "".join(letter if letter.isprintable() else " " for letter in text)
-
-
-def _allow_many_sockets() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -17,17 +17,22 @@ from kvrelay_proto.v1.inference_pb2_grpc import InferenceStub
 
 
 @contextlib.asynccontextmanager
-async def connect_grpc(address: str, model: str | None, chat: bool) -> AsyncIterator[Client]:
+async def connect_grpc(
+    address: str, model: str | None, chat: bool, api_key: str
+) -> AsyncIterator[Client]:
     async with grpc_channel(address) as channel:
         try:
             await asyncio.wait_for(channel.channel_ready(), CONNECT_SECONDS)
         except TimeoutError:
             raise StartupError(f"no answer from grpc://{address} in {CONNECT_SECONDS} s") from None
-        yield _GrpcClient(channel, model, chat)
+        yield _GrpcClient(channel, model, chat, api_key)
 
 
 class _GrpcClient:
-    def __init__(self, channel: grpc.aio.Channel, model: str | None, chat: bool) -> None:
+    def __init__(
+        self, channel: grpc.aio.Channel, model: str | None, chat: bool, api_key: str
+    ) -> None:
+        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
         self._stub = InferenceStub(channel)
         self._chat = chat
         self.model = model
@@ -45,7 +50,7 @@ class _GrpcClient:
         return request
 
     async def stream(self, prepared: pb.GenerateRequest, result: Result) -> None:
-        call = self._stub.Generate(prepared)
+        call = self._stub.Generate(prepared, metadata=self._metadata)
         try:
             async for response in call:
                 if response.HasField("token_id"):

@@ -22,13 +22,10 @@ _OPTIONAL_FIELDS = {"temperature": 0, "ignore_eos": True, "stream_options": {"in
 
 @contextlib.asynccontextmanager
 async def connect_openai(
-    url: str, model: str | None, chat: bool, api_key: str | None, omit_fields: Collection[str]
+    url: str, model: str | None, chat: bool, api_key: str, omit_fields: Collection[str]
 ) -> AsyncIterator[Client]:
     headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-    api_key = (api_key or "").strip()
     if api_key:
-        if not (api_key.isascii() and api_key.isprintable()):
-            raise StartupError("--api-key has a character that no HTTP header can carry")
         headers["Authorization"] = f"Bearer {api_key}"
     # A reused connection can be closed by the server just as a request sets out on it.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)

@@ -1,4 +1,4 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from kvrelay.errors import StartupError
@@ -38,10 +38,8 @@ class BenchSettings:
 
     url: str = flag("http://127.0.0.1:8000", "An OpenAI-compatible server, or grpc://HOST:PORT.")
     model: str | None = flag(None, "The served name. [default: from /v1/models]", kind=str)
-    api_key: str | None = field(
-        default=None,
-        repr=False,
-        metadata=flag(None, "Bearer token. [default: $OPENAI_API_KEY]", kind=str).metadata,
+    api_key: str | None = flag(
+        None, "Bearer token. [default: $OPENAI_API_KEY, over HTTP]", kind=str, secret=True
     )
     api: str = flag("completions", "The route to load.", choices=one_of("completions", "chat"))
     omit_fields: tuple[str, ...] | None = flag(

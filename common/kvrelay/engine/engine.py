@@ -9,6 +9,7 @@ import torch
 from kvrelay import host
 from kvrelay.checkpoint import Checkpoint
 from kvrelay.engine.architecture import read_architecture
+from kvrelay.engine.grammars import Grammars
 from kvrelay.engine.lending import Lending
 from kvrelay.engine.llama import Llama
 from kvrelay.engine.runner import Runner
@@ -53,8 +54,9 @@ class Engine:
         self._lending = Lending(kernels, cores, settings.pace_ms / 1000)
         model = Llama(shape, weights, kernels, self.weights_dtype)
         self.weights_digest = weights.finish()
-        host.return_freed_memory()
         self.scheduler = Scheduler(capacity)
+        self._grammars = Grammars(checkpoint, shape.vocabulary, self.scheduler, self.wake)
+        host.return_freed_memory()
         self.runner = Runner(model, kernels, KvCache.allocate(layout, capacity.blocks), capacity)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="step")
         self._thread.submit(self.runner.warm_up).result()
@@ -67,8 +69,10 @@ class Engine:
     async def run(self, publish_notes: Callable[[], None]) -> None:
         loop = asyncio.get_running_loop()
         while True:
+            await self._grammars.catch_up()
             self._changed.clear()
             plan = self.scheduler.plan()
+            self._grammars.start()  # For what the plan admitted.
             publish_notes()
             if plan is None:
                 self._lending.rest()

@@ -22,6 +22,10 @@ class Sampling:
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int | None = None
+    top_prompt_logprobs: int = 0
+    grammar: str = ""
+    given: Sequence[Sequence[int]] = ()
+    """If any, each choice's tokens by its index. They are reported on instead of sampled."""
 
 
 class Part(Enum):
@@ -45,6 +49,13 @@ class Job:
     """Each unfinished choice's index, and the tokens that earlier attempts delivered."""
     arrival: int = 0
     """Orders jobs by age. The oldest is admitted first and never preempted."""
+    score_from: int | None = None
+    """The first prompt position whose token's logprob is wanted, if any is."""
+
+    @property
+    def answers(self) -> bool:
+        """Whether this engine goes on past the prompt."""
+        return self.part is not Part.PROMPT and self.sampling.max_tokens > 0
 
 
 class Finish(Enum):
@@ -56,6 +67,7 @@ class Outcome(Enum):
     DONE = auto()
     PREEMPTED = auto()
     NOT_FINITE = auto()
+    BAD_GRAMMAR = auto()
 
 
 @dataclass(frozen=True)
@@ -73,6 +85,13 @@ class Computed:
 
 
 @dataclass(frozen=True)
+class Scored:
+    job: Job
+    position: int
+    pick: Pick
+
+
+@dataclass(frozen=True)
 class Sampled:
     job: Job
     choice: int
@@ -87,6 +106,7 @@ class Ended:
 
     job: Job
     outcome: Outcome
+    detail: str = ""
 
 
-Note = Admitted | Computed | Sampled | Ended
+Note = Admitted | Computed | Scored | Sampled | Ended

@@ -5,6 +5,16 @@ from typing import NamedTuple
 
 from kvrelay.engine.job import Job
 
+SCORED_PER_STEP = 64  # Each scored prompt token takes a row of logits.
+
+
+class Turn(NamedTuple):
+    """A choice that draws its next token."""
+
+    choice: int
+    generated: Sequence[int]
+    allowed: bytes | None = None
+
 
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence, whose KV the step computes."""
@@ -15,8 +25,10 @@ class Chunk(NamedTuple):
     tokens: Sequence[int]
     start: int
     blocks: Sequence[int]
-    draws: Sequence[tuple[int, Sequence[int]]]
-    """The choices that sample from the last token's logits, each with its tokens so far."""
+    draws: Sequence[Turn]
+    """These sample from the last token's logits."""
+    scored: range = range(0)
+    """Prompt positions whose tokens are scored, each by the logits of the one before it."""
 
 
 class Plan(NamedTuple):

@@ -6,8 +6,8 @@ import torch
 
 from kvrelay.engine.job import Job, Part, Sampling
 from kvrelay.engine.llama import Llama
-from kvrelay.engine.plan import Chunk, Plan
-from kvrelay.engine.sampler import next_draw
+from kvrelay.engine.plan import SCORED_PER_STEP, Chunk, Plan, Turn
+from kvrelay.engine.sampler import next_draw, scoring_draw
 from kvrelay.engine.scheduler import Capacity
 from kvrelay_kernels.batch import Batch, Span
 from kvrelay_kernels.draw import Draw, Pick
@@ -25,6 +25,7 @@ class Runner:
         self.vocabulary = model.architecture.vocabulary
         sequences = capacity.max_sequences
         rows = capacity.chunk_tokens + sequences
+        output_rows = min(SCORED_PER_STEP, capacity.chunk_tokens) + sequences
         self._batch, self._outputs = (
             Batch(
                 cache,
@@ -34,13 +35,13 @@ class Runner:
                 max_context=capacity.max_context,
                 max_source_rows=rows,
             )
-            for max_rows in (rows, sequences)
+            for max_rows in (rows, output_rows)
         )
-        self.logits = resident_zeros((sequences, self.vocabulary), torch.float32)
+        self.logits = resident_zeros((output_rows, self.vocabulary), torch.float32)
         self._forward = kernels.record(model.step_ops(self._batch, self._outputs, self.logits))
 
     def run(self, plan: Plan) -> list[list[Pick | None]]:
-        """For each chunk, a pick for each of its draws."""
+        """For each chunk, a pick for each scored position and then for each draw."""
         for source, target in plan.copies:
             self.cache.copy_block(source, target)
 
@@ -49,20 +50,23 @@ class Runner:
         draws: list[Draw] = []
         rows = 0
         for chunk in plan.chunks:
+            job, scored = chunk.job, chunk.scored
+            if wanted := len(scored) + bool(chunk.draws):
+                first = scored.start - 1 - chunk.start if scored else len(chunk.tokens) - 1
+                draws += (scoring_draw(job, at, row) for row, at in enumerate(scored, len(sources)))
+                sources += range(rows + first, rows + first + wanted)
+                draws += (next_draw(job, turn, len(sources) - 1) for turn in chunk.draws)
+                tokens = chunk.tokens[first : first + wanted]
+                outputs.append(Span(tokens, chunk.start + first, chunk.blocks))
             rows += len(chunk.tokens)
-            if chunk.draws:
-                draws += (next_draw(chunk.job, *draw, row=len(outputs)) for draw in chunk.draws)
-                last = chunk.start + len(chunk.tokens) - 1
-                outputs.append(Span(chunk.tokens[-1:], last, chunk.blocks))
-                sources.append(rows - 1)
         self._batch.load([Span(chunk.tokens, chunk.start, chunk.blocks) for chunk in plan.chunks])
         self._outputs.load(outputs, sources)
         self._forward()
 
         picks = iter(self.kernels.sample(self.logits, draws))
-        return [list(itertools.islice(picks, len(chunk.draws))) for chunk in plan.chunks]
+        return [list(itertools.islice(picks, len(c.scored) + len(c.draws))) for c in plan.chunks]
 
     def warm_up(self) -> None:
         """One short step is enough: on its first run each op takes the scratch for its largest."""
         job = Job(Part.WHOLE, [0], Sampling(max_tokens=1, temperature=1, top_logprobs=1))
-        self.run(Plan((), [Chunk(job, None, job.prompt, 0, [0], [(0, ())])]))
+        self.run(Plan((), [Chunk(job, None, job.prompt, 0, [0], [Turn(0, ())])]))

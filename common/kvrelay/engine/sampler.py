@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kvrelay.engine.job import Finish, Job, Sampling
+from kvrelay.engine.plan import Turn
 from kvrelay_kernels.draw import Draw
 
 
@@ -18,8 +19,8 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
 
 
-def next_draw(job: Job, choice: int, generated: Sequence[int], row: int) -> Draw:
-    sampling = job.sampling
+def next_draw(job: Job, turn: Turn, row: int) -> Draw:
+    sampling, (choice, generated, allowed) = job.sampling, turn
     shifts = dict(sampling.logit_bias)
     if sampling.frequency_penalty or sampling.presence_penalty:
         for token, count in Counter(generated).items():
@@ -38,10 +39,17 @@ def next_draw(job: Job, choice: int, generated: Sequence[int], row: int) -> Draw
         penalized=[*job.prompt, *generated] if sampling.repetition_penalty != 1 else (),
         shifts=shifts,
         top_logprobs=sampling.top_logprobs,
+        allowed=allowed,
+        given=sampling.given[choice][len(generated)] if sampling.given else None,
     )
 
 
-def finish_of(sampling: Sampling, generated: Sequence[int]) -> Finish | None:
+def scoring_draw(job: Job, position: int, row: int) -> Draw:
+    return Draw(row, given=job.prompt[position], top_logprobs=job.sampling.top_prompt_logprobs)
+
+
+def finish_of(sampling: Sampling, choice: int, generated: Sequence[int]) -> Finish | None:
     if generated[-1] in sampling.stop_tokens:
         return Finish.STOP_TOKEN
-    return Finish.LENGTH if len(generated) >= sampling.max_tokens else None
+    most = len(sampling.given[choice]) if sampling.given else sampling.max_tokens
+    return Finish.LENGTH if len(generated) >= most else None

@@ -9,8 +9,8 @@ import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from kvrelay.engine.job import Admitted, Computed, Ended, Job, Note, Outcome, Part, Sampled
-from kvrelay.engine.plan import Chunk, Plan
+from kvrelay.engine.job import Admitted, Computed, Ended, Job, Note, Outcome, Part, Sampled, Scored
+from kvrelay.engine.plan import SCORED_PER_STEP, Chunk, Plan, Turn
 from kvrelay.engine.sampler import finish_of
 from kvrelay.kv.pool import BlockPool, blocks_for
 from kvrelay_kernels.draw import Pick
@@ -31,6 +31,12 @@ class _Choice:
     computed: int = 0
     """How many generated tokens have KV. A decoding choice lacks only its last."""
     blocks: list[int] = field(default_factory=list)
+    allowed: bytes | None = None
+    """Under a grammar, what may follow. The choice sits out the steps until that is known."""
+
+    def append(self, token: int) -> None:
+        self.generated.append(token)
+        self.allowed = None
 
 
 @dataclass(eq=False)
@@ -47,11 +53,14 @@ class _Request:
     @property
     def growing(self) -> dict[int, _Choice]:
         """The choices that need blocks of their own."""
-        return {} if self.job.part is Part.PROMPT else self.choices
+        return self.choices if self.job.answers else {}
 
     @property
     def sequences(self) -> int:
         return max(len(self.growing), 1)
+
+    def lacks_mask(self, choice: _Choice) -> bool:
+        return bool(self.job.sampling.grammar) and choice.allowed is None
 
 
 class Scheduler:
@@ -94,7 +103,30 @@ class Scheduler:
     def receive_first_token(self, job: Job, index: int, token: int) -> None:
         request = self._requests.get(job)
         if request and (choice := request.choices.get(index)) and not choice.generated:
-            choice.generated.append(token)
+            choice.append(token)
+
+    def unmasked(self) -> Iterator[tuple[Job, dict[int, list[int]]]]:
+        """The choices that need `receive_mask`, each with its tokens so far."""
+        for request in self.running:
+            if request.job.sampling.grammar:
+                lacking = {
+                    index: choice.generated
+                    for index, choice in request.choices.items()
+                    if request.lacks_mask(choice) and (request.job.answers or not choice.generated)
+                }
+                if lacking:
+                    yield request.job, lacking
+
+    def receive_mask(self, job: Job, index: int, after_tokens: int, allowed: bytes) -> None:
+        request = self._requests.get(job)
+        choice = request.choices.get(index) if request else None
+        if choice and len(choice.generated) == after_tokens:
+            choice.allowed = allowed
+
+    def fail(self, job: Job, outcome: Outcome, detail: str) -> None:
+        if request := self._requests.get(job):
+            self._end(request, outcome, detail)
+            self._admit()
 
     def release(self, blocks: Sequence[int]) -> None:
         """Gives back a hold that was taken with `pool.share`."""
@@ -124,15 +156,17 @@ class Scheduler:
         self._grow()
         self._admit()
         chunks: list[Chunk] = []
-        budget = self.capacity.chunk_tokens
+        budget, scores = self.capacity.chunk_tokens, SCORED_PER_STEP
         for request in self.running:
             if request.has_prompt:
                 for chunk in self._answer_chunks(request, budget):
                     chunks.append(chunk)
                     budget -= len(chunk.tokens) - 1
-            elif budget and request.job.part is not Part.ANSWER:
-                chunks.append(_prompt_chunk(request, budget))
-                budget -= len(chunks[-1].tokens)
+            elif request.job.part is not Part.ANSWER:
+                for chunk in _prompt_chunks(request, budget, scores):
+                    chunks.append(chunk)
+                    budget -= len(chunk.tokens)
+                    scores -= len(chunk.scored)
         if not chunks and not self._copies:
             return None
         self.stepping = True
@@ -141,7 +175,7 @@ class Scheduler:
         return Plan(copies, chunks)
 
     def record(self, plan: Plan, picks: Sequence[Sequence[Pick | None]]) -> None:
-        """Takes a finished step's results: for each chunk, a pick for each of its draws."""
+        """Takes a finished step's results, as `Runner.run` gives them."""
         self.stepping = False
         self._release(self._freed_mid_step)
         self._freed_mid_step = []
@@ -204,11 +238,13 @@ class Scheduler:
     def _answer_chunks(self, request: _Request, budget: int) -> Iterator[Chunk]:
         """One token a choice. A resumed choice also replays earlier ones, out of the budget."""
         for index, choice in request.choices.items():
-            if choice.generated and not self._missing(request, choice):
+            if choice.generated and not (
+                self._missing(request, choice) or request.lacks_mask(choice)
+            ):
                 tokens = choice.generated[choice.computed : choice.computed + budget + 1]
                 budget -= len(tokens) - 1
                 caught_up = choice.computed + len(tokens) == len(choice.generated)
-                draws = [(index, choice.generated)] if caught_up else []
+                draws = [Turn(index, choice.generated, choice.allowed)] if caught_up else []
                 start = len(request.job.prompt) + choice.computed
                 yield Chunk(request.job, index, tokens, start, choice.blocks, draws)
 
@@ -222,20 +258,22 @@ class Scheduler:
         elif choice := request.choices.get(chunk.choice):
             choice.computed += len(chunk.tokens)
 
-        for (index, _), pick in zip(chunk.draws, picks, strict=True):
+        sound = [pick for pick in picks if pick]
+        if len(sound) < len(picks):
+            self._end(request, Outcome.NOT_FINITE)
+            return
+        self.notes += (Scored(job, *each) for each in zip(chunk.scored, sound, strict=False))
+        for (index, *_), pick in zip(chunk.draws, sound[len(chunk.scored) :], strict=True):
             if not (choice := request.choices.get(index)):
                 continue
-            if pick is None:
-                self._end(request, Outcome.NOT_FINITE)
-                return
             position = len(job.prompt) + len(choice.generated)
-            choice.generated.append(pick.token)
+            choice.append(pick.token)
             self.tokens_generated += 1
-            finish = finish_of(job.sampling, choice.generated)
+            finish = finish_of(job.sampling, index, choice.generated)
             self.notes.append(Sampled(job, index, position, pick, finish))
             if finish:
                 self._drop_choice(request, index)
-        if job.part is Part.PROMPT and request.has_prompt and request.choices:
+        if not job.answers and request.has_prompt and request.choices:
             self._end(request, Outcome.DONE)
 
     def _drop_choice(self, request: _Request, index: int) -> None:
@@ -243,9 +281,9 @@ class Scheduler:
         if not request.choices:
             self._end(request, Outcome.DONE)
 
-    def _end(self, request: _Request, outcome: Outcome) -> None:
+    def _end(self, request: _Request, outcome: Outcome, detail: str = "") -> None:
         self._remove(request)
-        self.notes.append(Ended(request.job, outcome))
+        self.notes.append(Ended(request.job, outcome, detail))
 
     def _remove(self, request: _Request) -> None:
         del self._requests[request.job]
@@ -275,9 +313,16 @@ def _age(request: _Request) -> int:
     return request.job.arrival
 
 
-def _prompt_chunk(request: _Request, budget: int) -> Chunk:
+def _prompt_chunks(request: _Request, budget: int, scores: int) -> Iterator[Chunk]:
+    """The next chunk, if the budgets allow one. The last waits for the masks that it draws with."""
     job, start = request.job, request.prompt_computed
-    tokens = job.prompt[start : start + budget]
-    complete = start + len(tokens) == len(job.prompt)
-    unstarted = [(index, ()) for index, choice in request.choices.items() if not choice.generated]
-    return Chunk(job, None, tokens, start, request.prompt_blocks, unstarted if complete else [])
+    end, scored = min(start + budget, len(job.prompt)), range(0)
+    if job.score_from is not None:
+        first = max(job.score_from, start + 1)
+        end = min(end, first - 1 + scores)
+        scored = range(first, min(end + 1, len(job.prompt)))
+    draws_now = end == len(job.prompt) and job.sampling.max_tokens
+    unstarted = {i: c for i, c in request.choices.items() if draws_now and not c.generated}
+    if start < end and not any(map(request.lacks_mask, unstarted.values())):
+        draws = [Turn(index, (), choice.allowed) for index, choice in unstarted.items()]
+        yield Chunk(job, None, job.prompt[start:end], start, request.prompt_blocks, draws, scored)

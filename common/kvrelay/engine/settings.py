@@ -2,6 +2,7 @@ from dataclasses import dataclass
 
 from kvrelay.flags import ServiceSettings, flag, one_of
 
+MAX_BLOCK_SIZE = 4096
 DTYPES = one_of("auto", "bf16", "fp16", "fp32") | {
     "bfloat16": "bf16",
     "float16": "fp16",
@@ -30,7 +31,7 @@ class EngineSettings(ServiceSettings):
         "auto", "auto follows the weights, or the checkpoint for int8.", choices=DTYPES
     )
     block_size: int = flag(
-        16, "Tokens per KV block. Multiples of 16 are fastest.", low=1, high=4096
+        16, "Tokens per KV block. Multiples of 16 are fastest.", low=1, high=MAX_BLOCK_SIZE
     )
     kv_tokens: int | None = flag(
         None, "Size of the KV pool, in tokens. [default: from free memory]", kind=int, low=1

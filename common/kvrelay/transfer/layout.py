@@ -1,5 +1,6 @@
 """A pool's layout, to and from its protobuf form."""
 
+from kvrelay.engine.settings import MAX_BLOCK_SIZE
 from kvrelay.engine.weights import DTYPE_NAMES, DTYPES
 from kvrelay.transfer.transport import TransferError
 from kvrelay_kernels.kv_cache import KvLayout
@@ -22,7 +23,7 @@ def convertible_layout(theirs: kv_pb2.KvLayout, ours: KvLayout) -> KvLayout:
     """Their layout, if it differs from ours in no more than block size and dtype."""
     shape = (ours.layers, ours.heads, ours.head_dim)
     same_shape = (theirs.layers, theirs.heads, theirs.head_dim) == shape
-    if same_shape and theirs.block_size and theirs.dtype in DTYPES:
+    if same_shape and 0 < theirs.block_size <= MAX_BLOCK_SIZE and theirs.dtype in DTYPES:
         layout = KvLayout(*shape, theirs.block_size, DTYPES[theirs.dtype])
         if layout.block_bytes <= MAX_BLOCK_BYTES:
             return layout

@@ -8,26 +8,29 @@ from typing import Any
 import grpc
 import xxhash
 
+from kvrelay.fingerprint import differences
 from kvrelay.keepalive import LEASE_PERIODS, PERIOD_SECONDS
 from kvrelay.kv.pool import blocks_for
 from kvrelay.rpc import grpc_channel
+from kvrelay.tls import ClusterTls
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.layout import convertible_layout
 from kvrelay.transfer.staging import SLOT_BYTES, Allowance, Staging
 from kvrelay.transfer.transport import Source, TransferError, Transport
-from kvrelay_kernels.kv_cache import KvCache
+from kvrelay_kernels.kv_cache import KvCache, KvLayout
 from kvrelay_proto.v1 import kv_pb2 as pb
 from kvrelay_proto.v1.kv_pb2_grpc import KvSourceStub
-from kvrelay_proto.v1.worker_pb2 import Lease
+from kvrelay_proto.v1.worker_pb2 import Peer
 
 log = logging.getLogger(__name__)
 
 IDLE_PEER_PERIODS = 1200  # Ten minutes, after which a peer's connections are dropped.
+LEASE_MS = range(100, 60_001)  # What a source may ask for: it sets how long a reader waits.
 
 
-class _Peer:
-    def __init__(self, address: str) -> None:
-        self.channel = grpc_channel(address)
+class _Connection:
+    def __init__(self, address: str, tls: ClusterTls | None) -> None:
+        self.channel = grpc_channel(address, tls)
         self.stub = KvSourceStub(self.channel)
         self.slots = Allowance()
         self.pulls = 0
@@ -37,7 +40,7 @@ class _Peer:
 class _PullStream:
     """One Pull call, renewed in the background until it is released or closed."""
 
-    def __init__(self, peer: _Peer, opening: pb.PullRequest.Open) -> None:
+    def __init__(self, peer: _Connection, opening: pb.PullRequest.Open) -> None:
         self._requests = asyncio.Queue[pb.PullRequest]()
         self._requests.put_nowait(pb.PullRequest(open=opening))
         self._call = peer.stub.Pull(self._send(), wait_for_ready=True)
@@ -55,11 +58,14 @@ class _PullStream:
         finally:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError  # gRPC swallows one that meets a call as it ends.
-        if not isinstance(response, pb.PullResponse):
-            return None
-        if response.HasField("offer"):
-            self._patience = response.offer.lease_ms / 1000
-        return response
+        return response if isinstance(response, pb.PullResponse) else None
+
+    async def receive_offer(self) -> pb.Offer:
+        offer = (await self.receive() or pb.PullResponse()).offer
+        if offer.lease_ms not in LEASE_MS:
+            raise TransferError(f"the source offers a lease of {offer.lease_ms} ms")
+        self._patience = offer.lease_ms / 1000
+        return offer
 
     async def release(self) -> None:
         """Returns only if the lease held until now."""
@@ -83,17 +89,29 @@ class _PullStream:
 
 
 class KvReader:
-    def __init__(self, cache: KvCache, fingerprint: pb.Fingerprint, transport: Transport) -> None:
+    def __init__(
+        self,
+        cache: KvCache,
+        fingerprint: pb.Fingerprint,
+        transport: Transport,
+        tls: ClusterTls | None = None,
+    ) -> None:
         self.bytes_received = 0
+        self._tls = tls
         self._cache = cache
         self._fingerprint = fingerprint
         self._transport = transport
         self._staging = Staging(transport, cache.layout.block_bytes)
-        self._peers: dict[str, _Peer] = {}
+        self._peers: dict[str, _Connection] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def start_pull(
-        self, lease: Lease, blocks: Sequence[int], length: int, done: Callable[[str], None]
+        self,
+        peer: Peer,
+        lease_id: str,
+        blocks: Sequence[int],
+        length: int,
+        done: Callable[[str], None],
     ) -> Callable[[], object]:
         """Pulls in the background, then calls `done` with the reason for a failure, or with "".
 
@@ -102,11 +120,11 @@ class KvReader:
 
         async def run() -> None:
             try:
-                await self.pull(lease, blocks, length)
+                await self.pull(peer, lease_id, blocks, length)
             except Exception as error:  # Whatever it was, the request must not wait for ever.
                 if not isinstance(error, TransferError):
-                    log.exception("a pull from %s failed", lease.address)
-                done(f"KV from {lease.address}: {error}")
+                    log.exception("a pull from %s failed", peer.address)
+                done(f"KV from {peer.address}: {error}")
             else:
                 done("")
 
@@ -115,17 +133,22 @@ class KvReader:
         task.add_done_callback(self._tasks.discard)
         return task.cancel
 
-    async def pull(self, lease: Lease, blocks: Sequence[int], length: int) -> None:
+    async def pull(self, paired: Peer, lease_id: str, blocks: Sequence[int], length: int) -> None:
         """Fills the blocks with a prompt's KV. If this raises, what they hold must not be used."""
-        if lease.address not in self._peers:
-            self._peers[lease.address] = _Peer(lease.address)
-        peer = self._peers[lease.address]
-        opening = pb.PullRequest.Open(lease_id=lease.id, fingerprint=self._fingerprint)
+        if paired.address not in self._peers:
+            self._peers[paired.address] = _Connection(paired.address, self._tls)
+        peer = self._peers[paired.address]
+        opening = pb.PullRequest.Open(lease_id=lease_id, fingerprint=self._fingerprint)
         stream = _PullStream(peer, opening)
         peer.pulls += 1
         try:
-            offer = (await stream.receive() or pb.PullResponse()).offer
-            source = Source(lease.address, peer.stub, lease.id, offer)
+            offer = await stream.receive_offer()
+            if offer.boot_id != paired.boot_id:
+                raise TransferError("the source is not the worker that was paired at its address")
+            if differing := differences(self._fingerprint, offer.fingerprint):
+                raise TransferError(f"the two workers differ in {differing}")
+            layout = convertible_layout(offer.layout, self._cache.layout)
+            source = Source(paired.address, peer.stub, lease_id, offer)
             transport = self._transport if self._transport.reaches(offer) else GrpcTransport()
             transport.connect(source)
             stored = 0
@@ -133,8 +156,8 @@ class KvReader:
                 if (response := await stream.receive()) is None:
                     raise TransferError(f"the source stopped after {stored} of {length} tokens")
                 if response.HasField("range"):
-                    _check_range(response.range, stored, length, offer.layout.block_size)
-                    await self._store(transport, source, response.range, blocks, peer)
+                    _check_range(response.range, stored, length, offer)
+                    await self._store(transport, source, layout, response.range, blocks, peer)
                     stored = response.range.end
             await stream.release()
         finally:
@@ -153,11 +176,11 @@ class KvReader:
         self,
         transport: Transport,
         source: Source,
+        layout: KvLayout,
         ready: pb.Range,
         ours: Sequence[int],
-        peer: _Peer,
+        peer: _Connection,
     ) -> None:
-        layout = convertible_layout(source.offer.layout, self._cache.layout)
         at_once = max(SLOT_BYTES // layout.block_bytes, 1)
         for first in range(0, len(ready.blocks), at_once):
             theirs = ready.blocks[first : first + at_once]
@@ -171,12 +194,14 @@ class KvReader:
                 self._cache.fill(ours, range(start, end), staged)
 
 
-def _check_range(ready: pb.Range, stored: int, length: int, block_size: int) -> None:
-    tokens = ready.end - ready.start
+def _check_range(ready: pb.Range, stored: int, length: int, offer: pb.Offer) -> None:
+    tokens, block_size = ready.end - ready.start, offer.layout.block_size
     in_order = stored == ready.start < ready.end <= length
-    whole_blocks = block_size and (ready.end == length or tokens % block_size == 0)
+    whole_blocks = ready.end == length or tokens % block_size == 0
     if not (in_order and whole_blocks and len(ready.blocks) == blocks_for(tokens, block_size)):
         raise TransferError(
             f"after {stored} of {length} tokens, the source announced {ready.start}..{ready.end} "
             f"in {len(ready.blocks)} blocks of {block_size}"
         )
+    if (last := max(ready.blocks)) >= offer.blocks_total:
+        raise TransferError(f"the source announced block {last} of a pool of {offer.blocks_total}")

@@ -21,7 +21,12 @@ READ_PIECE_BYTES = 1 << 20
 
 class KvSource:
     def __init__(
-        self, cache: KvCache, leases: Leases, fingerprint: pb.Fingerprint, transport: Transport
+        self,
+        cache: KvCache,
+        leases: Leases,
+        fingerprint: pb.Fingerprint,
+        boot_id: str,
+        transport: Transport,
     ) -> None:
         self._cache = cache
         self._leases = leases
@@ -29,6 +34,9 @@ class KvSource:
         self._offer = pb.Offer(
             layout=describe_layout(cache.layout),
             lease_ms=int(1000 * LEASE_PERIODS * PERIOD_SECONDS),
+            boot_id=boot_id,
+            fingerprint=fingerprint,
+            blocks_total=cache.block_count,
         )
         transport.expose(cache.bytes, self._offer)
 
@@ -66,7 +74,8 @@ class KvSource:
     @quiet_on_hangup
     async def Read(self, request: pb.ReadRequest, context: Context) -> None:
         lease = self._leases.get(request.lease_id)
-        if lease is None or not set(request.blocks) <= set(lease.blocks):
+        leased = lease.blocks if lease else ()
+        if not 0 < len(request.blocks) <= len(leased) or not set(request.blocks) <= set(leased):
             await context.abort(grpc.StatusCode.NOT_FOUND, "those blocks are not under that lease")
         for block in request.blocks:
             for start in range(0, self._cache.layout.block_bytes, READ_PIECE_BYTES):

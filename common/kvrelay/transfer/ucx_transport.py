@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import importlib
-import ipaddress
 import os
-import socket
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from kvrelay.network import is_loopback
 from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Bytes, Source, TransferError
 from kvrelay_proto.v1.kv_pb2 import Offer, UcxPool
 
@@ -24,7 +23,7 @@ class UcxTransport:
 
     def __init__(self, agent_name: str, host: str) -> None:
         # UCX has no authentication, and by default it listens on every interface.
-        os.environ.setdefault("UCX_NET_DEVICES", _devices_for(host))
+        os.environ.setdefault("UCX_NET_DEVICES", "lo" if is_loopback(host) else "all")
         os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", "512k")
         os.environ.setdefault("UCX_TCP_RX_SEG_SIZE", "512k")
         # The high-level API cannot set the poll delay, and it unpickles descriptors.
@@ -117,9 +116,3 @@ class _Peer:
             if handle is not None:
                 with contextlib.suppress(Exception):
                     self._agent.releaseXferReq(handle)
-
-
-def _devices_for(host: str) -> str:
-    """The UCX devices to use when gRPC listens on `host`."""
-    address = socket.getaddrinfo(host, None)[0][4][0]
-    return "lo" if ipaddress.ip_address(address).is_loopback else "all"

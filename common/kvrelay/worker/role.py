@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
-from kvrelay.engine.job import Admitted, Computed, Ended, Job, Note, Outcome, Sampled
+from kvrelay.engine.job import Admitted, Computed, Ended, Job, Note, Outcome, Sampled, Scored
+from kvrelay.engine.sampler import finish_of
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.kv.leases import Leases
 from kvrelay.tombstones import Tombstones
-from kvrelay.worker.wire import job_from, token_from
+from kvrelay.worker.wire import job_from, sampled_from, scored_from
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 Reason: TypeAlias = pb.Ended.Reason.ValueType
@@ -17,12 +18,18 @@ _REASONS = {
     Outcome.DONE: pb.Ended.REASON_DONE,
     Outcome.PREEMPTED: pb.Ended.REASON_PREEMPTED,
     Outcome.NOT_FINITE: pb.Ended.REASON_NOT_FINITE,
+    Outcome.BAD_GRAMMAR: pb.Ended.REASON_BAD_GRAMMAR,
 }
 
 
 class StartPull(Protocol):
     def __call__(
-        self, lease: pb.Lease, blocks: Sequence[int], length: int, done: Callable[[str], None]
+        self,
+        peer: pb.Peer,
+        lease_id: str,
+        blocks: Sequence[int],
+        length: int,
+        done: Callable[[str], None],
     ) -> Callable[[], object]:
         """See `KvReader.start_pull`."""
 
@@ -47,6 +54,8 @@ class Link:
     send: Callable[[pb.Event], None]
     attempts: dict[int, "Attempt"] = field(default_factory=dict)
     last_started: int = 0
+    peers: dict[str, pb.Peer] = field(default_factory=dict)
+    """By address: the only workers that this stream's attempts may pull from."""
 
 
 @dataclass(eq=False)
@@ -56,6 +65,9 @@ class Attempt:
     request_id: str
     lend_kv: bool
     job: Job
+
+    def tell(self, **event: Any) -> None:
+        self.link.send(pb.Event(attempt=self.number, **event))
 
 
 class Role:
@@ -96,6 +108,8 @@ class Role:
                 self._drop(attempt)
             case "abort" if command.abort.request_id not in self.tombstones:
                 self._abort(command.abort)
+            case "pair":
+                link.peers = {peer.address: peer for peer in command.pair.peers}
         self.publish()
 
     def detach(self, link: Link) -> None:
@@ -114,7 +128,9 @@ class Role:
                     continue
                 match note:
                     case Sampled():
-                        attempt.link.send(pb.Event(attempt=attempt.number, token=token_from(note)))
+                        attempt.tell(token=sampled_from(note))
+                    case Scored():
+                        attempt.tell(scored=scored_from(note))
                     case Admitted():
                         self.on_admitted(attempt, note.prompt_blocks)
                     case Computed():
@@ -122,7 +138,7 @@ class Role:
                     case Ended(outcome=Outcome.DONE):
                         self.on_done(attempt)
                     case Ended():
-                        self.end(attempt, _REASONS[note.outcome])
+                        self.end(attempt, _REASONS[note.outcome], note.detail)
 
     def end(self, attempt: Attempt, reason: Reason, detail: str = "") -> None:
         if attempt.job in self.attempts:
@@ -181,10 +197,15 @@ class Role:
             link.send(event)
 
     def _take_first_token(self, attempt: Attempt, token: pb.Token) -> None:
-        if token.token_id < self.equipment.vocabulary:
-            self.scheduler.receive_first_token(attempt.job, token.choice, token.token_id)
+        job, choice, known = attempt.job, token.choice, token.token_id < self.equipment.vocabulary
+        if (
+            known
+            and choice in job.choices
+            and not finish_of(job.sampling, choice, [token.token_id])
+        ):
+            self.scheduler.receive_first_token(job, choice, token.token_id)
         else:
-            self.end(attempt, pb.Ended.REASON_REFUSED, "the first token is not in the vocabulary")
+            self.end(attempt, pb.Ended.REASON_REFUSED, "no choice can go on from that first token")
 
     def _drop(self, attempt: Attempt) -> None:
         del self.attempts[attempt.job], attempt.link.attempts[attempt.number]

@@ -13,9 +13,10 @@ from kvrelay.engine.weights import DTYPE_NAMES
 from kvrelay.errors import StartupError
 from kvrelay.keepalive import periods_in
 from kvrelay.kv.leases import Leases
-from kvrelay.network import join_address
+from kvrelay.network import is_loopback, join_address
 from kvrelay.rpc import Health, grpc_server
 from kvrelay.tasks import StopSignals, every_period, first_of, until
+from kvrelay.tls import cluster_tls
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.reader import KvReader
 from kvrelay.transfer.source import KvSource
@@ -34,9 +35,16 @@ FAREWELL_SECONDS = 1.0  # For the last events to reach the gateways.
 
 
 async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: str) -> None:
-    server, port = grpc_server(settings.host, settings.port, "--port")
+    tls = cluster_tls(settings)
+    server, port = grpc_server(settings.host, settings.port, "--port", tls.server if tls else None)
+    if not tls and not is_loopback(settings.host):
+        log.warning(
+            "anyone who can reach %s can use this worker: see --cluster-cert", settings.host
+        )
     boot_id = secrets.token_hex(8)
     transport = open_transport(settings, boot_id)
+    if tls and transport.name == "ucx":
+        log.warning("TLS does not cover KV that travels over UCX; --transport grpc encrypts it")
     checkpoint = open_checkpoint(settings.model, settings.revision, weights=True)
     fingerprint = kv_pb2.Fingerprint(
         config=checkpoint.config_digest(), tokenizer=checkpoint.tokenizer_digest()
@@ -46,7 +54,7 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
 
     scheduler, runner, capacity = engine.scheduler, engine.runner, engine.scheduler.capacity
     leases = Leases(capacity.block_size)
-    reader = KvReader(runner.cache, fingerprint, transport)
+    reader = KvReader(runner.cache, fingerprint, transport, tls)
     role = role_type(
         Equipment(
             scheduler,
@@ -95,7 +103,7 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
         )
 
     worker_service: Any = WorkerService(role, upkeep, info, status)
-    source_service: Any = KvSource(runner.cache, leases, fingerprint, transport)
+    source_service: Any = KvSource(runner.cache, leases, fingerprint, boot_id, transport)
     worker_pb2_grpc.add_WorkerServicer_to_server(worker_service, server)
     kv_pb2_grpc.add_KvSourceServicer_to_server(source_service, server)
     health = Health(server, lambda: role.state == pb.Condition.STATE_READY)

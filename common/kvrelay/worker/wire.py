@@ -1,10 +1,12 @@
 """Between the protocol's messages and the engine's own types."""
 
+import math
 from collections.abc import Iterable
 
-from kvrelay.engine.job import Finish, Job, Part, Sampled, Sampling
+from kvrelay.engine.job import Finish, Job, Part, Sampled, Sampling, Scored
 from kvrelay.engine.scheduler import Capacity
 from kvrelay.kv.pool import room_per_choice
+from kvrelay_kernels.draw import Pick
 from kvrelay_proto.v1 import inference_pb2
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -37,35 +39,61 @@ def job_from(start: pb.Start, capacity: Capacity, vocabulary: int) -> Job:
             presence_penalty=asked.presence_penalty,
             logit_bias=dict(asked.logit_bias),
             top_logprobs=asked.top_logprobs if asked.HasField("top_logprobs") else None,
+            top_prompt_logprobs=asked.top_prompt_logprobs,
+            grammar=asked.grammar,
+            given=[list(tokens.ids) for tokens in asked.given],
         ),
         {choice.index: list(choice.generated) for choice in start.choices},
         start.arrival_unix_ns,
+        start.score_from or None,
     )
-    length, sequences = len(job.prompt), 1 if job.part is Part.PROMPT else len(job.choices)
+    length, sequences = len(job.prompt), len(job.choices) if job.answers else 1
     if not length or not job.choices:
         raise ValueError("there is no prompt, or no choice")
     room = room_per_choice(length, sequences, capacity.blocks, capacity.block_size)
     _at_most("the number of choices", sequences, capacity.max_sequences)
     _at_most("max_tokens", asked.max_tokens, min(room, capacity.max_context - length))
-    _at_most("a choice's length", max(map(len, job.choices.values())), asked.max_tokens - 1)
-    _at_most("top_logprobs", asked.top_logprobs, vocabulary)
+    _at_most("top_logprobs", max(asked.top_logprobs, asked.top_prompt_logprobs), vocabulary)
     tokens: Iterable[int]
-    for tokens in (job.prompt, asked.stop_tokens, asked.logit_bias, *job.choices.values()):
+    lists = (*job.choices.values(), *job.sampling.given)
+    for tokens in (job.prompt, asked.stop_tokens, asked.logit_bias, *lists):
         _at_most("a token id", max(tokens, default=0), vocabulary - 1)
+    _check_sampling(job)
     return job
 
 
-def token_from(note: Sampled) -> pb.Token:
-    token = pb.Token(
-        choice=note.choice,
-        position=note.position,
-        token_id=note.pick.token,
-        logprob=note.pick.logprob,
-        finish_reason=_FINISH_REASONS[note.finish],
-    )
-    for token_id, logprob in note.pick.top:
+def sampled_from(note: Sampled) -> pb.Token:
+    token = _token_from(note.position, note.pick)
+    token.choice, token.finish_reason = note.choice, _FINISH_REASONS[note.finish]
+    return token
+
+
+def scored_from(note: Scored) -> pb.Token:
+    return _token_from(note.position, note.pick)
+
+
+def _token_from(position: int, pick: Pick) -> pb.Token:
+    token = pb.Token(position=position, token_id=pick.token, logprob=pick.logprob, rank=pick.rank)
+    for token_id, logprob in pick.top:
         token.top_logprobs.add(token_id=token_id, logprob=logprob)
     return token
+
+
+def _check_sampling(job: Job) -> None:
+    sampling, given = job.sampling, job.sampling.given
+    numbers = (*vars(sampling).values(), *sampling.logit_bias.values())
+    if not all(math.isfinite(number) for number in numbers if isinstance(number, float)):
+        raise ValueError("a number is not finite")
+    if sampling.grammar and sampling.min_tokens:
+        raise ValueError("min_tokens may leave a grammar no token")
+    if job.part is Part.ANSWER and not job.answers:
+        raise ValueError("there is no token to answer with")
+    _at_most("a given choice's length", max(map(len, given), default=0), sampling.max_tokens)
+    for index, generated in job.choices.items():
+        if given:
+            _at_most("a choice's index", index, len(given) - 1)
+        most = len(given[index]) if given else max(sampling.max_tokens, 1)
+        _at_most("a choice's length", len(generated), most - 1)
 
 
 def _at_most(name: str, value: int, limit: int) -> None:

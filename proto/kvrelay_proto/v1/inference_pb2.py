@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvrelay/v1/inference.proto\x12\nkvrelay.v1\"\"\n\x0c\x41\x62ortRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x0f\n\rAbortResponse\"\xd1\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x30\n\x10prompt_token_ids\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.TokenIdsH\x00\x12 \n\x04\x63hat\x18\x04 \x01(\x0b\x32\x10.kvrelay.v1.ChatH\x00\x12,\n\x07options\x18\x05 \x01(\x0b\x32\x1b.kvrelay.v1.GenerateOptions\x12\x12\n\nrequest_id\x18\x06 \x01(\tB\x07\n\x05input\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"1\n\x04\x43hat\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.kvrelay.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x8b\x06\n\x0fGenerateOptions\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x0e\n\x01n\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x18\n\x0btemperature\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05top_k\x18\x06 \x01(\x05H\x05\x88\x01\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x12\n\x05min_p\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\n \x01(\x01H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0b \x01(\x01H\n\x88\x01\x01\x12>\n\nlogit_bias\x18\x0c \x03(\x0b\x32*.kvrelay.v1.GenerateOptions.LogitBiasEntry\x12\x0c\n\x04stop\x18\r \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\r\x12\x17\n\nignore_eos\x18\x0f \x01(\x08H\x0b\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x10 \x01(\x08H\x0c\x88\x01\x01\x12\x15\n\x08logprobs\x18\x11 \x01(\rH\r\x88\x01\x01\x12\x1d\n\x10return_token_ids\x18\x12 \x01(\x08H\x0e\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x04\n\x02_nB\x07\n\x05_seedB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\r\n\x0b_ignore_eosB\x16\n\x14_skip_special_tokensB\x0b\n\t_logprobsB\x13\n\x11_return_token_ids\"\xa6\x02\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\x12\x15\n\x08token_id\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04text\x18\x04 \x01(\t\x12\x14\n\x07logprob\x18\x05 \x01(\x02H\x01\x88\x01\x01\x12.\n\x0ctop_logprobs\x18\x06 \x03(\x0b\x32\x18.kvrelay.v1.TokenLogprob\x12/\n\rfinish_reason\x18\x07 \x01(\x0e\x32\x18.kvrelay.v1.FinishReason\x12\x18\n\x10prompt_token_ids\x18\x08 \x03(\r\x12 \n\x05usage\x18\t \x01(\x0b\x32\x11.kvrelay.v1.UsageB\x0b\n\t_token_idB\n\n\x08_logprob\"1\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r*\x84\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x01\x12\x1c\n\x18\x46INISH_REASON_STOP_TOKEN\x10\x02\x12\x1d\n\x19\x46INISH_REASON_STOP_STRING\x10\x03\x32\x92\x01\n\tInference\x12G\n\x08Generate\x12\x1b.kvrelay.v1.GenerateRequest\x1a\x1c.kvrelay.v1.GenerateResponse0\x01\x12<\n\x05\x41\x62ort\x12\x18.kvrelay.v1.AbortRequest\x1a\x19.kvrelay.v1.AbortResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvrelay/v1/inference.proto\x12\nkvrelay.v1\"\"\n\x0c\x41\x62ortRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x0f\n\rAbortResponse\"\xc5\x01\n\rSelectRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x30\n\x10prompt_token_ids\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.TokenIdsH\x00\x12 \n\x04\x63hat\x18\x04 \x01(\x0b\x32\x10.kvrelay.v1.ChatH\x00\x12\x0f\n\x07options\x18\x05 \x03(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x11\n\tper_token\x18\x07 \x01(\x08\x42\x07\n\x05input\"\xbf\x01\n\x0eSelectResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x30\n\x06scores\x18\x04 \x03(\x0b\x32 .kvrelay.v1.SelectResponse.Score\x12 \n\x05usage\x18\x05 \x01(\x0b\x32\x11.kvrelay.v1.Usage\x1a(\n\x05Score\x12\x0f\n\x07logprob\x18\x01 \x01(\x01\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"\xf9\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x30\n\x10prompt_token_ids\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.TokenIdsH\x00\x12 \n\x04\x63hat\x18\x04 \x01(\x0b\x32\x10.kvrelay.v1.ChatH\x00\x12&\n\x07prompts\x18\x07 \x01(\x0b\x32\x13.kvrelay.v1.PromptsH\x00\x12,\n\x07options\x18\x05 \x01(\x0b\x32\x1b.kvrelay.v1.GenerateOptions\x12\x12\n\nrequest_id\x18\x06 \x01(\tB\x07\n\x05input\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"A\n\x07Prompts\x12\r\n\x05texts\x18\x01 \x03(\t\x12\'\n\ttoken_ids\x18\x02 \x03(\x0b\x32\x14.kvrelay.v1.TokenIds\"\xb0\x03\n\x04\x43hat\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.kvrelay.v1.ChatMessage\x12\x1f\n\x05tools\x18\x02 \x03(\x0b\x32\x10.kvrelay.v1.Tool\x12\x15\n\x0btool_choice\x18\x03 \x01(\tH\x00\x12\x13\n\ttool_name\x18\x04 \x01(\tH\x00\x12 \n\x13parallel_tool_calls\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12!\n\x14\x63hat_template_kwargs\x18\x06 \x01(\tH\x02\x88\x01\x01\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x07 \x01(\x08H\x03\x88\x01\x01\x12#\n\x16\x63ontinue_final_message\x18\x08 \x01(\x08H\x04\x88\x01\x01\x12\x1d\n\x10reasoning_effort\x18\t \x01(\tH\x05\x88\x01\x01\x42\x08\n\x06\x63hoiceB\x16\n\x14_parallel_tool_callsB\x17\n\x15_chat_template_kwargsB\x18\n\x16_add_generation_promptB\x19\n\x17_continue_final_messageB\x13\n\x11_reasoning_effort\"\x86\x01\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0b\x64\x65scription\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nparameters\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06strict\x18\x04 \x01(\x08H\x02\x88\x01\x01\x42\x0e\n\x0c_descriptionB\r\n\x0b_parametersB\t\n\x07_strict\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\xc4\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\x04name\x18\x03 \x01(\tH\x00\x88\x01\x01\x12(\n\ntool_calls\x18\x04 \x03(\x0b\x32\x14.kvrelay.v1.ToolCall\x12\x19\n\x0ctool_call_id\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\x16\n\treasoning\x18\x06 \x01(\tH\x02\x88\x01\x01\x42\x07\n\x05_nameB\x0f\n\r_tool_call_idB\x0c\n\n_reasoning\"\x87\x01\n\x11StructuredOutputs\x12\x11\n\x04json\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x0bjson_object\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x12\n\x05regex\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x04 \x03(\tB\x07\n\x05_jsonB\x0e\n\x0c_json_objectB\x08\n\x06_regex\"\x94\x08\n\x0fGenerateOptions\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x0e\n\x01n\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x18\n\x0btemperature\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05top_k\x18\x06 \x01(\x05H\x05\x88\x01\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x12\n\x05min_p\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\n \x01(\x01H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0b \x01(\x01H\n\x88\x01\x01\x12>\n\nlogit_bias\x18\x0c \x03(\x0b\x32*.kvrelay.v1.GenerateOptions.LogitBiasEntry\x12\x0c\n\x04stop\x18\r \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\r\x12\x17\n\nignore_eos\x18\x0f \x01(\x08H\x0b\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x10 \x01(\x08H\x0c\x88\x01\x01\x12\x15\n\x08logprobs\x18\x11 \x01(\rH\r\x88\x01\x01\x12\x1d\n\x10return_token_ids\x18\x12 \x01(\x08H\x0e\x88\x01\x01\x12\x11\n\x04\x65\x63ho\x18\x13 \x01(\x08H\x0f\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x14 \x01(\rH\x10\x88\x01\x01\x12\'\n\x1ainclude_stop_str_in_output\x18\x15 \x01(\x08H\x11\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x16 \x01(\x08H\x12\x88\x01\x01\x12\x39\n\x12structured_outputs\x18\x17 \x01(\x0b\x32\x1d.kvrelay.v1.StructuredOutputs\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x04\n\x02_nB\x07\n\x05_seedB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\r\n\x0b_ignore_eosB\x16\n\x14_skip_special_tokensB\x0b\n\t_logprobsB\x13\n\x11_return_token_idsB\x07\n\x05_echoB\x12\n\x10_prompt_logprobsB\x1d\n\x1b_include_stop_str_in_outputB\x15\n\x13_add_special_tokens\"\x97\x03\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\x12\x15\n\x08token_id\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04text\x18\x04 \x01(\t\x12\x14\n\x07logprob\x18\x05 \x01(\x02H\x01\x88\x01\x01\x12.\n\x0ctop_logprobs\x18\x06 \x03(\x0b\x32\x18.kvrelay.v1.TokenLogprob\x12/\n\rfinish_reason\x18\x07 \x01(\x0e\x32\x18.kvrelay.v1.FinishReason\x12\x18\n\x10prompt_token_ids\x18\x08 \x03(\r\x12 \n\x05usage\x18\t \x01(\x0b\x32\x11.kvrelay.v1.Usage\x12\x11\n\treasoning\x18\n \x01(\t\x12(\n\ntool_calls\x18\x0b \x03(\x0b\x32\x14.kvrelay.v1.ToolCall\x12\x32\n\x0fprompt_logprobs\x18\x0c \x03(\x0b\x32\x19.kvrelay.v1.PromptLogprobB\x0b\n\t_token_idB\n\n\x08_logprob\"\x82\x01\n\rPromptLogprob\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x10\n\x08token_id\x18\x02 \x01(\r\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12.\n\x0ctop_logprobs\x18\x05 \x03(\x0b\x32\x18.kvrelay.v1.TokenLogprob\"1\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r*\xa2\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x01\x12\x1c\n\x18\x46INISH_REASON_STOP_TOKEN\x10\x02\x12\x1d\n\x19\x46INISH_REASON_STOP_STRING\x10\x03\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x04\x32\xd3\x01\n\tInference\x12G\n\x08Generate\x12\x1b.kvrelay.v1.GenerateRequest\x1a\x1c.kvrelay.v1.GenerateResponse0\x01\x12?\n\x06Select\x12\x19.kvrelay.v1.SelectRequest\x1a\x1a.kvrelay.v1.SelectResponse\x12<\n\x05\x41\x62ort\x12\x18.kvrelay.v1.AbortRequest\x1a\x19.kvrelay.v1.AbortResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,30 +33,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GENERATEOPTIONS_LOGITBIASENTRY']._loaded_options = None
   _globals['_GENERATEOPTIONS_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=1619
-  _globals['_FINISHREASON']._serialized_end=1751
+  _globals['_FINISHREASON']._serialized_start=3515
+  _globals['_FINISHREASON']._serialized_end=3677
   _globals['_ABORTREQUEST']._serialized_start=42
   _globals['_ABORTREQUEST']._serialized_end=76
   _globals['_ABORTRESPONSE']._serialized_start=78
   _globals['_ABORTRESPONSE']._serialized_end=93
-  _globals['_GENERATEREQUEST']._serialized_start=96
-  _globals['_GENERATEREQUEST']._serialized_end=305
-  _globals['_TOKENIDS']._serialized_start=307
-  _globals['_TOKENIDS']._serialized_end=330
-  _globals['_CHAT']._serialized_start=332
-  _globals['_CHAT']._serialized_end=381
-  _globals['_CHATMESSAGE']._serialized_start=383
-  _globals['_CHATMESSAGE']._serialized_end=427
-  _globals['_GENERATEOPTIONS']._serialized_start=430
-  _globals['_GENERATEOPTIONS']._serialized_end=1209
-  _globals['_GENERATEOPTIONS_LOGITBIASENTRY']._serialized_start=931
-  _globals['_GENERATEOPTIONS_LOGITBIASENTRY']._serialized_end=979
-  _globals['_GENERATERESPONSE']._serialized_start=1212
-  _globals['_GENERATERESPONSE']._serialized_end=1506
-  _globals['_TOKENLOGPROB']._serialized_start=1508
-  _globals['_TOKENLOGPROB']._serialized_end=1557
-  _globals['_USAGE']._serialized_start=1559
-  _globals['_USAGE']._serialized_end=1616
-  _globals['_INFERENCE']._serialized_start=1754
-  _globals['_INFERENCE']._serialized_end=1900
+  _globals['_SELECTREQUEST']._serialized_start=96
+  _globals['_SELECTREQUEST']._serialized_end=293
+  _globals['_SELECTRESPONSE']._serialized_start=296
+  _globals['_SELECTRESPONSE']._serialized_end=487
+  _globals['_SELECTRESPONSE_SCORE']._serialized_start=447
+  _globals['_SELECTRESPONSE_SCORE']._serialized_end=487
+  _globals['_GENERATEREQUEST']._serialized_start=490
+  _globals['_GENERATEREQUEST']._serialized_end=739
+  _globals['_TOKENIDS']._serialized_start=741
+  _globals['_TOKENIDS']._serialized_end=764
+  _globals['_PROMPTS']._serialized_start=766
+  _globals['_PROMPTS']._serialized_end=831
+  _globals['_CHAT']._serialized_start=834
+  _globals['_CHAT']._serialized_end=1266
+  _globals['_TOOL']._serialized_start=1269
+  _globals['_TOOL']._serialized_end=1403
+  _globals['_TOOLCALL']._serialized_start=1405
+  _globals['_TOOLCALL']._serialized_end=1475
+  _globals['_CHATMESSAGE']._serialized_start=1478
+  _globals['_CHATMESSAGE']._serialized_end=1674
+  _globals['_STRUCTUREDOUTPUTS']._serialized_start=1677
+  _globals['_STRUCTUREDOUTPUTS']._serialized_end=1812
+  _globals['_GENERATEOPTIONS']._serialized_start=1815
+  _globals['_GENERATEOPTIONS']._serialized_end=2859
+  _globals['_GENERATEOPTIONS_LOGITBIASENTRY']._serialized_start=2498
+  _globals['_GENERATEOPTIONS_LOGITBIASENTRY']._serialized_end=2546
+  _globals['_GENERATERESPONSE']._serialized_start=2862
+  _globals['_GENERATERESPONSE']._serialized_end=3269
+  _globals['_PROMPTLOGPROB']._serialized_start=3272
+  _globals['_PROMPTLOGPROB']._serialized_end=3402
+  _globals['_TOKENLOGPROB']._serialized_start=3404
+  _globals['_TOKENLOGPROB']._serialized_end=3453
+  _globals['_USAGE']._serialized_start=3455
+  _globals['_USAGE']._serialized_end=3512
+  _globals['_INFERENCE']._serialized_start=3680
+  _globals['_INFERENCE']._serialized_end=3891
 # @@protoc_insertion_point(module_scope)

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class InferenceStub:
-    """The public API, served by every gateway.
+    """The public API, served by every gateway. Where the gateway has API keys, each call needs the
+    header "authorization: Bearer KEY", or it ends with UNAUTHENTICATED.
     """
 
     def __init__(self, channel):
@@ -40,6 +41,11 @@ class InferenceStub:
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Select = channel.unary_unary(
+                '/kvrelay.v1.Inference/Select',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.SelectRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.SelectResponse.FromString,
+                _registered_method=True)
         self.Abort = channel.unary_unary(
                 '/kvrelay.v1.Inference/Abort',
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.AbortRequest.SerializeToString,
@@ -48,7 +54,8 @@ class InferenceStub:
 
 
 class InferenceServicer:
-    """The public API, served by every gateway.
+    """The public API, served by every gateway. Where the gateway has API keys, each call needs the
+    header "authorization: Bearer KEY", or it ends with UNAUTHENTICATED.
     """
 
     def Generate(self, request, context):
@@ -73,6 +80,14 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Select(self, request, context):
+        """Scores each candidate as the continuation of one prompt, which is computed once. The scores
+        have the bits that Generate's prompt_logprobs would give. Errors and failover are as for Generate.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Abort(self, request, context):
         """Ends a request on every worker, whichever gateway and API it came through. It is never resumed.
         The id stays aborted for 60 s, so an Abort may overtake its request. Repeating it is harmless,
@@ -90,6 +105,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
+            'Select': grpc.unary_unary_rpc_method_handler(
+                    servicer.Select,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.SelectRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.SelectResponse.SerializeToString,
+            ),
             'Abort': grpc.unary_unary_rpc_method_handler(
                     servicer.Abort,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.AbortRequest.FromString,
@@ -104,7 +124,8 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference:
-    """The public API, served by every gateway.
+    """The public API, served by every gateway. Where the gateway has API keys, each call needs the
+    header "authorization: Bearer KEY", or it ends with UNAUTHENTICATED.
     """
 
     @staticmethod
@@ -124,6 +145,33 @@ class Inference:
             '/kvrelay.v1.Inference/Generate',
             kvrelay_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Select(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Inference/Select',
+            kvrelay_dot_v1_dot_inference__pb2.SelectRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.SelectResponse.FromString,
             options,
             channel_credentials,
             insecure,

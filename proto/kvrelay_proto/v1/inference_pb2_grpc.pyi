@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceStub:
-    """The public API, served by every gateway."""
+    """The public API, served by every gateway. Where the gateway has API keys, each call needs the
+    header "authorization: Bearer KEY", or it ends with UNAUTHENTICATED.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -51,6 +53,10 @@ class InferenceStub:
     If a worker dies, freezes or drains, the stream goes on from another with no token lost,
     repeated or changed. The request's id is in the x-request-id header, sent on acceptance.
     """
+    Select: _grpc.UnaryUnaryMultiCallable[_inference_pb2.SelectRequest, _inference_pb2.SelectResponse]
+    """Scores each candidate as the continuation of one prompt, which is computed once. The scores
+    have the bits that Generate's prompt_logprobs would give. Errors and failover are as for Generate.
+    """
     Abort: _grpc.UnaryUnaryMultiCallable[_inference_pb2.AbortRequest, _inference_pb2.AbortResponse]
     """Ends a request on every worker, whichever gateway and API it came through. It is never resumed.
     The id stays aborted for 60 s, so an Abort may overtake its request. Repeating it is harmless,
@@ -59,7 +65,9 @@ class InferenceStub:
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
-    """The public API, served by every gateway."""
+    """The public API, served by every gateway. Where the gateway has API keys, each call needs the
+    header "authorization: Bearer KEY", or it ends with UNAUTHENTICATED.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
@@ -80,6 +88,10 @@ class InferenceAsyncStub(InferenceStub):
     If a worker dies, freezes or drains, the stream goes on from another with no token lost,
     repeated or changed. The request's id is in the x-request-id header, sent on acceptance.
     """
+    Select: _aio.UnaryUnaryMultiCallable[_inference_pb2.SelectRequest, _inference_pb2.SelectResponse]  # type: ignore[assignment]
+    """Scores each candidate as the continuation of one prompt, which is computed once. The scores
+    have the bits that Generate's prompt_logprobs would give. Errors and failover are as for Generate.
+    """
     Abort: _aio.UnaryUnaryMultiCallable[_inference_pb2.AbortRequest, _inference_pb2.AbortResponse]  # type: ignore[assignment]
     """Ends a request on every worker, whichever gateway and API it came through. It is never resumed.
     The id stays aborted for 60 s, so an Abort may overtake its request. Repeating it is harmless,
@@ -87,7 +99,9 @@ class InferenceAsyncStub(InferenceStub):
     """
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
-    """The public API, served by every gateway."""
+    """The public API, served by every gateway. Where the gateway has API keys, each call needs the
+    header "authorization: Bearer KEY", or it ends with UNAUTHENTICATED.
+    """
 
     @_abc_1.abstractmethod
     def Generate(
@@ -111,6 +125,16 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
 
         If a worker dies, freezes or drains, the stream goes on from another with no token lost,
         repeated or changed. The request's id is in the x-request-id header, sent on acceptance.
+        """
+
+    @_abc_1.abstractmethod
+    def Select(
+        self,
+        request: _inference_pb2.SelectRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.SelectResponse, _abc.Awaitable[_inference_pb2.SelectResponse]]:
+        """Scores each candidate as the continuation of one prompt, which is computed once. The scores
+        have the bits that Generate's prompt_logprobs would give. Errors and failover are as for Generate.
         """
 
     @_abc_1.abstractmethod

@@ -161,23 +161,35 @@ class Offer(_message.Message):
     LAYOUT_FIELD_NUMBER: _builtins.int
     LEASE_MS_FIELD_NUMBER: _builtins.int
     UCX_FIELD_NUMBER: _builtins.int
+    BOOT_ID_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     lease_ms: _builtins.int
+    boot_id: _builtins.str
+    """The reader goes on only if these are of the peer that it was paired with, and of its own model."""
+    blocks_total: _builtins.int
+    """Every block that is announced must be below this."""
     @_builtins.property
     def layout(self) -> Global___KvLayout: ...
     @_builtins.property
     def ucx(self) -> Global___UcxPool:
         """Unset if the source offers only Read."""
 
+    @_builtins.property
+    def fingerprint(self) -> Global___Fingerprint: ...
     def __init__(
         self,
         *,
         layout: Global___KvLayout | None = ...,
         lease_ms: _builtins.int = ...,
         ucx: Global___UcxPool | None = ...,
+        boot_id: _builtins.str = ...,
+        fingerprint: Global___Fingerprint | None = ...,
+        blocks_total: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "ucx", b"ucx"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "layout", b"layout", "ucx", b"ucx"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "lease_ms", b"lease_ms", "ucx", b"ucx"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_total", b"blocks_total", "boot_id", b"boot_id", "fingerprint", b"fingerprint", "layout", b"layout", "lease_ms", b"lease_ms", "ucx", b"ucx"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -414,8 +414,9 @@ class Command(_message.Message):
     STOP_CHOICE_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     ABORT_FIELD_NUMBER: _builtins.int
+    PAIR_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
-    """Chosen by the gateway, higher for each Start on a stream. Zero with abort."""
+    """Chosen by the gateway, higher for each Start on a stream. Zero with abort and pair."""
     @_builtins.property
     def start(self) -> Global___Start: ...
     @_builtins.property
@@ -428,6 +429,8 @@ class Command(_message.Message):
     def cancel(self) -> Global___Command.Cancel: ...
     @_builtins.property
     def abort(self) -> Global___Abort: ...
+    @_builtins.property
+    def pair(self) -> Global___Pair: ...
     def __init__(
         self,
         *,
@@ -438,16 +441,63 @@ class Command(_message.Message):
         stop_choice: Global___Command.StopChoice | None = ...,
         cancel: Global___Command.Cancel | None = ...,
         abort: Global___Abort | None = ...,
+        pair: Global___Pair | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "start", b"start", "stop_choice", b"stop_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "start", b"start", "stop_choice", b"stop_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "attempt", b"attempt", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "start", b"start", "stop_choice", b"stop_choice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "attempt", b"attempt", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "start", b"start", "stop_choice", b"stop_choice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "lease", "first_token", "stop_choice", "cancel", "abort"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "lease", "first_token", "stop_choice", "cancel", "abort", "pair"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
+
+@_typing.final
+class Pair(_message.Message):
+    """The workers that this stream's attempts may pull KV from. It replaces the last list."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PEERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def peers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Peer]: ...
+    def __init__(
+        self,
+        *,
+        peers: _abc.Iterable[Global___Peer] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["peers", b"peers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pair: _TypeAlias = Pair  # noqa: Y015
+
+@_typing.final
+class Peer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    BOOT_ID_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """Its KvSource service."""
+    boot_id: _builtins.str
+    """As it told the gateway."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        boot_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "boot_id", b"boot_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Peer: _TypeAlias = Peer  # noqa: Y015
 
 @_typing.final
 class Abort(_message.Message):
@@ -508,6 +558,7 @@ class Start(_message.Message):
     CHOICES_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     RESUMED_FIELD_NUMBER: _builtins.int
+    SCORE_FROM_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     part: Global___Part.ValueType
     lend_kv: _builtins.bool
@@ -518,6 +569,10 @@ class Start(_message.Message):
     """
     resumed: _builtins.bool
     """The request was accepted before, so a full queue must not refuse it."""
+    score_from: _builtins.int
+    """Whoever computes the prompt scores its tokens from this position on, in order and ahead of any
+    sampled token. Zero scores none. With max_tokens 0 the attempt ends there.
+    """
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -537,10 +592,11 @@ class Start(_message.Message):
         choices: _abc.Iterable[Global___Start.Choice] | None = ...,
         sampling: Global___Sampling | None = ...,
         resumed: _builtins.bool = ...,
+        score_from: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "choices", b"choices", "lend_kv", b"lend_kv", "part", b"part", "prompt", b"prompt", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "choices", b"choices", "lend_kv", b"lend_kv", "part", b"part", "prompt", b"prompt", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "score_from", b"score_from"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -585,6 +641,9 @@ class Sampling(_message.Message):
     PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    TOP_PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    GIVEN_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     min_tokens: _builtins.int
     seed: _builtins.int
@@ -597,12 +656,21 @@ class Sampling(_message.Message):
     presence_penalty: _builtins.float
     top_logprobs: _builtins.int
     """Unset computes no logprobs."""
+    top_prompt_logprobs: _builtins.int
+    grammar: _builtins.str
+    """In llguidance's Lark syntax. Only tokens that it allows are sampled, and stop tokens only where
+    its text may end. It cannot go with min_tokens.
+    """
     @_builtins.property
     def stop_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The caller's stop_token_ids, and the EOS ids unless it ignores them."""
 
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
+    @_builtins.property
+    def given(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]:
+        """If any, one for each choice, by index: its tokens, which are scored instead of sampled."""
+
     def __init__(
         self,
         *,
@@ -619,10 +687,13 @@ class Sampling(_message.Message):
         presence_penalty: _builtins.float = ...,
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         top_logprobs: _builtins.int | None = ...,
+        top_prompt_logprobs: _builtins.int = ...,
+        grammar: _builtins.str = ...,
+        given: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_tokens", b"stop_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "frequency_penalty", b"frequency_penalty", "given", b"given", "grammar", b"grammar", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_tokens", b"stop_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "top_prompt_logprobs", b"top_prompt_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
@@ -639,7 +710,7 @@ class Lease(_message.Message):
     id: _builtins.str
     """Unguessable: knowing it is what allows a Pull."""
     address: _builtins.str
-    """The source's KvSource service. The gateway fills in the address that it uses itself."""
+    """The gateway fills in the source's address. Decode refuses one that it was not paired with."""
     def __init__(
         self,
         *,
@@ -678,6 +749,7 @@ class Event(_message.Message):
     ENDED_FIELD_NUMBER: _builtins.int
     CONDITION_FIELD_NUMBER: _builtins.int
     ABORTED_FIELD_NUMBER: _builtins.int
+    SCORED_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Zero with condition and aborted."""
     @_builtins.property
@@ -694,6 +766,10 @@ class Event(_message.Message):
 
     @_builtins.property
     def aborted(self) -> Global___Abort: ...
+    @_builtins.property
+    def scored(self) -> Global___Token:
+        """One of the prompt's own tokens."""
+
     def __init__(
         self,
         *,
@@ -704,12 +780,13 @@ class Event(_message.Message):
         ended: Global___Ended | None = ...,
         condition: Global___Condition | None = ...,
         aborted: Global___Abort | None = ...,
+        scored: Global___Token | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "reserved", b"reserved", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "attempt", b"attempt", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "reserved", b"reserved", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "attempt", b"attempt", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted", "scored"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -725,12 +802,15 @@ class Token(_message.Message):
     LOGPROB_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
     position: _builtins.int
     """Counted from the start of the prompt, so a gap or a repeat cannot go unnoticed."""
     token_id: _builtins.int
     logprob: _builtins.float
     finish_reason: _inference_pb2.FinishReason.ValueType
+    rank: _builtins.int
+    """Of a token that was scored: 1 for the likeliest."""
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprob]: ...
     def __init__(
@@ -742,10 +822,11 @@ class Token(_message.Message):
         logprob: _builtins.float | None = ...,
         top_logprobs: _abc.Iterable[_inference_pb2.TokenLogprob] | None = ...,
         finish_reason: _inference_pb2.FinishReason.ValueType = ...,
+        rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "choice", b"choice", "finish_reason", b"finish_reason", "logprob", b"logprob", "position", b"position", "token_id", b"token_id", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "choice", b"choice", "finish_reason", b"finish_reason", "logprob", b"logprob", "position", b"position", "rank", b"rank", "token_id", b"token_id", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprob: _TypeAlias = _typing.Literal["logprob"]  # noqa: Y015
     _WhichOneofArgType__logprob: _TypeAlias = _typing.Literal["_logprob", b"_logprob"]  # noqa: Y015
@@ -791,6 +872,10 @@ class Ended(_message.Message):
         """The worker stalled. The request may be the cause, so this counts as losing the worker."""
         REASON_ABORTED: Ended._Reason.ValueType  # 10
         """The caller aborted the request. No gateway resumes it."""
+        REASON_BAD_GRAMMAR: Ended._Reason.ValueType  # 11
+        """The grammar does not compile, or has outgrown its limits. No other worker would do better.
+        The detail may quote the grammar, so it goes to the caller and not to a log.
+        """
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     REASON_UNSPECIFIED: Ended.Reason.ValueType  # 0
@@ -819,6 +904,10 @@ class Ended(_message.Message):
     """The worker stalled. The request may be the cause, so this counts as losing the worker."""
     REASON_ABORTED: Ended.Reason.ValueType  # 10
     """The caller aborted the request. No gateway resumes it."""
+    REASON_BAD_GRAMMAR: Ended.Reason.ValueType  # 11
+    """The grammar does not compile, or has outgrown its limits. No other worker would do better.
+    The detail may quote the grammar, so it goes to the caller and not to a log.
+    """
 
     REASON_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int

@@ -21,10 +21,13 @@ class DecodeRole(Role):
     def on_admitted(self, attempt: Attempt, prompt_blocks: Sequence[int]) -> None:
         if attempt.job.part is Part.ANSWER:
             self._reserved[attempt] = prompt_blocks
-            attempt.link.send(pb.Event(attempt=attempt.number, reserved=pb.Event.Reserved()))
+            attempt.tell(reserved=pb.Event.Reserved())
 
     def on_lease(self, attempt: Attempt, lease: pb.Lease) -> None:
         if (blocks := self._reserved.pop(attempt, None)) is None:
+            return
+        if (peer := attempt.link.peers.get(lease.address)) is None:
+            self.end(attempt, pb.Ended.REASON_REFUSED, "the lease is not from a paired worker")
             return
 
         def pulled(failure: str) -> None:
@@ -35,8 +38,8 @@ class DecodeRole(Role):
                 self.scheduler.receive_prompt(attempt.job)
             self.equipment.wake()
 
-        length = len(attempt.job.prompt)
-        self._cancel_pull[attempt] = self.equipment.start_pull(lease, blocks, length, pulled)
+        length, start_pull = len(attempt.job.prompt), self.equipment.start_pull
+        self._cancel_pull[attempt] = start_pull(peer, lease.id, blocks, length, pulled)
 
     def on_dropped(self, attempt: Attempt) -> None:
         self._reserved.pop(attempt, None)

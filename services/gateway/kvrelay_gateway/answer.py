@@ -6,102 +6,185 @@ from typing import NamedTuple, Self
 
 from kvrelay.tasks import Outbox
 from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.lifecycle import Audience, Lifecycle
+from kvrelay_gateway.prompts import Encoded
 from kvrelay_gateway.request import Options
-from kvrelay_gateway.text import TextStream
-from kvrelay_gateway.tokenizer import Tokenizer
-from kvrelay_proto.v1.inference_pb2 import (
-    FINISH_REASON_LENGTH,
-    FINISH_REASON_STOP_STRING,
-    FINISH_REASON_STOP_TOKEN,
-    FinishReason,
-)
+from kvrelay_gateway.text.reply_parser import CallPiece, ReplyParser
+from kvrelay_gateway.text.stops import TextStream
+from kvrelay_gateway.text.tokenizer import Tokenizer
+from kvrelay_proto.v1 import inference_pb2 as pb
 from kvrelay_proto.v1.worker_pb2 import Token
 
-DELTAS_AT_ONCE = 64
+ITEMS_AT_ONCE = 64
+PROMPTS_AT_ONCE = 64  # The rest of a long list wait here, where they hold up no other caller.
 
 
 class Delta(NamedTuple):
     choice: int
+    """Counted over all prompts."""
     token: Token | None
     """None only when max_tokens is 0."""
     text: str
-    finish: FinishReason.ValueType
+    finish: pb.FinishReason.ValueType
+    stopped_by: str | int | None = None
+    """The caller's stop string or stop token."""
+    reasoning: str = ""
+    calls: Sequence[CallPiece] = ()
+
+
+class Score(NamedTuple):
+    """One of a prompt's own tokens. They all come before that prompt's first Delta."""
+
+    prompt: int
+    token: Token
+
+
+Submit = Callable[[Encoded, Audience], Lifecycle | None]
 
 
 class Answer:
     """Iterate inside `with`: leaving the block aborts whatever is unfinished."""
 
     def __init__(
-        self, request_id: str, prompt: Sequence[int], options: Options, tokenizer: Tokenizer
+        self,
+        request_id: str,
+        prompts: Sequence[Encoded],
+        options: Options,
+        tokenizer: Tokenizer,
+        submit: Submit,
     ) -> None:
         self.id = request_id
-        self.prompt = prompt
+        self.prompts = prompts
         self.options = options
         self.tokenizer = tokenizer
+        self.choices = len(prompts) * options.n
+        self.prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
         self.completion_tokens = 0
-        self.abort: Callable[[], None] = lambda: None
+        self.reasoning_tokens = 0
         self.on_close: Callable[[], None] = lambda: None
-        self._silent_periods = 0
-        tail = b"".join(map(tokenizer.bytes_of, prompt[-3:]))
-        self._texts = [TextStream(options.stop, after=tail) for _ in range(options.n)]
-        self._deltas = Outbox[Delta]()  # Bounded by n * max_tokens.
-        self._ended = False
+        self._submit = submit
+        self._submitted = 0
+        self._running: dict[int, Lifecycle | None] = {}
+        self._items = Outbox[Delta | Score]()  # Bounded by the running prompts and their answers.
         self._error: ApiError | None = None
+        self._silent_periods = 0
+        self._submit_more()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.abort()
+        self._cancel()
         self.on_close()
 
-    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+    async def __aiter__(self) -> AsyncIterator[list[Delta | Score]]:
         """Yields what has arrived since the last time. An empty list asks for a keep-alive."""
-        while self._deltas or not self._ended:
-            deltas = await self._deltas.take(DELTAS_AT_ONCE)
+        while self._items or self._running or self._submitted < len(self.prompts):
+            if not self._items:
+                self._submit_more()
+            items = await self._items.take(ITEMS_AT_ONCE)
             self._silent_periods = 0
-            if deltas or not self._ended:
-                yield deltas
-            if self._deltas:
+            if items or self._running:
+                yield items
+            if self._items:
                 await asyncio.sleep(0)  # A reader that is catching up must not hold the loop.
         if self._error:
             raise self._error
 
-    def tick(self, keepalive_periods: int) -> None:
-        self._silent_periods += 1
-        if self._silent_periods >= keepalive_periods:
-            self._deltas.wake()
+    def prompt_of(self, choice: int) -> Encoded:
+        return self.prompts[choice // self.options.n]
 
-    def abandon(self, error: ApiError) -> None:
-        """Ends the request, and lets go of whatever its caller has not read."""
-        self.abort()
-        self._deltas = Outbox[Delta]()
-        self.on_end(error)
-
-    def end_empty(self) -> None:
-        for choice in range(self.options.n):
-            self._deltas.put(Delta(choice, None, "", FINISH_REASON_LENGTH))
-        self.on_end(None)
-
-    def shown(self, token: Token) -> bytes:
+    def shown(self, prompt: Encoded, token: Token) -> bytes:
         """What the token adds to its choice's text."""
-        hidden = self.options.skip_special_tokens and token.token_id in self.tokenizer.special_ids
-        if hidden or token.finish_reason == FINISH_REASON_STOP_TOKEN:
+        stops = token.finish_reason == pb.FINISH_REASON_STOP_TOKEN
+        if token.token_id in prompt.hidden_ids or (
+            stops and not self.options.include_stop_str_in_output
+        ):
             return b""
         return self.tokenizer.bytes_of(token.token_id)
 
+    def tick(self, keepalive_periods: int) -> None:
+        self._silent_periods += 1
+        if self._silent_periods >= keepalive_periods:
+            self._items.wake()
+
+    def fail(self, error: ApiError) -> None:
+        """Ends the request. Its caller still gets what had arrived."""
+        if self._running or self._submitted < len(self.prompts):
+            self._error = error
+            self._cancel()
+
+    def abandon(self, error: ApiError) -> None:
+        """Ends the request, and lets go of whatever its caller has not read."""
+        self._error, self._items = error, Outbox[Delta | Score]()
+        self._cancel()
+
+    def _submit_more(self) -> None:
+        while self._submitted < len(self.prompts) and len(self._running) < PROMPTS_AT_ONCE:
+            index, self._submitted = self._submitted, self._submitted + 1
+            self._running[index] = None
+            lifecycle = self._submit(self.prompts[index], _Choices(self, index))
+            if index in self._running:
+                self._running[index] = lifecycle
+
+    def _cancel(self) -> None:
+        running, self._running, self._submitted = self._running, {}, len(self.prompts)
+        for lifecycle in filter(None, running.values()):
+            lifecycle.end()
+        self._items.wake()
+
+
+class _Choices:
+    """The audience of one prompt."""
+
+    def __init__(self, answer: Answer, index: int) -> None:
+        self._answer = answer
+        self._index = index
+        self._prompt = prompt = answer.prompts[index]
+        options, tail = answer.options, b"".join(map(answer.tokenizer.bytes_of, prompt.ids[-3:]))
+        keep_stop, choices = options.include_stop_str_in_output, range(options.n)
+        self._texts = [TextStream(options.stop, tail, keep_stop) for _ in choices]
+        self._parsers = [ReplyParser(prompt.form) for _ in choices if prompt.form.markers]
+
+    def on_scored(self, token: Token) -> None:
+        self._answer._items.put(Score(self._index, token))
+
     def on_token(self, token: Token) -> bool:
-        stream, finish = self._texts[token.choice], token.finish_reason
-        may_stop = token.position - len(self.prompt) >= self.options.min_tokens
-        text = stream.push(self.shown(token), may_stop=may_stop)
-        if stream.stopped:
-            finish = FINISH_REASON_STOP_STRING
+        answer, prompt, stream = self._answer, self._prompt, self._texts[token.choice]
+        options, finish = answer.options, token.finish_reason
+        earlier = token.position - len(prompt.ids)
+        text = stream.push(answer.shown(prompt, token), may_stop=earlier >= options.min_tokens)
+        stopped_by: str | int | None = stream.stopped_by
+        if stopped_by:
+            finish = pb.FINISH_REASON_STOP_STRING
         elif finish:
             text += stream.finish()
-        self.completion_tokens += 1
-        self._deltas.put(Delta(token.choice, token, text, finish))
-        return bool(finish)
+            stopped_by = token.token_id if token.token_id in options.stop_token_ids else None
+        delta = Delta(self._index * options.n + token.choice, token, text, finish, stopped_by)
+        if self._parsers:
+            delta = _parsed(delta, self._parsers[token.choice])
+            answer.reasoning_tokens += bool(delta.reasoning)
+        if prompt.echo and not earlier:
+            delta = delta._replace(text=prompt.echo + delta.text)
+        answer.completion_tokens += 1
+        answer._items.put(delta)
+        return bool(delta.finish)
 
     def on_end(self, error: ApiError | None) -> None:
-        self._ended, self._error = True, error
-        self._deltas.wake()
+        answer, n = self._answer, self._answer.options.n
+        if error:
+            answer.fail(error)
+        elif self._index in answer._running:
+            del answer._running[self._index]
+            for choice in range(n) if answer.options.max_tokens == 0 else ():
+                text, finish = self._prompt.echo, pb.FINISH_REASON_LENGTH
+                answer._items.put(Delta(self._index * n + choice, None, text, finish))
+            answer._items.wake()
+
+
+def _parsed(delta: Delta, parser: ReplyParser) -> Delta:
+    new, finish = parser.push(delta.text, last=bool(delta.finish)), delta.finish
+    ended_itself = finish in (pb.FINISH_REASON_STOP_TOKEN, pb.FINISH_REASON_STOP_STRING)
+    if parser.called and (ended_itself or parser.done):
+        finish = pb.FINISH_REASON_TOOL_CALLS
+    return delta._replace(text=new.content, finish=finish, reasoning=new.reasoning, calls=new.calls)

@@ -7,6 +7,7 @@ from typing import Any
 
 from kvrelay.keepalive import periods_in
 from kvrelay.tasks import every_period
+from kvrelay.tls import cluster_tls
 from kvrelay_gateway.dispatcher import Dispatcher
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.link import WorkerLink
@@ -38,6 +39,7 @@ class Cluster:
         self.on_change: Callable[[], None] = lambda: None
         self.draining = False
         self._settings = settings
+        self._tls = cluster_tls(settings)
         self._started = False
         self._was_split = False
         self._mismatch = ""
@@ -86,7 +88,7 @@ class Cluster:
         for address in addresses:
             if address not in self._links:
                 worker = self.router.workers[address] = Worker(address)
-                link = WorkerLink(worker, self.dispatcher, self._notice_change)
+                link = WorkerLink(worker, self.dispatcher, self._tls, self._notice_change)
                 self._links[address] = link, self._tasks.create_task(link.run())
         for address, worker in self.router.workers.items():
             worker.retired = address not in addresses

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kvrelay.tombstones import Tombstones
-from kvrelay_gateway.errors import ApiError, invalid
+from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.lifecycle import ABORTED, MAX_LOSSES_IN_A_ROW, Audience, Lifecycle, Phase
 from kvrelay_gateway.pair_probes import PairProbes
 from kvrelay_gateway.routing import Router
@@ -22,7 +22,8 @@ class Dispatcher:
 
     def __init__(self, router: Router, *, new_patience: int, resume_patience: int) -> None:
         """The patiences are how many periods a request waits when no worker can take it."""
-        self.requests: dict[str, Lifecycle] = {}
+        self.requests: dict[str, list[Lifecycle]] = {}
+        """A list of prompts has a life cycle for each."""
         self._router = router
         self._new_patience = new_patience
         self._resume_patience = resume_patience
@@ -34,9 +35,8 @@ class Dispatcher:
     def submit(self, start: pb.Start, audience: Audience) -> Lifecycle:
         if start.request_id in self._tombstones:
             raise ApiError(*ABORTED)
-        if start.request_id in self.requests:
-            raise invalid("request_id", "belongs to a request that is still running")
-        request = self.requests[start.request_id] = Lifecycle(start, audience, self._router, self)
+        request = Lifecycle(start, audience, self._router, self)
+        self.requests.setdefault(start.request_id, []).append(request)
         self.on_interrupted(request)
         return request
 
@@ -52,10 +52,12 @@ class Dispatcher:
         worker.attach(info, send)
         for request_id in self._tombstones:
             worker.send(pb.Command(abort=pb.Abort(request_id=request_id)))
+        self._pair()
 
     def detach(self, worker: Worker) -> None:
         self._router.forget(worker)
         worker.detach()
+        self._pair()
         self._route_queued()
 
     def receive(self, worker: Worker, event: pb.Event) -> None:
@@ -86,10 +88,25 @@ class Dispatcher:
             self._route(request)
 
     def on_settled(self, request: Lifecycle) -> None:
-        if request.phase is Phase.ENDED:
-            self.requests.pop(request.start.request_id, None)
+        siblings = self.requests.get(request.start.request_id, [])
+        if request.phase is Phase.ENDED and request in siblings:
+            siblings.remove(request)
+            if not siblings:
+                del self.requests[request.start.request_id]
             self._waited.pop(request, None)
         self._pass_on_turn(request)
+
+    def _pair(self) -> None:
+        """Tells each decode worker which prefill workers of its own model it may pull from."""
+        attached = [worker for worker in self._router.workers.values() if worker.attached]
+        sources = [worker for worker in attached if worker.info.role == pb.ROLE_PREFILL]
+        for decode in (worker for worker in attached if worker.info.role == pb.ROLE_DECODE):
+            peers = [
+                pb.Peer(address=source.address, boot_id=source.info.boot_id)
+                for source in sources
+                if source.info.fingerprint == decode.info.fingerprint
+            ]
+            decode.send(pb.Command(pair=pb.Pair(peers=peers)))
 
     def _pass_on_turn(self, request: Lifecycle) -> None:
         had_turn = self._resuming.pop(request, None) is not None
@@ -97,7 +114,7 @@ class Dispatcher:
             self._route(following)
 
     def _end_aborted(self, request_id: str) -> None:
-        if request := self.requests.get(request_id):
+        for request in list(self.requests.get(request_id, ())):
             request.end(ApiError(*ABORTED))
 
     def _route_queued(self) -> None:

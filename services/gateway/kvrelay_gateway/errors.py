@@ -1,6 +1,10 @@
 """Why a request is refused, and how each API says so."""
 
+import logging
+import traceback
 from enum import Enum
+
+log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1
 
@@ -9,7 +13,10 @@ class Problem(Enum):
     """The HTTP status, the gRPC status, and OpenAI's error type."""
 
     INVALID = 400, "INVALID_ARGUMENT", "invalid_request_error"
+    UNAUTHENTICATED = 401, "UNAUTHENTICATED", "authentication_error"
     NOT_FOUND = 404, "NOT_FOUND", "invalid_request_error"
+    TOO_SLOW = 408, "DEADLINE_EXCEEDED", "invalid_request_error"
+    TOO_LARGE = 413, "RESOURCE_EXHAUSTED", "invalid_request_error"
     OVERLOADED = 429, "RESOURCE_EXHAUSTED", "rate_limit_error"
     ABORTED = 499, "CANCELLED", "request_aborted"
     FAILED = 500, "INTERNAL", "server_error"
@@ -31,6 +38,17 @@ class ApiError(Exception):
 
 def invalid(field: str, complaint: str) -> ApiError:
     return ApiError(Problem.INVALID, f"{field} {complaint}", field)
+
+
+def unexpected(error: Exception) -> ApiError:
+    """Logs where it came from, but not its message, which may quote a prompt."""
+    log.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    return ApiError(Problem.FAILED, f"the gateway met an unexpected {type(error).__name__}")
+
+
+def too_slow(seconds: float) -> ApiError:
+    message = f"the request did not arrive within the limit of {seconds:g} s (--request-seconds)"
+    return ApiError(Problem.TOO_SLOW, message)
 
 
 def at_most(field: str, value: int, limit: int, because: str, *, of: str = "is") -> None:

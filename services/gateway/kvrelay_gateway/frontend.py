@@ -1,153 +1,129 @@
-"""The way in that both APIs share: tokenizes a request, checks that it fits, and submits it."""
+"""The way in that every API shares: tokenizes a request, checks that it fits, and submits it."""
 
 import asyncio
 import reprlib
-import secrets
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
+from kvrelay.checkpoint import Checkpoint
 from kvrelay.keepalive import periods_in
 from kvrelay_gateway.answer import Answer
 from kvrelay_gateway.cluster import Cluster
 from kvrelay_gateway.errors import ApiError, Problem, at_most, invalid
-from kvrelay_gateway.request import Chat, Options, Request
-from kvrelay_gateway.routing import Limits
+from kvrelay_gateway.lifecycle import Audience, Lifecycle
+from kvrelay_gateway.orders import Orders
+from kvrelay_gateway.prompts import Encoded, Encoder, check_token_ids, field_of, size_of
+from kvrelay_gateway.request import Chat, Request
 from kvrelay_gateway.settings import GatewaySettings
-from kvrelay_gateway.tokenizer import Tokenizer
-from kvrelay_proto.v1 import worker_pb2 as pb
+from kvrelay_gateway.text.chat import ChatTemplate
+from kvrelay_gateway.text.tokenizer import Tokenizer
 
-INLINE_CHARACTERS = 2000  # Longer text is tokenized off the event loop, so that streams go on.
+T = TypeVar("T")
+
+INLINE_SIZE = 2000  # Larger input is worked on off the event loop, so that streams go on.
+THREADS = 16
+MAX_TOKENIZED_CHARACTERS = 1 << 20  # Or what could fit the context, if that is more.
 
 
 class Frontend:
-    def __init__(self, settings: GatewaySettings, tokenizer: Tokenizer, cluster: Cluster) -> None:
-        self.model_name = settings.model
+    def __init__(self, settings: GatewaySettings, checkpoint: Checkpoint, cluster: Cluster) -> None:
+        self.model_names = [name.strip() for name in settings.served_model_name or [settings.model]]
         self.cluster = cluster
         self.settings = settings
-        self.answers: set[Answer] = set()
+        self.tokenizer = tokenizer = Tokenizer(checkpoint)
+        self.answers: dict[str, Answer] = {}
         """Those whose callers are still being written to."""
-        self._tokenizer = tokenizer
-        self._tokenizing = 0
+        self._encoder = Encoder(tokenizer, ChatTemplate(tokenizer, settings))
+        self._orders = Orders(settings, checkpoint, tokenizer.eos_ids)
+        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="input")
+        self._preparing = 0
 
     def tick(self) -> None:
         keepalive_periods = periods_in(self.settings.keepalive_seconds)
-        for answer in self.answers:
+        for answer in self.answers.values():
             answer.tick(keepalive_periods)
 
     @property
     def open_requests(self) -> int:
-        return len(self.answers) + self._tokenizing
+        return len(self.answers) + self._preparing
 
-    async def submit(self, request: Request) -> Answer:
-        arrival = time.time_ns()
-        if request.model and request.model != self.model_name:
-            message = (
-                f"model is {reprlib.repr(request.model)}, but only {self.model_name!r} is served"
-            )
+    def check_model(self, name: str | None) -> str:
+        if name and name not in self.model_names:
+            served = " or ".join(map(repr, self.model_names))
+            message = f"model is {reprlib.repr(name)}, but only {served} is served"
             raise ApiError(Problem.NOT_FOUND, message, "model")
-        limits, options = self.cluster.limits(), request.options
+        return name or self.model_names[0]
+
+    async def prepare(self, work: Callable[[], T], size: float) -> T:
+        """Runs work on a caller's input, which takes time in line with `size`."""
         if self.open_requests >= (most := self.settings.max_requests):
             message = f"the gateway is at capacity: {most} requests are open (--max-requests)"
             raise ApiError(Problem.OVERLOADED, message)
-        self._tokenizing += 1
+        if size <= INLINE_SIZE:
+            return work()
+        self._preparing += 1
         try:
-            prompt = await self._tokenize(request.prompt, limits)
+            return await asyncio.wrap_future(self._threads.submit(work))
         finally:
-            self._tokenizing -= 1
-        sampling = self._sampling(options, len(prompt), limits)
+            self._preparing -= 1
 
-        answer = Answer(request.id or uuid.uuid4().hex, prompt, options, self._tokenizer)
-        start = pb.Start(
-            request_id=answer.id,
-            arrival_unix_ns=arrival,
-            prompt=prompt,
-            choices=[pb.Start.Choice(index=index) for index in range(options.n)],
-            sampling=sampling,
-        )
-        if sampling.max_tokens:
-            answer.abort = self.cluster.dispatcher.submit(start, answer).end
-        else:
-            answer.end_empty()
-        self.answers.add(answer)
-        answer.on_close = lambda: self.answers.remove(answer)
+    async def submit(self, request: Request) -> Answer:
+        self.check_model(request.model)
+        limits, options = self.cluster.limits(), request.options
+        request_id = request.id or uuid.uuid4().hex
+
+        def encode() -> list[Encoded]:
+            prompts = self._encoder.encode(request, limits)
+            self._orders.check(options, prompts, limits)
+            return prompts
+
+        def start(prompt: Encoded, audience: Audience) -> Lifecycle | None:
+            order = self._orders.start(options, prompt, limits)
+            order.request_id, order.arrival_unix_ns = request_id, time.time_ns()
+            if order.sampling.max_tokens or order.score_from:
+                return self.cluster.dispatcher.submit(order, audience)
+            audience.on_end(None)
+            return None
+
+        prompts = await self.prepare(encode, _effort(request))
+        if request_id in self.answers:
+            raise invalid("request_id", "belongs to a request that is still running")
+        answer = Answer(request_id, prompts, options, self.tokenizer, start)
+        self.answers[request_id] = answer
+        answer.on_close = lambda: self.answers.__delitem__(request_id)
         return answer
 
-    async def _tokenize(self, prompt: str | Sequence[int] | Chat, limits: Limits) -> Sequence[int]:
-        field = "messages" if isinstance(prompt, Chat) else "prompt"
-        if isinstance(prompt, str | Chat):
-            if isinstance(prompt, Chat):
-                size = sum(len(message.content) + 1 for message in prompt.messages)
-            else:
-                size = len(prompt)
-            most = limits.context * self._tokenizer.longest_token
-            because = f"more cannot fit the context of {limits.context} tokens"
-            at_most(field, size, most, because, of="has a length in characters of")
-            inline = size <= INLINE_CHARACTERS
-            prompt = (
-                self._encode(prompt) if inline else await asyncio.to_thread(self._encode, prompt)
-            )
-        if not prompt:
-            raise invalid(field, "is empty")
-        at_most(field, len(prompt), limits.context, "the context", of="has a length in tokens of")
-        _check_token_ids(field, prompt, limits)
-        return prompt
+    async def tokenize(self, request: Request) -> Sequence[int]:
+        """The prompt need not fit the context, since callers ask in order to find that out."""
+        self.check_model(request.model)
+        [prompt], limits = request.prompts, self.cluster.limits()
+        most = max(MAX_TOKENIZED_CHARACTERS, self._encoder.most_characters(limits))
 
-    def _encode(self, prompt: str | Chat) -> list[int]:
-        tokenizer = self._tokenizer
-        return (
-            tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
-        )
+        def encode() -> Sequence[int]:
+            size, counted = size_of(prompt), "has a length in characters of"
+            at_most(field_of(prompt), size, most, "the most that is tokenized", of=counted)
+            return self._encoder.tokenize(prompt, request.options)[0]
 
-    def _sampling(self, options: Options, prompt: int, limits: Limits) -> pb.Sampling:
-        at_most("n", options.n, limits.choices, "the workers' --max-num-seqs")
-        at_most("logprobs", options.logprobs or 0, limits.vocabulary, "the vocabulary")
-        _check_token_ids("logit_bias", list(options.logit_bias), limits)
-        _check_token_ids("stop_token_ids", options.stop_token_ids, limits)
+        return await self.prepare(encode, _effort(request))
 
-        room, because = min(
-            (
-                limits.context - prompt,
-                f"the prompt takes {prompt} of {limits.context} context tokens",
-            ),
-            (max(limits.pool_room(prompt, options.n), 0), f"{options.n} choices share one KV pool"),
-            key=lambda limit: limit[0],
-        )
-        max_tokens = options.max_tokens
-        if max_tokens is None:
-            if not room:
-                raise invalid("prompt", f"leaves no room for an answer ({because})")
-            at_most("min_tokens", options.min_tokens, room, because)
-            max_tokens = max(min(self.settings.default_max_tokens, room), options.min_tokens)
-        at_most("max_tokens", max_tokens, room, because)
-        at_most("min_tokens", options.min_tokens, max_tokens, "max_tokens")
+    async def detokenize(self, model: str | None, ids: Sequence[int]) -> str:
+        self.check_model(model)
+        vocabulary = self.cluster.limits().vocabulary
 
-        eos = () if options.ignore_eos else self._tokenizer.eos_ids
-        stop_tokens = {id_ for id_ in (*eos, *options.stop_token_ids) if id_ < limits.vocabulary}
-        if options.min_tokens and len(stop_tokens) == limits.vocabulary:
-            raise invalid("stop_token_ids", "leaves no token with which to reach min_tokens")
-        return pb.Sampling(
-            max_tokens=max_tokens,
-            min_tokens=options.min_tokens,
-            stop_tokens=stop_tokens,
-            seed=secrets.randbits(64)
-            if options.seed in (None, -1)
-            else (options.seed or 0) % 2**64,
-            temperature=options.temperature,
-            top_k=options.top_k if 0 < options.top_k < limits.vocabulary else 0,
-            top_p=options.top_p,
-            min_p=options.min_p,
-            repetition_penalty=options.repetition_penalty,
-            frequency_penalty=options.frequency_penalty,
-            presence_penalty=options.presence_penalty,
-            logit_bias=options.logit_bias,
-            top_logprobs=options.logprobs,
-        )
+        def decode() -> str:
+            check_token_ids("tokens", ids, vocabulary)
+            return self.tokenizer.decode(ids)
+
+        return await self.prepare(decode, len(ids))
 
 
-def _check_token_ids(field: str, ids: Sequence[int], limits: Limits) -> None:
-    if min(ids, default=0) < 0:
-        raise invalid(field, f"has the token id {min(ids)}, below the limit of 0")
-    at_most(
-        field, max(ids, default=0), limits.vocabulary - 1, "the vocabulary", of="has the token id"
-    )
+def _effort(request: Request) -> float:
+    """The input's size, where that alone bounds the work."""
+    [first, *others] = request.prompts
+    is_long_chat = isinstance(first, Chat) and (first.tools or len(first.messages) > 50)
+    if others or is_long_chat or request.candidates or request.options.structured_outputs:
+        return float("inf")
+    return size_of(first)

@@ -8,7 +8,7 @@ import logging
 from enum import Enum, auto
 from typing import Protocol
 
-from kvrelay_gateway.errors import ApiError, Problem
+from kvrelay_gateway.errors import ApiError, Problem, invalid
 from kvrelay_gateway.routing import Router
 from kvrelay_gateway.worker import Leg, Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -43,7 +43,7 @@ _ATTEMPTING = (Phase.RESERVING, Phase.PREFILLING, Phase.DECODING)
 
 NEXT: dict[tuple[Phase, Move], Phase] = {
     (Phase.QUEUED, Move.RESERVE): Phase.RESERVING,
-    (Phase.QUEUED, Move.PREFILL): Phase.PREFILLING,  # One token needs no decode worker.
+    (Phase.QUEUED, Move.PREFILL): Phase.PREFILLING,  # Up to one token needs no decode.
     (Phase.QUEUED, Move.DECODE): Phase.DECODING,  # Colocated.
     (Phase.RESERVING, Move.PREFILL): Phase.PREFILLING,
     (Phase.PREFILLING, Move.DECODE): Phase.DECODING,
@@ -55,6 +55,9 @@ ABORTED = Problem.ABORTED, "the request was aborted"
 
 
 class Audience(Protocol):
+    def on_scored(self, token: pb.Token) -> None:
+        """Gets each scored token of the prompt once and in order, before any other."""
+
     def on_token(self, token: pb.Token) -> bool:
         """Gets each token once and in order. Returns whether its choice has ended."""
 
@@ -99,7 +102,7 @@ class Lifecycle:
         if not router.prefills(decode, self.start) or (unlucky and router.local_prefill):
             self._move(Move.DECODE)
             self._decode = decode.start(self._order(pb.PART_WHOLE), self._on_decode)
-        elif self.start.sampling.max_tokens == 1:
+        elif self.start.sampling.max_tokens <= 1:
             self._start_prefill(decode)
         else:
             self._move(Move.RESERVE)
@@ -132,6 +135,8 @@ class Lifecycle:
                 self._transfer_proven = True
                 self._router.transfer_worked(self._prefill.worker, decode)
             self._deliver(event.token, decode)
+        elif event and event.HasField("scored"):
+            self._deliver_scored(event.scored, decode)
         elif event and event.ended.reason == pb.Ended.REASON_TRANSFER_FAILED and self._prefill:
             self._transfer_failure = event.ended.detail
             self._judge_transfer()
@@ -152,6 +157,8 @@ class Lifecycle:
             self._decode.send(lease=lease)
         elif event.HasField("token"):
             self._deliver(event.token, self._prefill.worker)
+        elif event.HasField("scored"):
+            self._deliver_scored(event.scored, self._prefill.worker)
 
     def _judge_transfer(self) -> None:
         """A failed transfer waits for prefill's side of it, which may be that prefill has died."""
@@ -161,6 +168,18 @@ class Lifecycle:
             self._router.transfer_failed(*pair)
             self._blamed += pair
             self._fail(f"{self._decode.worker.info.id}: {self._transfer_failure}")
+
+    def _deliver_scored(self, token: pb.Token, worker: Worker) -> None:
+        start = self.start
+        if not 0 < start.score_from <= token.position:  # A repeat.
+            return
+        if token.position > start.score_from:
+            self._fail(f"{worker.info.id} skipped to position {token.position}")
+            return
+        self._audience.on_scored(token)
+        start.score_from = (token.position + 1) % len(start.prompt)
+        if not (start.score_from or start.sampling.max_tokens):
+            self.end()
 
     def _deliver(self, token: pb.Token, worker: Worker) -> None:
         delivered = self._unfinished.get(token.choice)
@@ -190,6 +209,8 @@ class Lifecycle:
         match ended.reason if event else None:
             case pb.Ended.REASON_ABORTED:
                 self.end(ApiError(*ABORTED))
+            case pb.Ended.REASON_BAD_GRAMMAR:
+                self.end(invalid("the answer's format", f"cannot be enforced: {ended.detail}"))
             case pb.Ended.REASON_QUEUE_FULL:
                 self.end(ApiError(Problem.OVERLOADED, f"{name} is at capacity: {ended.detail}"))
             case pb.Ended.REASON_PREEMPTED | pb.Ended.REASON_HANDED_OVER:

@@ -10,6 +10,7 @@ import grpc
 
 from kvrelay.rpc import grpc_channel
 from kvrelay.tasks import Keepalive, Outbox, first_of
+from kvrelay.tls import ClusterTls
 from kvrelay_gateway.dispatcher import Dispatcher
 from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -19,22 +20,27 @@ log = logging.getLogger(__name__)
 
 RECONNECT_SECONDS = 0.1
 STATUS_TIMEOUT_SECONDS = 2.0
-COMMANDS_PER_MESSAGE = 64  # Each may hold a whole prompt.
+COMMANDS_PER_MESSAGE = 64  # Each may hold a whole prompt, and a grammar.
 
 
 class WorkerLink:
     def __init__(
-        self, worker: Worker, dispatcher: Dispatcher, on_change: Callable[[], None]
+        self,
+        worker: Worker,
+        dispatcher: Dispatcher,
+        tls: ClusterTls | None,
+        on_change: Callable[[], None],
     ) -> None:
         self.worker = worker
         self._dispatcher = dispatcher
+        self._tls = tls
         self._on_change = on_change
         self._stub: Any = None
 
     async def run(self) -> None:
         while True:
             # A new channel each time, since a silent connection may look healthy to gRPC.
-            async with grpc_channel(self.worker.address) as channel:
+            async with grpc_channel(self.worker.address, self._tls) as channel:
                 self._stub = WorkerStub(channel)
                 await channel.channel_ready()
                 try:

@@ -46,6 +46,9 @@ class _Probe:
         )
         self.request = Lifecycle(start, self, only_them, self)
 
+    def on_scored(self, token: pb.Token) -> None:
+        pass
+
     def on_token(self, token: pb.Token) -> bool:
         return bool(token.finish_reason)
 

@@ -1,36 +1,64 @@
-"""The one request type that both APIs validate into."""
+"""The one request type that every API validates into."""
 
 import reprlib
 import uuid
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
-from pydantic_core import PydanticKnownError
+from pydantic import BeforeValidator, Field, model_validator
 
-from kvrelay_gateway.errors import at_most, invalid
+from kvrelay_gateway.errors import invalid
+from kvrelay_gateway.validation import Integer, JsonObject, Validated
 
 MAX_REQUEST_BYTES = 16 << 20
+MAX_PROMPTS = 2048
 MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
 
-MAX_FIELDS = 256  # Of one object, counted before any of them is looked at.
-MAX_LOGIT_BIAS = 4096
-
-
-def _no_bool(value: object) -> object:
-    if isinstance(value, bool):
-        raise PydanticKnownError("int_type")
-    return value
-
-
-Integer = Annotated[int, BeforeValidator(_no_bool)]
 TokenId = Annotated[int, Field(ge=0)]
-Model = TypeVar("Model", bound=BaseModel)
+Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
 
 
-class Validated(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _joined(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    for number, part in enumerate(content):
+        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+        if kind not in _TEXT_PARTS:
+            raise ValueError(f"has a {reprlib.repr(kind)} part at {number}; only text is served")
+        if not isinstance(part.get("text"), str):
+            raise ValueError(f"has no text in its part at {number}")
+    return "\n".join(part["text"] for part in content)
+
+
+class _TextPart(Validated):
+    type: Literal["text"]
+    text: str
+
+
+Content = Annotated[str, BeforeValidator(_joined, json_schema_input_type=str | list[_TextPart])]
+
+
+class Structure(Validated):
+    """What an answer must be. Exactly one field is set."""
+
+    json_: JsonObject | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[Phrase] = Field([], max_length=10_000, fail_fast=True)
+
+    @model_validator(mode="after")
+    def _only_one(self) -> Self:
+        given = (self.json_ is not None, self.json_object, self.regex is not None, self.choice)
+        if (count := sum(map(bool, given))) != 1:
+            raise ValueError(f"has {count} of json, json_object, regex and choice, not exactly 1")
+        return self
 
 
 class Options(Validated):
@@ -39,7 +67,7 @@ class Options(Validated):
     max_tokens: Integer | None = Field(None, ge=0)
     min_tokens: Integer = Field(0, ge=0)
     n: Integer = Field(1, ge=1, le=1024)
-    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: Integer | None = Field(None, ge=-(2**63), le=2**64 - 1)
     temperature: float = Field(1, ge=0, le=100)
     top_k: Integer = Field(0, ge=-1)
     top_p: float = Field(1, ge=0, le=1)
@@ -47,70 +75,98 @@ class Options(Validated):
     repetition_penalty: float = Field(1, ge=0.01, le=100)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     presence_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({})
-    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
+    stop: Annotated[
+        list[Phrase],
+        Field(max_length=64),
+        BeforeValidator(_listed, json_schema_input_type=Phrase | list[Phrase]),
+    ] = Field([])
     stop_token_ids: list[TokenId] = Field([], max_length=1024)
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    add_special_tokens: bool = True
     skip_special_tokens: bool = True
+    echo: bool = False
     logprobs: Integer | None = Field(None, ge=0, le=20)
+    prompt_logprobs: Integer | None = Field(None, ge=0, le=20)
     return_token_ids: bool = False
+    structured_outputs: Structure | None = None
 
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_many(cls, stop: object) -> object:
-        return [stop] if isinstance(stop, str) else stop
+
+class FunctionName(Validated):
+    name: str = Field(pattern=r'^[^\s"\\]+$', max_length=256)
+
+
+class Function(FunctionName):
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class Tool(Validated):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedTool(Validated):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class Called(Validated):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(Validated):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Called
 
 
 class Message(Validated):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: Content = ""
     name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
 
 
 class Chat(Validated):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["auto", "required", "none"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: JsonObject = Field({})
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
+Prompt = str | Sequence[int] | Chat
 
 
 @dataclass(frozen=True)
 class Request:
     model: str | None
-    prompt: str | Sequence[int] | Chat
+    prompts: Sequence[Prompt]
+    """Each is answered as it would be alone."""
     options: Options
     id: str | None = None
+    candidates: Sequence[str] = ()
+    """If any, the choices: these texts are scored instead of others being generated."""
 
 
 def read_request_id(text: str) -> str:
     """The id in a UUID of any spelling, or in an HTTP response's id."""
+    bare = text.strip().removeprefix("chatcmpl-").removeprefix("cmpl-").removeprefix("resp_")
     try:
-        parsed = uuid.UUID(text.strip().removeprefix("chatcmpl-").removeprefix("cmpl-"))
+        parsed = uuid.UUID(bare)
     except ValueError:
         parsed = None
     if parsed is None or parsed.version != 4:
         complaint = "not a random (version 4) UUID, which is what keeps others from guessing it"
         raise invalid("request_id", f"is {reprlib.repr(text)}, {complaint}")
     return parsed.hex
-
-
-def check_length(field: str, entries: object, most: int) -> None:
-    """Call this before walking a caller's collection, which would hold the event loop."""
-    if isinstance(entries, Sized) and not isinstance(entries, str):
-        at_most(field, len(entries), most, "the most entries", of="has a length of")
-
-
-def validate(
-    model: type[Model], fields: Mapping[str, Any], names: Mapping[str, str] | None = None
-) -> Model:
-    """`names` maps a field to what the caller called it, where that differs."""
-    check_length("logit_bias", fields.get("logit_bias"), MAX_LOGIT_BIAS)
-    try:
-        return model.model_validate(fields)
-    except ValidationError as error:
-        first = error.errors(include_url=False)[0]
-        path = ".".join(map(str, first["loc"]))[:100]
-        field = (names or {}).get(path, path)
-        if first["type"] == "extra_forbidden":
-            raise invalid(field, "is not supported") from None
-        if first["type"] == "missing":
-            raise invalid(field, "is required") from None
-        reason = first["msg"][0].lower() + first["msg"][1:]
-        raise invalid(field, f"is {reprlib.repr(first['input'])}: {reason}") from None

@@ -149,4 +149,5 @@ def _fits(info: pb.WorkerInfo, start: pb.Start) -> bool:
     if prompt + most > info.max_context:
         return False
     room = room_per_choice(prompt, choices, info.kv_blocks_total, info.block_size)
-    return info.role == pb.ROLE_PREFILL or (choices <= info.max_sequences and most <= room)
+    answers = info.role == pb.ROLE_DECODE and most
+    return not answers or (choices <= info.max_sequences and most <= room)

@@ -3,70 +3,93 @@
 import asyncio
 import gc
 import logging
-from typing import Any
+import sys
 
+import grpc
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
 from kvrelay.checkpoint import open_checkpoint
-from kvrelay.network import join_address, listen
+from kvrelay.network import allow_sockets, is_loopback, join_address, listen
 from kvrelay.rpc import Health, grpc_server
 from kvrelay.tasks import StopSignals, every_period, first_of, until
+from kvrelay.tls import Identity, read_identity
 from kvrelay_gateway.cluster import Cluster
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.frontend import Frontend
-from kvrelay_gateway.grpc_api import InferenceService
-from kvrelay_gateway.http_api import HttpApi
+from kvrelay_gateway.grpc_api import guard as grpc_guard
+from kvrelay_gateway.grpc_api.inference import INFERENCE, InferenceService
+from kvrelay_gateway.grpc_api.kserve import KSERVE, KserveService
+from kvrelay_gateway.http_api import guard as http_guard
+from kvrelay_gateway.http_api.connections import IDLE_SECONDS, Connections
+from kvrelay_gateway.http_api.routes import Routes
+from kvrelay_gateway.keys import Keys
 from kvrelay_gateway.request import MAX_REQUEST_BYTES
 from kvrelay_gateway.settings import GatewaySettings
-from kvrelay_gateway.tokenizer import Tokenizer, keep_torch_out
-from kvrelay_proto.v1 import inference_pb2, inference_pb2_grpc
+from kvrelay_gateway.text.tokenizer import keep_torch_out
 from kvrelay_proto.v1.kv_pb2 import Fingerprint
 
 log = logging.getLogger(__name__)
 
-INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
 FAREWELL_SECONDS = 1.0  # For callers to be told that their requests were cut short.
+SWITCH_SECONDS = 0.0005  # The event loop waits this long for the GIL while a thread reads input.
+SPARE_FILES = 512  # For workers, and for connections that are being refused.
 
 
 async def serve_gateway(settings: GatewaySettings) -> None:
     keep_torch_out()
+    sys.setswitchinterval(SWITCH_SECONDS)
     settings.worker_addresses()
+    keys, identity = Keys(settings), read_identity(settings.tls_cert, settings.tls_key, "--tls")
+    app = http_guard.Guard(keys, settings.allowed_origins).application()
+    most_connections = _most_connections(settings)
     http_socket = listen(settings.host, settings.http_port, "--http-port")
-    rpc, grpc_port = grpc_server(
-        settings.host, settings.grpc_port, "--grpc-port", MAX_REQUEST_BYTES
-    )
+    rpc, grpc_port = _grpc_server(settings, identity, most_connections)
+    _warn_if_exposed(settings.host, keys, identity)
     checkpoint = open_checkpoint(settings.model, settings.revision, weights=False)
     fingerprint = Fingerprint(
         config=checkpoint.config_digest(), tokenizer=checkpoint.tokenizer_digest()
     )
     cluster = Cluster(settings, fingerprint)
-    frontend = Frontend(settings, Tokenizer(checkpoint), cluster)
+    frontend = Frontend(settings, checkpoint, cluster)
 
-    inference: Any = InferenceService(frontend)
-    inference_pb2_grpc.add_InferenceServicer_to_server(inference, rpc)
+    guard = grpc_guard.Guard(keys, settings)
+    guard.add(rpc, INFERENCE, InferenceService(frontend).methods)
+    guard.add(rpc, KSERVE, KserveService(frontend).methods)
     readiness = Health(rpc, lambda: not cluster.trouble(), INFERENCE)
     cluster.on_change = readiness.refresh
     reflection.enable_server_reflection(
         [INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], rpc
     )
-    # Cancelling the handler of a client that left is what aborts its request.
+    Routes(frontend).add_to(app)
     http = web.AppRunner(
-        HttpApi(frontend).application(),
-        handler_cancellation=True,
+        app,
+        handler_cancellation=True,  # Cancelling a departed client's handler aborts its request.
         access_log=None,
+        keepalive_timeout=IDLE_SECONDS,
         shutdown_timeout=FAREWELL_SECONDS,
     )
+    # aiohttp logs a request that it cannot parse with its bytes, where a key or a prompt may be.
+    logging.getLogger("aiohttp.server").addFilter(_is_not_about_a_bad_request)
 
     gc.freeze()
     signals = StopSignals()
     await rpc.start()
     await http.setup()
-    await web.SockSite(http, http_socket, backlog=2048).start()
+    assert http.server
+    listener = await asyncio.get_running_loop().create_server(
+        Connections(http.server, most_connections, settings.request_seconds),
+        sock=http_socket,
+        backlog=2048,
+        ssl=identity.server_context() if identity else None,
+        ssl_handshake_timeout=settings.request_seconds if identity else None,
+    )
     log.info(
-        "serving %s on http://%s and gRPC %s",
-        settings.model,
+        "serving %s on %s://%s and gRPC %s",
+        frontend.model_names[0],
+        "https" if identity else "http",
         join_address(settings.host, http_socket.getsockname()[1]),
         join_address(settings.host, grpc_port),
     )
@@ -78,8 +101,45 @@ async def serve_gateway(settings: GatewaySettings) -> None:
         readiness.refresh()
         finished = until(lambda: not frontend.open_requests)
         await first_of(finished, signals.hurry.wait(), asyncio.sleep(settings.drain_seconds))
-        for request in list(cluster.dispatcher.requests.values()):
-            request.end(ApiError(Problem.UNAVAILABLE, "the gateway shut down"))
+        for answer in frontend.answers.values():
+            answer.fail(ApiError(Problem.UNAVAILABLE, "the gateway shut down"))
+        listener.close()
         await asyncio.gather(rpc.stop(grace=FAREWELL_SECONDS), http.cleanup())
 
     await first_of(readiness.run(), cluster.run(), every_period(frontend.tick), drain())
+
+
+def _grpc_server(
+    settings: GatewaySettings, identity: Identity | None, most_connections: int
+) -> tuple[grpc.aio.Server, int]:
+    options = {
+        "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+        "grpc.max_allowed_incoming_connections": most_connections,
+        "grpc.max_concurrent_streams": settings.max_requests + 64,  # So that an Abort gets in.
+        "grpc.server_handshake_timeout_ms": int(1000 * settings.request_seconds),
+        "grpc.max_connection_idle_ms": int(1000 * IDLE_SECONDS),
+    }
+    credentials = grpc.ssl_server_credentials([identity]) if identity else None
+    return grpc_server(settings.host, settings.grpc_port, "--grpc-port", credentials, options)
+
+
+def _most_connections(settings: GatewaySettings) -> int:
+    files = allow_sockets(2 * settings.max_connections + SPARE_FILES)
+    most = max((files - SPARE_FILES) // 2, min(settings.max_connections, files // 4))
+    if most < settings.max_connections:
+        log.warning("ulimit -n is %d, so each API takes only %d connections", files, most)
+    return most
+
+
+def _warn_if_exposed(host: str, keys: Keys, identity: Identity | None) -> None:
+    if is_loopback(host):
+        return
+    if not keys:
+        log.warning("listening on %s with no API key, so anyone may call: see --api-key-file", host)
+    elif not identity:
+        log.warning("listening on %s with no TLS, so keys travel readable: see --tls-cert", host)
+
+
+def _is_not_about_a_bad_request(record: logging.LogRecord) -> bool:
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)

@@ -1,17 +1,55 @@
 from dataclasses import dataclass
 
 from kvrelay.errors import StartupError
-from kvrelay.flags import MAX_PORT, ServiceSettings, flag, port_flag
+from kvrelay.flags import MAX_PORT, ServiceSettings, flag, one_of, port_flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatewaySettings(ServiceSettings):
+class FrontSettings(ServiceSettings):
+    """What callers see of a gateway. `kvrelay up` takes these too."""
+
+    http_port: int = port_flag(8000, "the HTTP API")
+    grpc_port: int = port_flag(50051, "the gRPC API")
+    served_model_name: tuple[str, ...] | None = flag(
+        None, "The names that callers use for the model. [default: --model]", kind=str, many=True
+    )
+    chat_template: str | None = flag(
+        None, "A Jinja file, or the template itself. [default: the model's]", kind=str
+    )
+    tool_call_parser: str = flag(
+        "auto",
+        "How the model writes tool calls. auto goes by the chat template.",
+        choices=one_of("auto", "hermes", "llama3_json", "mistral")
+        | {"qwen": "hermes", "llama3": "llama3_json"},
+    )
+    reasoning_parser: str = flag(
+        "auto",
+        "think moves <think> blocks to their own field. auto does if the chat template has them.",
+        choices=one_of("auto", "think", "none") | {"qwen3": "think", "deepseek_r1": "think"},
+    )
+    generation_config: str = flag(
+        "auto",
+        "auto takes sampling defaults from the model's generation_config.json.",
+        choices=one_of("auto", "none") | {"vllm": "none"},
+    )
+    allowed_origins: str = flag("", "Web origins that may call, with commas between, or *.")
+    api_key: str | None = flag(
+        None,
+        "Keys, with commas between; callers must send one. Prefer KVRELAY_API_KEY, which ps hides.",
+        kind=str,
+        secret=True,
+    )
+    api_key_file: str | None = flag(None, "A file of such keys, one to a line.", kind=str)
+    tls_cert: str | None = flag(None, "PEM certificate chain, for TLS on both APIs.", kind=str)
+    tls_key: str | None = flag(None, "Its PEM private key.", kind=str)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings(FrontSettings):
     workers: str = flag(
         "",
         "Each worker's host:port, separated by commas. A name stands for all its addresses.",
     )
-    http_port: int = port_flag(8000, "the HTTP API")
-    grpc_port: int = port_flag(50051, "the gRPC API")
     default_max_tokens: int = flag(1024, "max_tokens for a request that gives none.", low=1)
     min_workers: int = flag(1, "How many workers must be ready before /ready first is.", low=1)
     # Below the keep-alive, which commits a stream's status to 200.
@@ -25,6 +63,10 @@ class GatewaySettings(ServiceSettings):
         False, "With no prefill worker, wait for one instead of computing prompts on decode."
     )
     max_requests: int = flag(8192, "Most requests open at once; more are refused.", low=1)
+    max_connections: int = flag(16384, "Most connections to each API; more are refused.", low=1)
+    request_seconds: float = flag(
+        30.0, "How long a client may take to send a request.", low=0.5, high=3600
+    )
     keepalive_seconds: float = flag(
         15.0, "How long a stream may be silent before it gets a keep-alive.", low=0.5, high=3600
     )

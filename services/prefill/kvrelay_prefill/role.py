@@ -29,7 +29,7 @@ class PrefillRole(Role):
 
         lease = self.equipment.leases.grant(blocks, len(attempt.job.prompt), lease_ended)
         self._leases[attempt] = lease
-        attempt.link.send(pb.Event(attempt=attempt.number, leased=pb.Lease(id=lease.id)))
+        attempt.tell(leased=pb.Lease(id=lease.id))
 
     def on_computed(self, attempt: Attempt, tokens: int) -> None:
         if lease := self._leases.get(attempt):

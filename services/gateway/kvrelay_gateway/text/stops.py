@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 
 class TextStream:
-    def __init__(self, stops: Sequence[str], after: bytes = b"") -> None:
+    def __init__(self, stops: Sequence[str], after: bytes = b"", keep_stop: bool = False) -> None:
         """`after` is the prompt's end: if that is half a character, the answer completes it."""
-        self.stopped = False
+        self.stopped_by: str | None = None
+        self._keep_stop = keep_stop
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._decoder.decode(after)
@@ -21,10 +22,11 @@ class TextStream:
         text = self._held + self._decoder.decode(data)
         if may_stop:
             # Only a match that ends in the new text counts; earlier ones were allowed to pass.
-            found = (text.find(stop, max(fresh_from - len(stop) + 1, 0)) for stop in self._stops)
-            if starts := [start for start in found if start >= 0]:
-                self.stopped, self._held = True, ""
-                return text[: min(starts)]
+            found = ((text.find(s, max(fresh_from - len(s) + 1, 0)), s) for s in self._stops)
+            if matches := [match for match in found if match[0] >= 0]:
+                start, stop = min(matches)
+                self.stopped_by, self._held = stop, ""
+                return text[: start + len(stop) * self._keep_stop]
         certain = min(_half_match(text, stop) for stop in self._stops)
         self._held = text[certain:]
         return text[:certain]

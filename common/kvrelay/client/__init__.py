@@ -1,0 +1,40 @@
+"""A typed client for a kvrelay gateway's gRPC API. docs/grpc.md has examples."""
+
+from kvrelay.client.clients import AsyncClient, AsyncStream, Client, Stream
+from kvrelay.client.errors import (
+    AbortedError,
+    AuthenticationError,
+    DeadlineExceededError,
+    InvalidRequestError,
+    KvrelayError,
+    NotFoundError,
+    OverloadedError,
+    UnavailableError,
+)
+from kvrelay.client.requests import ChatOptions, Options, StructuredOutputs
+from kvrelay.client.results import Choice, Logprob, Result, Score, Selection, ToolCall, Usage
+
+__all__ = [
+    "AbortedError",
+    "AsyncClient",
+    "AsyncStream",
+    "AuthenticationError",
+    "ChatOptions",
+    "Choice",
+    "Client",
+    "DeadlineExceededError",
+    "InvalidRequestError",
+    "KvrelayError",
+    "Logprob",
+    "NotFoundError",
+    "Options",
+    "OverloadedError",
+    "Result",
+    "Score",
+    "Selection",
+    "Stream",
+    "StructuredOutputs",
+    "ToolCall",
+    "UnavailableError",
+    "Usage",
+]

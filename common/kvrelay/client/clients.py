@@ -1,0 +1,214 @@
+"""The blocking client and the asyncio one."""
+
+import os
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any, Generic, Self, TypeVar, Unpack
+
+import grpc
+
+from kvrelay.client import requests, results
+from kvrelay.client.errors import AbortedError, InvalidRequestError, typed_errors
+from kvrelay.client.requests import ChatOptions, Json, Options, Prompt
+from kvrelay.client.results import Choice, Result, Selection
+from kvrelay.errors import StartupError
+from kvrelay.rpc import CHANNEL_OPTIONS
+from kvrelay.tls import read_authority
+from kvrelay_proto.v1 import inference_pb2 as pb
+from kvrelay_proto.v1.inference_pb2_grpc import InferenceStub
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+
+class _Stream:
+    def __init__(self, call: Any, request_id: str) -> None:
+        self.request_id = request_id
+        """Known from the start, so that anyone who is told it can abort the request."""
+        self._call = call
+        self._responses: list[pb.GenerateResponse] = []
+        self._cancelled = False
+
+    def cancel(self) -> None:
+        """Stops the request on every worker. Leaving a `with` block does too."""
+        self._cancelled |= self._call.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def _keep(self, response: pb.GenerateResponse) -> Iterator[Choice]:
+        if not results.is_keepalive(response):
+            self._responses.append(response)
+            yield results.choice_from([response])
+
+
+class Stream(_Stream):
+    """A request that has begun. Iterate for its pieces, or ask for its `result`, or both."""
+
+    def __iter__(self) -> Iterator[Choice]:
+        with typed_errors():
+            for response in self._call:
+                yield from self._keep(response)
+
+    def result(self) -> Result:
+        for _ in self:
+            pass
+        return results.result_from(self._responses)
+
+
+class AsyncStream(_Stream):
+    """As `Stream`, for asyncio."""
+
+    async def __aiter__(self) -> AsyncIterator[Choice]:
+        with typed_errors():
+            while not self._cancelled and (response := await self._call.read()):
+                for piece in self._keep(response):
+                    yield piece
+        if self._cancelled:
+            raise AbortedError("the stream was cancelled")
+
+    async def result(self) -> Result:
+        async for _ in self:
+            pass
+        return results.result_from(self._responses)
+
+
+StreamType = TypeVar("StreamType", Stream, AsyncStream)
+
+
+class _Client(Generic[StreamType]):
+    _grpc: Any
+    _stream_type: Callable[[Any, str], StreamType]
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: bool | str | os.PathLike[str] = False,
+        model: str = "",
+        timeout: float | None = None,
+    ) -> None:
+        """`api_key` defaults to $KVRELAY_API_KEY. `tls` is True to trust the system's authorities,
+        or the PEM file of one. `timeout` is the deadline, in seconds, of calls that give none."""
+        key = (os.environ.get("KVRELAY_API_KEY", "") if api_key is None else api_key).strip()
+        if not (key.isascii() and key.isprintable()):
+            raise InvalidRequestError("api_key has a character that no header can carry")
+        if address.startswith(("http://", "https://")):
+            raise InvalidRequestError(f"address is {address!r}: give the gRPC port, as host:port")
+        self._metadata = [("authorization", f"Bearer {key}")] if key else []
+        self._model = model
+        self._timeout = timeout
+        address = address.removeprefix("grpc://")
+        if tls:
+            self._channel = self._grpc.secure_channel(address, _trusting(tls), CHANNEL_OPTIONS)
+        else:
+            self._channel = self._grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub: Any = InferenceStub(self._channel)
+
+    def generate(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[Options],
+    ) -> StreamType:
+        """Continues a text, a list of token ids, or each of a list of those."""
+        return self._stream(requests.generate_request(prompt, options), timeout)
+
+    def chat(
+        self,
+        messages: Sequence[Json],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> StreamType:
+        """Answers messages in OpenAI's form."""
+        return self._stream(requests.chat_request(messages, options), timeout)
+
+    def _stream(self, request: pb.GenerateRequest, timeout: float | None) -> StreamType:
+        request.model = self._model
+        return self._stream_type(self._call("Generate", request, timeout), request.request_id)
+
+    def _select(self, request: pb.SelectRequest, timeout: float | None) -> Any:
+        request.model = self._model
+        return self._call("Select", request, timeout)
+
+    def _call(self, method: str, request: object, timeout: float | None) -> Any:
+        timeout = self._timeout if timeout is None else timeout
+        return getattr(self._stub, method)(request, timeout=timeout, metadata=self._metadata)
+
+
+class Client(_Client[Stream]):
+    """Threads may share one."""
+
+    _grpc, _stream_type = grpc, Stream
+
+    def select(
+        self,
+        prompt: Prompt | Sequence[Json],
+        options: Sequence[str],
+        *,
+        per_token: bool = False,
+        timeout: float | None = None,
+    ) -> Selection:
+        """Scores each option as what follows a prompt or a chat. `per_token` compares means."""
+        request = requests.select_request(prompt, options, per_token)
+        with typed_errors():
+            return results.selection_from(self._select(request, timeout), options)
+
+    def abort(self, request_id: str, *, timeout: float | None = None) -> None:
+        """Ends a request, whichever client, API and gateway it came through."""
+        with typed_errors():
+            self._call("Abort", pb.AbortRequest(request_id=request_id), timeout)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(_Client[AsyncStream]):
+    """As `Client`. Make it on the event loop that will use it."""
+
+    _grpc, _stream_type = grpc.aio, AsyncStream
+
+    async def select(
+        self,
+        prompt: Prompt | Sequence[Json],
+        options: Sequence[str],
+        *,
+        per_token: bool = False,
+        timeout: float | None = None,
+    ) -> Selection:
+        request = requests.select_request(prompt, options, per_token)
+        with typed_errors():
+            return results.selection_from(await self._select(request, timeout), options)
+
+    async def abort(self, request_id: str, *, timeout: float | None = None) -> None:
+        with typed_errors():
+            await self._call("Abort", pb.AbortRequest(request_id=request_id), timeout)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _trusting(tls: bool | str | os.PathLike[str]) -> grpc.ChannelCredentials:
+    try:
+        authority = (
+            None if isinstance(tls, bool) else read_authority(os.fspath(tls), "the authority")
+        )
+    except StartupError as error:
+        raise InvalidRequestError(str(error)) from None
+    return grpc.ssl_channel_credentials(authority)

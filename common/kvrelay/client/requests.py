@@ -1,0 +1,142 @@
+"""What a caller can ask for, and its protobuf form. The names are those of the HTTP API."""
+
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, TypeVar
+
+from kvrelay.client.errors import InvalidRequestError
+from kvrelay_proto.v1 import inference_pb2 as pb
+
+Json = Mapping[str, Any]
+Prompt = str | Sequence[int]
+T = TypeVar("T")
+
+
+class StructuredOutputs(TypedDict, total=False):
+    json: Json | str
+    json_object: bool
+    regex: str
+    choice: Sequence[str]
+
+
+class Options(TypedDict, total=False):
+    """docs/api.md gives each one's default and range."""
+
+    max_tokens: int
+    min_tokens: int
+    n: int
+    seed: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Mapping[int, float]
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    include_stop_str_in_output: bool
+    ignore_eos: bool
+    add_special_tokens: bool
+    skip_special_tokens: bool
+    echo: bool
+    logprobs: int
+    prompt_logprobs: int
+    return_token_ids: bool
+    structured_outputs: StructuredOutputs
+
+
+class ChatOptions(Options, total=False):
+    tools: Sequence[Json]
+    """As OpenAI's API takes them."""
+    tool_choice: str | Json
+    parallel_tool_calls: bool
+    chat_template_kwargs: Json
+    reasoning_effort: str
+    add_generation_prompt: bool
+    continue_final_message: bool
+
+
+def generate_request(prompt: Prompt | Sequence[Prompt], options: Json) -> pb.GenerateRequest:
+    return _build(pb.GenerateRequest, **_input(prompt), options=_options(options))
+
+
+def chat_request(messages: Sequence[Json], options: Json) -> pb.GenerateRequest:
+    own = {name: value for name, value in options.items() if name not in Options.__annotations__}
+    others = {name: value for name, value in options.items() if name not in own}
+    return _build(pb.GenerateRequest, chat=_chat(messages, own), options=_options(others))
+
+
+def select_request(
+    prompt: Prompt | Sequence[Json], options: Sequence[str], per_token: bool
+) -> pb.SelectRequest:
+    if isinstance(options, str):
+        raise InvalidRequestError("options is one string, not a list of them")
+    messages = [each for each in prompt if isinstance(each, Mapping)]
+    given = {"chat": _chat(messages, {})} if messages else _input(prompt)
+    return _build(pb.SelectRequest, **given, options=options, per_token=per_token)
+
+
+def _input(prompt: Sequence[Any]) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if len(prompt) and isinstance(prompt[0], str):
+        return {"prompts": {"texts": prompt}}
+    if len(prompt) and isinstance(prompt[0], Sequence):
+        return {"prompts": {"token_ids": [{"ids": ids} for ids in prompt]}}
+    return {"prompt_token_ids": {"ids": prompt}}
+
+
+def _options(options: Json) -> dict[str, Any]:
+    fields = dict(options)
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    if structure := fields.get("structured_outputs"):
+        fields["structured_outputs"] = _with_text(structure, "json")
+    return fields
+
+
+def _chat(messages: Sequence[Json], options: Json) -> dict[str, Any]:
+    chat = _with_text(options, "chat_template_kwargs")
+    if isinstance(choice := chat.get("tool_choice"), Mapping):
+        del chat["tool_choice"]
+        chat["tool_name"] = choice.get("function", choice).get("name", "")
+    tools = (tool.get("function", tool) for tool in chat.get("tools") or ())
+    chat["tools"] = [_with_text(tool, "parameters") for tool in tools]
+    chat["messages"] = [
+        {**message, "tool_calls": list(map(_call, message.get("tool_calls") or ()))}
+        for message in messages
+    ]
+    return chat
+
+
+def _call(call: Json) -> dict[str, Any]:
+    return {"id": call.get("id"), **_with_text(call.get("function", {}), "arguments")}
+
+
+def _with_text(fields: Json, name: str) -> dict[str, Any]:
+    """JSON travels as text."""
+    value = fields.get(name)
+    return {**fields, name: json.dumps(value)} if isinstance(value, Mapping) else {**fields}
+
+
+def _build(request_type: type[T], **fields: Any) -> T:
+    try:
+        return request_type(**fields | {"request_id": uuid.uuid4().hex})
+    except (TypeError, ValueError) as error:
+        culprit = _culprit(request_type, fields)
+        raise InvalidRequestError(f"{culprit} cannot be sent: {error}") from None
+
+
+def _culprit(request_type: type, fields: Json) -> str:
+    """protobuf does not say which field it refused, so each is tried alone."""
+    for name, value in fields.items():
+        parts = value.items() if isinstance(value, dict) else [(name, None)]
+        for part, each in parts:
+            try:
+                request_type(**{name: {part: each} if isinstance(value, dict) else value})
+            except (TypeError, ValueError):
+                return str(part)
+    return "the request"

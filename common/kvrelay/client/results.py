@@ -1,0 +1,139 @@
+"""What a server answers. A streamed piece and a whole choice are the same type."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from kvrelay_proto.v1 import inference_pb2 as pb
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+_FINISH_REASONS: dict[int, FinishReason] = {
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_STOP_TOKEN: "stop",
+    pb.FINISH_REASON_STOP_STRING: "stop",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token_id: int
+    logprob: float
+    top: dict[int, float]
+    """The likeliest tokens at that position, best first."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    index: int
+    id: str
+    name: str
+    arguments: str
+    """JSON. In a stream, the next part of it; only a call's first piece has its id and name."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    index: int
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    token_ids: list[int]
+    logprobs: list[Logprob]
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Logprob]
+    """From the prompt's second token on. Only a prompt's first choice has them."""
+    finish_reason: FinishReason | None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The choice as the next message of its chat."""
+        calls = [
+            {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        extras = {"reasoning": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
+
+
+@dataclass(frozen=True)
+class Result:
+    request_id: str
+    choices: list[Choice]
+    usage: Usage
+
+    @property
+    def text(self) -> str:
+        """The first choice's."""
+        return self.choices[0].text
+
+
+@dataclass(frozen=True)
+class Score:
+    text: str
+    logprob: float
+    """Summed over its tokens."""
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Selection:
+    request_id: str
+    index: int
+    text: str
+    scores: list[Score]
+    usage: Usage
+
+
+def is_keepalive(response: pb.GenerateResponse) -> bool:
+    return not (response.HasField("token_id") or response.finish_reason or response.prompt_logprobs)
+
+
+def choice_from(responses: Sequence[pb.GenerateResponse]) -> Choice:
+    pieces = (piece for response in responses for piece in response.tool_calls)
+    calls = (list(each) for _, each in itertools.groupby(pieces, lambda piece: piece.index))
+    return Choice(
+        responses[0].index,
+        "".join(response.text for response in responses),
+        "".join(response.reasoning for response in responses),
+        [ToolCall(c[0].index, c[0].id, c[0].name, "".join(p.arguments for p in c)) for c in calls],
+        [response.token_id for response in responses if response.HasField("token_id")],
+        _logprobs(response for response in responses if response.HasField("logprob")),
+        [token for response in responses for token in response.prompt_token_ids],
+        _logprobs(entry for response in responses for entry in response.prompt_logprobs),
+        _FINISH_REASONS.get(responses[-1].finish_reason),
+    )
+
+
+def result_from(responses: Sequence[pb.GenerateResponse]) -> Result:
+    in_order = sorted(responses, key=lambda response: response.index)
+    choices = itertools.groupby(in_order, lambda response: response.index)
+    last = responses[-1]
+    return Result(last.request_id, [choice_from(list(c)) for _, c in choices], _usage(last.usage))
+
+
+def selection_from(response: pb.SelectResponse, options: Sequence[str]) -> Selection:
+    scores = [Score(t, s.logprob, s.tokens) for t, s in zip(options, response.scores, strict=True)]
+    usage = _usage(response.usage)
+    return Selection(response.request_id, response.index, response.text, scores, usage)
+
+
+def _logprobs(entries: Iterable[pb.GenerateResponse | pb.PromptLogprob]) -> list[Logprob]:
+    return [
+        Logprob(
+            each.token_id, each.logprob, {top.token_id: top.logprob for top in each.top_logprobs}
+        )
+        for each in entries
+    ]
+
+
+def _usage(usage: pb.Usage) -> Usage:
+    return Usage(usage.prompt_tokens, usage.completion_tokens)

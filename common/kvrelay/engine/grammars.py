@@ -1,0 +1,122 @@
+"""Works out which tokens each constrained choice may draw next, off the step loop.
+
+A mask depends only on the grammar and the choice's tokens, so any worker can take over.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from weakref import WeakKeyDictionary
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from kvrelay.checkpoint import Checkpoint
+from kvrelay.engine.job import Job, Outcome, Sampling
+from kvrelay.engine.scheduler import Scheduler
+
+PATIENCE_SECONDS = 0.003  # How long a step waits for masks. A choice with none joins a later step.
+THREADS = 32  # A request uses one at a time, so this many can be slow without delaying another.
+
+Masks = dict[int, tuple[int, bytes]]
+"""For each choice, how many tokens it had, and what may follow them."""
+
+
+class GrammarError(Exception):
+    pass
+
+
+class Grammars:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        vocabulary: int,
+        scheduler: Scheduler,
+        wake: Callable[[], None],
+    ) -> None:
+        self._tokenizer = _load_tokenizer(checkpoint, vocabulary)  # Now, since it holds the GIL.
+        self._scheduler = scheduler
+        self._wake = wake
+        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="grammar")
+        self._guides = WeakKeyDictionary[Job, _Guide]()
+        self._busy: set[Job] = set()
+
+    def start(self) -> list[asyncio.Future[Masks]]:
+        """Begins on the masks that the scheduler lacks."""
+        started = []
+        for job, choices in self._scheduler.unmasked():
+            if job not in self._busy:
+                self._busy.add(job)
+                guide = self._guides.setdefault(job, _Guide(self._tokenizer, job.sampling))
+                work = partial(guide.masks, guide.news(choices))
+                started.append(asyncio.get_running_loop().run_in_executor(self._threads, work))
+                started[-1].add_done_callback(partial(self._hand_over, job))
+        return started
+
+    async def catch_up(self) -> None:
+        if started := self.start():
+            await asyncio.wait(started, timeout=PATIENCE_SECONDS)
+
+    def _hand_over(self, job: Job, done: asyncio.Future[Masks]) -> None:
+        self._busy.remove(job)
+        if error := done.exception():
+            self._scheduler.fail(job, Outcome.BAD_GRAMMAR, " ".join(str(error).split())[:500])
+        else:
+            for index, (after_tokens, allowed) in done.result().items():
+                self._scheduler.receive_mask(job, index, after_tokens, allowed)
+        self._wake()
+
+
+class _Guide:
+    """One job's place in its grammar, for each choice."""
+
+    def __init__(self, tokenizer: LLTokenizer | str, sampling: Sampling) -> None:
+        self._tokenizer = tokenizer
+        self._sampling = sampling
+        self._unused: LLMatcher | None = None
+        self._matchers: dict[int, LLMatcher] = {}
+        self._consumed: dict[int, int] = {}
+
+    def news(self, choices: Mapping[int, Sequence[int]]) -> dict[int, Sequence[int]]:
+        return {index: tokens[self._consumed.get(index, 0) :] for index, tokens in choices.items()}
+
+    def masks(self, news: Mapping[int, Sequence[int]]) -> Masks:
+        if isinstance(tokenizer := self._tokenizer, str):
+            raise GrammarError(tokenizer)
+        if self._unused is None:
+            limits = LLParserLimits(verbose_errors=False)
+            self._unused = LLMatcher(tokenizer, self._sampling.grammar, log_level=0, limits=limits)
+        masks = {}
+        for index, tokens in news.items():
+            if index not in self._matchers:
+                self._matchers[index] = self._unused.deep_copy()
+            for token in tokens:  # One by one, since each call holds the GIL.
+                self._matchers[index].consume_token(token)
+            self._consumed[index] = self._consumed.get(index, 0) + len(tokens)
+            masks[index] = self._consumed[index], self._mask(self._matchers[index], tokenizer)
+        return masks
+
+    def _mask(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> bytes:
+        """The request's stop tokens stand in for EOS: they are allowed where the text may end."""
+        mask = bytearray(matcher.compute_bitmask())
+        if matcher.is_error():
+            raise GrammarError(matcher.get_error())
+        for token in (tokenizer.eos_token, *self._sampling.stop_tokens):
+            mask[token // 8] &= ~(1 << token % 8)
+        for token in self._sampling.stop_tokens if matcher.is_accepting() else ():
+            mask[token // 8] |= 1 << token % 8
+        if mask.count(0) == len(mask):
+            raise GrammarError("it leaves no token to go on with")
+        return bytes(mask)
+
+
+def _load_tokenizer(checkpoint: Checkpoint, vocabulary: int) -> LLTokenizer | str:
+    """Or why there is none, which stops only the requests that have a grammar."""
+    try:
+        text = (checkpoint.folder / "tokenizer.json").read_text("utf-8-sig")
+        eos = checkpoint.config.get("eos_token_id")
+        return LLTokenizer(text, vocabulary, eos[0] if isinstance(eos, list) else eos)
+    except FileNotFoundError:
+        return "grammars need a tokenizer.json, and the model has none"
+    except ValueError as error:
+        return f"llguidance cannot read the model's tokenizer: {error}"

@@ -1,0 +1,162 @@
+"""The kvrelay.v1.Inference service."""
+
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
+from typing import Any
+
+from google.protobuf.message import Message
+
+from kvrelay_gateway.answer import Answer, Delta, Score
+from kvrelay_gateway.errors import invalid
+from kvrelay_gateway.frontend import Frontend
+from kvrelay_gateway.grpc_api.guard import Call, Method
+from kvrelay_gateway.request import MAX_PROMPTS, Chat, Options, Prompt, Request, read_request_id
+from kvrelay_gateway.validation import check_length, length_limits, validate
+from kvrelay_proto.v1 import inference_pb2 as pb
+
+INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+MAX_TOOL_CALLS = 100_000  # In a whole chat.
+
+
+class InferenceService:
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self.methods = {
+            "Generate": Method(self._generate, pb.GenerateRequest),
+            "Select": Method(self._select, pb.SelectRequest),
+            "Abort": Method(self._abort, pb.AbortRequest),
+        }
+
+    async def _generate(self, request: pb.GenerateRequest, call: Call) -> None:
+        asked = await self._frontend.prepare(partial(_read_generate, request), request.ByteSize())
+        with await self._frontend.submit(asked) as answer:
+            await call.announce(answer)
+            async for response in _responses(answer):
+                await call.write(response, answer)
+
+    async def _select(self, request: pb.SelectRequest, call: Call) -> pb.SelectResponse:
+        asked = await self._frontend.prepare(partial(_read_select, request), request.ByteSize())
+        scores = [pb.SelectResponse.Score() for _ in asked.candidates]
+        with await self._frontend.submit(asked) as answer:
+            await call.announce(answer)
+            async for items in answer:
+                for item in items:
+                    if isinstance(item, Delta) and item.token:
+                        scores[item.choice].logprob += item.token.logprob
+                        scores[item.choice].tokens += 1
+        merits = [each.logprob / (each.tokens if request.per_token else 1) for each in scores]
+        best = merits.index(max(merits))
+        return pb.SelectResponse(
+            request_id=answer.id,
+            index=best,
+            text=asked.candidates[best],
+            scores=scores,
+            usage=_usage(answer),
+        )
+
+    async def _abort(self, request: pb.AbortRequest, call: Call) -> pb.AbortResponse:
+        self._frontend.cluster.dispatcher.abort(read_request_id(request.request_id))
+        return pb.AbortResponse()
+
+
+def _read_generate(request: pb.GenerateRequest) -> Request:
+    fields = _set_fields(request.options)
+    if request.options.HasField("structured_outputs"):
+        fields["structured_outputs"] = _set_fields(request.options.structured_outputs)
+    return Request(request.model, _prompts(request), validate(Options, fields), _id(request))
+
+
+def _read_select(request: pb.SelectRequest) -> Request:
+    check_length("options", request.options, 1024)
+    if not request.options or not all(request.options):
+        raise invalid("options", "needs one entry or more, and none that is empty")
+    options = validate(Options, {"n": len(request.options), "logprobs": 0, "ignore_eos": True})
+    return Request(request.model, _prompts(request), options, _id(request), list(request.options))
+
+
+def _id(request: pb.GenerateRequest | pb.SelectRequest) -> str | None:
+    return read_request_id(request.request_id) if request.request_id else None
+
+
+def _prompts(request: pb.GenerateRequest | pb.SelectRequest) -> Sequence[Prompt]:
+    match request.WhichOneof("input"):
+        case "prompt":
+            return [request.prompt]
+        case "prompt_token_ids":
+            return [request.prompt_token_ids.ids[:]]
+        case "chat":
+            return [_chat(request.chat)]
+        case "prompts" if isinstance(request, pb.GenerateRequest):
+            texts, lists = request.prompts.texts, request.prompts.token_ids
+            if bool(texts) == bool(lists):
+                raise invalid("prompts", "needs texts or token_ids, and not both")
+            check_length("prompts", texts or lists, MAX_PROMPTS)
+            return texts[:] or [tokens.ids[:] for tokens in lists]
+    raise invalid("input", "is required: a prompt, token ids or a chat")
+
+
+def _chat(chat: pb.Chat) -> Chat:
+    fields = _set_fields(chat)
+    for name, most in length_limits(Chat).items():
+        check_length(name, fields.get(name), most)
+    calls = range(sum(len(message.tool_calls) for message in chat.messages))
+    check_length("tool_calls", calls, MAX_TOOL_CALLS)
+    fields["messages"] = [
+        _set_fields(message) | {"tool_calls": list(map(_tool_call, message.tool_calls))}
+        for message in chat.messages
+    ]
+    fields["tools"] = [{"function": _set_fields(tool)} for tool in chat.tools]
+    if "tool_name" in fields:
+        fields["tool_choice"] = {"function": {"name": fields.pop("tool_name")}}
+    return validate(Chat, fields)
+
+
+def _tool_call(call: pb.ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _set_fields(message: Message) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}
+
+
+async def _responses(answer: Answer) -> AsyncIterator[pb.GenerateResponse]:
+    unfinished, unbegun = answer.choices, set(range(answer.choices))
+    async for items in answer:
+        scored: dict[int, pb.GenerateResponse] = {}
+        for item in items:
+            if isinstance(item, Score):
+                index = item.prompt * answer.options.n
+                response = scored.setdefault(index, _response(answer, index))
+                response.prompt_logprobs.add(**_set_fields(item.token))
+        for response in scored.values() if items else [_response(answer, 0)]:
+            yield response
+        for delta in (item for item in items if isinstance(item, Delta)):
+            response = _with_delta(_response(answer, delta.choice), delta)
+            if delta.choice in unbegun and answer.options.return_token_ids:
+                response.prompt_token_ids.extend(answer.prompt_of(delta.choice).ids)
+            unbegun.discard(delta.choice)
+            unfinished -= bool(delta.finish)
+            if not unfinished:
+                response.usage.CopyFrom(_usage(answer))
+            yield response
+
+
+def _response(answer: Answer, index: int) -> pb.GenerateResponse:
+    return pb.GenerateResponse(request_id=answer.id, index=index)
+
+
+def _with_delta(response: pb.GenerateResponse, delta: Delta) -> pb.GenerateResponse:
+    response.text, response.reasoning = delta.text, delta.reasoning
+    response.finish_reason = delta.finish
+    for piece in delta.calls:
+        response.tool_calls.add(**vars(piece))
+    if token := delta.token:
+        response.token_id = token.token_id
+        if token.HasField("logprob"):
+            response.logprob = token.logprob
+            response.top_logprobs.extend(token.top_logprobs)
+    return response
+
+
+def _usage(answer: Answer) -> pb.Usage:
+    return pb.Usage(prompt_tokens=answer.prompt_tokens, completion_tokens=answer.completion_tokens)

@@ -1,0 +1,198 @@
+"""KServe v2, with the inputs and outputs of Triton's vLLM back end."""
+
+import asyncio
+import reprlib
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
+from importlib.metadata import version
+
+from pydantic import Field
+
+from kvrelay_gateway.answer import Answer, Delta
+from kvrelay_gateway.errors import ApiError, Problem, invalid
+from kvrelay_gateway.frontend import Frontend
+from kvrelay_gateway.grpc_api.guard import Call, Method
+from kvrelay_gateway.grpc_api.kserve_tensors import add_output, read_inputs
+from kvrelay_gateway.request import Options, Request
+from kvrelay_gateway.validation import (
+    MAX_FIELDS,
+    JsonObject,
+    Validated,
+    check_length,
+    take,
+    validate,
+)
+from kvrelay_proto.v1 import inference_pb2
+from kvrelay_proto.v1 import kserve_pb2 as pb
+
+KSERVE = "inference.GRPCInferenceService"
+VERSION = "1"
+REQUESTS_PER_STREAM = 1024  # With this many open, the stream's next is not read.
+
+_EXTRAS = {"finish_reason": "BYTES", "num_input_tokens": "UINT32", "num_output_tokens": "UINT32"}
+_OUTPUTS = {"text_output": "BYTES"} | _EXTRAS
+_INPUTS = {"text_input": "BYTES", "sampling_parameters": "BYTES", "max_tokens": "INT32"}
+_INPUTS |= dict.fromkeys(
+    ["stream", "exclude_input_in_output", *(f"return_{n}" for n in _EXTRAS)], "BOOL"
+)
+_CONFIG_TYPES = {"BOOL": 1, "UINT32": 4, "INT32": 8, "BYTES": 13}
+
+
+class _Inputs(Validated):
+    text_input: str
+    stream: bool = False
+    exclude_input_in_output: bool | None = None
+    sampling_parameters: JsonObject = Field({})
+    return_finish_reason: bool = False
+    return_num_input_tokens: bool = False
+    return_num_output_tokens: bool = False
+
+
+class KserveService:
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self.methods = {
+            "ServerLive": Method(self._live, pb.KserveQuery, needs_key=False),
+            "ServerReady": Method(self._ready, pb.KserveQuery, needs_key=False),
+            "ModelReady": Method(self._ready, pb.KserveQuery, needs_key=False),
+            "ServerMetadata": Method(self._server_metadata, pb.KserveQuery),
+            "ModelMetadata": Method(self._model_metadata, pb.KserveQuery),
+            "ModelConfig": Method(self._model_config, pb.KserveQuery),
+            "ModelInfer": Method(self._infer, pb.KserveInferRequest),
+            "ModelStreamInfer": Method(self._stream_infer, pb.KserveInferRequest, streams_in=True),
+        }
+
+    async def _live(self, query: pb.KserveQuery, call: Call) -> pb.KserveVerdict:
+        return pb.KserveVerdict(yes=True)
+
+    async def _ready(self, query: pb.KserveQuery, call: Call) -> pb.KserveVerdict:
+        known = query.name in ("", *self._frontend.model_names) and query.version in ("", VERSION)
+        return pb.KserveVerdict(yes=known and not self._frontend.cluster.trouble())
+
+    async def _server_metadata(self, query: pb.KserveQuery, call: Call) -> pb.KserveServerMetadata:
+        extensions = ["model_configuration", "parameters"]
+        return pb.KserveServerMetadata(
+            name="kvrelay", version=version("kvrelay"), extensions=extensions
+        )
+
+    async def _model_metadata(self, query: pb.KserveQuery, call: Call) -> pb.KserveModelMetadata:
+        name = self._model(query.name, query.version)
+        metadata = pb.KserveModelMetadata(name=name, versions=[VERSION], platform="kvrelay")
+        for name, datatype in _INPUTS.items():
+            metadata.inputs.add(name=name, datatype=datatype, shape=[1])
+        for name, datatype in _OUTPUTS.items():
+            metadata.outputs.add(name=name, datatype=datatype, shape=[-1])
+        return metadata
+
+    async def _model_config(self, query: pb.KserveQuery, call: Call) -> pb.KserveModelConfig:
+        config = pb.KserveModelConfig.Config(name=self._model(query.name, query.version))
+        config.backend, config.model_transaction_policy.decoupled = "kvrelay", True
+        for name, datatype in _INPUTS.items():
+            port = config.input.add(name=name, data_type=_CONFIG_TYPES[datatype], input_dims=[1])
+            port.optional = name != "text_input"
+        for name, datatype in _OUTPUTS.items():
+            config.output.add(name=name, data_type=_CONFIG_TYPES[datatype], output_dims=[-1])
+        return pb.KserveModelConfig(config=config)
+
+    async def _infer(self, request: pb.KserveInferRequest, call: Call) -> pb.KserveInferResponse:
+        asked, inputs, outputs = await self._read(request)
+        if inputs.stream:
+            raise invalid("stream", "needs ModelStreamInfer")
+        with await self._frontend.submit(asked) as answer:
+            [response] = [each async for each in _responses(request, answer, outputs, False)]
+        return response
+
+    async def _stream_infer(
+        self, requests: AsyncIterator[pb.KserveInferRequest], call: Call
+    ) -> None:
+        room = asyncio.Semaphore(REQUESTS_PER_STREAM)
+        try:
+            async with asyncio.TaskGroup() as running:
+                async for request in requests:
+                    task = running.create_task(self._stream_one(request, call))
+                    task.add_done_callback(lambda _: room.release())
+                    await room.acquire()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _stream_one(self, request: pb.KserveInferRequest, call: Call) -> None:
+        try:
+            asked, inputs, outputs = await self._read(request)
+            with await self._frontend.submit(asked) as answer:
+                async for response in _responses(request, answer, outputs, inputs.stream):
+                    await call.write(pb.KserveStreamResponse(infer_response=response), answer)
+        except ApiError as error:
+            last = _response(request, final=True)
+            await call.write(pb.KserveStreamResponse(error_message=str(error), infer_response=last))
+
+    async def _read(self, request: pb.KserveInferRequest) -> tuple[Request, _Inputs, list[str]]:
+        self._model(request.model_name, request.model_version)
+        return await self._frontend.prepare(partial(_read, request), request.ByteSize())
+
+    def _model(self, name: str, wanted: str) -> str:
+        if wanted not in ("", VERSION):
+            message = f"the model's version is {reprlib.repr(wanted)}, but only {VERSION} is served"
+            raise ApiError(Problem.NOT_FOUND, message)
+        return self._frontend.check_model(name)
+
+
+def _read(request: pb.KserveInferRequest) -> tuple[Request, _Inputs, list[str]]:
+    """Options may come as parameters, in sampling_parameters, or as tensors. The later wins."""
+    tensors = read_inputs(request)
+    inputs = take(_Inputs, tensors)
+    check_length("parameters", request.parameters, MAX_FIELDS)
+    fields = {
+        name: value
+        for name, parameter in request.parameters.items()
+        for _, value in parameter.ListFields()
+        if not name.startswith("triton_")
+    }
+    excluded = inputs.exclude_input_in_output
+    fields["echo"] = not (inputs.stream if excluded is None else excluded)
+    options = validate(Options, fields | inputs.sampling_parameters | tensors)
+    for name in ("logprobs", "prompt_logprobs", "return_token_ids"):
+        if getattr(options, name) is not Options.model_fields[name].default:
+            raise invalid(name, "has no output in KServe; kvrelay.v1.Inference has")
+    check_length("outputs", request.outputs, len(_OUTPUTS))
+    named = {output.name for output in request.outputs}
+    if unknown := named - _OUTPUTS.keys():
+        raise invalid(
+            "outputs", f"has {reprlib.repr(min(unknown))}, not one of {', '.join(_OUTPUTS)}"
+        )
+    extras = [name for name in _EXTRAS if name in named or getattr(inputs, f"return_{name}")]
+    return Request(request.model_name, [inputs.text_input], options), inputs, extras
+
+
+async def _responses(
+    request: pb.KserveInferRequest, answer: Answer, extras: Sequence[str], streamed: bool
+) -> AsyncIterator[pb.KserveInferResponse]:
+    """One for each token, or one for all. Each tensor has an element for each choice."""
+    finishes, unfinished = ["None"] * answer.choices, answer.choices
+    texts: list[list[str]] = [[] for _ in finishes]
+    async for items in answer:
+        for delta in (item for item in items if isinstance(item, Delta)):
+            texts[delta.choice].append(delta.text)
+            if delta.finish:
+                cut_short = delta.finish == inference_pb2.FINISH_REASON_LENGTH
+                finishes[delta.choice] = "length" if cut_short else "stop"
+                unfinished -= 1
+            if streamed or not unfinished:
+                values: dict[str, Sequence[str | int]] = {
+                    "text_output": ["".join(pieces) for pieces in texts],
+                    "finish_reason": finishes,
+                    "num_input_tokens": [answer.prompt_tokens],
+                    "num_output_tokens": [len(pieces) if delta.token else 0 for pieces in texts],
+                }
+                response = _response(request, final=not unfinished)
+                for name in ("text_output", *extras):
+                    add_output(response, name, values[name])
+                texts = [[] for _ in finishes]
+                yield response
+
+
+def _response(request: pb.KserveInferRequest, final: bool) -> pb.KserveInferResponse:
+    response = pb.KserveInferResponse(
+        model_name=request.model_name, model_version=VERSION, id=request.id
+    )
+    response.parameters["triton_final_response"].bool_param = final
+    return response

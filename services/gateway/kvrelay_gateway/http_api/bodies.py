@@ -1,0 +1,165 @@
+"""Reads the bodies of completions, chats and /tokenize into a Request.
+
+A body's fields are shared out among a few models, and the OpenAPI document lists the same ones.
+"""
+
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PlainValidator
+
+from kvrelay_gateway.errors import invalid
+from kvrelay_gateway.request import MAX_PROMPTS, Chat, Options, Prompt, Request, Structure, TokenId
+from kvrelay_gateway.validation import Integer, JsonObject, Validated, take, validate
+
+Json = dict[str, Any]
+
+
+def _is_ids(value: object) -> bool:
+    return isinstance(value, list) and set(map(type, value)) <= {int}
+
+
+def _ids(value: object) -> object:
+    if not _is_ids(value):
+        raise ValueError(f"is {reprlib.repr(value)}, not a list of token ids")
+    return value
+
+
+def _prompts(value: object) -> list[object]:
+    prompts = value if isinstance(value, list) and not _is_ids(value) else [value]
+    if len(prompts) > MAX_PROMPTS:
+        raise ValueError(f"is a list of {len(prompts)} prompts, above the limit of {MAX_PROMPTS}")
+    if not all(isinstance(prompt, str) or _is_ids(prompt) for prompt in prompts):
+        shown = reprlib.repr(value)
+        raise ValueError(f"is {shown}, not a string or a list of token ids, or a list of those")
+    return prompts
+
+
+class StreamOptions(Validated):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Addressed(Validated):
+    model: str | None = None
+
+
+class Envelope(Addressed):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+
+class _Prompts(Validated):
+    prompt: Annotated[
+        Sequence[Prompt],
+        PlainValidator(
+            _prompts, json_schema_input_type=str | list[TokenId] | list[str] | list[list[TokenId]]
+        ),
+    ]
+
+
+class _NamedSchema(Validated):
+    name: str | None = None
+    description: str | None = None
+    schema_: JsonObject = Field({}, alias="schema")
+    strict: bool | None = None
+    """Every schema is enforced."""
+
+
+class ResponseFormat(Validated):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+
+class _Formats(Validated):
+    """OpenAI's and older vLLM's ways to say `structured_outputs`."""
+
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    guided_json: JsonObject | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = Field(None, max_length=10_000, fail_fast=True)
+
+
+class _ChatSpellings(Validated):
+    logprobs: bool = False
+    top_logprobs: Integer = Field(0, ge=0, le=20)
+    max_completion_tokens: Integer | None = Field(None, ge=0)
+
+
+class _Tokenizing(Addressed):
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class _Text(Validated):
+    prompt: str
+
+
+class Detokenizing(Addressed):
+    tokens: Annotated[Sequence[int], PlainValidator(_ids, json_schema_input_type=list[TokenId])]
+
+
+COMPLETION_MODELS = (_Prompts, Envelope, _Formats, Options)
+CHAT_MODELS = (Chat, Envelope, _ChatSpellings, _Formats, Options)
+TOKENIZE_MODELS: Sequence[Sequence[type[Validated]]] = ((_Text, _Tokenizing), (Chat, _Tokenizing))
+
+
+@dataclass(frozen=True)
+class Asked:
+    request: Request
+    envelope: Envelope
+
+
+def read_completion(fields: Json) -> Asked:
+    return _finish(fields, take(_Prompts, fields).prompt)
+
+
+def read_chat(fields: Json) -> Asked:
+    chat, spellings = take(Chat, fields), take(_ChatSpellings, fields)
+    if (
+        spellings.max_completion_tokens is not None
+    ):  # It replaces max_tokens, which SDKs still send.
+        fields["max_tokens"] = spellings.max_completion_tokens
+    if spellings.logprobs:
+        fields["logprobs"] = spellings.top_logprobs
+    elif spellings.top_logprobs:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    return _finish(fields, [chat])
+
+
+def read_tokenize(fields: Json) -> tuple[Request, bool]:
+    """With whether the tokens' strings are wanted too."""
+    is_chat = fields.get("messages") is not None
+    prompt = take(Chat, fields) if is_chat else take(_Text, fields).prompt
+    asked = validate(_Tokenizing, fields)
+    options = validate(Options, {"add_special_tokens": asked.add_special_tokens})
+    return Request(asked.model, [prompt], options), asked.return_token_strs
+
+
+def structure_in(response_format: ResponseFormat) -> Json | None:
+    if response_format.type != "json_schema":
+        return {"json_object": True} if response_format.type == "json_object" else None
+    if response_format.json_schema is None:
+        raise invalid("response_format.json_schema", "is required")
+    return {"json": response_format.json_schema.schema_}
+
+
+def _finish(fields: Json, prompts: Sequence[Prompt]) -> Asked:
+    envelope, formats = take(Envelope, fields), take(_Formats, fields)
+    spellings: Json = {
+        "structured_outputs": fields.get("structured_outputs"),
+        "response_format": structure_in(formats.response_format),
+    }
+    for kind in ("json", "regex", "choice"):
+        if (value := getattr(formats, name := f"guided_{kind}")) is not None:
+            spellings[name] = validate(Structure, {kind: value}, {kind: name, "": name})
+    given = [name for name, structure in spellings.items() if structure is not None]
+    if len(given) > 1:
+        raise invalid(given[1], f"cannot go with {given[0]}: give one format")
+    if given:
+        fields["structured_outputs"] = spellings[given[0]]
+    if fields.get("best_of") == fields.get("n"):
+        fields.pop("best_of", None)
+    return Asked(Request(envelope.model, prompts, validate(Options, fields)), envelope)

@@ -1,0 +1,102 @@
+"""Bounds how many HTTP connections there are, and how long each takes to send a request."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
+from typing import Any
+
+import orjson
+
+from kvrelay_gateway.errors import RETRY_SECONDS, ApiError, Problem, too_slow
+from kvrelay_gateway.http_api.writer import error_body
+
+IDLE_SECONDS = 75.0  # Between requests. Load balancers give up after 60, and should be first.
+LINGER_SECONDS = 0.5  # Closing on unread bytes resets the connection, and the refusal is lost.
+
+
+class Connections:
+    def __init__(
+        self, new_handler: Callable[[], asyncio.Protocol], most: int, request_seconds: float
+    ) -> None:
+        self.new_handler = new_handler
+        self.most = most
+        self.request_seconds = request_seconds
+        self.open = 0
+
+    def __call__(self) -> "Connection":
+        return Connection(self)
+
+
+class Connection(asyncio.Protocol):
+    """Stands between a transport and aiohttp's handler, which bounds neither."""
+
+    def __init__(self, connections: Connections) -> None:
+        self._all = connections
+        self._handler = asyncio.Protocol()  # It drops what a refused connection sends.
+        self._admitted = self._serving = False
+        self._clock: asyncio.TimerHandle | None = None
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Around each request, whose handler bounds the time for its body."""
+        self._stop_clock()
+        self._serving = True
+        try:
+            yield
+        finally:
+            self._serving = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport: Any = transport
+        if self._all.open >= self._all.most:
+            message = f"{self._all.most} connections are open (--max-connections)"
+            self._refuse(ApiError(Problem.UNAVAILABLE, message))
+            return
+        self._admitted = True
+        self._all.open += 1
+        self._handler = self._all.new_handler()
+        self._handler.connection_made(transport)
+        self._start_clock()
+
+    def data_received(self, data: bytes) -> None:
+        if not (self._serving or self._clock):
+            self._start_clock()
+        self._handler.data_received(data)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._stop_clock()
+        self._all.open -= self._admitted
+        self._handler.connection_lost(error)
+
+    def eof_received(self) -> bool | None:
+        return self._handler.eof_received()
+
+    def pause_writing(self) -> None:
+        self._handler.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._handler.resume_writing()
+
+    def _start_clock(self) -> None:
+        seconds = self._all.request_seconds
+        self._clock = asyncio.get_running_loop().call_later(
+            seconds, self._refuse, too_slow(seconds)
+        )
+
+    def _stop_clock(self) -> None:
+        if self._clock:
+            self._clock.cancel()
+        self._clock = None
+
+    def _refuse(self, error: ApiError) -> None:
+        body, status = orjson.dumps(error_body(error)), HTTPStatus(error.problem.http_status)
+        head = (
+            f"HTTP/1.1 {status} {status.phrase}\r\nContent-Type: application/json\r\n"
+            f"Content-Length: {len(body)}\r\nRetry-After: {RETRY_SECONDS}\r\n"
+            "Connection: close\r\n\r\n"
+        )
+        if not self._transport.is_closing():
+            self._transport.write(head.encode() + body)
+        linger = 0 if self._admitted else LINGER_SECONDS
+        self._clock = asyncio.get_running_loop().call_later(linger, self._transport.close)

@@ -1,0 +1,27 @@
+"""What every way of writing an Answer over HTTP has in common."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from kvrelay_gateway.answer import Delta, Score
+from kvrelay_gateway.errors import ApiError
+
+Json = dict[str, Any]
+
+
+class Writer(Protocol):
+    """Each token is encoded as it arrives, so that no large answer holds the event loop."""
+
+    async def whole(self) -> Json:
+        """Reads the answer to its end."""
+
+    def events(self, items: Sequence[Delta | Score]) -> bytes:
+        """Server-sent events for what has just arrived. There may be none."""
+
+    def last_events(self, error: ApiError | None) -> bytes: ...
+
+
+def error_body(error: ApiError) -> Json:
+    kind, code = error.problem.openai_type, error.problem.name.lower()
+    code = "invalid_api_key" if code == "unauthenticated" else code
+    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}

@@ -1,0 +1,58 @@
+"""The API keys that callers must show."""
+
+import hashlib
+import hmac
+
+from kvrelay.errors import StartupError
+from kvrelay.files import read_text
+from kvrelay_gateway.errors import ApiError, Problem
+from kvrelay_gateway.settings import FrontSettings
+
+
+class Keys:
+    """With none, everyone is let in."""
+
+    def __init__(self, settings: FrontSettings) -> None:
+        self._digests = list(map(_digest, read_keys(settings)))
+
+    def __bool__(self) -> bool:
+        return bool(self._digests)
+
+    def check(self, authorization: str) -> None:
+        """Digests have one length and all are compared, so the time says nothing of any key."""
+        scheme, _, key = authorization.strip().partition(" ")
+        shown = _digest(key.strip() if scheme.lower() == "bearer" else "")
+        if self and not sum(hmac.compare_digest(shown, digest) for digest in self._digests):
+            fault = "is not valid" if authorization else "is missing"
+            message = f"the API key {fault}: send the header Authorization: Bearer KEY"
+            raise ApiError(Problem.UNAUTHENTICATED, message)
+
+
+def read_keys(settings: FrontSettings) -> list[str]:
+    keys = []
+    if settings.api_key is not None:
+        keys += _keys_in(settings.api_key, "--api-key")
+    if (path := settings.api_key_file) is not None:
+        keys += _keys_in(read_text(path, "--api-key-file"), f"--api-key-file {path}")
+    return keys
+
+
+def _keys_in(text: str, source: str) -> list[str]:
+    """No message shows any part of a key."""
+    keys = []
+    for number, line in enumerate(text.splitlines(), 1):
+        entries = [] if line.lstrip().startswith("#") else line.split(",")
+        for key in filter(None, (entry.strip() for entry in entries)):
+            if not all("!" <= character <= "~" and character not in "\"';" for character in key):
+                raise StartupError(
+                    f"{source} has a key on line {number} with a space, quote, semicolon or "
+                    "non-ASCII character: give bare keys, one to a line or with commas between"
+                )
+            keys.append(key)
+    if not keys:
+        raise StartupError(f"{source} holds no key")
+    return keys
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="backslashreplace")).digest()

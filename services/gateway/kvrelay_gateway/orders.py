@@ -1,0 +1,128 @@
+"""Settles each option that a request left unset, and checks that the workers can serve it."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from kvrelay.checkpoint import Checkpoint
+from kvrelay.errors import StartupError
+from kvrelay_gateway.errors import ApiError, at_most, invalid
+from kvrelay_gateway.prompts import Encoded, check_token_ids
+from kvrelay_gateway.request import Options
+from kvrelay_gateway.routing import Limits
+from kvrelay_gateway.settings import GatewaySettings
+from kvrelay_gateway.validation import validate
+from kvrelay_proto.v1 import worker_pb2 as pb
+from kvrelay_proto.v1.inference_pb2 import TokenIds
+
+MAX_CHOICES = 4096  # Over all of a request's prompts.
+MAX_PROMPT_ENTRIES = 4_000_000  # Prompt tokens and their alternatives, over all choices.
+_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class Orders:
+    def __init__(
+        self, settings: GatewaySettings, checkpoint: Checkpoint, eos_ids: frozenset[int]
+    ) -> None:
+        self._default_max_tokens = settings.default_max_tokens
+        self._eos_ids = eos_ids
+        self.defaults = _model_defaults(checkpoint) if settings.generation_config == "auto" else {}
+
+    def check(self, options: Options, prompts: Sequence[Encoded], limits: Limits) -> None:
+        """After this, `start` raises for none of the prompts."""
+        named = "options" if prompts[0].candidates else "n"
+        counted = "has a length of" if prompts[0].candidates else "is"
+        at_most(named, options.n, limits.choices, "the workers' --max-num-seqs", of=counted)
+        at_most("n", options.n, MAX_CHOICES // len(prompts), f"there are {len(prompts)} prompts")
+        at_most("logprobs", options.logprobs or 0, limits.vocabulary, "the vocabulary")
+        at_most("prompt_logprobs", top := _top_scored(options) or 0, limits.vocabulary, "the same")
+        check_token_ids("logit_bias", list(options.logit_bias), limits.vocabulary)
+        check_token_ids("stop_token_ids", options.stop_token_ids, limits.vocabulary)
+        if options.echo or options.return_token_ids or options.prompt_logprobs is not None:
+            entries = sum(len(prompt.ids) for prompt in prompts) * options.n * (1 + top)
+            because = "tokens times n times logprobs"
+            at_most("prompt", entries, MAX_PROMPT_ENTRIES, because, of="would be reported in")
+        for name in ("min_tokens", "ignore_eos"):
+            if prompts[0].grammar and getattr(options, name):
+                raise invalid(name, "cannot go with an enforced format, which says where to end")
+        if options.min_tokens and len(self._stop_tokens(options, limits)) == limits.vocabulary:
+            raise invalid("stop_token_ids", "leaves no token with which to reach min_tokens")
+        for prompt in prompts:
+            for ids in prompt.candidates:
+                if not ids:
+                    raise invalid("options", "has one that is empty")
+                check_token_ids("options", ids, limits.vocabulary)
+            self._max_tokens(options, prompt, limits)
+
+    def start(self, options: Options, prompt: Encoded, limits: Limits) -> pb.Start:
+        unset = self.defaults.keys() - options.model_fields_set
+        options = options.model_copy(update={name: self.defaults[name] for name in unset})
+        scored, seed = _top_scored(options), options.seed
+        sampling = pb.Sampling(
+            max_tokens=self._max_tokens(options, prompt, limits),
+            min_tokens=options.min_tokens,
+            stop_tokens=self._stop_tokens(options, limits),
+            seed=secrets.randbits(64) if seed is None or seed == -1 else seed % 2**64,
+            temperature=options.temperature,
+            top_k=options.top_k if 0 < options.top_k < limits.vocabulary else 0,
+            top_p=options.top_p,
+            min_p=options.min_p,
+            repetition_penalty=options.repetition_penalty,
+            frequency_penalty=options.frequency_penalty,
+            presence_penalty=options.presence_penalty,
+            logit_bias=options.logit_bias,
+            top_logprobs=options.logprobs,
+            top_prompt_logprobs=scored or 0,
+            grammar=prompt.grammar,
+            given=[TokenIds(ids=ids) for ids in prompt.candidates],
+        )
+        return pb.Start(
+            prompt=prompt.ids,
+            choices=[pb.Start.Choice(index=index) for index in range(options.n)],
+            sampling=sampling,
+            score_from=int(scored is not None and len(prompt.ids) > 1),
+        )
+
+    def _max_tokens(self, options: Options, prompt: Encoded, limits: Limits) -> int:
+        length, n = len(prompt.ids), options.n
+        room, because = min(
+            (
+                limits.context - length,
+                f"the prompt takes {length} of {limits.context} context tokens",
+            ),
+            (max(limits.pool_room(length, n), 0), f"{n} choices share one KV pool"),
+            key=lambda limit: limit[0],
+        )
+        if prompt.candidates:
+            longest = max(map(len, prompt.candidates))
+            at_most("options", longest, room, because, of="has one with a length in tokens of")
+            return longest
+        max_tokens = options.max_tokens
+        if max_tokens is None:
+            if not room:
+                raise invalid("prompt", f"leaves no room for an answer ({because})")
+            at_most("min_tokens", options.min_tokens, room, because)
+            max_tokens = max(min(self._default_max_tokens, room), options.min_tokens)
+        at_most("max_tokens", max_tokens, room, because)
+        at_most("min_tokens", options.min_tokens, max_tokens, "max_tokens")
+        return max_tokens
+
+    def _stop_tokens(self, options: Options, limits: Limits) -> set[int]:
+        eos = () if options.ignore_eos else self._eos_ids
+        return {id_ for id_ in (*eos, *options.stop_token_ids) if id_ < limits.vocabulary}
+
+
+def _top_scored(options: Options) -> int | None:
+    """How many alternatives each prompt token needs. None if the prompt is not scored."""
+    wanted = (options.prompt_logprobs, options.logprobs if options.echo else None)
+    return max((count for count in wanted if count is not None), default=None)
+
+
+def _model_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+    config = checkpoint.generation_config()
+    try:
+        options = validate(Options, {name: config.get(name) for name in _MODEL_DEFAULTS})
+    except ApiError as error:
+        message = f"in the model's generation config, {error}; --generation-config none ignores it"
+        raise StartupError(message) from None
+    return options.model_dump(exclude_unset=True)

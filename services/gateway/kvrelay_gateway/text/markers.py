@@ -1,0 +1,97 @@
+"""Keeps the chat markers that a template writes apart from those that a message only mentions.
+
+Mentions are disguised before rendering. Afterwards the template's own markers become secret
+aliases, which alone are read as their tokens, and the mentions are put back as plain text.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import tokenizers
+
+from kvrelay_gateway.text.tokenizer import encode_with
+
+# Markers that some templates write although no token stands for them.
+_MARKER_SHAPE = re.compile(r"<\|[^\s<>|'\"]+\|>|\[/?[A-Z_]{4,}\]|<</?SYS>>")
+_INDEX_DIGITS = 6
+
+
+class Markers:
+    def __init__(self, backend: tokenizers.Tokenizer, template: str, known: Iterable[str]) -> None:
+        """`template` is any text that shows what the template writes."""
+        known = {*known, *_MARKER_SHAPE.findall(template)}
+        tokens = {
+            id_: token
+            for id_, token in backend.get_added_tokens_decoder().items()
+            if token.special
+            or token.content in known
+            or (token.content.startswith(("<", "[")) and token.content in template)
+        }
+        self.ids = {token.content: id_ for id_, token in tokens.items()}
+        self._indices = {marker: index for index, marker in enumerate({*self.ids, *known})}
+        self._any = _any_of(self._indices)
+        self._token = _any_of(self.ids)
+
+        described = json.loads(backend.to_str())
+        for token in described["added_tokens"]:
+            token["special"] |= token["id"] in tokens
+        self._plain: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(json.dumps(described))
+        self._plain.encode_special_tokens = True
+        secret = secrets.token_hex(16)
+        self._aliases = {marker: f"<{secret}{id_}>" for marker, id_ in self.ids.items()}
+        self._seam = f"<{secret}>"  # Splits the text, and leaves no token.
+        self._plain.add_tokens(
+            [tokenizers.AddedToken(self._seam, normalized=False)]
+            + [_renamed(token, self._aliases[token.content]) for token in tokens.values()]
+        )
+        self._real = {self._plain.token_to_id(self._aliases[m]): id_ for m, id_ in self.ids.items()}
+        self._seam_id = self._plain.token_to_id(self._seam)
+        # A marker that is text anyway can differ from the real one only in how it is split.
+        self._spellings = [m if m in self.ids else self._seam.join(m) for m in self._indices]
+
+    @staticmethod
+    def new_disguise() -> str:
+        """Digits, which no filter of a template changes."""
+        return str(10**30 + secrets.randbelow(10**30))
+
+    def disguised(self, value: Any, disguise: str, spare: Collection[str] = ()) -> Any:
+        """Any JSON value, with every marker in its strings hidden, except the spared."""
+
+        def hide(marker: re.Match[str]) -> str:
+            hidden = f"{disguise}{self._indices[marker[0]]:0{_INDEX_DIGITS}}"
+            return marker[0] if marker[0] in spare else hidden
+
+        def walk(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {walk(key): walk(each) for key, each in value.items()}
+            if isinstance(value, list):
+                return list(map(walk, value))
+            return self._any.sub(hide, value) if isinstance(value, str) else value
+
+        return walk(value)
+
+    def encode(self, rendered: str, disguise: str) -> list[int]:
+        first, *rest = self._token.sub(lambda m: self._aliases[m[0]], rendered).split(disguise)
+        mentions = (self._spellings[int(s[:_INDEX_DIGITS])] + s[_INDEX_DIGITS:] for s in rest)
+        return self._encode(first + "".join(mentions))
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """As plain text, and without the space that some tokenizers put at the start of one."""
+        return self._encode(self._seam + text)
+
+    def _encode(self, text: str) -> list[int]:
+        ids = encode_with(self._plain, text, add_special_tokens=False)
+        return [self._real.get(id_, id_) for id_ in ids if id_ != self._seam_id]
+
+
+def _any_of(markers: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(markers, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _renamed(token: tokenizers.AddedToken, name: str) -> tokenizers.AddedToken:
+    habits = ("single_word", "lstrip", "rstrip", "normalized")
+    return tokenizers.AddedToken(name, **{habit: getattr(token, habit) for habit in habits})

@@ -1,0 +1,75 @@
+"""The forms in which models write tool calls and reasoning."""
+
+import json
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from kvrelay_gateway.request import Function
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """Each call is a JSON object with a name and arguments. The formats differ around that."""
+
+    markers: tuple[str, ...]
+    """The first announces calls."""
+    before: str
+    between: str
+    after: str
+    punctuation: str = ""
+    """What a model may put between calls, besides markers and spaces."""
+    arguments_key: str = "arguments"
+    id_length: int | None = None
+    """Of the ids that its templates insist on."""
+
+    def spell(self, calls: Iterable[tuple[str, Any]]) -> str:
+        objects = ({"name": name, self.arguments_key: arguments} for name, arguments in calls)
+        spelt = (json.dumps(each, ensure_ascii=False) for each in objects)
+        return self.before + self.between.join(spelt) + self.after
+
+    def new_id(self) -> str:
+        digits = secrets.token_hex(12)
+        return digits[: self.id_length] if self.id_length else f"call_{digits}"
+
+
+TOOL_FORMATS = {
+    "hermes": ToolFormat(
+        ("<tool_call>", "</tool_call>"),
+        before="<tool_call>\n",
+        between="\n</tool_call>\n<tool_call>\n",
+        after="\n</tool_call>",
+    ),
+    "mistral": ToolFormat(("[TOOL_CALLS]",), "[TOOL_CALLS][", ", ", "]", "[],", id_length=9),
+    # Its marker is optional, so a reply that begins with a brace may be a call.
+    "llama3_json": ToolFormat(("<|python_tag|>",), "", "; ", "", ";,", "parameters"),
+}
+
+
+class Thinking(Enum):
+    NEVER = auto()
+    MAY_OPEN = auto()
+    OPEN = auto()
+    """The prompt has opened it."""
+
+
+@dataclass(frozen=True)
+class ReplyForm:
+    """What one reply may hold besides its content."""
+
+    thinking: Thinking = Thinking.NEVER
+    tool_format: ToolFormat = TOOL_FORMATS["hermes"]
+    tools: Sequence[Function] = ()
+    must_call: bool = False
+    one_call: bool = False
+    structured: bool = False
+    """The content follows a grammar, so nothing in it is a marker."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        thoughts = () if self.thinking is Thinking.NEVER else (THINK, END_THINK)
+        return thoughts + (self.tool_format.markers if self.tools else ())

@@ -1,0 +1,78 @@
+"""The model's tokenizer."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tokenizers
+
+from kvrelay.checkpoint import VOCABULARY_FILES, Checkpoint
+from kvrelay.errors import StartupError
+from kvrelay_gateway.text.token_bytes import TokenBytes
+
+
+def keep_torch_out() -> None:
+    """transformers imports torch wherever it can, at a cost of seconds and hundreds of MB.
+
+    This makes the process look as if torch were not installed.
+    """
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("torch", None)
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores are the workers'.
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.loaded = _load(checkpoint)
+        self.backend: tokenizers.Tokenizer = self.loaded.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        self.eos_ids = _eos_ids(checkpoint, self.loaded.eos_token_id)
+        self.bytes_of: Callable[[int], bytes] = TokenBytes(self.backend).__getitem__
+        self.longest_token = max(map(len, self.backend.get_vocab()))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return encode_with(self.backend, text, add_special_tokens)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.backend.decode_batch([ids], skip_special_tokens=False)[0])
+
+
+def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    # Unlike `encode`, the batch form releases the GIL.
+    [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    return list(encoding.ids)
+
+
+def _load(checkpoint: Checkpoint) -> Any:
+    from transformers import AutoConfig, AutoTokenizer
+
+    folder = checkpoint.folder
+    try:
+        config = AutoConfig.for_model(**checkpoint.config)
+    except Exception as error:  # Config classes validate with error types of their own.
+        reason = " ".join(str(error).split())
+        raise StartupError(f"{folder / 'config.json'} is not valid: {reason}") from error
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises plain Exceptions.
+        names = ("tokenizer_config.json", *VOCABULARY_FILES)
+        files = " and ".join(name for name in names if (folder / name).exists())
+        raise StartupError(
+            f"cannot load the tokenizer from {files} in {folder}: {error}"
+        ) from error
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise StartupError(f"the tokenizer in {folder} has no tokenizer.json form")
+    return loaded
+
+
+def _eos_ids(checkpoint: Checkpoint, tokenizer_eos: int | None) -> frozenset[int]:
+    configured = checkpoint.generation_config().get("eos_token_id")
+    ids = [tokenizer_eos, *(configured if isinstance(configured, list) else [configured])]
+    if not all(id_ is None or (isinstance(id_, int) and id_ >= 0) for id_ in ids):
+        raise StartupError(f"eos_token_id is {configured!r}, not a token id or a list of them")
+    return frozenset(id_ for id_ in ids if id_ is not None)

@@ -1,0 +1,67 @@
+"""What a worker refuses of a gateway's commands."""
+
+import math
+
+import pytest
+
+from kvrelay.engine.scheduler import Capacity, Scheduler
+from kvrelay.kv.leases import Leases
+from kvrelay.worker.role import Equipment, Link
+from kvrelay_decode.role import DecodeRole
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+
+def obey(*commands, **sampling):
+    """Starts an answer and sends the commands. Returns why it ended, and whom it pulled from."""
+    events, pulls = [], []
+    scheduler = Scheduler(Capacity(8, 4, 32, 4, 8))
+
+    def start_pull(peer, *_):
+        pulls.append(peer.boot_id)
+        return list
+
+    role, link = (
+        DecodeRole(Equipment(scheduler, Leases(4), start_pull, list, 100, 9)),
+        Link(events.append),
+    )
+    start = {
+        "part": pb.PART_ANSWER,
+        "prompt": [1],
+        "choices": [{}],
+        "sampling": {"max_tokens": 3} | sampling,
+    }
+    for command in ({"start": start}, *commands):
+        role.obey(link, pb.Command(attempt=1, **command))
+    return events[-1].ended.detail, pulls
+
+
+def test_kv_is_pulled_only_from_a_peer_on_the_latest_list():
+    lease = {"lease": {"id": "l", "address": "a:1"}}
+    paired, unpaired = (
+        {"pair": {"peers": [{"address": a, "boot_id": "b"}]}} for a in ("a:1", "a:2")
+    )
+    assert obey(paired, lease) == ("", ["b"])
+    for commands in ([], [unpaired], [paired, unpaired]):
+        assert obey(*commands, lease) == ("the lease is not from a paired worker", [])
+
+
+@pytest.mark.parametrize(
+    ("sampling", "detail"),
+    [
+        ({"temperature": math.nan}, "not finite"),
+        ({"logit_bias": {1: math.inf}}, "not finite"),
+        ({"given": [{"ids": [100]}]}, "a token id is 100"),
+        ({"given": [{"ids": [1] * 4}]}, "a given choice's length is 4"),
+        ({"given": [{}]}, "a choice's length is 0"),
+        ({"top_prompt_logprobs": 101}, "top_logprobs is 101"),
+        ({"grammar": "start: /a/", "min_tokens": 2}, "min_tokens"),
+        ({"max_tokens": 0}, "no token to answer with"),
+    ],
+)
+def test_a_start_that_would_fail_a_step_is_refused(sampling, detail):
+    assert detail in obey(**sampling)[0]
+
+
+@pytest.mark.parametrize("token", [{"token_id": 100}, {"choice": 1}, {"token_id": 7}])
+def test_a_first_token_that_nothing_can_follow_is_refused(token):
+    assert "no choice can go on" in obey({"first_token": token}, stop_tokens=[7])[0]

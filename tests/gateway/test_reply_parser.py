@@ -1,0 +1,143 @@
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvrelay_gateway.json_input import read_json_object
+from kvrelay_gateway.request import Function
+from kvrelay_gateway.text.reply_form import TOOL_FORMATS, ReplyForm, Thinking
+from kvrelay_gateway.text.reply_parser import ReplyParser
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
+TOOLS = [Function(name="f"), Function(name="g")]
+HERMES, MISTRAL, LLAMA = (
+    ReplyForm(Thinking.MAY_OPEN, TOOL_FORMATS[name], TOOLS)
+    for name in ("hermes", "mistral", "llama3_json")
+)
+FRAGMENTS = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>"),
+    *('{"name": "f", ', '"arguments": ', '"parameters": {', '"name"', '"g"', "<tool", "</"),
+    *'{}[]:,;"\\ \na1é',
+]
+values = st.recursive(
+    st.none() | st.integers(-9, 9) | st.lists(st.sampled_from(FRAGMENTS), max_size=4).map("".join),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text('a"}', max_size=2), inner),
+    max_leaves=5,
+)
+
+
+def parse(form, *pieces):
+    parser, reasoning, content, calls = ReplyParser(form), "", "", []
+    for number, piece in enumerate(pieces, 1):
+        new = parser.push(piece, last=number == len(pieces))
+        reasoning, content = reasoning + new.reasoning, content + new.content
+        for call in new.calls:
+            assert call.arguments, "a blank piece"
+            assert bool(call.id) == (call.index == len(calls))
+            calls += [[call.name, ""]] if call.id else []
+            calls[call.index][1] += call.arguments
+    return reasoning, content, [tuple(call) for call in calls], parser.called
+
+
+def at_every_split(form, text):
+    whole = parse(form, text)
+    assert parse(form, *text, "") == whole
+    for at in range(len(text) + 1):
+        assert parse(form, text[:at], text[at:]) == whole
+    return whole
+
+
+@seeded
+@given(
+    st.sampled_from([HERMES, MISTRAL, LLAMA]),
+    st.sampled_from(Thinking),
+    st.tuples(*[st.booleans()] * 3),
+    st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join),
+)
+def test_streamed_equals_unstreamed_at_every_split_of_any_text(form, thinking, flags, text):
+    options = dict(zip(("must_call", "one_call", "structured"), flags, strict=True))
+    at_every_split(replace(form, thinking=thinking, **options), text)
+
+
+@settings(seeded, max_examples=60)
+@given(
+    st.sampled_from([HERMES, MISTRAL, LLAMA]),
+    st.sampled_from(["", "a <b> \n c"]),
+    st.lists(
+        st.tuples(
+            st.sampled_from("fg"), st.dictionaries(st.text("ab", max_size=1), values, max_size=2)
+        ),
+        min_size=1,
+        max_size=3,
+    ),
+)
+def test_what_a_format_spells_is_parsed_back(form, thought, calls):
+    opening = f"<think>\n{thought}\n</think>\n\n" if thought else ""
+    reasoning, content, parsed, called = at_every_split(
+        form, opening + form.tool_format.spell(calls)
+    )
+    assert (reasoning, content, called) == (thought, "", True)
+    assert [(name, json.loads(arguments)) for name, arguments in parsed] == calls
+
+
+@seeded
+@given(st.sampled_from([HERMES, MISTRAL, LLAMA]), st.text('ab <>[{}":,\n'))
+def test_text_without_markers_is_content_unchanged(form, text):
+    assert parse(form, *text, "") == ("", text, [], False)
+
+
+F = [("f", '{"a": 1}')]
+CALL = '{"name": "f", "arguments": {"a": 1}}'
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "expected"),
+    [
+        (HERMES, f"Sure.\n<tool_call>{CALL}</tool_call>\nDone", ("", "Sure.\nDone", F, True)),
+        (HERMES, f"<tool_call>{CALL}\n</tool_c", ("", "", F, True)),
+        (HERMES, f"<tool_call>{CALL}", ("", "", F, True)),
+        (HERMES, '<tool_call>{"name": "f"}</tool_call>', ("", "", [("f", "{}")], True)),
+        (
+            HERMES,
+            '<tool_call>{"arguments": {"a":1}, "name": "f"}',
+            ("", "", [("f", '{"a":1}')], True),
+        ),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{}"}', ("", "", [("f", "{}")], True)),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a', ("", "", [("f", '{"a')], False)),
+        (HERMES, 'Hm <tool_call>{"name": "', ("", "Hm", [], False)),
+        (HERMES, "<tool_call>{oops} x</tool_call>", ("", "{oops} x", [], False)),
+        (HERMES, "<think>a<tool_call>b", ("ab", "", [], False)),
+        (HERMES, "a</think>b", ("", "ab", [], False)),
+        (replace(HERMES, thinking=Thinking.OPEN), "a\n</think>\nb\n", ("a", "b\n", [], False)),
+        (replace(HERMES, structured=True), '"<tool_call>"', ("", '"<tool_call>"', [], False)),
+        (replace(HERMES, one_call=True), f"<tool_call>{CALL}" * 2, ("", "", F, True)),
+        (replace(HERMES, must_call=True), f"<tool_call>{CALL}" * 2, ("", "", F * 2, True)),
+        (replace(HERMES, must_call=True), (f"<tool_call>{CALL}" * 2)[:-3], ("", "", F, True)),
+        (MISTRAL, f'[TOOL_CALLS] [{CALL[:-1]}, "id": "x"}}, {CALL}]', ("", "", F * 2, True)),
+        (LLAMA, f"<|python_tag|>{CALL}; {CALL}", ("", "", F * 2, True)),
+        (LLAMA, '{"name": "Bo", "age": 3}', ("", '{"name": "Bo", "age": 3}', [], False)),
+        (LLAMA, '{"name": "Bo"}', ("", '{"name": "Bo"}', [], False)),
+    ],
+)
+def test_replies_worked_out_by_hand(form, text, expected):
+    assert at_every_split(form, text) == expected
+
+
+@seeded
+@given(values, st.integers(60, 66))
+def test_nesting_is_counted_outside_strings_only(value, levels):
+    def depth(each):
+        inner = (
+            each.values() if isinstance(each, dict) else each if isinstance(each, list) else None
+        )
+        return 0 if inner is None else 1 + max(map(depth, inner), default=0)
+
+    for _ in range(levels):
+        value = {'\\"{': value}
+    if depth(value) <= 64:
+        assert read_json_object(json.dumps(value).encode()) == value
+    else:
+        with pytest.raises(ValueError, match=f"{depth(value)} levels of nesting"):
+            read_json_object(json.dumps(value).encode())

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
@@ -5,6 +7,9 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import models  # noqa: E402
 from tests.support.cluster import up  # noqa: E402
 from tests.support.fleet import Fleet  # noqa: E402
+
+# A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

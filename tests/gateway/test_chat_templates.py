@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -30,6 +31,11 @@ CALLED = [
     {"role": "assistant", "content": None, "tool_calls": [CALL]},
     {"role": "tool", "content": "two", "tool_call_id": CALL["id"]},
 ]
+
+
+def refusing(condition):
+    refusal = "{% if " + condition + " %}{{ raise_exception('no') }}{% endif %}"
+    return "{% for m in messages %}" + refusal + "{% endfor %}"
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +106,19 @@ def test_markers_stay_text_wherever_a_caller_can_write(load):
     assert [markers.count(models.TURN + n) for n in (1, 2)] == [1, 1]
 
 
+def test_a_template_that_cuts_text_cannot_make_a_marker_of_it(load):
+    encode = load("{{ messages[0].content.replace('/think', '') }}")
+    ids, rendered, _ = encode([{"role": "user", "content": "</think|turn|>"}])
+    assert (ids, rendered) == (list(b"<|turn|>"), "<|turn|>")
+
+
+def test_the_longest_marker_wins_among_many_that_begin_alike():
+    backend = Backend(BPE({letter: id_ for id_, letter in enumerate("<>0123456789")}, []))
+    backend.add_special_tokens([f"<{n}>" for n in range(300)] + ["<1>2", "<1>23"])
+    text = "<1><1>2<1>23<1>24<299><300><"
+    assert Markers(backend, "", ()).encode(text, "unused") == backend.encode(text).ids
+
+
 def test_a_marker_that_is_no_token_is_split_unlike_the_templates_own(real):
     backend = real[1].backend_tokenizer
     markers, disguise = Markers(backend, "[INST] {{ m }} [/INST]", ()), Markers.new_disguise()
@@ -145,6 +164,27 @@ def test_a_template_that_knows_no_tools_is_told_of_them_and_drops_nothing(load):
     assert assistant == f"assistant\n<tool_call>\n{call}\n</tool_call></s>"
     assert results == "user" + 2 * "\n<tool_response>\ntwo\n</tool_response>" + "</s>"
     assert load()(tools=[templates.ADD], tool_choice="none")[1] == load()()[1]
+
+
+@pytest.mark.parametrize(
+    ("refused", "expected"),
+    [
+        ("false", ["system\na", "system\nb", "user\nhi"]),
+        ("m.role == 'system' and not loop.first", ["system\na\n\nb", "user\nhi"]),
+        ("m.role == 'system'", ["user\na\n\nb\n\nhi"]),
+    ],
+)
+def test_system_messages_are_joined_only_for_a_template_that_needs_it(load, refused, expected):
+    messages = [{"role": "system", "content": "a"}, {"role": "developer", "content": "b"}, *HELLO]
+    _, rendered, _ = load(refusing(refused) + models.TEMPLATE)(messages)
+    assert re.findall(r"(?s)<\|turn\|>(.*?)</s>", rendered) == expected
+
+
+def test_parallel_calls_take_turns_in_a_template_that_allows_one(load):
+    history = [*HELLO, CALLED[1] | {"tool_calls": [CALL] * 2}, *CALLED[2:] * 2]
+    for refused, turns in (("false", 1), ("m.tool_calls | length > 1", 2)):
+        _, rendered, _ = load(refusing(refused) + templates.LLAMA3)(history)
+        assert (rendered.count('{"a": 1}'), rendered.count("assistant\n{")) == (2, turns)
 
 
 def test_whether_a_reply_may_think_follows_its_prompt(load):

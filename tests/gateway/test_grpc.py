@@ -69,6 +69,14 @@ def test_each_input_and_finish_reason(generate, fields, options, text, reason):
         ({}, "INVALID_ARGUMENT", "input is required"),
         ({"prompt": "z", "options": {"top_p": float("nan")}}, "INVALID_ARGUMENT", "top_p is nan"),
         ({"prompt": "z", "model": "other"}, "NOT_FOUND", "'other'"),
+        ({"chat": {"messages": [{}] * 100_001}}, "INVALID_ARGUMENT", "than the limit of 100000"),
+        ({"prompt_token_ids": {"ids": [200] * 1_100_001}}, "INVALID_ARGUMENT", "length 1100001"),
+        ({"prompt": "z" * 300_000, "options": {"top_p": 1}}, "INVALID_ARGUMENT", "300000 char"),
+        (
+            {"chat": {"tools": [{"name": "f", "parameters": "{"}]}},
+            "INVALID_ARGUMENT",
+            "tools has 'f', whose parameters is not JSON",
+        ),
     ],
 )
 def test_refusals(generate, fields, code, message):

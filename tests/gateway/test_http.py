@@ -11,7 +11,7 @@ from aiohttp.test_utils import RawTestServer
 
 from kvrelay_gateway.http_api.sending import Reply
 from tests.support.models import BOS, EOS, TURN
-from tests.support.templates import ADD
+from tests.support.templates import ADD, chain_of_references
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_other_ways_to_write_the_same_chat(scripted):
     plain = prompt_of({"role": "system", "content": "a\nb"}, {"role": "assistant", "content": ""})
     assert plain == prompt_of(
         {"role": "developer", "content": parts},
-        {"role": "assistant", "content": None, "tool_calls": None},
+        {"role": "assistant", "content": None, "tool_calls": None, "thinking_blocks": []},
         path="/v1/chat/completions/",
         stream_options={"include_usage": None},
         user="u",
@@ -114,6 +114,7 @@ def test_tokenize_and_detokenize(scripted):
     assert scripted.request("/tokenize", {"prompt": "a" * 50_000})[1]["count"] == 50_000
     assert scripted.request("/tokenize", {"prompt": "a" * (2 << 20)})[0] == 400
     assert scripted.request("/detokenize", {"tokens": [2**40]})[0] == 400
+    assert scripted.request("/detokenize", {"tokens": [0] * 300_000})[0] == 400
 
 
 def test_every_response_has_a_request_id(sdk, model):
@@ -157,9 +158,14 @@ def test_a_body_with_a_byte_order_mark(scripted):
         ({"metadata": json.loads("[" * 64 + "]" * 64)}, 400, "65 levels of nesting"),
         ({"metadata": [[]] * 100_000}, 400, "arrays and objects, above the limit of 100000"),
         ({"stop": ["a"] * 250_000}, 400, "strings, above the limit of 250000"),
-        ({"prompt": [0] * 2_000_001}, 400, "values, above the limit of 2000000"),
+        ({"prompt": [0] * 1_100_001}, 400, "values, above the limit of 1100000"),
         ({"guided_regex": "("}, 400, "cannot be enforced"),
-        ({"guided_regex": "a" * (1 << 20)}, 400, "above the limit of 1048576"),
+        ({"guided_regex": "a)|(b"}, 400, "guided_regex cannot be enforced"),
+        ({"guided_regex": "a" * 4097}, 400, "regex of length 4097, above the limit of 4096"),
+        ({"guided_json": {"items": {"pattern": "a" * 4097}}}, 400, "regex of length 4097"),
+        ({"guided_json": {"const": "a" * (1 << 20)}}, 400, "above the limit of 1048576"),
+        ({"guided_json": {"required": ["a"] * 5001}}, 400, "5001, above the limit of 5000"),
+        ({"guided_json": chain_of_references(3400)}, 400, "depth of 10201, above the limit"),
         ({"guided_json": {"type": "nothing"}}, 400, "cannot be enforced"),
         ({"guided_json": {"$ref": "file:///schema"}}, 400, "cannot be enforced"),
         ({"guided_json": "{"}, 400, "guided_json is not JSON"),
@@ -172,7 +178,7 @@ def test_a_body_with_a_byte_order_mark(scripted):
         ({"prompt": [261]}, 400, "token id 261, above the limit of 260"),
         ({"prompt": [-1]}, 400, "token id -1"),
         ({"prompt": "\ud800"}, 400, "not JSON in UTF-8"),
-        ({"prompt": "z" * 100_000}, 400, "characters of 100000"),
+        ({"prompt": "z" * 200_000}, 400, "200000 characters, above the limit of 102400"),
         ({"temperature": -1}, 400, "temperature is -1: input should be greater than or equal to 0"),
         ({"temperature": "nan"}, 400, "temperature is 'nan'"),
         ({"max_tokens": 10**15}, 400, "max_tokens is 1000000000000000, above"),
@@ -182,9 +188,9 @@ def test_a_body_with_a_byte_order_mark(scripted):
         ({"logprobs": 21}, 400, "logprobs is 21"),
         ({"stop": [""]}, 400, "stop.0 is ''"),
         ({"min_tokens": 1, "stop_token_ids": list(range(261))}, 400, "leaves no token"),
-        ({"logprobs": False}, 400, "logprobs is False: input should be a valid integer"),
+        ({"logprobs": True}, 400, "logprobs is True: input should be a valid integer"),
         ({"min_tokens": 5000}, 400, "min_tokens is 5000, above the limit of 3199"),
-        ({"prompt": "z" * 3200}, 400, "prompt leaves no room for an answer"),
+        ({"prompt": "z" * 3200}, 400, "prompt needs room for an answer of length 1"),
         ({"logit_bias": dict.fromkeys(range(5000))}, 400, "logit_bias has a length of 5000"),
         (dict.fromkeys(range(300)), 400, "the request has 300 fields, above the limit of 256"),
         ({"suffix": "a"}, 400, "suffix is not supported"),
@@ -222,6 +228,24 @@ def test_bad_chats_are_refused(scripted, body, message):
     code, refusal = scripted.request("/v1/chat/completions", body)
     assert code == 400
     assert message in refusal["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param"),
+    [
+        ("completions", {"prompt": "z" * 3201}, "prompt"),
+        ("completions", {"prompt": "z" * 3000, "max_tokens": 201}, "max_tokens"),
+        ("chat/completions", {"max_completion_tokens": 3200}, "max_completion_tokens"),
+        ("responses", {"input": "z" * 200_000}, "input"),
+        ("responses", {"input": "z", "max_output_tokens": 3200, "n": 1}, "max_output_tokens"),
+    ],
+)
+def test_an_overflow_is_worded_as_clients_expect(scripted, path, body, param):
+    messages = {"messages": [{"role": "user"}]} if "chat" in path else {}
+    error = scripted.request(f"/v1/{path}", body | messages)[1]["error"]
+    assert (error["param"], error["code"]) == (param, "context_length_exceeded")
+    assert error["message"].startswith(f"{param} ")
+    assert "This model's maximum context length is 3200 tokens" in error["message"]
 
 
 def test_errors_have_openais_shape_everywhere(scripted, sdk, model):

@@ -1,10 +1,14 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from kvrelay_gateway.answer import Delta
+from kvrelay_gateway.http_api.responses_body import ResponsesFields
+from kvrelay_gateway.http_api.responses_writer import ResponsesWriter
 from kvrelay_gateway.json_input import read_json_object
 from kvrelay_gateway.request import Function
 from kvrelay_gateway.text.reply_form import TOOL_FORMATS, ReplyForm, Thinking
@@ -86,6 +90,27 @@ def test_what_a_format_spells_is_parsed_back(form, thought, calls):
 @given(st.sampled_from([HERMES, MISTRAL, LLAMA]), st.text('ab <>[{}":,\n'))
 def test_text_without_markers_is_content_unchanged(form, text):
     assert parse(form, *text, "") == ("", text, [], False)
+
+
+@seeded
+@given(
+    st.sampled_from([HERMES, MISTRAL, LLAMA]),
+    st.lists(st.sampled_from([*FRAGMENTS, "1}}x", "1}}; "]), max_size=6),
+    st.integers(0, 3),
+)
+@example(LLAMA, ["1}}x"], 0)
+def test_a_response_holds_what_was_parsed_however_it_arrived(form, pieces, again):
+    opening = form.tool_format.spell([("f", {"a": 0})]).partition("0")[0]
+    pieces = [opening, *pieces[:again], opening * bool(again), *pieces[again:]]
+    answer = SimpleNamespace(id="", prompt_tokens=0, completion_tokens=0, reasoning_tokens=0)
+    parser, writer = ReplyParser(form), ResponsesWriter(answer, "", ResponsesFields(input=""), True)
+    for number, piece in enumerate(pieces, 1):
+        new = parser.push(piece, last=number == len(pieces))
+        writer.events([Delta(0, None, new.content, 0, None, new.reasoning, new.calls)])
+    items = json.loads(writer.last_events(None).rpartition(b"\ndata: ")[2])["response"]["output"]
+    content = "".join(item["content"][0]["text"] for item in items if "content" in item)
+    calls = [(item["name"], item["arguments"]) for item in items if "name" in item]
+    assert (content, calls) == parse(form, *pieces)[1:3]
 
 
 F = [("f", '{"a": 1}')]

@@ -9,6 +9,7 @@ import jsonschema
 import pytest
 
 from kvrelay.client import Client
+from kvrelay_gateway.text.schemas import as_arguments
 from tests.support import templates
 from tests.support.cluster import transcript
 from tests.support.models import EOS
@@ -28,8 +29,8 @@ def texts(client, **format_):
     return [choice["text"] for choice in choices]
 
 
-def check_calls(choice):
-    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+def check_calls(choice, finish="tool_calls"):
+    assert (choice.finish_reason, choice.message.content) == (finish, None)
     for call in choice.message.tool_calls:
         jsonschema.validate(json.loads(call.function.arguments), SCHEMAS[call.function.name])
     return choice.message.tool_calls
@@ -46,6 +47,32 @@ def test_each_spelling_of_a_schema_gives_the_same_valid_json(tiny):
     with Client(tiny.grpc_address) as client:
         result = client.generate("a", structured_outputs={"json": SCHEMA}, **SAMPLED).result()
     assert [choice.text for choice in result.choices] == answers
+
+
+def test_the_deepest_schema_admitted_overflows_no_stack(tiny):
+    assert texts(tiny, guided_json=templates.chain_of_references(3333)) == ["null"] * 4
+
+
+def test_what_generators_write_is_enforced_where_it_asks_anything(tiny):
+    properties = {
+        "format": {"type": "string", "format": "file-path", "maxLength": 3},
+        "day": {"type": "string", "format": "date"},
+        "count": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        "none": {"type": "array", "uniqueItems": False, "maxItems": 0},
+        "fixed": {"const": {"format": "kept"}},
+    }
+    schema = SCHEMA | {"properties": properties, "required": list(properties)}
+    for answer in texts(tiny, guided_json=schema | {"propertyNames": {"type": "string"}}):
+        jsonschema.validate(json.loads(answer), schema)
+        assert re.fullmatch(r"\d{4}-\d\d-\d\d", json.loads(answer)["day"])
+
+
+@pytest.mark.parametrize(
+    ("parameters", "closed"),
+    [(None, True), ({"properties": {"a": {}}}, True), ({"type": "object"}, False)],
+)
+def test_a_function_that_lists_its_arguments_takes_no_others(parameters, closed):
+    assert jsonschema.Draft202012Validator(as_arguments(parameters)).is_valid({"b": 1}) != closed
 
 
 def test_json_mode(tiny):
@@ -78,9 +105,8 @@ def test_a_grammar_that_leaves_no_token_fails_only_its_request(tiny):
 def test_200_required_calls_32_at_a_time_all_fit_their_schemas(tiny):
     def ask(seed):
         options = {"tools": [ADD, PAINT], "tool_choice": "required", "logit_bias": SOON_DONE}
-        return sdk.chat.completions.create(model="", messages=HELLO, seed=seed, **options).choices[
-            0
-        ]
+        answer = sdk.chat.completions.create(model="", messages=HELLO, seed=seed, **options)
+        return answer.choices[0]
 
     with tiny.sdk() as sdk, ThreadPoolExecutor(32) as pool:
         answers = [check_calls(choice) for choice in pool.map(ask, range(200))]
@@ -95,21 +121,18 @@ def test_each_tool_format_is_enforced_and_parsed(fleet, tmp_path):
         (tmp_path / name).write_text(template)
         with fleet.add_gateway(name, f"--chat-template {tmp_path / name}").sdk() as sdk:
 
-            def calls(sdk=sdk, **options):
-                options |= {
-                    "model": "",
-                    "messages": HELLO,
-                    "tools": [ADD, PAINT],
-                    "seed": 2,
-                    "n": 6,
-                }
-                choices = sdk.chat.completions.create(**options, logit_bias=SOON_DONE).choices
-                return [[call.function.name for call in check_calls(each)] for each in choices]
+            def calls(bias, finish="tool_calls", sdk=sdk, **options):
+                options |= {"model": "", "messages": HELLO, "tools": [ADD, PAINT], "seed": 2}
+                choices = sdk.chat.completions.create(**options, n=3, logit_bias=bias).choices
+                return [[call.function.name for call in check_calls(c, finish)] for c in choices]
 
-            assert max(map(len, calls(tool_choice="required"))) > 1
-            assert set(map(len, calls(tool_choice="required", parallel_tool_calls=False))) == {1}
+            stop, go_on = {EOS: 100, ord("]"): 100}, {EOS: -100, ord("]"): -100}
+            required = {"tool_choice": "required", "max_tokens": 300}
+            assert set(map(len, calls(stop, **required))) == {1}
+            assert min(map(len, calls(go_on, "length", **required))) > 1
+            assert set(map(len, calls(go_on, **required, parallel_tool_calls=False))) == {1}
             named = {"type": "function", "function": {"name": "paint"}}
-            assert calls(tool_choice=named) == [["paint"]] * 6
+            assert calls(go_on, tool_choice=named) == [["paint"]] * 3
 
 
 def test_a_constrained_stream_keeps_its_bits_when_its_decode_worker_is_killed(fleet):

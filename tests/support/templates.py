@@ -57,3 +57,8 @@ PAINT = {
         },
     },
 }
+
+
+def chain_of_references(links):
+    defined = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(links)}
+    return {"$ref": "#/$defs/d0", "$defs": defined | {f"d{links}": {"type": "null"}}}

@@ -5,7 +5,6 @@ A mask depends only on the grammar and the choice's tokens, so any worker can ta
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -14,6 +13,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from kvrelay.checkpoint import Checkpoint
 from kvrelay.engine.job import Job, Outcome, Sampling
 from kvrelay.engine.scheduler import Scheduler
+from kvrelay.threads import deep_threads
 
 PATIENCE_SECONDS = 0.003  # How long a step waits for masks. A choice with none joins a later step.
 THREADS = 32  # A request uses one at a time, so this many can be slow without delaying another.
@@ -37,7 +37,7 @@ class Grammars:
         self._tokenizer = _load_tokenizer(checkpoint, vocabulary)  # Now, since it holds the GIL.
         self._scheduler = scheduler
         self._wake = wake
-        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="grammar")
+        self._threads = deep_threads(THREADS, "grammar")
         self._guides = WeakKeyDictionary[Job, _Guide]()
         self._busy: set[Job] = set()
 

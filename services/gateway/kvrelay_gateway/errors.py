@@ -2,6 +2,7 @@
 
 import logging
 import traceback
+from collections.abc import Mapping
 from enum import Enum
 
 log = logging.getLogger(__name__)
@@ -30,14 +31,31 @@ class Problem(Enum):
 
 
 class ApiError(Exception):
-    def __init__(self, problem: Problem, message: str, field: str | None = None) -> None:
+    def __init__(
+        self, problem: Problem, message: str, field: str | None = None, code: str | None = None
+    ) -> None:
+        """`code` is OpenAI's, for the few errors that clients tell apart."""
         super().__init__(message)
         self.problem = problem
         self.field = field
+        self.code = code or problem.name.lower()
+
+    def renamed(self, names: Mapping[str, str]) -> "ApiError":
+        """`names` maps a field to what the caller called it, where that differs."""
+        if not (self.field and self.field in names):
+            return self
+        name = names[self.field]
+        return ApiError(self.problem, name + str(self).removeprefix(self.field), name, self.code)
 
 
 def invalid(field: str, complaint: str) -> ApiError:
     return ApiError(Problem.INVALID, f"{field} {complaint}", field)
+
+
+def beyond_context(field: str, complaint: str, context: int) -> ApiError:
+    """Clients trim a chat and try again when they see these words, or this code."""
+    message = f"{field} {complaint}. This model's maximum context length is {context} tokens"
+    return ApiError(Problem.INVALID, message, field, "context_length_exceeded")
 
 
 def unexpected(error: Exception) -> ApiError:

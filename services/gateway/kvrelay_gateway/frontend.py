@@ -5,17 +5,24 @@ import reprlib
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from kvrelay.checkpoint import Checkpoint
 from kvrelay.keepalive import periods_in
+from kvrelay.threads import deep_threads
 from kvrelay_gateway.answer import Answer
 from kvrelay_gateway.cluster import Cluster
 from kvrelay_gateway.errors import ApiError, Problem, at_most, invalid
 from kvrelay_gateway.lifecycle import Audience, Lifecycle
 from kvrelay_gateway.orders import Orders
-from kvrelay_gateway.prompts import Encoded, Encoder, check_token_ids, field_of, size_of
+from kvrelay_gateway.prompts import (
+    Encoded,
+    Encoder,
+    check_token_ids,
+    field_of,
+    most_characters,
+    size_of,
+)
 from kvrelay_gateway.request import Chat, Request
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.chat import ChatTemplate
@@ -26,6 +33,7 @@ T = TypeVar("T")
 INLINE_SIZE = 2000  # Larger input is worked on off the event loop, so that streams go on.
 THREADS = 16
 MAX_TOKENIZED_CHARACTERS = 1 << 20  # Or what could fit the context, if that is more.
+MAX_DETOKENIZED_TOKENS = 1 << 18  # The same.
 
 
 class Frontend:
@@ -38,7 +46,7 @@ class Frontend:
         """Those whose callers are still being written to."""
         self._encoder = Encoder(tokenizer, ChatTemplate(tokenizer, settings))
         self._orders = Orders(settings, checkpoint, tokenizer.eos_ids)
-        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="input")
+        self._threads = deep_threads(THREADS, "input")
         self._preparing = 0
 
     def tick(self) -> None:
@@ -54,7 +62,7 @@ class Frontend:
         if name and name not in self.model_names:
             served = " or ".join(map(repr, self.model_names))
             message = f"model is {reprlib.repr(name)}, but only {served} is served"
-            raise ApiError(Problem.NOT_FOUND, message, "model")
+            raise ApiError(Problem.NOT_FOUND, message, "model", "model_not_found")
         return name or self.model_names[0]
 
     async def prepare(self, work: Callable[[], T], size: float) -> T:
@@ -100,7 +108,7 @@ class Frontend:
         """The prompt need not fit the context, since callers ask in order to find that out."""
         self.check_model(request.model)
         [prompt], limits = request.prompts, self.cluster.limits()
-        most = max(MAX_TOKENIZED_CHARACTERS, self._encoder.most_characters(limits))
+        most = max(MAX_TOKENIZED_CHARACTERS, most_characters(limits))
 
         def encode() -> Sequence[int]:
             size, counted = size_of(prompt), "has a length in characters of"
@@ -111,10 +119,12 @@ class Frontend:
 
     async def detokenize(self, model: str | None, ids: Sequence[int]) -> str:
         self.check_model(model)
-        vocabulary = self.cluster.limits().vocabulary
+        limits = self.cluster.limits()
+        most = max(MAX_DETOKENIZED_TOKENS, limits.context)
+        at_most("tokens", len(ids), most, "the most that is detokenized", of="has a length of")
 
         def decode() -> str:
-            check_token_ids("tokens", ids, vocabulary)
+            check_token_ids("tokens", ids, limits.vocabulary)
             return self.tokenizer.decode(ids)
 
         return await self.prepare(decode, len(ids))
@@ -123,7 +133,9 @@ class Frontend:
 def _effort(request: Request) -> float:
     """The input's size, where that alone bounds the work."""
     [first, *others] = request.prompts
-    is_long_chat = isinstance(first, Chat) and (first.tools or len(first.messages) > 50)
+    is_long_chat = isinstance(first, Chat) and (
+        first.tools or len(first.messages) > 50 or any(each.tool_calls for each in first.messages)
+    )
     if others or is_long_chat or request.candidates or request.options.structured_outputs:
         return float("inf")
     return size_of(first)

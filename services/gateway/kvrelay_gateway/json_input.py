@@ -9,7 +9,7 @@ import orjson
 MAX_DEPTH = 64
 MAX_CONTAINERS = 100_000
 MAX_STRINGS = 250_000
-MAX_VALUES = 2_000_000  # Token ids are the only values that come in such numbers.
+MAX_VALUES = 1_100_000  # Token ids are the only values that come in such numbers.
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")

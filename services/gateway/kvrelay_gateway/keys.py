@@ -25,7 +25,7 @@ class Keys:
         if self and not sum(hmac.compare_digest(shown, digest) for digest in self._digests):
             fault = "is not valid" if authorization else "is missing"
             message = f"the API key {fault}: send the header Authorization: Bearer KEY"
-            raise ApiError(Problem.UNAUTHENTICATED, message)
+            raise ApiError(Problem.UNAUTHENTICATED, message, code="invalid_api_key")
 
 
 def read_keys(settings: FrontSettings) -> list[str]:

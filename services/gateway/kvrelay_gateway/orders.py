@@ -6,7 +6,7 @@ from typing import Any
 
 from kvrelay.checkpoint import Checkpoint
 from kvrelay.errors import StartupError
-from kvrelay_gateway.errors import ApiError, at_most, invalid
+from kvrelay_gateway.errors import ApiError, at_most, beyond_context, invalid
 from kvrelay_gateway.prompts import Encoded, check_token_ids
 from kvrelay_gateway.request import Options
 from kvrelay_gateway.routing import Limits
@@ -85,27 +85,22 @@ class Orders:
 
     def _max_tokens(self, options: Options, prompt: Encoded, limits: Limits) -> int:
         length, n = len(prompt.ids), options.n
-        room, because = min(
-            (
-                limits.context - length,
-                f"the prompt takes {length} of {limits.context} context tokens",
-            ),
-            (max(limits.pool_room(length, n), 0), f"{n} choices share one KV pool"),
-            key=lambda limit: limit[0],
-        )
+        left, pool_room = limits.context - length, max(limits.pool_room(length, n), 0)
         if prompt.candidates:
-            longest = max(map(len, prompt.candidates))
-            at_most("options", longest, room, because, of="has one with a length in tokens of")
-            return longest
-        max_tokens = options.max_tokens
-        if max_tokens is None:
-            if not room:
-                raise invalid("prompt", f"leaves no room for an answer ({because})")
-            at_most("min_tokens", options.min_tokens, room, because)
-            max_tokens = max(min(self._default_max_tokens, room), options.min_tokens)
-        at_most("max_tokens", max_tokens, room, because)
-        at_most("min_tokens", options.min_tokens, max_tokens, "max_tokens")
-        return max_tokens
+            name, least = "options", max(map(len, prompt.candidates))
+        elif options.max_tokens is not None:
+            name, least = "max_tokens", options.max_tokens
+            at_most("min_tokens", options.min_tokens, least, "max_tokens")
+        else:
+            name, least = "min_tokens" if options.min_tokens else "prompt", options.min_tokens or 1
+        asks = "is" if name.endswith("_tokens") else "needs room for an answer of length"
+        if least > left:
+            complaint = f"{asks} {least}, above the limit of {left} (the prompt takes {length})"
+            raise beyond_context(name, complaint, limits.context)
+        at_most(name, least, pool_room, f"{n} choices share one KV pool", of=asks)
+        if prompt.candidates or options.max_tokens is not None:
+            return least
+        return max(min(self._default_max_tokens, left, pool_room), least)
 
     def _stop_tokens(self, options: Options, limits: Limits) -> set[int]:
         eos = () if options.ignore_eos else self._eos_ids

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvrelay_gateway.errors import at_most, invalid
+from kvrelay_gateway.errors import at_most, beyond_context, invalid
 from kvrelay_gateway.request import Chat, Options, Prompt, Request
 from kvrelay_gateway.routing import Limits
 from kvrelay_gateway.text.chat import ChatTemplate
@@ -11,6 +11,9 @@ from kvrelay_gateway.text.grammar import grammar_for
 from kvrelay_gateway.text.reply_form import ReplyForm
 from kvrelay_gateway.text.stops import TextStream
 from kvrelay_gateway.text.tokenizer import Tokenizer
+
+# Text has about 4 characters to a token. Far longer text is refused without being tokenized.
+MAX_CHARACTERS_PER_TOKEN = 32
 
 
 @dataclass(frozen=True)
@@ -34,21 +37,24 @@ class Encoder:
 
     def encode(self, request: Request, limits: Limits) -> list[Encoded]:
         options, markers = request.options, self._template.markers
-        most, because = self.most_characters(limits), f"more cannot fit {limits.context} tokens"
+        most, context = most_characters(limits), limits.context
         encoded: list[Encoded] = []
         for prompt in request.prompts:
             name, spaces = field_of(prompt), ""
-            if isinstance(prompt, str | Chat):
-                at_most(name, size_of(prompt), most, because, of="has a length in characters of")
+            if isinstance(prompt, str | Chat) and (size := size_of(prompt)) > most:
+                complaint = f"has {size} characters, above the limit of {most}"
+                raise beyond_context(name, complaint, context)
             if isinstance(prompt, str) and request.candidates and (bare := prompt.rstrip(" ")):
                 prompt, spaces = bare, prompt[len(bare) :]
             ids, form = self.tokenize(prompt, options)
             if not ids:
                 raise invalid(name, "is empty")
-            at_most(name, len(ids), limits.context, "the context", of="has a length in tokens of")
+            if len(ids) > context:
+                complaint = f"has a length in tokens of {len(ids)}, above the limit of {context}"
+                raise beyond_context(name, complaint, context)
             check_token_ids(name, ids, limits.vocabulary)
             longest = max(map(len, request.candidates), default=0)
-            at_most("options", longest, most, because, of="has one with a length in characters of")
+            at_most("options", longest, most, "characters", of="has one of length")
             encoded.append(
                 Encoded(
                     ids,
@@ -73,9 +79,6 @@ class Encoder:
             return self.tokenizer.encode(prompt, options.add_special_tokens), ReplyForm()
         return prompt, ReplyForm()
 
-    def most_characters(self, limits: Limits) -> int:
-        return limits.context * self.tokenizer.longest_token
-
     def _echo(self, prompt: Prompt) -> str:
         if isinstance(prompt, Chat):
             return prompt.messages[-1].content if prompt.messages[-1].role == "assistant" else ""
@@ -88,6 +91,10 @@ class Encoder:
             return self.tokenizer.special_ids
         parsed = {self._template.markers.ids.get(marker) for marker in form.markers}
         return self._template.turn_ids - parsed
+
+
+def most_characters(limits: Limits) -> int:
+    return limits.context * MAX_CHARACTERS_PER_TOKEN
 
 
 def field_of(prompt: Prompt) -> str:

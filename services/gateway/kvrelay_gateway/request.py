@@ -99,7 +99,7 @@ class FunctionName(Validated):
 
 class Function(FunctionName):
     description: str | None = None
-    parameters: JsonObject | None = None
+    parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
@@ -130,7 +130,7 @@ class Message(Validated):
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
 
 

@@ -17,7 +17,8 @@ MAX_FIELDS = 256  # Of one object, counted before any of them is looked at.
 # No KV is shared between requests, so a salt holds.
 _HARMLESS = {
     *("user", "metadata", "safety_identifier", "service_tier", "request_id", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "cache_control", "cache_salt"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"),
+    *("cache_salt", "session_id", "provider_specific_fields", "encrypted_content"),
     *("include_obfuscation", "id", "index", "status", "annotations", "parsed", "parsed_arguments"),
 }
 # Features that are not offered, each with the values that do not ask for it.
@@ -33,6 +34,17 @@ _UNUSED: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "refusal": ("",),
+    "thinking_blocks": ([],),
+    "reasoning_details": ([],),
+    "summary": ("auto",),
+    "defer_loading": (False,),
+    "include_reasoning": (True,),
+    "bad_words": ([],),
+    "return_tokens_as_token_ids": (False,),
+    "guided_decoding_backend": ("auto", "guidance"),
+    "disable_any_whitespace": (False, True),
+    "disable_fallback": (False, True),
+    "disable_additional_properties": (False,),
     "use_beam_search": (False,),
     "length_penalty": (1,),
     "priority": (0,),

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from kvrelay.rpc import Context, quiet_on_hangup
 from kvrelay_gateway.answer import Answer
 from kvrelay_gateway.errors import RETRY_SECONDS, ApiError, Problem, invalid, too_slow, unexpected
+from kvrelay_gateway.grpc_api.protobuf_input import read_message
 from kvrelay_gateway.keys import Keys
 from kvrelay_gateway.settings import GatewaySettings
 
@@ -87,7 +88,7 @@ class Guard:
         if method.needs_key:
             headers: Any = context.invocation_metadata()
             self._keys.check(dict(headers or ()).get("authorization", ""))
-        requests = (_parse(method.request_type, data) async for data in messages)
+        requests = (read_message(method.request_type, data) async for data in messages)
         request: object = requests
         if not method.streams_in:
             try:
@@ -100,12 +101,3 @@ class Guard:
         call = Call(context, self._settings.slow_client_seconds)
         if (response := await method.serve(request, call)) is not None:
             await call.write(response)
-
-
-def _parse(request_type: type[Message], data: bytes) -> Message:
-    try:
-        return request_type.FromString(data)
-    except DecodeError:
-        raise invalid(
-            "the request", "is not its message type, or has text that is not UTF-8"
-        ) from None

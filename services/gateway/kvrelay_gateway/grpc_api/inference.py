@@ -7,15 +7,16 @@ from typing import Any
 from google.protobuf.message import Message
 
 from kvrelay_gateway.answer import Answer, Delta, Score
-from kvrelay_gateway.errors import invalid
+from kvrelay_gateway.errors import at_most, invalid
 from kvrelay_gateway.frontend import Frontend
 from kvrelay_gateway.grpc_api.guard import Call, Method
+from kvrelay_gateway.json_input import read_json_object
 from kvrelay_gateway.request import MAX_PROMPTS, Chat, Options, Prompt, Request, read_request_id
 from kvrelay_gateway.validation import check_length, length_limits, validate
 from kvrelay_proto.v1 import inference_pb2 as pb
 
 INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
-MAX_TOOL_CALLS = 100_000  # In a whole chat.
+MAX_PARAMETERS_CHARACTERS = 2 << 20  # Of all tools, since each is parsed on its own.
 
 
 class InferenceService:
@@ -99,16 +100,24 @@ def _chat(chat: pb.Chat) -> Chat:
     fields = _set_fields(chat)
     for name, most in length_limits(Chat).items():
         check_length(name, fields.get(name), most)
-    calls = range(sum(len(message.tool_calls) for message in chat.messages))
-    check_length("tool_calls", calls, MAX_TOOL_CALLS)
     fields["messages"] = [
         _set_fields(message) | {"tool_calls": list(map(_tool_call, message.tool_calls))}
         for message in chat.messages
     ]
-    fields["tools"] = [{"function": _set_fields(tool)} for tool in chat.tools]
+    size = sum(len(tool.parameters) for tool in chat.tools)
+    at_most("tools", size, MAX_PARAMETERS_CHARACTERS, "characters", of="has parameters of length")
+    fields["tools"] = [{"function": _function(tool)} for tool in chat.tools]
     if "tool_name" in fields:
         fields["tool_choice"] = {"function": {"name": fields.pop("tool_name")}}
     return validate(Chat, fields)
+
+
+def _function(tool: pb.Tool) -> dict[str, Any]:
+    try:
+        parameters = read_json_object(tool.parameters.encode() or b"{}")
+    except ValueError as error:
+        raise invalid("tools", f"has {tool.name[:100]!r}, whose parameters {error}") from None
+    return _set_fields(tool) | {"parameters": parameters}
 
 
 def _tool_call(call: pb.ToolCall) -> dict[str, Any]:

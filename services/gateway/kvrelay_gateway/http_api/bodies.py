@@ -4,7 +4,7 @@ A body's fields are shared out among a few models, and the OpenAPI document list
 """
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -110,23 +110,27 @@ TOKENIZE_MODELS: Sequence[Sequence[type[Validated]]] = ((_Text, _Tokenizing), (C
 class Asked:
     request: Request
     envelope: Envelope
+    names: Mapping[str, str]
+    """What the caller called the request's fields, where that differs."""
 
 
 def read_completion(fields: Json) -> Asked:
-    return _finish(fields, take(_Prompts, fields).prompt)
+    if fields.get("logprobs") is False:
+        del fields["logprobs"]
+    return _finish(fields, take(_Prompts, fields).prompt, {})
 
 
 def read_chat(fields: Json) -> Asked:
     chat, spellings = take(Chat, fields), take(_ChatSpellings, fields)
-    if (
-        spellings.max_completion_tokens is not None
-    ):  # It replaces max_tokens, which SDKs still send.
-        fields["max_tokens"] = spellings.max_completion_tokens
+    names = {"prompt": "messages", "logprobs": "top_logprobs"}
+    if spellings.max_completion_tokens is not None:
+        fields["max_tokens"] = spellings.max_completion_tokens  # SDKs may send both.
+        names["max_tokens"] = "max_completion_tokens"
     if spellings.logprobs:
         fields["logprobs"] = spellings.top_logprobs
     elif spellings.top_logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
-    return _finish(fields, [chat])
+    return _finish(fields, [chat], names)
 
 
 def read_tokenize(fields: Json) -> tuple[Request, bool]:
@@ -146,7 +150,7 @@ def structure_in(response_format: ResponseFormat) -> Json | None:
     return {"json": response_format.json_schema.schema_}
 
 
-def _finish(fields: Json, prompts: Sequence[Prompt]) -> Asked:
+def _finish(fields: Json, prompts: Sequence[Prompt], names: dict[str, str]) -> Asked:
     envelope, formats = take(Envelope, fields), take(_Formats, fields)
     spellings: Json = {
         "structured_outputs": fields.get("structured_outputs"),
@@ -160,6 +164,7 @@ def _finish(fields: Json, prompts: Sequence[Prompt]) -> Asked:
         raise invalid(given[1], f"cannot go with {given[0]}: give one format")
     if given:
         fields["structured_outputs"] = spellings[given[0]]
+        names["structured_outputs"] = given[0]
     if fields.get("best_of") == fields.get("n"):
         fields.pop("best_of", None)
-    return Asked(Request(envelope.model, prompts, validate(Options, fields)), envelope)
+    return Asked(Request(envelope.model, prompts, validate(Options, fields)), envelope, names)

@@ -47,7 +47,8 @@ class _Thought(Validated):
 
 
 def _kind(item: object) -> object:
-    return (item.get("type") or "message") if isinstance(item, dict) else None
+    """In brackets, so that errors leave it out of a field's path."""
+    return f"[{item.get('type') or 'message'}]" if isinstance(item, dict) else None
 
 
 def _as_items(given: object) -> object:
@@ -55,10 +56,10 @@ def _as_items(given: object) -> object:
 
 
 _Item = Annotated[
-    Annotated[_Message, Tag("message")]
-    | Annotated[_Call, Tag("function_call")]
-    | Annotated[_Result, Tag("function_call_output")]
-    | Annotated[_Thought, Tag("reasoning")],
+    Annotated[_Message, Tag("[message]")]
+    | Annotated[_Call, Tag("[function_call]")]
+    | Annotated[_Result, Tag("[function_call_output]")]
+    | Annotated[_Thought, Tag("[reasoning]")],
     Discriminator(
         _kind,
         custom_error_type="item_type",
@@ -111,6 +112,12 @@ class ResponsesFields(Validated):
 RESPONSES_MODELS = (ResponsesFields, Envelope, Options)
 # A response has one choice, and no place for these.
 UNOFFERED = ("n", "echo", "logprobs", "prompt_logprobs", "return_token_ids", "max_tokens")
+_NAMES = {
+    "messages": "input",
+    "prompt": "input",
+    "max_tokens": "max_output_tokens",
+    "reasoning_effort": "reasoning.effort",
+}
 
 
 def read_responses(fields: Json) -> tuple[Asked, ResponsesFields]:
@@ -118,7 +125,7 @@ def read_responses(fields: Json) -> tuple[Asked, ResponsesFields]:
         if fields.get(name):
             raise invalid(name, "is not supported: nothing is stored, so send the history as input")
     for name in UNOFFERED:
-        if fields.get(name) is not None:
+        if fields.get(name) not in (None, Options.model_fields[name].default):
             raise invalid(name, "is not supported by /v1/responses")
     if not fields.get("top_logprobs"):
         fields.pop("top_logprobs", None)
@@ -132,14 +139,15 @@ def read_responses(fields: Json) -> tuple[Asked, ResponsesFields]:
         "reasoning_effort": own.reasoning.effort,
         "chat_template_kwargs": own.chat_template_kwargs,
     }
-    wanted = own.text.format
+    wanted, names = own.text.format, dict(_NAMES)
     as_chat = {"type": wanted.type, "json_schema": {"schema": wanted.schema_}}
     if structure := structure_in(validate(ResponseFormat, as_chat)):
         if fields.get("structured_outputs") is not None:
             raise invalid("text.format", "cannot go with structured_outputs: give one format")
         fields["structured_outputs"] = structure
+        names["structured_outputs"] = "text.format"
     options = validate(Options, fields | {"max_tokens": own.max_output_tokens})
-    return Asked(Request(envelope.model, [validate(Chat, chat)], options), envelope), own
+    return Asked(Request(envelope.model, [validate(Chat, chat)], options), envelope, names), own
 
 
 def _messages(instructions: str | None, items: Sequence[_Item]) -> list[Json]:

@@ -68,12 +68,14 @@ class ResponsesWriter:
 
     def events(self, items: Sequence[Delta | Score]) -> bytes:
         for delta in (item for item in items if isinstance(item, Delta)):
+            # The rest of the open call comes first, since any other item closes it.
+            self._add(_CALL, "".join(piece.arguments for piece in delta.calls if not piece.id))
             self._add(_REASONING, delta.reasoning)
             self._add(_MESSAGE, delta.text)
             for piece in delta.calls:
                 if piece.id:
                     self._begin(_CALL, call_id=piece.id, name=piece.name, arguments="")
-                self._add(_CALL, piece.arguments)
+                    self._add(_CALL, piece.arguments)
             self._cut_short = delta.finish == FINISH_REASON_LENGTH
         events, self._events = self._events, []
         return b"".join(events)

@@ -8,6 +8,7 @@ from typing import TypeVar
 from aiohttp import web
 
 from kvrelay_gateway.answer import Answer
+from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.frontend import Frontend
 from kvrelay_gateway.http_api import bodies, openapi
 from kvrelay_gateway.http_api.completions_writer import ChatWriter, CompletionWriter
@@ -106,7 +107,11 @@ class Routes:
         self, request: web.Request, asked: bodies.Asked, new_writer: Callable[[Answer, str], Writer]
     ) -> web.StreamResponse:
         frontend = self._frontend
-        with await frontend.submit(asked.request) as answer:
+        try:
+            answer = await frontend.submit(asked.request)
+        except ApiError as error:
+            raise error.renamed(asked.names) from None
+        with answer:
             request[REQUEST_ID] = answer.id
             writer = new_writer(answer, frontend.check_model(asked.request.model))
             reply = Reply(request, frontend.settings.slow_client_seconds)

@@ -22,6 +22,5 @@ class Writer(Protocol):
 
 
 def error_body(error: ApiError) -> Json:
-    kind, code = error.problem.openai_type, error.problem.name.lower()
-    code = "invalid_api_key" if code == "unauthenticated" else code
+    kind, code = error.problem.openai_type, error.code
     return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}

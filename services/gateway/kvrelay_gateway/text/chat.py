@@ -15,10 +15,11 @@ from kvrelay_gateway.errors import invalid
 from kvrelay_gateway.json_input import read_json_object
 from kvrelay_gateway.request import Chat, Function, Message, NamedTool
 from kvrelay_gateway.settings import FrontSettings
+from kvrelay_gateway.text import fitting
+from kvrelay_gateway.text.fitting import RESULT_MARKERS, Messages
 from kvrelay_gateway.text.markers import Markers
 from kvrelay_gateway.text.reply_form import END_THINK, THINK, TOOL_FORMATS, ReplyForm, Thinking
 from kvrelay_gateway.text.tokenizer import Tokenizer
-from kvrelay_gateway.text.tool_prompt import RESULT_MARKERS, Messages, without_tool_fields
 
 # Rendered at start, to see what the template does with each kind of message.
 _PLAIN: Messages = [{"role": role, "content": role * 2} for role in ("system", "user", "assistant")]
@@ -39,7 +40,9 @@ class ChatTemplate:
         templates = self._loaded.chat_template or ""
         self._source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
         plain, calling = self._probe(_PLAIN), self._probe(_CALLING, [{"function": _TOOL}])
-        self._takes_system = _PLAIN[0]["content"] in plain
+        self._takes_system, self._takes_systems = map(self._shows_systems, (1, 2))
+        twice = [_CALLING[0], _CALLING[1] | {"tool_calls": [_CALL] * 2}, *_CALLING[2:] * 2]
+        self._takes_calls = bool(self._probe(twice, [{"function": _TOOL}]))
 
         own = _tool_format_in(calling) if "a described tool" in calling else None
         chosen = own if settings.tool_call_parser == "auto" else settings.tool_call_parser
@@ -67,13 +70,16 @@ class ChatTemplate:
         callable_, hidden = _callable_tools(chat), self.markers.new_disguise()
         messages = [self._message(message, hidden) for message in chat.messages]
         tools = [
-            {"type": "function", "function": tool.function.model_dump(exclude_none=True)}
+            {"type": "function", "function": _described(tool.function)}
             for tool in (chat.tools if callable_ else ())
         ]
         tools = self.markers.disguised(tools, hidden, self._reply_markers)
         if not self._knows_tools:
-            messages = without_tool_fields(messages, tools, self._tool_format, self._takes_system)
-            tools = []
+            messages, tools = fitting.without_tool_fields(messages, tools, self._tool_format), []
+        elif not self._takes_calls:
+            messages = fitting.with_one_call_a_turn(messages)
+        if not self._takes_systems:
+            messages = fitting.with_one_system_text(messages, self._takes_system)
         variables = self.markers.disguised(self._variables(chat), hidden)
         try:
             rendered = self._render(messages, tools, **variables)
@@ -151,6 +157,12 @@ class ChatTemplate:
         render = self._loaded.apply_chat_template
         return str(render(messages, tools=tools or None, tokenize=False, **variables))
 
+    def _shows_systems(self, count: int) -> bool:
+        system, user, _ = _PLAIN
+        chat = [system] * count + [user]
+        rendered = self._probe(chat) or self._probe(chat, [{"function": _TOOL}])
+        return rendered.count(system["content"]) >= count
+
     def _probe(self, messages: Messages, tools: Any = None) -> str:
         try:
             return self._render(messages, tools)
@@ -191,6 +203,13 @@ def _callable_tools(chat: Chat) -> list[Function]:
     if choice == "required" and not tools:
         raise invalid("tool_choice", "is 'required', but there are no tools")
     return [] if choice == "none" else list(tools.values())
+
+
+def _described(tool: Function) -> dict[str, Any]:
+    """With the optional fields that some templates cannot do without."""
+    fields = {"name": tool.name, "description": tool.description or ""}
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    return {**fields, "parameters": parameters, **({"strict": True} if tool.strict else {})}
 
 
 def _as_object(arguments: str | dict[str, Any]) -> object:

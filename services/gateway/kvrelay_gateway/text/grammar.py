@@ -3,18 +3,16 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from kvrelay_gateway.errors import at_most, invalid
 from kvrelay_gateway.request import Function, Structure
 from kvrelay_gateway.text.reply_form import END_THINK, THINK, ReplyForm, Thinking
+from kvrelay_gateway.text.schemas import Schema, as_arguments, check_regex, enforceable
 
 MAX_GRAMMAR_BYTES = 1 << 20
 
-# With free spacing a small model can write blanks until it runs out of tokens.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_OBJECT = {"type": "object"}
 _ANY_TEXT = "/(?s:.*)/"
 
@@ -24,7 +22,7 @@ def grammar_for(structure: Structure | None, form: ReplyForm, token_ids: Mapping
     if not (structure or form.must_call or any(tool.strict for tool in form.tools)):
         return ""
     grammar = _Writer(form, token_ids).write(structure)
-    field = "tools" if form.must_call or not structure else "the answer's format"
+    field = "tools" if form.must_call or not structure else "structured_outputs"
     size = len(grammar.encode())
     at_most(field, size, MAX_GRAMMAR_BYTES, "a grammar's size", of="has a size in bytes of")
     if error := LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False)):
@@ -56,10 +54,12 @@ class _Writer:
 
     def _content(self, structure: Structure) -> str:
         if structure.regex is not None:
-            return self._rule(f"/(?:{regex_to_lark(structure.regex, 'dw')})/")
+            check_regex("structured_outputs", structure.regex)
+            return self._rule(f"/{regex_to_lark(structure.regex or '()', 'dw')}/")
         if structure.choice:
             return self._rule(" | ".join(map(_literal, structure.choice)), "CHOICE")
-        return self._json(_ANY_OBJECT if structure.json_ is None else structure.json_)
+        schema = _ANY_OBJECT if structure.json_ is None else structure.json_
+        return self._json("structured_outputs", schema)
 
     def _calls(self, after_prose: bool) -> str:
         form, tool_format = self._form, self._form.tool_format
@@ -75,12 +75,11 @@ class _Writer:
     def _call(self, tool: Function) -> str:
         key, held = self._form.tool_format.arguments_key, self._form.must_call or tool.strict
         head = _literal(f'{{"name": {_literal(tool.name)}, "{key}": ')
-        return f'{head} {self._json(_closed(tool.parameters or {}) if held else _ANY_OBJECT)} "}}"'
+        arguments = self._json("tools", as_arguments(tool.parameters) if held else _ANY_OBJECT)
+        return f'{head} {arguments} "}}"'
 
-    def _json(self, schema: Mapping[str, Any]) -> str:
-        own = schema.get("x-guidance")
-        guided = {**schema, "x-guidance": _SPACING | (own if isinstance(own, dict) else {})}
-        return self._rule(f"%json {json.dumps(guided, ensure_ascii=False)}")
+    def _json(self, field: str, schema: Schema) -> str:
+        return self._rule(f"%json {json.dumps(enforceable(field, schema), ensure_ascii=False)}")
 
     def _up_to(self, marker: str) -> str:
         """Any text, and then the marker's first appearance."""
@@ -101,17 +100,3 @@ class _Writer:
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _closed(parameters: dict[str, Any]) -> dict[str, Any]:
-    """A function takes no arguments but those that it lists, unless its schema says more."""
-    listed, required = parameters.get("properties", {}), parameters.get("required", [])
-    says_more = parameters.keys() & {"allOf", "anyOf", "oneOf", "$ref", "minProperties"}
-    well_formed = isinstance(listed, dict) and isinstance(required, list)
-    if says_more or not well_formed or not set(map(str, required)) <= listed.keys():
-        return _ANY_OBJECT | parameters
-    return (
-        _ANY_OBJECT
-        | parameters
-        | {"additionalProperties": parameters.get("additionalProperties", False)}
-    )

@@ -4,6 +4,7 @@ Mentions are disguised before rendering. Afterwards the template's own markers b
 aliases, which alone are read as their tokens, and the mentions are put back as plain text.
 """
 
+import itertools
 import json
 import re
 import secrets
@@ -31,7 +32,10 @@ class Markers:
             or (token.content.startswith(("<", "[")) and token.content in template)
         }
         self.ids = {token.content: id_ for id_, token in tokens.items()}
-        self._indices = {marker: index for index, marker in enumerate({*self.ids, *known})}
+        markers = {*self.ids, *known}
+        # With these hidden too, no marker can form where a template cuts or joins texts.
+        openers = {m[0] for m in markers if not (m[0].isalnum() or m[0].isspace())}
+        self._indices = {text: index for index, text in enumerate(markers | openers)}
         self._any = _any_of(self._indices)
         self._token = _any_of(self.ids)
 
@@ -50,12 +54,15 @@ class Markers:
         self._real = {self._plain.token_to_id(self._aliases[m]): id_ for m, id_ in self.ids.items()}
         self._seam_id = self._plain.token_to_id(self._seam)
         # A marker that is text anyway can differ from the real one only in how it is split.
-        self._spellings = [m if m in self.ids else self._seam.join(m) for m in self._indices]
+        self._spellings = [
+            m if m in self.ids or m in openers else m[: len(m) // 2] + self._seam + m[len(m) // 2 :]
+            for m in self._indices
+        ]
 
     @staticmethod
     def new_disguise() -> str:
         """Digits, which no filter of a template changes."""
-        return str(10**30 + secrets.randbelow(10**30))
+        return str(10**16 + secrets.randbelow(10**16))
 
     def disguised(self, value: Any, disguise: str, spare: Collection[str] = ()) -> Any:
         """Any JSON value, with every marker in its strings hidden, except the spared."""
@@ -88,8 +95,15 @@ class Markers:
 
 
 def _any_of(markers: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(markers, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+    """Matches the longest. It is a trie, since a model may have thousands that begin alike."""
+
+    def trie(ends: list[str]) -> str:
+        groups = itertools.groupby(filter(None, ends), key=lambda end: end[0])
+        branches = [re.escape(first) + trie([end[1:] for end in group]) for first, group in groups]
+        branches += [""] * ("" in ends)
+        return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"
+
+    return re.compile(trie(sorted(markers)))
 
 
 def _renamed(token: tokenizers.AddedToken, name: str) -> tokenizers.AddedToken:

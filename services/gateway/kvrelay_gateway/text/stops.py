@@ -13,6 +13,7 @@ class TextStream:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._decoder.decode(after)
         self._held = ""
+        self._matched = [0] * len(stops)  # How much of each stop string the held text ends with.
 
     def push(self, data: bytes, *, may_stop: bool = True) -> str:
         """Returns the text that is now certain: whole characters that no stop string can claim."""
@@ -27,7 +28,11 @@ class TextStream:
                 start, stop = min(matches)
                 self.stopped_by, self._held = stop, ""
                 return text[: start + len(stop) * self._keep_stop]
-        certain = min(_half_match(text, stop) for stop in self._stops)
+        self._matched = [
+            _half_match(text, stop, fresh_from - matched)
+            for stop, matched in zip(self._stops, self._matched, strict=True)
+        ]
+        certain = len(text) - max(self._matched)
         self._held = text[certain:]
         return text[:certain]
 
@@ -37,9 +42,9 @@ class TextStream:
         return held
 
 
-def _half_match(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts, or the text's length."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+def _half_match(text: str, stop: str, earliest: int) -> int:
+    """The length of the longest end of `text` that begins `stop`."""
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, earliest, 0))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+    return len(text) - start if start >= 0 else 0

@@ -33,7 +33,6 @@ class Tokenizer:
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         self.eos_ids = _eos_ids(checkpoint, self.loaded.eos_token_id)
         self.bytes_of: Callable[[int], bytes] = TokenBytes(self.backend).__getitem__
-        self.longest_token = max(map(len, self.backend.get_vocab()))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return encode_with(self.backend, text, add_special_tokens)

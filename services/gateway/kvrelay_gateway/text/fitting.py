@@ -1,5 +1,6 @@
-"""Rewrites a chat with tools as a plain one, for a template that knows nothing of them."""
+"""Rewrites a chat for a template that would refuse it, or drop parts of it."""
 
+import itertools
 import json
 from typing import Any
 
@@ -10,8 +11,29 @@ RESULT_MARKERS = ("<tool_response>", "</tool_response>")
 Messages = list[dict[str, Any]]
 
 
+def with_one_system_text(messages: Messages, takes_system: bool) -> Messages:
+    """Joins the opening system messages. A template that takes none gets them from the user."""
+    opening = list(itertools.takewhile(lambda each: each["role"] == "system", messages))
+    if not opening:
+        return messages
+    rest = messages[len(opening) :]
+    if not takes_system and rest and rest[0]["role"] == "user":
+        opening.append(rest.pop(0))
+    text = "\n\n".join(filter(None, (each["content"] for each in opening)))
+    return [opening[-1] | {"role": "system" if takes_system else "user", "content": text}, *rest]
+
+
+def with_one_call_a_turn(messages: Messages) -> Messages:
+    turns: Messages = []
+    for message in messages:
+        calls = message.get("tool_calls", [])
+        turns.append(message | ({"tool_calls": calls[:1]} if calls else {}))
+        turns += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+    return turns
+
+
 def without_tool_fields(
-    messages: Messages, tools: list[dict[str, Any]], tool_format: ToolFormat, takes_system: bool
+    messages: Messages, tools: list[dict[str, Any]], tool_format: ToolFormat
 ) -> Messages:
     plain: Messages = []
     previous_role = None
@@ -28,7 +50,7 @@ def without_tool_fields(
             plain[-1].pop("tool_calls", None)
         previous_role = role
     if tools:
-        if takes_system and plain[0]["role"] != "system":
+        if plain[0]["role"] != "system":
             plain.insert(0, {"role": "system", "content": []})
         plain[0]["content"] += [_instructions(tools, tool_format)]
     return [each | {"content": "\n".join(filter(None, each["content"]))} for each in plain]

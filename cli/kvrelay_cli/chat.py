@@ -29,7 +29,7 @@ class ChatSettings(AccessSettings):
 
 def run_chat(settings: ChatSettings) -> None:
     """Talk to a server. Each line is a message; /reset starts afresh, and Ctrl-D ends it."""
-    from kvrelay.client import Client, InvalidRequestError, KvrelayError
+    from kvrelay.client import AuthenticationError, Client, InvalidRequestError, KvrelayError
 
     opening = [{"role": "system", "content": settings.system}] if settings.system else []
     history: list[dict[str, Any]] = list(opening)
@@ -45,10 +45,14 @@ def run_chat(settings: ChatSettings) -> None:
                 try:
                     with client.chat([*history, question], **options) as stream:
                         history += [question, {"role": "assistant", "content": _show(stream)}]
-                except InvalidRequestError as error:
-                    if not sys.stdin.isatty():
+                except KvrelayError as error:
+                    if isinstance(error, AuthenticationError) or not sys.stdin.isatty():
                         raise
-                    click.secho(f"{error}. /reset forgets the conversation.", fg="red", err=True)
+                    too_much = isinstance(error, InvalidRequestError)
+                    hint = "/reset forgets the conversation" if too_much else "Try again"
+                    click.secho(f"{settings.address}: {error}. {hint}.", fg="red", err=True)
+    except AuthenticationError as error:
+        raise click.ClickException(f"{settings.address} needs a valid --api-key") from error
     except KvrelayError as error:
         raise click.ClickException(f"{settings.address}: {error}") from error
 
@@ -57,10 +61,16 @@ def _lines() -> Iterator[str]:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` editing and history)
 
-    with contextlib.suppress(EOFError):
-        while True:
+    while True:
+        try:
             if line := input("> " if sys.stdin.isatty() else "").lstrip("\ufeff").strip():
                 yield line
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            click.echo("\nCtrl-D ends the conversation.", err=True)
 
 
 def _show(stream: "Stream") -> str:

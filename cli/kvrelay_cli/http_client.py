@@ -9,6 +9,7 @@ from http.client import HTTPResponse
 from urllib.error import HTTPError
 
 from kvrelay.flags import flag
+from kvrelay.network import key_to_send
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +31,8 @@ def call(
     """Raises OSError unless the status is 200. A proxy in the environment is not used."""
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-    if api_key := (api_key or "").strip():
-        if not (api_key.isascii() and api_key.isprintable()):
-            raise OSError("the API key has a character that no header can carry")
-        request.add_unredirected_header("Authorization", f"Bearer {api_key}")
+    if key := key_to_send(api_key):
+        request.add_unredirected_header("Authorization", f"Bearer {key}")
     handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
     response: HTTPResponse = urllib.request.build_opener(*handlers).open(request, timeout=timeout)
     return response

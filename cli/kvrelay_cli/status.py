@@ -42,3 +42,6 @@ def run_status(settings: StatusSettings) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    for worker in status["workers"]:
+        if worker["connection_error"]:
+            click.echo(f"{worker['address']}: {worker['connection_error']}")

@@ -1,4 +1,4 @@
-"""Addresses and listening sockets."""
+"""Addresses, listening sockets and API keys in headers."""
 
 import contextlib
 import ipaddress
@@ -46,3 +46,11 @@ def listen_on_spare_port(host: str, flag: str) -> socket.socket:
         with contextlib.suppress(StartupError):
             return listen(host, port, flag)
     return listen(host, 0, flag)
+
+
+def key_to_send(api_keys: str | None) -> str:
+    """Of a gateway's own list of keys, the first."""
+    key = (api_keys or "").partition(",")[0].strip()
+    if not (key.isascii() and key.isprintable()):
+        raise StartupError("the API key has a character that no header can carry")
+    return key

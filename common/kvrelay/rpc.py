@@ -18,6 +18,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_MESSAGE_BYTES = 256 << 20
+REFUSED = "connection refused"
 
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -54,6 +55,20 @@ def grpc_channel(address: str, tls: ClusterTls | None = None) -> grpc.aio.Channe
         return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
     named = [("grpc.ssl_target_name_override", tls.name)] if tls.name else []
     return grpc.aio.secure_channel(address, tls.channel, [*CHANNEL_OPTIONS, *named])
+
+
+async def connection_error(channel: grpc.aio.Channel) -> str:
+    """Why the channel cannot connect, which calls that wait for it are never told. Else empty."""
+    if channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+        stub: Any = health_pb2_grpc.HealthStub(channel)
+        try:
+            await stub.Check(health_pb2.HealthCheckRequest(), timeout=1)
+        except grpc.aio.AioRpcError as error:
+            cause = str(error.details()).rpartition("last error: ")[2]
+            if "refused" in cause:
+                return REFUSED
+            return f"{cause} (if it is running, compare the --cluster-* flags at both ends)"
+    return ""
 
 
 def quiet_on_hangup(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:

@@ -1,5 +1,6 @@
 """The Python client and `kvrelay chat`, against running services."""
 
+import asyncio
 import subprocess
 import sys
 
@@ -39,11 +40,17 @@ def test_pieces_and_results(client):
     assert [piece.text for piece in stream] == ["a", "b", "c", ""]
     result = stream.result()
     assert (result.text, result.usage, result.request_id) == ("abc", Usage(1, 4), stream.request_id)
+    assert result.choices[0].stop_reason == "d"
     assert [list(entry.top) for entry in result.choices[0].logprobs] == [[t] for t in b"abcd"]
     for prompts in (["a", "k"], [[97], [107]]):
         choices = client.generate(prompts, temperature=0, max_tokens=2, n=2).result().choices
         assert [choice.text for choice in choices] == ["bc", "bc", "lm", "lm"]
     assert client.chat(HELLO, temperature=0, max_tokens=2).result().text == "ab"
+    spelt_out = {"role": "user", "content": [{"type": "text", "text": "hi"}], "refusal": None}
+    plain, other = (
+        client.chat(m, max_tokens=0, return_token_ids=True) for m in (HELLO, [spelt_out])
+    )
+    assert plain.result().choices == other.result().choices
     assert client.select(HELLO, ["b", "a"]).text == "a"
 
 
@@ -53,8 +60,11 @@ def test_errors_have_types(client, scripted):
         (lambda: client.generate("z", max_tokens=-1), "max_tokens cannot be sent"),
         (lambda: client.generate("z", max_token=1), "max_token cannot be sent"),
         (lambda: client.generate("z" * (17 << 20)).result(), "larger than max"),
-        (lambda: client.select("z", ["a"] * 9), "options has a length of 9, above the limit of 8"),
+        (lambda: client.select("z", ["a"] * 9), "candidates has a length of 9, above the limit"),
         (lambda: client.select("z", ["a", ""]), "none that is empty"),
+        (lambda: client.select("z", ["a" * 3201]), "candidates has a length in tokens of 3201"),
+        (lambda: client.generate("z", structured_outputs={"choice": "yes"}), "one string"),
+        (lambda: client.chat("hi"), "messages is not a list"),
         (lambda: client.abort("1"), "UUID"),
     ]:
         with pytest.raises(kvrelay.InvalidRequestError, match=message):
@@ -96,6 +106,11 @@ async def test_the_async_client(scripted, tiny):
         for stream in (aborted, cancelled):
             with pytest.raises(kvrelay.AbortedError):
                 await stream.result()
+        async with client.generate("a", **ENDLESS) as left:
+            reading = asyncio.create_task(left.result())
+            await asyncio.sleep(0)
+        with pytest.raises(kvrelay.AbortedError):
+            await reading
         with pytest.raises(TimeoutError):
             await client.generate("a", timeout=0.05, **ENDLESS).result()
 

@@ -3,6 +3,7 @@
 import codecs
 import http.client
 import json
+import re
 import socket
 import ssl
 import subprocess
@@ -77,7 +78,7 @@ def test_keys_guard_both_apis_and_never_reach_a_log(fleet, tmp_path):
         raw.sendall(b"GET / HTTP/1.1\r\nAuthorization: Bearer sk-one\0\r\n\r\n")
         assert b" 400 " in raw.recv(99)
 
-    with Client(client.grpc_address, api_key="sk-two") as keyed:
+    with Client(client.grpc_address, api_key="sk-two,sk-one") as keyed:
         assert keyed.select("a", ["b"]).text == "b"
     with Client(client.grpc_address, api_key="sk-wrong") as other:
         for call in (
@@ -214,6 +215,23 @@ def test_cors_is_off_until_a_flag_names_an_origin(fleet):
             Authorization=f"Bearer {key}",
         )
         assert response.headers["Access-Control-Allow-Origin"] == (origin if allowed else None)
+        assert (response.status == 400) != allowed
+    as_json = {"Origin": "https://app.test", "Content_Type": "application/json"}
+    assert exchange(closed, "POST", "/v1/completions", BODY, **as_json).status == 200
+
+
+def test_a_mistake_in_mutual_tls_is_named(fleet, tmp_path):
+    files = issue(tmp_path / "inside", "kvrelay")
+    mutual = f"--cluster-cert {files.cert} --cluster-key {files.key} --cluster-ca {files.ca}"
+    named = f"{mutual} --cluster-name kvrelay"
+    client = fleet.start(prefill_flags=named, decode_flags=mutual, gateway_flags=named)
+    with Client(client.grpc_address) as caller, caller.generate("abc", ignore_eos=True):
+        wait_until(lambda: re.search(r"Verification.*--cluster", fleet["gateway"].output()))
+
+    unnamed = fleet.add_gateway("unnamed", mutual, wait=False)
+    wait_until(lambda: re.search(r"cannot connect to .*Verification", fleet["unnamed"].output()))
+    assert "Verification" in unnamed.request("/ready")[1]["error"]["message"]
+    assert any("Verification" in str(worker["connection_error"]) for worker in unnamed.workers())
 
 
 def test_slow_requests_are_cut_off_and_slow_answers_are_not(fleet):

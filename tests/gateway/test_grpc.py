@@ -71,7 +71,7 @@ def test_each_input_and_finish_reason(generate, fields, options, text, reason):
         ({"prompt": "z", "model": "other"}, "NOT_FOUND", "'other'"),
         ({"chat": {"messages": [{}] * 100_001}}, "INVALID_ARGUMENT", "than the limit of 100000"),
         ({"prompt_token_ids": {"ids": [200] * 1_100_001}}, "INVALID_ARGUMENT", "length 1100001"),
-        ({"prompt": "z" * 300_000, "options": {"top_p": 1}}, "INVALID_ARGUMENT", "300000 char"),
+        ({"prompt": "z" * 300_000, "options": {"top_p": 1}}, "INVALID_ARGUMENT", "of 300000"),
         (
             {"chat": {"tools": [{"name": "f", "parameters": "{"}]}},
             "INVALID_ARGUMENT",
@@ -113,4 +113,4 @@ def test_grpcurl_by_reflection(scripted):
 
     responses = grpcurl("Generate", prompt="z", options={"max_tokens": 2, "temperature": 0})
     assert [response["text"] for response in responses] == ["a", "b"]
-    assert grpcurl("Select", prompt="z", options=["b", "ab", "ac"])[0]["text"] == "ab"
+    assert grpcurl("Select", prompt="z", candidates=["b", "ab", "ac"])[0]["text"] == "ab"

@@ -87,12 +87,16 @@ def test_several_requests_on_one_stream_where_an_error_ends_only_its_own(client,
         wrong={"text_input": "z", "temperature": float("nan")},
         bare={"text_input": "$", "exclude_input_in_output": True, "max_tokens": 4, "top_k": 1},
         held={"text_input": "z", "sampling_parameters": {"structured_outputs": {"regex": "hi"}}},
+        quoted={"text_input": "z", "structured_outputs": {"regex": "ho"}, "return_logprobs": False},
+        stopped={"text_input": "z", "stop_token_ids": ord("b"), "top_k": 1},
     )
     assert answers == {
         "streamed": ["a", "b", "c"],
         "whole": ["zabc", "zabc"],
         "bare": ["€a"],
         "held": ["zhi"],
+        "quoted": ["zho"],
+        "stopped": ["za"],
         "broken": [],
         "wrong": [],
     }

@@ -116,6 +116,6 @@ def test_select_scores_each_option_on_one_shared_prompt(tiny, oracle):
     )
     expected = [sum(oracle(f"{TEXT}!{option}")[-len(option) :]) for option in options]
     assert [score.logprob for score in summed.scores] == pytest.approx(expected, rel=0.01)
-    assert [score.tokens for score in summed.scores] == list(map(len, options))
+    assert [score.token_count for score in summed.scores] == list(map(len, options))
     means = [total / len(option) for total, option in zip(expected, options, strict=True)]
     assert (summed.text, mean.index) == ("a", means.index(max(means)))

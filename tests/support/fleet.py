@@ -71,7 +71,7 @@ class Fleet:
         command = f"{name.rstrip('0123456789')} --worker-id {name} --host {host} --port {port}"
         self._add(name, f"{command} --threads 1 --kv-tokens 4096 {flags}", **placement)
 
-    def add_gateway(self, name="gateway", flags="", **access):
+    def add_gateway(self, name="gateway", flags="", wait=True, **access):
         """Returns its client, once every worker so far is ready."""
         http_port, grpc_port = free_ports(2)
         workers = (
@@ -81,7 +81,7 @@ class Fleet:
             name, f"gateway --http-port {http_port} --grpc-port {grpc_port} {workers} {flags}"
         )
         client = Client(http_port, grpc_port, **access)
-        wait_until(client.is_ready)
+        wait_until(client.is_ready if wait else self[name].switch("log").exists)
         return client
 
     def start(self, prefill=1, decode=1, *, prefill_flags="", decode_flags="", gateway_flags=""):

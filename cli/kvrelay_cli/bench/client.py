@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from urllib.parse import SplitResult, urlsplit
 
 from kvrelay.errors import StartupError
-from kvrelay.network import allow_sockets
+from kvrelay.network import allow_sockets, key_to_send
 from kvrelay_cli.bench.results import Result
 from kvrelay_cli.bench.workload import Spec
 
@@ -41,9 +41,7 @@ async def connect(
     """Raises StartupError if nothing answers there."""
     address = parse_url(url)
     allow_sockets(_OPEN_FILES)
-    api_key = (api_key or "").strip()
-    if not (api_key.isascii() and api_key.isprintable()):
-        raise StartupError("--api-key has a character that no HTTP header can carry")
+    api_key = key_to_send(api_key)
     if address.scheme == "grpc":
         if omit_fields:
             raise StartupError("--omit-fields cannot be used with a grpc:// --url")

@@ -1,5 +1,6 @@
 """The blocking client and the asyncio one."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, Generic, Self, TypeVar, Unpack
@@ -11,6 +12,7 @@ from kvrelay.client.errors import AbortedError, InvalidRequestError, typed_error
 from kvrelay.client.requests import ChatOptions, Json, Options, Prompt
 from kvrelay.client.results import Choice, Result, Selection
 from kvrelay.errors import StartupError
+from kvrelay.network import key_to_send
 from kvrelay.rpc import CHANNEL_OPTIONS
 from kvrelay.tls import read_authority
 from kvrelay_proto.v1 import inference_pb2 as pb
@@ -60,9 +62,15 @@ class Stream(_Stream):
 class AsyncStream(_Stream):
     """As `Stream`, for asyncio."""
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()
+
     async def __aiter__(self) -> AsyncIterator[Choice]:
         with typed_errors():
-            while not self._cancelled and (response := await self._call.read()):
+            while not self._cancelled and (response := await self._read()):
                 for piece in self._keep(response):
                     yield piece
         if self._cancelled:
@@ -72,6 +80,15 @@ class AsyncStream(_Stream):
         async for _ in self:
             pass
         return results.result_from(self._responses)
+
+    async def _read(self) -> Any:
+        try:
+            return await self._call.read()
+        except asyncio.CancelledError:  # gRPC raises it for a call that is cancelled, too.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            self._cancelled = True
+            return None
 
 
 StreamType = TypeVar("StreamType", Stream, AsyncStream)
@@ -92,9 +109,10 @@ class _Client(Generic[StreamType]):
     ) -> None:
         """`api_key` defaults to $KVRELAY_API_KEY. `tls` is True to trust the system's authorities,
         or the PEM file of one. `timeout` is the deadline, in seconds, of calls that give none."""
-        key = (os.environ.get("KVRELAY_API_KEY", "") if api_key is None else api_key).strip()
-        if not (key.isascii() and key.isprintable()):
-            raise InvalidRequestError("api_key has a character that no header can carry")
+        try:
+            key = key_to_send(os.environ.get("KVRELAY_API_KEY") if api_key is None else api_key)
+        except StartupError as error:
+            raise InvalidRequestError(str(error)) from None
         if address.startswith(("http://", "https://")):
             raise InvalidRequestError(f"address is {address!r}: give the gRPC port, as host:port")
         self._metadata = [("authorization", f"Bearer {key}")] if key else []
@@ -148,15 +166,15 @@ class Client(_Client[Stream]):
     def select(
         self,
         prompt: Prompt | Sequence[Json],
-        options: Sequence[str],
+        candidates: Sequence[str],
         *,
         per_token: bool = False,
         timeout: float | None = None,
     ) -> Selection:
-        """Scores each option as what follows a prompt or a chat. `per_token` compares means."""
-        request = requests.select_request(prompt, options, per_token)
+        """Scores each as what follows a prompt or a chat. `per_token` compares means."""
+        request = requests.select_request(prompt, candidates, per_token)
         with typed_errors():
-            return results.selection_from(self._select(request, timeout), options)
+            return results.selection_from(self._select(request, timeout), candidates)
 
     def abort(self, request_id: str, *, timeout: float | None = None) -> None:
         """Ends a request, whichever client, API and gateway it came through."""
@@ -181,14 +199,14 @@ class AsyncClient(_Client[AsyncStream]):
     async def select(
         self,
         prompt: Prompt | Sequence[Json],
-        options: Sequence[str],
+        candidates: Sequence[str],
         *,
         per_token: bool = False,
         timeout: float | None = None,
     ) -> Selection:
-        request = requests.select_request(prompt, options, per_token)
+        request = requests.select_request(prompt, candidates, per_token)
         with typed_errors():
-            return results.selection_from(await self._select(request, timeout), options)
+            return results.selection_from(await self._select(request, timeout), candidates)
 
     async def abort(self, request_id: str, *, timeout: float | None = None) -> None:
         with typed_errors():

@@ -70,13 +70,12 @@ def chat_request(messages: Sequence[Json], options: Json) -> pb.GenerateRequest:
 
 
 def select_request(
-    prompt: Prompt | Sequence[Json], options: Sequence[str], per_token: bool
+    prompt: Prompt | Sequence[Json], candidates: Sequence[str], per_token: bool
 ) -> pb.SelectRequest:
-    if isinstance(options, str):
-        raise InvalidRequestError("options is one string, not a list of them")
+    _check_list("candidates", candidates)
     messages = [each for each in prompt if isinstance(each, Mapping)]
     given = {"chat": _chat(messages, {})} if messages else _input(prompt)
-    return _build(pb.SelectRequest, **given, options=options, per_token=per_token)
+    return _build(pb.SelectRequest, **given, candidates=candidates, per_token=per_token)
 
 
 def _input(prompt: Sequence[Any]) -> dict[str, Any]:
@@ -94,6 +93,7 @@ def _options(options: Json) -> dict[str, Any]:
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
     if structure := fields.get("structured_outputs"):
+        _check_list("choice", structure.get("choice"))
         fields["structured_outputs"] = _with_text(structure, "json")
     return fields
 
@@ -105,11 +105,26 @@ def _chat(messages: Sequence[Json], options: Json) -> dict[str, Any]:
         chat["tool_name"] = choice.get("function", choice).get("name", "")
     tools = (tool.get("function", tool) for tool in chat.get("tools") or ())
     chat["tools"] = [_with_text(tool, "parameters") for tool in tools]
-    chat["messages"] = [
-        {**message, "tool_calls": list(map(_call, message.get("tool_calls") or ()))}
-        for message in messages
-    ]
-    return chat
+    if not all(isinstance(message, Mapping) for message in messages):
+        raise InvalidRequestError('messages is not a list such as [{"role": …, "content": …}]')
+    return chat | {"messages": list(map(_message, messages))}
+
+
+def _message(given: Json) -> dict[str, Any]:
+    fields = {name: value for name, value in given.items() if value not in (None, [])}
+    if isinstance(parts := fields.get("content"), list):
+        if not all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in parts):
+            raise InvalidRequestError("messages has a part that is not text; only text is served")
+        fields["content"] = "\n".join(part["text"] for part in parts)
+    if "reasoning_content" in fields:
+        fields["reasoning"] = fields.pop("reasoning_content")
+    return fields | {"tool_calls": list(map(_call, fields.get("tool_calls", ())))}
+
+
+def _check_list(name: str, value: object) -> None:
+    """protobuf would take a string as a list of its characters."""
+    if isinstance(value, str):
+        raise InvalidRequestError(f"{name} is one string, not a list of them")
 
 
 def _call(call: Json) -> dict[str, Any]:

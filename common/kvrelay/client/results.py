@@ -52,6 +52,8 @@ class Choice:
     prompt_logprobs: list[Logprob]
     """From the prompt's second token on. Only a prompt's first choice has them."""
     finish_reason: FinishReason | None
+    stop_reason: str | int | None
+    """The request's own stop string or stop token, if one ended it."""
 
     @property
     def message(self) -> dict[str, Any]:
@@ -81,7 +83,7 @@ class Score:
     text: str
     logprob: float
     """Summed over its tokens."""
-    tokens: int
+    token_count: int
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ def is_keepalive(response: pb.GenerateResponse) -> bool:
 def choice_from(responses: Sequence[pb.GenerateResponse]) -> Choice:
     pieces = (piece for response in responses for piece in response.tool_calls)
     calls = (list(each) for _, each in itertools.groupby(pieces, lambda piece: piece.index))
+    stop = responses[-1].WhichOneof("stop_reason")
     return Choice(
         responses[0].index,
         "".join(response.text for response in responses),
@@ -110,6 +113,7 @@ def choice_from(responses: Sequence[pb.GenerateResponse]) -> Choice:
         [token for response in responses for token in response.prompt_token_ids],
         _logprobs(entry for response in responses for entry in response.prompt_logprobs),
         _FINISH_REASONS.get(responses[-1].finish_reason),
+        stop and getattr(responses[-1], stop),
     )
 
 
@@ -120,8 +124,9 @@ def result_from(responses: Sequence[pb.GenerateResponse]) -> Result:
     return Result(last.request_id, [choice_from(list(c)) for _, c in choices], _usage(last.usage))
 
 
-def selection_from(response: pb.SelectResponse, options: Sequence[str]) -> Selection:
-    scores = [Score(t, s.logprob, s.tokens) for t, s in zip(options, response.scores, strict=True)]
+def selection_from(response: pb.SelectResponse, candidates: Sequence[str]) -> Selection:
+    pairs = zip(candidates, response.scores, strict=True)
+    scores = [Score(text, score.logprob, score.token_count) for text, score in pairs]
     usage = _usage(response.usage)
     return Selection(response.request_id, response.index, response.text, scores, usage)
 

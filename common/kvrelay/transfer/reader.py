@@ -11,7 +11,7 @@ import xxhash
 from kvrelay.fingerprint import differences
 from kvrelay.keepalive import LEASE_PERIODS, PERIOD_SECONDS
 from kvrelay.kv.pool import blocks_for
-from kvrelay.rpc import grpc_channel
+from kvrelay.rpc import connection_error, grpc_channel
 from kvrelay.tls import ClusterTls
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.layout import convertible_layout
@@ -43,6 +43,7 @@ class _PullStream:
     def __init__(self, peer: _Connection, opening: pb.PullRequest.Open) -> None:
         self._requests = asyncio.Queue[pb.PullRequest]()
         self._requests.put_nowait(pb.PullRequest(open=opening))
+        self._channel = peer.channel
         self._call = peer.stub.Pull(self._send(), wait_for_ready=True)
         self._patience = LEASE_PERIODS * PERIOD_SECONDS
 
@@ -52,7 +53,8 @@ class _PullStream:
             async with asyncio.timeout(self._patience):
                 response: Any = await self._call.read()
         except TimeoutError as error:
-            raise TransferError(f"the source was silent for {self._patience:g} s") from error
+            silence = f"the source was silent for {self._patience:g} s"
+            raise TransferError(await connection_error(self._channel) or silence) from error
         except grpc.aio.AioRpcError as error:
             raise TransferError(str(error.details())) from error
         finally:

@@ -98,7 +98,7 @@ class SelectRequest(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     CHAT_FIELD_NUMBER: _builtins.int
-    OPTIONS_FIELD_NUMBER: _builtins.int
+    CANDIDATES_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     PER_TOKEN_FIELD_NUMBER: _builtins.int
     model: _builtins.str
@@ -107,14 +107,14 @@ class SelectRequest(_message.Message):
     request_id: _builtins.str
     """As in GenerateRequest."""
     per_token: _builtins.bool
-    """Compare the mean logprob of their tokens. The sum favours short options."""
+    """Compare the mean logprob of their tokens. The sum favours short candidates."""
     @_builtins.property
     def prompt_token_ids(self) -> Global___TokenIds: ...
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
-    def options(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The candidates: as many as decode's --max-num-seqs, none of them empty."""
+    def candidates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As many as decode's --max-num-seqs, none of them empty."""
 
     def __init__(
         self,
@@ -123,13 +123,13 @@ class SelectRequest(_message.Message):
         prompt: _builtins.str = ...,
         prompt_token_ids: Global___TokenIds | None = ...,
         chat: Global___Chat | None = ...,
-        options: _abc.Iterable[_builtins.str] | None = ...,
+        candidates: _abc.Iterable[_builtins.str] | None = ...,
         request_id: _builtins.str = ...,
         per_token: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "input", b"input", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "input", b"input", "model", b"model", "options", b"options", "per_token", b"per_token", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "chat", b"chat", "input", b"input", "model", b"model", "per_token", b"per_token", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["prompt", "prompt_token_ids", "chat"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
@@ -146,19 +146,19 @@ class SelectResponse(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         LOGPROB_FIELD_NUMBER: _builtins.int
-        TOKENS_FIELD_NUMBER: _builtins.int
+        TOKEN_COUNT_FIELD_NUMBER: _builtins.int
         logprob: _builtins.float
-        """Summed over the option's tokens."""
-        tokens: _builtins.int
+        """Summed over the candidate's tokens."""
+        token_count: _builtins.int
         def __init__(
             self,
             *,
             logprob: _builtins.float = ...,
-            tokens: _builtins.int = ...,
+            token_count: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "tokens", b"tokens"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "token_count", b"token_count"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -169,11 +169,11 @@ class SelectResponse(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     index: _builtins.int
-    """The best option, and the first of those that tie."""
+    """The best candidate, and the first of those that tie."""
     text: _builtins.str
     @_builtins.property
     def scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___SelectResponse.Score]:
-        """In the options' order."""
+        """In the candidates' order."""
 
     @_builtins.property
     def usage(self) -> Global___Usage: ...
@@ -588,7 +588,7 @@ class GenerateOptions(_message.Message):
     n: _builtins.int
     """How many choices to generate. The prompt is computed and counted once. Unset is 1."""
     seed: _builtins.int
-    """Unset draws a fresh one."""
+    """Unset, or -1, draws a fresh one. Over HTTP, seeds from 2^63 up stand for the negative ones."""
     temperature: _builtins.float
     """Zero always takes the likeliest token. Unset is 1."""
     top_k: _builtins.int
@@ -759,6 +759,8 @@ class GenerateResponse(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    STOP_STRING_FIELD_NUMBER: _builtins.int
+    STOP_TOKEN_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     index: _builtins.int
     token_id: _builtins.int
@@ -769,6 +771,8 @@ class GenerateResponse(_message.Message):
     finish_reason: Global___FinishReason.ValueType
     reasoning: _builtins.str
     """Like text, these hold only what is new."""
+    stop_string: _builtins.str
+    stop_token_id: _builtins.int
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]: ...
     @_builtins.property
@@ -794,19 +798,25 @@ class GenerateResponse(_message.Message):
         reasoning: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         prompt_logprobs: _abc.Iterable[Global___PromptLogprob] | None = ...,
+        stop_string: _builtins.str = ...,
+        stop_token_id: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "_token_id", b"_token_id", "logprob", b"logprob", "token_id", b"token_id", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "_token_id", b"_token_id", "logprob", b"logprob", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "token_id", b"token_id", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "_token_id", b"_token_id", "finish_reason", b"finish_reason", "index", b"index", "logprob", b"logprob", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "request_id", b"request_id", "text", b"text", "token_id", b"token_id", "tool_calls", b"tool_calls", "top_logprobs", b"top_logprobs", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "_token_id", b"_token_id", "finish_reason", b"finish_reason", "index", b"index", "logprob", b"logprob", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "request_id", b"request_id", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_id", b"token_id", "tool_calls", b"tool_calls", "top_logprobs", b"top_logprobs", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprob: _TypeAlias = _typing.Literal["logprob"]  # noqa: Y015
     _WhichOneofArgType__logprob: _TypeAlias = _typing.Literal["_logprob", b"_logprob"]  # noqa: Y015
     _WhichOneofReturnType__token_id: _TypeAlias = _typing.Literal["token_id"]  # noqa: Y015
     _WhichOneofArgType__token_id: _TypeAlias = _typing.Literal["_token_id", b"_token_id"]  # noqa: Y015
+    _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
+    _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprob) -> _WhichOneofReturnType__logprob | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__token_id) -> _WhichOneofReturnType__token_id | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_stop_reason) -> _WhichOneofReturnType_stop_reason | None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 

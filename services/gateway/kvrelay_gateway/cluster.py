@@ -59,6 +59,8 @@ class Cluster:
             return ApiError(Problem.UNAVAILABLE, "this gateway is shutting down")
         if not self._started:
             message = f"starting: waiting for {self._settings.min_workers} workers to be ready"
+            if lost := [each for each in self.router.workers.values() if each.connection_error]:
+                message += f"; {lost[0].address}: {lost[0].connection_error}"
             return ApiError(Problem.UNAVAILABLE, message)
         return None if self.router.decoders() else self.router.unavailable()
 
@@ -120,6 +122,7 @@ def _describe(worker: Worker, status: pb.WorkerStatus | None) -> dict[str, Any]:
         "address": worker.address,
         "role": _ROLES.get(info.role),
         "state": "down" if status is None else _STATES.get(status.condition.state, "down"),
+        "connection_error": worker.connection_error or None,
         "pid": info.pid or None,
         "kernels": info.kernels,
         "numerics_id": info.numerics_id,

@@ -84,8 +84,9 @@ class Frontend:
         request_id = request.id or uuid.uuid4().hex
 
         def encode() -> list[Encoded]:
+            self._orders.check_options(request, limits)
             prompts = self._encoder.encode(request, limits)
-            self._orders.check(options, prompts, limits)
+            self._orders.check_prompts(options, prompts, limits)
             return prompts
 
         def start(prompt: Encoded, audience: Audience) -> Lifecycle | None:

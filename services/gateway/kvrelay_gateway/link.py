@@ -8,7 +8,8 @@ from typing import Any
 
 import grpc
 
-from kvrelay.rpc import grpc_channel
+from kvrelay.keepalive import PERIOD_SECONDS
+from kvrelay.rpc import REFUSED, connection_error, grpc_channel
 from kvrelay.tasks import Keepalive, Outbox, first_of
 from kvrelay.tls import ClusterTls
 from kvrelay_gateway.dispatcher import Dispatcher
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 RECONNECT_SECONDS = 0.1
 STATUS_TIMEOUT_SECONDS = 2.0
+MAX_LOGGED_ERRORS = 10  # In one outage.
 COMMANDS_PER_MESSAGE = 64  # Each may hold a whole prompt, and a grammar.
 
 
@@ -42,7 +44,8 @@ class WorkerLink:
             # A new channel each time, since a silent connection may look healthy to gRPC.
             async with grpc_channel(self.worker.address, self._tls) as channel:
                 self._stub = WorkerStub(channel)
-                await channel.channel_ready()
+                await first_of(channel.channel_ready(), self._report_errors(channel))
+                self.worker.connection_error = ""
                 try:
                     with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
                         await self._attach()
@@ -57,6 +60,15 @@ class WorkerLink:
         # Losing the worker closes the channel, which cancels the call rather than failing it.
         [answer] = await asyncio.gather(asked, return_exceptions=True)
         return None if isinstance(answer, BaseException) else answer.status
+
+    async def _report_errors(self, channel: grpc.aio.Channel) -> None:
+        logged = {"", REFUSED}  # A worker that is starting refuses.
+        while True:
+            await asyncio.sleep(PERIOD_SECONDS)
+            self.worker.connection_error = error = await connection_error(channel)
+            if error not in logged and len(logged) < MAX_LOGGED_ERRORS:
+                logged.add(error)
+                log.warning("cannot connect to %s: %s", self.worker.address, error)
 
     def _detach(self) -> None:
         worker = self.worker

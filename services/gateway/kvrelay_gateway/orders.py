@@ -8,7 +8,7 @@ from kvrelay.checkpoint import Checkpoint
 from kvrelay.errors import StartupError
 from kvrelay_gateway.errors import ApiError, at_most, beyond_context, invalid
 from kvrelay_gateway.prompts import Encoded, check_token_ids
-from kvrelay_gateway.request import Options
+from kvrelay_gateway.request import Options, Request
 from kvrelay_gateway.routing import Limits
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.validation import validate
@@ -28,30 +28,30 @@ class Orders:
         self._eos_ids = eos_ids
         self.defaults = _model_defaults(checkpoint) if settings.generation_config == "auto" else {}
 
-    def check(self, options: Options, prompts: Sequence[Encoded], limits: Limits) -> None:
-        """After this, `start` raises for none of the prompts."""
-        named = "options" if prompts[0].candidates else "n"
-        counted = "has a length of" if prompts[0].candidates else "is"
+    def check_options(self, request: Request, limits: Limits) -> None:
+        """All that can be checked before the prompts are tokenized."""
+        options, prompts = request.options, request.prompts
+        named, counted = ("candidates", "has a length of") if request.candidates else ("n", "is")
         at_most(named, options.n, limits.choices, "the workers' --max-num-seqs", of=counted)
         at_most("n", options.n, MAX_CHOICES // len(prompts), f"there are {len(prompts)} prompts")
         at_most("logprobs", options.logprobs or 0, limits.vocabulary, "the vocabulary")
-        at_most("prompt_logprobs", top := _top_scored(options) or 0, limits.vocabulary, "the same")
+        at_most("prompt_logprobs", _top_scored(options) or 0, limits.vocabulary, "the same")
         check_token_ids("logit_bias", list(options.logit_bias), limits.vocabulary)
         check_token_ids("stop_token_ids", options.stop_token_ids, limits.vocabulary)
+        if options.min_tokens and len(self._stop_tokens(options, limits)) == limits.vocabulary:
+            raise invalid("stop_token_ids", "leaves no token with which to reach min_tokens")
+
+    def check_prompts(self, options: Options, prompts: Sequence[Encoded], limits: Limits) -> None:
+        """After this, `start` raises for none of them."""
         if options.echo or options.return_token_ids or options.prompt_logprobs is not None:
+            top = _top_scored(options) or 0
             entries = sum(len(prompt.ids) for prompt in prompts) * options.n * (1 + top)
             because = "tokens times n times logprobs"
             at_most("prompt", entries, MAX_PROMPT_ENTRIES, because, of="would be reported in")
         for name in ("min_tokens", "ignore_eos"):
             if prompts[0].grammar and getattr(options, name):
                 raise invalid(name, "cannot go with an enforced format, which says where to end")
-        if options.min_tokens and len(self._stop_tokens(options, limits)) == limits.vocabulary:
-            raise invalid("stop_token_ids", "leaves no token with which to reach min_tokens")
         for prompt in prompts:
-            for ids in prompt.candidates:
-                if not ids:
-                    raise invalid("options", "has one that is empty")
-                check_token_ids("options", ids, limits.vocabulary)
             self._max_tokens(options, prompt, limits)
 
     def start(self, options: Options, prompt: Encoded, limits: Limits) -> pb.Start:
@@ -87,7 +87,7 @@ class Orders:
         length, n = len(prompt.ids), options.n
         left, pool_room = limits.context - length, max(limits.pool_room(length, n), 0)
         if prompt.candidates:
-            name, least = "options", max(map(len, prompt.candidates))
+            name, least = "candidates", max(map(len, prompt.candidates))
         elif options.max_tokens is not None:
             name, least = "max_tokens", options.max_tokens
             at_most("min_tokens", options.min_tokens, least, "max_tokens")

@@ -37,24 +37,15 @@ class Encoder:
 
     def encode(self, request: Request, limits: Limits) -> list[Encoded]:
         options, markers = request.options, self._template.markers
-        most, context = most_characters(limits), limits.context
+        for prompt in request.prompts:
+            _check_size(field_of(prompt), prompt, limits)
         encoded: list[Encoded] = []
         for prompt in request.prompts:
-            name, spaces = field_of(prompt), ""
-            if isinstance(prompt, str | Chat) and (size := size_of(prompt)) > most:
-                complaint = f"has {size} characters, above the limit of {most}"
-                raise beyond_context(name, complaint, context)
+            spaces = ""
             if isinstance(prompt, str) and request.candidates and (bare := prompt.rstrip(" ")):
                 prompt, spaces = bare, prompt[len(bare) :]
             ids, form = self.tokenize(prompt, options)
-            if not ids:
-                raise invalid(name, "is empty")
-            if len(ids) > context:
-                complaint = f"has a length in tokens of {len(ids)}, above the limit of {context}"
-                raise beyond_context(name, complaint, context)
-            check_token_ids(name, ids, limits.vocabulary)
-            longest = max(map(len, request.candidates), default=0)
-            at_most("options", longest, most, "characters", of="has one of length")
+            _check_ids(field_of(prompt), ids, limits)
             encoded.append(
                 Encoded(
                     ids,
@@ -65,7 +56,7 @@ class Encoder:
                     encoded[0].grammar
                     if encoded
                     else grammar_for(options.structured_outputs, form, markers.ids),
-                    [markers.encode_continuation(spaces + text) for text in request.candidates],
+                    [self._candidate(spaces + text, limits) for text in request.candidates],
                 )
             )
         return encoded
@@ -78,6 +69,11 @@ class Encoder:
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt, options.add_special_tokens), ReplyForm()
         return prompt, ReplyForm()
+
+    def _candidate(self, text: str, limits: Limits) -> Sequence[int]:
+        _check_size("candidates", text, limits)
+        _check_ids("candidates", ids := self._template.markers.encode_continuation(text), limits)
+        return ids
 
     def _echo(self, prompt: Prompt) -> str:
         if isinstance(prompt, Chat):
@@ -106,6 +102,21 @@ def size_of(prompt: Prompt) -> int:
     return len(
         prompt.model_dump_json(exclude_defaults=True) if isinstance(prompt, Chat) else prompt
     )
+
+
+def _check_size(name: str, prompt: Prompt, limits: Limits) -> None:
+    is_text = isinstance(prompt, str | Chat)
+    unit, most = ("characters", most_characters(limits)) if is_text else ("tokens", limits.context)
+    if (size := size_of(prompt)) > most:
+        complaint = f"has a length in {unit} of {size}, above the limit of {most}"
+        raise beyond_context(name, complaint, limits.context)
+
+
+def _check_ids(name: str, ids: Sequence[int], limits: Limits) -> None:
+    if not ids:
+        raise invalid(name, "is empty")
+    _check_size(name, ids, limits)
+    check_token_ids(name, ids, limits.vocabulary)
 
 
 def check_token_ids(name: str, ids: Sequence[int], vocabulary: int) -> None:

@@ -6,23 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from kvrelay_gateway.errors import invalid
-from kvrelay_gateway.validation import Integer, JsonObject, Validated
+from kvrelay_gateway.validation import Integer, JsonObject, Validated, as_list
 
 MAX_REQUEST_BYTES = 16 << 20
 MAX_PROMPTS = 2048
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
+MAX_TOOL_CALLS = 10_000  # In a whole chat.
 
 TokenId = Annotated[int, Field(ge=0)]
 Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 def _joined(content: object) -> object:
@@ -79,7 +76,7 @@ class Options(Validated):
     stop: Annotated[
         list[Phrase],
         Field(max_length=64),
-        BeforeValidator(_listed, json_schema_input_type=Phrase | list[Phrase]),
+        BeforeValidator(as_list, json_schema_input_type=Phrase | list[Phrase]),
     ] = Field([])
     stop_token_ids: list[TokenId] = Field([], max_length=1024)
     include_stop_str_in_output: bool = False
@@ -130,7 +127,7 @@ class Message(Validated):
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
 
 
@@ -143,6 +140,15 @@ class Chat(Validated):
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _bound_calls(cls, messages: object) -> object:
+        listed = messages if isinstance(messages, list) else []
+        calls = (each.get("tool_calls") for each in listed if isinstance(each, dict))
+        if (count := sum(len(each) for each in calls if isinstance(each, list))) > MAX_TOOL_CALLS:
+            raise ValueError(f"has {count} tool calls, above the limit of {MAX_TOOL_CALLS}")
+        return messages
 
 
 Prompt = str | Sequence[int] | Chat

@@ -52,6 +52,10 @@ _UNUSED: dict[str, tuple[object, ...]] = {
 }
 
 
+def as_list(value: object) -> object:
+    return [value] if isinstance(value, str | int) else value
+
+
 def _no_bool(value: object) -> object:
     if isinstance(value, bool):
         raise PydanticKnownError("int_type")

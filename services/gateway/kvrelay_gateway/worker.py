@@ -19,6 +19,7 @@ class Worker:
         self.state = pb.Condition.STATE_UNSPECIFIED
         self.retired = False
         """It has left the member list, so it only finishes what it has."""
+        self.connection_error = ""
         self._send: Callable[[pb.Command], None] | None = None
         self._listeners: dict[int, Listener] = {}
         self._numbers = itertools.count(1)

@@ -10,10 +10,20 @@ from google.protobuf.message import Message
 
 from kvrelay.rpc import Context, quiet_on_hangup
 from kvrelay_gateway.answer import Answer
-from kvrelay_gateway.errors import RETRY_SECONDS, ApiError, Problem, invalid, too_slow, unexpected
+from kvrelay_gateway.errors import (
+    RETRY_SECONDS,
+    ApiError,
+    Problem,
+    at_most,
+    invalid,
+    too_slow,
+    unexpected,
+)
 from kvrelay_gateway.grpc_api.protobuf_input import read_message
 from kvrelay_gateway.keys import Keys
 from kvrelay_gateway.settings import GatewaySettings
+
+MAX_KEYLESS_BYTES = 4096
 
 
 class Call:
@@ -88,7 +98,7 @@ class Guard:
         if method.needs_key:
             headers: Any = context.invocation_metadata()
             self._keys.check(dict(headers or ()).get("authorization", ""))
-        requests = (read_message(method.request_type, data) async for data in messages)
+        requests = _read(method, messages)
         request: object = requests
         if not method.streams_in:
             try:
@@ -101,3 +111,10 @@ class Guard:
         call = Call(context, self._settings.slow_client_seconds)
         if (response := await method.serve(request, call)) is not None:
             await call.write(response)
+
+
+async def _read(method: Method, messages: AsyncIterator[bytes]) -> AsyncIterator[Message]:
+    async for data in messages:
+        if not method.needs_key:
+            at_most("the request", len(data), MAX_KEYLESS_BYTES, "bytes", of="has a size of")
+        yield await read_message(method.request_type, data)

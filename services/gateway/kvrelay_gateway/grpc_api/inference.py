@@ -44,8 +44,8 @@ class InferenceService:
                 for item in items:
                     if isinstance(item, Delta) and item.token:
                         scores[item.choice].logprob += item.token.logprob
-                        scores[item.choice].tokens += 1
-        merits = [each.logprob / (each.tokens if request.per_token else 1) for each in scores]
+                        scores[item.choice].token_count += 1
+        merits = [each.logprob / (each.token_count if request.per_token else 1) for each in scores]
         best = merits.index(max(merits))
         return pb.SelectResponse(
             request_id=answer.id,
@@ -68,11 +68,11 @@ def _read_generate(request: pb.GenerateRequest) -> Request:
 
 
 def _read_select(request: pb.SelectRequest) -> Request:
-    check_length("options", request.options, 1024)
-    if not request.options or not all(request.options):
-        raise invalid("options", "needs one entry or more, and none that is empty")
-    options = validate(Options, {"n": len(request.options), "logprobs": 0, "ignore_eos": True})
-    return Request(request.model, _prompts(request), options, _id(request), list(request.options))
+    check_length("candidates", request.candidates, 1024)
+    if not (candidates := request.candidates[:]) or not all(candidates):
+        raise invalid("candidates", "needs one entry or more, and none that is empty")
+    options = validate(Options, {"n": len(candidates), "logprobs": 0, "ignore_eos": True})
+    return Request(request.model, _prompts(request), options, _id(request), candidates)
 
 
 def _id(request: pb.GenerateRequest | pb.SelectRequest) -> str | None:
@@ -157,6 +157,10 @@ def _response(answer: Answer, index: int) -> pb.GenerateResponse:
 def _with_delta(response: pb.GenerateResponse, delta: Delta) -> pb.GenerateResponse:
     response.text, response.reasoning = delta.text, delta.reasoning
     response.finish_reason = delta.finish
+    if isinstance(delta.stopped_by, str):
+        response.stop_string = delta.stopped_by
+    elif delta.stopped_by is not None:
+        response.stop_token_id = delta.stopped_by
     for piece in delta.calls:
         response.tool_calls.add(**vars(piece))
     if token := delta.token:

@@ -5,8 +5,9 @@ import reprlib
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from importlib.metadata import version
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from kvrelay_gateway.answer import Answer, Delta
 from kvrelay_gateway.errors import ApiError, Problem, invalid
@@ -18,6 +19,7 @@ from kvrelay_gateway.validation import (
     MAX_FIELDS,
     JsonObject,
     Validated,
+    as_list,
     check_length,
     take,
     validate,
@@ -46,6 +48,15 @@ class _Inputs(Validated):
     return_finish_reason: bool = False
     return_num_input_tokens: bool = False
     return_num_output_tokens: bool = False
+
+
+class _Spellings(Validated):
+    """Options as Triton's callers write them."""
+
+    structured_outputs: JsonObject | None = None
+    stop_token_ids: Annotated[list[int], BeforeValidator(as_list)] = Field([])
+    return_logprobs: Literal[False] = False
+    return_cumulative_logprob: Literal[False] = False
 
 
 class KserveService:
@@ -149,7 +160,9 @@ def _read(request: pb.KserveInferRequest) -> tuple[Request, _Inputs, list[str]]:
     }
     excluded = inputs.exclude_input_in_output
     fields["echo"] = not (inputs.stream if excluded is None else excluded)
-    options = validate(Options, fields | inputs.sampling_parameters | tensors)
+    fields |= inputs.sampling_parameters | tensors
+    fields |= take(_Spellings, fields).model_dump(exclude_defaults=True)
+    options = validate(Options, fields)
     for name in ("logprobs", "prompt_logprobs", "return_token_ids"):
         if getattr(options, name) is not Options.model_fields[name].default:
             raise invalid(name, "has no output in KServe; kvrelay.v1.Inference has")

@@ -3,6 +3,8 @@
 Two bytes on the wire can become a message of a hundred bytes.
 """
 
+import asyncio
+
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
@@ -17,10 +19,10 @@ _CONTINUING = bytes(range(128, 256))
 _TEXTS = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
 
 
-def read_message(message_type: type[Message], data: bytes) -> Message:
+async def read_message(message_type: type[Message], data: bytes) -> Message:
     try:
         if len(data) > 2 * MAX_PARTS:
-            _check_parts(message_type, data)
+            await asyncio.to_thread(_check_parts, message_type, data)
         return message_type.FromString(data)
     except (DecodeError, IndexError):
         complaint = "is not its message type, or has text that is not UTF-8"

@@ -43,6 +43,7 @@ class Guard:
             try:
                 if request.method == "OPTIONS" and self._allows(request):
                     return _preflight(request)
+                self._check_origin(request)
                 if request.path.rstrip("/") not in OPEN_PATHS:
                     self._keys.check(request.headers.get("Authorization", ""))
                 return await handler(request)
@@ -69,6 +70,14 @@ class Guard:
             origin = "*" if "*" in self._origins else request.headers["Origin"]
             response.headers["Access-Control-Allow-Origin"] = origin
             response.headers["Access-Control-Expose-Headers"] = "X-Request-Id, Retry-After"
+
+    def _check_origin(self, request: web.Request) -> None:
+        """A browser asks before it sends JSON elsewhere, but any page may post a form unasked."""
+        unasked = request.method == "POST" and request.content_type != "application/json"
+        if unasked and "Origin" in request.headers and not self._allows(request):
+            raise invalid(
+                "Content-Type", "must be application/json, or Origin in --allowed-origins"
+            )
 
     def _allows(self, request: web.Request) -> bool:
         origin = request.headers.get("Origin")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from kvrelay_gateway.answer import Delta
 from kvrelay_gateway.http_api.responses_body import ResponsesFields
 from kvrelay_gateway.http_api.responses_writer import ResponsesWriter
-from kvrelay_gateway.json_input import read_json_object
+from kvrelay_gateway.json_input import JsonReader
 from kvrelay_gateway.request import Function
 from kvrelay_gateway.text.reply_form import TOOL_FORMATS, ReplyForm, Thinking
 from kvrelay_gateway.text.reply_parser import ReplyParser
@@ -151,8 +151,8 @@ def test_replies_worked_out_by_hand(form, text, expected):
 
 
 @seeded
-@given(values, st.integers(60, 66))
-def test_nesting_is_counted_outside_strings_only(value, levels):
+@given(values, st.integers(60, 66), st.sampled_from([1, 2, 3, 7, 9999]))
+def test_nesting_is_counted_outside_strings_only(value, levels, piece):
     def depth(each):
         inner = (
             each.values() if isinstance(each, dict) else each if isinstance(each, list) else None
@@ -161,8 +161,15 @@ def test_nesting_is_counted_outside_strings_only(value, levels):
 
     for _ in range(levels):
         value = {'\\"{': value}
+
+    def read():
+        reader, data = JsonReader(), json.dumps(value).encode()
+        for at in range(0, len(data), piece):
+            reader.feed(data[at : at + piece])
+        return reader.parse()
+
     if depth(value) <= 64:
-        assert read_json_object(json.dumps(value).encode()) == value
+        assert read() == value
     else:
-        with pytest.raises(ValueError, match=f"{depth(value)} levels of nesting"):
-            read_json_object(json.dumps(value).encode())
+        with pytest.raises(ValueError, match="levels of nesting, above the limit of 64"):
+            read()

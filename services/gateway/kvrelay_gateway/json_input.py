@@ -19,25 +19,49 @@ class TooMuchJsonError(ValueError):
     pass
 
 
+class JsonReader:
+    """Counts each piece as it arrives. Its errors' messages follow the name of what is read."""
+
+    def __init__(self) -> None:
+        self.data = bytearray()
+        self._escape = b""  # A backslash that ended the last piece.
+        self._quotes = self._values = self._containers = self._depth = 0
+
+    def feed(self, piece: bytes) -> None:
+        self.data += piece
+        marks = (self._escape + piece).replace(b"\\\\", b"")
+        self._escape = b"\\" * marks.endswith(b"\\")
+        marks = marks.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+        in_string = self._quotes % 2
+        self._quotes += marks.count(b'"')
+        _at_most(self._quotes // 2, MAX_STRINGS, "strings")
+        marks = b"".join(marks.split(b'"')[in_string::2])
+        self._values += marks.count(b",")
+        _at_most(self._values, MAX_VALUES, "values")
+        changes = marks.translate(_DEPTH_CHANGES, b",")
+        self._containers += (opened := changes.count(1))
+        _at_most(self._containers, MAX_CONTAINERS, "arrays and objects")
+        steps = memoryview(changes[: 2 * opened + MAX_DEPTH]).cast("b")  # More cannot be JSON.
+        _at_most(max(accumulate(steps, initial=self._depth)), MAX_DEPTH, "levels of nesting")
+        self._depth += 2 * opened - len(changes)
+
+    def parse(self) -> dict[str, Any]:
+        start = len(codecs.BOM_UTF8) * self.data.startswith(codecs.BOM_UTF8)
+        try:
+            parsed = orjson.loads(memoryview(self.data)[start:])
+        except orjson.JSONDecodeError as error:
+            raise ValueError(f"is not JSON in UTF-8: {error}") from None
+        if not isinstance(parsed, dict):
+            raise ValueError("is not a JSON object")
+        return parsed
+
+
 def read_json_object(data: bytes) -> dict[str, Any]:
-    """Raises a ValueError whose message follows the name of what was read."""
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    _at_most(marks.count(b'"') // 2, MAX_STRINGS, "strings")
-    marks = b"".join(marks.split(b'"')[::2])
-    _at_most(marks.count(b","), MAX_VALUES, "values")
-    changes = marks.translate(_DEPTH_CHANGES, b",")
-    _at_most(containers := changes.count(1), MAX_CONTAINERS, "arrays and objects")
-    depths = accumulate(memoryview(changes[: 2 * containers]).cast("b"))
-    _at_most(max(depths, default=0), MAX_DEPTH, "levels of nesting")
-    try:
-        parsed = orjson.loads(data.removeprefix(codecs.BOM_UTF8))
-    except orjson.JSONDecodeError as error:
-        raise ValueError(f"is not JSON in UTF-8: {error}") from None
-    if not isinstance(parsed, dict):
-        raise ValueError("is not a JSON object")
-    return parsed
+    reader = JsonReader()
+    reader.feed(data)
+    return reader.parse()
 
 
 def _at_most(count: int, limit: int, what: str) -> None:
     if count > limit:
-        raise TooMuchJsonError(f"has {count} {what}, above the limit of {limit}")
+        raise TooMuchJsonError(f"has at least {count} {what}, above the limit of {limit}")

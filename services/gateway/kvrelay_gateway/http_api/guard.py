@@ -14,7 +14,7 @@ from kvrelay.errors import StartupError
 from kvrelay_gateway.errors import RETRY_SECONDS, ApiError, Problem, invalid, too_slow, unexpected
 from kvrelay_gateway.http_api.connections import Connection
 from kvrelay_gateway.http_api.writer import Json, error_body
-from kvrelay_gateway.json_input import TooMuchJsonError, read_json_object
+from kvrelay_gateway.json_input import JsonReader, TooMuchJsonError
 from kvrelay_gateway.keys import Keys
 from kvrelay_gateway.request import MAX_REQUEST_BYTES
 
@@ -85,28 +85,31 @@ class Guard:
 
 
 async def read_body(request: web.Request, seconds: float) -> Json:
+    reader = JsonReader()
     try:
-        if (request.content_length or 0) > MAX_REQUEST_BYTES:
-            raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, request.content_length or 0)
+        _check_size(request.content_length or 0)
         async with asyncio.timeout(seconds):
-            data = await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        size = max(request.content_length or 0, request.content.total_bytes)
-        message = f"the body has {size} bytes or more, above the limit of {MAX_REQUEST_BYTES}"
-        raise ApiError(Problem.TOO_LARGE, message) from None
+            async for piece in request.content.iter_any():
+                _check_size(request.content.total_bytes)
+                reader.feed(piece)
+        return reader.parse()
     except TimeoutError:
         raise too_slow(seconds) from None
     except web.RequestPayloadError as error:
         raise invalid("the body", f"cannot be read: {' '.join(str(error).split())}") from error
-    try:
-        return read_json_object(data)
     except TooMuchJsonError as error:
-        media = _MEDIA_PART.search(data, 0, 1 << 20)
+        media = _MEDIA_PART.search(reader.data, 0, 1 << 20)
         hint = "messages, prompt, stop and the like have lower limits of their own"
         hint = f"it has {media[1].decode()!r} parts, and only text is served" if media else hint
         raise invalid("the body", f"{error} ({hint})") from None
     except ValueError as error:
         raise invalid("the body", str(error)) from None
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_REQUEST_BYTES:
+        message = f"the body has {size} bytes or more, above the limit of {MAX_REQUEST_BYTES}"
+        raise ApiError(Problem.TOO_LARGE, message)
 
 
 def json_response(body: Any, status: int = 200) -> web.Response:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 
+import orjson
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from kvrelay_gateway.errors import at_most, invalid
@@ -23,8 +24,7 @@ def grammar_for(structure: Structure | None, form: ReplyForm, token_ids: Mapping
         return ""
     grammar = _Writer(form, token_ids).write(structure)
     field = "tools" if form.must_call or not structure else "structured_outputs"
-    size = len(grammar.encode())
-    at_most(field, size, MAX_GRAMMAR_BYTES, "a grammar's size", of="has a size in bytes of")
+    _check_size(field, len(grammar.encode()))
     if error := LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False)):
         reason = re.sub(r"^at \d+\(\d+\): ", "", re.split(r"\n +\d+ \|", error)[0])
         raise invalid(field, f"cannot be enforced: {' '.join(reason.split())[:500]}")
@@ -36,6 +36,7 @@ class _Writer:
         self._form = form
         self._tokens = {m: f"<[{token_ids[m]}]>" for m in form.markers if m in token_ids}
         self._rules: list[str] = []
+        self._schema_bytes = 0
 
     def write(self, structure: Structure | None) -> str:
         form, replies = self._form, []
@@ -79,6 +80,8 @@ class _Writer:
         return f'{head} {arguments} "}}"'
 
     def _json(self, field: str, schema: Schema) -> str:
+        self._schema_bytes += len(orjson.dumps(schema))
+        _check_size(field, self._schema_bytes)
         return self._rule(f"%json {json.dumps(enforceable(field, schema), ensure_ascii=False)}")
 
     def _up_to(self, marker: str) -> str:
@@ -96,6 +99,10 @@ class _Writer:
         name = f"{stem}_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
+
+
+def _check_size(field: str, size: int) -> None:
+    at_most(field, size, MAX_GRAMMAR_BYTES, "a grammar's size", of="has a size in bytes of")
 
 
 def _literal(text: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import click
 
 from kvrelay.flags import ClusterSettings
-from kvrelay_cli.status import ClientSettings, fetch_status
+from kvrelay_cli.status import ClientSettings, ask_gateway
 
 TIMEOUT_SECONDS = 5
 
@@ -31,7 +31,7 @@ def run_uncordon(settings: CordonSettings) -> None:
 def _address_of(settings: CordonSettings) -> str:
     if ":" in settings.worker:
         return settings.worker
-    addresses = {worker["id"]: worker["address"] for worker in fetch_status(settings)["workers"]}
+    addresses = {worker["id"]: worker["address"] for worker in ask_gateway(settings)["workers"]}
     if settings.worker not in addresses:
         known = ", ".join(addresses)
         raise click.ClickException(f"no worker is called {settings.worker!r}; there are: {known}")

@@ -3,6 +3,8 @@ import click
 from kvrelay_cli.bench.command import BENCH
 from kvrelay_cli.chat import ChatSettings, run_chat
 from kvrelay_cli.cordon import CordonSettings, run_cordon, run_uncordon
+from kvrelay_cli.doctor.command import run_doctor
+from kvrelay_cli.doctor.findings import DoctorSettings
 from kvrelay_cli.options import SettingsCommand
 from kvrelay_cli.services import SERVICES
 from kvrelay_cli.status import StatusSettings, run_status
@@ -17,6 +19,7 @@ main = click.Group(
         *SERVICES.values(),
         SettingsCommand("chat", ChatSettings, run_chat),
         SettingsCommand("status", StatusSettings, run_status),
+        SettingsCommand("doctor", DoctorSettings, run_doctor),
         SettingsCommand("cordon", CordonSettings, run_cordon),
         SettingsCommand("uncordon", CordonSettings, run_uncordon),
         BENCH,

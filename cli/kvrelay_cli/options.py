@@ -62,6 +62,13 @@ def flag_name(field_name: str) -> str:
     return f"--{field_name.replace('_', '-')}"
 
 
+class _Option(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        """For a Service called kvrelay, Kubernetes sets KVRELAY_PORT=tcp://… in every pod."""
+        value = super().resolve_envvar_value(ctx)
+        return None if value and value.startswith(("tcp://", "udp://", "sctp://")) else value
+
+
 class _Spellings(click.Choice[str]):
     """A choice that also takes each value's other names, in any letter case."""
 
@@ -103,7 +110,7 @@ def _option(field: "dataclasses.Field[Any]") -> click.Option:
     elif about.kind in (int, float):
         bounded: Any = click.IntRange if about.kind is int else _Number
         kind = bounded(about.low, about.high)
-    return click.Option(
+    return _Option(
         [flag_name(field.name)],
         type=_Many(kind) if about.many else kind,
         is_flag=about.kind is bool,

@@ -3,18 +3,22 @@
 import logging
 import os
 import signal
-from collections.abc import Coroutine
+import socket
+from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 from kvrelay.errors import StartupError
 from kvrelay.flags import ServiceSettings
+from kvrelay.telemetry.logs import start_logging
 from kvrelay.worker.settings import WorkerSettings
 from kvrelay_cli.options import SettingsCommand
 from kvrelay_gateway.settings import GatewaySettings
-from kvrelay_kernels.tiers import TierUnavailableError, choose_tier
+from kvrelay_kernels.tiers import REFERENCE, TierUnavailableError, choose_tier
 
 if TYPE_CHECKING:
     from kvrelay.worker.role import Role
+
+REFERENCE_CURE = "install a C compiler and reinstall kvrelay, and leave KVRELAY_KERNELS unset"
 
 
 def run_gateway(settings: GatewaySettings) -> None:
@@ -22,7 +26,7 @@ def run_gateway(settings: GatewaySettings) -> None:
     _exit_on_sigterm()
     from kvrelay_gateway.server import serve_gateway
 
-    _serve("gateway", settings, serve_gateway(settings))
+    _serve("gateway", None, settings, lambda: serve_gateway(settings))
 
 
 def run_prefill(settings: WorkerSettings) -> None:
@@ -54,21 +58,27 @@ def _exit_on_sigterm() -> None:
 def _run_worker(name: str, settings: WorkerSettings, role: "type[Role]") -> None:
     _exit_on_sigterm()
     tier = usable_tier()
+    if tier == REFERENCE and settings.no_reference_kernels:
+        raise StartupError(f"--no-reference-kernels refuses the reference tier: {REFERENCE_CURE}")
     from kvrelay.worker.server import serve_worker
 
-    _serve(settings.worker_id or name, settings, serve_worker(settings, role, tier))
+    _serve(name, settings.worker_id, settings, lambda: serve_worker(settings, role, tier))
 
 
-def _serve(name: str, settings: ServiceSettings, service: Coroutine[Any, Any, None]) -> None:
+def _serve(
+    service: str,
+    name: str | None,
+    settings: ServiceSettings,
+    serve: Callable[[], Coroutine[Any, Any, None]],
+) -> None:
     import uvloop
 
-    handler = logging.StreamHandler()
-    pattern = "%(asctime)s %(levelname)s %(service)s: %(message)s"
-    handler.setFormatter(logging.Formatter(pattern, "%H:%M:%S", defaults={"service": name}))
-    logging.root.addHandler(handler)
-    for package in ("kvrelay", "kvrelay_gateway", "kvrelay_kernels"):
-        logging.getLogger(package).setLevel(settings.log_level.upper())
-    uvloop.run(service)
+    from kvrelay.telemetry.tracing import flush_spans, start_tracing
+
+    start_logging(name or service, settings.log_level, settings.log_format)
+    start_tracing(service, name or f"{socket.gethostname()}-{os.getpid()}")
+    uvloop.run(serve())
+    flush_spans()
     # A normal exit would wait for a frozen step or a blocked read, and spend a second on torch.
     logging.shutdown()
     os._exit(0)

@@ -1,4 +1,9 @@
+"""`kvrelay status`: a cluster's workers and pairs, as its gateway sees them."""
+
+import contextlib
 import json
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +12,8 @@ import click
 from kvrelay.flags import flag
 from kvrelay_cli.http_client import AccessSettings, call, error_of, trusting
 
-_COLUMNS = ("id", "role", "state", "kernels", "transport", "running", "waiting", "kv_blocks_held")
+WATCH_SECONDS = 1.0
+_COLUMNS = ("id", "role", "state", "kernels", "transport", "running", "waiting", "queued_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,30 +24,69 @@ class ClientSettings(AccessSettings):
 @dataclass(frozen=True, kw_only=True)
 class StatusSettings(ClientSettings):
     json: bool = flag(False, "Print /status as it is.")
+    watch: bool = flag(False, "Show it again every second, until Ctrl-C.")
 
 
-def fetch_status(settings: ClientSettings) -> Any:
+class NoAnswerError(click.ClickException):
+    def __init__(self, url: str, cause: OSError | ValueError) -> None:
+        reason = error_of(cause)["message"] if isinstance(cause, OSError) else cause
+        super().__init__(f"no status from {url}: {reason}")
+        self.refused = isinstance(getattr(cause, "reason", None), ConnectionRefusedError)
+
+
+def ask_gateway(
+    settings: ClientSettings, path: str = "/status", body: object = None, timeout: float = 10
+) -> Any:
     scheme = "" if "://" in settings.url else "https://" if settings.tls_ca else "http://"
-    url = scheme + settings.url
+    url = scheme + settings.url.rstrip("/")
     tls = trusting(settings.tls_ca, "--tls-ca") if settings.tls_ca else None
     try:
-        with call(f"{url.rstrip('/')}/status", api_key=settings.api_key, tls=tls) as response:
+        with call(url + path, body, timeout, api_key=settings.api_key, tls=tls) as response:
             return json.load(response)
     except (OSError, ValueError) as error:
-        reason = error_of(error)["message"] if isinstance(error, OSError) else error
-        raise click.ClickException(f"no status from {url}: {reason}") from error
+        raise NoAnswerError(url, error) from error
 
 
 def run_status(settings: StatusSettings) -> None:
-    """Show each worker's state."""
-    status = fetch_status(settings)
-    if settings.json:
-        click.echo(json.dumps(status, indent=2))
+    """Show each worker's state, and how KV travels between them."""
+    if not settings.watch:
+        click.echo(_report(settings))
         return
-    rows = [_COLUMNS, *([str(worker[name]) for name in _COLUMNS] for worker in status["workers"])]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
-    for worker in status["workers"]:
-        if worker["connection_error"]:
-            click.echo(f"{worker['address']}: {worker['connection_error']}")
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            try:
+                report = _report(settings)
+            except NoAnswerError as error:  # A gateway that is restarting will be back.
+                report = error.message
+            click.clear()
+            click.echo(report + "\n")
+            time.sleep(WATCH_SECONDS)
+
+
+def speed_of(pair: dict[str, Any]) -> str:
+    return f"{pair['bytes_per_second'] / 1e6:,.1f} MB/s"
+
+
+def _report(settings: StatusSettings) -> str:
+    status = ask_gateway(settings)
+    if settings.json:
+        return json.dumps(status, indent=2)
+    workers = [
+        [
+            *(worker[name] for name in _COLUMNS),
+            "{kv_blocks_held}/{kv_blocks_total}".format(**worker),
+        ]
+        for worker in status["workers"]
+    ]
+    lines = _table([*_COLUMNS, "kv_blocks"], workers)
+    if pairs := [[p["prefill"], p["decode"], p["lane"], speed_of(p)] for p in status["pairs"]]:
+        lines += ["", *_table(["prefill", "decode", "lane", "speed"], pairs)]
+    lines += [f"KV does not get from {pair[0]} to {pair[1]}" for pair in status["broken_pairs"]]
+    lost = (worker for worker in status["workers"] if worker["connection_error"])
+    return "\n".join([*lines, *("{address}: {connection_error}".format(**each) for each in lost)])
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [heading, *(["-" if cell in (None, "") else str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -98,6 +98,7 @@ def _plan_gateway(
         for w in workers
     ]
     arguments = ["--workers", ",".join(addresses), "--min-workers", str(len(workers))]
+    arguments += ["--no-request-log"] * bool(settings.ask)  # It would break into the answer.
     child = _plan("gateway", "gateway", settings, arguments)
     if child.settings.no_local_prefill and not settings.prefill:
         raise StartupError("--prefill 0 with --no-local-prefill leaves nothing to compute prompts")

@@ -10,6 +10,8 @@ import click
 
 from kvrelay_cli.http_client import error_of
 
+BAR_WIDTH = 40
+
 
 def ask(call: Callable[..., HTTPResponse], url: str, question: str) -> None:
     """Streams one answer to the terminal, then its timing."""
@@ -18,10 +20,11 @@ def ask(call: Callable[..., HTTPResponse], url: str, question: str) -> None:
         "max_tokens": 100,
         "temperature": 0,
         "stream": True,
+        "return_timing": True,
     }
     click.secho(f"\n> {question}", bold=True)
     asked = time.perf_counter()
-    arrivals = []
+    arrivals, stages = [], []
     try:
         with call(f"{url}/v1/chat/completions", body, timeout=600) as response:
             for line in response:
@@ -29,6 +32,7 @@ def ask(call: Callable[..., HTTPResponse], url: str, question: str) -> None:
                     event = json.loads(line.removeprefix(b"data: "))
                     if "error" in event:
                         raise OSError(event["error"]["message"])
+                    stages += event.get("timing", {}).get("stages", ())
                     arrivals.append(time.perf_counter())
                     click.echo(event["choices"][0]["delta"]["content"] or "", nl=False)
     except OSError as error:
@@ -38,6 +42,16 @@ def ask(call: Callable[..., HTTPResponse], url: str, question: str) -> None:
     if len(arrivals) > 1:
         timing += f", then {(len(arrivals) - 1) / (arrivals[-1] - arrivals[0]):.0f} tokens/s"
     click.secho(f"\n\n{timing}", fg="green")
+    _show_waterfall({stage["name"]: stage["ms"] for stage in stages})
+
+
+def _show_waterfall(stages: dict[str, float]) -> None:
+    total, elapsed = sum(stages.values()), 0.0
+    for name, ms in stages.items():
+        start = min(round(BAR_WIDTH * elapsed / total), BAR_WIDTH - 1)
+        elapsed += ms
+        bar = "#" * max(round(BAR_WIDTH * elapsed / total) - start, 1)
+        click.echo(f"  {name:<12}{ms:7.1f} ms  {' ' * start}{bar}")
 
 
 def show_usage(url: str, grpc_address: str, model: str, keyed: bool) -> None:

@@ -67,3 +67,4 @@ class ServiceSettings(ClusterSettings):
     log_level: str = flag(
         "info", "The least that is logged.", choices=one_of("debug", "info", "warning", "error")
     )
+    log_format: str = flag("text", "How lines are logged.", choices=one_of("text", "json"))

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 import socket
@@ -91,7 +92,7 @@ def test_ask_streams_an_answer_and_ctrl_c_stops_everything(scripted_model):
     assert len(children) == 3
     assert not [child for child in children if child.is_running()]
     assert "abcdefgh" in process.output()
-    assert "TTFT" in process.output()
+    assert re.search(r"TTFT.*\n +receive(.*\n)+ +prefill +[\d.]+ ms +#", process.output())
 
 
 def test_children_end_when_the_launcher_is_killed(tiny_model):

@@ -61,7 +61,7 @@ class Node:
     def wake(self):
         self.woken = True
 
-    def start_pull(self, peer, lease_id, blocks, length, done):
+    def start_pull(self, peer, lease_id, blocks, length, done, report):
         pull = Pull(self, pb.Lease(id=lease_id, address=peer.address), blocks, length, done)
         self.pulls.append(pull)
         return lambda: self.pulls.remove(pull) or pull.close()
@@ -186,6 +186,9 @@ class Caller:
         self.tokens = [[] for _ in start.choices]
         self.endings, self.excuses = [], set()
         self.unscored = list(range(start.score_from or len(start.prompt), len(start.prompt)))
+
+    def on_progress(self, news):
+        pass
 
     def on_scored(self, token):
         assert not self.endings, "a score after the end"

@@ -1,8 +1,10 @@
 """Real kvrelay processes, and an HTTP client for them."""
 
 import contextlib
+import itertools
 import json
 import os
+import random
 import shlex
 import subprocess
 import sys
@@ -10,11 +12,16 @@ import tempfile
 import time
 from urllib.error import HTTPError
 
-from kvrelay.network import listen_on_spare_port
+from kvrelay.errors import StartupError
+from kvrelay.network import listen
 from kvrelay_cli.http_client import call
 
 KVRELAY = [sys.executable, "-m", "kvrelay_cli"]
-_GIVEN_PORTS = set()
+# Each of pytest's processes has its own, below those that `kvrelay up` and the kernel choose from.
+_SHARE = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 8
+_PORTS = list(range(10_000 + _SHARE, 18_000, 8))
+random.shuffle(_PORTS)
+_NEXT_PORT = itertools.cycle(_PORTS)
 
 
 def wait_until(condition, timeout=60):
@@ -27,13 +34,11 @@ def wait_until(condition, timeout=60):
 
 
 def free_ports(count):
-    """Never the same one twice, since its first taker may not have bound it yet."""
+    """Not the same one again soon, since its first taker may not have bound it yet."""
     ports = []
     while len(ports) < count:
-        with listen_on_spare_port("127.0.0.1", "") as held:
-            if (port := held.getsockname()[1]) not in _GIVEN_PORTS:
-                _GIVEN_PORTS.add(port)
-                ports.append(port)
+        with contextlib.suppress(StartupError), listen("127.0.0.1", port := next(_NEXT_PORT), ""):
+            ports.append(port)
     return ports
 
 

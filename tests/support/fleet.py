@@ -71,15 +71,14 @@ class Fleet:
         command = f"{name.rstrip('0123456789')} --worker-id {name} --host {host} --port {port}"
         self._add(name, f"{command} --threads 1 --kv-tokens 4096 {flags}", **placement)
 
-    def add_gateway(self, name="gateway", flags="", wait=True, **access):
+    def add_gateway(self, name="gateway", flags="", wait=True, env=None, **access):
         """Returns its client, once every worker so far is ready."""
         http_port, grpc_port = free_ports(2)
         workers = (
             f"--workers {','.join(self.addresses.values())} --min-workers {len(self.addresses)}"
         )
-        self._add(
-            name, f"gateway --http-port {http_port} --grpc-port {grpc_port} {workers} {flags}"
-        )
+        ports = f"--http-port {http_port} --grpc-port {grpc_port}"
+        self._add(name, f"gateway {ports} {workers} {flags}", env=env)
         client = Client(http_port, grpc_port, **access)
         wait_until(client.is_ready if wait else self[name].switch("log").exists)
         return client
@@ -112,5 +111,6 @@ class Fleet:
         return self[running[0]]
 
     def _add(self, name, command, **placement):
-        arguments = [*shlex.split(command), "--model", self._model]
+        service, *flags = shlex.split(command)
+        arguments = [service, "--model", self._model, *flags]
         self.services[name] = Service(self, name, arguments, **placement)

@@ -12,7 +12,16 @@ from kvrelay.client.errors import (
     UnavailableError,
 )
 from kvrelay.client.requests import ChatOptions, Options, StructuredOutputs
-from kvrelay.client.results import Choice, Logprob, Result, Score, Selection, ToolCall, Usage
+from kvrelay.client.results import (
+    Choice,
+    Logprob,
+    Result,
+    Score,
+    Selection,
+    Timing,
+    ToolCall,
+    Usage,
+)
 
 __all__ = [
     "AbortedError",
@@ -34,6 +43,7 @@ __all__ = [
     "Selection",
     "Stream",
     "StructuredOutputs",
+    "Timing",
     "ToolCall",
     "UnavailableError",
     "Usage",

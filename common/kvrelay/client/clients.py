@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 import grpc
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from kvrelay.client import requests, results
 from kvrelay.client.errors import AbortedError, InvalidRequestError, typed_errors
@@ -155,7 +156,10 @@ class _Client(Generic[StreamType]):
 
     def _call(self, method: str, request: object, timeout: float | None) -> Any:
         timeout = self._timeout if timeout is None else timeout
-        return getattr(self._stub, method)(request, timeout=timeout, metadata=self._metadata)
+        trace_context: dict[str, str] = {}
+        TraceContextTextMapPropagator().inject(trace_context)
+        metadata = [*self._metadata, *trace_context.items()]
+        return getattr(self._stub, method)(request, timeout=timeout, metadata=metadata)
 
 
 class Client(_Client[Stream]):

@@ -45,6 +45,7 @@ class Options(TypedDict, total=False):
     logprobs: int
     prompt_logprobs: int
     return_token_ids: bool
+    return_timing: bool
     structured_outputs: StructuredOutputs
 
 

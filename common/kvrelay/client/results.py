@@ -67,10 +67,20 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Timing:
+    ttft_ms: float
+    stages: dict[str, float]
+    """In order, and in ms. They add up to `ttft_ms`."""
+    trace_id: str
+
+
+@dataclass(frozen=True)
 class Result:
     request_id: str
     choices: list[Choice]
     usage: Usage
+    timing: Timing | None
+    """With `return_timing`."""
 
     @property
     def text(self) -> str:
@@ -120,8 +130,13 @@ def choice_from(responses: Sequence[pb.GenerateResponse]) -> Choice:
 def result_from(responses: Sequence[pb.GenerateResponse]) -> Result:
     in_order = sorted(responses, key=lambda response: response.index)
     choices = itertools.groupby(in_order, lambda response: response.index)
-    last = responses[-1]
-    return Result(last.request_id, [choice_from(list(c)) for _, c in choices], _usage(last.usage))
+    last, timings = responses[-1], (r.timing for r in responses if r.HasField("timing"))
+    return Result(
+        last.request_id,
+        [choice_from(list(c)) for _, c in choices],
+        _usage(last.usage),
+        next(map(_timing, timings), None),
+    )
 
 
 def selection_from(response: pb.SelectResponse, candidates: Sequence[str]) -> Selection:
@@ -138,6 +153,12 @@ def _logprobs(entries: Iterable[pb.GenerateResponse | pb.PromptLogprob]) -> list
         )
         for each in entries
     ]
+
+
+def _timing(timing: pb.Timing) -> Timing:
+    return Timing(
+        timing.ttft_ms, {stage.name: stage.ms for stage in timing.stages}, timing.trace_id
+    )
 
 
 def _usage(usage: pb.Usage) -> Usage:

@@ -1,6 +1,7 @@
 """A loaded model with its pool, and the loop that steps it."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,17 +9,15 @@ import torch
 
 from kvrelay import host
 from kvrelay.checkpoint import Checkpoint
-from kvrelay.engine.architecture import read_architecture
+from kvrelay.engine.footprint import Footprint
 from kvrelay.engine.grammars import Grammars
 from kvrelay.engine.lending import Lending
 from kvrelay.engine.llama import Llama
 from kvrelay.engine.runner import Runner
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.settings import EngineSettings
-from kvrelay.engine.sizing import share_cores, size_engine
-from kvrelay.engine.weights import DTYPES, Weights
-from kvrelay_kernels import int8
-from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay.engine.sizing import share_cores
+from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.tiers import open_kernels
 
 
@@ -26,27 +25,10 @@ class Engine:
     """The event loop owns the scheduler, so it needs no lock. Only `runner.run` leaves the loop."""
 
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, tier: str) -> None:
-        shape = read_architecture(checkpoint)
-        weights = Weights(checkpoint.folder)
-        floats = DTYPES.get(settings.weights_dtype, weights.dtype)
-        quantized = settings.weights_dtype == "int8"
-        self.weights_dtype = torch.int8 if quantized else floats
-        kv_dtype = DTYPES.get(settings.kv_dtype, floats)
-        layout = KvLayout(
-            shape.layers, shape.kv_heads, shape.head_dim, settings.block_size, kv_dtype
-        )
-        total_memory, free_memory = host.memory_bytes()
-        self.weights_bytes = int(
-            weights.parameters * (int8.BYTES_PER_WEIGHT if quantized else floats.itemsize)
-        )
-        capacity = size_engine(
-            settings,
-            layout,
-            model_context=shape.context,
-            weights_bytes=self.weights_bytes,
-            total_memory=total_memory,
-            free_memory=free_memory,
-        )
+        footprint = Footprint(checkpoint, settings)
+        shape, weights, layout = footprint.shape, footprint.weights, footprint.layout
+        self.weights_dtype, self.weights_bytes = footprint.weights_dtype, footprint.weights_bytes
+        capacity = footprint.capacity(*host.memory_bytes())
 
         torch.set_num_threads(1)  # Its threads would spin against the kernels' own.
         cores = share_cores(settings, host.usable_cores())
@@ -61,6 +43,8 @@ class Engine:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="step")
         self._thread.submit(self.runner.warm_up).result()
         self._changed = asyncio.Event()
+        self.step_ns = (0, 0)
+        """When the latest step began and ended."""
 
     def wake(self) -> None:
         """Call after any change to the scheduler that may have given it work."""
@@ -79,8 +63,9 @@ class Engine:
                 await self._changed.wait()
                 continue
             self._lending.before_step(any(chunk.choice is None for chunk in plan.chunks))
-            started = loop.time()
+            started, started_ns = loop.time(), time.time_ns()
             picks = await loop.run_in_executor(self._thread, self.runner.run, plan)
+            self.step_ns = started_ns, time.time_ns()
             self.scheduler.record(plan, picks)
             publish_notes()
             if pause := self._lending.pause_after(loop.time() - started):

@@ -133,6 +133,11 @@ class Scheduler:
         self._release(blocks)
         self._admit()
 
+    def queued_tokens(self) -> int:
+        """Prompt tokens that are yet to be computed here."""
+        own = (each for each in self._requests.values() if each.job.part is not Part.ANSWER)
+        return sum(len(request.job.prompt) - request.prompt_computed for request in own)
+
     def is_waiting(self, job: Job) -> bool:
         return self._requests.get(job) in self.waiting
 

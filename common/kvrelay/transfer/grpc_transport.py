@@ -38,5 +38,8 @@ class GrpcTransport:
         except grpc.aio.AioRpcError as error:
             raise TransferError(f"the read failed: {error.details()}") from error
 
+    def lane(self, address: str) -> str:
+        return "grpc"
+
     def forget(self, address: str) -> None:
         pass

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,18 +15,21 @@ from kvrelay.kv.pool import blocks_for
 from kvrelay.rpc import connection_error, grpc_channel
 from kvrelay.tls import ClusterTls
 from kvrelay.transfer.grpc_transport import GrpcTransport
+from kvrelay.transfer.lanes import Transfer
 from kvrelay.transfer.layout import convertible_layout
 from kvrelay.transfer.staging import SLOT_BYTES, Allowance, Staging
 from kvrelay.transfer.transport import Source, TransferError, Transport
 from kvrelay_kernels.kv_cache import KvCache, KvLayout
 from kvrelay_proto.v1 import kv_pb2 as pb
 from kvrelay_proto.v1.kv_pb2_grpc import KvSourceStub
-from kvrelay_proto.v1.worker_pb2 import Peer
+from kvrelay_proto.v1.worker_pb2 import Peer, SourceStatus
 
 log = logging.getLogger(__name__)
 
 IDLE_PEER_PERIODS = 1200  # Ten minutes, after which a peer's connections are dropped.
 LEASE_MS = range(100, 60_001)  # What a source may ask for: it sets how long a reader waits.
+
+Report = Callable[[Transfer], None]
 
 
 class _Connection:
@@ -35,6 +39,13 @@ class _Connection:
         self.slots = Allowance()
         self.pulls = 0
         self.idle_periods = 0
+        self.lane = ""
+        self.bytes = self.seconds = 0.0  # Each halves at every read, so the latest count most.
+
+    def count(self, transfer: Transfer) -> None:
+        self.lane = transfer.lane
+        self.bytes = self.bytes / 2 + transfer.size
+        self.seconds = self.seconds / 2 + max(transfer.end_ns - transfer.start_ns, 1) / 1e9
 
 
 class _PullStream:
@@ -97,9 +108,11 @@ class KvReader:
         fingerprint: pb.Fingerprint,
         transport: Transport,
         tls: ClusterTls | None = None,
+        required_lanes: Sequence[str] = (),
     ) -> None:
         self.bytes_received = 0
         self._tls = tls
+        self._required_lanes = required_lanes
         self._cache = cache
         self._fingerprint = fingerprint
         self._transport = transport
@@ -114,6 +127,7 @@ class KvReader:
         blocks: Sequence[int],
         length: int,
         done: Callable[[str], None],
+        report: Report = lambda transfer: None,
     ) -> Callable[[], object]:
         """Pulls in the background, then calls `done` with the reason for a failure, or with "".
 
@@ -122,7 +136,7 @@ class KvReader:
 
         async def run() -> None:
             try:
-                await self.pull(peer, lease_id, blocks, length)
+                await self.pull(peer, lease_id, blocks, length, report)
             except Exception as error:  # Whatever it was, the request must not wait for ever.
                 if not isinstance(error, TransferError):
                     log.exception("a pull from %s failed", peer.address)
@@ -135,7 +149,14 @@ class KvReader:
         task.add_done_callback(self._tasks.discard)
         return task.cancel
 
-    async def pull(self, paired: Peer, lease_id: str, blocks: Sequence[int], length: int) -> None:
+    async def pull(
+        self,
+        paired: Peer,
+        lease_id: str,
+        blocks: Sequence[int],
+        length: int,
+        report: Report = lambda transfer: None,
+    ) -> None:
         """Fills the blocks with a prompt's KV. If this raises, what they hold must not be used."""
         if paired.address not in self._peers:
             self._peers[paired.address] = _Connection(paired.address, self._tls)
@@ -159,13 +180,20 @@ class KvReader:
                     raise TransferError(f"the source stopped after {stored} of {length} tokens")
                 if response.HasField("range"):
                     _check_range(response.range, stored, length, offer)
-                    await self._store(transport, source, layout, response.range, blocks, peer)
+                    await self._store(transport, source, layout, response.range, blocks, report)
                     stored = response.range.end
             await stream.release()
         finally:
             stream.close()
             peer.pulls -= 1
             peer.idle_periods = 0
+
+    def sources(self) -> list[SourceStatus]:
+        return [
+            SourceStatus(address=address, lane=of.lane, bytes_per_second=of.bytes / of.seconds)
+            for address, of in self._peers.items()
+            if of.lane
+        ]
 
     def tick(self) -> None:
         for address, peer in list(self._peers.items()):
@@ -181,13 +209,20 @@ class KvReader:
         layout: KvLayout,
         ready: pb.Range,
         ours: Sequence[int],
-        peer: _Connection,
+        report: Report,
     ) -> None:
-        at_once = max(SLOT_BYTES // layout.block_bytes, 1)
+        peer, at_once = self._peers[source.address], max(SLOT_BYTES // layout.block_bytes, 1)
         for first in range(0, len(ready.blocks), at_once):
-            theirs = ready.blocks[first : first + at_once]
+            theirs, began = ready.blocks[first : first + at_once], time.time_ns()
             async with self._staging.read(transport, source, layout, theirs, peer.slots) as staged:
-                self.bytes_received += staged.bytes.nbytes
+                lane, size = transport.lane(source.address), staged.bytes.nbytes
+                read = Transfer(source.address, transport.name, lane, size, began, time.time_ns())
+                self.bytes_received += size
+                peer.count(read)
+                report(read)
+                if self._required_lanes and lane not in self._required_lanes:
+                    required = ",".join(self._required_lanes)
+                    raise TransferError(f"it came over {lane}, but --require-lane is {required}")
                 checksums = [xxhash.xxh3_64_intdigest(block.data) for block in staged.bytes]
                 if checksums != ready.checksums[first : first + at_once]:
                     raise TransferError("a block does not match its checksum")

@@ -51,5 +51,8 @@ class Transport(Protocol):
         Once this has returned or raised, nothing more lands in `into`. Do not cancel it.
         """
 
+    def lane(self, address: str) -> str:
+        """How the latest read from there travelled."""
+
     def forget(self, address: str) -> None:
         """Drops whatever is kept for the peer there."""

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from kvrelay.network import is_loopback
+from kvrelay.transfer.lanes import LaneWatch, process_space
 from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Bytes, Source, TransferError
 from kvrelay_proto.v1.kv_pb2 import Offer, UcxPool
 
@@ -42,6 +43,7 @@ class UcxTransport:
         offer.ucx.agent_name = self._name
         offer.ucx.agent_metadata = self._agent.getLocalMD()
         offer.ucx.address = pool.ctypes.data
+        offer.ucx.process_space = process_space()
 
     def register(self, slot: Bytes) -> None:
         region = (slot.ctypes.data, slot.nbytes, 0, "")
@@ -57,6 +59,9 @@ class UcxTransport:
         peer = self._peer(source)
         deadline = time.monotonic() + READ_TIMEOUT_SECONDS
         await asyncio.wrap_future(peer.thread.submit(peer.read, blocks, into, deadline))
+
+    def lane(self, address: str) -> str:
+        return peer.watch.lane if (peer := self._peers.get(address)) else "unknown"
 
     def forget(self, address: str) -> None:
         if peer := self._peers.pop(address, None):
@@ -77,6 +82,7 @@ class _Peer:
 
     def __init__(self, nixl: Any, agent: Any, pool: UcxPool) -> None:
         self.pool = pool
+        self.watch = LaneWatch(pool.process_space)
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="ucx")
         self._nixl = nixl
         self._agent = agent
@@ -101,6 +107,7 @@ class _Peer:
         handle = None
         try:
             self.connect()
+            self.watch.before_read()
             lists = (nixl.nixlXferDList(nixl.DRAM_SEG, side) for side in (ours, theirs))
             handle = self._agent.createXferReq(nixl.NIXL_READ, *lists, self.pool.agent_name)
             started, status = time.monotonic(), self._agent.postXferReq(handle)
@@ -109,6 +116,7 @@ class _Peer:
                     raise TimeoutError(f"no answer in {READ_TIMEOUT_SECONDS:g} s")
                 time.sleep(min((now - started) / 16, 0.01))  # Quick at first, cheap if it stalls.
                 status = self._agent.getXferStatus(handle)
+            self.watch.after_read(size * len(blocks))
         except Exception as error:  # NIXL's errors have no common base.
             self.disconnect()  # UCX cannot cancel a read, short of destroying its endpoint.
             raise TransferError(f"the UCX read failed: {error}") from error

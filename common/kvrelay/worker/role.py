@@ -9,6 +9,7 @@ from kvrelay.engine.sampler import finish_of
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.kv.leases import Leases
 from kvrelay.tombstones import Tombstones
+from kvrelay.transfer.lanes import Transfer
 from kvrelay.worker.wire import job_from, sampled_from, scored_from
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -30,6 +31,7 @@ class StartPull(Protocol):
         blocks: Sequence[int],
         length: int,
         done: Callable[[str], None],
+        report: Callable[[Transfer], None],
     ) -> Callable[[], object]:
         """See `KvReader.start_pull`."""
 
@@ -65,9 +67,23 @@ class Attempt:
     request_id: str
     lend_kv: bool
     job: Job
+    record: "Record" = field(default_factory=lambda: Record())
 
     def tell(self, **event: Any) -> None:
         self.link.send(pb.Event(attempt=self.number, **event))
+
+
+class Record:
+    """Hears what happens to one attempt. This one keeps nothing; `AttemptRecord` has a clock."""
+
+    def on_note(self, note: Note) -> None:
+        """Comes before the role acts on it."""
+
+    def on_transfer(self, transfer: Transfer) -> None:
+        pass
+
+    def on_dropped(self, reason: Reason | None, detail: str) -> None:
+        """There is no reason if its gateway cancelled it, or left."""
 
 
 class Role:
@@ -82,6 +98,7 @@ class Role:
         self.tombstones = Tombstones()
         self.overhear: Callable[[Note], None] = lambda note: None
         """Gets every note before the role acts on it."""
+        self.new_record: Callable[[Attempt, pb.Start], Record] = lambda *_: Record()
         self._links: list[Link] = []
 
     def attach(self, link: Link) -> None:
@@ -126,6 +143,7 @@ class Role:
                 self.overhear(note)
                 if not (attempt := self.attempts.get(note.job)):
                     continue
+                attempt.record.on_note(note)
                 match note:
                     case Sampled():
                         attempt.tell(token=sampled_from(note))
@@ -142,7 +160,7 @@ class Role:
 
     def end(self, attempt: Attempt, reason: Reason, detail: str = "") -> None:
         if attempt.job in self.attempts:
-            self._drop(attempt)
+            self._drop(attempt, reason, detail)
             _send_ended(attempt.link, attempt.number, reason, detail)
 
     def on_admitted(self, attempt: Attempt, prompt_blocks: Sequence[int]) -> None:
@@ -171,6 +189,7 @@ class Role:
             _send_ended(link, number, pb.Ended.REASON_REFUSED, str(error))
             return
         attempt = Attempt(link, number, start.request_id, start.lend_kv, job)
+        attempt.record = self.new_record(attempt, start)
         self.attempts[job] = link.attempts[number] = attempt
         self.scheduler.submit(job)
 
@@ -207,9 +226,10 @@ class Role:
         else:
             self.end(attempt, pb.Ended.REASON_REFUSED, "no choice can go on from that first token")
 
-    def _drop(self, attempt: Attempt) -> None:
+    def _drop(self, attempt: Attempt, reason: Reason | None = None, detail: str = "") -> None:
         del self.attempts[attempt.job], attempt.link.attempts[attempt.number]
         self.scheduler.cancel(attempt.job)
+        attempt.record.on_dropped(reason, detail)
         self.on_dropped(attempt)
 
 

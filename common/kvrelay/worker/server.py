@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import socket
+from functools import partial
 from typing import Any
 
 from kvrelay.checkpoint import open_checkpoint
@@ -13,15 +14,19 @@ from kvrelay.engine.weights import DTYPE_NAMES
 from kvrelay.errors import StartupError
 from kvrelay.keepalive import periods_in
 from kvrelay.kv.leases import Leases
-from kvrelay.network import is_loopback, join_address
+from kvrelay.network import is_loopback, join_address, listen
 from kvrelay.rpc import Health, grpc_server
 from kvrelay.tasks import StopSignals, every_period, first_of, until
 from kvrelay.tls import cluster_tls
 from kvrelay.transfer.grpc_transport import GrpcTransport
+from kvrelay.transfer.lanes import rdma_devices
 from kvrelay.transfer.reader import KvReader
 from kvrelay.transfer.source import KvSource
 from kvrelay.transfer.transport import Transport
 from kvrelay.transfer.ucx_transport import UcxTransport
+from kvrelay.worker.monitor import WorkerMetrics, start_monitor
+from kvrelay.worker.names import role_name
+from kvrelay.worker.record import AttemptRecord
 from kvrelay.worker.role import Equipment, Role
 from kvrelay.worker.service import WorkerService
 from kvrelay.worker.settings import WorkerSettings
@@ -37,12 +42,14 @@ FAREWELL_SECONDS = 1.0  # For the last events to reach the gateways.
 async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: str) -> None:
     tls = cluster_tls(settings)
     server, port = grpc_server(settings.host, settings.port, "--port", tls.server if tls else None)
+    listen(settings.host, settings.metrics_port, "--metrics-port").close()
     if not tls and not is_loopback(settings.host):
         log.warning(
             "anyone who can reach %s can use this worker: see --cluster-cert", settings.host
         )
     boot_id = secrets.token_hex(8)
     transport = open_transport(settings, boot_id)
+    check_lanes(settings, transport)
     if tls and transport.name == "ucx":
         log.warning("TLS does not cover KV that travels over UCX; --transport grpc encrypts it")
     checkpoint = open_checkpoint(settings.model, settings.revision, weights=True)
@@ -54,7 +61,7 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
 
     scheduler, runner, capacity = engine.scheduler, engine.runner, engine.scheduler.capacity
     leases = Leases(capacity.block_size)
-    reader = KvReader(runner.cache, fingerprint, transport, tls)
+    reader = KvReader(runner.cache, fingerprint, transport, tls, settings.require_lane or ())
     role = role_type(
         Equipment(
             scheduler,
@@ -71,10 +78,11 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
         periods_in(settings.stall_seconds),
         periods_in(settings.drain_seconds),
     )
-    role_name = pb.Role.Name(role.kind).removeprefix("ROLE_").lower()
+    # Only now, so that a probe of a worker that is still loading is refused, not kept waiting.
+    monitor_socket = listen(settings.host, settings.metrics_port, "--metrics-port")
     dtypes = (DTYPE_NAMES[engine.weights_dtype], DTYPE_NAMES[runner.cache.layout.dtype])
     info = pb.WorkerInfo(
-        id=settings.worker_id or f"{role_name}-{socket.gethostname()}-{port}",
+        id=settings.worker_id or f"{role_name(role.kind)}-{socket.gethostname()}-{port}",
         boot_id=boot_id,
         role=role.kind,
         pid=os.getpid(),
@@ -87,6 +95,7 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
         max_sequences=capacity.max_sequences,
         block_size=capacity.block_size,
         kv_blocks_total=capacity.blocks,
+        metrics_port=monitor_socket.getsockname()[1],
     )
 
     def status() -> pb.WorkerStatus:
@@ -100,7 +109,12 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
             progress=runner.kernels.progress(),
             threads=runner.kernels.threads(),
             condition=pb.Condition(state=role.state),
+            queued_tokens=scheduler.queued_tokens(),
+            sources=reader.sources(),
         )
+
+    metrics = WorkerMetrics(info, status)
+    role.new_record = partial(AttemptRecord, metrics, lambda: engine.step_ns)
 
     worker_service: Any = WorkerService(role, upkeep, info, status)
     source_service: Any = KvSource(runner.cache, leases, fingerprint, boot_id, transport)
@@ -112,6 +126,7 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
     gc.freeze()  # Or each full collection would walk torch and transformers between two tokens.
     signals = StopSignals()
     await server.start()
+    await start_monitor(monitor_socket, metrics, lambda: role.state)
     log.info(
         "ready on %s: %s kernels, %s weights, %s KV for %d tokens, over %s",
         *(join_address(settings.host, port), tier, *dtypes),
@@ -132,6 +147,17 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
         await first_of(engine.run(role.publish), ticks, health.run(), drain())
     finally:
         await server.stop(grace=None)
+
+
+def check_lanes(settings: WorkerSettings, transport: Transport) -> None:
+    possible = ["grpc"]  # Any worker reads that way from one that has no UCX.
+    if transport.name == "ucx":
+        possible = ["rdma"] * bool(rdma_devices()) + ["shm", "tcp", *possible]
+    if settings.require_lane and not set(settings.require_lane) & set(possible):
+        raise StartupError(
+            f"--require-lane is {','.join(settings.require_lane)}, but this worker can use only "
+            f"{', '.join(possible)} (rdma needs --transport ucx, and a device in /dev/infiniband)"
+        )
 
 
 def open_transport(settings: WorkerSettings, agent_name: str) -> Transport:

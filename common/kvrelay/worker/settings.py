@@ -2,11 +2,13 @@ from dataclasses import dataclass
 
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.flags import flag, one_of, port_flag
+from kvrelay.transfer.lanes import LANES
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings(EngineSettings):
     port: int = port_flag(0, "gateways and other workers")
+    metrics_port: int = port_flag(0, "/metrics, /health and /ready")
     worker_id: str | None = flag(
         None, "Name in /status and in logs. [default: role, host name and port]", kind=str
     )
@@ -15,6 +17,14 @@ class WorkerSettings(EngineSettings):
         "How KV travels. auto is ucx where NIXL is installed.",
         choices=one_of("auto", "ucx", "grpc"),
     )
+    require_lane: tuple[str, ...] | None = flag(
+        None,
+        "Refuse KV that does not travel by one of these. [default: any]",
+        kind=str,
+        choices=one_of(*LANES),
+        many=True,
+    )
+    no_reference_kernels: bool = flag(False, "Refuse to start without the fast kernels.")
     stall_seconds: float = flag(
         4.0, "How long a step may make no progress before the worker is stalled.", low=1, high=3600
     )

@@ -241,20 +241,24 @@ class UcxPool(_message.Message):
     AGENT_NAME_FIELD_NUMBER: _builtins.int
     AGENT_METADATA_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    PROCESS_SPACE_FIELD_NUMBER: _builtins.int
     agent_name: _builtins.str
     """New at each start of the worker."""
     agent_metadata: _builtins.bytes
     address: _builtins.int
+    process_space: _builtins.str
+    """Equal for two workers that could read each other's memory without a network."""
     def __init__(
         self,
         *,
         agent_name: _builtins.str = ...,
         agent_metadata: _builtins.bytes = ...,
         address: _builtins.int = ...,
+        process_space: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent_metadata", b"agent_metadata", "agent_name", b"agent_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent_metadata", b"agent_metadata", "agent_name", b"agent_name", "process_space", b"process_space"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

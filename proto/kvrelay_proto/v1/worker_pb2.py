@@ -26,19 +26,21 @@ from kvrelay_proto.v1 import inference_pb2 as kvrelay_dot_v1_dot_inference__pb2
 from kvrelay_proto.v1 import kv_pb2 as kvrelay_dot_v1_dot_kv__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\x1a\x1akvrelay/v1/inference.proto\x1a\x13kvrelay/v1/kv.proto\"6\n\rAttachRequest\x12%\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x13.kvrelay.v1.Command\"\x83\x01\n\x0e\x41ttachResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.kvrelay.v1.WorkerInfo\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\x12!\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x11.kvrelay.v1.Event\"\x12\n\x10GetStatusRequest\"=\n\x11GetStatusResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"!\n\rCordonRequest\x12\x10\n\x08\x63ordoned\x18\x01 \x01(\x08\":\n\x0e\x43ordonResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"\xa0\x01\n\tCondition\x12*\n\x05state\x18\x01 \x01(\x0e\x32\x1b.kvrelay.v1.Condition.State\"g\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bSTATE_READY\x10\x01\x12\x12\n\x0eSTATE_DRAINING\x10\x02\x12\x11\n\rSTATE_STALLED\x10\x03\x12\x0f\n\x0bSTATE_UNFIT\x10\x04\"\xaa\x02\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x1e\n\x04role\x18\x03 \x01(\x0e\x32\x10.kvrelay.v1.Role\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12,\n\x0b\x66ingerprint\x18\x05 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\x13\n\x0bnumerics_id\x18\x06 \x01(\t\x12\x0f\n\x07kernels\x18\x07 \x01(\t\x12\x11\n\ttransport\x18\x08 \x01(\t\x12\x12\n\nvocabulary\x18\t \x01(\r\x12\x13\n\x0bmax_context\x18\n \x01(\r\x12\x15\n\rmax_sequences\x18\x0b \x01(\r\x12\x12\n\nblock_size\x18\x0c \x01(\r\x12\x17\n\x0fkv_blocks_total\x18\r \x01(\r\"\x84\x02\n\x0cWorkerStatus\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x16\n\x0ekv_blocks_held\x18\x03 \x01(\r\x12\x1e\n\x16prompt_tokens_computed\x18\x04 \x01(\x04\x12\x18\n\x10tokens_generated\x18\x05 \x01(\x04\x12\x19\n\x11kv_bytes_received\x18\x06 \x01(\x04\x12\x10\n\x08progress\x18\x07 \x01(\x04\x12\x18\n\x10\x66oreign_attempts\x18\x08 \x01(\r\x12(\n\tcondition\x18\t \x01(\x0b\x32\x15.kvrelay.v1.Condition\x12\x0f\n\x07threads\x18\n \x01(\r\"\xea\x02\n\x07\x43ommand\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.StartH\x00\x12\"\n\x05lease\x18\x03 \x01(\x0b\x32\x11.kvrelay.v1.LeaseH\x00\x12(\n\x0b\x66irst_token\x18\x04 \x01(\x0b\x32\x11.kvrelay.v1.TokenH\x00\x12\x35\n\x0bstop_choice\x18\x05 \x01(\x0b\x32\x1e.kvrelay.v1.Command.StopChoiceH\x00\x12,\n\x06\x63\x61ncel\x18\x06 \x01(\x0b\x32\x1a.kvrelay.v1.Command.CancelH\x00\x12\"\n\x05\x61\x62ort\x18\x07 \x01(\x0b\x32\x11.kvrelay.v1.AbortH\x00\x12 \n\x04pair\x18\x08 \x01(\x0b\x32\x10.kvrelay.v1.PairH\x00\x1a\x08\n\x06\x43\x61ncel\x1a\x1c\n\nStopChoice\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\rB\t\n\x07\x63ommand\"\'\n\x04Pair\x12\x1f\n\x05peers\x18\x01 \x03(\x0b\x32\x10.kvrelay.v1.Peer\"(\n\x04Peer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\"\x1b\n\x05\x41\x62ort\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x99\x02\n\x05Start\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x1e\n\x04part\x18\x02 \x01(\x0e\x32\x10.kvrelay.v1.Part\x12\x0f\n\x07lend_kv\x18\x03 \x01(\x08\x12\x17\n\x0f\x61rrival_unix_ns\x18\x04 \x01(\x03\x12\x0e\n\x06prompt\x18\x05 \x03(\r\x12)\n\x07\x63hoices\x18\x06 \x03(\x0b\x32\x18.kvrelay.v1.Start.Choice\x12&\n\x08sampling\x18\x07 \x01(\x0b\x32\x14.kvrelay.v1.Sampling\x12\x0f\n\x07resumed\x18\x08 \x01(\x08\x12\x12\n\nscore_from\x18\t \x01(\r\x1a*\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\tgenerated\x18\x02 \x03(\r\"\xd2\x03\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x12\n\nmin_tokens\x18\x02 \x01(\r\x12\x13\n\x0bstop_tokens\x18\x03 \x03(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x13\n\x0btemperature\x18\x05 \x01(\x01\x12\r\n\x05top_k\x18\x06 \x01(\r\x12\r\n\x05top_p\x18\x07 \x01(\x01\x12\r\n\x05min_p\x18\x08 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\n \x01(\x01\x12\x18\n\x10presence_penalty\x18\x0b \x01(\x01\x12\x37\n\nlogit_bias\x18\x0c \x03(\x0b\x32#.kvrelay.v1.Sampling.LogitBiasEntry\x12\x19\n\x0ctop_logprobs\x18\r \x01(\rH\x00\x88\x01\x01\x12\x1b\n\x13top_prompt_logprobs\x18\x0e \x01(\r\x12\x0f\n\x07grammar\x18\x0f \x01(\t\x12#\n\x05given\x18\x10 \x03(\x0b\x32\x14.kvrelay.v1.TokenIds\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"$\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"\xc1\x02\n\x05\x45vent\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12.\n\x08reserved\x18\x02 \x01(\x0b\x32\x1a.kvrelay.v1.Event.ReservedH\x00\x12#\n\x06leased\x18\x03 \x01(\x0b\x32\x11.kvrelay.v1.LeaseH\x00\x12\"\n\x05token\x18\x04 \x01(\x0b\x32\x11.kvrelay.v1.TokenH\x00\x12\"\n\x05\x65nded\x18\x05 \x01(\x0b\x32\x11.kvrelay.v1.EndedH\x00\x12*\n\tcondition\x18\x06 \x01(\x0b\x32\x15.kvrelay.v1.ConditionH\x00\x12$\n\x07\x61\x62orted\x18\x07 \x01(\x0b\x32\x11.kvrelay.v1.AbortH\x00\x12#\n\x06scored\x18\x08 \x01(\x0b\x32\x11.kvrelay.v1.TokenH\x00\x1a\n\n\x08ReservedB\x07\n\x05\x65vent\"\xcc\x01\n\x05Token\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x10\n\x08token_id\x18\x03 \x01(\r\x12\x14\n\x07logprob\x18\x04 \x01(\x02H\x00\x88\x01\x01\x12.\n\x0ctop_logprobs\x18\x05 \x03(\x0b\x32\x18.kvrelay.v1.TokenLogprob\x12/\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x18.kvrelay.v1.FinishReason\x12\x0c\n\x04rank\x18\x07 \x01(\rB\n\n\x08_logprob\"\xd8\x02\n\x05\x45nded\x12(\n\x06reason\x18\x01 \x01(\x0e\x32\x18.kvrelay.v1.Ended.Reason\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"\x94\x02\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x0f\n\x0bREASON_DONE\x10\x01\x12\x14\n\x10REASON_PREEMPTED\x10\x02\x12\x1a\n\x16REASON_TRANSFER_FAILED\x10\x03\x12\x12\n\x0eREASON_REFUSED\x10\x04\x12\x15\n\x11REASON_NOT_FINITE\x10\x05\x12\x15\n\x11REASON_QUEUE_FULL\x10\x06\x12\x15\n\x11REASON_LEASE_LOST\x10\x07\x12\x16\n\x12REASON_HANDED_OVER\x10\x08\x12\x12\n\x0eREASON_STALLED\x10\t\x12\x12\n\x0eREASON_ABORTED\x10\n\x12\x16\n\x12REASON_BAD_GRAMMAR\x10\x0b*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02*N\n\x04Part\x12\x14\n\x10PART_UNSPECIFIED\x10\x00\x12\x0f\n\x0bPART_PROMPT\x10\x01\x12\x0f\n\x0bPART_ANSWER\x10\x02\x12\x0e\n\nPART_WHOLE\x10\x03\x32\xd8\x01\n\x06Worker\x12\x43\n\x06\x41ttach\x12\x19.kvrelay.v1.AttachRequest\x1a\x1a.kvrelay.v1.AttachResponse(\x01\x30\x01\x12H\n\tGetStatus\x12\x1c.kvrelay.v1.GetStatusRequest\x1a\x1d.kvrelay.v1.GetStatusResponse\x12?\n\x06\x43ordon\x12\x19.kvrelay.v1.CordonRequest\x1a\x1a.kvrelay.v1.CordonResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\x1a\x1akvrelay/v1/inference.proto\x1a\x13kvrelay/v1/kv.proto\"6\n\rAttachRequest\x12%\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x13.kvrelay.v1.Command\"\x83\x01\n\x0e\x41ttachResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.kvrelay.v1.WorkerInfo\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\x12!\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x11.kvrelay.v1.Event\"\x12\n\x10GetStatusRequest\"=\n\x11GetStatusResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"!\n\rCordonRequest\x12\x10\n\x08\x63ordoned\x18\x01 \x01(\x08\":\n\x0e\x43ordonResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"\xa0\x01\n\tCondition\x12*\n\x05state\x18\x01 \x01(\x0e\x32\x1b.kvrelay.v1.Condition.State\"g\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bSTATE_READY\x10\x01\x12\x12\n\x0eSTATE_DRAINING\x10\x02\x12\x11\n\rSTATE_STALLED\x10\x03\x12\x0f\n\x0bSTATE_UNFIT\x10\x04\"\xc0\x02\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x1e\n\x04role\x18\x03 \x01(\x0e\x32\x10.kvrelay.v1.Role\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12,\n\x0b\x66ingerprint\x18\x05 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\x13\n\x0bnumerics_id\x18\x06 \x01(\t\x12\x0f\n\x07kernels\x18\x07 \x01(\t\x12\x11\n\ttransport\x18\x08 \x01(\t\x12\x12\n\nvocabulary\x18\t \x01(\r\x12\x13\n\x0bmax_context\x18\n \x01(\r\x12\x15\n\rmax_sequences\x18\x0b \x01(\r\x12\x12\n\nblock_size\x18\x0c \x01(\r\x12\x17\n\x0fkv_blocks_total\x18\r \x01(\r\x12\x14\n\x0cmetrics_port\x18\x0e \x01(\r\"\xc6\x02\n\x0cWorkerStatus\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x16\n\x0ekv_blocks_held\x18\x03 \x01(\r\x12\x1e\n\x16prompt_tokens_computed\x18\x04 \x01(\x04\x12\x18\n\x10tokens_generated\x18\x05 \x01(\x04\x12\x19\n\x11kv_bytes_received\x18\x06 \x01(\x04\x12\x10\n\x08progress\x18\x07 \x01(\x04\x12\x18\n\x10\x66oreign_attempts\x18\x08 \x01(\r\x12(\n\tcondition\x18\t \x01(\x0b\x32\x15.kvrelay.v1.Condition\x12\x0f\n\x07threads\x18\n \x01(\r\x12\x15\n\rqueued_tokens\x18\x0b \x01(\x04\x12)\n\x07sources\x18\x0c \x03(\x0b\x32\x18.kvrelay.v1.SourceStatus\"G\n\x0cSourceStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04lane\x18\x02 \x01(\t\x12\x18\n\x10\x62ytes_per_second\x18\x03 \x01(\x01\"\xea\x02\n\x07\x43ommand\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.StartH\x00\x12\"\n\x05lease\x18\x03 \x01(\x0b\x32\x11.kvrelay.v1.LeaseH\x00\x12(\n\x0b\x66irst_token\x18\x04 \x01(\x0b\x32\x11.kvrelay.v1.TokenH\x00\x12\x35\n\x0bstop_choice\x18\x05 \x01(\x0b\x32\x1e.kvrelay.v1.Command.StopChoiceH\x00\x12,\n\x06\x63\x61ncel\x18\x06 \x01(\x0b\x32\x1a.kvrelay.v1.Command.CancelH\x00\x12\"\n\x05\x61\x62ort\x18\x07 \x01(\x0b\x32\x11.kvrelay.v1.AbortH\x00\x12 \n\x04pair\x18\x08 \x01(\x0b\x32\x10.kvrelay.v1.PairH\x00\x1a\x08\n\x06\x43\x61ncel\x1a\x1c\n\nStopChoice\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\rB\t\n\x07\x63ommand\"\'\n\x04Pair\x12\x1f\n\x05peers\x18\x01 \x03(\x0b\x32\x10.kvrelay.v1.Peer\"(\n\x04Peer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\"\x1b\n\x05\x41\x62ort\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x8a\x03\n\x05Start\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x1e\n\x04part\x18\x02 \x01(\x0e\x32\x10.kvrelay.v1.Part\x12\x0f\n\x07lend_kv\x18\x03 \x01(\x08\x12\x17\n\x0f\x61rrival_unix_ns\x18\x04 \x01(\x03\x12\x0e\n\x06prompt\x18\x05 \x03(\r\x12)\n\x07\x63hoices\x18\x06 \x03(\x0b\x32\x18.kvrelay.v1.Start.Choice\x12&\n\x08sampling\x18\x07 \x01(\x0b\x32\x14.kvrelay.v1.Sampling\x12\x0f\n\x07resumed\x18\x08 \x01(\x08\x12\x12\n\nscore_from\x18\t \x01(\r\x12:\n\rtrace_context\x18\n \x03(\x0b\x32#.kvrelay.v1.Start.TraceContextEntry\x1a*\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\tgenerated\x18\x02 \x03(\r\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd2\x03\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x12\n\nmin_tokens\x18\x02 \x01(\r\x12\x13\n\x0bstop_tokens\x18\x03 \x03(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x13\n\x0btemperature\x18\x05 \x01(\x01\x12\r\n\x05top_k\x18\x06 \x01(\r\x12\r\n\x05top_p\x18\x07 \x01(\x01\x12\r\n\x05min_p\x18\x08 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\n \x01(\x01\x12\x18\n\x10presence_penalty\x18\x0b \x01(\x01\x12\x37\n\nlogit_bias\x18\x0c \x03(\x0b\x32#.kvrelay.v1.Sampling.LogitBiasEntry\x12\x19\n\x0ctop_logprobs\x18\r \x01(\rH\x00\x88\x01\x01\x12\x1b\n\x13top_prompt_logprobs\x18\x0e \x01(\r\x12\x0f\n\x07grammar\x18\x0f \x01(\t\x12#\n\x05given\x18\x10 \x03(\x0b\x32\x14.kvrelay.v1.TokenIds\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"$\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"\xa6\x03\n\x05\x45vent\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12.\n\x08reserved\x18\x02 \x01(\x0b\x32\x1a.kvrelay.v1.Event.ReservedH\x00\x12#\n\x06leased\x18\x03 \x01(\x0b\x32\x11.kvrelay.v1.LeaseH\x00\x12\"\n\x05token\x18\x04 \x01(\x0b\x32\x11.kvrelay.v1.TokenH\x00\x12\"\n\x05\x65nded\x18\x05 \x01(\x0b\x32\x11.kvrelay.v1.EndedH\x00\x12*\n\tcondition\x18\x06 \x01(\x0b\x32\x15.kvrelay.v1.ConditionH\x00\x12$\n\x07\x61\x62orted\x18\x07 \x01(\x0b\x32\x11.kvrelay.v1.AbortH\x00\x12#\n\x06scored\x18\x08 \x01(\x0b\x32\x11.kvrelay.v1.TokenH\x00\x12\x30\n\tprefilled\x18\t \x01(\x0b\x32\x1b.kvrelay.v1.Event.PrefilledH\x00\x1a\n\n\x08Reserved\x1a\x31\n\tPrefilled\x12\x10\n\x08queue_ns\x18\x01 \x01(\x04\x12\x12\n\ncompute_ns\x18\x02 \x01(\x04\x42\x07\n\x05\x65vent\"\xcc\x01\n\x05Token\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x10\n\x08token_id\x18\x03 \x01(\r\x12\x14\n\x07logprob\x18\x04 \x01(\x02H\x00\x88\x01\x01\x12.\n\x0ctop_logprobs\x18\x05 \x03(\x0b\x32\x18.kvrelay.v1.TokenLogprob\x12/\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x18.kvrelay.v1.FinishReason\x12\x0c\n\x04rank\x18\x07 \x01(\rB\n\n\x08_logprob\"\xd8\x02\n\x05\x45nded\x12(\n\x06reason\x18\x01 \x01(\x0e\x32\x18.kvrelay.v1.Ended.Reason\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"\x94\x02\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x0f\n\x0bREASON_DONE\x10\x01\x12\x14\n\x10REASON_PREEMPTED\x10\x02\x12\x1a\n\x16REASON_TRANSFER_FAILED\x10\x03\x12\x12\n\x0eREASON_REFUSED\x10\x04\x12\x15\n\x11REASON_NOT_FINITE\x10\x05\x12\x15\n\x11REASON_QUEUE_FULL\x10\x06\x12\x15\n\x11REASON_LEASE_LOST\x10\x07\x12\x16\n\x12REASON_HANDED_OVER\x10\x08\x12\x12\n\x0eREASON_STALLED\x10\t\x12\x12\n\x0eREASON_ABORTED\x10\n\x12\x16\n\x12REASON_BAD_GRAMMAR\x10\x0b*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02*N\n\x04Part\x12\x14\n\x10PART_UNSPECIFIED\x10\x00\x12\x0f\n\x0bPART_PROMPT\x10\x01\x12\x0f\n\x0bPART_ANSWER\x10\x02\x12\x0e\n\nPART_WHOLE\x10\x03\x32\xd8\x01\n\x06Worker\x12\x43\n\x06\x41ttach\x12\x19.kvrelay.v1.AttachRequest\x1a\x1a.kvrelay.v1.AttachResponse(\x01\x30\x01\x12H\n\tGetStatus\x12\x1c.kvrelay.v1.GetStatusRequest\x1a\x1d.kvrelay.v1.GetStatusResponse\x12?\n\x06\x43ordon\x12\x19.kvrelay.v1.CordonRequest\x1a\x1a.kvrelay.v1.CordonResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay_proto.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_START_TRACECONTEXTENTRY']._loaded_options = None
+  _globals['_START_TRACECONTEXTENTRY']._serialized_options = b'8\001'
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_ROLE']._serialized_start=3329
-  _globals['_ROLE']._serialized_end=3392
-  _globals['_PART']._serialized_start=3394
-  _globals['_PART']._serialized_end=3472
+  _globals['_ROLE']._serialized_start=3704
+  _globals['_ROLE']._serialized_end=3767
+  _globals['_PART']._serialized_start=3769
+  _globals['_PART']._serialized_end=3847
   _globals['_ATTACHREQUEST']._serialized_start=88
   _globals['_ATTACHREQUEST']._serialized_end=142
   _globals['_ATTACHRESPONSE']._serialized_start=145
@@ -56,41 +58,47 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CONDITION_STATE']._serialized_start=514
   _globals['_CONDITION_STATE']._serialized_end=617
   _globals['_WORKERINFO']._serialized_start=620
-  _globals['_WORKERINFO']._serialized_end=918
-  _globals['_WORKERSTATUS']._serialized_start=921
-  _globals['_WORKERSTATUS']._serialized_end=1181
-  _globals['_COMMAND']._serialized_start=1184
-  _globals['_COMMAND']._serialized_end=1546
-  _globals['_COMMAND_CANCEL']._serialized_start=1497
-  _globals['_COMMAND_CANCEL']._serialized_end=1505
-  _globals['_COMMAND_STOPCHOICE']._serialized_start=1507
-  _globals['_COMMAND_STOPCHOICE']._serialized_end=1535
-  _globals['_PAIR']._serialized_start=1548
-  _globals['_PAIR']._serialized_end=1587
-  _globals['_PEER']._serialized_start=1589
-  _globals['_PEER']._serialized_end=1629
-  _globals['_ABORT']._serialized_start=1631
-  _globals['_ABORT']._serialized_end=1658
-  _globals['_START']._serialized_start=1661
-  _globals['_START']._serialized_end=1942
-  _globals['_START_CHOICE']._serialized_start=1900
-  _globals['_START_CHOICE']._serialized_end=1942
-  _globals['_SAMPLING']._serialized_start=1945
-  _globals['_SAMPLING']._serialized_end=2411
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=2346
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=2394
-  _globals['_LEASE']._serialized_start=2413
-  _globals['_LEASE']._serialized_end=2449
-  _globals['_EVENT']._serialized_start=2452
-  _globals['_EVENT']._serialized_end=2773
-  _globals['_EVENT_RESERVED']._serialized_start=2754
-  _globals['_EVENT_RESERVED']._serialized_end=2764
-  _globals['_TOKEN']._serialized_start=2776
-  _globals['_TOKEN']._serialized_end=2980
-  _globals['_ENDED']._serialized_start=2983
-  _globals['_ENDED']._serialized_end=3327
-  _globals['_ENDED_REASON']._serialized_start=3051
-  _globals['_ENDED_REASON']._serialized_end=3327
-  _globals['_WORKER']._serialized_start=3475
-  _globals['_WORKER']._serialized_end=3691
+  _globals['_WORKERINFO']._serialized_end=940
+  _globals['_WORKERSTATUS']._serialized_start=943
+  _globals['_WORKERSTATUS']._serialized_end=1269
+  _globals['_SOURCESTATUS']._serialized_start=1271
+  _globals['_SOURCESTATUS']._serialized_end=1342
+  _globals['_COMMAND']._serialized_start=1345
+  _globals['_COMMAND']._serialized_end=1707
+  _globals['_COMMAND_CANCEL']._serialized_start=1658
+  _globals['_COMMAND_CANCEL']._serialized_end=1666
+  _globals['_COMMAND_STOPCHOICE']._serialized_start=1668
+  _globals['_COMMAND_STOPCHOICE']._serialized_end=1696
+  _globals['_PAIR']._serialized_start=1709
+  _globals['_PAIR']._serialized_end=1748
+  _globals['_PEER']._serialized_start=1750
+  _globals['_PEER']._serialized_end=1790
+  _globals['_ABORT']._serialized_start=1792
+  _globals['_ABORT']._serialized_end=1819
+  _globals['_START']._serialized_start=1822
+  _globals['_START']._serialized_end=2216
+  _globals['_START_CHOICE']._serialized_start=2121
+  _globals['_START_CHOICE']._serialized_end=2163
+  _globals['_START_TRACECONTEXTENTRY']._serialized_start=2165
+  _globals['_START_TRACECONTEXTENTRY']._serialized_end=2216
+  _globals['_SAMPLING']._serialized_start=2219
+  _globals['_SAMPLING']._serialized_end=2685
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=2620
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=2668
+  _globals['_LEASE']._serialized_start=2687
+  _globals['_LEASE']._serialized_end=2723
+  _globals['_EVENT']._serialized_start=2726
+  _globals['_EVENT']._serialized_end=3148
+  _globals['_EVENT_RESERVED']._serialized_start=3078
+  _globals['_EVENT_RESERVED']._serialized_end=3088
+  _globals['_EVENT_PREFILLED']._serialized_start=3090
+  _globals['_EVENT_PREFILLED']._serialized_end=3139
+  _globals['_TOKEN']._serialized_start=3151
+  _globals['_TOKEN']._serialized_end=3355
+  _globals['_ENDED']._serialized_start=3358
+  _globals['_ENDED']._serialized_end=3702
+  _globals['_ENDED_REASON']._serialized_start=3426
+  _globals['_ENDED_REASON']._serialized_end=3702
+  _globals['_WORKER']._serialized_start=3850
+  _globals['_WORKER']._serialized_end=4066
 # @@protoc_insertion_point(module_scope)

@@ -271,6 +271,7 @@ class WorkerInfo(_message.Message):
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
+    METRICS_PORT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     boot_id: _builtins.str
     """New at each start, which tells a restarted worker from its predecessor at the same address."""
@@ -286,6 +287,8 @@ class WorkerInfo(_message.Message):
     max_sequences: _builtins.int
     block_size: _builtins.int
     kv_blocks_total: _builtins.int
+    metrics_port: _builtins.int
+    """Plain HTTP, on the worker's host: /metrics, /health and /ready."""
     @_builtins.property
     def fingerprint(self) -> _kv_pb2.Fingerprint: ...
     def __init__(
@@ -304,10 +307,11 @@ class WorkerInfo(_message.Message):
         max_sequences: _builtins.int = ...,
         block_size: _builtins.int = ...,
         kv_blocks_total: _builtins.int = ...,
+        metrics_port: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "boot_id", b"boot_id", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "numerics_id", b"numerics_id", "pid", b"pid", "role", b"role", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "boot_id", b"boot_id", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "numerics_id", b"numerics_id", "pid", b"pid", "role", b"role", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -327,6 +331,8 @@ class WorkerStatus(_message.Message):
     FOREIGN_ATTEMPTS_FIELD_NUMBER: _builtins.int
     CONDITION_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
+    QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
+    SOURCES_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_held: _builtins.int
@@ -341,8 +347,14 @@ class WorkerStatus(_message.Message):
     """On an Attach stream: how many attempts came from other gateways."""
     threads: _builtins.int
     """How many the latest step computed on, borrowed cores included."""
+    queued_tokens: _builtins.int
+    """Prompt tokens that it has yet to compute."""
     @_builtins.property
     def condition(self) -> Global___Condition: ...
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___SourceStatus]:
+        """The workers that it has lately read KV from."""
+
     def __init__(
         self,
         *,
@@ -356,14 +368,43 @@ class WorkerStatus(_message.Message):
         foreign_attempts: _builtins.int = ...,
         condition: Global___Condition | None = ...,
         threads: _builtins.int = ...,
+        queued_tokens: _builtins.int = ...,
+        sources: _abc.Iterable[Global___SourceStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "progress", b"progress", "prompt_tokens_computed", b"prompt_tokens_computed", "running", b"running", "threads", b"threads", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "progress", b"progress", "prompt_tokens_computed", b"prompt_tokens_computed", "queued_tokens", b"queued_tokens", "running", b"running", "sources", b"sources", "threads", b"threads", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class SourceStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    LANE_FIELD_NUMBER: _builtins.int
+    BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    lane: _builtins.str
+    """How the bytes came: "rdma", "shm", "tcp", "grpc" or "unknown"."""
+    bytes_per_second: _builtins.float
+    """While reading, with the latest reads counting most."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        lane: _builtins.str = ...,
+        bytes_per_second: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bytes_per_second", b"bytes_per_second", "lane", b"lane"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SourceStatus: _TypeAlias = SourceStatus  # noqa: Y015
 
 @_typing.final
 class Command(_message.Message):
@@ -550,6 +591,26 @@ class Start(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TraceContextEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     PART_FIELD_NUMBER: _builtins.int
     LEND_KV_FIELD_NUMBER: _builtins.int
@@ -559,6 +620,7 @@ class Start(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     RESUMED_FIELD_NUMBER: _builtins.int
     SCORE_FROM_FIELD_NUMBER: _builtins.int
+    TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     part: Global___Part.ValueType
     lend_kv: _builtins.bool
@@ -581,6 +643,10 @@ class Start(_message.Message):
 
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
+    @_builtins.property
+    def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """W3C trace context, under which the worker records its spans. With none it records none."""
+
     def __init__(
         self,
         *,
@@ -593,10 +659,11 @@ class Start(_message.Message):
         sampling: Global___Sampling | None = ...,
         resumed: _builtins.bool = ...,
         score_from: _builtins.int = ...,
+        trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "choices", b"choices", "lend_kv", b"lend_kv", "part", b"part", "prompt", b"prompt", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "score_from", b"score_from"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "choices", b"choices", "lend_kv", b"lend_kv", "part", b"part", "prompt", b"prompt", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "score_from", b"score_from", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -742,6 +809,32 @@ class Event(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Prefilled(_message.Message):
+        """Comes with the prompt's last chunk, ahead of any token. Both are durations on the worker's
+        clock, so no two clocks are ever compared.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        QUEUE_NS_FIELD_NUMBER: _builtins.int
+        COMPUTE_NS_FIELD_NUMBER: _builtins.int
+        queue_ns: _builtins.int
+        """From the Start to the first step that computed any of the prompt."""
+        compute_ns: _builtins.int
+        """From then to the end of the last."""
+        def __init__(
+            self,
+            *,
+            queue_ns: _builtins.int = ...,
+            compute_ns: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_ns", b"compute_ns", "queue_ns", b"queue_ns"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ATTEMPT_FIELD_NUMBER: _builtins.int
     RESERVED_FIELD_NUMBER: _builtins.int
     LEASED_FIELD_NUMBER: _builtins.int
@@ -750,6 +843,7 @@ class Event(_message.Message):
     CONDITION_FIELD_NUMBER: _builtins.int
     ABORTED_FIELD_NUMBER: _builtins.int
     SCORED_FIELD_NUMBER: _builtins.int
+    PREFILLED_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Zero with condition and aborted."""
     @_builtins.property
@@ -770,6 +864,8 @@ class Event(_message.Message):
     def scored(self) -> Global___Token:
         """One of the prompt's own tokens."""
 
+    @_builtins.property
+    def prefilled(self) -> Global___Event.Prefilled: ...
     def __init__(
         self,
         *,
@@ -781,12 +877,13 @@ class Event(_message.Message):
         condition: Global___Condition | None = ...,
         aborted: Global___Abort | None = ...,
         scored: Global___Token | None = ...,
+        prefilled: Global___Event.Prefilled | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "attempt", b"attempt", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "attempt", b"attempt", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted", "scored"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted", "scored", "prefilled"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 

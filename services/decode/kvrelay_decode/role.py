@@ -38,8 +38,9 @@ class DecodeRole(Role):
                 self.scheduler.receive_prompt(attempt.job)
             self.equipment.wake()
 
-        length, start_pull = len(attempt.job.prompt), self.equipment.start_pull
-        self._cancel_pull[attempt] = start_pull(peer, lease.id, blocks, length, pulled)
+        self._cancel_pull[attempt] = self.equipment.start_pull(
+            peer, lease.id, blocks, len(attempt.job.prompt), pulled, attempt.record.on_transfer
+        )
 
     def on_dropped(self, attempt: Attempt) -> None:
         self._reserved.pop(attempt, None)

@@ -6,17 +6,24 @@ from typing import NamedTuple, Self
 
 from kvrelay.tasks import Outbox
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.lifecycle import Audience, Lifecycle
+from kvrelay_gateway.lifecycle import Audience, Lifecycle, Progress
 from kvrelay_gateway.prompts import Encoded
 from kvrelay_gateway.request import Options
 from kvrelay_gateway.text.reply_parser import CallPiece, ReplyParser
 from kvrelay_gateway.text.stops import TextStream
 from kvrelay_gateway.text.tokenizer import Tokenizer
+from kvrelay_gateway.timeline import DISCONNECTED, PromptTimeline, Timeline
 from kvrelay_proto.v1 import inference_pb2 as pb
 from kvrelay_proto.v1.worker_pb2 import Token
 
 ITEMS_AT_ONCE = 64
 PROMPTS_AT_ONCE = 64  # The rest of a long list wait here, where they hold up no other caller.
+FINISH_NAMES = {
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_STOP_TOKEN: "stop",
+    pb.FINISH_REASON_STOP_STRING: "stop",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
 
 
 class Delta(NamedTuple):
@@ -51,12 +58,14 @@ class Answer:
         prompts: Sequence[Encoded],
         options: Options,
         tokenizer: Tokenizer,
+        timeline: Timeline,
         submit: Submit,
     ) -> None:
         self.id = request_id
         self.prompts = prompts
         self.options = options
         self.tokenizer = tokenizer
+        self.timeline = timeline
         self.choices = len(prompts) * options.n
         self.prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
         self.completion_tokens = 0
@@ -68,13 +77,16 @@ class Answer:
         self._items = Outbox[Delta | Score]()  # Bounded by the running prompts and their answers.
         self._error: ApiError | None = None
         self._silent_periods = 0
+        self._finishes: list[str] = []
         self._submit_more()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._cancel()
+        self.fail(ApiError(*DISCONNECTED))
+        self.timeline.error = self._error
+        self.timeline.count(self.prompt_tokens, self.completion_tokens, self._finishes)
         self.on_close()
 
     async def __aiter__(self) -> AsyncIterator[list[Delta | Score]]:
@@ -90,6 +102,11 @@ class Answer:
                 await asyncio.sleep(0)  # A reader that is catching up must not hold the loop.
         if self._error:
             raise self._error
+
+    @property
+    def timing(self) -> pb.Timing | None:
+        """If the caller asked for it, and there has been a token."""
+        return self.timeline.timing if self.options.return_timing else None
 
     def prompt_of(self, choice: int) -> Encoded:
         return self.prompts[choice // self.options.n]
@@ -145,11 +162,16 @@ class _Choices:
         keep_stop, choices = options.include_stop_str_in_output, range(options.n)
         self._texts = [TextStream(options.stop, tail, keep_stop) for _ in choices]
         self._parsers = [ReplyParser(prompt.form) for _ in choices if prompt.form.markers]
+        self._timeline = PromptTimeline(answer.timeline)
+
+    def on_progress(self, news: Progress) -> None:
+        self._timeline.on_progress(news)
 
     def on_scored(self, token: Token) -> None:
         self._answer._items.put(Score(self._index, token))
 
     def on_token(self, token: Token) -> bool:
+        self._timeline.on_token(token.choice)
         answer, prompt, stream = self._answer, self._prompt, self._texts[token.choice]
         options, finish = answer.options, token.finish_reason
         earlier = token.position - len(prompt.ids)
@@ -168,10 +190,13 @@ class _Choices:
             delta = delta._replace(text=prompt.echo + delta.text)
         answer.completion_tokens += 1
         answer._items.put(delta)
+        if delta.finish:
+            answer._finishes.append(FINISH_NAMES[delta.finish])
         return bool(delta.finish)
 
     def on_end(self, error: ApiError | None) -> None:
         answer, n = self._answer, self._answer.options.n
+        self._timeline.on_end()
         if error:
             answer.fail(error)
         elif self._index in answer._running:

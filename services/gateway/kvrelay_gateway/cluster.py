@@ -2,16 +2,21 @@
 
 import asyncio
 import logging
+import reprlib
 from collections.abc import Callable
 from typing import Any
 
 from kvrelay.keepalive import periods_in
-from kvrelay.tasks import every_period
+from kvrelay.network import join_address
+from kvrelay.tasks import every_period, first_of, until
 from kvrelay.tls import cluster_tls
+from kvrelay.worker.names import ROLES, state_name
 from kvrelay_gateway.dispatcher import Dispatcher
-from kvrelay_gateway.errors import ApiError, Problem
+from kvrelay_gateway.errors import ApiError, Problem, invalid
+from kvrelay_gateway.lifecycle import Phase
 from kvrelay_gateway.link import WorkerLink
 from kvrelay_gateway.membership import follow_members
+from kvrelay_gateway.pair_probes import Probe
 from kvrelay_gateway.routing import Limits, Router
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.worker import Worker
@@ -20,12 +25,8 @@ from kvrelay_proto.v1.kv_pb2 import Fingerprint
 
 log = logging.getLogger(__name__)
 
-_ROLES = {pb.ROLE_PREFILL: "prefill", pb.ROLE_DECODE: "decode"}
-_STATES = {
-    pb.Condition.STATE_READY: "ready",
-    pb.Condition.STATE_DRAINING: "draining",
-    pb.Condition.STATE_STALLED: "stalled",
-}
+PROBE_TOKENS = 256  # Enough KV for its speed to mean something.
+PROBE_SECONDS = 60
 
 
 class Cluster:
@@ -37,6 +38,8 @@ class Cluster:
             resume_patience=periods_in(settings.resume_wait_seconds),
         )
         self.on_change: Callable[[], None] = lambda: None
+        self.leaving = False
+        """It is unready, but still serves those who have not noticed."""
         self.draining = False
         self._settings = settings
         self._tls = cluster_tls(settings)
@@ -45,6 +48,7 @@ class Cluster:
         self._mismatch = ""
         self._links: dict[str, tuple[WorkerLink, asyncio.Task[None]]] = {}
         self._tasks = asyncio.TaskGroup()
+        self._probing = asyncio.Lock()
 
     async def run(self) -> None:
         async with self._tasks:
@@ -55,7 +59,7 @@ class Cluster:
 
     def trouble(self) -> ApiError | None:
         """Why no request can be served now, if that is so. A full queue is no such reason."""
-        if self.draining:
+        if self.leaving:
             return ApiError(Problem.UNAVAILABLE, "this gateway is shutting down")
         if not self._started:
             message = f"starting: waiting for {self._settings.min_workers} workers to be ready"
@@ -68,7 +72,9 @@ class Cluster:
         """Raises unless a request can be served, or waiting for a worker is likely to help."""
         limits, trouble = self.router.limits(), self.trouble()
         serving = self._started and not self.draining and limits
-        if trouble and (not serving or trouble.problem is Problem.MISMATCHED):
+        # Workers that have served and now differ are most likely halfway through a rollout.
+        mistaken = trouble and trouble.problem is Problem.MISMATCHED and not self._was_split
+        if trouble and (not serving or mistaken):
             raise trouble
         assert limits
         return limits
@@ -84,7 +90,37 @@ class Cluster:
             "mode": "split" if self.is_split() else "colocated" if self.router.decoders() else None,
             "broken_pairs": [[w.info.id for w in pair] for pair in self.router.broken_pairs()],
             "workers": [_describe(link.worker, s) for link, s in zip(links, statuses, strict=True)],
+            "pairs": [
+                {"prefill": source.info.id, "decode": link.worker.info.id}
+                | {"lane": pulled.lane, "bytes_per_second": round(pulled.bytes_per_second)}
+                for link, status in zip(links, statuses, strict=True)
+                for pulled in (status.sources if status else ())
+                if (source := self.router.workers.get(pulled.address))
+            ],
         }
+
+    async def probe(self, prefill_id: str, decode_id: str) -> dict[str, Any]:
+        """Sends a prompt's KV from one worker to the other, after which /status has its speed."""
+        pair = self._named("prefill", prefill_id), self._named("decode", decode_id)
+        if self._probing.locked():
+            raise ApiError(Problem.OVERLOADED, "another probe is running")
+        tokens = max(min(PROBE_TOKENS, *(worker.info.max_context - 2 for worker in pair)), 1)
+        async with self._probing:
+            probe = Probe(self.router, *pair, tokens)
+            try:
+                if not probe.request.try_route():
+                    return {"error": self.router.mismatch() or "they are not both ready"}
+                ended = until(lambda: probe.request.phase is Phase.ENDED)
+                await first_of(ended, asyncio.sleep(PROBE_SECONDS))
+            finally:
+                probe.request.end(ApiError(Problem.UNAVAILABLE, f"no end in {PROBE_SECONDS} s"))
+        return {"error": probe.failure or None}
+
+    def _named(self, role: str, name: str) -> Worker:
+        for worker in self.router.workers.values():
+            if worker.attached and (ROLES.get(worker.info.role), worker.info.id) == (role, name):
+                return worker
+        raise invalid(role, f"is {reprlib.repr(name)}, which is no {role} worker's id")
 
     def _set_members(self, addresses: list[str]) -> None:
         for address in addresses:
@@ -117,12 +153,16 @@ class Cluster:
 
 def _describe(worker: Worker, status: pb.WorkerStatus | None) -> dict[str, Any]:
     info, counts = worker.info, status or pb.WorkerStatus()
+    host = worker.address.rpartition(":")[0].strip("[]")
     return {
         "id": info.id,
         "address": worker.address,
-        "role": _ROLES.get(info.role),
-        "state": "down" if status is None else _STATES.get(status.condition.state, "down"),
+        "role": ROLES.get(info.role),
+        "state": "down" if status is None else state_name(status.condition.state),
         "connection_error": worker.connection_error or None,
+        "metrics_url": f"http://{join_address(host, info.metrics_port)}/metrics"
+        if status
+        else None,
         "pid": info.pid or None,
         "kernels": info.kernels,
         "numerics_id": info.numerics_id,
@@ -130,6 +170,7 @@ def _describe(worker: Worker, status: pb.WorkerStatus | None) -> dict[str, Any]:
         "threads": counts.threads,
         "running": counts.running,
         "waiting": counts.waiting,
+        "queued_tokens": counts.queued_tokens,
         "block_size": info.block_size,
         "kv_blocks_total": info.kv_blocks_total,
         "kv_blocks_held": counts.kv_blocks_held,

@@ -69,6 +69,12 @@ def too_slow(seconds: float) -> ApiError:
     return ApiError(Problem.TOO_SLOW, message)
 
 
+def too_slow_to_read(seconds: float) -> ApiError:
+    return ApiError(
+        Problem.ABORTED, f"the client read nothing for {seconds:g} s", code="slow_client"
+    )
+
+
 def at_most(field: str, value: int, limit: int, because: str, *, of: str = "is") -> None:
     if value > limit:
         raise invalid(field, f"{of} {value}, above the limit of {limit} ({because})")

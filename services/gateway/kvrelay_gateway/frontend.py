@@ -4,7 +4,7 @@ import asyncio
 import reprlib
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from kvrelay.checkpoint import Checkpoint
@@ -14,6 +14,7 @@ from kvrelay_gateway.answer import Answer
 from kvrelay_gateway.cluster import Cluster
 from kvrelay_gateway.errors import ApiError, Problem, at_most, invalid
 from kvrelay_gateway.lifecycle import Audience, Lifecycle
+from kvrelay_gateway.metrics import GatewayMetrics
 from kvrelay_gateway.orders import Orders
 from kvrelay_gateway.prompts import (
     Encoded,
@@ -27,6 +28,7 @@ from kvrelay_gateway.request import Chat, Request
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.chat import ChatTemplate
 from kvrelay_gateway.text.tokenizer import Tokenizer
+from kvrelay_gateway.timeline import Timeline
 
 T = TypeVar("T")
 
@@ -48,6 +50,7 @@ class Frontend:
         self._orders = Orders(settings, checkpoint, tokenizer.eos_ids)
         self._threads = deep_threads(THREADS, "input")
         self._preparing = 0
+        self.metrics = GatewayMetrics(cluster, lambda: self.open_requests)
 
     def tick(self) -> None:
         keepalive_periods = periods_in(self.settings.keepalive_seconds)
@@ -78,10 +81,15 @@ class Frontend:
         finally:
             self._preparing -= 1
 
-    async def submit(self, request: Request) -> Answer:
+    def timeline(self, operation: str, headers: Mapping[str, str]) -> Timeline:
+        return Timeline(self.metrics, operation, self.model_names[0], headers)
+
+    async def submit(self, request: Request, timeline: Timeline) -> Answer:
+        timeline.mark("receive")
+        request_id = request.id or timeline.fields["request_id"] or uuid.uuid4().hex
+        timeline.fields["request_id"] = request_id
         self.check_model(request.model)
         limits, options = self.cluster.limits(), request.options
-        request_id = request.id or uuid.uuid4().hex
 
         def encode() -> list[Encoded]:
             self._orders.check_options(request, limits)
@@ -92,15 +100,18 @@ class Frontend:
         def start(prompt: Encoded, audience: Audience) -> Lifecycle | None:
             order = self._orders.start(options, prompt, limits)
             order.request_id, order.arrival_unix_ns = request_id, time.time_ns()
+            order.trace_context.update(timeline.span.headers())
+            timeline.describe(order.sampling, options.n)
             if order.sampling.max_tokens or order.score_from:
                 return self.cluster.dispatcher.submit(order, audience)
             audience.on_end(None)
             return None
 
         prompts = await self.prepare(encode, _effort(request))
+        timeline.mark("tokenize")
         if request_id in self.answers:
             raise invalid("request_id", "belongs to a request that is still running")
-        answer = Answer(request_id, prompts, options, self.tokenizer, start)
+        answer = Answer(request_id, prompts, options, self.tokenizer, timeline, start)
         self.answers[request_id] = answer
         answer.on_close = lambda: self.answers.__delitem__(request_id)
         return answer

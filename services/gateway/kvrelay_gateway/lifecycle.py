@@ -4,17 +4,14 @@ Resume is the one recovery mechanism: whatever interrupts an attempt, the reques
 with the tokens that it has delivered.
 """
 
-import logging
 from enum import Enum, auto
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from kvrelay_gateway.errors import ApiError, Problem, invalid
 from kvrelay_gateway.routing import Router
-from kvrelay_gateway.worker import Leg, Worker
+from kvrelay_gateway.worker import Leg, Listener, Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.kv_pb2 import Fingerprint
-
-log = logging.getLogger(__name__)
 
 # "In a row" is with no token between. Preemption and a drain are not failures.
 MAX_FAILURES_IN_A_ROW = 6
@@ -54,7 +51,27 @@ NEXT: dict[tuple[Phase, Move], Phase] = {
 ABORTED = Problem.ABORTED, "the request was aborted"
 
 
+class Started(NamedTuple):
+    part: pb.Part.ValueType
+    worker: str
+
+
+class Setback(NamedTuple):
+    """Why an attempt was given up."""
+
+    reason: str
+    """One of a few, so that it can label a metric."""
+    detail: str = ""
+    """Empty if nothing failed."""
+
+
+Progress: TypeAlias = Started | pb.Event.Prefilled | Setback
+
+
 class Audience(Protocol):
+    def on_progress(self, news: Progress) -> None:
+        """Hears of each leg that starts, of its prompt's timing, and of each interruption."""
+
     def on_scored(self, token: pb.Token) -> None:
         """Gets each scored token of the prompt once and in order, before any other."""
 
@@ -101,12 +118,12 @@ class Lifecycle:
         unlucky = self._failures_in_a_row - self.losses_in_a_row >= FAILURES_BEFORE_LOCAL_PREFILL
         if not router.prefills(decode, self.start) or (unlucky and router.local_prefill):
             self._move(Move.DECODE)
-            self._decode = decode.start(self._order(pb.PART_WHOLE), self._on_decode)
+            self._decode = self._start_leg(decode, pb.PART_WHOLE, self._on_decode)
         elif self.start.sampling.max_tokens <= 1:
             self._start_prefill(decode)
         else:
             self._move(Move.RESERVE)
-            self._decode = decode.start(self._order(pb.PART_ANSWER), self._on_decode)
+            self._decode = self._start_leg(decode, pb.PART_ANSWER, self._on_decode)
         return True
 
     def end(self, error: ApiError | None = None) -> None:
@@ -120,12 +137,10 @@ class Lifecycle:
         """Chosen only once decode has reserved, by the loads of that moment."""
         prefill = self._router.least_loaded(self._router.prefills(decode, self.start), self._blamed)
         if prefill is None:
-            self._interrupt()
+            self._interrupt(Setback("no_prefill"))
             return
         self._move(Move.PREFILL)
-        order = self._order(pb.PART_PROMPT)
-        order.lend_kv = self._decode is not None
-        self._prefill = prefill.start(order, self._on_prefill)
+        self._prefill = self._start_leg(prefill, pb.PART_PROMPT, self._on_prefill)
 
     def _on_decode(self, event: pb.Event | None) -> None:
         assert self._decode
@@ -137,6 +152,8 @@ class Lifecycle:
             self._deliver(event.token, decode)
         elif event and event.HasField("scored"):
             self._deliver_scored(event.scored, decode)
+        elif event and event.HasField("prefilled"):
+            self._audience.on_progress(event.prefilled)
         elif event and event.ended.reason == pb.Ended.REASON_TRANSFER_FAILED and self._prefill:
             self._transfer_failure = event.ended.detail
             self._judge_transfer()
@@ -159,6 +176,8 @@ class Lifecycle:
             self._deliver(event.token, self._prefill.worker)
         elif event.HasField("scored"):
             self._deliver_scored(event.scored, self._prefill.worker)
+        elif event.HasField("prefilled"):
+            self._audience.on_progress(event.prefilled)
 
     def _judge_transfer(self) -> None:
         """A failed transfer waits for prefill's side of it, which may be that prefill has died."""
@@ -167,14 +186,14 @@ class Lifecycle:
             pair = self._prefill.worker, self._decode.worker
             self._router.transfer_failed(*pair)
             self._blamed += pair
-            self._fail(f"{self._decode.worker.info.id}: {self._transfer_failure}")
+            self._fail("transfer", f"{self._decode.worker.info.id}: {self._transfer_failure}")
 
     def _deliver_scored(self, token: pb.Token, worker: Worker) -> None:
         start = self.start
         if not 0 < start.score_from <= token.position:  # A repeat.
             return
         if token.position > start.score_from:
-            self._fail(f"{worker.info.id} skipped to position {token.position}")
+            self._fail("skipped", f"{worker.info.id} skipped to position {token.position}")
             return
         self._audience.on_scored(token)
         start.score_from = (token.position + 1) % len(start.prompt)
@@ -187,7 +206,7 @@ class Lifecycle:
         if delivered is None or position < len(delivered):  # After a stop string, or a repeat.
             return
         if position > len(delivered):
-            self._fail(f"{worker.info.id} skipped to position {token.position}")
+            self._fail("skipped", f"{worker.info.id} skipped to position {token.position}")
             return
         delivered.append(token.token_id)
         ended = self._audience.on_token(token)
@@ -210,26 +229,30 @@ class Lifecycle:
             case pb.Ended.REASON_ABORTED:
                 self.end(ApiError(*ABORTED))
             case pb.Ended.REASON_BAD_GRAMMAR:
-                self.end(invalid("the answer's format", f"cannot be enforced: {ended.detail}"))
+                self.end(invalid("structured_outputs", f"cannot be enforced: {ended.detail}"))
             case pb.Ended.REASON_QUEUE_FULL:
                 self.end(ApiError(Problem.OVERLOADED, f"{name} is at capacity: {ended.detail}"))
-            case pb.Ended.REASON_PREEMPTED | pb.Ended.REASON_HANDED_OVER:
-                self._interrupt()
-            case None | pb.Ended.REASON_STALLED:
-                self._fail(f"{name} {'stalled' if event else 'was lost'}", loss=True)
+            case pb.Ended.REASON_PREEMPTED:
+                self._interrupt(Setback("preempted"))
+            case pb.Ended.REASON_HANDED_OVER:
+                self._interrupt(Setback("drained"))
+            case None:
+                self._fail("worker_lost", f"{name} was lost", loss=True)
+            case pb.Ended.REASON_STALLED:
+                self._fail("stalled", f"{name} stalled", loss=True)
             case pb.Ended.REASON_NOT_FINITE:
-                self._fail(f"logits on {name} were not finite", loss=True, problem=Problem.FAILED)
+                why = f"logits on {name} were not finite"
+                self._fail("not_finite", why, loss=True, problem=Problem.FAILED)
             case _:
                 self._blamed.append(worker)
-                self._fail(f"{name}: {ended.detail or 'it ended the attempt early'}")
+                self._fail("refused", f"{name}: {ended.detail or 'it ended the attempt early'}")
 
     def _fail(
-        self, why: str, *, loss: bool = False, problem: Problem = Problem.UNAVAILABLE
+        self, reason: str, why: str, *, loss: bool = False, problem: Problem = Problem.UNAVAILABLE
     ) -> None:
         self._failures_in_a_row += 1
         self.losses_in_a_row += loss
         self._losses += loss
-        log.info("request %s: %s", self.start.request_id, why)
         if self.losses_in_a_row >= MAX_LOSSES_IN_A_ROW or self._losses >= MAX_LOSSES:
             message = f"{self._losses} workers went down while serving this request; last, {why}"
             self.end(ApiError(problem, message))
@@ -237,10 +260,11 @@ class Lifecycle:
             message = f"the request failed {self._failures_in_a_row} times in a row; last, {why}"
             self.end(ApiError(problem, message))
         else:
-            self._interrupt()
+            self._interrupt(Setback(reason, why))
 
-    def _interrupt(self) -> None:
+    def _interrupt(self, setback: Setback) -> None:
         self._move(Move.INTERRUPT)
+        self._audience.on_progress(setback)
         self._cancel_legs()
         self.start.resumed = True
         self._owner.on_interrupted(self)
@@ -252,14 +276,15 @@ class Lifecycle:
         self._decode = self._prefill = self._transfer_failure = None
         self._transfer_proven = False
 
-    def _order(self, part: pb.Part.ValueType) -> pb.Start:
+    def _start_leg(self, worker: Worker, part: pb.Part.ValueType, listener: Listener) -> Leg:
         order = pb.Start()
         order.CopyFrom(self.start)
-        order.part = part
+        order.part, order.lend_kv = part, self._decode is not None
         del order.choices[:]
         for index, delivered in self._unfinished.items():
             order.choices.add(index=index, generated=delivered)
-        return order
+        self._audience.on_progress(Started(part, worker.info.id))
+        return worker.start(order, listener)
 
     def _move(self, move: Move) -> None:
         self.phase = NEXT[self.phase, move]

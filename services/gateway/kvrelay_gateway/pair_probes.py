@@ -3,7 +3,7 @@
 import logging
 
 from kvrelay_gateway.errors import ApiError, Problem
-from kvrelay_gateway.lifecycle import Lifecycle, Phase
+from kvrelay_gateway.lifecycle import Lifecycle, Phase, Progress, Setback
 from kvrelay_gateway.routing import Router
 from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -24,27 +24,32 @@ class PairProbes:
             if pair not in self._probes:
                 log.error("KV does not get from %s to %s", *(worker.info.id for worker in pair))
             if pair not in self._probes or self._probes[pair].phase is Phase.ENDED:
-                self._probes[pair] = _Probe(self._router, *pair).request
+                self._probes[pair] = Probe(self._router, *pair).request
             if self._probes[pair].phase is Phase.QUEUED:
                 self._probes[pair].try_route()
 
 
-class _Probe:
+class Probe:
     """The audience and owner of a request that can go nowhere but through one pair, once."""
 
-    def __init__(self, router: Router, prefill: Worker, decode: Worker) -> None:
+    def __init__(self, router: Router, prefill: Worker, decode: Worker, tokens: int = 1) -> None:
+        self.failure = ""
         self._router = router
         self._pair = prefill, decode
         only_them = Router(decode.info.fingerprint, local_prefill=False)
         only_them.workers = {worker.address: worker for worker in self._pair}
         start = pb.Start(
             request_id="probe",
-            prompt=[0],
+            prompt=[0] * tokens,
             choices=[pb.Start.Choice()],
             sampling=pb.Sampling(max_tokens=2, repetition_penalty=1),
             resumed=True,
         )
         self.request = Lifecycle(start, self, only_them, self)
+
+    def on_progress(self, news: Progress) -> None:
+        if isinstance(news, Setback):
+            self.failure = news.detail or news.reason
 
     def on_scored(self, token: pb.Token) -> None:
         pass
@@ -53,9 +58,12 @@ class _Probe:
         return bool(token.finish_reason)
 
     def on_end(self, error: ApiError | None) -> None:
-        if error is None:
+        if error:
+            self.failure = self.failure or str(error)
+            return
+        if self._pair in self._router.broken_pairs():
             log.info("KV gets from %s to %s again", *(worker.info.id for worker in self._pair))
-            self._router.transfer_worked(*self._pair)
+        self._router.transfer_worked(*self._pair)
 
     def on_interrupted(self, request: Lifecycle) -> None:
         request.end(ApiError(Problem.UNAVAILABLE, "the probe failed"))

@@ -87,6 +87,7 @@ class Options(Validated):
     logprobs: Integer | None = Field(None, ge=0, le=20)
     prompt_logprobs: Integer | None = Field(None, ge=0, le=20)
     return_token_ids: bool = False
+    return_timing: bool = False
     structured_outputs: Structure | None = None
 
 

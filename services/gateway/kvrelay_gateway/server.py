@@ -16,6 +16,7 @@ from kvrelay.network import allow_sockets, is_loopback, join_address, listen
 from kvrelay.rpc import Health, grpc_server
 from kvrelay.tasks import StopSignals, every_period, first_of, until
 from kvrelay.tls import Identity, read_identity
+from kvrelay_gateway import timeline
 from kvrelay_gateway.cluster import Cluster
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.frontend import Frontend
@@ -64,6 +65,15 @@ async def serve_gateway(settings: GatewaySettings) -> None:
         [INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], rpc
     )
     Routes(frontend).add_to(app)
+
+    async def close_if_leaving(request: web.Request, response: web.StreamResponse) -> None:
+        if cluster.leaving:
+            response.force_close()
+            response.headers["Connection"] = "close"
+
+    app.on_response_prepare.append(close_if_leaving)
+    if settings.no_request_log:
+        timeline.log.setLevel(logging.WARNING)
     http = web.AppRunner(
         app,
         handler_cancellation=True,  # Cancelling a departed client's handler aborts its request.
@@ -79,8 +89,9 @@ async def serve_gateway(settings: GatewaySettings) -> None:
     await rpc.start()
     await http.setup()
     assert http.server
+    connections = Connections(http.server, most_connections, settings.request_seconds)
     listener = await asyncio.get_running_loop().create_server(
-        Connections(http.server, most_connections, settings.request_seconds),
+        connections,
         sock=http_socket,
         backlog=2048,
         ssl=identity.server_context() if identity else None,
@@ -96,15 +107,20 @@ async def serve_gateway(settings: GatewaySettings) -> None:
 
     async def drain() -> None:
         await signals.drain.wait()
+        cluster.leaving = True
+        readiness.refresh()
+        await first_of(asyncio.sleep(settings.pre_stop_seconds), signals.hurry.wait())
         log.info("draining %d requests", frontend.open_requests)
         cluster.draining = True
-        readiness.refresh()
+        # Callers that hold a connection must take their next request elsewhere.
+        connections.close_idle()
+        going_away = asyncio.create_task(rpc.stop(settings.drain_seconds + FAREWELL_SECONDS))
         finished = until(lambda: not frontend.open_requests)
         await first_of(finished, signals.hurry.wait(), asyncio.sleep(settings.drain_seconds))
         for answer in frontend.answers.values():
             answer.fail(ApiError(Problem.UNAVAILABLE, "the gateway shut down"))
         listener.close()
-        await asyncio.gather(rpc.stop(grace=FAREWELL_SECONDS), http.cleanup())
+        await asyncio.gather(asyncio.wait([going_away], timeout=FAREWELL_SECONDS), http.cleanup())
 
     await first_of(readiness.run(), cluster.run(), every_period(frontend.tick), drain())
 
@@ -119,6 +135,8 @@ def _grpc_server(
         "grpc.server_handshake_timeout_ms": int(1000 * settings.request_seconds),
         "grpc.max_connection_idle_ms": int(1000 * IDLE_SECONDS),
     }
+    if age := settings.max_connection_age_seconds:
+        options["grpc.max_connection_age_ms"] = int(1000 * age)
     credentials = grpc.ssl_server_credentials([identity]) if identity else None
     return grpc_server(settings.host, settings.grpc_port, "--grpc-port", credentials, options)
 
@@ -127,7 +145,7 @@ def _most_connections(settings: GatewaySettings) -> int:
     files = allow_sockets(2 * settings.max_connections + SPARE_FILES)
     most = max((files - SPARE_FILES) // 2, min(settings.max_connections, files // 4))
     if most < settings.max_connections:
-        log.warning("ulimit -n is %d, so each API takes only %d connections", files, most)
+        log.info("ulimit -n is %d, so each API takes only %d connections", files, most)
     return most
 
 

@@ -64,6 +64,21 @@ class GatewaySettings(FrontSettings):
     )
     max_requests: int = flag(8192, "Most requests open at once; more are refused.", low=1)
     max_connections: int = flag(16384, "Most connections to each API; more are refused.", low=1)
+    max_connection_age_seconds: float | None = flag(
+        None,
+        "Ask gRPC clients to connect afresh after so long, so that they spread over new gateways. "
+        "Their running calls go on. [default: never]",
+        kind=float,
+        low=1,
+        high=86400,
+    )
+    pre_stop_seconds: float = flag(
+        0.0,
+        "After SIGTERM, how long to go on accepting while unready, before the drain begins.",
+        low=0,
+        high=3600,
+    )
+    no_request_log: bool = flag(False, "Log no line for a request, unless the service failed it.")
     request_seconds: float = flag(
         30.0, "How long a client may take to send a request.", low=0.5, high=3600
     )

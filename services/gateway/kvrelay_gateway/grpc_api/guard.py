@@ -17,6 +17,7 @@ from kvrelay_gateway.errors import (
     at_most,
     invalid,
     too_slow,
+    too_slow_to_read,
     unexpected,
 )
 from kvrelay_gateway.grpc_api.protobuf_input import read_message
@@ -30,6 +31,8 @@ class Call:
     """The way back to a caller."""
 
     def __init__(self, context: Context, patience: float) -> None:
+        metadata: Any = context.invocation_metadata()
+        self.headers: dict[str, str] = dict(metadata or ())
         self._context = context
         self._patience = patience
         self._writing = asyncio.Lock()
@@ -42,8 +45,7 @@ class Call:
 
         def give_up() -> None:
             if answer:
-                message = f"the client read nothing for {self._patience:g} s"
-                answer.abandon(ApiError(Problem.ABORTED, message))
+                answer.abandon(too_slow_to_read(self._patience))
 
         timer = asyncio.get_running_loop().call_later(self._patience, give_up)
         try:
@@ -95,9 +97,9 @@ class Guard:
     async def _serve(
         self, method: Method, messages: AsyncIterator[bytes], context: Context
     ) -> None:
+        call = Call(context, self._settings.slow_client_seconds)
         if method.needs_key:
-            headers: Any = context.invocation_metadata()
-            self._keys.check(dict(headers or ()).get("authorization", ""))
+            self._keys.check(call.headers.get("authorization", ""))
         requests = _read(method, messages)
         request: object = requests
         if not method.streams_in:
@@ -108,7 +110,6 @@ class Guard:
                 raise too_slow(self._settings.request_seconds) from None
             except StopAsyncIteration:
                 raise invalid("the request", "is missing") from None
-        call = Call(context, self._settings.slow_client_seconds)
         if (response := await method.serve(request, call)) is not None:
             await call.write(response)
 

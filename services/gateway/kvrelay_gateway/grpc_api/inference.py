@@ -1,8 +1,9 @@
 """The kvrelay.v1.Inference service."""
 
-from collections.abc import AsyncIterator, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
@@ -18,6 +19,8 @@ from kvrelay_proto.v1 import inference_pb2 as pb
 INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 MAX_PARAMETERS_CHARACTERS = 2 << 20  # Of all tools, since each is parsed on its own.
 
+Asked = TypeVar("Asked", bound=Message)
+
 
 class InferenceService:
     def __init__(self, frontend: Frontend) -> None:
@@ -29,17 +32,14 @@ class InferenceService:
         }
 
     async def _generate(self, request: pb.GenerateRequest, call: Call) -> None:
-        asked = await self._frontend.prepare(partial(_read_generate, request), request.ByteSize())
-        with await self._frontend.submit(asked) as answer:
-            await call.announce(answer)
+        operation, read = "chat" if request.HasField("chat") else "text_completion", _read_generate
+        async with self._answer(call, operation, read, request) as answer:
             async for response in _responses(answer):
                 await call.write(response, answer)
 
     async def _select(self, request: pb.SelectRequest, call: Call) -> pb.SelectResponse:
-        asked = await self._frontend.prepare(partial(_read_select, request), request.ByteSize())
-        scores = [pb.SelectResponse.Score() for _ in asked.candidates]
-        with await self._frontend.submit(asked) as answer:
-            await call.announce(answer)
+        async with self._answer(call, "select", _read_select, request) as answer:
+            scores = [pb.SelectResponse.Score() for _ in request.candidates]
             async for items in answer:
                 for item in items:
                     if isinstance(item, Delta) and item.token:
@@ -50,7 +50,7 @@ class InferenceService:
         return pb.SelectResponse(
             request_id=answer.id,
             index=best,
-            text=asked.candidates[best],
+            text=request.candidates[best],
             scores=scores,
             usage=_usage(answer),
         )
@@ -58,6 +58,17 @@ class InferenceService:
     async def _abort(self, request: pb.AbortRequest, call: Call) -> pb.AbortResponse:
         self._frontend.cluster.dispatcher.abort(read_request_id(request.request_id))
         return pb.AbortResponse()
+
+    @contextlib.asynccontextmanager
+    async def _answer(
+        self, call: Call, operation: str, read: Callable[[Asked], Request], message: Asked
+    ) -> AsyncIterator[Answer]:
+        frontend = self._frontend
+        with frontend.timeline(operation, call.headers) as timeline:
+            request = await frontend.prepare(partial(read, message), message.ByteSize())
+            with await frontend.submit(request, timeline) as answer:
+                await call.announce(answer)
+                yield answer
 
 
 def _read_generate(request: pb.GenerateRequest) -> Request:
@@ -143,6 +154,8 @@ async def _responses(answer: Answer) -> AsyncIterator[pb.GenerateResponse]:
             response = _with_delta(_response(answer, delta.choice), delta)
             if delta.choice in unbegun and answer.options.return_token_ids:
                 response.prompt_token_ids.extend(answer.prompt_of(delta.choice).ids)
+            if len(unbegun) == answer.choices and answer.timing:
+                response.timing.CopyFrom(answer.timing)
             unbegun.discard(delta.choice)
             unfinished -= bool(delta.finish)
             if not unfinished:

@@ -106,11 +106,12 @@ class KserveService:
         return pb.KserveModelConfig(config=config)
 
     async def _infer(self, request: pb.KserveInferRequest, call: Call) -> pb.KserveInferResponse:
-        asked, inputs, outputs = await self._read(request)
-        if inputs.stream:
-            raise invalid("stream", "needs ModelStreamInfer")
-        with await self._frontend.submit(asked) as answer:
-            [response] = [each async for each in _responses(request, answer, outputs, False)]
+        with self._frontend.timeline("text_completion", call.headers) as timeline:
+            asked, inputs, outputs = await self._read(request)
+            if inputs.stream:
+                raise invalid("stream", "needs ModelStreamInfer")
+            with await self._frontend.submit(asked, timeline) as answer:
+                [response] = [each async for each in _responses(request, answer, outputs, False)]
         return response
 
     async def _stream_infer(
@@ -128,10 +129,11 @@ class KserveService:
 
     async def _stream_one(self, request: pb.KserveInferRequest, call: Call) -> None:
         try:
-            asked, inputs, outputs = await self._read(request)
-            with await self._frontend.submit(asked) as answer:
-                async for response in _responses(request, answer, outputs, inputs.stream):
-                    await call.write(pb.KserveStreamResponse(infer_response=response), answer)
+            with self._frontend.timeline("text_completion", call.headers) as timeline:
+                asked, inputs, outputs = await self._read(request)
+                with await self._frontend.submit(asked, timeline) as answer:
+                    async for response in _responses(request, answer, outputs, inputs.stream):
+                        await call.write(pb.KserveStreamResponse(infer_response=response), answer)
         except ApiError as error:
             last = _response(request, final=True)
             await call.write(pb.KserveStreamResponse(error_message=str(error), infer_response=last))
@@ -163,7 +165,7 @@ def _read(request: pb.KserveInferRequest) -> tuple[Request, _Inputs, list[str]]:
     fields |= inputs.sampling_parameters | tensors
     fields |= take(_Spellings, fields).model_dump(exclude_defaults=True)
     options = validate(Options, fields)
-    for name in ("logprobs", "prompt_logprobs", "return_token_ids"):
+    for name in ("logprobs", "prompt_logprobs", "return_token_ids", "return_timing"):
         if getattr(options, name) is not Options.model_fields[name].default:
             raise invalid(name, "has no output in KServe; kvrelay.v1.Inference has")
     check_length("outputs", request.outputs, len(_OUTPUTS))

@@ -101,6 +101,13 @@ class Detokenizing(Addressed):
     tokens: Annotated[Sequence[int], PlainValidator(_ids, json_schema_input_type=list[TokenId])]
 
 
+class Pair(Validated):
+    """Two workers' ids."""
+
+    prefill: str
+    decode: str
+
+
 COMPLETION_MODELS = (_Prompts, Envelope, _Formats, Options)
 CHAT_MODELS = (Chat, Envelope, _ChatSpellings, _Formats, Options)
 TOKENIZE_MODELS: Sequence[Sequence[type[Validated]]] = ((_Text, _Tokenizing), (Chat, _Tokenizing))

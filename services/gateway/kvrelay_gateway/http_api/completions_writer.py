@@ -9,22 +9,14 @@ from typing import ClassVar
 
 import orjson
 
-from kvrelay_gateway.answer import Answer, Delta, Score
+from kvrelay_gateway.answer import FINISH_NAMES, Answer, Delta, Score
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.http_api import logprobs
 from kvrelay_gateway.http_api.bodies import Envelope
-from kvrelay_gateway.http_api.writer import Json, error_body
+from kvrelay_gateway.http_api.writer import Json, error_body, timing_fields
 from kvrelay_gateway.text.reply_parser import CallPiece
 from kvrelay_proto.v1 import inference_pb2 as pb
 from kvrelay_proto.v1.worker_pb2 import Token
-
-_FINISH_REASONS = {
-    pb.FINISH_REASON_UNSPECIFIED: None,
-    pb.FINISH_REASON_LENGTH: "length",
-    pb.FINISH_REASON_STOP_TOKEN: "stop",
-    pb.FINISH_REASON_STOP_STRING: "stop",
-    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
-}
 
 Columns = defaultdict[str, list[object]]
 
@@ -135,10 +127,8 @@ class _ChoicesWriter:
             self._add_logprobs(choice, delta)
 
     def _body(self, kind: str, choices: list[_Choice], streamed: bool) -> Json:
-        return self._head | {
-            "object": kind,
-            "choices": [self._render(c, streamed) for c in choices],
-        }
+        head = self._head if self._begun else self._head | timing_fields(self._answer)
+        return head | {"object": kind, "choices": [self._render(c, streamed) for c in choices]}
 
     def _render(self, choice: _Choice, streamed: bool) -> Json:
         options, first = self._options, choice.index not in self._begun
@@ -147,7 +137,7 @@ class _ChoicesWriter:
             "index": choice.index,
             **self._text_fields(choice, streamed, first),
             "logprobs": None,
-            "finish_reason": _FINISH_REASONS[choice.finish],
+            "finish_reason": FINISH_NAMES.get(choice.finish),
         }
         if choice.finish:
             fields["stop_reason"] = choice.stopped_by

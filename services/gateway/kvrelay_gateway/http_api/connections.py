@@ -22,10 +22,15 @@ class Connections:
         self.new_handler = new_handler
         self.most = most
         self.request_seconds = request_seconds
-        self.open = 0
+        self.open: set[Connection] = set()
 
     def __call__(self) -> "Connection":
         return Connection(self)
+
+    def close_idle(self) -> None:
+        """And each of the others, once it has been answered."""
+        for connection in self.open:
+            connection.close_when_idle()
 
 
 class Connection(asyncio.Protocol):
@@ -34,7 +39,7 @@ class Connection(asyncio.Protocol):
     def __init__(self, connections: Connections) -> None:
         self._all = connections
         self._handler = asyncio.Protocol()  # It drops what a refused connection sends.
-        self._admitted = self._serving = False
+        self._admitted = self._serving = self._closing = False
         self._clock: asyncio.TimerHandle | None = None
 
     @contextlib.contextmanager
@@ -46,15 +51,22 @@ class Connection(asyncio.Protocol):
             yield
         finally:
             self._serving = False
+            if self._closing:
+                self._close_soon(0)
+
+    def close_when_idle(self) -> None:
+        self._closing = True
+        if not (self._serving or self._clock):
+            self._close_soon(0)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport: Any = transport
-        if self._all.open >= self._all.most:
+        if len(self._all.open) >= self._all.most:
             message = f"{self._all.most} connections are open (--max-connections)"
             self._refuse(ApiError(Problem.UNAVAILABLE, message))
             return
         self._admitted = True
-        self._all.open += 1
+        self._all.open.add(self)
         self._handler = self._all.new_handler()
         self._handler.connection_made(transport)
         self._start_clock()
@@ -66,7 +78,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._stop_clock()
-        self._all.open -= self._admitted
+        self._all.open.discard(self)
         self._handler.connection_lost(error)
 
     def eof_received(self) -> bool | None:
@@ -98,5 +110,7 @@ class Connection(asyncio.Protocol):
         )
         if not self._transport.is_closing():
             self._transport.write(head.encode() + body)
-        linger = 0 if self._admitted else LINGER_SECONDS
-        self._clock = asyncio.get_running_loop().call_later(linger, self._transport.close)
+        self._close_soon(0 if self._admitted else LINGER_SECONDS)
+
+    def _close_soon(self, seconds: float) -> None:
+        self._clock = asyncio.get_running_loop().call_later(seconds, self._transport.close)

@@ -18,7 +18,7 @@ from kvrelay_gateway.json_input import JsonReader, TooMuchJsonError
 from kvrelay_gateway.keys import Keys
 from kvrelay_gateway.request import MAX_REQUEST_BYTES
 
-OPEN_PATHS = ("/health", "/ready", "/openapi.json")  # They need no key.
+OPEN_PATHS = ("/health", "/ready", "/metrics", "/openapi.json")  # They need no key.
 REQUEST_ID = web.RequestKey("request_id", str)
 _MEDIA_PART = re.compile(rb'"type": ?"((?:input_)?(?:image|audio|video|file)(?:_url)?)"')
 

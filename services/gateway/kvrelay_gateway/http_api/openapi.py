@@ -58,6 +58,7 @@ _WORKER = _object(id=_TEXT, state={"enum": ["ready", "draining", "stalled", "dow
 @functools.cache
 def document() -> Json:
     groups: list[Sequence[type[BaseModel]]] = [*bodies.TOKENIZE_MODELS, [bodies.Detokenizing]]
+    groups += [[bodies.Pair]]
     groups += [bodies.COMPLETION_MODELS, bodies.CHAT_MODELS, responses_body.RESPONSES_MODELS]
     references, described = models_json_schema(
         [(model, "validation") for group in groups for model in group],
@@ -99,6 +100,10 @@ def document() -> Json:
         "/health": _operation("Whether the gateway is alive", _object(status=_TEXT)),
         "/ready": _operation("Whether a request can be served now", _object(status=_TEXT)),
         "/status": _operation("Each worker's state", _object(workers=_list(_WORKER))),
+        "/status/probe": _operation(
+            "Send KV between two workers", _object(error=_or_null("string")), body([bodies.Pair])
+        ),
+        "/metrics": _operation("Metrics, for Prometheus", _TEXT, media="text/plain"),
     }
     name = {"name": "model", "in": "path", "required": True, "schema": _TEXT}
     paths["/v1/models/{model}"]["get"]["parameters"] = [name]
@@ -116,8 +121,10 @@ def document() -> Json:
     }
 
 
-def _operation(summary: str, result: Json, body: Json | None = None) -> Json:
-    content = {"application/json": {"schema": result}}
+def _operation(
+    summary: str, result: Json, body: Json | None = None, media: str = "application/json"
+) -> Json:
+    content = {media: {"schema": result}}
     if body and "stream" in body.get("properties", ()):
         content["text/event-stream"] = {"schema": _TEXT}
     error = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}

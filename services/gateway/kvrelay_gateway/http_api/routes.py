@@ -17,6 +17,7 @@ from kvrelay_gateway.http_api.responses_body import read_responses
 from kvrelay_gateway.http_api.responses_writer import ResponsesWriter
 from kvrelay_gateway.http_api.sending import Reply
 from kvrelay_gateway.http_api.writer import Json, Writer
+from kvrelay_gateway.timeline import Timeline
 from kvrelay_gateway.validation import validate
 
 T = TypeVar("T")
@@ -42,23 +43,28 @@ class Routes:
             (web.get, "/health", self._health),
             (web.get, "/ready", self._ready),
             (web.get, "/status", self._status),
+            (web.post, "/status/probe", self._probe),
+            (web.get, "/metrics", self._frontend.metrics.serve),
         ):
             app.add_routes([route(path, handler), route(f"{path}/", handler)])
 
     async def _completions(self, request: web.Request) -> web.StreamResponse:
-        asked = await self._read(request, bodies.read_completion)
-        return await self._generate(
-            request, asked, partial(CompletionWriter, envelope=asked.envelope)
-        )
+        with self._timeline(request, "text_completion") as timeline:
+            asked = await self._read(request, bodies.read_completion)
+            new_writer = partial(CompletionWriter, envelope=asked.envelope)
+            return await self._generate(request, timeline, asked, new_writer)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        asked = await self._read(request, bodies.read_chat)
-        return await self._generate(request, asked, partial(ChatWriter, envelope=asked.envelope))
+        with self._timeline(request, "chat") as timeline:
+            asked = await self._read(request, bodies.read_chat)
+            new_writer = partial(ChatWriter, envelope=asked.envelope)
+            return await self._generate(request, timeline, asked, new_writer)
 
     async def _responses(self, request: web.Request) -> web.StreamResponse:
-        asked, fields = await self._read(request, read_responses)
-        new_writer = partial(ResponsesWriter, asked=fields, streamed=asked.envelope.stream)
-        return await self._generate(request, asked, new_writer)
+        with self._timeline(request, "chat") as timeline:
+            asked, fields = await self._read(request, read_responses)
+            new_writer = partial(ResponsesWriter, asked=fields, streamed=asked.envelope.stream)
+            return await self._generate(request, timeline, asked, new_writer)
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
         asked, with_strings = await self._read(request, bodies.read_tokenize)
@@ -98,21 +104,33 @@ class Routes:
         status = await self._frontend.cluster.status()
         return json_response({"model": self._frontend.model_names[0]} | status)
 
+    async def _probe(self, request: web.Request) -> web.StreamResponse:
+        pair = await self._read(request, partial(validate, bodies.Pair))
+        return json_response(await self._frontend.cluster.probe(pair.prefill, pair.decode))
+
+    def _timeline(self, request: web.Request, operation: str) -> Timeline:
+        timeline = self._frontend.timeline(operation, request.headers)
+        timeline.fields["request_id"] = request[REQUEST_ID]
+        return timeline
+
     async def _read(self, request: web.Request, read: Callable[[Json], T]) -> T:
         body = await read_body(request, self._frontend.settings.request_seconds)
         size = request.content.total_bytes / _BYTES_PER_UNIT
         return await self._frontend.prepare(partial(read, body), size)
 
     async def _generate(
-        self, request: web.Request, asked: bodies.Asked, new_writer: Callable[[Answer, str], Writer]
+        self,
+        request: web.Request,
+        timeline: Timeline,
+        asked: bodies.Asked,
+        new_writer: Callable[[Answer, str], Writer],
     ) -> web.StreamResponse:
         frontend = self._frontend
         try:
-            answer = await frontend.submit(asked.request)
+            answer = await frontend.submit(asked.request, timeline)
         except ApiError as error:
             raise error.renamed(asked.names) from None
         with answer:
-            request[REQUEST_ID] = answer.id
             writer = new_writer(answer, frontend.check_model(asked.request.model))
             reply = Reply(request, frontend.settings.slow_client_seconds)
             return await reply.send(answer, writer, asked.envelope.stream)

@@ -6,7 +6,7 @@ import orjson
 from aiohttp import web
 
 from kvrelay_gateway.answer import Answer
-from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.errors import ApiError, too_slow_to_read
 from kvrelay_gateway.http_api.writer import Writer
 
 _STREAM_HEADERS = {
@@ -28,7 +28,9 @@ class Reply:
     async def send(self, answer: Answer, writer: Writer, streamed: bool) -> web.StreamResponse:
         try:
             await (self._stream(answer, writer) if streamed else self._whole(writer))
-        except (ConnectionError, TimeoutError):  # The client left, or stopped reading.
+        except (ConnectionError, TimeoutError) as error:  # The client left, or stopped reading.
+            if isinstance(error, TimeoutError):
+                answer.abandon(too_slow_to_read(self._patience))
             if self._request.transport:
                 self._request.transport.abort()
         return self.response

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from kvrelay_gateway.answer import Delta, Score
+from kvrelay_gateway.answer import Answer, Delta, Score
 from kvrelay_gateway.errors import ApiError
 
 Json = dict[str, Any]
@@ -19,6 +19,13 @@ class Writer(Protocol):
         """Server-sent events for what has just arrived. There may be none."""
 
     def last_events(self, error: ApiError | None) -> bytes: ...
+
+
+def timing_fields(answer: Answer) -> Json:
+    if not (timing := answer.timing):
+        return {}
+    stages = [{"name": stage.name, "ms": stage.ms} for stage in timing.stages]
+    return {"timing": {"ttft_ms": timing.ttft_ms, "stages": stages, "trace_id": timing.trace_id}}
 
 
 def error_body(error: ApiError) -> Json:

@@ -1,0 +1,1 @@
+"""`kvrelay doctor`: checks this machine, and a cluster if one is running."""

@@ -1,0 +1,70 @@
+"""The checks of a running cluster, all made through its gateway."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from kvrelay_cli.doctor.findings import DoctorSettings, Finding
+from kvrelay_cli.services import REFERENCE_CURE
+from kvrelay_cli.status import NoAnswerError, ask_gateway, speed_of
+from kvrelay_kernels.tiers import REFERENCE
+
+PROBE_SECONDS = 70  # The gateway gives up after 60.
+
+_LANE_CURE = (
+    "for rdma, give both workers /dev/infiniband and IPC_LOCK; for shm, one host and PID "
+    "namespace; and see that UCX_TLS and UCX_NET_DEVICES allow it"
+)
+_CURES = {
+    "--require-lane": _LANE_CURE,
+    "refuse to pair": "give every service the same --model and --revision",
+    "--cluster-": "give every service the same --cluster-ca and --cluster-name",
+    "": "let decode reach prefill's --port and its UCX ports (UCX_TCP_PORT_RANGE), name a shared "
+    "network in UCX_NET_DEVICES, or give both --transport grpc",
+}
+
+
+def check(settings: DoctorSettings, status: dict[str, Any]) -> Iterator[Finding]:
+    workers = status["workers"]
+    yield from map(_worker, workers)
+    prefills, decodes = (
+        [worker["id"] for worker in workers if (worker["role"], worker["state"]) == (role, "ready")]
+        for role in ("prefill", "decode")
+    )
+    if not decodes:
+        yield Finding(
+            "FAIL", "cluster", "no decode worker is ready", "start one, and see --workers"
+        )
+    elif not prefills:
+        yield Finding("skip", "pairs", "no prefill worker is ready, so serving is colocated")
+    for prefill, decode in itertools.product(prefills, decodes):
+        try:
+            yield _pair(settings, {"prefill": prefill, "decode": decode})
+        except NoAnswerError as error:
+            yield Finding("FAIL", "pair", error.message, "run the check again")
+
+
+def _worker(worker: dict[str, Any]) -> Finding:
+    text = f"{worker['id']} is {worker['state']}"
+    if worker["state"] == "draining":
+        return Finding("warn", "worker", text, "`kvrelay uncordon` it, unless it is shutting down")
+    if worker["state"] != "ready":
+        text += f": {worker['connection_error']}" if worker["connection_error"] else ""
+        return Finding("FAIL", "worker", text, "read its log, and restart it")
+    if worker["kernels"] == REFERENCE:
+        return Finding("FAIL", "worker", f"{text}, on the slow reference tier", REFERENCE_CURE)
+    return Finding("ok", "worker", f"{text}, on {worker['kernels']} kernels")
+
+
+def _pair(settings: DoctorSettings, ids: dict[str, str]) -> Finding:
+    name = "{prefill} to {decode}".format(**ids)
+    if error := ask_gateway(settings, "/status/probe", ids, PROBE_SECONDS)["error"]:
+        cure = next(cure for sign, cure in _CURES.items() if sign in error)
+        return Finding("FAIL", "pair", f"{name}: {error}", cure)
+    pairs = (pair for pair in ask_gateway(settings)["pairs"] if ids.items() <= pair.items())
+    if not (pair := next(pairs, None)):
+        return Finding("FAIL", "pair", f"{name}: one of them has gone", "run the check again")
+    text = f"{name}: {speed_of(pair)} over {pair['lane']}"
+    if settings.require_lane and pair["lane"] not in settings.require_lane:
+        return Finding("FAIL", "pair", f"{text}, which --require-lane refuses", _LANE_CURE)
+    return Finding("ok", "pair", text)

@@ -1,0 +1,39 @@
+import itertools
+
+import click
+
+from kvrelay_cli.doctor import cluster, machine
+from kvrelay_cli.doctor.findings import DoctorSettings, Finding
+from kvrelay_cli.status import NoAnswerError, ask_gateway
+
+_COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red", "skip": None}
+
+
+def run_doctor(settings: DoctorSettings) -> None:
+    """Check this machine for a worker with these flags, and the cluster at --url if it is running.
+
+    It sends a short prompt's KV between each pair of workers, and exits with 1 if a check fails.
+    """
+    try:
+        status, absence = ask_gateway(settings), []
+    except NoAnswerError as error:
+        status, absence = None, [_absence(settings, error)]
+    findings = itertools.chain(
+        machine.check(settings, serving=status is not None),
+        cluster.check(settings, status) if status else absence,
+    )
+    failed = False
+    for verdict, subject, text, cure in findings:
+        click.echo(f"{click.style(f'{verdict:<5}', _COLOURS[verdict])} {subject:<8} {text}")
+        if cure:
+            click.echo(f"{'':15}Cure: {cure}.")
+        failed |= verdict == "FAIL"
+    if failed:
+        raise click.exceptions.Exit(1)
+
+
+def _absence(settings: DoctorSettings, error: NoAnswerError) -> Finding:
+    if error.refused and settings.url == DoctorSettings.url:
+        return Finding("skip", "cluster", f"none is running at {settings.url} (--url)")
+    cure = "start the gateway, or correct --url, --api-key and --tls-ca"
+    return Finding("FAIL", "cluster", error.message, cure)

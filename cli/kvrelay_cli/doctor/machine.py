@@ -1,0 +1,101 @@
+"""The checks that need no cluster."""
+
+import os
+from collections.abc import Iterator
+
+import psutil
+
+from kvrelay import host
+from kvrelay.checkpoint import open_checkpoint
+from kvrelay.errors import StartupError
+from kvrelay.network import listen
+from kvrelay.transfer.lanes import rdma_devices
+from kvrelay_cli.doctor.findings import DoctorSettings, Finding
+from kvrelay_cli.options import flag_name
+from kvrelay_cli.services import REFERENCE_CURE, usable_tier
+from kvrelay_kernels.tiers import REFERENCE
+
+
+def check(settings: DoctorSettings, serving: bool) -> Iterator[Finding]:
+    """A cluster that is `serving` may be what holds the ports and the memory."""
+    yield _kernels()
+    yield _memory(settings, serving)
+    yield Finding("skip", "ports", "a cluster is running") if serving else _ports(settings)
+    yield _ucx(settings)
+
+
+def _kernels() -> Finding:
+    try:
+        tier = usable_tier()
+    except StartupError as error:
+        return Finding("FAIL", "kernels", str(error), "unset KVRELAY_KERNELS, or name one of those")
+    if tier == REFERENCE:
+        text = "the reference tier is slow, and its bits can change with the batch"
+        return Finding("FAIL", "kernels", text, REFERENCE_CURE)
+    return Finding("ok", "kernels", f"{tier}, on {host.usable_cores()} cores")
+
+
+def _memory(settings: DoctorSettings, serving: bool) -> Finding:
+    from kvrelay.engine.footprint import Footprint
+
+    try:
+        footprint = Footprint(
+            open_checkpoint(settings.model, settings.revision, weights=True), settings
+        )
+    except StartupError as error:
+        return Finding("FAIL", "model", str(error), "give --model a supported checkpoint")
+    total, free = host.memory_bytes()
+    try:
+        capacity = footprint.capacity(total, room := total if serving else free)
+    except StartupError as error:
+        cure = "give the worker more memory, or try --weights-dtype int8, or other pool flags"
+        return Finding("FAIL", "memory", str(error), cure)
+    pool, tokens = (
+        capacity.blocks * footprint.layout.block_bytes,
+        capacity.blocks * capacity.block_size,
+    )
+    text = (
+        f"{footprint.weights_bytes / 2**30:.2f} GiB of weights and a pool of {pool / 2**30:.2f} GiB"
+    )
+    text += f" ({tokens:,} tokens) fit in {room / 2**30:.1f} GiB"
+    if capacity.max_context < (wanted := settings.max_model_len or footprint.shape.context):
+        text += f", but the pool is smaller than the model's context of {wanted:,}"
+        return Finding("warn", "memory", text, "raise --kv-tokens, or give the worker more memory")
+    return Finding("ok", "memory", text)
+
+
+def _ports(settings: DoctorSettings) -> Finding:
+    names = ("http_port", "grpc_port", "port", "metrics_port")
+    ports = {flag_name(name): port for name in names if (port := getattr(settings, name))}
+    for name, port in ports.items():
+        try:
+            listen(settings.host, port, name).close()
+        except StartupError as error:
+            return Finding("FAIL", "ports", str(error), f"stop what holds it, or change {name}")
+    return Finding("ok", "ports", f"free on {settings.host}: {', '.join(map(str, ports.values()))}")
+
+
+def _ucx(settings: DoctorSettings) -> Finding:
+    from kvrelay.worker.server import check_lanes, open_transport
+
+    rdma = rdma_devices()
+    interfaces = sorted(name for name, stats in psutil.net_if_stats().items() if stats.isup)
+    devices = f"interfaces {', '.join(interfaces)}; RDMA devices: {', '.join(rdma) or 'none'}"
+    chosen = os.environ.get("UCX_NET_DEVICES", "all").removeprefix("^").split(",")
+    if missing := {name.partition(":")[0] for name in chosen} - {"all", *rdma, *interfaces}:
+        text = f"UCX_NET_DEVICES names {min(missing)!r}, but there are only {devices}"
+        return Finding("FAIL", "ucx", text, "name one of those, or unset it")
+    try:
+        transport = open_transport(settings, "doctor")
+    except StartupError as error:
+        return Finding("FAIL", "ucx", str(error), "correct or unset the UCX_* variables")
+    try:
+        check_lanes(settings, transport)
+    except StartupError as error:
+        return Finding("FAIL", "ucx", str(error), "change --require-lane, or add what it needs")
+    if transport.name == "ucx":
+        return Finding("ok", "ucx", f"it starts, with {devices}")
+    if settings.transport == "grpc":
+        return Finding("skip", "ucx", "--transport is grpc")
+    cure = "install nixl-cu13, which needs Linux"
+    return Finding("warn", "ucx", "NIXL is missing, so KV will travel over gRPC", cure)

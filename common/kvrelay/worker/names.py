@@ -1,0 +1,18 @@
+"""The protocol's roles and states, as operators read them."""
+
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+STATES = {
+    pb.Condition.STATE_READY: "ready",
+    pb.Condition.STATE_DRAINING: "draining",
+    pb.Condition.STATE_STALLED: "stalled",
+}
+ROLES = {pb.ROLE_PREFILL: "prefill", pb.ROLE_DECODE: "decode"}
+
+
+def state_name(state: pb.Condition.State.ValueType) -> str:
+    return STATES.get(state, "down")
+
+
+def role_name(role: pb.Role.ValueType) -> str:
+    return ROLES.get(role, "unknown")

@@ -1,0 +1,98 @@
+"""Times one attempt: for its spans, for the worker's metrics, and for the gateway's breakdown."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from kvrelay.engine.job import Admitted, Computed, Note, Part, Sampled
+from kvrelay.telemetry.tracing import Span
+from kvrelay.transfer.lanes import Transfer
+from kvrelay.worker.monitor import WorkerMetrics
+from kvrelay.worker.role import Attempt, Reason, Record
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+
+class AttemptRecord(Record):
+    def __init__(
+        self,
+        metrics: WorkerMetrics,
+        latest_step: Callable[[], tuple[int, int]],
+        attempt: Attempt,
+        start: pb.Start,
+    ) -> None:
+        self._metrics = metrics
+        self._latest_step = latest_step
+        self._tell, self._job, self._request_id = attempt.tell, attempt.job, attempt.request_id
+        self._parent = Span.remote(start.trace_context)
+        self._arrived_ns = time.time_ns()
+        self._queued = True
+        self._prefill: Span | None = None
+        self._prefill_ns = self._decode_ns = 0  # When each began.
+        self._computed = self._generated = 0
+
+    def on_note(self, note: Note) -> None:
+        if isinstance(note, Sampled):
+            self._generated += 1
+            if not self._decode_ns and self._job.answers:
+                began, ended = self._latest_step()
+                self._decode_ns = ended if self._computed else began
+        elif isinstance(note, Computed):
+            self._on_chunk(note.tokens)
+        elif isinstance(note, Admitted) and self._job.part is Part.ANSWER:
+            self._leave_queue(time.time_ns())
+
+    def on_transfer(self, transfer: Transfer) -> None:
+        source, transport, lane, size, start_ns, end_ns = transfer
+        self._metrics.transfer_seconds.labels(transport, lane).observe((end_ns - start_ns) / 1e9)
+        self._metrics.transfer_bytes.labels(transport, lane).inc(size)
+        about = {"source": source, "transport": transport, "lane": lane, "bytes": size}
+        speed = round(1e9 * size / max(end_ns - start_ns, 1))
+        self._span("transfer", start_ns, end_ns, bytes_per_second=speed, **about)
+
+    def on_dropped(self, reason: Reason | None, detail: str) -> None:
+        name = pb.Ended.Reason.Name(reason) if reason else "cancelled"
+        outcome, now = name.removeprefix("REASON_").lower(), time.time_ns()
+        if self._queued:
+            self._leave_queue(now, outcome)
+        if self._prefill:
+            self._prefill.end(now, tokens=self._computed, outcome=outcome)
+        if self._decode_ns:
+            self._span("decode", self._decode_ns, now, tokens=self._generated, outcome=outcome)
+        fields = {"fields": {"request_id": self._request_id, "trace_id": self._parent.trace_id}}
+        if reason == pb.Ended.REASON_TRANSFER_FAILED:
+            self._metrics.transfer_failures.inc()
+            log.warning("a transfer failed: %s", detail, extra=fields)
+        elif reason == pb.Ended.REASON_PREEMPTED:
+            self._metrics.preemptions.inc()
+        log.debug("attempt ended: %s", outcome, extra=fields)
+
+    def _on_chunk(self, computed: int) -> None:
+        began, ended = self._latest_step()
+        if self._queued:
+            self._leave_queue(began)
+            self._prefill_ns = began
+            if self._parent.trace_id:
+                self._prefill = self._parent.begin("prefill", began)
+        if self._prefill:
+            tokens = computed - self._computed
+            self._prefill.record("prefill_chunk", began, ended, start=self._computed, tokens=tokens)
+        self._computed = computed
+        if computed == len(self._job.prompt):
+            queue, compute = self._prefill_ns - self._arrived_ns, ended - self._prefill_ns
+            self._tell(prefilled={"queue_ns": max(queue, 0), "compute_ns": max(compute, 0)})
+            if self._prefill:
+                self._prefill.end(ended, tokens=computed, outcome="done")
+            self._prefill = None
+
+    def _leave_queue(self, now: int, outcome: str | None = None) -> None:
+        """Decode's wait for blocks is a part of the gateway's `reserve`, so it has its own name."""
+        self._queued = False
+        self._metrics.queue_seconds.observe((now - self._arrived_ns) / 1e9)
+        name = "admit" if self._job.part is Part.ANSWER else "queue"
+        self._span(name, self._arrived_ns, now, outcome=outcome)
+
+    def _span(self, name: str, start_ns: int, end_ns: int, **own: object) -> None:
+        if self._parent.trace_id:
+            self._parent.record(name, start_ns, end_ns, **own)

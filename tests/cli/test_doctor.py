@@ -1,0 +1,71 @@
+"""`kvrelay doctor` and `status`, and the lanes that they report."""
+
+import re
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from kvrelay.transfer.lanes import rdma_devices
+from kvrelay_cli.main import main
+from tests.support.cluster import Process, wait_until
+
+YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
+
+
+def run(command, **env):
+    result = CliRunner().invoke(main, command.split(), env=env, catch_exceptions=False)
+    return result.exit_code, result.output
+
+
+def test_each_fault_of_the_machine_comes_with_its_cure(tiny_model, monkeypatch):
+    monkeypatch.setattr("kvrelay_cli.doctor.command.ask_gateway", lambda settings: None)
+    doctor = f"doctor --model {tiny_model} --transport grpc --http-port 0 --grpc-port 0"
+    assert run(doctor, KVRELAY_PORT="tcp://10.0.0.1:80")[0] == 0
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for flags, env, finding in [
+            ("", {"KVRELAY_KERNELS": "reference"}, "kernels .*reference.*\n.*C compiler"),
+            ("--kv-tokens 999999999999", {}, "memory .*GiB is free\n.*more memory"),
+            (f"--port {taken.getsockname()[1]}", {}, "ports .*in use.*\n.*change --port"),
+            ("", {"UCX_NET_DEVICES": "mlx9_9:1"}, "ucx .*'mlx9_9'.*\n.*name one"),
+            ("--require-lane RDMA", {}, "ucx .*can use only grpc.*\n.*Cure"),
+        ]:
+            code, output = run(f"{doctor} {flags}", **env)
+            assert (code, output.count("FAIL")) == (1, 1)
+            assert re.search(f"FAIL +{finding}", output), output
+
+
+def test_a_worker_can_refuse_the_reference_tier():
+    with Process(
+        "decode", "--no-reference-kernels", env={"KVRELAY_KERNELS": "reference"}
+    ) as worker:
+        assert worker.popen.wait(60) == 1
+    assert "refuses the reference tier" in worker.output()
+
+
+@pytest.mark.skipif(bool(rdma_devices()), reason="UCX might choose RDMA")
+def test_each_pair_shows_the_lane_that_its_bytes_took(fleet, tiny_model):
+    tcp = {"UCX_TLS": "tcp"}
+    fleet.add_worker("prefill0")
+    fleet.add_worker("decode0")
+    fleet.add_worker("decode1", env=tcp)
+    fleet.add_worker("decode2", "--transport grpc")
+    fleet.add_worker("decode3", "--require-lane shm,rdma", env=tcp)
+    client = fleet.add_gateway()
+
+    code, output = run(f"doctor --url {client.url} --model {tiny_model} --transport grpc")
+    lanes = dict(re.findall(r"ok +pair +prefill0 to (\w+): [\d,.]+ MB/s over (\w+)", output))
+    guarded = YAMA.exists() and int(YAMA.read_text())  # It may forbid reading another process.
+    assert lanes.pop("decode0") in (("shm", "tcp") if guarded else ("shm",))
+    assert (code, lanes) == (1, {"decode1": "tcp", "decode2": "grpc"})
+    assert re.search(
+        r"FAIL +pair .*decode3.*came over tcp, but --require-lane.*\n.*UCX_TLS", output
+    )
+    assert client.request("/status/probe", {"prefill": "decode0", "decode": "decode0"})[0] == 400
+
+    with Process("status", "--watch", "--url", client.url) as watching:
+        wait_until(lambda: re.search(r"prefill0 +decode1 +tcp +[\d,.]+ MB/s", watching.output()))
+        fleet["decode2"].signal(signal.SIGKILL)
+        wait_until(lambda: re.search(r"decode2 +decode +down", watching.output()))

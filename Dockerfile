@@ -1,0 +1,46 @@
+# `make image` builds this. It needs BuildKit or Podman.
+ARG PYTHON_IMAGE=python:3.11-slim-bookworm
+
+FROM ${PYTHON_IMAGE} AS base
+ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PIP_DISABLE_PIP_VERSION_CHECK=1
+# Only /tmp and /cache are written to, so the rest can be mounted read-only.
+ENV HOME=/tmp HF_HOME=/cache KVRELAY_HOST=0.0.0.0 KVRELAY_NO_REFERENCE_KERNELS=true
+RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp kvrelay \
+    && install -d -o kvrelay -g kvrelay /cache
+EXPOSE 8000 50051
+ENTRYPOINT ["kvrelay"]
+CMD ["up"]
+
+FROM base AS compiler
+# Debian keeps only a package's latest version, so a pin would soon break the build.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+
+FROM compiler AS wheel
+COPY . /src
+# The C kernels are optional to pip, so a failed compile would pass unnoticed.
+RUN pip wheel --no-deps --wheel-dir /wheels /src \
+    && python -m zipfile --extract /wheels/kvrelay-*.whl /unpacked \
+    && ls /unpacked/kvrelay_kernels/cpu/_library*.so
+
+# It cannot serve on a GPU yet: kvrelay has no CUDA kernels. It has what they will need, which is
+# PyTorch's CUDA build with Triton, and the compiler and writable cache that Triton uses at run time.
+FROM compiler AS cuda
+ENV TRITON_CACHE_DIR=/tmp/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY constraints.txt /etc/kvrelay/
+RUN pip install --constraint /etc/kvrelay/constraints.txt torch
+RUN --mount=from=wheel,source=/wheels,target=/wheels \
+    pip install --constraint /etc/kvrelay/constraints.txt /wheels/kvrelay-*.whl
+USER 10001:10001
+
+FROM base AS cpu
+# An index of PyTorch's CPU builds. The default build brings several GB of CUDA libraries.
+ARG TORCH_INDEX_URL=""
+COPY constraints.txt /etc/kvrelay/
+RUN pip install --constraint /etc/kvrelay/constraints.txt \
+    ${TORCH_INDEX_URL:+--no-deps --index-url "$TORCH_INDEX_URL"} torch
+RUN --mount=from=wheel,source=/wheels,target=/wheels \
+    pip install --constraint /etc/kvrelay/constraints.txt /wheels/kvrelay-*.whl
+USER 10001:10001

@@ -1,0 +1,37 @@
+# Prefill on H100s and decode on L4s.
+#
+# THIS CANNOT SERVE ON A GPU YET. kvrelay has no CUDA kernels, so these workers exit at once,
+# refusing --device cuda. The file shows how pools are placed on unlike hardware.
+model:
+  name: meta-llama/Llama-3.1-8B-Instruct
+
+secrets:
+  hubToken: {name: hub-token}
+  apiKeys: {name: api-keys}
+
+workers:
+  image: {tag: 0.1.0-cuda} # make image TARGET=cuda
+  args: [--device, cuda, --gpu-memory-utilization, 0.9, --max-model-len, 16384]
+  sharedMemory: 2Gi
+  minReadySeconds: 300
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+pools:
+  h100:
+    role: prefill
+    args: [--chunk-tokens, 8192]
+    nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
+    resources:
+      limits: {nvidia.com/gpu: 1, cpu: 8, memory: 64Gi}
+  l4:
+    role: decode
+    nodeSelector: {nvidia.com/gpu.product: NVIDIA-L4}
+    resources:
+      limits: {nvidia.com/gpu: 1, cpu: 4, memory: 24Gi}
+    autoscaling: {enabled: true, minReplicas: 4, maxReplicas: 12}
+
+# The autoscaler's adapter reads the workers' metrics from Prometheus.
+serviceMonitor: {enabled: true}
+dashboard: {enabled: true}
+alerts: {enabled: true}

@@ -1,0 +1,153 @@
+{{/* Each takes (list ROOT COMPONENT). */}}
+
+{{/* Settings are variables rather than flags, so that `kubectl exec ... kvrelay` has them too. */}}
+{{- define "kvrelay.env" -}}
+{{- $root := first . }}
+{{- $c := last . }}
+{{- $v := $root.Values }}
+{{- $set := dict
+  "HOME" "/tmp" "HF_HOME" "/cache" "KVRELAY_HOST" "0.0.0.0" "KVRELAY_MODEL" $v.model.name
+  "KVRELAY_LOG_FORMAT" $v.logFormat "KVRELAY_DRAIN_SECONDS" $c.drainSeconds }}
+{{- $secrets := dict "HF_TOKEN" $v.secrets.hubToken }}
+{{- with $v.model.revision }}{{ $_ := set $set "KVRELAY_REVISION" . }}{{ end }}
+
+{{- if eq $c.role "gateway" }}
+  {{- $workers := list }}
+  {{- range omit (include "kvrelay.components" $root | fromJson) "gateway" }}
+    {{- $workers = append $workers (printf "%s.%s.svc:%v" .name $root.Release.Namespace .ports.grpc) }}
+  {{- end }}
+  {{- $set = mergeOverwrite $set (dict
+    "KVRELAY_WORKERS" (join "," $workers) "KVRELAY_HTTP_PORT" $c.ports.http "KVRELAY_GRPC_PORT" $c.ports.grpc
+    "KVRELAY_PRE_STOP_SECONDS" $c.preStopSeconds "KVRELAY_MAX_CONNECTION_AGE_SECONDS" $c.maxConnectionAgeSeconds) }}
+  {{- $_ := set $secrets "KVRELAY_API_KEY" $v.secrets.apiKeys }}
+  {{- if $v.secrets.tls.name }}
+    {{- $set = merge $set (dict "KVRELAY_TLS_CERT" "/secrets/tls/tls.crt" "KVRELAY_TLS_KEY" "/secrets/tls/tls.key") }}
+  {{- end }}
+{{- else }}
+  {{- $set = mergeOverwrite $set (dict
+    "KVRELAY_WORKER_ID" "$(POD_NAME)" "KVRELAY_PORT" $c.ports.grpc "KVRELAY_METRICS_PORT" $c.ports.metrics
+    "UCX_TCP_PORT_RANGE" (printf "%v-%v" $c.ports.ucx $c.lastUcxPort) "KVRELAY_NO_REFERENCE_KERNELS" true) }}
+{{- end }}
+
+{{- if $v.secrets.clusterTls.name }}
+  {{- $set = mergeOverwrite $set (dict
+    "KVRELAY_CLUSTER_CERT" "/secrets/cluster-tls/tls.crt" "KVRELAY_CLUSTER_KEY" "/secrets/cluster-tls/tls.key"
+    "KVRELAY_CLUSTER_CA" "/secrets/cluster-tls/ca.crt" "KVRELAY_CLUSTER_NAME" $v.secrets.clusterTls.serverName) }}
+{{- end }}
+{{- if $v.tracing.endpoint }}
+  {{- $set = mergeOverwrite $set (dict
+    "OTEL_EXPORTER_OTLP_ENDPOINT" $v.tracing.endpoint "OTEL_EXPORTER_OTLP_PROTOCOL" $v.tracing.protocol
+    "OTEL_RESOURCE_ATTRIBUTES" (printf "k8s.namespace.name=%s,k8s.pod.name=$(POD_NAME)" $root.Release.Namespace)) }}
+{{- end }}
+
+{{- $all := list (dict "name" "POD_NAME" "valueFrom" (dict "fieldRef" (dict "fieldPath" "metadata.name"))) }}
+{{- range $name, $value := $set }}
+  {{- $all = append $all (dict "name" $name "value" (toString $value)) }}
+{{- end }}
+{{- range $name, $secret := $secrets }}
+  {{- if $secret.name }}{{ $all = append $all (dict "name" $name "valueFrom" (dict "secretKeyRef" $secret)) }}{{ end }}
+{{- end }}
+
+{{- /* Server-side apply refuses a name that comes twice, so keep the last. */}}
+{{- $env := list }}
+{{- $seen := dict }}
+{{- range concat $all ($c.env | default list) | reverse }}
+  {{- if not (hasKey $seen .name) }}{{ $env = prepend $env . }}{{ end }}
+  {{- $_ := set $seen .name true }}
+{{- end }}
+{{- toYaml $env }}
+{{- end }}
+
+{{- define "kvrelay.image" -}}
+{{- $image := (last .).image }}
+{{- printf "%s:%s" $image.repository ($image.tag | default (first .).Chart.AppVersion) }}
+{{- end }}
+
+{{/* What the test's pod shares with the others: where it may run, and as whom. */}}
+{{- define "kvrelay.placement" -}}
+{{- $c := last . -}}
+# A Service named kvrelay would set KVRELAY_PORT.
+enableServiceLinks: false
+automountServiceAccountToken: {{ $c.automountServiceAccountToken | default false }}
+securityContext: {{- toYaml $c.podSecurityContext | nindent 2 }}
+{{- range $key, $value := pick $c "imagePullSecrets" "serviceAccountName" "nodeSelector" "tolerations" "runtimeClassName" "priorityClassName" "schedulerName" "hostAliases" "dnsConfig" }}
+{{- if $value }}
+{{ dict $key $value | toYaml }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "kvrelay.pod" -}}
+{{- $secrets := (first .).Values.secrets }}
+{{- $c := last . }}
+{{- $gateway := eq $c.role "gateway" }}
+{{- $mounted := dict }}
+{{- with $secrets.clusterTls.name }}{{ $_ := set $mounted "cluster-tls" . }}{{ end }}
+{{- with and $gateway $secrets.tls.name }}{{ $_ := set $mounted "tls" . }}{{ end }}
+{{- include "kvrelay.placement" . }}
+terminationGracePeriodSeconds: {{ add $c.preStopSeconds $c.drainSeconds 15 }}
+{{- if $c.hostNetwork }}
+hostNetwork: true
+dnsPolicy: ClusterFirstWithHostNet
+{{- end }}
+{{- range $key, $value := pick $c "affinity" "topologySpreadConstraints" "initContainers" "resourceClaims" }}
+{{- if $value }}
+{{ dict $key $value | toYaml }}
+{{- end }}
+{{- end }}
+{{- if not $c.topologySpreadConstraints }}
+topologySpreadConstraints:
+  - topologyKey: kubernetes.io/hostname
+    maxSkew: 1
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- toYaml $c.selector | nindent 8 }}
+{{- end }}
+containers:
+  - name: {{ $c.role }}
+    image: {{ include "kvrelay.image" . | quote }}
+    imagePullPolicy: {{ $c.image.pullPolicy }}
+    command: [kvrelay, {{ $c.role }}]
+    {{- with $c.args }}
+    args:
+      {{- range . }}
+      - {{ kindIs "string" . | ternary . (toJson .) | quote }}
+      {{- end }}
+    {{- end }}
+    env: {{- include "kvrelay.env" . | nindent 6 }}
+    {{- with $c.envFrom }}
+    envFrom: {{- toYaml . | nindent 6 }}
+    {{- end }}
+    ports:
+      {{- range $name, $port := omit $c.ports "ucx" }}
+      - {name: {{ $name }}, containerPort: {{ $port }}}
+      {{- end }}
+    {{- range $probe, $path := dict "startupProbe" "/health" "livenessProbe" "/health" "readinessProbe" "/ready" }}
+    {{ $probe }}:
+      httpGet:
+        path: {{ $path }}
+        port: {{ $gateway | ternary "http" "metrics" }}
+        scheme: {{ hasKey $mounted "tls" | ternary "HTTPS" "HTTP" }}
+      {{- with get $c $probe }}{{ toYaml . | nindent 6 }}{{ end }}
+    {{- end }}
+    resources: {{- toYaml $c.resources | nindent 6 }}
+    securityContext: {{- toYaml $c.securityContext | nindent 6 }}
+    terminationMessagePolicy: FallbackToLogsOnError
+    volumeMounts:
+      - {name: tmp, mountPath: /tmp}
+      - {name: shm, mountPath: /dev/shm}
+      - {name: model-cache, mountPath: /cache}
+      {{- range $name, $_ := $mounted }}
+      - {name: {{ $name }}, mountPath: /secrets/{{ $name }}, readOnly: true}
+      {{- end }}
+      {{- with $c.volumeMounts }}{{ toYaml . | nindent 6 }}{{ end }}
+volumes:
+  - {name: tmp, emptyDir: {}}
+  - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote $c.sharedMemory }}}}
+  - name: model-cache
+    {{- $c.modelCache | default (dict "emptyDir" dict) | toYaml | nindent 4 }}
+  {{- range $name, $secret := $mounted }}
+  - {name: {{ $name }}, secret: {secretName: {{ quote $secret }}}}
+  {{- end }}
+  {{- with $c.volumes }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end }}

@@ -1,0 +1,85 @@
+{{- $name := include "kvrelay.fullname" . }}
+
+{{- with .Values.serviceMonitor }}
+{{- if .enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+{{ include "kvrelay.metadata" (list $ (pick . "labels")) }}
+spec:
+  selector:
+    matchLabels: {{ include "kvrelay.selector" $ }}
+  endpoints:
+    {{- range list "http" "metrics" }}
+    - port: {{ . }}
+      interval: {{ $.Values.serviceMonitor.interval }}
+      {{- if and (eq . "http") $.Values.secrets.tls.name }}
+      scheme: https
+      tlsConfig: {{ $.Values.serviceMonitor.tlsConfig | default (dict "insecureSkipVerify" true) | toJson }}
+      {{- end }}
+      relabelings:
+        - {action: replace, targetLabel: job, replacement: {{ $name }}}
+        - {action: replace, targetLabel: pool, sourceLabels: [__meta_kubernetes_service_label_kvrelay_pool]}
+    {{- end }}
+{{- end }}
+{{- end }}
+
+{{- with .Values.alerts }}
+{{- if .enabled }}
+{{- $rules := include "kvrelay.queries" (list $ "files/alerts.yaml") | fromYaml }}
+{{- range .disabled }}
+  {{- if not (hasKey $rules .) }}{{ fail (printf "alerts.disabled has %s, which is not one of %s" . (keys $rules | sortAlpha)) }}{{ end }}
+  {{- $_ := unset $rules . }}
+{{- end }}
+{{- $roles := list }}
+{{- range include "kvrelay.components" $ | fromJson }}{{ $roles = append $roles .role }}{{ end }}
+{{- if not (has "prefill" $roles) }}{{ $_ := unset $rules "KvrelayNoPrefill" }}{{ end }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+{{ include "kvrelay.metadata" (list $ (pick . "labels")) }}
+spec:
+  groups:
+    - name: {{ $name }}
+      rules:
+        {{- range $alert, $rule := $rules }}
+        - alert: {{ $alert }}
+          expr: {{ quote .expr }}
+          for: {{ .for }}
+          labels: {severity: {{ .severity }}, namespace: {{ quote $.Release.Namespace }}, job: {{ $name }}}
+          annotations:
+            summary: {{ quote .summary }}
+            runbook_url: {{ printf "%s#%s" $.Values.alerts.runbookUrl (lower $alert) | quote }}
+        {{- end }}
+{{- end }}
+{{- end }}
+
+{{- with .Values.dashboard }}
+{{- if .enabled }}
+{{- $source := dict "type" "prometheus" "uid" "${datasource}" }}
+{{- $panels := list }}
+{{- range $index, $panel := include "kvrelay.queries" (list $ "files/panels.yaml") | fromYamlArray }}
+  {{- $targets := list }}
+  {{- range $legend, $expr := .queries }}
+    {{- $format := regexReplaceAll "<(\\w+)>" $legend "{{$1}}" }}
+    {{- $targets = append $targets (dict "refId" (printf "%c" (len $targets | add 65)) "expr" $expr "legendFormat" $format) }}
+  {{- end }}
+  {{- $panels = append $panels (dict
+    "id" (add1 $index) "type" "timeseries" "title" .title "datasource" $source "targets" $targets
+    "gridPos" (dict "w" 8 "h" 8 "x" (mod $index 3 | mul 8) "y" (div $index 3 | mul 8))
+    "fieldConfig" (dict "defaults" (dict "unit" .unit "min" 0) "overrides" list)) }}
+{{- end }}
+{{- $title := printf "%s/%s" $.Release.Namespace $name }}
+---
+apiVersion: v1
+kind: ConfigMap
+{{ include "kvrelay.metadata" (list $ (merge (dict "name" (print $name "-dashboard")) .)) }}
+data:
+  {{ $.Release.Namespace }}-{{ $name }}.json: |
+    {{- dict
+      "title" (print "kvrelay: " $title) "uid" (sha256sum $title | trunc 16) "schemaVersion" 39
+      "refresh" "30s" "time" (dict "from" "now-1h" "to" "now") "graphTooltip" 1 "panels" $panels
+      "templating" (dict "list" (list (dict "name" "datasource" "type" "datasource" "query" "prometheus")))
+      | toPrettyJson | nindent 4 }}
+{{- end }}
+{{- end }}

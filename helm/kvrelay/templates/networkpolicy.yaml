@@ -1,0 +1,33 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $release := include "kvrelay.selector" . }}
+{{- $anyPod := .Values.serviceMonitor.enabled | ternary (list (dict "namespaceSelector" dict)) list }}
+{{- range $c := omit (include "kvrelay.components" . | fromJson) "gateway" }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ include "kvrelay.metadata" (list $ (pick $c "name" "labels")) }}
+spec:
+  podSelector:
+    matchLabels: {{- toYaml $c.selector | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: {{ $c.ports.grpc }}}]
+      from:
+        - podSelector:
+            matchLabels: {{ $release }}
+            matchExpressions:
+              - {key: app.kubernetes.io/component, operator: In, values: [gateway, prefill, decode]}
+    # UCX gives whoever connects the worker's memory, so not even gateways may.
+    - ports: [{port: {{ $c.ports.ucx }}, endPort: {{ $c.lastUcxPort }}}]
+      from:
+        - podSelector:
+            matchLabels: {{ $release }}
+            matchExpressions:
+              - {key: app.kubernetes.io/component, operator: In, values: [prefill, decode]}
+    {{- with $.Values.networkPolicy.metricsFrom | default $anyPod }}
+    - ports: [{port: {{ $c.ports.metrics }}}]
+      from: {{- toYaml . | nindent 8 }}
+    {{- end }}
+    {{- with $.Values.networkPolicy.extraIngress }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end }}
+{{- end }}

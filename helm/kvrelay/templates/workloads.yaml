@@ -1,0 +1,67 @@
+{{- $signals := dict
+  "prefill" (list "kvrelay_queued_tokens" 2048)
+  "decode" (list "kvrelay_kv_usage_ratio" 0.7)
+  "gateway" (list "kvrelay_open_requests" 256) }}
+{{- range $c := include "kvrelay.components" . | fromJson }}
+---
+apiVersion: apps/v1
+kind: Deployment
+{{ include "kvrelay.metadata" (list $ $c) }}
+spec:
+  {{- if not $c.autoscaling.enabled }}
+  replicas: {{ $c.replicas }}
+  {{- end }}
+  minReadySeconds: {{ $c.minReadySeconds }}
+  # A slow start that the probe allows is no failed rollout, nor is pulling the image.
+  progressDeadlineSeconds: {{ mul $c.startupProbe.periodSeconds $c.startupProbe.failureThreshold | add $c.minReadySeconds 600 }}
+  strategy: {{- eq ($c.strategy.type | default "") "Recreate" | ternary (pick $c.strategy "type") $c.strategy | toYaml | nindent 4 }}
+  selector:
+    matchLabels: {{- toYaml $c.selector | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- toYaml $c.labels | nindent 8 }}
+      {{- with $c.annotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec: {{- include "kvrelay.pod" (list $ $c) | nindent 6 }}
+
+{{- with $c.disruptionBudget }}
+{{- if .enabled }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+{{ include "kvrelay.metadata" (list $ (pick $c "name" "labels")) }}
+spec:
+  {{- pick . "minAvailable" | default (pick . "maxUnavailable") | toYaml | nindent 2 }}
+  # A pod that never became ready must not hold up a node's drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- toYaml $c.selector | nindent 6 }}
+{{- end }}
+{{- end }}
+
+{{- with $c.autoscaling }}
+{{- if .enabled }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+{{ include "kvrelay.metadata" (list $ (pick $c "name" "labels")) }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $c.name }}}
+  minReplicas: {{ .minReplicas }}
+  maxReplicas: {{ .maxReplicas }}
+  {{- with .behavior }}
+  behavior: {{- toYaml . | nindent 4 }}
+  {{- end }}
+  metrics:
+    {{- if .metrics }}
+    {{- toYaml .metrics | nindent 4 }}
+    {{- else }}
+    - type: Pods
+      pods:
+        metric: {name: {{ get $signals $c.role | first }}}
+        target: {type: AverageValue, averageValue: {{ .target | default (get $signals $c.role | last) | toJson | quote }}}
+    {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

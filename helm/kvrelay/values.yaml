@@ -1,0 +1,163 @@
+# docs/deploy.md explains these, and examples/ has whole files.
+
+# No image is published. This is the name that `make image` gives.
+image:
+  repository: kvrelay
+  tag: "" # The chart's appVersion. To pin a digest: 0.1.0@sha256:...
+  pullPolicy: IfNotPresent
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct # On the hub, or a folder in one of `volumes`.
+  revision: "" # Pin a commit, or pods that start at different times may load different weights.
+
+# Named pools of workers. Each has a `role`, prefill or decode, and any key of `common` or
+# `workers`, or `image`. With none, there is one pool of each role.
+pools: {}
+
+# For every pod. A pool is `common`, then `workers`, then its own keys; the gateway is `common`,
+# then `gateway`. Lists are joined and maps merged, except that a later resources, affinity,
+# strategy or modelCache replaces an earlier one whole.
+common:
+  args: [] # Flags, as in `kvrelay decode --help`.
+  env: [] # An entry replaces an earlier one of its name, the chart's included.
+  envFrom: []
+  labels: {} # Both go on the Deployment and on its pods.
+  annotations: {}
+  modelCache: {} # A volume source, such as {persistentVolumeClaim: {claimName: models}}. Else an emptyDir.
+  sharedMemory: 256Mi # What is used of it counts toward the memory limit.
+  volumes: []
+  volumeMounts: []
+  initContainers: []
+  imagePullSecrets: []
+  serviceAccountName: ""
+  automountServiceAccountToken: false
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: [] # With none, replicas prefer different nodes.
+  runtimeClassName: ""
+  priorityClassName: ""
+  schedulerName: ""
+  resourceClaims: []
+  hostNetwork: false
+  hostAliases: []
+  dnsConfig: {}
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 10001
+    runAsGroup: 10001
+    fsGroup: 10001
+    fsGroupChangePolicy: OnRootMismatch
+    seccompProfile: {type: RuntimeDefault}
+  securityContext:
+    readOnlyRootFilesystem: true
+    allowPrivilegeEscalation: false
+    capabilities: {drop: [ALL]}
+  # Half an hour to download and load the model.
+  startupProbe: {periodSeconds: 2, timeoutSeconds: 2, failureThreshold: 900}
+  readinessProbe: {periodSeconds: 2, timeoutSeconds: 2, failureThreshold: 3}
+  # Gateways leave a stalled worker within seconds by themselves, so a restart can wait a minute.
+  livenessProbe: {periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+  # A pod goes only once its replacement serves. That needs room for one more.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  disruptionBudget:
+    enabled: true
+    maxUnavailable: 1 # Or give minAvailable, which then takes its place.
+  # Needs an adapter that serves the pods' metrics as custom metrics.
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    # `target` is the average for a pod: by default 2048 queued tokens for prefill, 0.7 of the KV
+    # pool for decode, and 256 open requests for the gateway.
+    metrics: [] # In place of that one.
+    behavior: {}
+
+workers:
+  replicas: 1
+  # Threads and the KV pool follow these limits. Without them a worker takes the node as its own.
+  resources:
+    limits: {cpu: 2, memory: 4Gi}
+  drainSeconds: 30 # What is still running then moves to another worker.
+  # After a change of weights, the other role must load them within this time of the first.
+  minReadySeconds: 60
+  ports: {grpc: 8100, metrics: 8101, ucx: 8110} # UCX takes the 32 from there.
+
+gateway:
+  replicas: 2
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+    limits: {memory: 2Gi}
+  preStopSeconds: 10 # It goes on accepting for so long, while load balancers learn that it is going.
+  drainSeconds: 300 # A stream cannot move to another gateway, so this should cover the longest.
+  maxConnectionAgeSeconds: 300 # gRPC clients then reconnect, and so find new gateways.
+  minReadySeconds: 10
+  ports: {http: 8000, grpc: 50051}
+  autoscaling: {minReplicas: 2}
+
+# Secrets that you create, in the release's namespace.
+secrets:
+  apiKeys: {name: "", key: keys} # With commas between.
+  hubToken: {name: "", key: token}
+  tls: {name: ""} # tls.crt and tls.key, for both of the gateway's APIs.
+  clusterTls: {name: "", serverName: kvrelay} # Those and ca.crt, and a DNS name in the certificate.
+
+logFormat: json
+
+tracing:
+  endpoint: "" # An OTLP collector, such as http://collector.observability:4317.
+  protocol: grpc # Or http/protobuf.
+
+service:
+  type: ClusterIP
+  ports: {http: 8000, grpc: 50051}
+  annotations: {}
+  loadBalancerClass: ""
+  loadBalancerSourceRanges: []
+  externalTrafficPolicy: ""
+
+# Only this release's pods may reach its workers.
+networkPolicy:
+  enabled: true
+  metricsFrom: [] # Peers that may scrape workers. With none: any pod if serviceMonitor is on.
+  extraIngress: []
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  grpcHost: "" # A second Ingress, for gRPC.
+  tlsSecretName: ""
+  annotations: {}
+
+# The Gateway API's route, for both HTTP and gRPC.
+httpRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+  annotations: {}
+
+serviceMonitor:
+  enabled: false
+  labels: {}
+  interval: 15s
+  tlsConfig: {} # For a gateway with secrets.tls. With none, its certificate is not checked.
+
+# A ConfigMap for Grafana's sidecar. It and the alerts read the labels that serviceMonitor sets.
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+  annotations: {}
+
+alerts:
+  enabled: false
+  labels: {}
+  runbookUrl: docs/runbook.md # Where your copy is. Each alert links to its own heading.
+  firstTokenSeconds: 2 # At the 95th percentile.
+  tokenGapSeconds: 0.25 # At the 99th.
+  errorRatio: 0.01
+  disabled: [] # Names of alerts.
+
+fullnameOverride: ""

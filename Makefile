@@ -6,7 +6,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/kvrel
 # A build that fails is no error, since the library is optional. It must not leave the old one.
 LIBRARY := kernels/kvrelay_kernels/cpu/*.so
 
-.PHONY: run install test lint format bench chaos soak simulate proto clean
+.PHONY: run install test lint format bench chaos soak simulate rollout image proto clean
 
 # ARGS goes to the command: make run ARGS="--http-port 8080", make test ARGS="-k stop".
 run: install
@@ -39,6 +39,17 @@ soak: .venv/installed-dev
 
 simulate: .venv/installed-dev
 	$(BIN)/python -m tests.simulation $(or $(ARGS),1000000)
+
+rollout: .venv/installed-dev
+	FULL_ROLLOUT=1 $(BIN)/pytest --timeout 900 -s tests/helm/test_running.py $(ARGS)
+
+# make image IMAGE=registry/kvrelay TARGET=cuda ENGINE=podman
+IMAGE = kvrelay
+TARGET = cpu
+ENGINE = docker
+TAG = $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)$(if $(filter cuda,$(TARGET)),-cuda)
+image:
+	$(ENGINE) build --target $(TARGET) --tag $(IMAGE):$(TAG) $(ARGS) .
 
 proto: .venv/installed-dev
 	$(BIN)/python proto/generate.py

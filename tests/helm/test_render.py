@@ -1,0 +1,287 @@
+"""What the chart renders and refuses, and what linters make of it and of the Dockerfile."""
+
+import json
+import re
+import subprocess
+import tomllib
+
+import pytest
+import yaml
+
+from tests.helm import chart
+from tests.helm.chart import CHART, ROOT, FailedError, render, run
+
+
+@pytest.fixture(scope="module")
+def defaults():
+    return render()
+
+
+@pytest.fixture(scope="module")
+def everything():
+    return render(file=chart.EVERYTHING)
+
+
+def pod(rendered, pool):
+    return rendered["Deployment"][f"kvrelay-{pool}"]["spec"]["template"]
+
+
+def container(rendered, pool):
+    return pod(rendered, pool)["spec"]["containers"][0]
+
+
+def env(rendered, pool):
+    return {each["name"]: each.get("value") for each in container(rendered, pool)["env"]}
+
+
+@pytest.mark.parametrize("name", chart.VALUES_FILES)
+def test_lint(name):
+    run("helm", "lint", "--strict", CHART, "-f", chart.VALUES_FILES[name])
+
+
+def test_the_defaults(defaults):
+    replicas = {name: each["spec"]["replicas"] for name, each in defaults["Deployment"].items()}
+    assert replicas == {"kvrelay-gateway": 2, "kvrelay-prefill": 1, "kvrelay-decode": 1}
+    assert defaults["PodDisruptionBudget"].keys() == replicas.keys()
+    for role in ("prefill", "decode"):
+        assert container(defaults, role)["command"] == ["kvrelay", role]
+        assert container(defaults, role)["resources"]["limits"].keys() == {"cpu", "memory"}
+        assert env(defaults, role)["KVRELAY_NO_REFERENCE_KERNELS"] == "true"
+
+
+def test_every_variable_is_a_flag_of_its_service(everything):
+    """A service ignores one that is misspelt."""
+    from kvrelay_cli.services import SERVICES
+
+    for pool in ("gateway", "prompts", "answers"):
+        command = SERVICES[container(everything, pool)["command"][1]]
+        given = {name for name in env(everything, pool) if name.startswith("KVRELAY_")}
+        assert given <= {parameter.envvar for parameter in command.params}
+
+
+def test_only_readiness_depends_on_other_pods(defaults):
+    for pool in ("gateway", "prefill", "decode"):
+        probes = [
+            container(defaults, pool)[f"{k}Probe"] for k in ("startup", "liveness", "readiness")
+        ]
+        assert [probe["httpGet"]["path"] for probe in probes] == ["/health", "/health", "/ready"]
+
+
+def test_the_grace_period_follows_the_drain(everything):
+    for pool, seconds in {"gateway": 620, "answers": 100, "prompts": 30}.items():
+        waits = ("KVRELAY_DRAIN_SECONDS", "KVRELAY_PRE_STOP_SECONDS")
+        assert sum(int(env(everything, pool).get(name, 0)) for name in waits) == seconds
+        assert pod(everything, pool)["spec"]["terminationGracePeriodSeconds"] > seconds
+
+
+def test_layers_of_values(everything):
+    answers = container(everything, "answers")
+    assert answers["image"] == "team/kvrelay:8"
+    assert answers["args"] == ["--kv-tokens", "2000000", "--block-size=32"]
+    assert answers["resources"] == {"requests": {"cpu": 8}}
+    assert [each["value"] for each in answers["env"] if each["name"] == "LAYER"] == ["pool"]
+    assert env(everything, "answers")["HOME"] == "/cache"
+    spec = pod(everything, "answers")["spec"]
+    assert [each["key"] for each in spec["tolerations"]] == ["common", "pool"]
+    assert {"name": "model-cache", "emptyDir": {"sizeLimit": "20Gi"}} in spec["volumes"]
+    assert spec["securityContext"].items() >= {"runAsUser": 1000680000, "fsGroup": 10001}.items()
+
+    # Nothing leaks from one pool to another, and 0 and false count as values.
+    assert container(everything, "prompts")["image"] == "team/kvrelay:7"
+    assert "tier" not in pod(everything, "prompts")["metadata"]["labels"]
+    assert everything["Deployment"]["kvrelay-spare"]["spec"]["replicas"] == 0
+    assert not pod(everything, "spare")["spec"]["automountServiceAccountToken"]
+    assert "kvrelay-spare" not in everything["PodDisruptionBudget"]
+
+
+def test_pod_fields_reach_the_pod(everything):
+    values = yaml.safe_load(chart.EVERYTHING.read_text())
+    given = values["common"] | values["pools"]["answers"]
+    template, main = pod(everything, "answers"), container(everything, "answers")
+    found = template["metadata"] | template["spec"] | main
+    the_charts_own = {"role", "ports", "drainSeconds", "modelCache", "autoscaling"}
+    for key in given.keys() - the_charts_own - {"image", "podSecurityContext"}:
+        if isinstance(given[key], dict):
+            assert given[key].items() <= found[key].items(), key
+        elif isinstance(given[key], list):
+            assert all(each in found[key] for each in given[key]), key
+        else:
+            assert given[key] == found[key], key
+
+
+def test_autoscalers_own_the_replicas(everything):
+    targets = {}
+    for name, scaler in everything["HorizontalPodAutoscaler"].items():
+        assert "replicas" not in everything["Deployment"][name]["spec"]
+        [metric] = (each["pods"] for each in scaler["spec"]["metrics"])
+        targets[name] = metric["metric"]["name"], metric["target"]["averageValue"]
+    assert targets == {
+        "kvrelay-prompts": ("kvrelay_queued_tokens", "2048"),
+        "kvrelay-answers": ("kvrelay_kv_usage_ratio", "0.7"),
+        "kvrelay-gateway": ("kvrelay_open_requests", "256"),
+    }
+
+
+def test_workers_get_neither_the_api_keys_nor_the_gateways_certificate(everything):
+    for pool, has_them in {"gateway": True, "prompts": False, "answers": False}.items():
+        text = json.dumps(pod(everything, pool))
+        assert ('"keys"' in text, '"front"' in text) == (has_them, has_them)
+        assert '"hub"' in text
+
+
+def test_who_may_reach_a_worker():
+    rendered = render({"serviceMonitor": {"enabled": True}})
+    policies = rendered["NetworkPolicy"].values()
+    labels = {pool: pod(rendered, pool)["metadata"]["labels"] for pool in ("gateway", "decode")}
+    worker = pod(rendered, "prefill")["metadata"]["labels"]
+    reach = {
+        name: [
+            port for port in (8100, 8101, 8110, 8141) if chart.admits(policies, by, worker, port)
+        ]
+        for name, by in (labels | {"outsider": {}}).items()
+    }
+    assert reach == {
+        "decode": [8100, 8101, 8110, 8141],
+        "gateway": [8100, 8101],
+        "outsider": [8101],
+    }
+
+
+def test_routes_expose_the_api_alone_and_leave_streams_be(everything):
+    ingress = everything["Ingress"]["kvrelay-gateway-http"]
+    prefixes = [each["path"] for each in ingress["spec"]["rules"][0]["http"]["paths"]]
+    for rule in everything["HTTPRoute"]["kvrelay"]["spec"]["rules"]:
+        assert rule["timeouts"] == {"request": "0s"}
+        prefixes += [each["path"]["value"] for each in rule["matches"]]
+    assert prefixes.count("/v1") == 2
+    assert not any(path.startswith(tuple(prefixes)) for path in ("/metrics", "/status"))
+    for name, protocol in {"http": "HTTPS", "grpc": "GRPCS"}.items():
+        annotations = everything["Ingress"][f"kvrelay-gateway-{name}"]["metadata"]["annotations"]
+        assert annotations["nginx.ingress.kubernetes.io/proxy-buffering"] == "off"
+        assert annotations["nginx.ingress.kubernetes.io/backend-protocol"] == protocol
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"pool": {}}, "'pool'"),
+        ({"pools": {"a": {"role": "decode", "replica": 2}}}, "replica"),
+        ({"pools": {"a": {"role": "decode", "resources": {"limit": {}}}}}, "limit"),
+        ({"pools": {"a": {"role": "decoder"}}}, "role"),
+        ({"pools": {"a": {"replicas": 1}}}, "role"),
+        ({"pools": {"Big_One": {"role": "decode"}}}, "Big_One"),
+        ({"pools": {"gateway": {"role": "decode"}}}, "gateway"),
+        ({"pools": {"a": {"role": "prefill"}}}, "none whose role is decode"),
+        ({"common": {"replicas": 3}}, "replicas"),
+        ({"workers": {"preStopSeconds": 3}}, "preStopSeconds"),
+        ({"gateway": {"ports": {"http": 70000}}}, "ports.http"),
+        ({"workers": {"args": ["--drain-seconds=600"]}}, "set the value drainSeconds"),
+        ({"workers": {"env": [{"name": "UCX_TCP_PORT_RANGE"}]}}, "set the value ports.ucx"),
+        ({"httpRoute": {"enabled": True}}, "name a Gateway"),
+        ({"alerts": {"enabled": True, "disabled": ["KvrelayUnavailible"]}}, "KvrelayUnavailible"),
+    ],
+)
+def test_mistakes_are_named(values, complaint):
+    with pytest.raises(FailedError, match=complaint):
+        render(values)
+
+
+def test_the_schema_knows_every_key_of_every_section():
+    def open_sections(schema, path):
+        if "properties" in schema and "allOf" not in schema:
+            if schema.get("additionalProperties") is not False:
+                yield path
+            for key, each in schema["properties"].items():
+                yield from open_sections(each or {}, f"{path}.{key}")
+
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    for name, each in {"values": schema, **schema["definitions"]}.items():
+        assert set(open_sections(each, name)) <= {"values.pools"}
+
+
+def test_promtool_passes_the_rules_and_the_dashboards_queries(everything, tmp_path):
+    queries = enumerate(chart.dashboard_queries(everything))
+    rules = chart.alerts(everything) + [{"record": f"panel{n}", "expr": q} for n, q in queries]
+    (tmp_path / "rules").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
+    run("promtool", "check", "rules", tmp_path / "rules")
+
+
+def latency(name, slow):
+    buckets = {"0.1": "0x40" if slow else "0+60x40", "10": "0+60x40", "+Inf": "0+60x40"}
+    return {f"{name}_bucket{{le='{bound}'}}": values for bound, values in buckets.items()}
+
+
+REQUESTS = "gen_ai_server_request_duration_seconds_count{error_type='%s'}"
+TTFT, GAP = "gen_ai_server_time_to_first_token_seconds", "kvrelay_token_gap_seconds"
+HEALTHY = {
+    "kvrelay_ready{pod='a'}": "1x40",
+    "kvrelay_ready{pod='b'}": "0x40",
+    "kvrelay_workers{role='prefill',state='ready'}": "1x40",
+    "kvrelay_workers{role='decode',state='down'}": "0x40",
+    "kvrelay_broken_pairs{pod='a'}": "0x40",
+    "kvrelay_preemptions_total{pod='c'}": "3x40",
+    REQUESTS % "": "0+60x40",
+    REQUESTS % "aborted": "0+60x40",
+    REQUESTS % "invalid": "0+60x40",
+    **latency(TTFT, slow=False),
+    **latency(GAP, slow=False),
+}
+TROUBLES = {
+    "KvrelayUnavailable": {"kvrelay_ready{pod='a'}": "0x40"},
+    "KvrelayRequestsFailing": {REQUESTS % "failed": "0+6x40"},
+    "KvrelayOverloaded": {REQUESTS % "overloaded": "0+6x40"},
+    "KvrelaySlowFirstToken": latency(TTFT, slow=True),
+    "KvrelaySlowStreams": latency(GAP, slow=True),
+    "KvrelayNoPrefill": {"kvrelay_workers{role='prefill',state='ready'}": "0x40"},
+    "KvrelayWorkerDown": {"kvrelay_workers{role='decode',state='down'}": "1x40"},
+    "KvrelayBrokenPair": {"kvrelay_broken_pairs{pod='a'}": "1x40"},
+    "KvrelayPreempting": {"kvrelay_preemptions_total{pod='c'}": "0+1x40"},
+}
+
+
+def test_each_alert_fires_for_its_own_trouble_alone(everything, tmp_path):
+    rules = chart.alerts(everything)
+    assert {rule["alert"] for rule in rules} == TROUBLES.keys()
+    cases = []
+    for alert, trouble in [(None, {}), *TROUBLES.items()]:
+        series = [
+            {"series": name.replace("{", "{namespace='llm',job='kvrelay',"), "values": values}
+            for name, values in (HEALTHY | trouble).items()
+        ]
+        firing = {
+            "expr": "count by (alertname) (ALERTS{alertstate='firing'})",
+            "eval_time": "35m",
+            "exp_samples": [{"labels": f"{{alertname='{alert}'}}", "value": 1}] if alert else [],
+        }
+        cases.append({"interval": "1m", "input_series": series, "promql_expr_test": [firing]})
+    (tmp_path / "rules").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
+    (tmp_path / "cases").write_text(json.dumps({"rule_files": ["rules"], "tests": cases}))
+    run("promtool", "test", "rules", tmp_path / "cases")
+
+
+def test_each_alert_has_its_runbook_entry(everything):
+    headings = re.findall(r"^## (Kvrelay\w+)$", (ROOT / "docs/runbook.md").read_text(), re.M)
+    links = {rule["annotations"]["runbook_url"] for rule in chart.alerts(everything)}
+    assert links == {f"docs/runbook.md#{heading.lower()}" for heading in headings}
+
+
+def test_hadolint():
+    run("hadolint", ROOT / "Dockerfile")
+
+
+def test_make_image_gives_the_names_that_the_chart_uses(defaults):
+    gpus = render(file=chart.VALUES_FILES["h100-prefill-l4-decode"])
+    for target, used in {
+        "cpu": container(defaults, "decode"),
+        "cuda": container(gpus, "l4"),
+    }.items():
+        command = ["make", "--dry-run", "image", f"TARGET={target}"]
+        shown = subprocess.check_output(command, cwd=ROOT, text=True)
+        assert f"--target {target} --tag {used['image']} " in shown
+
+
+def test_the_build_context_has_every_package():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    folders = project["tool"]["setuptools"]["packages"]["find"]["where"]
+    kept = (ROOT / ".dockerignore").read_text().split()
+    assert all(f"!{folder.split('/')[0]}" in kept for folder in folders)

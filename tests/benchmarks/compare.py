@@ -37,6 +37,8 @@ from tests.benchmarks.tables import (
     UNSHARED,
     kind_of,
 )
+from tests.support.cluster import free_ports
+from tests.support.collector import Collector
 
 SMALL_POOL = "--kv-tokens 12000"  # So that all the servers fit in memory at once.
 
@@ -134,6 +136,31 @@ class Comparison:
                     for _ in range(self.options.rounds):
                         self.note(OURS, await work(client))
 
+    async def tracing(self):
+        """Spans are sent often, so that none is left to send while a server is frozen."""
+
+        async def work(client):
+            before = sum(client.server.service("gateway").cpu_times()[:2])
+            [speed] = (await works.batch(client)).values()
+            return speed, sum(client.server.service("gateway").cpu_times()[:2]) - before
+
+        with Collector() as collector, contextlib.ExitStack() as running:
+            live = collector.variables("grpc") | {"OTEL_BSP_SCHEDULE_DELAY": "500"}
+            dead = live | {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_ports(1)[0]}"}
+            servers = [
+                running.enter_context(ours(name, self.options.model, "--kv-tokens 8192", env=env))
+                for name, env in ((OURS, None), ("traced", live), ("dead collector", dead))
+            ]
+            for round_ in range(5 * self.options.rounds):
+                measured = {}
+                for server in servers[round_ % 3 :] + servers[: round_ % 3]:
+                    async with server.turn() as client:
+                        measured[server.name] = await work(client)
+                for name, (speed, seconds) in measured.items():
+                    share = {"16 streams, % of the untraced speed": 100 * speed / measured[OURS][0]}
+                    self.note(name, share | {"Gateway CPU for those, ms": 1000 * seconds})
+            assert collector.spans()
+
     async def start(self):
         shape, weights = self.shape, Weights(self.checkpoint.folder)
         token_bytes = 2 * shape.layers * shape.kv_heads * shape.head_dim * weights.dtype.itemsize
@@ -199,7 +226,7 @@ class Comparison:
 
 
 SIDE_BY_SIDE = ("prefill", "stream", "long", "batch", "mixed", "split", "goodput")
-PARTS = ("start", "gateway", "input", "perplexity", "kernels", *SIDE_BY_SIDE)
+PARTS = ("start", "gateway", "input", "tracing", "perplexity", "kernels", *SIDE_BY_SIDE)
 PEER_HELP = """NAME=URL, or NAME=COMMAND with {port} in it. For the targets, a name starts with vllm
 or llama, and has "small" in it for small chunks or "q8" for q8_0. The best of each kind counts."""
 

@@ -92,8 +92,19 @@ class Server:
                 send(process)
 
 
-def ours(name, model, worker_flags="", *, split=True):
-    command = [*KVRELAY, "up", "--model", model, "--http-port", "{port}", "--grpc-port", "0"]
+def ours(name, model, worker_flags="", *, split=True, env=None):
+    variables = ["env", *(f"{key}={value}" for key, value in env.items())] if env else []
+    command = [
+        *variables,
+        *KVRELAY,
+        "up",
+        "--model",
+        model,
+        "--http-port",
+        "{port}",
+        "--grpc-port",
+        "0",
+    ]
     command += ["--decode-args", worker_flags]
     command += ["--prefill-args", worker_flags] if split else ["--prefill", "0"]
     return Server(name, shlex.join(command), "/ready")

@@ -208,7 +208,7 @@ def main():
                         flush=True,
                     )
             chaos.run(arguments.faults)
-            resumes = sum(fleet[f"gateway{index}"].output().count(": request ") for index in (0, 1))
+            resumes = sum(fleet[f"gateway{index}"].output().count("resuming:") for index in (0, 1))
     print(f"{chaos.faults.total()} faults: {dict(chaos.faults)}")
     print(f"{chaos.streams} streams equal the calm run's, after {resumes} failed attempts")
     print("no block is held")

@@ -76,8 +76,14 @@ def _serve(
     from kvrelay.telemetry.tracing import flush_spans, start_tracing
 
     start_logging(name or service, settings.log_level, settings.log_format)
-    start_tracing(service, name or f"{socket.gethostname()}-{os.getpid()}")
-    uvloop.run(serve())
+    try:
+        start_tracing(service, name or f"{socket.gethostname()}-{os.getpid()}")
+        uvloop.run(serve())
+    except StartupError as error:
+        if settings.log_format == "text":
+            raise
+        logging.error("%s", error)
+        raise SystemExit(1) from error
     flush_spans()
     # A normal exit would wait for a frozen step or a blocked read, and spend a second on torch.
     logging.shutdown()

@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any
 
 import click
@@ -31,6 +32,8 @@ class NoAnswerError(click.ClickException):
     def __init__(self, url: str, cause: OSError | ValueError) -> None:
         reason = error_of(cause)["message"] if isinstance(cause, OSError) else cause
         super().__init__(f"no status from {url}: {reason}")
+        self.reason = reason
+        self.busy = getattr(cause, "code", None) == HTTPStatus.TOO_MANY_REQUESTS
         self.refused = isinstance(getattr(cause, "reason", None), ConnectionRefusedError)
 
 
@@ -82,6 +85,7 @@ def _report(settings: StatusSettings) -> str:
     if pairs := [[p["prefill"], p["decode"], p["lane"], speed_of(p)] for p in status["pairs"]]:
         lines += ["", *_table(["prefill", "decode", "lane", "speed"], pairs)]
     lines += [f"KV does not get from {pair[0]} to {pair[1]}" for pair in status["broken_pairs"]]
+    lines += [f"Not ready: {status['not_ready']}"] if status["not_ready"] else []
     lost = (worker for worker in status["workers"] if worker["connection_error"])
     return "\n".join([*lines, *("{address}: {connection_error}".format(**each) for each in lost)])
 

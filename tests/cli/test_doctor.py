@@ -69,3 +69,13 @@ def test_each_pair_shows_the_lane_that_its_bytes_took(fleet, tiny_model):
         wait_until(lambda: re.search(r"prefill0 +decode1 +tcp +[\d,.]+ MB/s", watching.output()))
         fleet["decode2"].signal(signal.SIGKILL)
         wait_until(lambda: re.search(r"decode2 +decode +down", watching.output()))
+
+
+def test_a_cluster_that_cannot_serve_fails_though_each_worker_is_well(fleet, tiny_model):
+    fleet.add_worker("decode0")
+    client = fleet.client = fleet.add_gateway(flags="--no-local-prefill", wait=False)
+    wait_until(lambda: "attached" in fleet["gateway"].output())
+    fleet.wait_for("decode0", "ready")
+    code, output = run(f"doctor --url {client.url} --model {tiny_model} --transport grpc")
+    assert (code, output.count("FAIL")) == (1, 1)
+    assert "it is not ready: no prefill worker" in output

@@ -41,7 +41,7 @@ def traced(tiny_model, collector):
 
 
 def post(client, body, traceparent):
-    headers = {"traceparent": traceparent}
+    headers = {"traceparent": traceparent, "X-Request-Id": "theirs"}
     request = urllib.request.Request(
         f"{client.url}/v1/completions", json.dumps(body).encode(), headers
     )
@@ -86,6 +86,9 @@ def test_one_trace_over_three_services_whose_stages_add_up(traced, collector):
     expected |= {"usage.input_tokens": 250, "usage.output_tokens": 50}
     expected |= {"response.finish_reasons": ["length"], "request.max_tokens": 50}
     assert {key: root.attributes[f"gen_ai.{key}"] for key in expected} == expected
+
+    assert root.attributes["gen_ai.response.id"] == answer["id"]
+    assert root.attributes["kvrelay.client_request_id"] == "theirs"
 
     timing = answer["timing"]
     assert (timing["trace_id"], timing["ttft_ms"]) == (trace_id, root.attributes["kvrelay.ttft_ms"])
@@ -139,6 +142,16 @@ def test_a_request_that_is_given_up_has_one_whole_trace(traced, collector):
         assert spans[ROOT][0].attributes["error.type"] == "aborted"
         metrics = Scrape(f"{client.url}/metrics")
         assert metrics("kvrelay_aborts_total", reason=reason) == 1
+
+
+def test_a_caller_that_hangs_up_on_a_finished_answer_has_aborted_nothing(traced):
+    before = scrape_all(traced)[0]("kvrelay_aborts_total")
+    with Client(traced.client.grpc_address) as caller:
+        for _ in range(40):
+            with caller.generate("a", max_tokens=1) as stream:
+                assert next(iter(stream)).finish_reason
+    wait_until(lambda: not scrape_all(traced)[0]("kvrelay_open_requests"))
+    assert scrape_all(traced)[0]("kvrelay_aborts_total") == before
 
 
 def test_a_resume_has_a_span_with_its_reason(traced, collector):
@@ -230,6 +243,7 @@ def test_promtool_objects_only_to_the_colons_that_others_require(traced):
 def test_a_collector_that_never_answers_holds_up_no_request_and_no_exit(traced):
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
+        env |= {"OTEL_EXPORTER_OTLP_COMPRESSION": "none"}
         env |= AT_ONCE | {"OTEL_EXPORTER_OTLP_TIMEOUT": "900", "OTEL_BSP_MAX_QUEUE_SIZE": "512"}
         client = traced.add_gateway("unheard", env=env)
         assert len(client.complete(["a"] * 400, max_tokens=1)["choices"]) == 400

@@ -19,9 +19,12 @@ _CURES = {
     "--require-lane": _LANE_CURE,
     "refuse to pair": "give every service the same --model and --revision",
     "--cluster-": "give every service the same --cluster-ca and --cluster-name",
-    "": "let decode reach prefill's --port and its UCX ports (UCX_TCP_PORT_RANGE), name a shared "
-    "network in UCX_NET_DEVICES, or give both --transport grpc",
+    "not both ready": "check again later",
 }
+_NETWORK_CURE = (
+    "let decode reach prefill's --port and its UCX ports (UCX_TCP_PORT_RANGE), name a shared "
+    "network in UCX_NET_DEVICES, or give both --transport grpc"
+)
 
 
 def check(settings: DoctorSettings, status: dict[str, Any]) -> Iterator[Finding]:
@@ -31,17 +34,21 @@ def check(settings: DoctorSettings, status: dict[str, Any]) -> Iterator[Finding]
         [worker["id"] for worker in workers if (worker["role"], worker["state"]) == (role, "ready")]
         for role in ("prefill", "decode")
     )
-    if not decodes:
-        yield Finding(
-            "FAIL", "cluster", "no decode worker is ready", "start one, and see --workers"
-        )
+    if trouble := status["not_ready"]:
+        cure = _cure(trouble, "start the missing workers, and see the gateway's --workers")
+        yield Finding("FAIL", "cluster", f"it is not ready: {trouble}", cure)
     elif not prefills:
         yield Finding("skip", "pairs", "no prefill worker is ready, so serving is colocated")
     for prefill, decode in itertools.product(prefills, decodes):
         try:
             yield _pair(settings, {"prefill": prefill, "decode": decode})
         except NoAnswerError as error:
-            yield Finding("FAIL", "pair", error.message, "run the check again")
+            text, cure = f"{prefill} to {decode}: {error.reason}", "check again later"
+            yield Finding("warn" if error.busy else "FAIL", "pair", text, cure)
+
+
+def _cure(error: str, otherwise: str) -> str:
+    return next((cure for sign, cure in _CURES.items() if sign in error), otherwise)
 
 
 def _worker(worker: dict[str, Any]) -> Finding:
@@ -58,12 +65,12 @@ def _worker(worker: dict[str, Any]) -> Finding:
 
 def _pair(settings: DoctorSettings, ids: dict[str, str]) -> Finding:
     name = "{prefill} to {decode}".format(**ids)
-    if error := ask_gateway(settings, "/status/probe", ids, PROBE_SECONDS)["error"]:
-        cure = next(cure for sign, cure in _CURES.items() if sign in error)
-        return Finding("FAIL", "pair", f"{name}: {error}", cure)
+    for _ in range(2):  # The first may pay for a connection.
+        if error := ask_gateway(settings, "/status/probe", ids, PROBE_SECONDS)["error"]:
+            return Finding("FAIL", "pair", f"{name}: {error}", _cure(error, _NETWORK_CURE))
     pairs = (pair for pair in ask_gateway(settings)["pairs"] if ids.items() <= pair.items())
     if not (pair := next(pairs, None)):
-        return Finding("FAIL", "pair", f"{name}: one of them has gone", "run the check again")
+        return Finding("FAIL", "pair", f"{name}: one of them has gone", "check again later")
     text = f"{name}: {speed_of(pair)} over {pair['lane']}"
     if settings.require_lane and pair["lane"] not in settings.require_lane:
         return Finding("FAIL", "pair", f"{text}, which --require-lane refuses", _LANE_CURE)

@@ -48,7 +48,7 @@ def _memory(settings: DoctorSettings, serving: bool) -> Finding:
     try:
         capacity = footprint.capacity(total, room := total if serving else free)
     except StartupError as error:
-        cure = "give the worker more memory, or try --weights-dtype int8, or other pool flags"
+        cure = "change that flag, give the worker more memory, or try --weights-dtype int8"
         return Finding("FAIL", "memory", str(error), cure)
     pool, tokens = (
         capacity.blocks * footprint.layout.block_bytes,

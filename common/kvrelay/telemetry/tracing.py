@@ -64,8 +64,16 @@ class Span:
 
 def start_tracing(service: str, instance: str) -> None:
     """Follows the standard OTEL_* variables, except that it is off until one names a collector."""
-    if not (exporter := _exporter()):
-        return
+    try:
+        if exporter := _exporter():
+            _export_to(exporter, service, instance)
+    except StartupError:
+        raise
+    except Exception as error:  # The SDK's errors have no common base.
+        raise StartupError(f"an OTEL_* variable is wrong: {error}") from error
+
+
+def _export_to(exporter: Any, service: str, instance: str) -> None:
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -96,6 +104,9 @@ def _exporter() -> Any:
         return ConsoleSpanExporter()
     if kind != "otlp":
         raise StartupError(f"OTEL_TRACES_EXPORTER is {kind!r}, not otlp, console or none")
+    for name in ("EXPORTER_OTLP_TRACES_COMPRESSION", "EXPORTER_OTLP_COMPRESSION"):
+        if _variable(name) == "none":  # It is standard, but the gRPC exporter refuses it.
+            del os.environ[f"OTEL_{name}"]
     usual = "http/protobuf" if ":4318" in endpoint or "/v1/traces" in endpoint else "grpc"
     protocol = _variable("EXPORTER_OTLP_TRACES_PROTOCOL") or _variable("EXPORTER_OTLP_PROTOCOL")
     match protocol or usual:

@@ -23,6 +23,10 @@ class Transfer(NamedTuple):
     start_ns: int
     end_ns: int
 
+    @property
+    def bytes_per_second(self) -> int:
+        return round(1e9 * self.size / max(self.end_ns - self.start_ns, 1))
+
 
 class LaneWatch:
     """Judges one UCX connection, made after this, by whether TCP sockets got a read's bytes."""

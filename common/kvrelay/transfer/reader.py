@@ -40,12 +40,15 @@ class _Connection:
         self.pulls = 0
         self.idle_periods = 0
         self.lane = ""
-        self.bytes = self.seconds = 0.0  # Each halves at every read, so the latest count most.
+        self.bytes_per_second = 0.0
+        self._large = 0.0
 
     def count(self, transfer: Transfer) -> None:
+        """The speed is that of the latest large read, since a small one shows only latency."""
         self.lane = transfer.lane
-        self.bytes = self.bytes / 2 + transfer.size
-        self.seconds = self.seconds / 2 + max(transfer.end_ns - transfer.start_ns, 1) / 1e9
+        self._large = max(transfer.size / 2, 0.9 * self._large)
+        if transfer.size >= self._large:
+            self.bytes_per_second = transfer.bytes_per_second
 
 
 class _PullStream:
@@ -190,7 +193,7 @@ class KvReader:
 
     def sources(self) -> list[SourceStatus]:
         return [
-            SourceStatus(address=address, lane=of.lane, bytes_per_second=of.bytes / of.seconds)
+            SourceStatus(address=address, lane=of.lane, bytes_per_second=of.bytes_per_second)
             for address, of in self._peers.items()
             if of.lane
         ]

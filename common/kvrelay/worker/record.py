@@ -48,8 +48,9 @@ class AttemptRecord(Record):
         self._metrics.transfer_seconds.labels(transport, lane).observe((end_ns - start_ns) / 1e9)
         self._metrics.transfer_bytes.labels(transport, lane).inc(size)
         about = {"source": source, "transport": transport, "lane": lane, "bytes": size}
-        speed = round(1e9 * size / max(end_ns - start_ns, 1))
-        self._span("transfer", start_ns, end_ns, bytes_per_second=speed, **about)
+        self._span(
+            "transfer", start_ns, end_ns, bytes_per_second=transfer.bytes_per_second, **about
+        )
 
     def on_dropped(self, reason: Reason | None, detail: str) -> None:
         name = pb.Ended.Reason.Name(reason) if reason else "cancelled"

@@ -19,7 +19,7 @@ class WorkerSettings(EngineSettings):
     )
     require_lane: tuple[str, ...] | None = flag(
         None,
-        "Refuse KV that does not travel by one of these. [default: any]",
+        "Start only if one of these is possible, and take no KV by another. [default: any]",
         kind=str,
         choices=one_of(*LANES),
         many=True,

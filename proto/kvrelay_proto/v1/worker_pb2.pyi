@@ -390,7 +390,7 @@ class SourceStatus(_message.Message):
     lane: _builtins.str
     """How the bytes came: "rdma", "shm", "tcp", "grpc" or "unknown"."""
     bytes_per_second: _builtins.float
-    """While reading, with the latest reads counting most."""
+    """Of the latest large read."""
     def __init__(
         self,
         *,

@@ -85,7 +85,7 @@ class Answer:
 
     def __exit__(self, *_: object) -> None:
         self.fail(ApiError(*DISCONNECTED))
-        self.timeline.error = self._error
+        self.timeline.error, self.timeline.delivered = self._error, not self._items
         self.timeline.count(self.prompt_tokens, self.completion_tokens, self._finishes)
         self.on_close()
 

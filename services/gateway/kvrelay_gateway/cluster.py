@@ -88,6 +88,7 @@ class Cluster:
         statuses = await asyncio.gather(*(link.fresh_status() for link in links))
         return {
             "mode": "split" if self.is_split() else "colocated" if self.router.decoders() else None,
+            "not_ready": str(self.trouble() or "") or None,
             "broken_pairs": [[w.info.id for w in pair] for pair in self.router.broken_pairs()],
             "workers": [_describe(link.worker, s) for link, s in zip(links, statuses, strict=True)],
             "pairs": [
@@ -112,8 +113,10 @@ class Cluster:
                     return {"error": self.router.mismatch() or "they are not both ready"}
                 ended = until(lambda: probe.request.phase is Phase.ENDED)
                 await first_of(ended, asyncio.sleep(PROBE_SECONDS))
+                if probe.request.phase is not Phase.ENDED:  # A transfer has shorter timeouts.
+                    raise ApiError(Problem.OVERLOADED, f"they had no room in {PROBE_SECONDS} s")
             finally:
-                probe.request.end(ApiError(Problem.UNAVAILABLE, f"no end in {PROBE_SECONDS} s"))
+                probe.request.end(ApiError(Problem.ABORTED, "no longer needed"))
         return {"error": probe.failure or None}
 
     def _named(self, role: str, name: str) -> Worker:

@@ -5,7 +5,7 @@ with the tokens that it has delivered.
 """
 
 from enum import Enum, auto
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from kvrelay_gateway.errors import ApiError, Problem, invalid
 from kvrelay_gateway.routing import Router
@@ -56,11 +56,23 @@ class Started(NamedTuple):
     worker: str
 
 
+Cause = Literal[
+    "worker_lost",
+    "stalled",
+    "drained",
+    "preempted",
+    "transfer",
+    "not_finite",
+    "no_prefill",
+    "refused",
+    "skipped",
+]
+
+
 class Setback(NamedTuple):
     """Why an attempt was given up."""
 
-    reason: str
-    """One of a few, so that it can label a metric."""
+    reason: Cause
     detail: str = ""
     """Empty if nothing failed."""
 
@@ -212,12 +224,12 @@ class Lifecycle:
         ended = self._audience.on_token(token)
         if ended:
             del self._unfinished[token.choice]
-        if not self._unfinished:
-            self.end()
-        elif self._decode and ended:
+        if self._decode and ended:
             self._decode.send(stop_choice=pb.Command.StopChoice(choice=token.choice))
         elif self._decode and worker is not self._decode.worker:
             self._decode.send(first_token=token)
+        if not self._unfinished:
+            self.end()
         if self._failures_in_a_row:
             self._failures_in_a_row = self.losses_in_a_row = 0
             self._blamed.clear()
@@ -248,7 +260,7 @@ class Lifecycle:
                 self._fail("refused", f"{name}: {ended.detail or 'it ended the attempt early'}")
 
     def _fail(
-        self, reason: str, why: str, *, loss: bool = False, problem: Problem = Problem.UNAVAILABLE
+        self, reason: Cause, why: str, *, loss: bool = False, problem: Problem = Problem.UNAVAILABLE
     ) -> None:
         self._failures_in_a_row += 1
         self.losses_in_a_row += loss

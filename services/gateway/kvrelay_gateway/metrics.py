@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Callable
 from itertools import product
+from typing import get_args
 
 from kvrelay.telemetry.metrics import DURATION_BUCKETS, FIRST_TOKEN_BUCKETS, GAP_BUCKETS, Metrics
 from kvrelay.worker.names import ROLES, STATES, role_name, state_name
 from kvrelay_gateway.cluster import Cluster
+from kvrelay_gateway.lifecycle import Cause
 from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -46,6 +48,11 @@ class GatewayMetrics(Metrics):
         )
         self.resumes = self.counter("kvrelay_resumes_total", "Attempts begun again.", "reason")
         self.aborts = self.counter("kvrelay_aborts_total", "Requests given up.", "reason")
+        # A series that began at 1 would hide its first event from rate().
+        for reason in get_args(Cause):
+            self.resumes.labels(reason)
+        for reason in ("aborted", "disconnected", "slow_client"):
+            self.aborts.labels(reason)
 
         self.watch("kvrelay_open_requests", "Requests that are being served.", open_requests)
         self.watch("kvrelay_ready", "Whether /ready is 200.", lambda: not cluster.trouble())

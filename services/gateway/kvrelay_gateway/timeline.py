@@ -4,6 +4,7 @@ Each stage begins where the last ended, on the gateway's clock, so they add up t
 """
 
 import logging
+import re
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -34,9 +35,12 @@ class Timeline:
         self.span.set({"gen_ai.operation.name": operation, "gen_ai.request.model": model})
         self.span.set({"gen_ai.provider.name": "kvrelay"})
         self.fields: dict[str, Any] = {"request_id": "", "trace_id": self.span.trace_id}
+        self.fields["client_request_id"] = client_request_id(headers)
         """For its log lines."""
         self.timing: Timing | None = None
         self.error: ApiError | None = None
+        self.delivered = False
+        """Its whole answer was written, so a caller that then hangs up has aborted nothing."""
         self.gaps = self.gaps_ns = 0
         self._labels = operation, model
         self._stages = Counter[str]()
@@ -45,7 +49,7 @@ class Timeline:
         return self
 
     def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
-        error, now = self.error or _as_api_error(raised), time.time_ns()
+        error, now = self.error or _as_api_error(raised, self.delivered), time.time_ns()
         outcome, seconds = (
             error.problem.name.lower() if error else "",
             (now - self.arrived_ns) / 1e9,
@@ -58,7 +62,8 @@ class Timeline:
         if error and error.problem is Problem.ABORTED:
             self.metrics.aborts.labels(error.code).inc()
             self.span.record("abort", now, now, reason=error.code)
-        self.span.end(now, request_id=self.fields["request_id"] or None)
+        ids = {name: self.fields[name] or None for name in ("request_id", "client_request_id")}
+        self.span.end(now, **ids)
         fields = {"fields": self.fields | {"duration_ms": round(1000 * seconds)}}
         if error and error.problem.http_status >= 500:  # Other messages may quote the request.
             log.warning("%s failed: %s", self._labels[0], error, extra=fields)
@@ -166,9 +171,15 @@ class PromptTimeline:
         self._setback = None
 
 
-def _as_api_error(raised: BaseException | None) -> ApiError | None:
+def client_request_id(headers: Mapping[str, str]) -> str:
+    """One that is safe to put in a header and a log line, if the caller or its proxy gave one."""
+    given = headers.get("x-request-id", "")
+    return given if re.fullmatch(r"[!-~]{1,200}", given) else ""
+
+
+def _as_api_error(raised: BaseException | None, delivered: bool) -> ApiError | None:
     if raised is None or isinstance(raised, ApiError):
         return raised
     if isinstance(raised, Exception) and not isinstance(raised, ConnectionError):
         return ApiError(Problem.FAILED, f"an unexpected {type(raised).__name__}")
-    return ApiError(*DISCONNECTED)
+    return None if delivered else ApiError(*DISCONNECTED)

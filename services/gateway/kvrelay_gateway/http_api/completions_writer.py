@@ -52,7 +52,8 @@ class _ChoicesWriter:
     def __init__(self, answer: Answer, model: str, envelope: Envelope) -> None:
         self._answer, self._options = answer, answer.options
         self._stream_options = envelope.stream_options
-        self._head = {"id": self.id_prefix + answer.id, "created": int(time.time()), "model": model}
+        self.id = self.id_prefix + answer.id
+        self._head = {"id": self.id, "created": int(time.time()), "model": model}
         self._begun: set[int] = set()
         self._text_only = self._options.logprobs is None and not (
             self._options.return_token_ids or self._stream_options.continuous_usage_stats

@@ -17,6 +17,7 @@ from kvrelay_gateway.http_api.writer import Json, error_body
 from kvrelay_gateway.json_input import JsonReader, TooMuchJsonError
 from kvrelay_gateway.keys import Keys
 from kvrelay_gateway.request import MAX_REQUEST_BYTES
+from kvrelay_gateway.timeline import client_request_id
 
 OPEN_PATHS = ("/health", "/ready", "/metrics", "/openapi.json")  # They need no key.
 REQUEST_ID = web.RequestKey("request_id", str)
@@ -61,9 +62,8 @@ class Guard:
                 return _refusal(unexpected(error))
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        theirs = request.headers.get("X-Request-Id", "")
-        usable = re.fullmatch(r"[ -~]{1,200}", theirs)
-        response.headers["X-Request-Id"] = theirs if usable else request.get(REQUEST_ID, "")
+        theirs = client_request_id(request.headers)
+        response.headers["X-Request-Id"] = theirs or request.get(REQUEST_ID, "")
         if self._origins:
             response.headers["Vary"] = "Origin"
         if self._allows(request):

@@ -36,12 +36,13 @@ _CALL = _Kind("fc", {"type": "function_call"}, "function_call_arguments", None)
 
 class ResponsesWriter:
     def __init__(self, answer: Answer, model: str, asked: ResponsesFields, streamed: bool) -> None:
+        self.id = f"resp_{answer.id}"
         self._answer = answer
         self._streamed = streamed
         self._output: list[Json] = []
         self._response = asked.model_dump(exclude={"input", "chat_template_kwargs"}, by_alias=True)
         self._response |= {
-            "id": f"resp_{answer.id}",
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model,

@@ -132,6 +132,7 @@ class Routes:
             raise error.renamed(asked.names) from None
         with answer:
             writer = new_writer(answer, frontend.check_model(asked.request.model))
+            timeline.span.set({"gen_ai.response.id": writer.id})
             reply = Reply(request, frontend.settings.slow_client_seconds)
             return await reply.send(answer, writer, asked.envelope.stream)
 

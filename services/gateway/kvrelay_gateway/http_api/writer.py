@@ -12,6 +12,8 @@ Json = dict[str, Any]
 class Writer(Protocol):
     """Each token is encoded as it arrives, so that no large answer holds the event loop."""
 
+    id: str
+
     async def whole(self) -> Json:
         """Reads the answer to its end."""
 

@@ -47,6 +47,9 @@ def test_the_defaults(defaults):
         assert container(defaults, role)["command"] == ["kvrelay", role]
         assert container(defaults, role)["resources"]["limits"].keys() == {"cpu", "memory"}
         assert env(defaults, role)["KVRELAY_NO_REFERENCE_KERNELS"] == "true"
+        rollout = defaults["Deployment"][f"kvrelay-{role}"]["spec"]
+        assert rollout["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+        assert rollout["minReadySeconds"] > 0
 
 
 def test_every_variable_is_a_flag_of_its_service(everything):

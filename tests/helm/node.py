@@ -26,6 +26,7 @@ import psutil
 import kvrelay
 from kvrelay_cli.http_client import call
 from tests.helm.chart import program
+from tests.support.cluster import wait_until
 
 TICK_SECONDS = 0.2
 LAG_SECONDS = 1.0  # Real DNS and proxies follow endpoints late, and the chart must allow for it.
@@ -147,6 +148,12 @@ def _copy(source, sink):
         sink.shutdown(socket.SHUT_RDWR)
 
 
+def _has_ended(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 class Pod:
     def __init__(self, node, manifest, device):
         self._node, self._plane, self._spec = node, node.plane, manifest["spec"]
@@ -165,8 +172,8 @@ class Pod:
         return (self._folder / "log").read_text(errors="replace")
 
     def process(self):
-        [first] = psutil.Process(self._sandbox.pid).children()
-        return first
+        [bwrap] = psutil.Process(self._sandbox.pid).children()
+        return bwrap.children()[0]
 
     def get(self, action):
         """Makes the request that a probe's httpGet describes. Raises OSError unless it gets 200."""
@@ -190,8 +197,11 @@ class Pod:
                 elif "startupProbe" in self._container:
                     self._run_probes()
         finally:
+            running = self._sandbox.poll() is None
+            within = psutil.Process(self._sandbox.pid).children(recursive=True) if running else []
             self._sandbox.kill()
             self._sandbox.wait()
+            wait_until(lambda: all(map(_has_ended, within)))
         if self._spec["restartPolicy"] == "Never":
             self._report("Failed" if self._sandbox.returncode else "Succeeded", ready=False)
         elif self.deleted:
@@ -246,7 +256,9 @@ class Pod:
     def _command(self):
         security = self._spec["securityContext"] | self._container["securityContext"]
         assert security["readOnlyRootFilesystem"]
-        command = ["nsenter", f"--net={self._network}", program("bwrap"), "--die-with-parent"]
+        # bwrap cannot kill a child of another user, but the end of a PID namespace around it does.
+        command = ["setpriv", "--pdeathsig=KILL", "nsenter", f"--net={self._network}"]
+        command += ["unshare", "--pid", "--mount-proc", "--kill-child", program("bwrap")]
         command += ["--unshare-pid", "--as-pid-1", "--unshare-ipc", "--unshare-uts"]
         command += ["--hostname", self.name, "--proc", "/proc", "--dev", "/dev", "--chdir", "/"]
         volumes = {volume["name"]: volume for volume in self._spec.get("volumes", [])}
@@ -261,7 +273,7 @@ class Pod:
         command += ["--ro-bind", self._node.etc, "/etc", "--remount-ro", "/"]
         command += ["setpriv", f"--reuid={security['runAsUser']}", "--no-new-privs"]
         command += [f"--regid={security['runAsGroup']}", f"--groups={security['fsGroup']}"]
-        command += ["--inh-caps=-all", "--pdeathsig=KILL"]
+        command += ["--inh-caps=-all"]
         return [*command, *self._container["command"], *self._container.get("args", [])]
 
     def _volume(self, volume, group):

@@ -14,8 +14,9 @@ run: install
 
 install: .venv/installed
 
+# Much of a test's time is waiting, so there are more processes than a small machine has cores.
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -35,8 +35,8 @@ class Timeline:
         self.span.set({"gen_ai.operation.name": operation, "gen_ai.request.model": model})
         self.span.set({"gen_ai.provider.name": "kvrelay"})
         self.fields: dict[str, Any] = {"request_id": "", "trace_id": self.span.trace_id}
-        self.fields["client_request_id"] = client_request_id(headers)
         """For its log lines."""
+        self.fields["client_request_id"] = client_request_id(headers)
         self.timing: Timing | None = None
         self.error: ApiError | None = None
         self.delivered = False
@@ -50,10 +50,8 @@ class Timeline:
 
     def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
         error, now = self.error or _as_api_error(raised, self.delivered), time.time_ns()
-        outcome, seconds = (
-            error.problem.name.lower() if error else "",
-            (now - self.arrived_ns) / 1e9,
-        )
+        outcome = error.problem.name.lower() if error else ""
+        seconds = (now - self.arrived_ns) / 1e9
         self.metrics.duration.labels(*self._labels, outcome).observe(seconds)
         if self.gaps and not error:
             self.metrics.mean_gap.labels(*self._labels).observe(self.gaps_ns / self.gaps / 1e9)

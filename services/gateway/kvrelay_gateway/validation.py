@@ -106,10 +106,7 @@ def take(model: type[Model], fields: dict[str, Any]) -> Model:
     )
 
 
-def validate(
-    model: type[Model], fields: Mapping[str, Any], names: Mapping[str, str] | None = None
-) -> Model:
-    """`names` maps a field to what the caller called it, where that differs."""
+def validate(model: type[Model], fields: Mapping[str, Any]) -> Model:
     for name, most in length_limits(model).items():
         check_length(name, fields.get(name), most)
     try:
@@ -119,7 +116,7 @@ def validate(
     # A union's branches appear in the path, under the names of their types.
     steps = [str(step) for step in first["loc"]]
     path = ".".join(step for step in steps if "[" not in step and step != "str")[:100]
-    field = (names or {}).get(path, path) or "the request"
+    field = path or "the request"
     if first["type"] == "extra_forbidden":
         raise invalid(field, "is not supported")
     if first["type"] == "missing":

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
-from kvrelay_gateway.errors import invalid
+from kvrelay_gateway.errors import ApiError, invalid
 from kvrelay_gateway.request import MAX_PROMPTS, Chat, Options, Prompt, Request, Structure, TokenId
 from kvrelay_gateway.validation import Integer, JsonObject, Validated, take, validate
 
@@ -165,7 +165,10 @@ def _finish(fields: Json, prompts: Sequence[Prompt], names: dict[str, str]) -> A
     }
     for kind in ("json", "regex", "choice"):
         if (value := getattr(formats, name := f"guided_{kind}")) is not None:
-            spellings[name] = validate(Structure, {kind: value}, {kind: name, "": name})
+            try:
+                spellings[name] = validate(Structure, {kind: value})
+            except ApiError as error:
+                raise error.renamed({kind: name, "the request": name}) from None
     given = [name for name, structure in spellings.items() if structure is not None]
     if len(given) > 1:
         raise invalid(given[1], f"cannot go with {given[0]}: give one format")

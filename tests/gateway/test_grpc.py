@@ -12,6 +12,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from kvrelay_proto.v1 import inference_pb2 as pb
 from kvrelay_proto.v1.inference_pb2_grpc import InferenceStub
 
+FULL = dict.fromkeys(("role", "content", "name", "tool_call_id", "reasoning"), "a")
+
 
 @pytest.fixture
 def channel(scripted):
@@ -69,7 +71,12 @@ def test_each_input_and_finish_reason(generate, fields, options, text, reason):
         ({}, "INVALID_ARGUMENT", "input is required"),
         ({"prompt": "z", "options": {"top_p": float("nan")}}, "INVALID_ARGUMENT", "top_p is nan"),
         ({"prompt": "z", "model": "other"}, "NOT_FOUND", "'other'"),
-        ({"chat": {"messages": [{}] * 100_001}}, "INVALID_ARGUMENT", "than the limit of 100000"),
+        ({"chat": {"messages": [FULL] * 19_000}}, "INVALID_ARGUMENT", "than the limit of 100000"),
+        (
+            {"chat": {"messages": [{}] * 100_001}},
+            "INVALID_ARGUMENT",
+            "messages has more entries than the limit of 20000",
+        ),
         ({"prompt_token_ids": {"ids": [200] * 1_100_001}}, "INVALID_ARGUMENT", "length 1100001"),
         ({"prompt": "z" * 300_000, "options": {"top_p": 1}}, "INVALID_ARGUMENT", "of 300000"),
         (

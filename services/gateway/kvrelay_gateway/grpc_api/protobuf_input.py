@@ -4,6 +4,7 @@ Two bytes on the wire can become a message of a hundred bytes.
 """
 
 import asyncio
+from collections import Counter
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
@@ -12,6 +13,7 @@ from kvrelay_gateway.errors import at_most, invalid
 from kvrelay_gateway.json_input import MAX_VALUES
 
 MAX_PARTS = 100_000  # Fields and entries, at any depth. A packed list of numbers is one.
+MAX_ENTRIES = 20_000  # Of one field, in the whole request. It is twice the longest list allowed.
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -21,7 +23,7 @@ _TEXTS = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
 
 async def read_message(message_type: type[Message], data: bytes) -> Message:
     try:
-        if len(data) > 2 * MAX_PARTS:
+        if len(data) > 2 * MAX_ENTRIES:
             await asyncio.to_thread(_check_parts, message_type, data)
         return message_type.FromString(data)
     except (DecodeError, IndexError):
@@ -31,6 +33,7 @@ async def read_message(message_type: type[Message], data: bytes) -> Message:
 
 def _check_parts(message_type: type[Message], data: bytes) -> None:
     parts, values, pending = 0, 0, [(message_type.DESCRIPTOR, 0, len(data))]
+    entries = Counter[object]()
     while pending:
         descriptor, at, end = pending.pop()
         while at < end:
@@ -45,6 +48,9 @@ def _check_parts(message_type: type[Message], data: bytes) -> None:
                 if (at := start + size) > end:
                     raise DecodeError
                 field = descriptor.fields_by_number.get(tag >> 3)
+                entries[field] += 1
+                if field and entries[field] > MAX_ENTRIES:
+                    raise invalid(field.name, f"has more entries than the limit of {MAX_ENTRIES}")
                 if field and field.message_type:
                     pending.append((field.message_type, start, at))
                 elif field and field.type not in _TEXTS:

@@ -1,5 +1,6 @@
 """The commands that run one service. Each imports its service only once the flags are good."""
 
+import gc
 import logging
 import os
 import signal
@@ -23,7 +24,7 @@ REFERENCE_CURE = "install a C compiler and reinstall kvrelay, and leave KVRELAY_
 
 def run_gateway(settings: GatewaySettings) -> None:
     """Serve the public APIs in front of the workers."""
-    _exit_on_sigterm()
+    _begin_loading()
     from kvrelay_gateway.server import serve_gateway
 
     _serve("gateway", None, settings, lambda: serve_gateway(settings))
@@ -31,6 +32,7 @@ def run_gateway(settings: GatewaySettings) -> None:
 
 def run_prefill(settings: WorkerSettings) -> None:
     """Run a worker that computes prompts and lends their KV."""
+    _begin_loading()
     from kvrelay_prefill.role import PrefillRole
 
     _run_worker("prefill", settings, PrefillRole)
@@ -38,6 +40,7 @@ def run_prefill(settings: WorkerSettings) -> None:
 
 def run_decode(settings: WorkerSettings) -> None:
     """Run a worker that pulls KV and generates answers."""
+    _begin_loading()
     from kvrelay_decode.role import DecodeRole
 
     _run_worker("decode", settings, DecodeRole)
@@ -50,13 +53,13 @@ def usable_tier() -> str:
         raise StartupError(str(error)) from error
 
 
-def _exit_on_sigterm() -> None:
-    """While it loads, a service has nothing to drain. It replaces this handler once it serves."""
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+def _begin_loading() -> None:
+    """A service undoes both once it serves."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # There is nothing to drain yet.
+    gc.disable()  # Collections would take a fifth of the imports' time, and find little.
 
 
 def _run_worker(name: str, settings: WorkerSettings, role: "type[Role]") -> None:
-    _exit_on_sigterm()
     tier = usable_tier()
     if tier == REFERENCE and settings.no_reference_kernels:
         raise StartupError(f"--no-reference-kernels refuses the reference tier: {REFERENCE_CURE}")

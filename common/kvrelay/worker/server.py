@@ -124,6 +124,7 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
     upkeep.on_change = health.refresh
 
     gc.freeze()  # Or each full collection would walk torch and transformers between two tokens.
+    gc.enable()
     signals = StopSignals()
     await server.start()
     await start_monitor(monitor_socket, metrics, lambda: role.state)

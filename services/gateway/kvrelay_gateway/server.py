@@ -85,6 +85,7 @@ async def serve_gateway(settings: GatewaySettings) -> None:
     logging.getLogger("aiohttp.server").addFilter(_is_not_about_a_bad_request)
 
     gc.freeze()
+    gc.enable()
     signals = StopSignals()
     await rpc.start()
     await http.setup()

@@ -3,9 +3,10 @@
 import contextlib
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
+from http.client import HTTPResponse
 from typing import Any
 
 import click
@@ -37,17 +38,25 @@ class NoAnswerError(click.ClickException):
         self.refused = isinstance(getattr(cause, "reason", None), ConnectionRefusedError)
 
 
-def ask_gateway(
-    settings: ClientSettings, path: str = "/status", body: object = None, timeout: float = 10
-) -> Any:
+@contextlib.contextmanager
+def call_gateway(
+    settings: ClientSettings, path: str, body: object, timeout: float
+) -> Iterator[HTTPResponse]:
     scheme = "" if "://" in settings.url else "https://" if settings.tls_ca else "http://"
     url = scheme + settings.url.rstrip("/")
     tls = trusting(settings.tls_ca, "--tls-ca") if settings.tls_ca else None
     try:
         with call(url + path, body, timeout, api_key=settings.api_key, tls=tls) as response:
-            return json.load(response)
+            yield response
     except (OSError, ValueError) as error:
         raise NoAnswerError(url, error) from error
+
+
+def ask_gateway(
+    settings: ClientSettings, path: str = "/status", body: object = None, timeout: float = 10
+) -> Any:
+    with call_gateway(settings, path, body, timeout) as response:
+        return json.load(response)
 
 
 def run_status(settings: StatusSettings) -> None:

@@ -1,4 +1,4 @@
-"""The ids of recently aborted requests."""
+"""Ids that are remembered for a minute, such as those of aborted requests."""
 
 from collections import OrderedDict
 from collections.abc import Iterator

@@ -97,19 +97,21 @@ class KvCache:
         for target, source in zip(self._halves, (keys, values), strict=True):
             target[index] = source.to(self.layout.dtype).unflatten(-1, target.shape[-2:])
 
-    def fill(self, blocks: Sequence[int], positions: range, source: "KvCache") -> None:
-        """Stores these positions from `source`, whose block 0 begins at the first of them.
+    def fill(
+        self, blocks: Sequence[int], positions: range, source: "KvCache", skip: int = 0
+    ) -> None:
+        """Stores these positions from `source`, in which the first of them is token `skip`.
 
         This is the one place where KV changes block size or dtype.
         """
         first, offset = divmod(positions.start, self.layout.block_size)
-        if source.layout == self.layout and offset == 0:
+        if source.layout == self.layout and offset == skip == 0:
             targets = blocks[first : self.layout.blocks_for(positions.stop)]
             require_indices("block", targets, self.block_count)
             for index, target in enumerate(targets):
                 self.bytes[target] = source.bytes[index]
         else:
-            arrived = source.read(range(source.block_count), range(len(positions)))
+            arrived = source.read(range(source.block_count), range(skip, skip + len(positions)))
             self.write(blocks, positions, *arrived)
 
     def _locate(

@@ -23,7 +23,7 @@ from kvrelay_cli.bench import plots, workload
 from kvrelay_cli.bench.trace import read_trace
 from kvrelay_cli.http_client import call
 from kvrelay_kernels.tiers import choose_tier
-from tests.benchmarks import input_cost, kernel_table, tables, works
+from tests.benchmarks import input_cost, kernel_table, reuse, tables, works
 from tests.benchmarks.limits import Limits, prefill_operations
 from tests.benchmarks.perplexity import perplexity
 from tests.benchmarks.servers import Server, ours
@@ -197,7 +197,11 @@ class Comparison:
                 if name in SIDE_BY_SIDE and not self.servers:
                     await self._start_servers(running)
                 print(name)
-                await getattr(self, name)()
+                if name in reuse.PARTS:
+                    async for server, figures in reuse.PARTS[name](self.options):
+                        self.note(server, figures)
+                else:
+                    await getattr(self, name)()
                 self._save()
 
     async def _start_servers(self, running):
@@ -206,7 +210,7 @@ class Comparison:
             ours(OURS, model),
             *self.options.peer,
             ours(UNSHARED, model, f"{SMALL_POOL} --no-borrow-cores"),
-            ours(COLOCATED, model, SMALL_POOL, split=False),
+            ours(COLOCATED, model, SMALL_POOL, prefill=0),
             ours(INT8, model, f"{SMALL_POOL} --weights-dtype int8"),
         ]
         for server in self.servers:
@@ -226,7 +230,8 @@ class Comparison:
 
 
 SIDE_BY_SIDE = ("prefill", "stream", "long", "batch", "mixed", "split", "goodput")
-PARTS = ("start", "gateway", "input", "tracing", "perplexity", "kernels", *SIDE_BY_SIDE)
+PARTS = ("start", "gateway", "input", "tracing", "perplexity", "kernels")
+PARTS += (*reuse.PARTS, *SIDE_BY_SIDE)
 PEER_HELP = """NAME=URL, or NAME=COMMAND with {port} in it. For the targets, a name starts with vllm
 or llama, and has "small" in it for small chunks or "q8" for q8_0. The best of each kind counts."""
 
@@ -249,6 +254,7 @@ def main():
     add("--trace", type=Path, help="an Azure or Mooncake trace, for goodput")
     add("--requests", type=int, default=60, help="how many of the trace's to replay")
     add("--length-scale", type=float, default=1)
+    add("--mooncake", type=Path, help="Mooncake's conversation trace, for routing by prefix")
     add("--searches", type=int, default=1, help="rounds of the goodput search")
     add("--out", type=Path, default=Path("build/bench"))
     options = parser.parse_args()

@@ -11,7 +11,7 @@ import psutil
 
 from kvrelay_cli.bench.client import connect
 from kvrelay_cli.http_client import call
-from tests.support.cluster import KVRELAY, free_ports, wait_until
+from tests.support.cluster import KVRELAY, Client, free_ports, wait_until
 
 START_SECONDS = 1200  # A peer may compile its model first.
 THAW_SECONDS = 0.2  # For the timers that came due while it was frozen.
@@ -48,6 +48,9 @@ class Server:
 
     def service(self, name):
         return next(process for process in self.processes() if name in process.cmdline())
+
+    def plain_client(self):
+        return Client(int(self.url.rpartition(":")[2]))
 
     @contextlib.asynccontextmanager
     async def turn(self):
@@ -92,19 +95,10 @@ class Server:
                 send(process)
 
 
-def ours(name, model, worker_flags="", *, split=True, env=None):
+def ours(name, model, worker_flags="", *, prefill=1, gateway_flags="", env=None):
     variables = ["env", *(f"{key}={value}" for key, value in env.items())] if env else []
-    command = [
-        *variables,
-        *KVRELAY,
-        "up",
-        "--model",
-        model,
-        "--http-port",
-        "{port}",
-        "--grpc-port",
-        "0",
-    ]
+    command = [*variables, *KVRELAY, "up", "--model", model, "--prefill", str(prefill)]
+    command += ["--http-port", "{port}", "--grpc-port", "0", "--gateway-args", gateway_flags]
     command += ["--decode-args", worker_flags]
-    command += ["--prefill-args", worker_flags] if split else ["--prefill", "0"]
+    command += ["--prefill-args", worker_flags] if prefill else []
     return Server(name, shlex.join(command), "/ready")

@@ -39,6 +39,9 @@ TARGETS = [
     ("Lone stream, tokens/s", INT8, (OURS,), 1.5),
     ("Lone stream, tokens/s", INT8, (Q8,), 1.25),
 ]
+NEXT_TURN, FROM_DISK = "A chat's next turn, % of cold", "The same after a restart, % of cold"
+HITS, UPKEEP = "Hits, % of one cache's", "Time that the cache adds with no reuse, %"
+ROUTING = "Routing over 1,000 workers, ms"
 BOUNDS = [
     ("Prefill of 512, % of the cores' peak", OURS, "at least", 70),
     ("TTFT of 8 beyond colocated, ms", OURS, "at most", 5),
@@ -49,6 +52,11 @@ BOUNDS = [
     ("Ready after, s", OURS, "at most", 10),
     ("A worker beyond its weights and pool, MB", OURS, "at most", 500),
     ("Perplexity, % above bf16", INT8, "at most", 1),
+    (NEXT_TURN, OURS, "at most", 10),
+    (FROM_DISK, "from disk", "at most", 25),
+    (HITS, OURS, "at least", 90),
+    (UPKEEP, OURS, "at most", 2),
+    (ROUTING, OURS, "at most", 1),
 ]
 
 

@@ -31,7 +31,7 @@ def test_bounds_are_judged_by_the_median():
 
 
 async def test_a_server_is_frozen_between_turns_and_its_errors_stop_the_run(tiny_model):
-    with ours("tiny", str(tiny_model), "--kv-tokens 64", split=False) as server:
+    with ours("tiny", str(tiny_model), "--kv-tokens 64", prefill=0) as server:
         async with server.turn() as client:
             with pytest.raises(StartupError, match="tiny: HTTP 400"):
                 await works.goodput(client, [workload.Shape(0, 9999, 2)], {})

@@ -1,6 +1,6 @@
 """`make chaos`: real processes and UCX under load, while faults strike at random.
 
-Every stream must equal the calm run's, and no block may be left. Linux only.
+Every stream must equal the calm, cold run's, and no block may be left. Linux only.
 """
 
 import argparse
@@ -25,6 +25,8 @@ from tests.support.streams import calm, longest_pause
 
 PREFILLS, DECODES = ("prefill0", "prefill1"), ("decode0", "decode1", "decode2")
 FLAGS = "--kv-tokens 512 --chunk-tokens 32 --drain-seconds 0 --stall-seconds 2"
+# Each tier holds a part of the load's KV, so that blocks keep moving between them.
+TIERS = "--kv-host-gib 0.0002 --kv-disk-gib 0.0004 --kv-disk-dir"
 CLIENTS = 4
 
 # Two faults run at once, on different workers: one of each table. With two from the first, a
@@ -39,7 +41,8 @@ class Chaos:
         for name in (*PREFILLS, *DECODES):
             host, namespace = network.add_host(name)
             # Shared memory would carry KV straight past a partition.
-            fleet.add_worker(name, FLAGS, host, 7000, namespace=namespace, env={"UCX_TLS": "tcp"})
+            flags = f"{FLAGS} {TIERS} {fleet.folder}/kv"
+            fleet.add_worker(name, flags, host, 7000, namespace=namespace, env={"UCX_TLS": "tcp"})
         self.gateways = [fleet.add_gateway(name) for name in ("gateway0", "gateway1")]
         fleet.client = self.gateways[0]
         self.faults, self.streams, self.done = Counter(), 0, threading.Event()
@@ -49,9 +52,14 @@ class Chaos:
         self.expected = []
         for index in range(24):
             prompt, length = rng.choices(range(256), k=rng.randint(1, 200)), rng.randint(2, 100)
+            if index % 2:  # The next turn of the last chat, or a part of it.
+                earlier, _, answers = self.expected[-1]
+                answer = [token for tokens, *_ in answers[0] for token in tokens]
+                prompt = [*earlier, *answer, *prompt][: rng.randint(50, 250)]
             options = {"max_tokens": length, "min_tokens": rng.randint(0, length), "seed": index}
             options |= {"n": rng.choice([1, 1, 2]), "temperature": rng.choice([0, 1, 1])}
-            self.expected.append((prompt, options, calm(fleet.client, prompt, **options)))
+            cold = calm(fleet.client, prompt, **options, cache_salt=str(index))
+            self.expected.append((prompt, options, cold))
 
     def run(self, count):
         with ThreadPoolExecutor(CLIENTS + 2) as pool:
@@ -208,6 +216,9 @@ def main():
                         flush=True,
                     )
             chaos.run(arguments.faults)
+            workers = fleet.client.workers()
+            loaded = sum(tier["blocks_loaded"] for worker in workers for tier in worker["tiers"])
+            assert loaded, "the lower tiers were not used"
             resumes = sum(fleet[f"gateway{index}"].output().count("resuming:") for index in (0, 1))
     print(f"{chaos.faults.total()} faults: {dict(chaos.faults)}")
     print(f"{chaos.streams} streams equal the calm run's, after {resumes} failed attempts")

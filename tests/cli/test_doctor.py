@@ -79,3 +79,18 @@ def test_a_cluster_that_cannot_serve_fails_though_each_worker_is_well(fleet, tin
     code, output = run(f"doctor --url {client.url} --model {tiny_model} --transport grpc")
     assert (code, output.count("FAIL")) == (1, 1)
     assert "it is not ready: no prefill worker" in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "finding"),
+    [
+        ("", r"ok +canary +a short request took"),
+        ("--max-num-seqs 1 --max-model-len 99", r"FAIL +canary .*one of 95 tokens ended\n.*-seqs"),
+    ],
+)
+def test_the_canary_passes_only_if_a_short_request_overtakes(fleet, tiny_model, flags, finding):
+    client = fleet.start(decode_flags=flags)
+    code, output = run(f"doctor --canary --url {client.url} --model {tiny_model} --transport grpc")
+    assert re.search(finding, output), output
+    assert code == output.count("FAIL") == bool(flags)
+    client.wait_until_idle()

@@ -117,11 +117,11 @@ async def test_the_async_client(scripted, tiny):
 
 def test_kvrelay_chat_keeps_the_conversation(scripted):
     command = [*KVRELAY, "chat", "--address", scripted.grpc_address, "--temperature", "0"]
-    before = scripted.total("prompt_tokens_computed")
+    before = scripted.prompt_tokens()
     lines = b"hi\r\n\nmore\n/reset\nhi\n"
     assert subprocess.check_output([*command, "--max-tokens", "2"], input=lines) == b"ab\nab\nab\n"
     second = [*HELLO, {"role": "assistant", "content": "ab"}, {"role": "user", "content": "more"}]
     counts = [
         scripted.request("/tokenize", {"messages": m})[1]["count"] for m in (HELLO, second, HELLO)
     ]
-    assert scripted.total("prompt_tokens_computed") - before == sum(counts)
+    assert scripted.prompt_tokens() - before == sum(counts)

@@ -5,6 +5,7 @@ import math
 import pytest
 
 from kvrelay.engine.scheduler import Capacity, Scheduler
+from kvrelay.kv.landmarks import Landmarks
 from kvrelay.kv.leases import Leases
 from kvrelay.worker.role import Equipment, Link
 from kvrelay_decode.role import DecodeRole
@@ -20,10 +21,10 @@ def obey(*commands, **sampling):
         pulls.append(peer.boot_id)
         return list
 
-    role, link = (
-        DecodeRole(Equipment(scheduler, Leases(4), start_pull, list, 100, 9)),
-        Link(events.append),
-    )
+    sizes = {"max_context": 32, "max_sequences": 4, "block_size": 4, "kv_blocks_total": 8}
+    info = pb.WorkerInfo(vocabulary=100, **sizes)
+    parts = info, scheduler, Leases(4), Landmarks(), start_pull, lambda *_: None
+    role, link = DecodeRole(Equipment(*parts, wake=list, max_waiting=9)), Link(events.append)
     start = {
         "part": pb.PART_ANSWER,
         "prompt": [1],

@@ -1,10 +1,12 @@
 """The scheduler over a pool of labels, where every slot says whose KV it holds."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 from kvrelay.engine.job import Ended, Job, Outcome, Part, Sampled, Sampling
+from kvrelay.engine.policy import Policy
 from kvrelay.engine.scheduler import Capacity, Scheduler
 from kvrelay.kv.pool import BlockPool, room_per_choice
 from tests.support.symbolic import SymbolicRunner, true_answer
@@ -29,7 +31,8 @@ def test_a_step_chunks_several_prompts_and_choices_share_the_prompts_blocks():
     scheduler.submit(Job(Part.WHOLE, [1] * 9, Sampling(5), {0: (), 1: (), 2: ()}, arrival=1))
     assert scheduler.pool.held == 2 + 3
     scheduler.submit(Job(Part.WHOLE, [2] * 7, Sampling(5), arrival=2))
-    assert [len(chunk.tokens) for chunk in scheduler.plan().chunks] == [9, 3]
+    scheduler.submit(Job(Part.WHOLE, [3] * 2, Sampling(5), arrival=3))
+    assert [len(chunk.tokens) for chunk in scheduler.plan().chunks] == [2, 7]
 
 
 def test_blocks_of_a_job_cancelled_mid_step_are_not_reused_until_the_step_ends():
@@ -49,12 +52,19 @@ def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(seed):
     rng = random.Random(seed)
     size, blocks = rng.choice([1, 3, 4]), rng.randint(8, 24)
     capacity = Capacity(blocks, size, blocks * size, rng.randint(3, 8), rng.randint(1, 9))
-    scheduler, runner = Scheduler(capacity), SymbolicRunner(size)
+    mixed = rng.choice(["skip", "shared", "2", "fair"])
+    policy = Policy(mixed, interleave=rng.choice([None, 1]), most_per_prompt=rng.choice([None, 3]))
+    scheduler, runner = Scheduler(capacity, policy), SymbolicRunner(size)
     live, unsent = {}, []
     for arrival in range(12):
         prompt, n = rng.choices(range(50), k=rng.randint(1, blocks * size // 2)), rng.randint(1, 3)
+        if unsent and rng.random() < 0.7:
+            earlier = rng.choice(unsent).prompt
+            chat = [*earlier, *true_answer(earlier, 0, 5)][: rng.randint(1, len(earlier) + 5)]
+            prompt = (chat + prompt)[: rng.randint(1, blocks * size // 2)]
         sampling = Sampling(rng.randint(1, room_per_choice(len(prompt), n, blocks, size)))
-        unsent.append(Job(Part.WHOLE, prompt, sampling, dict.fromkeys(range(n), ()), arrival))
+        choices, root = dict.fromkeys(range(n), ()), rng.choice([b"", b"a", b"a", b"a"])
+        unsent.append(Job(Part.WHOLE, prompt, sampling, choices, arrival, cache_root=root))
 
     def submit(job):
         live[job] = {index: list(tokens) for index, tokens in job.choices.items()}
@@ -72,7 +82,7 @@ def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(seed):
                 case Ended(outcome=Outcome.PREEMPTED):
                     job = note.job
                     assert job.arrival > min(other.arrival for other in live)
-                    submit(Job(job.part, job.prompt, job.sampling, live.pop(job), job.arrival))
+                    submit(replace(job, choices=live.pop(job)))
                 case Ended():
                     assert live.pop(note.job) == {}
 

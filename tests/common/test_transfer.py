@@ -72,7 +72,7 @@ async def until(condition):
 )
 async def test_whole_blocks_travel_before_the_prompt_is_done(source, new_transport, ours):
     reader, cache, blocks = reader_with(new_transport(), ours)
-    pull = asyncio.create_task(reader.pull(*source.ticket, blocks, LENGTH))
+    pull = asyncio.create_task(reader.pull(*source.ticket, blocks, range(LENGTH)))
     source.leases.extend(source.lease, 40)
     await until(lambda: reader.bytes_received == 2 * layout().block_bytes)
     assert not source.endings
@@ -83,10 +83,22 @@ async def test_whole_blocks_travel_before_the_prompt_is_done(source, new_transpo
     assert source.endings == [True]
 
 
+@pytest.mark.parametrize("ours", [layout(), layout(7), layout(4, torch.float32)], ids=str)
+async def test_only_what_is_lacking_travels_or_is_written(source, new_transport, ours):
+    reader, cache, blocks = reader_with(new_transport(), ours)
+    held = -(-32 // ours.block_size) * ours.block_size
+    source.leases.extend(source.lease, LENGTH)
+    await reader.pull(*source.ticket, blocks, range(held, LENGTH))
+    arrived = torch.stack(cache.read(blocks, range(LENGTH)))
+    assert torch.equal(arrived[:, held:], source.kv[:, held:].to(ours.dtype))
+    assert not arrived[:, :held].any()
+    assert reader.bytes_received == 2 * layout().block_bytes
+
+
 async def test_a_reader_without_ucx_pairs_with_any_source(source):
     reader, cache, blocks = reader_with(GrpcTransport())
     source.leases.extend(source.lease, LENGTH)
-    await reader.pull(*source.ticket, blocks, LENGTH)
+    await reader.pull(*source.ticket, blocks, range(LENGTH))
     assert torch.equal(torch.stack(cache.read(blocks, range(LENGTH))), source.kv)
 
 
@@ -98,7 +110,7 @@ async def test_damaged_bytes_never_reach_the_pool(source, new_transport):
     reader, cache, blocks = reader_with(new_transport(), around_read=damage_first)
     source.leases.extend(source.lease, LENGTH)
     with pytest.raises(TransferError, match="checksum"):
-        await reader.pull(*source.ticket, blocks, LENGTH)
+        await reader.pull(*source.ticket, blocks, range(LENGTH))
     assert not cache.bytes.any()
     await until(lambda: source.endings == [False])
 
@@ -114,7 +126,7 @@ async def test_a_read_that_outlasts_its_lease_fails_even_if_the_bytes_are_intact
     reader, _, blocks = reader_with(new_transport(), around_read=lapse_after)
     source.leases.extend(source.lease, LENGTH)
     with pytest.raises(TransferError, match="lease ended"):
-        await reader.pull(*source.ticket, blocks, LENGTH)
+        await reader.pull(*source.ticket, blocks, range(LENGTH))
     assert source.endings == [False]
 
 
@@ -134,7 +146,7 @@ async def test_a_cancelled_pull_frees_the_source_and_its_late_bytes_go_nowhere(
     reader, cache, blocks = reader_with(new_transport(), around_read=delay)
     source.leases.extend(source.lease, LENGTH)
     outcomes = []
-    cancel = reader.start_pull(*source.ticket, blocks, LENGTH, outcomes.append)
+    cancel = reader.start_pull(*source.ticket, blocks, range(LENGTH), outcomes.append)
     await started.wait()
     cancel()
     await until(lambda: source.endings == [False])
@@ -146,7 +158,7 @@ async def test_a_cancelled_pull_frees_the_source_and_its_late_bytes_go_nowhere(
 
 async def test_a_waiting_reader_renews_its_lease(source, new_transport):
     reader, _, blocks = reader_with(new_transport())
-    cancel = reader.start_pull(*source.ticket, blocks, LENGTH, print)
+    cancel = reader.start_pull(*source.ticket, blocks, range(LENGTH), print)
     await until(lambda: source.lease.on_change)
     source.leases.tick()
     await until(lambda: source.lease.silent_periods == 0)
@@ -157,7 +169,7 @@ async def test_other_weights_are_refused_by_name(source, new_transport):
     other = Fingerprint(weights="w2", config="c", tokenizer="t")
     reader, _, blocks = reader_with(new_transport(), model=other)
     with pytest.raises(TransferError, match=r"differ in weights \(w1 against w2\)$"):
-        await reader.pull(*source.ticket, blocks, LENGTH)
+        await reader.pull(*source.ticket, blocks, range(LENGTH))
 
 
 @pytest.mark.parametrize(
@@ -178,5 +190,5 @@ async def test_nothing_is_read_from_a_source_that_misstates_itself(
     reader, _, blocks = reader_with(new_transport())
     source.leases.extend(source.lease, LENGTH)
     with pytest.raises(TransferError, match=message):
-        await reader.pull(*source.ticket, blocks, LENGTH)
+        await reader.pull(*source.ticket, blocks, range(LENGTH))
     assert reader.bytes_received == 0

@@ -88,11 +88,11 @@ def two_by_two(tiny_model):
 
 def test_split_over_several_workers(two_by_two, assert_simplest_bits):
     client = two_by_two
-    before = client.total("prompt_tokens_computed"), client.total("kv_bytes_received")
+    before = client.prompt_tokens(), client.total("kv_bytes_received")
     assert_simplest_bits(client, EDGES)
     assert all(worker["tokens_generated"] for worker in client.workers())
-    assert client.total("prompt_tokens_computed", "decode") == 0
-    assert client.total("prompt_tokens_computed") - before[0] >= sum(len(p) for p, *_ in EDGES)
+    assert client.prompt_tokens("decode") == 0
+    assert client.prompt_tokens() - before[0] >= sum(len(p) for p, *_ in EDGES)
 
 
 def test_the_bytes_received_are_the_prompts_blocks(two_by_two):
@@ -103,10 +103,10 @@ def test_the_bytes_received_are_the_prompts_blocks(two_by_two):
 
 
 def test_answers_that_outgrow_the_pool_finish_unchanged(two_by_two, assert_simplest_bits):
-    before = two_by_two.total("prompt_tokens_computed")
+    before = two_by_two.prompt_tokens()
     requests = [(prompt_of(128, seed), 1, SAMPLED | {"max_tokens": 500}) for seed in range(16)]
     assert_simplest_bits(two_by_two, requests)
-    assert two_by_two.total("prompt_tokens_computed") - before > 16 * 128, "nothing was preempted"
+    assert two_by_two.prompt_tokens() - before > 16 * 128, "nothing was preempted"
 
 
 def test_a_dead_worker_is_restarted_and_used_again(two_by_two, assert_simplest_bits):

@@ -2,7 +2,7 @@ import signal
 import subprocess
 
 from tests.support.cluster import KVRELAY, transcript, wait_until
-from tests.support.streams import OPTIONS, PROMPT, calm, disturbed
+from tests.support.streams import OPTIONS, PROMPT, calm, cold, disturbed
 
 
 def test_a_draining_worker_finishes_what_it_has_and_exits(fleet):
@@ -18,7 +18,7 @@ def test_a_draining_worker_finishes_what_it_has_and_exits(fleet):
 
     assert disturbed(client, drain) == expected
     assert fleet["decode0"].exit_code() == 0
-    assert client.total("prompt_tokens_computed") == 2 * len(PROMPT)
+    assert client.prompt_tokens() == 2 * len(PROMPT)
 
 
 def test_what_outlasts_the_drain_time_is_handed_over(fleet):
@@ -31,7 +31,7 @@ def test_what_outlasts_the_drain_time_is_handed_over(fleet):
 
     assert disturbed(client, drain) == expected
     assert drained[0].exit_code() == 0
-    assert client.total("prompt_tokens_computed") == 3 * len(PROMPT)
+    assert client.prompt_tokens() == 3 * len(PROMPT)
     assert "lost" not in fleet["gateway"].output()
 
 
@@ -47,7 +47,7 @@ def test_a_draining_prefill_worker_waits_for_its_kv_to_be_read(fleet):
 
     assert disturbed(client, drain, after=2) == expected
     assert fleet["prefill0"].exit_code() == 0
-    assert client.total("prompt_tokens_computed", "decode") == 0
+    assert client.prompt_tokens("decode") == 0
 
 
 def test_a_draining_gateway_finishes_its_streams_and_takes_no_more(fleet):
@@ -85,10 +85,10 @@ def test_cordon_and_uncordon(fleet):
     assert command("cordon", "decode0").returncode == 0
     assert fleet.status("decode0")["state"] == "draining"
     expected = transcript(client.stream(PROMPT, **OPTIONS))
-    assert calm(client) == expected
+    assert cold(client) == expected
     assert fleet.status("decode0")["tokens_generated"] == 0
 
     assert command("uncordon", fleet.addresses["decode0"]).returncode == 0
-    assert calm(client) == expected
+    assert cold(client) == expected
     assert fleet.status("decode0")["tokens_generated"] > 0
     assert "there are: prefill0, decode0, decode1" in command("cordon", "decode7").stderr

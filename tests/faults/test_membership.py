@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import free_ports, wait_until
-from tests.support.streams import calm, disturbed, in_background
+from tests.support.streams import calm, cold, disturbed, in_background
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses")
@@ -29,7 +29,7 @@ def test_workers_come_and_go_by_dns_and_a_failed_lookup_changes_nothing(fleet):
     publish(*hosts)
     wait_until(lambda: members() == list(hosts))
     for _ in range(2):
-        calm(client, max_tokens=2, min_tokens=2)
+        cold(client, max_tokens=2, min_tokens=2)
     assert all(worker["tokens_generated"] for worker in client.workers())
 
     # The worker that is serving this stream leaves the list, and still finishes it.

@@ -53,7 +53,7 @@ def test_prompts_that_fill_the_pool_exactly_all_finish_unchanged(fleet):
     expected = [calm(client, prompt, **options) for prompt in prompts]
     streams = [in_background(calm, client, prompt, **options) for prompt in prompts]
     assert [stream.result() for stream in streams] == expected
-    assert client.total("prompt_tokens_computed") > 2 * 256, "nothing was preempted"
+    assert client.prompt_tokens() > 2 * 256, "nothing was preempted"
     assert "resuming" not in fleet["gateway"].output(), "an attempt failed or timed out"
     client.wait_until_idle()
 

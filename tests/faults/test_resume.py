@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.cluster import wait_until
 from tests.support.faulty import POISON
-from tests.support.streams import PROMPT, calm, disturbed, in_background
+from tests.support.streams import PROMPT, calm, cold, disturbed, in_background
 
 SHORT = {"max_tokens": 5, "min_tokens": 5}
 
@@ -26,7 +26,7 @@ def test_decode_is_killed_and_returns_at_the_same_address(fleet):
     assert disturbed(client, lambda: fleet.busy("decode").signal(signal.SIGKILL)) == expected
     [dead] = [worker["id"] for worker in client.workers() if worker["state"] == "down"]
     fleet.restart(dead)
-    assert [calm(client), calm(client)] == [expected] * 2
+    assert [cold(client), cold(client)] == [expected] * 2
     assert fleet.status(dead)["tokens_generated"] > 0
     client.wait_until_idle()
 
@@ -40,7 +40,7 @@ def test_decode_is_stopped_and_continued(fleet):
     fleet.wait_for(frozen, "ready")
     client.wait_until_idle()
     before = fleet.status(frozen)["tokens_generated"]
-    assert [calm(client), calm(client)] == [expected] * 2
+    assert [cold(client), cold(client)] == [expected] * 2
     assert fleet.status(frozen)["tokens_generated"] > before
 
 
@@ -64,17 +64,17 @@ def test_prefill_is_killed_in_mid_prompt_and_decode_fills_in_until_it_returns(fl
     prompt = PROMPT * 40
     expected = calm(client, prompt, **SHORT)
     received = client.total("kv_bytes_received")
-    stream = in_background(calm, client, prompt, **SHORT)
+    stream = in_background(cold, client, prompt, **SHORT)
     wait_until(lambda: client.total("kv_bytes_received") > received)
     fleet["prefill0"].signal(signal.SIGKILL)
     assert stream.result() == expected
-    assert client.total("prompt_tokens_computed", "decode") == len(prompt)
+    assert client.prompt_tokens("decode") == len(prompt)
     assert client.request("/status")[1]["mode"] == "colocated"
     assert "decode workers compute prompts" in fleet["gateway"].output()
 
     fleet.restart("prefill0")
     assert calm(client, prompt, **SHORT) == expected
-    assert client.total("prompt_tokens_computed", "prefill") == len(prompt)
+    assert client.prompt_tokens("prefill") == len(prompt)
     client.wait_until_idle()
 
 
@@ -121,10 +121,10 @@ def test_a_read_that_comes_after_its_blocks_were_reused_is_recomputed(fleet):
         wait_until(lambda: not fleet["decode0"].switch("late").exists())
         fleet["prefill0"].switch("lapse").touch()
         wait_until(lambda: fleet.status("prefill0")["kv_blocks_held"] == 0)
-        client.complete([7] * len(PROMPT), max_tokens=1)
+        client.complete([7] * 4090, max_tokens=1)
         fleet["decode0"].switch("arrive").touch()
 
-    assert disturbed(client, reuse_the_blocks, after=2, **SHORT) == expected
+    assert disturbed(client, reuse_the_blocks, after=2, cache_salt="cold", **SHORT) == expected
     assert "checksum" in fleet["gateway"].output()
     client.wait_until_idle()
 
@@ -137,11 +137,11 @@ def test_a_pair_whose_transfers_keep_failing_is_out_until_a_probe_passes(fleet):
     fleet["decode0"].switch("damage").touch()
     assert calm(client, **SHORT) == expected
     assert client.request("/status")[1]["broken_pairs"] == [["prefill0", "decode0"]]
-    assert client.total("prompt_tokens_computed", "decode") == len(PROMPT)
+    assert client.prompt_tokens("decode") == len(PROMPT)
     fleet["decode0"].switch("damage").unlink()
     wait_until(lambda: client.request("/status")[1]["mode"] == "split")
     assert calm(client, **SHORT) == expected
-    assert client.total("prompt_tokens_computed", "decode") == len(PROMPT)
+    assert client.prompt_tokens("decode") == len(PROMPT)
     older.close()
     client.wait_until_idle()
 
@@ -200,7 +200,7 @@ def test_a_step_longer_than_every_timeout_is_no_fault(fleet):
     expected = calm(client, **SHORT)
     fleet["prefill0"].switch("long_step").touch()
     assert calm(client, **SHORT) == expected  # Meanwhile decode's stream idles for 12 periods.
-    assert client.total("prompt_tokens_computed") == 2 * len(PROMPT)
+    assert client.prompt_tokens() == 2 * len(PROMPT)
     assert "WARNING" not in fleet["gateway"].output()
 
 
@@ -224,7 +224,7 @@ def test_resumes_are_not_refused_by_a_full_queue(fleet):
     for name in ("decode0", "decode1"):
         fleet[name].switch("frozen").touch()
     for count in range(1, 5):
-        streams.append(in_background(calm, client))
+        streams.append(in_background(cold, client))
         wait_until(lambda count=count: client.total("running", "decode") == count)
     fleet["decode0"].signal(signal.SIGKILL)
     wait_until(lambda: client.total("waiting", "decode") == 2)

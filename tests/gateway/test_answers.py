@@ -98,7 +98,7 @@ def test_stop_strings_and_split_characters(scripted, prompt, options, text, reas
 
 
 def test_choices_end_separately_and_the_prompt_is_computed_once(scripted):
-    before = scripted.total("prompt_tokens_computed")
+    before = scripted.prompt_tokens()
     stops = list(string.ascii_letters)
     body = scripted.complete("z" * 21, n=8, temperature=100, seed=3, stop=stops, max_tokens=9)
     lengths = [len(choice["token_ids"]) for choice in body["choices"]]
@@ -109,7 +109,7 @@ def test_choices_end_separately_and_the_prompt_is_computed_once(scripted):
         "total_tokens": 21 + sum(lengths),
     }
     assert body["usage"].items() >= usage.items()
-    assert scripted.total("prompt_tokens_computed") - before == 21
+    assert scripted.prompt_tokens() - before == 21
 
 
 def test_the_smaller_pool_is_the_advertised_context(scripted):

@@ -93,20 +93,21 @@ def test_each_of_a_list_of_prompts_is_answered_as_it_would_be_alone(tiny):
 
 
 def test_choices_differ_repeat_with_their_seed_and_share_one_prompt(tiny):
-    before = tiny.total("prompt_tokens_computed")
-    first, again = (tiny.complete(TEXT, n=4, seed=7, temperature=1, max_tokens=8) for _ in range(2))
+    before = tiny.prompt_tokens()
+    options = {"n": 4, "seed": 7, "temperature": 1, "max_tokens": 8, "cache_salt": "choices"}
+    first, again = (tiny.complete(TEXT, **options) for _ in range(2))
     assert first["choices"] == again["choices"]
     assert len({tuple(choice["token_ids"]) for choice in first["choices"]}) == 4
     assert first["usage"]["prompt_tokens"] == len(TEXT)
     assert first["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
-    assert tiny.total("prompt_tokens_computed") - before == 2 * len(TEXT)
+    assert tiny.prompt_tokens() - before == 2 * len(TEXT)
 
 
 def test_select_scores_each_option_on_one_shared_prompt(tiny, oracle):
-    options, before = ["a", "bc def", "</s>", "fed cba" * 4], tiny.total("prompt_tokens_computed")
+    options, before = ["a", "bc def", "</s>", "fed cba" * 4], tiny.prompt_tokens()
     with Client(tiny.grpc_address) as client:
         summed = client.select(TEXT + "!", options)
-        assert tiny.total("prompt_tokens_computed") - before == len(TEXT) + 1
+        assert tiny.prompt_tokens() - before == len(TEXT) + 1
         mean = client.select(TEXT + "!", options, per_token=True)
         spaced = client.select(TEXT + "! ", options)
         assert spaced.scores[0].logprob == client.select(TEXT + "!", [" a"]).scores[0].logprob

@@ -2,9 +2,11 @@
 
 from collections import deque
 
+from kvrelay.engine.policy import Policy
 from kvrelay.engine.scheduler import Scheduler
+from kvrelay.kv.landmarks import Landmarks
 from kvrelay.kv.leases import Leases
-from kvrelay.kv.pool import BlockPool
+from kvrelay.kv.prefix_pool import PrefixPool, Watcher
 from kvrelay.worker.role import Equipment, Link
 from kvrelay.worker.upkeep import Upkeep
 from kvrelay_proto.v1 import kv_pb2
@@ -15,56 +17,100 @@ MODEL = kv_pb2.Fingerprint(weights="w")
 STALL_PERIODS, DRAIN_PERIODS = 3, 2
 
 
-class ShreddingPool(BlockPool):
+class ShreddingPool(PrefixPool):
     """Spoils each block as it becomes free, as its next owner might at any moment."""
 
     def __init__(self, total, runner):
-        super().__init__(total)
+        super().__init__(total, runner.block_size)
         self.runner = runner
 
     def release(self, blocks):
         super().release(blocks)
+        self._shred(self._free)
+
+    def allocate(self, count):
+        return self._shred(super().allocate(count))
+
+    def _shred(self, blocks):
         for block in blocks:
-            if not self._holders[block]:
-                self.runner.blocks[block] = dict.fromkeys(range(self.runner.block_size), (0, None))
+            self.runner.blocks[block] = dict.fromkeys(range(self.block_size), (0, None))
+        return blocks
+
+
+class Disk(Watcher):
+    """A lower tier, which outlives its worker."""
+
+    def __init__(self):
+        self.blocks, self.node = {}, None
+
+    def serve(self, node):
+        self.node = node
+        node.scheduler.pool.watchers.append(self)
+        for key in self.blocks:
+            node.landmarks.add(key)
+
+    def on_cached(self, key, block):
+        if key not in self.blocks:
+            self.blocks[key] = dict(self.node.runner.blocks[block])
+            self.node.landmarks.add(key)
+
+    def on_spoiled(self, key):
+        if self.blocks.pop(key, None):
+            self.node.landmarks.remove(key)
 
 
 class Node:
     """One run of a worker process. Each method that returns True has changed something."""
 
-    def __init__(self, world, address, role_type, capacity, max_waiting):
-        self.world, self.address = world, address
-        self.recipe = (world, address, role_type, capacity, max_waiting)
+    def __init__(self, world, address, role_type, capacity, max_waiting, disk):
+        self.world, self.address, self.disk, rng = world, address, disk, world.rng
+        self.recipe = (world, address, role_type, capacity, max_waiting, disk)
         self.alive, self.frozen, self.woken, self.corrupt = True, False, False, False
         self.cannot_pull = False
-        self.plan, self.progress, self.pulls = None, 0, []
-        self.scheduler, self.leases = Scheduler(capacity), Leases(capacity.block_size)
-        self.runner = SymbolicRunner(capacity.block_size)
-        self.scheduler.pool = ShreddingPool(capacity.blocks, self.runner)
-        self.role = role_type(
-            Equipment(
-                self.scheduler, self.leases, self.start_pull, self.wake, VOCABULARY, max_waiting
-            )
+        self.plan, self.progress, self.fetches = None, 0, []
+        policy = Policy(
+            rng.choice(["skip", "shared", "1", "fair"]), most_per_prompt=rng.choice([None, 1])
         )
-        self.upkeep = Upkeep(self.role, lambda: self.progress, STALL_PERIODS, DRAIN_PERIODS)
+        self.scheduler, self.leases = Scheduler(capacity, policy), Leases(capacity.block_size)
+        self.runner, self.landmarks = SymbolicRunner(capacity.block_size), Landmarks()
+        self.scheduler.pool = ShreddingPool(capacity.blocks, self.runner)
+        numerics, caches = rng.choice("aaaaab"), disk or rng.random() < 0.9
         self.info = pb.WorkerInfo(
             id=address,
             boot_id=str(next(world.boots)),
-            role=self.role.kind,
+            role=role_type.kind,
             fingerprint=MODEL,
+            numerics_id=numerics,
+            cache_space=f"{numerics}{capacity.block_size}".encode() if caches else b"",
+            vocabulary=VOCABULARY,
             max_context=capacity.max_context,
             max_sequences=capacity.max_sequences,
             block_size=capacity.block_size,
             kv_blocks_total=capacity.blocks,
         )
+        state = self.info, self.scheduler, self.leases, self.landmarks
+        self.role = role_type(
+            Equipment(*state, self.start_pull, self.start_load, self.wake, max_waiting)
+        )
+        self.upkeep = Upkeep(self.role, lambda: self.progress, STALL_PERIODS, DRAIN_PERIODS)
+        if disk:
+            disk.serve(self)
 
     def wake(self):
         self.woken = True
 
-    def start_pull(self, peer, lease_id, blocks, length, done, report):
-        pull = Pull(self, pb.Lease(id=lease_id, address=peer.address), blocks, length, done)
-        self.pulls.append(pull)
-        return lambda: self.pulls.remove(pull) or pull.close()
+    def start_pull(self, peer, lease_id, blocks, positions, done, report):
+        ticket = pb.Lease(id=lease_id, address=peer.address)
+        return self._start(Pull(self, ticket, blocks, positions, done))
+
+    def start_load(self, keys, blocks, done):
+        if self.disk and keys and keys[0] in self.disk.blocks:
+            return self._start(Load(self, keys, blocks, done))
+        return None
+
+    def _start(self, fetch):
+        self.fetches.append(fetch)
+        return lambda: self.fetches.remove(fetch) or fetch.close()
 
     def advance(self):
         """Half a turn of the engine's loop, so that anything can happen in mid-step."""
@@ -84,19 +130,43 @@ class Node:
         return True
 
 
+class Load:
+    """Takes a block at a time from the disk, and may stop short at any of them."""
+
+    def __init__(self, node, keys, blocks, done):
+        self.node, self.done, self.count = node, done, 0
+        self.wanted = deque(zip(keys, blocks, strict=True))
+
+    def advance(self):
+        if not (self.wanted and (content := self.node.disk.blocks.get(self.wanted[0][0]))):
+            return self.finish("")
+        self.node.runner.blocks[self.wanted.popleft()[1]] = dict(content)
+        self.node.world.reuses["load"] += 1
+        self.count += 1
+        return True
+
+    def renew(self):
+        pass
+
+    close = renew
+
+    def finish(self, failure):
+        self.node.fetches.remove(self)
+        self.done(self.count)
+        return True
+
+
 class Pull:
     """The reader's protocol without its checksums, so that the lease alone must keep KV right."""
 
-    def __init__(self, node, ticket, blocks, length, done):
-        self.node, self.ticket, self.blocks, self.length, self.done = (
-            node,
-            ticket,
-            blocks,
-            length,
-            done,
-        )
+    def __init__(self, node, ticket, blocks, positions, done):
+        self.node, self.ticket, self.blocks, self.done = node, ticket, blocks, done
         self.source = self.lease = None
-        self.stored = self.announced = 0
+        self.stored, self.length, self.announced = positions.start, positions.stop, 0
+        if node.role.kind == pb.ROLE_PREFILL:
+            node.world.reuses["pull back"] += 1
+        elif positions.start:
+            node.world.reuses["pull the rest"] += 1
 
     def advance(self):
         if self.lease is None:
@@ -132,7 +202,7 @@ class Pull:
             self.source.leases.end(self.lease)
 
     def finish(self, failure):
-        self.node.pulls.remove(self)
+        self.node.fetches.remove(self)
         self.close()
         self.done(failure)
         return True
@@ -167,7 +237,7 @@ class Stream:
         if not self.gateway_open:
             return False
         if self.events and not self.broken:
-            if self.events[0].attempt:
+            if self.events[0].attempt or self.events[0].cache.removed:
                 self.past.append((self.events, self.events[0]))
             self.dispatcher.receive(self.worker, self.events.popleft())
         elif self.broken:

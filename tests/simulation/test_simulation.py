@@ -1,10 +1,12 @@
 import logging
+from collections import Counter
 
 import pytest
 
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.kv.leases import Leases
 from kvrelay_decode.role import DecodeRole
+from kvrelay_gateway.cache_index import CacheIndex
 from kvrelay_gateway.lifecycle import NEXT, Lifecycle
 from tests.simulation.world import simulate
 
@@ -21,7 +23,8 @@ def quiet():
 def test_schedules_hold_every_invariant_and_make_every_move_of_the_life_cycle(monkeypatch):
     made, move = set(), Lifecycle._move
     monkeypatch.setattr(Lifecycle, "_move", lambda s, m: (made.add((s.phase, m)), move(s, m)))
-    endings = simulate(SEEDS)
+    endings = simulate(SEEDS, reuses := Counter())
+    assert min(reuses[way] for way in ("load", "pull back", "pull the rest")) > 20, reuses
     assert made == set(NEXT)
     assert endings["FINISHED"] > 0.8 * endings.total()
 
@@ -40,6 +43,12 @@ def forget_the_prefill_leg(self):
     self._decode = self._transfer_failure = None
 
 
+def trust_a_transfer_at_once(self, request, owed, place=Scheduler._place):
+    if placed := place(self, request, owed):
+        self.pool.cache(request.prompt_blocks, request.keys)
+    return placed
+
+
 def never_report_a_failed_transfer(self, attempt, reason, detail="", end=DecodeRole.end):
     if "lease" not in detail:
         end(self, attempt, reason, detail)
@@ -50,6 +59,9 @@ def never_report_a_failed_transfer(self, attempt, reason, detail="", end=DecodeR
     [
         (Leases, "end", confirm_a_lapsed_lease),
         (Scheduler, "_release", release_in_mid_step),
+        (Scheduler, "_place", trust_a_transfer_at_once),
+        (Scheduler, "proceed", lambda self, job: None),
+        (CacheIndex, "remove", lambda self, worker, landmarks: None),
         (Scheduler, "release", lambda self, blocks: None),
         (Lifecycle, "_cancel_legs", forget_the_prefill_leg),
         (DecodeRole, "end", never_report_a_failed_transfer),

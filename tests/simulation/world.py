@@ -16,18 +16,20 @@ from kvrelay_decode.role import DecodeRole
 from kvrelay_gateway import dispatcher as dispatching
 from kvrelay_gateway.dispatcher import Dispatcher
 from kvrelay_gateway.errors import ApiError, Problem
-from kvrelay_gateway.routing import Router
+from kvrelay_gateway.routing import Router, Rules
 from kvrelay_gateway.worker import Worker
 from kvrelay_prefill.role import PrefillRole
 from kvrelay_proto.v1 import worker_pb2 as pb
-from tests.simulation.parts import MODEL, STALL_PERIODS, Caller, Node, Stream
+from tests.simulation.parts import MODEL, STALL_PERIODS, Caller, Disk, Node, Stream
+from tests.support.symbolic import true_answer
 
 PATIENCE_PERIODS = 20
 QUEUE = 2
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, reuses):
+        self.reuses = reuses
         self.rng = rng = random.Random(seed)
         self.nodes, self.streams, self.callers, self.injuries = {}, [], [], 0
         self.boots = itertools.count()
@@ -42,7 +44,9 @@ class World:
                 blocks -= index * rng.choice([0, 0, 2])  # Too small for some requests.
                 capacity = Capacity(blocks, size, blocks * size, 4, rng.choice([2, 8]))
                 address = f"w{len(self.nodes)}"
-                self.nodes[address] = Node(self, address, role, capacity, QUEUE)
+                self.nodes[address] = Node(
+                    self, address, role, capacity, QUEUE, rng.choice([None, Disk()])
+                )
         self.gateways = [self._new_gateway() for _ in range(rng.choice([1, 1, 2]))]
         self.aborted = []
         self.reconnect()
@@ -50,7 +54,10 @@ class World:
             stream.to_gateway()
 
     def _new_gateway(self):
-        router = Router(MODEL, local_prefill=True)
+        rules = Rules(
+            local_prefill_tokens=self.rng.choice([0, 0, 2]), pull_back=self.rng.random() < 0.9
+        )
+        router = Router(MODEL, rules)
         router.workers = {address: Worker(address) for address in self.nodes}
         return router, Dispatcher(
             router, new_patience=PATIENCE_PERIODS, resume_patience=PATIENCE_PERIODS
@@ -63,7 +70,7 @@ class World:
         rng.shuffle(script)
         for event in (self.submit, *script):
             event()
-            self.work(rng.randint(0, 12))
+            self.work(rng.choice([12, 12, 80]) * rng.randint(0, 12) // 12)
         self.heal()
         self.check()
         return Counter(
@@ -73,9 +80,9 @@ class World:
     def work(self, limit):
         """Lets up to `limit` things happen, in a random order. Returns whether all is at rest."""
         actions, random_number = self._actions, self.rng.random
-        pulls = [node.pulls for node in self.nodes.values()]
+        fetches = [node.fetches for node in self.nodes.values()]
         for _ in range(limit):
-            pending = actions + [pull.advance for own in pulls for pull in own]
+            pending = actions + [fetch.advance for own in fetches for fetch in own]
             while pending and not pending.pop(int(random_number() * len(pending)))():
                 if not pending:
                     return True
@@ -95,6 +102,9 @@ class World:
     def submit(self):
         rng = self.rng
         prompt, n = rng.choices(range(99), k=rng.randint(1, 4)), rng.choice([1, 1, 2])
+        if self.callers and rng.random() < 0.7:  # A chat's next turn, or a part of it.
+            earlier = list(rng.choice(self.callers).start.prompt)
+            prompt = [*earlier, *true_answer(earlier, 0, 3), *prompt][: rng.randint(2, 5)]
         most = rng.randint(1, min(room_per_choice(len(prompt), n, self.blocks, self.block_size), 5))
         scored = len(prompt) > 1 and rng.random() < 0.4
         most = rng.choice([0, most, most]) if scored else most
@@ -102,6 +112,8 @@ class World:
             score_from=int(scored),
             request_id=f"r{len(self.callers)}",
             arrival_unix_ns=len(self.callers) + 1,
+            priority=rng.choice([0, 0, 0, -1]),
+            cache_salt=rng.choice(["", "", "", "", "salt"]),
             prompt=prompt,
             choices=[pb.Start.Choice(index=index) for index in range(n)],
             sampling=pb.Sampling(max_tokens=most),
@@ -117,8 +129,8 @@ class World:
     def tick(self):
         for node in self.nodes.values():
             node.progress += not node.frozen
-            for pull in node.pulls:
-                pull.renew()
+            for fetch in node.fetches:
+                fetch.renew()
             node.upkeep.tick()
         for _, dispatcher in self.gateways:
             dispatcher.tick()
@@ -150,8 +162,8 @@ class World:
     def crash_worker(self):
         node = self._any_node()
         node.alive = False
-        for pull in node.pulls:
-            pull.close()
+        for fetch in node.fetches:
+            fetch.close()
         for stream in self.streams:
             stream.broken |= stream.node is node
         self.nodes[node.address] = Node(*node.recipe)
@@ -184,8 +196,8 @@ class World:
 
     def fail_transfers(self):
         for node in self.nodes.values():
-            for pull in list(node.pulls):
-                pull.finish("damaged")
+            for fetch in list(node.fetches):
+                fetch.finish("damaged")
 
     def spoil_a_reader(self):
         self._any_node().cannot_pull = True
@@ -232,11 +244,18 @@ class World:
             assert error.problem in excuses, f"it failed for no good reason: {error}"
         for node in self.nodes.values():
             assert node.scheduler.pool.held == 0, "blocks leaked"
-            assert not any((node.role.attempts, node.pulls, node.scheduler.waiting)), "work leaked"
+            assert not any((node.role.attempts, node.fetches, node.scheduler.waiting)), (
+                "work leaked"
+            )
             node.scheduler.pool.check()
         for router, dispatcher in self.gateways:
             assert not dispatcher.requests
-            assert not any(worker.open_attempts for worker in router.workers.values())
+            for address, worker in router.workers.items():
+                assert not any((worker.open_attempts, worker.bookings, worker.booked_tokens))
+                index = router.placement._indexes[worker.info.role]._held.get(worker, {})
+                assert index == dict.fromkeys(self.nodes[address].landmarks.copies, 1), (
+                    "stale index"
+                )
 
     def _any_node(self):
         return self.rng.choice(list(self.nodes.values()))
@@ -256,13 +275,13 @@ FAULTS = (
 )
 
 
-def simulate(seeds):
-    """Counts how the requests ended. A failure names its seed."""
-    endings = Counter()
+def simulate(seeds, reuses=None):
+    """Counts how the requests ended, and in `reuses` how KV was. A failure names its seed."""
+    endings, reuses = Counter(), Counter() if reuses is None else reuses
     for seed in seeds:
         try:
             with mock.patch.object(dispatching, "RESUMES_AT_ONCE", (1, 2, 16)[seed % 3]):
-                endings += World(seed).run()
+                endings += World(seed, reuses).run()
         except Exception as error:
             raise AssertionError(f"seed {seed}: {error!r}") from error
     return endings

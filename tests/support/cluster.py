@@ -121,6 +121,10 @@ class Client:
     def total(self, counter, role=None):
         return sum(worker[counter] for worker in self.workers(role))
 
+    def prompt_tokens(self, role=None):
+        """Those of every attempt, whether they were computed or found."""
+        return self.total("prompt_tokens_computed", role) + self.total("prompt_tokens_cached", role)
+
     def wait_until_idle(self):
         busy = ("running", "waiting", "kv_blocks_held")
         wait_until(lambda: not any(worker[name] for worker in self.workers() for name in busy))

@@ -1,6 +1,7 @@
 """A stream whose every bit depends on the state that a resume must rebuild."""
 
 import itertools
+import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,6 +27,11 @@ OPTIONS = {
 
 def calm(client, prompt=PROMPT, **changes):
     return transcript(client.stream(prompt, **OPTIONS | changes))
+
+
+def cold(client, prompt=PROMPT, **changes):
+    """No worker has any of it, so all of its KV travels, and idle workers take turns at it."""
+    return calm(client, prompt, cache_salt=secrets.token_hex(), **changes)
 
 
 def disturbed(client, disturb, after=20, prompt=PROMPT, **changes):

@@ -1,5 +1,7 @@
 """A stand-in for the model whose tokens are right only if every slot of KV that it read was."""
 
+from kvrelay.engine.job import Job, Part, Sampled, Sampling
+from kvrelay.engine.scheduler import Capacity, Scheduler
 from kvrelay_kernels.draw import Pick
 
 VOCABULARY = 1000
@@ -55,3 +57,42 @@ class SymbolicRunner:
             if position + 1 in chunk.scored:
                 scores.append(Pick(chunk.job.prompt[position + 1], rank=_next_token(label, 0)))
         return scores + [Pick(_next_token(label, turn.choice)) for turn in chunk.draws]
+
+
+class SymbolicEngine:
+    """A scheduler with blocks of 4, whose every token is checked."""
+
+    def __init__(self, policy=None, blocks=1000, sequences=16, chunk_tokens=8):
+        capacity = Capacity(blocks, 4, 4 * blocks, sequences, chunk_tokens)
+        self.scheduler, self.runner = Scheduler(capacity, policy), SymbolicRunner(4)
+        self.answers = {}
+
+    def submit(self, prompt, tokens=1, **fields):
+        fields = {"arrival": len(self.answers), "cache_root": b"root"} | fields
+        self.answers[job := Job(Part.WHOLE, list(prompt), Sampling(tokens), **fields)] = []
+        self.scheduler.submit(job)
+        return job
+
+    def step(self):
+        """Returns how many tokens each job had in it."""
+        if plan := self.scheduler.plan():
+            self.scheduler.record(plan, self.runner.run(plan))
+        while self.scheduler.notes:
+            if isinstance(note := self.scheduler.notes.pop(0), Sampled):
+                (answer := self.answers[note.job]).append(note.pick.token)
+                assert answer == true_answer(note.job.prompt, 0, len(answer))
+        return {chunk.job: len(chunk.tokens) for chunk in plan.chunks} if plan else {}
+
+    def finish(self):
+        """Returns how many prompt tokens that computed."""
+        before = self.scheduler.prompt_tokens_computed
+        while self.step():
+            pass
+        assert not self.scheduler.running
+        assert self.scheduler.pool.held == 0
+        self.scheduler.pool.check()
+        return self.scheduler.prompt_tokens_computed - before
+
+    def cost_of(self, prompt, tokens=1, **fields):
+        self.submit(prompt, tokens, **fields)
+        return self.finish()

@@ -204,7 +204,7 @@ def test_metrics_count_what_happened(traced):
 def test_the_gauges_to_scale_on_follow_the_load_and_preemptions_are_counted(traced):
     with Client(traced.client.grpc_address) as caller:
         traced["prefill0"].switch("frozen").touch()
-        streams = [caller.generate("a" * 2030, max_tokens=40, ignore_eos=True) for _ in range(3)]
+        streams = [caller.generate(each * 2030, max_tokens=40, ignore_eos=True) for each in "xyz"]
         wait_until(lambda: scrape_all(traced)[1]("kvrelay_queued_tokens") == 2 * 2030)
         wait_until(lambda: scrape_all(traced)[0]("vllm:num_requests_waiting") == 1)
         gateway, _, decode = scrape_all(traced)

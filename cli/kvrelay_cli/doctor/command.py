@@ -2,7 +2,7 @@ import itertools
 
 import click
 
-from kvrelay_cli.doctor import cluster, machine
+from kvrelay_cli.doctor import canary, cluster, machine
 from kvrelay_cli.doctor.findings import DoctorSettings, Finding
 from kvrelay_cli.status import NoAnswerError, ask_gateway
 
@@ -21,6 +21,7 @@ def run_doctor(settings: DoctorSettings) -> None:
     findings = itertools.chain(
         machine.check(settings, serving=status is not None),
         cluster.check(settings, status) if status else absence,
+        canary.check(settings) if status and settings.canary else (),
     )
     failed = False
     for verdict, subject, text, cure in findings:
@@ -33,7 +34,7 @@ def run_doctor(settings: DoctorSettings) -> None:
 
 
 def _absence(settings: DoctorSettings, error: NoAnswerError) -> Finding:
-    if error.refused and settings.url == DoctorSettings.url:
+    if error.refused and settings.url == DoctorSettings.url and not settings.canary:
         return Finding("skip", "cluster", f"none is running at {settings.url} (--url)")
     cure = "start the gateway, or correct --url, --api-key and --tls-ca"
     return Finding("FAIL", "cluster", error.message, cure)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from kvrelay.flags import port_flag
+from kvrelay.flags import flag, port_flag
 from kvrelay.worker.settings import WorkerSettings
 from kvrelay_cli.status import ClientSettings
 
@@ -10,6 +10,9 @@ from kvrelay_cli.status import ClientSettings
 class DoctorSettings(WorkerSettings, ClientSettings):
     http_port: int = port_flag(8000, "the HTTP API")
     grpc_port: int = port_flag(50051, "the gRPC API")
+    canary: bool = flag(
+        False, "Also check that the cluster answers a short request during a long one."
+    )
 
 
 class Finding(NamedTuple):

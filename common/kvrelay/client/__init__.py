@@ -11,7 +11,7 @@ from kvrelay.client.errors import (
     OverloadedError,
     UnavailableError,
 )
-from kvrelay.client.requests import ChatOptions, Options, StructuredOutputs
+from kvrelay.client.requests import ChatOptions, Options, SelectOptions, StructuredOutputs
 from kvrelay.client.results import (
     Choice,
     Logprob,
@@ -40,6 +40,7 @@ __all__ = [
     "OverloadedError",
     "Result",
     "Score",
+    "SelectOptions",
     "Selection",
     "Stream",
     "StructuredOutputs",

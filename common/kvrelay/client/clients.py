@@ -10,7 +10,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from kvrelay.client import requests, results
 from kvrelay.client.errors import AbortedError, InvalidRequestError, typed_errors
-from kvrelay.client.requests import ChatOptions, Json, Options, Prompt
+from kvrelay.client.requests import ChatOptions, Json, Options, Prompt, SelectOptions
 from kvrelay.client.results import Choice, Result, Selection
 from kvrelay.errors import StartupError
 from kvrelay.network import key_to_send
@@ -174,9 +174,10 @@ class Client(_Client[Stream]):
         *,
         per_token: bool = False,
         timeout: float | None = None,
+        **options: Unpack[SelectOptions],
     ) -> Selection:
         """Scores each as what follows a prompt or a chat. `per_token` compares means."""
-        request = requests.select_request(prompt, candidates, per_token)
+        request = requests.select_request(prompt, candidates, per_token, options)
         with typed_errors():
             return results.selection_from(self._select(request, timeout), candidates)
 
@@ -207,8 +208,9 @@ class AsyncClient(_Client[AsyncStream]):
         *,
         per_token: bool = False,
         timeout: float | None = None,
+        **options: Unpack[SelectOptions],
     ) -> Selection:
-        request = requests.select_request(prompt, candidates, per_token)
+        request = requests.select_request(prompt, candidates, per_token, options)
         with typed_errors():
             return results.selection_from(await self._select(request, timeout), candidates)
 

@@ -20,7 +20,12 @@ class StructuredOutputs(TypedDict, total=False):
     choice: Sequence[str]
 
 
-class Options(TypedDict, total=False):
+class SelectOptions(TypedDict, total=False):
+    cache_salt: str
+    priority: int
+
+
+class Options(SelectOptions, total=False):
     """docs/api.md gives each one's default and range."""
 
     max_tokens: int
@@ -71,12 +76,12 @@ def chat_request(messages: Sequence[Json], options: Json) -> pb.GenerateRequest:
 
 
 def select_request(
-    prompt: Prompt | Sequence[Json], candidates: Sequence[str], per_token: bool
+    prompt: Prompt | Sequence[Json], candidates: Sequence[str], per_token: bool, options: Json
 ) -> pb.SelectRequest:
     _check_list("candidates", candidates)
     messages = [each for each in prompt if isinstance(each, Mapping)]
     given = {"chat": _chat(messages, {})} if messages else _input(prompt)
-    return _build(pb.SelectRequest, **given, candidates=candidates, per_token=per_token)
+    return _build(pb.SelectRequest, **given, **options, candidates=candidates, per_token=per_token)
 
 
 def _input(prompt: Sequence[Any]) -> dict[str, Any]:

@@ -21,6 +21,8 @@ _FINISH_REASONS: dict[int, FinishReason] = {
 class Usage:
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int = 0
+    """Those of the prompt that did not have to be computed."""
 
 
 @dataclass(frozen=True)
@@ -162,4 +164,4 @@ def _timing(timing: pb.Timing) -> Timing:
 
 
 def _usage(usage: pb.Usage) -> Usage:
-    return Usage(usage.prompt_tokens, usage.completion_tokens)
+    return Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)

@@ -13,12 +13,16 @@ from kvrelay.engine.footprint import Footprint
 from kvrelay.engine.grammars import Grammars
 from kvrelay.engine.lending import Lending
 from kvrelay.engine.llama import Llama
+from kvrelay.engine.policy import Policy
 from kvrelay.engine.runner import Runner
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import share_cores
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.tiers import open_kernels
+
+STEPS_FOR_A_SPEED = 8
+SPEED_LASTS_NS = 60 * 10**9
 
 
 class Engine:
@@ -36,7 +40,13 @@ class Engine:
         self._lending = Lending(kernels, cores, settings.pace_ms / 1000)
         model = Llama(shape, weights, kernels, self.weights_dtype)
         self.weights_digest = weights.finish()
-        self.scheduler = Scheduler(capacity)
+        policy = Policy(
+            settings.mixed_prefill,
+            gap_seconds=settings.target_gap_ms / 1000,
+            interleave=settings.decode_interleave_every,
+            most_per_prompt=settings.long_prefill_token_threshold,
+        )
+        self.scheduler = Scheduler(capacity, policy)
         self._grammars = Grammars(checkpoint, shape.vocabulary, self.scheduler, self.wake)
         host.return_freed_memory()
         self.runner = Runner(model, kernels, KvCache.allocate(layout, capacity.blocks), capacity)
@@ -49,6 +59,12 @@ class Engine:
     def wake(self) -> None:
         """Call after any change to the scheduler that may have given it work."""
         self._changed.set()
+
+    def prompt_speed(self) -> float:
+        """Tokens a second in full steps. Zero if it is not known, or too old to be held to."""
+        cost, tokens = self.scheduler.policy.cost, self.scheduler.capacity.chunk_tokens
+        fresh = time.time_ns() - self.step_ns[1] < SPEED_LASTS_NS
+        return tokens / cost.seconds(tokens) if fresh and cost.steps >= STEPS_FOR_A_SPEED else 0
 
     async def run(self, publish_notes: Callable[[], None]) -> None:
         loop = asyncio.get_running_loop()
@@ -63,11 +79,12 @@ class Engine:
                 await self._changed.wait()
                 continue
             self._lending.before_step(any(chunk.choice is None for chunk in plan.chunks))
-            started, started_ns = loop.time(), time.time_ns()
+            started, started_ns = time.perf_counter(), time.time_ns()
             picks = await loop.run_in_executor(self._thread, self.runner.run, plan)
-            self.step_ns = started_ns, time.time_ns()
+            seconds, self.step_ns = time.perf_counter() - started, (started_ns, time.time_ns())
+            self.scheduler.policy.cost.observe(sum(len(c.tokens) for c in plan.chunks), seconds)
             self.scheduler.record(plan, picks)
             publish_notes()
-            if pause := self._lending.pause_after(loop.time() - started):
+            if pause := self._lending.pause_after(seconds):
                 self._lending.rest()
                 await asyncio.sleep(pause)

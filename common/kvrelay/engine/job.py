@@ -6,6 +6,8 @@ from enum import Enum, auto
 
 from kvrelay_kernels.draw import Pick
 
+PRIORITY_STEP_NS = 60 * 10**9
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -48,9 +50,24 @@ class Job:
     choices: Mapping[int, Sequence[int]] = field(default_factory=lambda: {0: ()})
     """Each unfinished choice's index, and the tokens that earlier attempts delivered."""
     arrival: int = 0
-    """Orders jobs by age. The oldest is admitted first and never preempted."""
+    """In nanoseconds."""
     score_from: int | None = None
     """The first prompt position whose token's logprob is wanted, if any is."""
+    priority: int = 0
+    cache_root: bytes = b""
+    """What its blocks' keys start from. With none, it neither uses the cache nor adds to it."""
+    caches_answer: bool = True
+    """Whether generated KV has the bits that it would have as part of a prompt."""
+    paused: bool = False
+    """Once admitted, it leaves its blocks to be filled from elsewhere, until `proceed`."""
+
+    @property
+    def rank(self) -> int:
+        """Its age, of which priority only shifts the start, so that no priority starves.
+
+        The lowest is admitted first and never preempted.
+        """
+        return self.arrival + self.priority * PRIORITY_STEP_NS
 
     @property
     def answers(self) -> bool:
@@ -74,11 +91,23 @@ class Outcome(Enum):
 class Admitted:
     job: Job
     prompt_blocks: Sequence[int]
+    lacking: range
+    """The positions whose KV may be fetched instead of computed. All before them have theirs."""
+    keys: Sequence[bytes]
+    """Of the prompt's full blocks."""
 
 
 @dataclass(frozen=True)
 class Computed:
     """The prompt's first `tokens` have their KV in the pool."""
+
+    job: Job
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Reused:
+    """The same, but nothing was computed for this job to get there."""
 
     job: Job
     tokens: int
@@ -109,4 +138,4 @@ class Ended:
     detail: str = ""
 
 
-Note = Admitted | Computed | Scored | Sampled | Ended
+Note = Admitted | Computed | Reused | Scored | Sampled | Ended

@@ -1,5 +1,7 @@
+import re
 from dataclasses import dataclass
 
+from kvrelay.errors import StartupError
 from kvrelay.flags import ServiceSettings, flag, one_of
 
 MAX_BLOCK_SIZE = 4096
@@ -68,4 +70,31 @@ class EngineSettings(ServiceSettings):
         low=0,
         high=1000,
     )
-    no_prefix_cache: bool = flag(False, "Never reuse one request's KV for another (none is, yet).")
+    no_prefix_cache: bool = flag(False, "Never reuse one request's KV for another.")
+    long_prefill_token_threshold: int | None = flag(
+        None, "Most tokens of one prompt in one step. [default: --chunk-tokens]", kind=int, low=1
+    )
+    mixed_prefill: str = flag(
+        "fair",
+        "How many prompt tokens join a step of running streams: skip (none; they take turns), "
+        "shared (a whole chunk), a number, or fair (as many as --target-gap-ms allows).",
+    )
+    target_gap_ms: float = flag(
+        100.0, "The token gap that --mixed-prefill fair keeps under.", low=1, high=60_000
+    )
+    decode_interleave_every: int | None = flag(
+        None,
+        "Give streams a step to themselves after so many steps of prompts. "
+        "[default: 4 with --mixed-prefill skip; otherwise they are in every step]",
+        kind=int,
+        low=1,
+    )
+
+    def __post_init__(self) -> None:
+        mixed = self.mixed_prefill.strip().lower()
+        if not re.fullmatch(r"skip|shared|fair|[1-9][0-9]{0,8}", mixed):
+            raise StartupError(
+                f"--mixed-prefill is {self.mixed_prefill!r}, not skip, shared, fair "
+                "or a number of tokens from 1"
+            )
+        object.__setattr__(self, "mixed_prefill", mixed)

@@ -30,7 +30,7 @@ class BlockPool:
     def allocate(self, count: int) -> list[int]:
         if count > self.free:
             raise ValueError(f"{count} blocks wanted, {self.free} free")
-        blocks = [self._free.pop() for _ in range(count)]
+        blocks = [self._take() for _ in range(count)]
         for block in blocks:
             self._holders[block] = 1
         return blocks
@@ -39,23 +39,34 @@ class BlockPool:
         """Adds a holder to each block. That holder must release them too."""
         shared = list(blocks)
         for block in shared:
-            self._require_held(block)
+            if not self._holders[block]:
+                self._revive(block)
             self._holders[block] += 1
         return shared
 
     def release(self, blocks: Sequence[int]) -> None:
+        """The last goes first, so that a sequence's beginning is what a cache keeps longest."""
         for block in reversed(blocks):
-            self._require_held(block)
+            if not self._holders[block]:
+                raise ValueError(f"block {block} is not held")
             self._holders[block] -= 1
             if not self._holders[block]:
-                self._free.append(block)
+                self._put_back(block)
 
     def check(self) -> None:
         """Every block is either held or free, exactly once."""
         unheld = [block for block, holders in enumerate(self._holders) if not holders]
-        if sorted(self._free) != unheld:
+        if sorted(self._unheld()) != unheld:
             raise RuntimeError("the free list disagrees with the reference counts")
 
-    def _require_held(self, block: int) -> None:
-        if not self._holders[block]:
-            raise ValueError(f"block {block} is not held")
+    def _unheld(self) -> list[int]:
+        return self._free
+
+    def _take(self) -> int:
+        return self._free.pop()
+
+    def _put_back(self, block: int) -> None:
+        self._free.append(block)
+
+    def _revive(self, block: int) -> None:
+        raise ValueError(f"block {block} is not held")

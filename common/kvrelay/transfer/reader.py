@@ -128,7 +128,7 @@ class KvReader:
         peer: Peer,
         lease_id: str,
         blocks: Sequence[int],
-        length: int,
+        positions: range,
         done: Callable[[str], None],
         report: Report = lambda transfer: None,
     ) -> Callable[[], object]:
@@ -139,7 +139,7 @@ class KvReader:
 
         async def run() -> None:
             try:
-                await self.pull(peer, lease_id, blocks, length, report)
+                await self.pull(peer, lease_id, blocks, positions, report)
             except Exception as error:  # Whatever it was, the request must not wait for ever.
                 if not isinstance(error, TransferError):
                     log.exception("a pull from %s failed", peer.address)
@@ -157,14 +157,16 @@ class KvReader:
         paired: Peer,
         lease_id: str,
         blocks: Sequence[int],
-        length: int,
+        positions: range,
         report: Report = lambda transfer: None,
     ) -> None:
-        """Fills the blocks with a prompt's KV. If this raises, what they hold must not be used."""
+        """Writes these positions, which end where the lease does. If it raises, use none."""
         if paired.address not in self._peers:
             self._peers[paired.address] = _Connection(paired.address, self._tls)
         peer = self._peers[paired.address]
-        opening = pb.PullRequest.Open(lease_id=lease_id, fingerprint=self._fingerprint)
+        opening = pb.PullRequest.Open(
+            lease_id=lease_id, fingerprint=self._fingerprint, start=positions.start
+        )
         stream = _PullStream(peer, opening)
         peer.pulls += 1
         try:
@@ -177,13 +179,15 @@ class KvReader:
             source = Source(paired.address, peer.stub, lease_id, offer)
             transport = self._transport if self._transport.reaches(offer) else GrpcTransport()
             transport.connect(source)
-            stored = 0
+            stored, length = positions.start - positions.start % layout.block_size, positions.stop
             while stored < length:
                 if (response := await stream.receive()) is None:
                     raise TransferError(f"the source stopped after {stored} of {length} tokens")
                 if response.HasField("range"):
                     _check_range(response.range, stored, length, offer)
-                    await self._store(transport, source, layout, response.range, blocks, report)
+                    await self._store(
+                        transport, source, layout, response.range, blocks, positions, report
+                    )
                     stored = response.range.end
             await stream.release()
         finally:
@@ -212,6 +216,7 @@ class KvReader:
         layout: KvLayout,
         ready: pb.Range,
         ours: Sequence[int],
+        wanted: range,
         report: Report,
     ) -> None:
         peer, at_once = self._peers[source.address], max(SLOT_BYTES // layout.block_bytes, 1)
@@ -231,7 +236,8 @@ class KvReader:
                     raise TransferError("a block does not match its checksum")
                 start = ready.start + first * layout.block_size
                 end = min(start + len(theirs) * layout.block_size, ready.end)
-                self._cache.fill(ours, range(start, end), staged)
+                skip = max(wanted.start - start, 0)  # Others may share the blocks before.
+                self._cache.fill(ours, range(start + skip, end), staged, skip)
 
 
 def _check_range(ready: pb.Range, stored: int, length: int, offer: pb.Offer) -> None:

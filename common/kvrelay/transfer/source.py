@@ -65,7 +65,7 @@ class KvSource:
 
         try:
             self._leases.renew(lease)
-            await first_of(listen(), self._announce(lease, changed, context))
+            await first_of(listen(), self._announce(lease, opening.start, changed, context))
         finally:
             self._leases.end(lease)
         if not delivered:
@@ -82,13 +82,15 @@ class KvSource:
                 piece = self._cache.bytes[block, start : start + READ_PIECE_BYTES]
                 await context.write(pb.ReadResponse(data=piece.tobytes()))
 
-    async def _announce(self, lease: Lease, changed: asyncio.Event, context: Context) -> None:
+    async def _announce(
+        self, lease: Lease, first: int, changed: asyncio.Event, context: Context
+    ) -> None:
         """Writes a response for each change and each renewal, until the lease ends."""
         await context.write(pb.PullResponse(offer=self._offer))
-        announced = 0
+        announced = first - first % self._cache.layout.block_size
         while self._leases.get(lease.id):
             changed.clear()
-            start, announced = announced, lease.ready
+            start, announced = announced, max(lease.ready, announced)
             finished = self._range(lease, start) if start < announced else None
             await context.write(pb.PullResponse(range=finished))
             await changed.wait()

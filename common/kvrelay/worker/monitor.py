@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from kvrelay.telemetry.metrics import FIRST_TOKEN_BUCKETS, Metrics
+from kvrelay.telemetry.metrics import FIRST_TOKEN_BUCKETS, Metrics, Values
 from kvrelay.worker.names import role_name, state_name
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -27,6 +27,9 @@ class WorkerMetrics(Metrics):
         def field(name: str) -> Callable[[], float]:
             return lambda: getattr(status(), name)
 
+        def by_tier(name: str) -> Callable[[], Values]:
+            return lambda: {(tier.name,): getattr(tier, name) for tier in status().tiers}
+
         def usage() -> float:
             return status().kv_blocks_held / info.kv_blocks_total
 
@@ -36,9 +39,17 @@ class WorkerMetrics(Metrics):
             ("queued_tokens", "Prompt tokens yet to be computed.", field("queued_tokens")),
             ("kv_usage_ratio", "Share of KV blocks held.", usage),
             ("prompt_tokens_computed_total", "Prompt tokens.", field("prompt_tokens_computed")),
+            ("prompt_tokens_cached_total", "Those not computed.", field("prompt_tokens_cached")),
+            ("kv_blocks_cached", "Blocks that only the cache keeps.", field("kv_blocks_cached")),
             ("tokens_generated_total", "Tokens sampled.", field("tokens_generated")),
         ):
             self.watch(f"kvrelay_{name}", meaning, read)
+        for name, meaning, read_tiers in (
+            ("tier_bytes", "What a lower cache tier holds.", by_tier("bytes_used")),
+            ("tier_blocks_written_total", "Blocks written to it.", by_tier("blocks_written")),
+            ("tier_blocks_loaded_total", "Blocks loaded from it.", by_tier("blocks_loaded")),
+        ):
+            self.watch(f"kvrelay_{name}", meaning, read_tiers, "tier")
         self.watch(
             "kvrelay_pair_bytes_per_second",
             "Speed of the latest reads from each worker.",

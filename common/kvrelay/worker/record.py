@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from kvrelay.engine.job import Admitted, Computed, Note, Part, Sampled
+from kvrelay.engine.job import Admitted, Computed, Note, Part, Reused, Sampled
 from kvrelay.telemetry.tracing import Span
 from kvrelay.transfer.lanes import Transfer
 from kvrelay.worker.monitor import WorkerMetrics
@@ -30,7 +30,7 @@ class AttemptRecord(Record):
         self._queued = True
         self._prefill: Span | None = None
         self._prefill_ns = self._decode_ns = 0  # When each began.
-        self._computed = self._generated = 0
+        self._known = self._computed = self._generated = 0
 
     def on_note(self, note: Note) -> None:
         if isinstance(note, Sampled):
@@ -40,6 +40,8 @@ class AttemptRecord(Record):
                 self._decode_ns = ended if self._computed else began
         elif isinstance(note, Computed):
             self._on_chunk(note.tokens)
+        elif isinstance(note, Reused):
+            self._known = note.tokens
         elif isinstance(note, Admitted) and self._job.part is Part.ANSWER:
             self._leave_queue(time.time_ns())
 
@@ -69,7 +71,7 @@ class AttemptRecord(Record):
             self._metrics.preemptions.inc()
         log.debug("attempt ended: %s", outcome, extra=fields)
 
-    def _on_chunk(self, computed: int) -> None:
+    def _on_chunk(self, known: int) -> None:
         began, ended = self._latest_step()
         if self._queued:
             self._leave_queue(began)
@@ -77,14 +79,23 @@ class AttemptRecord(Record):
             if self._parent.trace_id:
                 self._prefill = self._parent.begin("prefill", began)
         if self._prefill:
-            tokens = computed - self._computed
-            self._prefill.record("prefill_chunk", began, ended, start=self._computed, tokens=tokens)
-        self._computed = computed
-        if computed == len(self._job.prompt):
+            tokens = known - self._known
+            self._prefill.record("prefill_chunk", began, ended, start=self._known, tokens=tokens)
+        self._known, self._computed = known, self._computed + known - self._known
+        if known == len(self._job.prompt):
+            cached = known - self._computed
             queue, compute = self._prefill_ns - self._arrived_ns, ended - self._prefill_ns
-            self._tell(prefilled={"queue_ns": max(queue, 0), "compute_ns": max(compute, 0)})
+            self._tell(
+                prefilled={
+                    "queue_ns": max(queue, 0),
+                    "compute_ns": max(compute, 0),
+                    "cached_tokens": cached,
+                }
+            )
             if self._prefill:
-                self._prefill.end(ended, tokens=computed, outcome="done")
+                self._prefill.end(
+                    ended, tokens=self._computed, cached_tokens=cached, outcome="done"
+                )
             self._prefill = None
 
     def _leave_queue(self, now: int, outcome: str | None = None) -> None:

@@ -1,12 +1,24 @@
 """What every role does with a gateway's commands and the scheduler's notes. No I/O."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, TypeAlias
 
-from kvrelay.engine.job import Admitted, Computed, Ended, Job, Note, Outcome, Sampled, Scored
+from kvrelay.engine.job import (
+    Admitted,
+    Computed,
+    Ended,
+    Job,
+    Note,
+    Outcome,
+    Reused,
+    Sampled,
+    Scored,
+)
 from kvrelay.engine.sampler import finish_of
 from kvrelay.engine.scheduler import Scheduler
+from kvrelay.kv.landmarks import Landmarks
 from kvrelay.kv.leases import Leases
 from kvrelay.tombstones import Tombstones
 from kvrelay.transfer.lanes import Transfer
@@ -29,23 +41,32 @@ class StartPull(Protocol):
         peer: pb.Peer,
         lease_id: str,
         blocks: Sequence[int],
-        length: int,
+        positions: range,
         done: Callable[[str], None],
         report: Callable[[Transfer], None],
     ) -> Callable[[], object]:
         """See `KvReader.start_pull`."""
 
 
+class StartLoad(Protocol):
+    def __call__(
+        self, keys: Sequence[bytes], blocks: Sequence[int], done: Callable[[int], None]
+    ) -> Callable[[], object] | None:
+        """See `LowerTiers.start_load`."""
+
+
 @dataclass(frozen=True)
 class Equipment:
     """The mechanisms that every worker has. A role is a policy over them."""
 
+    info: pb.WorkerInfo
     scheduler: Scheduler
     leases: Leases
+    landmarks: Landmarks
     start_pull: StartPull
+    start_load: StartLoad
     wake: Callable[[], None]
     """Asks for a step, and for `Role.publish`, after a change that no command caused."""
-    vocabulary: int
     max_waiting: int
 
 
@@ -66,8 +87,11 @@ class Attempt:
     number: int
     request_id: str
     lend_kv: bool
+    pull_back: pb.Lease
     job: Job
     record: "Record" = field(default_factory=lambda: Record())
+    cancel_fetch: Callable[[], object] | None = None
+    """Set while a load or a pull may write to its blocks."""
 
     def tell(self, **event: Any) -> None:
         self.link.send(pb.Event(attempt=self.number, **event))
@@ -100,10 +124,18 @@ class Role:
         """Gets every note before the role acts on it."""
         self.new_record: Callable[[Attempt, pb.Start], Record] = lambda *_: Record()
         self._links: list[Link] = []
+        self._cache_sequence = 0
+        self.scheduler.pool.watchers.append(equipment.landmarks)
 
     def attach(self, link: Link) -> None:
+        self._report_cache(link)
         self._links.append(link)
         link.send(pb.Event(condition=pb.Condition(state=self.state)))
+
+    def tick(self) -> None:
+        self.tombstones.tick()
+        self.equipment.leases.tick()
+        self._report_cache_changes()
 
     def announce(self, state: pb.Condition.State.ValueType) -> None:
         self.state = state
@@ -127,6 +159,8 @@ class Role:
                 self._abort(command.abort)
             case "pair":
                 link.peers = {peer.address: peer for peer in command.pair.peers}
+            case "report_cache":
+                self._report_cache(link)
         self.publish()
 
     def detach(self, link: Link) -> None:
@@ -151,20 +185,49 @@ class Role:
                         attempt.tell(scored=scored_from(note))
                     case Admitted():
                         self.on_admitted(attempt, note.prompt_blocks)
-                    case Computed():
+                        self._load(attempt, note)
+                    case Computed() | Reused():
                         self.on_computed(attempt, note.tokens)
                     case Ended(outcome=Outcome.DONE):
                         self.on_done(attempt)
                     case Ended():
                         self.end(attempt, _REASONS[note.outcome], note.detail)
+        self._report_cache_changes()
 
     def end(self, attempt: Attempt, reason: Reason, detail: str = "") -> None:
         if attempt.job in self.attempts:
             self._drop(attempt, reason, detail)
             _send_ended(attempt.link, attempt.number, reason, detail)
 
+    def pull(
+        self,
+        attempt: Attempt,
+        peer: pb.Peer,
+        lease_id: str,
+        blocks: Sequence[int],
+        positions: range,
+        then: Callable[[str], None],
+    ) -> None:
+        """Fetches some of the prompt's KV. `then` gets the reason for a failure, or ""."""
+
+        def pulled(failure: str) -> None:
+            attempt.cancel_fetch = None
+            if not failure:
+                self.scheduler.receive_prompt(attempt.job, positions.stop)
+            then(failure)
+            self.equipment.wake()
+
+        attempt.cancel_fetch = self.equipment.start_pull(
+            peer, lease_id, blocks, positions, pulled, attempt.record.on_transfer
+        )
+
     def on_admitted(self, attempt: Attempt, prompt_blocks: Sequence[int]) -> None:
         """The attempt has its blocks."""
+
+    def on_lacking(self, attempt: Attempt, blocks: Sequence[int], lacking: range) -> None:
+        """This worker's caches have given what they had. The job is paused until this says."""
+        self.scheduler.proceed(attempt.job)
+        self.equipment.wake()
 
     def on_lease(self, attempt: Attempt, lease: pb.Lease) -> None:
         """Another worker is computing the attempt's prompt."""
@@ -184,14 +247,48 @@ class Role:
             _send_ended(link, number, *refusal)
             return
         try:
-            job = job_from(start, self.scheduler.capacity, self.equipment.vocabulary)
+            job = job_from(start, self.equipment.info)
         except ValueError as error:
             _send_ended(link, number, pb.Ended.REASON_REFUSED, str(error))
             return
-        attempt = Attempt(link, number, start.request_id, start.lend_kv, job)
+        pull_back = copy.copy(start.pull_back)  # A part would keep its whole message alive.
+        attempt = Attempt(link, number, start.request_id, start.lend_kv, pull_back, job)
         attempt.record = self.new_record(attempt, start)
         self.attempts[job] = link.attempts[number] = attempt
         self.scheduler.submit(job)
+
+    def _load(self, attempt: Attempt, admitted: Admitted) -> None:
+        size, lacking = self.scheduler.capacity.block_size, admitted.lacking
+        blocks, whole = admitted.prompt_blocks, slice(lacking.start // size, lacking.stop // size)
+
+        def loaded(count: int) -> None:
+            attempt.cancel_fetch, known = None, lacking.start + count * size
+            if count:
+                self.scheduler.receive_prompt(attempt.job, known)
+            self.on_lacking(attempt, blocks, range(known, lacking.stop))
+
+        attempt.cancel_fetch = self.equipment.start_load(
+            admitted.keys[whole], blocks[whole], loaded
+        )
+        if not attempt.cancel_fetch:
+            loaded(0)
+
+    def _report_cache(self, link: Link) -> None:
+        self._report_cache_changes()
+        stored = self.equipment.landmarks.copies.keys()
+        news = pb.CacheNews(sequence=self._cache_sequence, whole=True, stored=stored)
+        link.send(pb.Event(cache=news))
+
+    def _report_cache_changes(self) -> None:
+        landmarks = self.equipment.landmarks
+        if changed := landmarks.changed:
+            self._cache_sequence += 1
+            stored = {each for each in changed if each in landmarks.copies}
+            news = pb.CacheNews(
+                sequence=self._cache_sequence, stored=stored, removed=changed - stored
+            )
+            changed.clear()
+            self._broadcast(pb.Event(cache=news))
 
     def _refusal(self, start: pb.Start) -> tuple[Reason, str] | None:
         if start.request_id in self.tombstones:
@@ -216,7 +313,8 @@ class Role:
             link.send(event)
 
     def _take_first_token(self, attempt: Attempt, token: pb.Token) -> None:
-        job, choice, known = attempt.job, token.choice, token.token_id < self.equipment.vocabulary
+        job, choice = attempt.job, token.choice
+        known = token.token_id < self.equipment.info.vocabulary
         if (
             known
             and choice in job.choices
@@ -228,6 +326,8 @@ class Role:
 
     def _drop(self, attempt: Attempt, reason: Reason | None = None, detail: str = "") -> None:
         del self.attempts[attempt.job], attempt.link.attempts[attempt.number]
+        if attempt.cancel_fetch:
+            attempt.cancel_fetch()
         self.scheduler.cancel(attempt.job)
         attempt.record.on_dropped(reason, detail)
         self.on_dropped(attempt)

@@ -13,8 +13,12 @@ from kvrelay.engine.engine import Engine
 from kvrelay.engine.weights import DTYPE_NAMES
 from kvrelay.errors import StartupError
 from kvrelay.keepalive import periods_in
+from kvrelay.kv.keys import digest
+from kvrelay.kv.landmarks import Landmarks
 from kvrelay.kv.leases import Leases
 from kvrelay.network import is_loopback, join_address, listen
+from kvrelay.offload.disk import DiskStore
+from kvrelay.offload.tiers import LowerTiers
 from kvrelay.rpc import Health, grpc_server
 from kvrelay.tasks import StopSignals, every_period, first_of, until
 from kvrelay.tls import cluster_tls
@@ -29,7 +33,7 @@ from kvrelay.worker.names import role_name
 from kvrelay.worker.record import AttemptRecord
 from kvrelay.worker.role import Equipment, Role
 from kvrelay.worker.service import WorkerService
-from kvrelay.worker.settings import WorkerSettings
+from kvrelay.worker.settings import DISK_GIB, WorkerSettings
 from kvrelay.worker.upkeep import Upkeep
 from kvrelay_proto.v1 import kv_pb2, kv_pb2_grpc, worker_pb2_grpc
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -52,6 +56,8 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
     check_lanes(settings, transport)
     if tls and transport.name == "ucx":
         log.warning("TLS does not cover KV that travels over UCX; --transport grpc encrypts it")
+    name = role_name(role_type.kind)
+    disk = DiskStore(settings.kv_disk_dir, name) if settings.kv_disk_dir else None
     checkpoint = open_checkpoint(settings.model, settings.revision, weights=True)
     fingerprint = kv_pb2.Fingerprint(
         config=checkpoint.config_digest(), tokenizer=checkpoint.tokenizer_digest()
@@ -62,29 +68,13 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
     scheduler, runner, capacity = engine.scheduler, engine.runner, engine.scheduler.capacity
     leases = Leases(capacity.block_size)
     reader = KvReader(runner.cache, fingerprint, transport, tls, settings.require_lane or ())
-    role = role_type(
-        Equipment(
-            scheduler,
-            leases,
-            reader.start_pull,
-            engine.wake,
-            runner.vocabulary,
-            settings.max_waiting,
-        )
-    )
-    upkeep = Upkeep(
-        role,
-        runner.kernels.progress,
-        periods_in(settings.stall_seconds),
-        periods_in(settings.drain_seconds),
-    )
     # Only now, so that a probe of a worker that is still loading is refused, not kept waiting.
     monitor_socket = listen(settings.host, settings.metrics_port, "--metrics-port")
     dtypes = (DTYPE_NAMES[engine.weights_dtype], DTYPE_NAMES[runner.cache.layout.dtype])
     info = pb.WorkerInfo(
-        id=settings.worker_id or f"{role_name(role.kind)}-{socket.gethostname()}-{port}",
+        id=settings.worker_id or f"{name}-{socket.gethostname()}-{port}",
         boot_id=boot_id,
-        role=role.kind,
+        role=role_type.kind,
         pid=os.getpid(),
         fingerprint=fingerprint,
         numerics_id="/".join((runner.kernels.numerics, *dtypes)),
@@ -96,6 +86,34 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
         block_size=capacity.block_size,
         kv_blocks_total=capacity.blocks,
         metrics_port=monitor_socket.getsockname()[1],
+    )
+    if not settings.no_prefix_cache:
+        model = fingerprint.weights, fingerprint.config, fingerprint.tokenizer
+        info.cache_space = digest(
+            *map(str.encode, (*model, info.numerics_id, str(info.block_size)))
+        )
+    if disk:
+        disk.label(info.cache_space)
+    landmarks = Landmarks()
+    disk_gib = DISK_GIB if settings.kv_disk_gib is None else settings.kv_disk_gib
+    lower = LowerTiers(engine, landmarks, settings.kv_host_gib, disk, disk_gib)
+    role = role_type(
+        Equipment(
+            info,
+            scheduler,
+            leases,
+            landmarks,
+            reader.start_pull,
+            lower.start_load,
+            engine.wake,
+            settings.max_waiting,
+        )
+    )
+    upkeep = Upkeep(
+        role,
+        runner.kernels.progress,
+        periods_in(settings.stall_seconds),
+        periods_in(settings.drain_seconds),
     )
 
     def status() -> pb.WorkerStatus:
@@ -111,6 +129,19 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
             condition=pb.Condition(state=role.state),
             queued_tokens=scheduler.queued_tokens(),
             sources=reader.sources(),
+            prompt_tokens_cached=scheduler.prompt_tokens_cached,
+            kv_blocks_cached=scheduler.pool.idle,
+            prompt_tokens_per_second=engine.prompt_speed(),
+            tiers=[
+                pb.TierStatus(
+                    name=tier.name,
+                    bytes_used=tier.used,
+                    bytes_limit=tier.limit,
+                    blocks_written=tier.blocks_written,
+                    blocks_loaded=tier.blocks_loaded,
+                )
+                for tier in lower.tiers
+            ],
         )
 
     metrics = WorkerMetrics(info, status)
@@ -140,6 +171,7 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
         upkeep.cordon()
         await first_of(until(lambda: not role.attempts), signals.hurry.wait())
         upkeep.hand_over()
+        await lower.flush()
         worker_service.closing = True
         await server.stop(grace=FAREWELL_SECONDS)
 

@@ -1,8 +1,11 @@
 from dataclasses import dataclass
 
 from kvrelay.engine.settings import EngineSettings
+from kvrelay.errors import StartupError
 from kvrelay.flags import flag, one_of, port_flag
 from kvrelay.transfer.lanes import LANES
+
+DISK_GIB = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,3 +32,29 @@ class WorkerSettings(EngineSettings):
         4.0, "How long a step may make no progress before the worker is stalled.", low=1, high=3600
     )
     max_waiting: int = flag(2048, "Most requests queued; more are refused.", low=1)
+    kv_host_gib: float | None = flag(
+        None,
+        "Also cache KV in so much host memory, which is for a pool on a GPU. [default: none]",
+        kind=float,
+        low=0,
+        high=1 << 20,
+    )
+    kv_disk_dir: str | None = flag(
+        None, "Also cache KV in this folder, across restarts. Workers may share it.", kind=str
+    )
+    kv_disk_gib: float | None = flag(
+        None,
+        f"The most that this worker keeps there. [default: {DISK_GIB:g}]",
+        kind=float,
+        low=0,
+        high=1 << 20,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.no_prefix_cache and (self.kv_host_gib or self.kv_disk_dir):
+            raise StartupError(
+                "--no-prefix-cache leaves nothing for --kv-host-gib or --kv-disk-dir"
+            )
+        if self.kv_disk_gib is not None and not self.kv_disk_dir:
+            raise StartupError("--kv-disk-gib needs --kv-disk-dir")

@@ -43,8 +43,7 @@ class Upkeep:
         self._end(pb.Ended.REASON_HANDED_OVER)
 
     def tick(self) -> None:
-        self._role.tombstones.tick()
-        self._role.equipment.leases.tick()
+        self._role.tick()
         self._watch_progress()
         if self._drain_left is not None:
             self._drain_left -= 1

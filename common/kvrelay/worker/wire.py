@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from kvrelay.engine.job import Finish, Job, Part, Sampled, Sampling, Scored
-from kvrelay.engine.scheduler import Capacity
+from kvrelay.kv.keys import root_of
 from kvrelay.kv.pool import room_per_choice
 from kvrelay_kernels.draw import Pick
 from kvrelay_proto.v1 import inference_pb2
@@ -19,9 +19,11 @@ _FINISH_REASONS = {
 }
 
 
-def job_from(start: pb.Start, capacity: Capacity, vocabulary: int) -> Job:
+def job_from(start: pb.Start, info: pb.WorkerInfo) -> Job:
     """Raises ValueError for a job that could never finish here, or that would fail a step."""
-    asked = start.sampling
+    asked, vocabulary = start.sampling, info.vocabulary
+    origin = start.prompt_numerics_id if start.part == pb.PART_ANSWER else info.numerics_id
+    cached = info.cache_space and not start.skip_cache
     job = Job(
         PARTS[start.part],
         list(start.prompt),
@@ -46,13 +48,18 @@ def job_from(start: pb.Start, capacity: Capacity, vocabulary: int) -> Job:
         {choice.index: list(choice.generated) for choice in start.choices},
         start.arrival_unix_ns,
         start.score_from or None,
+        start.priority,
+        root_of(info.cache_space, origin, start.cache_salt) if cached else b"",
+        caches_answer=origin == info.numerics_id,
+        paused=True,
     )
     length, sequences = len(job.prompt), len(job.choices) if job.answers else 1
     if not length or not job.choices:
         raise ValueError("there is no prompt, or no choice")
-    room = room_per_choice(length, sequences, capacity.blocks, capacity.block_size)
-    _at_most("the number of choices", sequences, capacity.max_sequences)
-    _at_most("max_tokens", asked.max_tokens, min(room, capacity.max_context - length))
+    room = room_per_choice(length, sequences, info.kv_blocks_total, info.block_size)
+    _at_most("the number of choices", sequences, info.max_sequences)
+    _at_most("max_tokens", asked.max_tokens, min(room, info.max_context - length))
+    _at_most("score_from", start.score_from, length - 1)
     _at_most("top_logprobs", max(asked.top_logprobs, asked.top_prompt_logprobs), vocabulary)
     tokens: Iterable[int]
     lists = (*job.choices.values(), *job.sampling.given)

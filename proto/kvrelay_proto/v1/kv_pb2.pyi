@@ -55,7 +55,10 @@ class PullRequest(_message.Message):
 
         LEASE_ID_FIELD_NUMBER: _builtins.int
         FINGERPRINT_FIELD_NUMBER: _builtins.int
+        START_FIELD_NUMBER: _builtins.int
         lease_id: _builtins.str
+        start: _builtins.int
+        """The reader has the tokens before this one. Ranges begin with the block that holds it."""
         @_builtins.property
         def fingerprint(self) -> Global___Fingerprint: ...
         def __init__(
@@ -63,10 +66,11 @@ class PullRequest(_message.Message):
             *,
             lease_id: _builtins.str = ...,
             fingerprint: Global___Fingerprint | None = ...,
+            start: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "lease_id", b"lease_id"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "lease_id", b"lease_id", "start", b"start"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -272,6 +272,7 @@ class WorkerInfo(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     METRICS_PORT_FIELD_NUMBER: _builtins.int
+    CACHE_SPACE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     boot_id: _builtins.str
     """New at each start, which tells a restarted worker from its predecessor at the same address."""
@@ -289,6 +290,10 @@ class WorkerInfo(_message.Message):
     kv_blocks_total: _builtins.int
     metrics_port: _builtins.int
     """Plain HTTP, on the worker's host: /metrics, /health and /ready."""
+    cache_space: _builtins.bytes
+    """A digest of the fingerprint, the numerics id and the block size, which every key in its prefix
+    cache covers. Empty if it has no such cache.
+    """
     @_builtins.property
     def fingerprint(self) -> _kv_pb2.Fingerprint: ...
     def __init__(
@@ -308,10 +313,11 @@ class WorkerInfo(_message.Message):
         block_size: _builtins.int = ...,
         kv_blocks_total: _builtins.int = ...,
         metrics_port: _builtins.int = ...,
+        cache_space: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "boot_id", b"boot_id", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "numerics_id", b"numerics_id", "pid", b"pid", "role", b"role", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "boot_id", b"boot_id", "cache_space", b"cache_space", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "numerics_id", b"numerics_id", "pid", b"pid", "role", b"role", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -333,6 +339,10 @@ class WorkerStatus(_message.Message):
     THREADS_FIELD_NUMBER: _builtins.int
     QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
     SOURCES_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_CACHED_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_CACHED_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_held: _builtins.int
@@ -349,12 +359,20 @@ class WorkerStatus(_message.Message):
     """How many the latest step computed on, borrowed cores included."""
     queued_tokens: _builtins.int
     """Prompt tokens that it has yet to compute."""
+    prompt_tokens_cached: _builtins.int
+    """Prompt tokens that it was to compute and found instead, from its start."""
+    kv_blocks_cached: _builtins.int
+    """Those that no one holds, and that keep their KV until the room is needed."""
+    prompt_tokens_per_second: _builtins.float
+    """In full steps, as lately measured. Zero if it is not known."""
     @_builtins.property
     def condition(self) -> Global___Condition: ...
     @_builtins.property
     def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___SourceStatus]:
         """The workers that it has lately read KV from."""
 
+    @_builtins.property
+    def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierStatus]: ...
     def __init__(
         self,
         *,
@@ -370,14 +388,53 @@ class WorkerStatus(_message.Message):
         threads: _builtins.int = ...,
         queued_tokens: _builtins.int = ...,
         sources: _abc.Iterable[Global___SourceStatus] | None = ...,
+        prompt_tokens_cached: _builtins.int = ...,
+        kv_blocks_cached: _builtins.int = ...,
+        prompt_tokens_per_second: _builtins.float = ...,
+        tiers: _abc.Iterable[Global___TierStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "progress", b"progress", "prompt_tokens_computed", b"prompt_tokens_computed", "queued_tokens", b"queued_tokens", "running", b"running", "sources", b"sources", "threads", b"threads", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "progress", b"progress", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens", "running", b"running", "sources", b"sources", "threads", b"threads", "tiers", b"tiers", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class TierStatus(_message.Message):
+    """A cache below the pool."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    BYTES_USED_FIELD_NUMBER: _builtins.int
+    BYTES_LIMIT_FIELD_NUMBER: _builtins.int
+    BLOCKS_WRITTEN_FIELD_NUMBER: _builtins.int
+    BLOCKS_LOADED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"host" or "disk"."""
+    bytes_used: _builtins.int
+    bytes_limit: _builtins.int
+    blocks_written: _builtins.int
+    """These two count from the worker's start."""
+    blocks_loaded: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        bytes_used: _builtins.int = ...,
+        bytes_limit: _builtins.int = ...,
+        blocks_written: _builtins.int = ...,
+        blocks_loaded: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_loaded", b"blocks_loaded", "blocks_written", b"blocks_written", "bytes_limit", b"bytes_limit", "bytes_used", b"bytes_used", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierStatus: _TypeAlias = TierStatus  # noqa: Y015
 
 @_typing.final
 class SourceStatus(_message.Message):
@@ -448,6 +505,21 @@ class Command(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ReportCache(_message.Message):
+        """The gateway has missed some CacheNews. The worker sends the whole again."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ATTEMPT_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
@@ -456,8 +528,9 @@ class Command(_message.Message):
     CANCEL_FIELD_NUMBER: _builtins.int
     ABORT_FIELD_NUMBER: _builtins.int
     PAIR_FIELD_NUMBER: _builtins.int
+    REPORT_CACHE_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
-    """Chosen by the gateway, higher for each Start on a stream. Zero with abort and pair."""
+    """Chosen by the gateway, higher for each Start on a stream. Zero with the last three commands."""
     @_builtins.property
     def start(self) -> Global___Start: ...
     @_builtins.property
@@ -472,6 +545,8 @@ class Command(_message.Message):
     def abort(self) -> Global___Abort: ...
     @_builtins.property
     def pair(self) -> Global___Pair: ...
+    @_builtins.property
+    def report_cache(self) -> Global___Command.ReportCache: ...
     def __init__(
         self,
         *,
@@ -483,12 +558,13 @@ class Command(_message.Message):
         cancel: Global___Command.Cancel | None = ...,
         abort: Global___Abort | None = ...,
         pair: Global___Pair | None = ...,
+        report_cache: Global___Command.ReportCache | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "start", b"start", "stop_choice", b"stop_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "attempt", b"attempt", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "start", b"start", "stop_choice", b"stop_choice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "attempt", b"attempt", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "lease", "first_token", "stop_choice", "cancel", "abort", "pair"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "lease", "first_token", "stop_choice", "cancel", "abort", "pair", "report_cache"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
@@ -621,10 +697,17 @@ class Start(_message.Message):
     RESUMED_FIELD_NUMBER: _builtins.int
     SCORE_FROM_FIELD_NUMBER: _builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    SKIP_CACHE_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    PROMPT_NUMERICS_ID_FIELD_NUMBER: _builtins.int
+    PULL_BACK_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     part: Global___Part.ValueType
     lend_kv: _builtins.bool
-    """With PART_PROMPT: keep the KV under a lease, for a decode worker to pull."""
+    """With PART_PROMPT: keep the KV under a lease, for a decode worker to pull.
+    With PART_ANSWER: put what is cached under a lease, for a prefill worker to pull back.
+    """
     arrival_unix_ns: _builtins.int
     """When the request first reached a gateway, on every attempt. It only orders requests: the oldest
     is admitted first and never preempted.
@@ -634,6 +717,16 @@ class Start(_message.Message):
     score_from: _builtins.int
     """Whoever computes the prompt scores its tokens from this position on, in order and ahead of any
     sampled token. Zero scores none. With max_tokens 0 the attempt ends there.
+    """
+    cache_salt: _builtins.str
+    """KV is shared only between requests with the same salt. It is never logged."""
+    skip_cache: _builtins.bool
+    """Neither use the cache nor add to it."""
+    priority: _builtins.int
+    """Each step above zero orders the request as if it had arrived a minute later."""
+    prompt_numerics_id: _builtins.str
+    """With PART_ANSWER: the numerics id of the worker that will compute the prompt. Only KV from such
+    a worker is reused, and generated KV is cached only if the id is this worker's own.
     """
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -646,6 +739,12 @@ class Start(_message.Message):
     @_builtins.property
     def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """W3C trace context, under which the worker records its spans. With none it records none."""
+
+    @_builtins.property
+    def pull_back(self) -> Global___Lease:
+        """With PART_PROMPT: the start of the prompt's KV, to be pulled where the worker lacks it.
+        If that fails, the worker computes it.
+        """
 
     def __init__(
         self,
@@ -660,10 +759,15 @@ class Start(_message.Message):
         resumed: _builtins.bool = ...,
         score_from: _builtins.int = ...,
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        cache_salt: _builtins.str = ...,
+        skip_cache: _builtins.bool = ...,
+        priority: _builtins.int = ...,
+        prompt_numerics_id: _builtins.str = ...,
+        pull_back: Global___Lease | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pull_back", b"pull_back", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "choices", b"choices", "lend_kv", b"lend_kv", "part", b"part", "prompt", b"prompt", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "score_from", b"score_from", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "cache_salt", b"cache_salt", "choices", b"choices", "lend_kv", b"lend_kv", "part", b"part", "priority", b"priority", "prompt", b"prompt", "prompt_numerics_id", b"prompt_numerics_id", "pull_back", b"pull_back", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "score_from", b"score_from", "skip_cache", b"skip_cache", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -774,23 +878,64 @@ class Lease(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unguessable: knowing it is what allows a Pull."""
     address: _builtins.str
-    """The gateway fills in the source's address. Decode refuses one that it was not paired with."""
+    """The gateway fills in the source's address. A reader refuses one that it was not paired with."""
+    tokens: _builtins.int
+    """How many of the prompt's tokens it covers."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         address: _builtins.str = ...,
+        tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Lease: _TypeAlias = Lease  # noqa: Y015
+
+@_typing.final
+class CacheNews(_message.Message):
+    """What a worker can serve without computing, from its pool or a tier below. It is a hint for
+    routing, and never decides what KV is used. It names only the landmarks among the blocks: the
+    first 16 of a sequence, and then 8 to each doubling, each by 64 bits of its key.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    WHOLE_FIELD_NUMBER: _builtins.int
+    STORED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    sequence: _builtins.int
+    """One higher than the last, unless this is the whole."""
+    whole: _builtins.bool
+    """`stored` is everything. The first on a stream is, and so is the answer to ReportCache."""
+    @_builtins.property
+    def stored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        sequence: _builtins.int = ...,
+        whole: _builtins.bool = ...,
+        stored: _abc.Iterable[_builtins.int] | None = ...,
+        removed: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["removed", b"removed", "sequence", b"sequence", "stored", b"stored", "whole", b"whole"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheNews: _TypeAlias = CacheNews  # noqa: Y015
 
 @_typing.final
 class Event(_message.Message):
@@ -800,18 +945,29 @@ class Event(_message.Message):
     class Reserved(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
+        CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+        LEASE_FIELD_NUMBER: _builtins.int
+        cached_tokens: _builtins.int
+        """The start of the prompt that it holds already, and will not pull."""
+        @_builtins.property
+        def lease(self) -> Global___Lease:
+            """On those, if it was asked to lend them. It lasts until it is read or the attempt ends."""
+
         def __init__(
             self,
+            *,
+            cached_tokens: _builtins.int = ...,
+            lease: Global___Lease | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "lease", b"lease"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
     class Prefilled(_message.Message):
-        """Comes with the prompt's last chunk, ahead of any token. Both are durations on the worker's
+        """Comes with the prompt's last chunk, ahead of any token. The times are durations on the worker's
         clock, so no two clocks are ever compared.
         """
 
@@ -819,19 +975,23 @@ class Event(_message.Message):
 
         QUEUE_NS_FIELD_NUMBER: _builtins.int
         COMPUTE_NS_FIELD_NUMBER: _builtins.int
+        CACHED_TOKENS_FIELD_NUMBER: _builtins.int
         queue_ns: _builtins.int
         """From the Start to the first step that computed any of the prompt."""
         compute_ns: _builtins.int
         """From then to the end of the last."""
+        cached_tokens: _builtins.int
+        """Those of the prompt that were not computed for this attempt."""
         def __init__(
             self,
             *,
             queue_ns: _builtins.int = ...,
             compute_ns: _builtins.int = ...,
+            cached_tokens: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_ns", b"compute_ns", "queue_ns", b"queue_ns"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "compute_ns", b"compute_ns", "queue_ns", b"queue_ns"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -844,8 +1004,9 @@ class Event(_message.Message):
     ABORTED_FIELD_NUMBER: _builtins.int
     SCORED_FIELD_NUMBER: _builtins.int
     PREFILLED_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
-    """Zero with condition and aborted."""
+    """Zero with condition, aborted and cache."""
     @_builtins.property
     def reserved(self) -> Global___Event.Reserved: ...
     @_builtins.property
@@ -866,6 +1027,8 @@ class Event(_message.Message):
 
     @_builtins.property
     def prefilled(self) -> Global___Event.Prefilled: ...
+    @_builtins.property
+    def cache(self) -> Global___CacheNews: ...
     def __init__(
         self,
         *,
@@ -878,12 +1041,13 @@ class Event(_message.Message):
         aborted: Global___Abort | None = ...,
         scored: Global___Token | None = ...,
         prefilled: Global___Event.Prefilled | None = ...,
+        cache: Global___CacheNews | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "attempt", b"attempt", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "attempt", b"attempt", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted", "scored", "prefilled"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted", "scored", "prefilled", "cache"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 

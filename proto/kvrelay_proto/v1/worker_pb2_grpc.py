@@ -30,8 +30,8 @@ class WorkerStub:
 
     A split request, in order:
     1. gateway -> decode   Start (PART_ANSWER)
-    2. decode -> gateway   Reserved, once it holds blocks for every choice
-    3. gateway -> prefill  Start (PART_PROMPT, with lend_kv)
+    2. decode -> gateway   Reserved, once it holds blocks for every choice, with what it has cached
+    3. gateway -> prefill  Start (PART_PROMPT, with lend_kv unless decode has it all)
     4. prefill -> gateway  Leased, once it holds blocks for the whole prompt
     5. gateway -> decode   the same Lease; decode pulls (KvSource) while prefill computes
     6. prefill -> gateway  each choice's first Token
@@ -68,8 +68,8 @@ class WorkerServicer:
 
     A split request, in order:
     1. gateway -> decode   Start (PART_ANSWER)
-    2. decode -> gateway   Reserved, once it holds blocks for every choice
-    3. gateway -> prefill  Start (PART_PROMPT, with lend_kv)
+    2. decode -> gateway   Reserved, once it holds blocks for every choice, with what it has cached
+    3. gateway -> prefill  Start (PART_PROMPT, with lend_kv unless decode has it all)
     4. prefill -> gateway  Leased, once it holds blocks for the whole prompt
     5. gateway -> decode   the same Lease; decode pulls (KvSource) while prefill computes
     6. prefill -> gateway  each choice's first Token
@@ -138,8 +138,8 @@ class Worker:
 
     A split request, in order:
     1. gateway -> decode   Start (PART_ANSWER)
-    2. decode -> gateway   Reserved, once it holds blocks for every choice
-    3. gateway -> prefill  Start (PART_PROMPT, with lend_kv)
+    2. decode -> gateway   Reserved, once it holds blocks for every choice, with what it has cached
+    3. gateway -> prefill  Start (PART_PROMPT, with lend_kv unless decode has it all)
     4. prefill -> gateway  Leased, once it holds blocks for the whole prompt
     5. gateway -> decode   the same Lease; decode pulls (KvSource) while prefill computes
     6. prefill -> gateway  each choice's first Token

@@ -1,8 +1,9 @@
-"""Reserves room for answers, pulls their prompts' KV, and generates them."""
+"""Reserves room for answers, pulls what it lacks of their prompts' KV, and generates them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from kvrelay.engine.job import Part
+from kvrelay.kv.leases import Lease
 from kvrelay.worker.role import Attempt, Equipment, Role
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -15,34 +16,45 @@ class DecodeRole(Role):
 
     def __init__(self, equipment: Equipment) -> None:
         super().__init__(equipment)
-        self._reserved: dict[Attempt, Sequence[int]] = {}
-        self._cancel_pull: dict[Attempt, Callable[[], object]] = {}
+        self._reserved: dict[Attempt, tuple[Sequence[int], range]] = {}
+        self._lent: dict[Attempt, Lease] = {}
 
-    def on_admitted(self, attempt: Attempt, prompt_blocks: Sequence[int]) -> None:
-        if attempt.job.part is Part.ANSWER:
-            self._reserved[attempt] = prompt_blocks
-            attempt.tell(reserved=pb.Event.Reserved())
+    def tick(self) -> None:
+        for lease in self._lent.values():  # They hold nothing that their attempts do not.
+            self.equipment.leases.renew(lease)
+        super().tick()
+
+    def on_lacking(self, attempt: Attempt, blocks: Sequence[int], lacking: range) -> None:
+        super().on_lacking(attempt, blocks, lacking)
+        if attempt.job.part is not Part.ANSWER:
+            return
+        if lacking:
+            self._reserved[attempt] = blocks, lacking
+        reserved = pb.Event.Reserved(cached_tokens=lacking.start)
+        # Prefill needs the last token's logits, so it computes that one in any case.
+        if attempt.lend_kv and (tokens := min(lacking.start, len(attempt.job.prompt) - 1)):
+            cached = blocks[: lacking.start // self.scheduler.capacity.block_size]
+            lease = self._lent[attempt] = self.equipment.leases.grant(
+                cached, tokens, lambda _: None
+            )
+            self.equipment.leases.extend(lease, tokens)
+            reserved.lease.id, reserved.lease.tokens = lease.id, tokens
+        attempt.tell(reserved=reserved)
 
     def on_lease(self, attempt: Attempt, lease: pb.Lease) -> None:
-        if (blocks := self._reserved.pop(attempt, None)) is None:
+        if (reserved := self._reserved.pop(attempt, None)) is None:
             return
         if (peer := attempt.link.peers.get(lease.address)) is None:
             self.end(attempt, pb.Ended.REASON_REFUSED, "the lease is not from a paired worker")
             return
 
         def pulled(failure: str) -> None:
-            del self._cancel_pull[attempt]
             if failure:
                 self.end(attempt, pb.Ended.REASON_TRANSFER_FAILED, failure)
-            else:
-                self.scheduler.receive_prompt(attempt.job)
-            self.equipment.wake()
 
-        self._cancel_pull[attempt] = self.equipment.start_pull(
-            peer, lease.id, blocks, len(attempt.job.prompt), pulled, attempt.record.on_transfer
-        )
+        self.pull(attempt, peer, lease.id, *reserved, pulled)
 
     def on_dropped(self, attempt: Attempt) -> None:
         self._reserved.pop(attempt, None)
-        if cancel := self._cancel_pull.pop(attempt, None):
-            cancel()
+        if lease := self._lent.pop(attempt, None):
+            self.equipment.leases.end(lease)

@@ -14,7 +14,7 @@ from kvrelay_gateway.text.stops import TextStream
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from kvrelay_gateway.timeline import DISCONNECTED, PromptTimeline, Timeline
 from kvrelay_proto.v1 import inference_pb2 as pb
-from kvrelay_proto.v1.worker_pb2 import Token
+from kvrelay_proto.v1.worker_pb2 import Event, Token
 
 ITEMS_AT_ONCE = 64
 PROMPTS_AT_ONCE = 64  # The rest of a long list wait here, where they hold up no other caller.
@@ -68,6 +68,7 @@ class Answer:
         self.timeline = timeline
         self.choices = len(prompts) * options.n
         self.prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
+        self.cached_tokens = 0
         self.completion_tokens = 0
         self.reasoning_tokens = 0
         self.on_close: Callable[[], None] = lambda: None
@@ -86,7 +87,9 @@ class Answer:
     def __exit__(self, *_: object) -> None:
         self.fail(ApiError(*DISCONNECTED))
         self.timeline.error, self.timeline.delivered = self._error, not self._items
-        self.timeline.count(self.prompt_tokens, self.completion_tokens, self._finishes)
+        self.timeline.count(
+            self.prompt_tokens, self.cached_tokens, self.completion_tokens, self._finishes
+        )
         self.on_close()
 
     async def __aiter__(self) -> AsyncIterator[list[Delta | Score]]:
@@ -163,8 +166,12 @@ class _Choices:
         self._texts = [TextStream(options.stop, tail, keep_stop) for _ in choices]
         self._parsers = [ReplyParser(prompt.form) for _ in choices if prompt.form.markers]
         self._timeline = PromptTimeline(answer.timeline)
+        self._prefilled = False
 
     def on_progress(self, news: Progress) -> None:
+        if isinstance(news, Event.Prefilled) and not self._prefilled:  # A resume finds its own KV.
+            self._prefilled = True
+            self._answer.cached_tokens += news.cached_tokens
         self._timeline.on_progress(news)
 
     def on_scored(self, token: Token) -> None:

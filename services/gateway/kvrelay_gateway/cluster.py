@@ -14,10 +14,11 @@ from kvrelay.worker.names import ROLES, state_name
 from kvrelay_gateway.dispatcher import Dispatcher
 from kvrelay_gateway.errors import ApiError, Problem, invalid
 from kvrelay_gateway.lifecycle import Phase
+from kvrelay_gateway.limits import Limits
 from kvrelay_gateway.link import WorkerLink
 from kvrelay_gateway.membership import follow_members
 from kvrelay_gateway.pair_probes import Probe
-from kvrelay_gateway.routing import Limits, Router
+from kvrelay_gateway.routing import Router, Rules
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -31,7 +32,13 @@ PROBE_SECONDS = 60
 
 class Cluster:
     def __init__(self, settings: GatewaySettings, fingerprint: Fingerprint) -> None:
-        self.router = Router(fingerprint, local_prefill=not settings.no_local_prefill)
+        rules = Rules(
+            local_prefill=not settings.no_local_prefill,
+            local_prefill_tokens=settings.local_prefill_tokens,
+            pull_back=not settings.no_pull_back,
+            round_robin=settings.routing == "round-robin",
+        )
+        self.router = Router(fingerprint, rules)
         self.dispatcher = Dispatcher(
             self.router,
             new_patience=periods_in(settings.worker_wait_seconds),
@@ -70,7 +77,7 @@ class Cluster:
 
     def limits(self) -> Limits:
         """Raises unless a request can be served, or waiting for a worker is likely to help."""
-        limits, trouble = self.router.limits(), self.trouble()
+        limits, trouble = self.router.limits, self.trouble()
         serving = self._started and not self.draining and limits
         # Workers that have served and now differ are most likely halfway through a rollout.
         mistaken = trouble and trouble.problem is Problem.MISMATCHED and not self._was_split
@@ -80,7 +87,7 @@ class Cluster:
         return limits
 
     def is_split(self) -> bool:
-        return any(map(self.router.prefills, self.router.decoders()))
+        return any(map(self.router.is_paired, self.router.decoders()))
 
     async def status(self) -> dict[str, Any]:
         links = [link for link, _ in self._links.values()]
@@ -95,7 +102,9 @@ class Cluster:
                 {"prefill": source.info.id, "decode": link.worker.info.id}
                 | {"lane": pulled.lane, "bytes_per_second": round(pulled.bytes_per_second)}
                 for link, status in zip(links, statuses, strict=True)
-                for pulled in (status.sources if status else ())
+                for pulled in (
+                    status.sources if status and link.worker.info.role == pb.ROLE_DECODE else ()
+                )
                 if (source := self.router.workers.get(pulled.address))
             ],
         }
@@ -109,7 +118,7 @@ class Cluster:
         async with self._probing:
             probe = Probe(self.router, *pair, tokens)
             try:
-                if not probe.request.try_route():
+                if not probe.try_route():
                     return {"error": self.router.mismatch() or "they are not both ready"}
                 ended = until(lambda: probe.request.phase is Phase.ENDED)
                 await first_of(ended, asyncio.sleep(PROBE_SECONDS))
@@ -133,6 +142,7 @@ class Cluster:
                 self._links[address] = link, self._tasks.create_task(link.run())
         for address, worker in self.router.workers.items():
             worker.retired = address not in addresses
+        self.router.refresh()
 
     def _drop_retired(self) -> None:
         for address, (link, task) in list(self._links.items()):
@@ -142,7 +152,7 @@ class Cluster:
 
     def _notice_change(self) -> None:
         ready = sum(worker.ready for worker in self.router.workers.values())
-        self.router.limits()  # It remembers them for when the last decode worker has gone.
+        self.router.update_limits()
         self._started |= ready >= self._settings.min_workers
         known, self._mismatch = self._mismatch, self.router.mismatch()
         if self._mismatch not in ("", known):
@@ -177,7 +187,14 @@ def _describe(worker: Worker, status: pb.WorkerStatus | None) -> dict[str, Any]:
         "block_size": info.block_size,
         "kv_blocks_total": info.kv_blocks_total,
         "kv_blocks_held": counts.kv_blocks_held,
+        "kv_blocks_cached": counts.kv_blocks_cached,
         "prompt_tokens_computed": counts.prompt_tokens_computed,
+        "prompt_tokens_cached": counts.prompt_tokens_cached,
+        "prompt_tokens_per_second": round(counts.prompt_tokens_per_second) or None,
         "tokens_generated": counts.tokens_generated,
         "kv_bytes_received": counts.kv_bytes_received,
+        "tiers": [
+            {field.name: getattr(tier, field.name) for field in tier.DESCRIPTOR.fields}
+            for tier in counts.tiers
+        ],
     }

@@ -1,6 +1,6 @@
 """A gateway's requests: when each gets an attempt, and which are aborted. No I/O or clock."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from kvrelay.tombstones import Tombstones
 from kvrelay_gateway.errors import ApiError
@@ -52,12 +52,12 @@ class Dispatcher:
         worker.attach(info, send)
         for request_id in self._tombstones:
             worker.send(pb.Command(abort=pb.Abort(request_id=request_id)))
-        self._pair()
+        self._pair(worker)
 
     def detach(self, worker: Worker) -> None:
         self._router.forget(worker)
         worker.detach()
-        self._pair()
+        self._pair(worker)
         self._route_queued()
 
     def receive(self, worker: Worker, event: pb.Event) -> None:
@@ -65,7 +65,10 @@ class Dispatcher:
             worker.receive(event)
         elif event.HasField("condition"):
             worker.state = event.condition.state
+            self._router.refresh()
             self._route_queued()
+        elif event.HasField("cache"):
+            self._router.placement.hear(worker, event.cache)
         elif event.HasField("aborted"):
             self._end_aborted(event.aborted.request_id)
 
@@ -96,17 +99,16 @@ class Dispatcher:
             self._waited.pop(request, None)
         self._pass_on_turn(request)
 
-    def _pair(self) -> None:
-        """Tells each decode worker which prefill workers of its own model it may pull from."""
+    def _pair(self, changed: Worker) -> None:
+        """Tells each worker which of the other role, and of its own model, it may pull from."""
+        model, role = changed.info.fingerprint, changed.info.role
         attached = [worker for worker in self._router.workers.values() if worker.attached]
-        sources = [worker for worker in attached if worker.info.role == pb.ROLE_PREFILL]
-        for decode in (worker for worker in attached if worker.info.role == pb.ROLE_DECODE):
-            peers = [
-                pb.Peer(address=source.address, boot_id=source.info.boot_id)
-                for source in sources
-                if source.info.fingerprint == decode.info.fingerprint
-            ]
-            decode.send(pb.Command(pair=pb.Pair(peers=peers)))
+        alike = [worker for worker in attached if worker.info.fingerprint == model]
+        others = [worker for worker in alike if worker.info.role != role]
+        changed.send(_pair_with(others))
+        command = _pair_with(worker for worker in alike if worker.info.role == role)
+        for other in others:
+            other.send(command)
 
     def _pass_on_turn(self, request: Lifecycle) -> None:
         had_turn = self._resuming.pop(request, None) is not None
@@ -138,3 +140,8 @@ class Dispatcher:
 
 def _is_last_chance(request: Lifecycle) -> bool:
     return request.losses_in_a_row == MAX_LOSSES_IN_A_ROW - 1
+
+
+def _pair_with(sources: Iterable[Worker]) -> pb.Command:
+    peers = [pb.Peer(address=source.address, boot_id=source.info.boot_id) for source in sources]
+    return pb.Command(pair=pb.Pair(peers=peers))

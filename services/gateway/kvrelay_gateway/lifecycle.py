@@ -7,7 +7,9 @@ with the tokens that it has delivered.
 from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
+from kvrelay_gateway.demand import Demand
 from kvrelay_gateway.errors import ApiError, Problem, invalid
+from kvrelay_gateway.placement import Booking
 from kvrelay_gateway.routing import Router
 from kvrelay_gateway.worker import Leg, Listener, Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -43,6 +45,7 @@ NEXT: dict[tuple[Phase, Move], Phase] = {
     (Phase.QUEUED, Move.PREFILL): Phase.PREFILLING,  # Up to one token needs no decode.
     (Phase.QUEUED, Move.DECODE): Phase.DECODING,  # Colocated.
     (Phase.RESERVING, Move.PREFILL): Phase.PREFILLING,
+    (Phase.RESERVING, Move.DECODE): Phase.DECODING,  # Decode lacks only a short tail.
     (Phase.PREFILLING, Move.DECODE): Phase.DECODING,
     **{(phase, Move.INTERRUPT): Phase.QUEUED for phase in _ATTEMPTING},
     **{(phase, Move.END): Phase.ENDED for phase in (Phase.QUEUED, *_ATTEMPTING)},
@@ -114,6 +117,7 @@ class Lifecycle:
         self._model: Fingerprint | None = None
         self._decode: Leg | None = None
         self._prefill: Leg | None = None
+        self._booking: Booking | None = None
         self._failures_in_a_row = 0
         self._losses = 0
         self._blamed: list[Worker] = []  # For the failures in a row.
@@ -122,20 +126,23 @@ class Lifecycle:
 
     def try_route(self) -> bool:
         """Starts an attempt, if there are workers for one."""
-        router = self._router
-        decode = router.least_loaded(router.decoders(self._model, self.start), self._blamed)
-        if decode is None:
-            return False
-        self._model = decode.info.fingerprint
         unlucky = self._failures_in_a_row - self.losses_in_a_row >= FAILURES_BEFORE_LOCAL_PREFILL
-        if not router.prefills(decode, self.start) or (unlucky and router.local_prefill):
-            self._move(Move.DECODE)
-            self._decode = self._start_leg(decode, pb.PART_WHOLE, self._on_decode)
+        local = unlucky and self._router.rules.local_prefill
+        route = self._router.route(Demand(self.start), self._model, self._blamed, local=local)
+        if route is None:
+            return False
+        decode, self._booking = route
+        self._model = decode.info.fingerprint
+        if route.booking.worker is decode:
+            self._start_whole(decode)
         elif self.start.sampling.max_tokens <= 1:
-            self._start_prefill(decode)
+            self._start_prefill(route.booking.worker)
         else:
             self._move(Move.RESERVE)
-            self._decode = self._start_leg(decode, pb.PART_ANSWER, self._on_decode)
+            origin = route.booking.info.numerics_id
+            lends = self._router.rules.pull_back and self._may_use_kv_of(decode, origin)
+            own = pb.Start(part=pb.PART_ANSWER, prompt_numerics_id=origin, lend_kv=lends)
+            self._decode = self._start_leg(decode, own, self._on_decode)
         return True
 
     def end(self, error: ApiError | None = None) -> None:
@@ -145,14 +152,46 @@ class Lifecycle:
             self._audience.on_end(error)
             self._owner.on_settled(self)
 
-    def _start_prefill(self, decode: Worker) -> None:
-        """Chosen only once decode has reserved, by the loads of that moment."""
-        prefill = self._router.least_loaded(self._router.prefills(decode, self.start), self._blamed)
-        if prefill is None:
+    def _may_use_kv_of(self, decode: Worker, origin: str) -> bool:
+        """Whether what decode has, or would compute, can stand for what prefill would."""
+        return decode.info.numerics_id == origin and not self.start.score_from
+
+    def _on_reserved(self, decode: Worker, reserved: pb.Event.Reserved) -> None:
+        assert self._booking
+        router, prefill, info = self._router, self._booking.worker, self._booking.info
+        tail = len(self.start.prompt) - reserved.cached_tokens
+        is_short = max(tail, 1) <= router.rules.local_prefill_tokens
+        if is_short and self._may_use_kv_of(decode, info.numerics_id):
+            self._cancel_legs()
+            self._start_whole(decode)
+        elif prefill.ready and prefill.info is info and router.can_pair(prefill, decode):
+            self._transfer_proven = not tail  # There will be none.
+            lent = pb.Lease(
+                id=reserved.lease.id, address=decode.address, tokens=reserved.lease.tokens
+            )
+            self._start_prefill(prefill, lend_kv=tail > 0, pull_back=lent if lent.id else None)
+        else:
             self._interrupt(Setback("no_prefill"))
-            return
+
+    def _start_prefill(
+        self, prefill: Worker, *, lend_kv: bool = False, pull_back: pb.Lease | None = None
+    ) -> None:
         self._move(Move.PREFILL)
-        self._prefill = self._start_leg(prefill, pb.PART_PROMPT, self._on_prefill)
+        own = pb.Start(part=pb.PART_PROMPT, lend_kv=lend_kv, pull_back=pull_back)
+        self._prefill = self._start_leg(prefill, own, self._on_prefill)
+
+    def _start_whole(self, decode: Worker) -> None:
+        self._move(Move.DECODE)
+        self._decode = self._start_leg(decode, pb.Start(part=pb.PART_WHOLE), self._on_decode)
+
+    def _on_prefilled(self, prefilled: pb.Event.Prefilled) -> None:
+        self._release_booking()
+        self._audience.on_progress(prefilled)
+
+    def _release_booking(self) -> None:
+        if self._booking:
+            self._router.placement.release(self._booking)
+        self._booking = None
 
     def _on_decode(self, event: pb.Event | None) -> None:
         assert self._decode
@@ -165,14 +204,14 @@ class Lifecycle:
         elif event and event.HasField("scored"):
             self._deliver_scored(event.scored, decode)
         elif event and event.HasField("prefilled"):
-            self._audience.on_progress(event.prefilled)
+            self._on_prefilled(event.prefilled)
         elif event and event.ended.reason == pb.Ended.REASON_TRANSFER_FAILED and self._prefill:
             self._transfer_failure = event.ended.detail
             self._judge_transfer()
         elif event is None or event.HasField("ended"):
             self._on_leg_ended(decode, event)
         elif event.HasField("reserved") and self.phase is Phase.RESERVING:
-            self._start_prefill(decode)
+            self._on_reserved(decode, event.reserved)
 
     def _on_prefill(self, event: pb.Event | None) -> None:
         assert self._prefill
@@ -189,7 +228,7 @@ class Lifecycle:
         elif event.HasField("scored"):
             self._deliver_scored(event.scored, self._prefill.worker)
         elif event.HasField("prefilled"):
-            self._audience.on_progress(event.prefilled)
+            self._on_prefilled(event.prefilled)
 
     def _judge_transfer(self) -> None:
         """A failed transfer waits for prefill's side of it, which may be that prefill has died."""
@@ -287,15 +326,16 @@ class Lifecycle:
                 leg.cancel()
         self._decode = self._prefill = self._transfer_failure = None
         self._transfer_proven = False
+        self._release_booking()
 
-    def _start_leg(self, worker: Worker, part: pb.Part.ValueType, listener: Listener) -> Leg:
+    def _start_leg(self, worker: Worker, own: pb.Start, listener: Listener) -> Leg:
         order = pb.Start()
         order.CopyFrom(self.start)
-        order.part, order.lend_kv = part, self._decode is not None
+        order.MergeFrom(own)
         del order.choices[:]
         for index, delivered in self._unfinished.items():
             order.choices.add(index=index, generated=delivered)
-        self._audience.on_progress(Started(part, worker.info.id))
+        self._audience.on_progress(Started(own.part, worker.info.id))
         return worker.start(order, listener)
 
     def _move(self, move: Move) -> None:

@@ -62,6 +62,11 @@ class GatewayMetrics(Metrics):
             "Pairs of workers that KV does not get between.",
             lambda: len(cluster.router.broken_pairs()),
         )
+        self.watch(
+            "kvrelay_cache_index_entries",
+            "Prefixes that workers are known to have.",
+            lambda: cluster.router.placement.index_entries,
+        )
         self.watch_as_vllm(
             lambda: sum(worker.status.running for worker in self._decoders()),
             lambda: sum(worker.status.waiting for worker in self._workers if worker.attached),

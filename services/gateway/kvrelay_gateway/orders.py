@@ -7,9 +7,9 @@ from typing import Any
 from kvrelay.checkpoint import Checkpoint
 from kvrelay.errors import StartupError
 from kvrelay_gateway.errors import ApiError, at_most, beyond_context, invalid
+from kvrelay_gateway.limits import Limits
 from kvrelay_gateway.prompts import Encoded, check_token_ids
 from kvrelay_gateway.request import Options, Request
-from kvrelay_gateway.routing import Limits
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.validation import validate
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -81,6 +81,8 @@ class Orders:
             choices=[pb.Start.Choice(index=index) for index in range(options.n)],
             sampling=sampling,
             score_from=int(scored is not None and len(prompt.ids) > 1),
+            cache_salt=options.cache_salt or "",
+            priority=options.priority,
         )
 
     def _max_tokens(self, options: Options, prompt: Encoded, limits: Limits) -> int:

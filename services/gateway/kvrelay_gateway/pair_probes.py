@@ -4,7 +4,7 @@ import logging
 
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.lifecycle import Lifecycle, Phase, Progress, Setback
-from kvrelay_gateway.routing import Router
+from kvrelay_gateway.routing import Router, Rules
 from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -14,18 +14,18 @@ log = logging.getLogger(__name__)
 class PairProbes:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._probes: dict[tuple[Worker, Worker], Lifecycle] = {}
+        self._probes: dict[tuple[Worker, Worker], Probe] = {}
 
     def tick(self) -> None:
         broken = self._router.broken_pairs()
         for pair in [pair for pair in self._probes if pair not in broken]:
-            self._probes.pop(pair).end(ApiError(Problem.ABORTED, "no longer needed"))
+            self._probes.pop(pair).request.end(ApiError(Problem.ABORTED, "no longer needed"))
         for pair in broken:
             if pair not in self._probes:
                 log.error("KV does not get from %s to %s", *(worker.info.id for worker in pair))
-            if pair not in self._probes or self._probes[pair].phase is Phase.ENDED:
-                self._probes[pair] = Probe(self._router, *pair).request
-            if self._probes[pair].phase is Phase.QUEUED:
+            if pair not in self._probes or self._probes[pair].request.phase is Phase.ENDED:
+                self._probes[pair] = Probe(self._router, *pair)
+            if self._probes[pair].request.phase is Phase.QUEUED:
                 self._probes[pair].try_route()
 
 
@@ -36,16 +36,21 @@ class Probe:
         self.failure = ""
         self._router = router
         self._pair = prefill, decode
-        only_them = Router(decode.info.fingerprint, local_prefill=False)
-        only_them.workers = {worker.address: worker for worker in self._pair}
+        self._only_them = Router(decode.info.fingerprint, Rules(local_prefill=False))
+        self._only_them.workers = {worker.address: worker for worker in self._pair}
         start = pb.Start(
             request_id="probe",
             prompt=[0] * tokens,
             choices=[pb.Start.Choice()],
             sampling=pb.Sampling(max_tokens=2, repetition_penalty=1),
             resumed=True,
+            skip_cache=True,
         )
-        self.request = Lifecycle(start, self, only_them, self)
+        self.request = Lifecycle(start, self, self._only_them, self)
+
+    def try_route(self) -> bool:
+        self._only_them.refresh()
+        return self.request.try_route()
 
     def on_progress(self, news: Progress) -> None:
         if isinstance(news, Setback):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvrelay_gateway.errors import at_most, beyond_context, invalid
+from kvrelay_gateway.limits import Limits
 from kvrelay_gateway.request import Chat, Options, Prompt, Request
-from kvrelay_gateway.routing import Limits
 from kvrelay_gateway.text.chat import ChatTemplate
 from kvrelay_gateway.text.grammar import grammar_for
 from kvrelay_gateway.text.reply_form import ReplyForm

@@ -89,6 +89,8 @@ class Options(Validated):
     return_token_ids: bool = False
     return_timing: bool = False
     structured_outputs: Structure | None = None
+    cache_salt: Phrase | None = None
+    priority: Integer = Field(0, ge=-1_000_000, le=1_000_000)
 
 
 class FunctionName(Validated):

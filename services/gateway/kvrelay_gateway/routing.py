@@ -1,12 +1,15 @@
-"""Which workers may serve a request, and which of them should. No I/O."""
+"""Which workers may serve a request, and in which pairs. No I/O."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvrelay.fingerprint import differences
-from kvrelay.kv.pool import room_per_choice
+from kvrelay_gateway.demand import Demand
 from kvrelay_gateway.errors import ApiError, Problem
+from kvrelay_gateway.limits import Limits
+from kvrelay_gateway.placement import Booking, Group, Placement
 from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.kv_pb2 import Fingerprint
@@ -15,109 +18,120 @@ PAIR_FAILURES = 2  # Transfers that fail in a row before their pair is out of se
 
 
 @dataclass(frozen=True)
-class Limits:
-    """What every worker can serve, so that a request can be resumed on any of them."""
+class Rules:
+    """`GatewaySettings` explains them."""
 
-    workers: list[pb.WorkerInfo]
+    local_prefill: bool = True
+    local_prefill_tokens: int = 0
+    pull_back: bool = True
+    round_robin: bool = False
 
-    @property
-    def vocabulary(self) -> int:
-        return min(info.vocabulary for info in self.workers)
 
-    @property
-    def context(self) -> int:
-        return min(info.max_context for info in self.workers)
-
-    @property
-    def choices(self) -> int:
-        return min(info.max_sequences for info in self._decoders())
-
-    def pool_room(self, prompt: int, choices: int) -> int:
-        return min(
-            room_per_choice(prompt, choices, info.kv_blocks_total, info.block_size)
-            for info in self._decoders()
-        )
-
-    def _decoders(self) -> list[pb.WorkerInfo]:
-        return [info for info in self.workers if info.role == pb.ROLE_DECODE]
+class Route(NamedTuple):
+    decode: Worker
+    booking: Booking
+    """On whichever worker is to compute the prompt, which may be that one."""
 
 
 class Router:
-    def __init__(self, fingerprint: Fingerprint, *, local_prefill: bool) -> None:
+    def __init__(self, fingerprint: Fingerprint, rules: Rules) -> None:
         self.workers: dict[str, Worker] = {}
-        self._fingerprint = fingerprint  # The gateway's own, which has no weights.
-        self.local_prefill = local_prefill
-        self._limits: Limits | None = None
-        self._turns = itertools.count(1)
-        self._last_turn: dict[Worker, int] = {}
-        self._pair_failures: dict[tuple[Worker, Worker], int] = {}
-
-    def limits(self) -> Limits | None:
+        self.rules = rules
+        self.limits: Limits | None = None
         """None until a decode worker has been seen. One that is down or gone may be replaced."""
-        members = [worker for worker in self.workers.values() if not worker.retired]
-        known = [worker.info for worker in members if self._serves(worker, self._fingerprint)]
+        self.placement = Placement(round_robin=rules.round_robin)
+        self._fingerprint = fingerprint  # The gateway's own, which has no weights.
+        self._pair_failures: dict[tuple[Worker, Worker], int] = {}
+        self._groups: dict[tuple[int, bytes | None], Group] = {}
+        self._decoders: list[Worker] | None = None
+
+    def refresh(self) -> None:
+        """Call whenever a worker comes, goes, retires or changes state."""
+        self._groups, self._decoders = {}, None
+
+    def update_limits(self) -> None:
+        members = [worker.info for worker in self.workers.values() if not worker.retired]
+        known = [info for info in members if not differences(self._fingerprint, info.fingerprint)]
         if any(info.role == pb.ROLE_DECODE for info in known):
-            self._limits = Limits(known)
-        return self._limits
+            self.limits = Limits(known)
 
-    def decoders(
-        self, model: Fingerprint | None = None, start: pb.Start | None = None
-    ) -> list[Worker]:
-        """Those with a prefill worker to pair with or, failing that, those that may do without.
+    def route(
+        self, demand: Demand, model: Fingerprint | None, blamed: Sequence[Worker], *, local: bool
+    ) -> Route | None:
+        """A pair or, failing that or if `local` is true, a decode worker that may do without."""
+        model, placement = model or self._fingerprint, self.placement
+        decodes, prefills = self._ready(pb.ROLE_DECODE, model), self._ready(pb.ROLE_PREFILL, model)
+        if not any(map(demand.fits, decodes.workers)):
+            return None
 
-        A decode worker that differs from every ready prefill worker is a mistake, and never serves.
-        """
-        ready = self._ready(pb.ROLE_DECODE, model or self._fingerprint, start)
-        paired = [decode for decode in ready if self.prefills(decode, start)]
-        if paired or not self.local_prefill:
-            return paired
-        none_at_all = not self._ready(pb.ROLE_PREFILL, None)
-        return [d for d in ready if none_at_all or self._ready(pb.ROLE_PREFILL, d.info.fingerprint)]
+        def has_partner(prefill: Worker) -> bool:
+            if demand.fits(prefill):
+                for decode in self._partners(prefill).workers:
+                    if self.can_pair(prefill, decode) and demand.fits(decode):
+                        return True
+            return False
 
-    def prefills(self, decode: Worker, start: pb.Start | None = None) -> list[Worker]:
-        return [
-            prefill
-            for prefill in self._ready(pb.ROLE_PREFILL, decode.info.fingerprint, start)
-            if self._pair_failures.get((prefill, decode), 0) < PAIR_FAILURES
-        ]
+        if not local and (prefill := placement.prefill(prefills, has_partner, demand, blamed)):
+            decode = placement.decode(
+                self._partners(prefill),
+                lambda each: self.can_pair(prefill, each) and demand.fits(each),
+                *(demand, blamed, prefill.info.numerics_id),
+            )
+            assert decode
+            return Route(decode, placement.book(prefill, prefills, demand))
+        decode = placement.decode(
+            decodes,
+            lambda each: self._may_do_without(each) and demand.fits(each),
+            demand,
+            blamed,
+            None,
+        )
+        return Route(decode, placement.book(decode, decodes, demand)) if decode else None
+
+    def decoders(self) -> list[Worker]:
+        """Those with a prefill worker to pair with or, failing that, those that may do without."""
+        if self._decoders is None:
+            ready = self._ready(pb.ROLE_DECODE, self._fingerprint).workers
+            paired = list(filter(self.is_paired, ready))
+            self._decoders = paired or list(filter(self._may_do_without, ready))
+        return self._decoders
+
+    def is_paired(self, decode: Worker) -> bool:
+        return any(self.can_pair(prefill, decode) for prefill in self._partners(decode).workers)
+
+    def can_pair(self, prefill: Worker, decode: Worker) -> bool:
+        return self._pair_failures.get((prefill, decode), 0) < PAIR_FAILURES
 
     def transfer_failed(self, prefill: Worker, decode: Worker) -> None:
         if prefill.attached:
             self._pair_failures[prefill, decode] = self._pair_failures.get((prefill, decode), 0) + 1
+            self._decoders = None
 
     def transfer_worked(self, prefill: Worker, decode: Worker) -> None:
-        self._pair_failures.pop((prefill, decode), None)
+        if self._pair_failures.pop((prefill, decode), None):
+            self._decoders = None
 
     def broken_pairs(self) -> list[tuple[Worker, Worker]]:
-        return [pair for pair, count in self._pair_failures.items() if count >= PAIR_FAILURES]
+        return [pair for pair in self._pair_failures if not self.can_pair(*pair)]
 
     def forget(self, worker: Worker) -> None:
         """Whatever next answers at its address starts afresh."""
-        self._last_turn.pop(worker, None)
+        self.placement.forget(worker)
         self._pair_failures = {p: n for p, n in self._pair_failures.items() if worker not in p}
-
-    def least_loaded(self, workers: Iterable[Worker], blamed: Sequence[Worker]) -> Worker | None:
-        """Of those that this request has failed on least. Equally loaded workers take turns."""
-        best = min(
-            workers,
-            key=lambda w: (blamed.count(w), w.load, self._last_turn.get(w, 0)),
-            default=None,
-        )
-        if best:
-            self._last_turn[best] = next(self._turns)
-        return best
+        self.refresh()
 
     def unavailable(self) -> ApiError:
         """Why there are no decoders."""
         if mismatch := self.mismatch():
             return ApiError(Problem.MISMATCHED, mismatch)
-        if self._ready(pb.ROLE_DECODE, None) and not self.local_prefill:
+        if self._ready(pb.ROLE_DECODE, None).workers and not self.rules.local_prefill:
             return ApiError(Problem.UNAVAILABLE, "no prefill worker can serve (--no-local-prefill)")
         return ApiError(Problem.UNAVAILABLE, "no decode worker is ready")
 
     def mismatch(self) -> str:
         """Says which ready workers refuse to serve together, and why. Empty if there are none."""
-        ready = [worker.info for worker in self.workers.values() if worker.ready]
+        infos = [worker.info for worker in self.workers.values() if worker.ready]
+        ready = {(info.role, _model_of(info.fingerprint)): info for info in infos[::-1]}.values()
         pairs = [("the gateway", self._fingerprint, info) for info in ready] + [
             (prefill.id, prefill.fingerprint, decode)
             for prefill, decode in itertools.product(ready, repeat=2)
@@ -128,26 +142,22 @@ class Router:
                 return f"{name} and {other.id} refuse to pair: they differ in {differing}"
         return ""
 
-    def _ready(
-        self, role: pb.Role.ValueType, model: Fingerprint | None, start: pb.Start | None = None
-    ) -> list[Worker]:
-        return [
-            worker
-            for worker in self.workers.values()
-            if worker.info.role == role and worker.ready and self._serves(worker, model)
-            if start is None or _fits(worker.info, start)
-        ]
+    def _may_do_without(self, decode: Worker) -> bool:
+        """One that differs from every ready prefill worker is a mistake, and never serves."""
+        none_at_all = not self._ready(pb.ROLE_PREFILL, None).workers
+        return self.rules.local_prefill and (none_at_all or bool(self._partners(decode).workers))
 
-    @staticmethod
-    def _serves(worker: Worker, model: Fingerprint | None) -> bool:
-        return model is None or not differences(model, worker.info.fingerprint)
+    def _partners(self, worker: Worker) -> Group:
+        other = pb.ROLE_DECODE if worker.info.role == pb.ROLE_PREFILL else pb.ROLE_PREFILL
+        return self._ready(other, worker.info.fingerprint)
+
+    def _ready(self, role: pb.Role.ValueType, model: Fingerprint | None) -> Group:
+        if (key := (role, model and _model_of(model))) not in self._groups:
+            ready = [w for w in self.workers.values() if w.ready and w.info.role == role]
+            serving = [w for w in ready if not (model and differences(model, w.info.fingerprint))]
+            self._groups[key] = Group(role, serving)
+        return self._groups[key]
 
 
-def _fits(info: pb.WorkerInfo, start: pb.Start) -> bool:
-    """A worker that joined after a request was accepted may be too small for it."""
-    prompt, choices, most = len(start.prompt), len(start.choices), start.sampling.max_tokens
-    if prompt + most > info.max_context:
-        return False
-    room = room_per_choice(prompt, choices, info.kv_blocks_total, info.block_size)
-    answers = info.role == pb.ROLE_DECODE and most
-    return not answers or (choices <= info.max_sequences and most <= room)
+def _model_of(fingerprint: Fingerprint) -> bytes:
+    return fingerprint.SerializeToString()

@@ -62,6 +62,17 @@ class GatewaySettings(FrontSettings):
     no_local_prefill: bool = flag(
         False, "With no prefill worker, wait for one instead of computing prompts on decode."
     )
+    routing: str = flag(
+        "ttft",
+        "ttft picks workers by their caches, queues and speeds.",
+        choices=one_of("ttft", "round-robin"),
+    )
+    no_pull_back: bool = flag(
+        False, "Let prefill compute what decode has cached, such as a chat's previous answer."
+    )
+    local_prefill_tokens: int = flag(
+        0, "Decode computes a prompt itself if it lacks at most so many tokens of it.", low=0
+    )
     max_requests: int = flag(8192, "Most requests open at once; more are refused.", low=1)
     max_connections: int = flag(16384, "Most connections to each API; more are refused.", low=1)
     max_connection_age_seconds: float | None = flag(

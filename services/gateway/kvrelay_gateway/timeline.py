@@ -81,9 +81,12 @@ class Timeline:
         self.span.set({f"gen_ai.request.{name}": value for name, value in asked.items()})
         self.span.set({"gen_ai.response.id": self.fields["request_id"]})
 
-    def count(self, input_tokens: int, output_tokens: int, finish_reasons: list[str]) -> None:
+    def count(
+        self, input_tokens: int, cached_tokens: int, output_tokens: int, finish_reasons: list[str]
+    ) -> None:
         usage = {"input_tokens": input_tokens, "output_tokens": output_tokens}
-        self.fields |= usage
+        self.fields |= usage | {"cached_tokens": cached_tokens}
+        usage["cache_read.input_tokens"] = cached_tokens
         self.span.set({f"gen_ai.usage.{name}": count for name, count in usage.items()})
         self.span.set({"gen_ai.response.finish_reasons": finish_reasons or None})
 

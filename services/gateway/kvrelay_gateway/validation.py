@@ -14,11 +14,10 @@ from kvrelay_gateway.json_input import read_json_object
 MAX_FIELDS = 256  # Of one object, counted before any of them is looked at.
 
 # Labels and hints that cannot change an answer, and what SDKs add to a reply that they send back.
-# No KV is shared between requests, so a salt holds.
 _HARMLESS = {
     *("user", "metadata", "safety_identifier", "service_tier", "request_id", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"),
-    *("cache_salt", "session_id", "provider_specific_fields", "encrypted_content"),
+    *("session_id", "provider_specific_fields", "encrypted_content"),
     *("include_obfuscation", "id", "index", "status", "annotations", "parsed", "parsed_arguments"),
 }
 # Features that are not offered, each with the values that do not ask for it.
@@ -47,7 +46,6 @@ _UNUSED: dict[str, tuple[object, ...]] = {
     "disable_additional_properties": (False,),
     "use_beam_search": (False,),
     "length_penalty": (1,),
-    "priority": (0,),
     "spaces_between_special_tokens": (False, True),
 }
 

@@ -20,6 +20,8 @@ class Worker:
         self.retired = False
         """It has left the member list, so it only finishes what it has."""
         self.connection_error = ""
+        self.bookings = self.booked_tokens = self.last_turn = 0
+        """Kept by `Placement`."""
         self._send: Callable[[pb.Command], None] | None = None
         self._listeners: dict[int, Listener] = {}
         self._numbers = itertools.count(1)

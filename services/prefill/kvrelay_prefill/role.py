@@ -1,10 +1,14 @@
-"""Computes prompts, oldest first, and lends their KV while it is still being computed."""
+"""Computes what it lacks of prompts, and lends their KV while it is still being computed."""
 
+import logging
 from collections.abc import Sequence
 
 from kvrelay.kv.leases import Lease
+from kvrelay.tombstones import Tombstones
 from kvrelay.worker.role import Attempt, Equipment, Role
 from kvrelay_proto.v1 import worker_pb2 as pb
+
+log = logging.getLogger(__name__)
 
 
 class PrefillRole(Role):
@@ -16,6 +20,11 @@ class PrefillRole(Role):
     def __init__(self, equipment: Equipment) -> None:
         super().__init__(equipment)
         self._leases: dict[Attempt, Lease] = {}
+        self._failed_peers = Tombstones()  # Or each request would wait on a blocked path.
+
+    def tick(self) -> None:
+        super().tick()
+        self._failed_peers.tick()
 
     def on_admitted(self, attempt: Attempt, prompt_blocks: Sequence[int]) -> None:
         if not attempt.lend_kv:
@@ -29,7 +38,24 @@ class PrefillRole(Role):
 
         lease = self.equipment.leases.grant(blocks, len(attempt.job.prompt), lease_ended)
         self._leases[attempt] = lease
-        attempt.tell(leased=pb.Lease(id=lease.id))
+        attempt.tell(leased=pb.Lease(id=lease.id, tokens=lease.length))
+
+    def on_lacking(self, attempt: Attempt, blocks: Sequence[int], lacking: range) -> None:
+        """Decode may have more of the prompt, such as a chat's previous answer."""
+        lease, proceed = attempt.pull_back, super().on_lacking
+        peer, offered = attempt.link.peers.get(lease.address), range(lacking.start, lease.tokens)
+        useful = self.scheduler.capacity.block_size <= len(offered) <= len(lacking)
+        if not (peer and useful) or peer.boot_id in self._failed_peers:
+            proceed(attempt, blocks, lacking)
+            return
+
+        def pulled(failure: str) -> None:
+            if failure:
+                self._failed_peers.add(peer.boot_id)
+                log.warning("for a minute, computing what could be pulled back: %s", failure)
+            proceed(attempt, blocks, lacking)
+
+        self.pull(attempt, peer, lease.id, blocks, offered, pulled)
 
     def on_computed(self, attempt: Attempt, tokens: int) -> None:
         if lease := self._leases.get(attempt):

@@ -18,6 +18,7 @@ from kvrelay_proto.v1 import inference_pb2 as pb
 
 INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 MAX_PARAMETERS_CHARACTERS = 2 << 20  # Of all tools, since each is parsed on its own.
+_SELECT_OPTIONS: tuple[Any, ...] = ("cache_salt", "priority")
 
 Asked = TypeVar("Asked", bound=Message)
 
@@ -82,7 +83,8 @@ def _read_select(request: pb.SelectRequest) -> Request:
     check_length("candidates", request.candidates, 1024)
     if not (candidates := request.candidates[:]) or not all(candidates):
         raise invalid("candidates", "needs one entry or more, and none that is empty")
-    options = validate(Options, {"n": len(candidates), "logprobs": 0, "ignore_eos": True})
+    fields = {name: getattr(request, name) for name in _SELECT_OPTIONS if request.HasField(name)}
+    options = validate(Options, fields | {"n": len(candidates), "logprobs": 0, "ignore_eos": True})
     return Request(request.model, _prompts(request), options, _id(request), candidates)
 
 
@@ -185,4 +187,8 @@ def _with_delta(response: pb.GenerateResponse, delta: Delta) -> pb.GenerateRespo
 
 
 def _usage(answer: Answer) -> pb.Usage:
-    return pb.Usage(prompt_tokens=answer.prompt_tokens, completion_tokens=answer.completion_tokens)
+    return pb.Usage(
+        prompt_tokens=answer.prompt_tokens,
+        completion_tokens=answer.completion_tokens,
+        cached_tokens=answer.cached_tokens,
+    )

@@ -158,7 +158,7 @@ class _ChoicesWriter:
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": 0},  # There is no prefix cache.
+            "prompt_tokens_details": {"cached_tokens": self._answer.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": self._answer.reasoning_tokens},
         }
 

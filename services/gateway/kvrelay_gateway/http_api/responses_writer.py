@@ -93,7 +93,7 @@ class ResponsesWriter:
             "incomplete_details": {"reason": "max_output_tokens"} if self._cut_short else None,
             "usage": {
                 "input_tokens": answer.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": 0},  # There is no prefix cache.
+                "input_tokens_details": {"cached_tokens": answer.cached_tokens},
                 "output_tokens": answer.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
                 "total_tokens": answer.prompt_tokens + answer.completion_tokens,

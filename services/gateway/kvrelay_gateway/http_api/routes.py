@@ -141,5 +141,5 @@ class Routes:
         return model | {"max_model_len": self._context()}
 
     def _context(self) -> int | None:
-        limits = self._frontend.cluster.router.limits()
+        limits = self._frontend.cluster.router.limits
         return limits.context if limits else None

@@ -1,0 +1,60 @@
+"""`kvrelay doctor --canary`: is a short request answered while a long one streams?"""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from kvrelay_cli.doctor.findings import DoctorSettings, Finding
+from kvrelay_cli.status import NoAnswerError, ask_gateway, call_gateway
+
+PROMPT_TOKENS, SHORT_TOKENS, LONG_TOKENS = 4, 4, 2048
+PATIENCE_SECONDS = 60
+
+_CURE = "raise the workers' --max-num-seqs and --kv-tokens, or add workers"
+
+
+def check(settings: DoctorSettings) -> Iterator[Finding]:
+    try:
+        yield _race(settings)
+    except NoAnswerError as error:
+        yield Finding("FAIL", "canary", f"a request was not answered: {error.reason}", _CURE)
+
+
+def _race(settings: DoctorSettings) -> Finding:
+    context = ask_gateway(settings, "/v1/models")["data"][0]["max_model_len"] or LONG_TOKENS
+    long = _request(min(context - PROMPT_TOKENS, LONG_TOKENS)) | {"stream": True}
+    with (
+        ThreadPoolExecutor(1) as thread,
+        call_gateway(settings, "/v1/completions", long, PATIENCE_SECONDS) as response,
+    ):
+        short = None
+        # The long one is read without a pause, so that no event is older than it seems.
+        for line in response:
+            if not line.startswith(b"data: {"):
+                continue
+            event = json.loads(line.removeprefix(b"data: "))
+            if error := event.get("error"):
+                text = f"the long request failed: {error['message']}"
+                return Finding("FAIL", "canary", text, "read the gateway's log")
+            if event["choices"][0]["finish_reason"]:
+                break
+            short = short or thread.submit(_time_short_request, settings)
+            if short.done():
+                text = f"a short request took {short.result():.2f} s while a long one streamed"
+                return Finding("ok", "canary", text)
+    text = f"a short request was still waiting when one of {long['max_tokens']} tokens ended"
+    return Finding("FAIL", "canary", text, _CURE)
+
+
+def _time_short_request(settings: DoctorSettings) -> float:
+    began = time.perf_counter()
+    ask_gateway(settings, "/v1/completions", _request(SHORT_TOKENS), PATIENCE_SECONDS)
+    return time.perf_counter() - began
+
+
+def _request(tokens: int) -> dict[str, Any]:
+    own = {"prompt": [0] * PROMPT_TOKENS, "cache_salt": secrets.token_hex()}
+    return own | {"max_tokens": tokens, "ignore_eos": True}

@@ -1,0 +1,139 @@
+"""How far a job has got in the scheduler, and the chunks that would take it further."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from kvrelay.engine.job import Job, Part
+from kvrelay.engine.plan import Chunk, Turn
+from kvrelay.kv.keys import Chain
+from kvrelay.kv.pool import blocks_for
+
+
+@dataclass(eq=False)
+class Choice:
+    generated: list[int]
+    chain: Chain | None
+    """Has taken every token with KV, if the choice's blocks are to be cached."""
+    computed: int = 0
+    """How many generated tokens have KV. A decoding choice lacks only its last."""
+    blocks: list[int] = field(default_factory=list)
+    allowed: bytes | None = None
+    """Under a grammar, what may follow. The choice sits out the steps until that is known."""
+
+    def append(self, token: int) -> None:
+        self.generated.append(token)
+        self.allowed = None
+
+
+class Request:
+    def __init__(self, job: Job, block_size: int) -> None:
+        self.job = job
+        self.block_size = block_size
+        chain = Chain(job.cache_root, block_size)
+        self.keys = chain.extend(job.prompt) if job.cache_root else []
+        caches = job.cache_root and job.caches_answer and job.answers
+        self.choices = {
+            index: Choice(list(tokens), chain.fork() if caches else None)
+            for index, tokens in job.choices.items()
+        }
+        self.prompt_blocks: list[int] = []
+        self.prompt_known = 0
+        """How many of the prompt's tokens have KV."""
+        self.paused = job.paused
+        self.locked: Sequence[int] = ()
+        """While it is paused: blocks that no step may write to."""
+        self.leader: Job | None = None
+        """It is not admitted while this job is receiving their common prefix."""
+        self.overtaken_by = 0
+        """The sizes of all that were admitted ahead of their turn while this waited."""
+
+    @property
+    def has_prompt(self) -> bool:
+        return self.prompt_known == len(self.job.prompt)
+
+    @property
+    def prompt_left(self) -> int:
+        """How many prompt tokens are yet to be computed here."""
+        return 0 if self.job.part is Part.ANSWER else len(self.job.prompt) - self.prompt_known
+
+    @property
+    def reusable(self) -> int:
+        """How many prompt tokens may get their KV without being computed: those with no logits."""
+        job = self.job
+        return (
+            len(job.prompt) if job.part is Part.ANSWER else (job.score_from or len(job.prompt)) - 1
+        )
+
+    @property
+    def reusable_blocks(self) -> int:
+        return min(self.reusable // self.block_size, len(self.keys))
+
+    @property
+    def growing(self) -> dict[int, Choice]:
+        """The choices that need blocks of their own."""
+        return self.choices if self.job.answers else {}
+
+    @property
+    def sequences(self) -> int:
+        return max(len(self.growing), 1)
+
+    @property
+    def size(self) -> int:
+        """The most tokens that it may hold."""
+        return len(self.job.prompt) + len(self.growing) * self.job.sampling.max_tokens
+
+    @property
+    def is_streaming(self) -> bool:
+        decoding = (len(c.generated) == c.computed + 1 for c in self.choices.values())
+        return self.has_prompt and any(decoding)
+
+    def would_bring(self, other: "Request", least: int) -> bool:
+        """Whether `least` tokens, and half of all that this has yet to receive, are the other's."""
+        coming = len(self.job.prompt) - self.prompt_known
+        depth = blocks_for(self.prompt_known + max(coming // 2, least), self.block_size)
+        last = slice(depth - 1, depth)
+        return self.job.part is Part.ANSWER and [] != self.keys[last] == other.keys[last]
+
+    def lacks_mask(self, choice: Choice) -> bool:
+        return bool(self.job.sampling.grammar) and choice.allowed is None
+
+    def reach(self, choice: Choice) -> int:
+        """How many blocks a choice needs for its next step."""
+        return blocks_for(len(self.job.prompt) + max(len(choice.generated), 1), self.block_size)
+
+    def missing(self, choice: Choice) -> int:
+        return self.reach(choice) - len(choice.blocks)
+
+    def own_block_counts(self) -> list[int]:
+        """Choices share the prompt's full blocks. The first also takes over its partial one."""
+        length, size = len(self.job.prompt), self.block_size
+        return [
+            self.reach(choice) - (length // size if order else blocks_for(length, size))
+            for order, choice in enumerate(self.growing.values())
+        ]
+
+    def prompt_chunk(self, budget: int, scores: int) -> Chunk | None:
+        """The next, if the budgets allow one. The last waits for the masks that it draws with."""
+        job, start = self.job, self.prompt_known
+        end, scored = min(start + budget, len(job.prompt)), range(0)
+        if job.score_from is not None:
+            first = max(job.score_from, start + 1)
+            end = min(end, first - 1 + scores)
+            scored = range(first, min(end + 1, len(job.prompt)))
+        draws_now = end == len(job.prompt) and job.sampling.max_tokens
+        unstarted = {i: c for i, c in self.choices.items() if draws_now and not c.generated}
+        if start >= end or any(map(self.lacks_mask, unstarted.values())):
+            return None
+        draws = [Turn(index, (), choice.allowed) for index, choice in unstarted.items()]
+        return Chunk(job, None, job.prompt[start:end], start, self.prompt_blocks, draws, scored)
+
+    def answer_chunks(self, budget: int) -> Iterator[Chunk]:
+        """One token a choice. A resumed choice also replays earlier ones, out of the budget."""
+        for index, choice in self.choices.items():
+            if choice.generated and not (self.missing(choice) or self.lacks_mask(choice)):
+                tokens = choice.generated[choice.computed : choice.computed + budget + 1]
+                budget -= len(tokens) - 1
+                caught_up = choice.computed + len(tokens) == len(choice.generated)
+                draws = [Turn(index, choice.generated, choice.allowed)] if caught_up else []
+                start = len(self.job.prompt) + choice.computed
+                yield Chunk(self.job, index, tokens, start, choice.blocks, draws)

@@ -1,0 +1,1 @@
+"""Caches below the pool: host memory and disk."""

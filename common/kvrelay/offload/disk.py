@@ -1,0 +1,134 @@
+"""Blocks on disk, a file to each, in a folder that only one worker of one user can use.
+
+A file is named by its key in hex. It holds a header and then the block, as it lies in the pool.
+The magic and the version stay first in every version. Nothing is synced: a file appears by
+rename, and the checksum finds one that a power cut tore.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import logging
+import os
+import re
+import struct
+from pathlib import Path
+
+import xxhash
+
+from kvrelay.errors import StartupError
+from kvrelay.kv.keys import KEY_BYTES
+from kvrelay.offload.store import UnusableError
+
+log = logging.getLogger(__name__)
+
+MAGIC, VERSION = b"kvrelay\0", 1
+HEADER = struct.Struct(f"<8sI{KEY_BYTES}sQQ")  # Magic, version, key, block's size, its XXH3-64.
+
+_BLOCK_FILE = re.compile(rf"[0-9a-f]{{{2 * KEY_BYTES}}}\.kv")
+_UNFINISHED, _SPACE = "unfinished", "space"
+
+
+class DiskStore:
+    name = "disk"
+    overhead = HEADER.size
+
+    def __init__(self, directory: str, role: str) -> None:
+        """Takes the first of `role`-0, `role`-1 and so on that no other worker has."""
+        try:
+            Path(directory).expanduser().mkdir(0o700, parents=True, exist_ok=True)
+            for number in itertools.count():
+                self.path = Path(directory, f"{role}-{number}").expanduser()
+                if (folder := _lock_private(self.path)) is not None:
+                    self._folder = folder
+                    break
+            self._remove(_UNFINISHED)
+        except OSError as error:
+            where = f" ({error.filename})" if error.filename not in (None, directory) else ""
+            message = f"cannot use --kv-disk-dir {directory}: {error.strerror}{where}"
+            raise StartupError(message) from error
+
+    def label(self, space: bytes) -> None:
+        """Keys keep models apart. This only lets the log say why old blocks are not found."""
+        with contextlib.suppress(OSError), open(_SPACE, "rb", opener=self._open) as file:
+            if file.read(len(space)) == space:
+                return
+            log.warning("%s has blocks of another model, dtype or block size: they miss", self.path)
+        with contextlib.suppress(OSError):
+            self._replace(_SPACE, space)
+
+    def contents(self) -> dict[bytes, int]:
+        ours, strangers = [], 0
+        for entry in os.scandir(self._folder):
+            if _BLOCK_FILE.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                about, key = entry.stat(), bytes.fromhex(entry.name.removesuffix(".kv"))
+                ours.append((about.st_mtime_ns, key, about.st_size))
+            else:
+                strangers += entry.name != _SPACE
+        if strangers:
+            log.warning(
+                "%s has %d files that are not blocks; they are ignored", self.path, strangers
+            )
+        log.info("%s has %d blocks of KV", self.path, len(ours))
+        return {key: size for _, key, size in sorted(ours)}
+
+    def write(self, key: bytes, block: bytes) -> None:
+        header = HEADER.pack(MAGIC, VERSION, key, len(block), xxhash.xxh3_64_intdigest(block))
+        self._replace(_name(key), header, block)
+
+    def read(self, key: bytes, size: int) -> bytes:
+        with open(_name(key), "rb", opener=self._open) as file:
+            header, block = file.read(HEADER.size), file.read(size)
+        magic, version, *about = HEADER.unpack(header.ljust(HEADER.size, b"\0"))
+        if magic != MAGIC:
+            fault = "is not a block of KV"
+        elif version != VERSION:
+            fault = f"has format version {version}, and this release reads {VERSION}"
+        elif about[0] != key:
+            fault = "holds another block"
+        elif about[1:] != [size, xxhash.xxh3_64_intdigest(block)] or len(block) != size:
+            fault = "is damaged"
+        else:
+            return block
+        raise UnusableError(f"{self.path / _name(key)} {fault}")
+
+    def delete(self, key: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self._remove(_name(key))
+
+    def _replace(self, name: str, *parts: bytes) -> None:
+        try:
+            with open(_UNFINISHED, "xb", opener=self._open) as file:
+                file.writelines(parts)
+            os.replace(_UNFINISHED, name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+        except OSError:
+            self._remove(_UNFINISHED)
+            raise
+
+    def _remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=self._folder)
+
+    def _open(self, name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=self._folder)
+
+
+def _name(key: bytes) -> str:
+    return f"{key.hex()}.kv"
+
+
+def _lock_private(path: Path) -> int | None:
+    """Opens a folder for as long as this process lives, unless another worker or user has it."""
+    with contextlib.suppress(FileExistsError):
+        path.mkdir(0o700)
+    if path.lstat().st_uid != os.geteuid():
+        log.warning("%s belongs to another user, so it is passed over", path)
+        return None
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    with contextlib.suppress(BlockingIOError):
+        if os.fstat(folder).st_uid == os.geteuid():  # It may have been swapped since.
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.fchmod(folder, 0o700)  # Kubernetes opens a volume's files to its fsGroup.
+            return folder
+    os.close(folder)
+    return None

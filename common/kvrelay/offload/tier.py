@@ -1,0 +1,166 @@
+"""One cache below the pool. The event loop keeps its index, and threads do its copying.
+
+A block is written as soon as it is cached, so that its eviction costs nothing and a crash loses
+little. No thread ever writes to the pool, and none holds a block back from it.
+"""
+
+import asyncio
+import errno
+import itertools
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrelay.kv.landmarks import Landmarks
+from kvrelay.kv.prefix_pool import Watcher
+from kvrelay.offload.store import Store, UnusableError
+
+log = logging.getLogger(__name__)
+
+MAX_QUEUED_WRITES = 8192  # Each is a reference to a block, not a copy.
+LOAD_BYTES_AT_ONCE = 8 << 20
+LEAST_PATIENCE_SECONDS = 1.0
+COMPLAINT_SECONDS = 60.0
+FORGIVENESS = 0.95  # For each load that is not made, so that a tier which was slow is tried again.
+
+
+@dataclass(eq=False)
+class _Write:
+    block: int
+    evicted: bool = False
+
+
+class Tier(Watcher):
+    def __init__(
+        self, store: Store, limit: int, pool: NDArray[np.uint8], landmarks: Landmarks
+    ) -> None:
+        """`pool` is the pool's bytes, a row to each block."""
+        self.name = store.name
+        self.limit = limit
+        self.blocks_written = self.blocks_loaded = 0
+        self.writes: dict[bytes, _Write] = {}
+        """Queued, or under way."""
+        self._store = store
+        self._pool = pool
+        self._block_bytes = pool.shape[1]
+        self._landmarks = landmarks
+        self._sizes = OrderedDict(store.contents())  # The least recently used first.
+        self.used = sum(self._sizes.values())
+        self._seconds_per_block = 0.0
+        self._next_complaint = 0.0
+        self._writer = ThreadPoolExecutor(1, f"{self.name}-writer")
+        self._reader = ThreadPoolExecutor(1, f"{self.name}-reader")
+        for key in self._sizes:
+            landmarks.add(key)
+        self._shrink_to(limit)
+
+    def holds(self, key: bytes) -> bool:
+        return key in self._sizes and key not in self.writes
+
+    def on_cached(self, key: bytes, block: int) -> None:
+        if key in self._sizes:
+            self._sizes.move_to_end(key)
+        elif key not in self.writes and len(self.writes) < MAX_QUEUED_WRITES:
+            size = self._block_bytes + self._store.overhead
+            self._shrink_to(self.limit - size)
+            self._sizes[key] = size
+            self.used += size
+            self._landmarks.add(key)
+            write = self.writes[key] = _Write(block)
+            writing = asyncio.wrap_future(self._writer.submit(self._write, key, write))
+            writing.add_done_callback(partial(self._on_written, key))
+
+    on_idle = on_cached  # These come last block first, which is the order to evict in.
+
+    def on_evicted(self, key: bytes) -> None:
+        if write := self.writes.get(key):
+            write.evicted = True
+
+    def on_spoiled(self, key: bytes) -> None:
+        self._drop(key)
+
+    async def load(self, keys: Sequence[bytes], blocks: Sequence[int], worth: float) -> int:
+        """Fills the first blocks that it has, if that takes under `worth` seconds for each.
+
+        Returns how many. Once it is cancelled it writes nothing more.
+        """
+        keys, loaded = list(itertools.takewhile(self.holds, keys)), 0
+        at_once = max(LOAD_BYTES_AT_ONCE // self._block_bytes, 1)
+        while wanted := keys[loaded : loaded + at_once]:
+            if worth and self._seconds_per_block > worth:
+                self._seconds_per_block *= FORGIVENESS
+                break
+            found = await self._timed_read(wanted, LEAST_PATIENCE_SECONDS + worth * len(wanted))
+            for block, data in zip(blocks[loaded : loaded + at_once], found, strict=False):
+                self._pool[block] = np.frombuffer(data, np.uint8)
+            loaded += len(found)
+            if len(found) < len(wanted):
+                break
+        self.blocks_loaded += loaded
+        return loaded
+
+    async def _timed_read(self, keys: Sequence[bytes], patience: float) -> list[bytes]:
+        began, found = time.perf_counter(), list[bytes]()
+        try:
+            async with asyncio.timeout(patience):
+                found, fault = await asyncio.wrap_future(self._reader.submit(self._read, keys))
+        except TimeoutError:
+            self._complain(f"a read took over {patience:.1f} s")
+        else:
+            if fault:
+                log.warning("a block in the %s cache is a miss: %s", self.name, fault)
+                self._drop(keys[len(found)])
+        each = (time.perf_counter() - began) / len(keys)
+        self._seconds_per_block = (each + (self._seconds_per_block or each)) / 2
+        return found
+
+    def _read(self, keys: Sequence[bytes]) -> tuple[list[bytes], Exception | None]:
+        found = []
+        for key in keys:
+            try:
+                found.append(self._store.read(key, self._block_bytes))
+            except (OSError, UnusableError) as fault:
+                return found, fault
+        return found, None
+
+    def _write(self, key: bytes, write: _Write) -> bool:
+        """As with a lease, the copy is good if the block was still cached when it ended."""
+        data = b"" if write.evicted else self._pool[write.block].tobytes()
+        if write.evicted:
+            return False
+        self._store.write(key, data)
+        return True
+
+    def _on_written(self, key: bytes, writing: "asyncio.Future[bool]") -> None:
+        del self.writes[key]
+        failure = writing.exception()
+        if not failure and writing.result():
+            self.blocks_written += 1
+            return
+        self._drop(key)
+        if failure:
+            self._complain(f"a write failed: {failure}")
+        if getattr(failure, "errno", None) in (errno.ENOSPC, errno.EDQUOT) and self.used:
+            self._shrink_to(self.used - 1)  # Or the oldest blocks would stay for good.
+
+    def _shrink_to(self, most: int) -> None:
+        while self.used > most:
+            self._drop(next(iter(self._sizes)))
+
+    def _drop(self, key: bytes) -> None:
+        if key in self._sizes:
+            self.used -= self._sizes.pop(key)
+            self._landmarks.remove(key)
+            self._writer.submit(self._store.delete, key)
+
+    def _complain(self, trouble: str) -> None:
+        if (now := time.monotonic()) >= self._next_complaint:
+            self._next_complaint = now + COMPLAINT_SECONDS
+            log.warning("the %s cache is missing blocks, since %s", self.name, trouble)

@@ -1,0 +1,69 @@
+"""A worker's lower tiers together: opens them, and loads from the quickest first."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+
+from kvrelay.engine.engine import Engine
+from kvrelay.errors import StartupError
+from kvrelay.kv.landmarks import Landmarks
+from kvrelay.offload.disk import DiskStore
+from kvrelay.offload.store import HostStore, Store
+from kvrelay.offload.tier import Tier
+from kvrelay.tasks import first_of, until
+
+log = logging.getLogger(__name__)
+
+FLUSH_SECONDS = 5.0
+
+
+class LowerTiers:
+    def __init__(
+        self,
+        engine: Engine,
+        landmarks: Landmarks,
+        host_gib: float | None,
+        disk: DiskStore | None,
+        disk_gib: float,
+    ) -> None:
+        self._scheduler, pool = engine.scheduler, engine.runner.cache.bytes
+        stores: list[tuple[Store, float]] = [(HostStore(), host_gib)] if host_gib else []
+        stores += [(disk, disk_gib)] if disk else []
+        for store, gib in stores:
+            if gib * 2**30 < (least := pool.shape[1] + store.overhead):
+                raise StartupError(
+                    f"--kv-{store.name}-gib is {gib}, below one block of {least} bytes"
+                )
+        self.tiers = [Tier(store, int(gib * 2**30), pool, landmarks) for store, gib in stores]
+        self._scheduler.pool.watchers += self.tiers
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start_load(
+        self, keys: Sequence[bytes], blocks: Sequence[int], done: Callable[[int], None]
+    ) -> Callable[[], object] | None:
+        """Fills the first of the blocks in the background, and calls `done` with how many.
+
+        Returns a function that cancels this, or None if there is nothing to load.
+        """
+        if not (keys and any(tier.holds(keys[0]) for tier in self.tiers)):
+            return None
+        to_compute = self._scheduler.policy.cost.per_token * self._scheduler.capacity.block_size
+
+        async def run() -> None:
+            count = 0
+            try:
+                for tier in self.tiers:
+                    count += await tier.load(keys[count:], blocks[count:], to_compute)
+            except Exception:  # Whatever it was, the request must not wait for ever.
+                log.exception("a load failed")
+            done(count)
+
+        task = asyncio.create_task(run())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task.cancel
+
+    async def flush(self) -> None:
+        """Gives the queued writes a while. One that is then cut short leaves no block behind."""
+        written = until(lambda: not any(tier.writes for tier in self.tiers))
+        await first_of(written, asyncio.sleep(FLUSH_SECONDS))

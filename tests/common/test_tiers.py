@@ -1,0 +1,203 @@
+"""The caches below the pool, on real files."""
+
+import asyncio
+import os
+import stat
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kvrelay.errors import StartupError
+from kvrelay.kv.keys import Chain, root_of
+from kvrelay.kv.landmarks import Landmarks
+from kvrelay.offload import tier as tiers
+from kvrelay.offload.disk import HEADER, DiskStore
+from kvrelay.offload.store import HostStore
+from kvrelay.offload.tier import Tier
+from kvrelay.tasks import until
+
+SIZE = 8
+KEYS = Chain(root_of(b"space", "cpu", "salt"), 2).extend(range(8))
+VERSION_1_NAME = "00000001effeb65233c3a81a8a97aa9547771b65cc50b2c9d499d9118a85e469.kv"
+VERSION_1_FILE = bytes.fromhex(
+    "6b7672656c617900 01000000 00000001effeb65233c3a81a8a97aa9547771b65cc50b2c9d499d9118a85e469"
+    "0800000000000000 661dfbb0e002e771 0101010101010101"
+)
+
+
+class Rig:
+    """A pool whose first four blocks are full of 1 to 4, and whose others are to be loaded."""
+
+    def __init__(self, store, blocks=10):
+        self.store, self.pool, self.landmarks = store, np.zeros((8, SIZE), np.uint8), Landmarks()
+        self.pool[:4] = np.arange(1, 5)[:, None]
+        self.tier = Tier(store, blocks * (SIZE + store.overhead), self.pool, self.landmarks)
+
+    def cache(self, *blocks):
+        for block in blocks or range(4):
+            self.tier.on_cached(KEYS[block], block)
+
+    async def settle(self):
+        await asyncio.wrap_future(self.tier._writer.submit(list))
+        await until(lambda: not self.tier.writes)
+        await asyncio.wrap_future(self.tier._writer.submit(list))
+
+    async def load(self, worth=0):
+        self.pool[4:] = 0
+        count = await self.tier.load(KEYS, range(4, 8), worth)
+        assert self.pool[4:].tolist() == [[n * (n <= count)] * SIZE for n in range(1, 5)]
+        return count
+
+    def hold_up(self, method):
+        """Returns an event for when the store's method has been called, and one that lets it go."""
+        real, entered, go_on = getattr(self.store, method), threading.Event(), threading.Event()
+        setattr(self.store, method, lambda *a: (entered.set(), go_on.wait(), real(*a))[2])
+        return entered, go_on
+
+
+def reopen(store, blocks=10):
+    os.close(store._folder)
+    return Rig(DiskStore(str(store.path.parent), "prefill"), blocks)
+
+
+def file_of(store, block):
+    return store.path / f"{KEYS[block].hex()}.kv"
+
+
+@pytest.fixture
+def disk(tmp_path):
+    return DiskStore(str(tmp_path / "kv"), "prefill")
+
+
+@pytest.fixture
+async def filled(disk):
+    (rig := Rig(disk)).cache()
+    await rig.settle()
+    return rig
+
+
+@pytest.mark.parametrize("kind", ["host", "disk"])
+async def test_a_tier_keeps_its_limit_by_evicting_the_least_recently_used(kind, disk):
+    rig = Rig(disk if kind == "disk" else HostStore(), blocks=3)
+    rig.cache(2, 1, 0)
+    await rig.settle()
+    assert await rig.load() == 3
+    rig.cache(3)
+    await rig.settle()
+    assert await rig.load() == 2
+    assert (rig.tier.used, len(rig.landmarks.copies)) == (rig.tier.limit, 3)
+    assert len(list(disk.path.iterdir())) == 3 * (kind == "disk")
+
+
+async def test_blocks_outlive_a_restart_and_a_kill_during_a_write(filled):
+    (filled.store.path / "unfinished").write_bytes(b"kvrel")
+    rig = reopen(filled.store)
+    assert (await rig.load(), len(rig.landmarks.copies)) == (4, 4)
+    await (rig := reopen(rig.store, blocks=1)).settle()
+    assert len(list(rig.store.path.iterdir())) == 1
+
+
+async def test_a_file_of_version_1_is_found_and_read(disk):
+    (disk.path / VERSION_1_NAME).write_bytes(VERSION_1_FILE)
+    assert await reopen(disk).load() == 1
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda data, other: data[:-1] + b"x", "is damaged"),
+        (lambda data, other: data[:-1], "is damaged"),
+        (lambda data, other: data[: HEADER.size // 2], "holds another block"),
+        (lambda data, other: b"", "is not a block of KV"),
+        (lambda data, other: b"%PDF" * 99, "is not a block of KV"),
+        (lambda data, other: other, "holds another block"),
+        (lambda data, other: data[:8] + b"\2" + data[9:], "has format version 2"),
+        (None, "No such file"),
+    ],
+)
+async def test_a_bad_file_is_a_miss_and_a_log_line_and_is_then_replaced(
+    filled, caplog, spoil, said
+):
+    path, other = file_of(filled.store, 2), file_of(filled.store, 1).read_bytes()
+    path.write_bytes(spoil(path.read_bytes(), other)) if spoil else path.unlink()
+    assert [await filled.load(), await filled.load()] == [2, 2]
+    assert caplog.text.count(said) == 1
+    filled.cache(2)
+    await filled.settle()
+    assert await filled.load() == 4
+
+
+async def test_other_files_are_left_alone_and_another_models_blocks_are_mentioned(filled, caplog):
+    filled.store.label(b"one model")
+    (notes := filled.store.path / "notes.txt").write_text("mine")
+    await (rig := reopen(filled.store, blocks=1)).settle()
+    rig.store.label(b"one other")
+    assert notes.read_text() == "mine"
+    assert "1 files that are not blocks" in caplog.text
+    assert caplog.text.count("blocks of another model") == 1
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+async def test_a_full_disk_is_a_miss_and_one_log_line(disk, caplog, monkeypatch):
+    rig = Rig(disk)
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "_open", lambda *_: os.open("/dev/full", os.O_WRONLY))
+        rig.cache()
+        await rig.settle()
+    assert (await rig.load(), rig.tier.used, rig.landmarks.copies) == (0, 0, {})
+    assert caplog.text.count("No space left") == 1
+    rig.cache()
+    await rig.settle()
+    assert await rig.load() == 4
+
+
+async def test_the_folder_is_private_and_has_one_worker(filled):
+    path = filled.store.path
+    modes = {stat.S_IMODE(each.stat().st_mode) for each in (path.parent, path, *path.iterdir())}
+    assert modes == {0o700, 0o600}
+    assert DiskStore(str(path.parent), "prefill").path.name == "prefill-1"
+    with pytest.raises(StartupError, match=r"cannot use --kv-disk-dir .*: File exists"):
+        DiskStore(str(file_of(filled.store, 0)), "prefill")
+
+
+async def test_a_write_whose_block_is_given_away_is_finished_or_dropped():
+    rig = Rig(HostStore())
+    entered, go_on = rig.hold_up("write")
+    rig.cache(0, 1)
+    await until(entered.is_set)
+    for block in (0, 1):
+        rig.tier.on_evicted(KEYS[block])
+        rig.pool[block] = 99
+    go_on.set()
+    await rig.settle()
+    assert await rig.load() == 1
+    assert (rig.pool[:2] == 99).all()
+
+
+async def test_the_queue_of_writes_is_bounded(monkeypatch):
+    monkeypatch.setattr(tiers, "MAX_QUEUED_WRITES", 2)
+    (rig := Rig(HostStore())).cache()
+    await rig.settle()
+    assert await rig.load() == 2
+
+
+async def test_a_cancelled_load_never_lands_in_the_blocks_next_owner(filled):
+    entered, go_on = filled.hold_up("read")
+    loading = asyncio.create_task(filled.load())
+    await until(entered.is_set)
+    loading.cancel()
+    go_on.set()
+    await asyncio.wrap_future(filled.tier._reader.submit(list))
+    assert loading.cancelled()
+    assert not filled.pool[4:].any()
+
+
+async def test_a_tier_that_is_slower_than_computing_or_hangs_is_not_waited_for(filled, monkeypatch):
+    assert await filled.load(worth=60) == 4
+    assert await filled.load(worth=1e-9) == 0
+    monkeypatch.setattr(tiers, "LEAST_PATIENCE_SECONDS", 0.01)
+    _, go_on = filled.hold_up("read")
+    assert await filled.load() == 0
+    go_on.set()

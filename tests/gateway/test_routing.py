@@ -1,0 +1,88 @@
+"""Which workers a request gets, and the index that says where its prefix is."""
+
+from collections import Counter
+
+import pytest
+
+from kvrelay_gateway import cache_index
+from kvrelay_proto.v1 import worker_pb2 as pb
+from tests.support.routing import SimulatedFleet
+
+PREFIX = list(range(1024))
+
+
+def fresh(number, length=1024):
+    return [number + 5000] * length
+
+
+@pytest.mark.parametrize("size", [3, 40])
+def test_a_prompt_goes_where_its_prefix_is_on_both_roles_unless_it_has_another_salt(size):
+    fleet = SimulatedFleet(size, size)
+    fleet.holds("prefill2", PREFIX)
+    fleet.holds("prefill1", PREFIX[:500])
+    fleet.holds("decode1", PREFIX)
+    assert {fleet.pair_for([*PREFIX, n]) for n in range(9)} == {("prefill2", "decode1")}
+    assert len({fleet.pair_for(PREFIX, cache_salt="other") for _ in range(3)}) == 3
+
+
+def test_round_robin_takes_turns_whatever_the_caches_hold():
+    fleet = SimulatedFleet(2, 1, round_robin=True)
+    fleet.holds("prefill0", PREFIX)
+    assert [fleet.pair_for(PREFIX)[0] for _ in range(4)] == ["prefill0", "prefill1"] * 2
+
+
+def test_requests_with_one_new_prefix_meet_on_one_worker():
+    fleet = SimulatedFleet(3, 1)
+    assert len({fleet.pair_for([*PREFIX, n], keep=True) for n in range(8)}) == 1
+
+
+def test_a_popular_prefix_spreads_once_its_workers_have_queues():
+    fleet = SimulatedFleet(4, 4)
+    for name in ("prefill0", "decode0"):
+        fleet.holds(name, PREFIX)
+    pairs = [fleet.pair_for(PREFIX + fresh(n, 256), keep=True) for n in range(80)]
+    assert pairs[:2] == [("prefill0", "decode0")] * 2
+    served = Counter(name for pair in pairs for name in pair)
+    assert len(served) == 8
+    assert max(served.values()) < 32, served
+
+
+@pytest.mark.parametrize(("speed", "share"), [(3000, 0.75), (1200, 0.5), (0, 0.5)])
+def test_work_divides_by_measured_speed_where_it_clearly_differs(speed, share):
+    fleet = SimulatedFleet(2, 1)
+    fleet["prefill0"].status.prompt_tokens_per_second = speed
+    fleet["prefill1"].status.prompt_tokens_per_second = 1000
+    served = [fleet.pair_for(fresh(n), keep=True)[0] for n in range(40)]
+    assert served.count("prefill0") == pytest.approx(40 * share, abs=1)
+
+
+def test_another_gateways_queue_counts():
+    fleet = SimulatedFleet(2, 1)
+    fleet["prefill0"].status.MergeFrom(pb.WorkerStatus(foreign_attempts=2, queued_tokens=900))
+    assert {fleet.pair_for(fresh(n))[0] for n in range(4)} == {"prefill1"}
+
+
+def test_a_missed_event_empties_a_workers_entries_until_it_has_sent_them_all_again():
+    fleet = SimulatedFleet(2, 1)
+    placement, worker = fleet.router.placement, fleet["prefill0"]
+    fleet.holds("prefill0", PREFIX)
+    for sequence in (3, 4):
+        placement.hear(worker, pb.CacheNews(sequence=sequence, stored=[sequence]))
+    assert placement.index_entries == 0
+    assert [command.WhichOneof("command") for command in fleet.commands] == ["report_cache"]
+    placement.hear(worker, pb.CacheNews(sequence=4, whole=True, stored=[3, 4]))
+    placement.hear(worker, pb.CacheNews(sequence=5, stored=[5, 6], removed=[3]))
+    assert placement.index_entries == 3
+    fleet.router.forget(worker)
+    assert placement.index_entries == 0
+
+
+def test_the_index_is_bounded_at_the_cost_of_the_fullest_workers_oldest(monkeypatch):
+    monkeypatch.setattr(cache_index, "MAX_ENTRIES", 200)
+    fleet = SimulatedFleet(2, 1)
+    fleet.holds("prefill1", PREFIX)
+    for number in range(50):
+        fleet.holds("prefill0", fresh(number))
+        assert fleet.router.placement.index_entries <= 200
+    assert {fleet.pair_for([*PREFIX, 1])[0] for _ in range(2)} == {"prefill1"}
+    assert {fleet.pair_for([*fresh(49), 1])[0] for _ in range(2)} == {"prefill0"}

@@ -116,7 +116,7 @@ class Comparison:
         plots.plot_latency_against_rate(curves, self.options.out / "latency.png", works.GOOD)
 
     async def split(self):
-        for work in (works.short_ttft, works.second_token):
+        for work in (works.short_ttft, works.second_token, works.around_prefill):
             await self.rounds(work, 2 * self.options.rounds + 1, only=[OURS, COLOCATED])
         for length in ("8", "2,000"):
             both = self.figures[f"TTFT of {length} tokens, ms"]

@@ -125,6 +125,15 @@ async def second_token(client):
     }
 
 
+async def around_prefill(client):
+    """The part of a long prompt's TTFT that the noise in its steps does not hide."""
+    [spec] = workload.with_prompts([workload.Shape(0, 2000, 2)])
+    asked = {"max_tokens": 2, "ignore_eos": True, "return_timing": True}
+    timing = client.server.plain_client().complete(spec.prompt, **asked)["timing"]
+    [steps] = (stage["ms"] for stage in timing["stages"] if stage["name"] == "prefill")
+    return {"TTFT of 2,000 outside its steps, ms": timing["ttft_ms"] - steps}
+
+
 async def gateway_cost(client, streams, tokens):
     """The gateway's CPU time for each token, counted only while every stream is running."""
     run, gateway = Run(), client.server.service("gateway")

@@ -37,7 +37,7 @@ def test_each_policy_divides_the_steps_its_own_way(policy, pattern):
     assert steps_beside_a_stream(policy, 60) == pattern * (60 // len(pattern))
 
 
-@pytest.mark.parametrize(("gap", "tokens"), [(0.1005, 79), (0.0505, 29), (0.001, 16), (9, 128)])
+@pytest.mark.parametrize(("gap", "tokens"), [(0.1, 66), (0.05, 22), (0.001, 16), (9, 128)])
 def test_fair_takes_the_largest_chunk_that_keeps_the_gap_and_never_none(gap, tokens):
     policy = Policy("fair", gap_seconds=gap)
     policy.cost.fixed, policy.cost.per_token = 0.02, 0.001

@@ -9,6 +9,7 @@ from kvrelay.kv.pool import blocks_for
 
 MOST_STEPS_PASSED_OVER = 3  # Then the oldest prompt goes first, however long it is.
 SKIP_INTERLEAVE = 4
+FAIR_AIM = 0.875  # Of the target, since half of all steps are slower than the fit says.
 LEAST_FAIR_TOKENS = 16
 LEAST_FAIR_STRETCH = 1.5  # Streams that miss the target by themselves still leave prompts time.
 
@@ -53,7 +54,7 @@ class Policy:
         if self._mixed != "fair":
             return int(self._mixed)
         alone = self.cost.seconds(streams)
-        spare = max(self._gap_seconds, LEAST_FAIR_STRETCH * alone) - alone
+        spare = max(FAIR_AIM * self._gap_seconds, LEAST_FAIR_STRETCH * alone) - alone
         return max(int(spare / self.cost.per_token) if alone else 0, LEAST_FAIR_TOKENS)
 
     def _prompt_chunks(self, running: Sequence[Request], budget: int) -> list[Chunk]:

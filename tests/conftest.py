@@ -5,7 +5,6 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import models  # noqa: E402
-from tests.support.cluster import up  # noqa: E402
 from tests.support.fleet import Fleet  # noqa: E402
 
 # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
@@ -41,13 +40,12 @@ def scripted_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def scripted_cluster(scripted_model):
-    with up(
-        scripted_model,
-        prefill_args="--kv-tokens 3200",
-        decode_args="--kv-tokens 4000 --max-num-seqs 8",
-        gateway_args="--default-max-tokens 30",
-    ) as client:
-        yield client
+    with Fleet(scripted_model) as started:
+        yield started.start(
+            prefill_flags="--kv-tokens 3200",
+            decode_flags="--kv-tokens 4000 --max-num-seqs 8",
+            gateway_flags="--default-max-tokens 30",
+        )
 
 
 @pytest.fixture

@@ -105,10 +105,10 @@ def test_one_takes_over_from_another_that_is_cancelled(mid_step):
 
 
 @pytest.mark.parametrize(
-    ("shared", "priority", "waits"), [(20, 0, True), (8, 0, False), (20, -1, False)]
+    ("shared", "priority", "waits"), [(20, 0, True), (12, 0, False), (20, -1, False)]
 )
 @pytest.mark.parametrize("arrives", [True, False])
-def test_a_prefix_that_is_on_its_way_is_waited_for_if_it_is_most_of_what_is_coming(
+def test_a_prefix_that_is_on_its_way_is_waited_for_if_little_else_comes_with_it(
     shared, priority, waits, arrives
 ):
     scheduler = SymbolicEngine().scheduler
@@ -126,6 +126,31 @@ def test_a_prefix_that_is_on_its_way_is_waited_for_if_it_is_most_of_what_is_comi
     scheduler.plan()
     lacking = {note.job: note.lacking for note in scheduler.notes if isinstance(note, Admitted)}
     assert {lacking[job].start for job in others} == {20 if waits and arrives else 0}
+
+
+@pytest.mark.parametrize("arrives", [True, False])
+def test_one_that_shares_a_prefix_which_is_being_loaded_still_gets_to_load_the_rest(arrives):
+    engine = SymbolicEngine()
+    scheduler, first = engine.scheduler, engine.submit(PROMPT, paused=True)
+    second = engine.submit([*PROMPT[:8], *range(13)], paused=True)
+    if arrives:
+        scheduler.receive_prompt(first, 20)
+        scheduler.proceed(first)
+    else:
+        scheduler.cancel(first)
+    scheduler.plan()
+    lacking = {note.job: note.lacking for note in scheduler.notes if isinstance(note, Admitted)}
+    assert lacking[second] == range(8 * arrives, 20)
+
+
+def test_a_job_that_replaces_another_keeps_its_room_and_its_prefix():
+    engine = SymbolicEngine(blocks=8)
+    engine.cost_of(PROMPT)
+    reserved = engine.submit(PROMPT, paused=True)
+    engine.submit([7] * 27)
+    engine.scheduler.cancel(reserved)
+    replacement = engine.submit(PROMPT, arrival=reserved.arrival)
+    assert engine.step() == {replacement: 1}
 
 
 def test_kv_that_gave_logits_which_were_not_finite_is_never_reused():

@@ -16,7 +16,9 @@ from kvrelay.offload import tier as tiers
 from kvrelay.offload.disk import HEADER, DiskStore
 from kvrelay.offload.store import HostStore
 from kvrelay.offload.tier import Tier
+from kvrelay.offload.tiers import LowerTiers
 from kvrelay.tasks import until
+from tests.support.engines import load_engine
 
 SIZE = 8
 KEYS = Chain(root_of(b"space", "cpu", "salt"), 2).extend(range(8))
@@ -96,7 +98,7 @@ async def test_blocks_outlive_a_restart_and_a_kill_during_a_write(filled):
     rig = reopen(filled.store)
     assert (await rig.load(), len(rig.landmarks.copies)) == (4, 4)
     await (rig := reopen(rig.store, blocks=1)).settle()
-    assert len(list(rig.store.path.iterdir())) == 1
+    assert list(rig.store.path.iterdir()) == [file_of(rig.store, 0)]
 
 
 async def test_a_file_of_version_1_is_found_and_read(disk):
@@ -160,6 +162,25 @@ async def test_the_folder_is_private_and_has_one_worker(filled):
     assert DiskStore(str(path.parent), "prefill").path.name == "prefill-1"
     with pytest.raises(StartupError, match=r"cannot use --kv-disk-dir .*: File exists"):
         DiskStore(str(file_of(filled.store, 0)), "prefill")
+
+
+def test_a_folder_that_cannot_be_ours_is_refused(tmp_path, monkeypatch):
+    with pytest.raises(StartupError, match="~nobody-at-all/kv: no such user"):
+        DiskStore("~nobody-at-all/kv", "prefill")
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.raises(StartupError, match="new folders there belong to another user"):
+        DiskStore(str(tmp_path), "prefill")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_size_that_adds_no_room_or_does_not_fit_is_named(tiny_model, disk, caplog):
+    engine = load_engine(tiny_model, "portable")
+    pool_gib = engine.runner.cache.bytes.nbytes / 2**30
+    for gib, said in [(1e-9, "below one block"), (pool_gib, "copy of the pool"), (1e6, "is free")]:
+        with pytest.raises(StartupError, match=f"--kv-host-gib is .*{said}"):
+            LowerTiers(engine, Landmarks(), gib, None, 0)
+    LowerTiers(engine, Landmarks(), 2 * pool_gib, disk, pool_gib)
+    assert caplog.text.count("helps only after a restart") == 1
 
 
 async def test_a_write_whose_block_is_given_away_is_finished_or_dropped():

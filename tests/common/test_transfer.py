@@ -11,10 +11,10 @@ import torch
 from kvrelay.keepalive import LEASE_PERIODS
 from kvrelay.kv.leases import Leases
 from kvrelay.rpc import grpc_server
+from kvrelay.transfer.errors import TransferError
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.reader import KvReader
 from kvrelay.transfer.source import KvSource
-from kvrelay.transfer.transport import TransferError
 from kvrelay.transfer.ucx_transport import UcxTransport
 from kvrelay_kernels.kv_cache import KvCache, KvLayout
 from kvrelay_proto.v1 import kv_pb2_grpc, worker_pb2

@@ -117,12 +117,34 @@ def test_a_short_request_is_answered_during_a_long_one(shared, form, prompt, tok
     client.wait_until_idle()
 
 
-def test_a_pull_back_that_fails_is_computed_instead(fleet):
-    client = fleet.start()
+def test_what_a_resume_finds_of_its_own_work_is_no_hit(fleet):
+    client = fleet.start(1, 2, prefill_flags="--chunk-tokens 8")
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(client.complete, new_prompt(2000), max_tokens=2)
+        wait_until(lambda: client.total("prompt_tokens_computed") > 64)
+        fleet.busy("decode").signal(signal.SIGKILL)
+    assert client.total("prompt_tokens_cached", "prefill") >= 64
+    assert answer.result()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+
+
+def test_a_pull_back_that_fails_is_computed_instead_and_only_a_bad_path_is_avoided(fleet):
+    client, (late, arrive) = fleet.start(), map(fleet["prefill0"].switch, ("late", "arrive"))
+    prompt = second_turn(client)
+    late.touch()
+    with ThreadPoolExecutor(1) as pool:
+        cost = pool.submit(cost_of, client, prompt)
+        wait_until(lambda: not late.exists())
+        (lapse := fleet["decode0"].switch("lapse")).touch()
+        wait_until(lambda: not lapse.exists())
+        arrive.touch()
+    assert cost.result()[:2] == (96, 75)
+    assert cost_of(client, second_turn(client))[:2] == (160, 11)
+
     prompt = second_turn(client)
     fleet["prefill0"].switch("damage_once").touch()
     assert cost_of(client, prompt)[:3] == (96, 75, 0)
-    assert "computing what could be pulled back" in fleet["prefill0"].output()
+    assert cost_of(client, second_turn(client))[:4] == (96, 75, 0, 0)
+    assert fleet["prefill0"].output().count("nothing is pulled back") == 1
 
 
 def test_an_unlike_pair_reuses_prompts_but_not_answers(fleet):

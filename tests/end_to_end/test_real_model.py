@@ -54,9 +54,8 @@ def test_every_greedy_token_is_near_the_best_logit_of_fp32_transformers(client, 
     received = client.total("kv_bytes_received")
     worst = 0.0
     for prompt in prompts:
-        answer = client.choice(prompt, max_tokens=64, ignore_eos=True, cache_salt="cold")[
-            "token_ids"
-        ]
+        cold = client.choice(prompt, max_tokens=64, ignore_eos=True, cache_salt="cold")
+        answer = cold["token_ids"]
         with torch.no_grad():
             logits = oracle(torch.tensor([prompt + answer[:-1]]), logits_to_keep=64).logits[0]
         worst = max(worst, float((logits.amax(-1) - logits[range(64), answer]).max()))

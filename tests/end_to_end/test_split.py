@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay.engine.job import Job, Part, Sampling
 from tests.support import models
-from tests.support.cluster import Client, Process, free_ports, up, wait_until
+from tests.support.cluster import up, wait_until
 from tests.support.engines import generate, load_engine
 
 GREEDY = {"max_tokens": 12}
@@ -65,18 +65,19 @@ EDGES = [
 ]
 
 
-def test_colocated(tiny_model, assert_simplest_bits):
-    with up(tiny_model, prefill=0, decode_args="--chunk-tokens 48") as client:
-        assert_simplest_bits(client, EDGES)
-        [worker] = client.workers()
-        assert (worker["role"], worker["kv_bytes_received"]) == ("decode", 0)
+def test_colocated(fleet, assert_simplest_bits):
+    client = fleet.start(prefill=0, decode_flags="--chunk-tokens 48")
+    assert_simplest_bits(client, EDGES)
+    [worker] = client.workers()
+    assert (worker["role"], worker["kv_bytes_received"]) == ("decode", 0)
 
 
-def test_split_between_unlike_block_sizes_over_grpc(tiny_model, assert_simplest_bits):
-    flags = {"prefill_args": "--block-size 7 --threads 2", "decode_args": "--block-size 64"}
-    with up(tiny_model, **flags, env={"KVRELAY_TRANSPORT": "grpc"}) as client:
-        assert_simplest_bits(client, EDGES)
-        assert {worker["transport"] for worker in client.workers()} == {"grpc"}
+def test_split_between_unlike_block_sizes_over_grpc(fleet, assert_simplest_bits):
+    fleet.add_worker("prefill0", "--block-size 7 --threads 2", env={"KVRELAY_TRANSPORT": "grpc"})
+    fleet.add_worker("decode0", "--block-size 64 --transport grpc")
+    client = fleet.add_gateway()
+    assert_simplest_bits(client, EDGES)
+    assert {worker["transport"] for worker in client.workers()} == {"grpc"}
 
 
 @pytest.fixture(scope="module")
@@ -122,21 +123,15 @@ def test_a_dead_worker_is_restarted_and_used_again(two_by_two, assert_simplest_b
     assert two_by_two.workers("prefill")[0]["prompt_tokens_computed"] > 0
 
 
-def test_workers_with_different_weights_refuse_to_pair(tiny_model, tmp_path):
+def test_workers_with_different_weights_refuse_to_pair(fleet, tmp_path):
     other = models.save(models.random_llama(seed=1).bfloat16(), tmp_path)
-    http, prefill, decode = free_ports(3)
-    addresses = f"127.0.0.1:{prefill},127.0.0.1:{decode}"
-    with (
-        Process("prefill", "--model", other, "--port", prefill, "--kv-tokens", 64),
-        Process("decode", "--model", tiny_model, "--port", decode, "--kv-tokens", 64),
-        Process(
-            *("gateway", "--model", tiny_model, "--workers", addresses),
-            *("--http-port", http, "--grpc-port", 0),
-        ) as gateway,
-    ):
-        wait_until(lambda: "refuse to pair" in gateway.output())
-        for path, body in [("/ready", None), ("/v1/completions", {"prompt": "a"})]:
-            status, refusal = Client(http).request(path, body)
-            assert status == 503
-            assert "they differ in weights (" in refusal["error"]["message"]
-            assert "config" not in refusal["error"]["message"]
+    fleet.add_worker("prefill0", f"--model {other}")
+    fleet.add_worker("decode0")
+    client = fleet.add_gateway(wait=False)
+    wait_until(lambda: "refuse to pair" in fleet["gateway"].output())
+    wait_until(lambda: len([w for w in client.workers() if w["pid"]]) == 2)
+    for path, body in [("/ready", None), ("/v1/completions", {"prompt": "a"})]:
+        status, refusal = client.request(path, body)
+        assert status == 503
+        assert "they differ in weights (" in refusal["error"]["message"]
+        assert "config" not in refusal["error"]["message"]

@@ -56,6 +56,17 @@ def test_work_divides_by_measured_speed_where_it_clearly_differs(speed, share):
     assert served.count("prefill0") == pytest.approx(40 * share, abs=1)
 
 
+@pytest.mark.parametrize(
+    ("waiting", "priority", "chosen"), [(0, 0, "prefill0"), (1, 0, "prefill1"), (0, 1, "prefill1")]
+)
+def test_a_long_queue_counts_in_full_where_a_short_prompt_cannot_pass_it(waiting, priority, chosen):
+    fleet = SimulatedFleet(2, 1)
+    fleet.holds("prefill0", PREFIX)
+    busy = pb.WorkerStatus(foreign_attempts=9, queued_tokens=90_000, waiting=waiting)
+    fleet["prefill0"].status.MergeFrom(busy)
+    assert fleet.pair_for([*PREFIX, 1], priority=priority)[0] == chosen
+
+
 def test_another_gateways_queue_counts():
     fleet = SimulatedFleet(2, 1)
     fleet["prefill0"].status.MergeFrom(pb.WorkerStatus(foreign_attempts=2, queued_tokens=900))

@@ -7,6 +7,7 @@ from kvrelay.engine.scheduler import Scheduler
 from kvrelay.kv.landmarks import Landmarks
 from kvrelay.kv.leases import Leases
 from kvrelay.kv.prefix_pool import PrefixPool, Watcher
+from kvrelay.transfer.errors import TransferError
 from kvrelay.worker.role import Equipment, Link
 from kvrelay.worker.upkeep import Upkeep
 from kvrelay_proto.v1 import kv_pb2
@@ -204,7 +205,7 @@ class Pull:
     def finish(self, failure):
         self.node.fetches.remove(self)
         self.close()
-        self.done(failure)
+        self.done(TransferError(failure) if failure else None)
         return True
 
 

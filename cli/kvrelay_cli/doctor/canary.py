@@ -14,6 +14,7 @@ PROMPT_TOKENS, SHORT_TOKENS, LONG_TOKENS = 4, 4, 2048
 PATIENCE_SECONDS = 60
 
 _CURE = "raise the workers' --max-num-seqs and --kv-tokens, or add workers"
+_READ_THE_LOG = "read the gateway's log"
 
 
 def check(settings: DoctorSettings) -> Iterator[Finding]:
@@ -38,13 +39,15 @@ def _race(settings: DoctorSettings) -> Finding:
             event = json.loads(line.removeprefix(b"data: "))
             if error := event.get("error"):
                 text = f"the long request failed: {error['message']}"
-                return Finding("FAIL", "canary", text, "read the gateway's log")
+                return Finding("FAIL", "canary", text, _READ_THE_LOG)
             if event["choices"][0]["finish_reason"]:
                 break
             short = short or thread.submit(_time_short_request, settings)
             if short.done():
                 text = f"a short request took {short.result():.2f} s while a long one streamed"
                 return Finding("ok", "canary", text)
+        else:
+            return Finding("FAIL", "canary", "the long request was cut off", _READ_THE_LOG)
     text = f"a short request was still waiting when one of {long['max_tokens']} tokens ended"
     return Finding("FAIL", "canary", text, _CURE)
 

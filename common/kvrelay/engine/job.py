@@ -1,5 +1,6 @@
 """What the engine is asked to do, and what it reports back."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -65,9 +66,10 @@ class Job:
     def rank(self) -> int:
         """Its age, of which priority only shifts the start, so that no priority starves.
 
-        The lowest is admitted first and never preempted.
+        Each doubling shifts it by one more step. The lowest is admitted first and never preempted.
         """
-        return self.arrival + self.priority * PRIORITY_STEP_NS
+        steps = math.copysign(math.log2(1 + abs(self.priority)), self.priority)
+        return self.arrival + round(steps * PRIORITY_STEP_NS)
 
     @property
     def answers(self) -> bool:

@@ -59,8 +59,7 @@ class Policy:
 
     def _prompt_chunks(self, running: Sequence[Request], budget: int) -> list[Chunk]:
         chunks: list[Chunk] = []
-        scores, ends_a_prompt = SCORED_PER_STEP, False
-        taken = {block for request in running for block in request.locked}
+        scores, ends_a_prompt, taken = SCORED_PER_STEP, False, set[int]()
         for request in self._in_turn([r for r in running if r.prompt_left and not r.paused]):
             most = min(budget, self._most_per_prompt or budget)
             if not (chunk := request.prompt_chunk(most, scores)):

@@ -1,6 +1,6 @@
 """How far a job has got in the scheduler, and the chunks that would take it further."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvrelay.engine.job import Job, Part
@@ -40,8 +40,6 @@ class Request:
         self.prompt_known = 0
         """How many of the prompt's tokens have KV."""
         self.paused = job.paused
-        self.locked: Sequence[int] = ()
-        """While it is paused: blocks that no step may write to."""
         self.leader: Job | None = None
         """It is not admitted while this job is receiving their common prefix."""
         self.overtaken_by = 0
@@ -88,9 +86,9 @@ class Request:
         return self.has_prompt and any(decoding)
 
     def would_bring(self, other: "Request", least: int) -> bool:
-        """Whether `least` tokens, and half of all that this has yet to receive, are the other's."""
-        coming = len(self.job.prompt) - self.prompt_known
-        depth = blocks_for(self.prompt_known + max(coming // 2, least), self.block_size)
+        """Whether this is to receive `least` of the other's tokens, and at most as many more."""
+        common = max(self.prompt_known + least, len(self.job.prompt) - least)
+        depth = blocks_for(common, self.block_size)
         last = slice(depth - 1, depth)
         return self.job.part is Part.ANSWER and [] != self.keys[last] == other.keys[last]
 

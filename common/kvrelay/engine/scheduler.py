@@ -53,6 +53,7 @@ class Scheduler:
         self.waiting: list[Request] = []  # Both in order of rank.
         self.running: list[Request] = []
         self._requests: dict[Job, Request] = {}
+        self._fetching: dict[Job, set[int]] = {}  # Paused jobs' blocks, which others could find.
         self._copies: list[tuple[int, int]] = []
         self.stepping = False
         self._freed_mid_step: list[int] = []
@@ -68,9 +69,9 @@ class Scheduler:
         self._admit()
 
     def cancel(self, job: Job) -> None:
+        """It admits no one, so that a job which is submitted in its place keeps its room."""
         if request := self._requests.get(job):
             self._remove(request)
-            self._admit()
 
     def stop_choice(self, job: Job, index: int) -> None:
         if (request := self._requests.get(job)) and index in request.choices:
@@ -86,7 +87,8 @@ class Scheduler:
     def proceed(self, job: Job) -> None:
         """Nothing more will come for a paused job, which computes the rest."""
         if request := self._requests.get(job):
-            request.paused, request.locked = False, ()
+            request.paused = False
+            self._fetching.pop(job, None)
 
     def receive_first_token(self, job: Job, index: int, token: int) -> None:
         request = self._requests.get(job)
@@ -181,7 +183,7 @@ class Scheduler:
         for request in list(self.waiting):
             if not seats or len(ahead) == MOST_PASSED_IN_QUEUE:
                 break
-            if request.leader in self._requests and not self._requests[request.leader].has_prompt:
+            if self._prefix_is_on_its_way(request):
                 continue
             may_pass = all(each.overtaken_by + request.size < each.size for each in ahead)
             if may_pass and request.sequences <= seats and self._place(request, owed):
@@ -192,18 +194,30 @@ class Scheduler:
             else:
                 ahead.append(request)
 
+    def _prefix_is_on_its_way(self, request: Request) -> bool:
+        """If so it waits, and then fetches only what follows."""
+        if request.leader in self._requests and not self._requests[request.leader].has_prompt:
+            return True
+        found = self._find(request) if self._fetching else ()
+        return not all(blocks.isdisjoint(found) for blocks in self._fetching.values())
+
+    def _find(self, request: Request) -> list[int]:
+        keys = request.keys[: request.reusable_blocks]
+        return self.pool.find(keys, claimed_too=request.job.part is not Part.ANSWER)
+
     def _place(self, request: Request, owed: int) -> bool:
         """Gives a request all of its blocks, if that leaves those owed to others."""
-        job, pool, computes = request.job, self.pool, request.job.part is not Part.ANSWER
-        keys = request.keys[: request.reusable_blocks]
-        found = pool.find(keys, claimed_too=computes)
+        job, pool, found = request.job, self.pool, self._find(request)
         new = blocks_for(len(job.prompt), pool.block_size) - len(found)
         tables = request.own_block_counts()
         if pool.idle_among(found) + new + sum(tables) + owed > pool.free:
             return False
         blocks = request.prompt_blocks = pool.share(found) + pool.allocate(new)
-        if computes:  # What a transfer writes is not to be trusted until it has ended.
-            pool.claim(blocks[len(found) : len(keys)], keys[len(found) :])
+        if job.part is not Part.ANSWER:  # A transfer is not to be trusted until it has ended.
+            claimed = slice(len(found), request.reusable_blocks)
+            pool.claim(blocks[claimed], request.keys[claimed])
+            if request.paused:
+                self._fetching[job] = set(blocks[claimed])
         for choice, count in zip(request.growing.values(), tables, strict=True):
             choice.blocks = pool.share(blocks[: request.reach(choice) - count])
             choice.blocks += pool.allocate(count)
@@ -211,7 +225,6 @@ class Scheduler:
 
         known = self._known(request)
         follows_another = known < len(found) * pool.block_size
-        request.locked = blocks[len(found) :] if request.paused and computes else ()
         lacking = range(known, known if follows_another else request.reusable)
         self.notes.append(Admitted(job, blocks, lacking, request.keys))
         self._reuse(request, known)
@@ -293,6 +306,7 @@ class Scheduler:
 
     def _remove(self, request: Request) -> None:
         del self._requests[request.job]
+        self._fetching.pop(request.job, None)
         (self.running if request in self.running else self.waiting).remove(request)
         self._release(request.prompt_blocks)
         for choice in request.choices.values():

@@ -6,6 +6,7 @@ rename, and the checksum finds one that a power cut tore.
 """
 
 import contextlib
+import errno
 import fcntl
 import itertools
 import logging
@@ -36,9 +37,9 @@ class DiskStore:
     def __init__(self, directory: str, role: str) -> None:
         """Takes the first of `role`-0, `role`-1 and so on that no other worker has."""
         try:
-            Path(directory).expanduser().mkdir(0o700, parents=True, exist_ok=True)
+            (parent := Path(directory).expanduser()).mkdir(0o700, parents=True, exist_ok=True)
             for number in itertools.count():
-                self.path = Path(directory, f"{role}-{number}").expanduser()
+                self.path = parent / f"{role}-{number}"
                 if (folder := _lock_private(self.path)) is not None:
                     self._folder = folder
                     break
@@ -47,6 +48,8 @@ class DiskStore:
             where = f" ({error.filename})" if error.filename not in (None, directory) else ""
             message = f"cannot use --kv-disk-dir {directory}: {error.strerror}{where}"
             raise StartupError(message) from error
+        except RuntimeError as error:
+            raise StartupError(f"cannot use --kv-disk-dir {directory}: no such user") from error
 
     def label(self, space: bytes) -> None:
         """Keys keep models apart. This only lets the log say why old blocks are not found."""
@@ -58,11 +61,11 @@ class DiskStore:
             self._replace(_SPACE, space)
 
     def contents(self) -> dict[bytes, int]:
+        """The deepest come first, since a block is of no use without those before it."""
         ours, strangers = [], 0
         for entry in os.scandir(self._folder):
             if _BLOCK_FILE.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
-                about, key = entry.stat(), bytes.fromhex(entry.name.removesuffix(".kv"))
-                ours.append((about.st_mtime_ns, key, about.st_size))
+                ours.append((bytes.fromhex(entry.name.removesuffix(".kv")), entry.stat().st_size))
             else:
                 strangers += entry.name != _SPACE
         if strangers:
@@ -70,7 +73,7 @@ class DiskStore:
                 "%s has %d files that are not blocks; they are ignored", self.path, strangers
             )
         log.info("%s has %d blocks of KV", self.path, len(ours))
-        return {key: size for _, key, size in sorted(ours)}
+        return dict(sorted(ours, reverse=True))
 
     def write(self, key: bytes, block: bytes) -> None:
         header = HEADER.pack(MAGIC, VERSION, key, len(block), xxhash.xxh3_64_intdigest(block))
@@ -121,6 +124,9 @@ def _lock_private(path: Path) -> int | None:
     """Opens a folder for as long as this process lives, unless another worker or user has it."""
     with contextlib.suppress(FileExistsError):
         path.mkdir(0o700)
+        if path.lstat().st_uid != os.geteuid():  # As on NFS with root_squash.
+            path.rmdir()
+            raise PermissionError(errno.EPERM, "new folders there belong to another user")
     if path.lstat().st_uid != os.geteuid():
         log.warning("%s belongs to another user, so it is passed over", path)
         return None

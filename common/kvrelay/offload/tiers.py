@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 
+from kvrelay import host
 from kvrelay.engine.engine import Engine
 from kvrelay.errors import StartupError
 from kvrelay.kv.landmarks import Landmarks
@@ -30,10 +31,7 @@ class LowerTiers:
         stores: list[tuple[Store, float]] = [(HostStore(), host_gib)] if host_gib else []
         stores += [(disk, disk_gib)] if disk else []
         for store, gib in stores:
-            if gib * 2**30 < (least := pool.shape[1] + store.overhead):
-                raise StartupError(
-                    f"--kv-{store.name}-gib is {gib}, below one block of {least} bytes"
-                )
+            _check_size(store, gib, *pool.shape)
         self.tiers = [Tier(store, int(gib * 2**30), pool, landmarks) for store, gib in stores]
         self._scheduler.pool.watchers += self.tiers
         self._tasks: set[asyncio.Task[None]] = set()
@@ -67,3 +65,18 @@ class LowerTiers:
         """Gives the queued writes a while. One that is then cut short leaves no block behind."""
         written = until(lambda: not any(tier.writes for tier in self.tiers))
         await first_of(written, asyncio.sleep(FLUSH_SECONDS))
+
+
+def _check_size(store: Store, gib: float, pool_blocks: int, block_bytes: int) -> None:
+    """A tier has a copy of what the pool has, so only the rest of it adds room."""
+    setting, each = f"--kv-{store.name}-gib is {gib:g}", block_bytes + store.overhead
+    if gib * 2**30 < each:
+        raise StartupError(f"{setting}, below one block of {each} bytes")
+    in_memory = isinstance(store, HostStore)
+    if in_memory and gib > (free := host.memory_bytes()[1] / 2**30):
+        raise StartupError(f"{setting}, but {free:.1f} GiB is free")
+    if gib <= (copy := pool_blocks * each / 2**30):
+        too_small = f"{setting}, no more than its copy of the pool ({copy:.3g} GiB)"
+        if in_memory:
+            raise StartupError(too_small)
+        log.warning("%s, so it helps only after a restart", too_small)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import grpc
 
-from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Bytes, Source, TransferError
+from kvrelay.transfer.errors import TransferError
+from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Bytes, Source, error_from
 from kvrelay_proto.v1.kv_pb2 import Offer, ReadRequest
 
 
@@ -36,7 +37,7 @@ class GrpcTransport:
                 rest[: len(data)] = data
                 rest = rest[len(data) :]
         except grpc.aio.AioRpcError as error:
-            raise TransferError(f"the read failed: {error.details()}") from error
+            raise error_from(error) from error
 
     def lane(self, address: str) -> str:
         return "grpc"

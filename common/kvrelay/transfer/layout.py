@@ -2,7 +2,7 @@
 
 from kvrelay.engine.settings import MAX_BLOCK_SIZE
 from kvrelay.engine.weights import DTYPE_NAMES, DTYPES
-from kvrelay.transfer.transport import TransferError
+from kvrelay.transfer.errors import TransferError
 from kvrelay_kernels.kv_cache import KvLayout
 from kvrelay_proto.v1 import kv_pb2
 

@@ -14,11 +14,12 @@ from kvrelay.keepalive import LEASE_PERIODS, PERIOD_SECONDS
 from kvrelay.kv.pool import blocks_for
 from kvrelay.rpc import connection_error, grpc_channel
 from kvrelay.tls import ClusterTls
+from kvrelay.transfer.errors import TransferError
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.lanes import Transfer
 from kvrelay.transfer.layout import convertible_layout
 from kvrelay.transfer.staging import SLOT_BYTES, Allowance, Staging
-from kvrelay.transfer.transport import Source, TransferError, Transport
+from kvrelay.transfer.transport import Source, Transport, error_from
 from kvrelay_kernels.kv_cache import KvCache, KvLayout
 from kvrelay_proto.v1 import kv_pb2 as pb
 from kvrelay_proto.v1.kv_pb2_grpc import KvSourceStub
@@ -70,7 +71,7 @@ class _PullStream:
             silence = f"the source was silent for {self._patience:g} s"
             raise TransferError(await connection_error(self._channel) or silence) from error
         except grpc.aio.AioRpcError as error:
-            raise TransferError(str(error.details())) from error
+            raise error_from(error) from error
         finally:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError  # gRPC swallows one that meets a call as it ends.
@@ -129,10 +130,10 @@ class KvReader:
         lease_id: str,
         blocks: Sequence[int],
         positions: range,
-        done: Callable[[str], None],
+        done: Callable[[TransferError | None], None],
         report: Report = lambda transfer: None,
     ) -> Callable[[], object]:
-        """Pulls in the background, then calls `done` with the reason for a failure, or with "".
+        """Pulls in the background, then calls `done` with its failure, if any.
 
         Returns a function that cancels the pull. After it, nothing is written and nothing called.
         """
@@ -140,12 +141,13 @@ class KvReader:
         async def run() -> None:
             try:
                 await self.pull(peer, lease_id, blocks, positions, report)
+            except TransferError as error:
+                done(error)
             except Exception as error:  # Whatever it was, the request must not wait for ever.
-                if not isinstance(error, TransferError):
-                    log.exception("a pull from %s failed", peer.address)
-                done(f"KV from {peer.address}: {error}")
+                log.exception("a pull from %s failed", peer.address)
+                done(TransferError(error))
             else:
-                done("")
+                done(None)
 
         task = asyncio.create_task(run())
         self._tasks.add(task)

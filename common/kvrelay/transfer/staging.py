@@ -10,7 +10,8 @@ from contextlib import asynccontextmanager
 
 import torch
 
-from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Source, TransferError, Transport
+from kvrelay.transfer.errors import TransferError
+from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Source, Transport
 from kvrelay_kernels.kv_cache import KvCache, KvLayout
 from kvrelay_kernels.memory import resident_zeros
 

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+import grpc
 import numpy as np
 from numpy.typing import NDArray
 
+from kvrelay.transfer.errors import LeaseEndedError, TransferError
 from kvrelay_proto.v1.kv_pb2 import Offer
 
 if TYPE_CHECKING:
@@ -17,8 +19,9 @@ READ_TIMEOUT_SECONDS = 5.0
 Bytes = NDArray[np.uint8]
 
 
-class TransferError(Exception):
-    """The KV did not arrive, or cannot be trusted."""
+def error_from(status: grpc.aio.AioRpcError) -> TransferError:
+    ended = status.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.ABORTED)
+    return (LeaseEndedError if ended else TransferError)(str(status.details()))
 
 
 @dataclass(frozen=True)

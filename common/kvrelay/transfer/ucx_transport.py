@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from kvrelay.network import is_loopback
+from kvrelay.transfer.errors import TransferError
 from kvrelay.transfer.lanes import LaneWatch, process_space
-from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Bytes, Source, TransferError
+from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Bytes, Source
 from kvrelay_proto.v1.kv_pb2 import Offer, UcxPool
 
 IDLE_POLL_MICROSECONDS = 100_000  # At NIXL's default of 0, its progress thread spins a whole core.

@@ -21,6 +21,7 @@ from kvrelay.engine.scheduler import Scheduler
 from kvrelay.kv.landmarks import Landmarks
 from kvrelay.kv.leases import Leases
 from kvrelay.tombstones import Tombstones
+from kvrelay.transfer.errors import TransferError
 from kvrelay.transfer.lanes import Transfer
 from kvrelay.worker.wire import job_from, sampled_from, scored_from
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -42,7 +43,7 @@ class StartPull(Protocol):
         lease_id: str,
         blocks: Sequence[int],
         positions: range,
-        done: Callable[[str], None],
+        done: Callable[[TransferError | None], None],
         report: Callable[[Transfer], None],
     ) -> Callable[[], object]:
         """See `KvReader.start_pull`."""
@@ -206,11 +207,11 @@ class Role:
         lease_id: str,
         blocks: Sequence[int],
         positions: range,
-        then: Callable[[str], None],
+        then: Callable[[TransferError | None], None],
     ) -> None:
-        """Fetches some of the prompt's KV. `then` gets the reason for a failure, or ""."""
+        """Fetches some of the prompt's KV. `then` gets the failure, if any."""
 
-        def pulled(failure: str) -> None:
+        def pulled(failure: TransferError | None) -> None:
             attempt.cancel_fetch = None
             if not failure:
                 self.scheduler.receive_prompt(attempt.job, positions.stop)

@@ -884,7 +884,7 @@ class Lease(_message.Message):
     address: _builtins.str
     """The gateway fills in the source's address. A reader refuses one that it was not paired with."""
     tokens: _builtins.int
-    """How many of the prompt's tokens it covers."""
+    """In a decode worker's: how many of the prompt's tokens it covers. Prefill's cover them all."""
     def __init__(
         self,
         *,

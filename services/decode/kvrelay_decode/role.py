@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from kvrelay.engine.job import Part
 from kvrelay.kv.leases import Lease
+from kvrelay.transfer.errors import TransferError
 from kvrelay.worker.role import Attempt, Equipment, Role
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -48,9 +49,10 @@ class DecodeRole(Role):
             self.end(attempt, pb.Ended.REASON_REFUSED, "the lease is not from a paired worker")
             return
 
-        def pulled(failure: str) -> None:
+        def pulled(failure: TransferError | None) -> None:
             if failure:
-                self.end(attempt, pb.Ended.REASON_TRANSFER_FAILED, failure)
+                why = f"KV from {peer.address}: {failure}"
+                self.end(attempt, pb.Ended.REASON_TRANSFER_FAILED, why)
 
         self.pull(attempt, peer, lease.id, *reserved, pulled)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from kvrelay.tasks import Outbox
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.lifecycle import Audience, Lifecycle, Progress
+from kvrelay_gateway.lifecycle import Audience, Lifecycle, Progress, Started
 from kvrelay_gateway.prompts import Encoded
 from kvrelay_gateway.request import Options
 from kvrelay_gateway.text.reply_parser import CallPiece, ReplyParser
@@ -14,7 +14,7 @@ from kvrelay_gateway.text.stops import TextStream
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from kvrelay_gateway.timeline import DISCONNECTED, PromptTimeline, Timeline
 from kvrelay_proto.v1 import inference_pb2 as pb
-from kvrelay_proto.v1.worker_pb2 import Event, Token
+from kvrelay_proto.v1.worker_pb2 import PART_ANSWER, Event, Token
 
 ITEMS_AT_ONCE = 64
 PROMPTS_AT_ONCE = 64  # The rest of a long list wait here, where they hold up no other caller.
@@ -166,11 +166,14 @@ class _Choices:
         self._texts = [TextStream(options.stop, tail, keep_stop) for _ in choices]
         self._parsers = [ReplyParser(prompt.form) for _ in choices if prompt.form.markers]
         self._timeline = PromptTimeline(answer.timeline)
-        self._prefilled = False
+        self._prefills = 0
 
     def on_progress(self, news: Progress) -> None:
-        if isinstance(news, Event.Prefilled) and not self._prefilled:  # A resume finds its own KV.
-            self._prefilled = True
+        if isinstance(news, Started):
+            self._prefills += news.part != PART_ANSWER
+        elif (
+            isinstance(news, Event.Prefilled) and self._prefills == 1
+        ):  # A resume finds its own KV.
             self._answer.cached_tokens += news.cached_tokens
         self._timeline.on_progress(news)
 

@@ -12,6 +12,7 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 class Demand:
     def __init__(self, start: pb.Start) -> None:
         self.length = len(start.prompt)
+        self.priority = start.priority
         self._start = start
         self._choices, self._most = len(start.choices), start.sampling.max_tokens
         self._marks: dict[tuple[bytes, str], Marks] = {}

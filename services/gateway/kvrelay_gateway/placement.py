@@ -71,8 +71,10 @@ class Placement:
             slowness = fastest / speed if 0 < speed * SAME_SPEED < fastest else 1
             queued = max(worker.booked_tokens, worker.status.queued_tokens if foreign else 0)
             own = demand.length - overlaps[worker]
-            # Short prompts go first there, so none ahead costs this one more than its own size.
-            return slowness * (own + min(queued, own * (worker.bookings + foreign))), queued
+            # Once admitted, short prompts go first: none costs this one more than its own size.
+            passes = demand.priority <= 0 and not worker.status.waiting
+            ahead = min(queued, own * (worker.bookings + foreign)) if passes else queued
+            return slowness * (own + ahead), queued
 
         return self._best(overlaps, cost, blamed)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from kvrelay.kv.leases import Lease
 from kvrelay.tombstones import Tombstones
+from kvrelay.transfer.errors import LeaseEndedError, TransferError
 from kvrelay.worker.role import Attempt, Equipment, Role
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -38,7 +39,7 @@ class PrefillRole(Role):
 
         lease = self.equipment.leases.grant(blocks, len(attempt.job.prompt), lease_ended)
         self._leases[attempt] = lease
-        attempt.tell(leased=pb.Lease(id=lease.id, tokens=lease.length))
+        attempt.tell(leased=pb.Lease(id=lease.id))
 
     def on_lacking(self, attempt: Attempt, blocks: Sequence[int], lacking: range) -> None:
         """Decode may have more of the prompt, such as a chat's previous answer."""
@@ -49,10 +50,12 @@ class PrefillRole(Role):
             proceed(attempt, blocks, lacking)
             return
 
-        def pulled(failure: str) -> None:
-            if failure:
+        def pulled(failure: TransferError | None) -> None:
+            if failure and not isinstance(failure, LeaseEndedError):  # As when a caller hangs up.
                 self._failed_peers.add(peer.boot_id)
-                log.warning("for a minute, computing what could be pulled back: %s", failure)
+                log.warning(
+                    "for a minute, nothing is pulled back from %s: %s", peer.address, failure
+                )
             proceed(attempt, blocks, lacking)
 
         self.pull(attempt, peer, lease.id, blocks, offered, pulled)

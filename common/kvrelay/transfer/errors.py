@@ -1,0 +1,6 @@
+class TransferError(Exception):
+    """The KV did not arrive, or cannot be trusted."""
+
+
+class LeaseEndedError(TransferError):
+    """The source answered, but has taken its blocks back."""

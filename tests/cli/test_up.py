@@ -114,4 +114,4 @@ def test_status(scripted):
     workers = json.loads(subprocess.check_output([*command, "--json"]))["workers"]
     assert workers == scripted.workers()
     assert [(w["role"], w["state"]) for w in workers] == [("prefill", "ready"), ("decode", "ready")]
-    assert "decode-0" in subprocess.check_output(command, text=True)
+    assert "decode0" in subprocess.check_output(command, text=True)

@@ -172,7 +172,8 @@ INLINE void attend_segment_as(int dtype, const struct attend_job *job, const str
     const char *next[SEGMENT_GROUPS];
     if (start + SEGMENT < end) find_pieces(kv, q->table, q->head, start + SEGMENT, end, next);
     else find_pieces(kv, q->table, (q->head + 1) % kv->heads, 0, end, next);
-    struct lookahead ahead[2] = {0};
+    const uint64_t stride = GROUP * pair_of(dtype) * element_bytes(dtype);
+    struct lookahead ahead[2] = {{.stride = stride}, {.stride = stride}};
     for (int g = 0; g < SEGMENT_GROUPS; g++) ahead[g / STREAMS].stream[g % STREAMS] = next[g];
 
     score_keys(dtype, job, q, &segment, ahead[0]);

@@ -84,7 +84,9 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
     const int64_t end = smaller_of(first + ROWS_PER_ITEM, job->rows);
 
     struct slab slab = {.steps = matrix_steps(weights)};
-    struct lookahead ahead = {.turn = 0};
+    /* The tiles share the next panel's prefetch, so that memory works all the while they do. */
+    const int64_t tiles = divide_up(end - first, TILE_ROWS);
+    struct lookahead ahead = {.stride = divide_up(matrix_step_bytes(weights), tiles)};
     struct panel panel = {&slab, 1, matrix_step_bytes(weights), PANEL, &ahead};
     const int64_t group_bytes = slab.steps * panel.step_bytes;
     for (int g = 0; g < PANEL_GROUPS; g++) slab.group[g] = group_start(weights, index, g);
@@ -95,7 +97,7 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
     /* A tile is finished while its sums are in the L1 cache, and once its outputs have come. */
     _Alignas(64) float sums[TILE_ROWS][PANEL];
     const int64_t width = panel_outputs(job->op);
-    for (int64_t row = first, height; row < end; row += height, panel.ahead = NULL) {
+    for (int64_t row = first, height; row < end; row += height) {
         height = next_height(end - row);
         for (int64_t i = row; i < row + height; i++)
             for (int64_t c = 0; c < width; c += GROUP)
@@ -103,6 +105,7 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
         struct rows rows = {job->left + row * job->left_stride, sums[0], job->left_stride, PANEL};
         multiply(weights->dtype, rows, height, panel);
         for (int64_t i = 0; i < height; i++) finish_row(job, sums[i], row + i, index);
+        ahead.turn += PANEL_GROUPS * slab.steps;
     }
 }
 

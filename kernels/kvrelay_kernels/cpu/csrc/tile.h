@@ -28,22 +28,26 @@ struct slab {
     int64_t steps;
 };
 
-/* What will be read next. A tile prefetches as many bytes of it as it reads itself, taking the
- * streams in turn: memory serves several at once twice as fast as it serves one. */
+/* What will be read next. Each group of a step takes a turn, in which it prefetches from one of
+ * the streams: memory serves several at once twice as fast as it serves one. */
 enum { STREAMS = 8, LEAD_BYTES = 64 * LANES };
 struct lookahead {
     const char *stream[STREAMS];
     uint64_t turn;
+    uint64_t stride; /* How far a stream moves on between its turns. */
 };
+
+/* Into the L2 cache, which can have more misses outstanding than the L1. */
+INLINE void prefetch(const char *p) { __builtin_prefetch(p, 0, 2); }
 
 /* Without a lookahead, a tile that reads four groups abreast prefetches just ahead in each. */
 INLINE void prefetch_step(const struct lookahead *ahead, uint64_t turn, const char *const *group,
-                          int groups, int64_t offset, int bytes) {
+                          int groups, int64_t offset) {
     if (ahead)
         UNROLLED (g, groups)
-            __builtin_prefetch(ahead->stream[(turn + g) % STREAMS] + (turn + g) / STREAMS * bytes);
+            prefetch(ahead->stream[turn % STREAMS + g] + turn / STREAMS * ahead->stride);
     else if (groups == PANEL_GROUPS)
-        UNROLLED (g, groups) __builtin_prefetch(group[g] + offset + LEAD_BYTES);
+        UNROLLED (g, groups) prefetch(group[g] + offset + LEAD_BYTES);
 }
 
 /* Up to 64 columns of the right side, which paging may have cut into several slabs. */
@@ -140,7 +144,7 @@ INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const st
             UNROLLED (g, groups) group[g] = slab->group[first + g];
             for (int64_t offset = 0, end = slab->steps * step_bytes; offset < end;
                  offset += step_bytes) {
-                prefetch_step(ahead, turn, group, groups, offset, dtype == F16 ? 32 : 64);
+                prefetch_step(ahead, turn, group, groups, offset);
                 turn += groups;
                 if (dtype == BF16 && !HAS_DOT_PAIRS) {
                     add_term(dtype, rows, vecs, sums, left, left_stride, group, offset, 1);

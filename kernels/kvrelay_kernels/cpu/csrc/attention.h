@@ -249,7 +249,7 @@ KERNEL void attend_run(const void *context, int64_t item, int thread) {
     const struct attend_job *job = context;
     const int64_t rows = *job->op->batch.rows, heads = job->op->kv.heads;
     /* A prompt's rows go head by head, so that one head's KV stays in the cache. */
-    const bool by_head = same_sequence(&job->op->batch, rows / 2, rows / 2 - 1);
+    const bool by_head = has_long_runs(&job->op->batch);
     const int64_t row = by_head ? item % rows : item / heads,
                   head = by_head ? item / rows : item % heads;
     if (!starts_item(job, row)) return;

@@ -47,24 +47,36 @@ INLINE void rope_store_row_as(int dtype, const struct rope_store *op, int64_t ro
         const float *key = qkv + (op->query_heads + head) * dims, *value = key + heads * dims;
         char *keys = head_in_block(kv, table, position, head, false);
         char *values = head_in_block(kv, table, position, head, true);
-        for (int64_t dim = 0; dim < dims; dim++) {
-            store_element(dtype, keys, key_index(dtype, slots, slot, dim), key[dim]);
+        for (int64_t dim = 0; dim < dims; dim += pair_of(dtype))
+            UNROLLED (term, pair_of(dtype))
+                store_element(dtype, keys, key_index(dtype, slots, slot, dim) + term, key[dim + term]);
+        for (int64_t dim = 0; dim < dims; dim++)
             store_element(dtype, values, value_index(dtype, dims, slot, dim), value[dim]);
-            if (clear_partner)
-                store_element(dtype, values, value_index(dtype, dims, slot + 1, dim), 0);
-        }
+        for (int64_t dim = 0; clear_partner && dim < dims; dim++)
+            store_element(dtype, values, value_index(dtype, dims, slot + 1, dim), 0);
     }
 }
 
-/* Neighbouring rows share cache lines in the pool, so one thread takes several. */
+/* Whether the step is mostly a prompt's rows, and not one row each of many sequences. */
+INLINE bool has_long_runs(const struct batch *batch) {
+    return same_sequence(batch, *batch->rows / 2, *batch->rows / 2 - 1);
+}
+
+/* A prompt's rows share cache lines in the pool, so one thread takes several. */
+INLINE int64_t rows_stored_at_once(const struct batch *batch) {
+    return has_long_runs(batch) ? GROUP : 1;
+}
+
 KERNEL void rope_store_rows(const void *context, int64_t item, int thread) {
     const struct rope_store *op = context;
-    for (int64_t row = item * GROUP; row < smaller_of((item + 1) * GROUP, *op->batch.rows); row++)
+    const int64_t count = rows_stored_at_once(&op->batch);
+    for (int64_t row = item * count; row < smaller_of((item + 1) * count, *op->batch.rows); row++)
         WITH_DTYPE(rope_store_row_as, op->kv.dtype, op, row);
 }
 
 KERNEL bool run_rope_store(struct runtime *runtime, const void *arguments) {
     const struct rope_store *op = arguments;
-    team_run(runtime->team, rope_store_rows, op, divide_up(*op->batch.rows, GROUP));
+    const int64_t items = divide_up(*op->batch.rows, rows_stored_at_once(&op->batch));
+    team_run(runtime->team, rope_store_rows, op, items);
     return true;
 }

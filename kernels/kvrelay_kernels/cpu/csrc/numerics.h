@@ -11,8 +11,10 @@ struct lanes {
 INLINE float fold(struct lanes sums) {
     float lane[GROUP];
     memcpy(lane, &sums, sizeof lane);
-    for (int width = GROUP / 2; width; width /= 2)
-        for (int j = 0; j < width; j++) lane[j] += lane[j + width];
+    UNROLLED (level, 4) {
+        const int width = GROUP / 2 >> level;
+        UNROLLED (j, width) lane[j] += lane[j + width];
+    }
     return lane[0];
 }
 

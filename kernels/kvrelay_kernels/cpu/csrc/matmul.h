@@ -84,7 +84,6 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
     const int64_t end = smaller_of(first + ROWS_PER_ITEM, job->rows);
 
     struct slab slab = {.steps = matrix_steps(weights)};
-    /* The tiles share the next panel's prefetch, so that memory works all the while they do. */
     const int64_t tiles = divide_up(end - first, TILE_ROWS);
     struct lookahead ahead = {.stride = divide_up(matrix_step_bytes(weights), tiles)};
     struct panel panel = {&slab, 1, matrix_step_bytes(weights), PANEL, &ahead};
@@ -105,7 +104,8 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
         struct rows rows = {job->left + row * job->left_stride, sums[0], job->left_stride, PANEL};
         multiply(weights->dtype, rows, height, panel);
         for (int64_t i = 0; i < height; i++) finish_row(job, sums[i], row + i, index);
-        ahead.turn += PANEL_GROUPS * slab.steps;
+        if (WIDE) ahead.turn += PANEL_GROUPS * slab.steps;
+        else panel.ahead = NULL;
     }
 }
 

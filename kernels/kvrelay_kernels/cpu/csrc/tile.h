@@ -34,20 +34,23 @@ enum { STREAMS = 8, LEAD_BYTES = 64 * LANES };
 struct lookahead {
     const char *stream[STREAMS];
     uint64_t turn;
-    uint64_t stride; /* How far a stream moves on between its turns. */
+    uint64_t stride; /* How far a stream moves on between its turns, on a wide tier. */
 };
 
-/* Into the L2 cache, which can have more misses outstanding than the L1. */
-INLINE void prefetch(const char *p) { __builtin_prefetch(p, 0, 2); }
+/* A wide tier's tile outruns memory. So it prefetches into L2, which can await more lines, and
+ * shares a panel's prefetch with the tiles below it. Both would slow a narrow tier's. */
+enum { WIDE = LANES == GROUP };
+INLINE void prefetch(const char *p) { __builtin_prefetch(p, 0, WIDE ? 2 : 3); }
 
 /* Without a lookahead, a tile that reads four groups abreast prefetches just ahead in each. */
 INLINE void prefetch_step(const struct lookahead *ahead, uint64_t turn, const char *const *group,
-                          int groups, int64_t offset) {
-    if (ahead)
-        UNROLLED (g, groups)
-            prefetch(ahead->stream[turn % STREAMS + g] + turn / STREAMS * ahead->stride);
-    else if (groups == PANEL_GROUPS)
+                          int groups, int64_t offset, int bytes) {
+    if (ahead) {
+        const uint64_t done = turn / STREAMS * (WIDE ? ahead->stride : bytes);
+        UNROLLED (g, groups) prefetch(ahead->stream[turn % STREAMS + g] + done);
+    } else if (groups == PANEL_GROUPS) {
         UNROLLED (g, groups) prefetch(group[g] + offset + LEAD_BYTES);
+    }
 }
 
 /* Up to 64 columns of the right side, which paging may have cut into several slabs. */
@@ -144,7 +147,7 @@ INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const st
             UNROLLED (g, groups) group[g] = slab->group[first + g];
             for (int64_t offset = 0, end = slab->steps * step_bytes; offset < end;
                  offset += step_bytes) {
-                prefetch_step(ahead, turn, group, groups, offset);
+                prefetch_step(ahead, turn, group, groups, offset, dtype == F16 ? 32 : 64);
                 turn += groups;
                 if (dtype == BF16 && !HAS_DOT_PAIRS) {
                     add_term(dtype, rows, vecs, sums, left, left_stride, group, offset, 1);

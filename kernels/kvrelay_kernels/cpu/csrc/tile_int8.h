@@ -37,7 +37,7 @@ INLINE void multiply_int8_tile(int rows, const struct rows *tile, const struct p
     const int64_t left_stride = tile->left_stride, out_stride = tile->out_stride;
     const struct slab *slab = panel->slabs; /* Weights are never paged. */
     const struct lookahead *ahead = panel->ahead;
-    uint64_t turn = ahead ? ahead->turn : 0;
+    uint64_t turn = WIDE && ahead ? ahead->turn : 0;
 
     for (int first = 0; first * GROUP < panel->columns; first += groups) {
         float *out = tile->out + first * GROUP;
@@ -54,7 +54,7 @@ INLINE void multiply_int8_tile(int rows, const struct rows *tile, const struct p
                 UNROLLED (v, vecs) sums[row][v] = (ivec){0};
             const int64_t scales = offset + (RUN_STEPS - 1) * INT8_STEP_BYTES;
             _Pragma("GCC unroll 1") for (; offset != scales; offset += INT8_STEP_BYTES, left += 4) {
-                prefetch_step(ahead, turn, group, groups, offset);
+                prefetch_step(ahead, turn, group, groups, offset, INT8_STEP_BYTES);
                 turn += groups;
                 if (rows > 1)
                     UNROLLED (v, vecs) right[v] = load_byte_pairs(RIGHT(v));

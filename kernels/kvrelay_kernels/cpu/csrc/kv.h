@@ -49,7 +49,8 @@ INLINE void rope_store_row_as(int dtype, const struct rope_store *op, int64_t ro
         char *values = head_in_block(kv, table, position, head, true);
         for (int64_t dim = 0; dim < dims; dim += pair_of(dtype))
             UNROLLED (term, pair_of(dtype))
-                store_element(dtype, keys, key_index(dtype, slots, slot, dim) + term, key[dim + term]);
+                store_element(dtype, keys, key_index(dtype, slots, slot, dim) + term,
+                              key[dim + term]);
         for (int64_t dim = 0; dim < dims; dim++)
             store_element(dtype, values, value_index(dtype, dims, slot, dim), value[dim]);
         for (int64_t dim = 0; clear_partner && dim < dims; dim++)

@@ -83,6 +83,8 @@ class Result:
     usage: Usage
     timing: Timing | None
     """With `return_timing`."""
+    numerics_changed: bool = False
+    """It was resumed on unlike workers, so its later tokens may differ from a calm run's."""
 
     @property
     def text(self) -> str:
@@ -105,6 +107,7 @@ class Selection:
     text: str
     scores: list[Score]
     usage: Usage
+    numerics_changed: bool = False
 
 
 def is_keepalive(response: pb.GenerateResponse) -> bool:
@@ -138,14 +141,15 @@ def result_from(responses: Sequence[pb.GenerateResponse]) -> Result:
         [choice_from(list(c)) for _, c in choices],
         _usage(last.usage),
         next(map(_timing, timings), None),
+        last.numerics_changed,
     )
 
 
 def selection_from(response: pb.SelectResponse, candidates: Sequence[str]) -> Selection:
     pairs = zip(candidates, response.scores, strict=True)
     scores = [Score(text, score.logprob, score.token_count) for text, score in pairs]
-    usage = _usage(response.usage)
-    return Selection(response.request_id, response.index, response.text, scores, usage)
+    usage, changed = _usage(response.usage), response.numerics_changed
+    return Selection(response.request_id, response.index, response.text, scores, usage, changed)
 
 
 def _logprobs(entries: Iterable[pb.GenerateResponse | pb.PromptLogprob]) -> list[Logprob]:

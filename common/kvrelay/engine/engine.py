@@ -60,9 +60,9 @@ class Engine:
         """Call after any change to the scheduler that may have given it work."""
         self._changed.set()
 
-    def prompt_speed(self) -> float:
-        """Tokens a second in full steps. Zero if it is not known, or too old to be held to."""
-        cost, tokens = self.scheduler.policy.cost, self.scheduler.capacity.chunk_tokens
+    def speed(self, tokens: int) -> float:
+        """Tokens a second in steps of that size. Zero if it is unknown, or too old to hold."""
+        cost = self.scheduler.policy.cost
         fresh = time.time_ns() - self.step_ns[1] < SPEED_LASTS_NS
         return tokens / cost.seconds(tokens) if fresh and cost.steps >= STEPS_FOR_A_SPEED else 0
 

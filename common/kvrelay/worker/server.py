@@ -41,6 +41,7 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 log = logging.getLogger(__name__)
 
 FAREWELL_SECONDS = 1.0  # For the last events to reach the gateways.
+STREAMS_FOR_A_SPEED = 8
 
 
 async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: str) -> None:
@@ -131,7 +132,8 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
             sources=reader.sources(),
             prompt_tokens_cached=scheduler.prompt_tokens_cached,
             kv_blocks_cached=scheduler.pool.idle,
-            prompt_tokens_per_second=engine.prompt_speed(),
+            prompt_tokens_per_second=engine.speed(capacity.chunk_tokens),
+            answer_tokens_per_second=engine.speed(STREAMS_FOR_A_SPEED),
             tiers=[
                 pb.TierStatus(
                     name=tier.name,

@@ -343,6 +343,7 @@ class WorkerStatus(_message.Message):
     KV_BLOCKS_CACHED_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     TIERS_FIELD_NUMBER: _builtins.int
+    ANSWER_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_held: _builtins.int
@@ -365,6 +366,8 @@ class WorkerStatus(_message.Message):
     """Those that no one holds, and that keep their KV until the room is needed."""
     prompt_tokens_per_second: _builtins.float
     """In full steps, as lately measured. Zero if it is not known."""
+    answer_tokens_per_second: _builtins.float
+    """The same, for a step of eight streams."""
     @_builtins.property
     def condition(self) -> Global___Condition: ...
     @_builtins.property
@@ -392,10 +395,11 @@ class WorkerStatus(_message.Message):
         kv_blocks_cached: _builtins.int = ...,
         prompt_tokens_per_second: _builtins.float = ...,
         tiers: _abc.Iterable[Global___TierStatus] | None = ...,
+        answer_tokens_per_second: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "progress", b"progress", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens", "running", b"running", "sources", b"sources", "threads", b"threads", "tiers", b"tiers", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens_per_second", b"answer_tokens_per_second", "condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "progress", b"progress", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens", "running", b"running", "sources", b"sources", "threads", b"threads", "tiers", b"tiers", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from kvrelay.tasks import Outbox
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.lifecycle import Audience, Lifecycle, Progress, Started
+from kvrelay_gateway.lifecycle import Audience, Lifecycle, NumericsChanged, Progress, Started
 from kvrelay_gateway.prompts import Encoded
 from kvrelay_gateway.request import Options
 from kvrelay_gateway.text.reply_parser import CallPiece, ReplyParser
@@ -71,6 +71,7 @@ class Answer:
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.reasoning_tokens = 0
+        self.numerics_changed = False
         self.on_close: Callable[[], None] = lambda: None
         self._submit = submit
         self._submitted = 0
@@ -171,10 +172,10 @@ class _Choices:
     def on_progress(self, news: Progress) -> None:
         if isinstance(news, Started):
             self._prefills += news.part != PART_ANSWER
-        elif (
-            isinstance(news, Event.Prefilled) and self._prefills == 1
-        ):  # A resume finds its own KV.
-            self._answer.cached_tokens += news.cached_tokens
+        elif isinstance(news, NumericsChanged):
+            self._answer.numerics_changed = True
+        elif isinstance(news, Event.Prefilled) and self._prefills == 1:
+            self._answer.cached_tokens += news.cached_tokens  # A resume finds its own KV.
         self._timeline.on_progress(news)
 
     def on_scored(self, token: Token) -> None:

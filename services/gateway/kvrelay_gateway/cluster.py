@@ -191,6 +191,7 @@ def _describe(worker: Worker, status: pb.WorkerStatus | None) -> dict[str, Any]:
         "prompt_tokens_computed": counts.prompt_tokens_computed,
         "prompt_tokens_cached": counts.prompt_tokens_cached,
         "prompt_tokens_per_second": round(counts.prompt_tokens_per_second) or None,
+        "answer_tokens_per_second": round(counts.answer_tokens_per_second) or None,
         "tokens_generated": counts.tokens_generated,
         "kv_bytes_received": counts.kv_bytes_received,
         "tiers": [

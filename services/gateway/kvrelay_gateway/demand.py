@@ -1,6 +1,7 @@
-"""What one request asks of a worker: room, and the prefixes that it could reuse."""
+"""What one request asks of a worker: room, numerics, and the prefixes that it could reuse."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 from kvrelay.kv.keys import landmarks, packed, root_of
 from kvrelay.kv.pool import room_per_choice
@@ -9,11 +10,25 @@ from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 
+class Numerics(NamedTuple):
+    """The ids of the workers that a request's bits come from. Empty stands for any."""
+
+    prompt: str = ""
+    answer: str = ""
+
+    def admits(self, other: "Numerics") -> bool:
+        return all(a == b or not (a and b) for a, b in zip(self, other, strict=True))
+
+
+ANY_NUMERICS = Numerics()
+
+
 class Demand:
-    def __init__(self, start: pb.Start) -> None:
+    def __init__(self, start: pb.Start, numerics: Numerics = ANY_NUMERICS) -> None:
         self.length = len(start.prompt)
         self.priority = start.priority
         self._start = start
+        self._numerics = numerics
         self._choices, self._most = len(start.choices), start.sampling.max_tokens
         self._marks: dict[tuple[bytes, str], Marks] = {}
 
@@ -22,10 +37,17 @@ class Demand:
         info = worker.info
         if self.length + self._most > info.max_context:
             return False
-        if info.role != pb.ROLE_DECODE or not self._most:
+        if info.role != pb.ROLE_DECODE:
+            return self.takes_prompt_from(worker)
+        if self._numerics.answer not in ("", info.numerics_id):
+            return False
+        if not self._most:
             return True
         room = room_per_choice(self.length, self._choices, info.kv_blocks_total, info.block_size)
         return self._choices <= info.max_sequences and self._most <= room
+
+    def takes_prompt_from(self, worker: Worker) -> bool:
+        return self._numerics.prompt in ("", worker.info.numerics_id)
 
     def marks(self, info: pb.WorkerInfo, origin: str | None) -> Marks:
         """As this worker would name them. `origin` is None if it would compute the prompt."""

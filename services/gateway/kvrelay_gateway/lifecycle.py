@@ -7,7 +7,7 @@ with the tokens that it has delivered.
 from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
-from kvrelay_gateway.demand import Demand
+from kvrelay_gateway.demand import ANY_NUMERICS, Demand, Numerics
 from kvrelay_gateway.errors import ApiError, Problem, invalid
 from kvrelay_gateway.placement import Booking
 from kvrelay_gateway.routing import Router
@@ -80,7 +80,14 @@ class Setback(NamedTuple):
     """Empty if nothing failed."""
 
 
-Progress: TypeAlias = Started | pb.Event.Prefilled | Setback
+class NumericsChanged(NamedTuple):
+    """What follows is not what a calm run would have given, since no worker like the last is up."""
+
+    old: Numerics
+    new: Numerics
+
+
+Progress: TypeAlias = Started | pb.Event.Prefilled | Setback | NumericsChanged
 
 
 class Audience(Protocol):
@@ -115,6 +122,8 @@ class Lifecycle:
         self._owner = owner
         self._unfinished: dict[int, list[int]] = {choice.index: [] for choice in start.choices}
         self._model: Fingerprint | None = None
+        self._numerics = ANY_NUMERICS  # Of what has been delivered.
+        self._origin = ""  # The numerics id of whichever worker has this attempt's prompt.
         self._decode: Leg | None = None
         self._prefill: Leg | None = None
         self._booking: Booking | None = None
@@ -128,20 +137,22 @@ class Lifecycle:
         """Starts an attempt, if there are workers for one."""
         unlucky = self._failures_in_a_row - self.losses_in_a_row >= FAILURES_BEFORE_LOCAL_PREFILL
         local = unlucky and self._router.rules.local_prefill
-        route = self._router.route(Demand(self.start), self._model, self._blamed, local=local)
-        if route is None:
+        for numerics in dict.fromkeys([self._numerics, ANY_NUMERICS]):
+            demand = Demand(self.start, numerics)
+            if route := self._router.route(demand, self._model, self._blamed, local=local):
+                break
+        else:
             return False
         decode, self._booking = route
-        self._model = decode.info.fingerprint
+        self._model, self._origin = decode.info.fingerprint, route.booking.info.numerics_id
         if route.booking.worker is decode:
             self._start_whole(decode)
         elif self.start.sampling.max_tokens <= 1:
             self._start_prefill(route.booking.worker)
         else:
             self._move(Move.RESERVE)
-            origin = route.booking.info.numerics_id
-            lends = self._router.rules.pull_back and self._may_use_kv_of(decode, origin)
-            own = pb.Start(part=pb.PART_ANSWER, prompt_numerics_id=origin, lend_kv=lends)
+            lends = self._router.rules.pull_back and self._may_use_kv_of(decode)
+            own = pb.Start(part=pb.PART_ANSWER, prompt_numerics_id=self._origin, lend_kv=lends)
             self._decode = self._start_leg(decode, own, self._on_decode)
         return True
 
@@ -152,16 +163,16 @@ class Lifecycle:
             self._audience.on_end(error)
             self._owner.on_settled(self)
 
-    def _may_use_kv_of(self, decode: Worker, origin: str) -> bool:
+    def _may_use_kv_of(self, decode: Worker) -> bool:
         """Whether what decode has, or would compute, can stand for what prefill would."""
-        return decode.info.numerics_id == origin and not self.start.score_from
+        return decode.info.numerics_id == self._origin and not self.start.score_from
 
     def _on_reserved(self, decode: Worker, reserved: pb.Event.Reserved) -> None:
         assert self._booking
         router, prefill, info = self._router, self._booking.worker, self._booking.info
         tail = len(self.start.prompt) - reserved.cached_tokens
         is_short = max(tail, 1) <= router.rules.local_prefill_tokens
-        if is_short and self._may_use_kv_of(decode, info.numerics_id):
+        if is_short and self._may_use_kv_of(decode):
             self._cancel_legs()
             self._start_whole(decode)
         elif prefill.ready and prefill.info is info and router.can_pair(prefill, decode):
@@ -246,6 +257,7 @@ class Lifecycle:
         if token.position > start.score_from:
             self._fail("skipped", f"{worker.info.id} skipped to position {token.position}")
             return
+        self._note_numerics(Numerics(self._origin))
         self._audience.on_scored(token)
         start.score_from = (token.position + 1) % len(start.prompt)
         if not (start.score_from or start.sampling.max_tokens):
@@ -259,6 +271,7 @@ class Lifecycle:
         if position > len(delivered):
             self._fail("skipped", f"{worker.info.id} skipped to position {token.position}")
             return
+        self._note_numerics(Numerics(self._origin, worker.info.numerics_id if position else ""))
         delivered.append(token.token_id)
         ended = self._audience.on_token(token)
         if ended:
@@ -273,6 +286,12 @@ class Lifecycle:
             self._failures_in_a_row = self.losses_in_a_row = 0
             self._blamed.clear()
             self._owner.on_settled(self)
+
+    def _note_numerics(self, new: Numerics) -> None:
+        if (old := self._numerics) != new:
+            if not old.admits(new):
+                self._audience.on_progress(NumericsChanged(old, new))
+            self._numerics = Numerics(new.prompt, new.answer or old.answer)
 
     def _on_leg_ended(self, worker: Worker, event: pb.Event | None) -> None:
         name, ended = worker.info.id, event.ended if event else pb.Ended()

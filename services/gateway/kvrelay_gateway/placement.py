@@ -14,6 +14,7 @@ SHORTLIST = 8  # So many with the longest overlaps, and so many others, are comp
 SAME_SPEED = 1.5  # Closer measurements are noise, by which one idle worker would get everything.
 # A decode worker with the whole prompt is preferred until it has 1.5 times another's load, plus 2.
 OVERLAP_DISCOUNT, BASE_LOAD = 1 / 3, 4
+FAR_SLOWER = 3  # Short of this an idle decode worker takes its turn, which measures it again.
 
 Eligible = Callable[[Worker], bool]
 
@@ -67,8 +68,8 @@ class Placement:
         fastest = max((w.status.prompt_tokens_per_second for w in overlaps), default=0)
 
         def cost(worker: Worker) -> tuple[float, int]:
-            speed, foreign = worker.status.prompt_tokens_per_second, worker.status.foreign_attempts
-            slowness = fastest / speed if 0 < speed * SAME_SPEED < fastest else 1
+            slowness = _slowness(worker.status.prompt_tokens_per_second, fastest)
+            foreign = worker.status.foreign_attempts
             queued = max(worker.booked_tokens, worker.status.queued_tokens if foreign else 0)
             own = demand.length - overlaps[worker]
             # Once admitted, short prompts go first: none costs this one more than its own size.
@@ -86,12 +87,15 @@ class Placement:
         blamed: Sequence[Worker],
         origin: str | None,
     ) -> Worker | None:
-        """One with room, since a reservation comes first; then by load and overlap."""
+        """One with room, since a reservation comes first; then by load, speed and overlap."""
         overlaps = self._shortlist(group, eligible, demand, origin)
+        fastest = max((w.status.answer_tokens_per_second for w in overlaps), default=0)
 
         def cost(worker: Worker) -> tuple[bool, float]:
             discount = OVERLAP_DISCOUNT * overlaps[worker] / demand.length
-            return worker.status.waiting > 0, (BASE_LOAD + worker.load) * (1 - discount)
+            slowness = _slowness(worker.status.answer_tokens_per_second, fastest)
+            burden = BASE_LOAD * max(slowness / FAR_SLOWER, 1) + slowness * worker.load
+            return worker.status.waiting > 0, burden * (1 - discount)
 
         return self._best(overlaps, cost, blamed)
 
@@ -150,3 +154,7 @@ class Placement:
         if best:
             best.last_turn = next(self._turns)
         return best
+
+
+def _slowness(speed: float, fastest: float) -> float:
+    return fastest / speed if 0 < speed * SAME_SPEED < fastest else 1

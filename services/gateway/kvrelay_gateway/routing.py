@@ -79,13 +79,12 @@ class Router:
             )
             assert decode
             return Route(decode, placement.book(prefill, prefills, demand))
-        decode = placement.decode(
-            decodes,
-            lambda each: self._may_do_without(each) and demand.fits(each),
-            demand,
-            blamed,
-            None,
-        )
+
+        def can_do_all(each: Worker) -> bool:
+            suits = demand.fits(each) and demand.takes_prompt_from(each)
+            return suits and self._may_do_without(each)
+
+        decode = placement.decode(decodes, can_do_all, demand, blamed, None)
         return Route(decode, placement.book(decode, decodes, demand)) if decode else None
 
     def decoders(self) -> list[Worker]:

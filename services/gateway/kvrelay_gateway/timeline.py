@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from kvrelay.telemetry.tracing import Span
 from kvrelay_gateway.errors import ApiError, Problem
-from kvrelay_gateway.lifecycle import Progress, Setback, Started
+from kvrelay_gateway.lifecycle import NumericsChanged, Progress, Setback, Started
 from kvrelay_gateway.metrics import GatewayMetrics
 from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.inference_pb2 import Timing
@@ -131,6 +131,11 @@ class PromptTimeline:
             self._request.metrics.resumes.labels(news.reason).inc()
             if news.detail:
                 log.info("resuming: %s", news.detail, extra={"fields": self._request.fields})
+        elif isinstance(news, NumericsChanged):
+            self._request.span.set({"kvrelay.numerics_changed": True})
+            old, new = (" then ".join(filter(None, ids)) for ids in news)
+            fields = {"fields": self._request.fields}
+            log.warning("resumed on %s, since no workers have %s", new, old, extra=fields)
         else:
             self._prefilled = news
 

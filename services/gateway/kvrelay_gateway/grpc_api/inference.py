@@ -54,6 +54,7 @@ class InferenceService:
             text=request.candidates[best],
             scores=scores,
             usage=_usage(answer),
+            numerics_changed=answer.numerics_changed,
         )
 
     async def _abort(self, request: pb.AbortRequest, call: Call) -> pb.AbortResponse:
@@ -162,6 +163,7 @@ async def _responses(answer: Answer) -> AsyncIterator[pb.GenerateResponse]:
             unfinished -= bool(delta.finish)
             if not unfinished:
                 response.usage.CopyFrom(_usage(answer))
+                response.numerics_changed = answer.numerics_changed
             yield response
 
 

@@ -199,6 +199,8 @@ async def _responses(
                     "num_output_tokens": [len(pieces) if delta.token else 0 for pieces in texts],
                 }
                 response = _response(request, final=not unfinished)
+                if answer.numerics_changed and not unfinished:
+                    response.parameters["numerics_changed"].bool_param = True
                 for name in ("text_output", *extras):
                     add_output(response, name, values[name])
                 texts = [[] for _ in finishes]

@@ -13,7 +13,7 @@ from kvrelay_gateway.answer import FINISH_NAMES, Answer, Delta, Score
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.http_api import logprobs
 from kvrelay_gateway.http_api.bodies import Envelope
-from kvrelay_gateway.http_api.writer import Json, error_body, timing_fields
+from kvrelay_gateway.http_api.writer import Json, closing_fields, error_body, timing_fields
 from kvrelay_gateway.text.reply_parser import CallPiece
 from kvrelay_proto.v1 import inference_pb2 as pb
 from kvrelay_proto.v1.worker_pb2 import Token
@@ -129,6 +129,8 @@ class _ChoicesWriter:
 
     def _body(self, kind: str, choices: list[_Choice], streamed: bool) -> Json:
         head = self._head if self._begun else self._head | timing_fields(self._answer)
+        if choices[-1].finish:
+            head = head | closing_fields(self._answer)
         return head | {"object": kind, "choices": [self._render(c, streamed) for c in choices]}
 
     def _render(self, choice: _Choice, streamed: bool) -> Json:

@@ -10,7 +10,7 @@ import orjson
 from kvrelay_gateway.answer import Answer, Delta, Score
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.http_api.responses_body import ResponsesFields
-from kvrelay_gateway.http_api.writer import Json, timing_fields
+from kvrelay_gateway.http_api.writer import Json, closing_fields, timing_fields
 from kvrelay_proto.v1.inference_pb2 import FINISH_REASON_LENGTH
 
 
@@ -87,7 +87,8 @@ class ResponsesWriter:
         status = "failed" if error else "incomplete" if self._cut_short else "completed"
         self._close("completed" if status == "completed" else "incomplete")
         answer = self._answer
-        self._response |= timing_fields(answer) | {
+        self._response |= timing_fields(answer) | closing_fields(answer)
+        self._response |= {
             "status": status,
             "error": error and {"code": "server_error", "message": str(error)},
             "incomplete_details": {"reason": "max_output_tokens"} if self._cut_short else None,

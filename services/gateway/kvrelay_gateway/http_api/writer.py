@@ -30,6 +30,10 @@ def timing_fields(answer: Answer) -> Json:
     return {"timing": {"ttft_ms": timing.ttft_ms, "stages": stages, "trace_id": timing.trace_id}}
 
 
+def closing_fields(answer: Answer) -> Json:
+    return {"numerics_changed": True} if answer.numerics_changed else {}
+
+
 def error_body(error: ApiError) -> Json:
     kind, code = error.problem.openai_type, error.code
     return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}

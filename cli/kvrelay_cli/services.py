@@ -46,9 +46,9 @@ def run_decode(settings: WorkerSettings) -> None:
     _run_worker("decode", settings, DecodeRole)
 
 
-def usable_tier() -> str:
+def usable_tier(settings: WorkerSettings) -> str:
     try:
-        return choose_tier()
+        return choose_tier(settings.device)
     except TierUnavailableError as error:
         raise StartupError(str(error)) from error
 
@@ -60,7 +60,7 @@ def _begin_loading() -> None:
 
 
 def _run_worker(name: str, settings: WorkerSettings, role: "type[Role]") -> None:
-    tier = usable_tier()
+    tier = usable_tier(settings)
     if tier == REFERENCE and settings.no_reference_kernels:
         raise StartupError(f"--no-reference-kernels refuses the reference tier: {REFERENCE_CURE}")
     from kvrelay.worker.server import serve_worker

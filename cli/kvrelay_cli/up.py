@@ -14,9 +14,10 @@ from kvrelay.checkpoint import open_checkpoint
 from kvrelay.errors import StartupError
 from kvrelay.flags import ServiceSettings, flag
 from kvrelay.network import join_address, listen, listen_on_spare_port
+from kvrelay_cli.devices import deal_devices
 from kvrelay_cli.http_client import call, trusting
 from kvrelay_cli.options import flag_name
-from kvrelay_cli.services import SERVICES, usable_tier
+from kvrelay_cli.services import SERVICES
 from kvrelay_cli.supervisor import Child, Supervisor
 from kvrelay_cli.welcome import ask, show_usage
 from kvrelay_gateway.keys import read_keys
@@ -38,13 +39,13 @@ class UpSettings(FrontSettings):
 
 def run_up(settings: UpSettings) -> None:
     """Run a gateway and its workers here, restarting any that die."""
-    usable_tier()
     with contextlib.ExitStack() as held_ports:
         workers = _plan_workers(settings, held_ports)
         gateway = _plan_gateway(settings, workers, held_ports)
         key = next(iter(read_keys(gateway.settings)), None)
-        for model, revision in {(w.settings.model, w.settings.revision) for w in workers}:
-            open_checkpoint(model, revision, weights=True)  # Downloads once, with progress.
+        needs = {(w.settings.model, w.settings.revision, w.settings.reads_weights) for w in workers}
+        for model, revision, weights in needs:
+            open_checkpoint(model, revision, weights=weights)  # Downloads once, with progress.
 
     front = gateway.settings
     host = _SAME_MACHINE.get(front.host, front.host)
@@ -71,15 +72,16 @@ def _plan_workers(settings: UpSettings, held_ports: contextlib.ExitStack) -> lis
         raise StartupError("--prefill-args has no worker to apply to, since --prefill is 0")
     names = [("prefill", index) for index in range(settings.prefill)]
     names += [("decode", index) for index in range(settings.decode)]
+    places = deal_devices([_plan(role, role, settings, []).settings for role, _ in names])
     cores_file = _nameless_file()
     workers = []
-    for role, index in names:
+    for (role, index), (device, sharers) in zip(names, places, strict=True):
         name = f"{role}-{index}"
-        arguments = ["--worker-id", name, "--workers-on-host", str(len(names))]
+        arguments = ["--worker-id", name, "--workers-on-host", str(sharers)]
         arguments += ["--cores-file", f"/dev/fd/{cores_file}"]
         # Only the gateway listens on --host: workers take no API key.
         child = _plan(name, role, settings, [*arguments, "--host", "127.0.0.1"])
-        child = replace(child, descriptors=(cores_file,))
+        child = replace(child, descriptors=(cores_file,), arguments=[*child.arguments, *device])
         workers.append(_hold_port(child, "--port", child.settings.port, held_ports))
     return workers
 

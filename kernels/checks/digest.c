@@ -58,7 +58,7 @@ static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, in
     float *norm = values(F32, HIDDEN), *bias = values(F32, width + 64);
     float *rotations = values(F32, CONTEXT * dims);
 
-    struct embed embed = {batch, matrix(weights, VOCABULARY, HIDDEN), hidden};
+    struct embed embed = {batch, matrix(weights, VOCABULARY, HIDDEN), hidden, 0, VOCABULARY};
     struct matmul project = {
         batch, matrix(weights, width, HIDDEN), hidden, norm, bias, qkv, width, STORE, 1e-5f};
     struct rope_store rope = {batch, kv, qkv, rotations, QUERY_HEADS};
@@ -73,7 +73,9 @@ static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, in
     struct op ops[] = {{EMBED, &embed},   {MATMUL, &project}, {ROPE_STORE, &rope},
                        {ATTEND, &attend}, {MATMUL, &add},     {MATMUL, &gate}};
     if (kvk_run(runtime, ops, sizeof ops / sizeof *ops)) exit(1);
-    absorb(kv.data, block_count * kv.block_bytes);
+    uint64_t pool = (uintptr_t)kv.data;
+    kvk_checksums(&pool, 1, block_count * kv.block_bytes);
+    absorb(&pool, sizeof pool);
     absorb(logits, sizeof(float) * ROWS * VOCABULARY);
 
     int32_t best[5];

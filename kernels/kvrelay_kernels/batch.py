@@ -1,9 +1,11 @@
 """The rows of one step, in buffers that recorded ops keep pointing at."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvrelay_kernels.checks import require, require_indices
 from kvrelay_kernels.kv_cache import KvCache
@@ -19,8 +21,16 @@ class Span(NamedTuple):
     """The sequence's block table, from position 0 through at least the last token."""
 
 
+class Rows(NamedTuple):
+    """Spans that `Batch.arrange` has checked and flattened."""
+
+    fields: NDArray[np.int32]
+    """Tokens, positions, table starts and sources, each with an entry for every row."""
+    blocks: NDArray[np.int32]
+
+
 class Batch:
-    """A step's spans as flat arrays. `load` is the only way in, and it checks every index."""
+    """A step's spans as flat arrays. `arrange` is the only way in, and it checks every index."""
 
     def __init__(
         self,
@@ -33,25 +43,38 @@ class Batch:
         max_source_rows: int = 1,
     ) -> None:
         self.cache = cache
+        self.device = cache.memory.device
         self.vocabulary = vocabulary
         self.max_rows = max_rows
         self.max_spans = max_spans
         self.max_context = max_context
         self.max_source_rows = max_source_rows
-        self.spans: Sequence[Span] = ()
         self.count = np.zeros(1, np.int32)
-        self.tokens, self.positions, self.table_starts, self.sources = np.zeros(
-            (4, max_rows), np.int32
-        )
+        self.fields = np.zeros((4, max_rows), np.int32)
+        self.tokens, self.positions, self.table_starts, self.sources = self.fields
         self.blocks = np.zeros(max_spans * cache.layout.blocks_for(max_context), np.int32)
+        self.blocks_used = 0
 
     @property
     def rows(self) -> int:
         return int(self.count[0])
 
+    def span_starts(self) -> NDArray[np.intp]:
+        return np.flatnonzero(np.diff(self.table_starts[: self.rows], prepend=-1))
+
+    def spans(self) -> list[Span]:
+        spans = []
+        for first, end in itertools.pairwise([*self.span_starts(), self.rows]):
+            start, table = int(self.positions[first]), self.blocks[self.table_starts[first] :]
+            blocks = table[: self.cache.layout.blocks_for(start + end - first)]
+            spans.append(Span(self.tokens[first:end].tolist(), start, blocks.tolist()))
+        return spans
+
     def load(self, spans: Sequence[Span], sources: Sequence[int] = ()) -> None:
+        self.take(self.arrange(spans, sources))
+
+    def arrange(self, spans: Sequence[Span], sources: Sequence[int] = ()) -> Rows:
         """`sources` gives, for `SelectRows`, the row of another batch that each row comes from."""
-        self.spans, self.count[0] = (), 0
         tokens: list[int] = []
         positions: list[int] = []
         table_starts: list[int] = []
@@ -75,9 +98,11 @@ class Batch:
         require_indices("token", tokens, self.vocabulary)
         require_indices("block", blocks, self.cache.block_count)
         require_indices("source row", sources, self.max_source_rows)
-        self.tokens[:rows] = tokens
-        self.positions[:rows] = positions
-        self.table_starts[:rows] = table_starts
-        self.sources[:rows] = sources or 0
-        self.blocks[: len(blocks)] = blocks
-        self.spans, self.count[0] = spans, rows
+        fields = np.array([tokens, positions, table_starts, sources or [0] * rows], np.int32)
+        return Rows(fields, np.array(blocks, np.int32))
+
+    def take(self, rows: Rows) -> None:
+        self.count[0] = count = rows.fields.shape[1]
+        self.blocks_used = len(rows.blocks)
+        self.fields[:, :count] = rows.fields
+        self.blocks[: self.blocks_used] = rows.blocks

@@ -18,10 +18,11 @@ def require_indices(name: str, values: Collection[int], limit: int) -> None:
         raise ValueError(f"{name} {worst} is not within 0..{limit - 1}")
 
 
-def require_floats(name: str, tensor: torch.Tensor, *shape: int) -> None:
-    """The tensor is contiguous float32 in host memory, with exactly this shape."""
+def require_floats(name: str, tensor: torch.Tensor, device: torch.device, *shape: int) -> None:
+    """The tensor is contiguous float32 on the device, with exactly this shape."""
     require(tensor.dtype == torch.float32, f"{name} is {tensor.dtype}, not float32")
-    require(tensor.is_cpu and tensor.is_contiguous(), f"{name} is not contiguous host memory")
+    in_place = tensor.device == device and tensor.is_contiguous()
+    require(in_place, f"{name} is not contiguous memory on {device}")
     require(tensor.shape == shape, f"{name} has shape {tuple(tensor.shape)}, not {shape}")
 
 

@@ -11,8 +11,8 @@ BYTES_PER_WEIGHT = 1 + 2 / RUN
 def quantize(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """int8 values as [output][run][input], padded with zeros, and BF16 scales as [output][run]."""
     runs = functional.pad(weight, (0, -weight.shape[1] % RUN)).unflatten(1, (-1, RUN))
-    values = torch.empty(runs.shape, dtype=torch.int8)
-    scales = torch.empty(runs.shape[:2], dtype=torch.bfloat16)
+    values = runs.new_empty(runs.shape, dtype=torch.int8)
+    scales = runs.new_empty(runs.shape[:2], dtype=torch.bfloat16)
     for start in range(0, len(runs), 256):  # Keeps the float32 copy small.
         rows = slice(start, start + 256)
         part = runs[rows].to(torch.float32, copy=True)

@@ -8,13 +8,16 @@ import sys
 import torch
 
 HUGE_PAGE_BYTES = 2 << 20
+HOST = torch.device("cpu")
 
 
-def resident_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def resident_zeros(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = HOST
+) -> torch.Tensor:
     """Zeros whose pages are already in memory, so that no step pays for faulting them in."""
     size = math.prod(shape) * dtype.itemsize
-    if size < HUGE_PAGE_BYTES:
-        return torch.zeros(shape, dtype=dtype)
+    if size < HUGE_PAGE_BYTES or device != HOST:
+        return torch.zeros(shape, dtype=dtype, device=device)
     return Arena(size).take(shape, dtype)
 
 

@@ -1,6 +1,6 @@
 """The op interface. A model is a list of these ops, recorded once and replayed for every step.
 
-An op checks its shapes when it is made, and `Batch.load` checks the indices of each step, so a
+An op checks its shapes when it is made, and `Batch.arrange` checks the indices of each step, so a
 back end may trust both. Activations are float32, with one row per row of the batch.
 """
 
@@ -35,16 +35,16 @@ class RmsNorm:
 
 @dataclass(frozen=True, eq=False)
 class Embed:
-    """out = each token's row of the table."""
+    """out = each token's row of the table, or zeros for a token that the table lacks."""
 
     batch: Batch
     table: Matrix
     out: torch.Tensor
+    first_token: int = 0
 
     def __post_init__(self) -> None:
         require(not self.table.gated, "an embedding table cannot be gated")
-        require_indices("token", [self.batch.vocabulary - 1], self.table.outputs)
-        require_floats("out", self.out, self.batch.max_rows, self.table.inputs)
+        require_floats("out", self.out, self.batch.device, self.batch.max_rows, self.table.inputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +56,8 @@ class SelectRows:
     out: torch.Tensor
 
     def __post_init__(self) -> None:
-        require_floats("x", self.x, self.batch.max_source_rows, self.x.shape[-1])
-        require_floats("out", self.out, self.batch.max_rows, self.x.shape[-1])
+        require_floats("x", self.x, self.batch.device, self.batch.max_source_rows, self.x.shape[-1])
+        require_floats("out", self.out, self.batch.device, self.batch.max_rows, self.x.shape[-1])
         require_apart(self.x, self.out)
 
 
@@ -78,12 +78,14 @@ class Matmul:
     """Add to `out`, as a residual connection does."""
 
     def __post_init__(self) -> None:
-        require_floats("x", self.x, self.batch.max_rows, self.weights.inputs)
-        require_floats("out", self.out, self.batch.max_rows, self.weights.outputs)
+        require_floats("x", self.x, self.batch.device, self.batch.max_rows, self.weights.inputs)
+        require_floats(
+            "out", self.out, self.batch.device, self.batch.max_rows, self.weights.outputs
+        )
         require_apart(self.x, self.out)
         require(not (self.accumulate and self.weights.gated), "a gated matmul cannot accumulate")
         if self.norm:
-            require_floats("norm", self.norm.weight, self.weights.inputs)
+            require_floats("norm", self.norm.weight, self.batch.device, self.weights.inputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +104,7 @@ class _OverHeads:
             f"{self.query_heads} query heads do not form groups over {layout.heads} KV heads",
         )
         width = (self.query_heads + 2 * layout.heads) * layout.head_dim
-        require_floats("qkv", self.qkv, self.batch.max_rows, width)
+        require_floats("qkv", self.qkv, self.batch.device, self.batch.max_rows, width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +117,9 @@ class RopeStore(_OverHeads):
     def __post_init__(self) -> None:
         super().__post_init__()
         head_dim = self.batch.cache.layout.head_dim
-        require_floats("rotations", self.rotations, self.batch.max_context, head_dim)
+        require_floats(
+            "rotations", self.rotations, self.batch.device, self.batch.max_context, head_dim
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,11 +136,24 @@ class Attend(_OverHeads):
         super().__post_init__()
         width = self.query_heads * self.batch.cache.layout.head_dim
         require(self.scale > 0, f"scale is {self.scale}, not positive")
-        require_floats("out", self.out, self.batch.max_rows, width)
+        require_floats("out", self.out, self.batch.device, self.batch.max_rows, width)
         require_apart(self.qkv, self.out)
 
 
-Op = Embed | SelectRows | Matmul | RopeStore | Attend
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """A collective between the ranks of one worker. It runs for an empty batch too."""
+
+    batch: Batch
+    over_rows: Callable[[int], None]
+    """Gets at least the batch's rows, and the same number on every rank."""
+
+    def __call__(self) -> None:
+        self.over_rows(max(self.batch.rows, 1))
+
+
+Compute = Embed | SelectRows | Matmul | RopeStore | Attend
+Op = Compute | Exchange
 
 
 class Kernels(Protocol):
@@ -145,6 +162,7 @@ class Kernels(Protocol):
     tier: str
     numerics: str
     """Equal for two back ends only if they give the same bits."""
+    device: torch.device
 
     def pack(
         self,
@@ -160,10 +178,13 @@ class Kernels(Protocol):
         """
 
     def record(self, ops: Sequence[Op], /) -> Callable[[], None]:
-        """Returns a function that runs the ops over whatever their batches then hold."""
+        """Returns a function that runs the ops over whatever their batches then hold.
+
+        On a GPU it only queues them.
+        """
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick | None]:
-        """None stands for a row of logits that is not finite."""
+        """Ends the step: all its writes are done on return. None is for logits not finite."""
 
     def rest(self) -> None:
         """No step is waiting, so other workers may borrow the cores until one runs."""
@@ -184,9 +205,9 @@ def matrix_shape(weight: torch.Tensor, bias: torch.Tensor | None, gated: bool) -
     return weight.shape[1], len(weight) // (2 if gated else 1)
 
 
-def check_draws(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
+def check_draws(logits: torch.Tensor, device: torch.device, draws: Sequence[Draw]) -> None:
     rows, vocabulary = logits.shape
-    require_floats("logits", logits, rows, vocabulary)
+    require_floats("logits", logits, device, rows, vocabulary)
     for draw in draws:
         require_indices("row", [draw.row], rows)
         require_indices("penalized token", draw.penalized, vocabulary)

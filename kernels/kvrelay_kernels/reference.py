@@ -9,9 +9,12 @@ from torch.nn import functional
 
 from kvrelay_kernels import int8
 from kvrelay_kernels.draw import Draw, Pick
+from kvrelay_kernels.memory import HOST
 from kvrelay_kernels.ops import (
     Attend,
+    Compute,
     Embed,
+    Exchange,
     Matmul,
     Matrix,
     Op,
@@ -25,6 +28,7 @@ from kvrelay_kernels.ops import (
 class ReferenceKernels:
     tier = "reference"
     numerics = "reference"
+    device = HOST
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -49,14 +53,16 @@ class ReferenceKernels:
         def run() -> None:
             torch.set_num_threads(self._threads)
             for op in ops:
-                if op.batch.rows:
+                if isinstance(op, Exchange):
+                    op()
+                elif op.batch.rows:
                     _run(op, op.batch.rows)
                 self._ops_done += 1
 
         return run
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick | None]:
-        check_draws(logits, draws)
+        check_draws(logits, HOST, draws)
         return [_sample(logits[draw.row], draw) for draw in draws]
 
     def rest(self) -> None:
@@ -69,10 +75,13 @@ class ReferenceKernels:
         return self._threads
 
 
-def _run(op: Op, rows: int) -> None:
+def _run(op: Compute, rows: int) -> None:
     match op:
         case Embed():
-            op.out[:rows] = _floats(op.table, op.batch.tokens[:rows].tolist())
+            wanted = torch.from_numpy(op.batch.tokens[:rows] - op.first_token)
+            nearest = wanted.clamp(0, op.table.outputs - 1)
+            found = _floats(op.table, nearest.tolist())
+            op.out[:rows] = torch.where((wanted == nearest)[:, None], found, 0)
         case SelectRows():
             op.out[:rows] = op.x[op.batch.sources[:rows].tolist()]
         case Matmul():
@@ -120,7 +129,7 @@ def _rope_store(op: RopeStore) -> None:
     cos, sin = op.rotations[batch.positions[: batch.rows].tolist(), None].chunk(2, dim=-1)
     a, b = heads[:, : -layout.heads].chunk(2, dim=-1)
     heads[:, : -layout.heads] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
-    for span, rows in zip(batch.spans, _by_span(op, heads), strict=True):
+    for span, rows in zip(batch.spans(), _by_span(op, heads), strict=True):
         keys, values = rows[:, None, op.query_heads :].chunk(2, dim=2)
         positions = range(span.start, span.start + len(rows))
         batch.cache.write(span.blocks, positions, keys, values, slice(op.layer, op.layer + 1))
@@ -128,7 +137,7 @@ def _rope_store(op: RopeStore) -> None:
 
 def _attend(op: Attend) -> None:
     cache, layout = op.batch.cache, op.batch.cache.layout
-    parts = zip(op.batch.spans, _by_span(op, op.qkv), _by_span(op, op.out), strict=True)
+    parts = zip(op.batch.spans(), _by_span(op, op.qkv), _by_span(op, op.out), strict=True)
     for span, qkv, out in parts:
         end = span.start + len(qkv)
         keys, values = cache.read(span.blocks, range(end), slice(op.layer, op.layer + 1))
@@ -145,7 +154,7 @@ def _attend(op: Attend) -> None:
 
 
 def _by_span(op: Op, rows: torch.Tensor) -> Sequence[torch.Tensor]:
-    return rows[: op.batch.rows].split_with_sizes([len(span.tokens) for span in op.batch.spans])
+    return rows[: op.batch.rows].split_with_sizes([len(span.tokens) for span in op.batch.spans()])
 
 
 def _sample(logits: torch.Tensor, draw: Draw) -> Pick | None:

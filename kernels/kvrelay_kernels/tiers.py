@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import logging
 import os
 from typing import TYPE_CHECKING
@@ -10,11 +11,14 @@ from kvrelay_kernels.cores import Cores
 from kvrelay_kernels.cpu import abi
 
 if TYPE_CHECKING:
+    import torch
+
+    from kvrelay_kernels.kv_cache import KvCache, KvLayout
     from kvrelay_kernels.ops import Kernels
 
 log = logging.getLogger(__name__)
 
-REFERENCE = "reference"
+REFERENCE, CUDA = "reference", "cuda"
 
 
 class TierUnavailableError(ValueError):
@@ -22,14 +26,21 @@ class TierUnavailableError(ValueError):
 
 
 def available_tiers() -> list[str]:
-    """The tiers that run on this machine, best first."""
+    """The tiers that run on this machine's CPU, best first."""
     return [*abi.runnable_tiers(abi.installed_library()), REFERENCE]
 
 
-def choose_tier() -> str:
-    """The tier that KVRELAY_KERNELS names, or else the best one."""
-    available = available_tiers()
-    tier = os.environ.get("KVRELAY_KERNELS", "").strip().lower() or available[0]
+def choose_tier(device: str | None = None) -> str:
+    """The tier that KVRELAY_KERNELS names, or else the best one for `--device`."""
+    available, on_gpu = available_tiers(), device and device.startswith(CUDA)
+    tier = os.environ.get("KVRELAY_KERNELS", "").strip().lower()
+    tier = tier or (CUDA if on_gpu else available[0])
+    if device and on_gpu != (tier == CUDA):
+        raise TierUnavailableError(f"KVRELAY_KERNELS is {tier!r}, but --device is {device}")
+    if tier == CUDA:
+        if not importlib.util.find_spec("triton"):
+            raise TierUnavailableError("the cuda kernels need Triton: install kvrelay[cuda]")
+        return tier
     if tier not in available:
         raise TierUnavailableError(
             f"KVRELAY_KERNELS is {tier!r}, but this machine runs only: {', '.join(available)}"
@@ -37,7 +48,37 @@ def choose_tier() -> str:
     return tier
 
 
-def open_kernels(tier: str, cores: Cores) -> Kernels:
+def devices_for(
+    tier: str, first: int, count: int, layout: KvLayout, group: int
+) -> list[torch.device]:
+    """One for each rank. `group` is how many query heads share a KV head."""
+    if tier == CUDA:
+        from kvrelay_kernels.cuda.devices import suitable_devices
+
+        return suitable_devices(first, count, layout, group)
+
+    from kvrelay_kernels.memory import HOST
+
+    return [HOST] * count
+
+
+def cache_type(tier: str) -> type[KvCache]:
+    if tier == CUDA:
+        from kvrelay_kernels.cuda.kv import CudaKvCache
+
+        return CudaKvCache
+
+    from kvrelay_kernels.kv_cache import KvCache
+
+    return KvCache
+
+
+def open_kernels(tier: str, cores: Cores, device: torch.device | None = None) -> Kernels:
+    if tier == CUDA:
+        from kvrelay_kernels.cuda.backend import CudaKernels
+
+        return CudaKernels(device)
+
     if tier != REFERENCE:
         from kvrelay_kernels.cpu.backend import CpuKernels
 

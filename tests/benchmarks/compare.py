@@ -15,7 +15,7 @@ import uvloop
 
 from kvrelay.checkpoint import open_checkpoint
 from kvrelay.engine.architecture import read_architecture
-from kvrelay.engine.weights import Weights
+from kvrelay.engine.weights import StoredWeights
 from kvrelay.errors import StartupError
 from kvrelay.flags import DEFAULT_MODEL
 from kvrelay.host import usable_cores
@@ -162,7 +162,7 @@ class Comparison:
             assert collector.spans()
 
     async def start(self):
-        shape, weights = self.shape, Weights(self.checkpoint.folder)
+        shape, weights = self.shape, StoredWeights(self.checkpoint.folder)
         token_bytes = 2 * shape.layers * shape.kv_heads * shape.head_dim * weights.dtype.itemsize
         for _ in range(self.options.rounds):
             with ours(OURS, self.options.model) as server:

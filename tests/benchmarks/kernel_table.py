@@ -47,7 +47,7 @@ def work_of(op):
     if isinstance(op, ops.RopeStore):
         return 0, batch.rows * (token_bytes + op.qkv[0].nbytes)
     pairs = int(batch.positions[: batch.rows].sum()) + batch.rows
-    read = sum(span.start + len(span.tokens) for span in batch.spans)
+    read = sum(span.start + len(span.tokens) for span in batch.spans())
     return 4 * pairs * op.query_heads * layout.head_dim, read * token_bytes
 
 

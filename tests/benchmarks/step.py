@@ -5,7 +5,8 @@ import torch
 from kvrelay.checkpoint import open_checkpoint
 from kvrelay.engine.architecture import read_architecture
 from kvrelay.engine.llama import Llama
-from kvrelay.engine.weights import Weights
+from kvrelay.engine.rank import Rank
+from kvrelay.engine.weights import StoredWeights
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.cores import Cores
 from kvrelay_kernels.kv_cache import KvCache, KvLayout
@@ -28,5 +29,5 @@ class Step:
         )
         self.kernels = open_kernels(tier, Cores.exactly(threads))
         self.logits = torch.zeros(most_outputs, shape.vocabulary)
-        llama = Llama(shape, Weights(checkpoint.folder), self.kernels, dtype)
+        llama = Llama(shape, StoredWeights(checkpoint.folder), self.kernels, dtype, Rank())
         self.ops = llama.step_ops(self.batch, self.outputs, self.logits)

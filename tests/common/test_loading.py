@@ -121,10 +121,10 @@ def test_a_path_that_is_not_a_folder_and_a_revision_of_one_are_refused(folder):
         open_checkpoint(str(folder), "v2", weights=False)
 
 
-def capacity(free_mib=1100, **flags):
+def capacity(free_mib=1100, on_gpu=False, **flags):
     layout = KvLayout(1, 1, 256, 16, torch.bfloat16)  # One KiB a token.
     memory = {"weights_bytes": 100 << 20, "total_memory": 2000 << 20, "free_memory": free_mib << 20}
-    return size_engine(EngineSettings(**flags), layout, model_context=8192, **memory)
+    return size_engine(EngineSettings(**flags), layout, on_gpu=on_gpu, model_context=8192, **memory)
 
 
 @pytest.mark.parametrize(

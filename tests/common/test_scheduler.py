@@ -86,10 +86,12 @@ def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(seed):
                 case Ended():
                     assert live.pop(note.job) == {}
 
+    following = None
     for _ in range(20_000):
         if unsent and rng.random() < 0.4:
             submit(unsent.pop(0))
-        plan = scheduler.plan()
+        plan = following or scheduler.plan()
+        following = scheduler.plan_following(plan) if plan and seed % 2 else None
         read_notes()
         assert plan or not live or scheduler.running, "work is waiting, but none was admitted"
         if live and rng.random() < 0.02:
@@ -99,7 +101,7 @@ def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(seed):
         if plan:
             assert len(plan.chunks) <= capacity.max_sequences
             assert sum(len(chunk.tokens) - 1 for chunk in plan.chunks) <= capacity.chunk_tokens
-            scheduler.record(plan, runner.run(plan))
+            scheduler.record(plan, runner.run(plan, following))
         read_notes()
         if not (plan or live or unsent):
             break

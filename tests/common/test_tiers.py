@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from kvrelay.errors import StartupError
 from kvrelay.kv.keys import Chain, root_of
@@ -18,6 +19,8 @@ from kvrelay.offload.store import HostStore
 from kvrelay.offload.tier import Tier
 from kvrelay.offload.tiers import LowerTiers
 from kvrelay.tasks import until
+from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_kernels.sliced_cache import SlicedCache
 from tests.support.engines import load_engine
 
 SIZE = 8
@@ -33,9 +36,12 @@ class Rig:
     """A pool whose first four blocks are full of 1 to 4, and whose others are to be loaded."""
 
     def __init__(self, store, blocks=10):
-        self.store, self.pool, self.landmarks = store, np.zeros((8, SIZE), np.uint8), Landmarks()
+        cache = KvCache.allocate(KvLayout(1, 1, 2, 1, torch.float16), 8)
+        self.store, self.pool, self.landmarks = store, cache.memory.numpy(), Landmarks()
         self.pool[:4] = np.arange(1, 5)[:, None]
-        self.tier = Tier(store, blocks * (SIZE + store.overhead), self.pool, self.landmarks)
+        self.tier = Tier(
+            store, blocks * (SIZE + store.overhead), SlicedCache([cache]), self.landmarks
+        )
 
     def cache(self, *blocks):
         for block in blocks or range(4):
@@ -175,7 +181,7 @@ def test_a_folder_that_cannot_be_ours_is_refused(tmp_path, monkeypatch):
 
 def test_a_size_that_adds_no_room_or_does_not_fit_is_named(tiny_model, disk, caplog):
     engine = load_engine(tiny_model, "portable")
-    pool_gib = engine.runner.cache.bytes.nbytes / 2**30
+    pool_gib = engine.runner.cache.memory.nbytes / 2**30
     for gib, said in [(1e-9, "below one block"), (pool_gib, "copy of the pool"), (1e6, "is free")]:
         with pytest.raises(StartupError, match=f"--kv-host-gib is .*{said}"):
             LowerTiers(engine, Landmarks(), gib, None, 0)

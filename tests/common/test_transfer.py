@@ -17,6 +17,7 @@ from kvrelay.transfer.reader import KvReader
 from kvrelay.transfer.source import KvSource
 from kvrelay.transfer.ucx_transport import UcxTransport
 from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_kernels.sliced_cache import SlicedCache
 from kvrelay_proto.v1 import kv_pb2_grpc, worker_pb2
 from kvrelay_proto.v1.kv_pb2 import Fingerprint, Offer
 
@@ -44,7 +45,7 @@ async def source(new_transport):
     cache.write(THEIR_BLOCKS, range(LENGTH), *kv)
     server, port = grpc_server("127.0.0.1", 0, "--port")
     transport = new_transport()
-    service = KvSource(cache, leases, MODEL, "boot", transport)
+    service = KvSource(SlicedCache([cache]), leases, MODEL, "boot", transport)
     kv_pb2_grpc.add_KvSourceServicer_to_server(service, server)
     await server.start()
     lease = leases.grant(THEIR_BLOCKS, LENGTH, endings.append)
@@ -58,7 +59,7 @@ def reader_with(transport, our_layout=None, model=MODEL, around_read=None):
         read = transport.read
         transport.read = lambda *arguments: around_read(read(*arguments))
     cache = KvCache.allocate(our_layout or layout(), 60)
-    return KvReader(cache, model, transport), cache, list(range(59, 0, -1))
+    return KvReader(SlicedCache([cache]), model, transport), cache, list(range(59, 0, -1))
 
 
 async def until(condition):
@@ -104,14 +105,14 @@ async def test_a_reader_without_ucx_pairs_with_any_source(source):
 
 async def test_damaged_bytes_never_reach_the_pool(source, new_transport):
     async def damage_first(read):
-        source.cache.bytes[3, 100] ^= 1
+        source.cache.memory[3, 100] ^= 1
         await read
 
     reader, cache, blocks = reader_with(new_transport(), around_read=damage_first)
     source.leases.extend(source.lease, LENGTH)
     with pytest.raises(TransferError, match="checksum"):
         await reader.pull(*source.ticket, blocks, range(LENGTH))
-    assert not cache.bytes.any()
+    assert not cache.memory.any()
     await until(lambda: source.endings == [False])
 
 
@@ -152,7 +153,7 @@ async def test_a_cancelled_pull_frees_the_source_and_its_late_bytes_go_nowhere(
     await until(lambda: source.endings == [False])
     go_on.set()
     await finished.wait()
-    assert not cache.bytes.any()
+    assert not cache.memory.any()
     assert not outcomes
 
 
@@ -180,6 +181,7 @@ async def test_other_weights_are_refused_by_name(source, new_transport):
         ({"lease_ms": 2**31}, "a lease of 2147483648 ms"),
         ({"blocks_total": 5}, "block 5 of a pool of 5"),
         ({"layout": {"block_size": 2**20}}, "cannot convert"),
+        ({"slices": [{"heads": 1}]}, r"slices have \[2, 1\] of 2 heads"),
         ({"layout": {"block_size": 8}}, "in 4 blocks of 8"),
     ],
 )

@@ -56,7 +56,9 @@ def test_work_divides_by_measured_speed_where_it_clearly_differs(speed, share):
     assert served.count("prefill0") == pytest.approx(40 * share, abs=1)
 
 
-@pytest.mark.parametrize(("speed", "share", "idle_share"), [(9, 0.9, 1), (2, 0.67, 0.5), (0, 0.5, 0.5)])
+@pytest.mark.parametrize(
+    ("speed", "share", "idle_share"), [(9, 0.9, 1), (2, 0.67, 0.5), (0, 0.5, 0.5)]
+)
 def test_streams_divide_by_speed_and_a_far_slower_worker_is_left_idle(speed, share, idle_share):
     fleet = SimulatedFleet(1, 2)
     fleet["decode0"].status.answer_tokens_per_second = speed

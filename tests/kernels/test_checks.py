@@ -31,11 +31,11 @@ def batch():
         ([Span([1], 0, [0])] * 3, "3 spans"),
     ],
 )
-def test_bad_steps_leave_the_batch_empty(batch, spans, message):
+def test_bad_steps_leave_the_batch_as_it_was(batch, spans, message):
     batch.load([Span([1], 0, [0])])
     with pytest.raises(ValueError, match=message):
         batch.load(spans)
-    assert batch.rows == 0
+    assert batch.spans() == [Span([1], 0, [0])]
 
 
 def test_bad_ops(batch, portable, reference):
@@ -48,7 +48,6 @@ def test_bad_ops(batch, portable, reference):
         "contiguous": lambda: ops.Matmul(batch, zeros(6, 4).T, weights, x),
         "overlaps": lambda: ops.Matmul(batch, x, weights, x),
         "norm": lambda: ops.Matmul(batch, x, weights, zeros(4, 6), ops.RmsNorm(zeros(5), 0)),
-        "token 9": lambda: ops.Embed(batch, weights, x),
         "layer 2": lambda: ops.RopeStore(batch, 2, 2, zeros(4, 24), zeros(8, 4)),
         "rotations": lambda: ops.RopeStore(batch, 0, 2, zeros(4, 24), zeros(7, 4)),
         "groups": lambda: ops.Attend(batch, 0, 3, zeros(4, 28), 1, zeros(4, 12)),

@@ -57,13 +57,13 @@ def run_service(name, arguments, folder, env, namespace):
 def _break_steps(is_on, take):
     real = Runner.run
 
-    def run(self, plan):
+    def run(self, plan, following=None):
         time.sleep(STEP_SECONDS)
         while is_on("frozen"):
             time.sleep(0.01)
         if any(chunk.job.prompt == POISON and chunk.choice is not None for chunk in plan.chunks):
             os._exit(13)
-        picks = real(self, plan)
+        picks = real(self, plan, following)
         if take("long_step"):
             deadline = time.monotonic() + LONG_STEP_SECONDS
             while time.monotonic() < deadline:

@@ -31,6 +31,7 @@ class SymbolicRunner:
     def __init__(self, block_size):
         self.block_size = block_size
         self.blocks = {}
+        self._launched = None
 
     def read(self, table, position):
         return self.blocks[table[position // self.block_size]][position % self.block_size]
@@ -39,7 +40,20 @@ class SymbolicRunner:
         block = self.blocks.setdefault(table[position // self.block_size], {})
         block[position % self.block_size] = content
 
-    def run(self, plan):
+    def run(self, plan, following=None):
+        picks = self._compute(plan) if self._launched is None else self._launched
+        self._launched = None
+        if following:
+            drawn = {
+                (c.job, c.choice): [p[-1].token] for c, p in zip(plan.chunks, picks, strict=True)
+            }
+            chunks = [
+                c._replace(tokens=drawn.get((c.job, c.choice), c.tokens)) for c in following.chunks
+            ]
+            self._launched = self._compute(following._replace(chunks=chunks))
+        return picks
+
+    def _compute(self, plan):
         for source, target in plan.copies:
             self.blocks[target] = dict(self.blocks[source])
         return [self._run_chunk(chunk) for chunk in plan.chunks]

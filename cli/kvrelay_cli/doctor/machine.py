@@ -13,38 +13,46 @@ from kvrelay.transfer.lanes import rdma_devices
 from kvrelay_cli.doctor.findings import DoctorSettings, Finding
 from kvrelay_cli.options import flag_name
 from kvrelay_cli.services import REFERENCE_CURE, usable_tier
-from kvrelay_kernels.tiers import REFERENCE
+from kvrelay_kernels.tiers import CUDA, REFERENCE
 
 
 def check(settings: DoctorSettings, serving: bool) -> Iterator[Finding]:
     """A cluster that is `serving` may be what holds the ports and the memory."""
-    yield _kernels()
+    yield _kernels(settings)
     yield _memory(settings, serving)
     yield Finding("skip", "ports", "a cluster is running") if serving else _ports(settings)
     yield _ucx(settings)
 
 
-def _kernels() -> Finding:
+def _kernels(settings: DoctorSettings) -> Finding:
     try:
-        tier = usable_tier()
+        tier = usable_tier(settings)
     except StartupError as error:
-        return Finding("FAIL", "kernels", str(error), "unset KVRELAY_KERNELS, or name one of those")
+        return Finding(
+            "FAIL", "kernels", str(error), "correct or unset KVRELAY_KERNELS or --device"
+        )
     if tier == REFERENCE:
         text = "the reference tier is slow, and its bits can change with the batch"
         return Finding("FAIL", "kernels", text, REFERENCE_CURE)
-    return Finding("ok", "kernels", f"{tier}, on {host.usable_cores()} cores")
+    where = "" if tier == CUDA else f", on {host.usable_cores()} cores"
+    return Finding("ok", "kernels", tier + where)
 
 
 def _memory(settings: DoctorSettings, serving: bool) -> Finding:
     from kvrelay.engine.footprint import Footprint
 
     try:
-        footprint = Footprint(
-            open_checkpoint(settings.model, settings.revision, weights=True), settings
-        )
+        tier = usable_tier(settings)
+    except StartupError:
+        return Finding("skip", "memory", "there are no kernels to size it for")
+    try:
+        files = open_checkpoint(settings.model, settings.revision, weights=settings.reads_weights)
+        footprint = Footprint(files, settings, tier)
     except StartupError as error:
-        return Finding("FAIL", "model", str(error), "give --model a supported checkpoint")
-    total, free = host.memory_bytes()
+        return Finding(
+            "FAIL", "model", str(error), "give --model a checkpoint that the device suits"
+        )
+    total, free = footprint.memory_bytes()
     try:
         capacity = footprint.capacity(total, room := total if serving else free)
     except StartupError as error:

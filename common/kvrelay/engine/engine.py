@@ -4,22 +4,27 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from kvrelay import host
 from kvrelay.checkpoint import Checkpoint
+from kvrelay.engine.followers import Followers, blaming_the_first_to_fail
 from kvrelay.engine.footprint import Footprint
 from kvrelay.engine.grammars import Grammars
 from kvrelay.engine.lending import Lending
 from kvrelay.engine.llama import Llama
+from kvrelay.engine.plan import Plan
 from kvrelay.engine.policy import Policy
 from kvrelay.engine.runner import Runner
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import share_cores
-from kvrelay_kernels.kv_cache import KvCache
-from kvrelay_kernels.tiers import open_kernels
+from kvrelay_kernels.cores import Cores
+from kvrelay_kernels.memory import resident_zeros
+from kvrelay_kernels.sliced_cache import SlicedCache
+from kvrelay_kernels.tiers import CUDA, open_kernels
 
 STEPS_FOR_A_SPEED = 8
 SPEED_LASTS_NS = 60 * 10**9
@@ -29,16 +34,21 @@ class Engine:
     """The event loop owns the scheduler, so it needs no lock. Only `runner.run` leaves the loop."""
 
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, tier: str) -> None:
-        footprint = Footprint(checkpoint, settings)
-        shape, weights, layout = footprint.shape, footprint.weights, footprint.layout
+        footprint = Footprint(checkpoint, settings, tier)
+        shape, weights, rank = footprint.shape, footprint.weights, footprint.ranks[0]
         self.weights_dtype, self.weights_bytes = footprint.weights_dtype, footprint.weights_bytes
-        capacity = footprint.capacity(*host.memory_bytes())
+        capacity = footprint.capacity(*footprint.memory_bytes())
 
         torch.set_num_threads(1)  # Its threads would spin against the kernels' own.
-        cores = share_cores(settings, host.usable_cores())
-        kernels = open_kernels(tier, cores)
+        followers = (
+            Followers(checkpoint, settings, tier, footprint, capacity) if rank.of > 1 else None
+        )
+        # A worker on a GPU has no use for cores, and no claim to lend or borrow them.
+        cores = Cores.exactly(1) if tier == CUDA else share_cores(settings, host.usable_cores())
+        kernels = open_kernels(tier, cores, footprint.devices[0])
         self._lending = Lending(kernels, cores, settings.pace_ms / 1000)
-        model = Llama(shape, weights, kernels, self.weights_dtype)
+        self._plans_ahead = tier == CUDA  # A CPU has no time to spare during a step.
+        model = Llama(shape, weights, kernels, self.weights_dtype, rank)
         self.weights_digest = weights.finish()
         policy = Policy(
             settings.mixed_prefill,
@@ -49,9 +59,20 @@ class Engine:
         self.scheduler = Scheduler(capacity, policy)
         self._grammars = Grammars(checkpoint, shape.vocabulary, self.scheduler, self.wake)
         host.return_freed_memory()
-        self.runner = Runner(model, kernels, KvCache.allocate(layout, capacity.blocks), capacity)
+        memory = resident_zeros(
+            (footprint.pool_bytes(rank, capacity),), torch.uint8, kernels.device
+        )
+        self.runner = Runner(model, kernels, footprint.cache_over(memory, rank), capacity)
+        self.cache = SlicedCache([self.runner.cache, *(followers.caches if followers else ())])
+        self._guard: Callable[[], AbstractContextManager[None]] = (
+            blaming_the_first_to_fail if followers else nullcontext
+        )
+        if followers:
+            followers.join()
+            self.runner.tell_followers = followers.send
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="step")
-        self._thread.submit(self.runner.warm_up).result()
+        with self._guard():
+            self._thread.submit(self.runner.warm_up).result()
         self._changed = asyncio.Event()
         self.step_ns = (0, 0)
         """When the latest step began and ended."""
@@ -67,24 +88,33 @@ class Engine:
         return tokens / cost.seconds(tokens) if fresh and cost.steps >= STEPS_FOR_A_SPEED else 0
 
     async def run(self, publish_notes: Callable[[], None]) -> None:
-        loop = asyncio.get_running_loop()
+        loop, plan = asyncio.get_running_loop(), None
+        while True:
+            started = self.step_ns[1]
+            if plan is None:
+                plan, started = await self._next_plan(publish_notes), time.time_ns()
+            following = self.scheduler.plan_following(plan) if self._plans_ahead else None
+            self._lending.before_step(any(chunk.choice is None for chunk in plan.chunks))
+            with self._guard():
+                picks = await loop.run_in_executor(self._thread, self.runner.run, plan, following)
+            self.step_ns = started, time.time_ns()
+            seconds = (self.step_ns[1] - started) / 1e9
+            self.scheduler.policy.cost.observe(sum(len(c.tokens) for c in plan.chunks), seconds)
+            self.scheduler.record(plan, picks)
+            publish_notes()
+            plan = following
+            if pause := self._lending.pause_after(seconds):
+                self._lending.rest()
+                await asyncio.sleep(pause)
+
+    async def _next_plan(self, publish_notes: Callable[[], None]) -> Plan:
         while True:
             await self._grammars.catch_up()
             self._changed.clear()
             plan = self.scheduler.plan()
             self._grammars.start()  # For what the plan admitted.
             publish_notes()
-            if plan is None:
-                self._lending.rest()
-                await self._changed.wait()
-                continue
-            self._lending.before_step(any(chunk.choice is None for chunk in plan.chunks))
-            started, started_ns = time.perf_counter(), time.time_ns()
-            picks = await loop.run_in_executor(self._thread, self.runner.run, plan)
-            seconds, self.step_ns = time.perf_counter() - started, (started_ns, time.time_ns())
-            self.scheduler.policy.cost.observe(sum(len(c.tokens) for c in plan.chunks), seconds)
-            self.scheduler.record(plan, picks)
-            publish_notes()
-            if pause := self._lending.pause_after(seconds):
-                self._lending.rest()
-                await asyncio.sleep(pause)
+            if plan:
+                return plan
+            self._lending.rest()
+            await self._changed.wait()

@@ -1,22 +1,35 @@
-"""What a checkpoint will take in memory under an engine's flags, known before any of it loads."""
+"""Where a checkpoint will lie under an engine's flags, and its size, before any of it loads."""
 
 import torch
 
+from kvrelay import host
 from kvrelay.checkpoint import Checkpoint
 from kvrelay.engine.architecture import read_architecture
+from kvrelay.engine.random_weights import RandomWeights
+from kvrelay.engine.rank import Rank, check_divisible
 from kvrelay.engine.scheduler import Capacity
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import size_engine
-from kvrelay.engine.weights import DTYPES, Weights
+from kvrelay.engine.weights import DTYPES, StoredWeights, Weights
+from kvrelay.errors import StartupError
 from kvrelay_kernels import int8
-from kvrelay_kernels.kv_cache import KvLayout
+from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_kernels.tiers import CUDA, TierUnavailableError, cache_type, devices_for
 
 
 class Footprint:
-    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
-        self._settings = settings
+    def __init__(
+        self, checkpoint: Checkpoint, settings: EngineSettings, tier: str, *, leads: bool = True
+    ) -> None:
+        self._settings, self._tier = settings, tier
         self.shape = shape = read_architecture(checkpoint)
-        self.weights = Weights(checkpoint.folder)
+        check_divisible(shape, settings.tensor_parallel)
+        self.ranks = Rank(0, settings.tensor_parallel).all()
+        self.weights: Weights = (
+            StoredWeights(checkpoint.folder, digest=leads)
+            if settings.reads_weights
+            else RandomWeights(shape, checkpoint.config)
+        )
         floats = DTYPES.get(settings.weights_dtype, self.weights.dtype)
         quantized = settings.weights_dtype == "int8"
         self.weights_dtype = torch.int8 if quantized else floats
@@ -24,15 +37,47 @@ class Footprint:
         self.weights_bytes = int(self.weights.parameters * bytes_per_weight)
         kv_dtype = DTYPES.get(settings.kv_dtype, floats)
         self.layout = KvLayout(
-            shape.layers, shape.kv_heads, shape.head_dim, settings.block_size, kv_dtype
+            shape.layers,
+            shape.kv_heads,
+            shape.head_dim,
+            settings.block_size,
+            kv_dtype,
+            tier == CUDA,
         )
+        group = shape.query_heads // shape.kv_heads
+        try:
+            self.devices = devices_for(
+                tier, settings.first_gpu, len(self.ranks), self.layout, group
+            )
+        except TierUnavailableError as error:
+            raise StartupError(str(error)) from error
+        self.on_gpu = self.devices[0].type == "cuda"
+
+    def memory_bytes(self) -> tuple[int, int]:
+        """Total and free: the host's, or those of the fullest GPU."""
+        if not self.on_gpu:
+            return host.memory_bytes()
+        free, total = min(map(torch.cuda.mem_get_info, self.devices))
+        return total, free
 
     def capacity(self, total_memory: int, free_memory: int) -> Capacity:
+        """Ranks share the host's memory, but each has a GPU to itself."""
+        heads = [rank.heads(self.shape) for rank in self.ranks]
+        together = max if self.on_gpu else sum
+        queries, keys = together(len(h.query) for h in heads), together(len(h.kv) for h in heads)
         return size_engine(
             self._settings,
-            self.layout,
+            self.layout.with_heads(keys),
+            on_gpu=self.on_gpu,
             model_context=self.shape.context,
-            weights_bytes=self.weights_bytes,
+            weights_bytes=self.weights_bytes * queries // self.shape.query_heads,
             total_memory=total_memory,
             free_memory=free_memory,
         )
+
+    def pool_bytes(self, rank: Rank, capacity: Capacity) -> int:
+        return capacity.blocks * self.layout.with_heads(len(rank.heads(self.shape).kv)).block_bytes
+
+    def cache_over(self, memory: torch.Tensor, rank: Rank) -> KvCache:
+        heads = rank.heads(self.shape).kv
+        return cache_type(self._tier)(self.layout.with_heads(len(heads)), memory, heads.start)

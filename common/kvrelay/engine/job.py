@@ -30,6 +30,9 @@ class Sampling:
     given: Sequence[Sequence[int]] = ()
     """If any, each choice's tokens by its index. They are reported on instead of sampled."""
 
+    def most_tokens(self, choice: int) -> int:
+        return len(self.given[choice]) if self.given else self.max_tokens
+
 
 class Part(Enum):
     """Which part of a request this engine does."""

@@ -85,6 +85,12 @@ class Request:
         decoding = (len(c.generated) == c.computed + 1 for c in self.choices.values())
         return self.has_prompt and any(decoding)
 
+    @property
+    def only_decodes(self) -> bool:
+        """It has no prompt to compute, no tokens to replay, and no mask to wait for."""
+        replays = (len(c.generated) > c.computed + 1 for c in self.choices.values())
+        return not (self.prompt_left or self.job.sampling.grammar or any(replays))
+
     def would_bring(self, other: "Request", least: int) -> bool:
         """Whether this is to receive `least` of the other's tokens, and at most as many more."""
         common = max(self.prompt_known + least, len(self.job.prompt) - least)
@@ -100,7 +106,7 @@ class Request:
         return blocks_for(len(self.job.prompt) + max(len(choice.generated), 1), self.block_size)
 
     def missing(self, choice: Choice) -> int:
-        return self.reach(choice) - len(choice.blocks)
+        return max(self.reach(choice) - len(choice.blocks), 0)
 
     def own_block_counts(self) -> list[int]:
         """Choices share the prompt's full blocks. The first also takes over its partial one."""
@@ -135,3 +141,12 @@ class Request:
                 draws = [Turn(index, choice.generated, choice.allowed)] if caught_up else []
                 start = len(self.job.prompt) + choice.computed
                 yield Chunk(self.job, index, tokens, start, choice.blocks, draws)
+
+    def next_token_chunk(self, index: int, being_drawn: bool) -> Chunk | None:
+        """For a decoding choice's newest token or, unless it is the last, the one being drawn."""
+        choice = self.choices[index]
+        count = len(choice.generated) + being_drawn
+        if not 0 < count < self.job.sampling.most_tokens(index):
+            return None
+        start, turn = len(self.job.prompt) + count - 1, Turn(index, choice.generated)
+        return Chunk(self.job, index, choice.generated[-1:], start, choice.blocks, [turn])

@@ -1,6 +1,8 @@
 """Executes the scheduler's plans on the kernels."""
 
 import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -9,11 +11,19 @@ from kvrelay.engine.llama import Llama
 from kvrelay.engine.plan import SCORED_PER_STEP, Chunk, Plan, Turn
 from kvrelay.engine.sampler import next_draw, scoring_draw
 from kvrelay.engine.scheduler import Capacity
-from kvrelay_kernels.batch import Batch, Span
+from kvrelay_kernels.batch import Batch, Rows, Span
 from kvrelay_kernels.draw import Draw, Pick
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.memory import resident_zeros
 from kvrelay_kernels.ops import Kernels
+
+
+class Step(NamedTuple):
+    """What every rank needs of a plan."""
+
+    copies: Sequence[Sequence[int]]
+    rows: Rows
+    outputs: Rows
 
 
 class Runner:
@@ -37,36 +47,64 @@ class Runner:
             )
             for max_rows in (rows, output_rows)
         )
-        self.logits = resident_zeros((output_rows, self.vocabulary), torch.float32)
+        self.logits = resident_zeros((output_rows, self.vocabulary), torch.float32, kernels.device)
         self._forward = kernels.record(model.step_ops(self._batch, self._outputs, self.logits))
+        self.tell_followers: Callable[[Step], None] = lambda step: None
+        self._launched: Plan | None = None
 
-    def run(self, plan: Plan) -> list[list[Pick | None]]:
-        """For each chunk, a pick for each scored position and then for each draw."""
-        for source, target in plan.copies:
+    def run(self, plan: Plan, following: Plan | None = None) -> list[list[Pick | None]]:
+        """For each chunk, a pick for each scored position and then for each draw.
+
+        `following` is prepared while the device works, and is under way on return. Run it next.
+        """
+        if plan is not self._launched:
+            self.launch(self._prepare(plan))
+        upcoming = self._prepare(following) if following else None
+        picks = iter(self.kernels.sample(self.logits, list(_draws(plan))))
+        results = [list(itertools.islice(picks, len(c.scored) + len(c.draws))) for c in plan.chunks]
+        if following and upcoming:
+            drawn = {(c.job, c.choice): r[-1] for c, r in zip(plan.chunks, results, strict=True)}
+            newest = (drawn.get((c.job, c.choice)) or Pick(c.tokens[0]) for c in following.chunks)
+            upcoming.rows.fields[0] = [pick.token for pick in newest]
+            self.launch(upcoming)
+        self._launched = following
+        return results
+
+    def launch(self, step: Step) -> None:
+        self.tell_followers(step)
+        for source, target in step.copies:
             self.cache.copy_block(source, target)
-
-        outputs: list[Span] = []
-        sources: list[int] = []
-        draws: list[Draw] = []
-        rows = 0
-        for chunk in plan.chunks:
-            job, scored = chunk.job, chunk.scored
-            if wanted := len(scored) + bool(chunk.draws):
-                first = scored.start - 1 - chunk.start if scored else len(chunk.tokens) - 1
-                draws += (scoring_draw(job, at, row) for row, at in enumerate(scored, len(sources)))
-                sources += range(rows + first, rows + first + wanted)
-                draws += (next_draw(job, turn, len(sources) - 1) for turn in chunk.draws)
-                tokens = chunk.tokens[first : first + wanted]
-                outputs.append(Span(tokens, chunk.start + first, chunk.blocks))
-            rows += len(chunk.tokens)
-        self._batch.load([Span(chunk.tokens, chunk.start, chunk.blocks) for chunk in plan.chunks])
-        self._outputs.load(outputs, sources)
+        self._batch.take(step.rows)
+        self._outputs.take(step.outputs)
         self._forward()
-
-        picks = iter(self.kernels.sample(self.logits, draws))
-        return [list(itertools.islice(picks, len(c.scored) + len(c.draws))) for c in plan.chunks]
 
     def warm_up(self) -> None:
         """One short step is enough: on its first run each op takes the scratch for its largest."""
         job = Job(Part.WHOLE, [0], Sampling(max_tokens=1, temperature=1, top_logprobs=1))
         self.run(Plan((), [Chunk(job, None, job.prompt, 0, [0], [Turn(0, ())])]))
+
+    def _prepare(self, plan: Plan) -> Step:
+        outputs: list[Span] = []
+        sources: list[int] = []
+        rows = 0
+        for chunk in plan.chunks:
+            if wanted := len(chunk.scored) + bool(chunk.draws):
+                scored = chunk.scored
+                first = scored.start - 1 - chunk.start if scored else len(chunk.tokens) - 1
+                sources += range(rows + first, rows + first + wanted)
+                tokens = chunk.tokens[first : first + wanted]
+                outputs.append(Span(tokens, chunk.start + first, chunk.blocks))
+            rows += len(chunk.tokens)
+        spans = [Span(chunk.tokens, chunk.start, chunk.blocks) for chunk in plan.chunks]
+        return Step(
+            plan.copies, self._batch.arrange(spans), self._outputs.arrange(outputs, sources)
+        )
+
+
+def _draws(plan: Plan) -> Iterator[Draw]:
+    row = 0
+    for chunk in plan.chunks:
+        yield from (scoring_draw(chunk.job, at, row + i) for i, at in enumerate(chunk.scored))
+        row += len(chunk.scored)
+        yield from (next_draw(chunk.job, turn, row) for turn in chunk.draws)
+        row += bool(chunk.draws)

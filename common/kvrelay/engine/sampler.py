@@ -51,5 +51,4 @@ def scoring_draw(job: Job, position: int, row: int) -> Draw:
 def finish_of(sampling: Sampling, choice: int, generated: Sequence[int]) -> Finish | None:
     if generated[-1] in sampling.stop_tokens:
         return Finish.STOP_TOKEN
-    most = len(sampling.given[choice]) if sampling.given else sampling.max_tokens
-    return Finish.LENGTH if len(generated) >= most else None
+    return Finish.LENGTH if len(generated) >= sampling.most_tokens(choice) else None

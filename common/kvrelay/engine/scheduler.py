@@ -1,11 +1,12 @@
 """Decides who holds blocks, and keeps each job's progress. No I/O, clock or tensors.
 
 A job waits, is admitted with every block that its known tokens need, gets its prompt's KV
-(found in the cache, received or computed), and then grows a token a step. `plan` and `record`
-alternate; any other call may come between them. What happened is left in `notes`.
+(found in the cache, received or computed), and then grows a token a step. Each plan is recorded
+in turn, and any other call may come between the two. What happened is left in `notes`.
 """
 
 import bisect
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -55,8 +56,11 @@ class Scheduler:
         self._requests: dict[Job, Request] = {}
         self._fetching: dict[Job, set[int]] = {}  # Paused jobs' blocks, which others could find.
         self._copies: list[tuple[int, int]] = []
-        self.stepping = False
-        self._freed_mid_step: list[int] = []
+        self._freed_mid_step = deque[list[int]]()  # For each plan that is yet to be recorded.
+
+    @property
+    def stepping(self) -> bool:
+        return bool(self._freed_mid_step)
 
     def submit(self, job: Job) -> None:
         """The job must fit an empty pool at its full length, or it would wait for ever."""
@@ -152,13 +156,26 @@ class Scheduler:
         for request in self.running:
             if request.prompt_left:  # Others with its prefix may have computed some.
                 self._reuse(request, self._known(request))
-        chunks = self.policy.chunks(self.running, self.capacity.chunk_tokens)
-        if not chunks and not self._copies:
+        return self._begin(self.policy.chunks(self.running, self.capacity.chunk_tokens))
+
+    def plan_following(self, current: Plan) -> Plan | None:
+        """The step after one that is not recorded yet, if both do nothing but decode.
+
+        It takes every choice to go on. A token that `current` is to draw is left to the runner.
+        """
+        drawing = {(c.job, c.choice) for c in current.chunks if c.draws and c.choice is not None}
+        if len(drawing) < len(current.chunks) or not all(r.only_decodes for r in self.running):
             return None
-        self.stepping = True
-        copies, self._copies = self._copies, []
-        self._release([block for copy in copies for block in copy])
-        return Plan(copies, chunks)
+        chunks = []
+        for request in self.running:
+            for index, choice in request.growing.items() if request.has_prompt else ():
+                if chunk := request.next_token_chunk(index, (request.job, index) in drawing):
+                    if chunk.start == len(choice.blocks) * request.block_size:
+                        if not self.pool.free:
+                            return None
+                        choice.blocks += self.pool.allocate(1)
+                    chunks.append(chunk)
+        return self._begin(chunks)
 
     def record(self, plan: Plan, picks: Sequence[Sequence[Pick | None]]) -> None:
         """Takes a finished step's results, as `Runner.run` gives them."""
@@ -168,10 +185,15 @@ class Scheduler:
                 self.pool.fill(chunk.blocks, range(chunk.start, chunk.start + len(chunk.tokens)))
             if request := self._requests.get(chunk.job):
                 self._record_chunk(request, chunk, chunk_picks)
-        self.stepping = False
-        self._release(self._freed_mid_step)
-        self._freed_mid_step = []
+        self.pool.release(self._freed_mid_step.popleft())
         self._admit()
+
+    def _begin(self, chunks: Sequence[Chunk]) -> Plan | None:
+        if not chunks and not self._copies:
+            return None
+        copies, self._copies = self._copies, []
+        self._freed_mid_step.append([block for copy in copies for block in copy])
+        return Plan(copies, chunks)
 
     def _admit(self) -> None:
         """In order of rank. One that does not fit lets smaller ones by, up to its own size."""
@@ -277,8 +299,9 @@ class Scheduler:
             self.notes.append(Computed(job, chunk.start + len(chunk.tokens)))
             self._advance(request, chunk.start + len(chunk.tokens))
         elif choice := request.choices.get(chunk.choice):
-            choice.computed += len(chunk.tokens)
-            if choice.chain and (keys := choice.chain.extend(chunk.tokens)):
+            tokens = choice.generated[choice.computed : choice.computed + len(chunk.tokens)]
+            choice.computed += len(tokens)
+            if choice.chain and (keys := choice.chain.extend(tokens)):
                 self.pool.cache(choice.blocks[choice.chain.depth - len(keys) :], keys)
 
         self.notes += (Scored(job, *each) for each in zip(chunk.scored, sound, strict=False))
@@ -313,8 +336,8 @@ class Scheduler:
             self._release(choice.blocks)
 
     def _release(self, blocks: Sequence[int]) -> None:
-        if self.stepping:  # The running step may still write to them.
-            self._freed_mid_step += blocks
+        if self.stepping:  # The steps under way may still write to them.
+            self._freed_mid_step[-1] += blocks
         else:
             self.pool.release(blocks)
 

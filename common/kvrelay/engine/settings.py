@@ -2,7 +2,7 @@ import re
 from dataclasses import dataclass
 
 from kvrelay.errors import StartupError
-from kvrelay.flags import ServiceSettings, flag, one_of
+from kvrelay.flags import ServiceSettings, flag, one_of, port_flag
 
 MAX_BLOCK_SIZE = 4096
 DTYPES = one_of("auto", "bf16", "fp16", "fp32") | {
@@ -16,7 +16,22 @@ DTYPES = one_of("auto", "bf16", "fp16", "fp32") | {
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(ServiceSettings):
-    device: str = flag("cpu", "Where the model runs.", choices=one_of("cpu"))
+    device: str | None = flag(
+        None, "Where the model runs: cpu, cuda, or cuda:N for GPU N. [default: cpu]", kind=str
+    )
+    tensor_parallel: int = flag(
+        1,
+        "Divide the model among so many processes on this host. They share the worker's threads, "
+        "or take a GPU each, from --device's upwards.",
+        low=1,
+        high=64,
+    )
+    dist_port: int = port_flag(0, "those processes to meet at, on loopback")
+    load_format: str = flag(
+        "auto",
+        "random makes up the weights, for benchmarks.",
+        choices=one_of("auto", "random") | {"safetensors": "auto", "dummy": "random"},
+    )
     threads: int | None = flag(
         None,
         "Compute threads, with none borrowed. [default: its share of the cores, and idle ones]",
@@ -50,9 +65,17 @@ class EngineSettings(ServiceSettings):
         None, "Most tokens in a prompt plus its answer. [default: the model's]", kind=int, low=2
     )
     max_num_seqs: int = flag(128, "Most sequences in progress at once.", low=1, high=4096)
-    chunk_tokens: int = flag(256, "Most prompt tokens computed in one step.", low=1, high=1 << 17)
+    chunk_tokens: int | None = flag(
+        None,
+        "Most prompt tokens computed in one step. [default: 256, or 2048 on a GPU]",
+        kind=int,
+        low=1,
+        high=1 << 17,
+    )
     workers_on_host: int = flag(
-        1, "How many workers share the host: the default threads and pool are divided by it.", low=1
+        1,
+        "How many workers share the host, or its GPU: they divide the default threads and pool.",
+        low=1,
     )
     cores_file: str | None = flag(
         None,
@@ -98,3 +121,17 @@ class EngineSettings(ServiceSettings):
                 "or a number of tokens from 1"
             )
         object.__setattr__(self, "mixed_prefill", mixed)
+        if self.device is not None:
+            if not re.fullmatch(r"cpu|cuda(:[0-9]{1,3})?", device := self.device.strip().lower()):
+                raise StartupError(f"--device is {self.device!r}, not cpu, cuda or cuda:N")
+            object.__setattr__(self, "device", device)
+        if self.dist_port and self.tensor_parallel == 1:
+            raise StartupError(f"--dist-port is {self.dist_port}, but --tensor-parallel is 1")
+
+    @property
+    def first_gpu(self) -> int:
+        return int((self.device or "").partition(":")[2] or 0)
+
+    @property
+    def reads_weights(self) -> bool:
+        return self.load_format != "random"

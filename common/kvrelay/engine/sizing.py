@@ -11,12 +11,15 @@ from kvrelay_kernels.kv_cache import KvLayout
 USUAL_SHARE, LARGEST_SHARE = 1 / 5, 1 / 2
 # Making a pool resident takes about a second a GiB, and a CPU is slow to read more at each step.
 AMPLE_BYTES, AMPLE_CONTEXTS = 1 << 30, 4
+GPU_SHARE = 0.9  # For weights and pool. The rest is for activations, graphs and staging.
+HOST_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 256, 2048
 
 
 def size_engine(
     settings: EngineSettings,
     layout: KvLayout,
     *,
+    on_gpu: bool,
     model_context: int,
     weights_bytes: int,
     total_memory: int,
@@ -36,6 +39,10 @@ def size_engine(
         sized_by = f"--gpu-memory-utilization {settings.gpu_memory_utilization}"
         budget = settings.gpu_memory_utilization * total_memory - weights_bytes
         blocks = int(budget // layout.block_bytes)
+    elif on_gpu:
+        sized_by = f"the GPU's free memory ({_gib(free_memory)})"
+        budget = GPU_SHARE * min(free_memory, total_memory / settings.workers_on_host)
+        blocks = int((budget - weights_bytes) // layout.block_bytes)
     else:
         sized_by = f"the free memory ({_gib(free_memory)} for {settings.workers_on_host} workers)"
         spare = (free_memory / settings.workers_on_host - weights_bytes) / layout.block_bytes
@@ -58,18 +65,20 @@ def size_engine(
             f"{_gib(weights_bytes)} of weights, but {_gib(free_memory)} is free"
         )
     context = min(context, tokens)
-    chunk_tokens = min(settings.chunk_tokens, tokens)
+    usual_chunk = GPU_CHUNK_TOKENS if on_gpu else HOST_CHUNK_TOKENS
+    chunk_tokens = min(settings.chunk_tokens or usual_chunk, tokens)
     return Capacity(blocks, layout.block_size, context, settings.max_num_seqs, chunk_tokens)
 
 
 def share_cores(settings: EngineSettings, cores: int) -> Cores:
-    """A worker that borrows nothing still takes a seat, so that others see when it is busy."""
+    """For one rank. It takes a seat even to borrow nothing, so that others see when it is busy."""
     try:
         seat = Seat(settings.cores_file) if settings.cores_file else None
     except OSError as error:
         raise StartupError(f"cannot use --cores-file {settings.cores_file}: {error}") from error
     own = settings.threads or max(cores // settings.workers_on_host, 1)
-    borrows = seat and not settings.threads and not settings.no_borrow_cores
+    own, alone = max(own // settings.tensor_parallel, 1), settings.tensor_parallel == 1
+    borrows = seat and alone and not settings.threads and not settings.no_borrow_cores
     return Cores(own, cores if borrows else own, seat)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import xxhash
@@ -17,9 +17,25 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()} | {torch.int8: "in
 _STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
-class Weights:
-    def __init__(self, folder: Path) -> None:
+class Weights(Protocol):
+    dtype: torch.dtype
+    """That of most of them."""
+    parameters: int
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, *shape: int, rows: range | None = None) -> torch.Tensor:
+        """The tensor may map its file. Dropping it unmaps that, so callers keep only a copy."""
+
+    def finish(self) -> str:
+        """A digest of all of them, however sharded and whichever rows were read."""
+
+
+class StoredWeights:
+    def __init__(self, folder: Path, *, digest: bool = True) -> None:
+        """Without `digest`, only the rows that are asked for leave the disk."""
         self._folder = folder
+        self._digest = digest
         self._shards: dict[str, Path] = {}
         self._digests: dict[str, bytes] = {}
         self.parameters = 0
@@ -36,13 +52,11 @@ class Weights:
         if stored not in _STORED_DTYPES:
             raise StartupError(f"the weights in {folder} are {stored}, not BF16, F16 or F32")
         self.dtype = _STORED_DTYPES[stored]
-        """The dtype of most of the checkpoint."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._shards
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
-        """The tensor may map its file. Dropping it unmaps that, so callers keep only a copy."""
+    def read(self, name: str, *shape: int, rows: range | None = None) -> torch.Tensor:
         if name not in self._shards:
             raise StartupError(f"the weights in {self._folder} lack the tensor {name}")
         with _open(self._shards[name]) as shard:
@@ -52,11 +66,12 @@ class Weights:
                 f"{name} in {self._shards[name]} is {tensor.dtype} {list(tensor.shape)}, "
                 f"but config.json calls for floats of shape {list(shape)}"
             )
-        self._digests[name] = xxhash.xxh3_128_digest(tensor.view(torch.uint8).numpy().data)
-        return tensor
+        if self._digest:
+            self._digests[name] = xxhash.xxh3_128_digest(tensor.view(torch.uint8).numpy().data)
+        return tensor[rows.start : rows.stop] if rows else tensor
 
     def finish(self) -> str:
-        """Refuses tensors that the model left unread, and digests the rest, however sharded."""
+        """Also refuses tensors that the model left unread."""
         for name in self._shards.keys() - self._digests.keys():
             if not name.endswith("rotary_emb.inv_freq"):  # Old checkpoints saved this constant.
                 raise StartupError(f"unsupported model: config.json has no use for tensor {name}")
@@ -69,7 +84,10 @@ def _shard_paths(folder: Path) -> list[Path]:
     if single.exists():
         return [single]
     if not index.exists():
-        raise StartupError(f"{folder} has neither {single.name} nor {index.name}")
+        raise StartupError(
+            f"{folder} has neither {single.name} nor {index.name} "
+            "(for a benchmark, --load-format random needs no weights)"
+        )
     return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
 
 

@@ -15,12 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kvrelay.kv.landmarks import Landmarks
 from kvrelay.kv.prefix_pool import Watcher
 from kvrelay.offload.store import Store, UnusableError
+from kvrelay_kernels.sliced_cache import SlicedCache
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +36,7 @@ class _Write:
 
 
 class Tier(Watcher):
-    def __init__(
-        self, store: Store, limit: int, pool: NDArray[np.uint8], landmarks: Landmarks
-    ) -> None:
-        """`pool` is the pool's bytes, a row to each block."""
+    def __init__(self, store: Store, limit: int, pool: SlicedCache, landmarks: Landmarks) -> None:
         self.name = store.name
         self.limit = limit
         self.blocks_written = self.blocks_loaded = 0
@@ -49,7 +44,7 @@ class Tier(Watcher):
         """Queued, or under way."""
         self._store = store
         self._pool = pool
-        self._block_bytes = pool.shape[1]
+        self._block_bytes = pool.layout.block_bytes
         self._landmarks = landmarks
         self._sizes = OrderedDict(store.contents())  # The least recently used first.
         self.used = sum(self._sizes.values())
@@ -99,7 +94,7 @@ class Tier(Watcher):
                 break
             found = await self._timed_read(wanted, LEAST_PATIENCE_SECONDS + worth * len(wanted))
             for block, data in zip(blocks[loaded : loaded + at_once], found, strict=False):
-                self._pool[block] = np.frombuffer(data, np.uint8)
+                self._pool.import_block(block, data)
             loaded += len(found)
             if len(found) < len(wanted):
                 break
@@ -132,7 +127,7 @@ class Tier(Watcher):
 
     def _write(self, key: bytes, write: _Write) -> bool:
         """As with a lease, the copy is good if the block was still cached when it ended."""
-        data = b"" if write.evicted else self._pool[write.block].tobytes()
+        data = b"" if write.evicted else self._pool.export_block(write.block)
         if write.evicted:
             return False
         self._store.write(key, data)

@@ -27,11 +27,11 @@ class LowerTiers:
         disk: DiskStore | None,
         disk_gib: float,
     ) -> None:
-        self._scheduler, pool = engine.scheduler, engine.runner.cache.bytes
+        self._scheduler, pool = engine.scheduler, engine.cache
         stores: list[tuple[Store, float]] = [(HostStore(), host_gib)] if host_gib else []
         stores += [(disk, disk_gib)] if disk else []
         for store, gib in stores:
-            _check_size(store, gib, *pool.shape)
+            _check_size(store, gib, pool.block_count, pool.layout.block_bytes)
         self.tiers = [Tier(store, int(gib * 2**30), pool, landmarks) for store, gib in stores]
         self._scheduler.pool.watchers += self.tiers
         self._tasks: set[asyncio.Task[None]] = set()

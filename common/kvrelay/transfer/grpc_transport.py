@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 import grpc
+import torch
 
 from kvrelay.transfer.errors import TransferError
-from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Bytes, Source, error_from
+from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Source, error_from
 from kvrelay_proto.v1.kv_pb2 import Offer, ReadRequest
 
 
@@ -14,10 +15,10 @@ class GrpcTransport:
 
     name = "grpc"
 
-    def expose(self, pool: Bytes, offer: Offer) -> None:
+    def expose(self, slices: Sequence[torch.Tensor], offer: Offer) -> None:
         pass
 
-    def register(self, slot: Bytes) -> None:
+    def register(self, slot: torch.Tensor) -> None:
         pass
 
     def reaches(self, offer: Offer) -> bool:
@@ -26,9 +27,10 @@ class GrpcTransport:
     def connect(self, source: Source) -> None:
         pass
 
-    async def read(self, source: Source, blocks: Sequence[int], into: Bytes) -> None:
-        request = ReadRequest(lease_id=source.lease_id, blocks=blocks)
-        rest = into.reshape(-1).data
+    async def read(self, source: Source, blocks: Sequence[int], into: torch.Tensor) -> None:
+        request = ReadRequest(lease_id=source.lease_id, blocks=blocks, slice=source.slice)
+        landing = into if into.is_cpu else torch.empty_like(into, device="cpu")
+        rest = landing.numpy().reshape(-1).data
         try:
             async for piece in source.stub.Read(request, timeout=READ_TIMEOUT_SECONDS):
                 data = piece.data
@@ -38,6 +40,8 @@ class GrpcTransport:
                 rest = rest[len(data) :]
         except grpc.aio.AioRpcError as error:
             raise error_from(error) from error
+        if landing is not into:
+            into.copy_(landing)
 
     def lane(self, address: str) -> str:
         return "grpc"

@@ -16,15 +16,19 @@ def describe_layout(layout: KvLayout) -> kv_pb2.KvLayout:
         head_dim=layout.head_dim,
         block_size=layout.block_size,
         dtype=DTYPE_NAMES[layout.dtype],
+        by_token=layout.by_token,
     )
 
 
-def convertible_layout(theirs: kv_pb2.KvLayout, ours: KvLayout) -> KvLayout:
-    """Their layout, if it differs from ours in no more than block size and dtype."""
+def convertible_layout(offer: kv_pb2.Offer, ours: KvLayout) -> KvLayout:
+    """Their layout, if it holds the same layers, heads and dims as ours."""
+    theirs, heads = offer.layout, [each.heads for each in offer.slices]
+    if not all(heads) or sum(heads) != theirs.heads:
+        raise TransferError(f"the source's slices have {heads[:64]} of {theirs.heads} heads")
     shape = (ours.layers, ours.heads, ours.head_dim)
     same_shape = (theirs.layers, theirs.heads, theirs.head_dim) == shape
     if same_shape and 0 < theirs.block_size <= MAX_BLOCK_SIZE and theirs.dtype in DTYPES:
-        layout = KvLayout(*shape, theirs.block_size, DTYPES[theirs.dtype])
+        layout = KvLayout(*shape, theirs.block_size, DTYPES[theirs.dtype], theirs.by_token)
         if layout.block_bytes <= MAX_BLOCK_BYTES:
             return layout
     raise TransferError(f"cannot convert KV of {' '.join(str(theirs).split())} into {ours}")

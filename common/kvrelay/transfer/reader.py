@@ -1,13 +1,14 @@
 """The pulling side of a transfer: follows a lease, verifies what arrives and stores it."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import grpc
-import xxhash
 
 from kvrelay.fingerprint import differences
 from kvrelay.keepalive import LEASE_PERIODS, PERIOD_SECONDS
@@ -18,9 +19,10 @@ from kvrelay.transfer.errors import TransferError
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.lanes import Transfer
 from kvrelay.transfer.layout import convertible_layout
-from kvrelay.transfer.staging import SLOT_BYTES, Allowance, Staging
+from kvrelay.transfer.staging import Allowance, Staging
 from kvrelay.transfer.transport import Source, Transport, error_from
-from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_kernels.kv_cache import KvLayout
+from kvrelay_kernels.sliced_cache import SlicedCache
 from kvrelay_proto.v1 import kv_pb2 as pb
 from kvrelay_proto.v1.kv_pb2_grpc import KvSourceStub
 from kvrelay_proto.v1.worker_pb2 import Peer, SourceStatus
@@ -108,7 +110,7 @@ class _PullStream:
 class KvReader:
     def __init__(
         self,
-        cache: KvCache,
+        cache: SlicedCache,
         fingerprint: pb.Fingerprint,
         transport: Transport,
         tls: ClusterTls | None = None,
@@ -120,7 +122,7 @@ class KvReader:
         self._cache = cache
         self._fingerprint = fingerprint
         self._transport = transport
-        self._staging = Staging(transport, cache.layout.block_bytes)
+        self._staging = Staging(transport, cache.parts[0])
         self._peers: dict[str, _Connection] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -177,7 +179,7 @@ class KvReader:
                 raise TransferError("the source is not the worker that was paired at its address")
             if differing := differences(self._fingerprint, offer.fingerprint):
                 raise TransferError(f"the two workers differ in {differing}")
-            layout = convertible_layout(offer.layout, self._cache.layout)
+            layout = convertible_layout(offer, self._cache.layout)
             source = Source(paired.address, peer.stub, lease_id, offer)
             transport = self._transport if self._transport.reaches(offer) else GrpcTransport()
             transport.connect(source)
@@ -221,11 +223,14 @@ class KvReader:
         wanted: range,
         report: Report,
     ) -> None:
-        peer, at_once = self._peers[source.address], max(SLOT_BYTES // layout.block_bytes, 1)
-        for first in range(0, len(ready.blocks), at_once):
+        peer, count, slices = self._peers[source.address], len(ready.blocks), source.offer.slices
+        widest = layout.with_heads(max(each.heads for each in slices))
+        at_once = max(self._staging.slot_bytes // widest.block_bytes, 1)
+        for first, index in itertools.product(range(0, count, at_once), range(len(slices))):
             theirs, began = ready.blocks[first : first + at_once], time.time_ns()
+            source = replace(source, slice=index)
             async with self._staging.read(transport, source, layout, theirs, peer.slots) as staged:
-                lane, size = transport.lane(source.address), staged.bytes.nbytes
+                lane, size = transport.lane(source.address), staged.memory.nbytes
                 read = Transfer(source.address, transport.name, lane, size, began, time.time_ns())
                 self.bytes_received += size
                 peer.count(read)
@@ -233,8 +238,8 @@ class KvReader:
                 if self._required_lanes and lane not in self._required_lanes:
                     required = ",".join(self._required_lanes)
                     raise TransferError(f"it came over {lane}, but --require-lane is {required}")
-                checksums = [xxhash.xxh3_64_intdigest(block.data) for block in staged.bytes]
-                if checksums != ready.checksums[first : first + at_once]:
+                at = index * count + first
+                if staged.checksums(range(len(theirs))) != ready.checksums[at : at + len(theirs)]:
                     raise TransferError("a block does not match its checksum")
                 start = ready.start + first * layout.block_size
                 end = min(start + len(theirs) * layout.block_size, ready.end)

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator
 
 import grpc
-import xxhash
 
 from kvrelay.fingerprint import differences
 from kvrelay.keepalive import LEASE_PERIODS, PERIOD_SECONDS
@@ -13,7 +12,7 @@ from kvrelay.rpc import Context, quiet_on_hangup
 from kvrelay.tasks import first_of
 from kvrelay.transfer.layout import describe_layout
 from kvrelay.transfer.transport import Transport
-from kvrelay_kernels.kv_cache import KvCache
+from kvrelay_kernels.sliced_cache import SlicedCache
 from kvrelay_proto.v1 import kv_pb2 as pb
 
 READ_PIECE_BYTES = 1 << 20
@@ -22,7 +21,7 @@ READ_PIECE_BYTES = 1 << 20
 class KvSource:
     def __init__(
         self,
-        cache: KvCache,
+        cache: SlicedCache,
         leases: Leases,
         fingerprint: pb.Fingerprint,
         boot_id: str,
@@ -37,8 +36,9 @@ class KvSource:
             boot_id=boot_id,
             fingerprint=fingerprint,
             blocks_total=cache.block_count,
+            slices=[pb.Slice(heads=len(each.heads)) for each in cache.slices],
         )
-        transport.expose(cache.bytes, self._offer)
+        transport.expose([each.memory for each in cache.slices], self._offer)
 
     @quiet_on_hangup
     async def Pull(self, requests: AsyncIterator[pb.PullRequest], context: Context) -> None:
@@ -77,10 +77,11 @@ class KvSource:
         leased = lease.blocks if lease else ()
         if not 0 < len(request.blocks) <= len(leased) or not set(request.blocks) <= set(leased):
             await context.abort(grpc.StatusCode.NOT_FOUND, "those blocks are not under that lease")
+        if request.slice >= len(self._cache.slices):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the pool has no such slice")
         for block in request.blocks:
-            for start in range(0, self._cache.layout.block_bytes, READ_PIECE_BYTES):
-                piece = self._cache.bytes[block, start : start + READ_PIECE_BYTES]
-                await context.write(pb.ReadResponse(data=piece.tobytes()))
+            for piece in self._cache.slices[request.slice].memory[block].split(READ_PIECE_BYTES):
+                await context.write(pb.ReadResponse(data=piece.cpu().numpy().tobytes()))
 
     async def _announce(
         self, lease: Lease, first: int, changed: asyncio.Event, context: Context
@@ -98,5 +99,5 @@ class KvSource:
     def _range(self, lease: Lease, start: int) -> pb.Range:
         layout = self._cache.layout
         blocks = lease.blocks[start // layout.block_size : layout.blocks_for(lease.ready)]
-        checksums = [xxhash.xxh3_64_intdigest(self._cache.bytes[block].data) for block in blocks]
+        checksums = [each for part in self._cache.slices for each in part.checksums(blocks)]
         return pb.Range(start=start, end=lease.ready, blocks=blocks, checksums=checksums)

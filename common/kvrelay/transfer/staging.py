@@ -15,7 +15,7 @@ from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Source, Transport
 from kvrelay_kernels.kv_cache import KvCache, KvLayout
 from kvrelay_kernels.memory import resident_zeros
 
-SLOT_BYTES = 8 << 20
+HOST_SLOT_BYTES, GPU_SLOT_BYTES = 8 << 20, 64 << 20
 SLOTS_PER_PEER = 2
 PATIENCE_SECONDS = READ_TIMEOUT_SECONDS + 1  # For a transport that blocks past its own deadline.
 
@@ -41,9 +41,12 @@ class Allowance:
 
 
 class Staging:
-    def __init__(self, transport: Transport, block_bytes: int) -> None:
+    def __init__(self, transport: Transport, pool: KvCache) -> None:
+        """The slots are memory of the pool's kind, so that they are checked where they lie."""
+        self.slot_bytes = HOST_SLOT_BYTES if pool.memory.is_cpu else GPU_SLOT_BYTES
         self._transport = transport
-        self._spare = [self._new_slot(block_bytes) for _ in range(SLOTS_PER_PEER)]
+        self._pool = pool
+        self._spare = [self._new_slot(pool.layout.block_bytes) for _ in range(SLOTS_PER_PEER)]
 
     @asynccontextmanager
     async def read(
@@ -54,13 +57,15 @@ class Staging:
         blocks: Sequence[int],
         allowance: Allowance,
     ) -> AsyncIterator[KvCache]:
-        """Lends a slot that holds the blocks."""
+        """Lends a slot that holds the blocks of the source's slice."""
+        *earlier, heads = (each.heads for each in source.offer.slices[: source.slice + 1])
+        layout = layout.with_heads(heads)
         await allowance.take_slot()
         size = len(blocks) * layout.block_bytes
         fitting = [index for index, slot in enumerate(self._spare) if len(slot) >= size]
         slot = self._spare.pop(fitting[-1]) if fitting else self._new_slot(size)
-        staged = KvCache(layout, slot[:size])
-        reading = asyncio.ensure_future(transport.read(source, blocks, staged.bytes))
+        staged = type(self._pool)(layout, slot[:size], sum(earlier))
+        reading = asyncio.ensure_future(transport.read(source, blocks, staged.memory))
 
         def give_back(_: object = None) -> None:
             if not reading.cancelled():
@@ -81,6 +86,7 @@ class Staging:
                 reading.add_done_callback(give_back)
 
     def _new_slot(self, size: int) -> torch.Tensor:
-        slot = resident_zeros((max(size, SLOT_BYTES),), torch.uint8)
-        self._transport.register(slot.numpy())
+        slot = resident_zeros((max(size, self.slot_bytes),), torch.uint8, self._pool.memory.device)
+        slot[-1].item()  # A GPU must have finished zeroing it before a read can land.
+        self._transport.register(slot)
         return slot

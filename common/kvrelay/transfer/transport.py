@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 import grpc
-import numpy as np
-from numpy.typing import NDArray
+import torch
 
 from kvrelay.transfer.errors import LeaseEndedError, TransferError
 from kvrelay_proto.v1.kv_pb2 import Offer
@@ -16,8 +15,6 @@ if TYPE_CHECKING:
 
 READ_TIMEOUT_SECONDS = 5.0
 
-Bytes = NDArray[np.uint8]
-
 
 def error_from(status: grpc.aio.AioRpcError) -> TransferError:
     ended = status.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.ABORTED)
@@ -26,21 +23,22 @@ def error_from(status: grpc.aio.AioRpcError) -> TransferError:
 
 @dataclass(frozen=True)
 class Source:
-    """The far end of one lease."""
+    """The far end of one lease, and the slice of its pool that is being read."""
 
     address: str
     stub: "KvSourceAsyncStub"
     lease_id: str
     offer: Offer
+    slice: int = 0
 
 
 class Transport(Protocol):
     name: str
 
-    def expose(self, pool: Bytes, offer: Offer) -> None:
-        """Lets peers read the pool, and writes into `offer` how."""
+    def expose(self, slices: Sequence[torch.Tensor], offer: Offer) -> None:
+        """Lets peers read the pool's slices, and writes into `offer` how."""
 
-    def register(self, slot: Bytes) -> None:
+    def register(self, slot: torch.Tensor) -> None:
         """Prepares memory that reads will land in."""
 
     def reaches(self, offer: Offer) -> bool: ...
@@ -48,7 +46,7 @@ class Transport(Protocol):
     def connect(self, source: Source) -> None:
         """A hint that reads will follow. Never blocks."""
 
-    async def read(self, source: Source, blocks: Sequence[int], into: Bytes) -> None:
+    async def read(self, source: Source, blocks: Sequence[int], into: torch.Tensor) -> None:
         """Copies each block into a row of `into`, or raises TransferError within the timeout.
 
         Once this has returned or raised, nothing more lands in `into`. Do not cancel it.

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
+
 from kvrelay.network import is_loopback
 from kvrelay.transfer.errors import TransferError
 from kvrelay.transfer.lanes import LaneWatch, process_space
-from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Bytes, Source
-from kvrelay_proto.v1.kv_pb2 import Offer, UcxPool
+from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Source
+from kvrelay_proto.v1.kv_pb2 import Offer, Slice, UcxAgent
 
 IDLE_POLL_MICROSECONDS = 100_000  # At NIXL's default of 0, its progress thread spins a whole core.
 
@@ -39,16 +41,18 @@ class UcxTransport:
         self._agent.createBackend("UCX", {})
         self._peers: dict[str, _Peer] = {}
 
-    def expose(self, pool: Bytes, offer: Offer) -> None:
-        self.register(pool)
+    def expose(self, slices: Sequence[torch.Tensor], offer: Offer) -> None:
+        for memory, offered in zip(slices, offer.slices, strict=True):
+            self.register(memory)
+            offered.MergeFrom(_place_of(memory))
         offer.ucx.agent_name = self._name
         offer.ucx.agent_metadata = self._agent.getLocalMD()
-        offer.ucx.address = pool.ctypes.data
         offer.ucx.process_space = process_space()
 
-    def register(self, slot: Bytes) -> None:
-        region = (slot.ctypes.data, slot.nbytes, 0, "")
-        self._agent.registerMem(self._nixl.nixlRegDList(self._nixl.DRAM_SEG, [region]))
+    def register(self, slot: torch.Tensor) -> None:
+        place = _place_of(slot)
+        region = (place.address, slot.nbytes, place.gpu, "")
+        self._agent.registerMem(self._nixl.nixlRegDList(_segment(self._nixl, place), [region]))
 
     def reaches(self, offer: Offer) -> bool:
         return offer.HasField("ucx")
@@ -56,10 +60,11 @@ class UcxTransport:
     def connect(self, source: Source) -> None:
         self._peer(source)
 
-    async def read(self, source: Source, blocks: Sequence[int], into: Bytes) -> None:
+    async def read(self, source: Source, blocks: Sequence[int], into: torch.Tensor) -> None:
         peer = self._peer(source)
         deadline = time.monotonic() + READ_TIMEOUT_SECONDS
-        await asyncio.wrap_future(peer.thread.submit(peer.read, blocks, into, deadline))
+        place = source.offer.slices[source.slice]
+        await asyncio.wrap_future(peer.thread.submit(peer.read, place, blocks, into, deadline))
 
     def lane(self, address: str) -> str:
         return peer.watch.lane if (peer := self._peers.get(address)) else "unknown"
@@ -71,7 +76,7 @@ class UcxTransport:
 
     def _peer(self, source: Source) -> "_Peer":
         peer = self._peers.get(source.address)
-        if peer is None or peer.pool.agent_name != source.offer.ucx.agent_name:
+        if peer is None or peer.remote.agent_name != source.offer.ucx.agent_name:
             self.forget(source.address)  # It restarted, so the old endpoint is dead.
             peer = self._peers[source.address] = _Peer(self._nixl, self._agent, source.offer.ucx)
             peer.thread.submit(peer.connect)  # If this fails, the first read says so.
@@ -81,9 +86,9 @@ class UcxTransport:
 class _Peer:
     """Any NIXL call can block, so each peer has one thread that makes all of its calls."""
 
-    def __init__(self, nixl: Any, agent: Any, pool: UcxPool) -> None:
-        self.pool = pool
-        self.watch = LaneWatch(pool.process_space)
+    def __init__(self, nixl: Any, agent: Any, remote: UcxAgent) -> None:
+        self.remote = remote
+        self.watch = LaneWatch(remote.process_space)
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="ucx")
         self._nixl = nixl
         self._agent = agent
@@ -91,26 +96,31 @@ class _Peer:
 
     def connect(self) -> None:
         if not self._connected:
-            self._agent.loadRemoteMD(self.pool.agent_metadata)
+            self._agent.loadRemoteMD(self.remote.agent_metadata)
             self._connected = True
-            self._agent.makeConnection(self.pool.agent_name, [])
+            self._agent.makeConnection(self.remote.agent_name, [])
 
     def disconnect(self) -> None:
         if self._connected:
             self._connected = False
             with contextlib.suppress(self._nixl.nixlNotFoundError):  # NIXL saw it die first.
-                self._agent.invalidateRemoteMD(self.pool.agent_name)
+                self._agent.invalidateRemoteMD(self.remote.agent_name)
 
-    def read(self, blocks: Sequence[int], into: Bytes, deadline: float) -> None:
+    def read(
+        self, place: Slice, blocks: Sequence[int], into: torch.Tensor, deadline: float
+    ) -> None:
         nixl, size = self._nixl, into.shape[1]
-        ours = [(into.ctypes.data + row * size, size, 0) for row in range(len(blocks))]
-        theirs = [(self.pool.address + block * size, size, 0) for block in blocks]
+
+        def descriptors(of: Slice, rows: Sequence[int]) -> Any:
+            pieces = [(of.address + row * size, size, of.gpu) for row in rows]
+            return nixl.nixlXferDList(_segment(nixl, of), pieces)
+
         handle = None
         try:
             self.connect()
             self.watch.before_read()
-            lists = (nixl.nixlXferDList(nixl.DRAM_SEG, side) for side in (ours, theirs))
-            handle = self._agent.createXferReq(nixl.NIXL_READ, *lists, self.pool.agent_name)
+            lists = descriptors(_place_of(into), range(len(blocks))), descriptors(place, blocks)
+            handle = self._agent.createXferReq(nixl.NIXL_READ, *lists, self.remote.agent_name)
             started, status = time.monotonic(), self._agent.postXferReq(handle)
             while status == nixl.NIXL_IN_PROG:
                 if (now := time.monotonic()) > deadline:
@@ -125,3 +135,11 @@ class _Peer:
             if handle is not None:
                 with contextlib.suppress(Exception):
                     self._agent.releaseXferReq(handle)
+
+
+def _place_of(memory: torch.Tensor) -> Slice:
+    return Slice(address=memory.data_ptr(), gpu=memory.device.index if memory.is_cuda else None)
+
+
+def _segment(nixl: Any, place: Slice) -> Any:
+    return nixl.VRAM_SEG if place.HasField("gpu") else nixl.DRAM_SEG

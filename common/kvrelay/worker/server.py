@@ -59,7 +59,7 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
         log.warning("TLS does not cover KV that travels over UCX; --transport grpc encrypts it")
     name = role_name(role_type.kind)
     disk = DiskStore(settings.kv_disk_dir, name) if settings.kv_disk_dir else None
-    checkpoint = open_checkpoint(settings.model, settings.revision, weights=True)
+    checkpoint = open_checkpoint(settings.model, settings.revision, weights=settings.reads_weights)
     fingerprint = kv_pb2.Fingerprint(
         config=checkpoint.config_digest(), tokenizer=checkpoint.tokenizer_digest()
     )
@@ -68,7 +68,7 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
 
     scheduler, runner, capacity = engine.scheduler, engine.runner, engine.scheduler.capacity
     leases = Leases(capacity.block_size)
-    reader = KvReader(runner.cache, fingerprint, transport, tls, settings.require_lane or ())
+    reader = KvReader(engine.cache, fingerprint, transport, tls, settings.require_lane or ())
     # Only now, so that a probe of a worker that is still loading is refused, not kept waiting.
     monitor_socket = listen(settings.host, settings.metrics_port, "--metrics-port")
     dtypes = (DTYPE_NAMES[engine.weights_dtype], DTYPE_NAMES[runner.cache.layout.dtype])
@@ -87,6 +87,8 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
         block_size=capacity.block_size,
         kv_blocks_total=capacity.blocks,
         metrics_port=monitor_socket.getsockname()[1],
+        device=str(runner.kernels.device),
+        tensor_parallel=settings.tensor_parallel,
     )
     if not settings.no_prefix_cache:
         model = fingerprint.weights, fingerprint.config, fingerprint.tokenizer
@@ -126,7 +128,7 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
             tokens_generated=scheduler.tokens_generated,
             kv_bytes_received=reader.bytes_received,
             progress=runner.kernels.progress(),
-            threads=runner.kernels.threads(),
+            threads=runner.kernels.threads() * settings.tensor_parallel,
             condition=pb.Condition(state=role.state),
             queued_tokens=scheduler.queued_tokens(),
             sources=reader.sources(),
@@ -150,7 +152,7 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
     role.new_record = partial(AttemptRecord, metrics, lambda: engine.step_ns)
 
     worker_service: Any = WorkerService(role, upkeep, info, status)
-    source_service: Any = KvSource(runner.cache, leases, fingerprint, boot_id, transport)
+    source_service: Any = KvSource(engine.cache, leases, fingerprint, boot_id, transport)
     worker_pb2_grpc.add_WorkerServicer_to_server(worker_service, server)
     kv_pb2_grpc.add_KvSourceServicer_to_server(source_service, server)
     health = Health(server, lambda: role.state == pb.Condition.STATE_READY)

@@ -38,7 +38,12 @@ class KvLayer(Structure):
 
 
 class Embed(Structure):
-    _fields_ = (("batch", Batch), ("table", Matrix), ("out", pointer))
+    _fields_ = (
+        ("batch", Batch),
+        ("table", Matrix),
+        ("out", pointer),
+        *_fields(c_int64, "first_token tokens"),
+    )
 
 
 class SelectRows(Structure):
@@ -104,6 +109,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "kvk_close": (None, [pointer]),
     "kvk_run": (c_int, [pointer, POINTER(Op), c_int64]),
     "kvk_sample": (c_int, [pointer, POINTER(Draw), c_int64, c_int64]),
+    "kvk_checksums": (None, [pointer, c_int64, c_int64]),
     "kvk_rest": (None, [pointer]),
     "kvk_progress": (ctypes.c_uint64, [pointer]),
     "kvk_threads": (c_int, [pointer]),

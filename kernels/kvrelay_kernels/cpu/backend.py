@@ -1,10 +1,11 @@
 """Packs weights for the C library, and turns recorded ops into its structures."""
 
 import ctypes
+import itertools
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
-from typing import assert_never
+from typing import Any, assert_never
 
 import torch
 from torch.nn import functional
@@ -15,7 +16,7 @@ from kvrelay_kernels.checks import FLOAT_DTYPES, pair_of, require
 from kvrelay_kernels.cores import Cores
 from kvrelay_kernels.cpu import abi
 from kvrelay_kernels.draw import Draw, Pick
-from kvrelay_kernels.memory import Arena
+from kvrelay_kernels.memory import HOST, Arena
 
 NUMERICS_VERSION = 2
 GROUP, PANEL = 16, 64  # As in csrc/tile.h.
@@ -25,6 +26,7 @@ ARENA_BYTES = 64 << 20
 
 class CpuKernels:
     numerics = f"cpu-{NUMERICS_VERSION}"
+    device = HOST
 
     def __init__(self, tier: str, cores: Cores, library: ctypes.CDLL | None) -> None:
         if library is None or tier not in abi.runnable_tiers(library):
@@ -62,10 +64,19 @@ class CpuKernels:
         return ops.Matrix(data, bias, inputs, outputs, gated)
 
     def record(self, recorded: Sequence[ops.Op], /) -> Callable[[], None]:
-        return _Program(self, recorded)
+        segments: list[Callable[[], None]] = []
+        for exchanges, run in itertools.groupby(recorded, lambda op: isinstance(op, ops.Exchange)):
+            together: list[Any] = list(run)
+            segments += together if exchanges else [_Segment(self, together)]
+
+        def step() -> None:
+            for segment in segments:
+                segment()
+
+        return step
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick | None]:
-        ops.check_draws(logits, draws)
+        ops.check_draws(logits, HOST, draws)
         vocabulary = logits.shape[1]
         encoded = (abi.Draw * len(draws))()
         buffers = []  # Holds what `encoded` points at until the call is over.
@@ -99,10 +110,10 @@ class CpuKernels:
             raise MemoryError("no memory left for the kernels' scratch space")
 
 
-class _Program:
-    """Runs a whole step in one native call, so that the GIL changes hands once."""
+class _Segment:
+    """Runs its ops in one native call, so that the GIL changes hands once."""
 
-    def __init__(self, kernels: CpuKernels, recorded: Sequence[ops.Op]) -> None:
+    def __init__(self, kernels: CpuKernels, recorded: Sequence[ops.Compute]) -> None:
         self._kernels = kernels
         self._owners = [(op, _encode(op)) for op in recorded]  # C holds only their addresses.
         self._ops = (abi.Op * len(recorded))()
@@ -146,11 +157,13 @@ def _step_count(dtype: torch.dtype, inputs: int) -> int:
     return -(-inputs // pair_of(dtype))
 
 
-def _encode(op: ops.Op) -> ctypes.Structure:
+def _encode(op: ops.Compute) -> ctypes.Structure:
+    require(op.batch.cache.memory.is_cpu, "the CPU kernels need host memory")
     batch = _encode_batch(op.batch)
     match op:
         case ops.Embed():
-            return abi.Embed(batch, _encode_matrix(op.table), op.out.data_ptr())
+            table, out = _encode_matrix(op.table), op.out.data_ptr()
+            return abi.Embed(batch, table, out, op.first_token, op.table.outputs)
         case ops.SelectRows():
             return abi.SelectRows(batch, op.x.data_ptr(), op.out.data_ptr(), op.x.shape[1])
         case ops.Matmul():
@@ -195,6 +208,7 @@ def _encode_matrix(matrix: ops.Matrix) -> abi.Matrix:
 
 def _encode_kv(op: ops.RopeStore | ops.Attend) -> abi.KvLayer:
     cache, layout = op.batch.cache, op.batch.cache.layout
+    require(not layout.by_token, "the CPU kernels cannot read KV that lies by token")
     return abi.KvLayer(
         cache.memory.data_ptr() + op.layer * layout.block_bytes // layout.layers,
         DTYPES.index(layout.dtype),

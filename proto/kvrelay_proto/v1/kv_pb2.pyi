@@ -168,6 +168,7 @@ class Offer(_message.Message):
     BOOT_ID_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
+    SLICES_FIELD_NUMBER: _builtins.int
     lease_ms: _builtins.int
     boot_id: _builtins.str
     """The reader goes on only if these are of the peer that it was paired with, and of its own model."""
@@ -176,34 +177,69 @@ class Offer(_message.Message):
     @_builtins.property
     def layout(self) -> Global___KvLayout: ...
     @_builtins.property
-    def ucx(self) -> Global___UcxPool:
+    def ucx(self) -> Global___UcxAgent:
         """Unset if the source offers only Read."""
 
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint: ...
+    @_builtins.property
+    def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slice]:
+        """The layout's heads, divided in order. A worker with one rank has one slice."""
+
     def __init__(
         self,
         *,
         layout: Global___KvLayout | None = ...,
         lease_ms: _builtins.int = ...,
-        ucx: Global___UcxPool | None = ...,
+        ucx: Global___UcxAgent | None = ...,
         boot_id: _builtins.str = ...,
         fingerprint: Global___Fingerprint | None = ...,
         blocks_total: _builtins.int = ...,
+        slices: _abc.Iterable[Global___Slice] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "layout", b"layout", "ucx", b"ucx"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_total", b"blocks_total", "boot_id", b"boot_id", "fingerprint", b"fingerprint", "layout", b"layout", "lease_ms", b"lease_ms", "ucx", b"ucx"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_total", b"blocks_total", "boot_id", b"boot_id", "fingerprint", b"fingerprint", "layout", b"layout", "lease_ms", b"lease_ms", "slices", b"slices", "ucx", b"ucx"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Offer: _TypeAlias = Offer  # noqa: Y015
 
 @_typing.final
+class Slice(_message.Message):
+    """A pool of its own, in the offer's layout but for the number of heads."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEADS_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
+    heads: _builtins.int
+    address: _builtins.int
+    """For UCX: block i lies at address + i * the size of a block, in host memory or on this GPU."""
+    gpu: _builtins.int
+    def __init__(
+        self,
+        *,
+        heads: _builtins.int = ...,
+        address: _builtins.int = ...,
+        gpu: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "address", b"address", "gpu", b"gpu", "heads", b"heads"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
+    _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu) -> _WhichOneofReturnType__gpu | None: ...
+
+Global___Slice: _TypeAlias = Slice  # noqa: Y015
+
+@_typing.final
 class KvLayout(_message.Message):
     """A block is [layer][head][keys, values]. Keys are [dim / pair][slot][pair] and values are
     [slot / pair][dim][pair], where pair is 2 for bf16 and 1 otherwise, and the slots are block_size
-    rounded up to a whole pair. The reader converts to its own block size and dtype.
+    rounded up to a whole pair. The reader converts to its own layout and slices.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -213,12 +249,15 @@ class KvLayout(_message.Message):
     HEAD_DIM_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
+    BY_TOKEN_FIELD_NUMBER: _builtins.int
     layers: _builtins.int
     heads: _builtins.int
     head_dim: _builtins.int
     block_size: _builtins.int
     dtype: _builtins.str
     """"bf16", "fp16" or "fp32"."""
+    by_token: _builtins.bool
+    """Keys and values are both [slot][dim] instead, with no pairs."""
     def __init__(
         self,
         *,
@@ -227,29 +266,26 @@ class KvLayout(_message.Message):
         head_dim: _builtins.int = ...,
         block_size: _builtins.int = ...,
         dtype: _builtins.str = ...,
+        by_token: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dtype", b"dtype", "head_dim", b"head_dim", "heads", b"heads", "layers", b"layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "by_token", b"by_token", "dtype", b"dtype", "head_dim", b"head_dim", "heads", b"heads", "layers", b"layers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___KvLayout: _TypeAlias = KvLayout  # noqa: Y015
 
 @_typing.final
-class UcxPool(_message.Message):
-    """Block i lies at address + i * the size of a block."""
-
+class UcxAgent(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     AGENT_NAME_FIELD_NUMBER: _builtins.int
     AGENT_METADATA_FIELD_NUMBER: _builtins.int
-    ADDRESS_FIELD_NUMBER: _builtins.int
     PROCESS_SPACE_FIELD_NUMBER: _builtins.int
     agent_name: _builtins.str
     """New at each start of the worker."""
     agent_metadata: _builtins.bytes
-    address: _builtins.int
     process_space: _builtins.str
     """Equal for two workers that could read each other's memory without a network."""
     def __init__(
@@ -257,16 +293,15 @@ class UcxPool(_message.Message):
         *,
         agent_name: _builtins.str = ...,
         agent_metadata: _builtins.bytes = ...,
-        address: _builtins.int = ...,
         process_space: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent_metadata", b"agent_metadata", "agent_name", b"agent_name", "process_space", b"process_space"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_metadata", b"agent_metadata", "agent_name", b"agent_name", "process_space", b"process_space"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___UcxPool: _TypeAlias = UcxPool  # noqa: Y015
+Global___UcxAgent: _TypeAlias = UcxAgent  # noqa: Y015
 
 @_typing.final
 class Range(_message.Message):
@@ -286,7 +321,9 @@ class Range(_message.Message):
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """XXH3-64 of each whole block."""
+        """Of each whole block, slice after slice. Modulo 2^64, little-endian word i (from 1) adds
+        fold(fold(word + i * 0x1E3779B97F4A7C15) * 0x3F58476D1CE4E5B9), where fold(x) = x ^ (x >> 32).
+        """
 
     def __init__(
         self,
@@ -310,7 +347,10 @@ class ReadRequest(_message.Message):
 
     LEASE_ID_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
+    SLICE_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
+    slice: _builtins.int
+    """An index into the offer's slices."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -318,10 +358,11 @@ class ReadRequest(_message.Message):
         *,
         lease_id: _builtins.str = ...,
         blocks: _abc.Iterable[_builtins.int] | None = ...,
+        slice: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "lease_id", b"lease_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "lease_id", b"lease_id", "slice", b"slice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

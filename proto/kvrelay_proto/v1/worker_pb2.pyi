@@ -273,6 +273,8 @@ class WorkerInfo(_message.Message):
     KV_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     METRICS_PORT_FIELD_NUMBER: _builtins.int
     CACHE_SPACE_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    TENSOR_PARALLEL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     boot_id: _builtins.str
     """New at each start, which tells a restarted worker from its predecessor at the same address."""
@@ -294,6 +296,9 @@ class WorkerInfo(_message.Message):
     """A digest of the fingerprint, the numerics id and the block size, which every key in its prefix
     cache covers. Empty if it has no such cache.
     """
+    device: _builtins.str
+    """Of its first rank, as "cpu" or "cuda:0"."""
+    tensor_parallel: _builtins.int
     @_builtins.property
     def fingerprint(self) -> _kv_pb2.Fingerprint: ...
     def __init__(
@@ -314,10 +319,12 @@ class WorkerInfo(_message.Message):
         kv_blocks_total: _builtins.int = ...,
         metrics_port: _builtins.int = ...,
         cache_space: _builtins.bytes = ...,
+        device: _builtins.str = ...,
+        tensor_parallel: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "boot_id", b"boot_id", "cache_space", b"cache_space", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "numerics_id", b"numerics_id", "pid", b"pid", "role", b"role", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "boot_id", b"boot_id", "cache_space", b"cache_space", "device", b"device", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "numerics_id", b"numerics_id", "pid", b"pid", "role", b"role", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -178,6 +178,8 @@ def _describe(worker: Worker, status: pb.WorkerStatus | None) -> dict[str, Any]:
         else None,
         "pid": info.pid or None,
         "kernels": info.kernels,
+        "device": info.device,
+        "tensor_parallel": info.tensor_parallel,
         "numerics_id": info.numerics_id,
         "transport": info.transport,
         "threads": counts.threads,

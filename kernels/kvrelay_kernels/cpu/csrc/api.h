@@ -35,6 +35,7 @@ struct embed {
     struct batch batch;
     struct matrix table;
     float *out;
+    int64_t first_token, tokens; /* Those that the table has. Any other gives zeros. */
 };
 
 struct select_rows {
@@ -113,6 +114,9 @@ EXPORT int kvk_run(struct runtime *, const struct op *ops, int64_t count);
 EXPORT int kvk_sample(struct runtime *, struct draw *draws, int64_t count, int64_t vocabulary);
 /* Lends the cores to other workers, until the next of those calls. */
 EXPORT void kvk_rest(struct runtime *);
+
+/* Replaces each block's address with its checksum. Any thread may call it. */
+EXPORT void kvk_checksums(uint64_t *blocks, int64_t count, int64_t bytes);
 
 /* Rises all through a step, even within one long op. Any thread may ask. */
 EXPORT uint64_t kvk_progress(const struct runtime *);

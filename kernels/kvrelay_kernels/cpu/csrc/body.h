@@ -9,6 +9,7 @@
 #include "matmul.h"
 
 #include "attention.h"
+#include "checksum.h"
 #include "probes.h"
 #include "sample.h"
 
@@ -20,6 +21,7 @@ const struct tier TIER = {
             [ROPE_STORE] = run_rope_store,
             [ATTEND] = run_attend},
     .sample = run_sample,
+    .checksum = checksum,
     .probe_multiply_add = probe_multiply_add,
     .probe_read = probe_read,
 };

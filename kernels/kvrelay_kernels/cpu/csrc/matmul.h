@@ -141,7 +141,11 @@ INLINE float table_element(int dtype, const char *group, int64_t column, int64_t
 }
 
 INLINE void embed_row_as(int dtype, const struct embed *op, int64_t row) {
-    const int64_t token = op->batch.tokens[row], depth = op->table.depth;
+    const int64_t token = op->batch.tokens[row] - op->first_token, depth = op->table.depth;
+    if (token < 0 || token >= op->tokens) {
+        memset(op->out + row * depth, 0, depth * sizeof(float));
+        return;
+    }
     const char *group = group_start(&op->table, token / PANEL, token % PANEL / GROUP);
     for (int64_t k = 0; k < depth; k++)
         op->out[row * depth + k] = table_element(dtype, group, token % GROUP, k);

@@ -86,6 +86,11 @@ int kvk_sample(struct runtime *runtime, struct draw *draws, int64_t count, int64
     return ok ? 0 : -1;
 }
 
+void kvk_checksums(uint64_t *blocks, int64_t count, int64_t bytes) {
+    const struct tier *tier = usable_tier(0);
+    for (int64_t i = 0; i < count; i++) blocks[i] = tier->checksum((const char *)blocks[i], bytes);
+}
+
 void kvk_rest(struct runtime *runtime) { team_rest(runtime->team); }
 uint64_t kvk_progress(const struct runtime *runtime) { return team_progress(runtime->team); }
 int kvk_threads(const struct runtime *runtime) { return team_size(runtime->team); }

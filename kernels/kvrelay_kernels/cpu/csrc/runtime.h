@@ -15,6 +15,7 @@ struct tier {
     const char *name;
     bool (*run[OP_KINDS])(struct runtime *, const void *arguments);
     bool (*sample)(struct runtime *, struct draw *, int64_t count, int64_t vocabulary);
+    uint64_t (*checksum)(const char *block, int64_t bytes);
     double (*probe_multiply_add)(int64_t rounds, bool integers);
     double (*probe_read)(const char *data, int64_t bytes, int streams);
 };

@@ -1,0 +1,48 @@
+"""Shares this machine's CPU and GPUs among the workers of `kvrelay up`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvrelay.errors import StartupError
+from kvrelay.worker.settings import WorkerSettings
+from kvrelay_cli.services import usable_tier
+from kvrelay_kernels.tiers import CUDA
+
+_CPU = range(-1, 0)
+
+
+class Place(NamedTuple):
+    arguments: list[str]
+    sharers: int
+    """How many workers its memory is divided among."""
+
+
+def deal_devices(workers: Sequence[WorkerSettings]) -> list[Place]:
+    """A worker on `cuda` with no number gets the GPUs that the fewest others have."""
+    for port, count in Counter(worker.dist_port for worker in workers).items():
+        if port and count > 1:
+            raise StartupError(f"--dist-port is {port} for {count} workers, but each needs its own")
+    spans = [
+        range(w.first_gpu, w.first_gpu + w.tensor_parallel) if usable_tier(w) == CUDA else _CPU
+        for w in workers
+    ]
+    unplaced = [
+        i for i, w in enumerate(workers) if spans[i] != _CPU and ":" not in (w.device or "")
+    ]
+    users = Counter(each for i, span in enumerate(spans) if i not in unplaced for each in span)
+    for index in unplaced:
+        size = len(spans[index])
+        options = [range(first, first + size) for first in range(max(_gpus() - size + 1, 1))]
+        spans[index] = min(options, key=lambda span: sum(users[each] for each in span))
+        users.update(spans[index])
+    return [
+        Place(["--device", f"cuda:{span.start}"] * (span != _CPU), max(users[i] for i in span))
+        for span in spans
+    ]
+
+
+def _gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()

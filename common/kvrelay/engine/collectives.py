@@ -1,0 +1,81 @@
+"""How a worker's ranks meet, and put their slices of an activation together."""
+
+import os
+import sys
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+from torch import distributed
+from torch._C._distributed_c10d import TCPStore  # torch.distributed has it, but without its type.
+
+from kvrelay.engine.rank import Rank
+from kvrelay.network import listen
+from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.memory import resident_zeros
+from kvrelay_kernels.ops import Exchange, Op
+
+LOOPBACK = "127.0.0.1"
+# For a rank that is slow to load. A death or a stall is noticed in other ways, and at once.
+PATIENCE = timedelta(hours=1)
+# torch 2.13 renamed it.
+_all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
+
+
+def host_rendezvous(port: int) -> TCPStore:
+    """On a socket of our own, since torch's would listen on every interface."""
+    listening = listen(LOOPBACK, port, "--dist-port")
+    port, descriptor = listening.getsockname()[1], listening.detach()
+    return TCPStore(LOOPBACK, port, is_master=True, timeout=PATIENCE, master_listen_fd=descriptor)
+
+
+def visit_rendezvous(port: int) -> TCPStore:
+    return TCPStore(LOOPBACK, port, timeout=PATIENCE)
+
+
+def join_ranks(rendezvous: TCPStore, rank: Rank, device: torch.device) -> None:
+    interface, on_gpu = "lo" if sys.platform == "linux" else "lo0", device.type == "cuda"
+    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+    distributed.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=rendezvous,
+        rank=rank.number,
+        world_size=rank.of,
+        timeout=PATIENCE,
+        device_id=device if on_gpu else None,
+    )
+
+
+class Sliced:
+    """An activation of which each rank computes some columns. For a lone rank, `own` is `whole`."""
+
+    def __init__(
+        self, batch: Batch, rank: Rank, columns: Sequence[range], whole: torch.Tensor | None = None
+    ) -> None:
+        def zeros(width: int, copies: int = 1) -> torch.Tensor:
+            return resident_zeros((copies * batch.max_rows, width), torch.float32, batch.device)
+
+        self.own = self.whole = zeros(columns[-1].stop) if whole is None else whole
+        self.gather: list[Op] = []
+        """Fills `whole` from every rank's `own`."""
+        self.merge: list[Op] = []
+        """Fills both, where each row of `whole` is zeros on all ranks but one."""
+        if rank.of == 1:
+            return
+        self._columns, self._widths = columns[rank.number], list(map(len, columns))
+        self.own, widest = zeros(len(self._columns)), max(self._widths)
+        self._sent = self.own if len(self._columns) == widest else zeros(widest)
+        self._received = zeros(widest, rank.of)
+        self.gather, self.merge = [Exchange(batch, self._gather)], [Exchange(batch, self._merge)]
+
+    def _gather(self, rows: int) -> None:
+        if self._sent is not self.own:
+            self._sent[:rows, : len(self._columns)] = self.own[:rows]
+        received = self._received[: len(self._widths) * rows]
+        _all_gather(received, self._sent[:rows])
+        pieces = zip(received.split(rows), self._widths, strict=True)
+        torch.cat([piece[:, :width] for piece, width in pieces], dim=1, out=self.whole[:rows])
+
+    def _merge(self, rows: int) -> None:
+        distributed.all_reduce(self.whole[:rows].view(torch.int32))  # As floats, -0 would be lost.
+        self.own[:rows] = self.whole[:rows, self._columns.start : self._columns.stop]

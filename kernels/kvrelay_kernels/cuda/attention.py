@@ -1,0 +1,254 @@
+"""Paged attention, with one kernel for prompts and streams.
+
+Keys are taken in tiles and segments that lie at fixed positions. Each segment's softmax starts
+afresh, and segments are folded in order. So a small batch can give them to separate programs and
+fold them afterwards, with the same bits as a program that takes them all.
+"""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+import triton.language as tl
+
+from kvrelay_kernels import ops
+from kvrelay_kernels.cuda.device_batch import DeviceBatch
+from kvrelay_kernels.cuda.language import (
+    Block,
+    Pointer,
+    divide_up,
+    dot,
+    kernel,
+    launch,
+    narrow,
+    power_of_two,
+    widen,
+)
+
+if TYPE_CHECKING:
+    from kvrelay_kernels.cuda.devices import Gpu
+
+LANES = tl.constexpr(64)  # Queries in a program: the heads that share a KV head, for some rows.
+SEGMENT = tl.constexpr(512)
+NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a segment with no visible key weighs zero.
+MAX_HEAD_DIM = 256
+MOST_ROWS_TO_SPLIT = 32
+ROPE_HEADS = 16
+
+
+def tile_rows(op: ops.Attend) -> int:
+    return int(LANES.value) // (op.query_heads // op.batch.cache.layout.heads)
+
+
+def scratch_bytes(op: ops.Attend) -> int:
+    """For each segment of each query: its largest score, its mass, and its sums."""
+    queries = min(op.batch.max_rows, MOST_ROWS_TO_SPLIT) * op.query_heads
+    return 4 * queries * _segments(op) * (_padded_dims(op) + 4)
+
+
+def rope_store(op: ops.RopeStore, batch: DeviceBatch, rows: int) -> None:
+    layout = op.batch.cache.layout
+    grid = rows, divide_up(op.query_heads + 2 * layout.heads, ROPE_HEADS)
+    tables = batch.positions, batch.table_starts, batch.blocks
+    launch(
+        *(_rope_store, grid, batch.counts, *tables, op.qkv, op.rotations, _layer(op)),
+        **_shape(op),
+        HALF=power_of_two(layout.head_dim // 2),
+        HEADS_AT_ONCE=ROPE_HEADS,
+    )
+
+
+def attend(
+    op: ops.Attend, batch: DeviceBatch, rows: int, tiles: int, scratch: torch.Tensor, gpu: "Gpu"
+) -> None:
+    layout, dims, split = op.batch.cache.layout, _padded_dims(op), rows <= MOST_ROWS_TO_SPLIT
+    shares = min(divide_up(4 * gpu.processors, tiles * layout.heads), _segments(op)) if split else 1
+    key_bytes = dims * layout.dtype.itemsize
+    keys = min(max((16 << 10) // key_bytes, 16), 64)
+    partials, tables = scratch.view(torch.float32), (batch.table_starts, batch.blocks)
+    launch(
+        *(_attend, (tiles, layout.heads, shares), batch.counts, batch.tile_starts, batch.positions),
+        *(*tables, op.qkv, _layer(op), op.out, partials, int(split)),
+        **_shape(op),
+        PADDED=dims,
+        SEGMENTS=_segments(op),
+        KEYS=keys,
+        SCALE=op.scale * math.log2(math.e),
+        num_warps=4 if key_bytes <= 256 else 8,
+        num_stages=(3 if key_bytes <= 512 else 2) - (gpu.shared_bytes < 128 << 10),
+    )
+    if split:
+        launch(
+            *(_gather_segments, (rows, op.query_heads), batch.counts, batch.positions),
+            *(partials, op.out),
+            QUERY_HEADS=op.query_heads,
+            DIMS=layout.head_dim,
+            PADDED=dims,
+            SEGMENTS=_segments(op),
+            num_warps=1,
+        )
+
+
+def _segments(op: ops.Attend) -> int:
+    return divide_up(op.batch.max_context, SEGMENT.value)
+
+
+def _padded_dims(op: ops.Attend) -> int:
+    return max(power_of_two(op.batch.cache.layout.head_dim), 16)
+
+
+def _layer(op: ops.RopeStore | ops.Attend) -> torch.Tensor:
+    cache, layout = op.batch.cache, op.batch.cache.layout
+    return cache.memory[0, op.layer * layout.block_bytes // layout.layers :].view(layout.dtype)
+
+
+def _shape(op: ops.RopeStore | ops.Attend) -> dict[str, int]:
+    layout = op.batch.cache.layout
+    return {
+        "QUERY_HEADS": op.query_heads,
+        "KV_HEADS": layout.heads,
+        "DIMS": layout.head_dim,
+        "SLOTS": layout.block_size,
+        "BLOCK": layout.block_bytes // layout.dtype.itemsize,
+    }
+
+
+@kernel
+def _rope_store(
+    counts: Pointer,
+    positions: Pointer,
+    table_starts: Pointer,
+    blocks: Pointer,
+    qkv: Pointer,
+    rotations: Pointer,
+    layer: Pointer,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIMS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HALF: tl.constexpr,
+    HEADS_AT_ONCE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(counts):
+        return
+    position, dim = tl.load(positions + row), tl.arange(0, HALF)[None, :]
+    head = tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
+    inside = (head < QUERY_HEADS + 2 * KV_HEADS) & (dim < DIMS // 2)
+    source = qkv + (row * (QUERY_HEADS + 2 * KV_HEADS) + head) * DIMS + dim
+    a, b = tl.load(source, inside), tl.load(source + DIMS // 2, inside)
+    cosine = tl.load(rotations + position * DIMS + dim, dim < DIMS // 2)
+    sine = tl.load(rotations + position * DIMS + DIMS // 2 + dim, dim < DIMS // 2)
+    turns = head < QUERY_HEADS + KV_HEADS
+    a, b = tl.where(turns, a * cosine - b * sine, a), tl.where(turns, b * cosine + a * sine, b)
+    tl.debug_barrier()  # Several threads may have loaded one element.
+    tl.store(source, a, inside & turns)
+    tl.store(source + DIMS // 2, b, inside & turns)
+
+    block = tl.load(blocks + tl.load(table_starts + row) + position // SLOTS).to(tl.int64)
+    half = tl.where(turns, 2 * (head - QUERY_HEADS), 2 * (head - QUERY_HEADS - KV_HEADS) + 1)
+    target = layer + block * BLOCK + (half * SLOTS + position % SLOTS) * DIMS + dim
+    kept = inside & (head >= QUERY_HEADS)
+    tl.store(target, narrow(a, layer.dtype.element_ty), kept)
+    tl.store(target + DIMS // 2, narrow(b, layer.dtype.element_ty), kept)
+
+
+@kernel
+def _fold(
+    top: Block, mass: Block, sums: Block, next_top: Block, next_mass: Block, next_sums: Block
+) -> tuple[Block, Block, Block]:
+    new_top = tl.maximum(top, next_top)
+    old, new = tl.exp2(top - new_top), tl.exp2(next_top - new_top)
+    return new_top, mass * old + next_mass * new, sums * old[:, None] + next_sums * new[:, None]
+
+
+@kernel
+def _attend(
+    counts: Pointer,
+    tile_starts: Pointer,
+    positions: Pointer,
+    table_starts: Pointer,
+    blocks: Pointer,
+    qkv: Pointer,
+    layer: Pointer,
+    out: Pointer,
+    partials: Pointer,
+    split: int,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIMS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PADDED: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SCALE: tl.constexpr,
+) -> None:
+    tile = tl.load(counts + 1) - 1 - tl.program_id(0)  # A prompt's longest tiles start first.
+    if tile < 0:
+        return
+    first, end = tl.load(tile_starts + tile), tl.load(tile_starts + tile + 1)
+    lane, dim = tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
+    row = (first + lane // (QUERY_HEADS // KV_HEADS)).to(tl.int64)
+    head = tl.program_id(1) * (QUERY_HEADS // KV_HEADS) + lane % (QUERY_HEADS // KV_HEADS)
+    live = row < end
+    inside = live[:, None] & (dim < DIMS)
+    position, length = tl.load(positions + row, live, 0), tl.load(positions + end - 1) + 1
+    source = qkv + ((row * (QUERY_HEADS + 2 * KV_HEADS) + head) * DIMS)[:, None] + dim
+    queries = narrow(tl.load(source, inside, 0.0), layer.dtype.element_ty)
+    table, query = blocks + tl.load(table_starts + first), row * QUERY_HEADS + head
+    own_head = layer + tl.program_id(1) * (2 * SLOTS * DIMS)
+
+    top = tl.full((LANES,), NO_SCORE, tl.float32)
+    mass, sums = tl.zeros((LANES,), tl.float32), tl.zeros((LANES, PADDED), tl.float32)
+    for begin in range(tl.program_id(2) * SEGMENT, length, tl.num_programs(2) * SEGMENT):
+        own_top = tl.full((LANES,), NO_SCORE, tl.float32)
+        own_mass, own_sums = tl.zeros((LANES,), tl.float32), tl.zeros((LANES, PADDED), tl.float32)
+        for start in range(begin, tl.minimum(begin + SEGMENT, length), KEYS):
+            at = start + tl.arange(0, KEYS)
+            block = tl.load(table + at // SLOTS, at < length, 0).to(tl.int64)
+            keys = own_head + (block * BLOCK + at % SLOTS * DIMS)[:, None] + dim
+            stored = (at < length)[:, None] & (dim < DIMS)  # The rest may be anything, even NaN.
+            scores = tl.zeros((LANES, KEYS), tl.float32)
+            scores = dot(queries, tl.trans(tl.load(keys, stored, 0.0)), scores) * SCALE
+            scores = tl.where(at[None, :] <= position[:, None], scores, float("-inf"))
+            new_top = tl.maximum(own_top, tl.max(scores, 1))
+            weights = narrow(tl.exp2(scores - new_top[:, None]), layer.dtype.element_ty)
+            fade, values = tl.exp2(own_top - new_top), tl.load(keys + SLOTS * DIMS, stored, 0.0)
+            own_top, own_mass = new_top, own_mass * fade + tl.sum(widen(weights), 1)
+            own_sums = dot(weights, values, own_sums * fade[:, None])
+        if split:
+            partial = partials + (query * SEGMENTS + begin // SEGMENT) * (PADDED + 4)
+            tl.store(partial[:, None] + dim, own_sums, live[:, None])
+            tl.store(partial + PADDED, own_top, live)
+            tl.store(partial + PADDED + 1, own_mass, live)
+        else:
+            top, mass, sums = _fold(top, mass, sums, own_top, own_mass, own_sums)
+    if split == 0:
+        tl.store(out + (query * DIMS)[:, None] + dim, sums / mass[:, None], inside)
+
+
+@kernel
+def _gather_segments(
+    counts: Pointer,
+    positions: Pointer,
+    partials: Pointer,
+    out: Pointer,
+    QUERY_HEADS: tl.constexpr,
+    DIMS: tl.constexpr,
+    PADDED: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(counts):
+        return
+    query = row * QUERY_HEADS + tl.program_id(1) + tl.arange(0, 1)
+    dim = tl.arange(0, PADDED)[None, :]
+    top = tl.full((1,), NO_SCORE, tl.float32)
+    mass, sums = tl.zeros((1,), tl.float32), tl.zeros((1, PADDED), tl.float32)
+    for segment in range(tl.load(positions + row) // SEGMENT + 1):
+        partial = partials + (query * SEGMENTS + segment) * (PADDED + 4)
+        own_top, own_mass = tl.load(partial + PADDED), tl.load(partial + PADDED + 1)
+        top, mass, sums = _fold(top, mass, sums, own_top, own_mass, tl.load(partial[:, None] + dim))
+    tl.store(out + (query * DIMS)[:, None] + dim, sums / mass[:, None], dim < DIMS)

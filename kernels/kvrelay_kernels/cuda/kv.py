@@ -1,0 +1,108 @@
+"""KV that is checked, gathered and scattered on the device where it lies."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+import triton.language as tl
+
+from kvrelay_kernels import checksum
+from kvrelay_kernels.checks import FLOAT_DTYPES
+from kvrelay_kernels.cuda.language import (
+    Block,
+    Pointer,
+    divide_up,
+    kernel,
+    launch,
+    narrow,
+    on_stream,
+    upload,
+    widen,
+)
+from kvrelay_kernels.kv_cache import KvCache, KvLayout, Region
+
+STEP, MULTIPLIER = tl.constexpr(checksum.STEP), tl.constexpr(checksum.MULTIPLIER)
+WORDS, ELEMENTS = tl.constexpr(4096), tl.constexpr(1024)  # What a program takes at once.
+
+
+class CudaKvCache(KvCache):
+    """Each call has finished when it returns, and has not waited for a step that is under way."""
+
+    def _checksums(self, blocks: Sequence[int]) -> list[int]:
+        words, device = self.memory.view(torch.int64), self.memory.device
+        with on_stream(_transfer_stream(device)):
+            table = upload(np.array(blocks, np.int32), device)
+            sums = torch.zeros(len(blocks), dtype=torch.int64, device=device)
+            grid = len(blocks), divide_up(words.shape[1], WORDS.value)
+            launch(_checksum, grid, words, table, sums, words.shape[1])
+            return list(map(int, sums.cpu().numpy().view(np.uint64)))
+
+    def _move(self, source: Region, target: Region, tokens: int) -> None:
+        theirs, device = source.cache, self.memory.device
+        heads, dims = target.heads.stop - target.heads.start, self.layout.head_dim
+        with on_stream(stream := _transfer_stream(device)):
+            if theirs.memory.device != device:  # It was staged on the first rank's GPU.
+                theirs = KvCache(theirs.layout, theirs.memory.to(device))
+            for half in range(2):
+                places = [*_place(theirs, half, source), *_place(self, half, target)]
+                grid = tokens, self.layout.layers, divide_up(heads * dims, ELEMENTS.value)
+                launch(_move_tokens, grid, *places, heads, dims)
+            if stream:
+                stream.synchronize()
+
+
+def compile_transfers(layout: KvLayout, device: torch.device) -> None:
+    """Or the first transfer from each kind of peer would wait for the compiler."""
+    ours = CudaKvCache.allocate(layout, 1, device)
+    ours.checksums([0])
+    for dtype in FLOAT_DTYPES:
+        ours.fill([0], range(1), CudaKvCache.allocate(replace(layout, dtype=dtype), 1, device))
+
+
+@functools.cache
+def _transfer_stream(device: torch.device) -> torch.cuda.Stream | None:
+    return torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+
+
+def _place(cache: KvCache, half: int, region: Region) -> tuple[torch.Tensor, torch.Tensor]:
+    """The cache's elements, and the numbers by which `_locate` finds those of the region."""
+    layout, view = cache.layout, cache.halves[half][:, :, :, :, region.heads]
+    start = (view.data_ptr() - cache.memory.data_ptr()) // layout.dtype.itemsize
+    numbers = [start, region.offset, layout.block_size, layout.pair, *view.stride(), *region.blocks]
+    return cache.memory.view(layout.dtype), upload(np.array(numbers, np.int64), view.device)
+
+
+@kernel
+def _locate(numbers: Pointer, head: Block, dim: Block) -> Block:
+    token = tl.load(numbers + 1) + tl.program_id(0)
+    size, pair, strides = tl.load(numbers + 2), tl.load(numbers + 3), numbers + 4
+    slot, block = token % size, tl.load(strides + 7 + token // size)
+    at = tl.load(numbers) + block * tl.load(strides) + tl.program_id(1) * tl.load(strides + 3)
+    at += slot // pair * tl.load(strides + 1) + slot % pair * tl.load(strides + 2)
+    whole_pairs, rest = dim // pair.to(tl.int32), dim % pair.to(tl.int32)
+    within = whole_pairs * tl.load(strides + 5) + rest * tl.load(strides + 6)
+    return at + head * tl.load(strides + 4) + within
+
+
+@kernel
+def _move_tokens(
+    source: Pointer, theirs: Pointer, target: Pointer, ours: Pointer, heads: int, dims: int
+) -> None:
+    element = tl.program_id(2) * ELEMENTS + tl.arange(0, ELEMENTS)
+    head, dim = element // dims, element % dims
+    values = widen(tl.load(source + _locate(theirs, head, dim), head < heads))
+    values = narrow(values, target.dtype.element_ty)
+    tl.store(target + _locate(ours, head, dim), values, head < heads)
+
+
+@kernel
+def _checksum(words: Pointer, blocks: Pointer, sums: Pointer, count: int) -> None:
+    block = tl.load(blocks + tl.program_id(0)).to(tl.int64)
+    at = tl.program_id(1) * WORDS + tl.arange(0, WORDS)
+    mixed = tl.load(words + block * count + at, at < count, 0).to(tl.uint64, bitcast=True)
+    mixed += (at + 1).to(tl.uint64) * STEP
+    mixed = (mixed ^ mixed >> 32) * MULTIPLIER
+    total = tl.sum(tl.where(at < count, mixed ^ mixed >> 32, 0))
+    tl.atomic_add(sums + tl.program_id(0), total.to(tl.int64, bitcast=True))

@@ -1,8 +1,12 @@
+import os
 import signal
 
 import pytest
+import torch
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.kernels.runs")
+if not torch.cuda.is_available():  # Triton reads this on import, and transformers imports it.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 from tests.support import models  # noqa: E402
 from tests.support.fleet import Fleet  # noqa: E402

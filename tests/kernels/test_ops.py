@@ -6,38 +6,15 @@ import torch
 from kvrelay_kernels import ops
 from kvrelay_kernels.batch import Batch, Span
 from kvrelay_kernels.kv_cache import KvCache, KvLayout
-
-DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-WEIGHT_DTYPES = [*DTYPES, torch.int8]
-
-
-def batch_of(rows, vocabulary=1, tokens=None):
-    cache = KvCache.allocate(KvLayout(1, 1, 2, rows, torch.float32), 1)
-    batch = Batch(cache, vocabulary=vocabulary, max_rows=rows, max_spans=1, max_context=rows)
-    batch.load([Span(tokens or [0] * rows, 0, [0])])
-    return batch
-
-
-def assert_close(actual, expected, dtype, roundings=1):
-    # In BF16 a sum's last float32 bit can tip the next rounding, by one part in 256.
-    # Softmax rounds every weight, so several may tip at once.
-    tolerance = roundings * {torch.bfloat16: 4e-3, torch.int8: 5e-4}.get(dtype, 2e-5)
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
-
-
-def matmul(kernels, dtype, shape, form, only_row=None):
-    rows, inputs, outputs = shape
-    torch.manual_seed(0)
-    gated = form == "gated"
-    weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
-    bias = torch.randn(len(weight)) if form != "plain" else None
-    x, out = torch.randn(rows, inputs), torch.randn(rows, outputs)
-    norm = ops.RmsNorm(torch.randn(inputs), 0.1) if gated else None
-    if only_row is not None:
-        x, out = x[only_row, None].clone(), out[only_row, None].clone()
-    packed = kernels.pack(weight, bias, gated=gated, dtype=dtype)
-    kernels.record([ops.Matmul(batch_of(len(x)), x, packed, out, norm, form == "residual")])()
-    return out
+from tests.kernels.runs import (
+    DTYPES,
+    WEIGHT_DTYPES,
+    assert_close,
+    attend,
+    attend_late,
+    batch_of,
+    matmul,
+)
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
@@ -89,44 +66,6 @@ def test_select_rows(kernels):
     assert torch.equal(out, x[[4, 1]])
 
 
-LENGTHS = (1, 2, 17, 64, 65, 139)
-
-
-def attend(kernels, dtype, heads, block_size, chunk):
-    """Feeds several sequences through one layer, `chunk` tokens of each at a time."""
-    query_heads, kv_heads, dims = heads
-    layout = KvLayout(2, kv_heads, dims, block_size, dtype)
-    counts = [layout.blocks_for(length) for length in LENGTHS]
-    cache = KvCache.allocate(layout, sum(counts))
-    cache.memory.fill_(0xFF)  # NaN in every dtype: stale slots must never reach a result.
-    torch.manual_seed(0)
-    inputs = [torch.randn(length, (query_heads + 2 * kv_heads) * dims) for length in LENGTHS]
-    angles = 6 * torch.rand(max(LENGTHS), dims // 2)
-    rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
-    tables = [table.tolist() for table in torch.randperm(sum(counts)).split(counts)]
-
-    rows = sum(LENGTHS)
-    batch = Batch(cache, vocabulary=1, max_rows=rows, max_spans=6, max_context=max(LENGTHS))
-    qkv, out = torch.zeros(rows, inputs[0].shape[1]), torch.zeros(rows, query_heads * dims)
-    step = kernels.record(
-        [
-            ops.RopeStore(batch, 1, query_heads, qkv, rotations),
-            ops.Attend(batch, 1, query_heads, qkv, dims**-0.5, out),
-        ]
-    )
-    results = [[] for _ in LENGTHS]
-    for start in range(0, max(LENGTHS), chunk):
-        parts = {i: x[start : start + chunk] for i, x in enumerate(inputs) if len(x) > start}
-        batch.load([Span([0] * len(part), start, tables[i]) for i, part in parts.items()])
-        qkv[: batch.rows] = torch.cat(list(parts.values()))
-        step()
-        pieces = out[: batch.rows].clone().split([len(part) for part in parts.values()])
-        for i, piece in zip(parts, pieces, strict=True):
-            results[i].append(piece)
-    stored = torch.stack(cache.read(tables[-1], range(LENGTHS[-1]), slice(1, 2)))
-    return torch.cat([piece for pieces in results for piece in pieces]), stored
-
-
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 6), (2, 1, 80), (26, 1, 16)], ids=str)
 def test_attention(kernels, portable, reference, dtype, heads):
@@ -137,28 +76,6 @@ def test_attention(kernels, portable, reference, dtype, heads):
         result, kv = attend(kernels, dtype, heads, block_size, chunk)
         assert torch.equal(result, simplest), (block_size, chunk)
         assert torch.equal(kv, expected_kv)
-
-
-def attend_late(kernels, dtype, block_size, steps):
-    """The last rows of a long sequence, each step being a range of positions."""
-    layout = KvLayout(1, 2, 32, block_size, dtype)
-    cache = KvCache.allocate(layout, layout.blocks_for(800))
-    blocks = range(cache.block_count)[::-1]
-    torch.manual_seed(0)
-    cache.write(blocks, range(800), *torch.randn(2, 800, 1, 2, 32))
-    queries, qkv, out = (
-        3 * torch.randn(800, 14 * 32),
-        torch.zeros(20, 14 * 32),
-        torch.zeros(20, 320),
-    )
-    batch = Batch(cache, vocabulary=1, max_rows=20, max_spans=1, max_context=800)
-    run, results = kernels.record([ops.Attend(batch, 0, 10, qkv, 32**-0.5, out)]), []
-    for step in steps:
-        batch.load([Span([0] * len(step), step.start, blocks)])
-        qkv[: len(step)] = queries[step]
-        run()
-        results.append(out[: len(step)].clone())
-    return torch.cat(results)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -6,28 +6,7 @@ import pytest
 import torch
 
 from kvrelay_kernels.draw import Draw
-
-
-def random_draw(rng, row, vocabulary):
-    mask = bytearray(rng.randbytes(vocabulary // 8 + 1))
-    mask[0] |= 1
-    return Draw(
-        row,
-        allowed=rng.choice([None, None, bytes(mask)]),
-        given=rng.choice([None, None, None, rng.randrange(vocabulary)]),
-        temperature=rng.choice([0, 0.01, 0.7, 1, 30]),
-        uniform=rng.random(),
-        top_k=rng.choice([0, 0, 1, 5, vocabulary - 1, vocabulary + 9]),
-        top_p=rng.choice([1, 1, 0, 0.3, 0.95]),
-        min_p=rng.choice([0, 0, 0.1, 1]),
-        repetition_penalty=rng.choice([1, 0.5, 1.7]),
-        penalized=rng.choices(range(vocabulary), k=vocabulary // 3),
-        shifts={
-            t: rng.choice([-math.inf, -2, 3])
-            for t in rng.sample(range(1, vocabulary), vocabulary // 4)
-        },
-        top_logprobs=rng.choice([None, 0, 1, min(20, vocabulary)]),
-    )
+from tests.kernels.runs import assert_same_picks, random_draw
 
 
 @pytest.mark.parametrize("vocabulary", [1, 2, 15, 16, 17, 1003])
@@ -39,11 +18,7 @@ def test_picks_equal_the_references(kernels, portable, reference, vocabulary):
     draws = [random_draw(rng, index % 8, vocabulary) for index in range(150)]
     picks = kernels.sample(logits, draws)
     assert picks == portable.sample(logits, draws)
-    for pick, expected in zip(picks, reference.sample(logits, draws), strict=True):
-        assert (pick.token, pick.rank) == (expected.token, expected.rank)
-        assert pick.logprob == pytest.approx(expected.logprob, abs=1e-5)
-        assert list(dict(pick.top)) == list(dict(expected.top))
-        assert dict(pick.top) == pytest.approx(dict(expected.top), abs=1e-5)
+    assert_same_picks(picks, reference.sample(logits, draws))
 
 
 @pytest.mark.parametrize(

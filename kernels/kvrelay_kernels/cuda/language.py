@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-Pointer: TypeAlias = Any
-Block: TypeAlias = Any
+Pointer: TypeAlias = tl.tensor
+Block: TypeAlias = tl.tensor
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 _ONE_AT_A_TIME = threading.Lock()  # The interpreter keeps its state in globals.

@@ -1,0 +1,108 @@
+"""Compiles what a worker would on a GPU, with none here: python -m tests.kernels.ahead_of_time 90.
+
+Prints a JSON line for each kernel, with the shared memory and registers that it needs.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kvrelay.checkpoint import Checkpoint
+from kvrelay.engine.architecture import read_architecture
+from kvrelay.engine.llama import Llama
+from kvrelay.engine.random_weights import RandomWeights
+from kvrelay.engine.rank import Rank
+from kvrelay.engine.weights import DTYPES
+from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.cuda.backend import CudaKernels
+from kvrelay_kernels.cuda.devices import Gpu
+from kvrelay_kernels.cuda.kv import CudaKvCache
+from kvrelay_kernels.cuda.sample import sample
+from kvrelay_kernels.draw import Draw
+from kvrelay_kernels.kv_cache import KvLayout
+from kvrelay_kernels.memory import HOST
+from tests.support.shapes import SHAPES
+
+GPUS = {
+    80: Gpu(80, 163 << 10, 108),  # A100
+    89: Gpu(89, 99 << 10, 142),  # L40S
+    90: Gpu(90, 227 << 10, 132),  # H100
+    100: Gpu(100, 227 << 10, 148),  # B200
+    120: Gpu(120, 99 << 10, 170),  # RTX 5090
+}
+
+
+def compile_instead_of_running(capability):
+    target, compiled, run = GPUTarget("cuda", capability, 32), {}, triton.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: None,
+    )
+    triton.runtime.driver.set_active(driver)
+
+    def only_compile(function, *arguments, warmup, **options):
+        kernel = run(function, *arguments, warmup=True, **options)
+        compiled[kernel.hash] = kernel, options
+
+    triton.JITFunction.run = only_compile
+    return compiled
+
+
+def queue_every_kernel(gpu, weights, kv, head_dim, rows):
+    config = SHAPES["8b"] | {"num_hidden_layers": 1, "vocab_size": 4000, "head_dim": head_dim}
+    shape, kernels = read_architecture(Checkpoint(Path(), config)), CudaKernels(HOST)
+    kernels.gpu = gpu
+    model = Llama(shape, RandomWeights(shape, config), kernels, weights, Rank())
+    cache = CudaKvCache.allocate(KvLayout(1, shape.kv_heads, head_dim, 16, kv, by_token=True), 1)
+    batch = Batch(
+        cache, vocabulary=4000, max_rows=rows, max_spans=1, max_context=8192, max_source_rows=rows
+    )
+    logits = torch.zeros(rows, shape.vocabulary)
+    kernels.record(model.step_ops(batch, batch, logits)).compile()
+    sample(torch.zeros(1, SHAPES["8b"]["vocab_size"]), [Draw(0)])
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
+    multiplies = re.findall(r"(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)", kernel.asm["ptx"])
+    return {
+        "kernel": kernel.name,
+        "shared_bytes": kernel.metadata.shared,
+        "registers": int(registers),
+        "spilled_bytes": int(spilled),
+        "tensor_cores": sorted(set(multiplies)),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capability", type=int, choices=GPUS)
+    parser.add_argument("--weights", choices=[*DTYPES, "int8"], default="bf16")
+    parser.add_argument("--kv", choices=DTYPES, default="bf16")
+    parser.add_argument("--head-dim", type=int, default=128)
+    parser.add_argument("--rows", type=int, default=2048, help="of the largest step")
+    options = parser.parse_args()
+    compiled = compile_instead_of_running(options.capability)
+    dtypes = DTYPES.get(options.weights, torch.int8), DTYPES[options.kv]
+    queue_every_kernel(GPUS[options.capability], *dtypes, options.head_dim, options.rows)
+    for kernel, constants in compiled.values():
+        tuning = {k: v for k, v in constants.items() if k.startswith(("TILE", "num_", "OUTPUTS"))}
+        print(json.dumps(resources(kernel) | tuning))
+
+
+if __name__ == "__main__":
+    main()

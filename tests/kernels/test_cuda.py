@@ -1,0 +1,140 @@
+"""Each Triton kernel is close to the reference, with bits that are free of the batch.
+
+They run on the GPU if there is one, and otherwise in Triton's interpreter.
+"""
+
+import math
+import random
+
+import pytest
+import torch
+
+from kvrelay_kernels import ops
+from kvrelay_kernels.batch import Batch, Span
+from kvrelay_kernels.checksum import host_checksums, reference_checksum
+from kvrelay_kernels.cores import Cores
+from kvrelay_kernels.draw import Draw
+from kvrelay_kernels.tiers import CUDA, open_kernels
+from tests.kernels import runs
+from tests.kernels.runs import DTYPES, WEIGHT_DTYPES, assert_close, attend, attend_late, matmul
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture(scope="module")
+def cuda():
+    return open_kernels(CUDA, Cores.exactly(1))
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
+@pytest.mark.parametrize("form", ["plain", "residual", "gated"])
+def test_matmul(cuda, reference, dtype, form):
+    # These kernels round the input to the weights' dtype, or to BF16 for int8.
+    roundings = {torch.float16: 300, torch.int8: 80}.get(dtype, 1)
+    for shape in [(1, 1, 1), (3, 200, 65), (70, 65, 300)]:
+        result = matmul(cuda, dtype, shape, form)
+        assert_close(result, matmul(reference, dtype, shape, form), dtype, roundings)
+    assert torch.equal(result[-1:], matmul(cuda, dtype, shape, form, only_row=-1))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
+def test_every_tile_gives_the_same_bits(cuda, monkeypatch, dtype):
+    from kvrelay_kernels.cuda import matmul as module
+
+    results = []
+    for tile in module.TILES[dtype == torch.int8 :]:
+        monkeypatch.setattr(module, "choose_tile", lambda *_, tile=tile: (tile, 2))
+        results.append(matmul(cuda, dtype, (3, 520, 130), "gated"))
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
+def test_embed_gives_the_rows_that_its_table_has(cuda, reference, dtype):
+    def embed(kernels):
+        torch.manual_seed(0)
+        table = kernels.pack(torch.randn(70, 130), dtype=dtype)
+        out = torch.ones(5, 130, device=kernels.device)
+        batch = runs.batch_of(5, 90, [9, 10, 33, 79, 80], kernels.device)
+        kernels.record([ops.Embed(batch, table, out, first_token=10)])()
+        return out.cpu()
+
+    assert torch.equal(out := embed(cuda), embed(reference))
+    assert out.any(dim=1).tolist() == [False, True, True, True, False]
+
+
+def test_select_rows_leaves_the_rows_beyond_the_batch(cuda):
+    cache = runs.batch_of(4, device=cuda.device).cache
+    batch = Batch(cache, vocabulary=1, max_rows=4, max_spans=2, max_context=4, max_source_rows=5)
+    batch.load([Span([0], 3, [0]), Span([0, 0], 1, [0])], sources=[4, 1, 2])
+    x, out = torch.randn(5, 7, device=cuda.device), torch.zeros(4, 7, device=cuda.device)
+    cuda.record([ops.SelectRows(batch, x, out)])()
+    assert torch.equal(out[:3], x[[4, 1, 2]])
+    assert not out[3].any()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads"),
+    list(zip(DTYPES, [(6, 2, 64), (2, 2, 6), (26, 1, 80)], strict=True)),
+    ids=str,
+)
+def test_attention(cuda, reference, dtype, heads):
+    lengths, roundings = (1, 17, 70), 150 if dtype == torch.float16 else 3
+    expected, expected_kv = attend(reference, dtype, heads, 5, 200, lengths)
+    whole, kv = attend(cuda, dtype, heads, 16, 200, lengths)
+    assert_close(whole, expected, dtype, roundings)
+    assert torch.equal(kv, expected_kv)
+    assert torch.equal(attend(cuda, dtype, heads, 7, 23, lengths)[0], whole)
+
+
+def test_segments_give_the_same_bits_in_one_program_or_in_several(cuda, reference):
+    dtype, together = torch.bfloat16, [range(490, 530), range(1000, 1040)]
+    whole = attend_late(cuda, dtype, 16, together)
+    assert_close(whole, attend_late(reference, dtype, 16, together), dtype, roundings=3)
+    apart = [range(511, 512), range(512, 513), range(1020, 1040)]
+    assert torch.equal(attend_late(cuda, dtype, 7, apart), whole[[21, 22, *range(60, 80)]])
+
+
+@pytest.mark.parametrize(("vocabulary", "count"), [(1, 8), (17, 40), (2100, 24)])
+def test_picks_equal_the_references(cuda, reference, vocabulary, count):
+    rng = random.Random(vocabulary)
+    torch.manual_seed(vocabulary)
+    logits = 3 * torch.randn(4, vocabulary)
+    logits[0] = logits[0].round()  # Ties.
+    draws = [runs.random_draw(rng, index % 4, vocabulary) for index in range(count)]
+    picks = cuda.sample(logits.to(cuda.device), draws)
+    runs.assert_same_picks(picks, reference.sample(logits, draws))
+
+
+def test_rows_that_are_not_finite_or_allow_nothing_give_no_token(cuda):
+    logits = torch.tensor([[1, math.nan, 2], [1, math.inf, 2], [-math.inf, 1, 2], [1, 3, 2]])
+    draws = [Draw(0), Draw(1), Draw(2), Draw(3, allowed=bytes(1)), Draw(3)]
+    *broken, sound = cuda.sample(logits.to(cuda.device), draws)
+    assert (broken, sound.token) == ([None] * 4, 1)
+
+
+def test_checksums_agree_everywhere_and_see_a_bit_or_a_swap(cuda):
+    cache = runs.cache_for(cuda, 3, 3, 3, 66, 15, torch.bfloat16)
+    memory = torch.randint(256, cache.memory.shape[1:], dtype=torch.uint8).repeat(3, 1)
+    memory[1, -1] ^= 0x80
+    memory[2, :16] = memory[2, :16].roll(8)
+    cache.memory.copy_(memory)
+    sums = cache.checksums([2, 0, 1])
+    assert sums == host_checksums(memory, [2, 0, 1])
+    assert sums == [reference_checksum(memory[block]) for block in (2, 0, 1)]
+    assert len(set(sums)) == 3
+
+
+@pytest.mark.parametrize("ours", DTYPES, ids=str)
+@pytest.mark.parametrize("theirs", DTYPES, ids=str)
+def test_kv_from_a_cpu_is_scattered_as_a_cpu_would(cuda, reference, ours, theirs):
+    source = runs.cache_for(reference, 2, 2, 3, 6, 7, theirs)
+    torch.manual_seed(0)
+    source.write([0, 1], range(14), *torch.randn(2, 14, 2, 3, 6))
+    results = []
+    for kernels in (cuda, reference):
+        cache = runs.cache_for(kernels, 4, 2, 2, 6, 4, ours)
+        cache = type(cache)(cache.layout, cache.memory, first_head=1)
+        cache.fill([3, 0, 2], range(3, 9), source, skip=4)
+        results.append(torch.stack(cache.read([3, 0, 2, 1], range(16))).cpu())
+    assert torch.equal(*results)
+    assert results[0].any(dim=(0, 2, 3, 4)).nonzero().flatten().tolist() == list(range(3, 9))

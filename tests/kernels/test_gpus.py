@@ -1,0 +1,64 @@
+"""What can be known of real GPUs without one: that the kernels fit them, and which are refused."""
+
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvrelay_kernels.kv_cache import KvLayout
+from kvrelay_kernels.tiers import CUDA, TierUnavailableError, devices_for
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "most_kib", "instruction"),
+    [
+        ("80 --weights fp16 --kv fp16 --head-dim 64", 163, "mma.sync"),
+        ("89 --kv fp32 --head-dim 256", 99, "mma.sync"),
+        ("90", 227, "wgmma.mma_async"),
+        ("100", 227, "tcgen05.mma"),
+        ("120 --weights int8", 99, "mma.sync"),
+    ],
+)
+def test_every_kernel_compiles_within_the_shared_memory(gpu, most_kib, instruction):
+    command = [sys.executable, "-m", "tests.kernels.ahead_of_time", *gpu.split()]
+    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
+    kernels = list(map(json.loads, output.splitlines()))
+    assert len({kernel["kernel"] for kernel in kernels}) == 10
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= most_kib << 10
+    # Were a tile to take another instruction, its sums could round differently.
+    multiplies = [kernel["tensor_cores"] for kernel in kernels if kernel["kernel"] == "_multiply"]
+    assert multiplies == [[instruction]] * len(multiplies)
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "head_dim", "message"),
+    [
+        (None, 64, "needs a CUDA build of torch"),
+        ([90], 64, "ask for GPUs 0 to 1, but 1 are visible"),
+        ([75, 75], 64, "compute capability 7.5 lacks BF16"),
+        ([80, 90], 64, "of one generation, not GPU 80 and GPU 90"),
+        ([90, 90], 512, "head_dim is 512, above 256"),
+    ],
+)
+def test_gpus_that_cannot_serve_are_refused(monkeypatch, capabilities, head_dim, message):
+    from kvrelay_kernels.cuda import devices
+
+    def properties(device):
+        major, minor = divmod(capabilities[device.index], 10)
+        return SimpleNamespace(
+            major=major, minor=minor, shared_memory_per_block_optin=0, multi_processor_count=0
+        )
+
+    monkeypatch.setattr(devices, "INTERPRETED", False)
+    monkeypatch.setattr(torch.version, "cuda", capabilities and "13.0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda d: f"GPU {capabilities[d.index]}")
+    with pytest.raises(TierUnavailableError, match=message):
+        devices_for(CUDA, 0, 2, KvLayout(1, 1, head_dim, 16, torch.bfloat16), 4)

@@ -1,0 +1,33 @@
+"""The shapes of well-known models, as configs for --load-format random."""
+
+import json
+from pathlib import Path
+
+from kvrelay.checkpoint import Checkpoint
+
+_LLAMA_3 = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rope_theta": 500000,
+    "dtype": "bfloat16",
+}
+SHAPES = {
+    "1b": _LLAMA_3
+    | {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "tie_word_embeddings": True,
+    },
+    "8b": _LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+}
+
+
+def save_shape(folder, name, **changes):
+    config = SHAPES[name] | changes
+    Path(folder, "config.json").write_text(json.dumps(config))
+    return Checkpoint(Path(folder), config)

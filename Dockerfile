@@ -25,8 +25,7 @@ RUN pip wheel --no-deps --wheel-dir /wheels /src \
     && python -m zipfile --extract /wheels/kvrelay-*.whl /unpacked \
     && ls /unpacked/kvrelay_kernels/cpu/_library*.so
 
-# It cannot serve on a GPU yet: kvrelay has no CUDA kernels. It has what they will need, which is
-# PyTorch's CUDA build with Triton, and the compiler and writable cache that Triton uses at run time.
+# PyTorch's default build has CUDA and Triton, which needs a compiler and a cache at run time.
 FROM compiler AS cuda
 ENV TRITON_CACHE_DIR=/tmp/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY constraints.txt /etc/kvrelay/

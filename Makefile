@@ -6,7 +6,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/kvrel
 # A build that fails is no error, since the library is optional. It must not leave the old one.
 LIBRARY := kernels/kvrelay_kernels/cpu/*.so
 
-.PHONY: run install test lint format bench chaos soak simulate rollout image proto clean
+.PHONY: run install test lint format bench gpu-check chaos soak simulate rollout image proto clean
 
 # ARGS goes to the command: make run ARGS="--http-port 8080", make test ARGS="-k stop".
 run: install
@@ -31,6 +31,11 @@ format: .venv/installed-dev
 
 bench: install
 	$(BIN)/python -m tests.benchmarks.compare $(ARGS)
+
+gpu-check: .venv/installed-dev
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
+	$(BIN)/pytest --numprocesses 4 tests/kernels/test_cuda.py tests/end_to_end/test_pairs.py -k 'cuda or triton'
+	$(BIN)/python -m tests.benchmarks.gpu
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos.faults $(ARGS)

@@ -77,6 +77,7 @@ common:
 
 workers:
   replicas: 1
+  tensorParallel: 1 # Processes that divide the model in each pod. On GPUs, ask for as many below.
   # Threads and the KV pool follow these limits. Without them a worker takes the node as its own.
   resources:
     limits: {cpu: 2, memory: 4Gi}

@@ -66,7 +66,8 @@ class Matmul:
     """out = norm(x) @ weights + bias, through SwiGLU if the weights are gated.
 
     With BF16 weights the input is rounded to BF16 first, and with int8 weights to 16-bit integers,
-    scaled to each row's largest. Sums are float32.
+    scaled to each row's largest. A GPU rounds it to the weights' dtype, or to BF16 for int8. Sums
+    are float32.
     """
 
     batch: Batch

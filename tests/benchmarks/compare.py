@@ -23,7 +23,7 @@ from kvrelay_cli.bench import plots, workload
 from kvrelay_cli.bench.trace import read_trace
 from kvrelay_cli.http_client import call
 from kvrelay_kernels.tiers import choose_tier
-from tests.benchmarks import input_cost, kernel_table, reuse, tables, works
+from tests.benchmarks import input_cost, kernel_table, reuse, sizes, tables, works
 from tests.benchmarks.limits import Limits, prefill_operations
 from tests.benchmarks.perplexity import perplexity
 from tests.benchmarks.servers import Server, ours
@@ -197,8 +197,8 @@ class Comparison:
                 if name in SIDE_BY_SIDE and not self.servers:
                     await self._start_servers(running)
                 print(name)
-                if name in reuse.PARTS:
-                    async for server, figures in reuse.PARTS[name](self.options):
+                if name in SELF_CONTAINED:
+                    async for server, figures in SELF_CONTAINED[name](self.options):
                         self.note(server, figures)
                 else:
                     await getattr(self, name)()
@@ -229,9 +229,10 @@ class Comparison:
         (self.options.out / "figures.json").write_text(json.dumps(saved, indent=1))
 
 
+SELF_CONTAINED = reuse.PARTS | {"sizes": sizes.shares_of_the_limits}
 SIDE_BY_SIDE = ("prefill", "stream", "long", "batch", "mixed", "split", "goodput")
 PARTS = ("start", "gateway", "input", "tracing", "perplexity", "kernels")
-PARTS += (*reuse.PARTS, *SIDE_BY_SIDE)
+PARTS += (*SELF_CONTAINED, *SIDE_BY_SIDE)
 PEER_HELP = """NAME=URL, or NAME=COMMAND with {port} in it. For the targets, a name starts with vllm
 or llama, and has "small" in it for small chunks or "q8" for q8_0. The best of each kind counts."""
 

@@ -33,6 +33,11 @@ class Limits:
         return sum(self._threads.map(probe, self._shares)) / (time.perf_counter() - started)
 
 
+def weights_in_a_step(shape):
+    attention = 2 * (shape.query_heads + shape.kv_heads) * shape.head_dim
+    return shape.hidden * (shape.layers * (attention + 3 * shape.intermediate) + shape.vocabulary)
+
+
 def prefill_operations(shape, tokens):
     """Only work that is done counts: the last layer goes past its KV for the final token alone."""
     queries, keys = shape.query_heads * shape.head_dim, shape.kv_heads * shape.head_dim

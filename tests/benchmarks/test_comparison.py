@@ -5,9 +5,10 @@ import pytest
 
 from kvrelay.errors import StartupError
 from kvrelay_cli.bench import workload
-from tests.benchmarks import tables, works
+from tests.benchmarks import gpu, tables, works
 from tests.benchmarks.servers import ours
 from tests.support.cluster import wait_until
+from tests.support.shapes import SHAPES
 
 
 def test_a_target_is_held_against_the_best_setting_of_a_peer_round_by_round():
@@ -39,3 +40,12 @@ async def test_a_server_is_frozen_between_turns_and_its_errors_stop_the_run(tiny
         wait_until(lambda: {process.status() for process in processes} == {psutil.STATUS_STOPPED})
     assert len(processes) == 3
     assert not any(process.is_running() for process in processes)
+
+
+def test_the_gpu_benchmark_has_a_figure_for_each_work():
+    pytest.importorskip("triton")
+    tiny = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 256}
+    config = SHAPES["1b"] | tiny | {"num_attention_heads": 2, "num_key_value_heads": 1}
+    figures = dict(gpu.against_torch(config, 3, [2], rounds=1, steps=1))
+    assert list(figures) == ["Prefill of 3", "2 streams at 3"]
+    assert min(gpu.lone_stream(config, rounds=1, steps=1), *figures.values()) > 0

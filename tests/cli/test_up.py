@@ -40,9 +40,9 @@ def failure_of(*arguments, env=None):
             "'--http-port': 70000 is not in the range 0<=x<=65535",
         ),
         (["decode"], {"KVRELAY_PORT": "-1"}, "'--port': -1 is not in the range"),
-        (["up"], {"KVRELAY_KERNELS": "cuda"}, "KVRELAY_KERNELS is 'cuda'"),
+        (["decode", "--device", "cpu"], {"KVRELAY_KERNELS": "cuda"}, "but --device is cpu"),
         (["prefill"], {"KVRELAY_KERNELS": "sse1"}, "KVRELAY_KERNELS is 'sse1'"),
-        (["prefill", "--device", "cuda"], {}, "'--device': 'cuda'"),
+        (["prefill", "--device", "tpu"], {}, "--device is 'tpu', not cpu, cuda or cuda:N"),
         (
             ["up", "--decode-args", "--kv-dtype fp4"],
             {},

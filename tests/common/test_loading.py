@@ -10,12 +10,13 @@ from transformers import LlamaConfig
 
 from kvrelay.checkpoint import Checkpoint, open_checkpoint
 from kvrelay.engine.architecture import read_architecture
+from kvrelay.engine.job import Job, Part, Sampling
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import share_cores, size_engine
 from kvrelay.errors import StartupError
 from kvrelay_kernels.kv_cache import KvLayout
 from tests.support import models
-from tests.support.engines import load_engine
+from tests.support.engines import generate, load_engine
 
 
 @pytest.fixture
@@ -107,6 +108,20 @@ def test_the_weights_digest_follows_the_values_and_not_the_sharding(tiny_model, 
     assert digests[0] == digests[1] != digests[2]
 
 
+def test_random_weights_need_no_file_and_are_the_same_each_time(folder):
+    stored = load_engine(folder)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match="--load-format random needs no weights"):
+        load_engine(folder)
+    one, other = (load_engine(folder, load_format="random") for _ in range(2))
+    assert one.weights_bytes == stored.weights_bytes
+    assert one.weights_digest == other.weights_digest != stored.weights_digest
+    job = Job(Part.WHOLE, [1, 2, 3], Sampling(max_tokens=20, top_logprobs=0))
+    [picks] = generate(one, job)
+    assert [picks] == generate(other, job)
+    assert len({pick.logprob for pick in picks[0]}) == 20
+
+
 def test_a_config_saved_by_notepad_is_the_same_config(tiny_model, folder):
     text = json.dumps(json.loads((folder / "config.json").read_text()), indent=4)
     (folder / "config.json").write_bytes(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode())
@@ -138,6 +153,8 @@ def capacity(free_mib=1100, on_gpu=False, **flags):
         ({"max_num_seqs": 2, "max_model_len": 100}, 224, 100),
         ({"kv_tokens": 1000}, 992, 992),
         ({"gpu_memory_utilization": 0.25}, 409_600, 8192),
+        ({"on_gpu": True}, 911_360, 8192),
+        ({"on_gpu": True, "workers_on_host": 4}, 358_400, 8192),
     ],
 )
 def test_pool_sizes(flags, tokens, context):

@@ -97,6 +97,12 @@ def test_layers_of_values(everything):
     assert "kvrelay-spare" not in everything["PodDisruptionBudget"]
 
 
+def test_a_pool_has_its_own_number_of_ranks():
+    gpus = render(file=chart.VALUES_FILES["h100-prefill-l4-decode"])
+    ranks = [env(gpus, pool).get("KVRELAY_TENSOR_PARALLEL") for pool in ("h100", "l4", "gateway")]
+    assert ranks == ["1", "2", None]
+
+
 def test_pod_fields_reach_the_pod(everything):
     values = yaml.safe_load(chart.EVERYTHING.read_text())
     given = values["common"] | values["pools"]["answers"]
@@ -180,6 +186,12 @@ def test_routes_expose_the_api_alone_and_leave_streams_be(everything):
         ({"gateway": {"ports": {"http": 70000}}}, "ports.http"),
         ({"workers": {"args": ["--drain-seconds=600"]}}, "set the value drainSeconds"),
         ({"workers": {"env": [{"name": "UCX_TCP_PORT_RANGE"}]}}, "set the value ports.ucx"),
+        ({"workers": {"args": ["--tensor-parallel", 2]}}, "set the value tensorParallel"),
+        ({"gateway": {"tensorParallel": 2}}, "tensorParallel"),
+        (
+            {"workers": {"tensorParallel": 2, "resources": {"limits": {"nvidia.com/gpu": "1"}}}},
+            "tensorParallel 2, but its nvidia.com/gpu limit is 1",
+        ),
         ({"httpRoute": {"enabled": True}}, "name a Gateway"),
         ({"alerts": {"enabled": True, "disabled": ["KvrelayUnavailible"]}}, "KvrelayUnavailible"),
     ],

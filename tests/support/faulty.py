@@ -7,7 +7,9 @@ import asyncio
 import contextlib
 import ctypes
 import os
+import signal
 import socket
+import sys
 import time
 from pathlib import Path
 
@@ -26,6 +28,7 @@ from kvrelay_cli.main import main
 
 POISON = [13, 13, 13]  # A prompt that kills any worker which generates from it.
 STEP_SECONDS = 0.004  # The tiny model is so quick that a fault would seldom find a stream running.
+SLOWDOWN = 20
 LONG_STEP_SECONDS = 6
 CLONE_NEWNET = 0x40000000
 
@@ -47,6 +50,8 @@ def run_service(name, arguments, folder, env, namespace):
             Path(folder, f"{name}.{fault}").unlink()
             return True
 
+    if is_on("no_nixl"):
+        sys.modules["nixl_cu13"] = None
     _break_steps(is_on, take)
     _break_grammars(is_on)
     _break_transfers(is_on, take)
@@ -58,7 +63,9 @@ def _break_steps(is_on, take):
     real = Runner.run
 
     def run(self, plan, following=None):
-        time.sleep(STEP_SECONDS)
+        time.sleep(STEP_SECONDS * (SLOWDOWN if is_on("slow") else 1))
+        if any(c.start >= len(c.job.prompt) + 2 for c in plan.chunks) and take("killed_midway"):
+            os.kill(os.getpid(), signal.SIGKILL)
         while is_on("frozen"):
             time.sleep(0.01)
         if any(chunk.job.prompt == POISON and chunk.choice is not None for chunk in plan.chunks):

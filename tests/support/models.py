@@ -32,8 +32,9 @@ SCRIPT = {
 }
 
 
-def save_tokenizer(folder, words=(), template=TEMPLATE):
+def save_tokenizer(folder, words=(), template=TEMPLATE, numbers=0):
     vocabulary = {character: byte for byte, character in bytes_to_unicode().items()}
+    vocabulary |= {str(token): token for token in range(256, 256 + numbers)}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -19,7 +19,8 @@ class RandomWeights:
         self.dtype = _CONFIG_DTYPES.get(str(named), torch.bfloat16)
         attention = 2 * (shape.query_heads + shape.kv_heads) * shape.head_dim
         layers = shape.layers * (attention + 3 * shape.intermediate + 2)
-        self.parameters = shape.hidden * (layers + shape.vocabulary * (2 - shape.tied_embeddings))
+        tables = shape.vocabulary * (2 - shape.tied_embeddings)
+        self.parameters = shape.hidden * (layers + 1 + tables)
         self._strips: dict[int, torch.Tensor] = {}
 
     def __contains__(self, name: str) -> bool:

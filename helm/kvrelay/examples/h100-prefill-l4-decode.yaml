@@ -1,7 +1,4 @@
-# Prefill on H100s and decode on L4s.
-#
-# THIS CANNOT SERVE ON A GPU YET. kvrelay has no CUDA kernels, so these workers exit at once,
-# refusing --device cuda. The file shows how pools are placed on unlike hardware.
+# Prefill on H100s, and decode on pairs of L4s. The CUDA kernels have never run on a GPU.
 model:
   name: meta-llama/Llama-3.1-8B-Instruct
 
@@ -11,7 +8,7 @@ secrets:
 
 workers:
   image: {tag: 0.1.0-cuda} # make image TARGET=cuda
-  args: [--device, cuda, --gpu-memory-utilization, 0.9, --max-model-len, 16384]
+  args: [--device, cuda, --max-model-len, 16384]
   sharedMemory: 2Gi
   minReadySeconds: 300
   tolerations:
@@ -26,9 +23,10 @@ pools:
       limits: {nvidia.com/gpu: 1, cpu: 8, memory: 64Gi}
   l4:
     role: decode
+    tensorParallel: 2
     nodeSelector: {nvidia.com/gpu.product: NVIDIA-L4}
     resources:
-      limits: {nvidia.com/gpu: 1, cpu: 4, memory: 24Gi}
+      limits: {nvidia.com/gpu: 2, cpu: 4, memory: 24Gi}
     autoscaling: {enabled: true, minReplicas: 4, maxReplicas: 12}
 
 # The autoscaler's adapter reads the workers' metrics from Prometheus.

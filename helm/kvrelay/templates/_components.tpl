@@ -55,17 +55,22 @@ metadata:
   {{- $_ = set $c "labels" (merge (dict "app.kubernetes.io/component" $c.role) $selector ($c.labels | default dict)) }}
   {{- with $c.ports.ucx }}{{ $_ = set $c "lastUcxPort" (add . 31) }}{{ end }}
   {{- include "kvrelay.refuseOverrides" $c }}
+  {{- $gpus := dig "resources" "limits" "nvidia.com/gpu" 0 $c | int }}
+  {{- if and $gpus (lt $gpus (int $c.tensorParallel)) }}
+    {{- fail (printf "%s has tensorParallel %v, but its nvidia.com/gpu limit is %d" $name $c.tensorParallel $gpus) }}
+  {{- end }}
   {{- $_ = set $components $name $c }}
 {{- end }}
 {{- toJson $components }}
 {{- end }}
 
-{{/* Probes, Services and the grace period follow these values, and would not follow a flag. */}}
+{{/* Probes, Services, checks and the grace period follow these values, and would not follow a flag. */}}
 {{- define "kvrelay.refuseOverrides" -}}
 {{- $owners := dict
   "KVRELAY_PORT" "ports.grpc" "KVRELAY_GRPC_PORT" "ports.grpc" "KVRELAY_HTTP_PORT" "ports.http"
   "KVRELAY_METRICS_PORT" "ports.metrics" "UCX_TCP_PORT_RANGE" "ports.ucx" "KVRELAY_TLS_CERT" "secrets.tls"
-  "KVRELAY_DRAIN_SECONDS" "drainSeconds" "KVRELAY_PRE_STOP_SECONDS" "preStopSeconds" }}
+  "KVRELAY_DRAIN_SECONDS" "drainSeconds" "KVRELAY_PRE_STOP_SECONDS" "preStopSeconds"
+  "KVRELAY_TENSOR_PARALLEL" "tensorParallel" }}
 {{- $given := dict }}
 {{- range .env }}{{ $_ := set $given .name .name }}{{ end }}
 {{- range .args }}

@@ -26,6 +26,7 @@
 {{- else }}
   {{- $set = mergeOverwrite $set (dict
     "KVRELAY_WORKER_ID" "$(POD_NAME)" "KVRELAY_PORT" $c.ports.grpc "KVRELAY_METRICS_PORT" $c.ports.metrics
+    "KVRELAY_TENSOR_PARALLEL" $c.tensorParallel
     "UCX_TCP_PORT_RANGE" (printf "%v-%v" $c.ports.ucx $c.lastUcxPort) "KVRELAY_NO_REFERENCE_KERNELS" true) }}
 {{- end }}
 

@@ -1,0 +1,120 @@
+"""The last part of `make gpu-check`: same bits and speed on an 8B Llama shape, with no services."""
+
+import gc
+import random
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+from kvrelay.checkpoint import Checkpoint
+from kvrelay.engine.architecture import read_architecture
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.job import Job, Part, Sampling
+from kvrelay.engine.plan import Chunk, Plan, Turn
+from kvrelay.engine.settings import EngineSettings
+from kvrelay_kernels.tiers import CUDA
+from tests.benchmarks.limits import weights_in_a_step
+from tests.benchmarks.torch_step import TorchStep
+from tests.support.engines import generate
+from tests.support.shapes import SHAPES
+
+CONTEXT, STREAMS, BLOCK = 4000, (32, 128), 16
+ROUNDS, STEPS = 5, 10
+
+
+def load(config, tokens, streams=1, **flags):
+    gc.collect()
+    torch.cuda.empty_cache()
+    settings = {"load_format": "random", "kv_tokens": tokens, "max_num_seqs": streams}
+    return Engine(Checkpoint(Path(), config), EngineSettings(**settings | flags), CUDA)
+
+
+def has_the_same_bits(config, context):
+    """Alone, and then together in other chunks and blocks, which takes other tiles and graphs."""
+    sampling = Sampling(max_tokens=8, temperature=1, top_p=0.9, seed=1, top_logprobs=2)
+    jobs = [
+        Job(Part.WHOLE, random.choices(range(256), k=length), sampling, dict.fromkeys(range(n), ()))
+        for length, n in ((1, 1), (context // 7, 3), (context, 1), (context // 3, 40))
+    ]
+    engine = load(config, 4 * context, 64)
+    alone = [generate(engine, job)[0] for job in jobs]
+    return alone == generate(load(config, 4 * context, 64, block_size=7, chunk_tokens=300), *jobs)
+
+
+def steps_of(engine, streams, new_tokens, context):
+    """Each call is a whole step, with its sampling, and prepares the next as a worker does."""
+    job, blocks = Job(Part.WHOLE, [0], Sampling(max_tokens=2)), -(-context // BLOCK)
+    tables = torch.randperm(streams * blocks).view(streams, -1).tolist()
+    tokens = random.choices(range(256), k=new_tokens)
+    chunks = [
+        Chunk(job, choice, tokens, context - new_tokens, table, [Turn(choice, ())])
+        for choice, table in enumerate(tables)
+    ]
+    plan = Plan((), chunks)
+    return lambda: engine.runner.run(plan, plan if new_tokens == 1 else None)
+
+
+def speed_ratio(ours, theirs, rounds, steps):
+    def seconds(step):
+        step()
+        started = time.perf_counter()
+        for _ in range(steps):
+            step()
+        elapsed = time.perf_counter() - started
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()  # Ours has a step under way, which would slow the other.
+        return elapsed
+
+    return statistics.median(seconds(theirs) / seconds(ours) for _ in range(rounds))
+
+
+def lone_stream(config, rounds=ROUNDS, steps=STEPS):
+    """Against merely summing as many bytes as its weights have."""
+    engine, shape = load(config, 256), read_architecture(Checkpoint(Path(), config))
+    size = min(weights_in_a_step(shape) * 2, 2 << 30)
+    memory = torch.ones(size // 4, device=engine.runner.kernels.device)
+    ratio = speed_ratio(steps_of(engine, 1, 1, 128), lambda: memory.sum().item(), rounds, steps)
+    return ratio * weights_in_a_step(shape) * 2 / size
+
+
+def against_torch(config, context, streams, rounds=ROUNDS, steps=STEPS):
+    engine = load(config, max(streams) * (context + BLOCK), max(streams), chunk_tokens=context)
+    peer = TorchStep(read_architecture(Checkpoint(Path(), config)), engine.runner.kernels.device)
+    ours = steps_of(engine, 1, context, context)
+    yield f"Prefill of {context:,}", speed_ratio(ours, peer.prefill(context), rounds, steps)
+    for count in streams:
+        ours = steps_of(engine, count, 1, context)
+        ratio = speed_ratio(ours, peer.decode(count, context), rounds, steps)
+        yield f"{count} streams at {context:,}", ratio
+
+
+def with_layers_that_fit(config, copies, tokens):
+    shape = read_architecture(Checkpoint(Path(), config))
+    tables = 4 * shape.vocabulary * shape.hidden
+    layer = (2 * weights_in_a_step(shape) - tables // 2) // shape.layers
+    layer += 4 * shape.kv_heads * shape.head_dim * tokens
+    room = 0.75 * torch.cuda.mem_get_info()[1] / copies - tables
+    return config | {"num_hidden_layers": max(min(int(room / layer), shape.layers), 1)}
+
+
+def main():
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    same = has_the_same_bits(SHAPES["8b"] | {"num_hidden_layers": 3}, CONTEXT)
+    print(f"The same bits alone and batched: {'yes' if same else 'NO'}")
+
+    def report(work, config, ratio, target, of):
+        layers = config["num_hidden_layers"]
+        print(f"{work} ({layers} layers): {ratio:.0%} of {of}; the target is {target:.0%}")
+
+    config = with_layers_that_fit(SHAPES["8b"], 1, 256)
+    report("A lone stream", config, lone_stream(config), 0.75, "read bandwidth")
+    config = with_layers_that_fit(SHAPES["8b"], 2, max(STREAMS) * CONTEXT)
+    for work, ratio in against_torch(config, CONTEXT, STREAMS):
+        report(work, config, ratio, 0.85, "cuBLAS and SDPA")
+    raise SystemExit(not same)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+"""Any prefill worker pairs with any decode worker, and a resume on that pair keeps the bits."""
+
+import importlib.util
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from kvrelay.client import Client
+from tests.support.cluster import transcript, wait_until
+from tests.support.engines import C_TIERS
+from tests.support.streams import OPTIONS, PROMPT, calm, cold, in_background
+
+IDENTICAL, LOGPROB_TOLERANCE = 0, 0.1
+BRIEF = {"max_tokens": 24, "min_tokens": 24}
+# A step in Triton's interpreter takes a second.
+BRIEFEST = {"max_tokens": 4, "min_tokens": 4, "n": 1, "prompt": PROMPT[:19]}
+ON_TRITON = BRIEF if torch.cuda.is_available() else BRIEFEST
+PATIENT = "--worker-wait-seconds 200"
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+
+def both_ways(name, one, other, tolerance=IDENTICAL, marks=()):
+    return [
+        pytest.param(*pair, tolerance, id=f"{name}-{way}", marks=marks)
+        for way, pair in (("there", (one, other)), ("back", (other, one)))
+    ]
+
+
+def add(fleet, name, unlike):
+    """`unlike` is some flags, or the name of a C tier."""
+    flags, env = ("", {"KVRELAY_KERNELS": unlike}) if unlike in C_TIERS else (unlike, {})
+    fleet.add_worker(name, flags, env=env)
+
+
+def with_decode_killed(fleet, client, options):
+    fleet["decode0"].switch("killed_midway").touch()
+    stream = in_background(cold, client, **options)
+    assert fleet["decode0"].exit_code() == -signal.SIGKILL
+    fleet["decode0"].start()
+    return stream.result()
+
+
+def furthest_from(plain, choices, prompt):
+    """The largest difference from the logprobs that a plain cluster gives to the same tokens."""
+    differences = []
+    for pieces in choices.values():
+        tokens = [token for ids, *_ in pieces for token in ids]
+        ours = [each for _, _, logprobs, _ in pieces for each in logprobs["token_logprobs"]]
+        scored = plain.choice(prompt + tokens, echo=True, logprobs=0, max_tokens=0)
+        theirs = scored["logprobs"]["token_logprobs"][len(prompt) :]
+        differences += [abs(a - b) for a, b in zip(ours, theirs, strict=True)]
+    return max(differences)
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "tolerance"),
+    [
+        *both_ways("blocks", "--block-size 16", "--block-size 64"),
+        *both_ways("threads", "--threads 1", "--threads 3"),
+        *both_ways("instructions", C_TIERS[0], C_TIERS[-2 if len(C_TIERS) > 2 else -1]),
+        *both_ways("transport", "--transport auto", "--transport grpc"),
+        *both_ways("ranks-1-2", "", "--tensor-parallel 2"),
+        *both_ways("ranks-2-4", "--tensor-parallel 2 --block-size 7", "--tensor-parallel 4"),
+        *both_ways("kv", "--kv-dtype fp32", "--kv-dtype bf16", LOGPROB_TOLERANCE),
+        *both_ways("triton", "", "--device cuda", LOGPROB_TOLERANCE, needs_triton),
+    ],
+)
+def test_unlike_pairs(fleet, tiny, prefill, decode, tolerance):
+    options = ON_TRITON if "cuda" in prefill + decode else BRIEF
+    add(fleet, "prefill0", prefill)
+    add(fleet, "decode0", decode)
+    client = fleet.add_gateway(flags=PATIENT)
+    served = calm(client, **options)
+    if tolerance == IDENTICAL:
+        assert served == calm(tiny, **options)
+    else:
+        assert 0 < furthest_from(tiny, served, options.get("prompt", PROMPT)) < tolerance
+    assert with_decode_killed(fleet, client, options) == served
+    assert client.prompt_tokens("decode") == 0
+    assert "resumed on" not in fleet["gateway"].output()
+    client.wait_until_idle()
+
+
+@needs_triton
+def test_triton_gives_the_same_bits_split_resumed_and_colocated(fleet):
+    ranks = 1 if torch.cuda.device_count() == 1 else 2
+    fleet.add_worker("prefill0", f"--device cuda --block-size 7 --tensor-parallel {ranks}")
+    fleet.add_worker("decode0", "--device cuda --chunk-tokens 11")
+    client = fleet.add_gateway(flags=PATIENT)
+    resumed = with_decode_killed(fleet, client, ON_TRITON)
+    assert client.total("kv_bytes_received") > 0
+    fleet["prefill0"].signal(signal.SIGKILL)
+    wait_until(lambda: client.workers("prefill")[0]["state"] == "down")
+    assert cold(client, **ON_TRITON) == resumed
+
+
+def test_a_resume_prefers_its_numerics_and_says_when_they_are_gone(fleet, tiny):
+    fleet.add_worker("prefill0")
+    for name, dtype in {"decode0": "bf16", "decode1": "fp32", "decode2": "bf16"}.items():
+        fleet.add_worker(name, f"--kv-dtype {dtype}")
+    client = fleet.client = fleet.add_gateway()
+
+    fleet["decode0"].switch("killed_midway").touch()
+    events = list(client.stream(PROMPT, **OPTIONS | BRIEF))
+    assert fleet["decode0"].exit_code() == -signal.SIGKILL
+    assert transcript(events) == calm(tiny, **BRIEF)
+    assert not any("numerics_changed" in event for event in events)
+
+    fleet["decode1"].switch("killed_midway").touch()  # It is next, having had no turn.
+    events = list(client.stream(PROMPT[::-1], **OPTIONS | BRIEF))
+    assert events[-1]["numerics_changed"] is True
+    assert furthest_from(tiny, transcript(events), PROMPT[::-1]) < LOGPROB_TOLERANCE
+    assert "bf16, since no workers have" in fleet["gateway"].output()
+
+    fleet.restart("decode1")
+    fleet["decode1"].switch("killed_midway").touch()
+    with Client(client.grpc_address) as grpc:
+        result = grpc.generate([1, 2, 3], max_tokens=9, ignore_eos=True).result()
+    assert (result.numerics_changed, result.usage.completion_tokens) == (True, 9)
+
+
+def test_without_nixl_kv_travels_over_grpc_with_a_notice(fleet, tiny):
+    fleet.add_worker("prefill0")
+    Path(fleet.folder, "decode0.no_nixl").touch()
+    fleet.add_worker("decode0")
+    client = fleet.add_gateway()
+    assert calm(client, **BRIEF) == calm(tiny, **BRIEF)
+    assert client.workers("decode")[0]["transport"] == "grpc"
+    assert "NIXL is missing" in fleet["decode0"].output()
+
+
+def test_work_divides_between_a_fast_and_a_slow_prefill_worker(fleet):
+    client = fleet.start(prefill=2, prefill_flags="--chunk-tokens 32")
+    fleet["prefill1"].switch("slow").touch()
+
+    def computed_after(requests):
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda _: cold(client, max_tokens=1, min_tokens=1), range(requests)))
+        return [worker["prompt_tokens_computed"] for worker in client.workers("prefill")]
+
+    before, after = computed_after(24), computed_after(80)
+    fast, slow = (now - then for now, then in zip(after, before, strict=True))
+    assert fast > 3 * slow

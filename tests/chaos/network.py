@@ -49,6 +49,9 @@ class Network:
         _run(f"ip link set {name} master hub up")
         setup = ("ip link set lo up", f"ip addr add {address}/24 dev eth0", "ip link set eth0 up")
         _run(*setup, inside=namespace)
+        # The kernel may take a second to mark it, and UCX uses only the devices that are running.
+        show = ["nsenter", f"--net={namespace}", "ip", "link", "show", "eth0"]
+        wait_until(lambda: b"state UP" in subprocess.check_output(show))
         return address, namespace
 
     def unplug(self, name, unplugged):

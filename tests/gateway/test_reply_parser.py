@@ -103,7 +103,7 @@ def test_a_response_holds_what_was_parsed_however_it_arrived(form, pieces, again
     opening = form.tool_format.spell([("f", {"a": 0})]).partition("0")[0]
     pieces = [opening, *pieces[:again], opening * bool(again), *pieces[again:]]
     answer = SimpleNamespace(id="", prompt_tokens=0, completion_tokens=0, reasoning_tokens=0)
-    answer.timing, answer.cached_tokens = None, 0
+    answer.timing, answer.cached_tokens, answer.numerics_changed = None, 0, False
     parser, writer = ReplyParser(form), ResponsesWriter(answer, "", ResponsesFields(input=""), True)
     for number, piece in enumerate(pieces, 1):
         new = parser.push(piece, last=number == len(pieces))

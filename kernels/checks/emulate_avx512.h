@@ -43,6 +43,13 @@ EMULATION __m512i emulated_dpwssd(__m512i sum, __m512i a, __m512i b) {
     return (__m512i)out;
 }
 
+EMULATION __m512i emulated_permute(__m512i index, __m512i table) {
+    __v32hi found = (__v32hi)index;
+    for (int i = 0; i < 32; i++) found[i] = ((__v32hi)table)[found[i] & 31];
+    return (__m512i)found;
+}
+
+#define _mm512_permutexvar_epi16 emulated_permute
 #define _mm512_cvtepi8_epi16 emulated_widen
 #define _mm512_dpwssd_epi32 emulated_dpwssd
 #define _mm512_madd_epi16(a, b) emulated_dpwssd((__m512i){0}, a, b)

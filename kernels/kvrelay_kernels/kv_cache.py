@@ -1,56 +1,19 @@
-"""The memory behind a paged KV pool, and how tokens lie in it."""
+"""The memory behind a paged KV pool, and the moving of tokens into it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import torch
 
-from kvrelay_kernels.checks import pair_of, require, require_indices
+from kvrelay_kernels.checks import require, require_indices
 from kvrelay_kernels.checksum import host_checksums
+from kvrelay_kernels.compact.code import Code
+from kvrelay_kernels.cpu import compact
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.memory import HOST, resident_zeros
 
-
-@dataclass(frozen=True)
-class KvLayout:
-    """A block holds every layer contiguously, as [layer][head][keys, values].
-
-    Keys are [dim / pair][slot][pair] and values [slot / pair][dim][pair], so that a CPU reads
-    both as the right side of a matmul, with no shuffling.
-    """
-
-    layers: int
-    heads: int
-    head_dim: int
-    block_size: int
-    dtype: torch.dtype
-    by_token: bool = False
-    """Keys and values are both [slot][dim] instead, which is what a GPU reads fastest."""
-
-    def __post_init__(self) -> None:
-        pair_of(self.dtype)
-        sizes = (self.layers, self.heads, self.head_dim, self.block_size)
-        require(min(sizes) > 0 and self.head_dim % 2 == 0, f"{self} is not a valid layout")
-
-    @property
-    def pair(self) -> int:
-        return 1 if self.by_token else pair_of(self.dtype)
-
-    @property
-    def slots(self) -> int:
-        """The block size, padded to a whole pair."""
-        return self.block_size + -self.block_size % self.pair
-
-    @property
-    def block_bytes(self) -> int:
-        return self.layers * self.heads * 2 * self.slots * self.head_dim * self.dtype.itemsize
-
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
-
-    def with_heads(self, heads: int) -> "KvLayout":
-        return self if heads == self.heads else replace(self, heads=heads)
+ALL = slice(None)
 
 
 class Region(NamedTuple):
@@ -82,22 +45,24 @@ class KvCache:
 
     @cached_property
     def halves(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Keys, values: [block][slot / pair][slot % pair][layer][head][dim / pair][dim % pair].
+        """Keys, values: [block][slot / pair][slot % pair][layer][head], and two axes for the dims.
 
         Made on demand, since a transfer between equal layouts would wait for them and not use them.
         """
         layout = self.layout
-        pair, slots, dims = layout.pair, layout.slots, layout.head_dim
-        halves = self.memory.view(layout.dtype).unflatten(1, (layout.layers, layout.heads, 2, -1))
-        keys, values = halves.unbind(3)
+        pair, slots = layout.pair, layout.slots
+        heads = self.memory.view(layout.element).unflatten(1, (layout.layers, layout.heads, -1))
+        keys, values = heads.split_with_sizes([slots * width for width in layout.widths], dim=3)
 
         def by_slot(half: torch.Tensor) -> torch.Tensor:
-            half = half.unflatten(-1, (slots // pair, dims // pair, pair, pair))
-            return half.permute(0, 3, 6, 1, 2, 4, 5)
+            return torch.unflatten(half, -1, (slots // pair, -1, 1, pair)).permute(
+                0, 3, 6, 1, 2, 4, 5
+            )
 
         def by_dim(half: torch.Tensor) -> torch.Tensor:
-            half = half.unflatten(-1, (dims // pair, slots // pair, pair, pair))
-            return half.permute(0, 4, 5, 1, 2, 3, 6)
+            return torch.unflatten(half, -1, (-1, slots // pair, pair, pair)).permute(
+                0, 4, 5, 1, 2, 3, 6
+            )
 
         return by_slot(keys) if layout.by_token else by_dim(keys), by_slot(values)
 
@@ -106,26 +71,23 @@ class KvCache:
         return self._checksums(blocks)
 
     def read(
-        self, blocks: Sequence[int], positions: range, layers: slice = slice(None)
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Keys and values, each as [token][layer][head][dim]."""
-        index = self._locate(blocks, positions, layers)
-        keys, values = self.halves
-        return keys[index].flatten(-2), values[index].flatten(-2)
+        self, blocks: Sequence[int], positions: range, layers: slice = ALL, heads: slice = ALL
+    ) -> list[torch.Tensor]:
+        """Keys and values, each as floats in [token][layer][head][dim]."""
+        halves = self._read_elements(blocks, positions, layers, heads)
+        return _recoded(halves, self.layout.codes, self._decode)
 
     def write(
         self,
         blocks: Sequence[int],
         positions: range,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        layers: slice = slice(None),
-        heads: slice = slice(None),
+        halves: Sequence[torch.Tensor],
+        layers: slice = ALL,
+        heads: slice = ALL,
     ) -> None:
         """The inverse of `read`, converting to this cache's dtype."""
-        index = self._locate(blocks, positions, layers, heads)
-        for target, source in zip(self.halves, (keys, values), strict=True):
-            target[index] = source.to(target).unflatten(-1, target.shape[-2:])
+        halves = _recoded(halves, self.layout.codes, self._encode)
+        self._write_elements(blocks, positions, halves, layers, heads)
 
     def copy_block(self, source: int, target: int) -> None:
         require_indices("block", (source, target), self.block_count)
@@ -160,10 +122,36 @@ class KvCache:
             for into, block in zip(target.blocks, source.blocks, strict=True):
                 ours[into, :, target.heads] = others[block, :, source.heads]
             return
-        arrived = theirs.read(source.blocks, range(source.offset, source.offset + tokens))
-        keys, values = (half[:, :, source.heads] for half in arrived)
-        positions = range(target.offset, target.offset + tokens)
-        self.write(target.blocks, positions, keys, values, heads=target.heads)
+        self._convert(source, target, tokens)
+
+    def _convert(self, source: Region, target: Region, tokens: int) -> None:
+        theirs, ours = source.cache.layout, self.layout
+        old, new = (range(each.offset, each.offset + tokens) for each in (source, target))
+        halves = source.cache._read_elements(source.blocks, old, ALL, source.heads)
+        if theirs.dtype != ours.dtype:
+            halves = _recoded(
+                _recoded(halves, theirs.codes, self._decode), ours.codes, self._encode
+            )
+        self._write_elements(target.blocks, new, halves, ALL, target.heads)
+
+    def _encode(self, code: Code, vectors: torch.Tensor) -> torch.Tensor:
+        return compact.encode(code, vectors.float())
+
+    def _decode(self, code: Code, units: torch.Tensor) -> torch.Tensor:
+        return compact.decode(code, units)
+
+    def _read_elements(
+        self, blocks: Sequence[int], positions: range, *within: slice
+    ) -> list[torch.Tensor]:
+        index = self._locate(blocks, positions, *within)
+        return [half[index].flatten(-2) for half in self.halves]
+
+    def _write_elements(
+        self, blocks: Sequence[int], positions: range, new: Sequence[torch.Tensor], *within: slice
+    ) -> None:
+        index = self._locate(blocks, positions, *within)
+        for target, source in zip(self.halves, new, strict=True):
+            target[index] = source.to(target).unflatten(-1, target.shape[-2:])
 
     def _region(self, table: Sequence[int], positions: range, low: int, high: int) -> Region:
         first, offset = divmod(positions.start, self.layout.block_size)
@@ -184,3 +172,16 @@ class KvCache:
             slot % pair,
             *within,
         )
+
+
+def _recoded(
+    halves: Sequence[torch.Tensor],
+    codes: Sequence[Code],
+    convert: Callable[[Code, torch.Tensor], torch.Tensor],
+) -> list[torch.Tensor]:
+    if not codes:
+        return list(halves)
+    return [
+        convert(code, half.flatten(0, -2).contiguous()).view(*half.shape[:-1], -1)
+        for code, half in zip(codes, halves, strict=True)
+    ]

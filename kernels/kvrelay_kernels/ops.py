@@ -110,7 +110,10 @@ class _OverHeads:
 
 @dataclass(frozen=True, eq=False)
 class RopeStore(_OverHeads):
-    """Rotates queries and keys in place, then stores keys and values in the cache."""
+    """Rotates queries and keys in place, then stores keys and values in the cache.
+
+    Only the queries are of use afterwards.
+    """
 
     rotations: torch.Tensor
     """For each position, head_dim / 2 cosines and then as many sines."""
@@ -127,7 +130,7 @@ class RopeStore(_OverHeads):
 class Attend(_OverHeads):
     """Causal attention over the cache, which must already hold the rows' own keys and values.
 
-    With a BF16 cache the queries and the softmax weights are rounded to BF16.
+    With a BF16 or a compact cache the queries and the softmax weights are rounded to BF16.
     """
 
     scale: float

@@ -130,9 +130,9 @@ def _rope_store(op: RopeStore) -> None:
     a, b = heads[:, : -layout.heads].chunk(2, dim=-1)
     heads[:, : -layout.heads] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
     for span, rows in zip(batch.spans(), _by_span(op, heads), strict=True):
-        keys, values = rows[:, None, op.query_heads :].chunk(2, dim=2)
+        halves = rows[:, None, op.query_heads :].chunk(2, dim=2)
         positions = range(span.start, span.start + len(rows))
-        batch.cache.write(span.blocks, positions, keys, values, slice(op.layer, op.layer + 1))
+        batch.cache.write(span.blocks, positions, halves, slice(op.layer, op.layer + 1))
 
 
 def _attend(op: Attend) -> None:
@@ -143,12 +143,12 @@ def _attend(op: Attend) -> None:
         keys, values = cache.read(span.blocks, range(end), slice(op.layer, op.layer + 1))
         queries = qkv[:, : out.shape[1]].unflatten(1, (layout.heads, -1, layout.head_dim))
         scores = torch.einsum(
-            "thgd,shd->hgts", _as_left_of(queries, layout.dtype), keys[:, 0].float()
+            "thgd,shd->hgts", _as_left_of(queries, layout.floats), keys[:, 0].float()
         )
         future = torch.arange(end) > torch.arange(span.start, end)[:, None]
         scores.masked_fill_(future, -torch.inf)
         weights = torch.exp((scores - scores.amax(-1, keepdim=True)) * op.scale)
-        weights = _as_left_of(weights, layout.dtype)
+        weights = _as_left_of(weights, layout.floats)
         weights /= weights.sum(-1, keepdim=True)
         out[:] = torch.einsum("hgts,shd->thgd", weights, values[:, 0].float()).flatten(1)
 

@@ -13,7 +13,8 @@ from kvrelay_kernels.cpu import abi
 if TYPE_CHECKING:
     import torch
 
-    from kvrelay_kernels.kv_cache import KvCache, KvLayout
+    from kvrelay_kernels.kv_cache import KvCache
+    from kvrelay_kernels.kv_layout import KvLayout
     from kvrelay_kernels.ops import Kernels
 
 log = logging.getLogger(__name__)

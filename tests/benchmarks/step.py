@@ -9,7 +9,8 @@ from kvrelay.engine.rank import Rank
 from kvrelay.engine.weights import StoredWeights
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.cores import Cores
-from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_kernels.kv_cache import KvCache
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.tiers import open_kernels
 
 BLOCK_SIZE, CONTEXT, CHUNK = 16, 4096, 256

@@ -14,7 +14,7 @@ from kvrelay.engine.job import Job, Part, Sampling
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import share_cores, size_engine
 from kvrelay.errors import StartupError
-from kvrelay_kernels.kv_cache import KvLayout
+from kvrelay_kernels.kv_layout import KvLayout
 from tests.support import models
 from tests.support.engines import generate, load_engine
 

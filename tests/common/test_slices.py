@@ -11,7 +11,8 @@ from kvrelay.checkpoint import Checkpoint
 from kvrelay.engine.architecture import read_architecture
 from kvrelay.engine.rank import Rank
 from kvrelay.errors import StartupError
-from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_kernels.kv_cache import KvCache
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.sliced_cache import SlicedCache
 from tests.support.engines import load_engine
 
@@ -56,7 +57,7 @@ def test_kv_moves_between_any_two_pools(seed):
 
     theirs, ours, table = random_pool(), random_pool(), rng.sample(range(tokens), tokens)
     for part in theirs.parts:
-        part.write(range(tokens), range(tokens), *kv[:, :, :, part.heads])
+        part.write(range(tokens), range(tokens), kv[:, :, :, part.heads])
     wanted = range(rng.choice([0, 4, 5]), tokens)
     for each in theirs.slices:
         ours.fill(table, wanted, each, skip=wanted.start)
@@ -71,7 +72,7 @@ def test_a_block_is_stored_the_same_by_any_number_of_ranks(ranks):
     whole, divided = (
         sliced(count, KvLayout(2, 3, 8, 4, torch.bfloat16), 2) for count in (1, ranks)
     )
-    whole.parts[0].write([1], range(4), *torch.randn(2, 4, 2, 3, 8))
+    whole.parts[0].write([1], range(4), torch.randn(2, 4, 2, 3, 8))
     divided.import_block(0, whole.export_block(1))
     assert divided.export_block(0) == whole.export_block(1)
     expected = torch.stack(whole.parts[0].read([1], range(4)))

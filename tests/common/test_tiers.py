@@ -19,7 +19,8 @@ from kvrelay.offload.store import HostStore
 from kvrelay.offload.tier import Tier
 from kvrelay.offload.tiers import LowerTiers
 from kvrelay.tasks import until
-from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_kernels.kv_cache import KvCache
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.sliced_cache import SlicedCache
 from tests.support.engines import load_engine
 

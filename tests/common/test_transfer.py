@@ -16,7 +16,8 @@ from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.reader import KvReader
 from kvrelay.transfer.source import KvSource
 from kvrelay.transfer.ucx_transport import UcxTransport
-from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_kernels.kv_cache import KvCache
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.sliced_cache import SlicedCache
 from kvrelay_proto.v1 import kv_pb2_grpc, worker_pb2
 from kvrelay_proto.v1.kv_pb2 import Fingerprint, Offer
@@ -42,7 +43,7 @@ def new_transport(request):
 async def source(new_transport):
     cache, leases, endings = KvCache.allocate(layout(), 6), Leases(16), []
     kv = torch.randn(2, LENGTH, 3, 2, 8).bfloat16()
-    cache.write(THEIR_BLOCKS, range(LENGTH), *kv)
+    cache.write(THEIR_BLOCKS, range(LENGTH), kv)
     server, port = grpc_server("127.0.0.1", 0, "--port")
     transport = new_transport()
     service = KvSource(SlicedCache([cache]), leases, MODEL, "boot", transport)

@@ -20,14 +20,14 @@ from kvrelay.engine.architecture import read_architecture
 from kvrelay.engine.llama import Llama
 from kvrelay.engine.random_weights import RandomWeights
 from kvrelay.engine.rank import Rank
-from kvrelay.engine.weights import DTYPES
+from kvrelay.engine.weights import DTYPES, KV_DTYPES
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.cuda.backend import CudaKernels
 from kvrelay_kernels.cuda.devices import Gpu
 from kvrelay_kernels.cuda.kv import CudaKvCache
 from kvrelay_kernels.cuda.sample import sample
 from kvrelay_kernels.draw import Draw
-from kvrelay_kernels.kv_cache import KvLayout
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.memory import HOST
 from tests.support.shapes import SHAPES
 
@@ -92,12 +92,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capability", type=int, choices=GPUS)
     parser.add_argument("--weights", choices=[*DTYPES, "int8"], default="bf16")
-    parser.add_argument("--kv", choices=DTYPES, default="bf16")
+    parser.add_argument("--kv", choices=KV_DTYPES, default="bf16")
     parser.add_argument("--head-dim", type=int, default=128)
     parser.add_argument("--rows", type=int, default=2048, help="of the largest step")
     options = parser.parse_args()
     compiled = compile_instead_of_running(options.capability)
-    dtypes = DTYPES.get(options.weights, torch.int8), DTYPES[options.kv]
+    dtypes = DTYPES.get(options.weights, torch.int8), KV_DTYPES[options.kv]
     queue_every_kernel(GPUS[options.capability], *dtypes, options.head_dim, options.rows)
     for kernel, constants in compiled.values():
         tuning = {k: v for k, v in constants.items() if k.startswith(("TILE", "num_", "OUTPUTS"))}

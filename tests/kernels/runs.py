@@ -8,7 +8,8 @@ import torch
 from kvrelay_kernels import ops
 from kvrelay_kernels.batch import Batch, Span
 from kvrelay_kernels.draw import Draw
-from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_kernels.kv_cache import KvCache
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.memory import HOST
 from kvrelay_kernels.tiers import CUDA, cache_type
 
@@ -92,7 +93,7 @@ def attend_late(kernels, dtype, block_size, steps):
     cache = cache_for(kernels, -(-length // block_size), 1, 2, 32, block_size, dtype)
     blocks = range(cache.block_count)[::-1]
     torch.manual_seed(0)
-    cache.write(blocks, range(length), *torch.randn(2, length, 1, 2, 32))
+    cache.write(blocks, range(length), torch.randn(2, length, 1, 2, 32))
     queries = 3 * torch.randn(length, 14 * 32)
     qkv, out = (torch.zeros(rows, heads * 32, device=kernels.device) for heads in (14, 10))
     batch = Batch(cache, vocabulary=1, max_rows=rows, max_spans=1, max_context=length)

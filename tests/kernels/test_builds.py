@@ -36,7 +36,10 @@ def build(folder, output, *flags, compiler="gcc", sources=SOURCES):
 
 
 def run_op_tests(library, *selection, **environment):
-    files = [Path(__file__).with_name(name) for name in ("test_ops.py", "test_sampling.py")]
+    files = [
+        Path(__file__).with_name(name)
+        for name in ("test_ops.py", "test_compact.py", "test_sampling.py")
+    ]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-qsx", "-p", "no:cacheprovider", *files, *selection],
         env=os.environ | {"KERNELS_UNDER_TEST": str(library)} | environment,

@@ -6,7 +6,8 @@ import torch
 from kvrelay_kernels import ops
 from kvrelay_kernels.batch import Batch, Span
 from kvrelay_kernels.draw import Draw
-from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_kernels.kv_cache import KvCache
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.tiers import TierUnavailableError, available_tiers, choose_tier
 
 

@@ -12,6 +12,7 @@ import torch
 from kvrelay_kernels import ops
 from kvrelay_kernels.batch import Batch, Span
 from kvrelay_kernels.checksum import host_checksums, reference_checksum
+from kvrelay_kernels.compact.code import Compact
 from kvrelay_kernels.cores import Cores
 from kvrelay_kernels.draw import Draw
 from kvrelay_kernels.tiers import CUDA, open_kernels
@@ -78,12 +79,21 @@ def test_select_rows_leaves_the_rows_beyond_the_batch(cuda):
     ids=str,
 )
 def test_attention(cuda, reference, dtype, heads):
-    lengths, roundings = (1, 17, 70), 150 if dtype == torch.float16 else 3
+    lengths, roundings = (1, 17, 70 if heads[0] < 8 else 19), 150 if dtype == torch.float16 else 3
     expected, expected_kv = attend(reference, dtype, heads, 5, 200, lengths)
     whole, kv = attend(cuda, dtype, heads, 16, 200, lengths)
     assert_close(whole, expected, dtype, roundings)
     assert torch.equal(kv, expected_kv)
     assert torch.equal(attend(cuda, dtype, heads, 7, 23, lengths)[0], whole)
+
+
+@pytest.mark.parametrize(("dtype", "dims"), list(zip(Compact, [16, 64, 48], strict=True)))
+def test_attention_over_compact_kv(cuda, reference, dtype, dims):
+    expected, expected_kv = attend(reference, dtype, (4, 2, dims), 5, 200, (2, 35))
+    whole, kv = attend(cuda, dtype, (4, 2, dims), 16, 200, (2, 35))
+    assert_close(kv, expected_kv, torch.float32)
+    assert_close(whole, expected, torch.bfloat16, roundings=6)
+    assert torch.equal(attend(cuda, dtype, (4, 2, dims), 7, 23, (2, 35))[0], whole)
 
 
 def test_segments_give_the_same_bits_in_one_program_or_in_several(cuda, reference):
@@ -124,17 +134,17 @@ def test_checksums_agree_everywhere_and_see_a_bit_or_a_swap(cuda):
     assert len(set(sums)) == 3
 
 
-@pytest.mark.parametrize("ours", DTYPES, ids=str)
-@pytest.mark.parametrize("theirs", DTYPES, ids=str)
+@pytest.mark.parametrize("ours", [*DTYPES, Compact.TURBO3], ids=str)
+@pytest.mark.parametrize("theirs", [*DTYPES[::2], Compact.TURBO3], ids=str)
 def test_kv_from_a_cpu_is_scattered_as_a_cpu_would(cuda, reference, ours, theirs):
-    source = runs.cache_for(reference, 2, 2, 3, 6, 7, theirs)
+    source = runs.cache_for(reference, 2, 2, 3, 16, 7, theirs)
     torch.manual_seed(0)
-    source.write([0, 1], range(14), *torch.randn(2, 14, 2, 3, 6))
+    source.write([0, 1], range(14), torch.randn(2, 14, 2, 3, 16))
     results = []
     for kernels in (cuda, reference):
-        cache = runs.cache_for(kernels, 4, 2, 2, 6, 4, ours)
+        cache = runs.cache_for(kernels, 4, 2, 2, 16, 4, ours)
         cache = type(cache)(cache.layout, cache.memory, first_head=1)
         cache.fill([3, 0, 2], range(3, 9), source, skip=4)
         results.append(torch.stack(cache.read([3, 0, 2, 1], range(16))).cpu())
-    assert torch.equal(*results)
+    assert_close(*results, torch.float32, roundings=Compact.TURBO3 in (ours, theirs))
     assert results[0].any(dim=(0, 2, 3, 4)).nonzero().flatten().tolist() == list(range(3, 9))

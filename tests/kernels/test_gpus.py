@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvrelay_kernels.kv_cache import KvLayout
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.tiers import CUDA, TierUnavailableError, devices_for
 
 pytest.importorskip("triton")

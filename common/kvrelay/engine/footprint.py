@@ -10,10 +10,11 @@ from kvrelay.engine.rank import Rank, check_divisible
 from kvrelay.engine.scheduler import Capacity
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import size_engine
-from kvrelay.engine.weights import DTYPES, StoredWeights, Weights
+from kvrelay.engine.weights import DTYPES, KV_DTYPES, StoredWeights, Weights
 from kvrelay.errors import StartupError
 from kvrelay_kernels import int8
-from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_kernels.kv_cache import KvCache
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.tiers import CUDA, TierUnavailableError, cache_type, devices_for
 
 
@@ -35,15 +36,11 @@ class Footprint:
         self.weights_dtype = torch.int8 if quantized else floats
         bytes_per_weight = int8.BYTES_PER_WEIGHT if quantized else floats.itemsize
         self.weights_bytes = int(self.weights.parameters * bytes_per_weight)
-        kv_dtype = DTYPES.get(settings.kv_dtype, floats)
-        self.layout = KvLayout(
-            shape.layers,
-            shape.kv_heads,
-            shape.head_dim,
-            settings.block_size,
-            kv_dtype,
-            tier == CUDA,
-        )
+        sizes = shape.layers, shape.kv_heads, shape.head_dim, settings.block_size
+        try:
+            self.layout = KvLayout(*sizes, KV_DTYPES.get(settings.kv_dtype, floats), tier == CUDA)
+        except ValueError as error:
+            raise StartupError(f"--kv-dtype {error}") from error
         group = shape.query_heads // shape.kv_heads
         try:
             self.devices = devices_for(

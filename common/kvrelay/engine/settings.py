@@ -45,7 +45,9 @@ class EngineSettings(ServiceSettings):
         choices=DTYPES | one_of("int8"),
     )
     kv_dtype: str = flag(
-        "auto", "auto follows the weights, or the checkpoint for int8.", choices=DTYPES
+        "auto",
+        "auto follows the weights, or the checkpoint for int8. The last three are compact.",
+        choices=DTYPES | one_of("fp8", "turbo4", "turbo3") | {"fp8_e4m3": "fp8"},
     )
     block_size: int = flag(
         16, "Tokens per KV block. Multiples of 16 are fastest.", low=1, high=MAX_BLOCK_SIZE

@@ -4,7 +4,7 @@ from kvrelay.engine.scheduler import Capacity
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.errors import StartupError
 from kvrelay_kernels.cores import Cores, Seat
-from kvrelay_kernels.kv_cache import KvLayout
+from kvrelay_kernels.kv_layout import KvLayout
 
 # By default a pool takes a fifth of the worker's spare memory, since the host is seldom kvrelay's
 # alone. It takes up to half if that is what one full context needs.

@@ -11,9 +11,12 @@ from safetensors import SafetensorError, safe_open
 
 from kvrelay.checkpoint import read_json
 from kvrelay.errors import StartupError
+from kvrelay_kernels.compact.code import Compact
+from kvrelay_kernels.kv_layout import KvDtype
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()} | {torch.int8: "int8"}
+KV_DTYPES: dict[str, KvDtype] = {**DTYPES, **{each.name.lower(): each for each in Compact}}
+DTYPE_NAMES = {dtype: name for name, dtype in KV_DTYPES.items()} | {torch.int8: "int8"}
 _STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 

@@ -1,9 +1,11 @@
 """A pool's layout, to and from its protobuf form."""
 
+from contextlib import suppress
+
 from kvrelay.engine.settings import MAX_BLOCK_SIZE
-from kvrelay.engine.weights import DTYPE_NAMES, DTYPES
+from kvrelay.engine.weights import DTYPE_NAMES, KV_DTYPES
 from kvrelay.transfer.errors import TransferError
-from kvrelay_kernels.kv_cache import KvLayout
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_proto.v1 import kv_pb2
 
 MAX_BLOCK_BYTES = 2 << 30
@@ -27,8 +29,9 @@ def convertible_layout(offer: kv_pb2.Offer, ours: KvLayout) -> KvLayout:
         raise TransferError(f"the source's slices have {heads[:64]} of {theirs.heads} heads")
     shape = (ours.layers, ours.heads, ours.head_dim)
     same_shape = (theirs.layers, theirs.heads, theirs.head_dim) == shape
-    if same_shape and 0 < theirs.block_size <= MAX_BLOCK_SIZE and theirs.dtype in DTYPES:
-        layout = KvLayout(*shape, theirs.block_size, DTYPES[theirs.dtype], theirs.by_token)
-        if layout.block_bytes <= MAX_BLOCK_BYTES:
-            return layout
+    if same_shape and 0 < theirs.block_size <= MAX_BLOCK_SIZE and theirs.dtype in KV_DTYPES:
+        with suppress(ValueError):  # A compact dtype that the head_dim does not suit.
+            layout = KvLayout(*shape, theirs.block_size, KV_DTYPES[theirs.dtype], theirs.by_token)
+            if layout.block_bytes <= MAX_BLOCK_BYTES:
+                return layout
     raise TransferError(f"cannot convert KV of {' '.join(str(theirs).split())} into {ours}")

@@ -21,7 +21,7 @@ from kvrelay.transfer.lanes import Transfer
 from kvrelay.transfer.layout import convertible_layout
 from kvrelay.transfer.staging import Allowance, Staging
 from kvrelay.transfer.transport import Source, Transport, error_from
-from kvrelay_kernels.kv_cache import KvLayout
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.sliced_cache import SlicedCache
 from kvrelay_proto.v1 import kv_pb2 as pb
 from kvrelay_proto.v1.kv_pb2_grpc import KvSourceStub

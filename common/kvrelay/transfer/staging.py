@@ -12,7 +12,8 @@ import torch
 
 from kvrelay.transfer.errors import TransferError
 from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Source, Transport
-from kvrelay_kernels.kv_cache import KvCache, KvLayout
+from kvrelay_kernels.kv_cache import KvCache
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.memory import resident_zeros
 
 HOST_SLOT_BYTES, GPU_SLOT_BYTES = 8 << 20, 64 << 20

@@ -30,10 +30,27 @@ class Matrix(Structure):
     _fields_ = (("data", pointer), *_fields(c_int64, "dtype columns depth"))
 
 
+class Section(Structure):
+    _fields_ = (
+        *_fields(c_int64, "bits first_dim dims first_unit"),
+        *_fields(pointer, "magnitudes bounds"),
+        ("levels", ctypes.c_uint16 * 32),
+    )
+
+
+class Code(Structure):
+    _fields_ = (
+        *_fields(pointer, "turn turn_back"),
+        *_fields(c_int64, "dims units streams first_scale scaling section_count"),
+        ("sections", Section * 2),
+    )
+
+
 class KvLayer(Structure):
     _fields_ = (
         ("data", pointer),
         *_fields(c_int64, "dtype block_bytes block_size slots heads head_dim"),
+        ("codes", POINTER(Code) * 2),
     )
 
 
@@ -110,6 +127,8 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "kvk_run": (c_int, [pointer, POINTER(Op), c_int64]),
     "kvk_sample": (c_int, [pointer, POINTER(Draw), c_int64, c_int64]),
     "kvk_checksums": (None, [pointer, c_int64, c_int64]),
+    "kvk_encode": (None, [POINTER(Code), pointer, pointer, c_int64]),
+    "kvk_decode": (None, [POINTER(Code), pointer, pointer, c_int64]),
     "kvk_rest": (None, [pointer]),
     "kvk_progress": (ctypes.c_uint64, [pointer]),
     "kvk_threads": (c_int, [pointer]),

@@ -14,7 +14,7 @@ from kvrelay_kernels import int8, ops
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.checks import FLOAT_DTYPES, pair_of, require
 from kvrelay_kernels.cores import Cores
-from kvrelay_kernels.cpu import abi
+from kvrelay_kernels.cpu import abi, compact
 from kvrelay_kernels.draw import Draw, Pick
 from kvrelay_kernels.memory import HOST, Arena
 
@@ -211,12 +211,13 @@ def _encode_kv(op: ops.RopeStore | ops.Attend) -> abi.KvLayer:
     require(not layout.by_token, "the CPU kernels cannot read KV that lies by token")
     return abi.KvLayer(
         cache.memory.data_ptr() + op.layer * layout.block_bytes // layout.layers,
-        DTYPES.index(layout.dtype),
+        DTYPES.index(layout.floats),
         layout.block_bytes,
         layout.block_size,
         layout.slots,
         layout.heads,
         layout.head_dim,
+        tuple(ctypes.pointer(compact.describe(code)) for code in layout.codes),
     )
 
 

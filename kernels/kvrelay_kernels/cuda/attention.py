@@ -12,6 +12,8 @@ import torch
 import triton.language as tl
 
 from kvrelay_kernels import ops
+from kvrelay_kernels.cuda import compact
+from kvrelay_kernels.cuda.compact import Pages, Vectors, on_device, unpack
 from kvrelay_kernels.cuda.device_batch import DeviceBatch
 from kvrelay_kernels.cuda.language import (
     Block,
@@ -56,6 +58,12 @@ def rope_store(op: ops.RopeStore, batch: DeviceBatch, rows: int) -> None:
         HALF=power_of_two(layout.head_dim // 2),
         HEADS_AT_ONCE=ROPE_HEADS,
     )
+    for half, code in enumerate(layout.codes):
+        floats = op.qkv[:, (op.query_heads + half * layout.heads) * layout.head_dim :]
+        first_head = _layer(op)[half * layout.slots * layout.widths[0] :]
+        strides = layout.slots * sum(layout.widths), layout.block_bytes // 2
+        pages = Pages(*tables, first_head, layout.block_size, *strides)
+        compact.encode(code, Vectors(batch.counts, rows, layout.heads, floats), pages)
 
 
 def attend(
@@ -63,13 +71,21 @@ def attend(
 ) -> None:
     layout, dims, split = op.batch.cache.layout, _padded_dims(op), rows <= MOST_ROWS_TO_SPLIT
     shares = min(divide_up(4 * gpu.processors, tiles * layout.heads), _segments(op)) if split else 1
-    key_bytes = dims * layout.dtype.itemsize
+    key_bytes = dims * (4 if layout.codes else layout.floats.itemsize)  # Unpacking is in 32 bits.
     keys = min(max((16 << 10) // key_bytes, 16), 64)
     partials, tables = scratch.view(torch.float32), (batch.table_starts, batch.blocks)
+    books = [on_device(each, op.out.device) for c in layout.codes for each in (c.places, c.levels)]
+    turn, turn_back = (layout.codes[0].turn, layout.codes[1].turn_back) if books else (None, None)
+    # Rotated queries wait in `out`: a program reads its own before it writes over them.
+    queries = compact.turn(turn, Vectors(batch.counts, rows, op.query_heads, op.qkv), op.out)
     launch(
         *(_attend, (tiles, layout.heads, shares), batch.counts, batch.tile_starts, batch.positions),
-        *(*tables, op.qkv, _layer(op), op.out, partials, int(split)),
+        *(*tables, queries, _layer(op), *(books or (None,) * 4), op.out, partials, int(split)),
         **_shape(op),
+        STRIDE=queries.stride(0),
+        ROOM=layout.slots,
+        KEY_WIDTH=layout.widths[0],
+        VALUE_WIDTH=layout.widths[1],
         PADDED=dims,
         SEGMENTS=_segments(op),
         KEYS=keys,
@@ -87,6 +103,7 @@ def attend(
             SEGMENTS=_segments(op),
             num_warps=1,
         )
+    compact.turn(turn_back, Vectors(batch.counts, rows, op.query_heads, op.out), op.out)
 
 
 def _segments(op: ops.Attend) -> int:
@@ -99,7 +116,7 @@ def _padded_dims(op: ops.Attend) -> int:
 
 def _layer(op: ops.RopeStore | ops.Attend) -> torch.Tensor:
     cache, layout = op.batch.cache, op.batch.cache.layout
-    return cache.memory[0, op.layer * layout.block_bytes // layout.layers :].view(layout.dtype)
+    return cache.memory[0, op.layer * layout.block_bytes // layout.layers :].view(layout.element)
 
 
 def _shape(op: ops.RopeStore | ops.Attend) -> dict[str, int]:
@@ -109,7 +126,8 @@ def _shape(op: ops.RopeStore | ops.Attend) -> dict[str, int]:
         "KV_HEADS": layout.heads,
         "DIMS": layout.head_dim,
         "SLOTS": layout.block_size,
-        "BLOCK": layout.block_bytes // layout.dtype.itemsize,
+        "BLOCK": layout.block_bytes // layout.element.itemsize,
+        "COMPACT": bool(layout.codes),
     }
 
 
@@ -127,6 +145,7 @@ def _rope_store(
     DIMS: tl.constexpr,
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    COMPACT: tl.constexpr,
     HALF: tl.constexpr,
     HEADS_AT_ONCE: tl.constexpr,
 ) -> None:
@@ -146,12 +165,13 @@ def _rope_store(
     tl.store(source, a, inside & turns)
     tl.store(source + DIMS // 2, b, inside & turns)
 
-    block = tl.load(blocks + tl.load(table_starts + row) + position // SLOTS).to(tl.int64)
-    half = tl.where(turns, 2 * (head - QUERY_HEADS), 2 * (head - QUERY_HEADS - KV_HEADS) + 1)
-    target = layer + block * BLOCK + (half * SLOTS + position % SLOTS) * DIMS + dim
-    kept = inside & (head >= QUERY_HEADS)
-    tl.store(target, narrow(a, layer.dtype.element_ty), kept)
-    tl.store(target + DIMS // 2, narrow(b, layer.dtype.element_ty), kept)
+    if not COMPACT:
+        block = tl.load(blocks + tl.load(table_starts + row) + position // SLOTS).to(tl.int64)
+        half = tl.where(turns, 2 * (head - QUERY_HEADS), 2 * (head - QUERY_HEADS - KV_HEADS) + 1)
+        target = layer + block * BLOCK + (half * SLOTS + position % SLOTS) * DIMS + dim
+        kept = inside & (head >= QUERY_HEADS)
+        tl.store(target, narrow(a, layer.dtype.element_ty), kept)
+        tl.store(target + DIMS // 2, narrow(b, layer.dtype.element_ty), kept)
 
 
 @kernel
@@ -164,6 +184,16 @@ def _fold(
 
 
 @kernel
+def _tile(
+    tokens: Pointer, stored: Block, dim: Block, places: Pointer, levels: Pointer, DIMS: tl.constexpr
+) -> Block:
+    if places is None:
+        return tl.load(tokens + dim, stored, 0.0)
+    else:  # noqa: RET505 (Triton would compile what follows a return)
+        return unpack(tokens, stored, dim, places, levels, DIMS)
+
+
+@kernel
 def _attend(
     counts: Pointer,
     tile_starts: Pointer,
@@ -172,6 +202,10 @@ def _attend(
     blocks: Pointer,
     qkv: Pointer,
     layer: Pointer,
+    key_places: Pointer,
+    key_levels: Pointer,
+    value_places: Pointer,
+    value_levels: Pointer,
     out: Pointer,
     partials: Pointer,
     split: int,
@@ -180,6 +214,11 @@ def _attend(
     DIMS: tl.constexpr,
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    COMPACT: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ROOM: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     SEGMENTS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -195,10 +234,12 @@ def _attend(
     live = row < end
     inside = live[:, None] & (dim < DIMS)
     position, length = tl.load(positions + row, live, 0), tl.load(positions + end - 1) + 1
-    source = qkv + ((row * (QUERY_HEADS + 2 * KV_HEADS) + head) * DIMS)[:, None] + dim
-    queries = narrow(tl.load(source, inside, 0.0), layer.dtype.element_ty)
+    floats: tl.constexpr = tl.bfloat16 if COMPACT else layer.dtype.element_ty
+    queries = narrow(
+        tl.load(qkv + (row * STRIDE + head * DIMS)[:, None] + dim, inside, 0.0), floats
+    )
     table, query = blocks + tl.load(table_starts + first), row * QUERY_HEADS + head
-    own_head = layer + tl.program_id(1) * (2 * SLOTS * DIMS)
+    own_head = layer + tl.program_id(1) * (ROOM * (KEY_WIDTH + VALUE_WIDTH))
 
     top = tl.full((LANES,), NO_SCORE, tl.float32)
     mass, sums = tl.zeros((LANES,), tl.float32), tl.zeros((LANES, PADDED), tl.float32)
@@ -208,16 +249,20 @@ def _attend(
         for start in range(begin, tl.minimum(begin + SEGMENT, length), KEYS):
             at = start + tl.arange(0, KEYS)
             block = tl.load(table + at // SLOTS, at < length, 0).to(tl.int64)
-            keys = own_head + (block * BLOCK + at % SLOTS * DIMS)[:, None] + dim
+            keys = own_head + (block * BLOCK + at % SLOTS * KEY_WIDTH)[:, None]
+            values = (
+                own_head + (block * BLOCK + ROOM * KEY_WIDTH + at % SLOTS * VALUE_WIDTH)[:, None]
+            )
             stored = (at < length)[:, None] & (dim < DIMS)  # The rest may be anything, even NaN.
-            scores = tl.zeros((LANES, KEYS), tl.float32)
-            scores = dot(queries, tl.trans(tl.load(keys, stored, 0.0)), scores) * SCALE
+            key_tile = _tile(keys, stored, dim, key_places, key_levels, DIMS)
+            scores = dot(queries, tl.trans(key_tile), tl.zeros((LANES, KEYS), tl.float32)) * SCALE
             scores = tl.where(at[None, :] <= position[:, None], scores, float("-inf"))
             new_top = tl.maximum(own_top, tl.max(scores, 1))
-            weights = narrow(tl.exp2(scores - new_top[:, None]), layer.dtype.element_ty)
-            fade, values = tl.exp2(own_top - new_top), tl.load(keys + SLOTS * DIMS, stored, 0.0)
+            weights = narrow(tl.exp2(scores - new_top[:, None]), floats)
+            fade = tl.exp2(own_top - new_top)
+            value_tile = _tile(values, stored, dim, value_places, value_levels, DIMS)
             own_top, own_mass = new_top, own_mass * fade + tl.sum(widen(weights), 1)
-            own_sums = dot(weights, values, own_sums * fade[:, None])
+            own_sums = dot(weights, value_tile, own_sums * fade[:, None])
         if split:
             partial = partials + (query * SEGMENTS + begin // SEGMENT) * (PADDED + 4)
             tl.store(partial[:, None] + dim, own_sums, live[:, None])

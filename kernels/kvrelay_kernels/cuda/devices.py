@@ -6,7 +6,7 @@ import torch
 
 from kvrelay_kernels.cuda.attention import LANES, MAX_HEAD_DIM
 from kvrelay_kernels.cuda.language import INTERPRETED
-from kvrelay_kernels.kv_cache import KvLayout
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.memory import HOST
 from kvrelay_kernels.tiers import TierUnavailableError
 

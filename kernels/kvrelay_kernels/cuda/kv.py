@@ -10,6 +10,8 @@ import triton.language as tl
 
 from kvrelay_kernels import checksum
 from kvrelay_kernels.checks import FLOAT_DTYPES
+from kvrelay_kernels.compact.code import Code, Compact, is_codable
+from kvrelay_kernels.cuda import compact
 from kvrelay_kernels.cuda.language import (
     Block,
     Pointer,
@@ -21,7 +23,8 @@ from kvrelay_kernels.cuda.language import (
     upload,
     widen,
 )
-from kvrelay_kernels.kv_cache import KvCache, KvLayout, Region
+from kvrelay_kernels.kv_cache import KvCache, Region
+from kvrelay_kernels.kv_layout import KvLayout
 
 STEP, MULTIPLIER = tl.constexpr(checksum.STEP), tl.constexpr(checksum.MULTIPLIER)
 WORDS, ELEMENTS = tl.constexpr(4096), tl.constexpr(1024)  # What a program takes at once.
@@ -40,24 +43,33 @@ class CudaKvCache(KvCache):
             return list(map(int, sums.cpu().numpy().view(np.uint64)))
 
     def _move(self, source: Region, target: Region, tokens: int) -> None:
-        theirs, device = source.cache, self.memory.device
-        heads, dims = target.heads.stop - target.heads.start, self.layout.head_dim
+        theirs, device, layout = source.cache, self.memory.device, self.layout
         with on_stream(stream := _transfer_stream(device)):
             if theirs.memory.device != device:  # It was staged on the first rank's GPU.
-                theirs = KvCache(theirs.layout, theirs.memory.to(device))
-            for half in range(2):
-                places = [*_place(theirs, half, source), *_place(self, half, target)]
-                grid = tokens, self.layout.layers, divide_up(heads * dims, ELEMENTS.value)
-                launch(_move_tokens, grid, *places, heads, dims)
+                source = source._replace(cache=KvCache(theirs.layout, theirs.memory.to(device)))
+            if theirs.layout.dtype != layout.dtype and (theirs.layout.codes or layout.codes):
+                self._convert(source, target, tokens)
+            else:
+                heads = target.heads.stop - target.heads.start
+                for half, width in enumerate(layout.widths):
+                    places = *_place(source, half), *_place(target, half)
+                    grid = tokens, layout.layers, divide_up(heads * width, ELEMENTS.value)
+                    launch(_move_tokens, grid, *places, heads, width)
             if stream:
                 stream.synchronize()
+
+    def _encode(self, code: Code, vectors: torch.Tensor) -> torch.Tensor:
+        return compact.encode_all(code, vectors.to(self.memory.device))
+
+    def _decode(self, code: Code, units: torch.Tensor) -> torch.Tensor:
+        return compact.decode_all(code, units)
 
 
 def compile_transfers(layout: KvLayout, device: torch.device) -> None:
     """Or the first transfer from each kind of peer would wait for the compiler."""
     ours = CudaKvCache.allocate(layout, 1, device)
     ours.checksums([0])
-    for dtype in FLOAT_DTYPES:
+    for dtype in (*FLOAT_DTYPES, *(Compact if is_codable(layout.head_dim) else ())):
         ours.fill([0], range(1), CudaKvCache.allocate(replace(layout, dtype=dtype), 1, device))
 
 
@@ -66,23 +78,25 @@ def _transfer_stream(device: torch.device) -> torch.cuda.Stream | None:
     return torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
 
-def _place(cache: KvCache, half: int, region: Region) -> tuple[torch.Tensor, torch.Tensor]:
+def _place(region: Region, half: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The cache's elements, and the numbers by which `_locate` finds those of the region."""
+    cache = region.cache
     layout, view = cache.layout, cache.halves[half][:, :, :, :, region.heads]
-    start = (view.data_ptr() - cache.memory.data_ptr()) // layout.dtype.itemsize
-    numbers = [start, region.offset, layout.block_size, layout.pair, *view.stride(), *region.blocks]
-    return cache.memory.view(layout.dtype), upload(np.array(numbers, np.int64), view.device)
+    start = (view.data_ptr() - cache.memory.data_ptr()) // layout.element.itemsize
+    sizes = layout.block_size, layout.pair, view.shape[-1]
+    numbers = [start, region.offset, *sizes, *view.stride(), *region.blocks]
+    return cache.memory.view(layout.element), upload(np.array(numbers, np.int64), view.device)
 
 
 @kernel
 def _locate(numbers: Pointer, head: Block, dim: Block) -> Block:
     token = tl.load(numbers + 1) + tl.program_id(0)
-    size, pair, strides = tl.load(numbers + 2), tl.load(numbers + 3), numbers + 4
+    size, pair, strides = tl.load(numbers + 2), tl.load(numbers + 3), numbers + 5
     slot, block = token % size, tl.load(strides + 7 + token // size)
     at = tl.load(numbers) + block * tl.load(strides) + tl.program_id(1) * tl.load(strides + 3)
     at += slot // pair * tl.load(strides + 1) + slot % pair * tl.load(strides + 2)
-    whole_pairs, rest = dim // pair.to(tl.int32), dim % pair.to(tl.int32)
-    within = whole_pairs * tl.load(strides + 5) + rest * tl.load(strides + 6)
+    run = tl.load(numbers + 4).to(tl.int32)
+    within = dim // run * tl.load(strides + 5) + dim % run * tl.load(strides + 6)
     return at + head * tl.load(strides + 4) + within
 
 

@@ -24,11 +24,28 @@ struct matrix {
     int64_t dtype, columns, depth;
 };
 
+/* A compact form of a key or a value, as 16-bit units. ../../compact/code.py describes it. */
+enum scaling { LARGEST, RMS, UNBIASED };
+enum { MAX_CODE_DIMS = 256 };
+
+struct section {
+    int64_t bits, first_dim, dims, first_unit;
+    const float *magnitudes, *bounds;
+    uint16_t levels[32]; /* In BF16, by code, and then again: higher bits do not matter. */
+};
+
+struct code {
+    const float *turn, *turn_back; /* Each is [dims][dims], or NULL. */
+    int64_t dims, units, streams, first_scale, scaling, section_count;
+    struct section sections[2];
+};
+
 /* One layer of the pool. Within a block, each head holds its keys as [dim / pair][slot][pair],
  * then its values as [slot / pair][dim][pair]. */
 struct kv_layer {
     char *data;
     int64_t dtype, block_bytes, block_size, slots, heads, head_dim;
+    const struct code *codes[2]; /* If not NULL, dtype is BF16 and their units stand for dims. */
 };
 
 struct embed {
@@ -117,6 +134,10 @@ EXPORT void kvk_rest(struct runtime *);
 
 /* Replaces each block's address with its checksum. Any thread may call it. */
 EXPORT void kvk_checksums(uint64_t *blocks, int64_t count, int64_t bytes);
+
+/* Convert rows of floats to rows of units, and back. Any thread may call them. */
+EXPORT void kvk_encode(const struct code *, const float *vectors, uint16_t *units, int64_t count);
+EXPORT void kvk_decode(const struct code *, const uint16_t *units, float *vectors, int64_t count);
 
 /* Rises all through a step, even within one long op. Any thread may ask. */
 EXPORT uint64_t kvk_progress(const struct runtime *);

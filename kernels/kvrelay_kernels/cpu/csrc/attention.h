@@ -3,12 +3,12 @@
  * along the head's dims (tile.h), softmax subtracts the segment's maximum and sums in 16 lanes, and
  * an output is a chain along positions, where later ones enter with weight zero. Segments are then
  * merged first to last. So a row's bits do not depend on its batch or the block size, nor on which
- * thread took which segment. */
+ * thread took which segment.
+ * Compact KV is unpacked to BF16 but left rotated and unscaled: the rotations go on the queries and
+ * the outputs, and the scales on the scores and the weights. */
 #pragma once
 
 enum {
-    SEGMENT = 256, /* An item's scores for one segment stay in the L1 cache. */
-    SEGMENT_GROUPS = SEGMENT / GROUP,
     QUERIES_PER_ITEM = 24, /* Tokens times the heads of a group: they share each KV read. */
     SCORE_STRIDE = SEGMENT + GROUP,
 };
@@ -34,75 +34,13 @@ struct queries {
     int count;
     const int32_t *table;
     int64_t position;
-    float *left, *scores; /* These three are a thread's scratch. */
-    char *gathered;
-};
-
-/* Where each 16 positions of a segment start. Past its end the last 16 stand in. */
-struct segment {
-    const char *keys[SEGMENT_GROUPS], *values[SEGMENT_GROUPS];
-    int64_t length, slots;
+    float *left, *second, *scores; /* These five are a thread's scratch. */
+    char *gathered, *unpacked;
 };
 
 INLINE int64_t mix_floats(const struct attend_job *job) { return GROUP + job->width; }
 INLINE struct mix *mix_at(const struct attend_job *job, struct mix *first, int64_t index) {
     return (struct mix *)((float *)first + index * mix_floats(job));
-}
-
-/* The pool is read where it lies if its blocks are made of whole groups of columns. */
-INLINE bool reads_in_place(const struct kv_layer *kv) {
-    return kv->block_size % GROUP == 0 && kv->head_dim % GROUP == 0;
-}
-
-INLINE void find_segment(const struct kv_layer *kv, const int32_t *table, int64_t head,
-                         int64_t start, int64_t end, struct segment *found) {
-    const int64_t size = element_bytes(kv->dtype);
-    found->length = smaller_of(SEGMENT, end - start);
-    found->slots = kv->slots;
-    for (int g = 0; g < SEGMENT_GROUPS; g++) {
-        const uint32_t position = start + smaller_of(g, (found->length - 1) / GROUP) * GROUP;
-        const int64_t slot = position % (uint32_t)kv->block_size;
-        const char *keys = head_in_block(kv, table, position, head, false);
-        found->keys[g] = keys + slot * pair_of(kv->dtype) * size;
-        found->values[g] = keys + (kv->slots + slot) * kv->head_dim * size;
-    }
-}
-
-/* The memory that a segment lies in, as equal pieces. */
-INLINE void find_pieces(const struct kv_layer *kv, const int32_t *table, int64_t head,
-                        int64_t start, int64_t end, const char *pieces[SEGMENT_GROUPS]) {
-    for (int g = 0; g < SEGMENT_GROUPS; g++) {
-        const uint32_t position = smaller_of(start + g * GROUP, (end - 1) / GROUP * GROUP);
-        pieces[g] =
-            head_in_block(kv, table, position, head, false) +
-            position % (uint32_t)kv->block_size * 2 * kv->head_dim * element_bytes(kv->dtype);
-    }
-}
-
-/* Any other shape is first copied into blocks of 16 slots. */
-INLINE void gather_segment(int dtype, const struct attend_job *job, const struct queries *q,
-                           int64_t start, struct segment *segment) {
-    const struct kv_layer *kv = &job->op->kv;
-    const int64_t size = element_bytes(dtype), half_bytes = GROUP * job->padded_dims * size;
-    const int64_t groups = divide_up(segment->length, GROUP);
-    memset(q->gathered, 0, groups * 2 * half_bytes);
-    for (int64_t i = 0; i < segment->length; i++) {
-        const char *keys = head_in_block(kv, q->table, start + i, q->head, false),
-                   *values = head_in_block(kv, q->table, start + i, q->head, true);
-        char *to = q->gathered + i / GROUP * 2 * half_bytes;
-        const int64_t slot = (start + i) % kv->block_size;
-        for (int64_t dim = 0; dim < kv->head_dim; dim++) {
-            memcpy(to + key_index(dtype, GROUP, i % GROUP, dim) * size,
-                   keys + key_index(dtype, kv->slots, slot, dim) * size, size);
-            memcpy(to + half_bytes + value_index(dtype, job->padded_dims, i % GROUP, dim) * size,
-                   values + value_index(dtype, kv->head_dim, slot, dim) * size, size);
-        }
-    }
-    segment->slots = GROUP;
-    for (int g = 0; g < SEGMENT_GROUPS; g++) {
-        segment->keys[g] = q->gathered + smaller_of(g, groups - 1) * 2 * half_bytes;
-        segment->values[g] = segment->keys[g] + half_bytes;
-    }
 }
 
 INLINE void score_keys(int dtype, const struct attend_job *job, const struct queries *q,
@@ -119,9 +57,41 @@ INLINE void score_keys(int dtype, const struct attend_job *job, const struct que
     }
 }
 
-/* Turns a row's scores into the left side for the values, in place. */
+/* Each of a key's two sections has a chain and a scale of its own. */
+INLINE void score_compact_keys(const struct attend_job *job, const struct queries *q,
+                               const struct segment *segment, struct lookahead ahead) {
+    const struct code *code = job->op->kv.codes[0];
+    const int64_t half = code->dims / 2, group_bytes = 2 * GROUP * code->dims;
+    for (int64_t at = 0; at < segment->length; at += PANEL) {
+        const char *scales[PANEL_GROUPS];
+        for (int g = 0; g < PANEL_GROUPS; g++)
+            scales[g] = unpack_keys(code, segment->keys[at / GROUP + g], segment->slots,
+                                    q->unpacked + g * group_bytes);
+        for (int s = 0; s < 2; s++) {
+            struct slab slab = {.steps = half / 2};
+            for (int g = 0; g < PANEL_GROUPS; g++)
+                slab.group[g] = q->unpacked + g * group_bytes + s * group_bytes / 2;
+            struct rows rows = {(char *)q->left + s * half * left_bytes(BF16),
+                                s ? q->second : q->scores + at, 4 * job->width,
+                                s ? PANEL : SCORE_STRIDE};
+            multiply(BF16, rows, q->count, (struct panel){&slab, 1, 4 * GROUP, PANEL, &ahead});
+            ahead.turn += PANEL_GROUPS * slab.steps;
+        }
+        for (int v = 0; v < PANEL / LANES; v++) {
+            const uvec both = (uvec)load(scales[v / GROUP_VECS] + v % GROUP_VECS * sizeof(vec));
+            for (int i = 0; i < q->count; i++) {
+                float *score = q->scores + i * SCORE_STRIDE + at + v * LANES;
+                const vec later =
+                    load(q->second + i * PANEL + v * LANES) * (vec)(both & 0xffff0000);
+                store(score, fused(load(score), (vec)(both << 16), later));
+            }
+        }
+    }
+}
+
+/* Turns a row's scores into the left side for the values, in place. value_scales may be NULL. */
 INLINE void soften(int dtype, float *scores, int64_t visible, int64_t length, float scale,
-                   struct mix *mix) {
+                   const float *value_scales, struct mix *mix) {
     length = round_up(length, GROUP);
     for (int64_t i = visible; i < length; i++) scores[i] = -INFINITY;
     const float top = largest(scores, length);
@@ -131,7 +101,9 @@ INLINE void soften(int dtype, float *scores, int64_t visible, int64_t length, fl
             const vec below = load(scores + i + v * LANES) - top;
             const vec weight = dtype == BF16 ? rough_exp2(below, scale * 1.44269504f)
                                              : exp_negative(below * scale);
-            sums.part[v] += store_left(dtype, (char *)scores, i + v * LANES, weight);
+            const vec scaled = value_scales ? weight * load(value_scales + i + v * LANES) : weight;
+            const vec rounded = store_left(dtype, (char *)scores, i + v * LANES, scaled);
+            sums.part[v] += value_scales ? weight : rounded;
         }
     mix->top = top;
     mix->total = fold(sums);
@@ -160,32 +132,46 @@ INLINE void weigh_values(int dtype, const struct attend_job *job, const struct q
 }
 
 /* Leaves a mix for each query. */
-INLINE void attend_segment_as(int dtype, const struct attend_job *job, const struct queries *q,
-                              int64_t start, struct mix *mixes) {
+INLINE void attend_segment_as(int dtype, bool compact, const struct attend_job *job,
+                              const struct queries *q, int64_t start, struct mix *mixes) {
     const struct kv_layer *kv = &job->op->kv;
     const int64_t end = q->position + q->tokens;
     struct segment segment;
     find_segment(kv, q->table, q->head, start, end, &segment);
-    if (!reads_in_place(kv)) gather_segment(dtype, job, q, start, &segment);
+    if (!reads_in_place(kv))
+        gather_segment(dtype, kv, q->table, q->head, start, q->gathered, &segment);
 
     /* Half of the next segment is prefetched with the keys, and half with the values. */
     const char *next[SEGMENT_GROUPS];
     if (start + SEGMENT < end) find_pieces(kv, q->table, q->head, start + SEGMENT, end, next);
     else find_pieces(kv, q->table, (q->head + 1) % kv->heads, 0, end, next);
-    const uint64_t stride = GROUP * pair_of(dtype) * element_bytes(dtype);
+    const uint64_t stride = divide_up(GROUP * pair_of(dtype) * token_bytes(kv), 2 * kv->head_dim);
     struct lookahead ahead[2] = {{.stride = stride}, {.stride = stride}};
     for (int g = 0; g < SEGMENT_GROUPS; g++) ahead[g / STREAMS].stream[g % STREAMS] = next[g];
 
-    score_keys(dtype, job, q, &segment, ahead[0]);
+    float scales[SEGMENT];
+    if (compact) {
+        score_compact_keys(job, q, &segment, ahead[0]);
+        for (int64_t g = 0; g * GROUP < segment.length; g++) {
+            char *to = q->unpacked + g * 2 * GROUP * kv->head_dim;
+            unpack_values(kv->codes[1], segment.values[g], to, scales + g * GROUP);
+            segment.values[g] = to;
+        }
+        /* A stale scale may be NaN, which a weight of zero would not hide. */
+        for (int64_t i = segment.length; i % GROUP; i++) scales[i] = 0;
+    } else {
+        score_keys(dtype, job, q, &segment, ahead[0]);
+    }
     for (int i = 0; i < q->count; i++)
         soften(dtype, q->scores + i * SCORE_STRIDE, q->position + i / job->group + 1 - start,
-               segment.length, job->op->scale, mix_at(job, mixes, i));
+               segment.length, job->op->scale, compact ? scales : NULL, mix_at(job, mixes, i));
     weigh_values(dtype, job, q, &segment, ahead[1], mixes);
 }
 
 KERNEL void attend_segment(const struct attend_job *job, const struct queries *q, int64_t start,
                            struct mix *mixes) {
-    WITH_DTYPE(attend_segment_as, job->op->kv.dtype, job, q, start, mixes);
+    if (job->op->kv.codes[0]) attend_segment_as(BF16, true, job, q, start, mixes);
+    else WITH_DTYPE(attend_segment_as, job->op->kv.dtype, false, job, q, start, mixes);
 }
 
 /* Brings each pair of mixes to their common top, and adds the later to the earlier. */
@@ -204,13 +190,18 @@ INLINE void merge(const struct attend_job *job, struct mix *earlier, struct mix 
 
 INLINE void write_outputs(const struct attend_job *job, int64_t first_row, int64_t head,
                           struct mix *mixes, int count) {
-    const int64_t dims = job->op->kv.head_dim, group = job->group;
+    const struct attend *op = job->op;
+    const int64_t dims = op->kv.head_dim, group = job->group;
+    const float *turn = op->kv.codes[1] ? op->kv.codes[1]->turn_back : NULL;
     for (int i = 0; i < count; i++) {
-        const struct mix *mix = mix_at(job, mixes, i);
-        const int64_t row = first_row + i / group;
-        float *out = job->op->out + (row * job->op->query_heads + head * group + i % group) * dims;
+        struct mix *mix = mix_at(job, mixes, i);
+        float *out = op->out + ((first_row + i / group) * op->query_heads + head * group) * dims;
+        float *own = turn ? mix->values : out + i % group * dims;
         for (int64_t k = 0; k < dims; k += LANES)
-            store_some(out + k, load(mix->values + k) / mix->total, dims - k);
+            store_some(own + k, load(mix->values + k) / mix->total, dims - k);
+        if (turn && (i + 1) % group == 0)
+            turn_rows(turn, dims, mix_at(job, mixes, i + 1 - group)->values, mix_floats(job), out,
+                      dims, group);
     }
 }
 
@@ -225,11 +216,18 @@ INLINE struct queries load_queries(const struct attend_job *job, int64_t first_r
                         op->batch.blocks + op->batch.table_starts[first_row],
                         op->batch.positions[first_row],
                         .gathered = job->own[thread].data};
+    q.unpacked = q.gathered + 4 * SEGMENT * job->width; /* Compact KV is gathered into half. */
     q.left = (float *)q.gathered + 2 * SEGMENT * job->width;
-    q.scores = q.left + q.count * job->width;
+    q.second = q.left + q.count * job->width;
+    q.scores = q.second + q.count * PANEL;
     for (int i = 0; i < q.count; i++) {
         const int64_t heads_before = (first_row + i / group) * (op->query_heads + 2 * op->kv.heads);
         const float *query = op->qkv + (heads_before + head * group + i % group) * dims;
+        if (op->kv.codes[0] && op->kv.codes[0]->turn) {
+            if (i % group == 0)
+                turn_rows(op->kv.codes[0]->turn, dims, query, dims, q.scores, dims, group);
+            query = q.scores + i % group * dims;
+        }
         for (int64_t k = 0; k < dims; k += LANES)
             store_left(op->kv.dtype, (char *)(q.left + i * job->width), k,
                        load_some(query + k, dims - k));
@@ -299,7 +297,7 @@ KERNEL bool run_attend(struct runtime *runtime, const void *arguments) {
 
     const int64_t few_rows = divide_up(2 * runtime->threads, heads);
     const int64_t parts = few_rows * op->query_heads * divide_up(op->batch.max_context, SEGMENT);
-    const int64_t per_query = job.width + SCORE_STRIDE + 2 * mix_floats(&job);
+    const int64_t per_query = job.width + PANEL + SCORE_STRIDE + 2 * mix_floats(&job);
     const int64_t own = 2 * SEGMENT * job.width + job.tokens_per_item * job.group * per_query;
     if (!reserve_scratch(runtime, parts * mix_floats(&job) * sizeof(float), own * sizeof(float)))
         return false;

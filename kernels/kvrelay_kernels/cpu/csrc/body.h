@@ -5,8 +5,10 @@
 #include "tile_int8.h"
 #include "tiles.h"
 
+#include "compact.h"
 #include "kv.h"
 #include "matmul.h"
+#include "segment.h"
 
 #include "attention.h"
 #include "checksum.h"
@@ -22,6 +24,8 @@ const struct tier TIER = {
             [ATTEND] = run_attend},
     .sample = run_sample,
     .checksum = checksum,
+    .encode = encode_vectors,
+    .decode = decode_vectors,
     .probe_multiply_add = probe_multiply_add,
     .probe_read = probe_read,
 };

@@ -11,11 +11,21 @@ INLINE int64_t value_index(int dtype, int64_t dims, int64_t slot, int64_t dim) {
     return (slot / pair * dims + dim) * pair + slot % pair;
 }
 
+/* The elements of a key, or of a value. */
+INLINE int64_t width_of(const struct kv_layer *kv, bool values) {
+    return kv->codes[0] ? kv->codes[values]->units : kv->head_dim;
+}
+
+INLINE int64_t token_bytes(const struct kv_layer *kv) {
+    return (width_of(kv, false) + width_of(kv, true)) * element_bytes(kv->dtype);
+}
+
 /* One head's keys, or its values, in the block that holds a position. */
 INLINE char *head_in_block(const struct kv_layer *kv, const int32_t *table, int64_t position,
                            int64_t head, bool values) {
     return kv->data + table[(uint32_t)position / (uint32_t)kv->block_size] * kv->block_bytes +
-           (2 * head + values) * kv->slots * kv->head_dim * element_bytes(kv->dtype);
+           (head * token_bytes(kv) + values * width_of(kv, false) * element_bytes(kv->dtype)) *
+               kv->slots;
 }
 
 INLINE bool same_sequence(const struct batch *batch, int64_t row, int64_t other) {
@@ -32,6 +42,21 @@ INLINE void rotate(float *restrict x, const float *restrict rotation, int64_t ha
     }
 }
 
+INLINE void store_compact(const struct kv_layer *kv, const int32_t *table, int64_t position,
+                          const float *vectors, bool values) {
+    const int64_t width = width_of(kv, values), slot = position % kv->block_size;
+    uint16_t units[TILE_ROWS * MAX_CODE_UNITS];
+    for (int64_t head = 0; head < kv->heads; head++) {
+        if (head % TILE_ROWS == 0)
+            encode_vectors(kv->codes[values], vectors + head * kv->head_dim, units,
+                           smaller_of(TILE_ROWS, kv->heads - head));
+        uint16_t *half = (uint16_t *)head_in_block(kv, table, position, head, values);
+        for (int64_t i = 0; i < width; i++)
+            half[values ? value_index(BF16, width, slot, i) : key_index(BF16, kv->slots, slot, i)] =
+                units[head % TILE_ROWS * width + i];
+    }
+}
+
 INLINE void rope_store_row_as(int dtype, const struct rope_store *op, int64_t row) {
     const struct kv_layer *kv = &op->kv;
     const int64_t dims = kv->head_dim, slots = kv->slots, heads = kv->heads;
@@ -40,6 +65,11 @@ INLINE void rope_store_row_as(int dtype, const struct rope_store *op, int64_t ro
     float *qkv = op->qkv + row * (op->query_heads + 2 * heads) * dims;
     for (int64_t head = 0; head < op->query_heads + heads; head++)
         rotate(qkv + head * dims, op->rotations + position * dims, dims / 2);
+    if (dtype == BF16 && kv->codes[0]) {
+        for (int half = 0; half < 2; half++)
+            store_compact(kv, table, position, qkv + (op->query_heads + half * heads) * dims, half);
+        return;
+    }
 
     /* Attention reads values in whole pairs, and zero times a stale NaN would not be zero. */
     bool clear_partner = dtype == BF16 && slot % 2 == 0 && !same_sequence(&op->batch, row, row + 1);

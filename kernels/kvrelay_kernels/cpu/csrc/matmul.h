@@ -26,13 +26,7 @@ INLINE const char *group_start(const struct matrix *m, int64_t panel, int64_t gr
 }
 
 INLINE float inverse_rms(const float *x, int64_t count, float epsilon) {
-    struct lanes sums = {0};
-    for (int64_t i = 0; i < count; i += GROUP)
-        UNROLLED (v, GROUP_VECS) {
-            vec value = load_some(x + i + v * LANES, count - i - v * LANES);
-            sums.part[v] = fused(value, value, sums.part[v]);
-        }
-    return 1 / sqrtf(fold(sums) / (float)count + epsilon);
+    return 1 / sqrtf(sum_of_products(x, x, count) / (float)count + epsilon);
 }
 
 KERNEL void prepare_row(const void *context, int64_t row, int thread) {

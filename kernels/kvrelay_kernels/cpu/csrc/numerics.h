@@ -18,6 +18,17 @@ INLINE float fold(struct lanes sums) {
     return lane[0];
 }
 
+INLINE float sum_of_products(const float *a, const float *b, int64_t count) {
+    struct lanes sums = {0};
+    for (int64_t i = 0; i < count; i += GROUP)
+        UNROLLED (v, GROUP_VECS) {
+            const int64_t at = i + v * LANES;
+            sums.part[v] =
+                fused(load_some(a + at, count - at), load_some(b + at, count - at), sums.part[v]);
+        }
+    return fold(sums);
+}
+
 /* count is a multiple of GROUP. */
 INLINE float largest(const float *x, int64_t count) {
     struct lanes best;

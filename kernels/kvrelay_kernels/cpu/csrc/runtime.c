@@ -91,6 +91,18 @@ void kvk_checksums(uint64_t *blocks, int64_t count, int64_t bytes) {
     for (int64_t i = 0; i < count; i++) blocks[i] = tier->checksum((const char *)blocks[i], bytes);
 }
 
+void kvk_encode(const struct code *code, const float *vectors, uint16_t *units, int64_t count) {
+    uint64_t callers_mode = swap_float_mode(KERNEL_FLOAT_MODE);
+    usable_tier(0)->encode(code, vectors, units, count);
+    swap_float_mode(callers_mode);
+}
+
+void kvk_decode(const struct code *code, const uint16_t *units, float *vectors, int64_t count) {
+    uint64_t callers_mode = swap_float_mode(KERNEL_FLOAT_MODE);
+    usable_tier(0)->decode(code, units, vectors, count);
+    swap_float_mode(callers_mode);
+}
+
 void kvk_rest(struct runtime *runtime) { team_rest(runtime->team); }
 uint64_t kvk_progress(const struct runtime *runtime) { return team_progress(runtime->team); }
 int kvk_threads(const struct runtime *runtime) { return team_size(runtime->team); }

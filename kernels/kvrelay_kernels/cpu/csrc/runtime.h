@@ -16,6 +16,8 @@ struct tier {
     bool (*run[OP_KINDS])(struct runtime *, const void *arguments);
     bool (*sample)(struct runtime *, struct draw *, int64_t count, int64_t vocabulary);
     uint64_t (*checksum)(const char *block, int64_t bytes);
+    void (*encode)(const struct code *, const float *vectors, uint16_t *units, int64_t count);
+    void (*decode)(const struct code *, const uint16_t *units, float *vectors, int64_t count);
     double (*probe_multiply_add)(int64_t rounds, bool integers);
     double (*probe_read)(const char *data, int64_t bytes, int streams);
 };

@@ -17,6 +17,17 @@ INLINE ivec load_byte_pairs(const void *p) {
     return (ivec)_mm256_cvtepi8_epi16(_mm_loadu_si128(p));
 }
 
+/* A shuffle takes 16 bytes. So there is one for each byte of a level, and a fifth bit is a sign. */
+INLINE shorts look_up(const uint16_t levels[32], shorts codes, int bits) {
+    const shorts table = (shorts)load(levels);
+    const __m256i bytes = _mm256_packus_epi16((__m256i)(table & 255), (__m256i)(table >> 8));
+    const __m256i lows = _mm256_permute4x64_epi64(bytes, 0x88), index = (__m256i)(codes & 15),
+                  highs = _mm256_permute4x64_epi64(bytes, 0xdd);
+    const shorts found = ((shorts)_mm256_shuffle_epi8(lows, index) & 255) |
+                         (shorts)_mm256_shuffle_epi8(highs, index) << 8;
+    return bits == 5 ? found | codes >> 4 << 15 : found;
+}
+
 /* Spelt out for the reason that fused_exact is, in tile.h. */
 INLINE ivec dot_shorts(ivec a, ivec b, ivec sum) {
     ivec products;

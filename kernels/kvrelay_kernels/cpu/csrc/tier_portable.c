@@ -30,10 +30,15 @@ INLINE vec load_f16(const void *p) {
 
 INLINE ivec load_byte_pairs(const void *p) {
     typedef int8_t bytes __attribute__((vector_size(2 * LANES)));
-    typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
     bytes raw;
     memcpy(&raw, p, sizeof raw);
-    return (ivec) __builtin_convertvector(raw, shorts);
+    return (ivec) __builtin_convertvector(raw, signed_shorts);
+}
+
+/* The entry that each lane's low five bits name. */
+INLINE shorts look_up(const uint16_t levels[32], shorts codes, int bits) {
+    for (int lane = 0; lane < 2 * LANES; lane++) codes[lane] = levels[codes[lane] & 31];
+    return codes;
 }
 
 /* Each lane holds two 16-bit integers. */

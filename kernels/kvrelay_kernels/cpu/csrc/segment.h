@@ -1,0 +1,93 @@
+/* Brings a stretch of one head's KV into the form that the multiply-add loop reads. */
+#pragma once
+
+enum {
+    SEGMENT = 256, /* An item's scores for one segment stay in the L1 cache. */
+    SEGMENT_GROUPS = SEGMENT / GROUP,
+};
+
+/* Where each 16 positions of a segment start. Past its end the last 16 stand in. */
+struct segment {
+    const char *keys[SEGMENT_GROUPS], *values[SEGMENT_GROUPS];
+    int64_t length, slots;
+};
+
+/* The pool is read where it lies if its blocks are made of whole groups of columns. */
+INLINE bool reads_in_place(const struct kv_layer *kv) {
+    return kv->block_size % GROUP == 0 && kv->head_dim % GROUP == 0;
+}
+
+INLINE void find_segment(const struct kv_layer *kv, const int32_t *table, int64_t head,
+                         int64_t start, int64_t end, struct segment *found) {
+    const int64_t size = element_bytes(kv->dtype);
+    found->length = smaller_of(SEGMENT, end - start);
+    found->slots = kv->slots;
+    for (int g = 0; g < SEGMENT_GROUPS; g++) {
+        const uint32_t position = start + smaller_of(g, (found->length - 1) / GROUP) * GROUP;
+        const int64_t slot = position % (uint32_t)kv->block_size;
+        const char *keys = head_in_block(kv, table, position, head, false);
+        found->keys[g] = keys + slot * pair_of(kv->dtype) * size;
+        found->values[g] =
+            keys + (kv->slots * width_of(kv, false) + slot * width_of(kv, true)) * size;
+    }
+}
+
+/* The memory that a segment lies in, as equal pieces. */
+INLINE void find_pieces(const struct kv_layer *kv, const int32_t *table, int64_t head,
+                        int64_t start, int64_t end, const char *pieces[SEGMENT_GROUPS]) {
+    for (int g = 0; g < SEGMENT_GROUPS; g++) {
+        const uint32_t position = smaller_of(start + g * GROUP, (end - 1) / GROUP * GROUP);
+        pieces[g] = head_in_block(kv, table, position, head, false) +
+                    position % (uint32_t)kv->block_size * token_bytes(kv);
+    }
+}
+
+/* Any other shape is first copied into blocks of 16 slots. */
+INLINE void gather_segment(int dtype, const struct kv_layer *kv, const int32_t *table, int64_t head,
+                           int64_t start, char *to, struct segment *segment) {
+    const int64_t size = element_bytes(dtype), padded = round_up(kv->head_dim, GROUP);
+    const int64_t half_bytes = GROUP * padded * size, groups = divide_up(segment->length, GROUP);
+    const int64_t key_width = width_of(kv, false), value_width = width_of(kv, true);
+    const int64_t value_stride = kv->codes[0] ? value_width : padded;
+    memset(to, 0, groups * 2 * half_bytes);
+    for (int64_t i = 0; i < segment->length; i++) {
+        const char *keys = head_in_block(kv, table, start + i, head, false),
+                   *values = head_in_block(kv, table, start + i, head, true);
+        char *group = to + i / GROUP * 2 * half_bytes;
+        const int64_t slot = (start + i) % kv->block_size;
+        for (int64_t dim = 0; dim < key_width; dim++)
+            memcpy(group + key_index(dtype, GROUP, i % GROUP, dim) * size,
+                   keys + key_index(dtype, kv->slots, slot, dim) * size, size);
+        for (int64_t dim = 0; dim < value_width; dim++)
+            memcpy(group + half_bytes + value_index(dtype, value_stride, i % GROUP, dim) * size,
+                   values + value_index(dtype, value_width, slot, dim) * size, size);
+    }
+    segment->slots = GROUP;
+    for (int g = 0; g < SEGMENT_GROUPS; g++) {
+        segment->keys[g] = to + smaller_of(g, groups - 1) * 2 * half_bytes;
+        segment->values[g] = segment->keys[g] + half_bytes;
+    }
+}
+
+/* 16 compact keys as BF16, unscaled. Returns their scales, in which a lane has both sections'. */
+INLINE const char *unpack_keys(const struct code *code, const char *keys, int64_t slots, char *to) {
+    for (const struct section *s = code->sections; s < code->sections + 2; s++) {
+        const char *from = keys + 2 * s->first_unit * slots;
+        unpack(s, 2, (struct packed){from, to + 2 * GROUP * s->first_dim, 4 * GROUP, 4 * slots, 1});
+    }
+    return keys + 2 * code->first_scale * slots;
+}
+
+/* The same for values, whose scales it writes as floats. */
+INLINE void unpack_values(const struct code *code, const char *values, char *to, float *scales) {
+    const int64_t row_bytes = 4 * code->streams, pair_bytes = 4 * code->units;
+    char copy[2 * GROUP * MAX_CODE_UNITS + sizeof(vec)];
+    if (row_bytes % sizeof(vec)) /* Then it reads past their end, where the pool's may be. */
+        values = memcpy(copy, values, GROUP / 2 * pair_bytes);
+    unpack(
+        code->sections, code->streams,
+        (struct packed){values, to, row_bytes, row_bytes, GROUP / 2, pair_bytes, 4 * code->dims});
+    uint16_t raw[GROUP];
+    UNROLLED (pair, GROUP / 2) memcpy(raw + 2 * pair, values + (pair + 1) * pair_bytes - 4, 4);
+    UNROLLED (v, GROUP_VECS) store(scales + v * LANES, load_bf16((char *)(raw + v * LANES)));
+}

@@ -93,7 +93,7 @@ def test_the_codes_are_those_that_disks_and_peers_have():
     """If this changes, the dtype needs a new name."""
     vectors = (torch.arange(9 * 64) * 7919 % 201 - 100).view(9, 64) / 8
     units = [compact.encode(code, vectors) for dtype in Compact for code in codes_for(dtype, 64)]
-    assert hashlib.sha256(torch.cat(units, 1).numpy()).hexdigest()[:16] == "DIGEST"
+    assert hashlib.sha256(torch.cat(units, 1).numpy()).hexdigest()[:16] == "705139d96d442d3f"
 
 
 @each_dtype

@@ -3,9 +3,7 @@
  * along the head's dims (tile.h), softmax subtracts the segment's maximum and sums in 16 lanes, and
  * an output is a chain along positions, where later ones enter with weight zero. Segments are then
  * merged first to last. So a row's bits do not depend on its batch or the block size, nor on which
- * thread took which segment.
- * Compact KV is unpacked to BF16 but left rotated and unscaled: the rotations go on the queries and
- * the outputs, and the scales on the scores and the weights. */
+ * thread took which segment. */
 #pragma once
 
 enum {
@@ -26,6 +24,7 @@ struct attend_job {
     int64_t width;    /* The dims, padded to whole panels. */
     int64_t segments; /* When each segment is an item: how many the longest row has. */
     struct mix *parts;
+    bool turns; /* The KV is rotated. */
 };
 
 /* Consecutive tokens of one sequence, against one KV head. */
@@ -34,7 +33,7 @@ struct queries {
     int count;
     const int32_t *table;
     int64_t position;
-    float *left, *second, *scores; /* These five are a thread's scratch. */
+    float *left, *partial, *scores; /* These five are a thread's scratch. */
     char *gathered, *unpacked;
 };
 
@@ -54,38 +53,6 @@ INLINE void score_keys(int dtype, const struct attend_job *job, const struct que
         struct rows rows = {(char *)q->left, q->scores + at, 4 * job->width, SCORE_STRIDE};
         multiply(dtype, rows, q->count, panel);
         ahead.turn += PANEL_GROUPS * slab.steps;
-    }
-}
-
-/* Each of a key's two sections has a chain and a scale of its own. */
-INLINE void score_compact_keys(const struct attend_job *job, const struct queries *q,
-                               const struct segment *segment, struct lookahead ahead) {
-    const struct code *code = job->op->kv.codes[0];
-    const int64_t half = code->dims / 2, group_bytes = 2 * GROUP * code->dims;
-    for (int64_t at = 0; at < segment->length; at += PANEL) {
-        const char *scales[PANEL_GROUPS];
-        for (int g = 0; g < PANEL_GROUPS; g++)
-            scales[g] = unpack_keys(code, segment->keys[at / GROUP + g], segment->slots,
-                                    q->unpacked + g * group_bytes);
-        for (int s = 0; s < 2; s++) {
-            struct slab slab = {.steps = half / 2};
-            for (int g = 0; g < PANEL_GROUPS; g++)
-                slab.group[g] = q->unpacked + g * group_bytes + s * group_bytes / 2;
-            struct rows rows = {(char *)q->left + s * half * left_bytes(BF16),
-                                s ? q->second : q->scores + at, 4 * job->width,
-                                s ? PANEL : SCORE_STRIDE};
-            multiply(BF16, rows, q->count, (struct panel){&slab, 1, 4 * GROUP, PANEL, &ahead});
-            ahead.turn += PANEL_GROUPS * slab.steps;
-        }
-        for (int v = 0; v < PANEL / LANES; v++) {
-            const uvec both = (uvec)load(scales[v / GROUP_VECS] + v % GROUP_VECS * sizeof(vec));
-            for (int i = 0; i < q->count; i++) {
-                float *score = q->scores + i * SCORE_STRIDE + at + v * LANES;
-                const vec later =
-                    load(q->second + i * PANEL + v * LANES) * (vec)(both & 0xffff0000);
-                store(score, fused(load(score), (vec)(both << 16), later));
-            }
-        }
     }
 }
 
@@ -131,9 +98,20 @@ INLINE void weigh_values(int dtype, const struct attend_job *job, const struct q
     }
 }
 
+INLINE void soften_all(int dtype, const struct attend_job *job, const struct queries *q,
+                       int64_t start, int64_t length, const float *value_scales,
+                       struct mix *mixes) {
+    for (uint32_t i = 0; i < q->count; i++)
+        soften(dtype, q->scores + i * SCORE_STRIDE,
+               q->position + i / (uint32_t)job->group + 1 - start, length, job->op->scale,
+               value_scales, mix_at(job, mixes, i));
+}
+
+#include "attention_compact.h"
+
 /* Leaves a mix for each query. */
-INLINE void attend_segment_as(int dtype, bool compact, const struct attend_job *job,
-                              const struct queries *q, int64_t start, struct mix *mixes) {
+INLINE void attend_segment_as(int dtype, const struct attend_job *job, const struct queries *q,
+                              int64_t start, struct mix *mixes) {
     const struct kv_layer *kv = &job->op->kv;
     const int64_t end = q->position + q->tokens;
     struct segment segment;
@@ -145,33 +123,19 @@ INLINE void attend_segment_as(int dtype, bool compact, const struct attend_job *
     const char *next[SEGMENT_GROUPS];
     if (start + SEGMENT < end) find_pieces(kv, q->table, q->head, start + SEGMENT, end, next);
     else find_pieces(kv, q->table, (q->head + 1) % kv->heads, 0, end, next);
-    const uint64_t stride = divide_up(GROUP * pair_of(dtype) * token_bytes(kv), 2 * kv->head_dim);
+    if (dtype == BF16 && kv->codes[0]) return attend_compact(job, q, start, &segment, next, mixes);
+    const uint64_t stride = GROUP * pair_of(dtype) * element_bytes(dtype);
     struct lookahead ahead[2] = {{.stride = stride}, {.stride = stride}};
     for (int g = 0; g < SEGMENT_GROUPS; g++) ahead[g / STREAMS].stream[g % STREAMS] = next[g];
 
-    float scales[SEGMENT];
-    if (compact) {
-        score_compact_keys(job, q, &segment, ahead[0]);
-        for (int64_t g = 0; g * GROUP < segment.length; g++) {
-            char *to = q->unpacked + g * 2 * GROUP * kv->head_dim;
-            unpack_values(kv->codes[1], segment.values[g], to, scales + g * GROUP);
-            segment.values[g] = to;
-        }
-        /* A stale scale may be NaN, which a weight of zero would not hide. */
-        for (int64_t i = segment.length; i % GROUP; i++) scales[i] = 0;
-    } else {
-        score_keys(dtype, job, q, &segment, ahead[0]);
-    }
-    for (int i = 0; i < q->count; i++)
-        soften(dtype, q->scores + i * SCORE_STRIDE, q->position + i / job->group + 1 - start,
-               segment.length, job->op->scale, compact ? scales : NULL, mix_at(job, mixes, i));
+    score_keys(dtype, job, q, &segment, ahead[0]);
+    soften_all(dtype, job, q, start, segment.length, NULL, mixes);
     weigh_values(dtype, job, q, &segment, ahead[1], mixes);
 }
 
 KERNEL void attend_segment(const struct attend_job *job, const struct queries *q, int64_t start,
                            struct mix *mixes) {
-    if (job->op->kv.codes[0]) attend_segment_as(BF16, true, job, q, start, mixes);
-    else WITH_DTYPE(attend_segment_as, job->op->kv.dtype, false, job, q, start, mixes);
+    WITH_DTYPE(attend_segment_as, job->op->kv.dtype, job, q, start, mixes);
 }
 
 /* Brings each pair of mixes to their common top, and adds the later to the earlier. */
@@ -190,18 +154,13 @@ INLINE void merge(const struct attend_job *job, struct mix *earlier, struct mix 
 
 INLINE void write_outputs(const struct attend_job *job, int64_t first_row, int64_t head,
                           struct mix *mixes, int count) {
-    const struct attend *op = job->op;
-    const int64_t dims = op->kv.head_dim, group = job->group;
-    const float *turn = op->kv.codes[1] ? op->kv.codes[1]->turn_back : NULL;
+    const int64_t dims = job->op->kv.head_dim, group = job->group;
     for (int i = 0; i < count; i++) {
-        struct mix *mix = mix_at(job, mixes, i);
-        float *out = op->out + ((first_row + i / group) * op->query_heads + head * group) * dims;
-        float *own = turn ? mix->values : out + i % group * dims;
+        const struct mix *mix = mix_at(job, mixes, i);
+        const int64_t row = first_row + i / group;
+        float *out = job->op->out + (row * job->op->query_heads + head * group + i % group) * dims;
         for (int64_t k = 0; k < dims; k += LANES)
-            store_some(own + k, load(mix->values + k) / mix->total, dims - k);
-        if (turn && (i + 1) % group == 0)
-            turn_rows(turn, dims, mix_at(job, mixes, i + 1 - group)->values, mix_floats(job), out,
-                      dims, group);
+            store_some(out + k, load(mix->values + k) / mix->total, dims - k);
     }
 }
 
@@ -218,16 +177,12 @@ INLINE struct queries load_queries(const struct attend_job *job, int64_t first_r
                         .gathered = job->own[thread].data};
     q.unpacked = q.gathered + 4 * SEGMENT * job->width; /* Compact KV is gathered into half. */
     q.left = (float *)q.gathered + 2 * SEGMENT * job->width;
-    q.second = q.left + q.count * job->width;
-    q.scores = q.second + q.count * PANEL;
+    q.partial = q.left + q.count * job->width;
+    q.scores = q.partial + q.count * PANEL;
+    const int64_t row_heads = op->query_heads + (job->turns ? 0 : 2 * op->kv.heads);
     for (int i = 0; i < q.count; i++) {
-        const int64_t heads_before = (first_row + i / group) * (op->query_heads + 2 * op->kv.heads);
-        const float *query = op->qkv + (heads_before + head * group + i % group) * dims;
-        if (op->kv.codes[0] && op->kv.codes[0]->turn) {
-            if (i % group == 0)
-                turn_rows(op->kv.codes[0]->turn, dims, query, dims, q.scores, dims, group);
-            query = q.scores + i % group * dims;
-        }
+        const int64_t heads_before = (first_row + i / group) * row_heads + head * group + i % group;
+        const float *query = (job->turns ? op->out : op->qkv) + heads_before * dims;
         for (int64_t k = 0; k < dims; k += LANES)
             store_left(op->kv.dtype, (char *)(q.left + i * job->width), k,
                        load_some(query + k, dims - k));
@@ -305,6 +260,8 @@ KERNEL bool run_attend(struct runtime *runtime, const void *arguments) {
     for (int64_t row = 0; rows <= few_rows && row < rows; row++)
         if (op->batch.positions[row] / SEGMENT >= job.segments)
             job.segments = op->batch.positions[row] / SEGMENT + 1;
+    job.turns = op->kv.codes[0] && op->kv.codes[0]->turn;
+    if (job.turns) team_run(runtime->team, turn_queries, op, rows);
     if (job.segments > 1) {
         job.parts = (struct mix *)runtime->shared.data;
         team_run(runtime->team, attend_part, &job, rows * heads * job.segments);
@@ -312,5 +269,6 @@ KERNEL bool run_attend(struct runtime *runtime, const void *arguments) {
     } else {
         team_run(runtime->team, attend_run, &job, rows * heads);
     }
+    if (job.turns) team_run(runtime->team, turn_outputs, op, rows);
     return true;
 }

@@ -4,25 +4,23 @@
 enum { MAX_CODE_UNITS = MAX_CODE_DIMS / 2 + 2 };
 #define TINY 1e-30f
 
-/* to = from @ matrix, for rows that do not overlap. With no matrix, a copy. */
-KERNEL void turn_rows(const float *matrix, int64_t dims, const float *from, int64_t from_stride,
-                      float *to, int64_t to_stride, int64_t count) {
-    for (int64_t row = 0; !matrix && row < count; row++)
-        memcpy(to + row * to_stride, from + row * from_stride, 4 * dims);
-    for (int64_t column = 0; matrix && column < dims; column += PANEL) {
-        struct slab slab = {.steps = dims};
-        for (int g = 0; g < PANEL_GROUPS; g++)
-            slab.group[g] = (const char *)(matrix + smaller_of(column + g * GROUP, dims - GROUP));
-        const struct panel panel = {&slab, 1, 4 * dims, smaller_of(PANEL, dims - column), NULL};
-        _Alignas(64) float sums[TILE_ROWS][PANEL];
-        for (int64_t row = 0, height; row < count; row += height) {
-            height = next_height(count - row);
-            struct rows rows = {(char *)(from + row * from_stride), sums[0], 4 * from_stride,
-                                PANEL};
-            multiply(F32, rows, height, panel);
-            for (int64_t i = 0; i < height; i++)
-                memcpy(to + (row + i) * to_stride + column, sums[i], 4 * panel.columns);
+/* to = from @ matrix, which may be in place. With no matrix, a copy. */
+KERNEL void turn_rows(const float *matrix, int64_t dims, const float *from, float *to,
+                      int64_t count) {
+    _Alignas(64) float sums[TILE_ROWS][MAX_CODE_DIMS];
+    for (int64_t row = 0, height; row < count; row += height) {
+        height = next_height(count - row);
+        for (int64_t column = 0; matrix && column < dims; column += PANEL) {
+            struct slab slab = {.steps = dims};
+            for (int g = 0; g < PANEL_GROUPS; g++)
+                slab.group[g] = (char *)(matrix + smaller_of(column + g * GROUP, dims - GROUP));
+            struct rows rows = {(char *)(from + row * dims), sums[0] + column, 4 * dims,
+                                MAX_CODE_DIMS};
+            multiply(F32, rows, height,
+                     (struct panel){&slab, 1, 4 * dims, smaller_of(PANEL, dims - column)});
         }
+        for (int64_t i = row; i < row + height; i++)
+            memmove(to + i * dims, matrix ? sums[i - row] : from + i * dims, 4 * dims);
     }
 }
 
@@ -64,17 +62,17 @@ INLINE uint16_t quantize(const struct section *s, int scaling, const float *x, i
 KERNEL void encode_vectors(const struct code *code, const float *vectors, uint16_t *units,
                            int64_t count) {
     const int64_t dims = code->dims, streams = code->streams;
-    float turned[TILE_ROWS][MAX_CODE_DIMS];
+    float turned[TILE_ROWS * MAX_CODE_DIMS];
     memset(units, 0, 2 * count * code->units);
     for (int64_t row = 0; row < count; row++, units += code->units) {
         if (row % TILE_ROWS == 0)
-            turn_rows(code->turn, dims, vectors + row * dims, dims, turned[0], MAX_CODE_DIMS,
+            turn_rows(code->turn, dims, vectors + row * dims, turned,
                       smaller_of(TILE_ROWS, count - row));
         for (int index = 0; index < code->section_count; index++) {
             const struct section *s = code->sections + index;
             int32_t codes[MAX_CODE_DIMS];
             units[code->first_scale + index] =
-                quantize(s, code->scaling, turned[row % TILE_ROWS] + s->first_dim, codes);
+                quantize(s, code->scaling, turned + row % TILE_ROWS * dims + s->first_dim, codes);
             for (int64_t stream = 0, bits = s->bits; stream < streams; stream++) {
                 uint16_t *unit = units + s->first_unit + stream;
                 uint32_t pending = 0, filled = 0;
@@ -92,7 +90,6 @@ KERNEL void encode_vectors(const struct code *code, const float *vectors, uint16
 KERNEL void decode_vectors(const struct code *code, const uint16_t *units, float *vectors,
                            int64_t count) {
     const int64_t dims = code->dims, streams = code->streams;
-    float turned[TILE_ROWS][MAX_CODE_DIMS];
     for (int64_t row = 0; row < count; row++, units += code->units) {
         for (int index = 0; index < code->section_count; index++) {
             const struct section *s = code->sections + index;
@@ -105,16 +102,13 @@ KERNEL void decode_vectors(const struct code *code, const uint16_t *units, float
                     if (filled < bits) pending |= *unit << filled, unit += streams, filled += 16;
                     filled -= bits;
                     const float size = s->magnitudes[pending & (sign - 1)] * scale;
-                    turned[row % TILE_ROWS][s->first_dim + i] =
+                    vectors[row * dims + s->first_dim + i] =
                         float_of(bits_of(size) ^ (pending & sign) << (32 - bits));
                 }
             }
         }
-        const int64_t height = row % TILE_ROWS + 1;
-        if (height == TILE_ROWS || row + 1 == count)
-            turn_rows(code->turn_back, dims, turned[0], MAX_CODE_DIMS,
-                      vectors + (row + 1 - height) * dims, dims, height);
     }
+    turn_rows(code->turn_back, dims, vectors, vectors, count);
 }
 
 /* Codes of many tokens, side by side: `count` sets of rows, in which a row has a unit of each
@@ -122,15 +116,15 @@ KERNEL void decode_vectors(const struct code *code, const uint16_t *units, float
 struct packed {
     const char *from;
     char *to;
-    int64_t row_bytes, from_row_stride;
+    int64_t row_bytes, from_row_stride, rows; /* That many come out of each set. */
     int64_t count, from_stride, to_stride;
 };
 
 /* The codes at one bit offset of every stream become a row of BF16 levels. It reads and writes
  * whole vectors, so it may pass a row's end: what it spoils, it writes later. */
-INLINE void unpack_as(int bits, const struct section *s, int64_t streams, struct packed p) {
+INLINE void unpack_as(int bits, const struct section *s, struct packed p) {
     const int period = bits % 2 ? 16 : 16 / bits; /* So many codes fill whole units. */
-    const int64_t rows = s->dims / streams, last = (p.row_bytes - 1) / sizeof(vec) * sizeof(vec);
+    const int64_t rows = p.rows, last = (p.row_bytes - 1) / sizeof(vec) * sizeof(vec);
     uint16_t levels[32];
     memcpy(levels, s->levels, sizeof levels);
     for (; p.count--; p.from += p.from_stride, p.to += p.to_stride)
@@ -140,7 +134,7 @@ INLINE void unpack_as(int bits, const struct section *s, int64_t streams, struct
             for (int64_t row = 0; row < rows; row += period) {
                 shorts unit = {0};
                 UNROLLED (k, period) {
-                    if (row + k == rows) break;
+                    if (k && k % 4 == 0 && row + k == rows) break; /* Rows come in fours. */
                     const int shift = k * bits % 16;
                     shorts codes = unit >> shift;
                     if (!shift || shift + bits > 16) {
@@ -158,17 +152,17 @@ INLINE void unpack_as(int bits, const struct section *s, int64_t streams, struct
         }
 }
 
-KERNEL void unpack(const struct section *s, int64_t streams, struct packed p) {
+INLINE void unpack(const struct section *s, struct packed p) {
     switch (s->bits) {
         case 2:
-            return unpack_as(2, s, streams, p);
+            return unpack_as(2, s, p);
         case 3:
-            return unpack_as(3, s, streams, p);
+            return unpack_as(3, s, p);
         case 4:
-            return unpack_as(4, s, streams, p);
+            return unpack_as(4, s, p);
         case 5:
-            return unpack_as(5, s, streams, p);
+            return unpack_as(5, s, p);
         default:
-            return unpack_as(8, s, streams, p);
+            return unpack_as(8, s, p);
     }
 }

@@ -68,26 +68,3 @@ INLINE void gather_segment(int dtype, const struct kv_layer *kv, const int32_t *
         segment->values[g] = segment->keys[g] + half_bytes;
     }
 }
-
-/* 16 compact keys as BF16, unscaled. Returns their scales, in which a lane has both sections'. */
-INLINE const char *unpack_keys(const struct code *code, const char *keys, int64_t slots, char *to) {
-    for (const struct section *s = code->sections; s < code->sections + 2; s++) {
-        const char *from = keys + 2 * s->first_unit * slots;
-        unpack(s, 2, (struct packed){from, to + 2 * GROUP * s->first_dim, 4 * GROUP, 4 * slots, 1});
-    }
-    return keys + 2 * code->first_scale * slots;
-}
-
-/* The same for values, whose scales it writes as floats. */
-INLINE void unpack_values(const struct code *code, const char *values, char *to, float *scales) {
-    const int64_t row_bytes = 4 * code->streams, pair_bytes = 4 * code->units;
-    char copy[2 * GROUP * MAX_CODE_UNITS + sizeof(vec)];
-    if (row_bytes % sizeof(vec)) /* Then it reads past their end, where the pool's may be. */
-        values = memcpy(copy, values, GROUP / 2 * pair_bytes);
-    unpack(
-        code->sections, code->streams,
-        (struct packed){values, to, row_bytes, row_bytes, GROUP / 2, pair_bytes, 4 * code->dims});
-    uint16_t raw[GROUP];
-    UNROLLED (pair, GROUP / 2) memcpy(raw + 2 * pair, values + (pair + 1) * pair_bytes - 4, 4);
-    UNROLLED (v, GROUP_VECS) store(scales + v * LANES, load_bf16((char *)(raw + v * LANES)));
-}

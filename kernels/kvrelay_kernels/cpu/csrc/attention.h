@@ -119,11 +119,18 @@ INLINE void attend_segment_as(int dtype, const struct attend_job *job, const str
     if (!reads_in_place(kv))
         gather_segment(dtype, kv, q->table, q->head, start, q->gathered, &segment);
 
+    const bool last = start + SEGMENT >= end;
+    const int64_t next_head = last ? (uint32_t)(q->head + 1) % (uint32_t)kv->heads : q->head;
+    const int64_t next_start = last ? 0 : start + SEGMENT;
+    if (dtype == BF16 && kv->codes[0]) {
+        struct segment next;
+        find_segment(kv, q->table, next_head, next_start, end, &next);
+        return attend_compact(job, q, start, &segment, &next, mixes);
+    }
+
     /* Half of the next segment is prefetched with the keys, and half with the values. */
     const char *next[SEGMENT_GROUPS];
-    if (start + SEGMENT < end) find_pieces(kv, q->table, q->head, start + SEGMENT, end, next);
-    else find_pieces(kv, q->table, (q->head + 1) % kv->heads, 0, end, next);
-    if (dtype == BF16 && kv->codes[0]) return attend_compact(job, q, start, &segment, next, mixes);
+    find_pieces(kv, q->table, next_head, next_start, end, next);
     const uint64_t stride = GROUP * pair_of(dtype) * element_bytes(dtype);
     struct lookahead ahead[2] = {{.stride = stride}, {.stride = stride}};
     for (int g = 0; g < SEGMENT_GROUPS; g++) ahead[g / STREAMS].stream[g % STREAMS] = next[g];

@@ -18,12 +18,8 @@ KERNEL void turn_outputs(const void *context, int64_t row, int thread) {
     turn_rows(op->kv.codes[1]->turn_back, op->kv.head_dim, out, out, op->query_heads);
 }
 
-INLINE void prefetch_all(const char *p, int64_t bytes) {
-    for (int64_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch(p + offset, 0, 2);
-}
-
 INLINE void score_panel(const struct attend_job *job, const struct queries *q,
-                        const struct segment *segment, int64_t at) {
+                        const struct segment *segment, const struct segment *next, int64_t at) {
     const struct code *code = job->op->kv.codes[0];
     const char *const *keys = segment->keys + at / GROUP;
     for (int index = 0; index < 2; index++) {
@@ -36,7 +32,7 @@ INLINE void score_panel(const struct attend_job *job, const struct queries *q,
         for (int g = 0; g < PANEL_GROUPS; g++) {
             packed.from = keys[g] + 2 * s->first_unit * segment->slots;
             slab.group[g] = packed.to = q->unpacked + 2 * g * GROUP * s->dims;
-            unpack(s, packed);
+            unpack(s, packed, next->keys[at / GROUP + g] - keys[g]);
         }
         struct rows rows = {(char *)q->left + s->first_dim * left_bytes(BF16),
                             index ? q->partial : q->scores + at, 4 * job->width,
@@ -44,7 +40,9 @@ INLINE void score_panel(const struct attend_job *job, const struct queries *q,
         multiply(BF16, rows, q->count, (struct panel){&slab, 1, 4 * GROUP, PANEL, NULL});
     }
     for (int v = 0; v < PANEL / LANES; v++) {
-        const char *scales = keys[v / GROUP_VECS] + 2 * code->first_scale * segment->slots;
+        const int64_t offset = 2 * code->first_scale * segment->slots;
+        const char *scales = keys[v / GROUP_VECS] + offset;
+        __builtin_prefetch(next->keys[at / GROUP + v / GROUP_VECS] + offset, 0, 2);
         const uvec both = (uvec)load(scales + v % GROUP_VECS * sizeof(vec));
         for (int i = 0; i < q->count; i++) {
             float *score = q->scores + i * SCORE_STRIDE + at + v * LANES;
@@ -55,7 +53,8 @@ INLINE void score_panel(const struct attend_job *job, const struct queries *q,
 }
 
 INLINE void weigh_panel(const struct attend_job *job, const struct queries *q,
-                        const struct segment *segment, int64_t at, struct mix *mixes) {
+                        const struct segment *segment, const struct segment *next, int64_t at,
+                        struct mix *mixes) {
     const struct code *code = job->op->kv.codes[1];
     const int64_t dims = code->dims, length = smaller_of(PANEL, segment->length - at);
     const int64_t row_bytes = 4 * code->streams, rows = (uint32_t)dims / (uint32_t)code->streams;
@@ -66,7 +65,7 @@ INLINE void weigh_panel(const struct attend_job *job, const struct queries *q,
         packed.from = segment->values[(at + i) / GROUP], packed.to = q->unpacked + 2 * i * dims;
         if (row_bytes % sizeof(vec)) /* Then it reads past their end, where the pool's may be. */
             packed.from = memcpy(copy, packed.from, 2 * GROUP * code->units);
-        unpack(code->sections, packed);
+        unpack(code->sections, packed, next->values[(at + i) / GROUP] - packed.from);
     }
     for (int64_t dim = 0; dim < dims; dim += PANEL) {
         struct slab slab = {.steps = divide_up(length, 2)};
@@ -86,14 +85,11 @@ INLINE void weigh_panel(const struct attend_job *job, const struct queries *q,
 }
 
 KERNEL void attend_compact(const struct attend_job *job, const struct queries *q, int64_t start,
-                           const struct segment *segment, const char *const *next,
+                           const struct segment *segment, const struct segment *next,
                            struct mix *mixes) {
     const int64_t length = segment->length, units = job->op->kv.codes[1]->units;
-    const int64_t piece_bytes = GROUP * token_bytes(&job->op->kv);
-    for (int64_t at = 0; at < length; at += PANEL) {
-        for (int g = 0; g < 2; g++) prefetch_all(*next++, piece_bytes);
-        score_panel(job, q, segment, at);
-    }
+
+    for (int64_t at = 0; at < length; at += PANEL) score_panel(job, q, segment, next, at);
 
     uint16_t stored[SEGMENT];
     float scales[SEGMENT];
@@ -107,8 +103,5 @@ KERNEL void attend_compact(const struct attend_job *job, const struct queries *q
         store(scales + i, load_bf16((char *)(stored + i)));
     soften_all(BF16, job, q, start, length, scales, mixes);
 
-    for (int64_t at = 0; at < length; at += PANEL) {
-        for (int g = 0; g < 2; g++) prefetch_all(*next++, piece_bytes);
-        weigh_panel(job, q, segment, at, mixes);
-    }
+    for (int64_t at = 0; at < length; at += PANEL) weigh_panel(job, q, segment, next, at, mixes);
 }

@@ -31,6 +31,7 @@ _KEY = "KVRELAY_API_KEY"  # It reaches the gateway as a variable, which ps does 
 class UpSettings(FrontSettings):
     prefill: int = flag(1, "Prefill workers. With 0, decode computes prompts too.", low=0, high=64)
     decode: int = flag(1, "Decode workers.", low=1, high=64)
+    device: str | None = flag(None, "Every worker's: cpu, cuda or cuda:N. [default: cpu]", kind=str)
     gateway_args: str = flag("", "More flags for the gateway, as one quoted string.")
     prefill_args: str = flag("", "More flags for each prefill worker.")
     decode_args: str = flag("", "More flags for each decode worker.")
@@ -123,6 +124,8 @@ def _plan(name: str, service: str, settings: UpSettings, arguments: list[str]) -
                 flag_name(each.name),
                 ",".join(value) if isinstance(value, tuple) else str(value),
             ]
+    if settings.device and service != "gateway":
+        shared += ["--device", settings.device]
     try:
         arguments = [*shared, *arguments, *shlex.split(getattr(settings, f"{service}_args"))]
         return Child(name, service, arguments, SERVICES[service].settings_from(arguments))

@@ -8,6 +8,7 @@ from kvrelay_cli.bench import workload
 from tests.benchmarks import gpu, tables, works
 from tests.benchmarks.servers import ours
 from tests.support.cluster import wait_until
+from tests.support.engines import C_TIERS
 from tests.support.shapes import SHAPES
 
 
@@ -49,3 +50,17 @@ def test_the_gpu_benchmark_has_a_figure_for_each_work():
     figures = dict(gpu.against_torch(config, 3, [2], rounds=1, steps=1))
     assert list(figures) == ["Prefill of 3", "2 streams at 3"]
     assert min(gpu.lone_stream(config, rounds=1, steps=1), *figures.values()) > 0
+
+
+def test_the_gpu_checks_comparison_of_bits_sees_a_difference(monkeypatch):
+    tiny = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 256}
+    config, load = (
+        SHAPES["1b"] | tiny | {"num_attention_heads": 2, "num_key_value_heads": 1},
+        gpu.load,
+    )
+    monkeypatch.setattr(gpu, "CUDA", C_TIERS[0])
+    assert gpu.has_the_same_bits(config, 300)
+    monkeypatch.setattr(
+        gpu, "load", lambda *a, **flags: load(*a, kv_dtype="fp32" if flags else "auto")
+    )
+    assert not gpu.has_the_same_bits(config, 300)

@@ -42,6 +42,7 @@ def failure_of(*arguments, env=None):
         (["decode"], {"KVRELAY_PORT": "-1"}, "'--port': -1 is not in the range"),
         (["decode", "--device", "cpu"], {"KVRELAY_KERNELS": "cuda"}, "but --device is cpu"),
         (["prefill"], {"KVRELAY_KERNELS": "sse1"}, "KVRELAY_KERNELS is 'sse1'"),
+        (["up", "--device", "cpu"], {"KVRELAY_KERNELS": "cuda"}, "but --device is cpu"),
         (["prefill", "--device", "tpu"], {}, "--device is 'tpu', not cpu, cuda or cuda:N"),
         (
             ["up", "--decode-args", "--kv-dtype fp4"],

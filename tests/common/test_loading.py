@@ -136,9 +136,10 @@ def test_a_path_that_is_not_a_folder_and_a_revision_of_one_are_refused(folder):
         open_checkpoint(str(folder), "v2", weights=False)
 
 
-def capacity(free_mib=1100, on_gpu=False, **flags):
+def capacity(free_mib=1100, on_gpu=False, working_mib=0, **flags):
     layout = KvLayout(1, 1, 256, 16, torch.bfloat16)  # One KiB a token.
     memory = {"weights_bytes": 100 << 20, "total_memory": 2000 << 20, "free_memory": free_mib << 20}
+    memory["working_bytes"] = working_mib << 20
     return size_engine(EngineSettings(**flags), layout, on_gpu=on_gpu, model_context=8192, **memory)
 
 
@@ -155,6 +156,7 @@ def capacity(free_mib=1100, on_gpu=False, **flags):
         ({"gpu_memory_utilization": 0.25}, 409_600, 8192),
         ({"on_gpu": True}, 911_360, 8192),
         ({"on_gpu": True, "workers_on_host": 4}, 358_400, 8192),
+        ({"on_gpu": True, "workers_on_host": 4, "working_mib": 300}, 102_400, 8192),
     ],
 )
 def test_pool_sizes(flags, tokens, context):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import signal
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,11 +10,14 @@ import pytest
 import torch
 
 from kvrelay.client import Client
+from kvrelay.engine.weights import KV_DTYPES
+from kvrelay_kernels.kv_layout import KvLayout
 from tests.support.cluster import transcript, wait_until
 from tests.support.engines import C_TIERS
 from tests.support.streams import OPTIONS, PROMPT, calm, cold, in_background
 
 IDENTICAL, LOGPROB_TOLERANCE = 0, 0.1
+COMPACT_TOLERANCE = 2  # The tiny model has 16 dims to a head, and very sharp attention.
 BRIEF = {"max_tokens": 24, "min_tokens": 24}
 # A step in Triton's interpreter takes a second.
 BRIEFEST = {"max_tokens": 4, "min_tokens": 4, "n": 1, "prompt": PROMPT[:19]}
@@ -65,6 +69,8 @@ def furthest_from(plain, choices, prompt):
         *both_ways("ranks-1-2", "", "--tensor-parallel 2"),
         *both_ways("ranks-2-4", "--tensor-parallel 2 --block-size 7", "--tensor-parallel 4"),
         *both_ways("kv", "--kv-dtype fp32", "--kv-dtype bf16", LOGPROB_TOLERANCE),
+        *both_ways("fp8", "--kv-dtype fp8", "", COMPACT_TOLERANCE),
+        *both_ways("turbo", "--kv-dtype turbo4", "--block-size 7", COMPACT_TOLERANCE),
         *both_ways("triton", "", "--device cuda", LOGPROB_TOLERANCE, needs_triton),
     ],
 )
@@ -74,6 +80,8 @@ def test_unlike_pairs(fleet, tiny, prefill, decode, tolerance):
     add(fleet, "decode0", decode)
     client = fleet.add_gateway(flags=PATIENT)
     served = calm(client, **options)
+    shown = ("block_size", "threads", "kernels", "transport", "tensor_parallel", "numerics_id")
+    assert len({tuple(map(worker.get, shown)) for worker in client.workers()}) == 2
     if tolerance == IDENTICAL:
         assert served == calm(tiny, **options)
     else:
@@ -84,9 +92,24 @@ def test_unlike_pairs(fleet, tiny, prefill, decode, tolerance):
     client.wait_until_idle()
 
 
+@pytest.mark.parametrize("dtype", ["fp8", "turbo4", "turbo3"])
+def test_compact_kv_travels_compact_and_keeps_its_bits_however_it_is_served(fleet, dtype):
+    fleet.add_worker("prefill0", f"--kv-dtype {dtype} --block-size 8 --chunk-tokens 11")
+    fleet.add_worker("decode0", f"--kv-dtype {dtype}", env={"KVRELAY_KERNELS": C_TIERS[-1]})
+    client = fleet.add_gateway(flags=PATIENT)
+    served = calm(client, **BRIEF)
+    layout = KvLayout(2, 2, 16, 8, KV_DTYPES[dtype])
+    assert client.total("kv_bytes_received") == layout.blocks_for(len(PROMPT)) * layout.block_bytes
+    assert with_decode_killed(fleet, client, BRIEF) == served
+    fleet["prefill0"].signal(signal.SIGKILL)
+    wait_until(lambda: client.workers("prefill")[0]["state"] == "down")
+    assert cold(client, **BRIEF) == served
+
+
 @needs_triton
 def test_triton_gives_the_same_bits_split_resumed_and_colocated(fleet):
-    ranks = 1 if torch.cuda.device_count() == 1 else 2
+    if (ranks := 1 if torch.cuda.device_count() == 1 else 2) == 1:
+        warnings.warn("with one GPU, NCCL and CUDA IPC go untested", stacklevel=1)
     fleet.add_worker("prefill0", f"--device cuda --block-size 7 --tensor-parallel {ranks}")
     fleet.add_worker("decode0", "--device cuda --chunk-tokens 11")
     client = fleet.add_gateway(flags=PATIENT)

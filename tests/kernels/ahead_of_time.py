@@ -50,8 +50,10 @@ def compile_instead_of_running(capability):
     triton.runtime.driver.set_active(driver)
 
     def only_compile(function, *arguments, warmup, **options):
-        kernel = run(function, *arguments, warmup=True, **options)
-        compiled[kernel.hash] = kernel, options
+        # A matrix's size changes no kernel's needs, and each one would take seconds.
+        shape = {k: v for k, v in options.items() if k not in ("INPUTS", "OUTPUTS", "ACCUMULATE")}
+        if (key := (function.__name__, *shape.items())) not in compiled:
+            compiled[key] = run(function, *arguments, warmup=True, **options), options
 
     triton.JITFunction.run = only_compile
     return compiled

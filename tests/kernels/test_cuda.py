@@ -96,6 +96,14 @@ def test_attention_over_compact_kv(cuda, reference, dtype, dims):
     assert torch.equal(attend(cuda, dtype, (4, 2, dims), 7, 23, (2, 35))[0], whole)
 
 
+def test_a_step_too_large_for_a_graph_gives_the_same_bits(cuda, monkeypatch):
+    from kvrelay_kernels.cuda import backend
+
+    in_a_graph, _ = attend(cuda, torch.bfloat16, (2, 1, 16), 16, 200, (3, 34))
+    monkeypatch.setattr(backend, "MOST_ROWS_IN_A_GRAPH", 8)
+    assert torch.equal(attend(cuda, torch.bfloat16, (2, 1, 16), 16, 200, (3, 34))[0], in_a_graph)
+
+
 def test_segments_give_the_same_bits_in_one_program_or_in_several(cuda, reference):
     dtype, together = torch.bfloat16, [range(490, 530), range(1000, 1040)]
     whole = attend_late(cuda, dtype, 16, together)

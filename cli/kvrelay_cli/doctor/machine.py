@@ -13,7 +13,7 @@ from kvrelay.transfer.lanes import rdma_devices
 from kvrelay_cli.doctor.findings import DoctorSettings, Finding
 from kvrelay_cli.options import flag_name
 from kvrelay_cli.services import REFERENCE_CURE, usable_tier
-from kvrelay_kernels.tiers import CUDA, REFERENCE
+from kvrelay_kernels.tiers import CUDA, REFERENCE, TierUnavailableError
 
 
 def check(settings: DoctorSettings, serving: bool) -> Iterator[Finding]:
@@ -49,9 +49,9 @@ def _memory(settings: DoctorSettings, serving: bool) -> Finding:
         files = open_checkpoint(settings.model, settings.revision, weights=settings.reads_weights)
         footprint = Footprint(files, settings, tier)
     except StartupError as error:
-        return Finding(
-            "FAIL", "model", str(error), "give --model a checkpoint that the device suits"
-        )
+        if isinstance(error.__cause__, TierUnavailableError):
+            return Finding("FAIL", "device", str(error), "add what it needs, or change --device")
+        return Finding("FAIL", "model", str(error), "correct --model, or the flag that is named")
     total, free = footprint.memory_bytes()
     try:
         capacity = footprint.capacity(total, room := total if serving else free)
@@ -94,7 +94,7 @@ def _ucx(settings: DoctorSettings) -> Finding:
         text = f"UCX_NET_DEVICES names {min(missing)!r}, but there are only {devices}"
         return Finding("FAIL", "ucx", text, "name one of those, or unset it")
     try:
-        transport = open_transport(settings, "doctor")
+        transport = open_transport(settings, "doctor", (settings.device or "").partition(":")[0])
     except StartupError as error:
         return Finding("FAIL", "ucx", str(error), "correct or unset the UCX_* variables")
     try:
@@ -105,5 +105,7 @@ def _ucx(settings: DoctorSettings) -> Finding:
         return Finding("ok", "ucx", f"it starts, with {devices}")
     if settings.transport == "grpc":
         return Finding("skip", "ucx", "--transport is grpc")
-    cure = "install nixl-cu13, which needs Linux"
-    return Finding("warn", "ucx", "NIXL is missing, so KV will travel over gRPC", cure)
+    cure = "install nixl-cu13, which needs Linux; on a GPU, let UCX_TLS allow cuda"
+    return Finding(
+        "warn", "ucx", "NIXL is missing or cannot serve, so KV will travel over gRPC", cure
+    )

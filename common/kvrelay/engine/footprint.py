@@ -5,17 +5,20 @@ import torch
 from kvrelay import host
 from kvrelay.checkpoint import Checkpoint
 from kvrelay.engine.architecture import read_architecture
+from kvrelay.engine.plan import SCORED_PER_STEP
 from kvrelay.engine.random_weights import RandomWeights
 from kvrelay.engine.rank import Rank, check_divisible
 from kvrelay.engine.scheduler import Capacity
 from kvrelay.engine.settings import EngineSettings
-from kvrelay.engine.sizing import size_engine
+from kvrelay.engine.sizing import GPU_CHUNK_TOKENS, size_engine
 from kvrelay.engine.weights import DTYPES, KV_DTYPES, StoredWeights, Weights
 from kvrelay.errors import StartupError
 from kvrelay_kernels import int8
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.tiers import CUDA, TierUnavailableError, cache_type, devices_for
+
+GPU_FIXED_BYTES = 1 << 30  # For the CUDA context, graphs, and the staging slots of a few peers.
 
 
 class Footprint:
@@ -70,7 +73,18 @@ class Footprint:
             weights_bytes=self.weights_bytes * queries // self.shape.query_heads,
             total_memory=total_memory,
             free_memory=free_memory,
+            working_bytes=self._gpu_working_bytes() if self.on_gpu else 0,
         )
+
+    def _gpu_working_bytes(self) -> int:
+        """A step's activations and logits, each with its scratch copy."""
+        shape, sequences = self.shape, self._settings.max_num_seqs
+        rows = (self._settings.chunk_tokens or GPU_CHUNK_TOKENS) + sequences
+        width = shape.hidden + 2 * (shape.query_heads + shape.kv_heads) * shape.head_dim
+        floats = (
+            rows * (width + shape.intermediate) + (sequences + SCORED_PER_STEP) * shape.vocabulary
+        )
+        return GPU_FIXED_BYTES + 2 * 4 * floats
 
     def pool_bytes(self, rank: Rank, capacity: Capacity) -> int:
         return capacity.blocks * self.layout.with_heads(len(rank.heads(self.shape).kv)).block_bytes

@@ -11,7 +11,7 @@ from kvrelay_kernels.kv_layout import KvLayout
 USUAL_SHARE, LARGEST_SHARE = 1 / 5, 1 / 2
 # Making a pool resident takes about a second a GiB, and a CPU is slow to read more at each step.
 AMPLE_BYTES, AMPLE_CONTEXTS = 1 << 30, 4
-GPU_SHARE = 0.9  # For weights and pool. The rest is for activations, graphs and staging.
+GPU_SHARE = 0.9  # The most that weights and pool take by default.
 HOST_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 256, 2048
 
 
@@ -24,12 +24,14 @@ def size_engine(
     weights_bytes: int,
     total_memory: int,
     free_memory: int,
+    working_bytes: int = 0,
 ) -> Capacity:
+    """`working_bytes` is what a worker on a GPU needs beyond its weights and pool."""
     context = settings.max_model_len or model_context
     if context > model_context:
         raise StartupError(f"--max-model-len is {context}, above the model's {model_context}")
 
-    room = (free_memory - weights_bytes) // layout.block_bytes
+    room = (free_memory - weights_bytes - working_bytes) // layout.block_bytes
     if settings.kv_tokens and settings.gpu_memory_utilization is not None:
         raise StartupError("--kv-tokens and --gpu-memory-utilization both size the pool: give one")
     if settings.kv_tokens:
@@ -41,7 +43,8 @@ def size_engine(
         blocks = int(budget // layout.block_bytes)
     elif on_gpu:
         sized_by = f"the GPU's free memory ({_gib(free_memory)})"
-        budget = GPU_SHARE * min(free_memory, total_memory / settings.workers_on_host)
+        share = min(free_memory, total_memory / settings.workers_on_host)
+        budget = min(GPU_SHARE * share, share - working_bytes)
         blocks = int((budget - weights_bytes) // layout.block_bytes)
     else:
         sized_by = f"the free memory ({_gib(free_memory)} for {settings.workers_on_host} workers)"
@@ -62,7 +65,8 @@ def size_engine(
     if blocks > room:
         raise StartupError(
             f"{sized_by} needs {_gib(blocks * layout.block_bytes)} for the pool beside "
-            f"{_gib(weights_bytes)} of weights, but {_gib(free_memory)} is free"
+            f"{_gib(weights_bytes + working_bytes)} of weights and buffers, "
+            f"but {_gib(free_memory)} is free"
         )
     context = min(context, tokens)
     usual_chunk = GPU_CHUNK_TOKENS if on_gpu else HOST_CHUNK_TOKENS

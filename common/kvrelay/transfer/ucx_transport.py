@@ -54,6 +54,14 @@ class UcxTransport:
         region = (place.address, slot.nbytes, place.gpu, "")
         self._agent.registerMem(self._nixl.nixlRegDList(_segment(self._nixl, place), [region]))
 
+    def can_register_on(self, device: torch.device) -> bool:
+        self._trial = torch.zeros(4096, dtype=torch.uint8, device=device)  # It stays registered.
+        try:
+            self.register(self._trial)
+        except self._nixl.nixlBackendError:
+            return False
+        return True
+
     def reaches(self, offer: Offer) -> bool:
         return offer.HasField("ucx")
 

@@ -8,6 +8,8 @@ import socket
 from functools import partial
 from typing import Any
 
+import torch
+
 from kvrelay.checkpoint import open_checkpoint
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.weights import DTYPE_NAMES
@@ -35,6 +37,7 @@ from kvrelay.worker.role import Equipment, Role
 from kvrelay.worker.service import WorkerService
 from kvrelay.worker.settings import DISK_GIB, WorkerSettings
 from kvrelay.worker.upkeep import Upkeep
+from kvrelay_kernels.tiers import CUDA
 from kvrelay_proto.v1 import kv_pb2, kv_pb2_grpc, worker_pb2_grpc
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -53,7 +56,7 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
             "anyone who can reach %s can use this worker: see --cluster-cert", settings.host
         )
     boot_id = secrets.token_hex(8)
-    transport = open_transport(settings, boot_id)
+    transport = open_transport(settings, boot_id, tier)
     check_lanes(settings, transport)
     if tls and transport.name == "ucx":
         log.warning("TLS does not cover KV that travels over UCX; --transport grpc encrypts it")
@@ -63,7 +66,10 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
     fingerprint = kv_pb2.Fingerprint(
         config=checkpoint.config_digest(), tokenizer=checkpoint.tokenizer_digest()
     )
-    engine = Engine(checkpoint, settings, tier)
+    try:
+        engine = Engine(checkpoint, settings, tier)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"lower --kv-tokens or --chunk-tokens: {error}") from error
     fingerprint.weights = engine.weights_digest
 
     scheduler, runner, capacity = engine.scheduler, engine.runner, engine.scheduler.capacity
@@ -197,16 +203,21 @@ def check_lanes(settings: WorkerSettings, transport: Transport) -> None:
         )
 
 
-def open_transport(settings: WorkerSettings, agent_name: str) -> Transport:
-    if settings.transport != "grpc":
-        try:
-            return UcxTransport(agent_name, settings.host)
-        except ImportError as error:
-            if settings.transport == "ucx":
-                raise StartupError(f"--transport is ucx, but NIXL is missing: {error}") from error
-            log.warning("NIXL is missing (%s), so KV will travel over gRPC, which is slower", error)
-        except Exception as error:  # NIXL's errors have no common base.
-            raise StartupError(
-                f"UCX did not start ({error}); --transport grpc avoids it"
-            ) from error
+def open_transport(settings: WorkerSettings, agent_name: str, tier: str) -> Transport:
+    if settings.transport == "grpc":
+        return GrpcTransport()
+    try:
+        transport = UcxTransport(agent_name, settings.host)
+    except ImportError as error:
+        lack = f"NIXL is missing ({error})"
+    except Exception as error:  # NIXL's errors have no common base.
+        raise StartupError(f"UCX did not start ({error}); --transport grpc avoids it") from error
+    else:
+        on_gpu = tier == CUDA and settings.first_gpu < torch.cuda.device_count()
+        if not on_gpu or transport.can_register_on(torch.device("cuda", settings.first_gpu)):
+            return transport
+        lack = "UCX cannot use GPU memory (see that UCX_TLS allows cuda)"
+    if settings.transport == "ucx":
+        raise StartupError(f"--transport is ucx, but {lack}")
+    log.warning("%s, so KV will travel over gRPC, which is slower", lack)
     return GrpcTransport()

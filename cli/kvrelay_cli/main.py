@@ -2,13 +2,19 @@ import click
 
 from kvrelay_cli.bench.command import BENCH
 from kvrelay_cli.chat import ChatSettings, run_chat
-from kvrelay_cli.cordon import CordonSettings, run_cordon, run_uncordon
 from kvrelay_cli.doctor.command import run_doctor
 from kvrelay_cli.doctor.findings import DoctorSettings
 from kvrelay_cli.options import SettingsCommand
 from kvrelay_cli.services import SERVICES
 from kvrelay_cli.status import StatusSettings, run_status
 from kvrelay_cli.up import UpSettings, run_up
+from kvrelay_cli.worker_orders import (
+    CordonSettings,
+    RoleSettings,
+    run_cordon,
+    run_role,
+    run_uncordon,
+)
 
 main = click.Group(
     "kvrelay",
@@ -22,6 +28,7 @@ main = click.Group(
         SettingsCommand("doctor", DoctorSettings, run_doctor),
         SettingsCommand("cordon", CordonSettings, run_cordon),
         SettingsCommand("uncordon", CordonSettings, run_uncordon),
+        SettingsCommand("role", RoleSettings, run_role),
         BENCH,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

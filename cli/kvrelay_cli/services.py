@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kvrelay.errors import StartupError
 from kvrelay.flags import ServiceSettings
@@ -15,9 +15,6 @@ from kvrelay.worker.settings import WorkerSettings
 from kvrelay_cli.options import SettingsCommand
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_kernels.tiers import REFERENCE, TierUnavailableError, choose_tier
-
-if TYPE_CHECKING:
-    from kvrelay.worker.role import Role
 
 REFERENCE_CURE = "install a C compiler and reinstall kvrelay, and leave KVRELAY_KERNELS unset"
 
@@ -32,18 +29,12 @@ def run_gateway(settings: GatewaySettings) -> None:
 
 def run_prefill(settings: WorkerSettings) -> None:
     """Run a worker that computes prompts and lends their KV."""
-    _begin_loading()
-    from kvrelay_prefill.role import PrefillRole
-
-    _run_worker("prefill", settings, PrefillRole)
+    _run_worker("prefill", settings)
 
 
 def run_decode(settings: WorkerSettings) -> None:
     """Run a worker that pulls KV and generates answers."""
-    _begin_loading()
-    from kvrelay_decode.role import DecodeRole
-
-    _run_worker("decode", settings, DecodeRole)
+    _run_worker("decode", settings)
 
 
 def usable_tier(settings: WorkerSettings) -> str:
@@ -59,13 +50,17 @@ def _begin_loading() -> None:
     gc.disable()  # Collections would take a fifth of the imports' time, and find little.
 
 
-def _run_worker(name: str, settings: WorkerSettings, role: "type[Role]") -> None:
+def _run_worker(name: str, settings: WorkerSettings) -> None:
+    _begin_loading()
     tier = usable_tier(settings)
     if tier == REFERENCE and settings.no_reference_kernels:
         raise StartupError(f"--no-reference-kernels refuses the reference tier: {REFERENCE_CURE}")
     from kvrelay.worker.server import serve_worker
+    from kvrelay_decode.role import DecodeRole
+    from kvrelay_prefill.role import PrefillRole
 
-    _serve(name, settings.worker_id, settings, lambda: serve_worker(settings, role, tier))
+    role, other = (PrefillRole, DecodeRole) if name == "prefill" else (DecodeRole, PrefillRole)
+    _serve(name, settings.worker_id, settings, lambda: serve_worker(settings, role, other, tier))
 
 
 def _serve(

@@ -47,6 +47,9 @@ def run_up(settings: UpSettings) -> None:
         needs = {(w.settings.model, w.settings.revision, w.settings.reads_weights) for w in workers}
         for model, revision, weights in needs:
             open_checkpoint(model, revision, weights=weights)  # Downloads once, with progress.
+        for model, weights in {(w.settings.draft_model, w.settings.reads_weights) for w in workers}:
+            if model:
+                open_checkpoint(model, weights=weights, flag="--speculate")
 
     front = gateway.settings
     host = _SAME_MACHINE.get(front.host, front.host)

@@ -52,7 +52,9 @@ class Checkpoint:
         raise StartupError(f"{self.folder} has no tokenizer: none of {', '.join(VOCABULARY_FILES)}")
 
 
-def open_checkpoint(model: str, revision: str | None = None, *, weights: bool) -> Checkpoint:
+def open_checkpoint(
+    model: str, revision: str | None = None, *, weights: bool, flag: str = "--model"
+) -> Checkpoint:
     """Downloads what is missing. The config is checked before any weights are fetched."""
     folder = Path(model).expanduser()
     local = folder.is_dir()
@@ -60,12 +62,12 @@ def open_checkpoint(model: str, revision: str | None = None, *, weights: bool) -
         raise StartupError(f"--revision is {revision!r}, but --model {model} is a folder")
     if not local:
         if model.startswith(("/", ".", "~")) or folder.exists():
-            raise StartupError(f"--model is {model!r}, which is not a folder")
-        folder = _download(model, revision, _TEXT_FILES)
+            raise StartupError(f"{flag} is {model!r}, which is not a folder")
+        folder = _download(model, revision, _TEXT_FILES, flag)
     config = read_json(folder / "config.json")
     _refuse_unsupported(config)
     if weights and not local:
-        _download(model, folder.name, _WEIGHT_FILES)  # A snapshot is named after its commit.
+        _download(model, folder.name, _WEIGHT_FILES, flag)  # A snapshot has its commit's name.
     return Checkpoint(folder, config)
 
 
@@ -79,7 +81,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _download(model: str, revision: str | None, files: list[str]) -> Path:
+def _download(model: str, revision: str | None, files: list[str], flag: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
@@ -87,7 +89,7 @@ def _download(model: str, revision: str | None, files: list[str]) -> Path:
     except Exception as error:  # The hub client raises its HTTP library's errors beside its own.
         reason = " ".join(str(error).split())
         raise StartupError(
-            f"--model is {model!r}, which is not a folder and cannot be downloaded: {reason}"
+            f"{flag} is {model!r}, which is not a folder and cannot be downloaded: {reason}"
         ) from error
 
 

@@ -14,7 +14,6 @@ from kvrelay.engine.job import Job, Part, Sampling
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import share_cores, size_engine
 from kvrelay.errors import StartupError
-from kvrelay_kernels.kv_layout import KvLayout
 from tests.support import models
 from tests.support.engines import generate, load_engine
 
@@ -137,10 +136,11 @@ def test_a_path_that_is_not_a_folder_and_a_revision_of_one_are_refused(folder):
 
 
 def capacity(free_mib=1100, on_gpu=False, working_mib=0, **flags):
-    layout = KvLayout(1, 1, 256, 16, torch.bfloat16)  # One KiB a token.
     memory = {"weights_bytes": 100 << 20, "total_memory": 2000 << 20, "free_memory": free_mib << 20}
     memory["working_bytes"] = working_mib << 20
-    return size_engine(EngineSettings(**flags), layout, on_gpu=on_gpu, model_context=8192, **memory)
+    return size_engine(
+        EngineSettings(**flags), 16 << 10, on_gpu=on_gpu, model_context=8192, **memory
+    )
 
 
 @pytest.mark.parametrize(

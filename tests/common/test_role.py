@@ -7,7 +7,8 @@ import pytest
 from kvrelay.engine.scheduler import Capacity, Scheduler
 from kvrelay.kv.landmarks import Landmarks
 from kvrelay.kv.leases import Leases
-from kvrelay.worker.role import Equipment, Link
+from kvrelay.worker.attempt import Link
+from kvrelay.worker.equipment import Equipment
 from kvrelay_decode.role import DecodeRole
 from kvrelay_proto.v1 import worker_pb2 as pb
 

@@ -8,8 +8,9 @@ import pytest
 from kvrelay.engine.job import Ended, Job, Outcome, Part, Sampled, Sampling
 from kvrelay.engine.policy import Policy
 from kvrelay.engine.scheduler import Capacity, Scheduler
+from kvrelay.engine.speculation.speculator import Speculator
 from kvrelay.kv.pool import BlockPool, room_per_choice
-from tests.support.symbolic import SymbolicRunner, true_answer
+from tests.support.symbolic import Oracle, SymbolicRunner, speculate, true_answer
 
 
 def test_the_pool_counts_holders():
@@ -55,6 +56,8 @@ def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(seed):
     mixed = rng.choice(["skip", "shared", "2", "fair"])
     policy = Policy(mixed, interleave=rng.choice([None, 1]), most_per_prompt=rng.choice([None, 3]))
     scheduler, runner = Scheduler(capacity, policy), SymbolicRunner(size)
+    speculator = Speculator(scheduler, Oracle(rng, 0.8), 5) if seed % 3 else None
+    policy.cost.observe(1, 1)
     live, unsent = {}, []
     for arrival in range(12):
         prompt, n = rng.choices(range(50), k=rng.randint(1, blocks * size // 2)), rng.randint(1, 3)
@@ -90,6 +93,7 @@ def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(seed):
     for _ in range(20_000):
         if unsent and rng.random() < 0.4:
             submit(unsent.pop(0))
+        speculate(not following and speculator)
         plan = following or scheduler.plan()
         following = scheduler.plan_following(plan) if plan and seed % 2 else None
         read_notes()

@@ -1,18 +1,23 @@
 """Simulated processes and wires around the real roles, schedulers, leases and life cycles."""
 
+import copy
 from collections import deque
 
 from kvrelay.engine.policy import Policy
 from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.speculation.speculator import Speculator
 from kvrelay.kv.landmarks import Landmarks
 from kvrelay.kv.leases import Leases
 from kvrelay.kv.prefix_pool import PrefixPool, Watcher
 from kvrelay.transfer.errors import TransferError
-from kvrelay.worker.role import Equipment, Link
+from kvrelay.worker.attempt import Link
+from kvrelay.worker.equipment import Equipment
 from kvrelay.worker.upkeep import Upkeep
+from kvrelay_decode.role import DecodeRole
+from kvrelay_prefill.role import PrefillRole
 from kvrelay_proto.v1 import kv_pb2
 from kvrelay_proto.v1 import worker_pb2 as pb
-from tests.support.symbolic import VOCABULARY, SymbolicRunner, true_answer
+from tests.support.symbolic import VOCABULARY, Oracle, SymbolicRunner, speculate, true_answer
 
 MODEL = kv_pb2.Fingerprint(weights="w")
 STALL_PERIODS, DRAIN_PERIODS = 3, 2
@@ -73,6 +78,8 @@ class Node:
             rng.choice(["skip", "shared", "1", "fair"]), most_per_prompt=rng.choice([None, 1])
         )
         self.scheduler, self.leases = Scheduler(capacity, policy), Leases(capacity.block_size)
+        self.speculator = rng.choice([None, Speculator(self.scheduler, Oracle(rng, 0.7), 3)])
+        policy.cost.observe(1, 1)
         self.runner, self.landmarks = SymbolicRunner(capacity.block_size), Landmarks()
         self.scheduler.pool = ShreddingPool(capacity.blocks, self.runner)
         numerics, caches = rng.choice("aaaaab"), disk or rng.random() < 0.9
@@ -90,12 +97,17 @@ class Node:
             kv_blocks_total=capacity.blocks,
         )
         state = self.info, self.scheduler, self.leases, self.landmarks
-        self.role = role_type(
-            Equipment(*state, self.start_pull, self.start_load, self.wake, max_waiting)
-        )
-        self.upkeep = Upkeep(self.role, lambda: self.progress, STALL_PERIODS, DRAIN_PERIODS)
+        self.writing = False
+        acts = self.start_pull, self.start_load, self.wake
+        role = role_type(Equipment(*state, *acts, max_waiting, lambda: self.writing))
+        other = PrefillRole if role_type is DecodeRole else DecodeRole
+        self.upkeep = Upkeep(role, other, lambda: self.progress, STALL_PERIODS, DRAIN_PERIODS)
         if disk:
             disk.serve(self)
+
+    @property
+    def role(self):
+        return self.upkeep.role
 
     def wake(self):
         self.woken = True
@@ -124,10 +136,14 @@ class Node:
             self.scheduler.record(plan, [[None] * len(p) for p in picks] if self.corrupt else picks)
         elif self.woken and not self.plan:
             self.woken = False
+            speculate(self.speculator)
             self.plan = self.scheduler.plan()
+            self.world.reuses["draft"] += (
+                any(c.drafts for c in self.plan.chunks) if self.plan else 0
+            )
         else:
             return False
-        self.role.publish()
+        self.upkeep.publish()
         return True
 
 
@@ -218,7 +234,7 @@ class Stream:
         self.broken, self.gateway_open, self.worker_open = False, True, True
         self.link = Link(self.events.append)
         node.role.attach(self.link)
-        dispatcher.attach(worker, node.info, self.commands.append)
+        dispatcher.attach(worker, copy.copy(node.info), self.commands.append)
 
     def to_worker(self):
         if not (self.worker_open and self.node.alive):

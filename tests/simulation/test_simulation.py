@@ -1,13 +1,16 @@
 import logging
 from collections import Counter
+from itertools import product
 
 import pytest
 
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.kv.leases import Leases
+from kvrelay.worker.names import ROLES
+from kvrelay.worker.upkeep import Upkeep
 from kvrelay_decode.role import DecodeRole
 from kvrelay_gateway.cache_index import CacheIndex
-from kvrelay_gateway.lifecycle import NEXT, Lifecycle
+from kvrelay_gateway.lifecycle import NEXT, Lifecycle, Phase
 from tests.simulation.world import simulate
 
 SEEDS = range(3000)
@@ -24,8 +27,10 @@ def test_schedules_hold_every_invariant_and_make_every_move_of_the_life_cycle(mo
     made, move = set(), Lifecycle._move
     monkeypatch.setattr(Lifecycle, "_move", lambda s, m: (made.add((s.phase, m)), move(s, m)))
     endings = simulate(SEEDS, reuses := Counter())
-    assert min(reuses[way] for way in ("load", "pull back", "pull the rest")) > 20, reuses
+    assert min(reuses[way] for way in ("load", "pull back", "pull the rest", "draft")) > 20, reuses
     assert made == set(NEXT)
+    stages = "unnoticed", "finishing", "unannounced", "done"
+    assert [met for met in product(ROLES, stages, Phase) if not reuses[met]] == []
     assert endings["FINISHED"] > 0.8 * endings.total()
 
 
@@ -64,6 +69,7 @@ def never_report_a_failed_transfer(self, attempt, reason, detail="", end=DecodeR
         (CacheIndex, "remove", lambda self, worker, landmarks: None),
         (Scheduler, "release", lambda self, blocks: None),
         (Lifecycle, "_cancel_legs", forget_the_prefill_leg),
+        (Upkeep, "hand_over", lambda self: None),
         (DecodeRole, "end", never_report_a_failed_transfer),
     ],
 )

@@ -86,6 +86,7 @@ class World:
             while pending and not pending.pop(int(random_number() * len(pending)))():
                 if not pending:
                     return True
+            self.note_switches()
         return False
 
     def reconnect(self):
@@ -209,13 +210,44 @@ class World:
     def cordon(self):
         self._any_node().upkeep.cordon()
 
+    def switch_role(self):
+        """By an operator, or by a gateway whose view may be stale."""
+        node = self._any_node()
+        node.writing = self.rng.random() < 0.3
+        if self.rng.random() < 0.7:
+            node.upkeep.switch()
+        else:
+            worker = self.rng.choice(self.gateways)[0].workers[node.address]
+            worker.send(pb.Command(switch_role={"generation": worker.info.generation}))
+
+    def note_switches(self):
+        """Counts each phase of a request that meets each stage of a change of role."""
+        for address, node in self.nodes.items():
+            if not (node.upkeep.switching or node.info.generation):
+                continue
+            for caller in self.callers:
+                known = caller.dispatcher._router.workers[address]
+                if known.info.generation < node.info.generation:
+                    stage, left = "unannounced", known.info.role
+                elif node.upkeep.switching:
+                    heard = known.state == pb.Condition.STATE_SWITCHING
+                    stage, left = "finishing" if heard else "unnoticed", node.info.role
+                else:
+                    stage, left = "done", pb.ROLE_PREFILL + pb.ROLE_DECODE - node.info.role
+                if request := getattr(caller, "request", None):
+                    self.reuses[left, stage, request.phase] += 1
+
     def heal(self):
         for node in self.nodes.values():
-            node.frozen = node.corrupt = node.cannot_pull = False
+            node.frozen = node.corrupt = node.cannot_pull = node.writing = False
             node.upkeep.uncordon()
         for _ in range(PATIENCE_PERIODS):
             assert self.work(5000), "the world does not come to rest"
-            if self._at_peace():
+            # Requests are sized for the first decode worker, so it must be one again.
+            largest = next(node for node in self.nodes.values() if node.recipe[2] is DecodeRole)
+            if largest.role.kind != pb.ROLE_DECODE:
+                largest.upkeep.switch()
+            elif self._at_peace():
                 return
             self.tick()
         raise AssertionError("a request or a worker is stuck")
@@ -271,6 +303,7 @@ FAULTS = (
         "corrupt_logits",
         "spoil_a_reader",
         "cordon",
+        *["switch_role"] * 3,
     ),
 )
 

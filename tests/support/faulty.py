@@ -20,6 +20,7 @@ import transformers.models.llama.configuration_llama  # noqa: F401
 import kvrelay.worker.server  # noqa: F401
 from kvrelay.engine.grammars import _Guide
 from kvrelay.engine.runner import Runner
+from kvrelay.engine.speculation import speculator
 from kvrelay.keepalive import LEASE_PERIODS
 from kvrelay.kv.leases import Leases
 from kvrelay.transfer.grpc_transport import GrpcTransport
@@ -52,6 +53,9 @@ def run_service(name, arguments, folder, env, namespace):
 
     if is_on("no_nixl"):
         sys.modules["nixl_cu13"] = None
+    if is_on("always_drafts"):  # How much a worker drafts would otherwise depend on its timings.
+        speculator._best_length = lambda hits, misses, price, most: min(most, 5) * bool(hits)
+        speculator.ALLOWANCE = speculator.MOST_CREDIT = 1e9
     _break_steps(is_on, take)
     _break_grammars(is_on)
     _break_transfers(is_on, take)

@@ -64,13 +64,39 @@ class SymbolicRunner:
             token, stored = self.read(chunk.blocks, position)
             label = _label(label, token)
             assert stored == label, f"position {position} holds another sequence's KV"
-        scores = []
+        scores, labels = [], []
         for position, token in enumerate(chunk.tokens, chunk.start):
             label = _label(label, token)
             self.write(chunk.blocks, position, (token, label))
+            labels.append(label)
             if position + 1 in chunk.scored:
                 scores.append(Pick(chunk.job.prompt[position + 1], rank=_next_token(label, 0)))
-        return scores + [Pick(_next_token(label, turn.choice)) for turn in chunk.draws]
+        labels = labels[-len(chunk.draws) :] if chunk.drafts else [label] * len(chunk.draws)
+        draws = zip(labels, chunk.draws, strict=True)
+        return scores + [Pick(_next_token(label, turn.choice)) for label, turn in draws]
+
+
+class Oracle:
+    """A drafter that knows the true answers, and gets each token right with some chance."""
+
+    def __init__(self, rng, chance, seconds=0):
+        self.rng, self.chance, self.seconds = rng, chance, seconds
+
+    def prospect(self, job, stream, streams):
+        return stream.hits_or_hope, self.seconds
+
+    def draft(self, wanted):
+        drafts = {}
+        for stream, (job, count) in wanted.items():
+            known = len(stream.choice.generated)
+            true = true_answer(job.prompt, stream.index, known + count)[known:]
+            drafts[stream] = [token ^ (self.rng.random() > self.chance) for token in true]
+        return drafts
+
+
+def speculate(speculator, seconds=0):
+    if speculator and (wanted := speculator.wanted()):
+        speculator.offer(wanted, speculator.drafter.draft(wanted), seconds)
 
 
 class SymbolicEngine:

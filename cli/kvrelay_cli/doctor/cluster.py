@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvrelay_cli.doctor.findings import DoctorSettings, Finding
+from kvrelay_cli.doctor.speculation import judge
 from kvrelay_cli.services import REFERENCE_CURE
 from kvrelay_cli.status import NoAnswerError, ask_gateway, speed_of
 from kvrelay_kernels.tiers import REFERENCE
@@ -30,6 +31,7 @@ _NETWORK_CURE = (
 def check(settings: DoctorSettings, status: dict[str, Any]) -> Iterator[Finding]:
     workers = status["workers"]
     yield from map(_worker, workers)
+    yield from (judge(w) for w in workers if w["role"] == "decode" and w.get("speculation"))
     prefills, decodes = (
         [worker["id"] for worker in workers if (worker["role"], worker["state"]) == (role, "ready")]
         for role in ("prefill", "decode")
@@ -55,6 +57,8 @@ def _worker(worker: dict[str, Any]) -> Finding:
     text = f"{worker['id']} is {worker['state']}"
     if worker["state"] == "draining":
         return Finding("warn", "worker", text, "`kvrelay uncordon` it, unless it is shutting down")
+    if worker["state"] == "switching":
+        return Finding("warn", "worker", f"{text} its role", "check again later")
     if worker["state"] != "ready":
         text += f": {worker['connection_error']}" if worker["connection_error"] else ""
         return Finding("FAIL", "worker", text, "read its log, and restart it")

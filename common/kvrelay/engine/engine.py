@@ -19,10 +19,12 @@ from kvrelay.engine.plan import Plan
 from kvrelay.engine.policy import Policy
 from kvrelay.engine.runner import Runner
 from kvrelay.engine.scheduler import Scheduler
-from kvrelay.engine.settings import EngineSettings
+from kvrelay.engine.settings import DRAFT_TOKENS, EngineSettings
 from kvrelay.engine.sizing import share_cores
+from kvrelay.engine.speculation.draft_model import ModelDrafter
+from kvrelay.engine.speculation.ngram import NgramDrafter
+from kvrelay.engine.speculation.speculator import Speculator
 from kvrelay_kernels.cores import Cores
-from kvrelay_kernels.memory import resident_zeros
 from kvrelay_kernels.sliced_cache import SlicedCache
 from kvrelay_kernels.tiers import CUDA, open_kernels
 
@@ -58,11 +60,15 @@ class Engine:
         )
         self.scheduler = Scheduler(capacity, policy)
         self._grammars = Grammars(checkpoint, shape.vocabulary, self.scheduler, self.wake)
-        host.return_freed_memory()
-        memory = resident_zeros(
-            (footprint.pool_bytes(rank, capacity),), torch.uint8, kernels.device
+        drafter = footprint.draft and ModelDrafter(footprint.draft, kernels, self.scheduler)
+        most = settings.speculate_tokens or DRAFT_TOKENS
+        self.speculator = (
+            Speculator(self.scheduler, drafter or NgramDrafter(), most)
+            if settings.speculate
+            else None
         )
-        self.runner = Runner(model, kernels, footprint.cache_over(memory, rank), capacity)
+        host.return_freed_memory()
+        self.runner = Runner(model, kernels, footprint.new_cache(rank, capacity), capacity)
         self.cache = SlicedCache([self.runner.cache, *(followers.caches if followers else ())])
         self._guard: Callable[[], AbstractContextManager[None]] = (
             blaming_the_first_to_fail if followers else nullcontext
@@ -73,6 +79,8 @@ class Engine:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="step")
         with self._guard():
             self._thread.submit(self.runner.warm_up).result()
+        if drafter:
+            self._thread.submit(drafter.runner.warm_up).result()
         self._changed = asyncio.Event()
         self.step_ns = (0, 0)
         """When the latest step began and ended."""
@@ -93,13 +101,16 @@ class Engine:
             started = self.step_ns[1]
             if plan is None:
                 plan, started = await self._next_plan(publish_notes), time.time_ns()
-            following = self.scheduler.plan_following(plan) if self._plans_ahead else None
+            ahead = self._plans_ahead and not (self.speculator and self.speculator.has_room)
+            following = self.scheduler.plan_following(plan) if ahead else None
             self._lending.before_step(any(chunk.choice is None for chunk in plan.chunks))
             with self._guard():
                 picks = await loop.run_in_executor(self._thread, self.runner.run, plan, following)
             self.step_ns = started, time.time_ns()
             seconds = (self.step_ns[1] - started) / 1e9
             self.scheduler.policy.cost.observe(sum(len(c.tokens) for c in plan.chunks), seconds)
+            if self.speculator:
+                self.speculator.learn(plan, picks)
             self.scheduler.record(plan, picks)
             publish_notes()
             plan = following
@@ -109,6 +120,7 @@ class Engine:
 
     async def _next_plan(self, publish_notes: Callable[[], None]) -> Plan:
         while True:
+            await self._draft()
             await self._grammars.catch_up()
             self._changed.clear()
             plan = self.scheduler.plan()
@@ -118,3 +130,12 @@ class Engine:
                 return plan
             self._lending.rest()
             await self._changed.wait()
+
+    async def _draft(self) -> None:
+        if (speculator := self.speculator) and (wanted := speculator.wanted()):
+            began, self.scheduler.drafting = time.perf_counter(), True
+            drafts = await asyncio.wrap_future(
+                self._thread.submit(speculator.drafter.draft, wanted)
+            )
+            self.scheduler.drafting = False
+            speculator.offer(wanted, drafts, time.perf_counter() - began)

@@ -1,9 +1,11 @@
 """Where a checkpoint will lie under an engine's flags, and its size, before any of it loads."""
 
+from dataclasses import replace
+
 import torch
 
 from kvrelay import host
-from kvrelay.checkpoint import Checkpoint
+from kvrelay.checkpoint import Checkpoint, open_checkpoint
 from kvrelay.engine.architecture import read_architecture
 from kvrelay.engine.plan import SCORED_PER_STEP
 from kvrelay.engine.random_weights import RandomWeights
@@ -16,6 +18,7 @@ from kvrelay.errors import StartupError
 from kvrelay_kernels import int8
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
+from kvrelay_kernels.memory import resident_zeros
 from kvrelay_kernels.tiers import CUDA, TierUnavailableError, cache_type, devices_for
 
 GPU_FIXED_BYTES = 1 << 30  # For the CUDA context, graphs, and the staging slots of a few peers.
@@ -52,6 +55,8 @@ class Footprint:
         except TierUnavailableError as error:
             raise StartupError(str(error)) from error
         self.on_gpu = self.devices[0].type == "cuda"
+        self.draft = self._of_draft_model(checkpoint) if leads else None
+        """It lies whole beside the first rank."""
 
     def memory_bytes(self) -> tuple[int, int]:
         """Total and free: the host's, or those of the fullest GPU."""
@@ -65,16 +70,31 @@ class Footprint:
         heads = [rank.heads(self.shape) for rank in self.ranks]
         together = max if self.on_gpu else sum
         queries, keys = together(len(h.query) for h in heads), together(len(h.kv) for h in heads)
+        draft = self.draft
         return size_engine(
             self._settings,
-            self.layout.with_heads(keys),
+            self.layout.with_heads(keys).block_bytes + (draft.layout.block_bytes if draft else 0),
             on_gpu=self.on_gpu,
             model_context=self.shape.context,
-            weights_bytes=self.weights_bytes * queries // self.shape.query_heads,
+            weights_bytes=self.weights_bytes * queries // self.shape.query_heads
+            + (draft.weights_bytes if draft else 0),
             total_memory=total_memory,
             free_memory=free_memory,
-            working_bytes=self._gpu_working_bytes() if self.on_gpu else 0,
+            working_bytes=GPU_FIXED_BYTES + self._gpu_working_bytes() if self.on_gpu else 0,
         )
+
+    def pool_bytes(self, rank: Rank, capacity: Capacity) -> int:
+        return capacity.blocks * self.layout.with_heads(len(rank.heads(self.shape).kv)).block_bytes
+
+    def new_cache(self, rank: Rank, capacity: Capacity) -> KvCache:
+        size = self.pool_bytes(rank, capacity)
+        return self.cache_over(
+            resident_zeros((size,), torch.uint8, self.devices[rank.number]), rank
+        )
+
+    def cache_over(self, memory: torch.Tensor, rank: Rank) -> KvCache:
+        heads = rank.heads(self.shape).kv
+        return cache_type(self._tier)(self.layout.with_heads(len(heads)), memory, heads.start)
 
     def _gpu_working_bytes(self) -> int:
         """A step's activations and logits, each with its scratch copy."""
@@ -84,11 +104,20 @@ class Footprint:
         floats = (
             rows * (width + shape.intermediate) + (sequences + SCORED_PER_STEP) * shape.vocabulary
         )
-        return GPU_FIXED_BYTES + 2 * 4 * floats
+        return 2 * 4 * floats + (self.draft._gpu_working_bytes() if self.draft else 0)
 
-    def pool_bytes(self, rank: Rank, capacity: Capacity) -> int:
-        return capacity.blocks * self.layout.with_heads(len(rank.heads(self.shape).kv)).block_bytes
-
-    def cache_over(self, memory: torch.Tensor, rank: Rank) -> KvCache:
-        heads = rank.heads(self.shape).kv
-        return cache_type(self._tier)(self.layout.with_heads(len(heads)), memory, heads.start)
+    def _of_draft_model(self, checkpoint: Checkpoint) -> "Footprint | None":
+        if not (name := self._settings.draft_model):
+            return None
+        files = open_checkpoint(name, weights=self._settings.reads_weights, flag="--speculate")
+        alone = replace(
+            self._settings, tensor_parallel=1, dist_port=0, speculate=None, speculate_tokens=None
+        )
+        draft = Footprint(files, alone, self._tier)
+        if files.tokenizer_digest() != checkpoint.tokenizer_digest():
+            raise StartupError(f"--speculate is {name!r}, whose tokenizer is not --model's")
+        if (size := draft.shape.vocabulary) != self.shape.vocabulary:
+            raise StartupError(
+                f"--speculate is {name!r}, whose vocab_size is {size}, not {self.shape.vocabulary}"
+            )
+        return draft

@@ -5,6 +5,7 @@ A mask depends only on the grammar and the choice's tokens, so any worker can ta
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -12,14 +13,17 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvrelay.checkpoint import Checkpoint
 from kvrelay.engine.job import Job, Outcome, Sampling
+from kvrelay.engine.request import Choice
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.threads import deep_threads
 
 PATIENCE_SECONDS = 0.003  # How long a step waits for masks. A choice with none joins a later step.
 THREADS = 32  # A request uses one at a time, so this many can be slow without delaying another.
 
-Masks = dict[int, tuple[int, bytes]]
-"""For each choice, how many tokens it had, and what may follow them."""
+Masks = dict[int, tuple[int, list[bytes]]]
+"""For each choice, how many tokens it had, and its `Choice.masks`."""
+News = dict[int, tuple[Sequence[int], Sequence[int]]]
+"""For each choice, the tokens that the grammar has yet to take, and the draft."""
 
 
 class GrammarError(Exception):
@@ -62,8 +66,8 @@ class Grammars:
         if error := done.exception():
             self._scheduler.fail(job, Outcome.BAD_GRAMMAR, " ".join(str(error).split())[:500])
         else:
-            for index, (after_tokens, allowed) in done.result().items():
-                self._scheduler.receive_mask(job, index, after_tokens, allowed)
+            for index, (after_tokens, masks) in done.result().items():
+                self._scheduler.receive_masks(job, index, after_tokens, masks)
         self._wake()
 
 
@@ -77,23 +81,42 @@ class _Guide:
         self._matchers: dict[int, LLMatcher] = {}
         self._consumed: dict[int, int] = {}
 
-    def news(self, choices: Mapping[int, Sequence[int]]) -> dict[int, Sequence[int]]:
-        return {index: tokens[self._consumed.get(index, 0) :] for index, tokens in choices.items()}
+    def news(self, choices: Mapping[int, Choice]) -> News:
+        return {
+            index: (choice.generated[self._consumed.get(index, 0) :], choice.draft or ())
+            for index, choice in choices.items()
+        }
 
-    def masks(self, news: Mapping[int, Sequence[int]]) -> Masks:
+    def masks(self, news: News) -> Masks:
         if isinstance(tokenizer := self._tokenizer, str):
             raise GrammarError(tokenizer)
         if self._unused is None:
             limits = LLParserLimits(verbose_errors=False)
             self._unused = LLMatcher(tokenizer, self._sampling.grammar, log_level=0, limits=limits)
         masks = {}
-        for index, tokens in news.items():
+        for index, (tokens, draft) in news.items():
             if index not in self._matchers:
                 self._matchers[index] = self._unused.deep_copy()
             for token in tokens:  # One by one, since each call holds the GIL.
                 self._matchers[index].consume_token(token)
             self._consumed[index] = self._consumed.get(index, 0) + len(tokens)
-            masks[index] = self._consumed[index], self._mask(self._matchers[index], tokenizer)
+            masks[index] = (
+                self._consumed[index],
+                self._along(draft, self._matchers[index], tokenizer),
+            )
+        return masks
+
+    def _along(
+        self, draft: Sequence[int], matcher: LLMatcher, tokenizer: LLTokenizer
+    ) -> list[bytes]:
+        masks = [self._mask(matcher, tokenizer)]
+        ahead = matcher.deep_copy() if draft else matcher
+        with suppress(GrammarError):  # It is the request's only if its own tokens lead there.
+            for token in draft:
+                if not masks[-1][token // 8] >> token % 8 & 1:
+                    break
+                ahead.consume_token(token)
+                masks.append(self._mask(ahead, tokenizer))
         return masks
 
     def _mask(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> bytes:

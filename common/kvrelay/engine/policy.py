@@ -35,15 +35,23 @@ class Policy:
     def chunks(self, running: Sequence[Request], most_tokens: int) -> list[Chunk]:
         """The next step's, for requests in order of rank."""
         budget = min(self._budget(running) or most_tokens, most_tokens)
-        answers = []
+        answers, owners = [], []
         for request in running:
             for chunk in request.answer_chunks(budget) if request.has_prompt else ():
                 answers.append(chunk)
+                owners.append(request)
                 budget -= len(chunk.tokens) - 1
         streams_turn = answers and self._prompt_steps == self._interleave
         prompts = [] if streams_turn else self._prompt_chunks(running, budget)
         self._prompt_steps = self._prompt_steps + 1 if prompts and answers else 0
-        return prompts if prompts and self._mixed == "skip" else answers + prompts
+        if prompts:
+            return prompts if self._mixed == "skip" else answers + prompts
+        replayed = sum(len(chunk.tokens) - 1 for chunk in answers)
+        spare = min(most_tokens - replayed, SCORED_PER_STEP)
+        for order, request in enumerate(owners):
+            answers[order] = request.with_draft(answers[order], spare)
+            spare -= answers[order].drafts
+        return answers
 
     def _budget(self, running: Sequence[Request]) -> int | None:
         """How many tokens may join the streams' step, if that is less than a whole chunk."""

@@ -1,6 +1,6 @@
 """How far a job has got in the scheduler, and the chunks that would take it further."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kvrelay.engine.job import Job, Part
@@ -17,12 +17,25 @@ class Choice:
     computed: int = 0
     """How many generated tokens have KV. A decoding choice lacks only its last."""
     blocks: list[int] = field(default_factory=list)
-    allowed: bytes | None = None
-    """Under a grammar, what may follow. The choice sits out the steps until that is known."""
+    draft: Sequence[int] | None = None
+    """A guess at its next tokens, for which it has blocks. None until one has been considered."""
+    masks: Sequence[bytes] = ()
+    """Under a grammar: what may follow it, and then each allowed token of its draft.
+
+    The choice sits out the steps until that is known.
+    """
+
+    @property
+    def is_decoding(self) -> bool:
+        return len(self.generated) == self.computed + 1
+
+    def turn(self, index: int, draft: Sequence[int] = ()) -> Turn:
+        generated = [*self.generated, *draft] if draft else self.generated
+        return Turn(index, generated, self.masks[len(draft)] if self.masks else None)
 
     def append(self, token: int) -> None:
         self.generated.append(token)
-        self.allowed = None
+        self.draft, self.masks = None, ()
 
 
 class Request:
@@ -81,9 +94,12 @@ class Request:
         return len(self.job.prompt) + len(self.growing) * self.job.sampling.max_tokens
 
     @property
+    def is_answering(self) -> bool:
+        return self.has_prompt and any(choice.generated for choice in self.growing.values())
+
+    @property
     def is_streaming(self) -> bool:
-        decoding = (len(c.generated) == c.computed + 1 for c in self.choices.values())
-        return self.has_prompt and any(decoding)
+        return self.has_prompt and any(choice.is_decoding for choice in self.choices.values())
 
     @property
     def only_decodes(self) -> bool:
@@ -99,7 +115,7 @@ class Request:
         return self.job.part is Part.ANSWER and [] != self.keys[last] == other.keys[last]
 
     def lacks_mask(self, choice: Choice) -> bool:
-        return bool(self.job.sampling.grammar) and choice.allowed is None
+        return bool(self.job.sampling.grammar) and not choice.masks
 
     def reach(self, choice: Choice) -> int:
         """How many blocks a choice needs for its next step."""
@@ -128,7 +144,7 @@ class Request:
         unstarted = {i: c for i, c in self.choices.items() if draws_now and not c.generated}
         if start >= end or any(map(self.lacks_mask, unstarted.values())):
             return None
-        draws = [Turn(index, (), choice.allowed) for index, choice in unstarted.items()]
+        draws = [choice.turn(index) for index, choice in unstarted.items()]
         return Chunk(job, None, job.prompt[start:end], start, self.prompt_blocks, draws, scored)
 
     def answer_chunks(self, budget: int) -> Iterator[Chunk]:
@@ -138,9 +154,19 @@ class Request:
                 tokens = choice.generated[choice.computed : choice.computed + budget + 1]
                 budget -= len(tokens) - 1
                 caught_up = choice.computed + len(tokens) == len(choice.generated)
-                draws = [Turn(index, choice.generated, choice.allowed)] if caught_up else []
+                draws = [choice.turn(index)] if caught_up else []
                 start = len(self.job.prompt) + choice.computed
                 yield Chunk(self.job, index, tokens, start, choice.blocks, draws)
+
+    def with_draft(self, chunk: Chunk, most: int) -> Chunk:
+        """For one of `answer_chunks`."""
+        assert chunk.choice is not None
+        choice = self.choices[chunk.choice]
+        most = min(most, len(choice.masks) - 1) if choice.masks else most
+        if not (draft := (choice.draft or ())[:most]):
+            return chunk
+        draws = [choice.turn(chunk.choice, draft[:count]) for count in range(len(draft) + 1)]
+        return chunk._replace(tokens=[*chunk.tokens, *draft], draws=draws, drafts=len(draft))
 
     def next_token_chunk(self, index: int, being_drawn: bool) -> Chunk | None:
         """For a decoding choice's newest token or, unless it is the last, the one being drawn."""

@@ -88,9 +88,9 @@ class Runner:
         sources: list[int] = []
         rows = 0
         for chunk in plan.chunks:
-            if wanted := len(chunk.scored) + bool(chunk.draws):
+            if wanted := len(chunk.scored) + chunk.draw_rows:
                 scored = chunk.scored
-                first = scored.start - 1 - chunk.start if scored else len(chunk.tokens) - 1
+                first = scored.start - 1 - chunk.start if scored else len(chunk.tokens) - wanted
                 sources += range(rows + first, rows + first + wanted)
                 tokens = chunk.tokens[first : first + wanted]
                 outputs.append(Span(tokens, chunk.start + first, chunk.blocks))
@@ -106,5 +106,6 @@ def _draws(plan: Plan) -> Iterator[Draw]:
     for chunk in plan.chunks:
         yield from (scoring_draw(chunk.job, at, row + i) for i, at in enumerate(chunk.scored))
         row += len(chunk.scored)
-        yield from (next_draw(chunk.job, turn, row) for turn in chunk.draws)
-        row += bool(chunk.draws)
+        for order, turn in enumerate(chunk.draws):
+            yield next_draw(chunk.job, turn, row + min(order, chunk.drafts))
+        row += chunk.draw_rows

@@ -24,7 +24,7 @@ from kvrelay.engine.job import (
 )
 from kvrelay.engine.plan import Chunk, Plan
 from kvrelay.engine.policy import Policy
-from kvrelay.engine.request import Request
+from kvrelay.engine.request import Choice, Request
 from kvrelay.engine.sampler import finish_of
 from kvrelay.kv.pool import blocks_for
 from kvrelay.kv.prefix_pool import PrefixPool
@@ -51,6 +51,7 @@ class Scheduler:
         self.prompt_tokens_computed = 0
         self.prompt_tokens_cached = 0
         self.tokens_generated = 0
+        self.drafting = False
         self.waiting: list[Request] = []  # Both in order of rank.
         self.running: list[Request] = []
         self._requests: dict[Job, Request] = {}
@@ -99,23 +100,32 @@ class Scheduler:
         if request and (choice := request.choices.get(index)) and not choice.generated:
             choice.append(token)
 
-    def unmasked(self) -> Iterator[tuple[Job, dict[int, list[int]]]]:
-        """The choices that need `receive_mask`, each with its tokens so far."""
+    def unmasked(self) -> Iterator[tuple[Job, dict[int, Choice]]]:
+        """The choices that need `receive_masks`."""
         for request in self.running:
             if request.job.sampling.grammar:
                 lacking = {
-                    index: choice.generated
+                    index: choice
                     for index, choice in request.choices.items()
                     if request.lacks_mask(choice) and (request.job.answers or not choice.generated)
                 }
                 if lacking:
                     yield request.job, lacking
 
-    def receive_mask(self, job: Job, index: int, after_tokens: int, allowed: bytes) -> None:
+    def receive_masks(
+        self, job: Job, index: int, after_tokens: int, masks: Sequence[bytes]
+    ) -> None:
         request = self._requests.get(job)
         choice = request.choices.get(index) if request else None
         if choice and len(choice.generated) == after_tokens:
-            choice.allowed = allowed
+            choice.masks = masks
+
+    def make_room(self, request: Request, choice: Choice, drafts: int) -> int:
+        """Gives a choice slots for as many drafts as spare blocks allow. Returns how many."""
+        length, size = len(request.job.prompt) + len(choice.generated), self.capacity.block_size
+        if (lacking := blocks_for(length + drafts, size) - len(choice.blocks)) > 0 and drafts:
+            choice.blocks += self.pool.allocate(max(min(lacking, self.pool.free - self._owed()), 0))
+        return max(min(drafts, len(choice.blocks) * size - length), 0)
 
     def fail(self, job: Job, outcome: Outcome, detail: str) -> None:
         if request := self._requests.get(job):
@@ -133,6 +143,11 @@ class Scheduler:
 
     def is_waiting(self, job: Job) -> bool:
         return self._requests.get(job) in self.waiting
+
+    def is_answering(self, job: Job) -> bool:
+        """It is past its prompt and its first tokens."""
+        request = self._requests.get(job)
+        return bool(request and request.is_answering)
 
     def awaited_by(self, job: Job) -> str:
         """What the job needs next, in words."""
@@ -163,7 +178,8 @@ class Scheduler:
 
         It takes every choice to go on. A token that `current` is to draw is left to the runner.
         """
-        drawing = {(c.job, c.choice) for c in current.chunks if c.draws and c.choice is not None}
+        plain = (c for c in current.chunks if c.choice is not None and c.draw_rows == 1)
+        drawing = {(chunk.job, chunk.choice) for chunk in plain}
         if len(drawing) < len(current.chunks) or not all(r.only_decodes for r in self.running):
             return None
         chunks = []
@@ -200,7 +216,7 @@ class Scheduler:
         if not self.waiting:
             return
         seats = self.capacity.max_sequences - sum(request.sequences for request in self.running)
-        owed = sum(r.missing(choice) for r in self.running for choice in r.growing.values())
+        owed = self._owed()
         ahead: list[Request] = []
         for request in list(self.waiting):
             if not seats or len(ahead) == MOST_PASSED_IN_QUEUE:
@@ -215,6 +231,10 @@ class Scheduler:
                     each.overtaken_by += request.size
             else:
                 ahead.append(request)
+
+    def _owed(self) -> int:
+        """The blocks that running choices need for their next step."""
+        return sum(r.missing(choice) for r in self.running for choice in r.growing.values())
 
     def _prefix_is_on_its_way(self, request: Request) -> bool:
         """If so it waits, and then fetches only what follows."""
@@ -290,6 +310,7 @@ class Scheduler:
                         choice.blocks += self.pool.allocate(missing)
 
     def _record_chunk(self, request: Request, chunk: Chunk, picks: Sequence[Pick | None]) -> None:
+        picks = picks[: len(picks) - chunk.drafts + chunk.accepted(picks)]
         job, sound = request.job, [pick for pick in picks if pick]
         if len(sound) < len(picks):
             self.pool.spoil(chunk.blocks)
@@ -299,13 +320,15 @@ class Scheduler:
             self.notes.append(Computed(job, chunk.start + len(chunk.tokens)))
             self._advance(request, chunk.start + len(chunk.tokens))
         elif choice := request.choices.get(chunk.choice):
-            tokens = choice.generated[choice.computed : choice.computed + len(chunk.tokens)]
+            count = len(chunk.tokens) - chunk.drafts
+            tokens = choice.generated[choice.computed : choice.computed + count]
+            tokens += chunk.tokens[count : count + len(picks) - 1]  # The accepted drafts.
             choice.computed += len(tokens)
             if choice.chain and (keys := choice.chain.extend(tokens)):
                 self.pool.cache(choice.blocks[choice.chain.depth - len(keys) :], keys)
 
         self.notes += (Scored(job, *each) for each in zip(chunk.scored, sound, strict=False))
-        for (index, *_), pick in zip(chunk.draws, sound[len(chunk.scored) :], strict=True):
+        for (index, *_), pick in zip(chunk.draws, sound[len(chunk.scored) :], strict=False):
             if not (choice := request.choices.get(index)):
                 continue
             position = len(job.prompt) + len(choice.generated)

@@ -5,6 +5,7 @@ from kvrelay.errors import StartupError
 from kvrelay.flags import ServiceSettings, flag, one_of, port_flag
 
 MAX_BLOCK_SIZE = 4096
+NGRAM, DRAFT_TOKENS = "ngram", 16
 DTYPES = one_of("auto", "bf16", "fp16", "fp32") | {
     "bfloat16": "bf16",
     "float16": "fp16",
@@ -114,6 +115,15 @@ class EngineSettings(ServiceSettings):
         kind=int,
         low=1,
     )
+    speculate: str | None = flag(
+        None,
+        "Check several guessed tokens in a step, with the same output. ngram guesses from the "
+        "request's text. Or name a smaller model with the same tokenizer. [default: off]",
+        kind=str,
+    )
+    speculate_tokens: int | None = flag(
+        None, f"The longest guess. [default: {DRAFT_TOKENS}]", kind=int, low=1, high=64
+    )
 
     def __post_init__(self) -> None:
         mixed = self.mixed_prefill.strip().lower()
@@ -129,6 +139,14 @@ class EngineSettings(ServiceSettings):
             object.__setattr__(self, "device", device)
         if self.dist_port and self.tensor_parallel == 1:
             raise StartupError(f"--dist-port is {self.dist_port}, but --tensor-parallel is 1")
+        if self.speculate and self.speculate.strip().lower() in (NGRAM, "n-gram"):
+            object.__setattr__(self, "speculate", NGRAM)
+        if self.speculate_tokens and not self.speculate:
+            raise StartupError("--speculate-tokens needs --speculate")
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.speculate == NGRAM else self.speculate
 
     @property
     def first_gpu(self) -> int:

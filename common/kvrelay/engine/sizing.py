@@ -3,8 +3,8 @@
 from kvrelay.engine.scheduler import Capacity
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.errors import StartupError
+from kvrelay.kv.pool import blocks_for
 from kvrelay_kernels.cores import Cores, Seat
-from kvrelay_kernels.kv_layout import KvLayout
 
 # By default a pool takes a fifth of the worker's spare memory, since the host is seldom kvrelay's
 # alone. It takes up to half if that is what one full context needs.
@@ -17,7 +17,7 @@ HOST_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 256, 2048
 
 def size_engine(
     settings: EngineSettings,
-    layout: KvLayout,
+    block_bytes: int,
     *,
     on_gpu: bool,
     model_context: int,
@@ -31,47 +31,47 @@ def size_engine(
     if context > model_context:
         raise StartupError(f"--max-model-len is {context}, above the model's {model_context}")
 
-    room = (free_memory - weights_bytes - working_bytes) // layout.block_bytes
+    room = (free_memory - weights_bytes - working_bytes) // block_bytes
     if settings.kv_tokens and settings.gpu_memory_utilization is not None:
         raise StartupError("--kv-tokens and --gpu-memory-utilization both size the pool: give one")
     if settings.kv_tokens:
         sized_by = f"--kv-tokens {settings.kv_tokens}"
-        blocks = settings.kv_tokens // layout.block_size
+        blocks = settings.kv_tokens // settings.block_size
     elif settings.gpu_memory_utilization is not None:
         sized_by = f"--gpu-memory-utilization {settings.gpu_memory_utilization}"
         budget = settings.gpu_memory_utilization * total_memory - weights_bytes
-        blocks = int(budget // layout.block_bytes)
+        blocks = int(budget // block_bytes)
     elif on_gpu:
         sized_by = f"the GPU's free memory ({_gib(free_memory)})"
         share = min(free_memory, total_memory / settings.workers_on_host)
         budget = min(GPU_SHARE * share, share - working_bytes)
-        blocks = int((budget - weights_bytes) // layout.block_bytes)
+        blocks = int((budget - weights_bytes) // block_bytes)
     else:
         sized_by = f"the free memory ({_gib(free_memory)} for {settings.workers_on_host} workers)"
-        spare = (free_memory / settings.workers_on_host - weights_bytes) / layout.block_bytes
-        one_context = layout.blocks_for(context)
+        spare = (free_memory / settings.workers_on_host - weights_bytes) / block_bytes
+        one_context = blocks_for(context, settings.block_size)
         blocks = max(int(spare * USUAL_SHARE), min(one_context, int(spare * LARGEST_SHARE)))
-        ample = max(AMPLE_BYTES // layout.block_bytes, AMPLE_CONTEXTS * one_context)
+        ample = max(AMPLE_BYTES // block_bytes, AMPLE_CONTEXTS * one_context)
         blocks = min(blocks, ample, one_context * settings.max_num_seqs)
 
-    tokens = max(blocks, 0) * layout.block_size
+    tokens = max(blocks, 0) * settings.block_size
     needed = settings.max_model_len or 2
     if tokens < needed:
         wanted = "--max-model-len" if settings.max_model_len else "the shortest request's"
         raise StartupError(
-            f"{sized_by} with --block-size {layout.block_size} and {_gib(weights_bytes)} of "
+            f"{sized_by} with --block-size {settings.block_size} and {_gib(weights_bytes)} of "
             f"weights leaves a pool of {tokens} tokens, below {wanted} {needed}"
         )
     if blocks > room:
         raise StartupError(
-            f"{sized_by} needs {_gib(blocks * layout.block_bytes)} for the pool beside "
+            f"{sized_by} needs {_gib(blocks * block_bytes)} for the pool beside "
             f"{_gib(weights_bytes + working_bytes)} of weights and buffers, "
             f"but {_gib(free_memory)} is free"
         )
     context = min(context, tokens)
     usual_chunk = GPU_CHUNK_TOKENS if on_gpu else HOST_CHUNK_TOKENS
     chunk_tokens = min(settings.chunk_tokens or usual_chunk, tokens)
-    return Capacity(blocks, layout.block_size, context, settings.max_num_seqs, chunk_tokens)
+    return Capacity(blocks, settings.block_size, context, settings.max_num_seqs, chunk_tokens)
 
 
 def share_cores(settings: EngineSettings, cores: int) -> Cores:

@@ -12,6 +12,7 @@ class StepCost:
         self.fixed = 0.0
         self.per_token = 0.0
         self.steps = 0
+        self.total_seconds = 0.0
 
     def seconds(self, tokens: int) -> float:
         return self.fixed + self.per_token * tokens
@@ -24,6 +25,7 @@ class StepCost:
             self.per_token = seconds / (FIXED_IN_TOKENS + tokens)
             self.fixed = FIXED_IN_TOKENS * self.per_token
         self.steps += 1
+        self.total_seconds += seconds
         expected = self.seconds(tokens)
         ratio = min(max(seconds / expected, 1 / MOST_SURPRISE), MOST_SURPRISE)
         fixed_share = self.fixed / expected

@@ -61,10 +61,12 @@ class LowerTiers:
         task.add_done_callback(self._tasks.discard)
         return task.cancel
 
+    def is_writing(self) -> bool:
+        return any(tier.writes for tier in self.tiers)
+
     async def flush(self) -> None:
         """Gives the queued writes a while. One that is then cut short leaves no block behind."""
-        written = until(lambda: not any(tier.writes for tier in self.tiers))
-        await first_of(written, asyncio.sleep(FLUSH_SECONDS))
+        await first_of(until(lambda: not self.is_writing()), asyncio.sleep(FLUSH_SECONDS))
 
 
 def _check_size(store: Store, gib: float, pool_blocks: int, block_bytes: int) -> None:

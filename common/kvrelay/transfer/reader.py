@@ -175,7 +175,7 @@ class KvReader:
         peer.pulls += 1
         try:
             offer = await stream.receive_offer()
-            if offer.boot_id != paired.boot_id:
+            if (offer.boot_id, offer.generation) != (paired.boot_id, paired.generation):
                 raise TransferError("the source is not the worker that was paired at its address")
             if differing := differences(self._fingerprint, offer.fingerprint):
                 raise TransferError(f"the two workers differ in {differing}")

@@ -40,6 +40,9 @@ class KvSource:
         )
         transport.expose([each.memory for each in cache.slices], self._offer)
 
+    def enter_generation(self, generation: int) -> None:
+        self._offer.generation = generation
+
     @quiet_on_hangup
     async def Pull(self, requests: AsyncIterator[pb.PullRequest], context: Context) -> None:
         opening = (await anext(requests, pb.PullRequest())).open

@@ -30,6 +30,11 @@ class WorkerMetrics(Metrics):
         def by_tier(name: str) -> Callable[[], Values]:
             return lambda: {(tier.name,): getattr(tier, name) for tier in status().tiers}
 
+        def by_position(name: str) -> Callable[[], Values]:
+            return lambda: {
+                (str(at),): n for at, n in enumerate(getattr(status().acceptance, name))
+            }
+
         def usage() -> float:
             return status().kv_blocks_held / info.kv_blocks_total
 
@@ -50,6 +55,11 @@ class WorkerMetrics(Metrics):
             ("tier_blocks_loaded_total", "Blocks loaded from it.", by_tier("blocks_loaded")),
         ):
             self.watch(f"kvrelay_{name}", meaning, read_tiers, "tier")
+        for name, meaning, read_counts in (
+            ("drafted", "Tokens that were guessed.", by_position("drafted")),
+            ("accepted", "Those that were right.", by_position("accepted")),
+        ):
+            self.watch(f"kvrelay_speculation_{name}_total", meaning, read_counts, "position")
         self.watch(
             "kvrelay_pair_bytes_per_second",
             "Speed of the latest reads from each worker.",

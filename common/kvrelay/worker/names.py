@@ -5,6 +5,7 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 STATES = {
     pb.Condition.STATE_READY: "ready",
     pb.Condition.STATE_DRAINING: "draining",
+    pb.Condition.STATE_SWITCHING: "switching",
     pb.Condition.STATE_STALLED: "stalled",
 }
 ROLES = {pb.ROLE_PREFILL: "prefill", pb.ROLE_DECODE: "decode"}

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from kvrelay.engine.job import Admitted, Computed, Note, Part, Reused, Sampled
 from kvrelay.telemetry.tracing import Span
 from kvrelay.transfer.lanes import Transfer
+from kvrelay.worker.attempt import Attempt, Reason, Record
 from kvrelay.worker.monitor import WorkerMetrics
-from kvrelay.worker.role import Attempt, Reason, Record
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)

@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import ClassVar
 
 from kvrelay.engine.job import (
     Admitted,
@@ -17,16 +16,12 @@ from kvrelay.engine.job import (
     Scored,
 )
 from kvrelay.engine.sampler import finish_of
-from kvrelay.engine.scheduler import Scheduler
-from kvrelay.kv.landmarks import Landmarks
-from kvrelay.kv.leases import Leases
 from kvrelay.tombstones import Tombstones
 from kvrelay.transfer.errors import TransferError
-from kvrelay.transfer.lanes import Transfer
+from kvrelay.worker.attempt import Attempt, Link, Reason, Record
+from kvrelay.worker.equipment import Equipment
 from kvrelay.worker.wire import job_from, sampled_from, scored_from
 from kvrelay_proto.v1 import worker_pb2 as pb
-
-Reason: TypeAlias = pb.Ended.Reason.ValueType
 
 _REASONS = {
     Outcome.DONE: pb.Ended.REASON_DONE,
@@ -34,81 +29,6 @@ _REASONS = {
     Outcome.NOT_FINITE: pb.Ended.REASON_NOT_FINITE,
     Outcome.BAD_GRAMMAR: pb.Ended.REASON_BAD_GRAMMAR,
 }
-
-
-class StartPull(Protocol):
-    def __call__(
-        self,
-        peer: pb.Peer,
-        lease_id: str,
-        blocks: Sequence[int],
-        positions: range,
-        done: Callable[[TransferError | None], None],
-        report: Callable[[Transfer], None],
-    ) -> Callable[[], object]:
-        """See `KvReader.start_pull`."""
-
-
-class StartLoad(Protocol):
-    def __call__(
-        self, keys: Sequence[bytes], blocks: Sequence[int], done: Callable[[int], None]
-    ) -> Callable[[], object] | None:
-        """See `LowerTiers.start_load`."""
-
-
-@dataclass(frozen=True)
-class Equipment:
-    """The mechanisms that every worker has. A role is a policy over them."""
-
-    info: pb.WorkerInfo
-    scheduler: Scheduler
-    leases: Leases
-    landmarks: Landmarks
-    start_pull: StartPull
-    start_load: StartLoad
-    wake: Callable[[], None]
-    """Asks for a step, and for `Role.publish`, after a change that no command caused."""
-    max_waiting: int
-
-
-@dataclass(eq=False)
-class Link:
-    """One gateway's stream."""
-
-    send: Callable[[pb.Event], None]
-    attempts: dict[int, "Attempt"] = field(default_factory=dict)
-    last_started: int = 0
-    peers: dict[str, pb.Peer] = field(default_factory=dict)
-    """By address: the only workers that this stream's attempts may pull from."""
-
-
-@dataclass(eq=False)
-class Attempt:
-    link: Link
-    number: int
-    request_id: str
-    lend_kv: bool
-    pull_back: pb.Lease
-    job: Job
-    record: "Record" = field(default_factory=lambda: Record())
-    cancel_fetch: Callable[[], object] | None = None
-    """Set while a load or a pull may write to its blocks."""
-
-    def tell(self, **event: Any) -> None:
-        self.link.send(pb.Event(attempt=self.number, **event))
-
-
-class Record:
-    """Hears what happens to one attempt. This one keeps nothing; `AttemptRecord` has a clock."""
-
-    def on_note(self, note: Note) -> None:
-        """Comes before the role acts on it."""
-
-    def on_transfer(self, transfer: Transfer) -> None:
-        pass
-
-    def on_dropped(self, reason: Reason | None, detail: str) -> None:
-        """There is no reason if its gateway cancelled it, or left."""
 
 
 class Role:
@@ -124,9 +44,24 @@ class Role:
         self.overhear: Callable[[Note], None] = lambda note: None
         """Gets every note before the role acts on it."""
         self.new_record: Callable[[Attempt, pb.Start], Record] = lambda *_: Record()
+        self.on_switch_asked: Callable[[], None] = lambda: None
         self._links: list[Link] = []
         self._cache_sequence = 0
-        self.scheduler.pool.watchers.append(equipment.landmarks)
+        if equipment.landmarks not in self.scheduler.pool.watchers:
+            self.scheduler.pool.watchers.append(equipment.landmarks)
+
+    def give_way_to(self, successor_type: "type[Role]") -> "Role":
+        """Call it with no attempts left. The successor has this one's gateways and state."""
+        info, successor = self.equipment.info, successor_type(self.equipment)
+        info.role, info.generation = successor.kind, info.generation + 1
+        successor.state, successor.tombstones = self.state, self.tombstones
+        successor.new_record = self.new_record
+        self._report_cache_changes()
+        for link in self._links:
+            link.peers = {}
+            link.send(pb.Event(info=info))
+            successor.attach(link)
+        return successor
 
     def attach(self, link: Link) -> None:
         self._report_cache(link)
@@ -162,6 +97,8 @@ class Role:
                 link.peers = {peer.address: peer for peer in command.pair.peers}
             case "report_cache":
                 self._report_cache(link)
+            case "switch_role" if self._is_ready_as(command.switch_role.generation):
+                self.on_switch_asked()
         self.publish()
 
     def detach(self, link: Link) -> None:
@@ -291,10 +228,16 @@ class Role:
             changed.clear()
             self._broadcast(pb.Event(cache=news))
 
+    def _is_ready_as(self, generation: int) -> bool:
+        return (self.state, generation) == (
+            pb.Condition.STATE_READY,
+            self.equipment.info.generation,
+        )
+
     def _refusal(self, start: pb.Start) -> tuple[Reason, str] | None:
         if start.request_id in self.tombstones:
             return pb.Ended.REASON_ABORTED, ""
-        if self.state != pb.Condition.STATE_READY:
+        if not self._is_ready_as(start.generation):
             return pb.Ended.REASON_HANDED_OVER, ""
         if start.part not in self.parts:
             return pb.Ended.REASON_REFUSED, f"{pb.Role.Name(self.kind)} does not take that part"

@@ -30,12 +30,14 @@ from kvrelay.transfer.reader import KvReader
 from kvrelay.transfer.source import KvSource
 from kvrelay.transfer.transport import Transport
 from kvrelay.transfer.ucx_transport import UcxTransport
+from kvrelay.worker.equipment import Equipment
 from kvrelay.worker.monitor import WorkerMetrics, start_monitor
 from kvrelay.worker.names import role_name
 from kvrelay.worker.record import AttemptRecord
-from kvrelay.worker.role import Equipment, Role
+from kvrelay.worker.role import Role
 from kvrelay.worker.service import WorkerService
 from kvrelay.worker.settings import DISK_GIB, WorkerSettings
+from kvrelay.worker.status import StatusTaker
 from kvrelay.worker.upkeep import Upkeep
 from kvrelay_kernels.tiers import CUDA
 from kvrelay_proto.v1 import kv_pb2, kv_pb2_grpc, worker_pb2_grpc
@@ -44,10 +46,11 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 log = logging.getLogger(__name__)
 
 FAREWELL_SECONDS = 1.0  # For the last events to reach the gateways.
-STREAMS_FOR_A_SPEED = 8
 
 
-async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: str) -> None:
+async def serve_worker(
+    settings: WorkerSettings, role_type: type[Role], other_role: type[Role], tier: str
+) -> None:
     tls = cluster_tls(settings)
     server, port = grpc_server(settings.host, settings.port, "--port", tls.server if tls else None)
     listen(settings.host, settings.metrics_port, "--metrics-port").close()
@@ -95,6 +98,8 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
         metrics_port=monitor_socket.getsockname()[1],
         device=str(runner.kernels.device),
         tensor_parallel=settings.tensor_parallel,
+        target_gap_seconds=settings.target_gap_ms / 1000,
+        speculation="model" if settings.draft_model else settings.speculate or "",
     )
     if not settings.no_prefix_cache:
         model = fingerprint.weights, fingerprint.config, fingerprint.tokenizer
@@ -116,59 +121,39 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
             lower.start_load,
             engine.wake,
             settings.max_waiting,
+            lower.is_writing,
         )
     )
     upkeep = Upkeep(
         role,
+        other_role,
         runner.kernels.progress,
         periods_in(settings.stall_seconds),
         periods_in(settings.drain_seconds),
     )
 
-    def status() -> pb.WorkerStatus:
-        return pb.WorkerStatus(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            kv_blocks_held=scheduler.pool.held,
-            prompt_tokens_computed=scheduler.prompt_tokens_computed,
-            tokens_generated=scheduler.tokens_generated,
-            kv_bytes_received=reader.bytes_received,
-            progress=runner.kernels.progress(),
-            threads=runner.kernels.threads() * settings.tensor_parallel,
-            condition=pb.Condition(state=role.state),
-            queued_tokens=scheduler.queued_tokens(),
-            sources=reader.sources(),
-            prompt_tokens_cached=scheduler.prompt_tokens_cached,
-            kv_blocks_cached=scheduler.pool.idle,
-            prompt_tokens_per_second=engine.speed(capacity.chunk_tokens),
-            answer_tokens_per_second=engine.speed(STREAMS_FOR_A_SPEED),
-            tiers=[
-                pb.TierStatus(
-                    name=tier.name,
-                    bytes_used=tier.used,
-                    bytes_limit=tier.limit,
-                    blocks_written=tier.blocks_written,
-                    blocks_loaded=tier.blocks_loaded,
-                )
-                for tier in lower.tiers
-            ],
-        )
-
+    status = StatusTaker(engine, upkeep, reader, lower)
     metrics = WorkerMetrics(info, status)
     role.new_record = partial(AttemptRecord, metrics, lambda: engine.step_ns)
 
-    worker_service: Any = WorkerService(role, upkeep, info, status)
+    worker_service: Any = WorkerService(upkeep, info, status)
     source_service: Any = KvSource(engine.cache, leases, fingerprint, boot_id, transport)
     worker_pb2_grpc.add_WorkerServicer_to_server(worker_service, server)
     kv_pb2_grpc.add_KvSourceServicer_to_server(source_service, server)
-    health = Health(server, lambda: role.state == pb.Condition.STATE_READY)
-    upkeep.on_change = health.refresh
+    health = Health(server, lambda: upkeep.role.state == pb.Condition.STATE_READY)
+
+    def on_change() -> None:
+        source_service.enter_generation(info.generation)
+        status.note_state()
+        health.refresh()
+
+    upkeep.on_change = on_change
 
     gc.freeze()  # Or each full collection would walk torch and transformers between two tokens.
     gc.enable()
     signals = StopSignals()
     await server.start()
-    await start_monitor(monitor_socket, metrics, lambda: role.state)
+    await start_monitor(monitor_socket, metrics, lambda: upkeep.role.state)
     log.info(
         "ready on %s: %s kernels, %s weights, %s KV for %d tokens, over %s",
         *(join_address(settings.host, port), tier, *dtypes),
@@ -179,7 +164,7 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
         await signals.drain.wait()
         upkeep.shutting_down = True
         upkeep.cordon()
-        await first_of(until(lambda: not role.attempts), signals.hurry.wait())
+        await first_of(until(lambda: not upkeep.role.attempts), signals.hurry.wait())
         upkeep.hand_over()
         await lower.flush()
         worker_service.closing = True
@@ -187,7 +172,7 @@ async def serve_worker(settings: WorkerSettings, role_type: type[Role], tier: st
 
     try:
         ticks = every_period(upkeep.tick, reader.tick)
-        await first_of(engine.run(role.publish), ticks, health.run(), drain())
+        await first_of(engine.run(upkeep.publish), ticks, health.run(), drain())
     finally:
         await server.stop(grace=None)
 

@@ -6,19 +6,19 @@ from typing import Any
 import grpc
 
 from kvrelay.rpc import Context, quiet_on_hangup
-from kvrelay.tasks import Keepalive, Outbox, first_of
-from kvrelay.worker.role import Link, Role
+from kvrelay.tasks import Keepalive, Outbox, first_of, until
+from kvrelay.worker.attempt import Link
+from kvrelay.worker.names import ROLES
 from kvrelay.worker.upkeep import Upkeep
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 
 class WorkerService:
     def __init__(
-        self, role: Role, upkeep: Upkeep, info: pb.WorkerInfo, status: Callable[[], pb.WorkerStatus]
+        self, upkeep: Upkeep, info: pb.WorkerInfo, status: Callable[[], pb.WorkerStatus]
     ) -> None:
         self.closing = False
         """Makes each stream end once it has sent what it holds."""
-        self._role = role
         self._upkeep = upkeep
         self._info = info
         self._status = status
@@ -27,13 +27,24 @@ class WorkerService:
         return pb.GetStatusResponse(status=self._status())
 
     async def Cordon(self, request: pb.CordonRequest, context: Context) -> Any:
-        if self._upkeep.shutting_down:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it is shutting down")
+        await self._refuse_if_shutting_down(context)
         if request.cordoned:
             self._upkeep.cordon()
         else:
             self._upkeep.uncordon()
         return pb.CordonResponse(status=self._status())
+
+    @quiet_on_hangup
+    async def TakeRole(self, request: pb.TakeRoleRequest, context: Context) -> Any:
+        if request.role not in ROLES:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "role is not prefill or decode")
+        await until(lambda: not self._upkeep.switching)
+        await self._refuse_if_shutting_down(context)
+        if request.role != self._info.role:
+            generation = self._info.generation
+            self._upkeep.switch()
+            await until(lambda: self._info.generation > generation)
+        return pb.TakeRoleResponse(info=self._info, status=self._status())
 
     @quiet_on_hangup
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Context) -> None:
@@ -44,20 +55,20 @@ class WorkerService:
 
         def status() -> pb.WorkerStatus:
             current = self._status()
-            current.foreign_attempts = len(self._role.attempts) - len(link.attempts)
+            current.foreign_attempts = len(self._upkeep.role.attempts) - len(link.attempts)
             return current
 
         async def receive() -> None:
             async for request in requests:
                 keepalive.heard()
                 for command in request.commands:
-                    self._role.obey(link, command)
+                    self._upkeep.role.obey(link, command)
                 if request.commands:
-                    self._role.equipment.wake()
+                    self._upkeep.role.equipment.wake()
 
         async def send() -> None:
             nonlocal status_due
-            await context.write(pb.AttachResponse(info=self._info, status=status()))
+            await context.write(first)
             while outbox or not self.closing:
                 events = await outbox.take(most=4096)
                 response = pb.AttachResponse(events=events, status=status() if status_due else None)
@@ -69,9 +80,14 @@ class WorkerService:
             status_due = True
             outbox.wake()
 
-        self._role.attach(link)
+        first = pb.AttachResponse(info=self._info, status=status())  # A later role is an event.
+        self._upkeep.role.attach(link)
         try:
             await first_of(receive(), send(), keepalive.run(beat))
         finally:
-            self._role.detach(link)
-            self._role.equipment.wake()
+            self._upkeep.role.detach(link)
+            self._upkeep.role.equipment.wake()
+
+    async def _refuse_if_shutting_down(self, context: Context) -> None:
+        if self._upkeep.shutting_down:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it is shutting down")

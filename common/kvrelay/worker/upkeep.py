@@ -1,10 +1,15 @@
-"""Takes a worker out of service and back: for a drain, a stall or bad logits. No I/O or clock."""
+"""Takes a worker out of service and back: to drain, to change its role, or for a fault.
+
+No I/O or clock.
+"""
 
 import logging
 from collections.abc import Callable
 
 from kvrelay.engine.job import Ended, Job, Note, Outcome, Part, Sampling
-from kvrelay.worker.role import Attempt, Reason, Role
+from kvrelay.worker.attempt import Attempt, Reason
+from kvrelay.worker.names import role_name
+from kvrelay.worker.role import Role
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -12,11 +17,18 @@ log = logging.getLogger(__name__)
 
 class Upkeep:
     def __init__(
-        self, role: Role, progress: Callable[[], int], stall_periods: int, drain_periods: int
+        self,
+        role: Role,
+        other_role: type[Role],
+        progress: Callable[[], int],
+        stall_periods: int,
+        drain_periods: int,
     ) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.shutting_down = False
-        self._role = role
+        self.role = role
+        """The present one."""
+        self._other_role = other_role
         self._scheduler = role.scheduler
         self._progress = progress
         self._stall_periods = stall_periods
@@ -24,16 +36,30 @@ class Upkeep:
         self._last_progress = 0
         self._frozen_periods = 0
         self._drain_left: int | None = None
+        self._switch_left: int | None = None
         self._unfit = False
         self._probe: Job | None = None
-        role.overhear = self._on_note
+        role.overhear, role.on_switch_asked = self._on_note, self.switch
+
+    @property
+    def switching(self) -> bool:
+        return self._switch_left is not None
+
+    def publish(self) -> None:
+        """`Role.publish`, for the engine to call. A change of role ends here or at a tick."""
+        self.role.publish()
+        self._finish_switch()
+
+    def switch(self) -> None:
+        if self._switch_left is None:
+            self._switch_left = self._drain_periods
+        self._stop_admitting()
+        self.role.equipment.wake()
 
     def cordon(self) -> None:
         if self._drain_left is None:
             self._drain_left = self._drain_periods
-        self._update()
-        waiting = self._scheduler.is_waiting
-        self._end(pb.Ended.REASON_HANDED_OVER, lambda attempt: waiting(attempt.job))
+        self._stop_admitting()
 
     def uncordon(self) -> None:
         self._drain_left = None
@@ -43,23 +69,47 @@ class Upkeep:
         self._end(pb.Ended.REASON_HANDED_OVER)
 
     def tick(self) -> None:
-        self._role.tick()
+        self.role.tick()
         self._watch_progress()
         if self._drain_left is not None:
             self._drain_left -= 1
             if self._drain_left < 0:
                 self.hand_over()
+        if self._switch_left is not None:
+            self._switch_left -= 1
+            self._finish_switch()
         self._probe_if_unfit()
+
+    def _stop_admitting(self) -> None:
+        self._update()
+        waiting = self._scheduler.is_waiting
+        self._end(pb.Ended.REASON_HANDED_OVER, lambda attempt: waiting(attempt.job))
+
+    def _finish_switch(self) -> None:
+        """Streams go on until the last prompt, transfer and write has ended."""
+        if self._switch_left is None:
+            return
+        only_streams = all(map(self._scheduler.is_answering, self.role.attempts))
+        if self._switch_left >= 0 and (not only_streams or self.role.equipment.is_writing()):
+            return
+        self._switch_left = None
+        self.hand_over()
+        self.role, self._other_role = self.role.give_way_to(self._other_role), type(self.role)
+        self.role.overhear, self.role.on_switch_asked = self._on_note, self.switch
+        log.info("it is now a %s worker", role_name(self.role.kind))
+        self._update()
+        self.on_change()
 
     def _watch_progress(self) -> None:
         """Busy is not stalled: the count rises all through a step, however long that is."""
         progress = self._progress()
-        frozen = self._scheduler.stepping and progress == self._last_progress
+        busy = self._scheduler.stepping or self._scheduler.drafting
+        frozen = busy and progress == self._last_progress
         self._last_progress = progress
         self._frozen_periods = self._frozen_periods + 1 if frozen else 0
         self._update()
         if self._frozen_periods == self._stall_periods:
-            for attempt in self._role.attempts.values():
+            for attempt in self.role.attempts.values():
                 awaited = self._scheduler.awaited_by(attempt.job)
                 log.error("request %s is stuck, waiting for %s", attempt.request_id, awaited)
             self._end(pb.Ended.REASON_STALLED)
@@ -80,24 +130,26 @@ class Upkeep:
         if self._unfit and self._probe is None:
             self._probe = Job(Part.PROMPT, [0], Sampling(max_tokens=1))
             self._scheduler.submit(self._probe)
-            self._role.equipment.wake()
+            self.role.equipment.wake()
 
     def _update(self) -> None:
         state, words = pb.Condition.STATE_READY, "ready again"
         if self._frozen_periods >= self._stall_periods:
             state, words = pb.Condition.STATE_STALLED, "stalled: a step is making no progress"
+        elif self.switching:
+            state, words = pb.Condition.STATE_SWITCHING, "changing its role"
         elif self._drain_left is not None:
             state, words = pb.Condition.STATE_DRAINING, "draining"
         elif self._unfit:
             state, words = pb.Condition.STATE_UNFIT, "out of service: logits were not finite"
-        if state != self._role.state:
-            expected = state in (pb.Condition.STATE_READY, pb.Condition.STATE_DRAINING)
-            log.log(logging.INFO if expected else logging.ERROR, words)
-            self._role.announce(state)
+        if state != self.role.state:
+            faulty = state in (pb.Condition.STATE_STALLED, pb.Condition.STATE_UNFIT)
+            log.log(logging.ERROR if faulty else logging.INFO, words)
+            self.role.announce(state)
             self.on_change()
 
     def _end(self, reason: Reason, chosen: Callable[[Attempt], bool] = bool) -> None:
-        for attempt in list(filter(chosen, self._role.attempts.values())):
-            self._role.end(attempt, reason)
-            self._role.equipment.wake()
-        self._role.publish()
+        for attempt in list(filter(chosen, self.role.attempts.values())):
+            self.role.end(attempt, reason)
+            self.role.equipment.wake()
+        self.role.publish()

@@ -169,11 +169,14 @@ class Offer(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     SLICES_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
     lease_ms: _builtins.int
     boot_id: _builtins.str
     """The reader goes on only if these are of the peer that it was paired with, and of its own model."""
     blocks_total: _builtins.int
     """Every block that is announced must be below this."""
+    generation: _builtins.int
+    """The reader checks it as it does boot_id."""
     @_builtins.property
     def layout(self) -> Global___KvLayout: ...
     @_builtins.property
@@ -196,10 +199,11 @@ class Offer(_message.Message):
         fingerprint: Global___Fingerprint | None = ...,
         blocks_total: _builtins.int = ...,
         slices: _abc.Iterable[Global___Slice] | None = ...,
+        generation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "layout", b"layout", "ucx", b"ucx"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_total", b"blocks_total", "boot_id", b"boot_id", "fingerprint", b"fingerprint", "layout", b"layout", "lease_ms", b"lease_ms", "slices", b"slices", "ucx", b"ucx"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_total", b"blocks_total", "boot_id", b"boot_id", "fingerprint", b"fingerprint", "generation", b"generation", "layout", b"layout", "lease_ms", b"lease_ms", "slices", b"slices", "ucx", b"ucx"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -255,7 +259,9 @@ class KvLayout(_message.Message):
     head_dim: _builtins.int
     block_size: _builtins.int
     dtype: _builtins.str
-    """"bf16", "fp16" or "fp32"."""
+    """"bf16", "fp16" or "fp32"; or "fp8", "turbo4" or "turbo3", whose 16-bit units lie as bf16's dims
+    do, with the slots rounded up to a multiple of 4. kvrelay_kernels/compact defines those.
+    """
     by_token: _builtins.bool
     """Keys and values are both [slot][dim] instead, with no pairs."""
     def __init__(

@@ -199,6 +199,49 @@ class CordonResponse(_message.Message):
 Global___CordonResponse: _TypeAlias = CordonResponse  # noqa: Y015
 
 @_typing.final
+class TakeRoleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLE_FIELD_NUMBER: _builtins.int
+    role: Global___Role.ValueType
+    def __init__(
+        self,
+        *,
+        role: Global___Role.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["role", b"role"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TakeRoleRequest: _TypeAlias = TakeRoleRequest  # noqa: Y015
+
+@_typing.final
+class TakeRoleResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INFO_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def info(self) -> Global___WorkerInfo: ...
+    @_builtins.property
+    def status(self) -> Global___WorkerStatus: ...
+    def __init__(
+        self,
+        *,
+        info: Global___WorkerInfo | None = ...,
+        status: Global___WorkerStatus | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "status", b"status"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TakeRoleResponse: _TypeAlias = TakeRoleResponse  # noqa: Y015
+
+@_typing.final
 class Condition(_message.Message):
     """Whether a worker takes new attempts. One that does not answers Start with REASON_HANDED_OVER."""
 
@@ -222,6 +265,8 @@ class Condition(_message.Message):
         """
         STATE_UNFIT: Condition._State.ValueType  # 4
         """It computed logits that were not finite, and has not yet passed a probe of its own."""
+        STATE_SWITCHING: Condition._State.ValueType  # 5
+        """It is finishing its prompts and transfers, to take the other role."""
 
     class State(_State, metaclass=_StateEnumTypeWrapper): ...
     STATE_UNSPECIFIED: Condition.State.ValueType  # 0
@@ -236,6 +281,8 @@ class Condition(_message.Message):
     """
     STATE_UNFIT: Condition.State.ValueType  # 4
     """It computed logits that were not finite, and has not yet passed a probe of its own."""
+    STATE_SWITCHING: Condition.State.ValueType  # 5
+    """It is finishing its prompts and transfers, to take the other role."""
 
     STATE_FIELD_NUMBER: _builtins.int
     state: Global___Condition.State.ValueType
@@ -254,7 +301,7 @@ Global___Condition: _TypeAlias = Condition  # noqa: Y015
 
 @_typing.final
 class WorkerInfo(_message.Message):
-    """What does not change while a worker runs."""
+    """What does not change while a worker keeps its role."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -275,6 +322,9 @@ class WorkerInfo(_message.Message):
     CACHE_SPACE_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     TENSOR_PARALLEL_FIELD_NUMBER: _builtins.int
+    SPECULATION_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    TARGET_GAP_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     boot_id: _builtins.str
     """New at each start, which tells a restarted worker from its predecessor at the same address."""
@@ -299,6 +349,12 @@ class WorkerInfo(_message.Message):
     device: _builtins.str
     """Of its first rank, as "cpu" or "cuda:0"."""
     tensor_parallel: _builtins.int
+    speculation: _builtins.str
+    """How it drafts tokens: "ngram", "model", or empty if it does not."""
+    generation: _builtins.int
+    """How often it has changed its role since it started."""
+    target_gap_seconds: _builtins.float
+    """The token gap that its streams should stay under."""
     @_builtins.property
     def fingerprint(self) -> _kv_pb2.Fingerprint: ...
     def __init__(
@@ -321,10 +377,13 @@ class WorkerInfo(_message.Message):
         cache_space: _builtins.bytes = ...,
         device: _builtins.str = ...,
         tensor_parallel: _builtins.int = ...,
+        speculation: _builtins.str = ...,
+        generation: _builtins.int = ...,
+        target_gap_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "boot_id", b"boot_id", "cache_space", b"cache_space", "device", b"device", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "numerics_id", b"numerics_id", "pid", b"pid", "role", b"role", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "boot_id", b"boot_id", "cache_space", b"cache_space", "device", b"device", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "numerics_id", b"numerics_id", "pid", b"pid", "role", b"role", "speculation", b"speculation", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -351,6 +410,8 @@ class WorkerStatus(_message.Message):
     PROMPT_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     TIERS_FIELD_NUMBER: _builtins.int
     ANSWER_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    ACCEPTANCE_FIELD_NUMBER: _builtins.int
+    PRESSURE_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_held: _builtins.int
@@ -383,6 +444,12 @@ class WorkerStatus(_message.Message):
 
     @_builtins.property
     def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierStatus]: ...
+    @_builtins.property
+    def acceptance(self) -> Global___Acceptance:
+        """Unset if it does not speculate."""
+
+    @_builtins.property
+    def pressure(self) -> Global___Pressure: ...
     def __init__(
         self,
         *,
@@ -403,14 +470,96 @@ class WorkerStatus(_message.Message):
         prompt_tokens_per_second: _builtins.float = ...,
         tiers: _abc.Iterable[Global___TierStatus] | None = ...,
         answer_tokens_per_second: _builtins.float = ...,
+        acceptance: Global___Acceptance | None = ...,
+        pressure: Global___Pressure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "condition", b"condition", "pressure", b"pressure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens_per_second", b"answer_tokens_per_second", "condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "progress", b"progress", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens", "running", b"running", "sources", b"sources", "threads", b"threads", "tiers", b"tiers", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "answer_tokens_per_second", b"answer_tokens_per_second", "condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "pressure", b"pressure", "progress", b"progress", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens", "running", b"running", "sources", b"sources", "threads", b"threads", "tiers", b"tiers", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class Pressure(_message.Message):
+    """What a gateway weighs to divide workers between the roles."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    ELAPSED_SECONDS_FIELD_NUMBER: _builtins.int
+    FIXED_STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    STREAMS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    ANSWER_TOKENS_FIELD_NUMBER: _builtins.int
+    SWITCH_SECONDS_FIELD_NUMBER: _builtins.int
+    steps: _builtins.int
+    """These three count from the worker's start. The last is its own clock."""
+    step_seconds: _builtins.float
+    elapsed_seconds: _builtins.float
+    fixed_step_seconds: _builtins.float
+    """The part of a step's time that its size does not change, as fitted."""
+    streams: _builtins.int
+    """The choices that are decoding, and the tokens of their prompts and of their answers so far."""
+    prompt_tokens: _builtins.int
+    answer_tokens: _builtins.int
+    switch_seconds: _builtins.float
+    """For how long its latest change of role kept it out of service."""
+    def __init__(
+        self,
+        *,
+        steps: _builtins.int = ...,
+        step_seconds: _builtins.float = ...,
+        elapsed_seconds: _builtins.float = ...,
+        fixed_step_seconds: _builtins.float = ...,
+        streams: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+        answer_tokens: _builtins.int = ...,
+        switch_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "elapsed_seconds", b"elapsed_seconds", "fixed_step_seconds", b"fixed_step_seconds", "prompt_tokens", b"prompt_tokens", "step_seconds", b"step_seconds", "steps", b"steps", "streams", b"streams", "switch_seconds", b"switch_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pressure: _TypeAlias = Pressure  # noqa: Y015
+
+@_typing.final
+class Acceptance(_message.Message):
+    """These count from the worker's start."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DRAFTED_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
+    STREAMS_FIELD_NUMBER: _builtins.int
+    streams: _builtins.int
+    """The choices that had any."""
+    @_builtins.property
+    def drafted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Tokens that a step has checked, by their position in the draft."""
+
+    @_builtins.property
+    def accepted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those that were the sampler's own, as were all before them."""
+
+    def __init__(
+        self,
+        *,
+        drafted: _abc.Iterable[_builtins.int] | None = ...,
+        accepted: _abc.Iterable[_builtins.int] | None = ...,
+        streams: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "drafted", b"drafted", "streams", b"streams"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Acceptance: _TypeAlias = Acceptance  # noqa: Y015
 
 @_typing.final
 class TierStatus(_message.Message):
@@ -531,6 +680,29 @@ class Command(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class SwitchRole(_message.Message):
+        """The worker stops admitting. Its prompts, transfers and writes to lower tiers get its drain time
+        to finish. It then hands over its streams, takes the other role under the next generation, and
+        sends its new info. It keeps its weights and its cache.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        GENERATION_FIELD_NUMBER: _builtins.int
+        generation: _builtins.int
+        """It does nothing unless it is ready and of this generation, so two gateways switch it once."""
+        def __init__(
+            self,
+            *,
+            generation: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ATTEMPT_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
@@ -540,8 +712,9 @@ class Command(_message.Message):
     ABORT_FIELD_NUMBER: _builtins.int
     PAIR_FIELD_NUMBER: _builtins.int
     REPORT_CACHE_FIELD_NUMBER: _builtins.int
+    SWITCH_ROLE_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
-    """Chosen by the gateway, higher for each Start on a stream. Zero with the last three commands."""
+    """Chosen by the gateway, higher for each Start on a stream. Zero with the last four commands."""
     @_builtins.property
     def start(self) -> Global___Start: ...
     @_builtins.property
@@ -558,6 +731,8 @@ class Command(_message.Message):
     def pair(self) -> Global___Pair: ...
     @_builtins.property
     def report_cache(self) -> Global___Command.ReportCache: ...
+    @_builtins.property
+    def switch_role(self) -> Global___Command.SwitchRole: ...
     def __init__(
         self,
         *,
@@ -570,12 +745,13 @@ class Command(_message.Message):
         abort: Global___Abort | None = ...,
         pair: Global___Pair | None = ...,
         report_cache: Global___Command.ReportCache | None = ...,
+        switch_role: Global___Command.SwitchRole | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice", "switch_role", b"switch_role"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "attempt", b"attempt", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "attempt", b"attempt", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice", "switch_role", b"switch_role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "lease", "first_token", "stop_choice", "cancel", "abort", "pair", "report_cache"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "lease", "first_token", "stop_choice", "cancel", "abort", "pair", "report_cache", "switch_role"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
@@ -609,19 +785,22 @@ class Peer(_message.Message):
 
     ADDRESS_FIELD_NUMBER: _builtins.int
     BOOT_ID_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Its KvSource service."""
     boot_id: _builtins.str
-    """As it told the gateway."""
+    """These two are as it told the gateway."""
+    generation: _builtins.int
     def __init__(
         self,
         *,
         address: _builtins.str = ...,
         boot_id: _builtins.str = ...,
+        generation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "boot_id", b"boot_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "boot_id", b"boot_id", "generation", b"generation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -713,6 +892,7 @@ class Start(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     PROMPT_NUMERICS_ID_FIELD_NUMBER: _builtins.int
     PULL_BACK_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     part: Global___Part.ValueType
     lend_kv: _builtins.bool
@@ -739,6 +919,8 @@ class Start(_message.Message):
     """With PART_ANSWER: the numerics id of the worker that will compute the prompt. Only KV from such
     a worker is reused, and generated KV is cached only if the id is this worker's own.
     """
+    generation: _builtins.int
+    """The worker's, as the gateway knows it. Any other is answered with REASON_HANDED_OVER."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -775,10 +957,11 @@ class Start(_message.Message):
         priority: _builtins.int = ...,
         prompt_numerics_id: _builtins.str = ...,
         pull_back: Global___Lease | None = ...,
+        generation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pull_back", b"pull_back", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "cache_salt", b"cache_salt", "choices", b"choices", "lend_kv", b"lend_kv", "part", b"part", "priority", b"priority", "prompt", b"prompt", "prompt_numerics_id", b"prompt_numerics_id", "pull_back", b"pull_back", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "score_from", b"score_from", "skip_cache", b"skip_cache", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "cache_salt", b"cache_salt", "choices", b"choices", "generation", b"generation", "lend_kv", b"lend_kv", "part", b"part", "priority", b"priority", "prompt", b"prompt", "prompt_numerics_id", b"prompt_numerics_id", "pull_back", b"pull_back", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "score_from", b"score_from", "skip_cache", b"skip_cache", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1016,8 +1199,9 @@ class Event(_message.Message):
     SCORED_FIELD_NUMBER: _builtins.int
     PREFILLED_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
+    INFO_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
-    """Zero with condition, aborted and cache."""
+    """Zero with condition, aborted, cache and info."""
     @_builtins.property
     def reserved(self) -> Global___Event.Reserved: ...
     @_builtins.property
@@ -1040,6 +1224,10 @@ class Event(_message.Message):
     def prefilled(self) -> Global___Event.Prefilled: ...
     @_builtins.property
     def cache(self) -> Global___CacheNews: ...
+    @_builtins.property
+    def info(self) -> Global___WorkerInfo:
+        """It has changed its role. The whole cache and its condition follow, as on a new stream."""
+
     def __init__(
         self,
         *,
@@ -1053,12 +1241,13 @@ class Event(_message.Message):
         scored: Global___Token | None = ...,
         prefilled: Global___Event.Prefilled | None = ...,
         cache: Global___CacheNews | None = ...,
+        info: Global___WorkerInfo | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "attempt", b"attempt", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "leased", b"leased", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "attempt", b"attempt", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted", "scored", "prefilled", "cache"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted", "scored", "prefilled", "cache", "info"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 

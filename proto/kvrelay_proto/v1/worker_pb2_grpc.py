@@ -61,6 +61,11 @@ class WorkerStub:
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.CordonRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.CordonResponse.FromString,
                 _registered_method=True)
+        self.TakeRole = channel.unary_unary(
+                '/kvrelay.v1.Worker/TakeRole',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.TakeRoleRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.TakeRoleResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -107,6 +112,14 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TakeRole(self, request, context):
+        """For operators: see SwitchRole. It returns once the worker has the role.
+        FAILED_PRECONDITION: the worker is shutting down.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -124,6 +137,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Cordon,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.CordonRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.CordonResponse.SerializeToString,
+            ),
+            'TakeRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.TakeRole,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.TakeRoleRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.TakeRoleResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -219,6 +237,33 @@ class Worker:
             '/kvrelay.v1.Worker/Cordon',
             kvrelay_dot_v1_dot_worker__pb2.CordonRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.CordonResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TakeRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Worker/TakeRole',
+            kvrelay_dot_v1_dot_worker__pb2.TakeRoleRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.TakeRoleResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -61,6 +61,10 @@ class WorkerStub:
     """For operators: starts or ends a drain, as SIGTERM starts one, but the process stays.
     FAILED_PRECONDITION: the worker is shutting down.
     """
+    TakeRole: _grpc.UnaryUnaryMultiCallable[_worker_pb2.TakeRoleRequest, _worker_pb2.TakeRoleResponse]
+    """For operators: see SwitchRole. It returns once the worker has the role.
+    FAILED_PRECONDITION: the worker is shutting down.
+    """
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -93,6 +97,10 @@ class WorkerAsyncStub(WorkerStub):
     """The worker's state at this moment."""
     Cordon: _aio.UnaryUnaryMultiCallable[_worker_pb2.CordonRequest, _worker_pb2.CordonResponse]  # type: ignore[assignment]
     """For operators: starts or ends a drain, as SIGTERM starts one, but the process stays.
+    FAILED_PRECONDITION: the worker is shutting down.
+    """
+    TakeRole: _aio.UnaryUnaryMultiCallable[_worker_pb2.TakeRoleRequest, _worker_pb2.TakeRoleResponse]  # type: ignore[assignment]
+    """For operators: see SwitchRole. It returns once the worker has the role.
     FAILED_PRECONDITION: the worker is shutting down.
     """
 
@@ -142,6 +150,16 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.CordonResponse, _abc.Awaitable[_worker_pb2.CordonResponse]]:
         """For operators: starts or ends a drain, as SIGTERM starts one, but the process stays.
+        FAILED_PRECONDITION: the worker is shutting down.
+        """
+
+    @_abc_1.abstractmethod
+    def TakeRole(
+        self,
+        request: _worker_pb2.TakeRoleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.TakeRoleResponse, _abc.Awaitable[_worker_pb2.TakeRoleResponse]]:
+        """For operators: see SwitchRole. It returns once the worker has the role.
         FAILED_PRECONDITION: the worker is shutting down.
         """
 

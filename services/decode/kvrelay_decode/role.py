@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from kvrelay.engine.job import Part
 from kvrelay.kv.leases import Lease
 from kvrelay.transfer.errors import TransferError
-from kvrelay.worker.role import Attempt, Equipment, Role
+from kvrelay.worker.attempt import Attempt
+from kvrelay.worker.equipment import Equipment
+from kvrelay.worker.role import Role
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 

@@ -11,6 +11,7 @@ from kvrelay.network import join_address
 from kvrelay.tasks import every_period, first_of, until
 from kvrelay.tls import cluster_tls
 from kvrelay.worker.names import ROLES, state_name
+from kvrelay_gateway.balancer import Balancer
 from kvrelay_gateway.dispatcher import Dispatcher
 from kvrelay_gateway.errors import ApiError, Problem, invalid
 from kvrelay_gateway.lifecycle import Phase
@@ -62,7 +63,10 @@ class Cluster:
             self._tasks.create_task(
                 follow_members(self._settings.worker_addresses(), self._set_members)
             )
-            await every_period(self.dispatcher.tick, self._drop_retired, self._notice_change)
+            ticks = [self.dispatcher.tick, self._drop_retired, self._notice_change]
+            if self._settings.balance_roles:
+                ticks.append(Balancer(self.router.workers.values()).tick)
+            await every_period(*ticks)
 
     def trouble(self) -> ApiError | None:
         """Why no request can be served now, if that is so. A full queue is no such reason."""
@@ -171,6 +175,10 @@ def _describe(worker: Worker, status: pb.WorkerStatus | None) -> dict[str, Any]:
         "id": info.id,
         "address": worker.address,
         "role": ROLES.get(info.role),
+        "generation": info.generation,
+        "last_switch_seconds": round(counts.pressure.switch_seconds, 3)
+        if info.generation
+        else None,
         "state": "down" if status is None else state_name(status.condition.state),
         "connection_error": worker.connection_error or None,
         "metrics_url": f"http://{join_address(host, info.metrics_port)}/metrics"
@@ -196,6 +204,14 @@ def _describe(worker: Worker, status: pb.WorkerStatus | None) -> dict[str, Any]:
         "answer_tokens_per_second": round(counts.answer_tokens_per_second) or None,
         "tokens_generated": counts.tokens_generated,
         "kv_bytes_received": counts.kv_bytes_received,
+        "speculation": info.speculation or None,
+        "acceptance": {
+            "drafted": list(counts.acceptance.drafted),
+            "accepted": list(counts.acceptance.accepted),
+            "streams": counts.acceptance.streams,
+        }
+        if counts.HasField("acceptance")
+        else None,
         "tiers": [
             {field.name: getattr(tier, field.name) for field in tier.DESCRIPTOR.fields}
             for tier in counts.tiers

@@ -69,6 +69,10 @@ class Dispatcher:
             self._route_queued()
         elif event.HasField("cache"):
             self._router.placement.hear(worker, event.cache)
+        elif event.HasField("info"):  # Any attempt that is open on it is about to be handed over.
+            self._router.forget(worker)
+            worker.info = event.info
+            self._pair(worker)
         elif event.HasField("aborted"):
             self._end_aborted(event.aborted.request_id)
 
@@ -143,5 +147,8 @@ def _is_last_chance(request: Lifecycle) -> bool:
 
 
 def _pair_with(sources: Iterable[Worker]) -> pb.Command:
-    peers = [pb.Peer(address=source.address, boot_id=source.info.boot_id) for source in sources]
+    peers = [
+        pb.Peer(address=each.address, boot_id=each.info.boot_id, generation=each.info.generation)
+        for each in sources
+    ]
     return pb.Command(pair=pb.Pair(peers=peers))

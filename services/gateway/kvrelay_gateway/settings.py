@@ -73,6 +73,9 @@ class GatewaySettings(FrontSettings):
     local_prefill_tokens: int = flag(
         0, "Decode computes a prompt itself if it lacks at most so many tokens of it.", low=0
     )
+    balance_roles: bool = flag(
+        False, "In a fixed fleet of like workers, move them to the role that is under pressure."
+    )
     max_requests: int = flag(8192, "Most requests open at once; more are refused.", low=1)
     max_connections: int = flag(16384, "Most connections to each API; more are refused.", low=1)
     max_connection_age_seconds: float | None = flag(

@@ -62,7 +62,7 @@ class Worker:
             self._send(command)
 
     def start(self, start: pb.Start, listener: Listener) -> "Leg":
-        leg = Leg(self, next(self._numbers))
+        leg, start.generation = Leg(self, next(self._numbers)), self.info.generation
         self._listeners[leg.attempt] = listener
         leg.send(start=start)
         return leg

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from kvrelay.kv.leases import Lease
 from kvrelay.tombstones import Tombstones
 from kvrelay.transfer.errors import LeaseEndedError, TransferError
-from kvrelay.worker.role import Attempt, Equipment, Role
+from kvrelay.worker.attempt import Attempt
+from kvrelay.worker.equipment import Equipment
+from kvrelay.worker.role import Role
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)

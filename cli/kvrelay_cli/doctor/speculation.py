@@ -1,0 +1,32 @@
+"""Judges each speculating worker by how its drafts have fared."""
+
+from typing import Any
+
+from kvrelay_cli.doctor.findings import Finding
+
+LEAST_TOKENS, LEAST_STREAMS = 200, 8  # So many different answers stand for varied text.
+POSITIONS_SHOWN = 8
+
+
+def judge(worker: dict[str, Any]) -> Finding:
+    name, counts = worker["id"], worker.get("acceptance") or {}
+    drafted, accepted = counts.get("drafted"), counts.get("accepted")
+    if not (drafted and accepted and len(drafted) == len(accepted)):
+        text = f"{name}: cannot judge, since its acceptance counters are missing"
+        return Finding("warn", "drafts", text, "see that it is up, and of the gateway's version")
+    tokens, streams = sum(drafted), counts.get("streams", 0)
+    seen = f"{tokens:,} drafted tokens in {streams:,} streams"
+    if tokens < LEAST_TOKENS or streams < LEAST_STREAMS:
+        text = f"{name}: too little traffic: {seen}, of {LEAST_TOKENS} in {LEAST_STREAMS}"
+        return Finding("skip", "drafts", text)
+    if accepted == drafted:
+        return Finding(
+            "FAIL",
+            "drafts",
+            f"{name}: a fault: acceptance is 1.00 at every position, over {seen}",
+            "read some answers: a model on broken weights or KV repeats itself, which every draft "
+            "foresees. If they are sound, see that --speculate is not the model itself",
+        )
+    rates = [f"{hits / count:.2f}" for hits, count in zip(accepted, drafted, strict=True) if count]
+    text = f"{name}: healthy: {' '.join(rates[:POSITIONS_SHOWN])} accepted by position, over {seen}"
+    return Finding("ok", "drafts", text)

@@ -1,0 +1,91 @@
+"""`kvrelay cordon`, `uncordon` and `role`. They call the worker, so no caller of a gateway can."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from kvrelay.flags import ClusterSettings, flag
+from kvrelay_cli.status import ClientSettings, ask_gateway
+
+TIMEOUT_SECONDS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class CordonSettings(ClientSettings, ClusterSettings):
+    worker: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoleSettings(CordonSettings):
+    role: str
+    force: bool = flag(False, "Even if no other decode worker is ready.")
+    wait_seconds: float = flag(60.0, "How long to wait for the change.", low=0.1, high=86400)
+
+
+def run_cordon(settings: CordonSettings) -> None:
+    """Drain WORKER (an id, or host:port) but leave it running."""
+    left = _order(settings, "Cordon", TIMEOUT_SECONDS, cordoned=True).status.running
+    click.echo(f"{settings.worker} is draining; {left} requests are still running on it")
+
+
+def run_uncordon(settings: CordonSettings) -> None:
+    """Put WORKER (an id, or host:port) back in service."""
+    _order(settings, "Cordon", TIMEOUT_SECONDS, cordoned=False)
+    click.echo(f"{settings.worker} is no longer cordoned")
+
+
+def run_role(settings: RoleSettings) -> None:
+    """Give WORKER (an id, or host:port) the ROLE prefill or decode, with no reload.
+
+    Its prompts and transfers finish first, and its streams go on elsewhere.
+    """
+    if (role := settings.role.strip().lower()) not in ("prefill", "decode"):
+        raise click.UsageError(f"ROLE is {settings.role!r}, not prefill or decode")
+    if role == "prefill" and not settings.force:
+        _refuse_the_last_decode_worker(settings)
+    answer = _order(settings, "TakeRole", settings.wait_seconds, role=f"ROLE_{role.upper()}")
+    click.echo(f"{settings.worker} is a {role} worker, in generation {answer.info.generation}")
+
+
+def _refuse_the_last_decode_worker(settings: RoleSettings) -> None:
+    decodes = [w for w in ask_gateway(settings)["workers"] if w["role"] == "decode"]
+    others = [w for w in decodes if settings.worker not in (w["id"], w["address"])]
+    if others != decodes and not any(worker["state"] == "ready" for worker in others):
+        raise click.ClickException(
+            f"no decode worker but {settings.worker} is ready, so nothing would be served: "
+            "make another one first, or give --force"
+        )
+
+
+def _address_of(settings: CordonSettings) -> str:
+    if ":" in settings.worker:
+        return settings.worker
+    addresses = {worker["id"]: worker["address"] for worker in ask_gateway(settings)["workers"]}
+    if settings.worker not in addresses:
+        known = ", ".join(addresses)
+        raise click.ClickException(f"no worker is called {settings.worker!r}; there are: {known}")
+    return str(addresses[settings.worker])
+
+
+def _order(settings: CordonSettings, method: str, timeout: float, **fields: object) -> Any:
+    import grpc
+
+    from kvrelay.rpc import grpc_channel
+    from kvrelay.tls import cluster_tls
+    from kvrelay_proto.v1 import worker_pb2
+    from kvrelay_proto.v1.worker_pb2_grpc import WorkerStub
+
+    address, request = _address_of(settings), getattr(worker_pb2, f"{method}Request")(**fields)
+
+    async def call() -> Any:
+        async with grpc_channel(address, cluster_tls(settings)) as channel:
+            return await getattr(WorkerStub(channel), method)(request, timeout=timeout)
+
+    try:
+        return asyncio.run(call())
+    except grpc.aio.AioRpcError as error:
+        late = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+        why = f"no answer in {timeout:g} s, though it may yet obey" if late else error.details()
+        raise click.ClickException(f"the worker at {address}: {why}") from error

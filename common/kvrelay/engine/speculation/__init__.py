@@ -1,0 +1,1 @@
+"""Guesses at a stream's next tokens, which a step checks all at once."""

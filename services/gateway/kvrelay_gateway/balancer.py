@@ -1,0 +1,114 @@
+"""Moves a worker to the role that is under more pressure. No I/O or clock.
+
+Gateways need not agree with each other. They all judge by the workers' own reports, choose the same
+worker, and start afresh when they see any worker change. A role's first address is never chosen.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from kvrelay.worker.names import ROLES, role_name
+from kvrelay_gateway.worker import Worker
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+WINDOW_PERIODS = 8
+STRAINED = 0.8  # Above this, queues grow quickly.
+MARGIN = 0.1  # Less than this between two pressures is noise.
+HORIZON_SECONDS = 30.0  # How long a load is trusted to last, and so to repay a change.
+LEAST_SWITCH_SECONDS = 0.5
+
+
+class Reports(NamedTuple):
+    """One worker's, at each end of the window."""
+
+    info: pb.WorkerInfo
+    then: pb.WorkerStatus
+    now: pb.WorkerStatus
+
+    def rise(self, counter: str) -> float:
+        return float(getattr(self.now.pressure, counter) - getattr(self.then.pressure, counter))
+
+
+class Balancer:
+    def __init__(self, workers: Collection[Worker]) -> None:
+        self._workers = workers
+        self._members: list[tuple[Worker, pb.WorkerInfo]] = []
+        self._window = deque[list[pb.WorkerStatus]](maxlen=WINDOW_PERIODS + 1)
+
+    def tick(self) -> None:
+        ready = sorted((w for w in self._workers if w.ready), key=lambda worker: worker.address)
+        members = [(worker, worker.info) for worker in ready]
+        if members != self._members or not self._may_move_any(ready):
+            self._members = members
+            self._window.clear()
+            return
+        self._window.append([worker.status for worker in ready])
+        if len(self._window) > WINDOW_PERIODS and (worker := self._worker_to_move(ready)):
+            self._window.clear()
+            order = pb.Command.SwitchRole(generation=worker.info.generation)
+            worker.send(pb.Command(switch_role=order))
+
+    def _may_move_any(self, ready: Sequence[Worker]) -> bool:
+        """Only among like workers do streams keep their bits, and pressures compare."""
+        kinds = {(w.info.numerics_id, w.info.fingerprint.SerializeToString()) for w in ready}
+        settled = not any(
+            w.attached and w.state == pb.Condition.STATE_SWITCHING for w in self._workers
+        )
+        return settled and len(kinds) == 1 and {w.info.role for w in ready} == ROLES.keys()
+
+    def _worker_to_move(self, ready: Sequence[Worker]) -> Worker | None:
+        ends = zip(ready, self._window[0], self._window[-1], strict=True)
+        reports = {worker: Reports(worker.info, then, now) for worker, then, now in ends}
+        if not all(each.rise("elapsed_seconds") > 0 for each in reports.values()):
+            return None
+        teams = {role: [w for w in ready if w.info.role == role] for role in ROLES}
+        pressure = {
+            role: sum(_pressure(reports[worker]) for worker in team) / len(team)
+            for role, team in teams.items()
+        }
+        spare, needy = sorted(ROLES, key=pressure.__getitem__)
+        givers, takers = len(teams[spare]), len(teams[needy])
+        if givers < 2 or pressure[needy] < STRAINED:
+            return None
+        if (giving := pressure[spare] * givers / (givers - 1)) + MARGIN > pressure[needy]:
+            return None
+        after = max(giving, pressure[needy] * takers / (takers + 1))
+        worker, gain = teams[spare][-1], (pressure[needy] - after) * (takers + 1) * HORIZON_SECONDS
+        if gain <= (cost := _cost(worker, ready)):
+            return None
+        log.info(
+            "%s is to take the %s role: pressure is %.2f there against %.2f, "
+            "so it gains %.1f s of a worker for %.1f",
+            *(worker.info.id, role_name(needy), pressure[needy], pressure[spare], gain, cost),
+        )
+        return worker
+
+
+def _pressure(reports: Reports) -> float:
+    """1 is all that a worker can take, and twice the load gives twice as much."""
+    info, now, steps = reports.info, reports.now, reports.rise("steps")
+    seconds, elapsed = reports.rise("step_seconds"), reports.rise("elapsed_seconds")
+    if info.role == pb.ROLE_PREFILL:
+        speed = now.prompt_tokens_per_second
+        return seconds / elapsed + (now.queued_tokens / speed / HORIZON_SECONDS if speed else 0)
+    # One stream keeps a decode worker busy, so only the time that grows with the streams counts.
+    target = info.target_gap_seconds
+    fixed = min(now.pressure.fixed_step_seconds, target / 2)
+    working = (seconds - steps * fixed) / elapsed / (1 - fixed / target)
+    # Its queue and its reservations also grow when it is prefill that is behind.
+    tokens = now.pressure.prompt_tokens + now.pressure.answer_tokens
+    full = max(
+        now.pressure.streams / info.max_sequences, tokens / (info.kv_blocks_total * info.block_size)
+    )
+    return max(working, seconds / max(steps, 1) / target, full)
+
+
+def _cost(worker: Worker, ready: Sequence[Worker]) -> float:
+    """In workers' seconds: its time out of service, and computing again what its streams had."""
+    own, speed = worker.status.pressure, max(w.status.prompt_tokens_per_second for w in ready)
+    out = max(LEAST_SWITCH_SECONDS, *(w.status.pressure.switch_seconds for w in ready))
+    return out + ((own.prompt_tokens + own.answer_tokens) / speed if speed else 0)

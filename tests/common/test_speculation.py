@@ -1,0 +1,111 @@
+"""What is drafted, and how much of it."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvrelay.engine.job import Job, Part, Sampling
+from kvrelay.engine.request import Choice
+from kvrelay.engine.speculation.ngram import NgramDrafter
+from kvrelay.engine.speculation.speculator import MOST_CREDIT, Speculator, Stream
+from kvrelay_cli.doctor.speculation import judge
+from tests.support.symbolic import Oracle, SymbolicEngine, speculate
+
+FIXED_SECONDS = 8  # A token takes one.
+
+
+def ngram_draft(prompt, generated, count):
+    drafter, job = NgramDrafter(), Job(Part.WHOLE, prompt, Sampling(9))
+    stream = Stream(0, Choice([], None))
+    for token in generated:
+        stream.choice.append(token)
+        hits, _ = drafter.prospect(job, stream, 1)
+    return drafter.draft({stream: (job, count)})[stream] if hits else None
+
+
+@pytest.mark.parametrize(
+    ("prompt", "generated", "draft"),
+    [
+        ([1, 2, 3, 4, 5, 6], [2, 3], [4, 5, 6]),
+        ([1, 2, 3, 4, 9, 2, 3, 5], [1, 2, 3], [4, 9, 2]),
+        ([2, 3, 4, 2, 3, 0xD800, 250_000], [2, 3], [0xD800, 250_000, 2]),
+        ([7, 8], [7, 8], [7, 8, 7]),
+        ([1, 2, 3], [2], None),
+    ],
+)
+def test_ngram_follows_the_longest_and_then_the_latest_match(prompt, generated, draft):
+    assert ngram_draft(prompt, generated, 3) == draft
+
+
+@settings(derandomize=True, deadline=None)
+@given(*2 * [st.lists(st.integers(0, 2), min_size=1, max_size=40)])
+def test_an_ngram_draft_is_something_that_followed_the_same_two_tokens(prompt, generated):
+    text, draft = prompt + generated, ngram_draft(prompt, generated, 1)
+    followers = {text[i + 2] for i in range(len(text) - 2) if text[i : i + 2] == text[-2:]}
+    assert draft[0] in followers if followers else draft is None
+
+
+def run(chance, streams=1, tokens=600, drafting=0, hidden=0, **engine):
+    """Returns the speculator, and the time beside that of plain steps."""
+    engine = SymbolicEngine(blocks=2000, chunk_tokens=64, **engine)
+    cost, seconds = engine.scheduler.policy.cost, 0
+    cost.observe(1, FIXED_SECONDS + 1)
+    speculator = Speculator(engine.scheduler, Oracle(random.Random(0), chance, drafting), 16)
+    record = engine.scheduler.record
+    engine.scheduler.record = lambda *step: (speculator.learn(*step), record(*step))
+    for index in range(streams):
+        engine.submit([index], tokens)
+    while engine.scheduler.running:
+        speculate(speculator, hidden)
+        rows = engine.step().values()
+        drafted = sum(rows) - len(rows)
+        seconds += cost.seconds(sum(rows)) + drafting * drafted + hidden * bool(drafted)
+    engine.finish()
+    return speculator, seconds / (tokens * cost.seconds(streams))
+
+
+def test_drafts_grow_while_they_hold_and_stop_when_they_fail():
+    right, quick = run(1)
+    assert right.accepted == right.drafted
+    assert right.drafted[8] > 30
+    assert quick < 0.2
+    mixed, middling = run(0.7)
+    assert mixed.drafted[1] > 10 * mixed.drafted[8]
+    assert mixed.accepted[0] / mixed.drafted[0] == pytest.approx(0.7, abs=0.08)
+    assert middling < 0.7
+    wrong, slow = run(0)
+    assert not any(wrong.accepted)
+    assert slow < 1.03
+
+
+def test_a_drafter_that_costs_more_than_it_gains_is_left_idle():
+    assert run(0.3, drafting=4)[1] < 1.03
+
+
+def test_a_loss_that_no_estimate_foresaw_is_bounded():
+    tokens = 1500
+    assert run(0.5, tokens=tokens, hidden=20)[1] < 1.03 + MOST_CREDIT / tokens
+
+
+def test_a_full_batch_gets_no_drafts():
+    assert any(run(1, streams=3, tokens=30, sequences=4)[0].drafted)
+    assert not any(run(1, streams=4, tokens=30, sequences=4)[0].drafted)
+
+
+@pytest.mark.parametrize(
+    ("acceptance", "verdict", "words"),
+    [
+        ({"drafted": [200, 90, 0], "accepted": [150, 45, 0], "streams": 9}, "ok", "0.75 0.50 acc"),
+        ({"drafted": [200, 90, 0], "accepted": [200, 90, 0], "streams": 9}, "FAIL", "a fault"),
+        ({"drafted": [900, 800], "accepted": [900, 800], "streams": 2}, "skip", "too little"),
+        ({"drafted": [20, 9], "accepted": [20, 9], "streams": 9}, "skip", "too little"),
+        ({"drafted": [200], "streams": 9}, "warn", "cannot judge"),
+        (None, "warn", "cannot judge"),
+    ],
+)
+def test_doctors_verdicts(acceptance, verdict, words):
+    finding = judge({"id": "decode-0", "acceptance": acceptance})
+    assert finding.verdict == verdict
+    assert words in finding.text

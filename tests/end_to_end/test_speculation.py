@@ -1,0 +1,106 @@
+"""Drafts change no bit of any kind of request."""
+
+import re
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from kvrelay.errors import StartupError
+from kvrelay_cli.http_client import call
+from kvrelay_cli.main import main
+from tests.support import models
+from tests.support.cluster import transcript
+from tests.support.engines import load_engine
+from tests.support.streams import OPTIONS, PROMPT, in_background
+
+FEW_TOKENS = {str(token): 12 for token in b"abc"}  # So that the text repeats itself.
+PLAIN = {"max_tokens": 100, "ignore_eos": True, "logprobs": 2, "logit_bias": FEW_TOKENS}
+REQUESTS = [
+    PLAIN,
+    PLAIN | {"temperature": 0.7, "seed": 1, "top_k": 20},
+    OPTIONS | {"max_tokens": 60, "min_tokens": 40, "logit_bias": FEW_TOKENS, "temperature": 0.4},
+    PLAIN | {"stop": ["cab", "aaaaaaa", "bbbbbbb", "ccccccc"], "max_tokens": 200},
+    {"max_tokens": 80, "logprobs": 1, "structured_outputs": {"regex": "(one two [a-c] ){12}end"}},
+    {
+        "max_tokens": 90,
+        "temperature": 1,
+        "seed": 2,
+        "structured_outputs": {"regex": "(abc[01]){20}"},
+    },
+]
+
+
+@pytest.fixture(scope="module")
+def similar_model(tmp_path_factory):
+    """It agrees with the tiny model more often than not."""
+    model = models.random_llama()
+    for parameter in model.parameters():
+        parameter.data += 0.004 * torch.randn_like(parameter)
+    return models.save(model.bfloat16(), tmp_path_factory.mktemp("similar"))
+
+
+def answer(client, options):
+    return transcript(client.stream(PROMPT, **options))
+
+
+def counts(client, name):
+    return client.workers("decode")[0]["acceptance"][name]
+
+
+@pytest.mark.parametrize("drafter", ["NGram", "model", "model --tensor-parallel 2"])
+def test_the_bits_are_those_of_no_speculation(fleet, tiny, similar_model, drafter):
+    flags = "--block-size 5 --speculate " + drafter.replace("model", str(similar_model))
+    fleet.add_worker("prefill0")
+    Path(fleet.folder, "decode0.always_drafts").touch()
+    fleet.add_worker("decode0", flags)
+    client = fleet.add_gateway(flags="--worker-wait-seconds 200")
+    expected = [answer(tiny, options) for options in REQUESTS]
+    for options, calm in zip(REQUESTS, expected, strict=True):
+        before = sum(counts(client, "accepted"))
+        assert answer(client, options) == calm
+        assert sum(counts(client, "accepted")) > before or "stop" in options, options
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(answer, [client] * len(REQUESTS), REQUESTS)) == expected
+    assert sum(counts(client, "drafted")) > sum(counts(client, "accepted"))
+
+    [worker] = client.workers("decode")
+    with call(worker["metrics_url"]) as response:
+        metrics = response.read().decode()
+    assert f'accepted_total{{position="1"}} {counts(client, "accepted")[1]}.0' in metrics
+
+    fleet["decode0"].switch("killed_midway").touch()
+    resumed = in_background(answer, client, REQUESTS[4])
+    assert fleet["decode0"].exit_code() == -signal.SIGKILL
+    fleet["decode0"].start()
+    assert resumed.result() == expected[4]
+    client.wait_until_idle()
+
+
+def test_doctor_sees_a_fault_when_every_draft_is_right(fleet, tiny_model):
+    Path(fleet.folder, "decode0.always_drafts").touch()
+    client = fleet.start(prefill=0, decode_flags=f"--speculate {tiny_model}")
+    doctor = ["doctor", "--model", str(tiny_model), "--url", client.url, "--transport", "grpc"]
+    assert "too little traffic" in CliRunner().invoke(main, doctor).output
+    for seed in range(9):
+        client.complete(PROMPT[seed:], max_tokens=60, ignore_eos=True, temperature=1, seed=seed)
+    result = CliRunner().invoke(main, doctor)
+    assert result.exit_code == 1
+    assert re.search("FAIL +drafts .* 1.00 at every position", result.output)
+
+
+def test_a_model_that_cannot_draft_is_refused(tiny_model, tmp_path):
+    retokenized = shutil.copytree(tiny_model, tmp_path / "retokenized")
+    models.save_tokenizer(retokenized, ["word"])
+    wider = models.save(models.random_llama(vocab_size=300), tmp_path / "wider")
+    for model, message in [
+        (retokenized, "whose tokenizer is not --model's"),
+        (wider, "whose vocab_size is 300, not 261"),
+        (tmp_path / "absent", "--speculate is .* not a folder"),
+    ]:
+        with pytest.raises(StartupError, match=message):
+            load_engine(tiny_model, speculate=str(model))

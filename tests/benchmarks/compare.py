@@ -23,7 +23,7 @@ from kvrelay_cli.bench import plots, workload
 from kvrelay_cli.bench.trace import read_trace
 from kvrelay_cli.http_client import call
 from kvrelay_kernels.tiers import choose_tier
-from tests.benchmarks import input_cost, kernel_table, reuse, sizes, tables, works
+from tests.benchmarks import input_cost, kernel_table, reuse, sizes, tables, thrift, works
 from tests.benchmarks.limits import Limits, prefill_operations
 from tests.benchmarks.perplexity import perplexity
 from tests.benchmarks.servers import Server, ours
@@ -229,7 +229,7 @@ class Comparison:
         (self.options.out / "figures.json").write_text(json.dumps(saved, indent=1))
 
 
-SELF_CONTAINED = reuse.PARTS | {"sizes": sizes.shares_of_the_limits}
+SELF_CONTAINED = reuse.PARTS | thrift.PARTS | {"sizes": sizes.shares_of_the_limits}
 SIDE_BY_SIDE = ("prefill", "stream", "long", "batch", "mixed", "split", "goodput")
 PARTS = ("start", "gateway", "input", "tracing", "perplexity", "kernels")
 PARTS += (*SELF_CONTAINED, *SIDE_BY_SIDE)
@@ -248,6 +248,7 @@ def main():
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     add, tiers = parser.add_argument, kernel_table.c_tiers()
     add("--model", default=DEFAULT_MODEL)
+    add("--larger-model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="to draft for")
     add("--peer", type=peer, action="append", default=[], help=PEER_HELP)
     add("--rounds", type=int, default=3, help="the quick works run twice as many, and one more")
     add("--only", nargs="+", choices=PARTS, default=PARTS)

@@ -12,14 +12,19 @@ from kvrelay_kernels.tiers import choose_tier
 from tests.benchmarks.step import BLOCK_SIZE, CHUNK, Step
 
 
-def perplexity(model, dtype, passages):
-    """Over the first 256 tokens of that many topics."""
+def prose(model):
+    """The tokens of each topic that is longer than a chunk."""
     folder = open_checkpoint(model, weights=False).folder
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts = (tokenizer.encode(" ".join(text.split())).ids for text in sorted(set(topics.values())))
-    step = Step(model, choose_tier(), dtype, threads=usable_cores(), most_outputs=CHUNK)
+    return [tokens for tokens in texts if len(tokens) > CHUNK]
+
+
+def perplexity(model, dtype, passages, kv_dtype=torch.bfloat16):
+    """Over the first 256 tokens of that many topics."""
+    step = Step(model, choose_tier(), dtype, kv_dtype, threads=usable_cores(), most_outputs=CHUNK)
     run, losses = step.kernels.record(step.ops), []
-    for tokens in [tokens for tokens in texts if len(tokens) > CHUNK][:passages]:
+    for tokens in prose(model)[:passages]:
         spans = [Span(tokens[:CHUNK], 0, range(CHUNK // BLOCK_SIZE))]
         step.batch.load(spans)
         step.outputs.load(spans, range(CHUNK))

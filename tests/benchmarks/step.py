@@ -17,11 +17,11 @@ BLOCK_SIZE, CONTEXT, CHUNK = 16, 4096, 256
 
 
 class Step:
-    def __init__(self, model, tier, dtype, *, threads, most_outputs):
+    def __init__(self, model, tier, dtype, kv_dtype=torch.bfloat16, *, threads, most_outputs):
         torch.set_num_threads(1)
         checkpoint = open_checkpoint(model, weights=True)
         shape = read_architecture(checkpoint)
-        layout = KvLayout(shape.layers, shape.kv_heads, shape.head_dim, BLOCK_SIZE, torch.bfloat16)
+        layout = KvLayout(shape.layers, shape.kv_heads, shape.head_dim, BLOCK_SIZE, kv_dtype)
         cache = KvCache.allocate(layout, CONTEXT // BLOCK_SIZE)
         bounds = {"max_spans": most_outputs, "max_context": CONTEXT, "max_source_rows": CHUNK}
         self.batch, self.outputs = (

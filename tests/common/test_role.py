@@ -10,6 +10,7 @@ from kvrelay.kv.leases import Leases
 from kvrelay.worker.attempt import Link
 from kvrelay.worker.equipment import Equipment
 from kvrelay_decode.role import DecodeRole
+from kvrelay_prefill.role import PrefillRole
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 
@@ -67,3 +68,21 @@ def test_a_start_that_would_fail_a_step_is_refused(sampling, detail):
 @pytest.mark.parametrize("token", [{"token_id": 100}, {"choice": 1}, {"token_id": 7}])
 def test_a_first_token_that_nothing_can_follow_is_refused(token):
     assert "no choice can go on" in obey({"first_token": token}, stop_tokens=[7])[0]
+
+
+def test_nothing_stamped_with_an_old_generation_is_accepted():
+    events, asked, sizes = [], [], {"max_context": 32, "max_sequences": 4, "kv_blocks_total": 8}
+    info = pb.WorkerInfo(vocabulary=100, block_size=4, **sizes)
+    parts = info, Scheduler(Capacity(8, 4, 32, 4, 8)), Leases(4), Landmarks(), None, lambda *_: None
+    old, link = PrefillRole(Equipment(*parts, wake=list, max_waiting=9)), Link(events.append)
+    old.attach(link)
+    role = old.give_way_to(DecodeRole)
+    role.on_switch_asked = lambda: asked.append(True)
+    start = {"part": pb.PART_WHOLE, "prompt": [1], "choices": [{}], "sampling": {"max_tokens": 3}}
+    for generation in (0, 1):
+        role.obey(
+            link, pb.Command(attempt=generation + 1, start=start | {"generation": generation})
+        )
+        role.obey(link, pb.Command(switch_role={"generation": generation}))
+        assert len(role.attempts) == len(asked) == generation
+    assert [e.ended.reason for e in events if e.attempt] == [pb.Ended.REASON_HANDED_OVER]

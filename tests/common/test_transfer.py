@@ -178,6 +178,7 @@ async def test_other_weights_are_refused_by_name(source, new_transport):
     ("change", "message"),
     [
         ({"boot_id": "another"}, "not the worker that was paired"),
+        ({"generation": 1}, "not the worker that was paired"),
         ({"fingerprint": {"weights": "w2"}}, "differ in weights"),
         ({"lease_ms": 2**31}, "a lease of 2147483648 ms"),
         ({"blocks_total": 5}, "block 5 of a pool of 5"),

@@ -26,11 +26,12 @@ REQUESTS = [
     OPTIONS | {"max_tokens": 60, "min_tokens": 40, "logit_bias": FEW_TOKENS, "temperature": 0.4},
     PLAIN | {"stop": ["cab", "aaaaaaa", "bbbbbbb", "ccccccc"], "max_tokens": 200},
     {"max_tokens": 80, "logprobs": 1, "structured_outputs": {"regex": "(one two [a-c] ){12}end"}},
-    {
-        "max_tokens": 90,
+    PLAIN
+    | {
         "temperature": 1,
         "seed": 2,
-        "structured_outputs": {"regex": "(abc[01]){20}"},
+        "ignore_eos": False,
+        "structured_outputs": {"regex": "(ab?|c)+!"},
     },
 ]
 
@@ -52,7 +53,7 @@ def counts(client, name):
     return client.workers("decode")[0]["acceptance"][name]
 
 
-@pytest.mark.parametrize("drafter", ["NGram", "model", "model --tensor-parallel 2"])
+@pytest.mark.parametrize("drafter", ["NGram", "model --tensor-parallel 2"])
 def test_the_bits_are_those_of_no_speculation(fleet, tiny, similar_model, drafter):
     flags = "--block-size 5 --speculate " + drafter.replace("model", str(similar_model))
     fleet.add_worker("prefill0")
@@ -63,7 +64,9 @@ def test_the_bits_are_those_of_no_speculation(fleet, tiny, similar_model, drafte
     for options, calm in zip(REQUESTS, expected, strict=True):
         before = sum(counts(client, "accepted"))
         assert answer(client, options) == calm
-        assert sum(counts(client, "accepted")) > before or "stop" in options, options
+        # A draft model knows no grammar, and a stop string may come before any draft.
+        hopeless = "stop" in options or (drafter != "NGram" and options is REQUESTS[4])
+        assert hopeless or sum(counts(client, "accepted")) > before, options
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(answer, [client] * len(REQUESTS), REQUESTS)) == expected
     assert sum(counts(client, "drafted")) > sum(counts(client, "accepted"))

@@ -23,6 +23,7 @@ from kvrelay.engine.runner import Runner
 from kvrelay.engine.speculation import speculator
 from kvrelay.keepalive import LEASE_PERIODS
 from kvrelay.kv.leases import Leases
+from kvrelay.offload.disk import DiskStore
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.ucx_transport import UcxTransport
 from kvrelay_cli.main import main
@@ -58,6 +59,7 @@ def run_service(name, arguments, folder, env, namespace):
         speculator.ALLOWANCE = speculator.MOST_CREDIT = 1e9
     _break_steps(is_on, take)
     _break_grammars(is_on)
+    _break_disk(is_on)
     _break_transfers(is_on, take)
     _resolve_from(Path(folder, "dns"))
     main(arguments)
@@ -94,6 +96,17 @@ def _break_grammars(is_on):
         return real(self, news)
 
     _Guide.masks = masks
+
+
+def _break_disk(is_on):
+    real = DiskStore.write
+
+    def write(self, key, data):
+        while is_on("stuck_disk"):
+            time.sleep(0.01)
+        real(self, key, data)
+
+    DiskStore.write = write
 
 
 def _break_transfers(is_on, take):

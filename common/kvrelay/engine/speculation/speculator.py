@@ -16,7 +16,7 @@ from kvrelay_kernels.draw import Pick
 
 PRIOR_HITS, PRIOR_MISSES = 6.0, 1.5
 MEMORY = 0.95  # What is left of a stream's record after each token that is checked.
-FORGIVENESS = 0.99  # Of its misses, after each step with no draft.
+FORGIVENESS = 0.995  # Of its misses, after each step with no draft.
 MARGIN = 1.2  # A token must promise this many times its cost, which is only an estimate.
 # In steps' time. Drafting may lose so much at once, and then so much for each step.
 MOST_CREDIT, ALLOWANCE = 64.0, 0.02

@@ -1,0 +1,53 @@
+"""When the balancer moves a worker, and when it does not."""
+
+import itertools
+
+import pytest
+
+from kvrelay_gateway import balancer
+from kvrelay_proto.v1 import worker_pb2 as pb
+from tests.simulation.economy import Economy, Phase, compare
+
+PROMPTS, ANSWERS = Phase(150, 600, 4, 0.9), Phase(150, 10, 400, 0.9)
+
+
+def roles_taken(economy, *phases):
+    economy.run(phases)
+    return [role for _, role in economy.switches]
+
+
+def test_a_load_that_changes_gets_more_goodput_than_from_any_fixed_division():
+    fixed, balanced, switches = compare()
+    assert balanced > 1.2 * max(fixed.values())
+    assert len(switches) < 25
+
+
+@pytest.mark.parametrize("load", [0, 0.1])
+def test_an_idle_or_quiet_cluster_never_changes_roles(load):
+    assert not roles_taken(Economy(4, 2), PROMPTS._replace(load=load), ANSWERS._replace(load=load))
+
+
+@pytest.mark.parametrize(("phase", "role"), [(PROMPTS, pb.ROLE_PREFILL), (ANSWERS, pb.ROLE_DECODE)])
+def test_the_last_worker_of_a_role_stays_whatever_the_pressure(phase, role):
+    assert roles_taken(Economy(2, 3, workers=4), phase._replace(load=2)) == [role]
+
+
+def test_several_gateways_move_one_worker_at_a_time_and_never_back():
+    economy = Economy(2, 4)
+    assert set(roles_taken(economy, PROMPTS._replace(load=0.6))) == {pb.ROLE_PREFILL}
+    times = [time for time, _ in economy.switches]
+    assert min(b - a for a, b in itertools.pairwise(times)) > balancer.WINDOW_PERIODS / 2
+
+
+def test_a_switch_that_was_measured_to_cost_more_than_it_gains_is_not_made():
+    economy = Economy(2, 1, workers=4)
+    economy.machines[0].pressure.switch_seconds = 600
+    assert not roles_taken(economy, PROMPTS)
+
+
+def test_unlike_workers_stay_as_they_are():
+    economy = Economy(2, 1, workers=4)
+    economy.later(
+        0.1, lambda: setattr(economy.views[0][economy.machines[0]].info, "numerics_id", "x")
+    )
+    assert not roles_taken(economy, PROMPTS)

@@ -53,7 +53,7 @@ def counts(client, name):
     return client.workers("decode")[0]["acceptance"][name]
 
 
-@pytest.mark.parametrize("drafter", ["NGram", "model --tensor-parallel 2"])
+@pytest.mark.parametrize("drafter", ["NGram", "model"])
 def test_the_bits_are_those_of_no_speculation(fleet, tiny, similar_model, drafter):
     flags = "--block-size 5 --speculate " + drafter.replace("model", str(similar_model))
     fleet.add_worker("prefill0")
@@ -82,6 +82,13 @@ def test_the_bits_are_those_of_no_speculation(fleet, tiny, similar_model, drafte
     fleet["decode0"].start()
     assert resumed.result() == expected[4]
     client.wait_until_idle()
+
+
+def test_a_worker_of_several_ranks_drafts_on_the_first(fleet, tiny, similar_model):
+    Path(fleet.folder, "decode0.always_drafts").touch()
+    client = fleet.start(prefill=0, decode_flags=f"--speculate {similar_model} --tensor-parallel 2")
+    assert answer(client, PLAIN | {"max_tokens": 30}) == answer(tiny, PLAIN | {"max_tokens": 30})
+    assert any(counts(client, "accepted"))
 
 
 def test_doctor_sees_a_fault_when_every_draft_is_right(fleet, tiny_model):

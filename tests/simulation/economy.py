@@ -28,7 +28,7 @@ class Costs(NamedTuple):
 
 
 # SmolLM2-135M on one Skylake core, from `make bench ARGS="--only roles"`.
-MEASURED = Costs(0.03, 0.0045, 0.006)
+MEASURED = Costs(0.0305, 0.0051, 0.0061)
 
 
 class Phase(NamedTuple):
@@ -162,7 +162,7 @@ class Economy:
             ):
                 length, count = round(prompt * rng.uniform(0.5, 1.5)), count + 1
                 request = Request(arrival, length, round(answer * rng.uniform(0.5, 1.5)), length)
-                self.later(arrival, lambda request=request: self.send(request, pb.ROLE_PREFILL))
+                self.later(arrival, lambda request=request: self._admit(request))
         end = start + MAX_TTFT + 1.5 * answer * MAX_GAP
         while self._events and self._events[0][0] < end:
             self.now, _, happen = heapq.heappop(self._events)
@@ -171,6 +171,15 @@ class Economy:
 
     def later(self, seconds, happen):
         heapq.heappush(self._events, (self.now + seconds, next(self._order), happen))
+
+    def _admit(self, request):
+        """It turns away what would miss a target, or an overloaded division would serve no one."""
+        costs, machines = self.costs, self.machines
+        queues = [m.queued for m in machines if m.role == pb.ROLE_PREFILL]
+        wait = (min(queues) + request.prompt) * (costs.prompt_token + 2 * costs.fixed / CHUNK)
+        seats = int((MAX_GAP - costs.fixed) / costs.stream) * (len(machines) - len(queues))
+        if wait < MAX_TTFT and sum(len(m.streams) for m in machines) < seats:
+            self.send(request, pb.ROLE_PREFILL)
 
     def send(self, request, role):
         ready = [m for m in self.machines if m.role == role and m.switch_began is None]
@@ -215,7 +224,7 @@ class Economy:
 
 
 def compare(costs=MEASURED, phases=PROMPTS_THEN_ANSWERS, divisions=range(1, WORKERS)):
-    """The goodput of each fixed number of prefill workers, and the balancer's from an even start."""
+    """The goodput of each fixed number of prefill workers, and the balancer's from half."""
     fixed = {prefills: Economy(prefills, 0, costs).run(phases) for prefills in divisions}
     balanced = Economy(WORKERS // 2, 2, costs)
     return fixed, balanced.run(phases), balanced.switches

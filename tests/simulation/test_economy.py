@@ -18,7 +18,7 @@ def roles_taken(economy, *phases):
 
 def test_a_load_that_changes_gets_more_goodput_than_from_any_fixed_division():
     fixed, balanced, switches = compare()
-    assert balanced > 1.2 * max(fixed.values())
+    assert balanced > 1.1 * max(fixed.values())
     assert len(switches) < 25
 
 

@@ -16,6 +16,7 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 log = logging.getLogger(__name__)
 
 WINDOW_PERIODS = 8
+WINDOWS_IN_A_ROW = 5  # So many must call for one direction. Then each one moves a worker.
 STRAINED = 0.8  # Above this, queues grow quickly.
 MARGIN = 0.1  # Less than this between two pressures is noise.
 HORIZON_SECONDS = 30.0  # How long a load is trusted to last, and so to repay a change.
@@ -33,11 +34,18 @@ class Reports(NamedTuple):
         return float(getattr(self.now.pressure, counter) - getattr(self.then.pressure, counter))
 
 
+class Move(NamedTuple):
+    worker: Worker
+    role: pb.Role.ValueType
+    reason: str
+
+
 class Balancer:
     def __init__(self, workers: Collection[Worker]) -> None:
         self._workers = workers
         self._members: list[tuple[Worker, pb.WorkerInfo]] = []
-        self._window = deque[list[pb.WorkerStatus]](maxlen=WINDOW_PERIODS + 1)
+        self._window = list[list[pb.WorkerStatus]]()
+        self._called_for = deque[int | None](maxlen=WINDOWS_IN_A_ROW)
 
     def tick(self) -> None:
         ready = sorted((w for w in self._workers if w.ready), key=lambda worker: worker.address)
@@ -47,10 +55,16 @@ class Balancer:
             self._window.clear()
             return
         self._window.append([worker.status for worker in ready])
-        if len(self._window) > WINDOW_PERIODS and (worker := self._worker_to_move(ready)):
-            self._window.clear()
-            order = pb.Command.SwitchRole(generation=worker.info.generation)
-            worker.send(pb.Command(switch_role=order))
+        if len(self._window) <= WINDOW_PERIODS:
+            return
+        move = self._best_move(ready)
+        self._called_for.append(move.role if move else None)
+        self._window.clear()
+        if move and self._called_for.count(move.role) == WINDOWS_IN_A_ROW:
+            info = move.worker.info
+            log.info("%s is to take the %s role: %s", info.id, role_name(move.role), move.reason)
+            order = pb.Command.SwitchRole(generation=info.generation)
+            move.worker.send(pb.Command(switch_role=order))
 
     def _may_move_any(self, ready: Sequence[Worker]) -> bool:
         """Only among like workers do streams keep their bits, and pressures compare."""
@@ -60,7 +74,7 @@ class Balancer:
         )
         return settled and len(kinds) == 1 and {w.info.role for w in ready} == ROLES.keys()
 
-    def _worker_to_move(self, ready: Sequence[Worker]) -> Worker | None:
+    def _best_move(self, ready: Sequence[Worker]) -> Move | None:
         ends = zip(ready, self._window[0], self._window[-1], strict=True)
         reports = {worker: Reports(worker.info, then, now) for worker, then, now in ends}
         if not all(each.rise("elapsed_seconds") > 0 for each in reports.values()):
@@ -80,12 +94,8 @@ class Balancer:
         worker, gain = teams[spare][-1], (pressure[needy] - after) * (takers + 1) * HORIZON_SECONDS
         if gain <= (cost := _cost(worker, ready)):
             return None
-        log.info(
-            "%s is to take the %s role: pressure is %.2f there against %.2f, "
-            "so it gains %.1f s of a worker for %.1f",
-            *(worker.info.id, role_name(needy), pressure[needy], pressure[spare], gain, cost),
-        )
-        return worker
+        reason = f"pressure is {pressure[needy]:.2f} there, against {pressure[spare]:.2f}"
+        return Move(worker, needy, f"{reason}, so it gains {gain:.1f} s of a worker for {cost:.1f}")
 
 
 def _pressure(reports: Reports) -> float:

@@ -35,8 +35,40 @@ static struct matrix matrix(int64_t dtype, int64_t columns, int64_t depth) {
                            depth};
 }
 
-static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, int64_t block_size) {
-    const int64_t dtype = weights == INT8 ? BF16 : weights;
+/* Shaped as a real one is, but with even levels and any matrix. */
+static struct code *code(int64_t bits, int64_t dims, int keys) {
+    static float magnitudes[16], bounds[16];
+    struct code *made = calloc(1, sizeof *made);
+    const float *turn = bits == 8 ? NULL : values(F32, dims * dims);
+    *made = (struct code){turn,
+                          turn,
+                          dims,
+                          .streams = keys ? 2 : dims * (bits % 2 ? 1 : bits) / 16,
+                          .scaling = bits == 8 ? LARGEST
+                                     : keys    ? UNBIASED
+                                               : RMS,
+                          1 + keys};
+    for (int index = 0; index <= keys; index++) {
+        struct section *s = made->sections + index;
+        *s = (struct section){keys && bits < 8 ? bits - 1 + 2 * index : bits,
+                              index * dims / 2,
+                              dims >> keys,
+                              made->first_scale,
+                              magnitudes,
+                              bounds};
+        made->first_scale += (s->dims / made->streams * s->bits + 15) / 16 * made->streams;
+        for (int i = 0, half = 1 << (s->bits - 1); i < 32; i++)
+            s->levels[i] = (0x3e00 + 16 * (i % half)) | (i & half ? 0x8000 : 0);
+    }
+    for (int i = 0; i < 16; i++) magnitudes[i] = i / 4.f + 0.125f, bounds[i] = (i + 1) / 4.f;
+    made->units = made->first_scale + made->section_count;
+    return made;
+}
+
+/* With bits, the KV is compact. */
+static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, int64_t block_size,
+                      int64_t bits) {
+    const int64_t dtype = weights == INT8 || bits ? BF16 : weights;
     int32_t rows = 1 + next() % ROWS, tokens[ROWS], positions[ROWS], starts[ROWS] = {0};
     int32_t blocks[CONTEXT], block_count = (CONTEXT + block_size - 1) / block_size;
     for (int i = 0; i < rows; i++) tokens[i] = next() % VOCABULARY, positions[i] = 245 + i;
@@ -52,6 +84,7 @@ static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, in
                           slots,
                           HEADS,
                           dims};
+    for (int half = 0; bits && half < 2; half++) kv.codes[half] = code(bits, dims, !half);
     int64_t width = (QUERY_HEADS + 2 * HEADS) * dims, mixed = QUERY_HEADS * dims;
     float *hidden = values(F32, ROWS * HIDDEN), *qkv = values(F32, ROWS * width);
     float *attended = values(F32, ROWS * mixed), *logits = values(F32, ROWS * VOCABULARY);
@@ -106,7 +139,10 @@ int main(void) {
         struct runtime *runtime = kvk_open(kvk_tier(tier), &sharing);
         state = digest = 1;
         for (int round = 0; round < 40; round++)
-            run_layer(runtime, round % 4, shapes[round % 5][0], shapes[round % 5][1]);
+            run_layer(runtime, round % 4, shapes[round % 5][0], shapes[round % 5][1], 0);
+        for (int round = 0; round < 9; round++)
+            run_layer(runtime, BF16, (int[]){64, 80, 32}[round % 3], round % 2 ? 7 : 16,
+                      (int[]){3, 4, 8}[round / 3]);
         printf("%s %016llx\n", kvk_tier(tier), (unsigned long long)digest);
         kvk_close(runtime);
     }

@@ -119,22 +119,16 @@ INLINE void attend_segment_as(int dtype, const struct attend_job *job, const str
     if (!reads_in_place(kv))
         gather_segment(dtype, kv, q->table, q->head, start, q->gathered, &segment);
 
-    const bool last = start + SEGMENT >= end;
-    const int64_t next_head = last ? (uint32_t)(q->head + 1) % (uint32_t)kv->heads : q->head;
-    const int64_t next_start = last ? 0 : start + SEGMENT;
-    if (dtype == BF16 && kv->codes[0]) {
-        struct segment next;
-        find_segment(kv, q->table, next_head, next_start, end, &next);
-        return attend_compact(job, q, start, &segment, &next, mixes);
-    }
-
     /* Half of the next segment is prefetched with the keys, and half with the values. */
     const char *next[SEGMENT_GROUPS];
-    find_pieces(kv, q->table, next_head, next_start, end, next);
-    const uint64_t stride = GROUP * pair_of(dtype) * element_bytes(dtype);
+    if (start + SEGMENT < end) find_pieces(kv, q->table, q->head, start + SEGMENT, end, next);
+    else find_pieces(kv, q->table, (q->head + 1) % kv->heads, 0, end, next);
+    const uint32_t stride =
+        (uint32_t)(GROUP * pair_of(dtype) * token_bytes(kv)) / (uint32_t)(2 * kv->head_dim);
     struct lookahead ahead[2] = {{.stride = stride}, {.stride = stride}};
     for (int g = 0; g < SEGMENT_GROUPS; g++) ahead[g / STREAMS].stream[g % STREAMS] = next[g];
 
+    if (dtype == BF16 && kv->codes[0]) return attend_compact(job, q, start, &segment, ahead, mixes);
     score_keys(dtype, job, q, &segment, ahead[0]);
     soften_all(dtype, job, q, start, segment.length, NULL, mixes);
     weigh_values(dtype, job, q, &segment, ahead[1], mixes);

@@ -19,7 +19,7 @@ KERNEL void turn_outputs(const void *context, int64_t row, int thread) {
 }
 
 INLINE void score_panel(const struct attend_job *job, const struct queries *q,
-                        const struct segment *segment, const struct segment *next, int64_t at) {
+                        const struct segment *segment, struct lookahead *ahead, int64_t at) {
     const struct code *code = job->op->kv.codes[0];
     const char *const *keys = segment->keys + at / GROUP;
     for (int index = 0; index < 2; index++) {
@@ -32,17 +32,16 @@ INLINE void score_panel(const struct attend_job *job, const struct queries *q,
         for (int g = 0; g < PANEL_GROUPS; g++) {
             packed.from = keys[g] + 2 * s->first_unit * segment->slots;
             slab.group[g] = packed.to = q->unpacked + 2 * g * GROUP * s->dims;
-            unpack(s, packed, next->keys[at / GROUP + g] - keys[g]);
+            unpack(s, packed);
         }
         struct rows rows = {(char *)q->left + s->first_dim * left_bytes(BF16),
                             index ? q->partial : q->scores + at, 4 * job->width,
                             index ? PANEL : SCORE_STRIDE};
-        multiply(BF16, rows, q->count, (struct panel){&slab, 1, 4 * GROUP, PANEL, NULL});
+        multiply(BF16, rows, q->count, (struct panel){&slab, 1, 4 * GROUP, PANEL, ahead});
+        ahead->turn += PANEL_GROUPS * slab.steps;
     }
     for (int v = 0; v < PANEL / LANES; v++) {
-        const int64_t offset = 2 * code->first_scale * segment->slots;
-        const char *scales = keys[v / GROUP_VECS] + offset;
-        __builtin_prefetch(next->keys[at / GROUP + v / GROUP_VECS] + offset, 0, 2);
+        const char *scales = keys[v / GROUP_VECS] + 2 * code->first_scale * segment->slots;
         const uvec both = (uvec)load(scales + v % GROUP_VECS * sizeof(vec));
         for (int i = 0; i < q->count; i++) {
             float *score = q->scores + i * SCORE_STRIDE + at + v * LANES;
@@ -53,7 +52,7 @@ INLINE void score_panel(const struct attend_job *job, const struct queries *q,
 }
 
 INLINE void weigh_panel(const struct attend_job *job, const struct queries *q,
-                        const struct segment *segment, const struct segment *next, int64_t at,
+                        const struct segment *segment, struct lookahead *ahead, int64_t at,
                         struct mix *mixes) {
     const struct code *code = job->op->kv.codes[1];
     const int64_t dims = code->dims, length = smaller_of(PANEL, segment->length - at);
@@ -65,16 +64,17 @@ INLINE void weigh_panel(const struct attend_job *job, const struct queries *q,
         packed.from = segment->values[(at + i) / GROUP], packed.to = q->unpacked + 2 * i * dims;
         if (row_bytes % sizeof(vec)) /* Then it reads past their end, where the pool's may be. */
             packed.from = memcpy(copy, packed.from, 2 * GROUP * code->units);
-        unpack(code->sections, packed, next->values[(at + i) / GROUP] - packed.from);
+        unpack(code->sections, packed);
     }
     for (int64_t dim = 0; dim < dims; dim += PANEL) {
         struct slab slab = {.steps = divide_up(length, 2)};
         for (int g = 0; g < PANEL_GROUPS; g++)
             slab.group[g] = q->unpacked + 4 * smaller_of(dim + g * GROUP, dims - GROUP);
-        const struct panel panel = {&slab, 1, 4 * dims, smaller_of(PANEL, dims - dim), NULL};
+        const struct panel panel = {&slab, 1, 4 * dims, smaller_of(PANEL, dims - dim), ahead};
         const char *weights = (char *)q->scores + at * left_bytes(BF16);
         multiply(BF16, (struct rows){weights, q->partial, 4 * SCORE_STRIDE, PANEL}, q->count,
                  panel);
+        ahead->turn += PANEL_GROUPS * slab.steps;
         for (int i = 0; i < q->count; i++) {
             float *sums = mix_at(job, mixes, i)->values + dim;
             for (int64_t k = 0; k < panel.columns; k += LANES)
@@ -85,11 +85,11 @@ INLINE void weigh_panel(const struct attend_job *job, const struct queries *q,
 }
 
 KERNEL void attend_compact(const struct attend_job *job, const struct queries *q, int64_t start,
-                           const struct segment *segment, const struct segment *next,
+                           const struct segment *segment, struct lookahead ahead[2],
                            struct mix *mixes) {
     const int64_t length = segment->length, units = job->op->kv.codes[1]->units;
 
-    for (int64_t at = 0; at < length; at += PANEL) score_panel(job, q, segment, next, at);
+    for (int64_t at = 0; at < length; at += PANEL) score_panel(job, q, segment, ahead, at);
 
     uint16_t stored[SEGMENT];
     float scales[SEGMENT];
@@ -103,5 +103,6 @@ KERNEL void attend_compact(const struct attend_job *job, const struct queries *q
         store(scales + i, load_bf16((char *)(stored + i)));
     soften_all(BF16, job, q, start, length, scales, mixes);
 
-    for (int64_t at = 0; at < length; at += PANEL) weigh_panel(job, q, segment, next, at, mixes);
+    for (int64_t at = 0; at < length; at += PANEL)
+        weigh_panel(job, q, segment, ahead + 1, at, mixes);
 }

@@ -121,9 +121,8 @@ struct packed {
 };
 
 /* The codes at one bit offset of every stream become a row of BF16 levels. It reads and writes
- * whole vectors, so it may pass a row's end: what it spoils, it writes later. Each read prefetches
- * what lies `ahead` of it. */
-INLINE void unpack_as(int bits, const struct section *s, struct packed p, ptrdiff_t ahead) {
+ * whole vectors, so it may pass a row's end: what it spoils, it writes later. */
+INLINE void unpack_as(int bits, const struct section *s, struct packed p) {
     const int period = bits % 2 ? 16 : 16 / bits; /* So many codes fill whole units. */
     const int64_t rows = p.rows, last = (p.row_bytes - 1) / sizeof(vec) * sizeof(vec);
     uint16_t levels[32];
@@ -139,7 +138,6 @@ INLINE void unpack_as(int bits, const struct section *s, struct packed p, ptrdif
                     const int shift = k * bits % 16;
                     shorts codes = unit >> shift;
                     if (!shift || shift + bits > 16) {
-                        __builtin_prefetch(from + ahead, 0, 2);
                         unit = (shorts)load(from), from += p.from_row_stride;
                         codes = shift ? codes | unit << (16 - shift) : unit;
                     }
@@ -154,17 +152,17 @@ INLINE void unpack_as(int bits, const struct section *s, struct packed p, ptrdif
         }
 }
 
-INLINE void unpack(const struct section *s, struct packed p, ptrdiff_t ahead) {
+INLINE void unpack(const struct section *s, struct packed p) {
     switch (s->bits) {
         case 2:
-            return unpack_as(2, s, p, ahead);
+            return unpack_as(2, s, p);
         case 3:
-            return unpack_as(3, s, p, ahead);
+            return unpack_as(3, s, p);
         case 4:
-            return unpack_as(4, s, p, ahead);
+            return unpack_as(4, s, p);
         case 5:
-            return unpack_as(5, s, p, ahead);
+            return unpack_as(5, s, p);
         default:
-            return unpack_as(8, s, p, ahead);
+            return unpack_as(8, s, p);
     }
 }

@@ -20,7 +20,7 @@ class CordonSettings(ClientSettings, ClusterSettings):
 @dataclass(frozen=True, kw_only=True)
 class RoleSettings(CordonSettings):
     role: str
-    force: bool = flag(False, "Even if no other decode worker is ready.")
+    force: bool = flag(False, "Even if it is the last of its role, or no gateway knows it.")
     wait_seconds: float = flag(60.0, "How long to wait for the change.", low=0.1, high=86400)
 
 
@@ -43,30 +43,34 @@ def run_role(settings: RoleSettings) -> None:
     """
     if (role := settings.role.strip().lower()) not in ("prefill", "decode"):
         raise click.UsageError(f"ROLE is {settings.role!r}, not prefill or decode")
-    if role == "prefill" and not settings.force:
-        _refuse_the_last_decode_worker(settings)
+    if not settings.force:
+        _refuse_the_last_of_its_role(settings, role)
     answer = _order(settings, "TakeRole", settings.wait_seconds, role=f"ROLE_{role.upper()}")
     click.echo(f"{settings.worker} is a {role} worker, in generation {answer.info.generation}")
 
 
-def _refuse_the_last_decode_worker(settings: RoleSettings) -> None:
-    decodes = [w for w in ask_gateway(settings)["workers"] if w["role"] == "decode"]
-    others = [w for w in decodes if settings.worker not in (w["id"], w["address"])]
-    if others != decodes and not any(worker["state"] == "ready" for worker in others):
+def _refuse_the_last_of_its_role(settings: RoleSettings, role: str) -> None:
+    workers = ask_gateway(settings)["workers"]
+    own = _find(settings.worker, workers)
+    others = (w for w in workers if w is not own and w["role"] == own["role"])
+    if own["role"] != role and not any(worker["state"] == "ready" for worker in others):
         raise click.ClickException(
-            f"no decode worker but {settings.worker} is ready, so nothing would be served: "
-            "make another one first, or give --force"
+            f"no {own['role']} worker but {own['id']} is ready: make another first, or give --force"
         )
 
 
 def _address_of(settings: CordonSettings) -> str:
     if ":" in settings.worker:
         return settings.worker
-    addresses = {worker["id"]: worker["address"] for worker in ask_gateway(settings)["workers"]}
-    if settings.worker not in addresses:
-        known = ", ".join(addresses)
-        raise click.ClickException(f"no worker is called {settings.worker!r}; there are: {known}")
-    return str(addresses[settings.worker])
+    return str(_find(settings.worker, ask_gateway(settings)["workers"])["address"])
+
+
+def _find(name: str, workers: list[dict[str, Any]]) -> dict[str, Any]:
+    for worker in workers:
+        if name in (worker["id"], worker["address"]):
+            return worker
+    known = ", ".join(worker["address" if ":" in name else "id"] for worker in workers)
+    raise click.ClickException(f"no worker is called {name!r}; there are: {known}")
 
 
 def _order(settings: CordonSettings, method: str, timeout: float, **fields: object) -> Any:

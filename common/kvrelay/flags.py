@@ -62,7 +62,10 @@ class ServiceSettings(ClusterSettings):
     revision: str | None = flag(None, "The hub branch, tag or commit. [default: main]", kind=str)
     host: str = flag("127.0.0.1", "Address to listen on.")
     drain_seconds: float = flag(
-        30.0, "After SIGTERM, how long running requests may take to finish here.", low=0, high=86400
+        30.0,
+        "After SIGTERM or for a change of role, how long running work may take to finish.",
+        low=0,
+        high=86400,
     )
     log_level: str = flag(
         "info", "The least that is logged.", choices=one_of("debug", "info", "warning", "error")

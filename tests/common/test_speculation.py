@@ -6,11 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.engine.job import Job, Part, Sampling
+from kvrelay.engine.job import Job, Part, Sampled, Sampling
 from kvrelay.engine.request import Choice
 from kvrelay.engine.speculation.ngram import NgramDrafter
 from kvrelay.engine.speculation.speculator import MOST_CREDIT, Speculator, Stream
+from kvrelay.tasks import first_of, until
 from kvrelay_cli.doctor.speculation import judge
+from tests.support.engines import generate, load_engine
 from tests.support.symbolic import Oracle, SymbolicEngine, speculate
 
 FIXED_SECONDS = 8  # A token takes one.
@@ -89,6 +91,22 @@ def test_a_loss_that_no_estimate_foresaw_is_bounded():
     assert run(0.5, tokens=tokens, hidden=20)[1] < 1.03 + MOST_CREDIT / tokens
 
 
+def test_a_draft_that_spoils_its_step_does_not_fail_the_request():
+    engine = SymbolicEngine()
+    engine.scheduler.policy.cost.observe(1, 1)
+    speculator, real = (
+        Speculator(engine.scheduler, Oracle(random.Random(0), 1), 4),
+        engine.runner.run,
+    )
+    engine.runner.run = lambda plan: (
+        [[None] * len(real(plan)[0])] if plan.chunks[0].drafts else real(plan)
+    )
+    job = engine.submit([1], 9)
+    while engine.step():
+        speculate(speculator)
+    assert len(engine.answers[job]) == 9
+
+
 def test_a_full_batch_gets_no_drafts():
     assert any(run(1, streams=3, tokens=30, sequences=4)[0].drafted)
     assert not any(run(1, streams=4, tokens=30, sequences=4)[0].drafted)
@@ -109,3 +127,23 @@ def test_doctors_verdicts(acceptance, verdict, words):
     finding = judge({"id": "decode-0", "acceptance": acceptance})
     assert finding.verdict == verdict
     assert words in finding.text
+
+
+@pytest.mark.parametrize("plans_ahead", [False, True])
+async def test_a_tight_pool_of_compact_kv_keeps_its_bits(tiny_model, monkeypatch, plans_ahead):
+    monkeypatch.setattr(
+        "kvrelay.engine.speculation.speculator._best_length",
+        lambda hits, *rest: min(rest[-1], 5) * bool(hits),
+    )
+    flags = {"kv_dtype": "turbo3", "block_size": 7, "max_num_seqs": 3}
+    sampling = Sampling(40, temperature=0.5, top_logprobs=1, logit_bias={97: 12, 98: 12})
+    jobs = [Job(Part.WHOLE, [seed] * 9, sampling, arrival=seed) for seed in range(5)]
+    expected = generate(load_engine(tiny_model, **flags), *jobs)
+    engine = load_engine(tiny_model, speculate="ngram", kv_tokens=154, **flags)
+    engine._plans_ahead, scheduler = plans_ahead, engine.scheduler
+    for job in jobs:
+        scheduler.submit(job)
+    await first_of(engine.run(lambda: None), until(lambda: not scheduler.running))
+    sampled = [note for note in scheduler.notes if isinstance(note, Sampled)]
+    assert [{0: [note.pick for note in sampled if note.job is job]} for job in jobs] == expected
+    assert any(engine.speculator.accepted)

@@ -3,7 +3,9 @@
 import random
 import re
 import secrets
+import signal
 import threading
+from pathlib import Path
 
 from click.testing import CliRunner
 
@@ -22,7 +24,7 @@ def role(fleet, *arguments):
 
 
 def switch(fleet, name, to):
-    code, output = role(fleet, name, to)
+    code, output = role(fleet, name, to, "--force")
     assert code == 0, output
     wait_until(lambda: fleet.status(name)["role"] == to.lower())
     fleet.wait_for(name, "ready")
@@ -47,6 +49,9 @@ def test_a_worker_hands_over_its_stream_and_serves_the_other_role_in_the_same_pr
 def test_what_would_stop_the_service_or_makes_no_sense_is_refused(fleet):
     fleet.start()
     assert "no decode worker but decode0 is ready" in role(fleet, "decode0", "prefill")[1]
+    assert "no prefill worker but" in role(fleet, fleet.addresses["prefill0"], "decode")[1]
+    respelt = fleet.addresses["decode0"].replace("127.0.0.1", "localhost")
+    assert "no worker is called" in role(fleet, respelt, "prefill")[1]
     assert "not prefill or decode" in role(fleet, "decode0", "both")[1]
     assert "there are: prefill0, decode0" in role(fleet, "decode9", "prefill")[1]
     assert role(fleet, "decode0", "prefill", "--force")[0] == 0
@@ -124,17 +129,24 @@ def test_a_hundred_switches_under_load_change_no_bits(fleet, tiny):
     client.wait_until_idle()
 
 
-def test_two_balancing_gateways_move_a_worker_to_a_flood_of_prompts(fleet):
-    client = fleet.start(
-        decode=2, prefill_flags="--chunk-tokens 32", gateway_flags="--balance-roles"
-    )
+def test_balancing_gateways_move_a_worker_to_a_flood_of_prompts_and_mend_an_empty_role(fleet):
+    for name in ("gateway", "gateway2"):
+        Path(fleet.folder, f"{name}.hasty").touch()
+    flags = {"prefill_flags": "--chunk-tokens 32", "gateway_flags": "--balance-roles"}
+    client = fleet.start(decode=2, **flags)
     fleet.add_gateway("gateway2", "--balance-roles")
 
     def flood():
         while not client.total("generation"):
             cold(client, LONG_PROMPT, max_tokens=1, min_tokens=1)
 
-    floods = [in_background(flood) for _ in range(4)]
-    for each in floods:
-        each.result(timeout=60)
-    assert [len(client.workers(name)) for name in ("prefill", "decode")] == [2, 1]
+    for each in [in_background(flood) for _ in range(6)]:
+        each.result(timeout=200)
+    wait_until(lambda: all(worker["state"] == "ready" for worker in client.workers()))
+    [left] = client.workers("decode")
+    fleet[left["id"]].signal(signal.SIGKILL)
+    wait_until(lambda: client.total("generation") > 1 and client.is_ready())
+    assert sorted(w["role"] for w in client.workers() if w["state"] == "ready") == [
+        "decode",
+        "prefill",
+    ]

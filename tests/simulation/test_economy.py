@@ -45,6 +45,11 @@ def test_a_switch_that_was_measured_to_cost_more_than_it_gains_is_not_made():
     assert not roles_taken(economy, PROMPTS)
 
 
+@pytest.mark.parametrize(("prefills", "taken"), [(3, [pb.ROLE_DECODE]), (0, [])])
+def test_an_idle_cluster_changes_only_if_it_could_not_serve(prefills, taken):
+    assert roles_taken(Economy(prefills, 2, workers=3), PROMPTS._replace(load=0)) == taken
+
+
 def test_unlike_workers_stay_as_they_are():
     economy = Economy(2, 1, workers=4)
     economy.later(

@@ -27,6 +27,7 @@ from kvrelay.offload.disk import DiskStore
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.ucx_transport import UcxTransport
 from kvrelay_cli.main import main
+from kvrelay_gateway import balancer
 
 POISON = [13, 13, 13]  # A prompt that kills any worker which generates from it.
 STEP_SECONDS = 0.004  # The tiny model is so quick that a fault would seldom find a stream running.
@@ -57,6 +58,8 @@ def run_service(name, arguments, folder, env, namespace):
     if is_on("always_drafts"):  # How much a worker drafts would otherwise depend on its timings.
         speculator._best_length = lambda hits, misses, price, most: min(most, 5) * bool(hits)
         speculator.ALLOWANCE = speculator.MOST_CREDIT = 1e9
+    if is_on("hasty"):
+        balancer.WINDOW_PERIODS, balancer.WINDOWS_IN_A_ROW = 4, 2
     _break_steps(is_on, take)
     _break_grammars(is_on)
     _break_disk(is_on)

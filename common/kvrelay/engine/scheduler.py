@@ -312,6 +312,10 @@ class Scheduler:
     def _record_chunk(self, request: Request, chunk: Chunk, picks: Sequence[Pick | None]) -> None:
         picks = picks[: len(picks) - chunk.drafts + chunk.accepted(picks)]
         job, sound = request.job, [pick for pick in picks if pick]
+        if len(sound) < len(picks) and chunk.drafts:  # A draft's own KV may be the cause.
+            for each in request.choices.values():
+                each.draft = ()
+            return
         if len(sound) < len(picks):
             self.pool.spoil(chunk.blocks)
             self._end(request, Outcome.NOT_FINITE)

@@ -139,8 +139,9 @@ class EngineSettings(ServiceSettings):
             object.__setattr__(self, "device", device)
         if self.dist_port and self.tensor_parallel == 1:
             raise StartupError(f"--dist-port is {self.dist_port}, but --tensor-parallel is 1")
-        if self.speculate and self.speculate.strip().lower() in (NGRAM, "n-gram"):
-            object.__setattr__(self, "speculate", NGRAM)
+        words = {NGRAM: NGRAM, "n-gram": NGRAM, "off": None, "none": None, "": None}
+        speculate = words.get((self.speculate or "").strip().lower(), self.speculate)
+        object.__setattr__(self, "speculate", speculate)
         if self.speculate_tokens and not self.speculate:
             raise StartupError("--speculate-tokens needs --speculate")
 

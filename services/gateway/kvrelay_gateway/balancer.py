@@ -1,7 +1,7 @@
 """Moves a worker to the role that is under more pressure. No I/O or clock.
 
 Gateways need not agree with each other. They all judge by the workers' own reports, choose the same
-worker, and start afresh when they see any worker change. A role's first address is never chosen.
+worker, and measure again when any worker changes. A role's first address is never chosen.
 """
 
 import logging
@@ -41,8 +41,10 @@ class Move(NamedTuple):
 
 
 class Balancer:
-    def __init__(self, workers: Collection[Worker]) -> None:
+    def __init__(self, workers: Collection[Worker], *, needs_prefill: bool = False) -> None:
         self._workers = workers
+        self._needs_prefill = needs_prefill
+        self._boots: set[str] = set()
         self._members: list[tuple[Worker, pb.WorkerInfo]] = []
         self._window = list[list[pb.WorkerStatus]]()
         self._called_for = deque[int | None](maxlen=WINDOWS_IN_A_ROW)
@@ -50,7 +52,16 @@ class Balancer:
     def tick(self) -> None:
         ready = sorted((w for w in self._workers if w.ready), key=lambda worker: worker.address)
         members = [(worker, worker.info) for worker in ready]
-        if members != self._members or not self._may_move_any(ready):
+        boots = {worker.info.boot_id for worker in self._workers if worker.attached}
+        # Only among like workers do streams keep their bits, and pressures compare.
+        kinds = {(w.info.numerics_id, w.info.fingerprint.SerializeToString()) for w in ready}
+        if boots != self._boots or len(kinds) != 1:
+            self._called_for.clear()
+        self._boots = boots
+        switching = any(
+            w.attached and w.state == pb.Condition.STATE_SWITCHING for w in self._workers
+        )
+        if members != self._members or len(kinds) != 1 or switching:
             self._members = members
             self._window.clear()
             return
@@ -66,20 +77,17 @@ class Balancer:
             order = pb.Command.SwitchRole(generation=info.generation)
             move.worker.send(pb.Command(switch_role=order))
 
-    def _may_move_any(self, ready: Sequence[Worker]) -> bool:
-        """Only among like workers do streams keep their bits, and pressures compare."""
-        kinds = {(w.info.numerics_id, w.info.fingerprint.SerializeToString()) for w in ready}
-        settled = not any(
-            w.attached and w.state == pb.Condition.STATE_SWITCHING for w in self._workers
-        )
-        return settled and len(kinds) == 1 and {w.info.role for w in ready} == ROLES.keys()
-
     def _best_move(self, ready: Sequence[Worker]) -> Move | None:
         ends = zip(ready, self._window[0], self._window[-1], strict=True)
         reports = {worker: Reports(worker.info, then, now) for worker, then, now in ends}
         if not all(each.rise("elapsed_seconds") > 0 for each in reports.values()):
             return None
         teams = {role: [w for w in ready if w.info.role == role] for role in ROLES}
+        if empty := next((role for role, team in teams.items() if not team), None):
+            # Its last worker has died, or has restarted in its first role.
+            busy = any(each.rise("steps") for each in reports.values())
+            needed = empty == pb.ROLE_DECODE or self._needs_prefill or busy
+            return Move(ready[-1], empty, "it has no worker") if needed and ready[1:] else None
         pressure = {
             role: sum(_pressure(reports[worker]) for worker in team) / len(team)
             for role, team in teams.items()

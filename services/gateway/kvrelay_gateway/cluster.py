@@ -65,7 +65,8 @@ class Cluster:
             )
             ticks = [self.dispatcher.tick, self._drop_retired, self._notice_change]
             if self._settings.balance_roles:
-                ticks.append(Balancer(self.router.workers.values()).tick)
+                workers, needed = self.router.workers.values(), self._settings.no_local_prefill
+                ticks.append(Balancer(workers, needs_prefill=needed).tick)
             await every_period(*ticks)
 
     def trouble(self) -> ApiError | None:

@@ -52,6 +52,12 @@ BOUNDS = [
     ("Ready after, s", OURS, "at most", 10),
     ("A worker beyond its weights and pool, MB", OURS, "at most", 500),
     ("Perplexity, % above bf16", INT8, "at most", 1),
+    ("Perplexity by KV dtype, % above bf16", "fp8 KV", "at most", 1),
+    ("Perplexity by KV dtype, % above bf16", "turbo4 KV", "at most", 5),
+    *(
+        ("Stream at 4,000, times bf16 KV", f"{kv} KV", "at least", 1)
+        for kv in ("fp8", "turbo4", "turbo3")
+    ),
     (NEXT_TURN, OURS, "at most", 10),
     (FROM_DISK, "from disk", "at most", 25),
     (HITS, OURS, "at least", 90),

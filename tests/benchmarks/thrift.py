@@ -39,11 +39,13 @@ async def compact_kv(options):
         for server in servers:
             async with server.turn():
                 yield server.name, _recall(server.plain_client(), text, questions)
-        for _ in range(2 * options.rounds + 1):
-            for server in servers:
+        for round_ in range(5 * options.rounds):
+            speeds = {}
+            for server in servers[:: -1 if round_ % 2 else 1]:
                 async with server.turn():
-                    speed = _tokens_a_second(server.plain_client(), text, 48)
-                yield server.name, {f"Stream at {CONTEXT:,} by KV dtype, tokens/s": speed}
+                    speeds[server.name] = _tokens_a_second(server.plain_client(), text, 32)
+            for name, speed in speeds.items():
+                yield name, {f"Stream at {CONTEXT:,}, times bf16 KV": speed / speeds["bf16 KV"]}
 
 
 def _haystack(model):

@@ -110,6 +110,7 @@ def test_a_draft_that_spoils_its_step_does_not_fail_the_request():
 def test_a_full_batch_gets_no_drafts():
     assert any(run(1, streams=3, tokens=30, sequences=4)[0].drafted)
     assert not any(run(1, streams=4, tokens=30, sequences=4)[0].drafted)
+    assert not any(run(1, streams=13, tokens=30)[0].drafted)
 
 
 @pytest.mark.parametrize(
@@ -135,6 +136,7 @@ async def test_a_tight_pool_of_compact_kv_keeps_its_bits(tiny_model, monkeypatch
         "kvrelay.engine.speculation.speculator._best_length",
         lambda hits, *rest: min(rest[-1], 5) * bool(hits),
     )
+    monkeypatch.setattr("kvrelay.engine.speculation.speculator.FULL_SHARE", 1)
     flags = {"kv_dtype": "turbo3", "block_size": 7, "max_num_seqs": 3}
     sampling = Sampling(40, temperature=0.5, top_logprobs=1, logit_bias={97: 12, 98: 12})
     jobs = [Job(Part.WHOLE, [seed] * 9, sampling, arrival=seed) for seed in range(5)]

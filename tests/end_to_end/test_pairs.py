@@ -19,8 +19,8 @@ from tests.support.streams import OPTIONS, PROMPT, calm, cold, in_background
 IDENTICAL, LOGPROB_TOLERANCE = 0, 0.1
 COMPACT_TOLERANCE = 2  # The tiny model has 16 dims to a head, and very sharp attention.
 BRIEF = {"max_tokens": 24, "min_tokens": 24}
-# A step in Triton's interpreter takes a second.
-BRIEFEST = {"max_tokens": 4, "min_tokens": 4, "n": 1, "prompt": PROMPT[:19]}
+# A step in Triton's interpreter takes a second, and a search for top_p another.
+BRIEFEST = {"max_tokens": 4, "min_tokens": 4, "n": 1, "top_p": 1, "prompt": PROMPT[:19]}
 ON_TRITON = BRIEF if torch.cuda.is_available() else BRIEFEST
 PATIENT = "--worker-wait-seconds 200"
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")

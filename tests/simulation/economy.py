@@ -28,7 +28,7 @@ class Costs(NamedTuple):
 
 
 # SmolLM2-135M on one Skylake core, from `make bench ARGS="--only roles"`.
-MEASURED = Costs(0.0305, 0.0051, 0.0061)
+MEASURED = Costs(0.0263, 0.0031, 0.0033)
 
 
 class Phase(NamedTuple):

@@ -20,7 +20,7 @@ from kvrelay_gateway.routing import Router, Rules
 from kvrelay_gateway.worker import Worker
 from kvrelay_prefill.role import PrefillRole
 from kvrelay_proto.v1 import worker_pb2 as pb
-from tests.simulation.parts import MODEL, STALL_PERIODS, Caller, Disk, Node, Stream
+from tests.simulation.parts import MODEL, STALL_PERIODS, Caller, Disk, Node, Pull, Stream
 from tests.support.symbolic import true_answer
 
 PATIENCE_PERIODS = 20
@@ -191,6 +191,11 @@ class World:
         self.injuries += 1
 
     def lapse_leases(self):
+        """Often just ahead of a read, which is the moment that matters."""
+        for _ in range(self.rng.choice([0, 40])):
+            pulls = (f for node in self.nodes.values() for f in node.fetches if isinstance(f, Pull))
+            if any(pull.stored < pull.announced for pull in pulls) or self.work(1):
+                break
         for node in self.nodes.values():
             for _ in range(LEASE_PERIODS + 1):
                 node.leases.tick()

@@ -57,7 +57,7 @@ def run_service(name, arguments, folder, env, namespace):
         sys.modules["nixl_cu13"] = None
     if is_on("always_drafts"):  # How much a worker drafts would otherwise depend on its timings.
         speculator._best_length = lambda hits, misses, price, most: min(most, 5) * bool(hits)
-        speculator.ALLOWANCE = speculator.MOST_CREDIT = 1e9
+        speculator.FULL_SHARE = speculator.ALLOWANCE = speculator.MOST_CREDIT = 1e9
     if is_on("hasty"):
         balancer.WINDOW_PERIODS, balancer.WINDOWS_IN_A_ROW = 4, 2
     _break_steps(is_on, take)

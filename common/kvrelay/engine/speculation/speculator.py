@@ -18,6 +18,7 @@ PRIOR_HITS, PRIOR_MISSES = 6.0, 1.5
 MEMORY = 0.95  # What is left of a stream's record after each token that is checked.
 FORGIVENESS = 0.995  # Of its misses, after each step with no draft.
 MARGIN = 1.2  # A token must promise this many times its cost, which is only an estimate.
+FULL_SHARE = 0.6  # With so much of a step spent on its rows, even looking for drafts is a loss.
 # In steps' time. Drafting may lose so much at once, and then so much for each step.
 MOST_CREDIT, ALLOWANCE = 64.0, 0.02
 
@@ -61,8 +62,9 @@ class Speculator:
     def has_room(self) -> bool:
         """Drafts take only what no one else is waiting for."""
         scheduler = self._scheduler
-        most = min(scheduler.capacity.max_sequences, SCORED_PER_STEP)
-        full = sum(request.sequences for request in scheduler.running) >= max(most, 2)
+        cost, rows = scheduler.policy.cost, sum(request.sequences for request in scheduler.running)
+        seats = max(min(scheduler.capacity.max_sequences, SCORED_PER_STEP), 2)
+        full = rows >= seats or rows * cost.per_token > FULL_SHARE * cost.seconds(rows)
         return not (self._in_debt or full or scheduler.waiting or scheduler.queued_tokens())
 
     def wanted(self) -> dict[Stream, tuple[Job, int]]:

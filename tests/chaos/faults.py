@@ -40,9 +40,11 @@ class Chaos:
         self.fleet, self.network, self.seed = fleet, network, seed
         for name in (*PREFILLS, *DECODES):
             host, namespace = network.add_host(name)
-            # Shared memory would carry KV straight past a partition.
+            # Shared memory would carry KV straight past a partition. A transport that an earlier
+            # test opened on loopback may have left its choice of devices in the environment.
+            env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "all"}
             flags = f"{FLAGS} {TIERS} {fleet.folder}/kv"
-            fleet.add_worker(name, flags, host, 7000, namespace=namespace, env={"UCX_TLS": "tcp"})
+            fleet.add_worker(name, flags, host, 7000, namespace=namespace, env=env)
         self.gateways = [fleet.add_gateway(name) for name in ("gateway0", "gateway1")]
         fleet.client = self.gateways[0]
         self.faults, self.streams, self.done = Counter(), 0, threading.Event()

@@ -71,10 +71,10 @@ class KvCache:
         return self._checksums(blocks)
 
     def read(
-        self, blocks: Sequence[int], positions: range, layers: slice = ALL, heads: slice = ALL
+        self, blocks: Sequence[int], positions: range, layers: slice = ALL
     ) -> list[torch.Tensor]:
         """Keys and values, each as floats in [token][layer][head][dim]."""
-        halves = self._read_elements(blocks, positions, layers, heads)
+        halves = self._read_elements(blocks, positions, layers)
         return _recoded(halves, self.layout.codes, self._decode)
 
     def write(
@@ -83,11 +83,10 @@ class KvCache:
         positions: range,
         halves: Sequence[torch.Tensor],
         layers: slice = ALL,
-        heads: slice = ALL,
     ) -> None:
         """The inverse of `read`, converting to this cache's dtype."""
         halves = _recoded(halves, self.layout.codes, self._encode)
-        self._write_elements(blocks, positions, halves, layers, heads)
+        self._write_elements(blocks, positions, halves, layers)
 
     def copy_block(self, source: int, target: int) -> None:
         require_indices("block", (source, target), self.block_count)

@@ -310,7 +310,8 @@ class Scheduler:
                         choice.blocks += self.pool.allocate(missing)
 
     def _record_chunk(self, request: Request, chunk: Chunk, picks: Sequence[Pick | None]) -> None:
-        picks = picks[: len(picks) - chunk.drafts + chunk.accepted(picks)]
+        rejected = chunk.drafts - (accepted := chunk.accepted(picks))
+        picks, draws = picks[: len(picks) - rejected], chunk.draws[: len(chunk.draws) - rejected]
         job, sound = request.job, [pick for pick in picks if pick]
         if len(sound) < len(picks) and chunk.drafts:  # A draft's own KV may be the cause.
             for each in request.choices.values():
@@ -326,13 +327,13 @@ class Scheduler:
         elif choice := request.choices.get(chunk.choice):
             count = len(chunk.tokens) - chunk.drafts
             tokens = choice.generated[choice.computed : choice.computed + count]
-            tokens += chunk.tokens[count : count + len(picks) - 1]  # The accepted drafts.
+            tokens += chunk.tokens[count : count + accepted]
             choice.computed += len(tokens)
             if choice.chain and (keys := choice.chain.extend(tokens)):
                 self.pool.cache(choice.blocks[choice.chain.depth - len(keys) :], keys)
 
         self.notes += (Scored(job, *each) for each in zip(chunk.scored, sound, strict=False))
-        for (index, *_), pick in zip(chunk.draws, sound[len(chunk.scored) :], strict=False):
+        for (index, *_), pick in zip(draws, sound[len(chunk.scored) :], strict=True):
             if not (choice := request.choices.get(index)):
                 continue
             position = len(job.prompt) + len(choice.generated)

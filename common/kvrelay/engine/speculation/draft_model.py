@@ -86,5 +86,5 @@ class ModelDrafter:
         size, blocks = self._held.shape[1], stream.choice.blocks
         start = min(self._known.get(stream, 0), len(tokens) - 1)
         held = self._held[blocks[start // size :]].ravel()[start % size :]
-        unchecked = tokens[start : min(len(tokens) - 1, start + len(held))]
+        unchecked = tokens[start:-1]
         return start + int(np.append(held[: len(unchecked)] != unchecked, True).argmax())

@@ -31,7 +31,6 @@ class Stream:
     choice: Choice
     hits: float = 0.0
     misses: float = 0.0
-    checked: bool = False
 
     @property
     def hits_or_hope(self) -> float:
@@ -126,14 +125,13 @@ class Speculator:
         return found
 
     def _note(self, stream: Stream, drafted: int, accepted: int) -> None:
+        self.streams_checked += not (stream.hits or stream.misses)
         for position in range(drafted):
             self.drafted[position] += 1
             self.accepted[position] += position < accepted
         for hit in [True] * accepted + [False] * (accepted < drafted):
             stream.hits = MEMORY * stream.hits + hit
             stream.misses = MEMORY * stream.misses + (not hit)
-        self.streams_checked += not stream.checked
-        stream.checked = True
 
 
 def _best_length(hits: float, misses: float, price: float, most: int) -> int:

@@ -24,8 +24,10 @@ def row(option: click.Option) -> str:
     meaning, stated = re.fullmatch(r"(.*?) ?(?:\[default: (.*)\])?", option.help).groups()
     default = "off" if option.is_flag else stated or f"`{option.default}`"
     if choices := getattr(option.type, "choices", None):
-        meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
-    return f"| `{option.opts[0]}` | {default} | {meaning.replace('*', '`*`')} |\n"
+        how_many = "Any" if option.type.name.endswith("...") else "One"
+        meaning += f" {how_many} of {', '.join(f'`{choice}`' for choice in choices)}."
+    meaning = re.sub(r"\*|<\w+>", r"`\g<0>`", meaning)  # Markdown would swallow them.
+    return f"| `{option.opts[0]}` | {default} | {meaning} |\n"
 
 
 def page() -> str:

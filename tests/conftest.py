@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -13,6 +14,8 @@ from tests.support.fleet import Fleet  # noqa: E402
 
 # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+torch.set_num_threads(1)  # More would spin against the other processes.
+gc.set_threshold(50_000)  # The simulations and Triton's interpreter make millions of objects.
 
 
 def pytest_collection_modifyitems(items):

@@ -89,7 +89,11 @@ class _Number(click.FloatRange):
 class _Many(click.types.StringParamType):
     def __init__(self, kind: Any) -> None:
         self._kind = click.types.convert_type(kind)
+        self.choices = getattr(self._kind, "choices", ())
         self.name = f"{self._kind.name.removesuffix(' range')},..."
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str | None:
+        return f"[{'|'.join(self.choices)}],..." if self.choices else None
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         items = value.split(",") if isinstance(value, str) else value

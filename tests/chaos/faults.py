@@ -39,6 +39,7 @@ NUISANCES |= {"role": 8}
 class Chaos:
     def __init__(self, fleet, network, seed):
         self.fleet, self.network, self.seed = fleet, network, seed
+        fleet.start_with("real_timing", *PREFILLS, *DECODES)
         for name in (*PREFILLS, *DECODES):
             host, namespace = network.add_host(name)
             # Shared memory would carry KV straight past a partition. A transport that an earlier

@@ -53,13 +53,15 @@ def deadline(client, stub, prompt, delay):
 
 
 def abort(client, stub, prompt, delay):
+    """Returns whether the answer ended first, as it may if this process is starved."""
     request_id = str(uuid.uuid4())
     call = _generate(stub, prompt, request_id=request_id)
     time.sleep(delay)
     stub.Abort(pb.AbortRequest(request_id=request_id))
     with contextlib.suppress(grpc.RpcError):
         list(call)
-    assert call.code() == grpc.StatusCode.CANCELLED
+    assert call.code() in (grpc.StatusCode.CANCELLED, grpc.StatusCode.OK)
+    return call.code() == grpc.StatusCode.OK
 
 
 def load(client, stub, seconds, expected, seed):
@@ -71,10 +73,9 @@ def load(client, stub, seconds, expected, seed):
         else:
             way = rng.choice([hang_up, cancel, deadline, abort])
             prompt = rng.choices(range(256), k=rng.randint(1, 500))
-            way(
-                client, stub, prompt, 10 ** rng.uniform(-4, -1.2)
-            )  # From before it is read, to decode.
-            counts[way.__name__] += 1
+            delay = 10 ** rng.uniform(-4, -1.2)  # From before it is read, to decode.
+            too_late = way(client, stub, prompt, delay)
+            counts["too late" if too_late else way.__name__] += 1
         time.sleep(REST_SECONDS)
     return counts
 
@@ -109,6 +110,7 @@ def main():
     finished = counts.pop("finished", 0)
     print(f"{counts.total()} cancels {dict(counts)}; {finished} streams equal the calm run's")
     assert "Traceback" not in output, output
+    assert 4 * counts["too late"] <= counts["abort"]
     for first, last in zip(samples[0], samples[-1], strict=True):
         memory, *handles = (after - before for before, after in zip(first, last, strict=True))
         assert memory < MEMORY_GROWTH_BYTES

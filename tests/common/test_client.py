@@ -10,7 +10,7 @@ from kvrelay import client as kvrelay
 from kvrelay.client import AsyncClient, Client, Options, Usage
 from kvrelay_gateway.request import Options as ServedOptions
 from kvrelay_proto.v1.inference_pb2 import GenerateOptions
-from tests.support.cluster import KVRELAY, free_ports
+from tests.support.cluster import KVRELAY, free_ports, wait_until
 
 HELLO = [{"role": "user", "content": "hi"}]
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
@@ -79,6 +79,7 @@ def test_errors_have_types(client, scripted):
 
 def test_abort_cancel_and_deadline_each_stop_the_workers(tiny):
     before = tiny.total("tokens_generated")
+    tiny.hold.touch()
     with Client(tiny.grpc_address) as client:
         many = client.generate(["a"] * 100, **ENDLESS)
         next(iter(many))
@@ -91,6 +92,8 @@ def test_abort_cancel_and_deadline_each_stop_the_workers(tiny):
             stream.result()
         with pytest.raises(kvrelay.DeadlineExceededError):
             client.generate("a", timeout=0.05, **ENDLESS).result()
+        wait_until(lambda: not tiny.total("running"))
+        tiny.hold.unlink()
         tiny.wait_until_idle()
     assert tiny.total("tokens_generated") - before < 4000
 

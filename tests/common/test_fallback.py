@@ -86,6 +86,7 @@ def test_flags_that_need_our_own_layers_are_refused(tmp_path, flags):
         ({"architectures": ["Olmo2Model"], "model_type": "olmo2"}, "not a decoder"),
         ({"model_type": "mixtral", "quantization_config": AWQ}, "cannot have quantized"),
         ({"model_type": "gpt2", "n_embd": None}, "wrong type"),
+        ({"model_type": "olmo2", "hidden_act": "sliu"}, "hidden_act is 'sliu', not one of .*silu"),
     ],
 )
 def test_the_config_alone_shows_what_is_refused_even_if_only_by_a_default(config, reason):

@@ -108,20 +108,24 @@ def test_requests_that_arrive_together_compute_and_move_their_prefix_once(shared
 def test_a_short_request_is_answered_during_a_long_one(shared, form, prompt, tokens):
     client = getattr(shared, form)
     progress = "tokens_generated" if tokens > prompt else "prompt_tokens_computed"
+    slow = shared["prefill0" if form == "client" else "decode0"].switch("slow")
+    slow.touch()  # So that the long one would last most of a minute.
     with Client(client.grpc_address) as typed:
         before = client.total(progress)
         with typed.generate(new_prompt(prompt), max_tokens=tokens, ignore_eos=True):
             wait_until(lambda: client.total(progress) > before + 8)
             client.complete(new_prompt(8), max_tokens=4)
             assert client.total(progress) - before < 4000
+    slow.unlink()
     client.wait_until_idle()
 
 
 def test_what_a_resume_finds_of_its_own_work_is_no_hit(fleet):
     client = fleet.start(1, 2, prefill_flags="--chunk-tokens 8")
+    (stuck := fleet["prefill0"].switch("stuck_prompt")).touch()
     with ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(client.complete, new_prompt(2000), max_tokens=2)
-        wait_until(lambda: client.total("prompt_tokens_computed") > 64)
+        answer = pool.submit(client.complete, new_prompt(200), max_tokens=2)
+        wait_until(lambda: not stuck.exists())
         fleet.busy("decode").signal(signal.SIGKILL)
     assert client.total("prompt_tokens_cached", "prefill") >= 64
     assert answer.result()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0

@@ -3,7 +3,6 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 from click.testing import CliRunner
 from peft import LoraConfig, get_peft_model
@@ -36,7 +35,7 @@ def test_the_bits_hold_however_it_is_served(fleet, tiny_model, tmp_path):
             "decode0": "--block-size 12 --mixed-prefill 9",
             "decode1": "--transport grpc",
         }.items():
-            Path(fleet.folder, f"{name}.always_drafts").touch()
+            fleet.start_with("always_drafts", name)
             fleet.add_worker(name, f"{flags} {own} --kv-disk-dir {tmp_path / name}", env=traced)
         client = fleet.client = fleet.add_gateway(env=traced)
 

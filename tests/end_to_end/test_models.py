@@ -15,10 +15,16 @@ from tests.support.quantizers import compressed_tensors
 from tests.support.streams import PROMPT, in_background
 
 SAMPLING = {"max_tokens": 16, "temperature": 1, "seed": 3}
+LEAST_ALIKE = "mistral", "qwen3-moe", "gemma3", "glm4", "gpt2"
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in CASES if name not in ("llama-3", "llama-linear")]
+    "name",
+    [
+        pytest.param(name, marks=() if name in LEAST_ALIKE else pytest.mark.thorough)
+        for name in CASES
+        if name not in ("llama-3", "llama-linear")
+    ],
 )
 def test_two_ranks_the_split_and_a_resume_keep_the_bits_of_a_lone_engine(tmp_path, name):
     model = CASES[name].model()

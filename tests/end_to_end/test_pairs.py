@@ -4,7 +4,6 @@ import importlib.util
 import signal
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -143,7 +142,7 @@ def test_a_resume_prefers_its_numerics_and_says_when_they_are_gone(fleet, tiny):
 
 def test_without_nixl_kv_travels_over_grpc_with_a_notice(fleet, tiny):
     fleet.add_worker("prefill0")
-    Path(fleet.folder, "decode0.no_nixl").touch()
+    fleet.start_with("no_nixl", "decode0")
     fleet.add_worker("decode0")
     client = fleet.add_gateway()
     assert calm(client, **BRIEF) == calm(tiny, **BRIEF)
@@ -152,6 +151,7 @@ def test_without_nixl_kv_travels_over_grpc_with_a_notice(fleet, tiny):
 
 
 def test_work_divides_between_a_fast_and_a_slow_prefill_worker(fleet):
+    fleet.start_with("real_timing", "gateway")
     client = fleet.start(prefill=2, prefill_flags="--chunk-tokens 32")
     fleet["prefill1"].switch("slow").touch()
 

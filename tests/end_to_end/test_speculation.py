@@ -4,7 +4,6 @@ import re
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -57,7 +56,7 @@ def counts(client, name):
 def test_the_bits_are_those_of_no_speculation(fleet, tiny, similar_model, drafter):
     flags = "--block-size 5 --speculate " + drafter.replace("model", str(similar_model))
     fleet.add_worker("prefill0")
-    Path(fleet.folder, "decode0.always_drafts").touch()
+    fleet.start_with("always_drafts", "decode0")
     fleet.add_worker("decode0", flags)
     client = fleet.add_gateway(flags="--worker-wait-seconds 200")
     expected = [answer(tiny, options) for options in REQUESTS]
@@ -85,7 +84,7 @@ def test_the_bits_are_those_of_no_speculation(fleet, tiny, similar_model, drafte
 
 
 def test_a_worker_of_several_ranks_drafts_on_the_first(fleet, tiny, similar_model):
-    Path(fleet.folder, "decode0.always_drafts").touch()
+    fleet.start_with("always_drafts", "decode0")
     client = fleet.start(prefill=0, decode_flags=f"--speculate {similar_model} --tensor-parallel 2")
     assert answer(client, PLAIN | {"max_tokens": 30}) == answer(tiny, PLAIN | {"max_tokens": 30})
     assert any(counts(client, "accepted"))
@@ -93,7 +92,7 @@ def test_a_worker_of_several_ranks_drafts_on_the_first(fleet, tiny, similar_mode
 
 def test_doctors_verdicts_on_a_live_worker(fleet, tiny_model):
     """The model drafts for itself, so every draft is right until the text repeats by chance."""
-    Path(fleet.folder, "decode0.always_drafts").touch()
+    fleet.start_with("always_drafts", "decode0")
     flags = f"--speculate {tiny_model} --weights-dtype bf16"
     client = fleet.start(prefill=0, decode_flags=flags)
     doctor = ["doctor", "--model", str(tiny_model), "--url", client.url, "--transport", "grpc"]

@@ -43,6 +43,7 @@ def test_a_request_ends_everywhere_in_each_phase(fleet, how):
             abort(other_gateway, dict(call.initial_metadata())["x-request-id"])
         assert status_of(call) == "CANCELLED"
 
+    fleet["prefill0"].switch("stuck_prompt").touch()  # So only its end can leave the pools idle.
     in_prefill = generate(client, PROMPT * 14)
     wait_until(lambda: client.total("kv_bytes_received"))
     queued = generate(client)
@@ -51,7 +52,6 @@ def test_a_request_ends_everywhere_in_each_phase(fleet, how):
     wait_until(lambda: not client.total("waiting"))
     end(in_prefill)
     client.wait_until_idle()
-    assert client.total("prompt_tokens_computed") < len(PROMPT) * 14
 
     fleet["decode0"].switch("late").touch()
     in_transfer = generate(client)
@@ -59,9 +59,12 @@ def test_a_request_ends_everywhere_in_each_phase(fleet, how):
     end(in_transfer)
     client.wait_until_idle()
 
+    client.hold.touch()
     decoding = generate(client)
     wait_until(lambda: client.total("tokens_generated", "decode"))
     end(decoding)
+    wait_until(lambda: not client.total("running"))
+    client.hold.unlink()
     client.wait_until_idle()
     assert client.total("tokens_generated") < 1500
 

@@ -59,7 +59,7 @@ def test_prompts_that_fill_the_pool_exactly_all_finish_unchanged(fleet):
 
 
 def test_silent_streams_get_keep_alives(fleet):
-    client = fleet.start(gateway_flags="--keepalive-seconds 0.5")
+    client = fleet.start(gateway_flags="--stream-keepalive-seconds 0.5")
     fleet["prefill0"].switch("frozen").touch()
     with call(f"{client.url}/v1/completions", {"prompt": "a", "stream": True}) as response:
         assert response.readline() == b": keep-alive\n"

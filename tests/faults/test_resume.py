@@ -64,8 +64,9 @@ def test_prefill_is_killed_in_mid_prompt_and_decode_fills_in_until_it_returns(fl
     prompt = PROMPT * 40
     expected = calm(client, prompt, **SHORT)
     received = client.total("kv_bytes_received")
+    (stuck := fleet["prefill0"].switch("stuck_prompt")).touch()
     stream = in_background(cold, client, prompt, **SHORT)
-    wait_until(lambda: client.total("kv_bytes_received") > received)
+    wait_until(lambda: not stuck.exists() and client.total("kv_bytes_received") > received)
     fleet["prefill0"].signal(signal.SIGKILL)
     assert stream.result() == expected
     assert client.prompt_tokens("decode") == len(prompt)
@@ -154,6 +155,7 @@ def test_a_request_gets_through_though_every_one_of_many_pairs_is_bad(fleet):
 
 
 def test_a_read_that_never_ends_is_given_up(fleet):
+    fleet.start_with("real_timing", "decode0")
     client = fleet.start()
     expected = calm(client, **SHORT)
     fleet["decode0"].switch("late").touch()
@@ -177,16 +179,14 @@ def test_a_frozen_engine_is_stalled_and_names_what_is_stuck(fleet):
     client = fleet.start(decode_flags="--stall-seconds 2 --max-num-seqs 2")
     expected, worker = calm(client), fleet["decode0"]
 
-    before = client.total("tokens_generated", "decode")
-    worker.switch("slow").touch()
-    streams = [in_background(calm, client) for _ in range(2)]
+    client.hold.touch()
+    (frozen := fleet["prefill0"].switch("frozen")).touch()  # Until both have come.
+    streams = [in_background(cold, client) for _ in range(2)]
     wait_until(lambda: client.total("waiting", "decode") == 1)
-    wait_until(lambda: client.total("tokens_generated", "decode") > before)
-    worker.switch("frozen").touch()
+    frozen.unlink()
     fleet.wait_for("decode0", "stalled")
     assert not is_healthy(fleet.addresses["decode0"])
-    for fault in ("slow", "frozen"):
-        worker.switch(fault).unlink()
+    client.hold.unlink()
     assert [stream.result() for stream in streams] == [expected] * 2
     stuck = [
         line.split("waiting for ")[1] for line in worker.output().splitlines() if "stuck" in line

@@ -6,7 +6,6 @@ import secrets
 import signal
 import subprocess
 import threading
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -141,8 +140,7 @@ def test_a_hundred_switches_under_load_change_no_bits(fleet, tiny):
 
 
 def test_balancing_gateways_move_a_worker_to_a_flood_of_prompts_and_mend_an_empty_role(fleet):
-    for name in ("gateway", "gateway2"):
-        Path(fleet.folder, f"{name}.hasty").touch()
+    fleet.start_with("hasty", "gateway", "gateway2")
     flags = {"prefill_flags": "--chunk-tokens 32", "gateway_flags": "--balance-roles"}
     client = fleet.start(decode=2, **flags)
     fleet.add_gateway("gateway2", "--balance-roles")

@@ -249,7 +249,7 @@ def test_a_mistake_in_mutual_tls_is_named(fleet, tmp_path):
 
 
 def test_slow_requests_are_cut_off_and_slow_answers_are_not(fleet):
-    client = fleet.start(gateway_flags="--request-seconds 3")
+    client = fleet.start(gateway_flags="--receive-seconds 3")
     head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
     sockets = [
         socket.create_connection(client.url.removeprefix("http://").split(":")) for _ in range(4)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from kvrelay_kernels.cpu import abi
 from kvrelay_kernels.tiers import available_tiers
 
 ROOT = Path(__file__).parents[2]
@@ -20,7 +21,7 @@ SOURCES = sorted((ROOT / SETUP["SOURCES"]).glob("*.c"))
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses GCC's runtime libraries")
 
 
-def build(folder, output, *flags, compiler="gcc", sources=SOURCES):
+def build(folder, output, *flags, compiler="gcc", sources=SOURCES, links=()):
     def compile_one(source):
         target = folder / f"{source.stem}.o"
         command = [compiler, *SETUP["FLAGS"], "-fPIC", "-Wall", "-Werror", *flags]
@@ -30,7 +31,7 @@ def build(folder, output, *flags, compiler="gcc", sources=SOURCES):
     with ThreadPoolExecutor() as pool:
         objects = list(pool.map(compile_one, sources))
     subprocess.run(
-        [compiler, *flags, *objects, "-o", folder / output, "-lm", "-pthread"], check=True
+        [compiler, *flags, *objects, *links, "-o", folder / output, "-lm", "-pthread"], check=True
     )
     return folder / output
 
@@ -76,9 +77,9 @@ def test_the_avx512_tiers_under_emulation(tmp_path):
     reason="needs qemu-aarch64 and aarch64-linux-gnu-gcc on x86",
 )
 def test_arm_gives_the_bits_that_x86_gives(tmp_path):
-    sources = [*SOURCES, ROOT / "kernels/checks/digest.c"]
-    native = build(tmp_path, "native", "-O1", sources=sources)
-    arm = build(tmp_path, "arm", "-static", compiler="aarch64-linux-gnu-gcc", sources=sources)
+    digest, cross = ROOT / "kernels/checks/digest.c", "aarch64-linux-gnu-gcc"
+    native = build(tmp_path, "native", sources=[digest], links=[abi.installed_library()._name])
+    arm = build(tmp_path, "arm", "-static", compiler=cross, sources=[*SOURCES, digest])
     lines = [
         line.split()
         for command in ([native], ["qemu-aarch64", arm])

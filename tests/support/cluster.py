@@ -26,10 +26,10 @@ _NEXT_PORT = itertools.cycle(_PORTS)
 
 def wait_until(condition, timeout=60):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.01
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still not true after {timeout} s"
-        time.sleep(0.02)
+        time.sleep(pause := min(1.2 * pause, 0.1))  # Asking takes the cores from what is awaited.
     return value
 
 

@@ -21,24 +21,28 @@ import uvloop  # noqa: F401
 import kvrelay.worker.server  # noqa: F401
 import kvrelay_gateway.server  # noqa: F401
 from kvrelay.engine.grammars import _Guide
+from kvrelay.engine.request import Request
 from kvrelay.engine.runner import Runner
 from kvrelay.engine.speculation import speculator
 from kvrelay.keepalive import LEASE_PERIODS
 from kvrelay.kv.leases import Leases
+from kvrelay.offload import tier
 from kvrelay.offload.disk import DiskStore
 from kvrelay.protocol import OURS
+from kvrelay.transfer import staging
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.ucx_transport import UcxTransport
 from kvrelay_cli.main import main
-from kvrelay_gateway import balancer
+from kvrelay_gateway import balancer, link, placement
 
 with contextlib.suppress(ImportError):
     import nixl_cu13  # noqa: F401
 
 POISON = [13, 13, 13]  # A prompt that kills any worker which generates from it.
 STEP_SECONDS = 0.004  # The tiny model is so quick that a fault would seldom find a stream running.
-SLOWDOWN = 20
+SLOWDOWN, SLOWEST_STEP_SECONDS = 20, 1
 HELD_AFTER_TOKENS = 30  # While the file `hold` exists, no stream gets further on any worker.
+STUCK_AFTER_TOKENS = 128
 LONG_STEP_SECONDS = 6
 CLONE_NEWNET = 0x40000000
 
@@ -70,7 +74,11 @@ def run_service(name, arguments, folder, env, namespace):
         OURS.version, OURS.oldest = map(int, Path(folder, f"{name}.protocol").read_text().split())
     if is_on("hasty"):
         balancer.WINDOW_PERIODS, balancer.WINDOWS_IN_A_ROW = 4, 2
+    if not is_on("real_timing"):  # Or a moment's starvation could change what a test sees.
+        staging.PATIENCE_SECONDS = tier.LEAST_PATIENCE_SECONDS = link.STATUS_TIMEOUT_SECONDS = 600
+        placement._slowness = lambda speed, fastest: 1
     _break_steps(is_on, take, Path(folder, "hold"))
+    _break_prompts(take)
     _break_grammars(is_on)
     _break_disk(is_on)
     _break_transfers(is_on, take)
@@ -82,7 +90,8 @@ def _break_steps(is_on, take, hold):
     real = Runner.run
 
     def run(self, plan, following=None):
-        time.sleep(STEP_SECONDS * (SLOWDOWN if is_on("slow") else 1))
+        began = time.monotonic()
+        time.sleep(STEP_SECONDS)
         if any(c.start >= len(c.job.prompt) + 2 for c in plan.chunks) and take("killed_midway"):
             os.kill(os.getpid(), signal.SIGKILL)
         far = any(c.start >= len(c.job.prompt) + HELD_AFTER_TOKENS for c in plan.chunks)
@@ -91,6 +100,8 @@ def _break_steps(is_on, take, hold):
         if any(chunk.job.prompt == POISON and chunk.choice is not None for chunk in plan.chunks):
             os._exit(13)
         picks = real(self, plan, following)
+        if is_on("slow"):  # As a ratio, which holds however busy the machine is.
+            time.sleep(min(SLOWDOWN * (time.monotonic() - began), SLOWEST_STEP_SECONDS))
         if take("long_step"):
             deadline = time.monotonic() + LONG_STEP_SECONDS
             while time.monotonic() < deadline:
@@ -99,6 +110,18 @@ def _break_steps(is_on, take, hold):
         return [[None] * len(each) for each in picks] if is_on("nan") else picks
 
     Runner.run = run
+
+
+def _break_prompts(take):
+    """One prompt stops partway for good, and the worker's other work goes on."""
+    real, stuck = Request.prompt_chunk, []
+
+    def prompt_chunk(self, *limits):
+        if self.prompt_known >= STUCK_AFTER_TOKENS and take("stuck_prompt"):
+            stuck.append(self)
+        return None if self in stuck else real(self, *limits)
+
+    Request.prompt_chunk = prompt_chunk
 
 
 def _break_grammars(is_on):

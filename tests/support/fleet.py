@@ -70,6 +70,11 @@ class Fleet:
     def __getitem__(self, name):
         return self.services[name]
 
+    def start_with(self, fault, *names):
+        """For the switches that a service reads only as it starts."""
+        for name in names:
+            Path(self.folder, f"{name}.{fault}").touch()
+
     def add_worker(self, name, flags="", host="127.0.0.1", port=None, **placement):
         port = port or free_ports(1)[0]
         self.addresses[name] = f"{host}:{port}"

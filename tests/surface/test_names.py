@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 import kvrelay.client
 from docs.generate import commands
@@ -19,7 +20,7 @@ SCHEMA = Path(__file__).parents[2] / "helm/kvrelay/values.schema.json"
 def flags(cluster):
     for name, command in commands():
         for option in command.params:
-            choices = getattr(getattr(option.type, "_kind", option.type), "choices", ())
+            choices = getattr(option.type, "choices", ())
             yield from (f"{name} {option.opts[0]} {each}".strip() for each in ("", *choices))
 
 
@@ -36,13 +37,20 @@ def status(cluster):
     cluster.complete([1] * 40, max_tokens=3)
     body = cluster.request("/status")[1]
     yield from body
+    yield from (f"protocol.{name}" for name in body["protocol"])
     yield from (f"{kind}.{name}" for kind in ("workers", "pairs") for name in body[kind][0])
 
 
 def metrics(cluster):
+    cluster.complete([2] * 40, max_tokens=3)  # Labels show only once they have a value.
+    cluster.wait_until_idle()
     for url in (f"{cluster.url}/metrics", *(each["metrics_url"] for each in cluster.workers())):
         with call(url) as response:
-            yield from re.findall(r"^# TYPE (?!process_)(\S+ \w+)", response.read().decode(), re.M)
+            page = response.read().decode()
+        yield from re.findall(r"^# TYPE (?!process_)(\S+ \w+)", page, re.M)
+        for family in text_string_to_metric_families(page):
+            labels = {label for sample in family.samples for label in sample.labels} - {"le"}
+            yield from (f"{family.name} by {label}" for label in labels)
 
 
 def values(cluster):

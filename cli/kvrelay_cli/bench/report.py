@@ -10,6 +10,7 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvrelay.errors import StartupError
+from kvrelay.files import decoded
 from kvrelay_cli.bench.client import printable
 from kvrelay_cli.bench.results import Result, Run, Target
 from kvrelay_cli.bench.search import Bracket
@@ -81,7 +82,7 @@ def relative_results(run: Run) -> list[Result]:
 
 def load_report(path: Path) -> Report:
     try:
-        content = orjson.loads(path.read_bytes().decode("utf-8-sig"))
+        content = orjson.loads(decoded(path.read_bytes()))
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:

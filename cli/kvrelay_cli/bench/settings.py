@@ -39,7 +39,10 @@ class BenchSettings:
     url: str = flag("http://127.0.0.1:8000", "An OpenAI-compatible server, or grpc://HOST:PORT.")
     model: str | None = flag(None, "The served name. [default: from /v1/models]", kind=str)
     api_key: str | None = flag(
-        None, "Bearer token. [default: $OPENAI_API_KEY, over HTTP]", kind=str, secret=True
+        None,
+        "Bearer token. [default: $KVRELAY_API_KEY, or over HTTP $OPENAI_API_KEY]",
+        kind=str,
+        secret=True,
     )
     tls_ca: str | None = flag(
         None,
@@ -50,7 +53,7 @@ class BenchSettings:
     api: str = flag("completions", "The route to load.", choices=one_of("completions", "chat"))
     omit_fields: tuple[str, ...] | None = flag(
         None,
-        "Fields that the server refuses: ignore_eos, stream_options or temperature.",
+        "Fields that the server refuses.",
         kind=str,
         choices=one_of("ignore_eos", "stream_options", "temperature"),
         many=True,

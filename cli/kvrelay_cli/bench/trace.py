@@ -1,6 +1,5 @@
 """Reads Azure and Mooncake traces, also as a spreadsheet or a Windows editor saves them."""
 
-import codecs
 import contextlib
 import csv
 import functools
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.errors import StartupError
+from kvrelay.files import decoded
 from kvrelay_cli.bench.workload import Shape
 
 _AZURE = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
@@ -68,13 +68,11 @@ def read_trace(path: Path) -> list[Shape]:
 def _decode(data: bytes) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise ValueError("it is a workbook or an archive; save it as CSV, or unpack it")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
-    elif b"\0" in data[:2]:
+    if b"\0" in data[:2]:
         text = data.decode("utf-16-le" if data[0] else "utf-16-be")
     else:
         try:
-            text = data.decode("utf-8-sig")
+            text = decoded(data)
         except UnicodeDecodeError:
             text = data.decode("cp1252", errors="replace")
     return unicodedata.normalize("NFKC", text)  # No-break spaces and full-width digits.

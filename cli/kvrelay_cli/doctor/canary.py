@@ -30,14 +30,16 @@ def _race(settings: DoctorSettings) -> Finding:
         call_gateway(settings, "/v1/completions", long, PATIENCE_SECONDS) as response,
     ):
         short = None
-        # The long one is read without a pause, so that no event is older than it seems.
         for event in events(response):
             if event["choices"][0]["finish_reason"]:
                 break
             short = short or thread.submit(_time_short_request, settings)
             if short.done():
                 text = f"a short request took {short.result():.2f} s while a long one streamed"
-                return Finding("ok", "canary", text)
+                # These events may have waited in a buffer since the long one ended.
+                if any(worker["running"] for worker in ask_gateway(settings, "/status")["workers"]):
+                    return Finding("ok", "canary", text)
+                break
         else:
             return Finding(
                 "FAIL", "canary", "the long request was cut off", "read the gateway's log"

@@ -1,5 +1,6 @@
 """The process of a rank other than the first."""
 
+import gc
 import os
 import sys
 import threading
@@ -34,6 +35,7 @@ def follow(leader: Connection) -> None:
     host.return_freed_memory()
     cache = footprint.cache_over(open_shared(Ticket(*orders["ticket"])), rank)
     runner = Runner(model, kernels, cache, Capacity(**orders["capacity"]))
+    gc.freeze()  # Every rank would wait while a full collection walked torch.
     with blaming_the_first_to_fail():
         join_ranks(visit_rendezvous(orders["port"]), rank, device)
         while True:

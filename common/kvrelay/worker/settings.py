@@ -22,7 +22,7 @@ class WorkerSettings(EngineSettings):
     )
     require_lane: tuple[str, ...] | None = flag(
         None,
-        "Start only if one of these is possible, and take no KV by another. [default: any]",
+        "Start only if one of these lanes is possible, and take no KV by another. [default: any]",
         kind=str,
         choices=one_of(*LANES),
         many=True,

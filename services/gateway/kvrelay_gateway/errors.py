@@ -65,7 +65,7 @@ def unexpected(error: Exception) -> ApiError:
 
 
 def too_slow(seconds: float) -> ApiError:
-    message = f"the request did not arrive within the limit of {seconds:g} s (--request-seconds)"
+    message = f"the request did not arrive within the limit of {seconds:g} s (--receive-seconds)"
     return ApiError(Problem.TOO_SLOW, message)
 
 

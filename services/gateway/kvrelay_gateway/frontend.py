@@ -54,7 +54,7 @@ class Frontend:
         self.metrics = GatewayMetrics(cluster, lambda: self.open_requests)
 
     def tick(self) -> None:
-        keepalive_periods = periods_in(self.settings.keepalive_seconds)
+        keepalive_periods = periods_in(self.settings.stream_keepalive_seconds)
         for answer in self.answers.values():
             answer.tick(keepalive_periods)
 

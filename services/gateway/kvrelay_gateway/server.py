@@ -87,13 +87,13 @@ async def serve_gateway(settings: GatewaySettings) -> None:
     await rpc.start()
     await http.setup()
     assert http.server
-    connections = Connections(http.server, most_connections, settings.request_seconds)
+    connections = Connections(http.server, most_connections, settings.receive_seconds)
     listener = await asyncio.get_running_loop().create_server(
         connections,
         sock=http_socket,
         backlog=2048,
         ssl=identity.server_context() if identity else None,
-        ssl_handshake_timeout=settings.request_seconds if identity else None,
+        ssl_handshake_timeout=settings.receive_seconds if identity else None,
     )
     log.info(
         "serving %s on %s://%s and gRPC %s",
@@ -130,7 +130,7 @@ def _grpc_server(
         "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
         "grpc.max_allowed_incoming_connections": most_connections,
         "grpc.max_concurrent_streams": settings.max_requests + 64,  # So that an Abort gets in.
-        "grpc.server_handshake_timeout_ms": int(1000 * settings.request_seconds),
+        "grpc.server_handshake_timeout_ms": int(1000 * settings.receive_seconds),
         "grpc.max_connection_idle_ms": int(1000 * IDLE_SECONDS),
     }
     if age := settings.max_connection_age_seconds:

@@ -93,10 +93,10 @@ class GatewaySettings(FrontSettings):
         high=3600,
     )
     no_request_log: bool = flag(False, "Log no line for a request, unless the service failed it.")
-    request_seconds: float = flag(
+    receive_seconds: float = flag(
         30.0, "How long a client may take to send a request.", low=0.5, high=3600
     )
-    keepalive_seconds: float = flag(
+    stream_keepalive_seconds: float = flag(
         15.0, "How long a stream may be silent before it gets a keep-alive.", low=0.5, high=3600
     )
     slow_client_seconds: float = flag(

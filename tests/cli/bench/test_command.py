@@ -120,7 +120,7 @@ async def test_a_version_1_report_is_compared_and_drawn(bench, tmp_path):
     changed = json.loads(SAMPLE.read_text()) | {"label": r"[/b] $\nope$"}
     changed["workload"]["requests"] += 1
     changed["runs"][0]["summary"]["output_tokens_per_second"] *= 2
-    (tmp_path / "b.json").write_text(json.dumps(changed))
+    (tmp_path / "b.json").write_text(json.dumps(changed), "utf-16")  # As PowerShell saves it.
     output = await bench(f"compare {SAMPLE} b.json --plots plots")
     assert re.search(r"Output tokens/s .*\(2\.00x\)", output)
     assert changed["label"] in output

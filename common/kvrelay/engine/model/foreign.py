@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.activations import ACT2CLS
 
 from kvrelay.checkpoint import Checkpoint, refuse_features
 from kvrelay.engine.model.architecture import Shape, validated
@@ -36,6 +37,8 @@ def read_shape(checkpoint: Checkpoint) -> Shape:
     if model is None:
         raise _refusal(kind, "it is not a decoder that generates text")
     checkpoint.refuse_other_heads()
+    if isinstance(name := getattr(config, "hidden_act", None), str) and name not in ACT2CLS:
+        raise checkpoint.invalid(f"hidden_act is {name!r}, not one of {', '.join(sorted(ACT2CLS))}")
     if checkpoint.config.get("quantization_config"):
         raise _refusal(kind, "an unlisted architecture cannot have quantized weights")
     if "position_ids" not in inspect.signature(model.forward).parameters:

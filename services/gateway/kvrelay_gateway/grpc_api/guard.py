@@ -104,10 +104,10 @@ class Guard:
         request: object = requests
         if not method.streams_in:
             try:
-                async with asyncio.timeout(self._settings.request_seconds):
+                async with asyncio.timeout(self._settings.receive_seconds):
                     request = await anext(requests)
             except TimeoutError:
-                raise too_slow(self._settings.request_seconds) from None
+                raise too_slow(self._settings.receive_seconds) from None
             except StopAsyncIteration:
                 raise invalid("the request", "is missing") from None
         if (response := await method.serve(request, call)) is not None:

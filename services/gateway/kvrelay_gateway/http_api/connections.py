@@ -17,11 +17,11 @@ LINGER_SECONDS = 0.5  # Closing on unread bytes resets the connection, and the r
 
 class Connections:
     def __init__(
-        self, new_handler: Callable[[], asyncio.Protocol], most: int, request_seconds: float
+        self, new_handler: Callable[[], asyncio.Protocol], most: int, receive_seconds: float
     ) -> None:
         self.new_handler = new_handler
         self.most = most
-        self.request_seconds = request_seconds
+        self.receive_seconds = receive_seconds
         self.open: set[Connection] = set()
 
     def __call__(self) -> "Connection":
@@ -91,7 +91,7 @@ class Connection(asyncio.Protocol):
         self._handler.resume_writing()
 
     def _start_clock(self) -> None:
-        seconds = self._all.request_seconds
+        seconds = self._all.receive_seconds
         self._clock = asyncio.get_running_loop().call_later(
             seconds, self._refuse, too_slow(seconds)
         )

@@ -115,7 +115,7 @@ class Routes:
         return timeline
 
     async def _read(self, request: web.Request, read: Callable[[Json], T]) -> T:
-        body = await read_body(request, self._frontend.settings.request_seconds)
+        body = await read_body(request, self._frontend.settings.receive_seconds)
         size = request.content.total_bytes / _BYTES_PER_UNIT
         return await self._frontend.prepare(partial(read, body), size)
 

@@ -135,9 +135,9 @@ class Comparison:
                 self.note(OURS, {f"TTFT of {length} beyond colocated, ms": split - colocated})
 
     async def gateway(self):
-        with ours(OURS, self.options.model, "--max-num-seqs 1024 --kv-tokens 40000") as server:
+        with ours(OURS, self.options.model, "--max-num-seqs 1024 --kv-tokens 60000") as server:
             async with server.turn() as client:
-                for streams, tokens in [(1, 300), (16, 100)] * self.options.rounds + [(1000, 24)]:
+                for streams, tokens in [(1, 300), (16, 100)] * self.options.rounds + [(1000, 40)]:
                     self.note(OURS, await works.gateway_cost(client, streams, tokens))
 
     async def input(self):

@@ -1,10 +1,7 @@
 """Finds a model's files, on disk or on the hub, and refuses models that cannot be served."""
 
-import errno
 import json
-import os
 import re
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +9,7 @@ from typing import Any
 import xxhash
 
 from kvrelay.errors import StartupError
+from kvrelay.hub import download
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TEXT_FILES = [
@@ -20,7 +18,6 @@ _TEXT_FILES = [
     *("merges.txt", "added_tokens.json", "special_tokens_map.json"),
 ]
 _WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
-_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 _RECURRENT = re.compile(r"(mamba|ssm|linear_conv|lru)_.*|state_size|conv_kernel|conv_L_cache")
 _ATTENTION = ("full_attention", "sliding_attention")
@@ -41,7 +38,7 @@ class Checkpoint:
 
     def fetch_weights(self) -> None:
         if self.hub_name:  # A snapshot's folder has its commit's name.
-            _download(self.hub_name, self.folder.name, _WEIGHT_FILES, "the model")
+            download(self.hub_name, self.folder.name, _WEIGHT_FILES, "the model")
 
     def refuse_other_heads(self) -> None:
         """Such as a classifier's, on a decoder that could otherwise be served."""
@@ -82,7 +79,7 @@ def open_checkpoint(
     if not local:
         if model.startswith(("/", ".", "~")) or folder.exists():
             raise StartupError(f"{flag} is {model!r}, which is not a folder")
-        folder = _download(model, revision, _TEXT_FILES, flag)
+        folder = download(model, revision, _TEXT_FILES, flag)
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise StartupError(
             f"{flag} is {model!r}, an adapter: give it as --lora (KVRELAY_LORA), with its base"
@@ -102,44 +99,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} holds a {type(content).__name__}, not a JSON object")
     return content
-
-
-def _download(model: str, revision: str | None, files: list[str], flag: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    # It warns of a full disk with a line of its own source, and then fails on that disk.
-    warnings.filterwarnings("ignore", "Not enough free disk space")
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=files))
-    except Exception as error:  # The hub client raises its HTTP library's errors beside its own.
-        raise StartupError(f"{flag} is {model!r}, {_why_not(error, model, revision)}") from error
-
-
-def _why_not(error: Exception, model: str, revision: str | None) -> str:
-    from huggingface_hub import constants, errors
-
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
-    match cause or error:
-        case errors.GatedRepoError():
-            page = f"{constants.ENDPOINT}/{model}"
-            return f"which is gated: ask for access at {page}, then set HF_TOKEN to your token"
-        case errors.RepositoryNotFoundError() | errors.HFValidationError():
-            return (
-                "which is neither a folder nor a model on the hub: "
-                "check its spelling, or set HF_TOKEN if it is private"
-            )
-        case errors.RevisionNotFoundError():
-            return f"which has no revision {revision or 'main'!r} on the hub"
-        case errors.OfflineModeIsEnabled():
-            return "which is neither a folder nor fully downloaded, and HF_HUB_OFFLINE is set"
-    reason = " ".join(str(cause or error).split())
-    for number in _CANNOT_WRITE:
-        if (fault := os.strerror(number)) in reason:  # Xet's errors have the text but no errno.
-            return (
-                f"which cannot be saved in {constants.HF_HUB_CACHE} ({fault}): "
-                "set HF_HUB_CACHE to a writable folder with room for it"
-            )
-    return f"which is not a folder and cannot be downloaded from {constants.ENDPOINT}: {reason}"
 
 
 def _refuse_unsupported(checkpoint: Checkpoint) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -12,7 +13,7 @@ import pytest
 from kvrelay.checkpoint import read_json
 from kvrelay.errors import StartupError
 
-COMMIT = "c" * 40
+COMMIT, NEWER_COMMIT = "c" * 40, "d" * 40
 FILES = {"config.json": b'{"model_type": "llama"}', "tokenizer.json": b" " * (2 << 20)}
 
 
@@ -24,8 +25,10 @@ class Hub(BaseHTTPRequestHandler):
         _, _, model, verb, *rest = [*path.split("/"), "", ""]
         if model == "busy":
             self.answer(503)
-        elif model not in ("open", "gated"):
+        elif model not in ("open", "gated", "mirrored"):
             self.answer(401, error="RepoNotFound")
+        elif rest[0] == NEWER_COMMIT:
+            self.answer(404)
         elif rest[0] not in ("", "main", COMMIT):
             self.answer(404, error="RevisionNotFound")
         elif verb == "resolve" and model == "gated":
@@ -34,7 +37,8 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(200, FILES[rest[1]])
         else:
             tree = [{"type": "file", "path": n, "size": len(FILES[n]), "oid": n} for n in FILES]
-            about = {"id": model, "sha": COMMIT, "siblings": [{"rfilename": n} for n in FILES]}
+            named = NEWER_COMMIT if model == "mirrored" else COMMIT
+            about = {"id": model, "sha": named, "siblings": [{"rfilename": n} for n in FILES]}
             self.answer(200, json.dumps(tree if verb == "tree" else about).encode())
 
     def do_HEAD(self):
@@ -61,6 +65,25 @@ def hub():
         server.shutdown()
 
 
+def environment(hub, home, offline="0"):
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    variables |= {"HF_ENDPOINT": hub, "HF_HOME": str(home), "HF_HUB_OFFLINE": offline}
+    return variables | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+
+def test_a_lagging_mirror_gives_the_commit_it_holds_and_that_opens_without_it(hub, tmp_path):
+    opening = "import kvrelay.checkpoint as c; print(c.open_checkpoint('acme/mirrored').folder)"
+    folder = tmp_path / "hub/models--acme--mirrored/snapshots" / COMMIT
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        down = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        for endpoint, offline in (hub, "0"), (hub, "1"), (down, "0"):
+            variables = environment(endpoint, tmp_path, offline)
+            said = subprocess.check_output([sys.executable, "-c", opening], env=variables)
+            assert said.decode().strip() == str(folder)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == FILES
+
+
 @pytest.mark.parametrize(
     ("arguments", "offline", "said"),
     [
@@ -74,13 +97,11 @@ def hub():
     ],
 )
 def test_a_failed_download_is_one_line_with_its_cause(hub, tmp_path, arguments, offline, said):
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    variables |= {"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline}
     on_a_small_disk = ["sh", "-c", 'ulimit -f 1024 && exec "$@"', "sh"]
     up = [sys.executable, "-c", "from kvrelay_cli.main import main; main()", "up"]
     result = subprocess.run(
         [*on_a_small_disk, *up, *f"--http-port 0 --grpc-port 0 --model {arguments}".split()],
-        env=variables | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+        env=environment(hub, tmp_path, offline),
         capture_output=True,
         text=True,
     )

@@ -55,7 +55,9 @@ def test_a_draining_gateway_finishes_its_streams_and_takes_no_more(fleet):
 
     def drain():
         fleet["gateway"].signal(signal.SIGTERM)
-        wait_until(lambda: not client.is_ready())
+        # It turns unready first, and still takes requests until it says this.
+        wait_until(lambda: "gateway: draining" in fleet["gateway"].output())
+        assert not client.is_ready()
         assert client.request("/v1/completions", {"prompt": "a"})[0] == 503
 
     assert disturbed(client, drain) == expected

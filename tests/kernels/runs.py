@@ -1,5 +1,6 @@
 """Runs one op on seeded inputs, on any back end. Results come back on the host."""
 
+import functools
 import math
 
 import pytest
@@ -18,6 +19,14 @@ from kvrelay_kernels.tiers import CUDA, cache_type
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 WEIGHT_DTYPES = [*DTYPES, *Coding]
 FORMS = ["plain", "residual", "gated", "layer-norm", "capped"]
+
+seed = torch.default_generator.manual_seed  # torch.manual_seed takes milliseconds, to seed GPUs.
+
+
+@functools.cache
+def yardstick(run, kernels, *arguments):
+    """What every tier is compared with, computed once for them all."""
+    return run(kernels, *arguments)
 
 
 def cache_for(kernels, blocks, *layout):
@@ -43,7 +52,7 @@ def assert_close(actual, expected, dtype, roundings=1):
 
 def matmul(kernels, dtype, shape, form, only_row=None):
     (rows, inputs, outputs), device = shape, kernels.device
-    torch.manual_seed(0)
+    seed(0)
     gated = form == "gated"
     weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
     bias = torch.randn(len(weight)) if form != "plain" else None
@@ -68,7 +77,7 @@ def matmul(kernels, dtype, shape, form, only_row=None):
 
 def grouped_matmul(kernels, coding, group, inputs):
     """With zeros and reordered inputs, as from GPTQ. Returns it, and what exact sums would give."""
-    torch.manual_seed(0)
+    seed(0)
     half, groups = 2 ** (coding.bits - 1), -(-inputs // group)
     codes, zeros = (torch.randint(-half, half, (70, n), dtype=torch.int8) for n in (inputs, groups))
     scales, order = (torch.rand(70, groups) / half / inputs**0.5).half(), torch.randperm(inputs)
@@ -81,7 +90,7 @@ def grouped_matmul(kernels, coding, group, inputs):
 
 
 def embed(kernels, dtype):
-    torch.manual_seed(0)
+    seed(0)
     table = kernels.pack(Unpacked(torch.randn(70, 130), dtype=dtype))
     out, positions = (
         torch.ones(5, 130, device=kernels.device),
@@ -94,7 +103,7 @@ def embed(kernels, dtype):
 
 def experts(kernels, dtype, rows, among_picks):
     """`rows` are some of the same 40. Each goes to three of five experts, then through a norm."""
-    torch.manual_seed(0)
+    seed(0)
     device, count = kernels.device, len(rows)
     up = kernels.pack(Unpacked(torch.randn(5 * 2 * 20, 24) / 5, None, True, 5, dtype))
     down = kernels.pack(Unpacked(torch.randn(5 * 24, 20) / 5, None, False, 5, dtype))
@@ -119,7 +128,7 @@ def attend(kernels, dtype, heads, block_size, chunk, lengths=(1, 2, 17, 64, 65, 
     counts = [-(-length // block_size) for length in lengths]
     cache = cache_for(kernels, sum(counts), 2, kv_heads, dims, block_size, dtype)
     cache.memory.fill_(0xFF)  # NaN in every dtype: stale slots must never reach a result.
-    torch.manual_seed(0)
+    seed(0)
     inputs = [torch.randn(length, (query_heads + 2 * kv_heads) * dims) for length in lengths]
     angles = 6 * torch.rand(max(lengths), dims // 2)
     rotations = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
@@ -154,7 +163,7 @@ def attend_late(kernels, dtype, block_size, steps, window=0):
     length, rows = max(step.stop for step in steps), max(map(len, steps))
     cache = cache_for(kernels, -(-length // block_size), 1, 2, 32, block_size, dtype)
     blocks = range(cache.block_count)[::-1]
-    torch.manual_seed(0)
+    seed(0)
     cache.write(blocks, range(length), torch.randn(2, length, 1, 2, 32))
     queries = 3 * torch.randn(length, 14 * 32)
     qkv, out = (torch.zeros(rows, heads * 32, device=kernels.device) for heads in (14, 10))

@@ -54,7 +54,7 @@ def run_op_tests(library, *selection, **environment):
 
 def test_every_tier_is_clean_under_the_address_sanitizer(tmp_path):
     by_calls = "--param=asan-instrumentation-with-call-threshold=0"  # Compiles 5 times as fast.
-    library = build(tmp_path, "asan.so", "-shared", "-O1", "-fsanitize=address", by_calls)
+    library = build(tmp_path, "asan.so", "-shared", "-O2", "-fsanitize=address", by_calls)
     runtimes = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")

@@ -11,7 +11,7 @@ from kvrelay_kernels.compact.tables import lloyd_max, rotation
 from kvrelay_kernels.cpu import compact
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
-from tests.kernels.runs import assert_close, attend, attend_late
+from tests.kernels.runs import assert_close, attend, attend_late, yardstick
 
 each_dtype = pytest.mark.parametrize("dtype", Compact, ids=lambda dtype: dtype.name)
 
@@ -100,8 +100,8 @@ def test_the_codes_are_those_that_disks_and_peers_have():
 @pytest.mark.parametrize("heads", [(9, 3, 64), (2, 1, 80), (14, 7, 16)], ids=str)
 def test_attention(kernels, portable, reference, dtype, heads):
     lengths = 1, 17, 83
-    expected, expected_kv = attend(reference, dtype, heads, 5, 200, lengths)
-    simplest, _ = attend(portable, dtype, heads, 16, 200, lengths)
+    expected, expected_kv = yardstick(attend, reference, dtype, heads, 5, 200, lengths)
+    simplest, _ = yardstick(attend, portable, dtype, heads, 16, 200, lengths)
     assert_close(simplest, expected, torch.bfloat16, roundings=6)
     for block_size, chunk in [(16, 1), (48, 37), (7, 15)]:
         result, kv = attend(kernels, dtype, heads, block_size, chunk, lengths)

@@ -18,6 +18,7 @@ from tests.kernels.runs import (
     attend_late,
     batch_of,
     matmul,
+    yardstick,
 )
 
 
@@ -27,8 +28,8 @@ def test_matmul(kernels, portable, reference, dtype, form):
     shapes = [(rows, 33, 65) for rows in range(1, 14)]
     for shape in [*shapes, (1, 1, 1), (2, 576, 31), (97, 17, 130), (200, 64, 64)]:
         result = matmul(kernels, dtype, shape, form)
-        assert_close(result, matmul(reference, dtype, shape, form), dtype)
-        assert torch.equal(result, matmul(portable, dtype, shape, form))
+        assert_close(result, yardstick(matmul, reference, dtype, shape, form), dtype)
+        assert torch.equal(result, yardstick(matmul, portable, dtype, shape, form))
         assert torch.equal(result[-1:], matmul(kernels, dtype, shape, form, only_row=-1))
 
 
@@ -98,8 +99,8 @@ def test_select_rows(kernels):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 6), (2, 1, 80), (26, 1, 16)], ids=str)
 def test_attention(kernels, portable, reference, dtype, heads):
-    expected, expected_kv = attend(reference, dtype, heads, block_size=5, chunk=200)
-    simplest, _ = attend(portable, dtype, heads, block_size=16, chunk=200)
+    expected, expected_kv = yardstick(attend, reference, dtype, heads, 5, 200)
+    simplest, _ = yardstick(attend, portable, dtype, heads, 16, 200)
     assert_close(simplest, expected, dtype, roundings=3)
     for block_size, chunk in [(16, 1), (48, 37), (1, 64), (7, 15)]:
         result, kv = attend(kernels, dtype, heads, block_size, chunk)
@@ -120,9 +121,10 @@ def test_attention_with_head_norms_a_window_and_a_cap(kernels, portable, referen
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_attention_over_several_segments(kernels, portable, reference, dtype, window):
     """Rows in ones and twos have their segments shared among threads. Twenty at once do not."""
-    together = [range(246, 266), range(759, 779)]
-    simplest = attend_late(portable, dtype, 16, together, window)
-    assert_close(simplest, attend_late(reference, dtype, 16, together, window), dtype, roundings=3)
+    together = range(246, 266), range(759, 779)
+    simplest = yardstick(attend_late, portable, dtype, 16, together, window)
+    expected = yardstick(attend_late, reference, dtype, 16, together, window)
+    assert_close(simplest, expected, dtype, roundings=3)
     for block_size, rows in [(48, 20), (7, 20), (16, 1), (7, 2)]:
         steps = [step[first : first + rows] for step in together for first in range(0, 20, rows)]
         assert torch.equal(attend_late(kernels, dtype, block_size, steps, window), simplest)

@@ -24,6 +24,11 @@ ON_TRITON = BRIEF if torch.cuda.is_available() else BRIEFEST
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
+def tolerate_silence(fleet):
+    """Triton's interpreter stores KV on the event loop, which then misses seconds of keepalives."""
+    fleet.start_with("tolerates_silence", "prefill0", "decode0", "gateway")
+
+
 def both_ways(name, one, other, tolerance=IDENTICAL, marks=()):
     return [
         pytest.param(*pair, tolerance, id=f"{name}-{way}", marks=marks)
@@ -70,7 +75,10 @@ def furthest_from(plain, choices, prompt):
     ],
 )
 def test_unlike_pairs(fleet, tiny, prefill, decode, tolerance):
-    options = ON_TRITON if "cuda" in prefill + decode else BRIEF
+    options = BRIEF
+    if "cuda" in prefill + decode:
+        options = ON_TRITON
+        tolerate_silence(fleet)
     add(fleet, "prefill0", prefill)
     add(fleet, "decode0", decode)
     client = fleet.add_gateway()
@@ -105,6 +113,7 @@ def test_compact_kv_travels_compact_and_keeps_its_bits_however_it_is_served(flee
 def test_triton_gives_the_same_bits_split_resumed_and_colocated(fleet):
     if (ranks := 1 if torch.cuda.device_count() == 1 else 2) == 1:
         warnings.warn("with one GPU, NCCL and CUDA IPC go untested", stacklevel=1)
+    tolerate_silence(fleet)
     fleet.add_worker("prefill0", f"--device cuda --block-size 7 --tensor-parallel {ranks}")
     fleet.add_worker("decode0", "--device cuda --chunk-tokens 11")
     client = fleet.add_gateway()

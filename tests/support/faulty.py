@@ -20,16 +20,18 @@ import uvloop  # noqa: F401
 
 import kvrelay.worker.server  # noqa: F401
 import kvrelay_gateway.server  # noqa: F401
+from kvrelay import tasks
 from kvrelay.engine.grammars import _Guide
 from kvrelay.engine.request import Request
 from kvrelay.engine.runner import Runner
 from kvrelay.engine.speculation import speculator
-from kvrelay.keepalive import LEASE_PERIODS
+from kvrelay.keepalive import LEASE_PERIODS, periods_in
+from kvrelay.kv import leases
 from kvrelay.kv.leases import Leases
 from kvrelay.offload import tier
 from kvrelay.offload.disk import DiskStore
 from kvrelay.protocol import OURS
-from kvrelay.transfer import staging
+from kvrelay.transfer import grpc_transport, reader, source, staging, ucx_transport
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.ucx_transport import UcxTransport
 from kvrelay_cli.main import main
@@ -77,6 +79,11 @@ def run_service(name, arguments, folder, env, namespace):
     if not is_on("real_timing"):  # Or a moment's starvation could change what a test sees.
         staging.PATIENCE_SECONDS = tier.LEAST_PATIENCE_SECONDS = link.STATUS_TIMEOUT_SECONDS = 600
         placement._slowness = lambda speed, fastest: 1
+    if is_on("tolerates_silence"):
+        tasks.SILENT_PERIODS = periods_in(600)
+        grpc_transport.READ_TIMEOUT_SECONDS = ucx_transport.READ_TIMEOUT_SECONDS = 600
+        longest_lease = periods_in(reader.LEASE_MS[-1] / 1000)
+        leases.LEASE_PERIODS = reader.LEASE_PERIODS = source.LEASE_PERIODS = longest_lease
     _break_steps(is_on, take, Path(folder, "hold"))
     _break_prompts(take)
     _break_grammars(is_on)

@@ -49,3 +49,15 @@ def test_workers_come_and_go_by_dns_and_a_failed_lookup_changes_nothing(fleet):
     waiting = in_background(calm, client, max_tokens=900)
     fleet.add_worker("decode3", host=hosts["decode3"], port=port)
     assert waiting.result() == expected
+
+
+def test_equals_take_turns_in_the_order_given_whichever_lookup_ends_first(fleet):
+    fleet.add_worker("decode0")
+    fleet.add_worker("decode1")
+    fleet.addresses["decode0"] = fleet.addresses["decode0"].replace("127.0.0.1", "workers.test")
+    client = fleet.add_gateway(wait=False)
+    wait_until(lambda: "attached to decode1" in fleet["gateway"].output())
+    Path(fleet.folder, "dns").write_text("127.0.0.1")
+    wait_until(client.is_ready)
+    client.complete([1, 2, 3], max_tokens=2)
+    assert [each["id"] for each in client.workers() if each["tokens_generated"]] == ["decode0"]

@@ -126,6 +126,8 @@ class Cluster:
                 worker = self.router.workers[address] = Worker(address)
                 link = WorkerLink(worker, self.dispatcher, self._tls, self._notice_change)
                 self._links[address] = link, self._tasks.create_task(link.run())
+            # Equals take turns in the order given, not that in which their lookups ended.
+            self.router.workers[address] = self.router.workers.pop(address)
         for address, worker in self.router.workers.items():
             worker.retired = address not in addresses
         self.router.refresh()

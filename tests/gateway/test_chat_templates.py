@@ -187,6 +187,24 @@ def test_parallel_calls_take_turns_in_a_template_that_allows_one(load):
         assert (rendered.count('{"a": 1}'), rendered.count("assistant\n{")) == (2, turns)
 
 
+@pytest.mark.parametrize(
+    ("written", "content", "begun"),
+    [
+        ("m.content", ' {"<|turn|>": ', ' {"<|turn|>": '),
+        ("m.content | trim", ' {"ok": ', '{"ok":'),
+        ("m.content", "<think>a</think>\n\n[1, ", "[1, "),
+        ("m.content", "<think>a", ""),
+    ],
+)
+def test_a_reply_knows_the_text_that_it_continues(load, written, content, begun):
+    encode = load(templates.HERMES.replace("m.content", written))
+    messages = [*HELLO, {"role": "assistant", "content": content}]
+    _, rendered, form = encode(messages, continue_final_message=True)
+    assert form.begun == begun
+    assert rendered.endswith(begun)
+    assert not encode(messages)[2].begun
+
+
 def test_whether_a_reply_may_think_follows_its_prompt(load):
     encode, begun = load(templates.HERMES), [*HELLO, {"role": "assistant", "content": "<think>a"}]
     assert encode()[2].thinking is Thinking.MAY_OPEN

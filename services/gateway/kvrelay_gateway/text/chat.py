@@ -93,13 +93,15 @@ class ChatTemplate:
             reason = str(error).partition("\n")[0][:300]
             raise invalid("messages", f"do not suit the model's chat template: {reason}") from None
         named = isinstance(chat.tool_choice, NamedTool)
+        thinking = self._thinking(chat, rendered)
         return ids, ReplyForm(
-            self._thinking(chat, rendered),
+            thinking,
             self._tool_format,
             callable_,
             must_call=named or chat.tool_choice == "required",
             one_call=named or not chat.parallel_tool_calls,
             structured=structured,
+            begun="" if thinking is Thinking.OPEN else self._begun(chat, rendered, hidden),
         )
 
     def _message(self, message: Message, disguise: str) -> dict[str, Any]:
@@ -157,6 +159,18 @@ class ChatTemplate:
             return Thinking.OPEN
         may_open = self._thinks and not begun and end != END_THINK
         return Thinking.MAY_OPEN if may_open else Thinking.NEVER
+
+    def _begun(self, chat: Chat, rendered: str, disguise: str) -> str:
+        final = chat.messages[-1]
+        if not (chat.continue_final_message and final.role == "assistant"):
+            return ""
+        text = final.content
+        if self._thinks and END_THINK in text:
+            text = text.rpartition(END_THINK)[2].lstrip()
+        for form in (text, text.lstrip(), text.rstrip()):  # A template may trim either end.
+            if rendered.endswith(self.markers.disguised(form, disguise, self._reply_markers)):
+                return form
+        return text.strip()
 
     def _render(self, messages: Messages, tools: Any = None, **variables: Any) -> str:
         render = self._loaded.apply_chat_template

@@ -68,6 +68,8 @@ class ReplyForm:
     one_call: bool = False
     structured: bool = False
     """The content follows a grammar, so nothing in it is a marker."""
+    begun: str = ""
+    """The content that the reply continues, after any thinking, as it stands in the prompt."""
 
     @property
     def markers(self) -> tuple[str, ...]:

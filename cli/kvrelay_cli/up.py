@@ -139,7 +139,9 @@ def _plan(name: str, service: str, settings: UpSettings, arguments: list[str]) -
     """The user's own flags come last, so they win. They are checked here, before anything loads."""
     shared = []
     for each in fields(FrontSettings if service == "gateway" else ServiceSettings):
-        if (value := getattr(settings, each.name)) is not None and each.repr:
+        if isinstance(value := getattr(settings, each.name), bool):
+            shared += [flag_name(each.name)] * value
+        elif value is not None and each.repr:
             shared += [
                 flag_name(each.name),
                 ",".join(value) if isinstance(value, tuple) else str(value),

@@ -6,6 +6,7 @@ from typing import Any
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_PORT = 65535
+DAY_SECONDS = 86400.0
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,10 @@ class ServiceSettings(ClusterSettings):
     model: str = flag(DEFAULT_MODEL, "A name on the Hugging Face hub, or a folder.")
     revision: str | None = flag(None, "The hub branch, tag or commit. [default: main]", kind=str)
     host: str = flag("127.0.0.1", "Address to listen on.")
-    drain_seconds: float = flag(
-        30.0,
-        "After SIGTERM or for a change of role, how long running work may take to finish.",
-        low=0,
-        high=86400,
+    trusted_network: bool = flag(
+        False,
+        "Whoever can reach this service's ports is trusted, so it may listen beyond loopback "
+        "with no API key, with no mutual TLS, or with UCX.",
     )
     log_level: str = flag(
         "info", "The least that is logged.", choices=one_of("debug", "info", "warning", "error")

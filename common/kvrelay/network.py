@@ -17,7 +17,21 @@ def join_address(host: str, port: int) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(socket.getaddrinfo(host or "0.0.0.0", None)[0][4][0]).is_loopback
+    """Whether every address that the name stands for is."""
+    try:
+        entries = socket.getaddrinfo(host or "0.0.0.0", None)
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"--host is {host!r}, which does not resolve: {error}") from error
+    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in entries)
+
+
+def refuse_if_exposed(host: str, trusted_network: bool, danger: str, cure: str) -> None:
+    """For a service that is unprotected: `danger` says how, and `cure` how to protect it."""
+    if not trusted_network and not is_loopback(host):
+        raise StartupError(
+            f"--host is {host!r}, which is beyond loopback, and {danger}. Either {cure}, or give "
+            "--trusted-network if everyone who can reach its ports is trusted"
+        )
 
 
 def allow_sockets(wanted: int) -> int:

@@ -2,7 +2,7 @@
 
 from kvrelay_proto.v1.kv_pb2 import Protocol
 
-OURS = Protocol(version=1, oldest=1)
+OURS = Protocol(version=2, oldest=1)
 
 
 def conflict(theirs: Protocol, they: str, we: str) -> str:

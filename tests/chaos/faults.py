@@ -46,6 +46,7 @@ class Chaos:
             # test opened on loopback may have left its choice of devices in the environment.
             env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "all"}
             flags = f"{FLAGS} {TIERS} {fleet.folder}/kv"
+            flags += " --trusted-network"
             fleet.add_worker(name, flags, host, 7000, namespace=namespace, env=env)
         self.gateways = [fleet.add_gateway(name) for name in ("gateway0", "gateway1")]
         fleet.client = self.gateways[0]

@@ -23,7 +23,6 @@ from kvrelay.tls import cluster_tls
 from kvrelay_cli.http_client import trusting
 from kvrelay_cli.main import main
 from kvrelay_gateway.keys import read_keys
-from kvrelay_gateway.server import _warn_if_exposed
 from kvrelay_gateway.settings import FrontSettings
 from kvrelay_proto.v1.worker_pb2 import GetStatusRequest
 from kvrelay_proto.v1.worker_pb2_grpc import WorkerStub
@@ -127,13 +126,6 @@ def test_a_key_file_reads_the_same_however_it_was_saved(tmp_path):
         with pytest.raises(StartupError, match=message) as refused:
             keys(data)
         assert "secret" not in str(refused.value).replace(str(tmp_path), "")
-
-
-def test_binding_beyond_loopback_with_no_key_warns(caplog):
-    _warn_if_exposed("127.0.0.1", [], None)
-    assert not caplog.text
-    _warn_if_exposed("0.0.0.0", [], None)
-    assert "no API key" in caplog.text
 
 
 def test_up_with_a_key_tls_at_the_front_and_mutual_tls_behind(tiny_model, tmp_path):

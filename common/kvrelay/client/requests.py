@@ -18,6 +18,7 @@ class StructuredOutputs(TypedDict, total=False):
     json_object: bool
     regex: str
     choice: Sequence[str]
+    grammar: str
 
 
 class SelectOptions(TypedDict, total=False):
@@ -52,6 +53,9 @@ class Options(SelectOptions, total=False):
     return_token_ids: bool
     return_timing: bool
     structured_outputs: StructuredOutputs
+    truncate_prompt_tokens: int
+    bad_words: Sequence[str]
+    allowed_token_ids: Sequence[int]
 
 
 class ChatOptions(Options, total=False):
@@ -98,6 +102,7 @@ def _options(options: Json) -> dict[str, Any]:
     fields = dict(options)
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
+    _check_list("bad_words", fields.get("bad_words"))
     if structure := fields.get("structured_outputs"):
         _check_list("choice", structure.get("choice"))
         fields["structured_outputs"] = _with_text(structure, "json")

@@ -86,6 +86,8 @@ class Result:
     """With `return_timing`."""
     numerics_changed: bool = False
     """It was resumed on unlike workers, so its later tokens may differ from a calm run's."""
+    system_fingerprint: str = ""
+    """Names the weights and the arithmetic that gave it."""
 
     @property
     def text(self) -> str:
@@ -109,6 +111,7 @@ class Selection:
     scores: list[Score]
     usage: Usage
     numerics_changed: bool = False
+    system_fingerprint: str = ""
 
 
 def is_keepalive(response: pb.GenerateResponse) -> bool:
@@ -143,14 +146,22 @@ def result_from(responses: Sequence[pb.GenerateResponse]) -> Result:
         _usage(last.usage),
         next(map(_timing, timings), None),
         last.numerics_changed,
+        last.system_fingerprint,
     )
 
 
 def selection_from(response: pb.SelectResponse, candidates: Sequence[str]) -> Selection:
     pairs = zip(candidates, response.scores, strict=True)
     scores = [Score(text, score.logprob, score.token_count) for text, score in pairs]
-    usage, changed = _usage(response.usage), response.numerics_changed
-    return Selection(response.request_id, response.index, response.text, scores, usage, changed)
+    return Selection(
+        response.request_id,
+        response.index,
+        response.text,
+        scores,
+        _usage(response.usage),
+        response.numerics_changed,
+        response.system_fingerprint,
+    )
 
 
 def _logprobs(entries: Iterable[pb.GenerateResponse | pb.PromptLogprob]) -> list[Logprob]:

@@ -27,6 +27,14 @@ class Sampling:
     top_logprobs: int | None = None
     top_prompt_logprobs: int = 0
     grammar: str = ""
+    grammar_prefix: Sequence[int] = ()
+    """Tokens that the grammar takes before each choice's own."""
+    banned_after: Mapping[int, Mapping[tuple[int, ...], Sequence[int]]] = field(
+        default_factory=dict
+    )
+    """The tokens that may not follow each ending of a choice, grouped by the ending's length."""
+    allowed: bytes | None = None
+    """A bit for each token that may be sampled, as in `Draw`."""
     given: Sequence[Sequence[int]] = ()
     """If any, each choice's tokens by its index. They are reported on instead of sampled."""
 

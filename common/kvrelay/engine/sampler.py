@@ -28,6 +28,10 @@ def next_draw(job: Job, turn: Turn, row: int) -> Draw:
             shifts[token] = shifts.get(token, 0.0) - penalty
     if len(generated) < sampling.min_tokens:
         shifts |= dict.fromkeys(sampling.stop_tokens, -math.inf)
+    for length, endings in sampling.banned_after.items():
+        if length <= len(generated):
+            banned = endings.get(tuple(generated[len(generated) - length :]), ())
+            shifts |= dict.fromkeys(banned, -math.inf)
     return Draw(
         row,
         temperature=sampling.temperature,
@@ -39,7 +43,7 @@ def next_draw(job: Job, turn: Turn, row: int) -> Draw:
         penalized=[*job.prompt, *generated] if sampling.repetition_penalty != 1 else (),
         shifts=shifts,
         top_logprobs=sampling.top_logprobs,
-        allowed=allowed,
+        allowed=allowed or sampling.allowed,
         given=sampling.given[choice][len(generated)] if sampling.given else None,
     )
 

@@ -20,7 +20,7 @@ from kvrelay.keepalive import periods_in
 from kvrelay.kv.keys import digest
 from kvrelay.kv.landmarks import Landmarks
 from kvrelay.kv.leases import Leases
-from kvrelay.network import is_loopback, join_address, listen
+from kvrelay.network import join_address, listen
 from kvrelay.offload.disk import DiskStore
 from kvrelay.offload.tiers import LowerTiers
 from kvrelay.rpc import Health, grpc_server
@@ -29,6 +29,7 @@ from kvrelay.tls import cluster_tls
 from kvrelay.transfer.reader import KvReader
 from kvrelay.transfer.source import KvSource
 from kvrelay.worker.equipment import Equipment
+from kvrelay.worker.exposure import check_exposure
 from kvrelay.worker.monitor import WorkerMetrics, start_monitor
 from kvrelay.worker.names import role_name
 from kvrelay.worker.record import AttemptRecord
@@ -50,17 +51,14 @@ async def serve_worker(
     settings: WorkerSettings, role_type: type[Role], other_role: type[Role], tier: str
 ) -> None:
     tls = cluster_tls(settings)
+    check_exposure(settings)
     server, port = grpc_server(settings.host, settings.port, "--port", tls.server if tls else None)
     listen(settings.host, settings.metrics_port, "--metrics-port").close()
-    if not tls and not is_loopback(settings.host):
-        log.warning(
-            "anyone who can reach %s can use this worker: see --cluster-cert", settings.host
-        )
     boot_id = secrets.token_hex(8)
     transport = open_transport(settings, boot_id, tier)
     check_lanes(settings, transport)
     if tls and transport.name == "ucx":
-        log.warning("TLS does not cover KV that travels over UCX; --transport grpc encrypts it")
+        log.info("TLS does not cover KV that travels over UCX; --transport grpc encrypts it")
     name = role_name(role_type.kind)
     disk = DiskStore(settings.kv_disk_dir, name) if settings.kv_disk_dir else None
     checkpoint = open_checkpoint(settings.model, settings.revision)

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.errors import StartupError
-from kvrelay.flags import flag, one_of, port_flag
+from kvrelay.flags import DAY_SECONDS, flag, one_of, port_flag
 from kvrelay.transfer.lanes import LANES
 
 DISK_GIB = 10.0
@@ -30,6 +30,19 @@ class WorkerSettings(EngineSettings):
     no_reference_kernels: bool = flag(False, "Refuse to start without the fast kernels.")
     stall_seconds: float = flag(
         4.0, "How long a step may make no progress before the worker is stalled.", low=1, high=3600
+    )
+    drain_seconds: float = flag(
+        30.0,
+        "After SIGTERM or for a change of role, how long streams go on before they move to "
+        "another worker.",
+        low=0,
+        high=DAY_SECONDS,
+    )
+    max_drain_seconds: float = flag(
+        DAY_SECONDS,
+        "After SIGTERM, how long the streams that no other worker can take may go on.",
+        low=0,
+        high=DAY_SECONDS,
     )
     max_waiting: int = flag(2048, "Most requests queued; more are refused.", low=1)
     kv_host_gib: float | None = flag(

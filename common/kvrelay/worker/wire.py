@@ -1,11 +1,11 @@
 """Between the protocol's messages and the engine's own types."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kvrelay.engine.job import Finish, Job, Part, Sampled, Sampling, Scored
 from kvrelay.kv.keys import root_of
-from kvrelay.kv.pool import room_per_choice
+from kvrelay.kv.pool import blocks_for, room_per_choice
 from kvrelay_kernels.draw import Pick
 from kvrelay_proto.v1 import inference_pb2
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -43,6 +43,9 @@ def job_from(start: pb.Start, info: pb.WorkerInfo) -> Job:
             top_logprobs=asked.top_logprobs if asked.HasField("top_logprobs") else None,
             top_prompt_logprobs=asked.top_prompt_logprobs,
             grammar=asked.grammar,
+            grammar_prefix=list(asked.grammar_prefix),
+            banned_after=_banned_after(asked),
+            allowed=_mask_of(asked.allowed_tokens, vocabulary),
             given=[list(tokens.ids) for tokens in asked.given],
         ),
         {choice.index: list(choice.generated) for choice in start.choices},
@@ -62,8 +65,8 @@ def job_from(start: pb.Start, info: pb.WorkerInfo) -> Job:
     _at_most("score_from", start.score_from, length - 1)
     _at_most("top_logprobs", max(asked.top_logprobs, asked.top_prompt_logprobs), vocabulary)
     tokens: Iterable[int]
-    lists = (*job.choices.values(), *job.sampling.given)
-    for tokens in (job.prompt, asked.stop_tokens, asked.logit_bias, *lists):
+    lists = (*job.choices.values(), *job.sampling.given, *(s.ids for s in asked.bad_sequences))
+    for tokens in (job.prompt, asked.stop_tokens, asked.logit_bias, asked.grammar_prefix, *lists):
         _at_most("a token id", max(tokens, default=0), vocabulary - 1)
     _check_sampling(job)
     return job
@@ -86,13 +89,31 @@ def _token_from(position: int, pick: Pick) -> pb.Token:
     return token
 
 
+def _banned_after(asked: pb.Sampling) -> dict[int, dict[tuple[int, ...], list[int]]]:
+    banned: dict[int, dict[tuple[int, ...], list[int]]] = {}
+    for sequence in asked.bad_sequences:
+        *before, last = sequence.ids
+        banned.setdefault(len(before), {}).setdefault(tuple(before), []).append(last)
+    return banned
+
+
+def _mask_of(tokens: Sequence[int], vocabulary: int) -> bytes | None:
+    if not tokens:
+        return None
+    _at_most("a token id", max(tokens), vocabulary - 1)
+    mask = bytearray(4 * blocks_for(vocabulary, 32))  # Kernels read it in words of 32 bits.
+    for token in tokens:
+        mask[token // 8] |= 1 << token % 8
+    return bytes(mask)
+
+
 def _check_sampling(job: Job) -> None:
     sampling, given = job.sampling, job.sampling.given
     numbers = (*vars(sampling).values(), *sampling.logit_bias.values())
     if not all(math.isfinite(number) for number in numbers if isinstance(number, float)):
         raise ValueError("a number is not finite")
-    if sampling.grammar and sampling.min_tokens:
-        raise ValueError("min_tokens may leave a grammar no token")
+    if sampling.grammar and (sampling.min_tokens or sampling.banned_after or sampling.allowed):
+        raise ValueError("min_tokens or a ban may leave a grammar no token")
     if job.part is Part.ANSWER and not job.answers:
         raise ValueError("there is no token to answer with")
     _at_most("a given choice's length", max(map(len, given), default=0), sampling.max_tokens)

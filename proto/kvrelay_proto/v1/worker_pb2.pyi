@@ -77,6 +77,9 @@ class AttachRequest(_message.Message):
 
     COMMANDS_FIELD_NUMBER: _builtins.int
     PROTOCOL_FIELD_NUMBER: _builtins.int
+    SENT_UNIX_NS_FIELD_NUMBER: _builtins.int
+    sent_unix_ns: _builtins.int
+    """The clock of arrival_unix_ns, as this is sent. The worker shifts arrivals onto its own clock."""
     @_builtins.property
     def commands(self) -> _containers.RepeatedCompositeFieldContainer[Global___Command]: ...
     @_builtins.property
@@ -88,10 +91,11 @@ class AttachRequest(_message.Message):
         *,
         commands: _abc.Iterable[Global___Command] | None = ...,
         protocol: _kv_pb2.Protocol | None = ...,
+        sent_unix_ns: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["protocol", b"protocol"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "protocol", b"protocol"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "protocol", b"protocol", "sent_unix_ns", b"sent_unix_ns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -249,7 +253,9 @@ Global___TakeRoleResponse: _TypeAlias = TakeRoleResponse  # noqa: Y015
 
 @_typing.final
 class Condition(_message.Message):
-    """Whether a worker takes new attempts. One that does not answers Start with REASON_HANDED_OVER."""
+    """Whether a worker takes new attempts. One that does not answers Start with REASON_HANDED_OVER,
+    except that a draining worker takes a Start that is both resumed and stays_on_drain.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -332,6 +338,7 @@ class WorkerInfo(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     TARGET_GAP_SECONDS_FIELD_NUMBER: _builtins.int
     PROTOCOL_FIELD_NUMBER: _builtins.int
+    SHORT_CONTEXT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     boot_id: _builtins.str
     """New at each start, which tells a restarted worker from its predecessor at the same address."""
@@ -362,6 +369,10 @@ class WorkerInfo(_message.Message):
     """How often it has changed its role since it started."""
     target_gap_seconds: _builtins.float
     """The token gap that its streams should stay under."""
+    short_context: _builtins.int
+    """For a model with LongRoPE: a request whose prompt and max_tokens fit this many tokens gets the
+    short factors, and any other the long ones. Zero if the worker has no such choice.
+    """
     @_builtins.property
     def fingerprint(self) -> _kv_pb2.Fingerprint: ...
     @_builtins.property
@@ -390,10 +401,11 @@ class WorkerInfo(_message.Message):
         generation: _builtins.int = ...,
         target_gap_seconds: _builtins.float = ...,
         protocol: _kv_pb2.Protocol | None = ...,
+        short_context: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "protocol", b"protocol"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "boot_id", b"boot_id", "cache_space", b"cache_space", "device", b"device", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "numerics_id", b"numerics_id", "pid", b"pid", "protocol", b"protocol", "role", b"role", "speculation", b"speculation", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "boot_id", b"boot_id", "cache_space", b"cache_space", "device", b"device", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "numerics_id", b"numerics_id", "pid", b"pid", "protocol", b"protocol", "role", b"role", "short_context", b"short_context", "speculation", b"speculation", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -909,6 +921,8 @@ class Start(_message.Message):
     PROMPT_NUMERICS_ID_FIELD_NUMBER: _builtins.int
     PULL_BACK_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
+    WAIT_FOR_TURN_FIELD_NUMBER: _builtins.int
+    STAYS_ON_DRAIN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     part: Global___Part.ValueType
     lend_kv: _builtins.bool
@@ -916,8 +930,8 @@ class Start(_message.Message):
     With PART_ANSWER: put what is cached under a lease, for a prefill worker to pull back.
     """
     arrival_unix_ns: _builtins.int
-    """When the request first reached a gateway, on every attempt. It only orders requests: the oldest
-    is admitted first and never preempted.
+    """When the request first reached the gateway, on its clock, on every attempt. It only orders
+    requests: the oldest is admitted first and never preempted.
     """
     resumed: _builtins.bool
     """The request was accepted before, so a full queue must not refuse it."""
@@ -926,7 +940,9 @@ class Start(_message.Message):
     sampled token. Zero scores none. With max_tokens 0 the attempt ends there.
     """
     cache_salt: _builtins.str
-    """KV is shared only between requests with the same salt. It is never logged."""
+    """KV is shared only between requests with the same salt. It covers the caller's API key, if the
+    gateway has keys. It is never logged.
+    """
     skip_cache: _builtins.bool
     """Neither use the cache nor add to it."""
     priority: _builtins.int
@@ -937,6 +953,12 @@ class Start(_message.Message):
     """
     generation: _builtins.int
     """The worker's, as the gateway knows it. Any other is answered with REASON_HANDED_OVER."""
+    wait_for_turn: _builtins.bool
+    """With PART_PROMPT, since protocol 2: only queue, holding no blocks, and send Turn when the prompt
+    could be computed at once. The attempt keeps that place until it is cancelled.
+    """
+    stays_on_drain: _builtins.bool
+    """Where a drain would hand the attempt over, send Leaving instead and go on with it."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -974,10 +996,12 @@ class Start(_message.Message):
         prompt_numerics_id: _builtins.str = ...,
         pull_back: Global___Lease | None = ...,
         generation: _builtins.int = ...,
+        wait_for_turn: _builtins.bool = ...,
+        stays_on_drain: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pull_back", b"pull_back", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "cache_salt", b"cache_salt", "choices", b"choices", "generation", b"generation", "lend_kv", b"lend_kv", "part", b"part", "priority", b"priority", "prompt", b"prompt", "prompt_numerics_id", b"prompt_numerics_id", "pull_back", b"pull_back", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "score_from", b"score_from", "skip_cache", b"skip_cache", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "cache_salt", b"cache_salt", "choices", b"choices", "generation", b"generation", "lend_kv", b"lend_kv", "part", b"part", "priority", b"priority", "prompt", b"prompt", "prompt_numerics_id", b"prompt_numerics_id", "pull_back", b"pull_back", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "score_from", b"score_from", "skip_cache", b"skip_cache", "stays_on_drain", b"stays_on_drain", "trace_context", b"trace_context", "wait_for_turn", b"wait_for_turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1025,6 +1049,9 @@ class Sampling(_message.Message):
     TOP_PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     GIVEN_FIELD_NUMBER: _builtins.int
+    GRAMMAR_PREFIX_FIELD_NUMBER: _builtins.int
+    BAD_SEQUENCES_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKENS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     min_tokens: _builtins.int
     seed: _builtins.int
@@ -1052,6 +1079,18 @@ class Sampling(_message.Message):
     def given(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]:
         """If any, one for each choice, by index: its tokens, which are scored instead of sampled."""
 
+    @_builtins.property
+    def grammar_prefix(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """These three need protocol 2. The grammar takes this one's tokens before each choice's own."""
+
+    @_builtins.property
+    def bad_sequences(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]:
+        """The last token of each is not sampled where the choice ends with all its others."""
+
+    @_builtins.property
+    def allowed_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If any, only these are sampled. Neither this nor bad_sequences can go with a grammar."""
+
     def __init__(
         self,
         *,
@@ -1071,10 +1110,13 @@ class Sampling(_message.Message):
         top_prompt_logprobs: _builtins.int = ...,
         grammar: _builtins.str = ...,
         given: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
+        grammar_prefix: _abc.Iterable[_builtins.int] | None = ...,
+        bad_sequences: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
+        allowed_tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "frequency_penalty", b"frequency_penalty", "given", b"given", "grammar", b"grammar", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_tokens", b"stop_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "top_prompt_logprobs", b"top_prompt_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "allowed_tokens", b"allowed_tokens", "bad_sequences", b"bad_sequences", "frequency_penalty", b"frequency_penalty", "given", b"given", "grammar", b"grammar", "grammar_prefix", b"grammar_prefix", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_tokens", b"stop_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "top_prompt_logprobs", b"top_prompt_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
@@ -1205,6 +1247,51 @@ class Event(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Turn(_message.Message):
+        """The prompt's turn on this prefill worker has come."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Waiting(_message.Message):
+        """With PART_ANSWER: it has no room yet, and Reserved will come later."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Leaving(_message.Message):
+        """The worker is draining. Cancel the attempt as soon as another worker can take the request."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ATTEMPT_FIELD_NUMBER: _builtins.int
     RESERVED_FIELD_NUMBER: _builtins.int
     LEASED_FIELD_NUMBER: _builtins.int
@@ -1216,6 +1303,9 @@ class Event(_message.Message):
     PREFILLED_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
     INFO_FIELD_NUMBER: _builtins.int
+    TURN_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Zero with condition, aborted, cache and info."""
     @_builtins.property
@@ -1244,6 +1334,12 @@ class Event(_message.Message):
     def info(self) -> Global___WorkerInfo:
         """It has changed its role. The whole cache and its condition follow, as on a new stream."""
 
+    @_builtins.property
+    def turn(self) -> Global___Event.Turn: ...
+    @_builtins.property
+    def waiting(self) -> Global___Event.Waiting: ...
+    @_builtins.property
+    def leaving(self) -> Global___Event.Leaving: ...
     def __init__(
         self,
         *,
@@ -1258,12 +1354,15 @@ class Event(_message.Message):
         prefilled: Global___Event.Prefilled | None = ...,
         cache: Global___CacheNews | None = ...,
         info: Global___WorkerInfo | None = ...,
+        turn: Global___Event.Turn | None = ...,
+        waiting: Global___Event.Waiting | None = ...,
+        leaving: Global___Event.Leaving | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "leaving", b"leaving", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token", "turn", b"turn", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "attempt", b"attempt", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "attempt", b"attempt", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "leaving", b"leaving", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token", "turn", b"turn", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted", "scored", "prefilled", "cache", "info"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted", "scored", "prefilled", "cache", "info", "turn", "waiting", "leaving"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 

@@ -38,6 +38,9 @@ class WorkerStub:
     7. gateway -> decode   each first Token that did not end its choice
     8. decode -> gateway   the later Tokens
     Blocks are always taken whole and in that order, so no cycle of waits can form.
+
+    If prefill has other prompts to compute, step 1 waits until the request's turn has come there
+    (Start.wait_for_turn), so that a prompt which waits for prefill holds no blocks on decode.
     """
 
     def __init__(self, channel):
@@ -81,6 +84,9 @@ class WorkerServicer:
     7. gateway -> decode   each first Token that did not end its choice
     8. decode -> gateway   the later Tokens
     Blocks are always taken whole and in that order, so no cycle of waits can form.
+
+    If prefill has other prompts to compute, step 1 waits until the request's turn has come there
+    (Start.wait_for_turn), so that a prompt which waits for prefill holds no blocks on decode.
     """
 
     def Attach(self, request_iterator, context):
@@ -164,6 +170,9 @@ class Worker:
     7. gateway -> decode   each first Token that did not end its choice
     8. decode -> gateway   the later Tokens
     Blocks are always taken whole and in that order, so no cycle of waits can form.
+
+    If prefill has other prompts to compute, step 1 waits until the request's turn has come there
+    (Start.wait_for_turn), so that a prompt which waits for prefill holds no blocks on decode.
     """
 
     @staticmethod

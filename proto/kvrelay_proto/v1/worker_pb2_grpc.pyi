@@ -39,6 +39,9 @@ class WorkerStub:
       7. gateway -> decode   each first Token that did not end its choice
       8. decode -> gateway   the later Tokens
     Blocks are always taken whole and in that order, so no cycle of waits can form.
+
+    If prefill has other prompts to compute, step 1 waits until the request's turn has come there
+    (Start.wait_for_turn), so that a prompt which waits for prefill holds no blocks on decode.
     """
 
     @_typing.overload
@@ -80,6 +83,9 @@ class WorkerAsyncStub(WorkerStub):
       7. gateway -> decode   each first Token that did not end its choice
       8. decode -> gateway   the later Tokens
     Blocks are always taken whole and in that order, so no cycle of waits can form.
+
+    If prefill has other prompts to compute, step 1 waits until the request's turn has come there
+    (Start.wait_for_turn), so that a prompt which waits for prefill holds no blocks on decode.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -117,6 +123,9 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
       7. gateway -> decode   each first Token that did not end its choice
       8. decode -> gateway   the later Tokens
     Blocks are always taken whole and in that order, so no cycle of waits can form.
+
+    If prefill has other prompts to compute, step 1 waits until the request's turn has come there
+    (Start.wait_for_turn), so that a prompt which waits for prefill holds no blocks on decode.
     """
 
     @_abc_1.abstractmethod

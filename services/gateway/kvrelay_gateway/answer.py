@@ -72,6 +72,8 @@ class Answer:
         self.completion_tokens = 0
         self.reasoning_tokens = 0
         self.numerics_changed = False
+        self.system_fingerprint = ""
+        """Of the workers that have given tokens. Those of several kinds are joined by +."""
         self.on_close: Callable[[], None] = lambda: None
         self._submit = submit
         self._submitted = 0

@@ -30,12 +30,16 @@ class Demand:
         self._start = start
         self._numerics = numerics
         self._choices, self._most = len(start.choices), start.sampling.max_tokens
+        asked = start.sampling
+        # A worker of protocol 1 would ignore these, and give a wrong answer.
+        newer = asked.grammar_prefix or asked.bad_sequences or asked.allowed_tokens
+        self._protocol = 2 if newer else 0
         self._marks: dict[tuple[bytes, str], Marks] = {}
 
     def fits(self, worker: Worker) -> bool:
         """A worker that joined after a request was accepted may be too small for it."""
         info = worker.info
-        if self.length + self._most > info.max_context:
+        if self.length + self._most > info.max_context or info.protocol.version < self._protocol:
             return False
         if info.role != pb.ROLE_DECODE:
             return self.takes_prompt_from(worker)

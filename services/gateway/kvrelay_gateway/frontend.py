@@ -3,12 +3,12 @@
 import asyncio
 import math
 import reprlib
-import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from kvrelay.checkpoint import Checkpoint
+from kvrelay.clock import steady_unix_ns
 from kvrelay.keepalive import periods_in
 from kvrelay.threads import deep_threads
 from kvrelay_gateway.answer import Answer
@@ -85,7 +85,8 @@ class Frontend:
     def timeline(self, operation: str, headers: Mapping[str, str]) -> Timeline:
         return Timeline(self.metrics, operation, self.model_names[0], headers)
 
-    async def submit(self, request: Request, timeline: Timeline) -> Answer:
+    async def submit(self, request: Request, timeline: Timeline, tenant: str) -> Answer:
+        """A request shares cached KV only with those of its own tenant."""
         timeline.mark("receive")
         request_id = request.id or timeline.fields["request_id"] or uuid.uuid4().hex
         timeline.fields["request_id"] = request_id
@@ -100,8 +101,8 @@ class Frontend:
             return prompts
 
         def start(prompt: Encoded, audience: Audience) -> Lifecycle | None:
-            order = self._orders.start(options, prompt, limits)
-            order.request_id, order.arrival_unix_ns = request_id, time.time_ns()
+            order = self._orders.start(options, prompt, limits, tenant)
+            order.request_id, order.arrival_unix_ns = request_id, steady_unix_ns()
             order.trace_context.update(timeline.span.headers())
             timeline.describe(order.sampling, options.n)
             if order.sampling.max_tokens or order.score_from:
@@ -148,6 +149,8 @@ def _effort(request: Request) -> float:
     """The input's size, where that alone bounds the work."""
     [first, *others] = request.prompts
     if others or request.candidates or request.options.structured_outputs:
+        return math.inf
+    if request.options.bad_words or request.options.allowed_token_ids:
         return math.inf
     if not isinstance(first, Chat):
         return len(first)

@@ -6,6 +6,7 @@ import re
 
 from kvrelay.errors import StartupError
 from kvrelay.files import read_text
+from kvrelay.network import refuse_if_exposed
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.settings import FrontSettings
 
@@ -22,14 +23,26 @@ class Keys:
     def __bool__(self) -> bool:
         return bool(self._digests)
 
-    def check(self, authorization: str) -> None:
-        """Digests have one length and all are compared, so the time says nothing of any key."""
+    def check(self, authorization: str) -> str:
+        """Returns the caller's tenant, which is empty if there are no keys.
+
+        Digests have one length and all are compared, so the time says nothing of any key.
+        """
         scheme, _, key = authorization.strip().partition(" ")
         shown = _digest(key.strip() if scheme.lower() == "bearer" else "")
         if self and not sum(hmac.compare_digest(shown, digest) for digest in self._digests):
             fault = "is not valid" if authorization else "is missing"
             message = f"the API key {fault}: send the header Authorization: Bearer KEY"
             raise ApiError(Problem.UNAUTHENTICATED, message, code="invalid_api_key")
+        return hmac.digest(shown, b"tenant", "sha256").hex() if self else ""
+
+
+def check_exposure(settings: FrontSettings) -> None:
+    """Refuses a gateway that anyone on the network could call."""
+    if not read_keys(settings):
+        danger = "the gateway has no API key, so anyone could call it"
+        cure = "set KVRELAY_API_KEY or --api-key-file"
+        refuse_if_exposed(settings.host, settings.trusted_network, danger, cure)
 
 
 def read_keys(settings: FrontSettings) -> list[str]:

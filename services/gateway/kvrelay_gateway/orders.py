@@ -18,6 +18,12 @@ from kvrelay_proto.v1.inference_pb2 import TokenIds
 MAX_CHOICES = 4096  # Over all of a request's prompts.
 MAX_PROMPT_ENTRIES = 4_000_000  # Prompt tokens and their alternatives, over all choices.
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_CHOSEN_BY_A_FORMAT = {
+    "min_tokens": "where to end",
+    "ignore_eos": "where to end",
+    "bad_words": "which tokens may come",
+    "allowed_token_ids": "which tokens may come",
+}
 
 
 class Orders:
@@ -38,8 +44,7 @@ class Orders:
         at_most("prompt_logprobs", _top_scored(options) or 0, limits.vocabulary, "the same")
         check_token_ids("logit_bias", list(options.logit_bias), limits.vocabulary)
         check_token_ids("stop_token_ids", options.stop_token_ids, limits.vocabulary)
-        if options.min_tokens and len(self._stop_tokens(options, limits)) == limits.vocabulary:
-            raise invalid("stop_token_ids", "leaves no token with which to reach min_tokens")
+        check_token_ids("allowed_token_ids", options.allowed_token_ids, limits.vocabulary)
 
     def check_prompts(self, options: Options, prompts: Sequence[Encoded], limits: Limits) -> None:
         """After this, `start` raises for none of them."""
@@ -48,13 +53,14 @@ class Orders:
             entries = sum(len(prompt.ids) for prompt in prompts) * options.n * (1 + top)
             because = "tokens times n times logprobs"
             at_most("prompt", entries, MAX_PROMPT_ENTRIES, because, of="would be reported in")
-        for name in ("min_tokens", "ignore_eos"):
-            if prompts[0].grammar and getattr(options, name):
-                raise invalid(name, "cannot go with an enforced format, which says where to end")
+        for name, choice in _CHOSEN_BY_A_FORMAT.items():
+            if prompts[0].grammar.source and getattr(options, name):
+                raise invalid(name, f"cannot go with an enforced format, which says {choice}")
+        self._check_a_token_is_left(options, prompts[0], limits)
         for prompt in prompts:
             self._max_tokens(options, prompt, limits)
 
-    def start(self, options: Options, prompt: Encoded, limits: Limits) -> pb.Start:
+    def start(self, options: Options, prompt: Encoded, limits: Limits, tenant: str) -> pb.Start:
         unset = self.defaults.keys() - options.model_fields_set
         options = options.model_copy(update={name: self.defaults[name] for name in unset})
         scored, seed = _top_scored(options), options.seed
@@ -73,7 +79,10 @@ class Orders:
             logit_bias=options.logit_bias,
             top_logprobs=options.logprobs,
             top_prompt_logprobs=scored or 0,
-            grammar=prompt.grammar,
+            grammar=prompt.grammar.source,
+            grammar_prefix=prompt.grammar.prefix,
+            bad_sequences=[TokenIds(ids=ids) for ids in prompt.bad_sequences],
+            allowed_tokens=options.allowed_token_ids,
             given=[TokenIds(ids=ids) for ids in prompt.candidates],
         )
         return pb.Start(
@@ -81,7 +90,7 @@ class Orders:
             choices=[pb.Start.Choice(index=index) for index in range(options.n)],
             sampling=sampling,
             score_from=int(scored is not None and len(prompt.ids) > 1),
-            cache_salt=options.cache_salt or "",
+            cache_salt=tenant + (options.cache_salt or ""),  # All tenants have one length.
             priority=options.priority,
         )
 
@@ -103,6 +112,16 @@ class Orders:
         if prompt.candidates or options.max_tokens is not None:
             return least
         return max(min(self._default_max_tokens, left, pool_room), least)
+
+    def _check_a_token_is_left(self, options: Options, prompt: Encoded, limits: Limits) -> None:
+        allowed, banned = set(options.allowed_token_ids), set[int]()
+        if options.min_tokens:
+            banned |= self._stop_tokens(options, limits)
+        if banned >= allowed if allowed else len(banned) == limits.vocabulary:
+            raise invalid("stop_token_ids", "leaves no token with which to reach min_tokens")
+        banned |= {ids[-1] for ids in prompt.bad_sequences}
+        if banned >= allowed if allowed else len(banned) == limits.vocabulary:
+            raise invalid("bad_words", "may leave no token to sample")
 
     def _stop_tokens(self, options: Options, limits: Limits) -> set[int]:
         eos = () if options.ignore_eos else self._eos_ids

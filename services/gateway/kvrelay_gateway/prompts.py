@@ -7,13 +7,14 @@ from kvrelay_gateway.errors import at_most, beyond_context, invalid
 from kvrelay_gateway.limits import Limits
 from kvrelay_gateway.request import Chat, Options, Prompt, Request
 from kvrelay_gateway.text.chat import ChatTemplate
-from kvrelay_gateway.text.grammar import grammar_for
+from kvrelay_gateway.text.grammar import Grammar, GrammarCompiler
 from kvrelay_gateway.text.reply_form import ReplyForm
 from kvrelay_gateway.text.stops import TextStream
 from kvrelay_gateway.text.tokenizer import Tokenizer
 
 # Text has about 4 characters to a token. Far longer text is refused without being tokenized.
 MAX_CHARACTERS_PER_TOKEN = 32
+MAX_BAD_WORDS_CHARACTERS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -26,20 +27,23 @@ class Encoded:
     form: ReplyForm = field(default_factory=ReplyForm)
     hidden_ids: frozenset[int] = frozenset()
     """Tokens that add nothing to a choice's text."""
-    grammar: str = ""
+    grammar: Grammar = field(default_factory=Grammar)
     candidates: Sequence[Sequence[int]] = ()
+    bad_sequences: Sequence[Sequence[int]] = ()
 
 
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self.tokenizer = tokenizer
         self._template = template
+        self._grammars = GrammarCompiler(tokenizer, template.markers.ids)
 
     def encode(self, request: Request, limits: Limits) -> list[Encoded]:
-        options, markers = request.options, self._template.markers
+        options = request.options
         for prompt in request.prompts:
             _check_size(field_of(prompt), prompt, limits)
         encoded: list[Encoded] = []
+        bad_sequences = self._bad_sequences(options.bad_words, limits)
         for prompt in request.prompts:
             spaces = ""
             if isinstance(prompt, str) and request.candidates and (bare := prompt.rstrip(" ")):
@@ -55,8 +59,9 @@ class Encoder:
                     # Only a chat has a form of its own, and it comes alone.
                     encoded[0].grammar
                     if encoded
-                    else grammar_for(options.structured_outputs, form, markers.ids),
+                    else self._grammars.compile(options.structured_outputs, form),
                     [self._candidate(spaces + text, limits) for text in request.candidates],
+                    bad_sequences,
                 )
             )
         return encoded
@@ -74,6 +79,17 @@ class Encoder:
         _check_size("candidates", text, limits)
         _check_ids("candidates", ids := self._template.markers.encode_continuation(text), limits)
         return ids
+
+    def _bad_sequences(self, words: Sequence[str], limits: Limits) -> list[tuple[int, ...]]:
+        """Each word's tokens, both after a space and directly after other text."""
+        size, counted = sum(map(len, words)), "has a length in characters of"
+        at_most("bad_words", size, MAX_BAD_WORDS_CHARACTERS, "all words together", of=counted)
+        spellings = set[tuple[int, ...]]()
+        for word in filter(None, map(str.lstrip, words)):
+            spellings.add(tuple(self.tokenizer.encode(word, add_special_tokens=False)))
+            for text in (word, f" {word}"):
+                spellings.add(tuple(self._template.markers.encode_continuation(text)))
+        return sorted(ids for ids in spellings if ids and max(ids) < limits.vocabulary)
 
     def _echo(self, prompt: Prompt) -> str:
         if isinstance(prompt, Chat):

@@ -49,12 +49,15 @@ class Structure(Validated):
     json_object: bool = False
     regex: str | None = None
     choice: list[Phrase] = Field([], max_length=10_000, fail_fast=True)
+    grammar: str | None = None
 
     @model_validator(mode="after")
     def _only_one(self) -> Self:
-        given = (self.json_ is not None, self.json_object, self.regex is not None, self.choice)
-        if (count := sum(map(bool, given))) != 1:
-            raise ValueError(f"has {count} of json, json_object, regex and choice, not exactly 1")
+        given = [each is not None for each in (self.json_, self.regex, self.grammar)]
+        if (count := sum([*given, self.json_object, bool(self.choice)])) != 1:
+            raise ValueError(
+                f"has {count} of json, json_object, regex, choice and grammar, not exactly 1"
+            )
         return self
 
 
@@ -91,6 +94,9 @@ class Options(Validated):
     structured_outputs: Structure | None = None
     cache_salt: Phrase | None = None
     priority: Integer = Field(0, ge=-1_000_000, le=1_000_000)
+    truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
+    bad_words: list[Phrase] = Field([], max_length=4096)
+    allowed_token_ids: list[TokenId] = Field([], max_length=1 << 18, fail_fast=True)
 
 
 class FunctionName(Validated):

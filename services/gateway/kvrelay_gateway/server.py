@@ -27,7 +27,7 @@ from kvrelay_gateway.grpc_api.kserve import KSERVE, KserveService
 from kvrelay_gateway.http_api import guard as http_guard
 from kvrelay_gateway.http_api.connections import IDLE_SECONDS, Connections
 from kvrelay_gateway.http_api.routes import Routes
-from kvrelay_gateway.keys import Keys
+from kvrelay_gateway.keys import Keys, check_exposure
 from kvrelay_gateway.request import MAX_REQUEST_BYTES
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.tokenizer import keep_torch_out
@@ -43,12 +43,14 @@ async def serve_gateway(settings: GatewaySettings) -> None:
     keep_torch_out()
     sys.setswitchinterval(SWITCH_SECONDS)
     settings.worker_addresses()
+    check_exposure(settings)
     keys, identity = Keys(settings), read_identity(settings.tls_cert, settings.tls_key, "--tls")
     app = http_guard.Guard(keys, settings.allowed_origins).application()
     most_connections = _most_connections(settings)
     http_socket = listen(settings.host, settings.http_port, "--http-port")
     rpc, grpc_port = _grpc_server(settings, identity, most_connections)
-    _warn_if_exposed(settings.host, keys, identity)
+    if keys and not (identity or settings.trusted_network or is_loopback(settings.host)):
+        log.warning("with no TLS on %s, keys travel readable: see --tls-cert", settings.host)
     checkpoint = open_checkpoint(settings.model, settings.revision)
     cluster = Cluster(settings, fingerprint_of(checkpoint))
     frontend = Frontend(settings, checkpoint, cluster)
@@ -145,15 +147,6 @@ def _most_connections(settings: GatewaySettings) -> int:
     if most < settings.max_connections:
         log.info("ulimit -n is %d, so each API takes only %d connections", files, most)
     return most
-
-
-def _warn_if_exposed(host: str, keys: Keys, identity: Identity | None) -> None:
-    if is_loopback(host):
-        return
-    if not keys:
-        log.warning("listening on %s with no API key, so anyone may call: see --api-key-file", host)
-    elif not identity:
-        log.warning("listening on %s with no TLS, so keys travel readable: see --tls-cert", host)
 
 
 def _is_not_about_a_bad_request(record: logging.LogRecord) -> bool:

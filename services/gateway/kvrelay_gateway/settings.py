@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from kvrelay.errors import StartupError
-from kvrelay.flags import MAX_PORT, ServiceSettings, flag, one_of, port_flag
+from kvrelay.flags import DAY_SECONDS, MAX_PORT, ServiceSettings, flag, one_of, port_flag
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +42,12 @@ class FrontSettings(ServiceSettings):
     api_key_file: str | None = flag(None, "A file of such keys, one to a line.", kind=str)
     tls_cert: str | None = flag(None, "PEM certificate chain, for TLS on both APIs.", kind=str)
     tls_key: str | None = flag(None, "Its PEM private key.", kind=str)
+    drain_seconds: float = flag(
+        DAY_SECONDS,
+        "After SIGTERM, how long open requests may take to finish.",
+        low=0,
+        high=DAY_SECONDS,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +56,9 @@ class GatewaySettings(FrontSettings):
         "",
         "Each worker's host:port, separated by commas. A name stands for all its addresses.",
     )
-    default_max_tokens: int = flag(1024, "max_tokens for a request that gives none.", low=1)
+    default_max_tokens: int = flag(
+        65536, "max_tokens for a request that gives none, if the context has room for it.", low=1
+    )
     min_workers: int = flag(1, "How many workers must be ready before /ready first is.", low=1)
     # Below the keep-alive, which commits a stream's status to 200.
     worker_wait_seconds: float = flag(

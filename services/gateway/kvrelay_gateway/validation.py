@@ -38,7 +38,6 @@ _UNUSED: dict[str, tuple[object, ...]] = {
     "summary": ("auto",),
     "defer_loading": (False,),
     "include_reasoning": (True,),
-    "bad_words": ([],),
     "return_tokens_as_token_ids": (False,),
     "guided_decoding_backend": ("auto", "guidance"),
     "disable_any_whitespace": (False, True),

@@ -33,6 +33,7 @@ class Call:
     def __init__(self, context: Context, patience: float) -> None:
         metadata: Any = context.invocation_metadata()
         self.headers: dict[str, str] = dict(metadata or ())
+        self.tenant = ""
         self._context = context
         self._patience = patience
         self._writing = asyncio.Lock()
@@ -99,7 +100,7 @@ class Guard:
     ) -> None:
         call = Call(context, self._settings.slow_client_seconds)
         if method.needs_key:
-            self._keys.check(call.headers.get("authorization", ""))
+            call.tenant = self._keys.check(call.headers.get("authorization", ""))
         requests = _read(method, messages)
         request: object = requests
         if not method.streams_in:

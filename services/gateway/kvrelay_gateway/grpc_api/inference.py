@@ -55,6 +55,7 @@ class InferenceService:
             scores=scores,
             usage=_usage(answer),
             numerics_changed=answer.numerics_changed,
+            system_fingerprint=answer.system_fingerprint,
         )
 
     async def _abort(self, request: pb.AbortRequest, call: Call) -> pb.AbortResponse:
@@ -68,7 +69,7 @@ class InferenceService:
         frontend = self._frontend
         with frontend.timeline(operation, call.headers) as timeline:
             request = await frontend.prepare(partial(read, message), message.ByteSize())
-            with await frontend.submit(request, timeline) as answer:
+            with await frontend.submit(request, timeline, call.tenant) as answer:
                 await call.announce(answer)
                 yield answer
 
@@ -164,6 +165,7 @@ async def _responses(answer: Answer) -> AsyncIterator[pb.GenerateResponse]:
             if not unfinished:
                 response.usage.CopyFrom(_usage(answer))
                 response.numerics_changed = answer.numerics_changed
+                response.system_fingerprint = answer.system_fingerprint
             yield response
 
 

@@ -110,7 +110,7 @@ class KserveService:
             asked, inputs, outputs = await self._read(request)
             if inputs.stream:
                 raise invalid("stream", "needs ModelStreamInfer")
-            with await self._frontend.submit(asked, timeline) as answer:
+            with await self._frontend.submit(asked, timeline, call.tenant) as answer:
                 [response] = [each async for each in _responses(request, answer, outputs, False)]
         return response
 
@@ -131,7 +131,7 @@ class KserveService:
         try:
             with self._frontend.timeline("text_completion", call.headers) as timeline:
                 asked, inputs, outputs = await self._read(request)
-                with await self._frontend.submit(asked, timeline) as answer:
+                with await self._frontend.submit(asked, timeline, call.tenant) as answer:
                     async for response in _responses(request, answer, outputs, inputs.stream):
                         await call.write(pb.KserveStreamResponse(infer_response=response), answer)
         except ApiError as error:
@@ -199,6 +199,9 @@ async def _responses(
                     "num_output_tokens": [len(pieces) if delta.token else 0 for pieces in texts],
                 }
                 response = _response(request, final=not unfinished)
+                if not unfinished:
+                    fingerprint = response.parameters["system_fingerprint"]
+                    fingerprint.string_param = answer.system_fingerprint
                 if answer.numerics_changed and not unfinished:
                     response.parameters["numerics_changed"].bool_param = True
                 for name in ("text_output", *extras):

@@ -79,6 +79,7 @@ class _Formats(Validated):
     response_format: ResponseFormat = ResponseFormat(type="text")
     guided_json: JsonObject | None = None
     guided_regex: str | None = None
+    guided_grammar: str | None = None
     guided_choice: list[str] | None = Field(None, max_length=10_000, fail_fast=True)
 
 
@@ -163,7 +164,7 @@ def _finish(fields: Json, prompts: Sequence[Prompt], names: dict[str, str]) -> A
         "structured_outputs": fields.get("structured_outputs"),
         "response_format": structure_in(formats.response_format),
     }
-    for kind in ("json", "regex", "choice"):
+    for kind in ("json", "regex", "choice", "grammar"):
         if (value := getattr(formats, name := f"guided_{kind}")) is not None:
             try:
                 spellings[name] = validate(Structure, {kind: value})

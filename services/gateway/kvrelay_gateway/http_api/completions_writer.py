@@ -53,7 +53,7 @@ class _ChoicesWriter:
         self._answer, self._options = answer, answer.options
         self._stream_options = envelope.stream_options
         self.id = self.id_prefix + answer.id
-        self._head = {"id": self.id, "created": int(time.time()), "model": model}
+        self._head: Json = {"id": self.id, "created": int(time.time()), "model": model}
         self._begun: set[int] = set()
         self._text_only = self._options.logprobs is None and not (
             self._options.return_token_ids or self._stream_options.continuous_usage_stats
@@ -128,6 +128,7 @@ class _ChoicesWriter:
             self._add_logprobs(choice, delta)
 
     def _body(self, kind: str, choices: list[_Choice], streamed: bool) -> Json:
+        self._head["system_fingerprint"] = self._answer.system_fingerprint or None
         head = self._head if self._begun else self._head | timing_fields(self._answer)
         if choices[-1].finish:
             head = head | closing_fields(self._answer)

@@ -21,6 +21,7 @@ from kvrelay_gateway.timeline import client_request_id
 
 OPEN_PATHS = ("/health", "/ready", "/metrics", "/openapi.json")  # They need no key.
 REQUEST_ID = web.RequestKey("request_id", str)
+TENANT = web.RequestKey("tenant", str)
 _MEDIA_PART = re.compile(rb'"type": ?"((?:input_)?(?:image|audio|video|file)(?:_url)?)"')
 
 
@@ -46,7 +47,7 @@ class Guard:
                     return _preflight(request)
                 self._check_origin(request)
                 if request.path.rstrip("/") not in OPEN_PATHS:
-                    self._keys.check(request.headers.get("Authorization", ""))
+                    request[TENANT] = self._keys.check(request.headers.get("Authorization", ""))
                 return await handler(request)
             except ApiError as error:
                 return _refusal(error)

@@ -90,6 +90,7 @@ class ResponsesWriter:
         self._response |= timing_fields(answer) | closing_fields(answer)
         self._response |= {
             "status": status,
+            "system_fingerprint": answer.system_fingerprint or None,
             "error": error and {"code": "server_error", "message": str(error)},
             "incomplete_details": {"reason": "max_output_tokens"} if self._cut_short else None,
             "usage": {

@@ -12,7 +12,7 @@ from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.frontend import Frontend
 from kvrelay_gateway.http_api import bodies, openapi
 from kvrelay_gateway.http_api.completions_writer import ChatWriter, CompletionWriter
-from kvrelay_gateway.http_api.guard import REQUEST_ID, json_response, read_body
+from kvrelay_gateway.http_api.guard import REQUEST_ID, TENANT, json_response, read_body
 from kvrelay_gateway.http_api.responses_body import read_responses
 from kvrelay_gateway.http_api.responses_writer import ResponsesWriter
 from kvrelay_gateway.http_api.sending import Reply
@@ -128,7 +128,7 @@ class Routes:
     ) -> web.StreamResponse:
         frontend = self._frontend
         try:
-            answer = await frontend.submit(asked.request, timeline)
+            answer = await frontend.submit(asked.request, timeline, request[TENANT])
         except ApiError as error:
             raise error.renamed(asked.names) from None
         with answer:

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import orjson
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
@@ -11,11 +12,28 @@ from kvrelay_gateway.errors import at_most, invalid
 from kvrelay_gateway.request import Function, Structure
 from kvrelay_gateway.text.reply_form import END_THINK, THINK, ReplyForm, Thinking
 from kvrelay_gateway.text.schemas import Schema, as_arguments, check_regex, enforceable
+from kvrelay_gateway.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_BYTES = 1 << 20
 
 _ANY_OBJECT = {"type": "object"}
 _ANY_TEXT = "/(?s:.*)/"
+
+
+class Grammar(NamedTuple):
+    source: str = ""
+    """Empty if anything goes."""
+    prefix: Sequence[int] = ()
+    """Tokens that the grammar takes before the reply's own."""
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Tokenizer, marker_ids: Mapping[str, int]) -> None:
+        self._tokenizer = tokenizer
+        self._marker_ids = marker_ids
+
+    def compile(self, structure: Structure | None, form: ReplyForm) -> Grammar:
+        return Grammar(grammar_for(structure, form, self._marker_ids))
 
 
 def grammar_for(structure: Structure | None, form: ReplyForm, token_ids: Mapping[str, int]) -> str:

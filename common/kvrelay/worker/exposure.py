@@ -1,0 +1,18 @@
+"""Keeps an unprotected worker off the network."""
+
+from importlib.util import find_spec
+
+from kvrelay.network import refuse_if_exposed
+from kvrelay.worker.settings import WorkerSettings
+
+
+def check_exposure(settings: WorkerSettings) -> None:
+    """Call it before any port is opened, UCX's included."""
+    gaps = {}
+    if not settings.cluster_cert:
+        gaps["the worker has no mutual TLS"] = "--cluster-cert, --cluster-key and --cluster-ca"
+    if settings.transport == "ucx" or (settings.transport == "auto" and find_spec("nixl_cu13")):
+        gaps["UCX has no authentication"] = "--transport grpc"
+    if gaps:
+        danger, cure = ", and ".join(gaps), "give " + ", with ".join(gaps.values())
+        refuse_if_exposed(settings.host, settings.trusted_network, danger, cure)

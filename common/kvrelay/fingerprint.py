@@ -1,12 +1,22 @@
 """What says that two services have the same model."""
 
+import hashlib
+
 from kvrelay.checkpoint import Checkpoint
 from kvrelay_proto.v1.kv_pb2 import Fingerprint
+from kvrelay_proto.v1.worker_pb2 import WorkerInfo
 
 
 def fingerprint_of(checkpoint: Checkpoint) -> Fingerprint:
     """All but the weights, which only a worker reads."""
     return Fingerprint(config=checkpoint.config_digest(), tokenizer=checkpoint.tokenizer_digest())
+
+
+def system_fingerprint(prefill: WorkerInfo, decode: WorkerInfo) -> str:
+    """Names all that decides an answer's bits, beside the request. The two may be one worker."""
+    model = decode.fingerprint
+    parts = model.weights, model.config, model.tokenizer, prefill.numerics_id, decode.numerics_id
+    return "fp_" + hashlib.sha256("\n".join(parts).encode()).hexdigest()[:12]
 
 
 def differences(ours: Fingerprint, theirs: Fingerprint) -> str:

@@ -3,6 +3,7 @@
 import copy
 from collections import deque
 
+from kvrelay import protocol
 from kvrelay.engine.policy import Policy
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.speculation.speculator import Speculator
@@ -88,6 +89,7 @@ class Node:
             boot_id=str(next(world.boots)),
             role=role_type.kind,
             fingerprint=MODEL,
+            protocol=protocol.OURS,
             numerics_id=numerics,
             cache_space=f"{numerics}{capacity.block_size}".encode() if caches else b"",
             vocabulary=VOCABULARY,

@@ -104,7 +104,7 @@ def _break_steps(is_on, take, hold):
         far = any(c.start >= len(c.job.prompt) + HELD_AFTER_TOKENS for c in plan.chunks)
         while is_on("frozen") or (far and hold.exists()):
             time.sleep(0.01)
-        if any(chunk.job.prompt == POISON and chunk.choice is not None for chunk in plan.chunks):
+        if any(c.choice is not None and list(c.job.prompt[:4]) == POISON for c in plan.chunks):
             os._exit(13)
         picks = real(self, plan, following)
         if is_on("slow"):  # As a ratio, which holds however busy the machine is.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 
 from kvrelay_kernels.draw import Pick
 
@@ -73,7 +74,7 @@ class Job:
     paused: bool = False
     """Once admitted, it leaves its blocks to be filled from elsewhere, until `proceed`."""
 
-    @property
+    @cached_property
     def rank(self) -> int:
         """Its age, of which priority only shifts the start, so that no priority starves.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from kvrelay.engine import seats
 from kvrelay.engine.plan import SCORED_PER_STEP, Chunk
 from kvrelay.engine.request import Request
 from kvrelay.engine.step_cost import StepCost
@@ -28,16 +29,17 @@ class Policy:
         self._mixed = mixed
         self._gap_seconds = gap_seconds
         self._interleave = interleave or (SKIP_INTERLEAVE if mixed == "skip" else None)
-        self._most_per_prompt = most_per_prompt
+        self.most_per_prompt = most_per_prompt
         self._prompt_steps = 0  # In a row, while there were streams.
         self._passed_over = 0
 
-    def chunks(self, running: Sequence[Request], most_tokens: int) -> list[Chunk]:
+    def chunks(self, running: Sequence[Request], most_tokens: int, most_seats: int) -> list[Chunk]:
         """The next step's, for requests in order of rank."""
-        budget = min(self._budget(running) or most_tokens, most_tokens)
+        shares = seats.share(running, most_seats)
+        budget = min(self._budget(running, shares) or most_tokens, most_tokens)
         answers, owners = [], []
-        for request in running:
-            for chunk in request.answer_chunks(budget) if request.has_prompt else ():
+        for request, share in zip(running, shares, strict=True):
+            for chunk in request.answer_chunks(budget, share) if request.has_prompt else ():
                 answers.append(chunk)
                 owners.append(request)
                 budget -= len(chunk.tokens) - 1
@@ -53,11 +55,12 @@ class Policy:
             spare -= answers[order].drafts
         return answers
 
-    def _budget(self, running: Sequence[Request]) -> int | None:
+    def _budget(self, running: Sequence[Request], shares: Sequence[int]) -> int | None:
         """How many tokens may join the streams' step, if that is less than a whole chunk."""
         if self._mixed in ("skip", "shared"):
             return None
-        if not (streams := sum(each.sequences for each in running if each.is_streaming)):
+        seated = zip(running, shares, strict=True)
+        if not (streams := sum(share for request, share in seated if request.is_streaming)):
             return None
         if self._mixed != "fair":
             return int(self._mixed)
@@ -69,7 +72,7 @@ class Policy:
         chunks: list[Chunk] = []
         scores, ends_a_prompt, taken = SCORED_PER_STEP, False, set[int]()
         for request in self._in_turn([r for r in running if r.prompt_left and not r.paused]):
-            most = min(budget, self._most_per_prompt or budget)
+            most = min(budget, self.most_per_prompt or budget)
             if not (chunk := request.prompt_chunk(most, scores)):
                 continue
             size, end = request.block_size, chunk.start + len(chunk.tokens)

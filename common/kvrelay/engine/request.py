@@ -8,6 +8,8 @@ from kvrelay.engine.plan import Chunk, Turn
 from kvrelay.kv.keys import Chain
 from kvrelay.kv.pool import blocks_for
 
+LIKELY_ANSWER = 256  # Tokens. Most answers end far short of their max_tokens.
+
 
 @dataclass(eq=False)
 class Choice:
@@ -24,10 +26,12 @@ class Choice:
 
     The choice sits out the steps until that is known.
     """
+    parked: bool = False
+    """It has given its answer's blocks back, and waits for other choices to finish."""
 
     @property
     def is_decoding(self) -> bool:
-        return len(self.generated) == self.computed + 1
+        return len(self.generated) == self.computed + 1 and not self.parked
 
     def turn(self, index: int, draft: Sequence[int] = ()) -> Turn:
         generated = [*self.generated, *draft] if draft else self.generated
@@ -42,7 +46,7 @@ class Request:
     def __init__(self, job: Job, block_size: int) -> None:
         self.job = job
         self.block_size = block_size
-        chain = Chain(job.cache_root, block_size)
+        self._prompt_chain = chain = Chain(job.cache_root, block_size)
         self.keys = chain.extend(job.prompt) if job.cache_root else []
         caches = job.cache_root and job.caches_answer and job.answers
         self.choices = {
@@ -85,13 +89,20 @@ class Request:
         return self.choices if self.job.answers else {}
 
     @property
+    def active(self) -> list[Choice]:
+        """The growing choices that are not parked."""
+        return [choice for choice in self.growing.values() if not choice.parked]
+
+    @property
     def sequences(self) -> int:
-        return max(len(self.growing), 1)
+        return max(len(self.active), 1)
 
     @property
     def size(self) -> int:
-        """The most tokens that it may hold."""
-        return len(self.job.prompt) + len(self.growing) * self.job.sampling.max_tokens
+        """About how many tokens it will hold."""
+        likely = min(self.job.sampling.max_tokens, LIKELY_ANSWER)
+        answers = (max(len(choice.generated), likely) for choice in self.active)
+        return len(self.job.prompt) + sum(answers)
 
     @property
     def is_answering(self) -> bool:
@@ -104,7 +115,7 @@ class Request:
     @property
     def only_decodes(self) -> bool:
         """It has no prompt to compute, no tokens to replay, and no mask to wait for."""
-        replays = (len(c.generated) > c.computed + 1 for c in self.choices.values())
+        replays = (c.parked or len(c.generated) > c.computed + 1 for c in self.choices.values())
         return not (self.prompt_left or self.job.sampling.grammar or any(replays))
 
     def would_bring(self, other: "Request", least: int) -> bool:
@@ -119,7 +130,8 @@ class Request:
 
     def reach(self, choice: Choice) -> int:
         """How many blocks a choice needs for its next step."""
-        return blocks_for(len(self.job.prompt) + max(len(choice.generated), 1), self.block_size)
+        answer = 0 if choice.parked else max(len(choice.generated), 1)
+        return blocks_for(len(self.job.prompt) + answer, self.block_size)
 
     def missing(self, choice: Choice) -> int:
         return max(self.reach(choice) - len(choice.blocks), 0)
@@ -131,6 +143,33 @@ class Request:
             self.reach(choice) - (length // size if order else blocks_for(length, size))
             for order, choice in enumerate(self.growing.values())
         ]
+
+    def holds_too_much(self, pool_blocks: int) -> bool:
+        """Whether several choices take over half of the blocks that the prompt leaves."""
+        if len(self.choices) == 1 or len(active := self.active) <= 1:
+            return False
+        prompt = blocks_for(len(self.job.prompt), self.block_size)
+        answers = sum(self.reach(choice) - prompt for choice in active)
+        return 2 * answers > pool_blocks - prompt - len(self.choices)
+
+    def park_last(self) -> list[int]:
+        """Returns the blocks that the choice no longer needs. It will compute their KV again."""
+        choice = self.active[-1]
+        choice.parked, choice.draft, choice.masks = True, None, choice.masks[:1]
+        kept = self.reach(choice)
+        choice.blocks, freed = choice.blocks[:kept], choice.blocks[kept:]
+        choice.computed = min(choice.computed, kept * self.block_size - len(self.job.prompt))
+        if choice.chain:
+            choice.chain = self._prompt_chain.fork()
+            choice.chain.extend(choice.generated[: choice.computed])
+        return freed
+
+    def unpark_first(self, pool_blocks: int, spare_blocks: int) -> None:
+        """If no other choice is left to go on, or if there is ample room for this one."""
+        if choice := next((each for each in self.choices.values() if each.parked), None):
+            choice.parked = False
+            cramped = self.missing(choice) > spare_blocks or self.holds_too_much(pool_blocks)
+            choice.parked = cramped and len(self.active) > 1
 
     def prompt_chunk(self, budget: int, scores: int) -> Chunk | None:
         """The next, if the budgets allow one. The last waits for the masks that it draws with."""
@@ -147,16 +186,26 @@ class Request:
         draws = [choice.turn(index) for index, choice in unstarted.items()]
         return Chunk(job, None, job.prompt[start:end], start, self.prompt_blocks, draws, scored)
 
-    def answer_chunks(self, budget: int) -> Iterator[Chunk]:
-        """One token a choice. A resumed choice also replays earlier ones, out of the budget."""
-        for index, choice in self.choices.items():
-            if choice.generated and not (self.missing(choice) or self.lacks_mask(choice)):
-                tokens = choice.generated[choice.computed : choice.computed + budget + 1]
-                budget -= len(tokens) - 1
-                caught_up = choice.computed + len(tokens) == len(choice.generated)
-                draws = [choice.turn(index)] if caught_up else []
-                start = len(self.job.prompt) + choice.computed
-                yield Chunk(self.job, index, tokens, start, choice.blocks, draws)
+    def answer_chunks(self, budget: int, seats: int) -> Iterator[Chunk]:
+        """One token a choice. A resumed choice also replays earlier ones, out of the budget.
+
+        If there are more choices than seats, those that are furthest behind get them.
+        """
+        ready = [
+            (index, choice)
+            for index, choice in self.choices.items()
+            if choice.generated
+            and not (choice.parked or self.missing(choice) or self.lacks_mask(choice))
+        ]
+        if len(ready) > seats:
+            ready = sorted(ready, key=lambda each: len(each[1].generated))[:seats]
+        for index, choice in ready:
+            tokens = choice.generated[choice.computed : choice.computed + budget + 1]
+            budget -= len(tokens) - 1
+            caught_up = choice.computed + len(tokens) == len(choice.generated)
+            draws = [choice.turn(index)] if caught_up else []
+            start = len(self.job.prompt) + choice.computed
+            yield Chunk(self.job, index, tokens, start, choice.blocks, draws)
 
     def with_draft(self, chunk: Chunk, most: int) -> Chunk:
         """For one of `answer_chunks`."""

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from kvrelay.engine import seats
 from kvrelay.engine.job import (
     Admitted,
     Computed,
@@ -64,8 +65,10 @@ class Scheduler:
         return bool(self._freed_mid_step)
 
     def submit(self, job: Job) -> None:
-        """The job must fit an empty pool at its full length, or it would wait for ever."""
+        """The job must fit an empty pool, by `room_per_choice`, or it would wait for ever."""
         request = self._requests[job] = Request(job, self.capacity.block_size)
+        while any(job.choices.values()) and request.holds_too_much(self.pool.total):
+            request.park_last()  # A resume's choices may have outgrown the pool together.
         if job.part is Part.ANSWER and request.keys:
             least = self.capacity.chunk_tokens
             rivals = (each for each in self.running if each.job.priority <= job.priority)
@@ -141,6 +144,12 @@ class Scheduler:
         """Prompt tokens that are yet to be computed here."""
         return sum(request.prompt_left for request in self._requests.values())
 
+    def uncached_tokens(self, job: Job) -> int:
+        """How many tokens of its prompt the pool lacks. The job need not have been submitted."""
+        request = Request(job, self.capacity.block_size)
+        found = self.pool.find(request.keys[: request.reusable_blocks], claimed_too=False)
+        return len(job.prompt) - len(found) * request.block_size
+
     def is_waiting(self, job: Job) -> bool:
         return self._requests.get(job) in self.waiting
 
@@ -150,12 +159,10 @@ class Scheduler:
         return bool(request and request.is_answering)
 
     def awaited_by(self, job: Job) -> str:
-        """What the job needs next, in words."""
+        """What an admitted job needs next, in words."""
         request = self._requests.get(job)
         if request is None:
             return "its KV to be read"
-        if request in self.waiting:
-            return "admission"
         if not request.has_prompt:
             received = job.part is Part.ANSWER
             return "its prompt's KV" if received else f"prompt token {request.prompt_known}"
@@ -171,7 +178,8 @@ class Scheduler:
         for request in self.running:
             if request.prompt_left:  # Others with its prefix may have computed some.
                 self._reuse(request, self._known(request))
-        return self._begin(self.policy.chunks(self.running, self.capacity.chunk_tokens))
+        limits = self.capacity.chunk_tokens, self.capacity.max_sequences
+        return self._begin(self.policy.chunks(self.running, *limits))
 
     def plan_following(self, current: Plan) -> Plan | None:
         """The step after one that is not recorded yet, if both do nothing but decode.
@@ -181,6 +189,8 @@ class Scheduler:
         plain = (c for c in current.chunks if c.choice is not None and c.draw_rows == 1)
         drawing = {(chunk.job, chunk.choice) for chunk in plain}
         if len(drawing) < len(current.chunks) or not all(r.only_decodes for r in self.running):
+            return None
+        if sum(request.sequences for request in self.running) > self.capacity.max_sequences:
             return None
         chunks = []
         for request in self.running:
@@ -215,17 +225,18 @@ class Scheduler:
         """In order of rank. One that does not fit lets smaller ones by, up to its own size."""
         if not self.waiting:
             return
-        seats = self.capacity.max_sequences - sum(request.sequences for request in self.running)
+        most = self.capacity.max_sequences
+        unclaimed = most - sum(seats.claim(request, most) for request in self.running)
         owed = self._owed()
         ahead: list[Request] = []
         for request in list(self.waiting):
-            if not seats or len(ahead) == MOST_PASSED_IN_QUEUE:
+            if unclaimed <= 0 or len(ahead) == MOST_PASSED_IN_QUEUE:
                 break
             if self._prefix_is_on_its_way(request):
                 continue
             may_pass = all(each.overtaken_by + request.size < each.size for each in ahead)
-            if may_pass and request.sequences <= seats and self._place(request, owed):
-                seats -= request.sequences
+            if may_pass and self._place(request, owed):
+                unclaimed -= seats.claim(request, most)
                 self.waiting.remove(request)
                 for each in ahead:
                     each.overtaken_by += request.size
@@ -300,14 +311,28 @@ class Scheduler:
         request.prompt_blocks = []
 
     def _grow(self) -> None:
-        """Finds each choice a slot for its newest token. The last in rank gives way."""
+        """Finds each choice a slot for its newest token."""
+        pool = self.pool
         for request in self.running:  # Only entries after this one are ever removed.
+            if self.waiting and request.holds_too_much(pool.total):
+                self._release(request.park_last())
+            request.unpark_first(pool.total, 0 if self.waiting else pool.free)
             for choice in request.growing.values():
-                if missing := request.missing(choice):
-                    while self.pool.free < missing and self.running[-1] is not request:
-                        self._end(self.running[-1], Outcome.PREEMPTED)
-                    if self.pool.free >= missing:
-                        choice.blocks += self.pool.allocate(missing)
+                while (missing := request.missing(choice)) > pool.free:
+                    if not self._free_some_for(request):
+                        break
+                if 0 < missing <= pool.free:
+                    choice.blocks += pool.allocate(missing)
+
+    def _free_some_for(self, request: Request) -> bool:
+        """Its own extra choices give way if they hold too much, and otherwise the last in rank."""
+        if request.holds_too_much(self.pool.total):
+            self._release(request.park_last())
+        elif self.running[-1] is not request:
+            self._end(self.running[-1], Outcome.PREEMPTED)
+        else:
+            return False
+        return True
 
     def _record_chunk(self, request: Request, chunk: Chunk, picks: Sequence[Pick | None]) -> None:
         rejected = chunk.drafts - (accepted := chunk.accepted(picks))

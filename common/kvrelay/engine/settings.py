@@ -70,7 +70,7 @@ class EngineSettings(ServiceSettings):
     max_model_len: int | None = flag(
         None, "Most tokens in a prompt plus its answer. [default: the model's]", kind=int, low=2
     )
-    max_num_seqs: int = flag(128, "Most sequences in progress at once.", low=1, high=4096)
+    max_num_seqs: int = flag(128, "Most sequences in one step.", low=1, high=4096)
     chunk_tokens: int | None = flag(
         None,
         "Most prompt tokens computed in one step. [default: 256, or 2048 on a GPU]",

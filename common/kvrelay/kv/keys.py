@@ -36,16 +36,16 @@ class Chain:
         """How many blocks are full."""
         self._hash = hashlib.sha256(root)
         self._block_size = block_size
-        self._rest: list[int] = []
+        self._rest = array("I")
 
     def fork(self) -> "Chain":
         forked = copy.copy(self)
-        forked._hash, forked._rest = self._hash.copy(), list(self._rest)
+        forked._hash, forked._rest = self._hash.copy(), self._rest[:]
         return forked
 
     def extend(self, tokens: Sequence[int]) -> list[bytes]:
         """Returns the keys of the blocks that these tokens fill."""
-        self._rest += tokens
+        self._rest.extend(tokens)
         if not (whole := len(self._rest) - len(self._rest) % self._block_size):
             return []
         data, size, keys = packed(self._rest[:whole]), self._block_size * _TOKEN_BYTES, []

@@ -20,6 +20,10 @@ class Lease:
     """How many tokens may be read: whole blocks, until the prompt's last."""
     silent_periods: int = 0
 
+    @property
+    def lapsed(self) -> bool:
+        return self.silent_periods > LEASE_PERIODS
+
 
 class Leases:
     """A lease that has ended never returns, so one that holds now has held all along."""
@@ -57,5 +61,5 @@ class Leases:
     def tick(self) -> None:
         for lease in list(self._held.values()):
             lease.silent_periods += 1
-            if lease.silent_periods > LEASE_PERIODS:
+            if lease.lapsed:
                 self.end(lease)

@@ -8,9 +8,11 @@ def blocks_for(tokens: int, block_size: int) -> int:
 
 
 def room_per_choice(prompt: int, choices: int, blocks: int, block_size: int) -> int:
-    """How many tokens each choice can add to a prompt, alone in a pool of this size."""
-    shared = prompt // block_size
-    return (shared + (blocks - shared) // choices) * block_size - prompt
+    """How many tokens each choice can add to a prompt, alone in a pool of this size.
+
+    Choices that outgrow the pool take turns, and each that waits keeps one block of its own.
+    """
+    return (blocks - choices + 1) * block_size - prompt
 
 
 class BlockPool:

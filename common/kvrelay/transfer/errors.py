@@ -4,3 +4,7 @@ class TransferError(Exception):
 
 class LeaseEndedError(TransferError):
     """The source answered, but has taken its blocks back."""
+
+
+class ChecksumError(TransferError):
+    """The bytes that arrived are not those that the source announced."""

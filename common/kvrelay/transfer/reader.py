@@ -17,7 +17,7 @@ from kvrelay.kv.pool import blocks_for
 from kvrelay.rpc import connection_error, grpc_channel
 from kvrelay.tasks import spawn
 from kvrelay.tls import ClusterTls
-from kvrelay.transfer.errors import TransferError
+from kvrelay.transfer.errors import ChecksumError, TransferError
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.lanes import Transfer
 from kvrelay.transfer.layout import convertible_layout
@@ -190,9 +190,13 @@ class KvReader:
                     raise TransferError(f"the source stopped after {stored} of {length} tokens")
                 if response.HasField("range"):
                     _check_range(response.range, stored, length, offer)
-                    await self._store(
-                        transport, source, layout, response.range, blocks, positions, report
-                    )
+                    try:
+                        await self._store(
+                            transport, source, layout, response.range, blocks, positions, report
+                        )
+                    except ChecksumError:
+                        await stream.release()  # Raises if the source had taken its blocks back.
+                        raise
                     stored = response.range.end
             await stream.release()
         finally:
@@ -241,7 +245,7 @@ class KvReader:
                     raise TransferError(f"it came over {lane}, but --require-lane is {required}")
                 at = index * count + first
                 if staged.checksums(range(len(theirs))) != ready.checksums[at : at + len(theirs)]:
-                    raise TransferError("a block does not match its checksum")
+                    raise ChecksumError("a block does not match its checksum")
                 start = ready.start + first * layout.block_size
                 end = min(start + len(theirs) * layout.block_size, ready.end)
                 skip = max(wanted.start - start, 0)  # Others may share the blocks before.

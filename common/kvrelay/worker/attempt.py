@@ -30,6 +30,7 @@ class Attempt:
     lend_kv: bool
     pull_back: pb.Lease
     job: Job
+    stays_on_drain: bool = False
     record: "Record" = field(default_factory=lambda: Record())
     cancel_fetch: Callable[[], object] | None = None
     """Set while a load or a pull may write to its blocks."""
@@ -47,5 +48,11 @@ class Record:
     def on_transfer(self, transfer: Transfer) -> None:
         pass
 
-    def on_dropped(self, reason: Reason | None, detail: str) -> None:
+    def on_transfer_failed(self, detail: str) -> None:
+        """For a fault. A transfer that a cancel cut short is none."""
+
+    def on_turn(self) -> None:
+        """It waited only for its turn, which has come."""
+
+    def on_dropped(self, reason: Reason | None) -> None:
         """There is no reason if its gateway cancelled it, or left."""

@@ -24,7 +24,9 @@ class AttemptRecord(Record):
     ) -> None:
         self._metrics = metrics
         self._latest_step = latest_step
-        self._tell, self._job, self._request_id = attempt.tell, attempt.job, attempt.request_id
+        # Not the attempt itself: that cycle would keep the prompt until the next full collection.
+        self._send, self._number = attempt.link.send, attempt.number
+        self._job, self._request_id = attempt.job, attempt.request_id
         self._parent = Span.remote(start.trace_context)
         self._arrived_ns = time.time_ns()
         self._queued = True
@@ -54,7 +56,16 @@ class AttemptRecord(Record):
             "transfer", start_ns, end_ns, bytes_per_second=transfer.bytes_per_second, **about
         )
 
-    def on_dropped(self, reason: Reason | None, detail: str) -> None:
+    def on_transfer_failed(self, detail: str) -> None:
+        self._metrics.transfer_failures.inc()
+        log.warning("a transfer failed: %s", detail, extra=self._log_fields())
+
+    def on_turn(self) -> None:
+        """The gateway records this wait's span."""
+        self._queued = False
+        self._metrics.queue_seconds.observe((time.time_ns() - self._arrived_ns) / 1e9)
+
+    def on_dropped(self, reason: Reason | None) -> None:
         name = pb.Ended.Reason.Name(reason) if reason else "cancelled"
         outcome, now = name.removeprefix("REASON_").lower(), time.time_ns()
         if self._queued:
@@ -63,13 +74,12 @@ class AttemptRecord(Record):
             self._prefill.end(now, tokens=self._computed, outcome=outcome)
         if self._decode_ns:
             self._span("decode", self._decode_ns, now, tokens=self._generated, outcome=outcome)
-        fields = {"fields": {"request_id": self._request_id, "trace_id": self._parent.trace_id}}
-        if reason == pb.Ended.REASON_TRANSFER_FAILED:
-            self._metrics.transfer_failures.inc()
-            log.warning("a transfer failed: %s", detail, extra=fields)
-        elif reason == pb.Ended.REASON_PREEMPTED:
+        if reason == pb.Ended.REASON_PREEMPTED:
             self._metrics.preemptions.inc()
-        log.debug("attempt ended: %s", outcome, extra=fields)
+        log.debug("attempt ended: %s", outcome, extra=self._log_fields())
+
+    def _log_fields(self) -> dict[str, object]:
+        return {"fields": {"request_id": self._request_id, "trace_id": self._parent.trace_id}}
 
     def _on_chunk(self, known: int) -> None:
         began, ended = self._latest_step()
@@ -85,13 +95,10 @@ class AttemptRecord(Record):
         if known == len(self._job.prompt):
             cached = known - self._computed
             queue, compute = self._prefill_ns - self._arrived_ns, ended - self._prefill_ns
-            self._tell(
-                prefilled={
-                    "queue_ns": max(queue, 0),
-                    "compute_ns": max(compute, 0),
-                    "cached_tokens": cached,
-                }
+            prefilled = pb.Event.Prefilled(
+                queue_ns=max(queue, 0), compute_ns=max(compute, 0), cached_tokens=cached
             )
+            self._send(pb.Event(attempt=self._number, prefilled=prefilled))
             if self._prefill:
                 self._prefill.end(
                     ended, tokens=self._computed, cached_tokens=cached, outcome="done"

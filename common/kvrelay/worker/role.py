@@ -134,7 +134,7 @@ class Role:
 
     def end(self, attempt: Attempt, reason: Reason, detail: str = "") -> None:
         if attempt.job in self.attempts:
-            self._drop(attempt, reason, detail)
+            self._drop(attempt, reason)
             _send_ended(attempt.link, attempt.number, reason, detail)
 
     def pull(
@@ -158,6 +158,19 @@ class Role:
         attempt.cancel_fetch = self.equipment.start_pull(
             peer, lease_id, blocks, positions, pulled, attempt.record.on_transfer
         )
+
+    def waiting(self) -> int:
+        """How many attempts hold no blocks yet."""
+        return len(self.scheduler.waiting)
+
+    def is_waiting(self, attempt: Attempt) -> bool:
+        return self.scheduler.is_waiting(attempt.job)
+
+    def queued_tokens(self) -> int:
+        return self.scheduler.queued_tokens()
+
+    def on_started(self, attempt: Attempt, start: pb.Start) -> None:
+        self.scheduler.submit(attempt.job)
 
     def on_admitted(self, attempt: Attempt, prompt_blocks: Sequence[int]) -> None:
         """The attempt has its blocks."""
@@ -190,10 +203,12 @@ class Role:
             _send_ended(link, number, pb.Ended.REASON_REFUSED, str(error))
             return
         pull_back = copy.copy(start.pull_back)  # A part would keep its whole message alive.
-        attempt = Attempt(link, number, start.request_id, start.lend_kv, pull_back, job)
+        attempt = Attempt(
+            link, number, start.request_id, start.lend_kv, pull_back, job, start.stays_on_drain
+        )
         attempt.record = self.new_record(attempt, start)
         self.attempts[job] = link.attempts[number] = attempt
-        self.scheduler.submit(job)
+        self.on_started(attempt, start)
 
     def _load(self, attempt: Attempt, admitted: Admitted) -> None:
         size, lacking = self.scheduler.capacity.block_size, admitted.lacking
@@ -228,20 +243,21 @@ class Role:
             changed.clear()
             self._broadcast(pb.Event(cache=news))
 
-    def _is_ready_as(self, generation: int) -> bool:
-        return (self.state, generation) == (
-            pb.Condition.STATE_READY,
-            self.equipment.info.generation,
-        )
+    def _is_ready_as(self, generation: int, *, or_draining: bool = False) -> bool:
+        draining = or_draining and self.state == pb.Condition.STATE_DRAINING
+        ready = draining or self.state == pb.Condition.STATE_READY
+        return ready and generation == self.equipment.info.generation
 
     def _refusal(self, start: pb.Start) -> tuple[Reason, str] | None:
         if start.request_id in self.tombstones:
             return pb.Ended.REASON_ABORTED, ""
-        if not self._is_ready_as(start.generation):
+        # A gateway sends a resume to a draining worker only if no other worker can take it.
+        last_resort = start.resumed and start.stays_on_drain
+        if not self._is_ready_as(start.generation, or_draining=last_resort):
             return pb.Ended.REASON_HANDED_OVER, ""
         if start.part not in self.parts:
             return pb.Ended.REASON_REFUSED, f"{pb.Role.Name(self.kind)} does not take that part"
-        if not start.resumed and len(self.scheduler.waiting) >= self.equipment.max_waiting:
+        if not start.resumed and self.waiting() >= self.equipment.max_waiting:
             limit = self.equipment.max_waiting
             return pb.Ended.REASON_QUEUE_FULL, f"{limit} requests are waiting (--max-waiting)"
         return None
@@ -268,12 +284,13 @@ class Role:
         else:
             self.end(attempt, pb.Ended.REASON_REFUSED, "no choice can go on from that first token")
 
-    def _drop(self, attempt: Attempt, reason: Reason | None = None, detail: str = "") -> None:
+    def _drop(self, attempt: Attempt, reason: Reason | None = None) -> None:
         del self.attempts[attempt.job], attempt.link.attempts[attempt.number]
         if attempt.cancel_fetch:
             attempt.cancel_fetch()
+            attempt.cancel_fetch = None  # The cancelled task refers back to the attempt.
         self.scheduler.cancel(attempt.job)
-        attempt.record.on_dropped(reason, detail)
+        attempt.record.on_dropped(reason)
         self.on_dropped(attempt)
 
 

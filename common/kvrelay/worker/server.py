@@ -1,5 +1,6 @@
 """Starts a worker: takes its port, loads its engine, and serves one role until told to stop."""
 
+import asyncio
 import gc
 import logging
 import os
@@ -16,7 +17,7 @@ from kvrelay.engine.engine import Engine
 from kvrelay.engine.weights.source import DTYPE_NAMES
 from kvrelay.errors import StartupError
 from kvrelay.fingerprint import fingerprint_of
-from kvrelay.keepalive import periods_in
+from kvrelay.keepalive import PERIOD_SECONDS, periods_in
 from kvrelay.kv.keys import digest
 from kvrelay.kv.landmarks import Landmarks
 from kvrelay.kv.leases import Leases
@@ -94,6 +95,8 @@ async def serve_worker(
         device=str(runner.kernels.device),
         tensor_parallel=settings.tensor_parallel,
         target_gap_seconds=settings.target_gap_ms / 1000,
+        model=settings.model,
+        adapter=settings.lora or "",
         speculation="model" if settings.draft_model else settings.speculate or "",
     )
     if not settings.no_prefix_cache:
@@ -159,10 +162,11 @@ async def serve_worker(
         await signals.drain.wait()
         upkeep.shutting_down = True
         upkeep.cordon()
-        await first_of(until(lambda: not upkeep.role.attempts), signals.hurry.wait())
+        longest = max(settings.drain_seconds, settings.max_drain_seconds)
+        await first_of(_stays_idle(upkeep), signals.hurry.wait(), asyncio.sleep(longest))
         upkeep.hand_over()
+        worker_service.close()
         await lower.flush()
-        worker_service.closing = True
         await server.stop(grace=FAREWELL_SECONDS)
 
     try:
@@ -170,3 +174,12 @@ async def serve_worker(
         await first_of(engine.run(upkeep.publish), ticks, health.run(), drain())
     finally:
         await server.stop(grace=None)
+
+
+async def _stays_idle(upkeep: Upkeep) -> None:
+    """Returns once there is no attempt, and none that was already on its way has come."""
+    while True:
+        await until(lambda: not upkeep.role.attempts)
+        await asyncio.sleep(PERIOD_SECONDS)
+        if not upkeep.role.attempts:
+            return

@@ -1,10 +1,12 @@
 """The Worker gRPC service: carries a role's commands and events, and keeps the stream alive."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
 
+from kvrelay.clock import GatewayClock
 from kvrelay.rpc import Context, quiet_on_hangup
 from kvrelay.tasks import Keepalive, Outbox, first_of, until
 from kvrelay.worker.attempt import Link
@@ -12,16 +14,26 @@ from kvrelay.worker.names import ROLES
 from kvrelay.worker.upkeep import Upkeep
 from kvrelay_proto.v1 import worker_pb2 as pb
 
+# Taking in a long prompt holds the event loop for milliseconds. A rest after each lets steps,
+# tokens and keepalives go on during a burst of them.
+LONG_PROMPT_TOKENS, REST_SECONDS = 4096, 0.002
+
 
 class WorkerService:
     def __init__(
         self, upkeep: Upkeep, info: pb.WorkerInfo, status: Callable[[], pb.WorkerStatus]
     ) -> None:
-        self.closing = False
-        """Makes each stream end once it has sent what it holds."""
+        self._closing = False
+        self._outboxes: set[Outbox[pb.Event]] = set()
         self._upkeep = upkeep
         self._info = info
         self._status = status
+
+    def close(self) -> None:
+        """Makes each stream end once it has sent what it holds."""
+        self._closing = True
+        for outbox in self._outboxes:
+            outbox.wake()
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> Any:
         return pb.GetStatusResponse(status=self._status())
@@ -51,6 +63,7 @@ class WorkerService:
         outbox = Outbox[pb.Event]()
         link = Link(outbox.put)
         keepalive = Keepalive()
+        clock = GatewayClock()
         status_due = False
 
         def status() -> pb.WorkerStatus:
@@ -61,15 +74,20 @@ class WorkerService:
         async def receive() -> None:
             async for request in requests:
                 keepalive.heard()
+                clock.hear(request.sent_unix_ns)
                 for command in request.commands:
+                    if is_start := command.HasField("start"):
+                        command.start.arrival_unix_ns += clock.behind_ns
                     self._upkeep.role.obey(link, command)
-                if request.commands:
                     self._upkeep.role.equipment.wake()
+                    if is_start and len(command.start.prompt) > LONG_PROMPT_TOKENS:
+                        keepalive.heard()
+                        await asyncio.sleep(REST_SECONDS)
 
         async def send() -> None:
             nonlocal status_due
             await context.write(first)
-            while outbox or not self.closing:
+            while outbox or not self._closing:
                 events = await outbox.take(most=4096)
                 response = pb.AttachResponse(events=events, status=status() if status_due else None)
                 status_due = False
@@ -82,9 +100,11 @@ class WorkerService:
 
         first = pb.AttachResponse(info=self._info, status=status())  # A later role is an event.
         self._upkeep.role.attach(link)
+        self._outboxes.add(outbox)
         try:
             await first_of(receive(), send(), keepalive.run(beat))
         finally:
+            self._outboxes.remove(outbox)
             self._upkeep.role.detach(link)
             self._upkeep.role.equipment.wake()
 

@@ -31,7 +31,7 @@ class StatusTaker:
         scheduler, kernels, speculator = engine.scheduler, engine.runner.kernels, engine.speculator
         return pb.WorkerStatus(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=role.waiting(),
             kv_blocks_held=scheduler.pool.held,
             prompt_tokens_computed=scheduler.prompt_tokens_computed,
             tokens_generated=scheduler.tokens_generated,
@@ -39,7 +39,7 @@ class StatusTaker:
             progress=kernels.progress(),
             threads=kernels.threads() * role.equipment.info.tensor_parallel,
             condition=pb.Condition(state=role.state),
-            queued_tokens=scheduler.queued_tokens(),
+            queued_tokens=role.queued_tokens(),
             sources=self._reader.sources(),
             prompt_tokens_cached=scheduler.prompt_tokens_cached,
             kv_blocks_cached=scheduler.pool.idle,

@@ -53,13 +53,15 @@ class Upkeep:
     def switch(self) -> None:
         if self._switch_left is None:
             self._switch_left = self._drain_periods
-        self._stop_admitting()
+        self._update()
+        self._end(pb.Ended.REASON_HANDED_OVER, self.role.is_waiting)
         self.role.equipment.wake()
 
     def cordon(self) -> None:
         if self._drain_left is None:
             self._drain_left = self._drain_periods
-        self._stop_admitting()
+        self._update()
+        self._drain(self.role.is_waiting)
 
     def uncordon(self) -> None:
         self._drain_left = None
@@ -73,17 +75,20 @@ class Upkeep:
         self._watch_progress()
         if self._drain_left is not None:
             self._drain_left -= 1
-            if self._drain_left < 0:
-                self.hand_over()
+            self._drain(bool if self._drain_left < 0 else self.role.is_waiting)
         if self._switch_left is not None:
             self._switch_left -= 1
             self._finish_switch()
         self._probe_if_unfit()
 
-    def _stop_admitting(self) -> None:
-        self._update()
-        waiting = self._scheduler.is_waiting
-        self._end(pb.Ended.REASON_HANDED_OVER, lambda attempt: waiting(attempt.job))
+    def _drain(self, chosen: Callable[[Attempt], bool]) -> None:
+        """Only its gateway knows whether another worker can take an attempt, so it is asked."""
+        for attempt in filter(chosen, self.role.attempts.values()):
+            if attempt.stays_on_drain:
+                attempt.tell(leaving=pb.Event.Leaving())
+        self._end(
+            pb.Ended.REASON_HANDED_OVER, lambda each: chosen(each) and not each.stays_on_drain
+        )
 
     def _finish_switch(self) -> None:
         """Streams go on until the last prompt, transfer and write has ended."""
@@ -114,7 +119,8 @@ class Upkeep:
         self._update()
         if self._frozen_periods == self._stall_periods:
             for attempt in self.role.attempts.values():
-                awaited = self._scheduler.awaited_by(attempt.job)
+                waits = self.role.is_waiting(attempt)
+                awaited = "admission" if waits else self._scheduler.awaited_by(attempt.job)
                 log.error("request %s is stuck, waiting for %s", attempt.request_id, awaited)
             self._end(pb.Ended.REASON_STALLED)
 

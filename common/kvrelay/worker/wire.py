@@ -1,6 +1,7 @@
 """Between the protocol's messages and the engine's own types."""
 
 import math
+from array import array
 from collections.abc import Iterable, Sequence
 
 from kvrelay.engine.job import Finish, Job, Part, Sampled, Sampling, Scored
@@ -26,7 +27,7 @@ def job_from(start: pb.Start, info: pb.WorkerInfo) -> Job:
     cached = info.cache_space and not start.skip_cache
     job = Job(
         PARTS[start.part],
-        list(start.prompt),
+        array("I", start.prompt),  # A list would take ten times the memory.
         Sampling(
             max_tokens=asked.max_tokens,
             min_tokens=asked.min_tokens,

@@ -270,7 +270,9 @@ class Condition(_message.Message):
         STATE_READY: Condition._State.ValueType  # 1
         """It takes them."""
         STATE_DRAINING: Condition._State.ValueType  # 2
-        """It hands over what is waiting, and what is still running when its drain time is up."""
+        """It hands over what is waiting, and what is still running when its drain time is up. See also
+        Start.stays_on_drain.
+        """
         STATE_STALLED: Condition._State.ValueType  # 3
         """A step has made no progress for the stall time. It ends all attempts, and is ready again
         if the step moves.
@@ -286,7 +288,9 @@ class Condition(_message.Message):
     STATE_READY: Condition.State.ValueType  # 1
     """It takes them."""
     STATE_DRAINING: Condition.State.ValueType  # 2
-    """It hands over what is waiting, and what is still running when its drain time is up."""
+    """It hands over what is waiting, and what is still running when its drain time is up. See also
+    Start.stays_on_drain.
+    """
     STATE_STALLED: Condition.State.ValueType  # 3
     """A step has made no progress for the stall time. It ends all attempts, and is ready again
     if the step moves.
@@ -339,6 +343,8 @@ class WorkerInfo(_message.Message):
     TARGET_GAP_SECONDS_FIELD_NUMBER: _builtins.int
     PROTOCOL_FIELD_NUMBER: _builtins.int
     SHORT_CONTEXT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     boot_id: _builtins.str
     """New at each start, which tells a restarted worker from its predecessor at the same address."""
@@ -373,6 +379,9 @@ class WorkerInfo(_message.Message):
     """For a model with LongRoPE: a request whose prompt and max_tokens fit this many tokens gets the
     short factors, and any other the long ones. Zero if the worker has no such choice.
     """
+    model: _builtins.str
+    """Its --model and --lora, which tell an operator why two fingerprints differ."""
+    adapter: _builtins.str
     @_builtins.property
     def fingerprint(self) -> _kv_pb2.Fingerprint: ...
     @_builtins.property
@@ -402,10 +411,12 @@ class WorkerInfo(_message.Message):
         target_gap_seconds: _builtins.float = ...,
         protocol: _kv_pb2.Protocol | None = ...,
         short_context: _builtins.int = ...,
+        model: _builtins.str = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "protocol", b"protocol"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "boot_id", b"boot_id", "cache_space", b"cache_space", "device", b"device", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "numerics_id", b"numerics_id", "pid", b"pid", "protocol", b"protocol", "role", b"role", "short_context", b"short_context", "speculation", b"speculation", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "block_size", b"block_size", "boot_id", b"boot_id", "cache_space", b"cache_space", "device", b"device", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "model", b"model", "numerics_id", b"numerics_id", "pid", b"pid", "protocol", b"protocol", "role", b"role", "short_context", b"short_context", "speculation", b"speculation", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1279,7 +1290,7 @@ class Event(_message.Message):
 
     @_typing.final
     class Leaving(_message.Message):
-        """The worker is draining. Cancel the attempt as soon as another worker can take the request."""
+        """The worker is draining: cancel the attempt if another can take it. Repeated each keepalive period."""
 
         DESCRIPTOR: _descriptor.Descriptor
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kvrelay.engine.job import Part
 from kvrelay.kv.leases import Lease
-from kvrelay.transfer.errors import TransferError
+from kvrelay.transfer.errors import LeaseEndedError, TransferError
 from kvrelay.worker.attempt import Attempt
 from kvrelay.worker.equipment import Equipment
 from kvrelay.worker.role import Role
@@ -26,6 +26,11 @@ class DecodeRole(Role):
         for lease in self._lent.values():  # They hold nothing that their attempts do not.
             self.equipment.leases.renew(lease)
         super().tick()
+
+    def on_started(self, attempt: Attempt, start: pb.Start) -> None:
+        super().on_started(attempt, start)
+        if attempt.job.part is Part.ANSWER and self.is_waiting(attempt):
+            attempt.tell(waiting=pb.Event.Waiting())
 
     def on_lacking(self, attempt: Attempt, blocks: Sequence[int], lacking: range) -> None:
         super().on_lacking(attempt, blocks, lacking)
@@ -54,6 +59,9 @@ class DecodeRole(Role):
         def pulled(failure: TransferError | None) -> None:
             if failure:
                 why = f"KV from {peer.address}: {failure}"
+                # A cancel may reach the source first. If the lease lapsed, the source says so.
+                if not isinstance(failure, LeaseEndedError):
+                    attempt.record.on_transfer_failed(why)
                 self.end(attempt, pb.Ended.REASON_TRANSFER_FAILED, why)
 
         self.pull(attempt, peer, lease.id, *reserved, pulled)

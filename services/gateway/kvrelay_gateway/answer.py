@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 
 from kvrelay.tasks import Outbox
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.lifecycle import Audience, Lifecycle, NumericsChanged, Progress, Started
+from kvrelay_gateway.lifecycle import Lifecycle
+from kvrelay_gateway.progress import Audience, NumericsChanged, Progress, Served, Started
 from kvrelay_gateway.prompts import Encoded
 from kvrelay_gateway.request import Options
 from kvrelay_gateway.text.reply_parser import CallPiece, ReplyParser
@@ -106,8 +107,8 @@ class Answer:
                 yield items
             if self._items:
                 await asyncio.sleep(0)  # A reader that is catching up must not hold the loop.
-        if self._error:
-            raise self._error
+        if error := self._error:  # A copy, since its traceback would refer back to this answer.
+            raise ApiError(error.problem, str(error), error.field, error.code)
 
     @property
     def timing(self) -> pb.Timing | None:
@@ -174,6 +175,9 @@ class _Choices:
     def on_progress(self, news: Progress) -> None:
         if isinstance(news, Started):
             self._prefills += news.part != PART_ANSWER
+        elif isinstance(news, Served):
+            known = {*self._answer.system_fingerprint.split("+"), news.system_fingerprint}
+            self._answer.system_fingerprint = "+".join(sorted(known - {""}))
         elif isinstance(news, NumericsChanged):
             self._answer.numerics_changed = True
         elif isinstance(news, Event.Prefilled) and self._prefills == 1:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import reprlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kvrelay.keepalive import periods_in
@@ -15,7 +16,7 @@ from kvrelay_gateway.dispatcher import Dispatcher
 from kvrelay_gateway.errors import ApiError, Problem, invalid
 from kvrelay_gateway.lifecycle import Phase
 from kvrelay_gateway.limits import Limits
-from kvrelay_gateway.link import WorkerLink
+from kvrelay_gateway.link import WorkerLink, survive
 from kvrelay_gateway.membership import follow_members
 from kvrelay_gateway.pair_probes import Probe
 from kvrelay_gateway.routing import Router, Rules
@@ -52,20 +53,20 @@ class Cluster:
         self._started = False
         self._was_split = False
         self._mismatch = ""
+        self._weights_served = 0
         self._links: dict[str, tuple[WorkerLink, asyncio.Task[None]]] = {}
         self._tasks = asyncio.TaskGroup()
         self._probing = asyncio.Lock()
 
     async def run(self) -> None:
         async with self._tasks:
-            self._tasks.create_task(
-                follow_members(self._settings.worker_addresses(), self._set_members)
-            )
+            names = self._settings.worker_addresses()
+            self._tasks.create_task(follow_members(names, self._set_members, self._is_attached))
             ticks = [self.dispatcher.tick, self._drop_retired, self._notice_change]
             if self._settings.balance_roles:
                 workers, needed = self.router.workers.values(), self._settings.no_local_prefill
                 ticks.append(Balancer(workers, needs_prefill=needed).tick)
-            await every_period(*ticks)
+            await every_period(*(partial(survive, tick) for tick in ticks))
 
     def trouble(self) -> ApiError | None:
         """Why no request can be served now, if that is so. A full queue is no such reason."""
@@ -120,6 +121,9 @@ class Cluster:
                 return worker
         raise invalid(role, f"is {reprlib.repr(name)}, which is no {role} worker's id")
 
+    def _is_attached(self, address: str) -> bool:
+        return address in self.router.workers and self.router.workers[address].attached
+
     def _set_members(self, addresses: list[str]) -> None:
         for address in addresses:
             if address not in self._links:
@@ -145,6 +149,10 @@ class Cluster:
         known, self._mismatch = self._mismatch, self.router.mismatch()
         if self._mismatch not in ("", known):
             log.error("%s", self._mismatch)
+        if len(models := self.router.weights_served()) > max(self._weights_served, 1):
+            named = " and ".join(models)
+            log.warning("%s have different weights, so equal requests get unequal answers", named)
+        self._weights_served = len(models)
         if self.router.decoders():
             if self._was_split and not self.is_split() and not self.draining:
                 log.warning("no prefill worker can serve, so decode workers compute prompts")

@@ -4,8 +4,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kvrelay.kv.keys import landmarks, packed, root_of
-from kvrelay.kv.pool import room_per_choice
 from kvrelay_gateway.cache_index import Marks
+from kvrelay_gateway.limits import room_on
 from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -27,6 +27,8 @@ class Demand:
     def __init__(self, start: pb.Start, numerics: Numerics = ANY_NUMERICS) -> None:
         self.length = len(start.prompt)
         self.priority = start.priority
+        self.answers = start.sampling.max_tokens > 1
+        """Whether it goes on past the token that prefill samples."""
         self._start = start
         self._numerics = numerics
         self._choices, self._most = len(start.choices), start.sampling.max_tokens
@@ -47,8 +49,11 @@ class Demand:
             return False
         if not self._most:
             return True
-        room = room_per_choice(self.length, self._choices, info.kv_blocks_total, info.block_size)
+        room = room_on(info, self.length, self._choices)
         return self._choices <= info.max_sequences and self._most <= room
+
+    def fits_whole(self, decode: Worker) -> bool:
+        return self.fits(decode) and self.takes_prompt_from(decode)
 
     def takes_prompt_from(self, worker: Worker) -> bool:
         return self._numerics.prompt in ("", worker.info.numerics_id)

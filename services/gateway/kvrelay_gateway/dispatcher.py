@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 
 from kvrelay.tombstones import Tombstones
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.lifecycle import ABORTED, MAX_LOSSES_IN_A_ROW, Audience, Lifecycle, Phase
+from kvrelay_gateway.lifecycle import ABORTED, MAX_LOSSES_IN_A_ROW, Lifecycle, Phase
 from kvrelay_gateway.pair_probes import PairProbes
+from kvrelay_gateway.progress import Audience
 from kvrelay_gateway.routing import Router
 from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -55,8 +56,10 @@ class Dispatcher:
         self._pair(worker)
 
     def detach(self, worker: Worker) -> None:
-        self._router.forget(worker)
-        worker.detach()
+        try:
+            self._router.forget(worker)
+        finally:
+            worker.detach()
         self._pair(worker)
         self._route_queued()
 
@@ -124,9 +127,8 @@ class Dispatcher:
             request.end(ApiError(*ABORTED))
 
     def _route_queued(self) -> None:
-        if self._waited and self._router.decoders():
-            for request in sorted(self._waited, key=lambda queued: queued.start.arrival_unix_ns):
-                self._route(request)
+        for request in sorted(self._waited, key=lambda queued: queued.start.arrival_unix_ns):
+            self._route(request)
 
     def _route(self, request: Lifecycle) -> None:
         if self._has_turn(request) and request.try_route():

@@ -14,9 +14,10 @@ from kvrelay.threads import deep_threads
 from kvrelay_gateway.answer import Answer
 from kvrelay_gateway.cluster import Cluster
 from kvrelay_gateway.errors import ApiError, Problem, at_most, invalid
-from kvrelay_gateway.lifecycle import Audience, Lifecycle
+from kvrelay_gateway.lifecycle import Lifecycle
 from kvrelay_gateway.metrics import GatewayMetrics
 from kvrelay_gateway.orders import Orders
+from kvrelay_gateway.progress import Audience
 from kvrelay_gateway.prompts import (
     Encoded,
     Encoder,

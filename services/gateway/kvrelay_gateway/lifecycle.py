@@ -5,12 +5,23 @@ with the tokens that it has delivered.
 """
 
 from enum import Enum, auto
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from functools import partial
+from typing import Protocol
 
+from kvrelay.fingerprint import system_fingerprint
 from kvrelay_gateway.demand import ANY_NUMERICS, Demand, Numerics
 from kvrelay_gateway.errors import ApiError, Problem, invalid
 from kvrelay_gateway.placement import Booking
-from kvrelay_gateway.routing import Router
+from kvrelay_gateway.progress import (
+    Audience,
+    Cause,
+    NumericsChanged,
+    Queued,
+    Served,
+    Setback,
+    Started,
+)
+from kvrelay_gateway.routing import Route, Router
 from kvrelay_gateway.worker import Leg, Listener, Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.kv_pb2 import Fingerprint
@@ -24,6 +35,7 @@ FAILURES_BEFORE_LOCAL_PREFILL = 3  # Not counting losses.
 
 class Phase(Enum):
     QUEUED = auto()
+    AWAITING_TURN = auto()
     RESERVING = auto()
     PREFILLING = auto()
     DECODING = auto()
@@ -31,6 +43,7 @@ class Phase(Enum):
 
 
 class Move(Enum):
+    AWAIT_TURN = auto()
     RESERVE = auto()
     PREFILL = auto()
     DECODE = auto()
@@ -38,9 +51,11 @@ class Move(Enum):
     END = auto()
 
 
-_ATTEMPTING = (Phase.RESERVING, Phase.PREFILLING, Phase.DECODING)
+_ATTEMPTING = (Phase.AWAITING_TURN, Phase.RESERVING, Phase.PREFILLING, Phase.DECODING)
 
 NEXT: dict[tuple[Phase, Move], Phase] = {
+    (Phase.QUEUED, Move.AWAIT_TURN): Phase.AWAITING_TURN,  # Prefill has other prompts.
+    (Phase.AWAITING_TURN, Move.RESERVE): Phase.RESERVING,
     (Phase.QUEUED, Move.RESERVE): Phase.RESERVING,
     (Phase.QUEUED, Move.PREFILL): Phase.PREFILLING,  # Up to one token needs no decode.
     (Phase.QUEUED, Move.DECODE): Phase.DECODING,  # Colocated.
@@ -52,56 +67,6 @@ NEXT: dict[tuple[Phase, Move], Phase] = {
 }
 
 ABORTED = Problem.ABORTED, "the request was aborted"
-
-
-class Started(NamedTuple):
-    part: pb.Part.ValueType
-    worker: str
-
-
-Cause = Literal[
-    "worker_lost",
-    "stalled",
-    "drained",
-    "preempted",
-    "transfer",
-    "not_finite",
-    "no_prefill",
-    "refused",
-    "skipped",
-]
-
-
-class Setback(NamedTuple):
-    """Why an attempt was given up."""
-
-    reason: Cause
-    detail: str = ""
-    """Empty if nothing failed."""
-
-
-class NumericsChanged(NamedTuple):
-    """What follows is not what a calm run would have given, since no worker like the last is up."""
-
-    old: Numerics
-    new: Numerics
-
-
-Progress: TypeAlias = Started | pb.Event.Prefilled | Setback | NumericsChanged
-
-
-class Audience(Protocol):
-    def on_progress(self, news: Progress) -> None:
-        """Hears of each leg that starts, of its prompt's timing, and of each interruption."""
-
-    def on_scored(self, token: pb.Token) -> None:
-        """Gets each scored token of the prompt once and in order, before any other."""
-
-    def on_token(self, token: pb.Token) -> bool:
-        """Gets each token once and in order. Returns whether its choice has ended."""
-
-    def on_end(self, error: ApiError | None) -> None:
-        """Called once, last."""
 
 
 class Owner(Protocol):
@@ -124,6 +89,9 @@ class Lifecycle:
         self._model: Fingerprint | None = None  # These two are of what has been delivered.
         self._numerics = ANY_NUMERICS
         self._origin = pb.WorkerInfo()  # Of whichever worker has this attempt's prompt.
+        self._unannounced: Served | None = None  # Told with this attempt's first token.
+        self._demand = Demand(start)
+        self._turn: Leg | None = None
         self._decode: Leg | None = None
         self._prefill: Leg | None = None
         self._booking: Booking | None = None
@@ -135,27 +103,16 @@ class Lifecycle:
 
     def try_route(self) -> bool:
         """Starts an attempt, if there are workers for one."""
-        unlucky = self._failures_in_a_row - self.losses_in_a_row >= FAILURES_BEFORE_LOCAL_PREFILL
-        local = unlucky and self._router.rules.local_prefill
-        for numerics in dict.fromkeys([self._numerics, ANY_NUMERICS]):
-            demand = Demand(self.start, numerics)
-            if route := self._router.route(demand, self._model, self._blamed, local=local):
-                break
-        else:
+        if not (route := self._find_route()):
             return False
         decode, self._booking = route
         self._origin = route.booking.info
-        if route.booking.worker is decode:
-            self._start_whole(decode)
-        elif self.start.sampling.max_tokens <= 1:
-            self._start_prefill(route.booking.worker)
+        if decode is None:
+            self._move(Move.AWAIT_TURN)
+            own = pb.Start(part=pb.PART_PROMPT, wait_for_turn=True)
+            self._turn = self._start_leg(route.booking.worker, own, self._on_turn)
         else:
-            self._move(Move.RESERVE)
-            lends = self._router.rules.pull_back and self._may_use_kv_of(decode)
-            own = pb.Start(
-                part=pb.PART_ANSWER, prompt_numerics_id=self._origin.numerics_id, lend_kv=lends
-            )
-            self._decode = self._start_leg(decode, own, self._on_decode)
+            self._start_on(route.booking.worker, decode)
         return True
 
     def end(self, error: ApiError | None = None) -> None:
@@ -164,6 +121,51 @@ class Lifecycle:
             self._cancel_legs()
             self._audience.on_end(error)
             self._owner.on_settled(self)
+
+    def _find_route(self) -> Route | None:
+        """A worker that is draining is better than one that would change the stream's bits."""
+        router, model = self._router, self._model
+        unlucky = self._failures_in_a_row - self.losses_in_a_row >= FAILURES_BEFORE_LOCAL_PREFILL
+        local = unlucky and router.rules.local_prefill
+        for numerics in dict.fromkeys([self._numerics, ANY_NUMERICS]):
+            demand = self._demand = Demand(self.start, numerics)
+            if route := router.route(demand, model, self._blamed, local=local):
+                return route
+            if model and (route := router.last_resort(demand, model)):
+                return route
+        return None
+
+    def _start_on(self, prefill: Worker, decode: Worker) -> None:
+        """The two are one worker where serving is colocated."""
+        answering = decode.info if self._demand.answers else self._origin
+        self._unannounced = Served(system_fingerprint(self._origin, answering))
+        if prefill is decode:
+            self._start_whole(decode)
+        elif not self._demand.answers:
+            self._start_prefill(prefill, pb.Start())
+        else:
+            self._move(Move.RESERVE)
+            lends = self._router.rules.pull_back and self._may_use_kv_of(decode)
+            own = pb.Start(
+                part=pb.PART_ANSWER, prompt_numerics_id=self._origin.numerics_id, lend_kv=lends
+            )
+            self._decode = self._start_leg(decode, own, self._on_decode)
+
+    def _on_turn(self, event: pb.Event | None) -> None:
+        assert self._turn
+        prefill = self._turn.worker
+        if event is None or event.HasField("ended"):
+            self._on_leg_ended(prefill, event)
+        elif event.HasField("turn") and self.phase is Phase.AWAITING_TURN:
+            if decode := self._router.decode_for(prefill, self._demand, self._blamed):
+                self._start_on(prefill, decode)
+            else:
+                self._interrupt(Setback("drained"))
+
+    def _give_up_turn(self) -> None:
+        if self._turn:
+            self._turn.cancel()
+        self._turn = None
 
     def _may_use_kv_of(self, decode: Worker) -> bool:
         """Whether what decode has, or would compute, can stand for what prefill would."""
@@ -182,15 +184,16 @@ class Lifecycle:
             lent = pb.Lease(
                 id=reserved.lease.id, address=decode.address, tokens=reserved.lease.tokens
             )
-            self._start_prefill(prefill, lend_kv=tail > 0, pull_back=lent if lent.id else None)
+            own = pb.Start(lend_kv=tail > 0, pull_back=lent if lent.id else None)
+            own.resumed = bool(self._turn)  # It has had its place, so a full queue must take it.
+            self._start_prefill(prefill, own)
+            self._give_up_turn()
         else:
             self._interrupt(Setback("no_prefill"))
 
-    def _start_prefill(
-        self, prefill: Worker, *, lend_kv: bool = False, pull_back: pb.Lease | None = None
-    ) -> None:
+    def _start_prefill(self, prefill: Worker, own: pb.Start) -> None:
         self._move(Move.PREFILL)
-        own = pb.Start(part=pb.PART_PROMPT, lend_kv=lend_kv, pull_back=pull_back)
+        own.part = pb.PART_PROMPT
         self._prefill = self._start_leg(prefill, own, self._on_prefill)
 
     def _start_whole(self, decode: Worker) -> None:
@@ -225,6 +228,8 @@ class Lifecycle:
             self._on_leg_ended(decode, event)
         elif event.HasField("reserved") and self.phase is Phase.RESERVING:
             self._on_reserved(decode, event.reserved)
+        elif event.HasField("waiting"):  # Prefill is not to be kept idle for it, nor blamed.
+            self._give_up_turn()
 
     def _on_prefill(self, event: pb.Event | None) -> None:
         assert self._prefill
@@ -291,6 +296,9 @@ class Lifecycle:
 
     def _note_origin(self, answer_numerics_id: str = "") -> None:
         self._model = self._origin.fingerprint
+        if self._unannounced:
+            self._audience.on_progress(self._unannounced)
+            self._unannounced = None
         new = Numerics(self._origin.numerics_id, answer_numerics_id)
         if (old := self._numerics) != new:
             if not old.admits(new):
@@ -344,10 +352,10 @@ class Lifecycle:
         self._owner.on_interrupted(self)
 
     def _cancel_legs(self) -> None:
-        for leg in (self._decode, self._prefill):
+        for leg in (self._turn, self._decode, self._prefill):
             if leg:
                 leg.cancel()
-        self._decode = self._prefill = self._transfer_failure = None
+        self._turn = self._decode = self._prefill = self._transfer_failure = None
         self._transfer_proven = False
         self._release_booking()
 
@@ -355,11 +363,24 @@ class Lifecycle:
         order = pb.Start()
         order.CopyFrom(self.start)
         order.MergeFrom(own)
+        order.stays_on_drain = True
         del order.choices[:]
         for index, delivered in self._unfinished.items():
             order.choices.add(index=index, generated=delivered)
-        self._audience.on_progress(Started(own.part, worker.info.id))
-        return worker.start(order, listener)
+        name = worker.info.id
+        self._audience.on_progress(Queued(name) if own.wait_for_turn else Started(own.part, name))
+        return worker.start(order, partial(self._hear, listener))
+
+    def _hear(self, listener: Listener, event: pb.Event | None) -> None:
+        try:
+            if not (event and event.HasField("leaving")):
+                listener(event)
+            elif self._router.can_route(Demand(self.start, self._numerics), self._model):
+                self._interrupt(Setback("drained"))
+        except Exception as error:  # A token may have been half delivered, so it cannot resume.
+            kind = type(error).__name__
+            self.end(ApiError(Problem.FAILED, f"the gateway met an unexpected {kind}"))
+            raise
 
     def _move(self, move: Move) -> None:
         self.phase = NEXT[self.phase, move]

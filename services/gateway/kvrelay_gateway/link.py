@@ -3,16 +3,19 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import grpc
 
 from kvrelay import protocol
+from kvrelay.clock import steady_unix_ns
 from kvrelay.keepalive import PERIOD_SECONDS
 from kvrelay.rpc import REFUSED, connection_error, grpc_channel
 from kvrelay.tasks import Keepalive, Outbox, first_of
 from kvrelay.tls import ClusterTls
 from kvrelay_gateway.dispatcher import Dispatcher
+from kvrelay_gateway.errors import unexpected
 from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.worker_pb2_grpc import WorkerStub
@@ -27,6 +30,14 @@ COMMANDS_PER_MESSAGE = 64  # Each may hold a whole prompt, and a grammar.
 
 class _ConflictError(Exception):
     pass
+
+
+def survive(step: Callable[[], None]) -> None:
+    """For work on what workers have said: a bug in it is logged, and the gateway goes on."""
+    try:
+        step()
+    except Exception as error:
+        unexpected(error)
 
 
 class WorkerLink:
@@ -57,8 +68,8 @@ class WorkerLink:
                 except _ConflictError as error:
                     self._report(str(error))
                     pause = RETRY_SECONDS
-                except Exception:  # Its requests resume elsewhere, and no others need suffer.
-                    log.exception("cannot follow %s", self.worker.address)
+                except Exception as error:  # Its requests resume, and no others need suffer.
+                    log.error("dropping the link to %s: %s", self.worker.address, unexpected(error))
                     pause = RETRY_SECONDS
                 finally:
                     self._detach()
@@ -89,8 +100,8 @@ class WorkerLink:
         if worker.attached:
             if worker.ready or worker.open_attempts:
                 log.warning("lost %s, with %d attempts", worker.info.id, worker.open_attempts)
-            self._dispatcher.detach(worker)
-            self._on_change()
+            for step in (partial(self._dispatcher.detach, worker), self._on_change):
+                survive(step)
 
     def _greet(self, info: pb.WorkerInfo, send: Callable[[pb.Command], None]) -> None:
         if reason := protocol.conflict(info.protocol, info.id, "the gateway"):
@@ -120,6 +131,7 @@ class WorkerLink:
         async def send() -> None:
             await call.write(pb.AttachRequest(protocol=protocol.OURS))
             while True:
-                await call.write(pb.AttachRequest(commands=await outbox.take(COMMANDS_PER_MESSAGE)))
+                commands = await outbox.take(COMMANDS_PER_MESSAGE)
+                await call.write(pb.AttachRequest(commands=commands, sent_unix_ns=steady_unix_ns()))
 
         await first_of(receive(), send(), keepalive.run(outbox.wake))

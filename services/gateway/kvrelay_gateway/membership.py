@@ -15,9 +15,14 @@ RESOLVE_SECONDS = 2.0
 
 
 async def follow_members(
-    names: Sequence[tuple[str, int]], on_members: Callable[[list[str]], None]
+    names: Sequence[tuple[str, int]],
+    on_members: Callable[[list[str]], None],
+    is_up: Callable[[str], bool],
 ) -> None:
-    """A lookup that fails keeps that name's last addresses, and a slow one delays no other."""
+    """A lookup that fails keeps that name's last addresses, and a slow one delays no other.
+
+    A name that no longer exists, as when its pool is scaled to zero, keeps only those that are up.
+    """
     found: dict[tuple[str, int], list[str]] = {name: [] for name in names}
     loop, threads = asyncio.get_running_loop(), ThreadPoolExecutor(len(names), "dns")
 
@@ -27,16 +32,16 @@ async def follow_members(
             try:
                 addresses = await loop.run_in_executor(threads, _resolve, host, port)
             except (OSError, UnicodeError) as error:
+                is_gone = getattr(error, "errno", None) in (socket.EAI_NONAME, socket.EAI_NODATA)
+                addresses = [each for each in found[host, port] if is_up(each) or not is_gone]
                 if not failing:
-                    log.warning(
-                        "cannot resolve %s, so its members stay as they are: %s", host, error
-                    )
+                    log.warning("cannot resolve %s, so no worker joins by it: %s", host, error)
                 failing = True
             else:
                 failing = False
-                if addresses != found[host, port]:
-                    found[host, port] = addresses
-                    on_members([address for each in found.values() for address in each])
+            if addresses != found[host, port]:
+                found[host, port] = addresses
+                on_members([address for each in found.values() for address in each])
             await asyncio.sleep(RESOLVE_SECONDS)
 
     await first_of(*(follow(*name) for name in names))

@@ -8,7 +8,7 @@ from typing import get_args
 from kvrelay.telemetry.metrics import DURATION_BUCKETS, FIRST_TOKEN_BUCKETS, GAP_BUCKETS, Metrics
 from kvrelay.worker.names import ROLES, STATES, role_name, state_name
 from kvrelay_gateway.cluster import Cluster
-from kvrelay_gateway.lifecycle import Cause
+from kvrelay_gateway.progress import Cause
 from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 

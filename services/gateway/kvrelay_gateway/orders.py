@@ -111,6 +111,8 @@ class Orders:
         at_most(name, least, pool_room, f"{n} choices share one KV pool", of=asks)
         if prompt.candidates or options.max_tokens is not None:
             return least
+        if length + least <= limits.short_context:  # Or the short factors would not be chosen.
+            left = limits.short_context - length
         return max(min(self._default_max_tokens, left, pool_room), least)
 
     def _check_a_token_is_left(self, options: Options, prompt: Encoded, limits: Limits) -> None:

@@ -3,7 +3,8 @@
 import logging
 
 from kvrelay_gateway.errors import ApiError, Problem
-from kvrelay_gateway.lifecycle import Lifecycle, Phase, Progress, Setback
+from kvrelay_gateway.lifecycle import Lifecycle, Phase
+from kvrelay_gateway.progress import Progress, Setback
 from kvrelay_gateway.routing import Router, Rules
 from kvrelay_gateway.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb

@@ -99,6 +99,14 @@ class Placement:
 
         return self._best(overlaps, cost, blamed)
 
+    def may_hold(self, group: Group, demand: Demand, origin: str, tokens: int) -> bool:
+        """Whether the landmarks leave it possible that some worker has so much of the prompt."""
+        for kind in group.cache_kinds:
+            deepest = [mark for mark in demand.marks(kind, origin) if mark[0] <= tokens][:1]
+            if not deepest or self._indexes[group.role].holders(deepest, 1):
+                return True
+        return False
+
     def book(self, worker: Worker, group: Group, demand: Demand) -> Booking:
         """Its landmarks count as held, so that requests with one prefix meet on one worker."""
         index = self._indexes[group.role]

@@ -1,8 +1,10 @@
 """Which workers may serve a request, and in which pairs. No I/O."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from kvrelay.fingerprint import differences
@@ -28,7 +30,8 @@ class Rules:
 
 
 class Route(NamedTuple):
-    decode: Worker
+    decode: Worker | None
+    """None if the prompt must first wait for its turn. `Router.decode_for` then chooses."""
     booking: Booking
     """On whichever worker is to compute the prompt, which may be that one."""
 
@@ -64,36 +67,51 @@ class Router:
         if not any(map(demand.fits, decodes.workers)):
             return None
 
-        def has_partner(prefill: Worker) -> bool:
-            if demand.fits(prefill):
-                for decode in self._partners(prefill).workers:
-                    if self.can_pair(prefill, decode) and demand.fits(decode):
-                        return True
-            return False
-
+        has_partner = partial(self._has_partner, demand)
         if not local and (prefill := placement.prefill(prefills, has_partner, demand, blamed)):
-            decode = placement.decode(
-                self._partners(prefill),
-                lambda each: self.can_pair(prefill, each) and demand.fits(each),
-                *(demand, blamed, prefill.info.numerics_id),
-            )
-            assert decode
+            waits = self._must_wait_for_turn(prefill, demand)
+            decode = None if waits else self.decode_for(prefill, demand, blamed)
             return Route(decode, placement.book(prefill, prefills, demand))
+        return self._colocated(decodes, demand, blamed) if self.rules.local_prefill else None
 
-        def can_do_all(each: Worker) -> bool:
-            suits = demand.fits(each) and demand.takes_prompt_from(each)
-            return suits and self._may_do_without(each)
+    def last_resort(self, demand: Demand, model: Fingerprint) -> Route | None:
+        """A worker that is on its way out, for a stream whose weights no ready worker has."""
+        leaving = [
+            worker
+            for worker in self.workers.values()
+            if worker.finishing
+            and (worker.info.role, worker.info.fingerprint) == (pb.ROLE_DECODE, model)
+        ]
+        return self._colocated(Group(pb.ROLE_DECODE, leaving), demand, ())
 
-        decode = placement.decode(decodes, can_do_all, demand, blamed, None)
-        return Route(decode, placement.book(decode, decodes, demand)) if decode else None
+    def can_route(self, demand: Demand, model: Fingerprint | None) -> bool:
+        """Whether `route` would find workers. It books nothing."""
+        model = model or self._fingerprint
+        decodes, prefills = self._ready(pb.ROLE_DECODE, model), self._ready(pb.ROLE_PREFILL, model)
+        if self.rules.local_prefill and any(map(demand.fits_whole, decodes.workers)):
+            return True
+        return any(self._has_partner(demand, prefill) for prefill in prefills.workers)
+
+    def decode_for(
+        self, prefill: Worker, demand: Demand, blamed: Sequence[Worker]
+    ) -> Worker | None:
+        return self.placement.decode(
+            self._partners(prefill),
+            lambda each: self.can_pair(prefill, each) and demand.fits(each),
+            *(demand, blamed, prefill.info.numerics_id),
+        )
 
     def decoders(self) -> list[Worker]:
         """Those with a prefill worker to pair with or, failing that, those that may do without."""
         if self._decoders is None:
             ready = self._ready(pb.ROLE_DECODE, self._fingerprint).workers
             paired = list(filter(self.is_paired, ready))
-            self._decoders = paired or list(filter(self._may_do_without, ready))
+            self._decoders = paired or (ready if self.rules.local_prefill else [])
         return self._decoders
+
+    def weights_served(self) -> list[str]:
+        """For each set of weights that new requests may get, the id of a decode worker with it."""
+        return list({w.info.fingerprint.weights: w.info.id for w in self.decoders()}.values())
 
     def is_paired(self, decode: Worker) -> bool:
         return any(self.can_pair(prefill, decode) for prefill in self._partners(decode).workers)
@@ -128,23 +146,36 @@ class Router:
         return ApiError(Problem.UNAVAILABLE, "no decode worker is ready")
 
     def mismatch(self) -> str:
-        """Says which ready workers refuse to serve together, and why. Empty if there are none."""
+        """Names a ready worker whose model leaves it with no partner, and why. Else empty."""
         infos = [worker.info for worker in self.workers.values() if worker.ready]
-        ready = {(info.role, _model_of(info.fingerprint)): info for info in infos[::-1]}.values()
-        pairs = [("the gateway", self._fingerprint, info) for info in ready] + [
+        ready = {(info.role, _model_of(info.fingerprint)): info for info in infos[::-1]}
+        models = Counter(model for _, model in ready)
+        pairs = [("the gateway", self._fingerprint, info) for info in ready.values()] + [
             (prefill.id, prefill.fingerprint, decode)
-            for prefill, decode in itertools.product(ready, repeat=2)
+            for prefill, decode in itertools.product(ready.values(), repeat=2)
             if (prefill.role, decode.role) == (pb.ROLE_PREFILL, pb.ROLE_DECODE)
+            and any(models[_model_of(each.fingerprint)] == 1 for each in (prefill, decode))
         ]
         for name, fingerprint, other in pairs:
             if differing := differences(fingerprint, other.fingerprint):
                 return f"{name} and {other.id} refuse to pair: they differ in {differing}"
         return ""
 
-    def _may_do_without(self, decode: Worker) -> bool:
-        """One that differs from every ready prefill worker is a mistake, and never serves."""
-        none_at_all = not self._ready(pb.ROLE_PREFILL, None).workers
-        return self.rules.local_prefill and (none_at_all or bool(self._partners(decode).workers))
+    def _has_partner(self, demand: Demand, prefill: Worker) -> bool:
+        decodes = self._partners(prefill).workers if demand.fits(prefill) else ()
+        return any(self.can_pair(prefill, decode) and demand.fits(decode) for decode in decodes)
+
+    def _must_wait_for_turn(self, prefill: Worker, demand: Demand) -> bool:
+        """Not if decode takes no part, or if it may lack so little that prefill takes none."""
+        if not (demand.answers and prefill.has_prompts and prefill.info.protocol.version >= 2):
+            return False
+        tail, origin = self.rules.local_prefill_tokens, prefill.info.numerics_id
+        decodes = self._partners(prefill)
+        return not (tail and self.placement.may_hold(decodes, demand, origin, demand.length - tail))
+
+    def _colocated(self, decodes: Group, demand: Demand, blamed: Sequence[Worker]) -> Route | None:
+        decode = self.placement.decode(decodes, demand.fits_whole, demand, blamed, None)
+        return Route(decode, self.placement.book(decode, decodes, demand)) if decode else None
 
     def _partners(self, worker: Worker) -> Group:
         other = pb.ROLE_DECODE if worker.info.role == pb.ROLE_PREFILL else pb.ROLE_PREFILL

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from kvrelay import protocol
+from kvrelay.fingerprint import system_fingerprint
 from kvrelay.network import join_address
 from kvrelay.worker.names import ROLES, state_name
 from kvrelay_gateway.cluster import Cluster
@@ -63,6 +64,10 @@ def _describe(worker: Worker, status: pb.WorkerStatus | None) -> dict[str, Any]:
         "device": info.device,
         "tensor_parallel": info.tensor_parallel,
         "numerics_id": info.numerics_id,
+        "model": info.model or None,
+        "adapter": info.adapter or None,
+        "fingerprint": {part.name: digest for part, digest in info.fingerprint.ListFields()},
+        "system_fingerprint": system_fingerprint(info, info) if info.boot_id else None,
         "transport": info.transport,
         "threads": counts.threads,
         "progress": counts.progress,

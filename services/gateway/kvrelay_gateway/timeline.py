@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from kvrelay.telemetry.tracing import Span
 from kvrelay_gateway.errors import ApiError, Problem
-from kvrelay_gateway.lifecycle import NumericsChanged, Progress, Setback, Started
 from kvrelay_gateway.metrics import GatewayMetrics
+from kvrelay_gateway.progress import NumericsChanged, Progress, Queued, Setback, Started
 from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.inference_pb2 import Timing
 
@@ -119,7 +119,10 @@ class PromptTimeline:
 
     def on_progress(self, news: Progress) -> None:
         now = time.time_ns()
-        if isinstance(news, Started):
+        if isinstance(news, Queued):
+            self._next_stage("queue", now)
+            self._worker = news.worker
+        elif isinstance(news, Started):
             self._next_stage("reserve" if news.part == pb.PART_ANSWER else None, now)
             self._worker = news.worker
         elif isinstance(news, Setback):
@@ -135,7 +138,7 @@ class PromptTimeline:
             old, new = (" then ".join(filter(None, ids)) for ids in news)
             fields = {"fields": self._request.fields}
             log.warning("resumed on %s, since no workers have %s", new, old, extra=fields)
-        else:
+        elif isinstance(news, pb.Event.Prefilled):
             self._prefilled = news
 
     def on_token(self, choice: int) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -35,6 +36,19 @@ class Worker:
         return self.attached and self.state == pb.Condition.STATE_READY and not self.retired
 
     @property
+    def finishing(self) -> bool:
+        """It gets no new requests, but can still take a resume that no ready worker can."""
+        if not self.attached or self.info.protocol.version < 2:
+            return False
+        serving = self.state == pb.Condition.STATE_READY
+        return self.state == pb.Condition.STATE_DRAINING or (serving and self.retired)
+
+    @property
+    def has_prompts(self) -> bool:
+        """To compute, for this gateway or another."""
+        return bool(self.bookings or (self.status.foreign_attempts and self.status.queued_tokens))
+
+    @property
     def open_attempts(self) -> int:
         return len(self._listeners)
 
@@ -48,8 +62,9 @@ class Worker:
 
     def detach(self) -> None:
         self._send = None
-        while self._listeners:
-            self._listeners.pop(next(iter(self._listeners)))(None)
+        with ExitStack() as endings:  # Each listener is called, even if an earlier one raises.
+            for attempt in reversed(self._listeners):
+                endings.callback(self._lose, attempt)
 
     def receive(self, event: pb.Event) -> None:
         if listener := self._listeners.get(event.attempt):
@@ -66,6 +81,10 @@ class Worker:
         self._listeners[leg.attempt] = listener
         leg.send(start=start)
         return leg
+
+    def _lose(self, attempt: int) -> None:
+        if listener := self._listeners.pop(attempt, None):
+            listener(None)
 
 
 class Leg:

@@ -9,6 +9,7 @@ from kvrelay.transfer.errors import LeaseEndedError, TransferError
 from kvrelay.worker.attempt import Attempt
 from kvrelay.worker.equipment import Equipment
 from kvrelay.worker.role import Role
+from kvrelay_prefill.turns import Turns
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -23,11 +24,33 @@ class PrefillRole(Role):
     def __init__(self, equipment: Equipment) -> None:
         super().__init__(equipment)
         self._leases: dict[Attempt, Lease] = {}
+        self._turns = Turns(self.scheduler)
         self._failed_peers = Tombstones()  # Or each request would wait on a blocked path.
 
     def tick(self) -> None:
         super().tick()
         self._failed_peers.tick()
+
+    def publish(self) -> None:
+        super().publish()
+        for job in self._turns.call():
+            self.attempts[job].record.on_turn()
+            self.attempts[job].tell(turn=pb.Event.Turn())
+
+    def waiting(self) -> int:
+        return super().waiting() + self._turns.waiting
+
+    def is_waiting(self, attempt: Attempt) -> bool:
+        return attempt.job in self._turns or super().is_waiting(attempt)
+
+    def queued_tokens(self) -> int:
+        return super().queued_tokens() + self._turns.tokens
+
+    def on_started(self, attempt: Attempt, start: pb.Start) -> None:
+        if start.wait_for_turn:
+            self._turns.add(attempt.job)
+        else:
+            super().on_started(attempt, start)
 
     def on_admitted(self, attempt: Attempt, prompt_blocks: Sequence[int]) -> None:
         if not attempt.lend_kv:
@@ -36,6 +59,8 @@ class PrefillRole(Role):
 
         def lease_ended(delivered: bool) -> None:
             self.scheduler.release(blocks)
+            if attempt in self._leases and self._leases[attempt].lapsed:
+                attempt.record.on_transfer_failed("the lease lapsed, since its reader was silent")
             self.end(attempt, pb.Ended.REASON_DONE if delivered else pb.Ended.REASON_LEASE_LOST)
             self.equipment.wake()
 
@@ -71,5 +96,6 @@ class PrefillRole(Role):
             super().on_done(attempt)
 
     def on_dropped(self, attempt: Attempt) -> None:
+        self._turns.remove(attempt.job)
         if lease := self._leases.pop(attempt, None):
             self.equipment.leases.end(lease)

@@ -70,6 +70,8 @@ def test_an_answer_that_ends_at_its_first_token_runs_no_decode_step(scripted, pr
     ("prompt", "options", "text", "reason"),
     [
         ("z", {"stop": "ab"}, "", "stop"),
+        ("z", {"stop": "", "max_tokens": 3}, "abc", "length"),
+        ("z", {"stop": ["", "c"]}, "ab", "stop"),
         ("z", {"stop": ["def", "xx"]}, "abc", "stop"),
         ("z", {"stop": "def", "max_tokens": 5}, "abcde", "length"),
         ("z", {"stop": "de", "max_tokens": 5}, "abc", "stop"),

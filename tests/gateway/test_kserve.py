@@ -104,6 +104,21 @@ def test_several_requests_on_one_stream_where_an_error_ends_only_its_own(client,
     assert errors[1].startswith("temperature is nan")
 
 
+def test_unknown_parameters_and_tensors_are_ignored_unless_they_matter(client, model):
+    greedy = {"temperature": 0, "max_tokens": 2, "best_of": "1", "stop": "", "trace_tag": "a"}
+    inputs = tensors(text_input="z", sampling_parameters=greedy, team="b")
+    result = client.infer(model, inputs, parameters={"cost_centre": 7})
+    assert result.as_numpy("text_output").tolist() == [b"zab"]
+    for inputs, parameters, message in [
+        ({"text_inpt": "z"}, {}, "did you mean text_input"),
+        ({"text_input": "z"}, {"temprature": 0}, "did you mean temperature"),
+        ({"text_input": "z"}, {"stream": True}, "stream is an input tensor"),
+        ({"text_input": "z", "sampling_parameters": {"lora_name": "a"}}, {}, "lora_name is not"),
+    ]:
+        with pytest.raises(triton.InferenceServerException, match=message):
+            client.infer(model, tensors(**inputs), parameters=parameters)
+
+
 def test_a_unary_call_with_parameters_and_extra_outputs(client, model):
     inputs = tensors(text_input=",", return_finish_reason=True, return_num_output_tokens=True)
     result = client.infer(model, inputs, parameters={"temperature": 0.0})

@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from kvrelay_gateway import foreign_fields
 from kvrelay_gateway.errors import invalid
+from kvrelay_gateway.unknown_fields import FieldError, known_fields
 from kvrelay_gateway.validation import Integer, JsonObject, Validated, as_list
 
 MAX_REQUEST_BYTES = 16 << 20
@@ -19,7 +21,9 @@ MAX_TOOL_CALLS = 10_000  # In a whole chat.
 
 TokenId = Annotated[int, Field(ge=0)]
 Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
+_Stop = Annotated[str, Field(max_length=1024)]
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
+_PART_FIELDS = frozenset(("type", "text", "logprobs"))
 
 
 def _joined(content: object) -> object:
@@ -29,9 +33,19 @@ def _joined(content: object) -> object:
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
         if kind not in _TEXT_PARTS:
             raise ValueError(f"has a {reprlib.repr(kind)} part at {number}; only text is served")
+        try:
+            known_fields(part, _PART_FIELDS, {})
+        except FieldError as error:
+            raise FieldError(f"{number}.{error.name}".rstrip("."), str(error)) from None
         if not isinstance(part.get("text"), str):
             raise ValueError(f"has no text in its part at {number}")
     return "\n".join(part["text"] for part in content)
+
+
+def _stop_strings(given: object) -> object:
+    """An empty string is how some clients say that there is none."""
+    stops = as_list(given)
+    return [each for each in stops if each != ""] if isinstance(stops, list) else stops
 
 
 class _TextPart(Validated):
@@ -44,6 +58,8 @@ Content = Annotated[str, BeforeValidator(_joined, json_schema_input_type=str | l
 
 class Structure(Validated):
     """What an answer must be. Exactly one field is set."""
+
+    unsupported = foreign_fields.OF_STRUCTURES
 
     json_: JsonObject | None = Field(None, alias="json")
     json_object: bool = False
@@ -79,7 +95,7 @@ class Options(Validated):
     stop: Annotated[
         list[Phrase],
         Field(max_length=64),
-        BeforeValidator(as_list, json_schema_input_type=Phrase | list[Phrase]),
+        BeforeValidator(_stop_strings, json_schema_input_type=_Stop | list[_Stop]),
     ] = Field([])
     stop_token_ids: list[TokenId] = Field([], max_length=1024)
     include_stop_str_in_output: bool = False
@@ -104,6 +120,8 @@ class FunctionName(Validated):
 
 
 class Function(FunctionName):
+    unsupported = foreign_fields.OF_FUNCTIONS
+
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -131,6 +149,8 @@ class ToolCall(Validated):
 
 
 class Message(Validated):
+    unsupported = foreign_fields.OF_MESSAGES
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str | None = None
@@ -172,6 +192,8 @@ class Request:
     id: str | None = None
     candidates: Sequence[str] = ()
     """If any, the choices: these texts are scored instead of others being generated."""
+    drops_old_turns: bool = False
+    """Whether a chat that does not fit loses its oldest messages instead of being refused."""
 
 
 def read_request_id(text: str) -> str:

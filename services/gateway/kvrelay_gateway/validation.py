@@ -2,51 +2,16 @@
 
 import functools
 import reprlib
-from collections.abc import Mapping, Sized
-from typing import Annotated, Any, TypeVar
+from collections.abc import Iterable, Mapping, Sized
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import PydanticKnownError
 
 from kvrelay_gateway.errors import at_most, invalid
+from kvrelay_gateway.foreign_fields import UnsupportedFields
 from kvrelay_gateway.json_input import read_json_object
-
-MAX_FIELDS = 256  # Of one object, counted before any of them is looked at.
-
-# Labels and hints that cannot change an answer, and what SDKs add to a reply that they send back.
-_HARMLESS = {
-    *("user", "metadata", "safety_identifier", "service_tier", "request_id", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"),
-    *("session_id", "provider_specific_fields", "encrypted_content"),
-    *("include_obfuscation", "id", "index", "status", "annotations", "parsed", "parsed_arguments"),
-}
-# Features that are not offered, each with the values that do not ask for it.
-_UNUSED: dict[str, tuple[object, ...]] = {
-    "best_of": (1,),
-    "suffix": ("",),
-    "store": (False,),
-    "background": (False,),
-    "truncation": ("disabled",),
-    "include": ([], ["reasoning.encrypted_content"]),
-    "modalities": (["text"],),
-    "verbosity": ("medium",),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "refusal": ("",),
-    "thinking_blocks": ([],),
-    "reasoning_details": ([],),
-    "summary": ("auto",),
-    "defer_loading": (False,),
-    "include_reasoning": (True,),
-    "return_tokens_as_token_ids": (False,),
-    "guided_decoding_backend": ("auto", "guidance"),
-    "disable_any_whitespace": (False, True),
-    "disable_fallback": (False, True),
-    "disable_additional_properties": (False,),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "spaces_between_special_tokens": (False, True),
-}
+from kvrelay_gateway.unknown_fields import FieldError, known_fields
 
 
 def as_list(value: object) -> object:
@@ -70,24 +35,34 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class Validated(BaseModel):
-    """Null means unset. Any other field must be understood or harmless, or it is refused."""
+    """Null means unset, and unknown fields are left out."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    unsupported: ClassVar[UnsupportedFields] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _keep_what_asks(cls, fields: object) -> object:
+    def _keep_known(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             return fields
-        if len(fields) > MAX_FIELDS:
-            raise ValueError(f"has {len(fields)} fields, above the limit of {MAX_FIELDS}")
-        known = cls.__pydantic_fields__
-        return {
-            name: value
-            for name, value in fields.items()
-            if value is not None
-            if name in known or not (name in _HARMLESS or value in _UNUSED.get(name, ()))
-        }
+        return known_fields(fields, _names_of(cls), cls.unsupported)
+
+
+def known_to(
+    models: Iterable[type[BaseModel]], fields: Mapping[str, Any], unsupported: UnsupportedFields
+) -> dict[str, Any]:
+    """Checks the names at a request's top level, where several models share out the fields."""
+    try:
+        return known_fields(fields, _names_of(*models), unsupported)
+    except FieldError as error:
+        raise invalid(error.name or "the request", str(error)) from None
+
+
+@functools.cache
+def _names_of(*models: type[BaseModel]) -> frozenset[str]:
+    return frozenset(
+        field.alias or name for model in models for name, field in model.model_fields.items()
+    )
 
 
 def check_length(field: str, entries: object, most: int) -> None:
@@ -112,14 +87,14 @@ def validate(model: type[Model], fields: Mapping[str, Any]) -> Model:
         first = max(error.errors(include_url=False)[:4], key=lambda each: len(each["loc"]))
     # A union's branches appear in the path, under the names of their types.
     steps = [str(step) for step in first["loc"]]
+    if isinstance(cause := first.get("ctx", {}).get("error"), FieldError) and cause.name:
+        steps.append(cause.name)
     path = ".".join(step for step in steps if "[" not in step and step != "str")[:100]
     field = path or "the request"
-    if first["type"] == "extra_forbidden":
-        raise invalid(field, "is not supported")
     if first["type"] == "missing":
         raise invalid(field, "is required")
     if first["type"] == "value_error":
-        raise invalid(field, str(first["ctx"]["error"]))
+        raise invalid(field, str(cause))
     reason = first["msg"][0].lower() + first["msg"][1:]
     raise invalid(field, f"is {reprlib.repr(first['input'])}: {reason}")
 

@@ -11,16 +11,18 @@ from pydantic import BeforeValidator, Field
 
 from kvrelay_gateway.answer import Answer, Delta
 from kvrelay_gateway.errors import ApiError, Problem, invalid
+from kvrelay_gateway.foreign_fields import OF_KSERVE
 from kvrelay_gateway.frontend import Frontend
 from kvrelay_gateway.grpc_api.guard import Call, Method
 from kvrelay_gateway.grpc_api.kserve_tensors import add_output, read_inputs
 from kvrelay_gateway.request import Options, Request
+from kvrelay_gateway.unknown_fields import MAX_FIELDS
 from kvrelay_gateway.validation import (
-    MAX_FIELDS,
     JsonObject,
     Validated,
     as_list,
     check_length,
+    known_to,
     take,
     validate,
 )
@@ -151,7 +153,7 @@ class KserveService:
 
 def _read(request: pb.KserveInferRequest) -> tuple[Request, _Inputs, list[str]]:
     """Options may come as parameters, in sampling_parameters, or as tensors. The later wins."""
-    tensors = read_inputs(request)
+    tensors = known_to((_Inputs, _Spellings, Options), read_inputs(request), OF_KSERVE)
     inputs = take(_Inputs, tensors)
     check_length("parameters", request.parameters, MAX_FIELDS)
     fields = {
@@ -162,7 +164,10 @@ def _read(request: pb.KserveInferRequest) -> tuple[Request, _Inputs, list[str]]:
     }
     excluded = inputs.exclude_input_in_output
     fields["echo"] = not (inputs.stream if excluded is None else excluded)
-    fields |= inputs.sampling_parameters | tensors
+    fields |= inputs.sampling_parameters
+    if misplaced := fields.keys() & _Inputs.model_fields.keys():
+        raise invalid(min(misplaced), "is an input tensor, not a parameter")
+    fields = known_to((_Inputs, _Spellings, Options), fields, OF_KSERVE) | tensors
     fields |= take(_Spellings, fields).model_dump(exclude_defaults=True)
     options = validate(Options, fields)
     for name in ("logprobs", "prompt_logprobs", "return_token_ids", "return_timing"):

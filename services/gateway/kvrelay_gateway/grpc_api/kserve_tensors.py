@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvrelay_gateway.errors import at_most, invalid
-from kvrelay_gateway.validation import MAX_FIELDS, check_length
+from kvrelay_gateway.unknown_fields import MAX_FIELDS
+from kvrelay_gateway.validation import check_length
 from kvrelay_proto.v1 import kserve_pb2 as pb
 
 MAX_ELEMENTS = 1024

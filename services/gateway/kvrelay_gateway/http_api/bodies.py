@@ -10,9 +10,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
+from kvrelay_gateway import foreign_fields
 from kvrelay_gateway.errors import ApiError, invalid
 from kvrelay_gateway.request import MAX_PROMPTS, Chat, Options, Prompt, Request, Structure, TokenId
-from kvrelay_gateway.validation import Integer, JsonObject, Validated, take, validate
+from kvrelay_gateway.validation import Integer, JsonObject, Validated, known_to, take, validate
 
 Json = dict[str, Any]
 
@@ -69,6 +70,8 @@ class NamedSchema(Validated):
 
 
 class ResponseFormat(Validated):
+    unsupported = foreign_fields.OF_RESPONSE_FORMATS
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -123,12 +126,14 @@ class Asked:
 
 
 def read_completion(fields: Json) -> Asked:
+    fields = _known(COMPLETION_MODELS, fields)
     if fields.get("logprobs") is False:
         del fields["logprobs"]
     return _finish(fields, take(_Prompts, fields).prompt, {})
 
 
 def read_chat(fields: Json) -> Asked:
+    fields = _known(CHAT_MODELS, fields)
     chat, spellings = take(Chat, fields), take(_ChatSpellings, fields)
     names = {"prompt": "messages", "logprobs": "top_logprobs"}
     if spellings.max_completion_tokens is not None:
@@ -144,6 +149,7 @@ def read_chat(fields: Json) -> Asked:
 def read_tokenize(fields: Json) -> tuple[Request, bool]:
     """With whether the tokens' strings are wanted too."""
     is_chat = fields.get("messages") is not None
+    fields = known_to(TOKENIZE_MODELS[is_chat], fields, foreign_fields.OF_PROMPTS)
     prompt = take(Chat, fields) if is_chat else take(_Text, fields).prompt
     asked = validate(_Tokenizing, fields)
     options = validate(Options, {"add_special_tokens": asked.add_special_tokens})
@@ -156,6 +162,12 @@ def structure_in(response_format: ResponseFormat) -> Json | None:
     if response_format.json_schema is None:
         raise invalid("response_format.json_schema", "is required")
     return {"json": response_format.json_schema.schema_}
+
+
+def _known(models: Sequence[type[Validated]], fields: Json) -> Json:
+    if fields.get("best_of") == fields.get("n"):
+        fields.pop("best_of", None)
+    return known_to(models, fields, foreign_fields.OF_REQUESTS)
 
 
 def _finish(fields: Json, prompts: Sequence[Prompt], names: dict[str, str]) -> Asked:
@@ -176,6 +188,4 @@ def _finish(fields: Json, prompts: Sequence[Prompt], names: dict[str, str]) -> A
     if given:
         fields["structured_outputs"] = spellings[given[0]]
         names["structured_outputs"] = given[0]
-    if fields.get("best_of") == fields.get("n"):
-        fields.pop("best_of", None)
     return Asked(Request(envelope.model, prompts, validate(Options, fields)), envelope, names)

@@ -1,10 +1,11 @@
 """Reads the body of /v1/responses as a chat. Nothing is stored, so its input is the history."""
 
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
+from kvrelay_gateway import foreign_fields
 from kvrelay_gateway.errors import invalid
 from kvrelay_gateway.http_api.bodies import (
     Asked,
@@ -14,20 +15,20 @@ from kvrelay_gateway.http_api.bodies import (
     ResponseFormat,
     structure_in,
 )
+from kvrelay_gateway.http_api.responses_tools import OfferedTools, ToolChoice, Tools
 from kvrelay_gateway.request import (
     MAX_MESSAGES,
-    MAX_TOOLS,
     Chat,
     Content,
-    Function,
-    FunctionName,
     Options,
     Request,
 )
-from kvrelay_gateway.validation import Integer, JsonObject, Validated, take, validate
+from kvrelay_gateway.validation import Integer, JsonObject, Validated, known_to, take, validate
 
 
 class _Message(Validated):
+    unsupported = foreign_fields.OF_MESSAGES
+
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content = ""
@@ -38,6 +39,7 @@ class _Call(Validated):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str = ""
     arguments: str = ""
 
 
@@ -75,23 +77,21 @@ _Item = Annotated[
 ]
 
 
-class _Tool(Function):
-    type: Literal["function"]
-
-
-class _NamedTool(FunctionName):
-    type: Literal["function"]
-
-
 class _Format(NamedSchema):
+    unsupported = foreign_fields.OF_TEXT_FORMATS
+
     type: Literal["text", "json_object", "json_schema"] = "text"
 
 
 class _TextOptions(Validated):
+    unsupported = foreign_fields.OF_TEXT_OPTIONS
+
     format: _Format = _Format()
 
 
 class _Reasoning(Validated):
+    unsupported = foreign_fields.OF_REASONING
+
     effort: str | None = None
 
 
@@ -103,13 +103,15 @@ class ResponsesFields(Validated):
     ]
     instructions: str | None = None
     max_output_tokens: Integer | None = Field(None, ge=0)
-    tools: list[_Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["auto", "required", "none"] | _NamedTool = "auto"
+    tools: Tools = Field([])
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: _TextOptions = _TextOptions()
     reasoning: _Reasoning = _Reasoning()
     chat_template_kwargs: JsonObject = Field({})
     metadata: dict[str, str] = Field({}, max_length=16)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: list[str] = Field([], max_length=64, fail_fast=True)
 
 
 RESPONSES_MODELS = (ResponsesFields, Envelope, Options)
@@ -123,21 +125,31 @@ _NAMES = {
 }
 
 
-def read_responses(fields: Json) -> tuple[Asked, ResponsesFields]:
+class Echo(NamedTuple):
+    """What a response needs of its request."""
+
+    fields: Json
+    """Those that it repeats."""
+    namespaced: Mapping[str, Json]
+    """The `namespace` and `name` of each function that the model knows by a joined name."""
+
+
+def read_responses(fields: Json) -> tuple[Asked, Echo]:
     for name in ("previous_response_id", "conversation", "store"):
         if fields.get(name):
             raise invalid(name, "is not supported: nothing is stored, so send the history as input")
     for name in UNOFFERED:
         if fields.get(name) not in (None, Options.model_fields[name].default):
             raise invalid(name, "is not supported by /v1/responses")
-    if not fields.get("top_logprobs"):
-        fields.pop("top_logprobs", None)
+    fields = known_to(RESPONSES_MODELS, fields, foreign_fields.OF_RESPONSES)
     own, envelope = take(ResponsesFields, fields), take(Envelope, fields)
-    choice = own.tool_choice
+    if "message.output_text.logprobs" in own.include:
+        raise invalid("include", "asks for logprobs, which /v1/responses does not support")
+    tools = OfferedTools(own.tools)
     chat = {
-        "messages": _messages(own.instructions, own.input),
-        "tools": [{"function": tool.model_dump(exclude={"type"})} for tool in own.tools],
-        "tool_choice": choice if isinstance(choice, str) else {"function": {"name": choice.name}},
+        "messages": _messages(own.instructions, own.input, tools),
+        "tools": tools.for_chat,
+        "tool_choice": tools.choice_for_chat(own.tool_choice),
         "parallel_tool_calls": own.parallel_tool_calls,
         "reasoning_effort": own.reasoning.effort,
         "chat_template_kwargs": own.chat_template_kwargs,
@@ -150,10 +162,15 @@ def read_responses(fields: Json) -> tuple[Asked, ResponsesFields]:
         fields["structured_outputs"] = structure
         names["structured_outputs"] = "text.format"
     options = validate(Options, fields | {"max_tokens": own.max_output_tokens})
-    return Asked(Request(envelope.model, [validate(Chat, chat)], options), envelope, names), own
+    drops = own.truncation == "auto"
+    request = Request(envelope.model, [validate(Chat, chat)], options, drops_old_turns=drops)
+    repeated = own.model_dump(exclude={"input", "chat_template_kwargs", "include"}, by_alias=True)
+    if wanted.type != "json_schema":
+        repeated["text"] = {"format": {"type": wanted.type}}
+    return Asked(request, envelope, names), Echo(repeated, tools.namespaced)
 
 
-def _messages(instructions: str | None, items: Sequence[_Item]) -> list[Json]:
+def _messages(instructions: str | None, items: Sequence[_Item], tools: OfferedTools) -> list[Json]:
     """A turn's reasoning, text and calls are separate items here, and one message in a chat."""
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
 
@@ -172,10 +189,8 @@ def _messages(instructions: str | None, items: Sequence[_Item]) -> list[Json]:
             case _Message():
                 messages.append({"role": item.role, "content": item.content})
             case _Call():
-                call = {
-                    "id": item.call_id,
-                    "function": item.model_dump(include={"name", "arguments"}),
-                }
+                name = tools.joined_name(item.namespace, item.name)
+                call = {"id": item.call_id, "function": {"name": name, "arguments": item.arguments}}
                 turn([]).setdefault("tool_calls", []).append(call)
             case _Result():
                 messages.append(

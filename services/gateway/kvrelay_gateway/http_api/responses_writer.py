@@ -9,7 +9,7 @@ import orjson
 
 from kvrelay_gateway.answer import Answer, Delta, Score
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.http_api.responses_body import ResponsesFields
+from kvrelay_gateway.http_api.responses_body import Echo
 from kvrelay_gateway.http_api.writer import Json, closing_fields, timing_fields
 from kvrelay_proto.v1.inference_pb2 import FINISH_REASON_LENGTH
 
@@ -35,13 +35,13 @@ _CALL = _Kind("fc", {"type": "function_call"}, "function_call_arguments", None)
 
 
 class ResponsesWriter:
-    def __init__(self, answer: Answer, model: str, asked: ResponsesFields, streamed: bool) -> None:
+    def __init__(self, answer: Answer, model: str, echo: Echo, streamed: bool) -> None:
         self.id = f"resp_{answer.id}"
         self._answer = answer
         self._streamed = streamed
         self._output: list[Json] = []
-        self._response = asked.model_dump(exclude={"input", "chat_template_kwargs"}, by_alias=True)
-        self._response |= {
+        self._namespaced = echo.namespaced
+        self._response = echo.fields | {
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
@@ -51,8 +51,6 @@ class ResponsesWriter:
             "output": self._output,
             **dict.fromkeys(("error", "incomplete_details", "usage")),
         }
-        if asked.text.format.type != "json_schema":
-            self._response["text"] = {"format": {"type": asked.text.format.type}}
         self._open: _Kind | None = None
         self._texts: list[str] = []
         self._cut_short = False
@@ -75,7 +73,8 @@ class ResponsesWriter:
             self._add(_MESSAGE, delta.text)
             for piece in delta.calls:
                 if piece.id:
-                    self._begin(_CALL, call_id=piece.id, name=piece.name, arguments="")
+                    names = self._namespaced.get(piece.name, {"name": piece.name})
+                    self._begin(_CALL, call_id=piece.id, **names, arguments="")
                     self._add(_CALL, piece.arguments)
             self._cut_short = delta.finish == FINISH_REASON_LENGTH
         events, self._events = self._events, []

@@ -63,8 +63,8 @@ class Routes:
 
     async def _responses(self, request: web.Request) -> web.StreamResponse:
         with self._timeline(request, "chat") as timeline:
-            asked, fields = await self._read(request, read_responses)
-            new_writer = partial(ResponsesWriter, asked=fields, streamed=asked.envelope.stream)
+            asked, echo = await self._read(request, read_responses)
+            new_writer = partial(ResponsesWriter, echo=echo, streamed=asked.envelope.stream)
             return await self._generate(request, timeline, asked, new_writer)
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:

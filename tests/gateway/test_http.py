@@ -49,7 +49,7 @@ def test_completion_logprobs_through_the_official_sdk(sdk, model):
     )
     logprobs = answer.choices[0].logprobs
     assert logprobs.tokens == [r"bytes:\xe2", r"bytes:\x82", r"bytes:\xac", "a", "b"]
-    assert logprobs.text_offset == [0, 1, 1, 1, 2]
+    assert logprobs.text_offset == [0, 0, 0, 1, 2]
     assert logprobs.top_logprobs[3] == pytest.approx({"a": 0, "\0": -17}, abs=0.2)
     assert logprobs.token_logprobs[3] == logprobs.top_logprobs[3]["a"]
 
@@ -221,7 +221,6 @@ def test_bad_completions_are_refused_before_any_event(scripted, change, status, 
         ({"messages": [{"role": "user"}], "tool_choice": "required"}, "there are no tools"),
         ({"messages": [{"role": "user"}], "tool_choice": {"function": {"name": "f"}}}, "names 'f'"),
         ({"messages": [{"role": "user"}], "chat_template": "x"}, "chat_template is not supported"),
-        ({"messages": [{"role": "user"}], "reasoning_effort": "high"}, "no such setting"),
     ],
 )
 def test_bad_chats_are_refused(scripted, body, message):

@@ -32,10 +32,11 @@ values = st.recursive(
 )
 
 
-def parse(form, *pieces):
+def parse(form, *pieces, cut=False):
     parser, reasoning, content, calls = ReplyParser(form), "", "", []
     for number, piece in enumerate(pieces, 1):
-        new = parser.push(piece, last=number == len(pieces))
+        last = number == len(pieces)
+        new = parser.push(piece, last=last, cut=last and cut)
         reasoning, content = reasoning + new.reasoning, content + new.content
         for call in new.calls:
             assert call.arguments, "a blank piece"
@@ -45,11 +46,11 @@ def parse(form, *pieces):
     return reasoning, content, [tuple(call) for call in calls], parser.called
 
 
-def at_every_split(form, text):
-    whole = parse(form, text)
-    assert parse(form, *text, "") == whole
+def at_every_split(form, text, cut=False):
+    whole = parse(form, text, cut=cut)
+    assert parse(form, *text, "", cut=cut) == whole
     for at in range(len(text) + 1):
-        assert parse(form, text[:at], text[at:]) == whole
+        assert parse(form, text[:at], text[at:], cut=cut) == whole
     return whole
 
 
@@ -57,12 +58,13 @@ def at_every_split(form, text):
 @given(
     st.sampled_from([HERMES, MISTRAL, LLAMA]),
     st.sampled_from(Thinking),
-    st.tuples(*[st.booleans()] * 3),
+    st.tuples(*[st.booleans()] * 5),
     st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join),
 )
 def test_streamed_equals_unstreamed_at_every_split_of_any_text(form, thinking, flags, text):
-    options = dict(zip(("must_call", "one_call", "structured"), flags, strict=True))
-    at_every_split(replace(form, thinking=thinking, **options), text)
+    names = ("must_call", "one_call", "structured", "may_think_unprompted")
+    options = dict(zip(names, flags[1:], strict=True))
+    at_every_split(replace(form, thinking=thinking, **options), text, cut=flags[0])
 
 
 @settings(seeded, max_examples=60)
@@ -104,6 +106,7 @@ def test_a_response_holds_what_was_parsed_however_it_arrived(form, pieces, again
     pieces = [opening, *pieces[:again], opening * bool(again), *pieces[again:]]
     answer = SimpleNamespace(id="", prompt_tokens=0, completion_tokens=0, reasoning_tokens=0)
     answer.timing, answer.cached_tokens, answer.numerics_changed = None, 0, False
+    answer.system_fingerprint = ""
     parser, writer = ReplyParser(form), ResponsesWriter(answer, "", ResponsesFields(input=""), True)
     for number, piece in enumerate(pieces, 1):
         new = parser.push(piece, last=number == len(pieces))
@@ -149,6 +152,48 @@ CALL = '{"name": "f", "arguments": {"a": 1}}'
 )
 def test_replies_worked_out_by_hand(form, text, expected):
     assert at_every_split(form, text) == expected
+
+
+@pytest.mark.parametrize("form", [HERMES, MISTRAL, LLAMA])
+@pytest.mark.parametrize("thought", ["", "<think>\nab\n</think>\n\n"])
+def test_a_required_call_cut_anywhere_leaves_no_marker(form, thought):
+    call = form.tool_format.spell([("f", {"a": 1})] * 2)
+    text = thought + ("" if form.tool_format.before else "<|python_tag|>") + call
+    for at in range(len(text)):
+        reasoning, content, _, _ = parse(replace(form, must_call=True), *text[:at], "", cut=True)
+        assert content == ""
+        assert "ab".startswith(reasoning) or reasoning == "ab\n"
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "reasoning", "content"),
+    [
+        (HERMES, "<thi", "", ""),
+        (HERMES, "<think>a\n</th", "a", ""),
+        (HERMES, "Sure.\n<tool_ca", "", "Sure."),
+        (MISTRAL, f"[TOOL_CALLS][{CALL}][TOOL", "", ""),
+        (HERMES, "if a <", "", "if a <"),
+        (HERMES, "use a <tool", "", "use a <tool"),
+        (MISTRAL, "x = [", "", "x = ["),
+        (replace(HERMES, structured=True), '"<tool_cal', "", '"<tool_cal'),
+        (ReplyForm(may_think_unprompted=True), "<th", "", "<th"),
+    ],
+)
+def test_a_cut_marker_is_dropped_and_ordinary_text_is_kept(form, text, reasoning, content):
+    assert at_every_split(form, text, cut=True)[:2] == (reasoning, content)
+
+
+@pytest.mark.parametrize("tools", [(), TOOLS])
+def test_unprompted_thinking_counts_only_where_it_opens_the_reply(tools):
+    form = ReplyForm(tools=tools, may_think_unprompted=True)
+    assert at_every_split(form, "\n<think>\na\n</think>\n\nb")[:2] == ("a", "b")
+    for text in (" \n a <think>b</think> c ", "</think>", "<thin k", " "):
+        assert at_every_split(form, text)[:2] == ("", text)
+
+
+def test_a_reply_that_does_not_think_streams_as_it_is_written():
+    parser, pieces = ReplyParser(ReplyForm(may_think_unprompted=True)), ["a", " ", "<", "think>\n"]
+    assert [parser.push(piece, last=False).content for piece in pieces] == pieces
 
 
 @seeded

@@ -32,6 +32,38 @@ def test_streamed_text_is_the_text_up_to_the_first_stop_wherever_tokens_split(te
     assert out + stream.finish() == text
 
 
+@seeded
+@given(
+    st.lists(st.sampled_from("abXY"), max_size=10),
+    st.lists(st.text("abXY", min_size=1, max_size=4), min_size=1, max_size=3),
+    st.booleans(),
+)
+def test_a_skipped_token_is_seen_only_by_stop_strings_that_spell_it(tokens, stops, keep):
+    """X and Y stand for the special tokens <a> and <b>."""
+
+    def spelt(text):
+        return text.replace("X", "<a>").replace("Y", "<b>")
+
+    def shown(some):
+        return "".join(filter(str.islower, some))
+
+    stream, out = TextStream(list(map(spelt, stops)), keep_stop=keep), ""
+    for end, token in enumerate(tokens, 1):
+        special = token.isupper()
+        out += stream.push(b"", skipped=spelt(token)) if special else stream.push(token.encode())
+        matches = []
+        for stop in stops:
+            seen = "".join(each for each in tokens[:end] if each.islower() or each in stop)
+            if seen.endswith(stop):
+                matches.append((shown(seen.removesuffix(stop)), spelt(stop)))
+        if matches:
+            before, stop = min(matches)
+            assert (out, stream.stopped_by) == (before + stop * keep, stop)
+            return
+        assert not stream.stopped_by
+    assert out + stream.finish() == shown(tokens)
+
+
 def test_a_stop_string_before_min_tokens_is_plain_text():
     stream = TextStream(["ab", "abc!"])
     pieces = [stream.push(b"ab", may_stop=False), stream.push(b"c"), stream.push(b"xab")]

@@ -127,6 +127,11 @@ class Answer:
             return b""
         return self.tokenizer.bytes_of(token.token_id)
 
+    def spelling_if_special(self, prompt: Encoded, token: Token) -> str:
+        id_ = token.token_id
+        special = id_ in prompt.hidden_ids or id_ in self.tokenizer.special_ids
+        return self.tokenizer.bytes_of(id_).decode(errors="replace") if special else ""
+
     def tick(self, keepalive_periods: int) -> None:
         self._silent_periods += 1
         if self._silent_periods >= keepalive_periods:
@@ -192,7 +197,9 @@ class _Choices:
         answer, prompt, stream = self._answer, self._prompt, self._texts[token.choice]
         options, finish = answer.options, token.finish_reason
         earlier = token.position - len(prompt.ids)
-        text = stream.push(answer.shown(prompt, token), may_stop=earlier >= options.min_tokens)
+        shown = answer.shown(prompt, token)
+        skipped = "" if shown else answer.spelling_if_special(prompt, token)
+        text = stream.push(shown, may_stop=earlier >= options.min_tokens, skipped=skipped)
         stopped_by: str | int | None = stream.stopped_by
         if stopped_by:
             finish = pb.FINISH_REASON_STOP_STRING
@@ -225,7 +232,8 @@ class _Choices:
 
 
 def _parsed(delta: Delta, parser: ReplyParser) -> Delta:
-    new, finish = parser.push(delta.text, last=bool(delta.finish)), delta.finish
+    finish = delta.finish
+    new = parser.push(delta.text, last=bool(finish), cut=finish == pb.FINISH_REASON_LENGTH)
     ended_itself = finish in (pb.FINISH_REASON_STOP_TOKEN, pb.FINISH_REASON_STOP_STRING)
     if parser.called and (ended_itself or parser.done):
         finish = pb.FINISH_REASON_TOOL_CALLS

@@ -15,6 +15,7 @@ from kvrelay_gateway.http_api import logprobs
 from kvrelay_gateway.http_api.bodies import Envelope
 from kvrelay_gateway.http_api.writer import Json, closing_fields, error_body, timing_fields
 from kvrelay_gateway.text.reply_parser import CallPiece
+from kvrelay_gateway.text.stops import TextStream
 from kvrelay_proto.v1 import inference_pb2 as pb
 from kvrelay_proto.v1.worker_pb2 import Token
 
@@ -37,10 +38,10 @@ class _Choice:
 
 @dataclass
 class _Echo:
-    """A prompt's logprobs so far, and the offset of its next token."""
+    """A prompt's logprobs so far."""
 
     columns: Columns
-    offset: int
+    offsets: logprobs.TextOffsets
 
 
 class _ChoicesWriter:
@@ -173,7 +174,7 @@ class CompletionWriter(_ChoicesWriter):
 
     def __init__(self, answer: Answer, model: str, envelope: Envelope) -> None:
         super().__init__(answer, model, envelope)
-        self._offsets: dict[int, int] = {}
+        self._offsets: dict[int, logprobs.TextOffsets] = {}
         self._echoes: dict[int, _Echo] = {}
 
     def _text_fields(self, choice: _Choice, streamed: bool, first: bool) -> Json:
@@ -183,19 +184,20 @@ class CompletionWriter(_ChoicesWriter):
         super()._add_score(score)
         if self._options.echo and self._options.logprobs is not None:
             echo = self._echo_of(score.prompt)
-            self._add_row(echo.columns, score.token, echo.offset)
-            echo.offset += _characters(self._answer.tokenizer.bytes_of(score.token.token_id))
+            offset = echo.offsets.add(self._answer.tokenizer.bytes_of(score.token.token_id))
+            self._add_row(echo.columns, score.token, offset)
 
     def _add_logprobs(self, choice: _Choice, delta: Delta) -> None:
         prompt = self._answer.prompt_of(choice.index)
         if choice.index not in self._offsets:
-            self._offsets[choice.index] = len(prompt.echo)
+            tail = b"".join(map(self._answer.tokenizer.bytes_of, prompt.ids[-3:]))
+            self._offsets[choice.index] = logprobs.TextOffsets(len(prompt.echo), tail)
             if self._options.echo:
                 for name, column in self._echo_of(choice.index // self._options.n).columns.items():
                     choice.logprobs[name] += column
         if delta.token:
-            self._add_row(choice.logprobs, delta.token, self._offsets[choice.index])
-            self._offsets[choice.index] += _characters(self._answer.shown(prompt, delta.token))
+            offset = self._offsets[choice.index].add(self._answer.shown(prompt, delta.token))
+            self._add_row(choice.logprobs, delta.token, offset)
 
     def _echo_of(self, index: int) -> _Echo:
         """Nothing predicts a prompt's first token, so its row has no logprob."""
@@ -203,9 +205,12 @@ class CompletionWriter(_ChoicesWriter):
             prompt = self._answer.prompts[index]
             first = self._answer.tokenizer.bytes_of(prompt.ids[0])
             row = zip(self.logprob_fields, (logprobs.spell(first), None, None, 0), strict=True)
-            added = not prompt.echo[: len(first)].encode().startswith(first)  # A BOS.
             columns: Columns = defaultdict(list, {name: [entry] for name, entry in row})
-            self._echoes[index] = _Echo(columns, 0 if added else _characters(first))
+            self._echoes[index] = echo = _Echo(columns, logprobs.TextOffsets())
+            # The tokenizer may have added this token (a BOS), or the space that it starts with.
+            forms = (first, first.removeprefix(b" "))
+            echoed = (each for each in forms if prompt.echo.startswith(TextStream(()).push(each)))
+            echo.offsets.add(next(echoed, b""))
         return self._echoes[index]
 
     def _add_row(self, columns: Columns, token: Token, offset: int) -> None:
@@ -257,8 +262,3 @@ def _call(pieces: list[CallPiece], streamed: bool) -> Json:
     if not first.id:
         return call | {"function": function}
     return call | {"id": first.id, "type": "function", "function": {"name": first.name, **function}}
-
-
-def _characters(data: bytes) -> int:
-    """Each has one byte that is not a continuation byte."""
-    return sum(byte & 0xC0 != 0x80 for byte in data)

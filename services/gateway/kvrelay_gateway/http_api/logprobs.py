@@ -1,5 +1,6 @@
 """Logprobs in OpenAI's two shapes, and a prompt's in vLLM's."""
 
+import codecs
 from collections.abc import Sequence
 
 import orjson
@@ -8,6 +9,23 @@ from kvrelay_gateway.http_api.writer import Json
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from kvrelay_proto.v1.inference_pb2 import TokenLogprob
 from kvrelay_proto.v1.worker_pb2 import Token
+
+
+class TextOffsets:
+    """Gives each token of a text the offset of the character that holds its first byte."""
+
+    def __init__(self, start: int = 0, after: bytes = b"") -> None:
+        """`after` comes before the text, and may end with the first part of a character."""
+        self._length = start
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._decoder.decode(after)
+
+    def add(self, data: bytes) -> int:
+        self._length += len(self._decoder.decode(data[:1]))
+        unfinished, _ = self._decoder.getstate()
+        offset = self._length - bool(data and not unfinished)
+        self._length += len(self._decoder.decode(data[1:]))
+        return offset
 
 
 def encoded(entry: object) -> orjson.Fragment:

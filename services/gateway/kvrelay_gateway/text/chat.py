@@ -52,6 +52,7 @@ class ChatTemplate:
         self._tool_format = TOOL_FORMATS[chosen or "hermes"]
         shows_thinking = settings.reasoning_parser == "auto" and END_THINK in self._source
         self._thinks = shows_thinking or settings.reasoning_parser == "think"
+        self._parses_thinking = settings.reasoning_parser != "none"
         # These open no turn, and the model or the developer may well have written them.
         self._reply_markers = {*self._tool_format.markers, *RESULT_MARKERS}
         self._reply_markers |= {THINK, END_THINK} if self._thinks else set()
@@ -93,7 +94,15 @@ class ChatTemplate:
             reason = str(error).partition("\n")[0][:300]
             raise invalid("messages", f"do not suit the model's chat template: {reason}") from None
         named = isinstance(chat.tool_choice, NamedTool)
-        thinking = self._thinking(chat, rendered)
+        continued = _continued_text(chat)
+        # A template may know nothing of thinking, and its model or the caller may still open it.
+        thinks = self._thinks or (
+            self._parses_thinking
+            and (continued.lstrip().startswith(THINK) or rendered.rstrip().endswith(THINK))
+        )
+        thinking = _thinking(continued, rendered) if thinks else Thinking.NEVER
+        if thinks and END_THINK in continued:
+            continued = continued.rpartition(END_THINK)[2].lstrip()
         return ids, ReplyForm(
             thinking,
             self._tool_format,
@@ -101,7 +110,8 @@ class ChatTemplate:
             must_call=named or chat.tool_choice == "required",
             one_call=named or not chat.parallel_tool_calls,
             structured=structured,
-            begun="" if thinking is Thinking.OPEN else self._begun(chat, rendered, hidden),
+            begun="" if thinking is Thinking.OPEN else self._begun(continued, rendered, hidden),
+            may_think_unprompted=self._parses_thinking and not (thinks or structured or continued),
         )
 
     def _message(self, message: Message, disguise: str) -> dict[str, Any]:
@@ -142,31 +152,13 @@ class ChatTemplate:
                 variables.setdefault("reasoning_effort", effort)
             elif "enable_thinking" in self._source:
                 variables.setdefault("enable_thinking", effort != "none")
-            elif effort != "none" or self._thinks:
-                complaint = "but the model's chat template has no such setting"
-                raise invalid("reasoning_effort", f"is {reprlib.repr(effort)}, {complaint}")
         continues = chat.continue_final_message
         if continues and chat.add_generation_prompt:
             raise invalid("continue_final_message", "cannot go with add_generation_prompt")
         opens = not continues and chat.add_generation_prompt is not False
         return variables | {"add_generation_prompt": opens, "continue_final_message": continues}
 
-    def _thinking(self, chat: Chat, rendered: str) -> Thinking:
-        final = chat.messages[-1]
-        begun = final.content if chat.continue_final_message and final.role == "assistant" else ""
-        end = begun or rendered.rstrip()[-len(END_THINK) :]
-        if self._thinks and end.rfind(THINK) > end.rfind(END_THINK):
-            return Thinking.OPEN
-        may_open = self._thinks and not begun and end != END_THINK
-        return Thinking.MAY_OPEN if may_open else Thinking.NEVER
-
-    def _begun(self, chat: Chat, rendered: str, disguise: str) -> str:
-        final = chat.messages[-1]
-        if not (chat.continue_final_message and final.role == "assistant"):
-            return ""
-        text = final.content
-        if self._thinks and END_THINK in text:
-            text = text.rpartition(END_THINK)[2].lstrip()
+    def _begun(self, text: str, rendered: str, disguise: str) -> str:
         for form in (text, text.lstrip(), text.rstrip()):  # A template may trim either end.
             if rendered.endswith(self.markers.disguised(form, disguise, self._reply_markers)):
                 return form
@@ -190,6 +182,18 @@ class ChatTemplate:
             raise StartupError(message) from error
         except Exception:
             return ""
+
+
+def _continued_text(chat: Chat) -> str:
+    final = chat.messages[-1]
+    return final.content if chat.continue_final_message and final.role == "assistant" else ""
+
+
+def _thinking(continued: str, rendered: str) -> Thinking:
+    end = continued or rendered.rstrip()[-len(END_THINK) :]
+    if end.rfind(THINK) > end.rfind(END_THINK):
+        return Thinking.OPEN
+    return Thinking.NEVER if continued or end == END_THINK else Thinking.MAY_OPEN
 
 
 def _read_template(given: str) -> str:

@@ -70,8 +70,11 @@ class ReplyForm:
     """The content follows a grammar, so nothing in it is a marker."""
     begun: str = ""
     """The content that the reply continues, after any thinking, as it stands in the prompt."""
+    may_think_unprompted: bool = False
+    """The template knows nothing of thinking, but a reply that opens with it is read as such."""
 
     @property
     def markers(self) -> tuple[str, ...]:
-        thoughts = () if self.thinking is Thinking.NEVER else (THINK, END_THINK)
+        may_think = self.thinking is not Thinking.NEVER or self.may_think_unprompted
+        thoughts = (THINK, END_THINK) if may_think else ()
         return thoughts + (self.tool_format.markers if self.tools else ())

@@ -45,6 +45,7 @@ class ReplyParser:
         self._form = form
         self._markers = form.markers
         self._text, self._at, self._ended = "", 0, False
+        self._cut = False
         self._space: list[str] = []  # Held back, since space next to a marker is not text.
         self._raw: list[str] = []  # What may be a call: it is content if it turns out not to be.
         self._new = Parsed()
@@ -52,8 +53,9 @@ class ReplyParser:
         self._has_content = False
         self._steps = self._parse()
 
-    def push(self, text: str, *, last: bool) -> Parsed:
-        """Returns what has become certain."""
+    def push(self, text: str, *, last: bool, cut: bool = False) -> Parsed:
+        """Returns what has become certain. `cut` says that a limit on length ended the reply."""
+        self._cut = cut
         self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
         next(self._steps, None)
         new, self._new = self._new, Parsed()
@@ -62,19 +64,29 @@ class ReplyParser:
     def _parse(self) -> Reading[None]:
         form = self._form
         yield from self._skip_space()
-        may_open = form.thinking is not Thinking.NEVER
-        if (may_open and (yield from self._accept([THINK]))) or form.thinking is Thinking.OPEN:
+        opened = THINK in self._markers and (yield from self._accept([THINK]))
+        if opened or form.thinking is Thinking.OPEN:
             yield from self._skip_space()
             self._space.clear()
-            yield from self._prose(self._add_reasoning, END_THINK, self._markers)
+            yield from self._prose(self._add_reasoning, END_THINK, self._markers, due=True)
             yield from self._skip_space()
             self._space.clear()
+        elif form.thinking is Thinking.NEVER:
+            self._markers = form.tool_format.markers if form.tools else ()
+        elif self._cut and self._skip_cut_marker([THINK]):
+            self._space.clear()
+        while not self._markers:  # The rest is all content, so none of it is held back.
+            self._add_content(self._text[self._at :])
+            self._at = len(self._text)
+            yield
 
         opener = form.tool_format.markers[0] if form.tools else None
         if opener and (yield from self._accept([opener])):
             yield from self._parse_calls(announced=True)
         elif opener and not form.tool_format.before and (yield from self._peek()) == "{":
             yield from self._parse_calls(announced=form.must_call)
+        elif opener and form.must_call and self._skip_cut_marker([opener]):
+            self._space.clear()
         markers = () if form.structured else self._markers
         while not self.done and (yield from self._prose(self._add_content, opener, markers)):
             yield from self._parse_calls(announced=True)
@@ -82,13 +94,26 @@ class ReplyParser:
             self._add_content("")
 
     def _prose(
-        self, add: Callable[[str], None], until: str | None, markers: Iterable[str]
+        self,
+        add: Callable[[str], None],
+        until: str | None,
+        markers: Iterable[str],
+        due: bool = False,
     ) -> Reading[bool]:
-        """Returns whether it met `until`. Any other marker is out of place, and is dropped."""
+        """Returns whether it met `until`. Any other marker is out of place, and is dropped.
+
+        If the reply is cut, any start of a marker that is `due` is dropped too. Of another marker
+        more than half must be there, since ordinary text can end with "<" or "[".
+        """
         while True:
             if marker := (yield from self._accept(markers)):
                 if marker == until:
                     return True
+            elif self._cut and (
+                (due and until and self._skip_cut_marker([until]))
+                or self._skip_cut_marker(m for m in markers if len(m) < 2 * self._unread)
+            ):
+                self._space.clear()
             elif not (character := (yield from self._take())):
                 return False
             elif character.isspace():
@@ -101,19 +126,23 @@ class ReplyParser:
         space, self._space = self._space, []
         while not self.done:
             yield from self._skip_space()
-            if (yield from self._accept([*tool_format.markers, *tool_format.punctuation])):
+            if (
+                (yield from self._accept(self._markers))
+                or self._skip_cut_marker(self._markers)
+                or (yield from self._accept(tool_format.punctuation))
+            ):
                 self._space.clear()
                 continue
-            if self._ended and any(m.startswith(self._text[self._at :]) for m in self._markers):
-                self._at = len(self._text)  # A marker that was cut short.
             if (yield from self._peek()) != "{":
                 break
             self._raw, calls = [], self._calls
             yield from self._parse_call(announced)
             if self._calls == calls:
-                if not (announced and self._ended and not (yield from self._peek())):
+                if announced and self._ended and not (yield from self._peek()):
+                    self._space.clear()  # The call was cut short, and is no content.
+                else:
                     self._space[:0] = space
-                    self._add_content("".join(self._raw))  # Unless it was merely cut short.
+                    self._add_content("".join(self._raw))
                 return
             self._space.clear()
             self.done = self._form.one_call
@@ -200,6 +229,19 @@ class ReplyParser:
                     break
                 yield
         return ""
+
+    def _skip_cut_marker(self, markers: Iterable[str]) -> bool:
+        """Skips the rest of an ended reply, if that is the start of one of the markers."""
+        if not (self._ended and self._unread):
+            return False
+        longer = (marker for marker in markers if len(marker) > self._unread)
+        if found := any(marker.startswith(self._text[self._at :]) for marker in longer):
+            self._at = len(self._text)
+        return found
+
+    @property
+    def _unread(self) -> int:
+        return len(self._text) - self._at
 
     def _peek(self) -> Reading[str]:
         """Empty at the end of the reply."""

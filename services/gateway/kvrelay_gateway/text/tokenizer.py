@@ -32,13 +32,14 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         self.eos_ids = _eos_ids(checkpoint, self.loaded.eos_token_id)
-        self.bytes_of: Callable[[int], bytes] = TokenBytes(self.backend).__getitem__
+        self._bytes = TokenBytes(self.backend)
+        self.bytes_of: Callable[[int], bytes] = self._bytes.__getitem__
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return encode_with(self.backend, text, add_special_tokens)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.backend.decode_batch([ids], skip_special_tokens=False)[0])
+        return self._bytes.text_of(ids)
 
 
 def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:

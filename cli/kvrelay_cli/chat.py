@@ -58,7 +58,9 @@ def run_chat(settings: ChatSettings) -> None:
                     hint = "/reset forgets the conversation" if too_much else "Try again"
                     click.secho(f"{settings.address}: {error}. {hint}.", fg="red", err=True)
     except AuthenticationError as error:
-        raise click.ClickException(f"{settings.address} needs a valid --api-key") from error
+        raise click.ClickException(
+            f"{settings.address} needs a valid --api-key: {error}"
+        ) from error
     except KvrelayError as error:
         raise click.ClickException(f"{settings.address}: {error}") from error
 

@@ -13,13 +13,20 @@ from urllib.error import HTTPError
 
 import click
 
+from kvrelay.credentials import Credential, credential_for
 from kvrelay.flags import flag
 from kvrelay.network import key_to_send
 
 
 @dataclass(frozen=True, kw_only=True)
 class AccessSettings:
-    api_key: str | None = flag(None, "The gateway's API key.", kind=str, secret=True)
+    api_key: str | None = flag(
+        None,
+        "The gateway's API key. [default: $KVRELAY_API_KEY, for the gateway that it belongs to]",
+        kind=str,
+        secret=True,
+        from_variable=False,
+    )
     tls_ca: str | None = flag(
         None, "PEM authority of the gateway's certificate. [default: the system's]", kind=str
     )
@@ -66,8 +73,10 @@ def error_of(failure: Exception) -> dict[str, str]:
 
 
 class NoAnswerError(click.ClickException):
-    def __init__(self, url: str, cause: Exception) -> None:
+    def __init__(self, url: str, cause: Exception, credential: Credential) -> None:
         reason = error_of(cause)["message"]
+        if getattr(cause, "code", None) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            reason = f"{credential.explain(reason)}; --api-key gives a key"
         super().__init__(f"no answer from {url}: {reason}")
         self.reason = reason
         self.busy = getattr(cause, "code", None) == HTTPStatus.TOO_MANY_REQUESTS
@@ -81,11 +90,12 @@ def call_gateway(
     scheme = "" if "://" in settings.url else "https://" if settings.tls_ca else "http://"
     url = scheme + settings.url.rstrip("/")
     tls = trusting(settings.tls_ca, "--tls-ca") if settings.tls_ca else None
+    credential = credential_for(url, settings.api_key)
     try:
-        with call(url + path, body, timeout, api_key=settings.api_key, tls=tls) as response:
+        with call(url + path, body, timeout, api_key=credential.key, tls=tls) as response:
             yield response
     except (OSError, ValueError, HTTPException) as error:
-        raise NoAnswerError(url, error) from error
+        raise NoAnswerError(url, error, credential) from error
 
 
 def ask_gateway(

@@ -1,6 +1,7 @@
 """Makes a command's flags from its settings dataclass."""
 
 import dataclasses
+import difflib
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, get_origin
@@ -10,6 +11,8 @@ from click.core import ParameterSource
 
 from kvrelay.errors import StartupError
 from kvrelay.flags import Flag
+
+NEAR_MISS = 0.7  # The least similarity, from 0 to 1, at which a flag is suggested for another.
 
 
 class SettingsCommand(click.Command):
@@ -28,6 +31,23 @@ class SettingsCommand(click.Command):
         """What running this command with these arguments would use."""
         with self.make_context(f"kvrelay {self.name}", list(arguments)) as context:
             return self._settings_type(**context.params)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            message = f"No such option: {error.option_name}.{self._hint(ctx, error.option_name)}"
+            raise click.UsageError(message, ctx) from error
+
+    def _hint(self, context: click.Context, unknown: str) -> str:
+        """click's own hint counts the dashes as a likeness, and so suggests unrelated flags."""
+        commands = getattr(context.find_root().command, "commands", {})
+        if takers := [name for name, other in commands.items() if unknown in _flags_of(other)]:
+            return f" It is a flag of kvrelay {', '.join(takers)}."
+        names = [each.lstrip("-") for each in _flags_of(self)]
+        wanted = unknown.lstrip("-").replace("_", "-").lower()
+        near = difflib.get_close_matches(wanted, names, n=1, cutoff=NEAR_MISS)
+        return f" Did you mean --{near[0]}?" if near else ""
 
     def _run_with(self, **values: object) -> None:
         try:
@@ -60,6 +80,10 @@ class SettingsGroup(SettingsCommand, click.Group):
 
 def flag_name(field_name: str) -> str:
     return f"--{field_name.replace('_', '-')}"
+
+
+def _flags_of(command: click.Command) -> list[str]:
+    return [param.opts[0] for param in command.params if isinstance(param, click.Option)]
 
 
 class _Option(click.Option):
@@ -121,6 +145,6 @@ def _option(field: "dataclasses.Field[Any]") -> click.Option:
         is_flag=about.kind is bool,
         default=field.default,
         show_default=bool(field.default) or field.default == 0,
-        envvar=f"KVRELAY_{field.name.upper()}",
+        envvar=f"KVRELAY_{field.name.upper()}" if about.from_variable else None,
         help=about.description + " [default: none]" * unset,
     )

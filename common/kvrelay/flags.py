@@ -19,6 +19,8 @@ class Flag:
     """Each accepted spelling, and the value that it stands for."""
     many: bool = False
     """The value is a tuple, written with commas."""
+    from_variable: bool = True
+    """KVRELAY_<FLAG> sets it too."""
 
 
 def flag(
@@ -31,9 +33,10 @@ def flag(
     choices: Mapping[str, str] | None = None,
     many: bool = False,
     secret: bool = False,
+    from_variable: bool = True,
 ) -> Any:
     """A dataclass field. `kind` is needed only where the default is None."""
-    about = Flag(description, kind or type(default), low, high, choices, many)
+    about = Flag(description, kind or type(default), low, high, choices, many, from_variable)
     return field(default=default, repr=not secret, metadata={"flag": about})
 
 

@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator, Collection
 from typing import Any, Protocol
 from urllib.parse import SplitResult, urlsplit
 
+from kvrelay.credentials import credential_for
 from kvrelay.errors import StartupError
-from kvrelay.network import allow_sockets, key_to_send
+from kvrelay.network import allow_sockets
 from kvrelay_cli.bench.results import Result
 from kvrelay_cli.bench.workload import Spec
 
@@ -42,7 +43,6 @@ async def connect(
     """Raises StartupError if nothing answers there."""
     address = parse_url(url)
     allow_sockets(_OPEN_FILES)
-    api_key = key_to_send(api_key)
     if tls_ca and address.scheme == "http":
         raise StartupError("--tls-ca needs an https:// or grpc:// --url")
     if address.scheme == "grpc":
@@ -50,11 +50,13 @@ async def connect(
             raise StartupError("--omit-fields cannot be used with a grpc:// --url")
         from kvrelay_cli.bench.grpc_client import connect_grpc
 
-        opening = connect_grpc(address.netloc, model, chat, api_key, tls_ca)
+        credential = credential_for(f"{'https' if tls_ca else 'http'}://{address.netloc}", api_key)
+        opening = connect_grpc(address.netloc, model, chat, credential, tls_ca)
     else:
         from kvrelay_cli.bench.openai_client import connect_openai
 
-        opening = connect_openai(address.geturl(), model, chat, api_key, omit_fields, tls_ca)
+        credential = credential_for(address.geturl(), api_key, openai=True)
+        opening = connect_openai(address.geturl(), model, chat, credential, omit_fields, tls_ca)
     async with opening as client:
         yield client
 

@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import hashlib
 import math
-import os
 from pathlib import Path
 
 from kvrelay.errors import StartupError
@@ -22,6 +21,7 @@ from kvrelay_cli.bench.trace import read_trace
 from kvrelay_cli.bench.workload import Shape, Spec
 
 _CHAT_TEMPLATE_TOKENS = 64
+_STREAMS = 4
 _HINTS = {
     "ignore_eos": "--omit-fields ignore_eos",
     "stream_options": "--omit-fields stream_options",
@@ -29,6 +29,7 @@ _HINTS = {
     "vocab": "a lower --max-token-id",
     "string": "--text-prompts",
     "http 401": "--api-key",
+    "unauthenticated": "--api-key",
     "http 404": "another --model or --api",
 }
 
@@ -40,7 +41,8 @@ class Experiment:
         self._settings = settings
         self._address = parse_url(settings.url)
         is_open_loop = settings.rate or settings.trace or settings.search
-        self._concurrencies = settings.concurrency or (() if is_open_loop else (4,))
+        usual = min(_STREAMS, settings.requests or _STREAMS)
+        self._concurrencies = settings.concurrency or (() if is_open_loop else (usual,))
         self._shapes = self._read_shapes()
         if settings.max_mean_gap_ms and all(shape.output_tokens < 2 for shape in self._shapes):
             raise StartupError(
@@ -59,12 +61,11 @@ class Experiment:
 
     async def run(self) -> None:
         settings = self._settings
-        usual_key = None if self._address.scheme == "grpc" else os.environ.get("OPENAI_API_KEY")
         async with connect(
             settings.url,
             model=settings.model,
             chat=settings.api == "chat",
-            api_key=settings.api_key or usual_key,
+            api_key=settings.api_key,
             omit_fields=settings.omit_fields or (),
             tls_ca=settings.tls_ca,
         ) as client:

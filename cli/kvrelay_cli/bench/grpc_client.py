@@ -7,6 +7,7 @@ from time import perf_counter
 
 import grpc
 
+from kvrelay.credentials import Credential
 from kvrelay.errors import StartupError
 from kvrelay.rpc import CHANNEL_OPTIONS, grpc_channel
 from kvrelay.tls import read_authority
@@ -19,7 +20,7 @@ from kvrelay_proto.v1.inference_pb2_grpc import InferenceStub
 
 @contextlib.asynccontextmanager
 async def connect_grpc(
-    address: str, model: str | None, chat: bool, api_key: str, tls_ca: str | None
+    address: str, model: str | None, chat: bool, credential: Credential, tls_ca: str | None
 ) -> AsyncIterator[Client]:
     if tls_ca:
         trust = grpc.ssl_channel_credentials(read_authority(tls_ca, "--tls-ca"))
@@ -31,14 +32,15 @@ async def connect_grpc(
             await asyncio.wait_for(channel.channel_ready(), CONNECT_SECONDS)
         except TimeoutError:
             raise StartupError(f"no answer from grpc://{address} in {CONNECT_SECONDS} s") from None
-        yield _GrpcClient(channel, model, chat, api_key)
+        yield _GrpcClient(channel, model, chat, credential)
 
 
 class _GrpcClient:
     def __init__(
-        self, channel: grpc.aio.Channel, model: str | None, chat: bool, api_key: str
+        self, channel: grpc.aio.Channel, model: str | None, chat: bool, credential: Credential
     ) -> None:
-        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+        self._credential = credential
+        self._metadata = (("authorization", f"Bearer {credential.key}"),) if credential.key else ()
         self._stub = InferenceStub(channel)
         self._chat = chat
         self.model = model
@@ -65,7 +67,10 @@ class _GrpcClient:
                     result.prompt_tokens = response.usage.prompt_tokens
                     result.output_tokens = response.usage.completion_tokens
         except grpc.aio.AioRpcError as error:
-            raise RequestError(printable(f"{error.code().name}: {error.details()}")[:300]) from None
+            message = printable(f"{error.code().name}: {error.details()}")[:300]
+            if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+                message = self._credential.explain(message)
+            raise RequestError(message) from None
         finally:
             call.cancel()
         if result.output_tokens is None:

@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 import orjson
 
+from kvrelay.credentials import Credential
 from kvrelay.errors import StartupError
 from kvrelay_cli.bench.client import CONNECT_SECONDS, Client, RequestError, printable
 from kvrelay_cli.bench.results import Result
@@ -17,6 +18,7 @@ from kvrelay_cli.bench.workload import Spec
 from kvrelay_cli.http_client import trusting
 
 _MAX_LINE_BYTES = 1 << 20
+_KEY_REFUSED = (401, 403)
 _WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError)
 _OPTIONAL_FIELDS = {"temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}}
 
@@ -26,13 +28,13 @@ async def connect_openai(
     url: str,
     model: str | None,
     chat: bool,
-    api_key: str,
+    credential: Credential,
     omit_fields: Collection[str],
     tls_ca: str | None,
 ) -> AsyncIterator[Client]:
     headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-    if api_key:
-        headers["Authorization"] = f"Bearer {api_key}"
+    if credential.key:
+        headers["Authorization"] = f"Bearer {credential.key}"
     # A reused connection can be closed by the server just as a request sets out on it.
     connector = aiohttp.TCPConnector(
         limit=0, force_close=True, ssl=trusting(tls_ca, "--tls-ca") if tls_ca else True
@@ -42,7 +44,7 @@ async def connect_openai(
     ) as http:
         base = url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
         base = base.removesuffix("/v1") + "/v1"
-        client = _OpenAiClient(http, base, chat, api_key, omit_fields, model)
+        client = _OpenAiClient(http, base, chat, credential, omit_fields, model)
         await client.look_up_model()
         yield client
 
@@ -52,7 +54,7 @@ class _OpenAiClient:
     _http: aiohttp.ClientSession
     _base: str
     _chat: bool
-    _api_key: str
+    _credential: Credential
     _omit_fields: Collection[str]
     model: str | None
     max_model_len: int | None = None
@@ -72,8 +74,9 @@ class _OpenAiClient:
         if self.model is None:
             if len(contexts) != 1:
                 found = ", ".join(contexts) or f"HTTP {response.status}: {_message_in(body)}"
-                hint = "--api-key" if response.status in (401, 403) else "--model"
-                raise StartupError(f"give {hint}, because {url} answers: {self._safe(found)}")
+                hint = "--api-key" if response.status in _KEY_REFUSED else "--model"
+                found = self._safe(found, response.status)
+                raise StartupError(f"give {hint}, because {url} answers: {found}")
             [self.model] = contexts
         context = contexts.get(self.model)
         self.max_model_len = context if isinstance(context, int) else None
@@ -89,20 +92,23 @@ class _OpenAiClient:
 
     async def stream(self, prepared: bytes, result: Result) -> None:
         url = f"{self._base}/chat/completions" if self._chat else f"{self._base}/completions"
+        status = 0
         try:
             async with self._http.post(url, data=prepared, allow_redirects=False) as response:
-                if response.status != 200:
+                if (status := response.status) != 200:
                     message = _message_in(await response.read())
                     raise RequestError(f"HTTP {response.status}: {message}")
                 await _read_events(response.content, result)
         except (RequestError, aiohttp.ClientError, OSError) as error:
-            raise RequestError(self._safe(str(error) or type(error).__name__)) from None
+            raise RequestError(self._safe(str(error) or type(error).__name__, status)) from None
         except _WRONG_SHAPE:
             raise RequestError("an event is not in OpenAI's format") from None
 
-    def _safe(self, message: str) -> str:
-        """Servers quote the keys that they refuse."""
-        return printable(message.replace(self._api_key, "***") if self._api_key else message)[:300]
+    def _safe(self, message: str, status: int = 0) -> str:
+        """Hides the key, which a server may quote as it refuses it, or says why none was sent."""
+        key = self._credential.key
+        message = printable(message.replace(key, "***") if key else message)[:300]
+        return self._credential.explain(message) if status in _KEY_REFUSED else message
 
 
 async def _read_events(content: aiohttp.StreamReader, result: Result) -> None:

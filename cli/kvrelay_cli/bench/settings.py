@@ -40,9 +40,10 @@ class BenchSettings:
     model: str | None = flag(None, "The served name. [default: from /v1/models]", kind=str)
     api_key: str | None = flag(
         None,
-        "Bearer token. [default: $KVRELAY_API_KEY, or over HTTP $OPENAI_API_KEY]",
+        "Bearer token. [default: $KVRELAY_API_KEY or $OPENAI_API_KEY, each for its own server]",
         kind=str,
         secret=True,
+        from_variable=False,
     )
     tls_ca: str | None = flag(
         None,
@@ -68,7 +69,7 @@ class BenchSettings:
     prompt_tokens: int | None = _count("The length of each prompt. [default: 256]")
     output_tokens: int | None = _count("The length of each answer. [default: 64]")
     concurrency: tuple[int, ...] | None = _count(
-        "Keep this many streams open. A list sweeps. [default: 4]", many=True
+        "Keep this many streams open. A list sweeps. [default: 4, or fewer --requests]", many=True
     )
     rate: tuple[float, ...] | None = _amount(
         "Mean arrivals a second, Poisson or the trace's. A list sweeps.", many=True

@@ -12,8 +12,8 @@ from kvrelay.client import requests, results
 from kvrelay.client.errors import AbortedError, InvalidRequestError, typed_errors
 from kvrelay.client.requests import ChatOptions, Json, Options, Prompt, SelectOptions
 from kvrelay.client.results import Choice, Result, Selection
+from kvrelay.credentials import Credential, credential_for
 from kvrelay.errors import StartupError
-from kvrelay.network import key_to_send
 from kvrelay.rpc import CHANNEL_OPTIONS
 from kvrelay.tls import read_authority
 from kvrelay_proto.v1 import inference_pb2 as pb
@@ -23,10 +23,11 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
 class _Stream:
-    def __init__(self, call: Any, request_id: str) -> None:
+    def __init__(self, call: Any, request_id: str, credential: Credential) -> None:
         self.request_id = request_id
         """Known from the start, so that anyone who is told it can abort the request."""
         self._call = call
+        self._credential = credential
         self._responses: list[pb.GenerateResponse] = []
         self._cancelled = False
 
@@ -50,7 +51,7 @@ class Stream(_Stream):
     """A request that has begun. Iterate for its pieces, or ask for its `result`, or both."""
 
     def __iter__(self) -> Iterator[Choice]:
-        with typed_errors():
+        with typed_errors(self._credential):
             for response in self._call:
                 yield from self._keep(response)
 
@@ -70,7 +71,7 @@ class AsyncStream(_Stream):
         self.cancel()
 
     async def __aiter__(self) -> AsyncIterator[Choice]:
-        with typed_errors():
+        with typed_errors(self._credential):
             while not self._cancelled and (response := await self._read()):
                 for piece in self._keep(response):
                     yield piece
@@ -97,7 +98,7 @@ StreamType = TypeVar("StreamType", Stream, AsyncStream)
 
 class _Client(Generic[StreamType]):
     _grpc: Any
-    _stream_type: Callable[[Any, str], StreamType]
+    _stream_type: Callable[[Any, str, Credential], StreamType]
 
     def __init__(
         self,
@@ -108,18 +109,21 @@ class _Client(Generic[StreamType]):
         model: str = "",
         timeout: float | None = None,
     ) -> None:
-        """`api_key` defaults to $KVRELAY_API_KEY. `tls` is True to trust the system's authorities,
-        or the PEM file of one. `timeout` is the deadline, in seconds, of calls that give none."""
-        try:
-            key = key_to_send(os.environ.get("KVRELAY_API_KEY") if api_key is None else api_key)
-        except StartupError as error:
-            raise InvalidRequestError(str(error)) from None
+        """`api_key` defaults to $KVRELAY_API_KEY if `address` is $KVRELAY_ADDRESS, or the local
+        gateway's where the environment names no server. `tls` is True to trust the system's
+        authorities, or the PEM file of one. `timeout` is the deadline, in seconds, of calls that
+        give none."""
         if address.startswith(("http://", "https://")):
             raise InvalidRequestError(f"address is {address!r}: give the gRPC port, as host:port")
+        address = address.removeprefix("grpc://")
+        try:
+            self._credential = credential_for(f"{'https' if tls else 'http'}://{address}", api_key)
+        except StartupError as error:
+            raise InvalidRequestError(str(error)) from None
+        key = self._credential.key
         self._metadata = [("authorization", f"Bearer {key}")] if key else []
         self._model = model
         self._timeout = timeout
-        address = address.removeprefix("grpc://")
         if tls:
             self._channel = self._grpc.secure_channel(address, _trusting(tls), CHANNEL_OPTIONS)
         else:
@@ -148,7 +152,8 @@ class _Client(Generic[StreamType]):
 
     def _stream(self, request: pb.GenerateRequest, timeout: float | None) -> StreamType:
         request.model = self._model
-        return self._stream_type(self._call("Generate", request, timeout), request.request_id)
+        call = self._call("Generate", request, timeout)
+        return self._stream_type(call, request.request_id, self._credential)
 
     def _select(self, request: pb.SelectRequest, timeout: float | None) -> Any:
         request.model = self._model
@@ -178,12 +183,12 @@ class Client(_Client[Stream]):
     ) -> Selection:
         """Scores each as what follows a prompt or a chat. `per_token` compares means."""
         request = requests.select_request(prompt, candidates, per_token, options)
-        with typed_errors():
+        with typed_errors(self._credential):
             return results.selection_from(self._select(request, timeout), candidates)
 
     def abort(self, request_id: str, *, timeout: float | None = None) -> None:
         """Ends a request, whichever client, API and gateway it came through."""
-        with typed_errors():
+        with typed_errors(self._credential):
             self._call("Abort", pb.AbortRequest(request_id=request_id), timeout)
 
     def close(self) -> None:
@@ -211,11 +216,11 @@ class AsyncClient(_Client[AsyncStream]):
         **options: Unpack[SelectOptions],
     ) -> Selection:
         request = requests.select_request(prompt, candidates, per_token, options)
-        with typed_errors():
+        with typed_errors(self._credential):
             return results.selection_from(await self._select(request, timeout), candidates)
 
     async def abort(self, request_id: str, *, timeout: float | None = None) -> None:
-        with typed_errors():
+        with typed_errors(self._credential):
             await self._call("Abort", pb.AbortRequest(request_id=request_id), timeout)
 
     async def close(self) -> None:

@@ -3,6 +3,8 @@ from collections.abc import Iterator
 
 import grpc
 
+from kvrelay.credentials import Credential
+
 
 class KvrelayError(Exception):
     """Any failed call. It is raised as it is for a fault in the server."""
@@ -49,11 +51,13 @@ _ERRORS = {
 
 
 @contextlib.contextmanager
-def typed_errors() -> Iterator[None]:
+def typed_errors(credential: Credential) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
         code, details = error.code(), error.details() or ""
+        if code is grpc.StatusCode.UNAUTHENTICATED:
+            details = credential.explain(details)
         # gRPC gives an oversized message the status of a full queue, but no retry will help it.
         too_large = code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details
         raise (InvalidRequestError if too_large else _ERRORS.get(code, KvrelayError))(

@@ -40,6 +40,12 @@ async def test_ids_beyond_the_vocabulary_stop_the_warm_up(scripted, bench, proto
     assert "Try a lower --max-token-id" in await bench(f"--url {url} {SMALL}", 1)
 
 
+async def test_fewer_requests_than_the_usual_streams_need_no_other_flag(other, bench):
+    await bench(f"--url {other.url} --requests 2 --report out.json")
+    [run] = saved().runs
+    assert (run.concurrency, run.summary.completed) == (2, 2)
+
+
 async def test_no_prompt_is_sent_twice(other, bench):
     for _ in range(2):
         await bench(f"--url {other.url} {SMALL} --rate 200,400 --seed 1")
@@ -72,6 +78,7 @@ async def test_a_refused_field_can_be_left_out(other, bench):
 
 async def test_failures_show_no_key_no_markup_and_no_zeros(other, bench, monkeypatch, tmp_path):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{other.url}/v1")
     other.refusal = lambda body: f"[/bold] {other.keys[-1]}"
     for key in ("", "--api-key sk-secret2"):
         output = await bench(f"--url {other.url} {SMALL} --warmup 0 --report out.json {key}", 1)

@@ -7,7 +7,8 @@ from kvrelay_cli.doctor.findings import DoctorSettings
 from kvrelay_cli.options import SettingsCommand
 from kvrelay_cli.services import SERVICES
 from kvrelay_cli.status import StatusSettings, run_status
-from kvrelay_cli.up import UpSettings, run_up
+from kvrelay_cli.up import run_up
+from kvrelay_cli.up_flags import UpCommand
 from kvrelay_cli.worker_orders import (
     CordonSettings,
     RoleSettings,
@@ -21,7 +22,7 @@ main = click.Group(
     help="An LLM server with prefill and decode on separate workers.\n\n"
     "Every flag is also a variable: --kv-tokens is KVRELAY_KV_TOKENS.",
     commands=[
-        SettingsCommand("up", UpSettings, run_up),
+        UpCommand(run_up),
         *SERVICES.values(),
         SettingsCommand("chat", ChatSettings, run_chat),
         SettingsCommand("status", StatusSettings, run_status),
@@ -33,3 +34,4 @@ main = click.Group(
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+click.version_option(package_name="kvrelay", message="kvrelay %(version)s")(main)

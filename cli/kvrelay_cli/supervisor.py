@@ -120,15 +120,18 @@ class Supervisor:
 
     def _stop_all(self) -> None:
         """The gateway goes first, so its requests finish on workers that are still ready."""
-        for process in self._processes:
-            popen = process.popen
-            patience = process.child.settings.drain_seconds + STOP_SECONDS if self._stopping else 0
-            deadline = time.monotonic() + patience
+        for index, process in enumerate(self._processes):
+            popen, settings = process.popen, process.child.settings
+            patience = getattr(settings, "pre_stop_seconds", 0) + settings.drain_seconds
+            deadline = time.monotonic() + (patience + STOP_SECONDS if self._stopping else 0)
             popen.terminate()
             while popen.poll() is None and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS / 4)
                 if self._hurry:
                     popen.terminate()  # A second signal cuts its drain short.
                     deadline = min(deadline, time.monotonic() + STOP_SECONDS)
+                elif process.child.service == "gateway":
+                    for worker in self._processes[index + 1 :]:  # Its streams still need them.
+                        worker.restart_if_dead()
             popen.kill()
             popen.wait()

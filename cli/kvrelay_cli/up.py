@@ -5,44 +5,41 @@ import fcntl
 import os
 import shlex
 import tempfile
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from functools import partial
 
 import click
 
 from kvrelay.checkpoint import open_checkpoint
 from kvrelay.errors import StartupError
-from kvrelay.flags import ServiceSettings, flag
+from kvrelay.flags import MAX_PORT
 from kvrelay.network import join_address, listen, listen_on_spare_port
+from kvrelay.worker import exposure
 from kvrelay_cli.devices import deal_devices
 from kvrelay_cli.http_client import call, trusting
 from kvrelay_cli.options import flag_name
 from kvrelay_cli.services import SERVICES
 from kvrelay_cli.supervisor import Child, Supervisor
+from kvrelay_cli.up_flags import WORKER_PORTS, Given, UpSettings, arguments_for
 from kvrelay_cli.welcome import ask, can_chat, show_usage
-from kvrelay_gateway.keys import read_keys
-from kvrelay_gateway.settings import FrontSettings
+from kvrelay_gateway.keys import check_exposure, read_keys
 
 _SAME_MACHINE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _KEY = "KVRELAY_API_KEY"  # It reaches the gateway as a variable, which ps does not show.
 
 
-@dataclass(frozen=True, kw_only=True)
-class UpSettings(FrontSettings):
-    prefill: int = flag(1, "Prefill workers. With 0, decode computes prompts too.", low=0, high=64)
-    decode: int = flag(1, "Decode workers.", low=1, high=64)
-    device: str | None = flag(None, "Every worker's: cpu, cuda or cuda:N. [default: cpu]", kind=str)
-    gateway_args: str = flag("", "More flags for the gateway, as one quoted string.")
-    prefill_args: str = flag("", "More flags for each prefill worker.")
-    decode_args: str = flag("", "More flags for each decode worker.")
-    ask: str | None = flag(None, "A question to stream an answer to, once ready.", kind=str)
+def run_up(settings: UpSettings, given: Given) -> None:
+    """Run a gateway and its workers here, restarting any that die.
 
-
-def run_up(settings: UpSettings) -> None:
-    """Run a gateway and its workers here, restarting any that die."""
+    It takes every flag of those services, and gives it to the ones that have it.
+    """
+    gateway, workers = _plan_gateway(settings, given), _plan_workers(settings, given)
+    _refuse_shared_ports([gateway, *workers])
     with contextlib.ExitStack() as held_ports:
-        workers = _plan_workers(settings, held_ports)
-        gateway = _plan_gateway(settings, workers, held_ports)
+        for name in ("http_port", "grpc_port"):
+            gateway = _hold_port(gateway, name, held_ports)
+        workers = [_hold_port(worker, "port", held_ports) for worker in workers]
+        gateway = _with_workers(gateway, workers, settings.workers)
         key = next(iter(read_keys(gateway.settings)), None)
         needs = {(w.settings.model, w.settings.revision, w.settings.reads_weights) for w in workers}
         for model, revision, weights in needs:
@@ -88,23 +85,63 @@ def _download(model: str, revision: str | None, weights: bool, named_by: str) ->
         checkpoint.fetch_weights()
 
 
-def _plan_workers(settings: UpSettings, held_ports: contextlib.ExitStack) -> list[Child]:
+def _plan_gateway(settings: UpSettings, given: Given) -> Child:
+    defaults = {
+        "min_workers": settings.prefill + settings.decode,
+        "no_request_log": bool(settings.ask),  # It would break into the answer.
+    }
+    withheld = {"api_key": None, "workers": None}  # These two reach the gateway in other ways.
+    child = _plan("gateway", "gateway", settings, {**defaults, **given, **withheld})
+    if child.settings.no_local_prefill and not (settings.prefill or settings.workers):
+        raise StartupError("--prefill 0 with --no-local-prefill leaves nothing to compute prompts")
+    key_in_args = child.settings.api_key not in (None, os.environ.get(_KEY))
+    if (key := given.get("api_key")) is not None and not key_in_args:
+        child = replace(child, variables={_KEY: key}, settings=replace(child.settings, api_key=key))
+    check_exposure(child.settings)
+    return child
+
+
+def _plan_workers(settings: UpSettings, given: Given) -> list[Child]:
     if settings.prefill_args and not settings.prefill:
         raise StartupError("--prefill-args has no worker to apply to, since --prefill is 0")
     names = [("prefill", index) for index in range(settings.prefill)]
     names += [("decode", index) for index in range(settings.decode)]
-    places = deal_devices([_plan(role, role, settings, []).settings for role, _ in names])
+    own = [
+        {**given, **_own_flags(settings, f"{role}-{index}", number)}
+        for number, (role, index) in enumerate(names)
+    ]
+    places = deal_devices(
+        [
+            _plan(role, role, settings, own[number]).settings
+            for number, (role, _) in enumerate(names)
+        ]
+    )
     cores_file = _nameless_file()
     workers = []
-    for (role, index), (device, sharers) in zip(names, places, strict=True):
-        name = f"{role}-{index}"
-        arguments = ["--worker-id", name, "--workers-on-host", str(sharers)]
-        arguments += ["--cores-file", f"/dev/fd/{cores_file}"]
-        # Only the gateway listens on --host: workers take no API key.
-        child = _plan(name, role, settings, [*arguments, "--host", "127.0.0.1"])
-        child = replace(child, descriptors=(cores_file,), arguments=[*child.arguments, *device])
-        workers.append(_hold_port(child, "--port", child.settings.port, held_ports))
+    for (role, index), values, (device, sharers) in zip(names, own, places, strict=True):
+        defaults = {"workers_on_host": sharers, "cores_file": f"/dev/fd/{cores_file}"}
+        child = _plan(f"{role}-{index}", role, settings, defaults | values)
+        exposure.check_exposure(child.settings)
+        arguments = [*child.arguments, *device]
+        workers.append(replace(child, descriptors=(cores_file,), arguments=arguments))
     return workers
+
+
+def _own_flags(settings: UpSettings, name: str, number: int) -> Given:
+    """The flags that a worker does not share with the others, or with the gateway."""
+    if settings.worker_id:
+        alone = settings.prefill + settings.decode == 1
+        name = settings.worker_id if alone else f"{settings.worker_id}-{name}"
+    # Only the gateway listens on --host, since workers take no API key.
+    own: dict[str, object] = {"worker_id": name, "host": "127.0.0.1"}
+    for port in WORKER_PORTS:
+        if first := getattr(settings, port):
+            if first + number > MAX_PORT:
+                raise StartupError(
+                    f"{flag_name(port)} is {first}, so {name}'s would be above {MAX_PORT}"
+                )
+            own[port] = first + number
+    return own
 
 
 def _nameless_file() -> int:
@@ -113,55 +150,44 @@ def _nameless_file() -> int:
         return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)  # Clear of a child's own 0, 1 and 2.
 
 
-def _plan_gateway(
-    settings: UpSettings, workers: list[Child], held_ports: contextlib.ExitStack
-) -> Child:
+def _with_workers(gateway: Child, workers: list[Child], others: str) -> Child:
+    """A --workers in --gateway-args comes later on the command line, and so replaces these."""
     addresses = [
         join_address(_SAME_MACHINE.get(w.settings.host, w.settings.host), w.settings.port)
         for w in workers
     ]
-    arguments = ["--workers", ",".join(addresses), "--min-workers", str(len(workers))]
-    arguments += ["--no-request-log"] * bool(settings.ask)  # It would break into the answer.
-    child = _plan("gateway", "gateway", settings, arguments)
-    if child.settings.no_local_prefill and not settings.prefill:
-        raise StartupError("--prefill 0 with --no-local-prefill leaves nothing to compute prompts")
-    child = _hold_port(child, "--http-port", child.settings.http_port, held_ports)
-    child = _hold_port(child, "--grpc-port", child.settings.grpc_port, held_ports)
-    if (key := settings.api_key) is None or child.settings.api_key not in (
-        None,
-        os.environ.get(_KEY),
-    ):
-        return child
-    return replace(child, variables={_KEY: key}, settings=replace(child.settings, api_key=key))
+    listed = ",".join(filter(None, [*addresses, others]))
+    return replace(gateway, arguments=["--workers", listed, *gateway.arguments])
 
 
-def _plan(name: str, service: str, settings: UpSettings, arguments: list[str]) -> Child:
-    """The user's own flags come last, so they win. They are checked here, before anything loads."""
-    shared = []
-    for each in fields(FrontSettings if service == "gateway" else ServiceSettings):
-        if isinstance(value := getattr(settings, each.name), bool):
-            shared += [flag_name(each.name)] * value
-        elif value is not None and each.repr:
-            shared += [
-                flag_name(each.name),
-                ",".join(value) if isinstance(value, tuple) else str(value),
-            ]
-    if settings.device and service != "gateway":
-        shared += ["--device", settings.device]
+def _plan(name: str, service: str, settings: UpSettings, values: Given) -> Child:
+    """The flags for this service alone come last, so they win. All are checked here, at once."""
     try:
-        arguments = [*shared, *arguments, *shlex.split(getattr(settings, f"{service}_args"))]
+        arguments = arguments_for(service, values)
+        arguments += shlex.split(getattr(settings, f"{service}_args"))
         return Child(name, service, arguments, SERVICES[service].settings_from(arguments))
     except (ValueError, click.UsageError) as error:
         reason = error.format_message() if isinstance(error, click.UsageError) else error
         raise StartupError(f"in --{service}-args: {reason}") from error
 
 
-def _hold_port(child: Child, name: str, port: int, held_ports: contextlib.ExitStack) -> Child:
+def _refuse_shared_ports(children: list[Child]) -> None:
+    users: dict[tuple[str, int], str] = {}
+    for child in children:
+        for name in ("http_port", "grpc_port", *WORKER_PORTS):
+            if port := getattr(child.settings, name, 0):
+                user = f"{child.name}'s {flag_name(name)}"
+                if (first := users.setdefault((child.settings.host, port), user)) != user:
+                    raise StartupError(f"{first} and {user} are both {port}")
+
+
+def _hold_port(child: Child, name: str, held_ports: contextlib.ExitStack) -> Child:
     """Proves the port free, and settles port 0, so that a restart returns at the same address."""
-    host = child.settings.host
-    held = listen(host, port, name) if port else listen_on_spare_port(host, name)
-    held_ports.enter_context(held)
-    arguments = [*child.arguments, name, str(held.getsockname()[1])]
+    host, port, flag = child.settings.host, getattr(child.settings, name), flag_name(name)
+    held = listen(host, port, flag) if port else listen_on_spare_port(host, flag)
+    port = held_ports.enter_context(held).getsockname()[1]
     return replace(
-        child, arguments=arguments, settings=SERVICES[child.service].settings_from(arguments)
+        child,
+        arguments=[*child.arguments, flag, str(port)],
+        settings=replace(child.settings, **{name: port}),
     )

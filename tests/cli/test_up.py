@@ -1,3 +1,4 @@
+import contextlib
 import json
 import re
 import shutil
@@ -94,6 +95,27 @@ def test_ask_streams_an_answer_and_ctrl_c_stops_everything(scripted_model):
     assert not [child for child in children if child.is_running()]
     assert "abcdefgh" in process.output()
     assert re.search(r"TTFT.*\n +receive(.*\n)+ +prefill +[\d.]+ ms +#", process.output())
+
+
+@pytest.mark.parametrize("hurried", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_sigterm_lets_a_stream_finish_and_ctrl_c_does_not(tiny_model, hurried):
+    with up(tiny_model, prefill=0, gateway_args="--resume-wait-seconds 200") as client:
+        launcher, worker = client.process.popen, psutil.Process(client.workers()[0]["pid"])
+        stream = client.stream([1], max_tokens=3000, ignore_eos=True)
+        events = [next(stream)]
+        worker.suspend()
+        launcher.terminate()
+        wait_until(lambda: "draining 1 requests" in client.process.output())
+        if hurried:
+            launcher.send_signal(signal.SIGINT)
+        worker.kill()  # The stream can go on only if the launcher starts it again.
+        with contextlib.suppress(AssertionError):  # A stream that is cut has no [DONE].
+            events.extend(stream)
+        assert launcher.wait(60) == 0
+    if hurried:
+        assert "shut down" in events[-1]["error"]["message"]
+    else:
+        assert sum(len(event["choices"][0]["token_ids"]) for event in events) == 3000
 
 
 def test_children_end_when_the_launcher_is_killed(tiny_model):

@@ -1,18 +1,23 @@
 """The checks that need no cluster."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 import psutil
 
 from kvrelay import host
 from kvrelay.checkpoint import open_checkpoint
 from kvrelay.errors import StartupError
-from kvrelay.network import listen
+from kvrelay.network import is_loopback, listen
 from kvrelay.transfer.lanes import rdma_devices
+from kvrelay.worker import exposure
 from kvrelay_cli.doctor.findings import DoctorSettings, Finding
 from kvrelay_cli.options import flag_name
 from kvrelay_cli.services import REFERENCE_CURE, usable_tier
+from kvrelay_gateway import keys
+from kvrelay_gateway.settings import FrontSettings
 from kvrelay_kernels.tiers import CUDA, REFERENCE, TierUnavailableError
 
 
@@ -20,8 +25,45 @@ def check(settings: DoctorSettings, serving: bool) -> Iterator[Finding]:
     """A cluster that is `serving` may be what holds the ports and the memory."""
     yield _kernels(settings)
     yield _memory(settings, serving)
+    try:
+        private = is_loopback(settings.host)
+    except StartupError as error:
+        yield Finding("FAIL", "network", str(error), "correct --host")
+        return
+    gateway, worker = _gateway_refusal(settings), _refusal(exposure.check_exposure, settings)
+    if not private:
+        yield from _network(settings, {"a gateway": gateway, "a worker": worker})
     yield Finding("skip", "ports", "a cluster is running") if serving else _ports(settings)
-    yield _ucx(settings)
+    # Where a worker may not open UCX to the network, `kvrelay up` still runs one on loopback.
+    yield _ucx(replace(settings, host="127.0.0.1") if worker else settings)
+
+
+def _network(settings: DoctorSettings, refusals: dict[str, str]) -> Iterator[Finding]:
+    """A machine may be meant for just one kind of service, so it fails only if neither starts."""
+    for service, refusal in refusals.items():
+        if not refusal:
+            yield Finding("ok", "network", f"{service} may listen on {settings.host}")
+            continue
+        text = f"{service} would not start: {refusal}"
+        yield Finding("FAIL" if all(refusals.values()) else "warn", "network", text)
+
+
+def _gateway_refusal(settings: DoctorSettings) -> str:
+    front = FrontSettings(
+        host=settings.host,
+        trusted_network=settings.trusted_network,
+        api_key=settings.api_key or os.environ.get("KVRELAY_API_KEY") or None,
+        api_key_file=settings.api_key_file,
+    )
+    return _refusal(keys.check_exposure, front)
+
+
+def _refusal(check_exposure: Callable[[Any], None], settings: object) -> str:
+    try:
+        check_exposure(settings)
+    except StartupError as error:
+        return str(error)
+    return ""
 
 
 def _kernels(settings: DoctorSettings) -> Finding:

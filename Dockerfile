@@ -4,15 +4,23 @@ ARG PYTHON_IMAGE=python:3.11-slim-bookworm
 FROM ${PYTHON_IMAGE} AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PIP_DISABLE_PIP_VERSION_CHECK=1
 # Only /tmp and /cache are written to, so the rest can be mounted read-only.
-ENV HOME=/tmp HF_HOME=/cache KVRELAY_HOST=0.0.0.0 KVRELAY_NO_REFERENCE_KERNELS=true
+ENV HOME=/tmp HF_HOME=/cache KVRELAY_NO_REFERENCE_KERNELS=true
+# That is beyond loopback, so a service starts only if it is protected or has --trusted-network.
+ENV KVRELAY_HOST=0.0.0.0
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp kvrelay \
     && install -d -o kvrelay -g kvrelay /cache
+# rdma-core, with its providers for every kind of RDMA card.
+# Debian keeps only a package's latest version, so a pin would soon break the build.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ibverbs-providers libibverbs1 \
+    && rm -rf /var/lib/apt/lists/*
+COPY helm/image/use-system-rdma.sh /etc/kvrelay/
 EXPOSE 8000 50051
 ENTRYPOINT ["kvrelay"]
 CMD ["up"]
 
 FROM base AS compiler
-# Debian keeps only a package's latest version, so a pin would soon break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
@@ -28,10 +36,13 @@ RUN pip wheel --no-deps --wheel-dir /wheels /src \
 # PyTorch's default build has CUDA and Triton, which needs a compiler and a cache at run time.
 FROM compiler AS cuda
 ENV TRITON_CACHE_DIR=/tmp/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and tells neither the loader nor the shell.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 COPY constraints.txt /etc/kvrelay/
 RUN pip install --constraint /etc/kvrelay/constraints.txt torch
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
-    pip install --constraint /etc/kvrelay/constraints.txt /wheels/kvrelay-*.whl
+    pip install --constraint /etc/kvrelay/constraints.txt /wheels/kvrelay-*.whl \
+    && sh /etc/kvrelay/use-system-rdma.sh
 USER 10001:10001
 
 FROM base AS cpu
@@ -41,5 +52,6 @@ COPY constraints.txt /etc/kvrelay/
 RUN pip install --constraint /etc/kvrelay/constraints.txt \
     ${TORCH_INDEX_URL:+--no-deps --index-url "$TORCH_INDEX_URL"} torch
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
-    pip install --constraint /etc/kvrelay/constraints.txt /wheels/kvrelay-*.whl
+    pip install --constraint /etc/kvrelay/constraints.txt /wheels/kvrelay-*.whl \
+    && sh /etc/kvrelay/use-system-rdma.sh
 USER 10001:10001

@@ -3,7 +3,7 @@
 # No image is published. This is the name that `make image` gives.
 image:
   repository: kvrelay
-  tag: "" # The chart's appVersion. To pin a digest: 0.1.0@sha256:...
+  tag: "" # The chart's appVersion, with -cuda for a pool on GPUs. To pin a digest: 0.1.0@sha256:...
   pullPolicy: IfNotPresent
 
 model:
@@ -79,11 +79,15 @@ workers:
   replicas: 1
   tensorParallel: 1 # Processes that divide the model in each pod. On GPUs, ask for as many below.
   # Threads and the KV pool follow these limits. Without them a worker takes the node as its own.
+  # A pool that asks for an NVIDIA GPU computes on it.
   resources:
     limits: {cpu: 2, memory: 4Gi}
   drainSeconds: 30 # What is still running then moves to another worker.
-  # After a change of weights, the other role must load them within this time of the first.
-  minReadySeconds: 60
+  maxDrainSeconds: 86400 # A stream that no other worker can take stays, for up to this long in all.
+  minReadySeconds: 60 # After a change of model, the gateways are replaced within this time.
+  # Says that whoever can reach these pods is trusted. A pool that no NetworkPolicy covers needs this,
+  # or else `--transport grpc`.
+  trustedNetwork: false
   ports: {grpc: 8100, metrics: 8101, ucx: 8110} # UCX takes the 32 from there.
 
 gateway:
@@ -92,18 +96,30 @@ gateway:
     requests: {cpu: 500m, memory: 512Mi}
     limits: {memory: 2Gi}
   preStopSeconds: 10 # It goes on accepting for so long, while load balancers learn that it is going.
-  drainSeconds: 300 # A stream cannot move to another gateway, so this should cover the longest.
+  drainSeconds: 86400 # A stream cannot move to another gateway. The drain ends with the last one.
   maxConnectionAgeSeconds: 300 # gRPC clients then reconnect, and so find new gateways.
   minReadySeconds: 10
+  # All at once, so that no gateway of an old model outlasts that model's workers.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
   ports: {http: 8000, grpc: 50051}
   autoscaling: {minReplicas: 2}
 
-# Secrets that you create, in the release's namespace.
+# Secrets in the release's namespace. The chart makes apiKeys and clusterTls unless you name your own,
+# which you must with `helm template` or Argo CD.
 secrets:
-  apiKeys: {name: "", key: keys} # With commas between.
+  apiKeys:
+    name: ""
+    key: keys # With commas between.
+    required: true # With false, anyone who can reach the gateway may call it.
   hubToken: {name: "", key: token}
   tls: {name: ""} # tls.crt and tls.key, for both of the gateway's APIs.
-  clusterTls: {name: "", serverName: kvrelay} # Those and ca.crt, and a DNS name in the certificate.
+  clusterTls: # Mutual TLS between the pods.
+    name: "" # tls.crt, tls.key and ca.crt.
+    serverName: kvrelay # A DNS name in that certificate.
+    enabled: true
+    step: 0 # To turn it on in a running release, upgrade with 1, 2, 3 and then 0.
 
 logFormat: json
 

@@ -12,6 +12,7 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "helm/kvrelay"
+FIRST_CHART = Path(__file__).with_name("kvrelay-0.1.0.tgz")  # As released, for tests of upgrades.
 EVERYTHING = Path(__file__).with_name("everything.yaml")
 VALUES_FILES = {
     "defaults": CHART / "values.yaml",
@@ -40,13 +41,26 @@ def run(name, *arguments, text=None):
     return result.stdout
 
 
-def render(values=None, file=VALUES_FILES["defaults"], release="kvrelay"):
+def render(values=None, file=VALUES_FILES["defaults"], release="kvrelay", flags=()):
     """Each kind's objects, by name."""
     arguments = ["template", release, CHART, "--namespace", "llm", "-f", file, "-f", "-"]
+    arguments += flags
     kinds = {}
     for each in yaml.safe_load_all(run("helm", *arguments, text=json.dumps(values or {}))):
         kinds.setdefault(each["kind"], {})[each["metadata"]["name"]] = each
     return kinds
+
+
+def pod(rendered, pool):
+    return rendered["Deployment"][f"kvrelay-{pool}"]["spec"]["template"]
+
+
+def container(rendered, pool):
+    return pod(rendered, pool)["spec"]["containers"][0]
+
+
+def env(rendered, pool):
+    return {each["name"]: each.get("value") for each in container(rendered, pool)["env"]}
 
 
 def alerts(rendered):

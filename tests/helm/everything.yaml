@@ -55,6 +55,7 @@ pools:
     labels: {tier: fast}
     ports: {grpc: 9100, metrics: 9101, ucx: 9200}
     drainSeconds: 100
+    maxDrainSeconds: 900
     resources: {requests: {cpu: 8}}
     modelCache: {emptyDir: {sizeLimit: 20Gi}}
     runtimeClassName: sandbox

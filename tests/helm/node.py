@@ -33,11 +33,13 @@ LAG_SECONDS = 1.0  # Real DNS and proxies follow endpoints late, and the chart m
 IMAGE = ["/usr", "/bin", "/lib", sys.base_prefix, sys.prefix, Path(kvrelay.__file__).parents[2]]
 UNCHECKED = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # As the kubelet's probes are.
 UNCHECKED.check_hostname, UNCHECKED.verify_mode = False, ssl.CERT_NONE
+_DEVICES = itertools.count()  # Every node's pods are on one network.
 
 
 class Node:
-    def __init__(self, plane, namespace, folder, claims):
-        """`claims` has the folder of each persistent volume claim."""
+    def __init__(self, plane, namespace, folder, claims, images=None):
+        """`claims` has each volume claim's folder, and `images` each image's own variables."""
+        self.images = images or {}
         self.plane, self.namespace, self.folder, self.claims = plane, namespace, folder, claims
         self.api = f"/api/v1/namespaces/{namespace}"
         self.pods = {}  # All that have run here, by name.
@@ -52,7 +54,7 @@ class Node:
         (self.etc / "host.conf").write_text("multi on\n")
 
     def __enter__(self):
-        self.plane.create("/api/v1/nodes", "node")
+        self.plane.create("/api/v1/nodes", self.namespace)
         self._begin(self._admit_pods)
         self._begin(self._follow_services)
         return self
@@ -85,7 +87,7 @@ class Node:
             for manifest in self.plane.items(f"{self.api}/pods"):
                 name = manifest["metadata"]["name"]
                 if name not in self.pods:
-                    self.pods[name] = Pod(self, manifest, f"pod{len(self.pods)}")
+                    self.pods[name] = Pod(self, manifest, f"pod{next(_DEVICES)}")
                     self._begin(self.pods[name].run)
                 self.pods[name].deleted = "deletionTimestamp" in manifest["metadata"]
 
@@ -184,7 +186,9 @@ class Pod:
 
     def run(self):
         """Raises where a kubelet would restart the container, or have to kill it."""
-        self._plane.create(f"{self._path}/binding", self.name, target={"name": "node"})
+        self._plane.create(
+            f"{self._path}/binding", self.name, target={"name": self._node.namespace}
+        )
         with open(self._folder / "log", "w") as log:
             self._sandbox = subprocess.Popen(
                 self._command(), env=self._environment(), stdout=log, stderr=log
@@ -267,7 +271,7 @@ class Pod:
             folder = self._volume(volumes[mount["name"]], security["fsGroup"])
             command += ["--perms", "755", "--dir", mount["mountPath"]]
             command += [how, folder, mount["mountPath"]]
-        for path in [*IMAGE, "/lib64", "/sys"]:
+        for path in [*IMAGE, *self._environment()["PYTHONPATH"].split(":"), "/lib64", "/sys"]:
             if os.path.exists(path):
                 command += ["--perms", "755", "--dir", path, "--ro-bind", path, path]
         command += ["--ro-bind", self._node.etc, "/etc", "--remount-ro", "/"]
@@ -298,6 +302,7 @@ class Pod:
         assert not self._spec["enableServiceLinks"]
         env = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
         env["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
+        env |= self._node.images.get(self._container["image"], {})
         for entry in self._container.get("env", []):
             source = entry.get("valueFrom", {})
             if secret := source.get("secretKeyRef"):

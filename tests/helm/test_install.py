@@ -64,7 +64,10 @@ def test_install_upgrade_and_uninstall(plane, name):
     assert all(each["metadata"]["generation"] > 1 for each in deployments)
 
     plane.helm(name, "uninstall", "llm")
-    for kind in ("pods", "services", "secrets", "configmaps"):
+    kept = {each["metadata"]["name"] for each in plane.items(f"/api/v1/namespaces/{name}/secrets")}
+    generated = {"llm-kvrelay-api-keys", "llm-kvrelay-cluster-tls"}
+    assert kept == (set() if name == "everything" else generated)
+    for kind in ("pods", "services", "configmaps"):
         path = f"/api/v1/namespaces/{name}/{kind}"
         wait_until(lambda path=path: not plane.items(path))
 
@@ -82,11 +85,12 @@ def test_the_host_network_and_the_longest_names(plane):
     plane.add_namespace("host", "privileged")
     pools = {"p" * 20: {"role": "prefill"}, "d" * 20: {"role": "decode"}}
     release = "r." + "r" * 51
-    values = {"workers": {"hostNetwork": True}, "pools": pools}
-    assert "no NetworkPolicy covers" in plane.helm("host", "install", release, CHART, values=values)
+    values = {"workers": {"hostNetwork": True, "trustedNetwork": True}, "pools": pools}
+    values["secrets"] = {"clusterTls": {"step": 1}}  # Each pool has a copy, with a name of its own.
+    plane.helm("host", "install", release, CHART, values=values)
     assert not refusals(plane, "host")
     specs = [pod["spec"] for pod in plane.items("/api/v1/namespaces/host/pods")]
-    assert [spec["dnsPolicy"] for spec in specs if spec.get("hostNetwork")] == 2 * [
+    assert [spec["dnsPolicy"] for spec in specs if spec.get("hostNetwork")] == 4 * [
         "ClusterFirstWithHostNet"
     ]
     plane.helm("host", "uninstall", release)

@@ -1,15 +1,12 @@
-"""What the chart renders and refuses, and what linters make of it and of the Dockerfile."""
+"""What the chart renders and refuses."""
 
 import json
-import re
-import subprocess
-import tomllib
 
 import pytest
 import yaml
 
 from tests.helm import chart
-from tests.helm.chart import CHART, ROOT, FailedError, render, run
+from tests.helm.chart import CHART, FailedError, container, env, pod, render, run
 
 
 @pytest.fixture(scope="module")
@@ -20,18 +17,6 @@ def defaults():
 @pytest.fixture(scope="module")
 def everything():
     return render(file=chart.EVERYTHING)
-
-
-def pod(rendered, pool):
-    return rendered["Deployment"][f"kvrelay-{pool}"]["spec"]["template"]
-
-
-def container(rendered, pool):
-    return pod(rendered, pool)["spec"]["containers"][0]
-
-
-def env(rendered, pool):
-    return {each["name"]: each.get("value") for each in container(rendered, pool)["env"]}
 
 
 @pytest.mark.parametrize("name", chart.VALUES_FILES)
@@ -70,11 +55,44 @@ def test_only_readiness_depends_on_other_pods(defaults):
         assert [probe["httpGet"]["path"] for probe in probes] == ["/health", "/health", "/ready"]
 
 
-def test_the_grace_period_follows_the_drain(everything):
-    for pool, seconds in {"gateway": 620, "answers": 100, "prompts": 30}.items():
-        waits = ("KVRELAY_DRAIN_SECONDS", "KVRELAY_PRE_STOP_SECONDS")
-        assert sum(int(env(everything, pool).get(name, 0)) for name in waits) == seconds
-        assert pod(everything, pool)["spec"]["terminationGracePeriodSeconds"] > seconds
+def test_the_grace_period_follows_the_drain(defaults, everything):
+    for rendered, pool, pre_stop, drain, max_drain in [
+        (defaults, "gateway", 10, 86400, 0),
+        (defaults, "decode", 0, 30, 86400),
+        (everything, "gateway", 20, 600, 0),
+        (everything, "answers", 0, 100, 900),
+    ]:
+        names = [f"KVRELAY_{name}_SECONDS" for name in ("PRE_STOP", "DRAIN", "MAX_DRAIN")]
+        waits = [int(env(rendered, pool).get(name, 0)) for name in names]
+        assert waits == [pre_stop, drain, max_drain]
+        grace = pod(rendered, pool)["spec"]["terminationGracePeriodSeconds"]
+        assert grace == pre_stop + max(drain, max_drain) + 15
+
+
+def test_a_pool_that_asks_for_a_gpu_uses_it_and_the_cuda_image():
+    def limits(name, amount=1):
+        return {"resources": {"limits": {name: amount}}}
+
+    gpu, on_gpu, on_cpu = limits("nvidia.com/gpu"), ("cuda", "0.1.0-cuda"), (None, "0.1.0")
+    cases = {
+        "whole": (gpu, on_gpu),
+        "requested": ({"resources": {"requests": {"nvidia.com/gpu": "1"}}}, on_gpu),
+        "mig": (limits("nvidia.com/mig-1g.10gb"), on_gpu),
+        "shared": (limits("nvidia.com/gpu.shared"), on_gpu),
+        "volcano": (limits("volcano.sh/vgpu-number"), on_gpu),
+        "own-image": (gpu | {"image": {"tag": "7"}}, ("cuda", "7")),
+        "claimed": ({"args": ["--device", "cuda"]}, on_gpu),
+        "none": (limits("nvidia.com/gpu", 0), on_cpu),
+        "not-cuda": (limits("amd.com/gpu"), on_cpu),
+        "a-network-card": (limits("nvidia.com/hostdev") | {"trustedNetwork": True}, on_cpu),
+        "flag": (gpu | {"args": ["--device=cpu"]}, on_cpu),
+        "variable": (gpu | {"env": [{"name": "KVRELAY_DEVICE", "value": "cpu"}]}, ("cpu", "0.1.0")),
+    }
+    pools = {name: pool | {"role": "decode"} for name, (pool, _) in cases.items()}
+    rendered = render({"pools": pools})
+    for name, (_, expected) in (cases | {"gateway": (None, on_cpu)}).items():
+        tag = container(rendered, name)["image"].removeprefix("kvrelay:")
+        assert (env(rendered, name).get("KVRELAY_DEVICE"), tag) == expected, name
 
 
 def test_layers_of_values(everything):
@@ -108,7 +126,14 @@ def test_pod_fields_reach_the_pod(everything):
     given = values["common"] | values["pools"]["answers"]
     template, main = pod(everything, "answers"), container(everything, "answers")
     found = template["metadata"] | template["spec"] | main
-    the_charts_own = {"role", "ports", "drainSeconds", "modelCache", "autoscaling"}
+    the_charts_own = {
+        "role",
+        "ports",
+        "drainSeconds",
+        "maxDrainSeconds",
+        "modelCache",
+        "autoscaling",
+    }
     for key in given.keys() - the_charts_own - {"image", "podSecurityContext"}:
         if isinstance(given[key], dict):
             assert given[key].items() <= found[key].items(), key
@@ -185,6 +210,7 @@ def test_routes_expose_the_api_alone_and_leave_streams_be(everything):
         ({"workers": {"preStopSeconds": 3}}, "preStopSeconds"),
         ({"gateway": {"ports": {"http": 70000}}}, "ports.http"),
         ({"workers": {"args": ["--drain-seconds=600"]}}, "set the value drainSeconds"),
+        ({"workers": {"args": ["--trusted-network"]}}, "set the value trustedNetwork"),
         ({"workers": {"env": [{"name": "UCX_TCP_PORT_RANGE"}]}}, "set the value ports.ucx"),
         ({"workers": {"args": ["--tensor-parallel", 2]}}, "set the value tensorParallel"),
         ({"gateway": {"tensorParallel": 2}}, "tensorParallel"),
@@ -212,91 +238,3 @@ def test_the_schema_knows_every_key_of_every_section():
     schema = json.loads((CHART / "values.schema.json").read_text())
     for name, each in {"values": schema, **schema["definitions"]}.items():
         assert set(open_sections(each, name)) <= {"values.pools"}
-
-
-def test_promtool_passes_the_rules_and_the_dashboards_queries(everything, tmp_path):
-    queries = enumerate(chart.dashboard_queries(everything))
-    rules = chart.alerts(everything) + [{"record": f"panel{n}", "expr": q} for n, q in queries]
-    (tmp_path / "rules").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
-    run("promtool", "check", "rules", tmp_path / "rules")
-
-
-def latency(name, slow):
-    buckets = {"0.1": "0x40" if slow else "0+60x40", "10": "0+60x40", "+Inf": "0+60x40"}
-    return {f"{name}_bucket{{le='{bound}'}}": values for bound, values in buckets.items()}
-
-
-REQUESTS = "gen_ai_server_request_duration_seconds_count{error_type='%s'}"
-TTFT, GAP = "gen_ai_server_time_to_first_token_seconds", "kvrelay_token_gap_seconds"
-HEALTHY = {
-    "kvrelay_ready{pod='a'}": "1x40",
-    "kvrelay_ready{pod='b'}": "0x40",
-    "kvrelay_workers{role='prefill',state='ready'}": "1x40",
-    "kvrelay_workers{role='decode',state='down'}": "0x40",
-    "kvrelay_broken_pairs{pod='a'}": "0x40",
-    "kvrelay_preemptions_total{pod='c'}": "3x40",
-    REQUESTS % "": "0+60x40",
-    REQUESTS % "aborted": "0+60x40",
-    REQUESTS % "invalid": "0+60x40",
-    **latency(TTFT, slow=False),
-    **latency(GAP, slow=False),
-}
-TROUBLES = {
-    "KvrelayUnavailable": {"kvrelay_ready{pod='a'}": "0x40"},
-    "KvrelayRequestsFailing": {REQUESTS % "failed": "0+6x40"},
-    "KvrelayOverloaded": {REQUESTS % "overloaded": "0+6x40"},
-    "KvrelaySlowFirstToken": latency(TTFT, slow=True),
-    "KvrelaySlowStreams": latency(GAP, slow=True),
-    "KvrelayNoPrefill": {"kvrelay_workers{role='prefill',state='ready'}": "0x40"},
-    "KvrelayWorkerDown": {"kvrelay_workers{role='decode',state='down'}": "1x40"},
-    "KvrelayBrokenPair": {"kvrelay_broken_pairs{pod='a'}": "1x40"},
-    "KvrelayPreempting": {"kvrelay_preemptions_total{pod='c'}": "0+1x40"},
-}
-
-
-def test_each_alert_fires_for_its_own_trouble_alone(everything, tmp_path):
-    rules = chart.alerts(everything)
-    assert {rule["alert"] for rule in rules} == TROUBLES.keys()
-    cases = []
-    for alert, trouble in [(None, {}), *TROUBLES.items()]:
-        series = [
-            {"series": name.replace("{", "{namespace='llm',job='kvrelay',"), "values": values}
-            for name, values in (HEALTHY | trouble).items()
-        ]
-        firing = {
-            "expr": "count by (alertname) (ALERTS{alertstate='firing'})",
-            "eval_time": "35m",
-            "exp_samples": [{"labels": f"{{alertname='{alert}'}}", "value": 1}] if alert else [],
-        }
-        cases.append({"interval": "1m", "input_series": series, "promql_expr_test": [firing]})
-    (tmp_path / "rules").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
-    (tmp_path / "cases").write_text(json.dumps({"rule_files": ["rules"], "tests": cases}))
-    run("promtool", "test", "rules", tmp_path / "cases")
-
-
-def test_each_alert_has_its_runbook_entry(everything):
-    headings = re.findall(r"^## (Kvrelay\w+)$", (ROOT / "docs/runbook.md").read_text(), re.M)
-    links = {rule["annotations"]["runbook_url"] for rule in chart.alerts(everything)}
-    assert links == {f"docs/runbook.md#{heading.lower()}" for heading in headings}
-
-
-def test_hadolint():
-    run("hadolint", ROOT / "Dockerfile")
-
-
-def test_make_image_gives_the_names_that_the_chart_uses(defaults):
-    gpus = render(file=chart.VALUES_FILES["h100-prefill-l4-decode"])
-    for target, used in {
-        "cpu": container(defaults, "decode"),
-        "cuda": container(gpus, "l4"),
-    }.items():
-        command = ["make", "--dry-run", "image", f"TARGET={target}"]
-        shown = subprocess.check_output(command, cwd=ROOT, text=True)
-        assert f"--target {target} --tag {used['image']} " in shown
-
-
-def test_the_build_context_has_every_package():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    folders = project["tool"]["setuptools"]["packages"]["find"]["where"]
-    kept = (ROOT / ".dockerignore").read_text().split()
-    assert all(f"!{folder.split('/')[0]}" in kept for folder in folders)

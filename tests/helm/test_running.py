@@ -1,20 +1,14 @@
 """Installs the chart on a node that runs its pods. The tests share one release, in order.
 
-`make rollout` runs them on the chart's own timings with two workers to a pool, and with no secrets.
+`make rollout` runs them on the chart's own timings with two workers to a pool, and with the
+operator's own key and certificates in place of the chart's.
 """
 
-import contextlib
-import http.client
 import json
 import os
 import re
-import shutil
-import socket
 import ssl
 import subprocess
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -23,114 +17,53 @@ import trustme
 from tests.helm import chart
 from tests.helm.chart import CHART
 from tests.helm.control_plane import inside
-from tests.helm.node import UNCHECKED, Node
+from tests.helm.release import running, values
 from tests.support import streams
-from tests.support.cluster import KVRELAY, Client, wait_until
+from tests.support.cluster import KVRELAY, Client
 
 FULL = bool(os.environ.get("FULL_ROLLOUT"))
 NAMESPACE = "llm"
-PATIENCE = 600 if FULL else 120
-VALUES = {
-    "model": {"name": "tests/tiny"},
-    "common": {
-        "modelCache": {"persistentVolumeClaim": {"claimName": "models"}},
-        "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}],
-    },
-    # The node applies no limits for these to follow.
-    "workers": {"args": ["--threads", 1, "--kv-tokens", 8192], "replicas": 2 if FULL else 1},
-    "gateway": {"args": ["--slow-client-seconds", 3600]},
+VALUES = values(quick=not FULL) | {
     "pools": {
         "prompts": {"role": "prefill", "ports": {"grpc": 9100, "metrics": 9101, "ucx": 9200}},
         "answers": {"role": "decode", "args": ["--require-lane", "tcp"]},
     },
 }
-if not FULL:
-    VALUES["secrets"] = {name: {"name": name.lower()} for name in ("apiKeys", "tls", "clusterTls")}
-    VALUES["common"] |= {
-        probe: {"periodSeconds": 1} for probe in ("startupProbe", "readinessProbe")
-    }
-    VALUES["workers"]["minReadySeconds"] = 2
-    VALUES["gateway"] |= {"replicas": 1, "minReadySeconds": 2, "preStopSeconds": 3}
-    VALUES["service"] = {"ports": {"http": 443}}
+if FULL:
+    VALUES["secrets"] = {name: {"name": name.lower()} for name in ("apiKeys", "clusterTls")}
+else:
+    VALUES |= {"secrets": {"tls": {"name": "tls"}}, "service": {"ports": {"http": 443}}}
 
 
-class Release:
-    def __init__(self, node, folder):
-        self.node, self.plane = node, node.plane
-        authority = trustme.CA()
-        self.authority_file = folder / "ca.pem"
-        authority.cert_pem.write_to_path(self.authority_file)
-        self._add_secrets(authority)
-        self.helm("install", "kvrelay", CHART, values=VALUES)
-        self.wait_for_rollout()
+def add_secrets(release, authority):
+    def identity(*names):
+        issued = authority.issue_cert(*names)
+        blobs = issued.cert_chain_pems[0], issued.private_key_pem, authority.cert_pem
+        texts = (blob.bytes().decode() for blob in blobs)
+        return dict(zip(("tls.crt", "tls.key", "ca.crt"), texts, strict=True))
 
-        service = self.plane.call("GET", f"{node.api}/services/kvrelay-gateway")["spec"]
-        ports = {
-            port["name"]: f"{service['clusterIP']}:{port['port']}" for port in service["ports"]
-        }
-        tls = ssl.create_default_context(cafile=self.authority_file)
-        self.client = Client(0, api_key="second", tls=tls)
-        self.client.url = f"{'http' if FULL else 'https'}://{ports['http']}"
-        self.client.grpc_address = ports["grpc"]
-        self.wait(self.client.is_ready)
-
-    def _add_secrets(self, authority):
-        def identity(*names):
-            issued = authority.issue_cert(*names)
-            blobs = issued.cert_chain_pems[0], issued.private_key_pem, authority.cert_pem
-            texts = (blob.bytes().decode() for blob in blobs)
-            return dict(zip(("tls.crt", "tls.key", "ca.crt"), texts, strict=True))
-
-        for name, data in {
-            "apikeys": {"keys": "first,second\n"},
-            "tls": identity(*(f"10.77.0.{last}" for last in range(128, 256))),
-            "clustertls": identity("kvrelay"),
-        }.items():
-            self.plane.create(f"{self.node.api}/secrets", name, stringData=data)
-
-    def helm(self, *arguments, **options):
-        return self.plane.helm(NAMESPACE, *arguments, **options)
-
-    def wait(self, condition):
-        """Gives up at once if a pod has failed."""
-
-        def checked():
-            self.node.check()
-            return condition() or self.node.stopping.wait(0.2)
-
-        return wait_until(checked, PATIENCE)
-
-    def wait_for_rollout(self):
-        def is_over():
-            deployments = self.plane.items(f"/apis/apps/v1/namespaces/{NAMESPACE}/deployments")
-            return not any(pod.deleted for pod in self.node.live()) and all(
-                each["status"].get("observedGeneration") == each["metadata"]["generation"]
-                and each["status"].get(count) == each["spec"]["replicas"]
-                for each in deployments
-                for count in ("replicas", "updatedReplicas", "availableReplicas")
-            )
-
-        self.wait(is_over)
-
-    def pods(self, *roles):
-        component = "app.kubernetes.io/component"
-        return [pod for pod in self.node.live() if pod.labels[component] in roles]
+    for name, data in {
+        "apikeys": {"keys": "first,second\n"},
+        "tls": identity(*(f"10.77.0.{last}" for last in range(128, 256))),
+        "clustertls": identity("kvrelay"),
+    }.items():
+        release.plane.create(f"{release.node.api}/secrets", name, stringData=data)
 
 
 @pytest.fixture(scope="module")
 def release(tiny_model, plane, tmp_path_factory):
-    chart.program("bwrap")
-    folder, commit = tmp_path_factory.mktemp("node"), "a" * 40
-    cached = folder / "models/hub/models--tests--tiny"
-    shutil.copytree(tiny_model, cached / "snapshots" / commit)
-    (cached / "refs").mkdir()
-    (cached / "refs/main").write_text(commit)
-    plane.add_namespace(NAMESPACE)
-    with Node(plane, NAMESPACE, folder, claims={"models": folder / "models"}) as node:
-        try:
-            yield Release(node, folder)
-        finally:
-            print(node.logs())  # pytest shows this if a test failed.
+    folder, authority = tmp_path_factory.mktemp("node"), trustme.CA()
+    with running(plane, NAMESPACE, folder, {"main": tiny_model}) as release:
+        release.authority_file = folder / "ca.pem"
+        authority.cert_pem.write_to_path(release.authority_file)
+        add_secrets(release, authority)
+        release.helm("install", "kvrelay", CHART, values=VALUES)
+        if FULL:
+            release.connect(api_key="second")
+        else:
+            tls = ssl.create_default_context(cafile=release.authority_file)
+            release.connect(api_key=release.generated_key(), tls=tls)
+        yield release
 
 
 def test_an_answer_crosses_the_pods_over_ucx_on_tcp(release):
@@ -143,14 +76,14 @@ def test_an_answer_crosses_the_pods_over_ucx_on_tcp(release):
 
 
 def test_the_service_carries_grpc_too(release):
-    access = [] if FULL else ["--api-key", "first", "--tls-ca", release.authority_file]
+    access = ["--api-key", release.client.access["api_key"]]
+    access += [] if FULL else ["--tls-ca", release.authority_file]
     command = [*KVRELAY, "chat", "--max-tokens", "2", "--address", release.client.grpc_address]
     subprocess.run([*command, *access], input=b"Hello\n", check=True)
 
 
-@pytest.mark.skipif(FULL, reason="this form has no secrets")
 def test_a_caller_needs_a_key(release):
-    stranger = Client(0, tls=release.client.access["tls"])
+    stranger = Client(0, tls=release.client.access.get("tls"))
     stranger.url = release.client.url
     assert stranger.request("/v1/models")[0] == 401
 
@@ -223,57 +156,20 @@ def test_queries_and_autoscalers_name_metrics_that_the_pods_have(release):
         assert scaler["spec"]["metrics"][0]["pods"]["metric"]["name"] in declared[role]
 
 
-def stream_that_outlasts(release, gateway):
-    """Starts a stream, and returns a function that reads it only once the gateway is draining."""
-    connection = http.client.HTTPConnection(gateway.address, 8000)
-    connection.sock = socket.socket()
-    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-    connection.sock.connect((gateway.address, 8000))
-    if not FULL:
-        connection.sock = UNCHECKED.wrap_socket(connection.sock)
-    # More than the buffers between the two hold.
-    body = {"prompt": "a", "n": 8, "max_tokens": 400, "min_tokens": 400, "logprobs": 20}
-    headers = {"Authorization": "Bearer first", "Content-Type": "application/json"}
-    connection.request("POST", "/v1/completions", json.dumps(body | {"stream": True}), headers)
-    response = connection.getresponse()
-
-    def finish():
-        with contextlib.closing(connection):
-            draining = release.wait(lambda: re.search(r"draining (\d+)", gateway.log()))
-            assert int(draining[1]), "the stream did not last"
-            time.sleep(2)  # Longer than a gateway that did not drain would linger.
-            events = re.findall(rb"^data: (.*)", response.read(), re.MULTILINE)
-        assert (len(events), events[-1]) == (8 * 400 + 1, b"[DONE]")
-
-    return finish
-
-
 def test_rolling_every_pool_and_the_gateways_loses_no_stream(release):
-    expected, old, done = streams.calm(release.client), release.node.live(), threading.Event()
-    long_streams = [stream_that_outlasts(release, pod) for pod in release.pods("gateway")]
-
-    def load():
-        count = 0
-        while not done.is_set():
-            assert streams.calm(release.client) == expected
-            count += 1
-        return count
+    expected, old = streams.calm(release.client), release.node.live()
+    long_streams = [release.stream_that_outlasts(pod) for pod in release.pods("gateway")]
 
     release.helm("upgrade", "kvrelay", CHART, values=VALUES | {"logFormat": "text"})
-    with ThreadPoolExecutor(8) as threads:
-        readers = [threads.submit(finish) for finish in long_streams]
-        if not FULL:  # No pod stops before a new one is ready, and load would only slow them.
-            release.wait(lambda: any(pod.ready for pod in release.node.live() if pod not in old))
-        loads = [threads.submit(load) for _ in range(4 if FULL else 2)]
-        try:
-            release.wait_for_rollout()
-        finally:
-            done.set()
+    readers = [streams.in_background(finish) for finish in long_streams]
+    if not FULL:  # No pod stops before a new one is ready, and load would only slow them.
+        release.wait(lambda: any(pod.ready for pod in release.node.live() if pod not in old))
+    with release.under_load(callers=4 if FULL else 2) as answers:
+        release.wait_for_rollout()
     for reader in readers:
         reader.result()
-    counts = [each.result() for each in loads]
-    print(f"{sum(counts)} streams, while {len(old)} pods were replaced")
-    assert min(counts) > 1
+    print(f"{len(answers)} streams, while {len(old)} pods were replaced")
+    assert all(answer == expected for answer in answers)
     assert all(pod.gone for pod in old)
     assert streams.calm(release.client) == expected
     assert release.client.total("kv_bytes_received") > 0

@@ -4,13 +4,11 @@ model:
 
 secrets:
   hubToken: {name: hub-token}
-  apiKeys: {name: api-keys}
 
+# Pools that ask for GPUs run the image of `make image TARGET=cuda`.
 workers:
-  image: {tag: 0.1.0-cuda} # make image TARGET=cuda
-  args: [--device, cuda, --max-model-len, 16384]
+  args: [--max-model-len, 16384]
   sharedMemory: 2Gi
-  minReadySeconds: 300
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 

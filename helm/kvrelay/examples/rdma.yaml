@@ -2,8 +2,11 @@
 #
 # IPC_LOCK is outside the restricted and baseline pod security levels, so the namespace must be
 # privileged. The network's and the resource's names are those of your Multus attachment and RDMA
-# device plugin. No NetworkPolicy covers that second network: only workers should be on it.
+# device plugin.
 workers:
+  # No NetworkPolicy covers a second network, and UCX has no authentication. This says that only
+  # workers are on it.
+  trustedNetwork: true
   annotations: {k8s.v1.cni.cncf.io/networks: rdma}
   # RDMA pins the KV pool in memory, and an added capability reaches only root. If the container
   # runtime's memlock limit is unlimited, leave this out.

@@ -54,7 +54,7 @@
 - title: Each pair's speed
   unit: Bps
   queries:
-    <peer> to <pod> by <lane>: max by (pod, peer, lane) (kvrelay_pair_bytes_per_second{RELEASE})
+    <source> to <pod> by <lane>: max by (pod, source, lane) (kvrelay_pair_bytes_per_second{RELEASE})
 - title: Workers
   unit: short
   queries:

@@ -37,9 +37,10 @@ metadata:
   {{- fail "pools has none whose role is decode: naming any pool replaces both default ones" }}
 {{- end }}
 
+{{- $step := include "kvrelay.tlsStep" . | int }}
 {{- $components := dict }}
 {{- range $name, $each := $layers }}
-  {{- $c := dict "name" (printf "%s-%s" (include "kvrelay.fullname" $) $name) "pool" $name }}
+  {{- $c := dict }}
   {{- range $layer := deepCopy $each }}
     {{- range $key, $value := $layer }}
       {{- if kindIs "slice" $value }}
@@ -50,18 +51,53 @@ metadata:
       {{- $_ := set $c $key $value }}
     {{- end }}
   {{- end }}
-  {{- $selector := set (include "kvrelay.selector" $ | fromJson) "kvrelay/pool" $name }}
-  {{- $_ := set $c "selector" $selector }}
-  {{- $_ = set $c "labels" (merge (dict "app.kubernetes.io/component" $c.role) $selector ($c.labels | default dict)) }}
-  {{- with $c.ports.ucx }}{{ $_ = set $c "lastUcxPort" (add . 31) }}{{ end }}
+  {{- $_ := set $c "pool" $name }}
+  {{- $_ = set $c "given" (include "kvrelay.given" $c | fromJson) }}
   {{- include "kvrelay.refuseOverrides" $c }}
-  {{- $gpus := dig "resources" "limits" "nvidia.com/gpu" 0 $c | int }}
-  {{- if and $gpus (lt $gpus (int $c.tensorParallel)) }}
-    {{- fail (printf "%s has tensorParallel %v, but its nvidia.com/gpu limit is %d" $name $c.tensorParallel $gpus) }}
-  {{- end }}
   {{- $_ = set $components $name $c }}
+  {{- if ne $name "gateway" }}
+    {{- include "kvrelay.resolveDevices" $c }}
+    {{- $_ = set $c "lastUcxPort" (add $c.ports.ucx 31) }}
+    {{- $_ = set $c "maxDrainSeconds" (dig "maxDrainSeconds" 86400 $c | max $c.drainSeconds) }}
+    {{- $copy := print $name "-tls" }}
+    {{- if or (gt (len $copy) 20) (hasKey $layers $copy) }}{{ $copy = printf "%.8s-tls" (sha256sum $name) }}{{ end }}
+    {{- if has $step (list 1 2 3) }}
+      {{- $_ = set $components $copy (merge (dict "pool" $copy "isCopy" true) (deepCopy $c)) }}
+    {{- end }}
+    {{- $_ = set $c "copy" $copy }}
+  {{- end }}
+{{- end }}
+
+{{- $tls := (include "kvrelay.credentials" (list . $components.gateway) | fromJson).clusterTls }}
+{{- range $name, $c := $components }}
+  {{- $selector := set (include "kvrelay.selector" $ | fromJson) "kvrelay/pool" $name }}
+  {{- $_ := set $c "name" (printf "%s-%s" (include "kvrelay.fullname" $) $name) }}
+  {{- $_ = set $c "selector" $selector }}
+  {{- $_ = set $c "labels" (merge (dict "app.kubernetes.io/component" $c.role) $selector ($c.labels | default dict)) }}
+  {{- $hasTls := or $c.isCopy (ge $step (eq $name "gateway" | ternary 2 3)) }}
+  {{- $_ = set $c "clusterTls" ($hasTls | ternary $tls dict) }}
 {{- end }}
 {{- toJson $components }}
+{{- end }}
+
+{{/* Takes a pool. Sets its `devices`, the resources that it asks for, and `cuda`, whether it computes on a GPU. */}}
+{{- define "kvrelay.resolveDevices" -}}
+{{- $c := . }}
+{{- $resources := $c.resources | default dict }}
+{{- $devices := dict }}
+{{- range $name, $amount := merge dict ($resources.limits | default dict) ($resources.requests | default dict) }}
+  {{- if and $amount (ne (toString $amount) "0") }}{{ $_ := set $devices $name $amount }}{{ end }}
+{{- end }}
+{{- $device := "cpu" }}
+{{- range $name, $amount := $devices }}
+  {{- /* Whole, time-sliced and MIG devices, and the shares that other schedulers hand out. */}}
+  {{- if regexMatch "^nvidia\\.com/(.*gpu|mig-)|^(aliyun\\.com|volcano\\.sh)/v?gpu" $name }}{{ $device = "cuda" }}{{ end }}
+  {{- if and (regexMatch "^nvidia\\.com/gpu(\\.shared)?$" $name) (lt (int $amount) (int $c.tensorParallel)) }}
+    {{- fail (printf "%s has tensorParallel %v, but its %s limit is %v" $c.pool $c.tensorParallel $name $amount) }}
+  {{- end }}
+{{- end }}
+{{- $_ := set $c "devices" $devices }}
+{{- $_ = set $c "cuda" (get $c.given "KVRELAY_DEVICE" | default $device | hasPrefix "cuda") }}
 {{- end }}
 
 {{/* Probes, Services, checks and the grace period follow these values, and would not follow a flag. */}}
@@ -69,16 +105,13 @@ metadata:
 {{- $owners := dict
   "KVRELAY_PORT" "ports.grpc" "KVRELAY_GRPC_PORT" "ports.grpc" "KVRELAY_HTTP_PORT" "ports.http"
   "KVRELAY_METRICS_PORT" "ports.metrics" "UCX_TCP_PORT_RANGE" "ports.ucx" "KVRELAY_TLS_CERT" "secrets.tls"
-  "KVRELAY_DRAIN_SECONDS" "drainSeconds" "KVRELAY_PRE_STOP_SECONDS" "preStopSeconds"
-  "KVRELAY_TENSOR_PARALLEL" "tensorParallel" }}
-{{- $given := dict }}
-{{- range .env }}{{ $_ := set $given .name .name }}{{ end }}
-{{- range .args }}
-  {{- $flag := toString . | splitList "=" | first }}
-  {{- $_ := set $given $flag ($flag | replace "--" "KVRELAY_" | replace "-" "_" | upper) }}
-{{- end }}
-{{- range $written, $variable := $given }}
-  {{- with get $owners $variable }}{{ fail (printf "%s sets %s: set the value %s instead" $.pool $written .) }}{{ end }}
+  "KVRELAY_DRAIN_SECONDS" "drainSeconds" "KVRELAY_MAX_DRAIN_SECONDS" "maxDrainSeconds"
+  "KVRELAY_PRE_STOP_SECONDS" "preStopSeconds" "KVRELAY_TENSOR_PARALLEL" "tensorParallel"
+  "KVRELAY_TRUSTED_NETWORK" (eq .role "gateway" | ternary "secrets.apiKeys.required" "trustedNetwork") }}
+{{- range $variable, $_ := .given }}
+  {{- with get $owners $variable }}
+    {{- fail (printf "%s sets %s in its args or env: set the value %s instead" $.pool $variable .) }}
+  {{- end }}
 {{- end }}
 {{- end }}
 

@@ -14,26 +14,35 @@
 {{- if eq $c.role "gateway" }}
   {{- $workers := list }}
   {{- range omit (include "kvrelay.components" $root | fromJson) "gateway" }}
-    {{- $workers = append $workers (printf "%s.%s.svc:%v" .name $root.Release.Namespace .ports.grpc) }}
+    {{- if or $c.clusterTls (not .isCopy) }}
+      {{- $workers = append $workers (printf "%s.%s.svc:%v" .name $root.Release.Namespace .ports.grpc) }}
+    {{- end }}
   {{- end }}
   {{- $set = mergeOverwrite $set (dict
     "KVRELAY_WORKERS" (join "," $workers) "KVRELAY_HTTP_PORT" $c.ports.http "KVRELAY_GRPC_PORT" $c.ports.grpc
     "KVRELAY_PRE_STOP_SECONDS" $c.preStopSeconds "KVRELAY_MAX_CONNECTION_AGE_SECONDS" $c.maxConnectionAgeSeconds) }}
-  {{- $_ := set $secrets "KVRELAY_API_KEY" $v.secrets.apiKeys }}
+  {{- $keys := (include "kvrelay.credentials" . | fromJson).apiKeys }}
+  {{- if $keys.required }}
+    {{- $_ := set $secrets "KVRELAY_API_KEY" (pick $keys "name" "key") }}
+  {{- else }}
+    {{- $_ := set $set "KVRELAY_TRUSTED_NETWORK" true }}
+  {{- end }}
   {{- if $v.secrets.tls.name }}
     {{- $set = merge $set (dict "KVRELAY_TLS_CERT" "/secrets/tls/tls.crt" "KVRELAY_TLS_KEY" "/secrets/tls/tls.key") }}
   {{- end }}
 {{- else }}
   {{- $set = mergeOverwrite $set (dict
     "KVRELAY_WORKER_ID" "$(POD_NAME)" "KVRELAY_PORT" $c.ports.grpc "KVRELAY_METRICS_PORT" $c.ports.metrics
-    "KVRELAY_TENSOR_PARALLEL" $c.tensorParallel
+    "KVRELAY_TENSOR_PARALLEL" $c.tensorParallel "KVRELAY_MAX_DRAIN_SECONDS" $c.maxDrainSeconds
     "UCX_TCP_PORT_RANGE" (printf "%v-%v" $c.ports.ucx $c.lastUcxPort) "KVRELAY_NO_REFERENCE_KERNELS" true) }}
+  {{- if $c.cuda }}{{ $_ := set $set "KVRELAY_DEVICE" "cuda" }}{{ end }}
+  {{- if include "kvrelay.trustsNetwork" . }}{{ $_ := set $set "KVRELAY_TRUSTED_NETWORK" true }}{{ end }}
 {{- end }}
 
-{{- if $v.secrets.clusterTls.name }}
+{{- if $c.clusterTls.name }}
   {{- $set = mergeOverwrite $set (dict
     "KVRELAY_CLUSTER_CERT" "/secrets/cluster-tls/tls.crt" "KVRELAY_CLUSTER_KEY" "/secrets/cluster-tls/tls.key"
-    "KVRELAY_CLUSTER_CA" "/secrets/cluster-tls/ca.crt" "KVRELAY_CLUSTER_NAME" $v.secrets.clusterTls.serverName) }}
+    "KVRELAY_CLUSTER_CA" "/secrets/cluster-tls/ca.crt" "KVRELAY_CLUSTER_NAME" $c.clusterTls.serverName) }}
 {{- end }}
 {{- if $v.tracing.endpoint }}
   {{- $set = mergeOverwrite $set (dict
@@ -61,7 +70,8 @@
 
 {{- define "kvrelay.image" -}}
 {{- $image := (last .).image }}
-{{- printf "%s:%s" $image.repository ($image.tag | default (first .).Chart.AppVersion) }}
+{{- $usual := print (first .).Chart.AppVersion (empty (last .).cuda | ternary "" "-cuda") }}
+{{- printf "%s:%s" $image.repository ($image.tag | default $usual) }}
 {{- end }}
 
 {{/* What the test's pod shares with the others: where it may run, and as whom. */}}
@@ -83,10 +93,10 @@ securityContext: {{- toYaml $c.podSecurityContext | nindent 2 }}
 {{- $c := last . }}
 {{- $gateway := eq $c.role "gateway" }}
 {{- $mounted := dict }}
-{{- with $secrets.clusterTls.name }}{{ $_ := set $mounted "cluster-tls" . }}{{ end }}
+{{- with $c.clusterTls.name }}{{ $_ := set $mounted "cluster-tls" . }}{{ end }}
 {{- with and $gateway $secrets.tls.name }}{{ $_ := set $mounted "tls" . }}{{ end }}
 {{- include "kvrelay.placement" . }}
-terminationGracePeriodSeconds: {{ add $c.preStopSeconds $c.drainSeconds 15 }}
+terminationGracePeriodSeconds: {{ add $c.preStopSeconds (max $c.drainSeconds $c.maxDrainSeconds) 15 }}
 {{- if $c.hostNetwork }}
 hostNetwork: true
 dnsPolicy: ClusterFirstWithHostNet

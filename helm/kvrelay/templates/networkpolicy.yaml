@@ -2,13 +2,17 @@
 {{- $release := include "kvrelay.selector" . }}
 {{- $anyPod := .Values.serviceMonitor.enabled | ternary (list (dict "namespaceSelector" dict)) list }}
 {{- range $c := omit (include "kvrelay.components" . | fromJson) "gateway" }}
+{{- if not $c.isCopy }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 {{ include "kvrelay.metadata" (list $ (pick $c "name" "labels")) }}
 spec:
   podSelector:
-    matchLabels: {{- toYaml $c.selector | nindent 6 }}
+    matchLabels: {{ $release }}
+    # A pool's copy has no policy of its own, which would be deleted while its pods still drain.
+    matchExpressions:
+      - {key: kvrelay/pool, operator: In, values: {{ list $c.pool $c.copy | toJson }}}
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: {{ $c.ports.grpc }}}]
@@ -29,5 +33,6 @@ spec:
       from: {{- toYaml . | nindent 8 }}
     {{- end }}
     {{- with $.Values.networkPolicy.extraIngress }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end }}
 {{- end }}
 {{- end }}

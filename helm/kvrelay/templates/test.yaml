@@ -28,9 +28,10 @@ spec:
       resources:
         limits: {cpu: 500m, memory: 128Mi}
       securityContext: {{- toYaml $gateway.securityContext | nindent 8 }}
-      {{- if $secrets.apiKeys.name }}
-      env:
-        - {name: KVRELAY_API_KEY, valueFrom: {secretKeyRef: {{ toJson $secrets.apiKeys }}}}
+      {{- range include "kvrelay.env" (list . $gateway) | fromYamlArray }}
+      {{- if eq .name "KVRELAY_API_KEY" }}
+      env: [{{ toJson . }}]
+      {{- end }}
       {{- end }}
   {{- with $secrets.tls.name }}
       volumeMounts:

@@ -3,10 +3,15 @@
   "decode" (list "kvrelay_kv_usage_ratio" 0.7)
   "gateway" (list "kvrelay_requests_open" 256) }}
 {{- range $c := include "kvrelay.components" . | fromJson }}
+{{- $metadata := deepCopy (pick $c "name" "labels" "annotations") }}
+{{- if eq $c.role "gateway" }}
+  {{- /* upgrade-check.yaml reads this at the next upgrade. */}}
+  {{- $metadata = merge (dict "annotations" (dict "kvrelay/tls-step" (include "kvrelay.tlsStep" $))) $metadata }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
-{{ include "kvrelay.metadata" (list $ $c) }}
+{{ include "kvrelay.metadata" (list $ $metadata) }}
 spec:
   {{- if not $c.autoscaling.enabled }}
   replicas: {{ $c.replicas }}

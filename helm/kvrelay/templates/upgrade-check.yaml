@@ -1,0 +1,66 @@
+{{- /* Renders nothing. It stops an upgrade that would lock callers out, or cut gateways off from workers. */}}
+{{- $namespace := .Release.Namespace }}
+{{- $components := include "kvrelay.components" . | fromJson }}
+{{- $gateway := $components.gateway }}
+{{- with $live := lookup "apps/v1" "Deployment" $namespace $gateway.name }}
+{{- $running := dict }}
+{{- range .spec.template.spec.containers }}
+  {{- if eq .name "gateway" }}{{ $running = include "kvrelay.given" . | fromJson }}{{ end }}
+{{- end }}
+{{- $upgrade := printf "helm -n %s upgrade %s CHART --reset-then-reuse-values" $namespace $.Release.Name }}
+{{- $problems := list }}
+
+{{- $keys := (include "kvrelay.credentials" (list $ $gateway) | fromJson).apiKeys }}
+{{- if and $keys.generated $keys.required (not (pick $running "KVRELAY_API_KEY" "KVRELAY_API_KEY_FILE")) }}
+  {{- /* Callers can have the key only if the gateways already ran with `required` off. */}}
+  {{- if not (and (hasKey $running "KVRELAY_TRUSTED_NETWORK") (lookup "v1" "Secret" $namespace $keys.name)) }}
+    {{- $problems = append $problems (printf `The gateways run with no API key, and would refuse every caller. Take these steps:
+  1. %[1]s --set secrets.apiKeys.required=false
+  2. Give every caller the key: %[2]s
+  3. %[1]s --set secrets.apiKeys.required=true
+If callers already send keys, name the Secret that holds them in secrets.apiKeys.name instead.`
+      $upgrade (include "kvrelay.readKey" (list $ $keys))) }}
+  {{- end }}
+{{- end }}
+
+{{- $from := dig "metadata" "annotations" "kvrelay/tls-step" (hasKey $running "KVRELAY_CLUSTER_CERT" | ternary 4 0) $live | int }}
+{{- $to := include "kvrelay.tlsStep" $ | int }}
+{{- $settings := list "enabled=false" "enabled=true,secrets.clusterTls.step=1" "step=2" "step=3" "step=0" }}
+{{- if and (hasKey $gateway.given "KVRELAY_CLUSTER_CERT") (not $gateway.clusterTls.name) }}
+  {{- /* The operator mounts certificates without the chart. */}}
+{{- else if or (gt $to (add1 $from)) (lt $to (sub $from 1)) }}
+  {{- $direction := gt $to $from | ternary 1 -1 }}
+  {{- $lines := list (printf "Gateways and workers would lose each other while mutual TLS is turned %s. Take these steps, each once the last has rolled out:" (gt $to $from | ternary "on" "off")) }}
+  {{- range $index, $step := untilStep (add $from $direction | int) (add $to $direction | int) $direction }}
+    {{- $lines = append $lines (printf "  %d. %s --set secrets.clusterTls.%s" (add1 $index) $upgrade (index $settings $step)) }}
+  {{- end }}
+  {{- $problems = append $problems (join "\n" $lines) }}
+{{- else if and $from (gt $to $from) }}
+  {{- $unfinished := list }}
+  {{- range $components }}
+    {{- with lookup "apps/v1" "Deployment" $namespace .name }}
+      {{- $counts := list .spec.replicas .status.replicas .status.updatedReplicas .status.availableReplicas }}
+      {{- $distinct := dict }}
+      {{- range $counts }}{{ $_ := set $distinct (int . | toString) true }}{{ end }}
+      {{- if or (gt (len $distinct) 1) (lt (int .status.observedGeneration) (int .metadata.generation)) }}
+        {{- $unfinished = append $unfinished (printf "deployment/%s is still rolling out" .metadata.name) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+  {{- /* A Deployment no longer counts a pod that is draining, but its streams still need their workers. */}}
+  {{- range (lookup "v1" "Pod" $namespace "").items }}
+    {{- $labels := pick (.metadata.labels | default dict) "app.kubernetes.io/name" "app.kubernetes.io/instance" "kvrelay/pool" }}
+    {{- if and .metadata.deletionTimestamp (deepEqual $labels $gateway.selector) }}
+      {{- $unfinished = append $unfinished (printf "pod/%s is still finishing its streams" .metadata.name) }}
+    {{- end }}
+  {{- end }}
+  {{- with $unfinished }}
+    {{- $problems = append $problems (printf "secrets.clusterTls.step %d has not finished: %s. Try again when it has." $from (join "; " .)) }}
+  {{- end }}
+{{- end }}
+
+{{- with $problems }}
+  {{- $both := gt (len .) 1 | ternary "Give the first step of each list in one command. " "" }}
+  {{- fail (printf "This upgrade would fail requests, so nothing was changed.\n\n%s\n\n%sSee \"Adding a key and certificates to a running release\" in docs/deploy.md." (join "\n\n" .) $both) }}
+{{- end }}
+{{- end }}

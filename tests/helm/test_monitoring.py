@@ -1,0 +1,99 @@
+"""The chart's alerts and dashboard."""
+
+import json
+import re
+
+import pytest
+
+from tests.helm import chart
+from tests.helm.chart import ROOT, render, run
+
+
+@pytest.fixture(scope="module")
+def everything():
+    return render(file=chart.EVERYTHING)
+
+
+def test_promtool_passes_the_rules_and_the_dashboards_queries(everything, tmp_path):
+    queries = enumerate(chart.dashboard_queries(everything))
+    rules = chart.alerts(everything) + [{"record": f"panel{n}", "expr": q} for n, q in queries]
+    (tmp_path / "rules").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
+    run("promtool", "check", "rules", tmp_path / "rules")
+
+
+def latency(name, slow):
+    buckets = {"0.1": "0x40" if slow else "0+60x40", "10": "0+60x40", "+Inf": "0+60x40"}
+    return {f"{name}_bucket{{le='{bound}'}}": values for bound, values in buckets.items()}
+
+
+REQUESTS = "gen_ai_server_request_duration_seconds_count{error_type='%s'}"
+TTFT, GAP = "gen_ai_server_time_to_first_token_seconds", "kvrelay_token_gap_seconds"
+HEALTHY = {
+    "kvrelay_ready{pod='a'}": "1x40",
+    "kvrelay_ready{pod='b'}": "0x40",
+    "kvrelay_workers{role='prefill',state='ready'}": "1x40",
+    "kvrelay_workers{role='decode',state='down'}": "0x40",
+    "kvrelay_broken_pairs{pod='a'}": "0x40",
+    "kvrelay_preemptions_total{pod='c'}": "3x40",
+    REQUESTS % "": "0+60x40",
+    REQUESTS % "aborted": "0+60x40",
+    REQUESTS % "invalid": "0+60x40",
+    **latency(TTFT, slow=False),
+    **latency(GAP, slow=False),
+}
+TROUBLES = {
+    "KvrelayUnavailable": {"kvrelay_ready{pod='a'}": "0x40"},
+    "KvrelayRequestsFailing": {REQUESTS % "failed": "0+6x40"},
+    "KvrelayOverloaded": {REQUESTS % "overloaded": "0+6x40"},
+    "KvrelaySlowFirstToken": latency(TTFT, slow=True),
+    "KvrelaySlowStreams": latency(GAP, slow=True),
+    "KvrelayNoPrefill": {"kvrelay_workers{role='prefill',state='ready'}": "0x40"},
+    "KvrelayWorkerDown": {"kvrelay_workers{role='decode',state='down'}": "1x40"},
+    "KvrelayBrokenPair": {"kvrelay_broken_pairs{pod='a'}": "1x40"},
+    "KvrelayPreempting": {"kvrelay_preemptions_total{pod='c'}": "0+1x40"},
+}
+
+
+# A pool at zero has no series of its own, and its workers are in no state at the gateways.
+EMPTY_ROLES = [
+    ("KvrelayNoPrefill", {"kvrelay_workers{role='prefill',state='ready'}": "1x5 stale"}),
+    ("KvrelayUnavailable", {name: "1x5 stale" for name in HEALTHY if "kvrelay_ready" in name}),
+]
+
+
+def test_each_alert_fires_for_its_own_trouble_alone(everything, tmp_path):
+    rules = chart.alerts(everything)
+    assert {rule["alert"] for rule in rules} == TROUBLES.keys()
+    cases = []
+    for alert, trouble in [(None, {}), *TROUBLES.items(), *EMPTY_ROLES]:
+        series = [
+            {"series": name.replace("{", "{namespace='llm',job='kvrelay',"), "values": values}
+            for name, values in (HEALTHY | trouble).items()
+        ]
+        firing = {
+            "expr": "count by (alertname) (ALERTS{alertstate='firing'})",
+            "eval_time": "35m",
+            "exp_samples": [{"labels": f"{{alertname='{alert}'}}", "value": 1}] if alert else [],
+        }
+        cases.append({"interval": "1m", "input_series": series, "promql_expr_test": [firing]})
+    (tmp_path / "rules").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
+    (tmp_path / "cases").write_text(json.dumps({"rule_files": ["rules"], "tests": cases}))
+    run("promtool", "test", "rules", tmp_path / "cases")
+
+
+def test_the_panel_of_pairs_groups_by_labels_that_its_metric_has(everything):
+    from kvrelay.worker.monitor import WorkerMetrics
+    from kvrelay_proto.v1 import worker_pb2 as pb
+
+    name = "kvrelay_pair_bytes_per_second"
+    status = pb.WorkerStatus(sources=[{"address": "a", "lane": "tcp", "bytes_per_second": 1}])
+    metrics = WorkerMetrics(pb.WorkerInfo(kv_blocks_total=1), lambda: status)
+    [sample] = next(each.samples for each in metrics.collect() if each.name == name)
+    [query] = (each for each in chart.dashboard_queries(everything) if name in each)
+    assert set(re.search(r"by \((.*?)\)", query)[1].split(", ")) == {"pod", *sample.labels}
+
+
+def test_each_alert_has_its_runbook_entry(everything):
+    headings = re.findall(r"^## (Kvrelay\w+)$", (ROOT / "docs/runbook.md").read_text(), re.M)
+    links = {rule["annotations"]["runbook_url"] for rule in chart.alerts(everything)}
+    assert links == {f"docs/runbook.md#{heading.lower()}" for heading in headings}

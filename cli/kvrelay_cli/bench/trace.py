@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.errors import StartupError
-from kvrelay.files import decoded
+from kvrelay.files import UNICODE, decoded
 from kvrelay_cli.bench.workload import Shape
 
 _AZURE = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _MOONCAKE = ("timestamp", "input_length", "output_length")
 _MAX_TOKENS = 10_000_000
+# Only the ASCII text and the spaces in numbers matter, so Latin-1 stands in for other code pages.
+_ENCODINGS = (*UNICODE, "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1")
 _FILLER = re.compile(r"[\s,;\"\[\]]*$|\s*(```|//|# )")
 _MOMENT = re.compile(
     r"(?P<date>.+?)[T ,]+(?P<clock>\d\d?:\d\d:\d\d)(?:[.,](?P<fraction>\d+))?"
@@ -44,7 +46,7 @@ class _Row:
 def read_trace(path: Path) -> list[Shape]:
     """In order of arrival, the first at 0."""
     try:
-        lines = re.split(r"\r\n?|\n", _decode(path.read_bytes()))
+        lines = re.split(r"\r\n?|\n", _text_of(path.read_bytes()))
         if not any(map(str.strip, lines)):
             raise ValueError("it is empty")
         is_json = any(re.match(r'[\s"\[]*\{', line) for line in lines[:20])
@@ -65,17 +67,11 @@ def read_trace(path: Path) -> list[Shape]:
     return [replace(shape, due=round(shape.due - shapes[0].due, 6)) for shape in shapes]
 
 
-def _decode(data: bytes) -> str:
+def _text_of(data: bytes) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise ValueError("it is a workbook or an archive; save it as CSV, or unpack it")
-    if b"\0" in data[:2]:
-        text = data.decode("utf-16-le" if data[0] else "utf-16-be")
-    else:
-        try:
-            text = decoded(data)
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    return unicodedata.normalize("NFKC", text)  # No-break spaces and full-width digits.
+    # NFKC makes no-break spaces and full-width digits plain.
+    return unicodedata.normalize("NFKC", decoded(data, _ENCODINGS))
 
 
 @functools.lru_cache

@@ -6,12 +6,17 @@ import socket
 import subprocess
 import sys
 import threading
+import tomllib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
-from kvrelay.checkpoint import read_json
+from kvrelay.checkpoint import open_checkpoint, read_json
 from kvrelay.errors import StartupError
+from kvrelay_gateway.text.tokenizer import Tokenizer
+from tests.support import models
 
 COMMIT, NEWER_COMMIT = "c" * 40, "d" * 40
 FILES = {"config.json": b'{"model_type": "llama"}', "tokenizer.json": b" " * (2 << 20)}
@@ -116,3 +121,21 @@ def test_broken_json_is_called_that(tmp_path, text):
     (path := tmp_path / "config.json").write_text(text)
     with pytest.raises(StartupError, match=r"config\.json: it is not valid JSON .*line 1"):
         read_json(path)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+def test_a_byte_level_tokenizer_that_names_llamas_class_keeps_its_text(tmp_path, kind):
+    """DeepSeek's distilled models are published so. It fails on transformers before 5.22."""
+    models.save_tokenizer(tmp_path)
+    models.edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+    tokenizer, text = Tokenizer(open_checkpoint(str(tmp_path))), "How are you,\n Zoë?"
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    assert (bytes(ids), b"".join(map(tokenizer.bytes_of, ids))) == (text.encode(), text.encode())
+    assert tokenizer.decode(ids) == text
+
+
+def test_no_transformers_that_garbles_such_a_tokenizer_is_allowed():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    allowed = {each.name: each.specifier for each in map(Requirement, project["dependencies"])}
+    assert not list(allowed["transformers"].filter(["5.4.0", "5.17.0", "5.21.1"]))

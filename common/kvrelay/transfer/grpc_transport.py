@@ -21,6 +21,9 @@ class GrpcTransport:
     def register(self, slot: torch.Tensor) -> None:
         pass
 
+    def unregister(self, slot: torch.Tensor) -> None:
+        pass
+
     def reaches(self, offer: Offer) -> bool:
         return True
 

@@ -1,13 +1,24 @@
 """Which way KV really travels. UCX falls back to TCP silently, and NIXL does not tell."""
 
 import ctypes
+import logging
 import os
 import socket
 import struct
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+log = logging.getLogger(__name__)
+
 LANES = ("rdma", "shm", "tcp", "grpc")
+
+# Each lane's transports and their aliases, as UCX_TLS names them.
+_TRANSPORTS = {
+    "rdma": "ib rc rc_v rc_x rc_verbs rc_mlx5 dc dc_x dc_mlx5 ud ud_v ud_x ud_verbs ud_mlx5 srd",
+    "shm": "sm shm mm posix sysv cma knem xpmem cuda cuda_ipc",
+}
+_WITHIN_A_PROCESS = ("self", "cuda_copy", "gdr_copy")
 
 _BYTES_RECEIVED = struct.Struct("128xQ")  # In Linux's struct tcp_info.
 _TCP_INFO = 11
@@ -28,13 +39,36 @@ class Transfer(NamedTuple):
         return round(1e9 * self.size / max(self.end_ns - self.start_ns, 1))
 
 
-class LaneWatch:
-    """Judges one UCX connection, made after this, by whether TCP sockets got a read's bytes."""
+def restrict_ucx(required: Collection[str]) -> frozenset[str]:
+    """Where RDMA is required, takes the other transports away from UCX, before it starts.
 
-    def __init__(self, their_process_space: str) -> None:
-        self.lane = "tcp"
-        self._direct = "shm" if their_process_space == process_space() else "rdma"
-        self._older = set(_tcp_bytes_received())
+    Returns the lanes that are left, or none if UCX may use any. Without RDMA it needs TCP to set
+    up its connections, so a requirement of shared memory alone is checked by `LaneWatch` instead.
+    """
+    if "rdma" not in required or "tcp" in required or not rdma_devices():
+        return frozenset()
+    lanes = [lane for lane in _TRANSPORTS if lane in required]
+    allowed = {name for lane in lanes for name in _TRANSPORTS[lane].split()}
+    chosen = os.environ.get("UCX_TLS")
+    if not chosen or not set(chosen.split(",")) <= {*allowed, *_WITHIN_A_PROCESS}:
+        # NIXL insists on cuda_copy wherever the host has a GPU.
+        ours = "ib,self,cuda_copy" + ",sm,cuda_ipc" * ("shm" in lanes)
+        if chosen:
+            log.warning("UCX_TLS=%s allows more than --require-lane, so it is now %s", chosen, ours)
+        os.environ["UCX_TLS"] = ours
+    return frozenset(lanes)
+
+
+class LaneWatch:
+    """The lane of one UCX connection. Where UCX may use TCP, its sockets' counters show if it did.
+
+    A doubt never comes out as a better lane: other traffic can only make a read look like TCP.
+    """
+
+    def __init__(self, their_process_space: str, only: Collection[str] = ()) -> None:
+        """`only` is what `restrict_ucx` returned."""
+        self._direct = _lane_without_tcp(their_process_space, only)
+        self.lane = self._direct if only else "tcp"
         self._reads = 0
         self._before: dict[int, int] | None = None
 
@@ -45,13 +79,26 @@ class LaneWatch:
         self._before = _tcp_bytes_received() if due else None
 
     def after_read(self, size: int) -> None:
+        """Every socket counts, since UCX reuses a connection that the peer opened earlier."""
         if (before := self._before) is None:
             return
         after = _tcp_bytes_received()
         if not any(after.values()):  # A kernel that keeps no count.
             self.lane = "unknown"
-        elif sum(after[each] - before.get(each, 0) for each in after.keys() - self._older) < size:
+        elif sum(count - before.get(each, 0) for each, count in after.items()) < size:
             self.lane = self._direct
+
+
+def _lane_without_tcp(their_process_space: str, only: Collection[str]) -> str:
+    ours = process_space()
+    same_host = their_process_space.partition("/")[0] == ours.partition("/")[0]
+    if set(only) == {"rdma"} or (not same_host and rdma_devices()):
+        return "rdma"
+    # Two containers on one host may use shared memory, CUDA IPC or RDMA. If all are allowed, it
+    # is named for the lesser.
+    if same_host and (only or their_process_space == ours or not rdma_devices()):
+        return "shm"
+    return "unknown"
 
 
 def process_space() -> str:

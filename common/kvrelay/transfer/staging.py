@@ -6,7 +6,7 @@ whichever request owned those blocks by then.
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 import torch
 
@@ -17,19 +17,21 @@ from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.memory import resident_zeros
 
 HOST_SLOT_BYTES, GPU_SLOT_BYTES = 8 << 20, 64 << 20
-SLOTS_PER_PEER = 2
+MAX_SLOTS = 8
+SLOTS_PER_PEER = 2  # So a peer whose reads are stuck leaves the other slots to the other peers.
 PATIENCE_SECONDS = READ_TIMEOUT_SECONDS + 1  # For a transport that blocks past its own deadline.
 
 
 class Allowance:
-    """One peer's share of the slots."""
+    """Permits to use slots. Each peer has one of these, and all peers together have another."""
 
-    def __init__(self) -> None:
-        self.slots = asyncio.Semaphore(SLOTS_PER_PEER)
+    def __init__(self, slots: int = SLOTS_PER_PEER, whose: str = "that worker") -> None:
+        self.slots = asyncio.Semaphore(slots)
         self.reads_done = 0
+        self._whose = whose
 
     async def take_slot(self) -> None:
-        """Waits for as long as the peer's other reads keep succeeding."""
+        """Waits for as long as the reads that hold the permits keep succeeding."""
         while True:
             before = self.reads_done
             try:
@@ -38,7 +40,7 @@ class Allowance:
                 return
             except TimeoutError:
                 if self.reads_done == before:
-                    raise TransferError("earlier reads from that worker are stuck") from None
+                    raise TransferError(f"earlier reads from {self._whose} are stuck") from None
 
 
 class Staging:
@@ -47,6 +49,7 @@ class Staging:
         self.slot_bytes = HOST_SLOT_BYTES if pool.memory.is_cpu else GPU_SLOT_BYTES
         self._transport = transport
         self._pool = pool
+        self._everyone = Allowance(MAX_SLOTS, "several workers")
         self._spare = [self._new_slot(pool.layout.block_bytes) for _ in range(SLOTS_PER_PEER)]
 
     @asynccontextmanager
@@ -61,30 +64,46 @@ class Staging:
         """Lends a slot that holds the blocks of the source's slice."""
         *earlier, heads = (each.heads for each in source.offer.slices[: source.slice + 1])
         layout = layout.with_heads(heads)
-        await allowance.take_slot()
         size = len(blocks) * layout.block_bytes
-        fitting = [index for index, slot in enumerate(self._spare) if len(slot) >= size]
-        slot = self._spare.pop(fitting[-1]) if fitting else self._new_slot(size)
-        staged = type(self._pool)(layout, slot[:size], sum(earlier))
-        reading = asyncio.ensure_future(transport.read(source, blocks, staged.memory))
+        with ExitStack() as taken:
+            for permits in (allowance, self._everyone):
+                await permits.take_slot()
+                taken.callback(permits.slots.release)
+            slot = self._take_spare(size)
+            taken.callback(self._spare.append, slot)
+            staged = type(self._pool)(layout, slot[:size], sum(earlier))
+            reading = asyncio.ensure_future(transport.read(source, blocks, staged.memory))
+            held = taken.pop_all()
 
         def give_back(_: object = None) -> None:
             if not reading.cancelled():
                 reading.exception()  # An abandoned read's failure is of no interest.
-            self._spare.append(slot)
-            allowance.slots.release()
+            held.close()
 
         try:
             if not (await asyncio.wait([reading], timeout=PATIENCE_SECONDS))[0]:
                 raise TransferError(f"a read did not end in {PATIENCE_SECONDS:g} s")
             reading.result()
             allowance.reads_done += 1
+            self._everyone.reads_done += 1
             yield staged
         finally:
             if reading.done():
                 give_back()
             else:  # The slot stays in quarantine for as long as bytes may land in it.
                 reading.add_done_callback(give_back)
+
+    def _take_spare(self, size: int) -> torch.Tensor:
+        """A slot is added only if none is spare, so there are never more slots than permits."""
+        if fitting := [index for index, slot in enumerate(self._spare) if len(slot) >= size]:
+            return self._spare.pop(fitting[-1])
+        try:
+            if self._spare:  # It is too small for one of this peer's blocks, so it is replaced.
+                self._transport.unregister(self._spare[-1])
+                self._spare.pop()
+            return self._new_slot(size)
+        except Exception as error:  # Those of torch and of NIXL have no common base.
+            raise TransferError(f"no memory for a read of {size} bytes: {error}") from error
 
     def _new_slot(self, size: int) -> torch.Tensor:
         slot = resident_zeros((max(size, self.slot_bytes),), torch.uint8, self._pool.memory.device)

@@ -41,6 +41,9 @@ class Transport(Protocol):
     def register(self, slot: torch.Tensor) -> None:
         """Prepares memory that reads will land in."""
 
+    def unregister(self, slot: torch.Tensor) -> None:
+        """Undoes `register`, so that the memory can be freed."""
+
     def reaches(self, offer: Offer) -> bool: ...
 
     def connect(self, source: Source) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from kvrelay.network import is_loopback
 from kvrelay.transfer.errors import TransferError
-from kvrelay.transfer.lanes import LaneWatch, process_space
+from kvrelay.transfer.lanes import LaneWatch, process_space, restrict_ucx
 from kvrelay.transfer.transport import READ_TIMEOUT_SECONDS, Source
 from kvrelay_proto.v1.kv_pb2 import Offer, Slice, UcxAgent
 
@@ -25,7 +25,13 @@ class UcxTransport:
 
     name = "ucx"
 
-    def __init__(self, agent_name: str, host: str) -> None:
+    def __init__(
+        self, agent_name: str, host: str, *, on_gpu: bool = False, lanes: Sequence[str] = ()
+    ) -> None:
+        """`lanes` are the only ones that KV may take, if there are any."""
+        self._only = restrict_ucx(lanes)
+        if on_gpu:  # UCX reads by CUDA IPC only over NVLink unless told to, and falls back to TCP.
+            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         # UCX has no authentication, and by default it listens on every interface.
         os.environ.setdefault("UCX_NET_DEVICES", "lo" if is_loopback(host) else "all")
         os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", "512k")
@@ -50,9 +56,10 @@ class UcxTransport:
         offer.ucx.process_space = process_space()
 
     def register(self, slot: torch.Tensor) -> None:
-        place = _place_of(slot)
-        region = (place.address, slot.nbytes, place.gpu, "")
-        self._agent.registerMem(self._nixl.nixlRegDList(_segment(self._nixl, place), [region]))
+        self._agent.registerMem(self._region_of(slot))
+
+    def unregister(self, slot: torch.Tensor) -> None:
+        self._agent.deregisterMem(self._region_of(slot))
 
     def can_register_on(self, device: torch.device) -> bool:
         self._trial = torch.zeros(4096, dtype=torch.uint8, device=device)  # It stays registered.
@@ -82,11 +89,18 @@ class UcxTransport:
             peer.thread.submit(peer.disconnect)
             peer.thread.shutdown(wait=False)
 
+    def _region_of(self, memory: torch.Tensor) -> Any:
+        place = _place_of(memory)
+        region = (place.address, memory.nbytes, place.gpu, "")
+        return self._nixl.nixlRegDList(_segment(self._nixl, place), [region])
+
     def _peer(self, source: Source) -> "_Peer":
         peer = self._peers.get(source.address)
         if peer is None or peer.remote.agent_name != source.offer.ucx.agent_name:
             self.forget(source.address)  # It restarted, so the old endpoint is dead.
-            peer = self._peers[source.address] = _Peer(self._nixl, self._agent, source.offer.ucx)
+            watch = LaneWatch(source.offer.ucx.process_space, self._only)
+            peer = _Peer(self._nixl, self._agent, source.offer.ucx, watch)
+            self._peers[source.address] = peer
             peer.thread.submit(peer.connect)  # If this fails, the first read says so.
         return peer
 
@@ -94,9 +108,9 @@ class UcxTransport:
 class _Peer:
     """Any NIXL call can block, so each peer has one thread that makes all of its calls."""
 
-    def __init__(self, nixl: Any, agent: Any, remote: UcxAgent) -> None:
+    def __init__(self, nixl: Any, agent: Any, remote: UcxAgent, watch: LaneWatch) -> None:
         self.remote = remote
-        self.watch = LaneWatch(remote.process_space)
+        self.watch = watch
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="ucx")
         self._nixl = nixl
         self._agent = agent

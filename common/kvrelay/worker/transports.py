@@ -29,14 +29,19 @@ def check_lanes(settings: WorkerSettings, transport: Transport) -> None:
 def open_transport(settings: WorkerSettings, agent_name: str, tier: str) -> Transport:
     if settings.transport == "grpc":
         return GrpcTransport()
+    on_gpu = tier == CUDA and settings.first_gpu < torch.cuda.device_count()
+    lanes = settings.require_lane or ()
     try:
-        transport = UcxTransport(agent_name, settings.host)
+        transport = UcxTransport(agent_name, settings.host, on_gpu=on_gpu, lanes=lanes)
     except ImportError as error:
         lack = f"NIXL is missing ({error})"
     except Exception as error:  # NIXL's errors have no common base.
-        raise StartupError(f"UCX did not start ({error}); --transport grpc avoids it") from error
+        cure = "--transport grpc avoids it"
+        if "rdma" in lanes:
+            cure = "--require-lane rdma needs a port that is up, is allowed by UCX_NET_DEVICES, "
+            cure += "and has its driver from rdma-core"
+        raise StartupError(f"UCX did not start ({error}); {cure}") from error
     else:
-        on_gpu = tier == CUDA and settings.first_gpu < torch.cuda.device_count()
         if not on_gpu or transport.can_register_on(torch.device("cuda", settings.first_gpu)):
             return transport
         lack = "UCX cannot use GPU memory (see that UCX_TLS allows cuda)"

@@ -1,4 +1,4 @@
-"""Chooses the kernel tier. Imports no torch until one is opened, so a bad choice fails at once."""
+"""Chooses the kernel tier. For a CPU it imports no torch, so a bad choice fails at once."""
 
 from __future__ import annotations
 
@@ -41,6 +41,9 @@ def choose_tier(device: str | None = None) -> str:
     if tier == CUDA:
         if not importlib.util.find_spec("triton"):
             raise TierUnavailableError("the cuda kernels need Triton: install kvrelay[cuda]")
+        from kvrelay_kernels.cuda.driver import check_driver
+
+        check_driver()
         return tier
     if tier not in available:
         raise TierUnavailableError(

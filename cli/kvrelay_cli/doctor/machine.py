@@ -70,9 +70,8 @@ def _kernels(settings: DoctorSettings) -> Finding:
     try:
         tier = usable_tier(settings)
     except StartupError as error:
-        return Finding(
-            "FAIL", "kernels", str(error), "correct or unset KVRELAY_KERNELS or --device"
-        )
+        cure = "add what it needs, or correct or unset KVRELAY_KERNELS or --device"
+        return Finding("FAIL", "kernels", str(error), cure)
     if tier == REFERENCE:
         text = "the reference tier is slow, and its bits can change with the batch"
         return Finding("FAIL", "kernels", text, REFERENCE_CURE)
@@ -136,7 +135,11 @@ def _ucx(settings: DoctorSettings) -> Finding:
         text = f"UCX_NET_DEVICES names {min(missing)!r}, but there are only {devices}"
         return Finding("FAIL", "ucx", text, "name one of those, or unset it")
     try:
-        transport = open_transport(settings, "doctor", (settings.device or "").partition(":")[0])
+        tier = usable_tier(settings)
+    except StartupError:
+        tier = REFERENCE  # UCX can still be tried on the host's memory.
+    try:
+        transport = open_transport(settings, "doctor", tier)
     except StartupError as error:
         return Finding("FAIL", "ucx", str(error), "correct or unset the UCX_* variables")
     try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import stat
 import threading
 from pathlib import Path
@@ -141,6 +142,41 @@ async def test_a_bad_file_is_a_miss_and_a_log_line_and_is_then_replaced(
     filled.cache(2)
     await filled.settle()
     assert await filled.load() == 4
+
+
+async def test_one_pass_mends_every_bad_file_and_writes_no_other(filled):
+    good = file_of(filled.store, 2).stat().st_ino
+    for block in (0, 1, 3):
+        file_of(filled.store, block).write_bytes(b"torn")
+    assert await filled.load() == 0
+    filled.cache()  # As the request computes what it could not load.
+    await filled.settle()
+    assert await filled.load() == 4
+    assert (filled.tier.blocks_written, file_of(filled.store, 2).stat().st_ino) == (4 + 3, good)
+
+
+@pytest.mark.parametrize("how", ["deleted", "deleted with its parent", "moved", "taken"])
+async def test_a_folder_that_has_gone_is_made_again(disk, caplog, how):
+    disk.label(b"model")
+    (rig := Rig(disk)).cache(0, 1, 2)
+    await rig.settle()
+    parent = disk.path.parent
+    if how == "moved":
+        disk.path.rename(parent / "trash")
+    else:
+        shutil.rmtree(parent if "parent" in how else disk.path)
+    others = [DiskStore(str(parent), "prefill")] if how == "taken" else []
+    rig.cache(3)
+    await rig.settle()
+    assert disk.path.name == f"prefill-{len(others)}"
+    assert set(disk.path.iterdir()) == {file_of(disk, 3), disk.path / "space"}
+    assert (rig.tier.used, len(rig.landmarks.copies)) == (SIZE + HEADER.size, 1)
+    assert {stat.S_IMODE(each.stat().st_mode) for each in (parent, disk.path)} == {0o700}
+    assert DiskStore(str(parent), "prefill").path != disk.path  # It holds the lock.
+    rig.cache()
+    await rig.settle()
+    assert await rig.load() == 4
+    assert caplog.text.count("has gone") == 1
 
 
 async def test_other_files_are_left_alone_and_another_models_blocks_are_mentioned(filled, caplog):

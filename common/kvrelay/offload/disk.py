@@ -13,6 +13,7 @@ import logging
 import os
 import re
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 
 import xxhash
@@ -36,13 +37,10 @@ class DiskStore:
 
     def __init__(self, directory: str, role: str) -> None:
         """Takes the first of `role`-0, `role`-1 and so on that no other worker has."""
+        self._role, self._space = role, b""
         try:
-            (parent := Path(directory).expanduser()).mkdir(0o700, parents=True, exist_ok=True)
-            for number in itertools.count():
-                self.path = parent / f"{role}-{number}"
-                if (folder := _lock_private(self.path)) is not None:
-                    self._folder = folder
-                    break
+            self._parent = Path(directory).expanduser()
+            self.path, self._folder = next(self._free_folders())
             self._remove(_UNFINISHED)
         except OSError as error:
             where = f" ({error.filename})" if error.filename not in (None, directory) else ""
@@ -53,6 +51,7 @@ class DiskStore:
 
     def label(self, space: bytes) -> None:
         """Keys keep models apart. This only lets the log say why old blocks are not found."""
+        self._space = space
         with contextlib.suppress(OSError), open(_SPACE, "rb", opener=self._open) as file:
             if file.read(len(space)) == space:
                 return
@@ -79,6 +78,26 @@ class DiskStore:
         header = HEADER.pack(MAGIC, VERSION, key, len(block), xxhash.xxh3_64_intdigest(block))
         self._replace(_name(key), header, block)
 
+    def restore(self) -> bool:
+        """Makes the folder again if it was deleted or moved, under its old name if that is free."""
+        if self._is_in_place():
+            return False
+        gone = self.path
+        for path, folder in self._free_folders(gone):
+            try:
+                if not any(map(_BLOCK_FILE.fullmatch, os.listdir(folder))):  # No index has these.
+                    # The descriptor keeps its number, since the reading thread may be using it.
+                    os.dup2(folder, self._folder, inheritable=False)
+                    self.path = path
+                    break
+            finally:
+                os.close(folder)
+        log.warning("%s has gone, so the disk cache starts again in %s", gone, self.path)
+        with contextlib.suppress(OSError):
+            self._remove(_UNFINISHED)
+            self._replace(_SPACE, self._space)
+        return True
+
     def read(self, key: bytes, size: int) -> bytes:
         with open(_name(key), "rb", opener=self._open) as file:
             header, block = file.read(HEADER.size), file.read(size)
@@ -98,6 +117,22 @@ class DiskStore:
     def delete(self, key: bytes) -> None:
         with contextlib.suppress(OSError):
             self._remove(_name(key))
+
+    def _free_folders(self, *first: Path) -> Iterator[tuple[Path, int]]:
+        """Each one that this worker can lock, with the descriptor that holds the lock."""
+        self._parent.mkdir(0o700, parents=True, exist_ok=True)
+        numbered = (self._parent / f"{self._role}-{number}" for number in itertools.count())
+        for path in itertools.chain(first, numbered):
+            if (folder := _lock_private(path)) is not None:
+                yield path, folder
+
+    def _is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(self.path.lstat(), os.fstat(self._folder))
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+                return False
+            raise
 
     def _replace(self, name: str, *parts: bytes) -> None:
         try:

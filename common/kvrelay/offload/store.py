@@ -18,6 +18,9 @@ class Store(Protocol):
     def write(self, key: bytes, block: bytes) -> None:
         """All or nothing. Raises OSError."""
 
+    def restore(self) -> bool:
+        """Starts afresh if the whole store has gone, and says whether it had. Raises OSError."""
+
     def read(self, key: bytes, size: int) -> bytes:
         """Raises OSError or UnusableError."""
 
@@ -36,6 +39,9 @@ class HostStore:
 
     def write(self, key: bytes, block: bytes) -> None:
         self._blocks[key] = block
+
+    def restore(self) -> bool:
+        return False
 
     def read(self, key: bytes, size: int) -> bytes:
         if (block := self._blocks.get(key)) is None:

@@ -1,7 +1,10 @@
 """One cache below the pool. The event loop keeps its index, and threads do its copying.
 
 A block is written as soon as it is cached, so that its eviction costs nothing and a crash loses
-little. No thread ever writes to the pool, and none holds a block back from it.
+little. A block that cannot be read casts doubt on all the others, so each is checked, and written
+again if need be, when the pool next has it.
+
+No thread ever writes to the pool, and none holds a block back from it.
 """
 
 import asyncio
@@ -32,7 +35,11 @@ FORGIVENESS = 0.95  # For each load that is not made, so that a tier which was s
 @dataclass(eq=False)
 class _Write:
     block: int
+    repairs: bool
+    """The store has a copy already, which is replaced only if it is bad."""
     evicted: bool = False
+    store_was_lost: bool = False
+    written: bool = False
 
 
 class Tier(Watcher):
@@ -47,6 +54,7 @@ class Tier(Watcher):
         self._block_bytes = pool.layout.block_bytes
         self._landmarks = landmarks
         self._sizes = OrderedDict(store.contents())  # The least recently used first.
+        self._sound: set[bytes] = set()  # Those written or read whole since the last bad block.
         self.used = sum(self._sizes.values())
         self._seconds_per_block = 0.0
         self._next_complaint = 0.0
@@ -60,17 +68,19 @@ class Tier(Watcher):
         return key in self._sizes and key not in self.writes
 
     def on_cached(self, key: bytes, block: int) -> None:
-        if key in self._sizes:
+        if held := key in self._sizes:
             self._sizes.move_to_end(key)
-        elif key not in self.writes and len(self.writes) < MAX_QUEUED_WRITES:
+        if key in self._sound or key in self.writes or len(self.writes) >= MAX_QUEUED_WRITES:
+            return
+        if not held:
             size = self._block_bytes + self._store.overhead
             self._shrink_to(self.limit - size)
             self._sizes[key] = size
             self.used += size
             self._landmarks.add(key)
-            write = self.writes[key] = _Write(block)
-            writing = asyncio.wrap_future(self._writer.submit(self._write, key, write))
-            writing.add_done_callback(partial(self._on_written, key))
+        write = self.writes[key] = _Write(block, repairs=held)
+        writing = asyncio.wrap_future(self._writer.submit(self._write, key, write))
+        writing.add_done_callback(partial(self._on_written, key))
 
     on_idle = on_cached  # These come last block first, which is the order to evict in.
 
@@ -112,6 +122,8 @@ class Tier(Watcher):
             if fault:
                 log.warning("a block in the %s cache is a miss: %s", self.name, fault)
                 self._drop(keys[len(found)])
+                self._sound.clear()
+            self._sound.update(key for key in keys[: len(found)] if key in self._sizes)
         each = (time.perf_counter() - began) / len(keys)
         self._seconds_per_block = (each + (self._seconds_per_block or each)) / 2
         return found
@@ -126,18 +138,29 @@ class Tier(Watcher):
         return found, None
 
     def _write(self, key: bytes, write: _Write) -> bool:
-        """As with a lease, the copy is good if the block was still cached when it ended."""
+        """Returns whether the store now has the block.
+
+        As with a lease, the copy is good if the block was still cached when it ended.
+        """
+        write.store_was_lost = self._store.restore()
+        if write.repairs and self._read([key])[0]:
+            return True
         data = b"" if write.evicted else self._pool.export_block(write.block)
         if write.evicted:
             return False
         self._store.write(key, data)
+        write.written = True
         return True
 
     def _on_written(self, key: bytes, writing: "asyncio.Future[bool]") -> None:
-        del self.writes[key]
-        failure = writing.exception()
+        if self.writes[key].store_was_lost:
+            for lost in self._sizes.keys() - self.writes.keys():
+                self._drop(lost)
+        write, failure = self.writes.pop(key), writing.exception()
         if not failure and writing.result():
-            self.blocks_written += 1
+            self.blocks_written += write.written
+            if key in self._sizes:
+                self._sound.add(key)
             return
         self._drop(key)
         if failure:
@@ -152,6 +175,7 @@ class Tier(Watcher):
     def _drop(self, key: bytes) -> None:
         if key in self._sizes:
             self.used -= self._sizes.pop(key)
+            self._sound.discard(key)
             self._landmarks.remove(key)
             self._writer.submit(self._store.delete, key)
 

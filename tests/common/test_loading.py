@@ -85,6 +85,10 @@ def test_a_config_reads_as_it_does_in_transformers(tmp_path, config):
         ("model.norm.weight", None, "lack the tensor model.norm.weight"),
         ("model.norm.weight", torch.ones(5), r"model.norm.weight.*\[5\].*\[96\]"),
         ("model.layers.0.self_attn.q_norm.weight", torch.ones(5), "no use for tensor.*q_norm"),
+        ("model.layers.2.mlp.up_proj.weight", torch.ones(5), r"no use for tensor.*layers\.2"),
+        ("model.embed_norm.weight", torch.ones(96), "no use for tensor model.embed_norm"),
+        ("lm_head.bias", torch.ones(261), "no use for tensor lm_head.bias"),
+        ("logit_scale", torch.ones(1), "no use for tensor logit_scale"),
     ],
 )
 def test_a_wrong_tensor_is_named(folder, name, tensor, message):
@@ -94,6 +98,22 @@ def test_a_wrong_tensor_is_named(folder, name, tensor, message):
     )
     with pytest.raises(StartupError, match=message):
         load_engine(folder)
+
+
+def test_tensors_that_take_no_part_are_left_out_and_logged(tiny_model, folder, caplog):
+    names = ["v_head.summary.weight", "v_head.summary.bias", "reward.0.weight"]
+    names += ["model.value_head.weight", "model.layers.2.eh_proj.weight"]
+    # Together they outnumber the model's own weights, and must not decide its dtype.
+    extra = {name: torch.ones(100_000) for name in names}
+    extra["model.rotary_emb.inv_freq"] = torch.ones(8)
+    save_file(load_file(folder / "model.safetensors") | extra, folder / "model.safetensors")
+    models.edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    plain, trained = load_engine(tiny_model), load_engine(folder)
+    job = Job(Part.WHOLE, range(20), Sampling(8, top_logprobs=2))
+    assert generate(trained, job) == generate(plain, job)
+    assert trained.weights_digest == plain.weights_digest
+    [line] = [message for message in caplog.messages if "left out" in message]
+    assert all(name in line for name in names)
 
 
 def test_a_truncated_shard_is_named(folder):

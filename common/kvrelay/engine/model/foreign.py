@@ -13,6 +13,7 @@ from transformers.activations import ACT2CLS
 from kvrelay.checkpoint import Checkpoint, refuse_features
 from kvrelay.engine.model.architecture import Shape, validated
 from kvrelay.engine.model.rope import still_table
+from kvrelay.engine.weights.unused import log_left_out
 from kvrelay.errors import StartupError
 from kvrelay_kernels.batch import Batch, Span
 from kvrelay_kernels.kv_cache import KvCache
@@ -198,6 +199,7 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         raise StartupError(
             f"{name} has shape {list(stored)}, but the config calls for {list(wanted)}"
         )
+    log_left_out(report["unexpected_keys"])
     return model.eval()
 
 

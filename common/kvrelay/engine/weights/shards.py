@@ -47,10 +47,11 @@ class Shards:
         self._bytes, self._bytes_read = sum(path.stat().st_size for path in paths), 0
         self._reported = 0.0
 
-    def usual_floats(self) -> torch.dtype:
+    def usual_floats(self, without: Collection[str] = ()) -> torch.dtype:
         counts = Counter[str]()
-        for header in self.headers.values():
-            counts[header.dtype] += math.prod(header.shape)
+        for name, header in self.headers.items():
+            if name not in without:
+                counts[header.dtype] += math.prod(header.shape)
         return FLOATS[max(FLOATS, key=counts.__getitem__)]
 
     def header(self, name: str) -> Header:

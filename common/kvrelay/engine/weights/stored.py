@@ -8,12 +8,16 @@ from kvrelay.engine.weights.layouts import Layout, find_layout
 from kvrelay.engine.weights.quantization import read_quantization
 from kvrelay.engine.weights.shards import FLOATS, Shards, model_shards
 from kvrelay.engine.weights.source import Wanted
+from kvrelay.engine.weights.unused import log_left_out, separate_modules
 from kvrelay.errors import StartupError
 from kvrelay_kernels.quantized import Weight
 
 log = logging.getLogger(__name__)
 
-_CONSTANTS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias|weight_shape)")
+_CONSTANTS = re.compile(
+    r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|attn\.(masked_)?bias|weight_shape"
+    r"|_extra_state)"
+)
 FOR_IMAGES = re.compile(r"(vision_tower|multi_modal_projector)\..*")
 _FOR_ACTIVATIONS = re.compile(r".*\.(input|output|q|k|v|kv)_(scale|zero_point)")
 
@@ -23,7 +27,9 @@ class StoredWeights:
         self._quantization = read_quantization(checkpoint.config)
         checkpoint.fetch_weights()
         self.shards = Shards(model_shards(checkpoint.folder), digest=digest)
-        self.dtype = self.shards.usual_floats()
+        separate = separate_modules(self.shards.headers, checkpoint.text_config)
+        self._separate = {name for name in separate if not FOR_IMAGES.fullmatch(name)}
+        self.dtype = self.shards.usual_floats(without=self._separate)
 
     def __contains__(self, name: str) -> bool:
         forms = name, f"{name}_packed", name.replace(".weight", ".qweight")
@@ -37,7 +43,7 @@ class StoredWeights:
 
     def refuse_unchecked(self) -> None:
         shards = self.shards
-        for name in sorted(shards.unchecked):
+        for name in sorted(shards.unchecked - self._separate):
             if any(kind.fullmatch(name) for kind in (_CONSTANTS, FOR_IMAGES, _FOR_ACTIVATIONS)):
                 continue
             if not name.endswith(".bias") or shards.read(name).any():  # AutoGPTQ saves zeros.
@@ -58,6 +64,8 @@ class StoredWeights:
             log.info(
                 "the checkpoint's scales for activations are not needed: they are not quantized"
             )
+        unused = self._separate & self.shards.unchecked
+        log_left_out([self.shards.headers[name].stored_name for name in unused])
         return self.shards.digest()
 
     def _layout(self, wanted: Wanted) -> Layout | None:

@@ -1,5 +1,6 @@
 """What is drafted, and how much of it."""
 
+import json
 import random
 from types import SimpleNamespace
 
@@ -192,3 +193,36 @@ async def test_a_draft_model_with_a_shorter_context_stops_at_its_end(
     await first_of(engine.run(lambda: None), until(lambda: not engine.scheduler.running))
     assert engine.scheduler.tokens_generated == 20
     assert any(engine.speculator.drafted)
+
+
+@pytest.mark.parametrize(("ours", "drafts"), [(400, 261), (261, 400)])
+async def test_a_draft_model_may_be_padded_differently_and_saved_again(
+    tmp_path, monkeypatch, ours, drafts
+):
+    monkeypatch.setattr(
+        "kvrelay.engine.speculation.speculator._best_length", lambda hits, *rest: 3 * bool(hits)
+    )
+    monkeypatch.setattr("kvrelay.engine.speculation.speculator.FULL_SHARE", 1)
+    model = models.random_model(vocab_size=400)
+    for size in (400, 261):
+        model.resize_token_embeddings(size)
+        models.save(model, tmp_path / str(size))
+    target, draft = tmp_path / str(ours), tmp_path / str(drafts)
+    saved = json.loads((draft / "tokenizer.json").read_text())
+    (draft / "tokenizer.json").write_text(json.dumps(saved, sort_keys=True))
+    last = ours - 1
+    bytes_only = (b"\xff" * 32).ljust((ours + 7) // 8, b"\0")  # On these the two models agree.
+    shifted = Sampling(30, temperature=1, repetition_penalty=1.2, logit_bias={last: 2})
+    jobs = [
+        Job(Part.WHOLE, [4, 5, 6], Sampling(30, allowed=bytes_only)),
+        Job(Part.WHOLE, [last, 5, 6], Sampling(30, top_logprobs=2)),
+        Job(Part.WHOLE, [last, 5, 7], shifted),
+    ]
+    expected = generate(load_engine(target), *jobs)
+    engine = load_engine(target, speculate=str(draft), weights_dtype="fp32")
+    for job in jobs:
+        engine.scheduler.submit(job)
+    await first_of(engine.run(lambda: None), until(lambda: not engine.scheduler.running))
+    sampled = [note for note in engine.scheduler.notes if isinstance(note, Sampled)]
+    assert [{0: [note.pick for note in sampled if note.job is job]} for job in jobs] == expected
+    assert any(engine.speculator.accepted)

@@ -112,11 +112,11 @@ def test_doctors_verdicts_on_a_live_worker(fleet, tiny_model):
 
 def test_a_model_that_cannot_draft_is_refused(tiny_model, tmp_path):
     retokenized = shutil.copytree(tiny_model, tmp_path / "retokenized")
-    models.save_tokenizer(retokenized, ["word"])
-    wider = models.save(models.random_model(vocab_size=300), tmp_path / "wider")
+    saved = (retokenized / "tokenizer.json").read_text()
+    swapped = saved.replace('"a": 97', '"a": 98').replace('"b": 98', '"b": 97')
+    (retokenized / "tokenizer.json").write_text(swapped)
     for model, message in [
-        (retokenized, "whose tokenizer is not --model's"),
-        (wider, "whose vocab_size is 300, not 261"),
+        (retokenized, "whose tokenizer is not --model's: token 97 is 'b', not 'a'"),
         (tmp_path / "absent", "--speculate is .* not a folder"),
     ]:
         with pytest.raises(StartupError, match=message):

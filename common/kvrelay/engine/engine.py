@@ -65,7 +65,9 @@ class Engine:
         self.scheduler = Scheduler(capacity, policy)
         self._grammars = Grammars(checkpoint, shape.vocabulary, self.scheduler, self.wake)
         drafter = (
-            ModelDrafter(footprint.draft, kernels, self.scheduler) if footprint.draft else None
+            ModelDrafter(footprint.draft, kernels, self.scheduler, footprint.shape.vocabulary)
+            if footprint.draft
+            else None
         )
         most = settings.speculate_tokens or DRAFT_TOKENS
         self.speculator = (

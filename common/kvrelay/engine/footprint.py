@@ -13,6 +13,7 @@ from kvrelay.engine.rank import Rank
 from kvrelay.engine.scheduler import Capacity
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import GPU_CHUNK_TOKENS, size_engine
+from kvrelay.engine.speculation.vocabulary import vocabulary_difference
 from kvrelay.engine.weights.source import KV_DTYPES
 from kvrelay.errors import StartupError
 from kvrelay_kernels.kv_cache import KvCache
@@ -20,7 +21,7 @@ from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.memory import resident_zeros
 from kvrelay_kernels.tiers import CUDA, TierUnavailableError, cache_type, devices_for
 
-GPU_FIXED_BYTES = 1 << 30  # For the CUDA context, graphs, and the staging slots of a few peers.
+GPU_FIXED_BYTES = 1 << 30  # For the CUDA context, graphs, and the staging slots.
 
 
 class Footprint:
@@ -115,10 +116,8 @@ class Footprint:
             draft = Footprint(files, alone, self._tier, leads=False)
         except StartupError as error:
             raise StartupError(f"--speculate is {name!r}, for which: {error}") from error
-        if files.tokenizer_digest() != checkpoint.tokenizer_digest():
-            raise StartupError(f"--speculate is {name!r}, whose tokenizer is not --model's")
-        if (size := draft.shape.vocabulary) != self.shape.vocabulary:
+        if difference := vocabulary_difference(files, checkpoint):
             raise StartupError(
-                f"--speculate is {name!r}, whose vocab_size is {size}, not {self.shape.vocabulary}"
+                f"--speculate is {name!r}, whose tokenizer is not --model's: {difference}"
             )
         return draft

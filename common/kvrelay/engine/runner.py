@@ -72,8 +72,11 @@ class Runner:
         if following:
             picks = iter(self._sample_and_go_on(plan, following))
         else:
-            picks = iter(self.kernels.sample(self.logits, list(_draws(plan))))
+            picks = iter(self.sample(list(_draws(plan))))
         return [list(itertools.islice(picks, len(c.scored) + len(c.draws))) for c in plan.chunks]
+
+    def sample(self, draws: Sequence[Draw]) -> list[Pick | None]:
+        return self.kernels.sample(self.logits, draws)
 
     def launch(self, step: Step) -> None:
         if self.tell_followers:

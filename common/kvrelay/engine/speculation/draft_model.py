@@ -14,10 +14,28 @@ from kvrelay.engine.runner import Runner
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.speculation.speculator import Stream
 from kvrelay.engine.step_cost import StepCost
+from kvrelay_kernels.draw import Draw, Pick
 from kvrelay_kernels.ops import Kernels
 
 LEAST_CATCH_UP = 16
 LIKELY_ANSWER = 256  # Tokens, over which catching up has to pay.
+
+
+class _DraftRunner(Runner):
+    """A request's options name the target's tokens, and this vocabulary may be of another size."""
+
+    def sample(self, draws: Sequence[Draw]) -> list[Pick | None]:
+        return super().sample(list(map(self._fitted, draws)))
+
+    def _fitted(self, draw: Draw) -> Draw:
+        size, mask_bytes = self.vocabulary, (self.vocabulary + 7) // 8
+        return replace(
+            draw,
+            penalized=[token for token in draw.penalized if token < size],
+            shifts={token: shift for token, shift in draw.shifts.items() if token < size},
+            allowed=draw.allowed and draw.allowed[:mask_bytes].ljust(mask_bytes, b"\0"),
+            top_logprobs=None,
+        )
 
 
 class ModelDrafter:
@@ -25,11 +43,14 @@ class ModelDrafter:
     shared, copied or reused. Being wrong about that costs only a draft.
     """
 
-    def __init__(self, footprint: Footprint, kernels: Kernels, scheduler: Scheduler) -> None:
+    def __init__(
+        self, footprint: Footprint, kernels: Kernels, scheduler: Scheduler, target_vocabulary: int
+    ) -> None:
+        self._target_vocabulary = target_vocabulary
         self._context = min(footprint.shape.context, scheduler.capacity.max_context)
         [rank], capacity = footprint.ranks, replace(scheduler.capacity, max_context=self._context)
         model = footprint.loader.load(kernels, rank)
-        self.runner = Runner(model, kernels, footprint.new_cache(rank, capacity), capacity)
+        self.runner = _DraftRunner(model, kernels, footprint.new_cache(rank, capacity), capacity)
         self._scheduler = scheduler
         self._held = np.full((capacity.blocks, capacity.block_size), -1, np.int32)
         self._known = WeakKeyDictionary[Stream, int]()  # What need not be looked at again.
@@ -56,7 +77,11 @@ class ModelDrafter:
             began = time.perf_counter()
             picks = self.runner.run(Plan((), chunks))
             self._cost.observe(sum(len(c.tokens) for c in chunks), time.perf_counter() - began)
-            drawn = {each: own[0] for each, own in zip(going, picks, strict=True) if own and own[0]}
+            drawn = {
+                stream: own[0]
+                for stream, own in zip(going, picks, strict=True)
+                if own and own[0] and own[0].token < self._target_vocabulary
+            }
             for stream, pick in drawn.items():
                 drafts[stream].append(pick.token)
             going = [
@@ -85,7 +110,9 @@ class ModelDrafter:
             self._held[blocks[position // size], position % size] = tokens[position]
         self._known[stream] = min(end, len(tokens) - len(draft))
         draws = [Turn(stream.index, generated)] if end == len(tokens) else []
-        return Chunk(job, stream.index, tokens[start:end], start, blocks, draws)
+        # A token that this model lacks is read as token 0, which can only make the draft worse.
+        known = [token if token < self.runner.vocabulary else 0 for token in tokens[start:end]]
+        return Chunk(job, stream.index, known, start, blocks, draws)
 
     def _first_lacking(self, stream: Stream, tokens: Sequence[int]) -> int:
         """The last token counts as lacking, since its logits are needed."""

@@ -114,7 +114,7 @@ async def test_damaged_bytes_never_reach_the_pool(source, new_transport):
     with pytest.raises(TransferError, match="checksum"):
         await reader.pull(*source.ticket, blocks, range(LENGTH))
     assert not cache.memory.any()
-    await until(lambda: source.endings == [False])
+    await until(lambda: source.endings == [True])  # It was released, to learn that it had held.
 
 
 async def test_a_read_that_outlasts_its_lease_fails_even_if_the_bytes_are_intact(

@@ -11,6 +11,7 @@ import click
 
 from kvrelay.flags import flag
 from kvrelay_cli.http_client import ClientSettings, NoAnswerError, ask_gateway
+from kvrelay_cli.kinds import describe, kinds_among
 
 WATCH_SECONDS = 1.0
 _COLUMNS = ("id", "role", "state", "kernels", "transport", "running", "waiting", "queued_tokens")
@@ -56,6 +57,9 @@ def _report(settings: StatusSettings) -> str:
     lines = _table([*_COLUMNS, "kv_blocks"], workers)
     if pairs := [[p["prefill"], p["decode"], p["lane"], speed_of(p)] for p in status["pairs"]]:
         lines += ["", *_table(["prefill", "decode", "lane", "speed"], pairs)]
+    if len(kinds := kinds_among(status["workers"])) > 1:
+        lines += ["", f"The workers are of {len(kinds)} kinds, whose answers differ:"]
+        lines += [f"  {line}" for line in describe(kinds)]
     lines += [f"KV does not get from {pair[0]} to {pair[1]}" for pair in status["broken_pairs"]]
     lines += [f"Not ready: {status['not_ready']}"] if status["not_ready"] else []
     lost = (worker for worker in status["workers"] if worker["connection_error"])

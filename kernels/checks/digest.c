@@ -114,7 +114,8 @@ static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, in
                           0,      0.3f};
     struct matmul project = {batch, matrix(weights, width, HIDDEN, 0, 1), norm, dense, hidden, qkv,
                              1};
-    struct rope_store rope = {batch, kv, qkv, rotations, QUERY_HEADS, {of_heads, of_heads}};
+    struct rope_store rope = {
+        batch, kv, qkv, rotations, QUERY_HEADS, {of_heads, of_heads}, positions};
     struct attend attend = {batch, kv, qkv, attended, QUERY_HEADS, 7 * fancy, 0.02f, 9 * fancy};
     struct matmul add = {
         batch, matrix(weights, HIDDEN, mixed, 0, 1), {0}, dense, attended, hidden, 1, 1};

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from kvrelay_kernels.checks import require, require_indices
 from kvrelay_kernels.kv_cache import KvCache
 
+FIELDS = 5
+
 
 class Span(NamedTuple):
     """Consecutive tokens of one sequence."""
@@ -19,13 +21,15 @@ class Span(NamedTuple):
     """The position of the first token."""
     blocks: Sequence[int]
     """The sequence's block table, from position 0 through at least the last token."""
+    first_rotation: int = 0
+    """The row of `RopeStore`'s table that holds this sequence's position 0."""
 
 
 class Rows(NamedTuple):
     """Spans that `Batch.arrange` has checked and flattened."""
 
     fields: NDArray[np.int32]
-    """Tokens, positions, table starts and sources, each with an entry for every row."""
+    """Tokens, positions, rotation rows, table starts and sources, each with an entry a row."""
     blocks: NDArray[np.int32]
 
 
@@ -41,6 +45,7 @@ class Batch:
         max_spans: int,
         max_context: int,
         max_source_rows: int = 1,
+        more_rotations: int = 0,
     ) -> None:
         self.cache = cache
         self.device = cache.memory.device
@@ -49,9 +54,12 @@ class Batch:
         self.max_spans = max_spans
         self.max_context = max_context
         self.max_source_rows = max_source_rows
+        self.rotations = max_context + more_rotations
         self.count = np.zeros(1, np.int32)
-        self.fields = np.zeros((4, max_rows), np.int32)
-        self.tokens, self.positions, self.table_starts, self.sources = self.fields
+        self.fields = np.zeros((FIELDS, max_rows), np.int32)
+        self.tokens, self.positions, self.rotation_rows, self.table_starts, self.sources = (
+            self.fields
+        )
         self.blocks = np.zeros(max_spans * cache.layout.blocks_for(max_context), np.int32)
         self.blocks_used = 0
 
@@ -77,6 +85,7 @@ class Batch:
         """`sources` gives, for `SelectRows`, the row of another batch that each row comes from."""
         tokens: list[int] = []
         positions: list[int] = []
+        rotation_rows: list[int] = []
         table_starts: list[int] = []
         blocks: list[int] = []
         for span in spans:
@@ -86,8 +95,11 @@ class Batch:
                 raise ValueError(f"span {span.start}..{end} is not within 0..{self.max_context}")
             if len(span.blocks) < needed:
                 raise ValueError(f"{end} tokens need {needed} blocks, not {len(span.blocks)}")
+            if not 0 <= span.first_rotation <= self.rotations - end:
+                raise ValueError(f"rotation {span.first_rotation + end} is beyond {self.rotations}")
             tokens += span.tokens
             positions += range(span.start, end)
+            rotation_rows += range(span.first_rotation + span.start, span.first_rotation + end)
             table_starts += [len(blocks)] * len(span.tokens)
             blocks += span.blocks[:needed]
 
@@ -99,8 +111,8 @@ class Batch:
         tables = np.fromiter(blocks, np.int32, len(blocks))  # Far more than all else here.
         require_indices("block", blocks and (tables.min(), tables.max()), self.cache.block_count)
         require_indices("source row", sources, self.max_source_rows)
-        fields = np.array([tokens, positions, table_starts, sources or [0] * rows], np.int32)
-        return Rows(fields, tables)
+        fields = [tokens, positions, rotation_rows, table_starts, sources or [0] * rows]
+        return Rows(np.array(fields, np.int32), tables)
 
     def take(self, rows: Rows) -> None:
         self.count[0] = count = rows.fields.shape[1]

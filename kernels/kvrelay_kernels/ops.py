@@ -208,7 +208,7 @@ class RopeStore(_OverHeads):
     """
 
     rotations: torch.Tensor
-    """For each position, head_dim / 2 cosines and then as many sines."""
+    """In each row, head_dim / 2 cosines and then as many sines. The batch says which row to use."""
     norms: tuple[Norm, Norm] | None = None
     """For each query head and each key head, before it is rotated."""
 
@@ -220,7 +220,7 @@ class RopeStore(_OverHeads):
             require(norm.bias is None, "a head's norm has no bias")
         require(len({norm.epsilon for norm in self.norms or ()}) < 2, "the norms' epsilons differ")
         require_floats(
-            "rotations", self.rotations, self.batch.device, self.batch.max_context, head_dim
+            "rotations", self.rotations, self.batch.device, self.batch.rotations, head_dim
         )
 
 

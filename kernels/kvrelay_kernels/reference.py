@@ -163,7 +163,7 @@ def _rope_store(op: RopeStore) -> None:
     parts = heads[:, : op.query_heads], heads[:, op.query_heads : -layout.heads]
     for part, norm in zip(parts, op.norms or (None, None), strict=True):
         part[:] = _normed(part, norm)
-    cos, sin = op.rotations[batch.positions[: batch.rows].tolist(), None].chunk(2, dim=-1)
+    cos, sin = op.rotations[batch.rotation_rows[: batch.rows].tolist(), None].chunk(2, dim=-1)
     a, b = heads[:, : -layout.heads].chunk(2, dim=-1)
     heads[:, : -layout.heads] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
     for span, rows in zip(batch.spans(), _by_span(op, heads), strict=True):

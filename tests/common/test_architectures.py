@@ -136,11 +136,19 @@ def test_rarer_rope_settings(tmp_path, scaling):
     assert distance(load_engine(models.save(oracle, tmp_path)), oracle) < CLOSE
 
 
+@pytest.mark.parametrize("tier", [*C_TIERS, "reference", CUDA])
+def test_longrope_takes_its_short_factors_for_a_short_request(tmp_path, tier):
+    folder = models.save(oracle := CASES["phi3"].model(), tmp_path)
+    engine = load_engine(folder, tier, max_num_seqs=1, chunk_tokens=15)
+    assert distance(engine, oracle, 31, 1) < CLOSE
+    assert distance(engine, oracle, 33, 1) < CLOSE
+
+
 def test_longrope_takes_its_short_factors_for_a_short_context(tmp_path):
     folder = models.save(oracle := CASES["phi3"].model(), tmp_path)
-    short, long = load_engine(folder, max_model_len=32), load_engine(folder)
-    assert distance(short, oracle, 20) < CLOSE < FAR < distance(long, oracle, 20)
-    assert short.weights_digest != long.weights_digest
+    short, both = load_engine(folder, max_model_len=32), load_engine(folder)
+    assert max(distance(short, oracle, 20), distance(both, oracle, 20)) < CLOSE
+    assert short.weights_digest != both.weights_digest
 
 
 def test_the_text_model_of_a_gemma_3_that_also_sees(tmp_path):

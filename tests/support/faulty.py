@@ -175,11 +175,16 @@ def _break_transfers(is_on, take):
 
 
 def _resolve_from(records):
-    """The name `workers.test` stands for the addresses in a file, and fails without the file."""
+    """The name `workers.test` stands for the addresses in a file.
+
+    Without the file a lookup fails, and with an empty one the name does not exist.
+    """
     real = socket.getaddrinfo
 
     def getaddrinfo(host, *arguments, **options):
         hosts = records.read_text().split() if host == "workers.test" else [host]
+        if not hosts:
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
         return [entry for each in hosts for entry in real(each, *arguments, **options)]
 
     socket.getaddrinfo = getaddrinfo

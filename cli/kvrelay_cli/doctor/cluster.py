@@ -7,11 +7,13 @@ from typing import Any
 from kvrelay_cli.doctor.findings import DoctorSettings, Finding
 from kvrelay_cli.doctor.speculation import judge
 from kvrelay_cli.http_client import NoAnswerError, ask_gateway
+from kvrelay_cli.kinds import describe, kinds_among
 from kvrelay_cli.services import REFERENCE_CURE
 from kvrelay_cli.status import speed_of
 from kvrelay_kernels.tiers import REFERENCE
 
 PROBE_SECONDS = 70  # The gateway gives up after 60.
+SLOW_QUEUE_SECONDS = 30
 
 _LANE_CURE = (
     "for rdma, give both workers /dev/infiniband and IPC_LOCK; for shm, one host and PID "
@@ -34,8 +36,10 @@ def check(settings: DoctorSettings, status: dict[str, Any]) -> Iterator[Finding]
     workers = status["workers"]
     yield from map(_worker, workers)
     yield from (judge(w) for w in workers if w["role"] == "decode" and w.get("speculation"))
+    yield from _kinds(workers)
+    yield from filter(None, map(_queue, workers))
     prefills, decodes = (
-        [worker["id"] for worker in workers if (worker["role"], worker["state"]) == (role, "ready")]
+        [worker for worker in workers if (worker["role"], worker["state"]) == (role, "ready")]
         for role in ("prefill", "decode")
     )
     if trouble := status["not_ready"]:
@@ -44,10 +48,12 @@ def check(settings: DoctorSettings, status: dict[str, Any]) -> Iterator[Finding]
     elif not prefills:
         yield Finding("skip", "pairs", "no prefill worker is ready, so serving is colocated")
     for prefill, decode in itertools.product(prefills, decodes):
+        if prefill.get("fingerprint") != decode.get("fingerprint"):  # They are never paired.
+            continue
         try:
-            yield _pair(settings, {"prefill": prefill, "decode": decode})
+            yield _pair(settings, {"prefill": prefill["id"], "decode": decode["id"]})
         except NoAnswerError as error:
-            text, cure = f"{prefill} to {decode}: {error.reason}", "check again later"
+            text, cure = f"{prefill['id']} to {decode['id']}: {error.reason}", "check again later"
             yield Finding("warn" if error.busy else "FAIL", "pair", text, cure)
 
 
@@ -67,6 +73,36 @@ def _worker(worker: dict[str, Any]) -> Finding:
     if worker["kernels"] == REFERENCE:
         return Finding("FAIL", "worker", f"{text}, on the slow reference tier", REFERENCE_CURE)
     return Finding("ok", "worker", f"{text}, on {worker['kernels']} kernels")
+
+
+def _kinds(workers: list[dict[str, Any]]) -> Iterator[Finding]:
+    """Roles may differ in their numerics by design. Within a role, that changes answers."""
+    if len(kinds := kinds_among(workers)) <= 1:
+        return
+    text, examples = "; ".join(describe(kinds)), [kind[0] for kind in kinds]
+    roles = [role for kind in kinds for role in {worker["role"] for worker in kind}]
+    if any(each["fingerprint"] != examples[0]["fingerprint"] for each in examples):
+        cure = "unless a rollout is under way, give all the same --model, --revision and --lora"
+        yield Finding("FAIL", "models", f"the workers' models differ: {text}", cure)
+    elif len(roles) > len(set(roles)):
+        cure = "for equal answers, give a role's workers the same dtypes and kind of device"
+        yield Finding("warn", "models", f"the workers' numerics differ: {text}", cure)
+
+
+def _queue(worker: dict[str, Any]) -> Finding | None:
+    name, tokens, speed = worker["id"], worker["queued_tokens"], worker["prompt_tokens_per_second"]
+    if speed and (seconds := tokens / speed) > SLOW_QUEUE_SECONDS and _has_a_queue(worker):
+        text = f"{name} has {tokens:,} prompt tokens to compute, which takes {seconds:.0f} s"
+        return Finding("FAIL", "queue", text, "add prefill workers")
+    if worker["waiting"]:
+        text = f"{name} has {worker['waiting']} requests waiting"
+        return Finding("warn", "queue", text, f"if that lasts, add {worker['role']} workers")
+    return None
+
+
+def _has_a_queue(worker: dict[str, Any]) -> bool:
+    """One long prompt is no reason for more workers."""
+    return bool(worker["running"] + worker["waiting"] > 1)
 
 
 def _pair(settings: DoctorSettings, ids: dict[str, str]) -> Finding:

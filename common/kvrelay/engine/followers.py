@@ -22,7 +22,7 @@ from kvrelay.engine.footprint import Footprint
 from kvrelay.engine.runner import Step
 from kvrelay.engine.scheduler import Capacity
 from kvrelay.engine.settings import EngineSettings
-from kvrelay_kernels.batch import Rows
+from kvrelay_kernels.batch import FIELDS, Rows
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.shared_memory import shared_zeros
 
@@ -93,8 +93,8 @@ def receive_step(connection: Connection) -> Step:
     copies, rows, blocks, outputs, output_blocks, _ = np.split(rest, sizes.cumsum())
     return Step(
         copies.reshape(-1, 2).tolist(),
-        Rows(rows.reshape(4, -1), blocks),
-        Rows(outputs.reshape(4, -1), output_blocks),
+        Rows(rows.reshape(FIELDS, -1), blocks),
+        Rows(outputs.reshape(FIELDS, -1), output_blocks),
     )
 
 

@@ -21,6 +21,8 @@ class Model(Protocol):
     vocabulary: int
     numerics: str
     """What, beside the kernels, decides its bits."""
+    short_context: int
+    """As `Rope.short_context`."""
 
     def record(self, batch: Batch, outputs: Batch, logits: torch.Tensor) -> Callable[[], None]:
         """Returns a step. `outputs` holds those rows of `batch` whose logits are wanted."""
@@ -42,6 +44,7 @@ class Runner:
         self.cache = cache
         self.vocabulary = model.vocabulary
         self.numerics = kernels.numerics + model.numerics
+        self.short_context = model.short_context
         sequences = capacity.max_sequences
         rows = capacity.chunk_tokens + sequences
         output_rows = min(SCORED_PER_STEP, capacity.chunk_tokens) + sequences
@@ -53,6 +56,7 @@ class Runner:
                 max_spans=sequences,
                 max_context=capacity.max_context,
                 max_source_rows=rows,
+                more_rotations=model.short_context,
             )
             for max_rows in (rows, output_rows)
         )
@@ -112,14 +116,19 @@ class Runner:
                 scored = chunk.scored
                 first = scored.start - 1 - chunk.start if scored else len(chunk.tokens) - wanted
                 sources += range(rows + first, rows + first + wanted)
-                tokens = chunk.tokens[first : first + wanted]
-                outputs.append(Span(tokens, chunk.start + first, chunk.blocks))
+                outputs.append(self._span(chunk, first, wanted))
             rows += len(chunk.tokens)
         arranged = self._outputs.arrange(outputs, sources)
         if len(sources) == rows:
             return Step(plan.copies, arranged, arranged)
-        spans = [Span(chunk.tokens, chunk.start, chunk.blocks) for chunk in plan.chunks]
+        spans = [self._span(chunk, 0, len(chunk.tokens)) for chunk in plan.chunks]
         return Step(plan.copies, self._batch.arrange(spans), arranged)
+
+    def _span(self, chunk: Chunk, first: int, count: int) -> Span:
+        """A request keeps one set of LongRoPE factors throughout, since its KV cannot change."""
+        is_short = len(chunk.job.prompt) + chunk.job.sampling.max_tokens <= self.short_context
+        tokens, start = chunk.tokens[first : first + count], chunk.start + first
+        return Span(tokens, start, chunk.blocks, self._batch.max_context if is_short else 0)
 
 
 def _draws(plan: Plan) -> Iterator[Draw]:

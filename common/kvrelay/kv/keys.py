@@ -19,9 +19,12 @@ def digest(*parts: bytes) -> bytes:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
 
 
-def root_of(space: bytes, origin: str, salt: str) -> bytes:
-    """`space` is the holder's, and `origin` the numerics id of whoever computes the prompt."""
-    return digest(space, origin.encode(), salt.encode())
+def root_of(space: bytes, origin: str, salt: str, short_rope: bool = False) -> bytes:
+    """`space` is the holder's, and `origin` the numerics id of whoever computes the prompt.
+
+    `short_rope` is for a request that gets LongRoPE's short factors where others get the long ones.
+    """
+    return digest(space, origin.encode(), salt.encode(), *[b"short"] * short_rope)
 
 
 def packed(tokens: Sequence[int]) -> memoryview:

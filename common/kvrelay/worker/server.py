@@ -68,7 +68,8 @@ async def serve_worker(
         engine = Engine(checkpoint, settings, tier)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"lower --kv-tokens or --chunk-tokens: {error}") from error
-    fingerprint.weights = engine.weights_digest
+    # A worker that chooses between LongRoPE's factors must not pair with one that does not.
+    fingerprint.weights = "both-" * bool(engine.runner.short_context) + engine.weights_digest
 
     scheduler, runner, capacity = engine.scheduler, engine.runner, engine.scheduler.capacity
     leases = Leases(capacity.block_size)
@@ -88,6 +89,7 @@ async def serve_worker(
         transport=transport.name,
         vocabulary=runner.vocabulary,
         max_context=capacity.max_context,
+        short_context=runner.short_context,
         max_sequences=capacity.max_sequences,
         block_size=capacity.block_size,
         kv_blocks_total=capacity.blocks,
@@ -100,7 +102,7 @@ async def serve_worker(
         speculation="model" if settings.draft_model else settings.speculate or "",
     )
     if not settings.no_prefix_cache:
-        model = fingerprint.weights, fingerprint.config, fingerprint.tokenizer
+        model = engine.weights_digest, fingerprint.config, fingerprint.tokenizer
         info.cache_space = digest(
             *map(str.encode, (*model, info.numerics_id, str(info.block_size)))
         )

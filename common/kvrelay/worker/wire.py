@@ -25,6 +25,7 @@ def job_from(start: pb.Start, info: pb.WorkerInfo) -> Job:
     asked, vocabulary = start.sampling, info.vocabulary
     origin = start.prompt_numerics_id if start.part == pb.PART_ANSWER else info.numerics_id
     cached = info.cache_space and not start.skip_cache
+    short_rope = len(start.prompt) + asked.max_tokens <= info.short_context
     job = Job(
         PARTS[start.part],
         array("I", start.prompt),  # A list would take ten times the memory.
@@ -53,7 +54,7 @@ def job_from(start: pb.Start, info: pb.WorkerInfo) -> Job:
         start.arrival_unix_ns,
         start.score_from or None,
         start.priority,
-        root_of(info.cache_space, origin, start.cache_salt) if cached else b"",
+        root_of(info.cache_space, origin, start.cache_salt, short_rope) if cached else b"",
         caches_answer=origin == info.numerics_id,
         paused=True,
     )

@@ -111,6 +111,7 @@ class RopeStore(Structure):
         *_fields(pointer, "qkv rotations"),
         ("query_heads", c_int64),
         ("norms", Norm * 2),
+        ("rotation_rows", pointer),
     )
 
 

@@ -37,7 +37,8 @@ def encode(op: ops.Compute) -> ctypes.Structure:
             return abi.Combine(batch, _routes(op.routes), *_addresses(op.x, op.out), op.x.shape[1])
         case ops.RopeStore():
             rows, norms = _addresses(op.qkv, op.rotations), tuple(map(_norm, op.norms or ()))
-            return abi.RopeStore(batch, _kv(op), *rows, op.query_heads, norms)
+            rotation_rows = op.batch.rotation_rows.ctypes.data
+            return abi.RopeStore(batch, _kv(op), *rows, op.query_heads, norms, rotation_rows)
         case ops.Attend():
             rows = _addresses(op.qkv, op.out)
             return abi.Attend(batch, _kv(op), *rows, op.query_heads, op.window, op.scale, op.cap)

@@ -61,7 +61,7 @@ def rope_store(op: ops.RopeStore, batch: DeviceBatch, rows: int) -> None:
     )
     launch(
         *(_rope_store, grid, batch.counts, *tables, op.qkv, op.rotations),
-        *(*norms, _layer(op)),
+        *(batch.rotation_rows, *norms, _layer(op)),
         **_shape(op),
         HALF=power_of_two(layout.head_dim // 2),
         HEADS_AT_ONCE=ROPE_HEADS,
@@ -162,6 +162,7 @@ def _rope_store(
     blocks: Pointer,
     qkv: Pointer,
     rotations: Pointer,
+    rotation_rows: Pointer,
     query_norm: Pointer,
     key_norm: Pointer,
     epsilon: float,
@@ -189,8 +190,9 @@ def _rope_store(
         norm = tl.where(head < QUERY_HEADS, query_norm + dim, key_norm + dim)
         a = tl.where(turns, a * scale * tl.load(norm, inside), a)
         b = tl.where(turns, b * scale * tl.load(norm + DIMS // 2, inside), b)
-    cosine = tl.load(rotations + position * DIMS + dim, dim < DIMS // 2)
-    sine = tl.load(rotations + position * DIMS + DIMS // 2 + dim, dim < DIMS // 2)
+    rotation = rotations + tl.load(rotation_rows + row) * DIMS
+    cosine = tl.load(rotation + dim, dim < DIMS // 2)
+    sine = tl.load(rotation + DIMS // 2 + dim, dim < DIMS // 2)
     a, b = tl.where(turns, a * cosine - b * sine, a), tl.where(turns, b * cosine + a * sine, b)
     tl.debug_barrier()  # Several threads may have loaded one element.
     tl.store(source, a, inside & turns)

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.batch import FIELDS, Batch
 from kvrelay_kernels.cuda.language import sendable
 
 
@@ -17,7 +17,8 @@ class DeviceBatch:
         self._parts = np.split(self._host, np.cumsum(sizes[:-1]))
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=batch.device)
         self.counts, fields, self.tile_starts, self.blocks = self._words.split_with_sizes(sizes)
-        self.tokens, self.positions, self.table_starts, self.sources = fields.view(4, -1)
+        by_row = fields.view(FIELDS, -1)
+        self.tokens, self.positions, self.rotation_rows, self.table_starts, self.sources = by_row
 
     def upload(self) -> None:
         batch, (counts, fields, tile_starts, blocks) = self.batch, self._parts

@@ -62,7 +62,8 @@ class Demand:
         """As this worker would name them. `origin` is None if it would compute the prompt."""
         space, origin = kind = info.cache_space, origin or info.numerics_id
         if kind not in self._marks:
-            root = root_of(space, origin, self._start.cache_salt)
+            short_rope = self.length + self._most <= info.short_context
+            root = root_of(space, origin, self._start.cache_salt, short_rope)
             found = landmarks(root, info.block_size, self._reusable) if space else ()
             self._marks[kind] = list(found)[::-1]
         return self._marks[kind]

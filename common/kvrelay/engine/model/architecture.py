@@ -137,7 +137,7 @@ def read_architecture(
             f"num_experts_per_tok is {shape.picks}, not 1 to {shape.experts}",
         ),
         (
-            len(shape.rope.divisors) not in (0, pairs),
+            not {len(shape.rope.short_factor), len(shape.rope.long_factor)} <= {0, pairs},
             f"each list of RoPE factors needs {pairs} entries",
         ),
     ):

@@ -34,6 +34,7 @@ class Decoder:
         self._blueprint, self._parameters, self._kernels = blueprint, parameters, kernels
         self._matrices, self._norms = parameters.matrices, parameters.norms
         self._shape, self.vocabulary = blueprint.shape, blueprint.shape.vocabulary
+        self.short_context = blueprint.shape.rope.short_context
 
     def record(self, batch: Batch, outputs: Batch, logits: torch.Tensor) -> Callable[[], None]:
         return self._kernels.record(list(self.step_ops(batch, outputs, logits)))
@@ -47,7 +48,9 @@ class Decoder:
         )
         x, heads = _Activations(self._blueprint, batch), len(rank.heads(shape).query)
         rotations = {
-            rope: rotation_table(rope, shape.head_dim, batch.max_context).to(batch.device)
+            rope: rotation_table(rope, shape.head_dim, batch.max_context, self.short_context).to(
+                batch.device
+            )
             for rope in set(map(shape.rope_of, range(shape.layers)))
         }
         yield from self._embed(x)

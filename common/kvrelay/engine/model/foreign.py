@@ -57,6 +57,7 @@ def read_shape(checkpoint: Checkpoint) -> Shape:
 
 
 class ForeignModel:
+    short_context = 0
     numerics = f"+transformers-{transformers.__version__}"
 
     def __init__(

@@ -1,6 +1,5 @@
 """The two kinds of model, as they stand before loading: checked, and of a known size."""
 
-import logging
 import math
 from pathlib import Path
 from typing import Protocol
@@ -24,8 +23,6 @@ from kvrelay.errors import StartupError
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.ops import Kernels
 from kvrelay_kernels.tiers import CUDA, cache_type
-
-log = logging.getLogger(__name__)
 
 
 class Loader(Protocol):
@@ -83,12 +80,6 @@ class _Listed:
         return self._sizes[rank]
 
     def load(self, kernels: Kernels, rank: Rank) -> Model:
-        rope = self.shape.rope
-        if rope.rope_type == "longrope" and not (rope.is_short or rank.number):
-            log.warning(
-                "LongRoPE has its long factors throughout: --max-model-len %d gives the short ones",
-                rope.trained_on,
-            )
         blueprint = Blueprint(self.shape, rank, self._weights)
         return Decoder(
             blueprint, Parameters(blueprint, self._weights, kernels, self._precision), kernels

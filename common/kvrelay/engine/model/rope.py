@@ -46,8 +46,13 @@ class Rope(BaseModel, frozen=True):
 
     @property
     def is_short(self) -> bool:
-        """LongRoPE's factors follow the context that is served, since KV cannot change midway."""
+        """Whether every request that is served gets LongRoPE's short factors."""
         return self.rope_type == "longrope" and self.served_context <= self.trained_on
+
+    @property
+    def short_context(self) -> int:
+        """The longest request that gets the short factors, if others get the long ones. Else 0."""
+        return self.trained_on if self.rope_type == "longrope" and not self.is_short else 0
 
     @property
     def divisors(self) -> tuple[float, ...]:
@@ -93,8 +98,20 @@ def still_table(head_dim: int, positions: int) -> torch.Tensor:
     return torch.tensor([1.0, 0.0]).repeat_interleave(head_dim // 2).repeat(positions, 1)
 
 
-def rotation_table(rope: Rope, head_dim: int, positions: int) -> torch.Tensor:
-    """For each position, head_dim / 2 cosines and then as many sines."""
+def rotation_table(rope: Rope, head_dim: int, positions: int, short: int = 0) -> torch.Tensor:
+    """For each position, head_dim / 2 cosines and then as many sines.
+
+    Then come the first `short` positions again, with LongRoPE's short factors.
+    """
+    table = _table(rope, head_dim, positions)
+    if not short:
+        return table
+    return torch.cat(
+        [table, _table(rope.model_copy(update={"served_context": short}), head_dim, short)]
+    )
+
+
+def _table(rope: Rope, head_dim: int, positions: int) -> torch.Tensor:
     frequencies = _frequencies(rope, rope.rotated_dims(head_dim)).astype(np.float32)
     table = still_table(head_dim, positions).unflatten(1, (2, -1)).numpy()
     for start in range(0, positions, _POSITIONS_AT_ONCE):

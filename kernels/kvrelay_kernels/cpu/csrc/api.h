@@ -130,6 +130,7 @@ struct rope_store {
     const float *rotations;
     int64_t query_heads;
     struct norm norms[2];
+    const int32_t *rotation_rows; /* For each row of the batch. */
 };
 
 struct attend {

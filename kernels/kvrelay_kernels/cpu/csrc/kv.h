@@ -66,7 +66,7 @@ INLINE void rope_store_row_as(int dtype, const struct rope_store *op, int64_t ro
     for (int64_t head = 0; head < op->query_heads + heads; head++) {
         const struct norm *norm = op->norms + (head >= op->query_heads);
         if (norm->weight) normalize(norm, qkv + head * dims, qkv + head * dims, dims);
-        rotate(qkv + head * dims, op->rotations + position * dims, dims / 2);
+        rotate(qkv + head * dims, op->rotations + op->rotation_rows[row] * dims, dims / 2);
     }
     if (dtype == BF16 && kv->codes[0]) {
         for (int half = 0; half < 2; half++)

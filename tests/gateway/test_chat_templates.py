@@ -221,6 +221,8 @@ def test_whether_a_reply_may_think_follows_its_prompt(load):
     [
         ("{{ messages.__class__.__mro__ }}", {}, "unsafe"),
         ("{{ messages.append(1) }}", {}, "unsafe"),
+        ("{{ messages }}{{ namespace(__html__=1) }}", {}, "unsafe"),
+        ("{{ dict.clear(messages[0]) }}", {}, "no attribute 'clear'"),
         ("{{ messages }}{{ 1 / x }}", {"chat_template_kwargs": {"x": 0}}, "division by zero"),
         (models.TEMPLATE, {"chat_template_kwargs": {"chat_template": "x"}}, "the server's to set"),
         (models.TEMPLATE, {"chat_template_kwargs": {"bos_token": "x"}}, "the server's to set"),

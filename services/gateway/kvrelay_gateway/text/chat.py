@@ -1,13 +1,11 @@
-"""Renders chats with the model's template, in transformers' sandbox."""
+"""Turns a chat into a prompt's tokens, and says what form the reply may take."""
 
-import contextlib
 import hashlib
 import inspect
+import json
 import re
 import reprlib
 from typing import Any
-
-import jinja2
 
 from kvrelay.errors import StartupError
 from kvrelay.files import read_text
@@ -15,55 +13,44 @@ from kvrelay_gateway.errors import invalid
 from kvrelay_gateway.json_input import read_json_object
 from kvrelay_gateway.request import Chat, Function, Message, NamedTool
 from kvrelay_gateway.settings import FrontSettings
-from kvrelay_gateway.text import fitting
-from kvrelay_gateway.text.fitting import RESULT_MARKERS, Messages
+from kvrelay_gateway.text.fitted_template import FittedTemplate
+from kvrelay_gateway.text.fitting import REASONING_KEYS, RESULT_MARKERS
 from kvrelay_gateway.text.markers import Markers
-from kvrelay_gateway.text.reply_form import END_THINK, THINK, TOOL_FORMATS, ReplyForm, Thinking
+from kvrelay_gateway.text.renderer import TemplateBrokenError
+from kvrelay_gateway.text.reply_form import END_THINK, THINK, ReplyForm, Thinking
 from kvrelay_gateway.text.tokenizer import Tokenizer
-
-# Rendered at start, to see what the template does with each kind of message.
-_PLAIN: Messages = [{"role": role, "content": role * 2} for role in ("system", "user", "assistant")]
-_TOOL = {"name": "probe", "description": "a described tool", "parameters": {"properties": {}}}
-_CALL = {"id": "a" * 9, "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
-_CALLING: Messages = [
-    _PLAIN[1],
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "content": "a result", "tool_call_id": "a" * 9},
-]
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, settings: FrontSettings) -> None:
-        self._loaded = tokenizer.loaded
-        if settings.chat_template:
-            self._loaded.chat_template = _read_template(settings.chat_template)
-        elif isinstance(saved := self._loaded.chat_template, str):
-            self._loaded.chat_template = saved.removeprefix("\ufeff")
-        templates = self._loaded.chat_template or ""
-        self._source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
-        plain, calling = self._probe(_PLAIN), self._probe(_CALLING, [{"function": _TOOL}])
-        self._takes_system, self._takes_systems = map(self._shows_systems, (1, 2))
-        twice = [_CALLING[0], _CALLING[1] | {"tool_calls": [_CALL] * 2}, *_CALLING[2:] * 2]
-        self._takes_calls = bool(self._probe(twice, [{"function": _TOOL}]))
-
-        own = _tool_format_in(calling) if "a described tool" in calling else None
-        chosen = own if settings.tool_call_parser == "auto" else settings.tool_call_parser
-        self._knows_tools = bool(own or (chosen and "a described tool" in calling))
-        self._tool_format = TOOL_FORMATS[chosen or "hermes"]
+        loaded = tokenizer.loaded
+        given = settings.chat_template
+        saved = _read_template(given) if given else loaded.chat_template or ""
+        sources = saved if isinstance(saved, dict) else {"default": saved.removeprefix("\ufeff")}
+        self._source = "\n".join(sources.values())
+        try:
+            self._template = FittedTemplate(
+                sources, loaded.special_tokens_map, settings.tool_call_parser
+            )
+        except TemplateBrokenError as error:
+            message = f"the chat template {error}; --chat-template can replace it"
+            raise StartupError(message) from error
+        self._tool_format = self._template.tool_format
         shows_thinking = settings.reasoning_parser == "auto" and END_THINK in self._source
         self._thinks = shows_thinking or settings.reasoning_parser == "think"
         self._parses_thinking = settings.reasoning_parser != "none"
         # These open no turn, and the model or the developer may well have written them.
         self._reply_markers = {*self._tool_format.markers, *RESULT_MARKERS}
         self._reply_markers |= {THINK, END_THINK} if self._thinks else set()
-        self.markers = Markers(tokenizer.backend, self._source + plain, self._reply_markers)
+        written = self._source + self._template.sample
+        self.markers = Markers(tokenizer.backend, written, self._reply_markers)
         self.turn_ids = tokenizer.special_ids | {
             id_ for marker, id_ in self.markers.ids.items() if marker not in self._reply_markers
         }
         """The tokens that are never part of a reply's text."""
         self._reserved = {
-            *inspect.signature(self._loaded.apply_chat_template).parameters,
-            *self._loaded.special_tokens_map,
+            *inspect.signature(loaded.apply_chat_template).parameters,
+            *loaded.special_tokens_map,
             *("self", "messages", "conversations"),
         } - {"documents"}
 
@@ -80,19 +67,13 @@ class ChatTemplate:
             for tool in (chat.tools if callable_ else ())
         ]
         tools = self.markers.disguised(tools, hidden, self._reply_markers)
-        if not self._knows_tools:
-            messages, tools = fitting.without_tool_fields(messages, tools, self._tool_format), []
-        elif not self._takes_calls:
-            messages = fitting.with_one_call_a_turn(messages)
-        if not self._takes_systems:
-            messages = fitting.with_one_system_text(messages, self._takes_system)
         variables = self.markers.disguised(self._variables(chat), hidden)
+        rendered = self._template.render(messages, tools, variables)
         try:
-            rendered = self._render(messages, tools, **variables)
             ids = self.markers.encode(rendered, hidden)
-        except Exception as error:  # A template is a program, and can raise anything.
-            reason = str(error).partition("\n")[0][:300]
-            raise invalid("messages", f"do not suit the model's chat template: {reason}") from None
+        except (ValueError, IndexError, TypeError):
+            complaint = "do not suit the model's chat template, which garbles their text"
+            raise invalid("messages", complaint) from None
         named = isinstance(chat.tool_choice, NamedTool)
         continued = _continued_text(chat)
         # A template may know nothing of thinking, and its model or the caller may still open it.
@@ -118,7 +99,6 @@ class ChatTemplate:
         role = "system" if message.role == "developer" else message.role
         fields: dict[str, Any] = {
             "name": message.name,
-            "reasoning_content": message.reasoning or message.reasoning_content,
             "tool_call_id": message.tool_call_id and self._call_id(message.tool_call_id),
             "tool_calls": [
                 {
@@ -133,6 +113,8 @@ class ChatTemplate:
             ],
         }
         fields = self.markers.disguised({k: v for k, v in fields.items() if v}, disguise)
+        if reasoning := message.reasoning or message.reasoning_content:
+            fields |= dict.fromkeys(REASONING_KEYS, self.markers.disguised(reasoning, disguise))
         spare = () if role in ("user", "tool") else self._reply_markers
         content = self.markers.disguised(message.content, disguise, spare)
         return {"role": role, "content": content, **fields}
@@ -164,25 +146,6 @@ class ChatTemplate:
                 return form
         return text.strip()
 
-    def _render(self, messages: Messages, tools: Any = None, **variables: Any) -> str:
-        render = self._loaded.apply_chat_template
-        return str(render(messages, tools=tools or None, tokenize=False, **variables))
-
-    def _shows_systems(self, count: int) -> bool:
-        system, user, _ = _PLAIN
-        chat = [system] * count + [user]
-        rendered = self._probe(chat) or self._probe(chat, [{"function": _TOOL}])
-        return rendered.count(system["content"]) >= count
-
-    def _probe(self, messages: Messages, tools: Any = None) -> str:
-        try:
-            return self._render(messages, tools)
-        except jinja2.TemplateSyntaxError as error:
-            message = f"the chat template has an error on line {error.lineno}: {error.message}"
-            raise StartupError(message) from error
-        except Exception:
-            return ""
-
 
 def _continued_text(chat: Chat) -> str:
     final = chat.messages[-1]
@@ -209,14 +172,6 @@ def _read_template(given: str) -> str:
     return template
 
 
-def _tool_format_in(rendered: str) -> str | None:
-    for name, tool_format in TOOL_FORMATS.items():
-        call = re.sub(r"\s", "", tool_format.spell([("probe", {"x": 1})]))
-        if call[: call.index("}")] in re.sub(r"\s", "", rendered):
-            return name
-    return None
-
-
 def _callable_tools(chat: Chat) -> list[Function]:
     tools = {tool.function.name: tool.function for tool in chat.tools}
     if len(tools) < len(chat.tools):
@@ -239,10 +194,10 @@ def _described(tool: Function) -> dict[str, Any]:
 
 def _as_object(arguments: str | dict[str, Any]) -> object:
     """Templates expect an object. Arguments that a model garbled stay as they are."""
-    with contextlib.suppress(ValueError):
-        return (
-            read_json_object(arguments.encode() or b"{}")
-            if isinstance(arguments, str)
-            else arguments
-        )
-    return arguments
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        read_json_object(data := arguments.encode() or b"{}")
+        return json.loads(data)  # Unlike that check, this keeps integers of over 64 bits exact.
+    except ValueError:
+        return arguments

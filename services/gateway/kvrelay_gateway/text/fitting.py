@@ -1,26 +1,47 @@
-"""Rewrites a chat for a template that would refuse it, or drop parts of it."""
+"""Rewrites a chat for a template that would refuse it, or drop parts of it.
+
+Each rewrite changes only the turns that need it, and looks no further than the next turn. So a
+chat that grows keeps the start of its prompt, which the prefix cache needs.
+"""
 
 import itertools
 import json
+from collections.abc import Collection
 from typing import Any
 
 from kvrelay_gateway.text.reply_form import ToolFormat
 
 RESULT_MARKERS = ("<tool_response>", "</tool_response>")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates read any of them.
 
 Messages = list[dict[str, Any]]
+Tools = list[dict[str, Any]]
 
 
-def with_one_system_text(messages: Messages, takes_system: bool) -> Messages:
-    """Joins the opening system messages. A template that takes none gets them from the user."""
-    opening = list(itertools.takewhile(lambda each: each["role"] == "system", messages))
-    if not opening:
-        return messages
-    rest = messages[len(opening) :]
-    if not takes_system and rest and rest[0]["role"] == "user":
-        opening.append(rest.pop(0))
-    text = "\n\n".join(filter(None, (each["content"] for each in opening)))
-    return [opening[-1] | {"role": "system" if takes_system else "user", "content": text}, *rest]
+def with_object_arguments(messages: Messages) -> Messages:
+    """Arguments that are no JSON object, such as those of a call that was cut, go inside one."""
+
+    def wrapped(call: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(arguments := call["function"]["arguments"], dict):
+            return call
+        return call | {"function": call["function"] | {"arguments": {"arguments": arguments}}}
+
+    return [
+        each | {"tool_calls": list(map(wrapped, each["tool_calls"]))}
+        if "tool_calls" in each
+        else each
+        for each in messages
+    ]
+
+
+def with_text_apart_from_calls(messages: Messages) -> Messages:
+    turns: Messages = []
+    for message in messages:
+        if message["content"].strip() and (calls := message.get("tool_calls")):
+            turns.append({key: value for key, value in message.items() if key != "tool_calls"})
+            message = {"role": "assistant", "content": "", "tool_calls": calls}
+        turns.append(message)
+    return turns
 
 
 def with_one_call_a_turn(messages: Messages) -> Messages:
@@ -32,9 +53,84 @@ def with_one_call_a_turn(messages: Messages) -> Messages:
     return turns
 
 
-def without_tool_fields(
-    messages: Messages, tools: list[dict[str, Any]], tool_format: ToolFormat
-) -> Messages:
+def with_later_systems_as_user(messages: Messages) -> Messages:
+    opening, rest = _split_opening(messages)
+    return opening + [
+        each | {"role": "user"} if each["role"] == "system" else each for each in rest
+    ]
+
+
+def with_one_system_text(messages: Messages) -> Messages:
+    opening, rest = _split_opening(messages)
+    return [opening[-1] | {"content": _joined(opening)}, *rest] if opening else messages
+
+
+def with_system_text_from_user(messages: Messages) -> Messages:
+    opening, rest = _split_opening(messages)
+    if not opening:
+        return messages
+    if rest and rest[0]["role"] == "user":
+        opening.append(rest.pop(0))
+    return [opening[-1] | {"role": "user", "content": _joined(opening)}, *rest]
+
+
+def with_user_first(messages: Messages) -> Messages:
+    opening, rest = _split_opening(messages)
+    if rest and rest[0]["role"] == "user":
+        return messages
+    return [*opening, {"role": "user", "content": ""}, *rest]
+
+
+def with_neighbours_joined(messages: Messages) -> Messages:
+    """Two user turns in a row become one, and so do two assistant turns."""
+    turns: Messages = []
+    for speaker, group in itertools.groupby(messages, _speaker):
+        run = list(group)
+        if not speaker or len(run) == 1:
+            turns += run
+            continue
+        names = {each.get("name") for each in run}
+        if len(names) > 1:  # One turn has one name, so they go into the text.
+            run = list(map(_with_name_in_text, run))
+        texts = {key: text for key in REASONING_KEYS if (text := _joined(run, key))}
+        turns.append(run[0] | texts | {"content": _joined(run)})
+    return turns
+
+
+def with_alternation_around_calls(messages: Messages) -> Messages:
+    """Adds an empty turn where only calls and results part two turns of one speaker."""
+    turns: Messages = []
+    previous = None
+    for message in messages:
+        if speaker := _speaker(message):
+            if speaker == previous and not _speaker(turns[-1]):
+                other = "assistant" if speaker == "user" else "user"
+                # Some templates find the last user turn by equality, so no two are made equal.
+                turns.append({"role": other, "content": "", "position": len(turns)})
+            previous = speaker
+        turns.append(message)
+    return turns
+
+
+def with_no_empty_turns(messages: Messages) -> Messages:
+    return [
+        each | {"content": "..."}
+        if _speaker(each) and not (each["content"].strip() or each.get("continued"))
+        else each
+        for each in messages
+    ]
+
+
+def with_content_as_parts(messages: Messages, roles: Collection[str]) -> Messages:
+    return [
+        each | {"content": [{"type": "text", "text": each["content"]}]}
+        if each["role"] in roles
+        else each
+        for each in messages
+    ]
+
+
+def without_tool_fields(messages: Messages, tools: Tools, tool_format: ToolFormat) -> Messages:
     plain: Messages = []
     previous_role = None
     for message in messages:
@@ -56,7 +152,29 @@ def without_tool_fields(
     return [each | {"content": "\n".join(filter(None, each["content"]))} for each in plain]
 
 
-def _instructions(tools: list[dict[str, Any]], tool_format: ToolFormat) -> str:
+def _instructions(tools: Tools, tool_format: ToolFormat) -> str:
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = tool_format.spell([("function_name", {"parameter_name": "value"})])
     return f"You can call these functions:\n{listed}\n\nTo call one, reply in this form:\n{example}"
+
+
+def _split_opening(messages: Messages) -> tuple[Messages, Messages]:
+    opening = list(itertools.takewhile(lambda each: each["role"] == "system", messages))
+    return opening, messages[len(opening) :]
+
+
+def _joined(messages: Messages, key: str = "content") -> str:
+    return "\n\n".join(filter(None, (each.get(key) for each in messages)))
+
+
+def _speaker(message: dict[str, Any]) -> str | None:
+    """The role of a turn that counts where the user and the assistant must alternate."""
+    counts = message["role"] in ("user", "assistant") and "tool_calls" not in message
+    return message["role"] if counts else None
+
+
+def _with_name_in_text(message: dict[str, Any]) -> dict[str, Any]:
+    unnamed = dict(message)
+    if name := unnamed.pop("name", None):
+        unnamed["content"] = f"{name}: {message['content']}"
+    return unnamed

@@ -1,0 +1,186 @@
+"""Renders a chat so that all of it reaches the prompt, or refuses it.
+
+Small chats are rendered at start, to learn which rewrites the template needs. No such probe can
+find every habit, so each chat is checked too, and rewritten further until nothing of it is lost.
+"""
+
+import re
+import secrets
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from kvrelay_gateway.errors import invalid
+from kvrelay_gateway.text import fitting
+from kvrelay_gateway.text.fitting import Messages, Tools
+from kvrelay_gateway.text.renderer import Renderer, TemplateBrokenError, TemplateRefusedError
+from kvrelay_gateway.text.reply_form import TOOL_FORMATS
+from kvrelay_gateway.text.tags import TaggedChat
+
+Rewrite = Callable[[Messages], Messages]
+
+
+def _calling(*arguments: object, content: str = "") -> dict[str, Any]:
+    functions = [{"name": "probe", "arguments": each} for each in arguments]
+    calls = [{"id": "a" * 9, "type": "function", "function": each} for each in functions]
+    return {"role": "assistant", "content": content, "tool_calls": calls}
+
+
+_SYSTEM, _USER, _ASSISTANT = (
+    {"role": r, "content": r * 2} for r in ("system", "user", "assistant")
+)
+_CALL = _calling({"x": 1})
+_RESULT = {"role": "tool", "content": "a result", "tool_call_id": "a" * 9}
+_TOOL = {"name": "probe", "description": "a described tool", "parameters": {"properties": {}}}
+_TOOLS = [{"type": "function", "function": _TOOL}]
+
+# In the order in which they are applied, each with chats that show whether a template needs it.
+_REWRITES: dict[Rewrite, list[Messages]] = {
+    fitting.with_object_arguments: [[_USER, _calling('{"x'), _RESULT]],
+    fitting.with_text_apart_from_calls: [[_USER, _calling({"x": 1}, content="text"), _RESULT]],
+    fitting.with_one_call_a_turn: [[_USER, _calling({"x": 1}, {"x": 1}), _RESULT, _RESULT]],
+    fitting.with_later_systems_as_user: [
+        [_USER, _ASSISTANT, _SYSTEM, _USER],
+        [_SYSTEM, _USER, _ASSISTANT, _SYSTEM, _USER],
+    ],
+    fitting.with_one_system_text: [[_SYSTEM, _SYSTEM, _USER]],
+    fitting.with_system_text_from_user: [[_SYSTEM, _USER], [_SYSTEM, _USER, _ASSISTANT]],
+    fitting.with_user_first: [[_ASSISTANT, _USER], [_CALL, _RESULT]],
+    fitting.with_neighbours_joined: [[_USER, _USER], [_USER, _ASSISTANT, _ASSISTANT, _USER]],
+    fitting.with_alternation_around_calls: [[_USER, _CALL, _RESULT, _USER]],
+    fitting.with_no_empty_turns: [
+        [_USER | {"content": ""}, _ASSISTANT, _USER],
+        [_USER, _ASSISTANT | {"content": ""}, _USER],
+    ],
+}
+
+
+class _Fit(NamedTuple):
+    """One way to give a chat to the template."""
+
+    rewrites: frozenset[Rewrite] = frozenset()
+    tools_as_text: bool = False
+
+    def plus(self, *rewrites: Rewrite) -> "_Fit":
+        return self._replace(rewrites=self.rewrites.union(rewrites))
+
+
+class FittedTemplate:
+    def __init__(
+        self, sources: Mapping[str, str], special_tokens: Mapping[str, Any], tool_call_parser: str
+    ) -> None:
+        """`sources` has the template named "default", and perhaps one named "tool_use"."""
+        self._sources, self._special_tokens = sources, special_tokens
+        self._renderer = Renderer()
+        self.tool_format = TOOL_FORMATS["hermes"]
+        self._roles_with_parts: set[str] = set()
+        self._find_roles_with_parts()
+        self.sample = self._probe([_SYSTEM, _USER, _ASSISTANT], [])
+        """What the template writes for a plain chat."""
+        calling = self._probe([_USER, _CALL, _RESULT], _TOOLS)
+        shows_tools = "a described tool" in calling
+        own = _tool_format_in(calling) if shows_tools else None
+        chosen = own if tool_call_parser == "auto" else tool_call_parser
+        self.tool_format = TOOL_FORMATS[chosen or "hermes"]
+        self._fits = self._find_fits(_Fit(tools_as_text=not (chosen and shows_tools)))
+
+    def render(self, messages: Messages, tools: Tools, variables: dict[str, Any]) -> str:
+        if variables.get("continue_final_message") and not messages[-1]["content"].strip():
+            messages = [*messages[:-1], messages[-1] | {"continued": True}]  # It must stay empty.
+        tagged, tried, complaint = TaggedChat(messages, tools), None, ""
+        for fit in self._fits:
+            if (fitted := self._fitted(fit, tagged.messages, tagged.tools)) == tried:
+                continue
+            tried = fitted
+            try:
+                if not (lost := tagged.lost_in(self._render(*fitted, variables))):
+                    return self._render(*self._fitted(fit, messages, tools), variables)
+                complaint = f"it would drop or move text of {lost}"
+            except TemplateRefusedError as error:
+                complaint = tagged.without_tags(str(error))
+            except TemplateBrokenError as error:
+                complaint = f"it {error}"
+                break
+        raise invalid("messages", f"do not suit the model's chat template: {complaint}")
+
+    def _find_roles_with_parts(self) -> None:
+        """A template that reads strings may print a list as it is, so strings are tried first."""
+        for roles in ((), ("user",), ("assistant",), ("user", "assistant")):
+            self._roles_with_parts = set(roles)
+            if self._keeps(_Fit(), [_USER, _ASSISTANT, _USER]):
+                break
+        else:
+            self._roles_with_parts = set()
+        others = {"system": [_SYSTEM, _USER], "tool": [_USER, _CALL, _RESULT]}
+        for role, chat in others.items() if self._roles_with_parts else ():
+            if not self._keeps(_Fit(), chat):
+                self._roles_with_parts.add(role)
+
+    def _find_fits(self, least: _Fit) -> list[_Fit]:
+        """From the one that changes least. A chat gets the first with which nothing is lost."""
+        if not self._keeps(_Fit(), [_SYSTEM, _SYSTEM, _USER]):
+            takes_one = self._keeps(_Fit(), [_SYSTEM, _USER])
+            least = least.plus(
+                fitting.with_one_system_text if takes_one else fitting.with_system_text_from_user
+            )
+        if not self._keeps(least, *_REWRITES[fitting.with_one_call_a_turn]):
+            least = least.plus(fitting.with_one_call_a_turn)
+        needed = least
+        # From the last, since a rewrite may rely on those that are applied after it.
+        for rewrite, chats in reversed(_REWRITES.items()):
+            more = needed.plus(rewrite)
+            if any(not self._keeps(needed, chat) and self._keeps(more, chat) for chat in chats):
+                needed = more
+        most = _Fit(frozenset(_REWRITES), tools_as_text=True)
+        system_kept = most.rewrites - ({fitting.with_system_text_from_user} - needed.rewrites)
+        return [least, needed, most._replace(rewrites=system_kept), most]
+
+    def _keeps(self, fit: _Fit, messages: Messages) -> bool:
+        """Some templates raise an error unless there are tools."""
+        for tools in [_TOOLS] if _RESULT in messages else [[], _TOOLS]:
+            tagged = TaggedChat(messages, tools)
+            if rendered := self._probe(*self._fitted(fit, tagged.messages, tagged.tools)):
+                return not tagged.lost_in(rendered)
+        return False
+
+    def _probe(self, messages: Messages, tools: Tools) -> str:
+        try:
+            return self._render(messages, tools, {"add_generation_prompt": False})
+        except TemplateRefusedError:
+            return ""
+
+    def _fitted(self, fit: _Fit, messages: Messages, tools: Tools) -> tuple[Messages, Tools]:
+        if fit.tools_as_text:
+            messages, tools = fitting.without_tool_fields(messages, tools, self.tool_format), []
+        for rewrite in _REWRITES:
+            if rewrite in fit.rewrites:
+                messages = rewrite(messages)
+        return messages, tools
+
+    def _render(self, messages: Messages, tools: Tools, variables: dict[str, Any]) -> str:
+        name = "tool_use" if tools and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            raise TemplateRefusedError(f"it has no default among {sorted(self._sources)}")
+        if not self._sources[name]:
+            return ""
+        end = ""
+        if variables.get("continue_final_message"):
+            # The prompt is cut at this tag. Its space shows whether the template trims the text.
+            end, final = f"{10**15 + secrets.randbelow(10**15)} ", messages[-1]
+            messages = [*messages[:-1], final | {"content": final["content"] + end}]
+        messages = fitting.with_content_as_parts(messages, self._roles_with_parts)
+        given = {"documents": None, **variables, "messages": messages, "tools": tools or None}
+        rendered = self._renderer.render(self._sources[name], {**self._special_tokens, **given})
+        if not end:
+            return rendered
+        before, found, after = rendered.rpartition(end.rstrip())
+        if not found:
+            raise TemplateRefusedError("it does not write the final message, which is to continue")
+        return before if after.startswith(" ") else before.rstrip()
+
+
+def _tool_format_in(rendered: str) -> str | None:
+    for name, tool_format in TOOL_FORMATS.items():
+        call = re.sub(r"\s", "", tool_format.spell([("probe", {"x": 1})]))
+        if call[: call.index("}")] in re.sub(r"\s", "", rendered):
+            return name
+    return None

@@ -1,0 +1,112 @@
+"""Renders chat templates in sandbox processes, within limits on time, memory and output.
+
+A thread could not be stopped, and would compete with every stream for the interpreter's lock.
+"""
+
+import contextlib
+import json
+import queue
+import signal
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+from typing import Any
+
+# Each limit is a base, and a share that grows with the chat.
+SECONDS, SECONDS_PER_MESSAGE, SECONDS_PER_BYTE = 2, 0.003, 1e-6
+CHARACTERS, CHARACTERS_PER_BYTE = 1 << 20, 8
+MEMORY, MEMORY_PER_BYTE = 256 << 20, 32
+
+IDLE_PROCESSES = 2
+WAIT_SECONDS = 0.1  # For a process to become idle. Starting another takes about as long.
+
+
+class TemplateRefusedError(Exception):
+    """The template raised an error for this chat."""
+
+
+class TemplateBrokenError(Exception):
+    """The template is malformed or passed a limit. The message follows the template's name."""
+
+
+class Renderer:
+    """For use from any thread. It has at most one process for each thread that is rendering."""
+
+    def __init__(self) -> None:
+        self._idle = queue.Queue[_Process](IDLE_PROCESSES)
+        self._processes = weakref.WeakSet[_Process]()
+
+    def render(self, source: str, variables: dict[str, Any]) -> str:
+        given = json.dumps(variables)
+        size, messages = len(given), len(variables["messages"])
+        job = {
+            "source": source,
+            "seconds": SECONDS + SECONDS_PER_MESSAGE * messages + SECONDS_PER_BYTE * size,
+            "characters": CHARACTERS + CHARACTERS_PER_BYTE * size,
+            "memory": MEMORY + MEMORY_PER_BYTE * size,
+        }
+        match self._run(f'{json.dumps(job)[:-1]}, "variables": {given}}}\n'.encode()):
+            case {"text": str(text)}:
+                return text
+            case {"raised": reason}:
+                raise TemplateRefusedError(reason)
+            case {"malformed": complaint}:
+                raise TemplateBrokenError(complaint)
+            case {"exceeded": "characters"}:
+                limit = f"{job['characters']} characters of output"
+            case {"exceeded": "memory"}:
+                limit = f"{job['memory']} bytes of memory"
+            case _:
+                limit = f"{job['seconds']:.1f} s of processor time"
+        raise TemplateBrokenError(f"passed its limit of {limit}")
+
+    def _run(self, job: bytes) -> dict[str, str]:
+        process = self._take()
+        result = process.run(job)
+        if "exceeded" not in result:
+            with contextlib.suppress(queue.Full):
+                self._idle.put_nowait(process)
+                return result
+        process.close()
+        return result
+
+    def _take(self) -> "_Process":
+        wait = WAIT_SECONDS if self._processes else 0
+        with contextlib.suppress(queue.Empty):
+            while not (process := self._idle.get(timeout=wait)).alive:
+                process.close()
+            return process
+        self._processes.add(process := _Process())
+        return process
+
+
+class _Process:
+    def __init__(self) -> None:
+        command = [sys.executable, "-P", str(Path(__file__).with_name("sandbox.py"))]
+        self._child = child = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        )
+        self.close = weakref.finalize(self, _end, child)
+
+    @property
+    def alive(self) -> bool:
+        return self._child.poll() is None
+
+    def run(self, job: bytes) -> dict[str, str]:
+        child = self._child
+        assert child.stdin
+        assert child.stdout
+        with contextlib.suppress(BrokenPipeError):
+            child.stdin.write(job)
+            child.stdin.flush()
+        if (line := child.stdout.readline()).endswith(b"\n"):
+            return dict(json.loads(line))
+        if child.wait() == -signal.SIGPROF:
+            return {"exceeded": "seconds"}
+        raise ChildProcessError(f"the chat template's process ended with status {child.returncode}")
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError), child:  # Closes its pipes, and waits for it.
+        child.kill()

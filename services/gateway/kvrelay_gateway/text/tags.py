@@ -1,0 +1,89 @@
+"""Finds out whether a template writes every part of a chat, each at its own place.
+
+A copy of the chat gets a tag at both ends of each part, and is rendered. Looking for the parts
+themselves would not do: a template may escape a text, and may happen to contain a short one.
+"""
+
+import bisect
+import itertools
+import re
+import secrets
+from collections import defaultdict
+from typing import Any
+
+from kvrelay_gateway.text.fitting import Messages, Tools
+from kvrelay_gateway.text.reply_form import END_THINK, THINK
+
+_INDEX_DIGITS = 6
+_ANYWHERE = -1
+
+
+class TaggedChat:
+    def __init__(self, messages: Messages, tools: Tools) -> None:
+        self._secret = str(10**15 + secrets.randbelow(10**15))  # No filter changes digits.
+        self._parts: list[tuple[int, str]] = []  # Each tag's place in the order, and its field.
+        # Templates differ in where they put the tools and the opening system text.
+        self._place, self._field = _ANYWHERE, "tools"
+        self.tools = [self._tool(tool) for tool in tools]
+        self.messages: Messages = []
+        previous = "system"
+        for index, message in enumerate(messages):
+            role = message["role"]
+            opening = role == "system" and self._place == _ANYWHERE
+            if not (opening or role == previous == "tool"):  # It may sort results by their calls.
+                self._place = index
+            self._field, previous = f"messages[{index}]", role
+            self.messages.append(self._message(message))
+
+    def lost_in(self, rendered: str) -> str | None:
+        """The first field that is missing from the rendered copy, or out of order in it."""
+        positions = defaultdict[int, list[int]](list)
+        for tag in re.finditer(rf"{self._secret}(\d{{{_INDEX_DIGITS}}})", rendered):
+            positions[int(tag[1])].append(tag.start())
+        end = 0
+        for place, parts in itertools.groupby(enumerate(self._parts), lambda part: part[1][0]):
+            start = end
+            for index, (_, field) in parts:
+                at = bisect.bisect_left(positions[index], start)
+                if at == len(positions[index]):
+                    return field
+                if place != _ANYWHERE:
+                    end = max(end, positions[index][at])
+        return None
+
+    def without_tags(self, text: str) -> str:
+        return re.sub(rf"{self._secret}\d{{{_INDEX_DIGITS}}}", "", text)
+
+    def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        description = tool["function"]["description"] + self._tag()
+        return tool | {"function": tool["function"] | {"description": description}}
+
+    def _message(self, message: dict[str, Any]) -> dict[str, Any]:
+        content = message["content"]
+        thought = _thought_in(content) if message["role"] == "assistant" else ""
+        tagged = message | {"content": thought + self._text(content[len(thought) :])}
+        if calls := message.get("tool_calls"):
+            tagged["tool_calls"] = [call | {"function": self._call(call)} for call in calls]
+        return tagged
+
+    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        if isinstance(arguments, str):
+            arguments = self._text(arguments)
+        elif arguments:
+            arguments = arguments | {self._tag(): self._tag()}
+        return {"name": self._text(name), "arguments": arguments}
+
+    def _text(self, text: str) -> str:
+        return f"{self._tag()}{text}{self._tag()}" if text and not text.isspace() else text
+
+    def _tag(self) -> str:
+        self._parts.append((self._place, self._field))
+        return f"{self._secret}{len(self._parts) - 1:0{_INDEX_DIGITS}}"
+
+
+def _thought_in(content: str) -> str:
+    """The thinking that an assistant's content starts with, which a template may leave out."""
+    if END_THINK in content:
+        return content[: content.rindex(END_THINK) + len(END_THINK)]
+    return content if content.lstrip().startswith(THINK) else ""

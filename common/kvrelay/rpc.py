@@ -20,6 +20,13 @@ T = TypeVar("T")
 MAX_MESSAGE_BYTES = 256 << 20
 REFUSED = "connection refused"
 
+SERVER_OPTIONS = {
+    "grpc.so_reuseport": 0,
+    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+    # By default a server cuts off a client that pings more often than every five minutes.
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.min_ping_interval_without_data_ms": 100,
+}
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", 0),
@@ -39,8 +46,7 @@ def grpc_server(
 ) -> tuple[grpc.aio.Server, int]:
     """A server that holds its port but has not started, and that port."""
     listen(host, port, flag).close()  # gRPC would not say why it cannot bind.
-    usual = {"grpc.so_reuseport": 0, "grpc.max_receive_message_length": MAX_MESSAGE_BYTES}
-    chosen = list({**usual, **(options or {})}.items())
+    chosen = list({**SERVER_OPTIONS, **(options or {})}.items())
     server, address = grpc.aio.server(options=chosen), join_address(host, port)
     try:
         if credentials:

@@ -1,15 +1,12 @@
-import asyncio
 import codecs
+import gzip
 import json
-import socket
 import urllib.request
+import zlib
 
 import openai
 import pytest
-import uvloop
-from aiohttp.test_utils import RawTestServer
 
-from kvrelay_gateway.http_api.sending import Reply
 from tests.support.models import BOS, EOS, TURN
 from tests.support.templates import ADD, chain_of_references
 
@@ -125,12 +122,40 @@ def test_every_response_has_a_request_id(sdk, model):
     assert refused.value.request_id == "mine"
 
 
-def test_a_body_that_does_not_decompress(scripted):
-    request = urllib.request.Request(
-        f"{scripted.url}/v1/completions", b"{}", {"Content-Encoding": "gzip"}
-    )
-    with pytest.raises(urllib.error.HTTPError, match="400"):
-        urllib.request.urlopen(request)
+def post_encoded(client, encoding, data):
+    headers = {"Content-Encoding": encoding}
+    request = urllib.request.Request(f"{client.url}/v1/completions", data, headers)
+    try:
+        response = urllib.request.urlopen(request)
+    except urllib.error.HTTPError as error:
+        response = error
+    with response:
+        return response.status, json.load(response), response.headers
+
+
+@pytest.mark.parametrize(
+    ("encoding", "compress"),
+    [
+        ("gzip", gzip.compress),
+        ("X-GZIP", lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:])),
+        ("deflate", zlib.compress),
+        ("deflate", lambda data: zlib.compress(data, wbits=-15)),
+        ("identity", bytes),
+    ],
+)
+def test_a_compressed_body_is_served_within_the_limit_on_its_size(scripted, encoding, compress):
+    body = b'{"prompt": "z", "max_tokens": 2, "temperature": 0%b}'
+    answer = post_encoded(scripted, encoding, compress(body % (b" " * 300_000)))[1]
+    assert answer["choices"][0]["text"] == "ab"
+    assert post_encoded(scripted, encoding, compress(body % (b" " * (17 << 20))))[0] == 413
+    assert post_encoded(scripted, encoding, b"\x08 not that")[0] == 400
+
+
+@pytest.mark.parametrize("encoding", ["br", "zstd", "compress", "gzip, br"])
+def test_any_other_encoding_gets_415(scripted, encoding):
+    status, body, headers = post_encoded(scripted, encoding, b'{"prompt": "z"}')
+    assert (status, headers["Accept-Encoding"]) == (415, "gzip, deflate")
+    assert body["error"]["message"].startswith(f"Content-Encoding is {encoding!r}")
 
 
 def test_a_body_with_a_byte_order_mark(scripted):
@@ -255,32 +280,3 @@ def test_errors_have_openais_shape_everywhere(scripted, sdk, model):
     assert scripted.request("/v1/completions")[0] == 405
     assert scripted.request("/v1/completions", {"prompt": "z" * (17 << 20)})[0] == 413
     assert scripted.request("/health")[0] == 200
-
-
-def test_a_client_that_catches_up_only_in_part_still_times_out():
-    """uvloop keeps a transport paused until its backlog is all but empty."""
-
-    async def stream(request):
-        transport, reply = request.transport, Reply(request, patience=0.2)
-        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-        await reply.write(b"x")
-        transport.write(bytes(100_000))
-        while transport.get_write_buffer_size() > 12_000:
-            await asyncio.to_thread(reader.recv, 1000)
-        request.writer.buffer_size = 1 << 20  # aiohttp waits for the backlog once in so many bytes.
-        writing = asyncio.ensure_future(reply.write(b"x"))
-        await asyncio.wait([writing], timeout=10)
-        outcome.put_nowait(writing.done() and writing.exception())
-        transport.abort()
-        return reply.response
-
-    async def serve():
-        async with RawTestServer(stream) as server:
-            reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-            reader.connect((server.host, server.port))
-            reader.send(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n")
-            return await outcome.get()
-
-    with socket.socket() as reader:
-        outcome = asyncio.Queue()
-        assert isinstance(uvloop.run(serve()), TimeoutError)

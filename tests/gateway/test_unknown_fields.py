@@ -209,7 +209,7 @@ def test_codex_gets_calls_with_their_namespace_and_can_send_them_back(caller):
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "2"}
     history = [*CODEX["input"], call.to_dict(), result]
     assert client.request("/v1/responses", CODEX | {"input": history})[0] == 200
-    [chat] = read(read_responses, CODEX | {"input": history})[0].request.prompts
+    [chat] = read(read_responses, CODEX | {"input": history})[0].prompts
     assert chat.messages[2].tool_calls[0].function.name == "mcp__files__run"
     assert [(tool.function.name, tool.function.description) for tool in chat.tools] == [
         ("run", None),
@@ -221,7 +221,7 @@ def test_a_function_of_a_namespace_can_be_chosen_and_never_hides_another():
     tools = [CODEX["tools"][2], SHELL | {"name": "mcp__files__run"}]
     choice = {"type": "function", "name": "run"}
     asked, echo = read(read_responses, {"tools": tools, "tool_choice": choice})
-    [chat] = asked.request.prompts
+    [chat] = asked.prompts
     assert [tool.function.name for tool in chat.tools] == ["mcp__files__run_", "mcp__files__run"]
     assert chat.tool_choice.function.name == "mcp__files__run_"
     assert echo.namespaced == {"mcp__files__run_": {"namespace": "mcp__files__", "name": "run"}}

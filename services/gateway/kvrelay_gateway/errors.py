@@ -8,6 +8,7 @@ from enum import Enum
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1
+CONTEXT_EXCEEDED = "context_length_exceeded"
 
 
 class Problem(Enum):
@@ -18,6 +19,7 @@ class Problem(Enum):
     NOT_FOUND = 404, "NOT_FOUND", "invalid_request_error"
     TOO_SLOW = 408, "DEADLINE_EXCEEDED", "invalid_request_error"
     TOO_LARGE = 413, "RESOURCE_EXHAUSTED", "invalid_request_error"
+    UNSUPPORTED_ENCODING = 415, "UNIMPLEMENTED", "invalid_request_error"
     OVERLOADED = 429, "RESOURCE_EXHAUSTED", "rate_limit_error"
     ABORTED = 499, "CANCELLED", "request_aborted"
     FAILED = 500, "INTERNAL", "server_error"
@@ -40,6 +42,10 @@ class ApiError(Exception):
         self.field = field
         self.code = code or problem.name.lower()
 
+    def copy(self) -> "ApiError":
+        """The same error without its traceback, which refers to the locals of every frame."""
+        return ApiError(self.problem, str(self), self.field, self.code)
+
     def renamed(self, names: Mapping[str, str]) -> "ApiError":
         """`names` maps a field to what the caller called it, where that differs."""
         if not (self.field and self.field in names):
@@ -55,7 +61,7 @@ def invalid(field: str, complaint: str) -> ApiError:
 def beyond_context(field: str, complaint: str, context: int) -> ApiError:
     """Clients trim a chat and try again when they see these words, or this code."""
     message = f"{field} {complaint}. This model's maximum context length is {context} tokens"
-    return ApiError(Problem.INVALID, message, field, "context_length_exceeded")
+    return ApiError(Problem.INVALID, message, field, CONTEXT_EXCEEDED)
 
 
 def unexpected(error: Exception) -> ApiError:

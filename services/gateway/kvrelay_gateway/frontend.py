@@ -1,20 +1,20 @@
 """The way in that every API shares: tokenizes a request, checks that it fits, and submits it."""
 
-import asyncio
-import math
 import reprlib
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from functools import partial
+from typing import NoReturn, TypeVar
 
 from kvrelay.checkpoint import Checkpoint
 from kvrelay.clock import steady_unix_ns
 from kvrelay.keepalive import periods_in
-from kvrelay.threads import deep_threads
 from kvrelay_gateway.answer import Answer
 from kvrelay_gateway.cluster import Cluster
 from kvrelay_gateway.errors import ApiError, Problem, at_most, invalid
+from kvrelay_gateway.intake import Intake
 from kvrelay_gateway.lifecycle import Lifecycle
+from kvrelay_gateway.limits import Limits
 from kvrelay_gateway.metrics import GatewayMetrics
 from kvrelay_gateway.orders import Orders
 from kvrelay_gateway.progress import Audience
@@ -26,17 +26,18 @@ from kvrelay_gateway.prompts import (
     most_characters,
     size_of,
 )
-from kvrelay_gateway.request import Chat, Request
+from kvrelay_gateway.request import Chat, Options, Request
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.chat import ChatTemplate
+from kvrelay_gateway.text.pieces import stopping_after
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from kvrelay_gateway.timeline import Timeline
 
 T = TypeVar("T")
 
-INLINE_SIZE = 2000  # Larger input is worked on off the event loop, so that streams go on.
-THREADS = 16
+INLINE_BYTES = 2000  # For a plain prompt up to this size, a thread costs more than the work.
 MAX_TOKENIZED_CHARACTERS = 1 << 20  # Or what could fit the context, if that is more.
+MAX_TOKENIZED_TOKENS = 1 << 22  # The same.
 MAX_DETOKENIZED_TOKENS = 1 << 18  # The same.
 
 
@@ -50,7 +51,7 @@ class Frontend:
         """Those whose callers are still being written to."""
         self._encoder = Encoder(tokenizer, ChatTemplate(tokenizer, settings))
         self._orders = Orders(settings, checkpoint, tokenizer.eos_ids)
-        self._threads = deep_threads(THREADS, "input")
+        self.intake = Intake()
         self._preparing = 0
         self.metrics = GatewayMetrics(cluster, lambda: self.open_requests)
 
@@ -70,39 +71,52 @@ class Frontend:
             raise ApiError(Problem.NOT_FOUND, message, "model", "model_not_found")
         return name or self.model_names[0]
 
-    async def prepare(self, work: Callable[[], T], size: float) -> T:
-        """Runs work on a caller's input, which takes time in line with `size`."""
-        if self.open_requests >= (most := self.settings.max_requests):
-            message = f"the gateway is at capacity: {most} requests are open (--max-requests)"
-            raise ApiError(Problem.OVERLOADED, message)
-        if size <= INLINE_SIZE:
-            return work()
+    def limits_now(self) -> Callable[[], Limits]:
+        """For a thread, which may not look at the cluster. With no workers, the result raises."""
+        try:
+            limits = self.cluster.limits()
+        except ApiError as error:
+            return partial(_raise, error.copy())
+        return lambda: limits
+
+    async def prepare(self, work: Callable[[], T], size: int) -> T:
+        """Runs work on a body of `size` bytes off the event loop, so that streams go on."""
+        self._check_capacity()
         self._preparing += 1
         try:
-            return await asyncio.wrap_future(self._threads.submit(work))
+            return await self.intake.run(work, size)
         finally:
             self._preparing -= 1
 
     def timeline(self, operation: str, headers: Mapping[str, str]) -> Timeline:
         return Timeline(self.metrics, operation, self.model_names[0], headers)
 
-    async def submit(self, request: Request, timeline: Timeline, tenant: str) -> Answer:
-        """A request shares cached KV only with those of its own tenant."""
-        timeline.mark("receive")
-        request_id = request.id or timeline.fields["request_id"] or uuid.uuid4().hex
-        timeline.fields["request_id"] = request_id
-        timeline.span.set({"gen_ai.response.id": request_id})
-        self.check_model(request.model)
-        limits, options = self.cluster.limits(), request.options
+    async def submit(
+        self, read: Callable[[], tuple[Request, T]], size: int, timeline: Timeline, tenant: str
+    ) -> tuple[Answer, T]:
+        """`read` parses a body of `size` bytes. Its second result is for the API's own use.
 
-        def encode() -> list[Encoded]:
-            self._orders.check_options(request, limits)
-            prompts = self._encoder.encode(request, limits)
-            self._orders.check_prompts(options, prompts, limits)
-            return prompts
+        The parsed request does not outlive the job that tokenizes it. It shares cached KV only with
+        requests of its own tenant.
+        """
+        timeline.mark("receive")
+        limits_now = self.limits_now()
+
+        def encode(request: Request, extra: T) -> tuple[Options, list[Encoded], T]:
+            request_id = request.id or timeline.fields["request_id"] or uuid.uuid4().hex
+            timeline.fields["request_id"] = request_id
+            self.check_model(request.model)
+            limits = limits_now()
+            try:
+                self._orders.check_options(request, limits)
+                prompts = self._encoder.encode(request, limits)
+                self._orders.check_prompts(request.options, prompts, limits)
+            except ApiError as error:
+                raise error.renamed(request.names) from None
+            return request.options, prompts, extra
 
         def start(prompt: Encoded, audience: Audience) -> Lifecycle | None:
-            order = self._orders.start(options, prompt, limits, tenant)
+            order = self._orders.start(options, prompt, limits_now(), tenant)
             order.request_id, order.arrival_unix_ns = request_id, steady_unix_ns()
             order.trace_context.update(timeline.span.headers())
             timeline.describe(order.sampling, options.n)
@@ -111,51 +125,55 @@ class Frontend:
             audience.on_end(None)
             return None
 
-        prompts = await self.prepare(encode, _effort(request))
+        if size > INLINE_BYTES:
+            options, prompts, extra = await self.prepare(lambda: encode(*read()), size)
+        elif _is_quick((asked := read())[0]):
+            self._check_capacity()
+            options, prompts, extra = encode(*asked)
+        else:
+            options, prompts, extra = await self.prepare(partial(encode, *asked), size)
         timeline.mark("tokenize")
+        request_id: str = timeline.fields["request_id"]
+        timeline.span.set({"gen_ai.response.id": request_id})
         if request_id in self.answers:
             raise invalid("request_id", "belongs to a request that is still running")
         answer = Answer(request_id, prompts, options, self.tokenizer, timeline, start)
         self.answers[request_id] = answer
         answer.on_close = lambda: self.answers.__delitem__(request_id)
-        return answer
+        return answer, extra
 
-    async def tokenize(self, request: Request) -> Sequence[int]:
+    def tokenize(self, request: Request, limits: Limits) -> Sequence[int]:
         """The prompt need not fit the context, since callers ask in order to find that out."""
         self.check_model(request.model)
-        [prompt], limits = request.prompts, self.cluster.limits()
-        most = max(MAX_TOKENIZED_CHARACTERS, most_characters(limits))
+        [prompt], because = request.prompts, "the most that is tokenized"
+        most, field = max(MAX_TOKENIZED_CHARACTERS, most_characters(limits)), field_of(prompt)
+        at_most(field, size_of(prompt), most, because, of="has a length in characters of")
+        most = max(MAX_TOKENIZED_TOKENS, limits.context)
+        with stopping_after(most) as limit:
+            ids = self._encoder.tokenize(prompt, request.options)[0]
+        if limit.reached or len(ids) > most:
+            raise invalid(field, f"has more tokens than the limit of {most} ({because})")
+        return ids
 
-        def encode() -> Sequence[int]:
-            size, counted = size_of(prompt), "has a length in characters of"
-            at_most(field_of(prompt), size, most, "the most that is tokenized", of=counted)
-            return self._encoder.tokenize(prompt, request.options)[0]
-
-        return await self.prepare(encode, _effort(request))
-
-    async def detokenize(self, model: str | None, ids: Sequence[int]) -> str:
+    def detokenize(self, model: str | None, ids: Sequence[int], limits: Limits) -> str:
         self.check_model(model)
-        limits = self.cluster.limits()
         most = max(MAX_DETOKENIZED_TOKENS, limits.context)
         at_most("tokens", len(ids), most, "the most that is detokenized", of="has a length of")
+        check_token_ids("tokens", ids, limits.vocabulary)
+        return self.tokenizer.decode(ids)
 
-        def decode() -> str:
-            check_token_ids("tokens", ids, limits.vocabulary)
-            return self.tokenizer.decode(ids)
+    def _check_capacity(self) -> None:
+        if self.open_requests >= (most := self.settings.max_requests):
+            message = f"the gateway is at capacity: {most} requests are open (--max-requests)"
+            raise ApiError(Problem.OVERLOADED, message)
 
-        return await self.prepare(decode, len(ids))
+
+def _is_quick(request: Request) -> bool:
+    """Whether its size alone bounds the work. A template or a grammar may take seconds."""
+    [first, *others], options = request.prompts, request.options
+    constrained = options.structured_outputs or options.bad_words or options.allowed_token_ids
+    return not (others or request.candidates or constrained or isinstance(first, Chat))
 
 
-def _effort(request: Request) -> float:
-    """The input's size, where that alone bounds the work."""
-    [first, *others] = request.prompts
-    if others or request.candidates or request.options.structured_outputs:
-        return math.inf
-    if request.options.bad_words or request.options.allowed_token_ids:
-        return math.inf
-    if not isinstance(first, Chat):
-        return len(first)
-    if first.tools or first.chat_template_kwargs or len(first.messages) > 50:
-        return math.inf
-    fields = (value for message in first.messages for _, value in message if value)
-    return sum(len(value) if isinstance(value, str) else math.inf for value in fields)
+def _raise(error: ApiError) -> NoReturn:
+    raise error

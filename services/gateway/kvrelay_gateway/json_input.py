@@ -11,6 +11,7 @@ MAX_CONTAINERS = 100_000
 MAX_STRINGS = 250_000
 MAX_VALUES = 1_100_000  # Token ids are the only values that come in such numbers.
 
+_PIECE_BYTES = 64 << 10  # Other threads get the GIL between pieces.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
@@ -20,7 +21,7 @@ class TooMuchJsonError(ValueError):
 
 
 class JsonReader:
-    """Counts each piece as it arrives. Its errors' messages follow the name of what is read."""
+    """Counts piece by piece. Its errors' messages follow the name of what is read."""
 
     def __init__(self) -> None:
         self.data = bytearray()
@@ -56,9 +57,10 @@ class JsonReader:
         return parsed
 
 
-def read_json_object(data: bytes) -> dict[str, Any]:
+def read_json_object(data: bytes | bytearray) -> dict[str, Any]:
     reader = JsonReader()
-    reader.feed(data)
+    for at in range(0, len(data), _PIECE_BYTES):
+        reader.feed(bytes(data[at : at + _PIECE_BYTES]))
     return reader.parse()
 
 

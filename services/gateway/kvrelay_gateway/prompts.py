@@ -1,20 +1,27 @@
 """Turns a request's prompts into checked token ids. All of it may run off the event loop."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvrelay_gateway.errors import at_most, beyond_context, invalid
+from kvrelay_gateway import truncation
+from kvrelay_gateway.errors import CONTEXT_EXCEEDED, ApiError, at_most, beyond_context, invalid
 from kvrelay_gateway.limits import Limits
 from kvrelay_gateway.request import Chat, Options, Prompt, Request
 from kvrelay_gateway.text.chat import ChatTemplate
 from kvrelay_gateway.text.grammar import Grammar, GrammarCompiler
+from kvrelay_gateway.text.pieces import stopping_after
 from kvrelay_gateway.text.reply_form import ReplyForm
 from kvrelay_gateway.text.stops import TextStream
-from kvrelay_gateway.text.tokenizer import Tokenizer
+from kvrelay_gateway.text.tokenizer import Tokenizer, special_tokens_around
 
 # Text has about 4 characters to a token. Far longer text is refused without being tokenized.
 MAX_CHARACTERS_PER_TOKEN = 32
 MAX_BAD_WORDS_CHARACTERS = 1 << 16
+_LEAST_TRUNCATED_CHARACTERS = 1 << 21  # So much of a chat that is being truncated can be rendered.
+
+_Tokenized = tuple[Prompt, Sequence[int], ReplyForm]
+"""A prompt after any truncation, its tokens, and the form of its reply."""
 
 
 @dataclass(frozen=True)
@@ -41,18 +48,20 @@ class Encoder:
     def encode(self, request: Request, limits: Limits) -> list[Encoded]:
         options = request.options
         for prompt in request.prompts:
-            _check_size(field_of(prompt), prompt, limits)
+            if options.truncate_prompt_tokens is None and not request.drops_old_turns:
+                _check_size(field_of(prompt), prompt, limits)
         encoded: list[Encoded] = []
         bad_sequences = self._bad_sequences(options.bad_words, limits)
         for prompt in request.prompts:
             spaces = ""
             if isinstance(prompt, str) and request.candidates and (bare := prompt.rstrip(" ")):
                 prompt, spaces = bare, prompt[len(bare) :]
-            ids, form = self.tokenize(prompt, options)
+            prompt, ids, form = self._fit(prompt, request, limits)
             _check_ids(field_of(prompt), ids, limits)
             encoded.append(
                 Encoded(
-                    ids,
+                    # An array takes a ninth of a list's memory, but cannot be written as JSON.
+                    ids if options.return_token_ids else array("I", ids),
                     self._echo(prompt) if options.echo else "",
                     form,
                     self._hidden_ids(prompt, form) if options.skip_special_tokens else frozenset(),
@@ -74,6 +83,64 @@ class Encoder:
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt, options.add_special_tokens), ReplyForm()
         return prompt, ReplyForm()
+
+    def _fit(self, prompt: Prompt, request: Request, limits: Limits) -> _Tokenized:
+        """Truncates the prompt if the request asks for that, and otherwise refuses a long one."""
+        options = request.options
+        if (keep := truncation.tokens_to_keep(options, limits.context)) is not None:
+            return self._last_tokens(prompt, options, keep, limits)
+        if request.drops_old_turns and isinstance(prompt, Chat):
+            return self._last_turns(prompt, options, limits)
+        return self._whole(prompt, options, limits)
+
+    def _whole(self, prompt: Prompt, options: Options, limits: Limits) -> _Tokenized:
+        with stopping_after(_enough(prompt, limits.context)) as limit:
+            ids, form = self.tokenize(prompt, options)
+        if limit.reached:
+            complaint = f"has at least {len(ids)} tokens, above the limit of {limits.context}"
+            raise beyond_context(field_of(prompt), complaint, limits.context)
+        return prompt, ids, form
+
+    def _last_tokens(
+        self, prompt: Prompt, options: Options, keep: int, limits: Limits
+    ) -> _Tokenized:
+        """As in vLLM, a text keeps its BOS, which counts among the tokens."""
+        if isinstance(prompt, Chat):
+            most = max(most_characters(limits), _LEAST_TRUNCATED_CHARACTERS)
+            if size_of(prompt) > most:
+                prompt = truncation.with_last_characters(prompt, most // 2)
+                _check_length("messages", "characters", size_of(prompt), 2 * most, limits)
+        with stopping_after(_enough(prompt, keep), from_end=True):
+            ids, form = self.tokenize(prompt, options)
+        if len(ids) <= keep:
+            return prompt, ids, form
+        adds = isinstance(prompt, str) and options.add_special_tokens
+        first = special_tokens_around(self.tokenizer.backend)[0] if adds else []
+        first = first if len(first) < keep else []
+        rest = ids[len(ids) - keep + len(first) :]
+        return prompt if isinstance(prompt, Chat) else rest, [*first, *rest], form
+
+    def _last_turns(self, chat: Chat, options: Options, limits: Limits) -> _Tokenized:
+        most = truncation.longest_prompt(options, limits.context)
+        try:
+            _check_size("messages", chat, limits)
+            if len((whole := self._whole(chat, options, limits))[1]) <= most:
+                return whole
+        except ApiError as error:
+            if error.code != CONTEXT_EXCEEDED:
+                raise
+
+        def length_of(tried: Chat) -> int:
+            _check_length("messages", "characters", size_of(tried), rendered, limits)
+            with stopping_after(4 * limits.context):
+                return len(self.tokenize(tried, options)[0])
+
+        rendered = 2 * max(most_characters(limits), _LEAST_TRUNCATED_CHARACTERS)
+        if options.max_tokens is None:
+            room = min(limits.context // 8, truncation.MOST_ROOM_FOR_ANSWER)
+            most = min(most, limits.context - room)
+        fitted = truncation.TurnDropper(self.tokenizer, length_of, chat).fitted(most)
+        return self._whole(fitted, options, limits)
 
     def _candidate(self, text: str, limits: Limits) -> Sequence[int]:
         _check_size("candidates", text, limits)
@@ -120,10 +187,19 @@ def size_of(prompt: Prompt) -> int:
     )
 
 
+def _enough(prompt: Prompt, tokens: int) -> int:
+    """Up to a third of a chat's tokens may be seams around markers, which are removed later."""
+    return tokens * 3 // 2 + 1 if isinstance(prompt, Chat) else tokens
+
+
 def _check_size(name: str, prompt: Prompt, limits: Limits) -> None:
     is_text = isinstance(prompt, str | Chat)
     unit, most = ("characters", most_characters(limits)) if is_text else ("tokens", limits.context)
-    if (size := size_of(prompt)) > most:
+    _check_length(name, unit, size_of(prompt), most, limits)
+
+
+def _check_length(name: str, unit: str, size: int, most: int, limits: Limits) -> None:
+    if size > most:
         complaint = f"has a length in {unit} of {size}, above the limit of {most}"
         raise beyond_context(name, complaint, limits.context)
 

@@ -2,8 +2,8 @@
 
 import reprlib
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -192,6 +192,8 @@ class Request:
     id: str | None = None
     candidates: Sequence[str] = ()
     """If any, the choices: these texts are scored instead of others being generated."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """What the caller called the request's fields, where that differs."""
     drops_old_turns: bool = False
     """Whether a chat that does not fit loses its oldest messages instead of being refused."""
 

@@ -5,7 +5,6 @@ import gc
 import logging
 import sys
 
-import grpc
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from grpc_health.v1 import health
@@ -14,9 +13,9 @@ from grpc_reflection.v1alpha import reflection
 from kvrelay.checkpoint import open_checkpoint
 from kvrelay.fingerprint import fingerprint_of
 from kvrelay.network import allow_sockets, is_loopback, join_address, listen
-from kvrelay.rpc import Health, grpc_server
+from kvrelay.rpc import Health
 from kvrelay.tasks import StopSignals, every_period, first_of, until
-from kvrelay.tls import Identity, read_identity
+from kvrelay.tls import read_identity
 from kvrelay_gateway import timeline
 from kvrelay_gateway.cluster import Cluster
 from kvrelay_gateway.errors import ApiError, Problem
@@ -24,11 +23,11 @@ from kvrelay_gateway.frontend import Frontend
 from kvrelay_gateway.grpc_api import guard as grpc_guard
 from kvrelay_gateway.grpc_api.inference import INFERENCE, InferenceService
 from kvrelay_gateway.grpc_api.kserve import KSERVE, KserveService
+from kvrelay_gateway.grpc_api.server import public_server
 from kvrelay_gateway.http_api import guard as http_guard
 from kvrelay_gateway.http_api.connections import IDLE_SECONDS, Connections
 from kvrelay_gateway.http_api.routes import Routes
 from kvrelay_gateway.keys import Keys, check_exposure
-from kvrelay_gateway.request import MAX_REQUEST_BYTES
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.tokenizer import keep_torch_out
 
@@ -48,14 +47,14 @@ async def serve_gateway(settings: GatewaySettings) -> None:
     app = http_guard.Guard(keys, settings.allowed_origins).application()
     most_connections = _most_connections(settings)
     http_socket = listen(settings.host, settings.http_port, "--http-port")
-    rpc, grpc_port = _grpc_server(settings, identity, most_connections)
+    rpc, grpc_port = public_server(settings, identity, most_connections)
     if keys and not (identity or settings.trusted_network or is_loopback(settings.host)):
         log.warning("with no TLS on %s, keys travel readable: see --tls-cert", settings.host)
     checkpoint = open_checkpoint(settings.model, settings.revision)
     cluster = Cluster(settings, fingerprint_of(checkpoint))
     frontend = Frontend(settings, checkpoint, cluster)
 
-    guard = grpc_guard.Guard(keys, settings)
+    guard = grpc_guard.Guard(keys, settings, frontend.intake)
     guard.add(rpc, INFERENCE, InferenceService(frontend).methods)
     guard.add(rpc, KSERVE, KserveService(frontend).methods)
     readiness = Health(rpc, lambda: not cluster.trouble(), INFERENCE)
@@ -77,6 +76,8 @@ async def serve_gateway(settings: GatewaySettings) -> None:
         app,
         handler_cancellation=True,  # Cancelling a departed client's handler aborts its request.
         access_log=None,
+        auto_decompress=False,  # It would also inflate the bodies of refused requests.
+        read_bufsize=16 << 10,  # What it buffers is outside the limit on waiting requests.
         keepalive_timeout=IDLE_SECONDS,
         shutdown_timeout=FAREWELL_SECONDS,
     )
@@ -89,7 +90,9 @@ async def serve_gateway(settings: GatewaySettings) -> None:
     await rpc.start()
     await http.setup()
     assert http.server
-    connections = Connections(http.server, most_connections, settings.receive_seconds)
+    connections = Connections(
+        http.server, most_connections, settings.receive_seconds, settings.slow_client_seconds
+    )
     listener = await asyncio.get_running_loop().create_server(
         connections,
         sock=http_socket,
@@ -115,7 +118,9 @@ async def serve_gateway(settings: GatewaySettings) -> None:
         # Callers that hold a connection must take their next request elsewhere.
         connections.close_idle()
         going_away = asyncio.create_task(rpc.stop(settings.drain_seconds + FAREWELL_SECONDS))
-        finished = until(lambda: not frontend.open_requests)
+        finished = until(
+            lambda: not (frontend.open_requests or connections.is_sending() or guard.is_sending())
+        )
         await first_of(finished, signals.hurry.wait(), asyncio.sleep(settings.drain_seconds))
         for answer in frontend.answers.values():
             answer.fail(ApiError(Problem.UNAVAILABLE, "the gateway shut down"))
@@ -123,22 +128,6 @@ async def serve_gateway(settings: GatewaySettings) -> None:
         await asyncio.gather(asyncio.wait([going_away], timeout=FAREWELL_SECONDS), http.cleanup())
 
     await first_of(readiness.run(), cluster.run(), every_period(frontend.tick), drain())
-
-
-def _grpc_server(
-    settings: GatewaySettings, identity: Identity | None, most_connections: int
-) -> tuple[grpc.aio.Server, int]:
-    options = {
-        "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
-        "grpc.max_allowed_incoming_connections": most_connections,
-        "grpc.max_concurrent_streams": settings.max_requests + 64,  # So that an Abort gets in.
-        "grpc.server_handshake_timeout_ms": int(1000 * settings.receive_seconds),
-        "grpc.max_connection_idle_ms": int(1000 * IDLE_SECONDS),
-    }
-    if age := settings.max_connection_age_seconds:
-        options["grpc.max_connection_age_ms"] = int(1000 * age)
-    credentials = grpc.ssl_server_credentials([identity]) if identity else None
-    return grpc_server(settings.host, settings.grpc_port, "--grpc-port", credentials, options)
 
 
 def _most_connections(settings: GatewaySettings) -> int:

@@ -1,6 +1,7 @@
 """What every public gRPC call passes: keys, the reading of its request, and errors as statuses."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,6 @@ import grpc
 from google.protobuf.message import Message
 
 from kvrelay.rpc import Context, quiet_on_hangup
-from kvrelay_gateway.answer import Answer
 from kvrelay_gateway.errors import (
     RETRY_SECONDS,
     ApiError,
@@ -17,60 +17,48 @@ from kvrelay_gateway.errors import (
     at_most,
     invalid,
     too_slow,
-    too_slow_to_read,
     unexpected,
 )
+from kvrelay_gateway.grpc_api.call import Call
 from kvrelay_gateway.grpc_api.protobuf_input import read_message
+from kvrelay_gateway.grpc_api.read_gate import WINDOW_BYTES, ReadGate
+from kvrelay_gateway.intake import Body, Intake
 from kvrelay_gateway.keys import Keys
 from kvrelay_gateway.settings import GatewaySettings
 
-MAX_KEYLESS_BYTES = 4096
-
-
-class Call:
-    """The way back to a caller."""
-
-    def __init__(self, context: Context, patience: float) -> None:
-        metadata: Any = context.invocation_metadata()
-        self.headers: dict[str, str] = dict(metadata or ())
-        self.tenant = ""
-        self._context = context
-        self._patience = patience
-        self._writing = asyncio.Lock()
-
-    async def announce(self, answer: Answer) -> None:
-        await self._context.send_initial_metadata([("x-request-id", answer.id)])
-
-    async def write(self, response: Message, answer: Answer | None = None) -> None:
-        """A server cannot take a write back, so a stuck one drops everything else of its answer."""
-
-        def give_up() -> None:
-            if answer:
-                answer.abandon(too_slow_to_read(self._patience))
-
-        timer = asyncio.get_running_loop().call_later(self._patience, give_up)
-        try:
-            async with self._writing:
-                await self._context.write(response.SerializeToString())
-        finally:
-            timer.cancel()
+MAX_QUERY_BYTES = 4096
+MAX_STALLED_BYTES = 64 << 20  # Each stalled call counts as its unsent message and WINDOW_BYTES.
 
 
 @dataclass(frozen=True)
 class Method:
     serve: Callable[[Any, Call], Awaitable[Message | None]]
     """Returns its one response, or writes any number."""
-    request_type: type[Message]
+    query_type: type[Message] | None = None
+    """A small request's type. Without one, `serve` gets a Body, which it parses on a thread."""
     streams_in: bool = False
+    """`serve` gets an iterator of messages, as bytes."""
     needs_key: bool = True
 
 
 class Guard:
     """Each method is served as a two-way stream, so that nothing is read before the key is good."""
 
-    def __init__(self, keys: Keys, settings: GatewaySettings) -> None:
+    def __init__(self, keys: Keys, settings: GatewaySettings, intake: Intake) -> None:
         self._keys = keys
         self._settings = settings
+        self._intake = intake
+        self._calls: set[Call] = set()
+        self._stalled_bytes = Counter[str]()  # By connection.
+        self._bodies = ReadGate(8, seconds=1)
+        # These are apart, so that neither prompts nor callers with no key can delay an Abort.
+        self._queries = {needs_key: ReadGate(2, seconds=1) for needs_key in (False, True)}
+        # A stream may rightly stay silent, so this gate only spreads out those that begin together.
+        self._streams = ReadGate(8, seconds=0.1, refuses=False)
+
+    def is_sending(self) -> bool:
+        """Whether a caller that still reads has a message to get."""
+        return any(call.unsent_bytes for call in self._calls)
 
     def add(self, server: grpc.aio.Server, service: str, methods: Mapping[str, Method]) -> None:
         handlers = {name: self._handler(method) for name, method in methods.items()}
@@ -79,44 +67,68 @@ class Guard:
     def _handler(self, method: Method) -> "grpc.RpcMethodHandler[bytes, bytes]":
         @quiet_on_hangup
         async def handle(messages: AsyncIterator[bytes], context: Context) -> None:
+            call, peer = Call(context, self._settings.slow_client_seconds), context.peer()
+            self._calls.add(call)
             try:
-                await self._serve(method, messages, context)
+                await self._serve(method, messages, call, peer)
                 return
             except ApiError as error:
-                refusal = error
+                refusal = error.copy()
             except grpc.aio.BaseError:
                 raise
             except Exception as error:
                 refusal = unexpected(error)
+            finally:
+                self._calls.remove(call)
             if refusal.problem is Problem.OVERLOADED:
                 pushback = ("grpc-retry-pushback-ms", str(1000 * RETRY_SECONDS))
                 context.set_trailing_metadata([pushback])
-            await context.abort(grpc.StatusCode[refusal.problem.grpc_status], str(refusal))
+            # gRPC lets no server take a message back, and the status waits behind it.
+            held = Counter({peer: call.unsent_bytes + WINDOW_BYTES} if call.stalled else {})
+            self._stalled_bytes.update(held)
+            try:
+                await context.abort(grpc.StatusCode[refusal.problem.grpc_status], str(refusal))
+            finally:
+                if held:
+                    self._stalled_bytes -= held
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
     async def _serve(
-        self, method: Method, messages: AsyncIterator[bytes], context: Context
+        self, method: Method, messages: AsyncIterator[bytes], call: Call, peer: str
     ) -> None:
-        call = Call(context, self._settings.slow_client_seconds)
         if method.needs_key:
             call.tenant = self._keys.check(call.headers.get("authorization", ""))
-        requests = _read(method, messages)
-        request: object = requests
-        if not method.streams_in:
-            try:
-                async with asyncio.timeout(self._settings.receive_seconds):
-                    request = await anext(requests)
-            except TimeoutError:
-                raise too_slow(self._settings.receive_seconds) from None
-            except StopAsyncIteration:
-                raise invalid("the request", "is missing") from None
-        if (response := await method.serve(request, call)) is not None:
+        if method.query_type:
+            data = await self._read(self._queries[method.needs_key], peer, messages)
+            at_most("the request", len(data), MAX_QUERY_BYTES, "bytes", of="has a size of")
+            response = await method.serve(read_message(method.query_type, data), call)
+        elif peer in self._stalled_bytes and self._stalled_bytes.total() > MAX_STALLED_BYTES:
+            message = "this connection has left calls unread: read or cancel them, or connect again"
+            raise ApiError(Problem.OVERLOADED, message)
+        elif method.streams_in:
+            response = await method.serve(self._read_all(peer, messages), call)
+        else:
+            with Body(self._intake) as body:
+                body.reserve(WINDOW_BYTES)
+                body.add(await self._read(self._bodies, peer, messages))
+                response = await method.serve(body, call)
+        if response is not None:
             await call.write(response)
 
+    async def _read(self, gate: ReadGate, peer: str, messages: AsyncIterator[bytes]) -> bytes:
+        try:
+            async with asyncio.timeout(self._settings.receive_seconds):
+                data = await gate.read(peer, messages)
+        except TimeoutError:
+            raise too_slow(self._settings.receive_seconds) from None
+        if data is None:
+            raise invalid("the request", "is missing")
+        return data
 
-async def _read(method: Method, messages: AsyncIterator[bytes]) -> AsyncIterator[Message]:
-    async for data in messages:
-        if not method.needs_key:
-            at_most("the request", len(data), MAX_KEYLESS_BYTES, "bytes", of="has a size of")
-        yield await read_message(method.request_type, data)
+    async def _read_all(self, peer: str, messages: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        data = await self._streams.read(peer, messages)
+        while data is not None:
+            yield data
+            del data  # The stream may now be idle for hours.
+            data = await anext(messages, None)

@@ -10,7 +10,10 @@ from google.protobuf.message import Message
 from kvrelay_gateway.answer import Answer, Delta, Score
 from kvrelay_gateway.errors import at_most, invalid
 from kvrelay_gateway.frontend import Frontend
-from kvrelay_gateway.grpc_api.guard import Call, Method
+from kvrelay_gateway.grpc_api.call import Call
+from kvrelay_gateway.grpc_api.guard import Method
+from kvrelay_gateway.grpc_api.protobuf_input import has_field, read_message
+from kvrelay_gateway.intake import Body
 from kvrelay_gateway.json_input import read_json_object
 from kvrelay_gateway.request import MAX_PROMPTS, Chat, Options, Prompt, Request, read_request_id
 from kvrelay_gateway.validation import check_length, length_limits, validate
@@ -20,26 +23,28 @@ INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 MAX_PARAMETERS_CHARACTERS = 2 << 20  # Of all tools, since each is parsed on its own.
 _SELECT_OPTIONS: tuple[Any, ...] = ("cache_salt", "priority")
 
-Asked = TypeVar("Asked", bound=Message)
+T = TypeVar("T")
 
 
 class InferenceService:
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
         self.methods = {
-            "Generate": Method(self._generate, pb.GenerateRequest),
-            "Select": Method(self._select, pb.SelectRequest),
+            "Generate": Method(self._generate),
+            "Select": Method(self._select),
             "Abort": Method(self._abort, pb.AbortRequest),
         }
 
-    async def _generate(self, request: pb.GenerateRequest, call: Call) -> None:
-        operation, read = "chat" if request.HasField("chat") else "text_completion", _read_generate
-        async with self._answer(call, operation, read, request) as answer:
+    async def _generate(self, body: Body, call: Call) -> None:
+        operation = (
+            "chat" if has_field(pb.GenerateRequest, body.data, "chat") else "text_completion"
+        )
+        async with self._answer(call, operation, _read_generate, body) as (answer, _):
             async for response in _responses(answer):
                 await call.write(response, answer)
 
-    async def _select(self, request: pb.SelectRequest, call: Call) -> pb.SelectResponse:
-        async with self._answer(call, "select", _read_select, request) as answer:
+    async def _select(self, body: Body, call: Call) -> pb.SelectResponse:
+        async with self._answer(call, "select", _read_select, body) as (answer, request):
             scores = [pb.SelectResponse.Score() for _ in request.candidates]
             async for items in answer:
                 for item in items:
@@ -64,30 +69,37 @@ class InferenceService:
 
     @contextlib.asynccontextmanager
     async def _answer(
-        self, call: Call, operation: str, read: Callable[[Asked], Request], message: Asked
-    ) -> AsyncIterator[Answer]:
+        self, call: Call, operation: str, read: Callable[[Body], tuple[Request, T]], body: Body
+    ) -> AsyncIterator[tuple[Answer, T]]:
         frontend = self._frontend
         with frontend.timeline(operation, call.headers) as timeline:
-            request = await frontend.prepare(partial(read, message), message.ByteSize())
-            with await frontend.submit(request, timeline, call.tenant) as answer:
+            with body:
+                answer, extra = await frontend.submit(
+                    partial(read, body), body.size, timeline, call.tenant
+                )
+            with answer:
                 await call.announce(answer)
-                yield answer
+                yield answer, extra
 
 
-def _read_generate(request: pb.GenerateRequest) -> Request:
+def _read_generate(body: Body) -> tuple[Request, None]:
+    request = read_message(pb.GenerateRequest, body.take())
     fields = _set_fields(request.options)
     if request.options.HasField("structured_outputs"):
         fields["structured_outputs"] = _set_fields(request.options.structured_outputs)
-    return Request(request.model, _prompts(request), validate(Options, fields), _id(request))
+    return Request(request.model, _prompts(request), validate(Options, fields), _id(request)), None
 
 
-def _read_select(request: pb.SelectRequest) -> Request:
+def _read_select(body: Body) -> tuple[Request, pb.SelectRequest]:
+    """With the request's candidates and how to rank them, but without its prompt."""
+    request = read_message(pb.SelectRequest, body.take())
     check_length("candidates", request.candidates, 1024)
     if not (candidates := request.candidates[:]) or not all(candidates):
         raise invalid("candidates", "needs one entry or more, and none that is empty")
     fields = {name: getattr(request, name) for name in _SELECT_OPTIONS if request.HasField(name)}
     options = validate(Options, fields | {"n": len(candidates), "logprobs": 0, "ignore_eos": True})
-    return Request(request.model, _prompts(request), options, _id(request), candidates)
+    kept = pb.SelectRequest(candidates=candidates, per_token=request.per_token)
+    return Request(request.model, _prompts(request), options, _id(request), candidates), kept
 
 
 def _id(request: pb.GenerateRequest | pb.SelectRequest) -> str | None:

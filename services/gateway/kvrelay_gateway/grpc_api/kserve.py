@@ -3,7 +3,6 @@
 import asyncio
 import reprlib
 from collections.abc import AsyncIterator, Sequence
-from functools import partial
 from importlib.metadata import version
 from typing import Annotated, Literal
 
@@ -13,9 +12,13 @@ from kvrelay_gateway.answer import Answer, Delta
 from kvrelay_gateway.errors import ApiError, Problem, invalid
 from kvrelay_gateway.foreign_fields import OF_KSERVE
 from kvrelay_gateway.frontend import Frontend
-from kvrelay_gateway.grpc_api.guard import Call, Method
+from kvrelay_gateway.grpc_api.call import Call
+from kvrelay_gateway.grpc_api.guard import Method
 from kvrelay_gateway.grpc_api.kserve_tensors import add_output, read_inputs
+from kvrelay_gateway.grpc_api.protobuf_input import read_leading, read_message
+from kvrelay_gateway.intake import Body
 from kvrelay_gateway.request import Options, Request
+from kvrelay_gateway.timeline import Timeline
 from kvrelay_gateway.unknown_fields import MAX_FIELDS
 from kvrelay_gateway.validation import (
     JsonObject,
@@ -71,8 +74,8 @@ class KserveService:
             "ServerMetadata": Method(self._server_metadata, pb.KserveQuery),
             "ModelMetadata": Method(self._model_metadata, pb.KserveQuery),
             "ModelConfig": Method(self._model_config, pb.KserveQuery),
-            "ModelInfer": Method(self._infer, pb.KserveInferRequest),
-            "ModelStreamInfer": Method(self._stream_infer, pb.KserveInferRequest, streams_in=True),
+            "ModelInfer": Method(self._infer),
+            "ModelStreamInfer": Method(self._stream_infer, streams_in=True),
         }
 
     async def _live(self, query: pb.KserveQuery, call: Call) -> pb.KserveVerdict:
@@ -107,48 +110,68 @@ class KserveService:
             config.output.add(name=name, data_type=_CONFIG_TYPES[datatype], output_dims=[-1])
         return pb.KserveModelConfig(config=config)
 
-    async def _infer(self, request: pb.KserveInferRequest, call: Call) -> pb.KserveInferResponse:
+    async def _infer(self, body: Body, call: Call) -> pb.KserveInferResponse:
+        head = _head(body.data)
         with self._frontend.timeline("text_completion", call.headers) as timeline:
-            asked, inputs, outputs = await self._read(request)
-            if inputs.stream:
-                raise invalid("stream", "needs ModelStreamInfer")
-            with await self._frontend.submit(asked, timeline, call.tenant) as answer:
-                [response] = [each async for each in _responses(request, answer, outputs, False)]
+            answer, wanted = await self._submit(body, call, timeline, may_stream=False)
+            with answer:
+                [response] = [each async for each in _responses(head, answer, *wanted)]
         return response
 
-    async def _stream_infer(
-        self, requests: AsyncIterator[pb.KserveInferRequest], call: Call
-    ) -> None:
+    async def _stream_infer(self, messages: AsyncIterator[bytes], call: Call) -> None:
         room = asyncio.Semaphore(REQUESTS_PER_STREAM)
         try:
             async with asyncio.TaskGroup() as running:
-                async for request in requests:
-                    task = running.create_task(self._stream_one(request, call))
+                async for data in messages:
+                    task = running.create_task(self._stream_one([data], call))
                     task.add_done_callback(lambda _: room.release())
+                    del data  # The stream may now be idle for hours.
                     await room.acquire()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _stream_one(self, request: pb.KserveInferRequest, call: Call) -> None:
+    async def _stream_one(self, message: list[bytes], call: Call) -> None:
+        """The message is taken out of its list, so that it goes once it has been parsed."""
+        head = _head(message[0])
         try:
             with self._frontend.timeline("text_completion", call.headers) as timeline:
-                asked, inputs, outputs = await self._read(request)
-                with await self._frontend.submit(asked, timeline, call.tenant) as answer:
-                    async for response in _responses(request, answer, outputs, inputs.stream):
+                (body := Body(self._frontend.intake)).add(message.pop())
+                answer, wanted = await self._submit(body, call, timeline, may_stream=True)
+                with answer:
+                    async for response in _responses(head, answer, *wanted):
                         await call.write(pb.KserveStreamResponse(infer_response=response), answer)
+            return
         except ApiError as error:
-            last = _response(request, final=True)
-            await call.write(pb.KserveStreamResponse(error_message=str(error), infer_response=last))
+            last = pb.KserveStreamResponse(error_message=str(error))
+        last.infer_response.CopyFrom(_response(head, final=True))
+        await call.write(last)
 
-    async def _read(self, request: pb.KserveInferRequest) -> tuple[Request, _Inputs, list[str]]:
-        self._model(request.model_name, request.model_version)
-        return await self._frontend.prepare(partial(_read, request), request.ByteSize())
+    async def _submit(
+        self, body: Body, call: Call, timeline: Timeline, *, may_stream: bool
+    ) -> tuple[Answer, tuple[list[str], bool]]:
+        """With the extra outputs that are wanted, and whether they are streamed."""
+
+        def read() -> tuple[Request, tuple[list[str], bool]]:
+            request = read_message(pb.KserveInferRequest, body.take())
+            self._model(request.model_name, request.model_version)
+            asked, inputs, extras = _read(request)
+            if inputs.stream and not may_stream:
+                raise invalid("stream", "needs ModelStreamInfer")
+            return asked, (extras, inputs.stream)
+
+        with body:
+            return await self._frontend.submit(read, body.size, timeline, call.tenant)
 
     def _model(self, name: str, wanted: str) -> str:
         if wanted not in ("", VERSION):
             message = f"the model's version is {reprlib.repr(wanted)}, but only {VERSION} is served"
             raise ApiError(Problem.NOT_FOUND, message)
         return self._frontend.check_model(name)
+
+
+def _head(data: bytes | bytearray) -> pb.KserveInferRequest:
+    """What a response repeats of its request, even of one that is refused unparsed."""
+    return read_leading(pb.KserveInferRequest, data, "model_name", "id")
 
 
 def _read(request: pb.KserveInferRequest) -> tuple[Request, _Inputs, list[str]]:

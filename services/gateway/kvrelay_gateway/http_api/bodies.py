@@ -4,8 +4,7 @@ A body's fields are shared out among a few models, and the OpenAPI document list
 """
 
 import reprlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
@@ -117,22 +116,14 @@ CHAT_MODELS = (Chat, Envelope, _ChatSpellings, _Formats, Options)
 TOKENIZE_MODELS: Sequence[Sequence[type[Validated]]] = ((_Text, _Tokenizing), (Chat, _Tokenizing))
 
 
-@dataclass(frozen=True)
-class Asked:
-    request: Request
-    envelope: Envelope
-    names: Mapping[str, str]
-    """What the caller called the request's fields, where that differs."""
-
-
-def read_completion(fields: Json) -> Asked:
+def read_completion(fields: Json) -> tuple[Request, Envelope]:
     fields = _known(COMPLETION_MODELS, fields)
     if fields.get("logprobs") is False:
         del fields["logprobs"]
     return _finish(fields, take(_Prompts, fields).prompt, {})
 
 
-def read_chat(fields: Json) -> Asked:
+def read_chat(fields: Json) -> tuple[Request, Envelope]:
     fields = _known(CHAT_MODELS, fields)
     chat, spellings = take(Chat, fields), take(_ChatSpellings, fields)
     names = {"prompt": "messages", "logprobs": "top_logprobs"}
@@ -170,7 +161,9 @@ def _known(models: Sequence[type[Validated]], fields: Json) -> Json:
     return known_to(models, fields, foreign_fields.OF_REQUESTS)
 
 
-def _finish(fields: Json, prompts: Sequence[Prompt], names: dict[str, str]) -> Asked:
+def _finish(
+    fields: Json, prompts: Sequence[Prompt], names: dict[str, str]
+) -> tuple[Request, Envelope]:
     envelope, formats = take(Envelope, fields), take(_Formats, fields)
     spellings: Json = {
         "structured_outputs": fields.get("structured_outputs"),
@@ -188,4 +181,4 @@ def _finish(fields: Json, prompts: Sequence[Prompt], names: dict[str, str]) -> A
     if given:
         fields["structured_outputs"] = spellings[given[0]]
         names["structured_outputs"] = given[0]
-    return Asked(Request(envelope.model, prompts, validate(Options, fields)), envelope, names)
+    return Request(envelope.model, prompts, validate(Options, fields), names=names), envelope

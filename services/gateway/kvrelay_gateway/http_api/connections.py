@@ -1,14 +1,15 @@
-"""Bounds how many HTTP connections there are, and how long each takes to send a request."""
+"""Bounds how many HTTP connections there are, and how long each takes to send and to read."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
-from typing import Any
+from typing import cast
 
 import orjson
 
 from kvrelay_gateway.errors import RETRY_SECONDS, ApiError, Problem, too_slow
+from kvrelay_gateway.http_api.delivery import WatchedTransport
 from kvrelay_gateway.http_api.writer import error_body
 
 IDLE_SECONDS = 75.0  # Between requests. Load balancers give up after 60, and should be first.
@@ -17,15 +18,24 @@ LINGER_SECONDS = 0.5  # Closing on unread bytes resets the connection, and the r
 
 class Connections:
     def __init__(
-        self, new_handler: Callable[[], asyncio.Protocol], most: int, receive_seconds: float
+        self,
+        new_handler: Callable[[], asyncio.Protocol],
+        most: int,
+        receive_seconds: float,
+        slow_client_seconds: float,
     ) -> None:
         self.new_handler = new_handler
         self.most = most
         self.receive_seconds = receive_seconds
+        self.slow_client_seconds = slow_client_seconds
         self.open: set[Connection] = set()
 
     def __call__(self) -> "Connection":
         return Connection(self)
+
+    def is_sending(self) -> bool:
+        """Whether a client that still reads has bytes to get."""
+        return any(connection.transport.has_unsent_bytes() for connection in self.open)
 
     def close_idle(self) -> None:
         """And each of the others, once it has been answered."""
@@ -60,7 +70,7 @@ class Connection(asyncio.Protocol):
             self._close_soon(0)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport: Any = transport
+        self.transport = WatchedTransport(transport, self._all.slow_client_seconds)
         if len(self._all.open) >= self._all.most:
             message = f"{self._all.most} connections are open (--max-connections)"
             self._refuse(ApiError(Problem.UNAVAILABLE, message))
@@ -68,7 +78,8 @@ class Connection(asyncio.Protocol):
         self._admitted = True
         self._all.open.add(self)
         self._handler = self._all.new_handler()
-        self._handler.connection_made(transport)
+        self._handler.connection_made(cast(asyncio.Transport, self.transport))
+        self.transport.watch()
         self._start_clock()
 
     def data_received(self, data: bytes) -> None:
@@ -78,6 +89,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._stop_clock()
+        self.transport.forget()
         self._all.open.discard(self)
         self._handler.connection_lost(error)
 
@@ -108,9 +120,9 @@ class Connection(asyncio.Protocol):
             f"Content-Length: {len(body)}\r\nRetry-After: {RETRY_SECONDS}\r\n"
             "Connection: close\r\n\r\n"
         )
-        if not self._transport.is_closing():
-            self._transport.write(head.encode() + body)
+        if not self.transport.is_closing():
+            self.transport.write(head.encode() + body)
         self._close_soon(0 if self._admitted else LINGER_SECONDS)
 
     def _close_soon(self, seconds: float) -> None:
-        self._clock = asyncio.get_running_loop().call_later(seconds, self._transport.close)
+        self._clock = asyncio.get_running_loop().call_later(seconds, self.transport.close)

@@ -1,6 +1,5 @@
 """What every HTTP request passes: keys, CORS, its id, the reading of its body, and errors."""
 
-import asyncio
 import contextlib
 import re
 import uuid
@@ -11,10 +10,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvrelay.errors import StartupError
-from kvrelay_gateway.errors import RETRY_SECONDS, ApiError, Problem, invalid, too_slow, unexpected
+from kvrelay_gateway.errors import RETRY_SECONDS, ApiError, Problem, invalid, unexpected
 from kvrelay_gateway.http_api.connections import Connection
-from kvrelay_gateway.http_api.writer import Json, error_body
-from kvrelay_gateway.json_input import JsonReader, TooMuchJsonError
+from kvrelay_gateway.http_api.receiving import ENCODINGS
+from kvrelay_gateway.http_api.writer import error_body
 from kvrelay_gateway.keys import Keys
 from kvrelay_gateway.request import MAX_REQUEST_BYTES
 from kvrelay_gateway.timeline import client_request_id
@@ -22,7 +21,6 @@ from kvrelay_gateway.timeline import client_request_id
 OPEN_PATHS = ("/health", "/ready", "/metrics", "/openapi.json")  # They need no key.
 REQUEST_ID = web.RequestKey("request_id", str)
 TENANT = web.RequestKey("tenant", str)
-_MEDIA_PART = re.compile(rb'"type": ?"((?:input_)?(?:image|audio|video|file)(?:_url)?)"')
 
 
 class Guard:
@@ -85,34 +83,6 @@ class Guard:
         return bool(origin and self._origins & {"*", origin.lower()})
 
 
-async def read_body(request: web.Request, seconds: float) -> Json:
-    reader = JsonReader()
-    try:
-        _check_size(request.content_length or 0)
-        async with asyncio.timeout(seconds):
-            async for piece in request.content.iter_any():
-                _check_size(request.content.total_bytes)
-                reader.feed(piece)
-        return reader.parse()
-    except TimeoutError:
-        raise too_slow(seconds) from None
-    except web.RequestPayloadError as error:
-        raise invalid("the body", f"cannot be read: {' '.join(str(error).split())}") from error
-    except TooMuchJsonError as error:
-        media = _MEDIA_PART.search(reader.data, 0, 1 << 20)
-        hint = "messages, prompt, stop and the like have lower limits of their own"
-        hint = f"it has {media[1].decode()!r} parts, and only text is served" if media else hint
-        raise invalid("the body", f"{error} ({hint})") from None
-    except ValueError as error:
-        raise invalid("the body", str(error)) from None
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_REQUEST_BYTES:
-        message = f"the body has {size} bytes or more, above the limit of {MAX_REQUEST_BYTES}"
-        raise ApiError(Problem.TOO_LARGE, message)
-
-
 def json_response(body: Any, status: int = 200) -> web.Response:
     return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
 
@@ -123,6 +93,8 @@ def _refusal(error: ApiError) -> web.Response:
         response.headers["Retry-After"] = str(RETRY_SECONDS)
     elif error.problem is Problem.UNAUTHENTICATED:
         response.headers["WWW-Authenticate"] = "Bearer"
+    elif error.problem is Problem.UNSUPPORTED_ENCODING:
+        response.headers["Accept-Encoding"] = ENCODINGS
     elif error.problem in (Problem.TOO_SLOW, Problem.TOO_LARGE):
         response.force_close()
     return response

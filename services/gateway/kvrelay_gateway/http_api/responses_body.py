@@ -1,14 +1,13 @@
 """Reads the body of /v1/responses as a chat. Nothing is stored, so its input is the history."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, SkipValidation, Tag
 
 from kvrelay_gateway import foreign_fields
 from kvrelay_gateway.errors import invalid
 from kvrelay_gateway.http_api.bodies import (
-    Asked,
     Envelope,
     Json,
     NamedSchema,
@@ -125,16 +124,15 @@ _NAMES = {
 }
 
 
-class Echo(NamedTuple):
+class Echo(Envelope):
     """What a response needs of its request."""
 
-    fields: Json
-    """Those that it repeats."""
-    namespaced: Mapping[str, Json]
+    repeated: SkipValidation[Json]
+    namespaced: SkipValidation[Mapping[str, Json]]
     """The `namespace` and `name` of each function that the model knows by a joined name."""
 
 
-def read_responses(fields: Json) -> tuple[Asked, Echo]:
+def read_responses(fields: Json) -> tuple[Request, Echo]:
     for name in ("previous_response_id", "conversation", "store"):
         if fields.get(name):
             raise invalid(name, "is not supported: nothing is stored, so send the history as input")
@@ -163,11 +161,13 @@ def read_responses(fields: Json) -> tuple[Asked, Echo]:
         names["structured_outputs"] = "text.format"
     options = validate(Options, fields | {"max_tokens": own.max_output_tokens})
     drops = own.truncation == "auto"
-    request = Request(envelope.model, [validate(Chat, chat)], options, drops_old_turns=drops)
+    request = Request(
+        envelope.model, [validate(Chat, chat)], options, names=names, drops_old_turns=drops
+    )
     repeated = own.model_dump(exclude={"input", "chat_template_kwargs", "include"}, by_alias=True)
     if wanted.type != "json_schema":
         repeated["text"] = {"format": {"type": wanted.type}}
-    return Asked(request, envelope, names), Echo(repeated, tools.namespaced)
+    return request, Echo(**dict(envelope), repeated=repeated, namespaced=tools.namespaced)
 
 
 def _messages(instructions: str | None, items: Sequence[_Item], tools: OfferedTools) -> list[Json]:

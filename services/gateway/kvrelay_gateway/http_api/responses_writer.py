@@ -35,13 +35,13 @@ _CALL = _Kind("fc", {"type": "function_call"}, "function_call_arguments", None)
 
 
 class ResponsesWriter:
-    def __init__(self, answer: Answer, model: str, echo: Echo, streamed: bool) -> None:
+    def __init__(self, answer: Answer, model: str, echo: Echo) -> None:
         self.id = f"resp_{answer.id}"
         self._answer = answer
-        self._streamed = streamed
+        self._streamed = echo.stream
         self._output: list[Json] = []
         self._namespaced = echo.namespaced
-        self._response = echo.fields | {
+        self._response = echo.repeated | {
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),

@@ -2,28 +2,29 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
+import orjson
 from aiohttp import web
 
 from kvrelay_gateway.answer import Answer
-from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.frontend import Frontend
 from kvrelay_gateway.http_api import bodies, openapi
 from kvrelay_gateway.http_api.completions_writer import ChatWriter, CompletionWriter
-from kvrelay_gateway.http_api.guard import REQUEST_ID, TENANT, json_response, read_body
+from kvrelay_gateway.http_api.guard import REQUEST_ID, TENANT, json_response
+from kvrelay_gateway.http_api.receiving import parse, receive
 from kvrelay_gateway.http_api.responses_body import read_responses
 from kvrelay_gateway.http_api.responses_writer import ResponsesWriter
 from kvrelay_gateway.http_api.sending import Reply
 from kvrelay_gateway.http_api.writer import Json, Writer
+from kvrelay_gateway.intake import Body
+from kvrelay_gateway.request import Request
 from kvrelay_gateway.status import status_of
-from kvrelay_gateway.timeline import Timeline
 from kvrelay_gateway.validation import validate
 
 T = TypeVar("T")
-
-_BYTES_PER_UNIT = 8  # Validating so many costs about what tokenizing one character does.
+E = TypeVar("E", bound=bodies.Envelope)
 
 
 class Routes:
@@ -50,35 +51,36 @@ class Routes:
             app.add_routes([route(path, handler), route(f"{path}/", handler)])
 
     async def _completions(self, request: web.Request) -> web.StreamResponse:
-        with self._timeline(request, "text_completion") as timeline:
-            asked = await self._read(request, bodies.read_completion)
-            new_writer = partial(CompletionWriter, envelope=asked.envelope)
-            return await self._generate(request, timeline, asked, new_writer)
+        read = bodies.read_completion
+        return await self._generate(request, "text_completion", read, CompletionWriter)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        with self._timeline(request, "chat") as timeline:
-            asked = await self._read(request, bodies.read_chat)
-            new_writer = partial(ChatWriter, envelope=asked.envelope)
-            return await self._generate(request, timeline, asked, new_writer)
+        return await self._generate(request, "chat", bodies.read_chat, ChatWriter)
 
     async def _responses(self, request: web.Request) -> web.StreamResponse:
-        with self._timeline(request, "chat") as timeline:
-            asked, echo = await self._read(request, read_responses)
-            new_writer = partial(ResponsesWriter, echo=echo, streamed=asked.envelope.stream)
-            return await self._generate(request, timeline, asked, new_writer)
+        return await self._generate(request, "chat", read_responses, ResponsesWriter)
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
-        asked, with_strings = await self._read(request, bodies.read_tokenize)
-        ids, frontend = await self._frontend.tokenize(asked), self._frontend
-        body = {"count": len(ids), "max_model_len": self._context(), "tokens": ids}
-        name_of, strings = frontend.tokenizer.backend.id_to_token, None
-        if with_strings:
-            strings = await frontend.prepare(lambda: [name_of(id_) for id_ in ids], len(ids))
-        return json_response(body | {"token_strs": strings})
+        frontend = self._frontend
+
+        def tokenize(fields: Json) -> Json:
+            asked, with_strings = bodies.read_tokenize(fields)
+            ids, strings = frontend.tokenize(asked, limits()), None
+            if with_strings:
+                strings = list(map(cache(frontend.tokenizer.backend.id_to_token), ids))
+            counts = {"count": len(ids), "max_model_len": limits().context}
+            return counts | {"tokens": ids, "token_strs": strings}
+
+        limits = frontend.limits_now()
+        return await self._answer(request, tokenize)
 
     async def _detokenize(self, request: web.Request) -> web.StreamResponse:
-        asked = await self._read(request, partial(validate, bodies.Detokenizing))
-        return json_response({"prompt": await self._frontend.detokenize(asked.model, asked.tokens)})
+        def detokenize(fields: Json) -> Json:
+            asked = validate(bodies.Detokenizing, fields)
+            return {"prompt": self._frontend.detokenize(asked.model, asked.tokens, limits())}
+
+        limits = self._frontend.limits_now()
+        return await self._answer(request, detokenize)
 
     async def _models(self, request: web.Request) -> web.StreamResponse:
         models = list(map(self._describe, self._frontend.model_names))
@@ -91,7 +93,7 @@ class Routes:
         return json_response(self._describe(name))
 
     async def _openapi(self, request: web.Request) -> web.StreamResponse:
-        return json_response(await self._frontend.prepare(openapi.document, float("inf")))
+        return json_response(await self._frontend.prepare(openapi.document, 0))
 
     async def _health(self, request: web.Request) -> web.StreamResponse:
         return json_response({"status": "alive"})
@@ -109,33 +111,35 @@ class Routes:
         pair = await self._read(request, partial(validate, bodies.Pair))
         return json_response(await self._frontend.cluster.probe(pair.prefill, pair.decode))
 
-    def _timeline(self, request: web.Request, operation: str) -> Timeline:
-        timeline = self._frontend.timeline(operation, request.headers)
-        timeline.fields["request_id"] = request[REQUEST_ID]
-        return timeline
-
     async def _read(self, request: web.Request, read: Callable[[Json], T]) -> T:
-        body = await read_body(request, self._frontend.settings.receive_seconds)
-        size = request.content.total_bytes / _BYTES_PER_UNIT
-        return await self._frontend.prepare(partial(read, body), size)
+        with Body(self._frontend.intake) as body:
+            await receive(request, body, self._frontend.settings.receive_seconds)
+            return await self._frontend.prepare(lambda: read(parse(body)), body.size)
+
+    async def _answer(self, request: web.Request, work: Callable[[Json], Json]) -> web.Response:
+        text = await self._read(request, lambda fields: orjson.dumps(work(fields)))
+        return web.Response(body=text, content_type="application/json")
 
     async def _generate(
         self,
         request: web.Request,
-        timeline: Timeline,
-        asked: bodies.Asked,
-        new_writer: Callable[[Answer, str], Writer],
+        operation: str,
+        read: Callable[[Json], tuple[Request, E]],
+        new_writer: Callable[[Answer, str, E], Writer],
     ) -> web.StreamResponse:
         frontend = self._frontend
-        try:
-            answer = await frontend.submit(asked.request, timeline, request[TENANT])
-        except ApiError as error:
-            raise error.renamed(asked.names) from None
-        with answer:
-            writer = new_writer(answer, frontend.check_model(asked.request.model))
-            timeline.span.set({"gen_ai.response.id": writer.id})
-            reply = Reply(request, frontend.settings.slow_client_seconds)
-            return await reply.send(answer, writer, asked.envelope.stream)
+        with frontend.timeline(operation, request.headers) as timeline:
+            timeline.fields["request_id"] = request[REQUEST_ID]
+            with Body(frontend.intake) as body:
+                await receive(request, body, frontend.settings.receive_seconds)
+                answer, envelope = await frontend.submit(
+                    lambda: read(parse(body)), body.size, timeline, request[TENANT]
+                )
+            with answer:
+                writer = new_writer(answer, frontend.check_model(envelope.model), envelope)
+                timeline.span.set({"gen_ai.response.id": writer.id})
+                reply = Reply(request, frontend.settings.slow_client_seconds)
+                return await reply.send(answer, writer, envelope.stream)
 
     def _describe(self, name: str) -> Json:
         model = {"id": name, "object": "model", "created": self._started, "owned_by": "kvrelay"}

@@ -1,12 +1,13 @@
 """Sends an answer, whole or as events, to a client that may stop reading or leave."""
 
-import asyncio
+from typing import cast
 
 import orjson
 from aiohttp import web
 
 from kvrelay_gateway.answer import Answer
 from kvrelay_gateway.errors import ApiError, too_slow_to_read
+from kvrelay_gateway.http_api.delivery import WatchedTransport
 from kvrelay_gateway.http_api.writer import Writer
 
 _STREAM_HEADERS = {
@@ -14,11 +15,11 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
-_NEVER_WAITS_BYTES = 16 << 10  # Too little to take an empty transport to its high-water mark.
+_PIECE_BYTES = 256 << 10  # TLS and the transport would each copy a whole answer.
 
 
 class Reply:
-    """A response whose headers wait for its first write, and whose writes cannot wait for ever."""
+    """A response whose headers wait for its first write."""
 
     def __init__(self, request: web.Request, patience: float) -> None:
         self.response = web.StreamResponse()
@@ -26,24 +27,27 @@ class Reply:
         self._patience = patience
 
     async def send(self, answer: Answer, writer: Writer, streamed: bool) -> web.StreamResponse:
+        transport = self._request.transport
+        watched = cast(WatchedTransport | None, transport)
+        if watched:
+            watched.on_stall = lambda: answer.abandon(too_slow_to_read(self._patience))
         try:
             await (self._stream(answer, writer) if streamed else self._whole(writer))
-        except (ConnectionError, TimeoutError) as error:  # The client left, or stopped reading.
-            if isinstance(error, TimeoutError):
-                answer.abandon(too_slow_to_read(self._patience))
-            if self._request.transport:
-                self._request.transport.abort()
+        except ConnectionError:  # The client left, or was dropped.
+            if transport:
+                transport.abort()
+        finally:
+            if watched:
+                watched.on_stall = None
         return self.response
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
-        transport = self._request.transport
-        keeping_up = transport and not transport.get_write_buffer_size()
-        if keeping_up and len(data) < _NEVER_WAITS_BYTES and self.response.prepared and not last:
-            await self.response.write(data)  # A timer would cost more than the write.
-            return
-        async with asyncio.timeout(self._patience):
+        if not self.response.prepared:
             await self.response.prepare(self._request)
-            await (self.response.write_eof(data) if last else self.response.write(data))
+        final = max(len(data) - 1, 0) // _PIECE_BYTES * _PIECE_BYTES
+        for at in range(0, final, _PIECE_BYTES):
+            await self.response.write(data[at : at + _PIECE_BYTES])
+        await (self.response.write_eof if last else self.response.write)(data[final:])
 
     async def _whole(self, writer: Writer) -> None:
         body = orjson.dumps(await writer.whole())

@@ -1,5 +1,6 @@
 """The model's tokenizer."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ import tokenizers
 
 from kvrelay.checkpoint import VOCABULARY_FILES, Checkpoint
 from kvrelay.errors import StartupError
+from kvrelay_gateway.text.pieces import encode_in_pieces
 from kvrelay_gateway.text.token_bytes import TokenBytes
 
 
@@ -43,9 +45,23 @@ class Tokenizer:
 
 
 def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    # Unlike `encode`, the batch form releases the GIL.
-    [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-    return list(encoding.ids)
+    """Inside `stopping_after`, it may give only the start or the end of a long text's tokens."""
+
+    def encode(piece: str) -> list[int]:
+        # Unlike `encode`, the batch form releases the GIL.
+        [encoding] = backend.encode_batch_fast([piece], add_special_tokens=False)
+        return list(encoding.ids)
+
+    before, after = special_tokens_around(backend) if add_special_tokens else ([], [])
+    return before + encode_in_pieces(encode, text) + after
+
+
+@functools.lru_cache(maxsize=4)
+def special_tokens_around(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The tokens that `add_special_tokens` puts before and after a text's own."""
+    encoding = backend.encode("a")
+    own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+    return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
 
 def _load(checkpoint: Checkpoint) -> Any:

@@ -1,0 +1,88 @@
+"""Bounds the memory and the threads that requests take until they are tokenized.
+
+A request waits only as the bytes that arrived, and all of those share one limit. It is parsed,
+rendered and tokenized in one job. The jobs' memory is bounded because each range of sizes has a
+fixed number of threads, which also keeps a small request from waiting behind large ones.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+from kvrelay.host import return_freed_memory, usable_cores
+from kvrelay.threads import deep_threads
+from kvrelay_gateway.errors import ApiError, Problem
+from kvrelay_gateway.request import MAX_REQUEST_BYTES
+
+T = TypeVar("T")
+
+MAX_WAITING_BYTES = 192 << 20
+HEADROOM = 3  # A body must leave this many times its size free, so smaller ones still get in.
+LARGE_BYTES = 1 << 20
+
+
+class Intake:
+    def __init__(self) -> None:
+        self.waiting_bytes = 0
+        # Each lane's largest body, and its threads. Large jobs leave half the cores to streams.
+        counts = {16 << 10: 16, 128 << 10: 2, LARGE_BYTES: 1 + min(usable_cores() // 4, 2)}
+        counts[MAX_REQUEST_BYTES] = 1
+        self._lanes = {size: deep_threads(count, "input") for size, count in counts.items()}
+
+    async def run(self, work: Callable[[], T], size: int) -> T:
+        """`size` is that of the body on which it works."""
+
+        def job() -> T | ApiError:
+            try:
+                return work()
+            except ApiError as error:
+                return error.copy()  # Its traceback would keep the parsed body alive.
+            finally:
+                if size > LARGE_BYTES:
+                    return_freed_memory()
+
+        lane = next(threads for most, threads in self._lanes.items() if size <= most)
+        if isinstance(outcome := await asyncio.wrap_future(lane.submit(job)), ApiError):
+            raise outcome
+        return outcome
+
+
+class Body:
+    """A request's bytes, which count toward the limit until it is closed."""
+
+    def __init__(self, intake: Intake) -> None:
+        self.size = 0
+        self._intake = intake
+        self._counted = 0
+        self.data = bytearray()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def add(self, piece: bytes) -> None:
+        self.reserve(self.size + len(piece))
+        self.size += len(piece)
+        self.data += piece
+
+    def reserve(self, size: int) -> None:
+        """Makes the body count as `size` bytes, or refuses the request."""
+        waiting = self._intake.waiting_bytes - self._counted + size
+        if waiting + HEADROOM * size > MAX_WAITING_BYTES:
+            message = (
+                f"the gateway is at capacity: {waiting >> 20} MiB of requests are waiting to be "
+                f"tokenized, and the limit of {MAX_WAITING_BYTES >> 20} leaves no room for this one"
+            )
+            raise ApiError(Problem.OVERLOADED, message)
+        self._intake.waiting_bytes, self._counted = waiting, size
+
+    def take(self) -> bytearray:
+        """Gives the bytes once, on any thread."""
+        data, self.data = self.data, bytearray()
+        return data
+
+    def close(self) -> None:
+        self._intake.waiting_bytes -= self._counted
+        self._counted, self.data = 0, bytearray()

@@ -1,0 +1,112 @@
+"""Tokenizes a long text piece by piece, with the same result as in one call.
+
+The tokenizer takes about 200 bytes of memory for each token of a call, and cannot be interrupted.
+In pieces its memory is constant, and it can stop as soon as there are enough tokens.
+"""
+
+import contextlib
+import itertools
+import math
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from kvrelay_gateway.errors import at_most
+
+PIECE_CHARACTERS = 1 << 15
+CONTEXT_CHARACTERS = 192  # On each side of a cut. It is longer than any token.
+MAX_UNBROKEN_BYTES = 1 << 20
+
+_CUTS_TRIED = 8
+_TOKENS_PER_FORCED_CUT = 16  # Far more than a cut in the middle of a word can add.
+_END_OF_WORD = re.compile(r"(?<=\w)\W|(?<=\S)\s")
+_one_unbroken_run = threading.Lock()  # Each may take 200 MB.
+
+Encode = Callable[[str], list[int]]
+
+
+@dataclass
+class TokenLimit:
+    most: float = math.inf
+    from_end: bool = False
+    reached: bool = False
+    """Whether a text had more than `most` tokens, and only its start or its end was tokenized."""
+
+
+_limit = ContextVar[TokenLimit | None]("limit", default=None)
+
+
+@contextlib.contextmanager
+def stopping_after(most: int, *, from_end: bool = False) -> Iterator[TokenLimit]:
+    """Within this block, and on this thread, tokenizing may stop once it has more than `most`."""
+    token = _limit.set(limit := TokenLimit(most, from_end))
+    try:
+        yield limit
+    finally:
+        _limit.reset(token)
+
+
+def encode_in_pieces(encode: Encode, text: str) -> list[int]:
+    if len(text) <= PIECE_CHARACTERS:
+        return encode(text)
+    limit = _limit.get() or TokenLimit()
+    pieces: list[list[int]] = []
+    room = limit.most
+    for start, end in _spans(encode, text, limit.from_end):
+        if room < 0:
+            limit.reached = True
+            break
+        if end - start > 2 * PIECE_CHARACTERS:
+            pieces.append(_encode_unbroken(encode, text, start, end, room, limit))
+        else:
+            pieces.append(_encode_span(encode, text, start, end))
+        room -= len(pieces[-1])
+    return list(itertools.chain.from_iterable(reversed(pieces) if limit.from_end else pieces))
+
+
+def _spans(encode: Encode, text: str, from_end: bool) -> Iterator[list[int]]:
+    step = -1 if from_end else 1
+    first, last = (0, len(text))[::step]
+    places = range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS)[::step]
+    cuts = filter(None, (_cut_after(encode, text, place) for place in places))
+    return map(sorted, itertools.pairwise(itertools.chain([first], cuts, [last])))
+
+
+def _cut_after(encode: Encode, text: str, place: int) -> int | None:
+    """The end of a word, where what follows does not change the tokens that come before."""
+    ends = _END_OF_WORD.finditer(text, place, place + PIECE_CHARACTERS)
+    for match in itertools.islice(ends, _CUTS_TRIED):
+        cut = match.start()
+        before = encode(text[cut - CONTEXT_CHARACTERS : cut])
+        around = encode(text[cut - CONTEXT_CHARACTERS : cut + CONTEXT_CHARACTERS])
+        if around[: len(before)] == before:
+            return cut
+    return None
+
+
+def _encode_span(encode: Encode, text: str, start: int, end: int) -> list[int]:
+    """Some tokenizers treat the start of a text specially, so the span goes after its context."""
+    context = text[max(start - CONTEXT_CHARACTERS, 0) : start]
+    return encode(context + text[start:end])[len(encode(context)) :]
+
+
+def _encode_unbroken(
+    encode: Encode, text: str, start: int, end: int, room: float, limit: TokenLimit
+) -> list[int]:
+    """A span with no place for a cut. Forced cuts first tell how much of it is needed."""
+    rough: list[int] = []
+    for size in range(PIECE_CHARACTERS, end - start, PIECE_CHARACTERS) if room < math.inf else ():
+        at = end - size if limit.from_end else start + size - PIECE_CHARACTERS
+        rough += encode(text[at : at + PIECE_CHARACTERS])[_TOKENS_PER_FORCED_CUT:]
+        if len(rough) > room:
+            limit.reached = True
+            if not limit.from_end:
+                return rough  # Only their number matters, since the text will be refused.
+            start = at
+            break
+    size, counted = len(text[start:end].encode()), "has a single word whose length in bytes is"
+    at_most("prompt", size, MAX_UNBROKEN_BYTES, "it cannot be tokenized in pieces", of=counted)
+    with _one_unbroken_run:
+        return _encode_span(encode, text, start, end)

@@ -1,0 +1,107 @@
+"""Large requests that arrive together neither fill the gateway nor hold up small ones."""
+
+import asyncio
+import contextlib
+import json
+import select
+import socket
+from queue import SimpleQueue
+
+import grpc
+import pytest
+
+from kvrelay_proto.v1 import inference_pb2 as pb
+from kvrelay_proto.v1.inference_pb2_grpc import InferenceStub
+from tests.gateway.test_slow_readers import metric
+from tests.support.cluster import wait_until
+from tests.support.fleet import Fleet
+from tests.support.templates import ADD
+
+SMALL_CHAT = {"messages": [{"role": "user", "content": "hi"}], "tools": [ADD], "max_tokens": 0}
+
+
+def begin(stack, client, path, data, length=None):
+    """Sends a request, or the start of one, and leaves the answer unread."""
+    raw = stack.enter_context(socket.create_connection(client.url[7:].split(":")))
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(data)}\r\n\r\n"
+    with contextlib.suppress(ConnectionError):
+        raw.sendall(head.encode() + data)
+    return raw
+
+
+def answered(sockets):
+    return select.select(sockets, [], [], 0)[0]
+
+
+def test_a_small_chat_goes_ahead_of_many_large_ones(scripted):
+    large = json.dumps({"messages": [{"role": "user", "content": "a line\n" * 70_000}]}).encode()
+    with contextlib.ExitStack() as stack:
+        sockets = [begin(stack, scripted, "/tokenize", large) for _ in range(32)]
+        wait_until(lambda: metric(scripted, "kvrelay_requests_open") + len(answered(sockets)) >= 32)
+        assert scripted.request("/v1/chat/completions", SMALL_CHAT)[0] == 200
+        assert len(answered(sockets)) < 16
+    wait_until(lambda: not metric(scripted, "kvrelay_requests_open"))
+
+
+def test_bodies_share_one_limit_that_leaves_room_for_smaller_ones(scripted):
+    most, padded = 16 << 20, {"prompt": "z", "max_tokens": 0, "user": "u" * (15 << 20)}
+    with contextlib.ExitStack() as stack:
+        unfinished = b" " * (most - 1)
+        sockets = [begin(stack, scripted, "/tokenize", unfinished, most) for _ in range(14)]
+        wait_until(lambda: len(answered(sockets)) >= 14 - 9, timeout=20)
+        assert {each.recv(12) for each in answered(sockets)} == {b"HTTP/1.1 429"}
+        assert scripted.request("/v1/completions", padded | {"user": "u" * 10**6})[0] == 200
+        with (
+            grpc.insecure_channel(scripted.grpc_address) as channel,
+            pytest.raises(grpc.RpcError, match="waiting to be tokenized"),
+        ):
+            next(InferenceStub(channel).Generate(pb.GenerateRequest(prompt=padded["user"])))
+    wait_until(lambda: scripted.request("/v1/completions", padded)[0] == 200)
+
+
+async def test_grpc_receives_only_so_many_messages_at_once_and_shares_the_turns():
+    from kvrelay_gateway.grpc_api.read_gate import ReadGate
+
+    gate, reading, arrived = ReadGate(4, seconds=600), [], asyncio.Event()
+
+    async def messages(peer):
+        reading.append(peer)
+        await arrived.wait()
+        yield peer.encode()
+
+    reads = asyncio.gather(*(gate.read(peer, messages(peer)) for peer in "aaaaabcd"))
+    for _ in range(20):
+        await asyncio.sleep(0)
+    assert reading == list("aabc")
+    arrived.set()
+    assert b"".join(await reads) == b"aaaaabcd"
+
+
+def test_grpc_callers_that_send_nothing_give_way_to_one_that_does(scripted):
+    never, own = SimpleQueue(), [("grpc.use_local_subchannel_pool", 1)]
+    with contextlib.ExitStack() as stack:
+        *others, ours = (
+            stack.enter_context(grpc.insecure_channel(scripted.grpc_address, own)) for _ in range(4)
+        )
+        silent = [
+            channel.stream_stream("/kvrelay.v1.Inference/Generate")(iter(never.get, None))
+            for channel in others * 4
+        ]
+        request = pb.GenerateRequest(prompt="z", options={"max_tokens": 1, "temperature": 0})
+        assert [each.text for each in InferenceStub(ours).Generate(request)] == ["a"]
+        [refused, *_] = wait_until(lambda: [each for each in silent if each.done()], timeout=20)
+        assert refused.code().name == "RESOURCE_EXHAUSTED"
+    for _ in silent:
+        never.put(None)
+
+
+def test_a_slow_template_does_not_hold_the_event_loop(scripted_model):
+    spin = "{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}"
+    template = "{% if messages[0].content == 'spin' %}" + spin + "{% endif %}"
+    template += "{% for m in messages %}{{ m.content }}{% endfor %}"
+    with Fleet(scripted_model) as fleet, contextlib.ExitStack() as stack:
+        client = fleet.start(prefill=0, gateway_flags=f'--chat-template "{template}"')
+        chat = json.dumps({"messages": [{"role": "user", "content": "spin"}]}).encode()
+        spinning = begin(stack, client, "/v1/chat/completions", chat)
+        wait_until(lambda: metric(client, "kvrelay_requests_open") or answered([spinning]))
+        assert not answered([spinning])

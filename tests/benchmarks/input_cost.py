@@ -1,16 +1,35 @@
-"""What large and hostile input costs the gateway, and the streams beside it."""
+"""What large and hostile input costs the gateway, and the streams beside it.
 
+`make bench` runs `refusals`, `growth` and `neighbours`. The crowds need a long context, so they
+have a model of their own, and a fresh cluster each:
+
+    python -m tests.benchmarks.input_cost [--source OTHER_CHECKOUT] [CROWD ...]
+"""
+
+import argparse
 import asyncio
+import contextlib
 import itertools
 import json
+import os
+import random
 import statistics
+import tempfile
 import time
+from collections import Counter
+from pathlib import Path
 
 import aiohttp
+import grpc
+import psutil
+from transformers import AutoTokenizer
 
 from kvrelay.tasks import until
 from kvrelay_cli.bench.results import Run
+from kvrelay_proto.v1 import inference_pb2 as pb
 from tests.benchmarks import works
+from tests.support import cluster, models
+from tests.support.templates import ADD
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 WORDS = "The relay team ran on. "  # Six tokens.
@@ -129,3 +148,134 @@ async def neighbours(client):
         ]
         figures[f"Longest gap beside {name}, ms"] = 1000 * max(gaps)
     return figures | {"A usual gap, ms": 1000 * statistics.median(gaps)}
+
+
+def _log(size):
+    """About two tokens to three characters."""
+    draw = random.Random(0).randrange
+    line = "12:{:02}:{:02} INFO worker {} took {} ms for request {:x}\n"
+    lines = (line.format(*map(draw, (60, 60, 999, 9999, 2**32))) for _ in range(size // 40))
+    return "".join(lines)[:size]
+
+
+def _chat(text, **fields):
+    return CHAT, {"messages": [{"role": "user", "content": text}], "max_tokens": 0} | fields
+
+
+def _over_grpc(text):
+    return "grpc", pb.GenerateRequest(prompt=text, options={"max_tokens": 0}).SerializeToString()
+
+
+def _plain(prompt):
+    return COMPLETIONS, {"prompt": prompt, "max_tokens": 0}
+
+
+# How many arrive together, and what. None has a token computed, so the cost is the gateway's own.
+CROWDS = {
+    "logs": lambda: (3, _chat(_log(4_000_000))),
+    "chats": lambda: (20, _chat(WORDS * 21_500)),
+    "texts": lambda: (100, _plain(WORDS * 16_667)),
+    "ids": lambda: (100, _plain([1000 + n % 40_000 for n in range(100_000)])),
+    "truncated": lambda: (3, _chat(_log(15_000_000), truncate_prompt_tokens=-1)),
+    "flood": lambda: (100, _chat("\N{FOX FACE}" + _log(15_000_000))),
+    "markers": lambda: (6, _chat("\N{FOX FACE}" + "<[" * 2_000_000)),
+    "grpc-flood": lambda: (100, _over_grpc(_log(15_000_000))),
+}
+
+
+async def crowd(client, gateway, count, request):
+    """Beside the crowd run a stream, and one small chat with tools after another."""
+    path, data = _encoded(*request)
+    small, waits, arrivals = _encoded(*_chat("Hi", tools=[ADD])), [], []
+
+    async def send():
+        if path != "grpc":
+            async with http.post(path, data=_in_pieces(data)) as response:
+                return response.status
+        call = channel.unary_stream("/kvrelay.v1.Inference/Generate")(data)
+        with contextlib.suppress(grpc.RpcError):
+            await call.read()
+        return (await call.code()).name
+
+    async def stream():
+        async with http.post(COMPLETIONS, json=_answer(30_000) | {"stream": True}) as response:
+            async for _ in response.content.iter_any():
+                arrivals.append(time.perf_counter())
+
+    async def ask_small():
+        while True:
+            await asyncio.sleep(0.2)
+            status, seconds = await _post(http, *small)
+            assert status == 200
+            waits.append(seconds)
+            if sent.done():
+                return
+
+    unlimited = aiohttp.TCPConnector(limit=0)
+    async with (
+        aiohttp.ClientSession(client.url, connector=unlimited) as http,
+        grpc.aio.insecure_channel(client.grpc_address) as channel,
+    ):
+        await _post(http, *small)
+        streaming = asyncio.create_task(stream())
+        await until(lambda: len(arrivals) > 10)
+        before, cpu = gateway.memory_info().rss, sum(gateway.cpu_times()[:2])
+        first, started = len(arrivals) - 1, time.perf_counter()
+        sent = asyncio.gather(*(send() for _ in range(count)))
+        asking = asyncio.create_task(ask_small())
+        statuses, seconds = Counter(await sent), time.perf_counter() - started
+        await asking
+        streaming.cancel()
+    gaps = (later - earlier for earlier, later in itertools.pairwise(arrivals[first:]))
+    return {
+        "statuses": dict(statuses),
+        "seconds": round(seconds, 1),
+        "CPU seconds": round(sum(gateway.cpu_times()[:2]) - cpu, 1),
+        "MB before": round(before / 1e6),
+        "MB at the peak": round(_peak_bytes(gateway) / 1e6),
+        "slowest small chat, ms": round(1000 * max(waits)),
+        "longest gap, ms": round(1000 * max(gaps)),
+    }
+
+
+def _peak_bytes(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return 1024 * int(status.split("VmHWM:")[1].split()[0])
+
+
+async def _in_pieces(data):
+    """Copying a whole body would pause the stream that this process is timing."""
+    for at in range(0, len(data), 1 << 18):
+        yield memoryview(data)[at : at + (1 << 18)]
+        await asyncio.sleep(0)
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("crowds", nargs="*", default=CROWDS, help=", ".join(CROWDS))
+    parser.add_argument("--source", type=Path, help="Another checkout, whose servers are measured.")
+    options, env = parser.parse_args(), {"KVRELAY_KV_TOKENS": "140000"}
+    if options.source:
+        folders = (
+            "cli",
+            "common",
+            "kernels",
+            "proto",
+            *options.source.resolve().glob("services/*"),
+        )
+        env["PYTHONPATH"] = os.pathsep.join(
+            str(options.source.resolve() / each) for each in folders
+        )
+    with tempfile.TemporaryDirectory() as model:
+        sizes = {"vocab_size": 49_152, "max_position_embeddings": 131_072}
+        models.random_model(**sizes).bfloat16().save_pretrained(model)
+        AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(model)
+        for name in options.crowds:
+            with cluster.up(model, prefill=0, decode_args="--threads 1", env=env) as client:
+                services = psutil.Process(client.process.popen.pid).children()
+                gateway = next(each for each in services if "gateway" in each.cmdline())
+                print(name, asyncio.run(crowd(client, gateway, *CROWDS[name]())), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -87,7 +87,7 @@ def test_pieces_give_the_tokens_of_the_whole(backend, seed, most):
 def test_a_long_text_costs_little_more_than_once_and_in_bounded_calls(backend):
     from kvrelay_gateway.text import pieces
 
-    sizes, text = [], some_text(0, 25_000)
+    sizes, text = [], some_text(0, 45_000)
 
     def encode(piece):
         sizes.append(len(piece))

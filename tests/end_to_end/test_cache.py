@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -186,6 +187,29 @@ def test_the_disk_outlives_a_kill_and_a_damaged_file_is_a_miss(fleet):
         fleet.restart(name)
     assert cost_of(client, prompt) == (96, 4, 0, 0, 3)
     assert f"{damaged} is damaged" in fleet["decode0"].output()
+
+
+def test_one_request_mends_the_disk_and_a_deleted_folder_comes_back(fleet):
+    def cached_after_eviction():
+        client.complete(new_prompt(990), max_tokens=1)
+        usage = client.complete(prompt, max_tokens=1)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    def wait_for(files):
+        wait_until(lambda: all(path.exists() and path.stat().st_size > 4 for path in files))
+
+    folder = Path(fleet.folder, "kv")
+    client = fleet.start(0, decode_flags=f"--kv-tokens 1024 --kv-disk-dir {folder}")
+    client.complete(prompt := new_prompt(970), max_tokens=1)
+    wait_until(lambda: fleet.status("decode0")["tiers"][0]["blocks_written"] == 60)
+    files = sorted(folder.glob("*/*.kv"))
+    for path in files[::20]:
+        path.write_bytes(b"torn")
+    assert cached_after_eviction() == 0
+    wait_for(files)
+    shutil.rmtree(folder)
+    assert cached_after_eviction() == 0
+    wait_for(files)
 
 
 def test_host_memory_gives_back_what_the_pool_evicted(fleet):

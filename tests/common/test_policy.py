@@ -4,12 +4,13 @@ import random
 
 import pytest
 
-from kvrelay.engine.job import PRIORITY_STEP_NS
+from kvrelay.engine.job import PRIORITY_STEP_NS, Ended, Job, Outcome, Part, Sampling
 from kvrelay.engine.policy import Policy
+from kvrelay.engine.scheduler import Capacity, Scheduler
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.step_cost import StepCost
 from kvrelay.errors import StartupError
-from tests.support.symbolic import SymbolicEngine
+from tests.support.symbolic import SymbolicEngine, SymbolicRunner
 
 
 def steps_beside_a_stream(policy, count, chunk_tokens=8):
@@ -98,3 +99,24 @@ def test_a_policy_is_read_in_any_case_or_refused_by_name(typed):
     assert EngineSettings(mixed_prefill=" Skip").mixed_prefill == "skip"
     with pytest.raises(StartupError, match=f"--mixed-prefill is '{typed}', not skip"):
         EngineSettings(mixed_prefill=typed)
+
+
+def test_a_request_that_may_run_long_is_let_by_like_any_other():
+    engine = SymbolicEngine(blocks=1000)
+    engine.submit([1] * 600, 3000)
+    engine.submit([2] * 3600, 300)
+    open_ended = engine.submit([3], 3999)
+    assert open_ended in engine.step()
+
+
+def test_choices_that_outgrow_the_pool_leave_room_for_a_newcomer():
+    scheduler, runner = Scheduler(Capacity(40, 4, 160, 8, 8)), SymbolicRunner(4)
+    wide = Job(Part.WHOLE, [1] * 6, Sampling(120), dict.fromkeys(range(8), ()), arrival=0)
+    scheduler.submit(wide)
+    for step in range(120):
+        if step == 60:
+            scheduler.submit(late := Job(Part.WHOLE, [2] * 40, Sampling(9), arrival=1))
+        scheduler.record(plan := scheduler.plan(), runner.run(plan))
+    assert [note for note in scheduler.notes if isinstance(note, Ended)] == [
+        Ended(late, Outcome.DONE)
+    ]

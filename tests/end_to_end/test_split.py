@@ -127,7 +127,7 @@ def test_workers_with_different_weights_refuse_to_pair(fleet, tmp_path):
     other = models.save(models.random_model(seed=1).bfloat16(), tmp_path)
     fleet.add_worker("prefill0", f"--model {other}")
     fleet.add_worker("decode0")
-    client = fleet.add_gateway(wait=False)
+    client = fleet.add_gateway(flags="--no-local-prefill", wait=False)
     wait_until(lambda: "refuse to pair" in fleet["gateway"].output())
     wait_until(lambda: len([w for w in client.workers() if w["pid"]]) == 2)
     for path, body in [("/ready", None), ("/v1/completions", {"prompt": "a"})]:

@@ -46,10 +46,16 @@ def test_a_request_ends_everywhere_in_each_phase(fleet, how):
     fleet["prefill0"].switch("stuck_prompt").touch()  # So only its end can leave the pools idle.
     in_prefill = generate(client, PROMPT * 14)
     wait_until(lambda: client.total("kv_bytes_received"))
-    queued = generate(client)
-    wait_until(lambda: client.total("waiting"))
-    end(queued)
-    wait_until(lambda: not client.total("waiting"))
+    wait_until(lambda: not fleet["prefill0"].switch("stuck_prompt").exists())
+    fleet["prefill0"].switch("stuck_prompt").touch()
+    in_the_last_seat = generate(client, PROMPT[::-1] * 2)
+    wait_until(lambda: not fleet["prefill0"].switch("stuck_prompt").exists())
+    for role, prompt in (("prefill", PROMPT[1:] * 14), ("decode", [1])):
+        queued = generate(client, prompt)
+        wait_until(lambda role=role: client.total("waiting", role))
+        end(queued)
+        wait_until(lambda: not client.total("waiting"))
+    end(in_the_last_seat)
     end(in_prefill)
     client.wait_until_idle()
 

@@ -1,7 +1,8 @@
 import signal
 import subprocess
 
-from tests.support.cluster import KVRELAY, transcript, wait_until
+from kvrelay_gateway.settings import GatewaySettings
+from tests.support.cluster import KVRELAY, free_ports, transcript, wait_until
 from tests.support.streams import OPTIONS, PROMPT, calm, cold, disturbed
 
 
@@ -91,3 +92,34 @@ def test_cordon_and_uncordon(fleet):
     assert cold(client) == expected
     assert fleet.status("decode0")["tokens_generated"] > 0
     assert "there are: prefill0, decode0, decode1" in command("cordon", "decode7").stderr
+
+
+def test_a_stream_with_nowhere_to_go_stays_until_another_worker_can_take_it(fleet):
+    fleet.add_worker("decode0", "--drain-seconds 0")
+    [port] = free_ports(1)
+    workers = f"--workers {fleet.addresses['decode0']},127.0.0.1:{port}"
+    client = fleet.client = fleet.add_gateway(flags=f"{workers} --resume-wait-seconds 0")
+    expected = calm(client)
+
+    def drain():
+        fleet["decode0"].signal(signal.SIGTERM)
+        fleet.wait_for("decode0", "draining")
+        fleet.add_worker("decode1", port=port)
+        wait_until(lambda: fleet.status("decode1").get("running"))
+
+    assert disturbed(client, drain) == expected
+    assert fleet["decode0"].exit_code() == 0
+
+
+def test_a_workers_drain_has_a_bound(fleet):
+    flags = "--drain-seconds 0 --max-drain-seconds 0"
+    client = fleet.start(prefill=0, decode_flags=flags, gateway_flags="--resume-wait-seconds 0")
+    events = client.stream(PROMPT, max_tokens=4000, ignore_eos=True)
+    next(events)
+    fleet["decode0"].signal(signal.SIGTERM)
+    assert list(events)[-1]["error"]["message"] == "no decode worker is ready"
+    assert fleet["decode0"].exit_code() == 0
+
+
+def test_a_gateways_drain_outlasts_the_longest_answer_at_a_token_a_second():
+    assert GatewaySettings().drain_seconds > GatewaySettings().default_max_tokens == 65_536

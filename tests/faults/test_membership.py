@@ -1,3 +1,4 @@
+import signal
 import sys
 from pathlib import Path
 
@@ -61,3 +62,17 @@ def test_equals_take_turns_in_the_order_given_whichever_lookup_ends_first(fleet)
     wait_until(client.is_ready)
     client.complete([1, 2, 3], max_tokens=2)
     assert [each["id"] for each in client.workers() if each["tokens_generated"]] == ["decode0"]
+
+
+def test_the_workers_of_a_pool_that_is_scaled_to_zero_leave_once_they_have_stopped(fleet):
+    records = Path(fleet.folder, "dns")
+    records.write_text("127.0.0.1")
+    fleet.add_worker("prefill0")
+    fleet.add_worker("decode0")
+    fleet.addresses["prefill0"] = fleet.addresses["prefill0"].replace("127.0.0.1", "workers.test")
+    client = fleet.client = fleet.add_gateway()
+    records.write_text("")
+    wait_until(lambda: "cannot resolve" in fleet["gateway"].output())
+    assert client.request("/status")[1]["mode"] == "split"
+    fleet["prefill0"].signal(signal.SIGTERM)
+    wait_until(lambda: [worker["id"] for worker in client.workers()] == ["decode0"], timeout=20)

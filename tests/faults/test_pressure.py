@@ -16,7 +16,7 @@ from tests.support.streams import PROMPT, calm, in_background
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ({"decode_flags": "--max-num-seqs 2 --max-waiting 1"}, "--max-waiting"),
+        ({"decode_flags": "--max-num-seqs 1 --max-waiting 1"}, "--max-waiting"),
         (
             {"gateway_flags": "--max-requests 2"},
             "--max-requests",
@@ -26,7 +26,7 @@ from tests.support.streams import PROMPT, calm, in_background
 def test_a_full_queue_refuses_with_a_hint_and_stays_ready(fleet, flags, named):
     client = fleet.start(**flags)
     fleet["decode0"].switch("frozen").touch()
-    accepted = [in_background(calm, client, max_tokens=9, min_tokens=9) for _ in range(2)]
+    accepted = [in_background(calm, client, n=1, max_tokens=9, min_tokens=9) for _ in range(2)]
     wait_until(lambda: client.total("running", "decode") + client.total("waiting", "decode") == 2)
 
     with pytest.raises(HTTPError) as over_http:

@@ -176,12 +176,12 @@ def test_a_worker_with_bad_logits_is_out_until_a_probe_passes(fleet):
 
 
 def test_a_frozen_engine_is_stalled_and_names_what_is_stuck(fleet):
-    client = fleet.start(decode_flags="--stall-seconds 2 --max-num-seqs 2")
-    expected, worker = calm(client), fleet["decode0"]
+    client = fleet.start(decode_flags="--stall-seconds 2 --max-num-seqs 1")
+    expected, worker = calm(client, n=1), fleet["decode0"]
 
     client.hold.touch()
     (frozen := fleet["prefill0"].switch("frozen")).touch()  # Until both have come.
-    streams = [in_background(cold, client) for _ in range(2)]
+    streams = [in_background(cold, client, n=1) for _ in range(2)]
     wait_until(lambda: client.total("waiting", "decode") == 1)
     frozen.unlink()
     fleet.wait_for("decode0", "stalled")
@@ -218,7 +218,7 @@ def test_a_request_that_kills_workers_is_failed_and_the_others_survive(fleet, in
 
 
 def test_resumes_are_not_refused_by_a_full_queue(fleet):
-    client = fleet.start(decode=2, decode_flags="--max-num-seqs 4 --max-waiting 1")
+    client = fleet.start(decode=2, decode_flags="--max-num-seqs 2 --max-waiting 1")
     expected, streams = calm(client), []
     for name in ("decode0", "decode1"):
         fleet[name].switch("frozen").touch()

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from kvrelay.client import Client
 from tests.support import models
 from tests.support.cluster import Client as HttpClient
-from tests.support.cluster import free_ports, wait_until
-from tests.support.streams import calm, in_background
+from tests.support.cluster import free_ports, transcript, wait_until
+from tests.support.streams import OPTIONS, PROMPT, calm, in_background
 
 SHORT = {"max_tokens": 20, "min_tokens": 20}
 
@@ -51,6 +51,8 @@ def test_new_weights_roll_out_and_back_under_load_and_no_pair_mixes_them(
                 assert next_answer() == settled[-1]
                 assert fleet.status(f"decode{new}")["tokens_generated"] == 0
                 stop(f"decode{old}")  # Until the new prefill is up, no two workers agree.
+                assert client.is_ready()
+                assert next_answer() != settled[-1]
                 start(f"prefill{new}")
                 fleet.wait_for(f"prefill{new}", "ready")
                 stop(f"prefill{old}")
@@ -60,6 +62,35 @@ def test_new_weights_roll_out_and_back_under_load_and_no_pair_mixes_them(
         loading.result()
     assert settled[0] == settled[2] != settled[1]
     assert all(answer in settled for answer in answers)
+
+
+def test_the_last_old_workers_finish_their_streams(fleet, tmp_path):
+    """Both drain, and one is then killed, so its stream has only a draining worker to go to."""
+    other = models.save(models.random_model(seed=1).bfloat16(), tmp_path)
+    client = fleet.start(prefill=0, decode=2, decode_flags="--drain-seconds 0")
+    expected, old = calm(client), ("decode0", "decode1")
+    fleet.add_worker("decode2", f"--model {other}")
+    everyone = ",".join(fleet.addresses.values())
+    fleet["decode2"].signal(signal.SIGSTOP)
+    client = fleet.client = fleet.add_gateway("new", f"--workers {everyone} --min-workers 2")
+    client.hold.touch()
+    streams = [client.stream(PROMPT, **OPTIONS, cache_salt=name) for name in old]
+    begun = [[next(stream)] for stream in streams]
+    assert [fleet.status(name)["running"] for name in old] == [1, 1]
+
+    for name in old:
+        fleet[name].signal(signal.SIGTERM)
+    fleet["decode2"].signal(signal.SIGCONT)
+    fleet.wait_for("decode2", "ready")
+    assert client.choice(PROMPT, max_tokens=2, ignore_eos=True)["finish_reason"] == "length"
+    states = {w["id"]: w for w in client.workers()}
+    victim, survivor = sorted(old, key=lambda name: states[name]["running"])
+    if states[victim]["running"]:
+        fleet[victim].signal(signal.SIGKILL)
+    client.hold.unlink()
+    for first, stream in zip(begun, streams, strict=True):
+        assert transcript([*first, *stream]) == expected
+    assert fleet[survivor].exit_code() == 0
 
 
 def test_a_request_with_no_token_yet_may_go_on_to_other_weights(fleet, tmp_path):

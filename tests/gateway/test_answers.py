@@ -114,12 +114,18 @@ def test_choices_end_separately_and_the_prompt_is_computed_once(scripted):
     assert scripted.prompt_tokens() - before == 21
 
 
+def test_choices_that_cannot_fit_a_pool_even_in_turns_are_refused(fleet):
+    body = {"prompt": "z" * 4000, "max_tokens": 90, "n": 4}
+    status, refusal = fleet.start(prefill=0).request("/v1/completions", body)
+    assert status == 400
+    assert "90, above the limit of 48 (4 choices share one KV pool)" in refusal["error"]["message"]
+
+
 def test_the_smaller_pool_is_the_advertised_context(scripted):
     assert scripted.request("/v1/models")[1]["data"][0]["max_model_len"] == 3200
     for body, message in [
         ({"prompt": "z" * 3201}, "3201, above the limit of 3200"),
         ({"prompt": "z" * 3000, "max_tokens": 201}, "max_tokens is 201, above the limit of 200"),
-        ({"prompt": "z" * 3000, "max_tokens": 200, "n": 8}, "8 choices share one KV pool"),
     ]:
         status, refusal = scripted.request("/v1/completions", body)
         assert status == 400

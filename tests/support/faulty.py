@@ -6,11 +6,14 @@ A switch is a file in a folder: `<service name>.<fault>`. The product knows noth
 import asyncio
 import contextlib
 import ctypes
+import gc
+import json
 import os
 import signal
 import socket
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 # Imported once here, so that a service forked from this module starts in a moment.
@@ -20,7 +23,7 @@ import uvloop  # noqa: F401
 
 import kvrelay.worker.server  # noqa: F401
 import kvrelay_gateway.server  # noqa: F401
-from kvrelay import tasks
+from kvrelay import clock, tasks
 from kvrelay.engine.grammars import _Guide
 from kvrelay.engine.request import Request
 from kvrelay.engine.runner import Runner
@@ -34,8 +37,10 @@ from kvrelay.protocol import OURS
 from kvrelay.transfer import grpc_transport, reader, source, staging, ucx_transport
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.ucx_transport import UcxTransport
+from kvrelay.worker.role import Role
 from kvrelay_cli.main import main
 from kvrelay_gateway import balancer, link, placement
+from kvrelay_gateway.text.stops import TextStream
 
 with contextlib.suppress(ImportError):
     import nixl_cu13  # noqa: F401
@@ -84,6 +89,11 @@ def run_service(name, arguments, folder, env, namespace):
         grpc_transport.READ_TIMEOUT_SECONDS = ucx_transport.READ_TIMEOUT_SECONDS = 600
         longest_lease = periods_in(reader.LEASE_MS[-1] / 1000)
         leases.LEASE_PERIODS = reader.LEASE_PERIODS = source.LEASE_PERIODS = longest_lease
+    if is_on("slow_clock"):
+        clock._EPOCH_NS -= 3600 * 10**9
+    if is_on("counts_objects"):
+        _count_objects(Path(folder, f"{name}.objects"))
+    _break_gateway(is_on, take)
     _break_steps(is_on, take, Path(folder, "hold"))
     _break_prompts(take)
     _break_grammars(is_on)
@@ -117,6 +127,35 @@ def _break_steps(is_on, take, hold):
         return [[None] * len(each) for each in picks] if is_on("nan") else picks
 
     Runner.run = run
+
+
+def _count_objects(path):
+    """Turns the collector of cycles off. SIGUSR1 then writes how many of each type are alive."""
+
+    def count(*_):
+        counts = Counter(type(each).__name__ for each in gc.get_objects())
+        path.with_suffix(".new").write_text(json.dumps(counts))
+        path.with_suffix(".new").replace(path)
+
+    gc.enable = gc.disable
+    signal.signal(signal.SIGUSR1, count)
+
+
+def _break_gateway(is_on, take):
+    def buggy(owner, method, is_due):
+        real = getattr(owner, method)
+
+        def broken(*arguments, **options):
+            if is_due():
+                raise ZeroDivisionError
+            return real(*arguments, **options)
+
+        setattr(owner, method, broken)
+
+    if is_on("may_have_bugs"):
+        buggy(TextStream, "push", lambda: take("bug_in_a_token"))
+        for method in ("hear", "forget"):
+            buggy(placement.Placement, method, lambda: is_on("bug_in_the_index"))
 
 
 def _break_prompts(take):
@@ -167,6 +206,11 @@ def _break_transfers(is_on, take):
 
     for transport in (UcxTransport, GrpcTransport):
         transport.read = faulty(transport.read)
+
+    obey = Role.obey  # A deaf worker never hears of a cancel, as if it were still on its way.
+    Role.obey = lambda self, link, command: (
+        None if command.HasField("cancel") and is_on("deaf") else obey(self, link, command)
+    )
 
     tick = Leases.tick
     Leases.tick = lambda self: [

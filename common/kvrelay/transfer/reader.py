@@ -17,7 +17,7 @@ from kvrelay.kv.pool import blocks_for
 from kvrelay.rpc import connection_error, grpc_channel
 from kvrelay.tasks import spawn
 from kvrelay.tls import ClusterTls
-from kvrelay.transfer.errors import ChecksumError, TransferError
+from kvrelay.transfer.errors import ChecksumError, LeaseEndedError, TransferError
 from kvrelay.transfer.grpc_transport import GrpcTransport
 from kvrelay.transfer.lanes import Transfer
 from kvrelay.transfer.layout import convertible_layout
@@ -93,6 +93,14 @@ class _PullStream:
         self._requests.put_nowait(pb.PullRequest(release=pb.PullRequest.Release()))
         while await self.receive() is not None:
             pass
+
+    async def cause_of(self, mismatch: ChecksumError) -> TransferError:
+        """Other bytes are no fault if the source has taken its blocks back, as after a cancel."""
+        try:
+            await self.release()
+        except LeaseEndedError as ended:
+            return LeaseEndedError(f"{mismatch}, since {ended}")
+        return mismatch
 
     def close(self) -> None:
         self._call.cancel()
@@ -194,9 +202,8 @@ class KvReader:
                         await self._store(
                             transport, source, layout, response.range, blocks, positions, report
                         )
-                    except ChecksumError:
-                        await stream.release()  # Raises if the source had taken its blocks back.
-                        raise
+                    except ChecksumError as mismatch:
+                        raise await stream.cause_of(mismatch) from None
                     stored = response.range.end
             await stream.release()
         finally:

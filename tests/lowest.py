@@ -31,5 +31,8 @@ if __name__ == "__main__":
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target", FOLDER]
     subprocess.run([*pip, *lowest_versions()], check=True)
     path = os.pathsep.join(filter(None, [str(FOLDER), os.environ.get("PYTHONPATH")]))
-    pytest = [sys.executable, "-m", "pytest", *(sys.argv[1:] or ["-m", "not thorough"])]
-    sys.exit(subprocess.run(pytest, env=os.environ | {"PYTHONPATH": path}, cwd=ROOT).returncode)
+    # The newer packages behind them may declare pytest plugins that the older ones lack.
+    env = os.environ | {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    pytest = [sys.executable, "-m", "pytest", "-p", "asyncio", "-p", "timeout", "-p", "xdist"]
+    arguments = sys.argv[1:] or ["-m", "not thorough"]
+    sys.exit(subprocess.run([*pytest, *arguments], env=env, cwd=ROOT).returncode)

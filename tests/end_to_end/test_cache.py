@@ -191,7 +191,7 @@ def test_the_disk_outlives_a_kill_and_a_damaged_file_is_a_miss(fleet):
 
 def test_one_request_mends_the_disk_and_a_deleted_folder_comes_back(fleet):
     def cached_after_eviction():
-        client.complete(new_prompt(990), max_tokens=1)
+        client.complete(new_prompt(1020), max_tokens=1)
         usage = client.complete(prompt, max_tokens=1)["usage"]
         return usage["prompt_tokens_details"]["cached_tokens"]
 

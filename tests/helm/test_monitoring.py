@@ -34,6 +34,7 @@ HEALTHY = {
     "kvrelay_workers{role='prefill',state='ready'}": "1x40",
     "kvrelay_workers{role='decode',state='down'}": "0x40",
     "kvrelay_broken_pairs{pod='a'}": "0x40",
+    "kvrelay_split{pod='a'}": "1x40",
     "kvrelay_preemptions_total{pod='c'}": "3x40",
     REQUESTS % "": "0+60x40",
     REQUESTS % "aborted": "0+60x40",
@@ -54,8 +55,9 @@ TROUBLES = {
 }
 
 
-# A pool at zero has no series of its own, and its workers are in no state at the gateways.
+# A role has no worker at all, or prefill has only workers whose weights no decode worker has.
 EMPTY_ROLES = [
+    ("KvrelayNoPrefill", {"kvrelay_split{pod='a'}": "0x40"}),
     ("KvrelayNoPrefill", {"kvrelay_workers{role='prefill',state='ready'}": "1x5 stale"}),
     ("KvrelayUnavailable", {name: "1x5 stale" for name in HEALTHY if "kvrelay_ready" in name}),
 ]

@@ -4,6 +4,7 @@ With FIRST_SOURCE set to a checkout of version 0.1.0, the first chart's pods run
 """
 
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,14 @@ def first_image():
         return {"KVRELAY_TRUSTED_NETWORK": "true"}  # Version 0.1.0 trusted any network.
     folders = [Path(source, name) for name in ("cli", "common", "kernels", "proto")]
     return {"PYTHONPATH": ":".join(map(str, [*folders, *Path(source).glob("services/*")]))}
+
+
+def tokens_and_logprobs(transcript):
+    """Leaves out text offsets, which version 0.1.0 counted differently."""
+    return {
+        choice: [(ids, text, logprobs["top_logprobs"]) for ids, text, logprobs, _ in pieces]
+        for choice, pieces in transcript.items()
+    }
 
 
 def test_the_steps_to_a_key_and_certificates_fail_no_request(tiny_model, plane, tmp_path):
@@ -53,7 +62,7 @@ def test_the_steps_to_a_key_and_certificates_fail_no_request(tiny_model, plane, 
                 upgrade(f"secrets.clusterTls.step={step}")
                 release.wait_for_rollout()
         print(f"{len(answers)} streams, while {len(release.node.pods)} pods ran")
-        assert all(answer == expected for answer in answers)
+        assert all(tokens_and_logprobs(each) == tokens_and_logprobs(expected) for each in answers)
 
         stranger = Client(0)
         stranger.url = release.client.url
@@ -72,12 +81,16 @@ def test_a_change_of_weights_fails_no_request_and_an_empty_pool_leaves(tiny_mode
         release.helm("install", "kvrelay", CHART, values=given)
         release.connect(api_key=release.generated_key())
         before = streams.calm(release.client)
+        [gateway] = release.pods("gateway")
+        metrics = partial(gateway.get, {"scheme": "HTTP", "port": "http", "path": "/metrics"})
+        assert "kvrelay_split 1" in metrics()
         with release.under_load(callers=4) as answers:
             # Decode goes first, so for a while the only prefill worker has the old weights.
             given["pools"]["decode"]["args"] = ["--revision", "next"]
             release.helm("upgrade", "kvrelay", CHART, values=given)
             release.wait_for_rollout()
-            given["model"]["revision"] = "next"
+            assert "kvrelay_split 0" in metrics()
+            given["pools"]["prefill"]["args"] = ["--revision", "next"]
             release.helm("upgrade", "kvrelay", CHART, values=given)
             release.wait_for_rollout()
         after = streams.calm(release.client)
@@ -91,7 +104,5 @@ def test_a_change_of_weights_fails_no_request_and_an_empty_pool_leaves(tiny_mode
             "upgrade", "kvrelay", CHART, "--reuse-values", "--set=pools.prefill.replicas=0"
         )
         release.wait(lambda: [worker["role"] for worker in release.client.workers()] == ["decode"])
-        [gateway] = release.pods("gateway")
-        metrics = gateway.get({"scheme": "HTTP", "port": "http", "path": "/metrics"})
-        assert 'kvrelay_workers{role="prefill",state="ready"} 0' in metrics
+        assert 'kvrelay_workers{role="prefill",state="ready"} 0' in metrics()
         assert streams.calm(release.client) == after

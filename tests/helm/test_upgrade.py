@@ -127,7 +127,9 @@ def test_a_release_needs_only_the_steps_for_what_it_lacks(plane, own, missing):
             space.helm("upgrade", CHART, "--reuse-values")
         assert set(re.findall(r"--set secrets\.(\w+)", str(refusal.value))) == {missing}
     else:
-        # That flag also keeps the first chart's defaults, and brings none of the new values.
+        with pytest.raises(FailedError, match=r"(?s)secrets\.apiKeys\.name.*clusterTls\.name"):
+            space.helm("upgrade", CHART, "--reset-values")
+        # This flag also keeps the first chart's defaults, and brings none of the new values.
         assert "gateway.drainSeconds is 300" in space.helm("upgrade", CHART, "--reuse-values")
         specs = space.state()[0]
         assert "TRUSTED" not in json.dumps(specs["gateway"])

@@ -33,12 +33,12 @@ KvrelaySlowStreams:
     histogram_quantile(0.99, sum by (le) (rate(kvrelay_token_gap_seconds_bucket{RELEASE}[5m])))
     > {{ .Values.alerts.tokenGapSeconds }}
 KvrelayNoPrefill:
-  summary: No prefill worker is ready, so prompts stall decode's streams.
+  summary: No prefill worker is ready and paired, so prompts stall decode's streams.
   severity: warning
   for: 5m
   expr: >-
     max(kvrelay_ready{RELEASE}) == 1
-    unless max(kvrelay_workers{RELEASE, role='prefill', state='ready'}) > 0
+    unless (max(kvrelay_workers{RELEASE, role='prefill', state='ready'}) > 0 unless max(kvrelay_split{RELEASE}) == 0)
 KvrelayWorkerDown:
   summary: A worker has been down or stalled for longer than a start may take.
   severity: warning

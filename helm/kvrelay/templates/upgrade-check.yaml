@@ -10,7 +10,16 @@
 {{- $upgrade := printf "helm -n %s upgrade %s CHART --reset-then-reuse-values" $namespace $.Release.Name }}
 {{- $problems := list }}
 
-{{- $keys := (include "kvrelay.credentials" (list $ $gateway) | fromJson).apiKeys }}
+{{- $credentials := include "kvrelay.credentials" (list $ $gateway) | fromJson }}
+{{- range $value, $variable := dict "apiKeys" "KVRELAY_API_KEY" "clusterTls" "KVRELAY_CLUSTER_CERT" }}
+  {{- $secret := get $credentials $value }}
+  {{- $inUse := toJson $live.spec.template | contains (quote $secret.name) }}
+  {{- if and $secret.generated (hasKey $running $variable) (not $inUse) (not (lookup "v1" "Secret" $namespace $secret.name)) }}
+    {{- $problems = append $problems (printf "The gateways have your own %s, which a new Secret would replace. Name yours in secrets.%s.name, or copy it to %s." $variable $value $secret.name) }}
+  {{- end }}
+{{- end }}
+
+{{- $keys := $credentials.apiKeys }}
 {{- if and $keys.generated $keys.required (not (pick $running "KVRELAY_API_KEY" "KVRELAY_API_KEY_FILE")) }}
   {{- /* Callers can have the key only if the gateways already ran with `required` off. */}}
   {{- if not (and (hasKey $running "KVRELAY_TRUSTED_NETWORK") (lookup "v1" "Secret" $namespace $keys.name)) }}
@@ -60,7 +69,7 @@ If callers already send keys, name the Secret that holds them in secrets.apiKeys
 {{- end }}
 
 {{- with $problems }}
-  {{- $both := gt (len .) 1 | ternary "Give the first step of each list in one command. " "" }}
+  {{- $both := gt (len .) 1 | ternary "Where there are two lists, give the first step of each in one command. " "" }}
   {{- fail (printf "This upgrade would fail requests, so nothing was changed.\n\n%s\n\n%sSee \"Adding a key and certificates to a running release\" in docs/deploy.md." (join "\n\n" .) $both) }}
 {{- end }}
 {{- end }}

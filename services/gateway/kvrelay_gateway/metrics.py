@@ -56,6 +56,7 @@ class GatewayMetrics(Metrics):
 
         self.watch("kvrelay_requests_open", "Requests that are being served.", open_requests)
         self.watch("kvrelay_ready", "Whether /ready is 200.", lambda: not cluster.trouble())
+        self.watch("kvrelay_split", "Whether a prefill and a decode worker pair.", cluster.is_split)
         self.watch("kvrelay_workers", "Known workers.", self._count_workers, "role", "state")
         self.watch(
             "kvrelay_broken_pairs",

@@ -24,7 +24,8 @@ class FrontSettings(ServiceSettings):
     )
     reasoning_parser: str = flag(
         "auto",
-        "think moves <think> blocks to their own field. auto does if the chat template has them.",
+        "auto moves a reply's opening <think> block to its own field. think also lets a model "
+        "think before a format when its template has no such block.",
         choices=one_of("auto", "think", "none") | {"qwen3": "think", "deepseek_r1": "think"},
     )
     generation_config: str = flag(

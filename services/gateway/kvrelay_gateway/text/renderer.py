@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 # Each limit is a base, and a share that grows with the chat.
-SECONDS, SECONDS_PER_MESSAGE, SECONDS_PER_BYTE = 2, 0.003, 1e-6
+SECONDS, SECONDS_PER_MESSAGE, SECONDS_PER_BYTE = 2, 0.015, 1e-6
+MAX_SECONDS = 30
 CHARACTERS, CHARACTERS_PER_BYTE = 1 << 20, 8
 MEMORY, MEMORY_PER_BYTE = 256 << 20, 32
 
@@ -38,15 +39,16 @@ class Renderer:
         self._processes = weakref.WeakSet[_Process]()
 
     def render(self, source: str, variables: dict[str, Any]) -> str:
-        given = json.dumps(variables)
+        given = json.dumps(variables).encode()
         size, messages = len(given), len(variables["messages"])
+        seconds = SECONDS + SECONDS_PER_MESSAGE * messages + SECONDS_PER_BYTE * size
         job = {
             "source": source,
-            "seconds": SECONDS + SECONDS_PER_MESSAGE * messages + SECONDS_PER_BYTE * size,
+            "seconds": min(seconds, MAX_SECONDS),
             "characters": CHARACTERS + CHARACTERS_PER_BYTE * size,
             "memory": MEMORY + MEMORY_PER_BYTE * size,
         }
-        match self._run(f'{json.dumps(job)[:-1]}, "variables": {given}}}\n'.encode()):
+        match self._run(json.dumps(job).encode(), given):
             case {"text": str(text)}:
                 return text
             case {"raised": reason}:
@@ -61,9 +63,9 @@ class Renderer:
                 limit = f"{job['seconds']:.1f} s of processor time"
         raise TemplateBrokenError(f"passed its limit of {limit}")
 
-    def _run(self, job: bytes) -> dict[str, str]:
+    def _run(self, *lines: bytes) -> dict[str, str]:
         process = self._take()
-        result = process.run(job)
+        result = process.run(*lines)
         if "exceeded" not in result:
             with contextlib.suppress(queue.Full):
                 self._idle.put_nowait(process)
@@ -93,12 +95,13 @@ class _Process:
     def alive(self) -> bool:
         return self._child.poll() is None
 
-    def run(self, job: bytes) -> dict[str, str]:
+    def run(self, *lines: bytes) -> dict[str, str]:
         child = self._child
         assert child.stdin
         assert child.stdout
         with contextlib.suppress(BrokenPipeError):
-            child.stdin.write(job)
+            for line in lines:
+                child.stdin.writelines((line, b"\n"))
             child.stdin.flush()
         if (line := child.stdout.readline()).endswith(b"\n"):
             return dict(json.loads(line))

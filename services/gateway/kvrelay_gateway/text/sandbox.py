@@ -1,7 +1,7 @@
 """A process that renders chat templates, in the Jinja dialect that transformers defines.
 
-It reads a job from each line of its input and writes a result for each. The kernel enforces a
-job's limits on time and memory, so they hold even inside one operation such as `9 ** 9 ** 9`.
+It reads a job and its variables as two lines of JSON, and answers with one. The kernel enforces
+a job's limits on time and memory, so they hold even inside one operation such as `9 ** (9 ** 9)`.
 It imports nothing but Jinja, which keeps it small and quick to start.
 """
 
@@ -87,14 +87,14 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _run(job: dict[str, Any]) -> dict[str, str]:
+def _run(job: dict[str, Any], variables: dict[str, Any]) -> dict[str, str]:
     _, most = resource.getrlimit(resource.RLIMIT_AS)
     memory = job["memory"] if most == resource.RLIM_INFINITY else min(job["memory"], most)
     resource.setrlimit(resource.RLIMIT_AS, (memory, most))
     signal.setitimer(signal.ITIMER_PROF, job["seconds"])  # Its signal ends the process.
     try:
         pieces, length = [], 0
-        for piece in _compile(job["source"]).generate(job["variables"]):
+        for piece in _compile(job["source"]).generate(variables):
             pieces.append(piece)
             if (length := length + len(piece)) > job["characters"]:
                 return {"exceeded": "characters"}
@@ -116,8 +116,9 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    for line in sys.stdin.buffer:
-        print(json.dumps(_run(json.loads(line))), flush=True)
+    lines = map(json.loads, sys.stdin.buffer)
+    for result in map(_run, lines, lines):
+        print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, ParamSpec, TypeVar
 
@@ -86,6 +87,10 @@ def quiet_on_hangup(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine
             return await handler(*arguments, **options)
         except grpc.aio.InternalError:
             raise asyncio.CancelledError from None
+        except grpc.aio.AbortError as abort:
+            # gRPC keeps it in a cycle, where its frames would keep the request's memory.
+            traceback.clear_frames(abort.__traceback__)
+            raise
 
     return quiet
 

@@ -22,7 +22,9 @@ def test_prompts_that_wait_for_prefill_hold_no_room_on_decode_and_every_signal_n
     client = fleet.start()
     (frozen := fleet["prefill0"].switch("frozen")).touch()
     asked = {"max_tokens": 2, "ignore_eos": True, "return_timing": True}
-    answers = [in_background(client.complete, [n] * 1000, **asked) for n in range(12)]
+    answers = [in_background(client.complete, [0] * 1000, **asked)]
+    fleet.busy("prefill")
+    answers += [in_background(client.complete, [n] * 1000, **asked) for n in range(1, 12)]
     wait_until(lambda: client.total("running") + client.total("waiting") == 12 + 1)
     prefill, decode = fleet.status("prefill0"), fleet.status("decode0")
     assert (prefill["waiting"], prefill["queued_tokens"]) == (11, 12_000)
@@ -141,9 +143,7 @@ def test_cancels_raise_no_alarm_and_a_requests_memory_goes_when_it_ends(fleet):
 
     for name in ("prefill0", "decode0"):
         assert "WARNING" not in fleet[name].output()
-        left = alive(fleet[name], "Attempt", "Request", "Job")
-        assert left.pop("Job", 0) <= 1  # That of the latest step.
-        assert left == {}
+        assert alive(fleet[name], "Attempt", "Request", "Job") == {}, name
     wait_until(lambda: not alive(fleet["gateway"], "Answer", "Lifecycle", "Encoded"), timeout=10)
 
 

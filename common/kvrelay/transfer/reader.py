@@ -75,6 +75,9 @@ class _PullStream:
             silence = f"the source was silent for {self._patience:g} s"
             raise TransferError(await connection_error(self._channel) or silence) from error
         except grpc.aio.AioRpcError as error:
+            # gRPC replaces the source's status with this if one of our writes crossed it.
+            if error.code() is grpc.StatusCode.INTERNAL:
+                raise LeaseEndedError("the source ended the lease's stream") from error
             raise error_from(error) from error
         finally:
             if (task := asyncio.current_task()) and task.cancelling():

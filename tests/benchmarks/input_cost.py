@@ -1,7 +1,7 @@
 """What large and hostile input costs the gateway, and the streams beside it.
 
 `make bench` runs `refusals`, `growth` and `neighbours`. The crowds need a long context, so they
-have a model of their own, and a fresh cluster each:
+have a model of their own, and a fresh gateway each:
 
     python -m tests.benchmarks.input_cost [--source OTHER_CHECKOUT] [CROWD ...]
 """
@@ -239,8 +239,11 @@ async def crowd(client, gateway, count, request):
 
 
 def _peak_bytes(process):
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return 1024 * int(status.split("VmHWM:")[1].split()[0])
+    """With those of the processes that render its templates."""
+    statuses = (
+        Path(f"/proc/{each.pid}/status").read_text() for each in (process, *process.children())
+    )
+    return 1024 * sum(int(status.split("VmHWM:")[1].split()[0]) for status in statuses)
 
 
 async def _in_pieces(data):
@@ -254,7 +257,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("crowds", nargs="*", default=CROWDS, help=", ".join(CROWDS))
     parser.add_argument("--source", type=Path, help="Another checkout, whose servers are measured.")
-    options, env = parser.parse_args(), {"KVRELAY_KV_TOKENS": "140000"}
+    options, env = parser.parse_args(), {}
     if options.source:
         folders = (
             "cli",
@@ -270,11 +273,17 @@ def main():
         sizes = {"vocab_size": 49_152, "max_position_embeddings": 131_072}
         models.random_model(**sizes).bfloat16().save_pretrained(model)
         AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(model)
-        for name in options.crowds:
-            with cluster.up(model, prefill=0, decode_args="--threads 1", env=env) as client:
-                services = psutil.Process(client.process.popen.pid).children()
-                gateway = next(each for each in services if "gateway" in each.cmdline())
-                print(name, asyncio.run(crowd(client, gateway, *CROWDS[name]())), flush=True)
+        [port] = cluster.free_ports(1)
+        worker = f"decode --model {model} --port {port} --threads 1 --kv-tokens 140000"
+        with cluster.Process(*worker.split(), env=env):
+            for name in options.crowds:
+                ports = cluster.free_ports(2)
+                flags = "--http-port {} --grpc-port {} --drain-seconds 1".format(*ports)
+                command = f"gateway --model {model} --workers 127.0.0.1:{port} {flags}"
+                with cluster.Process(*command.split(), env=env) as process:
+                    client, gateway = cluster.Client(*ports), psutil.Process(process.popen.pid)
+                    cluster.wait_until(client.is_ready, timeout=200)
+                    print(name, asyncio.run(crowd(client, gateway, *CROWDS[name]())), flush=True)
 
 
 if __name__ == "__main__":

@@ -127,6 +127,15 @@ def test_truncate_prompt_tokens_keeps_the_end(scripted, text):
     assert ids == [*data[-8:], EOS, TURN, *b"assistant\n"]
 
 
+def test_brackets_which_swell_in_rendering_are_bounded_and_can_be_truncated(scripted):
+    chat = {"messages": [{"role": "user", "content": "<[" * 300_000}]}
+    error = scripted.request("/tokenize", chat)[1]["error"]
+    assert "600001 of < and [, above the limit of 262144" in error["message"]
+    chat |= {"truncate_prompt_tokens": 14, "max_tokens": 0, "return_token_ids": True}
+    ids = scripted.request("/v1/chat/completions", chat)[1]["prompt_token_ids"]
+    assert ids[:3] == [*b"<[", EOS]
+
+
 def test_truncation_that_leaves_no_room_is_refused(scripted):
     for change, message in [
         ({"truncate_prompt_tokens": 0}, "prompt is empty"),

@@ -21,6 +21,7 @@ from kvrelay_gateway.progress import Audience
 from kvrelay_gateway.prompts import (
     Encoded,
     Encoder,
+    check_chat,
     check_token_ids,
     field_of,
     most_characters,
@@ -148,6 +149,8 @@ class Frontend:
         [prompt], because = request.prompts, "the most that is tokenized"
         most, field = max(MAX_TOKENIZED_CHARACTERS, most_characters(limits)), field_of(prompt)
         at_most(field, size_of(prompt), most, because, of="has a length in characters of")
+        if isinstance(prompt, Chat):
+            check_chat(prompt, most, limits)
         most = max(MAX_TOKENIZED_TOKENS, limits.context)
         with stopping_after(most) as limit:
             ids = self._encoder.tokenize(prompt, request.options)[0]

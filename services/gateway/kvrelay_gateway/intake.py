@@ -25,7 +25,7 @@ class Intake:
     def __init__(self) -> None:
         self.waiting_bytes = 0
         # Each lane's largest body, and its threads. Large jobs leave half the cores to streams.
-        counts = {16 << 10: 16, 128 << 10: 2, LARGE_BYTES: 1 + min(usable_cores() // 4, 2)}
+        counts = {16 << 10: 8, 128 << 10: 2, LARGE_BYTES: 1 + min(usable_cores() // 4, 2)}
         counts[MAX_REQUEST_BYTES] = 1
         self._lanes = {size: deep_threads(count, "input") for size, count in counts.items()}
 

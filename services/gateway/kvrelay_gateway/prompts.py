@@ -18,7 +18,8 @@ from kvrelay_gateway.text.tokenizer import Tokenizer, special_tokens_around
 # Text has about 4 characters to a token. Far longer text is refused without being tokenized.
 MAX_CHARACTERS_PER_TOKEN = 32
 MAX_BAD_WORDS_CHARACTERS = 1 << 16
-_LEAST_TRUNCATED_CHARACTERS = 1 << 21  # So much of a chat that is being truncated can be rendered.
+MAX_TRUNCATED_CHARACTERS = 1 << 22  # Of a chat, or what could fit the context if that is more.
+MAX_BRACKETS = 1 << 18  # In a chat, or twice the context if that is more.
 
 _Tokenized = tuple[Prompt, Sequence[int], ReplyForm]
 """A prompt after any truncation, its tokens, and the form of its reply."""
@@ -106,10 +107,11 @@ class Encoder:
     ) -> _Tokenized:
         """As in vLLM, a text keeps its BOS, which counts among the tokens."""
         if isinstance(prompt, Chat):
-            most = max(most_characters(limits), _LEAST_TRUNCATED_CHARACTERS)
-            if size_of(prompt) > most:
-                prompt = truncation.with_last_characters(prompt, most // 2)
-                _check_length("messages", "characters", size_of(prompt), 2 * most, limits)
+            characters = most = _most_truncated(limits)
+            while characters > 4 * keep and _excess(prompt, most, limits):
+                characters //= 2
+                prompt = truncation.with_last_characters(prompt, characters)
+            check_chat(prompt, most, limits)
         with stopping_after(_enough(prompt, keep), from_end=True):
             ids, form = self.tokenize(prompt, options)
         if len(ids) <= keep:
@@ -131,11 +133,10 @@ class Encoder:
                 raise
 
         def length_of(tried: Chat) -> int:
-            _check_length("messages", "characters", size_of(tried), rendered, limits)
+            check_chat(tried, _most_truncated(limits), limits)
             with stopping_after(4 * limits.context):
                 return len(self.tokenize(tried, options)[0])
 
-        rendered = 2 * max(most_characters(limits), _LEAST_TRUNCATED_CHARACTERS)
         if options.max_tokens is None:
             room = min(limits.context // 8, truncation.MOST_ROOM_FOR_ANSWER)
             most = min(most, limits.context - room)
@@ -192,16 +193,34 @@ def _enough(prompt: Prompt, tokens: int) -> int:
     return tokens * 3 // 2 + 1 if isinstance(prompt, Chat) else tokens
 
 
+def _most_truncated(limits: Limits) -> int:
+    return max(most_characters(limits), MAX_TRUNCATED_CHARACTERS)
+
+
 def _check_size(name: str, prompt: Prompt, limits: Limits) -> None:
-    is_text = isinstance(prompt, str | Chat)
+    if isinstance(prompt, Chat):
+        check_chat(prompt, most_characters(limits), limits)
+        return
+    is_text = isinstance(prompt, str)
     unit, most = ("characters", most_characters(limits)) if is_text else ("tokens", limits.context)
-    _check_length(name, unit, size_of(prompt), most, limits)
-
-
-def _check_length(name: str, unit: str, size: int, most: int, limits: Limits) -> None:
-    if size > most:
-        complaint = f"has a length in {unit} of {size}, above the limit of {most}"
+    if len(prompt) > most:
+        complaint = f"has a length in {unit} of {len(prompt)}, above the limit of {most}"
         raise beyond_context(name, complaint, limits.context)
+
+
+def check_chat(chat: Chat, most: int, limits: Limits) -> None:
+    """Refuses a chat that would take too much memory to render. `most` is in characters."""
+    if complaint := _excess(chat, most, limits):
+        raise beyond_context("messages", complaint, limits.context)
+
+
+def _excess(chat: Chat, most: int, limits: Limits) -> str:
+    text = chat.model_dump_json(exclude_defaults=True)
+    if len(text) > most:
+        return f"has a length in characters of {len(text)}, above the limit of {most}"
+    # Either may begin a marker, so it is rendered as a placeholder of 23 characters.
+    count, most = text.count("<") + text.count("["), max(MAX_BRACKETS, 2 * limits.context)
+    return f"has {count} of < and [, above the limit of {most}" if count > most else ""
 
 
 def _check_ids(name: str, ids: Sequence[int], limits: Limits) -> None:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from kvrelay_gateway.request import Chat, Message, Options
+from kvrelay_gateway.request import Called, Chat, Message, Options, ToolCall
 from kvrelay_gateway.text.pieces import stopping_after
 from kvrelay_gateway.text.tokenizer import Tokenizer
 
@@ -27,20 +27,27 @@ def longest_prompt(options: Options, context: int) -> int:
 
 
 def with_last_characters(chat: Chat, most: int) -> Chat:
-    """Empties the texts that come before the last `most` characters, but keeps every message.
+    """Keeps every message, but only one character of each text before the last `most`.
 
     A template may move the system messages to the end, so they are counted on their own.
     """
     left = {True: most, False: most}
     messages = []
     for message in reversed(chat.messages):
-        instructing, changes = message.role in _INSTRUCTING, {}
+        instructing, changes = message.role in _INSTRUCTING, dict[str, object]()
+        if left[instructing] <= 0:
+            changes["tool_calls"] = list(map(_without_arguments, message.tool_calls))
+        left[instructing] -= sum(len(str(call.function.arguments)) for call in message.tool_calls)
         for name in ("content", "reasoning", "reasoning_content"):
             if text := getattr(message, name):
                 changes[name] = text[-max(left[instructing], 1) :]
                 left[instructing] -= len(text)
         messages.append(message.model_copy(update=changes))
     return chat.model_copy(update={"messages": messages[::-1]})
+
+
+def _without_arguments(call: ToolCall) -> ToolCall:
+    return call.model_copy(update={"function": Called(name=call.function.name)})
 
 
 class TurnDropper:

@@ -5,9 +5,11 @@ import contextlib
 import json
 import select
 import socket
+from functools import partial
 from queue import SimpleQueue
 
 import grpc
+import psutil
 import pytest
 
 from kvrelay_proto.v1 import inference_pb2 as pb
@@ -64,12 +66,12 @@ async def test_grpc_receives_only_so_many_messages_at_once_and_shares_the_turns(
 
     gate, reading, arrived = ReadGate(4, seconds=600), [], asyncio.Event()
 
-    async def messages(peer):
+    async def receive(peer):
         reading.append(peer)
         await arrived.wait()
-        yield peer.encode()
+        return peer.encode()
 
-    reads = asyncio.gather(*(gate.read(peer, messages(peer)) for peer in "aaaaabcd"))
+    reads = asyncio.gather(*(gate.read(peer, partial(receive, peer)) for peer in "aaaaabcd"))
     for _ in range(20):
         await asyncio.sleep(0)
     assert reading == list("aabc")
@@ -95,13 +97,27 @@ def test_grpc_callers_that_send_nothing_give_way_to_one_that_does(scripted):
         never.put(None)
 
 
-def test_a_slow_template_does_not_hold_the_event_loop(scripted_model):
+def test_neither_a_template_nor_a_large_body_is_worked_on_in_the_event_loop(scripted_model):
     spin = "{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}"
     template = "{% if messages[0].content == 'spin' %}" + spin + "{% endif %}"
     template += "{% for m in messages %}{{ m.content }}{% endfor %}"
     with Fleet(scripted_model) as fleet, contextlib.ExitStack() as stack:
         client = fleet.start(prefill=0, gateway_flags=f'--chat-template "{template}"')
-        chat = json.dumps({"messages": [{"role": "user", "content": "spin"}]}).encode()
-        spinning = begin(stack, client, "/v1/chat/completions", chat)
-        wait_until(lambda: metric(client, "kvrelay_requests_open") or answered([spinning]))
-        assert not answered([spinning])
+        # A chat's time in the template grows with its messages. These take the threads for 0.5 MB.
+        spinning = {"messages": [{"role": "user", "content": "spin"}] * 1000, "user": "u" * 500_000}
+        chats = [*[spinning] * 3, {"messages": spinning["messages"][:1]}]
+        sockets = [
+            begin(stack, client, "/v1/chat/completions", json.dumps(chat).encode())
+            for chat in chats
+        ]
+        wait_until(lambda: metric(client, "kvrelay_requests_open") == 4, timeout=20)
+        # Whoever parsed one of these would refuse it at once.
+        broken = json.dumps({"prompt": [122] * 100_000}).encode()[:-1]
+        waiting = [begin(stack, client, "/v1/completions", broken) for _ in range(100)]
+        wait_until(lambda: metric(client, "kvrelay_requests_open") >= 103, timeout=20)
+        assert len(list(client.stream("z", max_tokens=20))) == 20
+        assert not answered(sockets[:3] + waiting)
+        sandboxes = psutil.Process(fleet["gateway"].process.pid).children()
+    for sandbox in sandboxes:  # They would spin on until their limit.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            sandbox.kill()

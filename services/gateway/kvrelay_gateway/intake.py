@@ -21,13 +21,29 @@ HEADROOM = 3  # A body must leave this many times its size free, so smaller ones
 LARGE_BYTES = 1 << 20
 
 
+class _Lane:
+    """The event loop starts each job itself.
+
+    While a thread computes, the loop waits for the GIL after every system call. If threads went
+    from job to job on their own, one turn of the loop could be slowed by a whole queue of them.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._threads = deep_threads(threads, "input")
+        self._free = asyncio.Semaphore(threads)
+
+    async def run(self, job: Callable[[], T]) -> T:
+        async with self._free:
+            return await asyncio.wrap_future(self._threads.submit(job))
+
+
 class Intake:
     def __init__(self) -> None:
         self.waiting_bytes = 0
         # Each lane's largest body, and its threads. Large jobs leave half the cores to streams.
         counts = {16 << 10: 8, 128 << 10: 2, LARGE_BYTES: 1 + min(usable_cores() // 4, 2)}
         counts[MAX_REQUEST_BYTES] = 1
-        self._lanes = {size: deep_threads(count, "input") for size, count in counts.items()}
+        self._lanes = {size: _Lane(count) for size, count in counts.items()}
 
     async def run(self, work: Callable[[], T], size: int) -> T:
         """`size` is that of the body on which it works."""
@@ -41,9 +57,9 @@ class Intake:
                 if size > LARGE_BYTES:
                     return_freed_memory()
 
-        lane = next(threads for most, threads in self._lanes.items() if size <= most)
-        if isinstance(outcome := await asyncio.wrap_future(lane.submit(job)), ApiError):
-            raise outcome
+        lane = next(lane for most, lane in self._lanes.items() if size <= most)
+        if isinstance(outcome := await lane.run(job), ApiError):
+            raise outcome.copy()  # This frame refers to `outcome`, which would make a cycle.
         return outcome
 
 

@@ -17,6 +17,8 @@ class Call:
     def __init__(self, context: Context, patience: float) -> None:
         metadata: Any = context.invocation_metadata()
         self.headers: dict[str, str] = dict(metadata or ())
+        self.peer = context.peer()
+        """Names the connection."""
         self.tenant = ""
         self.stalled: ApiError | None = None
         """Set once the caller has stopped reading. The call can then only end."""
@@ -25,6 +27,11 @@ class Call:
         self._context = context
         self._patience = patience
         self._writing = asyncio.Lock()
+
+    async def receive(self) -> bytes | None:
+        """None at the stream's end. gRPC's own iterator would keep each message until the next."""
+        data = await self._context.read()
+        return data if isinstance(data, bytes) else None
 
     async def announce(self, answer: Answer) -> None:
         await self._context.send_initial_metadata([("x-request-id", answer.id)])

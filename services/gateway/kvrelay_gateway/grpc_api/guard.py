@@ -66,11 +66,11 @@ class Guard:
 
     def _handler(self, method: Method) -> "grpc.RpcMethodHandler[bytes, bytes]":
         @quiet_on_hangup
-        async def handle(messages: AsyncIterator[bytes], context: Context) -> None:
-            call, peer = Call(context, self._settings.slow_client_seconds), context.peer()
+        async def handle(_: AsyncIterator[bytes], context: Context) -> None:
+            call = Call(context, self._settings.slow_client_seconds)
             self._calls.add(call)
             try:
-                await self._serve(method, messages, call, peer)
+                await self._serve(method, call)
                 return
             except ApiError as error:
                 refusal = error.copy()
@@ -84,7 +84,7 @@ class Guard:
                 pushback = ("grpc-retry-pushback-ms", str(1000 * RETRY_SECONDS))
                 context.set_trailing_metadata([pushback])
             # gRPC lets no server take a message back, and the status waits behind it.
-            held = Counter({peer: call.unsent_bytes + WINDOW_BYTES} if call.stalled else {})
+            held = Counter({call.peer: call.unsent_bytes + WINDOW_BYTES} if call.stalled else {})
             self._stalled_bytes.update(held)
             try:
                 await context.abort(grpc.StatusCode[refusal.problem.grpc_status], str(refusal))
@@ -94,41 +94,39 @@ class Guard:
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
-    async def _serve(
-        self, method: Method, messages: AsyncIterator[bytes], call: Call, peer: str
-    ) -> None:
+    async def _serve(self, method: Method, call: Call) -> None:
         if method.needs_key:
             call.tenant = self._keys.check(call.headers.get("authorization", ""))
         if method.query_type:
-            data = await self._read(self._queries[method.needs_key], peer, messages)
+            data = await self._read(self._queries[method.needs_key], call)
             at_most("the request", len(data), MAX_QUERY_BYTES, "bytes", of="has a size of")
             response = await method.serve(read_message(method.query_type, data), call)
-        elif peer in self._stalled_bytes and self._stalled_bytes.total() > MAX_STALLED_BYTES:
+        elif call.peer in self._stalled_bytes and self._stalled_bytes.total() > MAX_STALLED_BYTES:
             message = "this connection has left calls unread: read or cancel them, or connect again"
             raise ApiError(Problem.OVERLOADED, message)
         elif method.streams_in:
-            response = await method.serve(self._read_all(peer, messages), call)
+            response = await method.serve(self._read_all(call), call)
         else:
             with Body(self._intake) as body:
                 body.reserve(WINDOW_BYTES)
-                body.add(await self._read(self._bodies, peer, messages))
+                body.add(await self._read(self._bodies, call))
                 response = await method.serve(body, call)
         if response is not None:
             await call.write(response)
 
-    async def _read(self, gate: ReadGate, peer: str, messages: AsyncIterator[bytes]) -> bytes:
+    async def _read(self, gate: ReadGate, call: Call) -> bytes:
         try:
             async with asyncio.timeout(self._settings.receive_seconds):
-                data = await gate.read(peer, messages)
+                data = await gate.read(call.peer, call.receive)
         except TimeoutError:
             raise too_slow(self._settings.receive_seconds) from None
         if data is None:
             raise invalid("the request", "is missing")
         return data
 
-    async def _read_all(self, peer: str, messages: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        data = await self._streams.read(peer, messages)
+    async def _read_all(self, call: Call) -> AsyncIterator[bytes]:
+        data = await self._streams.read(call.peer, call.receive)
         while data is not None:
             yield data
             del data  # The stream may now be idle for hours.
-            data = await anext(messages, None)
+            data = await call.receive()

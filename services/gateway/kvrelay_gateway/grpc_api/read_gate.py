@@ -7,9 +7,12 @@ that is not being read is held back by HTTP/2's flow control, at WINDOW_BYTES.
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
 
 from kvrelay_gateway.errors import ApiError, Problem
+
+T = TypeVar("T")
 
 WINDOW_BYTES = 64 << 10
 
@@ -26,12 +29,11 @@ class ReadGate:
         self._of_peer = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
         self._waiting = 0
 
-    async def read(self, peer: str, messages: AsyncIterator[bytes]) -> bytes | None:
-        """The next message, or None at the end of the stream."""
+    async def read(self, peer: str, receive: Callable[[], Awaitable[T]]) -> T:
         reading = None
         try:
             async with self._turn(peer):
-                reading = asyncio.ensure_future(anext(messages, None))
+                reading = asyncio.ensure_future(receive())
                 while not (await asyncio.wait([reading], timeout=self._seconds))[0]:
                     if not self._refuses:
                         break

@@ -9,12 +9,14 @@ from contextlib import suppress
 from functools import partial
 from weakref import WeakKeyDictionary
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from kvrelay.checkpoint import Checkpoint
+from kvrelay.engine.grammar_tokenizer import load_tokenizer
 from kvrelay.engine.job import Job, Outcome, Sampling
 from kvrelay.engine.request import Choice
 from kvrelay.engine.scheduler import Scheduler
+from kvrelay.matchers import new_matcher
 from kvrelay.threads import deep_threads
 
 PATIENCE_SECONDS = 0.003  # How long a step waits for masks. A choice with none joins a later step.
@@ -38,7 +40,8 @@ class Grammars:
         scheduler: Scheduler,
         wake: Callable[[], None],
     ) -> None:
-        self._tokenizer = _load_tokenizer(checkpoint, vocabulary)  # Now, since it holds the GIL.
+        self._tokenizer = load_tokenizer(checkpoint, vocabulary)  # Now, since it holds the GIL.
+        self._vocabulary = vocabulary
         self._scheduler = scheduler
         self._wake = wake
         self._threads = deep_threads(THREADS, "grammar")
@@ -51,7 +54,8 @@ class Grammars:
         for job, choices in self._scheduler.unmasked():
             if job not in self._busy:
                 self._busy.add(job)
-                guide = self._guides.setdefault(job, _Guide(self._tokenizer, job.sampling))
+                new = _Guide(self._tokenizer, self._vocabulary, job.sampling)
+                guide = self._guides.setdefault(job, new)
                 work = partial(guide.masks, guide.news(choices))
                 started.append(asyncio.get_running_loop().run_in_executor(self._threads, work))
                 started[-1].add_done_callback(partial(self._hand_over, job))
@@ -74,8 +78,9 @@ class Grammars:
 class _Guide:
     """One job's place in its grammar, for each choice."""
 
-    def __init__(self, tokenizer: LLTokenizer | str, sampling: Sampling) -> None:
+    def __init__(self, tokenizer: LLTokenizer | str, vocabulary: int, sampling: Sampling) -> None:
         self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
         self._sampling = sampling
         self._unused: LLMatcher | None = None
         self._matchers: dict[int, LLMatcher] = {}
@@ -91,8 +96,9 @@ class _Guide:
         if isinstance(tokenizer := self._tokenizer, str):
             raise GrammarError(tokenizer)
         if self._unused is None:
-            limits = LLParserLimits(verbose_errors=False)
-            self._unused = LLMatcher(tokenizer, self._sampling.grammar, log_level=0, limits=limits)
+            self._unused = new_matcher(tokenizer, self._sampling.grammar)
+            for token in self._sampling.grammar_prefix:
+                self._unused.consume_token(token)
         masks = {}
         for index, (tokens, draft) in news.items():
             if index not in self._matchers:
@@ -100,46 +106,31 @@ class _Guide:
             for token in tokens:  # One by one, since each call holds the GIL.
                 self._matchers[index].consume_token(token)
             self._consumed[index] = self._consumed.get(index, 0) + len(tokens)
-            masks[index] = (
-                self._consumed[index],
-                self._along(draft, self._matchers[index], tokenizer),
-            )
+            masks[index] = (self._consumed[index], self._along(draft, self._matchers[index]))
         return masks
 
-    def _along(
-        self, draft: Sequence[int], matcher: LLMatcher, tokenizer: LLTokenizer
-    ) -> list[bytes]:
-        masks = [self._mask(matcher, tokenizer)]
+    def _along(self, draft: Sequence[int], matcher: LLMatcher) -> list[bytes]:
+        masks = [self._mask(matcher)]
         ahead = matcher.deep_copy() if draft else matcher
         with suppress(GrammarError):  # It is the request's only if its own tokens lead there.
             for token in draft:
                 if not masks[-1][token // 8] >> token % 8 & 1:
                     break
                 ahead.consume_token(token)
-                masks.append(self._mask(ahead, tokenizer))
+                masks.append(self._mask(ahead))
         return masks
 
-    def _mask(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> bytes:
+    def _mask(self, matcher: LLMatcher) -> bytes:
         """The request's stop tokens stand in for EOS: they are allowed where the text may end."""
         mask = bytearray(matcher.compute_bitmask())
         if matcher.is_error():
             raise GrammarError(matcher.get_error())
-        for token in (tokenizer.eos_token, *self._sampling.stop_tokens):
+        whole_bytes, bits = divmod(self._vocabulary, 8)
+        mask[whole_bytes:] = [mask[whole_bytes] % (1 << bits)]  # Only the model's tokens remain.
+        for token in self._sampling.stop_tokens:
             mask[token // 8] &= ~(1 << token % 8)
         for token in self._sampling.stop_tokens if matcher.is_accepting() else ():
             mask[token // 8] |= 1 << token % 8
         if mask.count(0) == len(mask):
             raise GrammarError("it leaves no token to go on with")
         return bytes(mask)
-
-
-def _load_tokenizer(checkpoint: Checkpoint, vocabulary: int) -> LLTokenizer | str:
-    """Or why there is none, which stops only the requests that have a grammar."""
-    try:
-        text = (checkpoint.folder / "tokenizer.json").read_text("utf-8-sig")
-        eos = checkpoint.config.get("eos_token_id")
-        return LLTokenizer(text, vocabulary, eos[0] if isinstance(eos, list) else eos)
-    except FileNotFoundError:
-        return "grammars need a tokenizer.json, and the model has none"
-    except ValueError as error:
-        return f"llguidance cannot read the model's tokenizer: {error}"

@@ -1,0 +1,30 @@
+"""Makes llguidance's matchers, with the same limits in a gateway and in a worker.
+
+The parser keeps a row of items for each lexeme that it has read, with a few items for each thing
+that may come next. A grammar with wide choices states on its first line how long a row may be.
+Any other has llguidance's own limit, which bounds the memory that an ambiguous grammar takes.
+"""
+
+import re
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+_ROW_ITEMS = 2000
+_MOST_ROW_ITEMS = 500_000  # llguidance admits no grammar with more symbols.
+_ITEMS_PER_OPTION = 6
+_ROWS_PER_MASK = 500
+_HEADER = "// max_items_in_row: "
+
+
+def with_room_for(options: int, grammar: str) -> str:
+    """`options` is the most things that may come next at one place in the grammar."""
+    return f"{_HEADER}{_ROW_ITEMS + _ITEMS_PER_OPTION * options}\n{grammar}"
+
+
+def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    stated = re.match(rf"{_HEADER}(\d+)", grammar)
+    row = min(int(stated[1]), _MOST_ROW_ITEMS) if stated else _ROW_ITEMS
+    limits = LLParserLimits(
+        max_items_in_row=row, step_max_items=_ROWS_PER_MASK * row, verbose_errors=False
+    )
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 
 import tokenizers
 
@@ -18,9 +19,15 @@ class TokenBytes(dict[int, bytes]):
 
     def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._added = tokenizer.get_added_tokens_decoder().keys()
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
         self._steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        self._added = tokenizer.get_added_tokens_decoder()
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        if "ByteLevel" in self._steps:  # The library's decoder garbles added tokens such as "café".
+            return b"".join(map(self.__getitem__, ids)).decode(errors="replace")
+        # Unlike `decode`, the batch form releases the GIL.
+        return str(self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0])
 
     def __missing__(self, token_id: int) -> bytes:
         self[token_id] = self._decode(token_id)
@@ -31,8 +38,10 @@ class TokenBytes(dict[int, bytes]):
         if token is None:  # A model's vocabulary is often padded beyond its tokenizer's.
             return b""
         if "ByteLevel" in self._steps:
-            # An added token is stored as its text, and not in the alphabet of bytes.
-            spelt = token_id not in self._added and _BYTE_OF.keys() >= set(token)
+            # An added token is plain text, unless it shares its id with a token of the vocabulary.
+            if token_id in self._added and self._tokenizer.model.id_to_token(token_id) is None:
+                return str(self._added[token_id].content).encode()
+            spelt = all(character in _BYTE_OF for character in token)
             return bytes(map(_BYTE_OF.__getitem__, token)) if spelt else token.encode()
         if "ByteFallback" in self._steps and re.fullmatch("<0x[0-9A-F]{2}>", token):
             return bytes([int(token[3:5], 16)])

@@ -6,8 +6,8 @@ from tokenizers import decoders, models
 
 from kvrelay.checkpoint import open_checkpoint
 from kvrelay.flags import DEFAULT_MODEL
+from kvrelay.token_bytes import TokenBytes
 from kvrelay_gateway.text.stops import TextStream
-from kvrelay_gateway.text.token_bytes import TokenBytes
 from kvrelay_gateway.text.tokenizer import Tokenizer
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=400)

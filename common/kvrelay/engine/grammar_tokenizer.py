@@ -68,7 +68,7 @@ class _Tokens:
 def _add_no_space(step: Any) -> None:
     """What a grammar forces continues a text, so the tokenizer must put no space before it."""
     if isinstance(step, normalizers.Sequence | pre_tokenizers.Sequence):
-        for inner in step:
+        for inner in step:  # type: ignore[union-attr]  # It has items, but no __iter__.
             _add_no_space(inner)
     elif isinstance(step, normalizers.Prepend):
         step.prepend = ""

@@ -1,23 +1,34 @@
 """Writes what a reply must be as one grammar, in llguidance's Lark syntax."""
 
-import json
 import re
+import reprlib
+import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import orjson
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from kvrelay_gateway.errors import at_most, invalid
+from kvrelay.matchers import new_matcher, with_room_for
+from kvrelay_gateway.errors import invalid
 from kvrelay_gateway.request import Function, Structure
+from kvrelay_gateway.text import begun_json
+from kvrelay_gateway.text.json_rules import json_rule
+from kvrelay_gateway.text.lark import FormatError, check_size, literal, reason_in, unenforceable
+from kvrelay_gateway.text.regexes import as_terminal
 from kvrelay_gateway.text.reply_form import END_THINK, THINK, ReplyForm, Thinking
-from kvrelay_gateway.text.schemas import Schema, as_arguments, check_regex, enforceable
+from kvrelay_gateway.text.schema_tree import Schema
+from kvrelay_gateway.text.schemas import as_arguments, enforceable, width_of
 from kvrelay_gateway.text.tokenizer import Tokenizer
+from kvrelay_gateway.text.user_grammars import grammar_rule
 
-MAX_GRAMMAR_BYTES = 1 << 20
+MAX_BEGUN_CPU_SECONDS = 2  # An ambiguous grammar takes time in line with the cube of a text.
 
 _ANY_OBJECT = {"type": "object"}
 _ANY_TEXT = "/(?s:.*)/"
+# Or llguidance would spell out all the text that is certain, which a grammar can make gigabytes.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+_MOST_ALTERNATIVES = 2000  # For which a caller's own grammar gets more room in the parser.
 
 
 class Grammar(NamedTuple):
@@ -28,33 +39,98 @@ class Grammar(NamedTuple):
 
 
 class GrammarCompiler:
+    """Builds each grammar as a worker will, so that a bad one is refused before its answer."""
+
     def __init__(self, tokenizer: Tokenizer, marker_ids: Mapping[str, int]) -> None:
-        self._tokenizer = tokenizer
         self._marker_ids = marker_ids
+        self._first_byte_id = max(marker_ids.values(), default=0) + 1
+        self._byte_tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(self._first_byte_id)), slices=[])
+        self._smallest_tokens = {
+            tokenizer.bytes_of(id_): id_
+            for token, id_ in tokenizer.backend.get_vocab(with_added_tokens=False).items()
+            if len(token) == 1 or token.startswith("<0x")
+        }
 
     def compile(self, structure: Structure | None, form: ReplyForm) -> Grammar:
-        return Grammar(grammar_for(structure, form, self._marker_ids))
+        if not (structure or form.must_call or any(tool.strict for tool in form.tools)):
+            return Grammar()
+        try:
+            if structure and form.begun and not form.must_call:
+                return self._continuation(structure, form)
+            source = _Writer(form, self._marker_ids).write(structure)
+            self._matcher(source)
+        except FormatError as error:
+            field = "tools" if form.must_call or not structure else "structured_outputs"
+            raise invalid(field, str(error)) from None
+        return Grammar(source)
+
+    def _continuation(self, structure: Structure, form: ReplyForm) -> Grammar:
+        """Content that has begun can no longer turn into thinking or a call."""
+        is_json = structure.json_object or structure.json_ is not None
+        text = begun_json.respelt(form.begun) if is_json else form.begun
+        for fitted_to in (None, text) if is_json else (None,):
+            source = _Writer(ReplyForm(), {}, fitted_to).write(structure)
+            if not (rest := self._feed(self._matcher(source), text.encode())):
+                return Grammar(source, self._spell(text))
+        shown = reprlib.repr(rest.decode(errors="ignore"))
+        raise invalid("messages", f"end in a text that leaves the format at {shown}")
+
+    def _feed(self, matcher: LLMatcher, text: bytes) -> bytes:
+        """Returns the part of the text that the matcher did not take."""
+        deadline = time.thread_time() + MAX_BEGUN_CPU_SECONDS
+        for index, byte in enumerate(text):  # One by one, since each call holds the GIL.
+            if not matcher.consume_token(self._first_byte_id + byte):
+                return text[index:]
+            if index % 16 == 0 and time.thread_time() > deadline:
+                limit = f"the limit of {MAX_BEGUN_CPU_SECONDS} CPU-seconds"
+                raise unenforceable(f"checking the message to continue takes more than {limit}")
+        return b""
+
+    def _matcher(self, source: str) -> LLMatcher:
+        check_size(len(source.encode()))
+        matcher = new_matcher(self._byte_tokenizer, source)
+        if matcher.is_error():
+            raise unenforceable(reason_in(matcher.get_error()))
+        return matcher
+
+    def _spell(self, text: str) -> list[int]:
+        """Character by character, since a tokenizer may normalize a text or add a space to it."""
+        tokens, spellings = self._smallest_tokens, {}
+        for character in set(text):
+            whole = character.encode()
+            parts = [whole] if whole in tokens else [bytes([byte]) for byte in whole]
+            if not all(part in tokens for part in parts):
+                raise invalid(
+                    "messages", f"end in a text with {character!r}, which no token spells"
+                )
+            spellings[character] = [tokens[part] for part in parts]
+        return [id_ for character in text for id_ in spellings[character]]
 
 
-def grammar_for(structure: Structure | None, form: ReplyForm, token_ids: Mapping[str, int]) -> str:
-    """Empty if anything goes. `token_ids` has the markers that are tokens of their own."""
-    if not (structure or form.must_call or any(tool.strict for tool in form.tools)):
-        return ""
-    grammar = _Writer(form, token_ids).write(structure)
-    field = "tools" if form.must_call or not structure else "structured_outputs"
-    _check_size(field, len(grammar.encode()))
-    if error := LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False)):
-        reason = re.sub(r"^at \d+\(\d+\): ", "", re.split(r"\n +\d+ \|", error)[0])
-        raise invalid(field, f"cannot be enforced: {' '.join(reason.split())[:500]}")
-    return grammar
+class _Bytes:
+    """A tokenizer with ids for the markers and then the bytes, far smaller than the model's."""
+
+    eos_token_id = bos_token_id = None
+
+    def __init__(self, first_id: int) -> None:
+        self._first_id = first_id
+        self.tokens = [b""] * first_id + [bytes([byte]) for byte in range(256)]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [self._first_id + byte for byte in text]
 
 
 class _Writer:
-    def __init__(self, form: ReplyForm, token_ids: Mapping[str, int]) -> None:
+    def __init__(
+        self, form: ReplyForm, token_ids: Mapping[str, int], begun: str | None = None
+    ) -> None:
+        """`begun` is JSON whose spacing and order of properties a schema must allow."""
         self._form = form
+        self._begun = begun
         self._tokens = {m: f"<[{token_ids[m]}]>" for m in form.markers if m in token_ids}
         self._rules: list[str] = []
         self._schema_bytes = 0
+        self._width = len(form.tools)
 
     def write(self, structure: Structure | None) -> str:
         form, replies = self._form, []
@@ -69,16 +145,19 @@ class _Writer:
             thought = f'{self._up_to(END_THINK)} "\\n\\n"?'
         if form.thinking is Thinking.MAY_OPEN:
             thought = f"({self._spelt(THINK)} {thought})?"
-        return "\n".join([f"start: {thought} ({' | '.join(replies)})", *self._rules])
+        lines = [f"start: {thought} ({' | '.join(replies)})", *self._rules]
+        return with_room_for(self._width, "\n".join(lines))
 
     def _content(self, structure: Structure) -> str:
         if structure.regex is not None:
-            check_regex("structured_outputs", structure.regex)
-            return self._rule(f"/{regex_to_lark(structure.regex or '()', 'dw')}/")
+            return self._rule(as_terminal(structure.regex))
         if structure.choice:
-            return self._rule(" | ".join(map(_literal, structure.choice)), "CHOICE")
-        schema = _ANY_OBJECT if structure.json_ is None else structure.json_
-        return self._json("structured_outputs", schema)
+            return self._rule(" | ".join(map(literal, structure.choice)), "CHOICE")
+        if structure.grammar is not None:
+            self._rules.append(_NO_FORCING)
+            self._width += min(sum(map(structure.grammar.count, "|?*")), _MOST_ALTERNATIVES)
+            return self._rule(grammar_rule(structure.grammar, self._json))
+        return self._rule(self._json(_ANY_OBJECT if structure.json_ is None else structure.json_))
 
     def _calls(self, after_prose: bool) -> str:
         form, tool_format = self._form, self._form.tool_format
@@ -93,35 +172,35 @@ class _Writer:
 
     def _call(self, tool: Function) -> str:
         key, held = self._form.tool_format.arguments_key, self._form.must_call or tool.strict
-        head = _literal(f'{{"name": {_literal(tool.name)}, "{key}": ')
-        arguments = self._json("tools", as_arguments(tool.parameters) if held else _ANY_OBJECT)
+        head = literal(f'{{"name": {literal(tool.name)}, "{key}": ')
+        schema = as_arguments(tool.parameters) if held else _ANY_OBJECT
+        try:
+            arguments = self._rule(self._json(schema, strict=bool(tool.strict)))
+        except FormatError as error:
+            raise invalid("tools", f"has the function {tool.name!r}, which {error}") from None
         return f'{head} {arguments} "}}"'
 
-    def _json(self, field: str, schema: Schema) -> str:
+    def _json(self, schema: Schema, strict: bool = True) -> str:
         self._schema_bytes += len(orjson.dumps(schema))
-        _check_size(field, self._schema_bytes)
-        return self._rule(f"%json {json.dumps(enforceable(field, schema), ensure_ascii=False)}")
+        check_size(self._schema_bytes)
+        prepared = enforceable(schema, strict=strict)
+        self._width += width_of(prepared)
+        if self._begun is not None:
+            prepared = begun_json.fitted(prepared, self._begun)
+        return json_rule(prepared)
 
     def _up_to(self, marker: str) -> str:
         """Any text, and then the marker's first appearance."""
         if marker not in self._tokens:
-            return self._rule(f"{_ANY_TEXT} {_literal(marker)}", options="[lazy]")
-        without = self._rule(f"{_ANY_TEXT} & ~({_ANY_TEXT} {_literal(marker)} {_ANY_TEXT})", "TEXT")
+            return self._rule(f"{_ANY_TEXT} {literal(marker)}", options="[lazy]")
+        without = self._rule(f"{_ANY_TEXT} & ~({_ANY_TEXT} {literal(marker)} {_ANY_TEXT})", "TEXT")
         return f"{without} {self._tokens[marker]}"
 
     def _spelt(self, text: str) -> str:
         pieces = re.split(f"({'|'.join(map(re.escape, self._tokens)) or '(?!)'})", text)
-        return " ".join(self._tokens.get(piece) or _literal(piece) for piece in pieces if piece)
+        return " ".join(self._tokens.get(piece) or literal(piece) for piece in pieces if piece)
 
     def _rule(self, body: str, stem: str = "rule", options: str = "") -> str:
         name = f"{stem}_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
-
-
-def _check_size(field: str, size: int) -> None:
-    at_most(field, size, MAX_GRAMMAR_BYTES, "a grammar's size", of="has a size in bytes of")
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -10,8 +10,8 @@ import tokenizers
 
 from kvrelay.checkpoint import VOCABULARY_FILES, Checkpoint
 from kvrelay.errors import StartupError
+from kvrelay.token_bytes import TokenBytes
 from kvrelay_gateway.text.pieces import encode_in_pieces
-from kvrelay_gateway.text.token_bytes import TokenBytes
 
 
 def keep_torch_out() -> None:

@@ -1,0 +1,68 @@
+"""What the writers of grammars share: llguidance's Lark syntax, its errors, and their bounds."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
+
+from llguidance import LLMatcher, LLParserLimits
+
+T = TypeVar("T", bound=Hashable)
+
+MAX_GRAMMAR_BYTES = 1 << 20
+
+_NOISE = re.compile(
+    r"^((at )?\d+\(\d+\): )+|failed to compile JSON schema: |\n +while processing .*"
+    r"|regex parse error:\n(?: .*\n)+error: |: json-schema:///\S*",
+    re.MULTILINE,
+)
+
+
+class FormatError(Exception):
+    """The message follows the name of the request's field that holds the format."""
+
+
+def unenforceable(reason: str) -> FormatError:
+    return FormatError(f"cannot be enforced: {reason}")
+
+
+def check_limit(value: int, limit: int, because: str, *, of: str) -> None:
+    if value > limit:
+        raise FormatError(f"{of} {value}, above the limit of {limit} ({because})")
+
+
+def check_size(size: int) -> None:
+    check_limit(size, MAX_GRAMMAR_BYTES, "a grammar's size", of="has a size in bytes of")
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def complaint_about(body: str) -> str:
+    """Why llguidance refuses a rule with this body. Empty if it does not."""
+    limits = LLParserLimits(verbose_errors=False)
+    return reason_in(LLMatcher.validate_grammar(f"start: {body}", limits=limits))
+
+
+def reason_in(error: str) -> str:
+    """Without the places in our grammar, which the caller has never seen."""
+    return " ".join(_NOISE.sub("", re.split(r"\n +\d+ \|", error)[0]).split())[:500]
+
+
+def derivable(productions: Sequence[tuple[T, Sequence[T]]]) -> dict[T, None]:
+    """The symbols with a production whose own symbols are all derivable, each after those."""
+    missing = [len(needed) for _, needed in productions]
+    users = defaultdict[T, list[int]](list)
+    for index, (_, needed) in enumerate(productions):
+        for symbol in needed:
+            users[symbol].append(index)
+    found, pending = dict[T, None](), [head for head, needed in productions if not needed]
+    while pending:
+        found[symbol := pending.pop()] = None
+        for index in users.pop(symbol, ()):
+            missing[index] -= 1
+            if not missing[index]:
+                pending.append(productions[index][0])
+    return found

@@ -9,6 +9,7 @@ have a model of their own, and a fresh gateway each:
 import argparse
 import asyncio
 import contextlib
+import io
 import itertools
 import json
 import os
@@ -17,6 +18,7 @@ import statistics
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import aiohttp
@@ -183,19 +185,31 @@ CROWDS = {
 }
 
 
-async def crowd(client, gateway, count, request):
-    """Beside the crowd run a stream, and one small chat with tools after another."""
-    path, data = _encoded(*request)
-    small, waits, arrivals = _encoded(*_chat("Hi", tools=[ADD])), [], []
-
+async def _send_together(client, count, path, data):
     async def send():
         if path != "grpc":
-            async with http.post(path, data=_in_pieces(data)) as response:
+            async with http.post(path, data=io.BytesIO(data)) as response:
                 return response.status
         call = channel.unary_stream("/kvrelay.v1.Inference/Generate")(data)
         with contextlib.suppress(grpc.RpcError):
             await call.read()
         return (await call.code()).name
+
+    async with (
+        aiohttp.ClientSession(client.url, connector=aiohttp.TCPConnector(limit=0)) as http,
+        grpc.aio.insecure_channel(client.grpc_address) as channel,
+    ):
+        return Counter(await asyncio.gather(*(send() for _ in range(count))))
+
+
+def _send(client, count, request):
+    return asyncio.run(_send_together(client, count, *request))
+
+
+async def crowd(client, gateway, sender, count, request):
+    """Beside the crowd, which another process sends, run a stream and small chats with tools."""
+    request, small = _encoded(*request), _encoded(*_chat("Hi", tools=[ADD]))
+    waits, arrivals = [], []
 
     async def stream():
         async with http.post(COMPLETIONS, json=_answer(30_000) | {"stream": True}) as response:
@@ -211,19 +225,15 @@ async def crowd(client, gateway, count, request):
             if sent.done():
                 return
 
-    unlimited = aiohttp.TCPConnector(limit=0)
-    async with (
-        aiohttp.ClientSession(client.url, connector=unlimited) as http,
-        grpc.aio.insecure_channel(client.grpc_address) as channel,
-    ):
+    async with aiohttp.ClientSession(client.url) as http:
         await _post(http, *small)
         streaming = asyncio.create_task(stream())
         await until(lambda: len(arrivals) > 10)
         before, cpu = gateway.memory_info().rss, sum(gateway.cpu_times()[:2])
         first, started = len(arrivals) - 1, time.perf_counter()
-        sent = asyncio.gather(*(send() for _ in range(count)))
+        sent = asyncio.wrap_future(sender.submit(_send, client, count, request))
         asking = asyncio.create_task(ask_small())
-        statuses, seconds = Counter(await sent), time.perf_counter() - started
+        statuses, seconds = await sent, time.perf_counter() - started
         await asking
         streaming.cancel()
     gaps = (later - earlier for earlier, later in itertools.pairwise(arrivals[first:]))
@@ -246,13 +256,6 @@ def _peak_bytes(process):
     return 1024 * sum(int(status.split("VmHWM:")[1].split()[0]) for status in statuses)
 
 
-async def _in_pieces(data):
-    """Copying a whole body would pause the stream that this process is timing."""
-    for at in range(0, len(data), 1 << 18):
-        yield memoryview(data)[at : at + (1 << 18)]
-        await asyncio.sleep(0)
-
-
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("crowds", nargs="*", default=CROWDS, help=", ".join(CROWDS))
@@ -269,7 +272,8 @@ def main():
         env["PYTHONPATH"] = os.pathsep.join(
             str(options.source.resolve() / each) for each in folders
         )
-    with tempfile.TemporaryDirectory() as model:
+    with ProcessPoolExecutor(1) as sender, tempfile.TemporaryDirectory() as model:
+        sender.submit(int).result()  # It starts now, before there are threads or an event loop.
         sizes = {"vocab_size": 49_152, "max_position_embeddings": 131_072}
         models.random_model(**sizes).bfloat16().save_pretrained(model)
         AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(model)
@@ -283,7 +287,8 @@ def main():
                 with cluster.Process(*command.split(), env=env) as process:
                     client, gateway = cluster.Client(*ports), psutil.Process(process.popen.pid)
                     cluster.wait_until(client.is_ready, timeout=200)
-                    print(name, asyncio.run(crowd(client, gateway, *CROWDS[name]())), flush=True)
+                    figures = asyncio.run(crowd(client, gateway, sender, *CROWDS[name]()))
+                    print(name, figures, flush=True)
 
 
 if __name__ == "__main__":

@@ -38,9 +38,10 @@ def answered(sockets):
 def test_a_small_chat_goes_ahead_of_many_large_ones(scripted):
     large = json.dumps({"messages": [{"role": "user", "content": "a line\n" * 70_000}]}).encode()
     with contextlib.ExitStack() as stack:
-        sockets = [begin(stack, scripted, "/tokenize", large) for _ in range(32)]
-        wait_until(lambda: metric(scripted, "kvrelay_requests_open") + len(answered(sockets)) >= 32)
-        assert scripted.request("/v1/chat/completions", SMALL_CHAT)[0] == 200
+        sockets = [begin(stack, scripted, "/tokenize", large) for _ in range(40)]
+        wait_until(lambda: answered(sockets))
+        for _ in range(3):
+            assert scripted.request("/v1/chat/completions", SMALL_CHAT)[0] == 200
         assert len(answered(sockets)) < 16
     wait_until(lambda: not metric(scripted, "kvrelay_requests_open"))
 

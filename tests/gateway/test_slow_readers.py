@@ -78,11 +78,30 @@ def test_steady_readers_get_it_all_and_a_drain_waits_for_them(workers, tmp_path)
     def read_http(response):
         return b"".join(read_steadily(iter(lambda: response.read(5000), b"")))
 
-    with ThreadPoolExecutor(8) as threads, grpc.insecure_channel(plain.grpc_address) as channel:
+    def relay(listener):
+        """A slow network, behind which a gRPC client reads at once whatever arrives."""
+        with listener.accept()[0] as near, socket.socket() as far, contextlib.suppress(OSError):
+            far.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16 << 10)
+            far.connect(("127.0.0.1", int(plain.grpc_address.split(":")[1])))
+            threads.submit(
+                lambda: [far.sendall(data) for data in iter(lambda: near.recv(5000), b"")]
+            )
+            read_steadily(map(near.sendall, iter(lambda: far.recv(5000), b"")))
+
+    # With this window, it is the kernel's buffer that holds the gateway back.
+    wide = [("grpc.http2.lookahead_bytes", 1 << 24)]
+    with (
+        ThreadPoolExecutor(10) as threads,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        grpc.insecure_channel(f"127.0.0.1:{listener.getsockname()[1]}", wide) as relayed,
+        grpc.insecure_channel(plain.grpc_address) as channel,
+    ):
+        threads.submit(relay, listener)
         try:
             wholes = [threads.submit(read_http, ask_http(each, 64)) for each in (plain, secure)]
             stream = threads.submit(read_http, ask_http(plain, 64, stream=True))
             messages = threads.submit(read_steadily, ask_grpc(channel, 160))
+            distant = threads.submit(list, ask_grpc(relayed, 160))
             # All of this one fits the kernel's buffer, so its request ends at once.
             short = threads.submit(read_http, ask_http(tail, 32))
             gateways = [workers[name] for name in ("plain", "secure", "tail")]
@@ -96,7 +115,8 @@ def test_steady_readers_get_it_all_and_a_drain_waits_for_them(workers, tmp_path)
         assert choices == [64 * 8, 64 * 8, 32 * 8]
         assert stream.result().count(b"data: {") == 64 * 8
         assert stream.result().endswith(b"data: [DONE]\n\n")
-        assert [message.text for message in messages.result()] == [PROMPT] * 160 * 8
+        for each in (messages, distant):
+            assert [message.text for message in each.result()] == [PROMPT] * 160 * 8
     assert [gateway.exit_code() for gateway in gateways] == [0] * 3
 
 

@@ -109,7 +109,10 @@ class GatewaySettings(FrontSettings):
         15.0, "How long a stream may be silent before it gets a keep-alive.", low=0.5, high=3600
     )
     slow_client_seconds: float = flag(
-        60.0, "How long a client may read none of its answer before it is dropped.", low=0.5, high=3600
+        60.0,
+        "How long a client may read none of its answer before it is dropped.",
+        low=0.5,
+        high=3600,
     )
 
     def worker_addresses(self) -> list[tuple[str, int]]:

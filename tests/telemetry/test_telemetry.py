@@ -205,11 +205,16 @@ def test_metrics_count_what_happened(traced):
 def test_the_gauges_to_scale_on_follow_the_load_and_preemptions_are_counted(traced):
     with Client(traced.client.grpc_address) as caller:
         traced["prefill0"].switch("frozen").touch()
+        traced["decode0"].switch("frozen").touch()
         streams = [caller.generate(each * 2030, max_tokens=40, ignore_eos=True) for each in "xyz"]
-        wait_until(lambda: scrape_all(traced)[1]("kvrelay_queued_tokens") == 2 * 2030)
-        wait_until(lambda: scrape_all(traced)[0]("vllm:num_requests_waiting") == 1)
-        gateway, _, decode = scrape_all(traced)
+        wait_until(lambda: scrape_all(traced)[1]("kvrelay_queued_tokens") == 3 * 2030)
         traced["prefill0"].switch("frozen").unlink()
+        wait_until(lambda: scrape_all(traced)[1]("kvrelay_queued_tokens") == 0)
+        wait_until(lambda: scrape_all(traced)[2]("kvrelay_requests_waiting") == 1)
+        counts = "vllm:num_requests_waiting", "vllm:num_requests_running"
+        wait_until(lambda: [*map(scrape_all(traced)[0], counts)] == [1, 2])
+        gateway, _, decode = scrape_all(traced)
+        traced["decode0"].switch("frozen").unlink()
         assert all(stream.result() for stream in streams)
     assert decode("kvrelay_kv_usage_ratio") == gateway("vllm:kv_cache_usage_perc") == 254 / 256
     assert gateway("vllm:num_requests_running") == 2

@@ -3,5 +3,5 @@ name: kvrelay
 description: An LLM server with prefill and decode on separate workers
 type: application
 version: 0.2.0
-appVersion: 0.1.0
+appVersion: 0.2.0
 kubeVersion: ">=1.27.0-0"

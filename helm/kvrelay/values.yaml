@@ -3,7 +3,7 @@
 # No image is published. This is the name that `make image` gives.
 image:
   repository: kvrelay
-  tag: "" # The chart's appVersion, with -cuda for a pool on GPUs. To pin a digest: 0.1.0@sha256:...
+  tag: "" # The chart's appVersion, with -cuda for a pool on GPUs. To pin a digest: 0.2.0@sha256:...
   pullPolicy: IfNotPresent
 
 model:

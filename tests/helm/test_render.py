@@ -73,7 +73,7 @@ def test_a_pool_that_asks_for_a_gpu_uses_it_and_the_cuda_image():
     def limits(name, amount=1):
         return {"resources": {"limits": {name: amount}}}
 
-    gpu, on_gpu, on_cpu = limits("nvidia.com/gpu"), ("cuda", "0.1.0-cuda"), (None, "0.1.0")
+    gpu, on_gpu, on_cpu = limits("nvidia.com/gpu"), ("cuda", "0.2.0-cuda"), (None, "0.2.0")
     cases = {
         "whole": (gpu, on_gpu),
         "requested": ({"resources": {"requests": {"nvidia.com/gpu": "1"}}}, on_gpu),
@@ -86,7 +86,7 @@ def test_a_pool_that_asks_for_a_gpu_uses_it_and_the_cuda_image():
         "not-cuda": (limits("amd.com/gpu"), on_cpu),
         "a-network-card": (limits("nvidia.com/hostdev") | {"trustedNetwork": True}, on_cpu),
         "flag": (gpu | {"args": ["--device=cpu"]}, on_cpu),
-        "variable": (gpu | {"env": [{"name": "KVRELAY_DEVICE", "value": "cpu"}]}, ("cpu", "0.1.0")),
+        "variable": (gpu | {"env": [{"name": "KVRELAY_DEVICE", "value": "cpu"}]}, ("cpu", "0.2.0")),
     }
     pools = {name: pool | {"role": "decode"} for name, (pool, _) in cases.items()}
     rendered = render({"pools": pools})

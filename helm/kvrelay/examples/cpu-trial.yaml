@@ -1,5 +1,5 @@
 # The least that shows a split server: three pods that request 1.1 cores and 3.5 GiB. For kind or
-# minikube, after `make image` and loading kvrelay:0.1.0 onto the node.
+# minikube, after `make image` and loading kvrelay:0.2.0 onto the node.
 logFormat: text
 
 gateway:

@@ -39,7 +39,7 @@ async def test_a_server_is_frozen_between_turns_and_its_errors_stop_the_run(tiny
                 await works.goodput(client, [workload.Shape(0, 9999, 2)], {})
         processes = server.processes()
         wait_until(lambda: {process.status() for process in processes} == {psutil.STATUS_STOPPED})
-    assert len(processes) == 3
+    assert len(processes) == 4  # The launcher, a worker, the gateway and its template renderer.
     assert not any(process.is_running() for process in processes)
 
 

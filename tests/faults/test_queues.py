@@ -45,6 +45,50 @@ def test_prompts_that_wait_for_prefill_hold_no_room_on_decode_and_every_signal_n
     client.wait_until_idle()
 
 
+def test_nor_do_those_that_share_a_system_prompt(fleet):
+    client = fleet.start()
+    (frozen := fleet["prefill0"].switch("frozen")).touch()
+    prompts = [[0] * 300 + [n] * 100 for n in range(12)]
+    answers = [in_background(client.complete, prompts.pop(), max_tokens=2)]
+    fleet.busy("prefill")
+    answers += [in_background(client.complete, prompt, max_tokens=2) for prompt in prompts]
+    wait_until(lambda: [worker["waiting"] for worker in client.workers()] == [10, 1])
+    frozen.unlink()
+    assert all(answer.result() for answer in answers)
+
+
+def test_a_backlog_goes_back_to_prefill_once_decode_has_room_again(fleet):
+    flags = "--max-num-seqs 16 --kv-tokens 30000"
+    client = fleet.start(prefill_flags=flags, decode_flags=flags)
+    client.hold.touch()
+    holders = [client.stream([n], **ENDLESS) for n in range(16)]
+    for holder in holders:
+        next(holder)
+    answers = [in_background(client.complete, [n] * 1000, max_tokens=2) for n in range(12)]
+    wait_until(lambda: client.total("waiting", "decode") == 12)
+    (frozen := fleet["prefill0"].switch("frozen")).touch()
+    for holder in holders:
+        holder.close()
+    client.hold.unlink()
+    wait_until(lambda: client.total("waiting", "prefill") == 7)
+    assert (client.total("running", "decode"), client.total("waiting", "decode")) == (5, 0)
+    frozen.unlink()
+    assert all(answer.result() for answer in answers)
+
+
+def test_a_stream_with_no_max_tokens_resumes_on_a_smaller_worker(fleet):
+    client = fleet.start(decode_flags="--kv-tokens 320")
+    client.hold.touch()
+    first = next(stream := client.stream([1] * 20, ignore_eos=True))
+    fleet["decode0"].signal(signal.SIGKILL)
+    fleet["decode0"].exit_code()
+    fleet.add_worker("decode0", "--kv-tokens 304", port=fleet.addresses["decode0"].split(":")[1])
+    client.hold.unlink()
+    pieces = [event["choices"][0] for event in (first, *stream)]
+    assert sum(len(piece["token_ids"]) for piece in pieces) == 304 - 20
+    assert pieces[-1]["finish_reason"] == "length"
+
+
 def test_requests_that_wait_for_decode_do_not_queue_on_prefill(fleet):
     client = fleet.start(decode_flags="--max-num-seqs 1")
     client.hold.touch()

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kvrelay_gateway.answer import Delta
-from kvrelay_gateway.http_api.responses_body import ResponsesFields
+from kvrelay_gateway.http_api.responses_body import read_responses
 from kvrelay_gateway.http_api.responses_writer import ResponsesWriter
 from kvrelay_gateway.json_input import JsonReader
 from kvrelay_gateway.request import Function
@@ -107,7 +107,8 @@ def test_a_response_holds_what_was_parsed_however_it_arrived(form, pieces, again
     answer = SimpleNamespace(id="", prompt_tokens=0, completion_tokens=0, reasoning_tokens=0)
     answer.timing, answer.cached_tokens, answer.numerics_changed = None, 0, False
     answer.system_fingerprint = ""
-    parser, writer = ReplyParser(form), ResponsesWriter(answer, "", ResponsesFields(input=""), True)
+    _, echo = read_responses({"input": "", "stream": True})
+    parser, writer = ReplyParser(form), ResponsesWriter(answer, "", echo)
     for number, piece in enumerate(pieces, 1):
         new = parser.push(piece, last=number == len(pieces))
         writer.events([Delta(0, None, new.content, 0, None, new.reasoning, new.calls)])

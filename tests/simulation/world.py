@@ -289,6 +289,7 @@ class World:
             assert not dispatcher.requests
             for address, worker in router.workers.items():
                 assert not any((worker.open_attempts, worker.bookings, worker.booked_tokens))
+                assert not worker.started_tokens
                 index = router.placement._indexes[worker.info.role]._held.get(worker, {})
                 assert index == dict.fromkeys(self.nodes[address].landmarks.copies, 1), (
                     "stale index"

@@ -153,6 +153,10 @@ class Scheduler:
     def is_waiting(self, job: Job) -> bool:
         return self._requests.get(job) in self.waiting
 
+    def lacks_room(self, job: Job) -> bool:
+        """It waits for blocks or a seat, and not for a prefix that another job is bringing."""
+        return self.is_waiting(job) and not self._prefix_is_on_its_way(self._requests[job])
+
     def is_answering(self, job: Job) -> bool:
         """It is past its prompt and its first tokens."""
         request = self._requests.get(job)

@@ -29,7 +29,7 @@ class DecodeRole(Role):
 
     def on_started(self, attempt: Attempt, start: pb.Start) -> None:
         super().on_started(attempt, start)
-        if attempt.job.part is Part.ANSWER and self.is_waiting(attempt):
+        if attempt.job.part is Part.ANSWER and self.scheduler.lacks_room(attempt.job):
             attempt.tell(waiting=pb.Event.Waiting())
 
     def on_lacking(self, attempt: Attempt, blocks: Sequence[int], lacking: range) -> None:

@@ -31,6 +31,7 @@ MAX_FAILURES_IN_A_ROW = 6
 MAX_LOSSES_IN_A_ROW = 3  # Failures in which a worker went down: the request may be the cause.
 MAX_LOSSES = 12
 FAILURES_BEFORE_LOCAL_PREFILL = 3  # Not counting losses.
+BACKLOG_TOKENS = 4096  # With so many started on prefill, no prompt joins them without a turn.
 
 
 class Phase(Enum):
@@ -56,6 +57,7 @@ _ATTEMPTING = (Phase.AWAITING_TURN, Phase.RESERVING, Phase.PREFILLING, Phase.DEC
 NEXT: dict[tuple[Phase, Move], Phase] = {
     (Phase.QUEUED, Move.AWAIT_TURN): Phase.AWAITING_TURN,  # Prefill has other prompts.
     (Phase.AWAITING_TURN, Move.RESERVE): Phase.RESERVING,
+    (Phase.RESERVING, Move.AWAIT_TURN): Phase.AWAITING_TURN,  # It lost its turn, waiting for room.
     (Phase.QUEUED, Move.RESERVE): Phase.RESERVING,
     (Phase.QUEUED, Move.PREFILL): Phase.PREFILLING,  # Up to one token needs no decode.
     (Phase.QUEUED, Move.DECODE): Phase.DECODING,  # Colocated.
@@ -92,6 +94,7 @@ class Lifecycle:
         self._unannounced: Served | None = None  # Told with this attempt's first token.
         self._demand = Demand(start)
         self._turn: Leg | None = None
+        self._lost_turn = False
         self._decode: Leg | None = None
         self._prefill: Leg | None = None
         self._booking: Booking | None = None
@@ -103,14 +106,15 @@ class Lifecycle:
 
     def try_route(self) -> bool:
         """Starts an attempt, if there are workers for one."""
-        if not (route := self._find_route()):
+        route = self._find_route()
+        if not route and self._shorten_to_fit():
+            route = self._find_route()
+        if not route:
             return False
         decode, self._booking = route
         self._origin = route.booking.info
         if decode is None:
-            self._move(Move.AWAIT_TURN)
-            own = pb.Start(part=pb.PART_PROMPT, wait_for_turn=True)
-            self._turn = self._start_leg(route.booking.worker, own, self._on_turn)
+            self._await_turn(route.booking.worker)
         else:
             self._start_on(route.booking.worker, decode)
         return True
@@ -134,6 +138,25 @@ class Lifecycle:
             if model and (route := router.last_resort(demand, model)):
                 return route
         return None
+
+    def _shorten_to_fit(self) -> bool:
+        """A default max_tokens may fill a worker, and its replacement may be a little smaller."""
+        start, limits, length = self.start, self._router.limits, len(self.start.prompt)
+        if not (start.open_ended and limits):
+            return False
+        room = min(limits.context - length, limits.pool_room(length, len(start.choices)))
+        least = max(start.sampling.min_tokens, 1 + max(map(len, self._unfinished.values())))
+        if shortens := least <= room < start.sampling.max_tokens:
+            start.sampling.max_tokens = room
+        return shortens
+
+    def _await_turn(self, prefill: Worker) -> None:
+        own = pb.Start(part=pb.PART_PROMPT, wait_for_turn=True, resumed=bool(self._decode))
+        if self._decode:
+            self._decode.cancel()
+        self._decode, self._lost_turn = None, False
+        self._move(Move.AWAIT_TURN)
+        self._turn = self._start_leg(prefill, own, self._on_turn)
 
     def _start_on(self, prefill: Worker, decode: Worker) -> None:
         """The two are one worker where serving is colocated."""
@@ -179,7 +202,11 @@ class Lifecycle:
         if is_short and self._may_use_kv_of(decode):
             self._cancel_legs()
             self._start_whole(decode)
-        elif prefill.ready and prefill.info is info and router.can_pair(prefill, decode):
+        elif not (prefill.ready and prefill.info is info and router.can_pair(prefill, decode)):
+            self._interrupt(Setback("no_prefill"))
+        elif self._lost_turn and prefill.started_tokens >= BACKLOG_TOKENS:
+            self._await_turn(prefill)
+        else:
             self._transfer_proven = not tail  # There will be none.
             lent = pb.Lease(
                 id=reserved.lease.id, address=decode.address, tokens=reserved.lease.tokens
@@ -188,11 +215,11 @@ class Lifecycle:
             own.resumed = bool(self._turn)  # It has had its place, so a full queue must take it.
             self._start_prefill(prefill, own)
             self._give_up_turn()
-        else:
-            self._interrupt(Setback("no_prefill"))
 
     def _start_prefill(self, prefill: Worker, own: pb.Start) -> None:
+        assert self._booking
         self._move(Move.PREFILL)
+        self._router.placement.mark_started(self._booking)
         own.part = pb.PART_PROMPT
         self._prefill = self._start_leg(prefill, own, self._on_prefill)
 
@@ -229,6 +256,7 @@ class Lifecycle:
         elif event.HasField("reserved") and self.phase is Phase.RESERVING:
             self._on_reserved(decode, event.reserved)
         elif event.HasField("waiting"):  # Prefill is not to be kept idle for it, nor blamed.
+            self._lost_turn = self._origin.protocol.version >= 2
             self._give_up_turn()
 
     def _on_prefill(self, event: pb.Event | None) -> None:
@@ -356,7 +384,7 @@ class Lifecycle:
             if leg:
                 leg.cancel()
         self._turn = self._decode = self._prefill = self._transfer_failure = None
-        self._transfer_proven = False
+        self._transfer_proven = self._lost_turn = False
         self._release_booking()
 
     def _start_leg(self, worker: Worker, own: pb.Start, listener: Listener) -> Leg:

@@ -92,6 +92,7 @@ class Orders:
             score_from=int(scored is not None and len(prompt.ids) > 1),
             cache_salt=tenant + (options.cache_salt or ""),  # All tenants have one length.
             priority=options.priority,
+            open_ended=options.max_tokens is None and not prompt.candidates,
         )
 
     def _max_tokens(self, options: Options, prompt: Encoded, limits: Limits) -> int:

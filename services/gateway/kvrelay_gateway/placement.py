@@ -40,6 +40,8 @@ class Booking:
     info: pb.WorkerInfo
     tokens: int
     landmarks: list[int]
+    started: bool = False
+    """It no longer waits for a turn, or for room on decode."""
 
 
 class Placement:
@@ -118,10 +120,15 @@ class Placement:
         worker.booked_tokens += tokens
         return booking
 
+    def mark_started(self, booking: Booking) -> None:
+        booking.started = True
+        booking.worker.started_tokens += booking.tokens
+
     def release(self, booking: Booking) -> None:
         worker = booking.worker
         worker.bookings -= 1
         worker.booked_tokens -= booking.tokens
+        worker.started_tokens -= booking.tokens * booking.started
         if worker.info is booking.info:  # Or the index has started afresh.
             self._indexes[worker.info.role].remove(worker, booking.landmarks)
 

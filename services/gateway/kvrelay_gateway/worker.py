@@ -21,7 +21,7 @@ class Worker:
         self.retired = False
         """It has left the member list, so it only finishes what it has."""
         self.connection_error = ""
-        self.bookings = self.booked_tokens = self.last_turn = 0
+        self.bookings = self.booked_tokens = self.started_tokens = self.last_turn = 0
         """Kept by `Placement`."""
         self._send: Callable[[pb.Command], None] | None = None
         self._listeners: dict[int, Listener] = {}

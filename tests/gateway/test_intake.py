@@ -5,6 +5,7 @@ import contextlib
 import json
 import select
 import socket
+import time
 from functools import partial
 from queue import SimpleQueue
 
@@ -12,6 +13,7 @@ import grpc
 import psutil
 import pytest
 
+from kvrelay_gateway.errors import ApiError
 from kvrelay_proto.v1 import inference_pb2 as pb
 from kvrelay_proto.v1.inference_pb2_grpc import InferenceStub
 from tests.gateway.test_slow_readers import metric
@@ -65,7 +67,7 @@ def test_bodies_share_one_limit_that_leaves_room_for_smaller_ones(scripted):
 async def test_grpc_receives_only_so_many_messages_at_once_and_shares_the_turns():
     from kvrelay_gateway.grpc_api.read_gate import ReadGate
 
-    gate, reading, arrived = ReadGate(4, seconds=600), [], asyncio.Event()
+    gate, reading, arrived = ReadGate(4, 8, seconds=600), [], asyncio.Event()
 
     async def receive(peer):
         reading.append(peer)
@@ -76,8 +78,44 @@ async def test_grpc_receives_only_so_many_messages_at_once_and_shares_the_turns(
     for _ in range(20):
         await asyncio.sleep(0)
     assert reading == list("aabc")
+    with pytest.raises(ApiError, match="8 calls are waiting to be read"):
+        await gate.read("e", partial(receive, "e"))
     arrived.set()
     assert b"".join(await reads) == b"aaaaabcd"
+    assert await gate.read("e", partial(receive, "e")) == b"e"
+
+
+async def test_a_slow_grpc_message_keeps_its_turn_while_others_arrive(monkeypatch):
+    from kvrelay_gateway.grpc_api.read_gate import ReadGate
+
+    loop, gate, arrived = asyncio.get_running_loop(), ReadGate(2, 100, seconds=1), asyncio.Event()
+    now = loop.time()
+    monkeypatch.setattr(loop, "time", lambda: now)
+
+    async def receive():
+        nonlocal now
+        now += 0.3
+
+    slow = asyncio.gather(gate.read("slow", arrived.wait))
+    await asyncio.gather(*(gate.read(str(peer), receive) for peer in range(20)))
+    arrived.set()
+    assert await slow == [True]
+
+
+def test_a_grpc_call_is_not_blamed_for_the_time_that_it_waits_for_its_turn(scripted_model):
+    never = SimpleQueue()
+    with Fleet(scripted_model) as fleet:
+        client = fleet.start(prefill=0, gateway_flags="--receive-seconds 0.5")
+        with grpc.insecure_channel(client.grpc_address) as channel:
+            generate = channel.stream_stream("/kvrelay.v1.Inference/Generate")
+            started = time.monotonic()
+            silent = [generate(iter(never.get, None)) for _ in range(16)]
+            request = pb.GenerateRequest(prompt="z", options={"max_tokens": 1, "temperature": 0})
+            assert [each.text for each in InferenceStub(channel).Generate(request)] == ["a"]
+            assert time.monotonic() - started > 1  # It waited for longer than a call may take.
+            assert {each.code().name for each in silent} == {"DEADLINE_EXCEEDED"}
+    for _ in silent:
+        never.put(None)
 
 
 def test_grpc_callers_that_send_nothing_give_way_to_one_that_does(scripted):

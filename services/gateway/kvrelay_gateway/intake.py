@@ -69,7 +69,6 @@ class Body:
     def __init__(self, intake: Intake) -> None:
         self.size = 0
         self._intake = intake
-        self._counted = 0
         self.data = bytearray()
 
     def __enter__(self) -> Self:
@@ -79,20 +78,17 @@ class Body:
         self.close()
 
     def add(self, piece: bytes) -> None:
-        self.reserve(self.size + len(piece))
-        self.size += len(piece)
-        self.data += piece
-
-    def reserve(self, size: int) -> None:
-        """Makes the body count as `size` bytes, or refuses the request."""
-        waiting = self._intake.waiting_bytes - self._counted + size
+        """Refuses the request if there is no room for it."""
+        size = self.size + len(piece)
+        waiting = self._intake.waiting_bytes + len(piece)
         if waiting + HEADROOM * size > MAX_WAITING_BYTES:
             message = (
                 f"the gateway is at capacity: {waiting >> 20} MiB of requests are waiting to be "
                 f"tokenized, and the limit of {MAX_WAITING_BYTES >> 20} leaves no room for this one"
             )
             raise ApiError(Problem.OVERLOADED, message)
-        self._intake.waiting_bytes, self._counted = waiting, size
+        self._intake.waiting_bytes, self.size = waiting, size
+        self.data += piece
 
     def take(self) -> bytearray:
         """Gives the bytes once, on any thread."""
@@ -100,5 +96,5 @@ class Body:
         return data
 
     def close(self) -> None:
-        self._intake.waiting_bytes -= self._counted
-        self._counted, self.data = 0, bytearray()
+        self._intake.waiting_bytes -= self.size
+        self.size, self.data = 0, bytearray()

@@ -27,6 +27,9 @@ from kvrelay_gateway.keys import Keys
 from kvrelay_gateway.settings import GatewaySettings
 
 MAX_QUERY_BYTES = 4096
+# Calls that wait at one gate, each of which may hold WINDOW_BYTES.
+MAX_UNREAD_PROMPTS, MAX_UNREAD_OTHERS = 4096, 1024
+STUCK_SECONDS = 5
 MAX_STALLED_BYTES = 64 << 20  # Each stalled call counts as its unsent message and WINDOW_BYTES.
 
 
@@ -50,11 +53,13 @@ class Guard:
         self._intake = intake
         self._calls: set[Call] = set()
         self._stalled_bytes = Counter[str]()  # By connection.
-        self._bodies = ReadGate(8, seconds=1)
+        self._bodies = ReadGate(8, MAX_UNREAD_PROMPTS, STUCK_SECONDS)
         # These are apart, so that neither prompts nor callers with no key can delay an Abort.
-        self._queries = {needs_key: ReadGate(2, seconds=1) for needs_key in (False, True)}
+        self._queries = {
+            needs_key: ReadGate(2, MAX_UNREAD_OTHERS, STUCK_SECONDS) for needs_key in (False, True)
+        }
         # A stream may rightly stay silent, so this gate only spreads out those that begin together.
-        self._streams = ReadGate(8, seconds=0.1, refuses=False)
+        self._streams = ReadGate(8, MAX_UNREAD_OTHERS, seconds=0.1, refuses=False)
 
     def is_sending(self) -> bool:
         """Whether a caller that still reads has a message to get."""
@@ -108,18 +113,18 @@ class Guard:
             response = await method.serve(self._read_all(call), call)
         else:
             with Body(self._intake) as body:
-                body.reserve(WINDOW_BYTES)
                 body.add(await self._read(self._bodies, call))
                 response = await method.serve(body, call)
         if response is not None:
             await call.write(response)
 
     async def _read(self, gate: ReadGate, call: Call) -> bytes:
+        """The caller's time to send begins with its turn."""
+        seconds = self._settings.receive_seconds
         try:
-            async with asyncio.timeout(self._settings.receive_seconds):
-                data = await gate.read(call.peer, call.receive)
+            data = await gate.read(call.peer, lambda: asyncio.wait_for(call.receive(), seconds))
         except TimeoutError:
-            raise too_slow(self._settings.receive_seconds) from None
+            raise too_slow(seconds) from None
         if data is None:
             raise invalid("the request", "is missing")
         return data

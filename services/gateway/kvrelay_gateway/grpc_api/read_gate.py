@@ -7,7 +7,7 @@ that is not being read is held back by HTTP/2's flow control, at WINDOW_BYTES.
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import TypeVar
 
 from kvrelay_gateway.errors import ApiError, Problem
@@ -18,32 +18,59 @@ WINDOW_BYTES = 64 << 10
 
 
 class ReadGate:
-    """One connection gets half of the turns. A slow caller loses its turn if another is waiting."""
+    """One connection gets half of the turns.
 
-    def __init__(self, turns: int, seconds: float, *, refuses: bool = True) -> None:
-        """Unless it `refuses`, a caller that loses its turn is still read."""
+    A slow message keeps its turn as long as any others arrive, since those who wait are then being
+    served. It loses the turn if nothing has arrived for `seconds` and another connection waits.
+    """
+
+    def __init__(
+        self, turns: int, most_calls: int, seconds: float, *, refuses: bool = True
+    ) -> None:
+        """Unless it `refuses`, every turn ends after `seconds`, and its caller is still read."""
         self._turns = turns
+        self._most_calls = most_calls
         self._seconds = seconds
         self._refuses = refuses
         self._free = asyncio.Semaphore(turns)
         self._of_peer = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
-        self._waiting = 0
+        self._calls = 0  # Those that have a turn, or wait for one.
+        self._waiting = 0  # Those that are held up by other connections.
+        self._arrivals = 0
 
     async def read(self, peer: str, receive: Callable[[], Awaitable[T]]) -> T:
         reading = None
         try:
-            async with self._turn(peer):
-                reading = asyncio.ensure_future(receive())
-                while not (await asyncio.wait([reading], timeout=self._seconds))[0]:
-                    if not self._refuses:
-                        break
-                    if self._waiting:
-                        complaint = f"took over {self._seconds:g} s to arrive while others waited"
-                        raise ApiError(Problem.OVERLOADED, f"the request {complaint}")
+            with self._counted():
+                async with self._turn(peer):
+                    reading = asyncio.ensure_future(receive())
+                    await self._hold_turn(reading)
             return await reading
         finally:
             if reading:
                 reading.cancel()
+
+    async def _hold_turn(self, reading: asyncio.Future[T]) -> None:
+        while True:
+            arrivals = self._arrivals
+            await asyncio.wait([reading], timeout=self._seconds)
+            if reading.done() or not self._refuses:
+                self._arrivals += 1
+                return
+            if self._waiting and self._arrivals == arrivals:
+                complaint = f"took over {self._seconds:g} s to arrive while others waited"
+                raise ApiError(Problem.OVERLOADED, f"the request {complaint}")
+
+    @contextlib.contextmanager
+    def _counted(self) -> Iterator[None]:
+        if self._calls >= self._most_calls:
+            message = f"the gateway is at capacity: {self._calls} calls are waiting to be read"
+            raise ApiError(Problem.OVERLOADED, message)
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
 
     @contextlib.asynccontextmanager
     async def _turn(self, peer: str) -> AsyncIterator[None]:

@@ -76,7 +76,7 @@ def caller(tmp_path_factory):
 def test_an_unknown_field_at_any_level_changes_nothing_and_is_logged_once(caller):
     def prompt_of(extra):
         function = {"name": "f", "parameters": {}} | extra("of_function")
-        call = {"function": {"name": "f"} | extra("of_called")} | extra("of_call")
+        call = {"function": {"name": "f", "arguments": ""} | extra("of_called")} | extra("of_call")
         part = {"type": "text", "text": "a"} | extra("of_part")
         body = {
             "messages": [
@@ -192,6 +192,44 @@ def test_no_part_of_a_message_is_dropped_as_an_unknown_field():
     for name in ("refusal", "function_call", "thinking_blocks", "images", "text"):
         message = refusal(read_chat, {"messages": [USER | {name: "a"}]})
         assert message.startswith(f"messages.0.{name} is not supported")
+
+
+@pytest.mark.parametrize(
+    ("reader", "fields", "name", "main"),
+    [
+        (read_chat, {"messages": [{"role": "user", "message": "hi"}]}, "message", "content"),
+        (read_chat, {"messages": [USER | {"content": None, "value": ["a"]}]}, "value", "content"),
+        (read_responses, {"input": [{"role": "user", "body": "hi"}]}, "body", "content"),
+        (
+            read_responses,
+            {"input": [{"type": "function_call", "call_id": "1", "name": "f", "args": {"a": 1}}]},
+            "args",
+            "arguments",
+        ),
+        (
+            read_chat,
+            {"response_format": {"type": "json_schema", "json_schema": {"type": "array"}}},
+            "type",
+            "schema",
+        ),
+    ],
+)
+def test_an_unknown_field_is_refused_in_place_of_an_objects_main_one(reader, fields, name, main):
+    complaint = f".{name} is not supported, and there is no {main}: use {main}"
+    assert refusal(reader, fields).endswith(complaint)
+
+
+def test_an_object_that_needs_no_main_field_may_have_unknown_ones():
+    thought = {"type": "reasoning", "summary": [], "content": None, "origin": "a"}
+    fields = {"input": [thought, USER], "text": {"format": {"type": "text", "origin": "a"}}}
+    assert refusal(read_responses, fields) == ""
+
+
+def test_reasoning_that_has_only_a_summary_reaches_the_chat():
+    summary = [{"type": "summary_text", "text": text} for text in "ab"]
+    items = [USER, {"type": "reasoning", "summary": summary}]
+    [chat] = read(read_responses, {"input": items})[0].prompts
+    assert chat.messages[1].reasoning == "a\nb"
 
 
 def test_codex_gets_calls_with_their_namespace_and_can_send_them_back(caller):

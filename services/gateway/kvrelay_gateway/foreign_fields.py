@@ -46,6 +46,14 @@ HARMLESS = {
 LOOKALIKES = {"models", "mode", "speed", "context", "route", "return_tokens"}
 """Fields in their own right, although they are spelt nearly as one of ours is."""
 
+MAIN_FIELDS = {
+    "content": {"content", "tool_calls", "reasoning", "reasoning_content", "summary"},
+    "arguments": {"arguments"},
+    "schema": {"schema", "type"},
+}
+"""Our optional fields that hold what a message, a call or a format says. If an object has none of
+the names listed for its own, an unknown field is taken to hold that, and is refused."""
+
 OF_PROMPTS: UnsupportedFields = {
     "chat_template": _use("--chat-template"),
     "documents": _use("chat_template_kwargs.documents"),

@@ -1,7 +1,8 @@
 """Decides about the fields of a request that are not ours.
 
 Clients add fields all the time, so an unknown one is left out and its name is logged. It is refused
-only if it looks like a misspelling of ours, or is known to change the answer.
+only if it looks like a misspelling of ours, is known to change the answer, or stands in for the
+main field of its object, such as a message's content.
 """
 
 import difflib
@@ -12,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kvrelay_gateway.foreign_fields import HARMLESS, LOOKALIKES, UnsupportedFields
+from kvrelay_gateway.foreign_fields import HARMLESS, LOOKALIKES, MAIN_FIELDS, UnsupportedFields
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ def known_fields(
     """Returns those of `fields` that are ours and not null, or raises a FieldError."""
     if len(fields) > MAX_FIELDS:
         raise FieldError("", f"has {len(fields)} fields, above the limit of {MAX_FIELDS}")
-    known = {}
+    known, unknown = {}, []
     for name, value in fields.items():
         if value is None:
             continue
@@ -72,8 +73,18 @@ def known_fields(
         elif name not in HARMLESS:
             if name not in LOOKALIKES and (meant := near_miss(name, ours)):
                 raise FieldError(name, f"is not supported: did you mean {meant}?")
-            _ignored.add(name)
+            unknown.append(name)
+    for name in unknown:
+        if fields[name] and isinstance(fields[name], str | list | dict):
+            _check_main_field(name, fields, ours)
+        _ignored.add(name)
     return known
+
+
+def _check_main_field(unknown: str, fields: Mapping[str, Any], ours: frozenset[str]) -> None:
+    for main in ours & MAIN_FIELDS.keys():
+        if all(fields.get(name) is None for name in MAIN_FIELDS[main] & ours):
+            raise FieldError(unknown, f"is not supported, and there is no {main}: use {main}")
 
 
 def near_miss(name: str, ours: frozenset[str]) -> str | None:

@@ -48,10 +48,15 @@ class _Result(Validated):
     output: Content
 
 
+class _Summary(Validated):
+    type: str = "summary_text"
+    text: str
+
+
 class _Thought(Validated):
     type: Literal["reasoning"]
     content: Content = ""
-    summary: list[Json] = Field([])
+    summary: list[_Summary] = Field([], fail_fast=True)
 
 
 def _kind(item: object) -> object:
@@ -183,7 +188,8 @@ def _messages(instructions: str | None, items: Sequence[_Item], tools: OfferedTo
     for item in items:
         match item:
             case _Thought():
-                turn(["reasoning", "content", "tool_calls"])["reasoning"] = item.content
+                thought = item.content or "\n".join(part.text for part in item.summary)
+                turn(["reasoning", "content", "tool_calls"])["reasoning"] = thought
             case _Message(role="assistant"):
                 turn(["content", "tool_calls"])["content"] = item.content
             case _Message():

@@ -1,6 +1,7 @@
 """What the chart renders and refuses."""
 
 import json
+import re
 
 import pytest
 import yaml
@@ -35,6 +36,13 @@ def test_the_defaults(defaults):
         rollout = defaults["Deployment"][f"kvrelay-{role}"]["spec"]
         assert rollout["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
         assert rollout["minReadySeconds"] > 0
+
+
+def test_a_gateway_has_a_gibibyte_beyond_what_preparing_requests_may_take(defaults):
+    page = (CHART.parents[1] / "docs/api.md").read_text()
+    preparing = float(re.search(r"([\d.]+) GiB at most", page)[1])
+    limit = container(defaults, "gateway")["resources"]["limits"]["memory"]
+    assert float(limit.removesuffix("Gi")) >= preparing + 1
 
 
 def test_every_variable_is_a_flag_of_its_service(everything):

@@ -110,6 +110,20 @@ def test_a_literal_that_the_tokenizer_would_spell_otherwise(odd, text):
     assert texts(odd, guided_choice=[text]) == [text] * 4
 
 
+@pytest.mark.parametrize("text", ["<think>a</think>b", " <think>a", " a"])
+def test_the_text_of_a_format_is_all_content_on_a_model_that_thinks(odd, text):
+    bias = {FIRST_WORD + 3: 4, FIRST_WORD + 4: 100}
+    for format_ in ({"guided_choice": [text]}, {"guided_regex": text}):
+        messages = chat(odd, **format_, logit_bias=bias, n=8)
+        assert {message["content"] for message in messages} == {text}
+
+
+def test_a_regex_that_takes_any_text_leaves_room_to_think(odd):
+    bias = {FIRST_WORD + 3: 100, FIRST_WORD + 4: 5, ord("h"): 8}
+    messages = chat(odd, guided_regex=".{9}", logit_bias=bias)
+    assert any(message.get("reasoning") for message in messages)
+
+
 def test_a_tokenizer_with_more_tokens_than_the_model(odd):
     assert all(re.fullmatch("[a-z]{6}", text) for text in texts(odd, guided_regex="[a-z]{6}"))
     unthinking = {"chat_template_kwargs": {"enable_thinking": False}}

@@ -59,6 +59,7 @@ class Encoder:
                 prompt, spaces = bare, prompt[len(bare) :]
             prompt, ids, form = self._fit(prompt, request, limits)
             _check_ids(field_of(prompt), ids, limits)
+            form = self._grammars.form_under(options.structured_outputs, form)
             encoded.append(
                 Encoded(
                     # An array takes a ninth of a list's memory, but cannot be written as JSON.

@@ -4,6 +4,7 @@ import re
 import reprlib
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import orjson
@@ -16,7 +17,7 @@ from kvrelay_gateway.text import begun_json
 from kvrelay_gateway.text.json_rules import json_rule
 from kvrelay_gateway.text.lark import FormatError, check_size, literal, reason_in, unenforceable
 from kvrelay_gateway.text.regexes import as_terminal
-from kvrelay_gateway.text.reply_form import END_THINK, THINK, ReplyForm, Thinking
+from kvrelay_gateway.text.reply_form import AFTER_THINKING, END_THINK, THINK, ReplyForm, Thinking
 from kvrelay_gateway.text.schema_tree import Schema
 from kvrelay_gateway.text.schemas import as_arguments, enforceable, width_of
 from kvrelay_gateway.text.tokenizer import Tokenizer
@@ -50,6 +51,17 @@ class GrammarCompiler:
             for token, id_ in tokenizer.backend.get_vocab(with_added_tokens=False).items()
             if len(token) == 1 or token.startswith("<0x")
         }
+
+    def form_under(self, structure: Structure | None, form: ReplyForm) -> ReplyForm:
+        """A format that spells an opening <think> has it as content, so the reply cannot think."""
+        if not structure or form.must_call or form.thinking is not Thinking.MAY_OPEN:
+            return form
+        if structure.json_object or structure.json_ is not None:
+            return form
+        matcher = self._matcher(self.compile(structure, ReplyForm()).source)
+        takes_think = not self._feed(matcher.deep_copy(), THINK.encode())
+        takes_any_tag = not self._feed(matcher, b"<qzqzq>")  # As a regex such as `.+` does.
+        return replace(form, thinking=Thinking.NEVER) if takes_think and not takes_any_tag else form
 
     def compile(self, structure: Structure | None, form: ReplyForm) -> Grammar:
         if not (structure or form.must_call or any(tool.strict for tool in form.tools)):
@@ -142,7 +154,7 @@ class _Writer:
             replies.append(self._calls(after_prose=not (structure or form.must_call)))
         thought = ""
         if form.thinking is not Thinking.NEVER:
-            thought = f'{self._up_to(END_THINK)} "\\n\\n"?'
+            thought = f"{self._up_to(END_THINK)} {literal(AFTER_THINKING)}?"
         if form.thinking is Thinking.MAY_OPEN:
             thought = f"({self._spelt(THINK)} {thought})?"
         lines = [f"start: {thought} ({' | '.join(replies)})", *self._rules]

@@ -10,6 +10,7 @@ from typing import Any
 from kvrelay_gateway.request import Function
 
 THINK, END_THINK = "<think>", "</think>"
+AFTER_THINKING = "\n\n"  # What may come between thinking and the text of a format.
 
 
 @dataclass(frozen=True)

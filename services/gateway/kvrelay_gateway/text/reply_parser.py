@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import orjson
 
-from kvrelay_gateway.text.reply_form import END_THINK, THINK, ReplyForm, Thinking
+from kvrelay_gateway.text.reply_form import AFTER_THINKING, END_THINK, THINK, ReplyForm, Thinking
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -63,13 +63,14 @@ class ReplyParser:
 
     def _parse(self) -> Reading[None]:
         form = self._form
-        yield from self._skip_space()
+        if not form.structured:  # A format's own text may begin with a space.
+            yield from self._skip_space()
         opened = THINK in self._markers and (yield from self._accept([THINK]))
         if opened or form.thinking is Thinking.OPEN:
             yield from self._skip_space()
             self._space.clear()
             yield from self._prose(self._add_reasoning, END_THINK, self._markers, due=True)
-            yield from self._skip_space()
+            yield from self._accept([AFTER_THINKING]) if form.structured else self._skip_space()
             self._space.clear()
         elif form.thinking is Thinking.NEVER:
             self._markers = form.tool_format.markers if form.tools else ()

@@ -4,6 +4,7 @@ A mask depends only on the grammar and the choice's tokens, so any worker can ta
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -21,6 +22,7 @@ from kvrelay.threads import deep_threads
 
 PATIENCE_SECONDS = 0.003  # How long a step waits for masks. A choice with none joins a later step.
 THREADS = 32  # A request uses one at a time, so this many can be slow without delaying another.
+_TOKENS_PER_REFILL = 256  # The lexer has a budget of work, and only a mask refills it.
 
 Masks = dict[int, tuple[int, list[bytes]]]
 """For each choice, how many tokens it had, and its `Choice.masks`."""
@@ -84,30 +86,39 @@ class _Guide:
         self._sampling = sampling
         self._unused: LLMatcher | None = None
         self._matchers: dict[int, LLMatcher] = {}
-        self._consumed: dict[int, int] = {}
+        self._consumed = defaultdict[int, list[int]](list)
 
     def news(self, choices: Mapping[int, Choice]) -> News:
         return {
-            index: (choice.generated[self._consumed.get(index, 0) :], choice.draft or ())
+            index: (choice.generated[len(self._consumed[index]) :], choice.draft or ())
             for index, choice in choices.items()
         }
 
     def masks(self, news: News) -> Masks:
         if isinstance(tokenizer := self._tokenizer, str):
             raise GrammarError(tokenizer)
-        if self._unused is None:
-            self._unused = new_matcher(tokenizer, self._sampling.grammar)
-            for token in self._sampling.grammar_prefix:
-                self._unused.consume_token(token)
         masks = {}
         for index, (tokens, draft) in news.items():
-            if index not in self._matchers:
-                self._matchers[index] = self._unused.deep_copy()
-            for token in tokens:  # One by one, since each call holds the GIL.
-                self._matchers[index].consume_token(token)
-            self._consumed[index] = self._consumed.get(index, 0) + len(tokens)
-            masks[index] = (self._consumed[index], self._along(draft, self._matchers[index]))
+            (consumed := self._consumed[index]).extend(tokens)
+            try:
+                along = self._along(draft, self._advanced(tokenizer, index, tokens))
+            except GrammarError:
+                # The choices share a lexer. It keeps a state for all that masks have tried, up to
+                # a limit that a long string with a maxLength reaches, so it is made anew.
+                self._unused, self._matchers = None, {}
+                along = self._along(draft, self._advanced(tokenizer, index, tokens))
+            masks[index] = (len(consumed), along)
         return masks
+
+    def _advanced(self, tokenizer: LLTokenizer, index: int, latest: Sequence[int]) -> LLMatcher:
+        """The choice's matcher, once it has taken its latest tokens too."""
+        if index in self._matchers:
+            return _fed(self._matchers[index], latest)
+        if self._unused is None:
+            matcher = new_matcher(tokenizer, self._sampling.grammar)
+            self._unused = _fed(matcher, self._sampling.grammar_prefix)
+        self._matchers[index] = _fed(self._unused.deep_copy(), self._consumed[index])
+        return self._matchers[index]
 
     def _along(self, draft: Sequence[int], matcher: LLMatcher) -> list[bytes]:
         masks = [self._mask(matcher)]
@@ -134,3 +145,11 @@ class _Guide:
         if mask.count(0) == len(mask):
             raise GrammarError("it leaves no token to go on with")
         return bytes(mask)
+
+
+def _fed(matcher: LLMatcher, tokens: Sequence[int]) -> LLMatcher:
+    for count, token in enumerate(tokens, 1):  # One by one, since each call holds the GIL.
+        matcher.consume_token(token)
+        if count % _TOKENS_PER_REFILL == 0:
+            matcher.compute_bitmask()
+    return matcher

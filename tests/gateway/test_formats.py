@@ -111,10 +111,11 @@ def test_a_literal_that_the_tokenizer_would_spell_otherwise(odd, text):
 
 
 @pytest.mark.parametrize("text", ["<think>a</think>b", " <think>a", " a"])
-def test_the_text_of_a_format_is_all_content_on_a_model_that_thinks(odd, text):
-    bias = {FIRST_WORD + 3: 4, FIRST_WORD + 4: 100}
+@pytest.mark.parametrize("will_to_think", [-100, 100])
+def test_the_text_of_a_format_is_all_content_on_a_model_that_thinks(odd, text, will_to_think):
+    bias = {FIRST_WORD + 3: will_to_think, FIRST_WORD + 4: 100}
     for format_ in ({"guided_choice": [text]}, {"guided_regex": text}):
-        messages = chat(odd, **format_, logit_bias=bias, n=8)
+        messages = chat(odd, **format_, logit_bias=bias)
         assert {message["content"] for message in messages} == {text}
 
 
@@ -235,11 +236,37 @@ def test_hundreds_of_optional_properties(tiny):
         ({"$ref": "#"}, "guided_json cannot be enforced: the schema has a $ref that leads back"),
         (closed(next={"$ref": "#"}), "the property 'next' has a $ref that leads back to itself"),
         (closed(a={"$ref": "#/$defs/gone"}), "'a' has the $ref '#/$defs/gone', which names no"),
+        (closed(a={"minItems": 10**9}), "'a' has a minItems of 1000000000, above the limit of"),
+        (closed(a={"pattern": r"\S", "minLength": 200}), "too complex to combine with its lengths"),
+        ({"minLength": 10**9}, "has a minLength of 1000000000, above the limit of 10000000"),
         ({"properties": dict.fromkeys(map(str, range(5001)), True)}, "above the limit of 5000"),
     ],
 )
 def test_a_schema_that_cannot_be_served_is_refused_before_the_answer(tiny, schema, words):
     assert words in refusal(tiny, guided_json=schema)
+
+
+ONES = {"type": "array", "items": {"const": 1}, "minItems": 1000, "maxItems": 1000}
+DOUBLING = {
+    str(n): closed(**{key: {"$ref": f"#/$defs/{n + 1}"} for key in "ab"}) for n in range(30)
+}
+
+
+@pytest.mark.parametrize(
+    ("format_", "text"),
+    [
+        ({"guided_regex": "a{1000000000}"}, "aaaaaa"),
+        ({"guided_regex": "((a{1000}){1000}){1000}"}, "aaaaaa"),
+        ({"guided_grammar": 'root ::= "a"{999999999}'}, "aaaaaa"),
+        ({"guided_grammar": 'start: "a"~1000000000'}, "aaaaaa"),
+        ({"guided_json": {"type": "string", "pattern": "^a{1000000000}$"}}, '"aaaaa'),
+        ({"guided_json": ONES | {"minItems": 10**7, "maxItems": 10**7}}, "[1, 1,"),
+        ({"guided_json": ONES | {"items": ONES | {"items": ONES}}}, "[[[1, "),
+        ({"guided_json": {"$ref": "#/$defs/0", "$defs": DOUBLING | {"30": ONES}}}, '{"a": '),
+    ],
+)
+def test_a_format_whose_text_is_certain_for_gigabytes(tiny, format_, text):
+    assert tiny.choice("a", max_tokens=6, **format_)["text"] == text
 
 
 SQL = {

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from llguidance import LLTokenizer
 
 from kvrelay.checkpoint import Checkpoint
+from kvrelay.engine.grammars import _Guide
+from kvrelay.engine.job import Sampling
 from kvrelay.matchers import new_matcher
 from kvrelay.threads import deep_threads
 from kvrelay_gateway.errors import ApiError
@@ -123,6 +125,8 @@ def test_a_large_number_in_a_recursive_schema_among_other_properties(compiled):
 def test_a_bound_with_many_digits_is_narrowed_and_never_widened(compiled):
     takes = compiled(json={"type": "number", "minimum": 0, "maximum": 0.9999999999999999})
     assert (takes("0.5"), takes("1")) == (True, False)
+    takes = compiled(json={"type": "number", "minimum": 5e-324})  # Java's Double.MIN_VALUE.
+    assert (takes("0.5"), takes("0")) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -188,6 +192,7 @@ def test_each_kind_of_reference(compiled, schema):
         ({"type": "string", "pattern": r"^(a)\1$", "maxLength": 2}, "aa", "aaa"),
         ({"type": "string", "pattern": r"^\b(?<!x)a+\b$"}, "aa", "b"),
         ({"type": "integer", "not": {"const": 1}, "required": True}, 2, "a"),
+        ({"type": "object", "properties": {"a": {}}, "minProperties": 1}, {"a": 1}, 1),
         ({"type": "str", "enum": ["a"]}, "a", "b"),
         ({"type": "array", "items": {"$ref": "#/gone"}}, [1], 1),
         ({"type": "object", "patternProperties": {"a": {}, "b": {}}}, {"ab": 1}, 1),
@@ -214,6 +219,19 @@ def test_the_widest_objects(compiled, count, last):
     properties = {f"p{n}": {"type": "null"} for n in range(count - 1)} | {"last": last}
     takes = compiled(json={"type": "array", "items": {"properties": properties}})
     assert takes(written([{"p0": None, "p900": None, "last": last.get("const")}]))
+
+
+def test_a_max_length_that_stands_for_no_limit(compiled):
+    assert compiled(json={"type": "string", "maxLength": 2**53 - 1})('"abc"')
+
+
+def test_a_long_string_with_a_max_length_is_guided_to_its_end():
+    length, quote = 40_000, ord('"')
+    grammar = f"start: %json {written({'type': 'string', 'maxLength': length})}"
+    guide = _Guide(BYTES, 256, Sampling(length, grammar=grammar))
+    for token in b'"' + b"a" * length:
+        count, [mask] = guide.masks({0: ([token], ())})[0]
+    assert (count, int.from_bytes(mask, "little")) == (length + 1, 1 << quote)
 
 
 def test_a_union_of_models_that_a_property_tells_apart(compiled):

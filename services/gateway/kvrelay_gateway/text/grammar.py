@@ -16,10 +16,10 @@ from kvrelay_gateway.request import Function, Structure
 from kvrelay_gateway.text import begun_json
 from kvrelay_gateway.text.json_rules import json_rule
 from kvrelay_gateway.text.lark import FormatError, check_size, literal, reason_in, unenforceable
-from kvrelay_gateway.text.regexes import as_terminal
+from kvrelay_gateway.text.regexes import as_terminal, certain_length
 from kvrelay_gateway.text.reply_form import AFTER_THINKING, END_THINK, THINK, ReplyForm, Thinking
 from kvrelay_gateway.text.schema_tree import Schema
-from kvrelay_gateway.text.schemas import as_arguments, enforceable, width_of
+from kvrelay_gateway.text.schemas import as_arguments, certain_length_of, enforceable, width_of
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from kvrelay_gateway.text.user_grammars import grammar_rule
 
@@ -27,7 +27,9 @@ MAX_BEGUN_CPU_SECONDS = 2  # An ambiguous grammar takes time in line with the cu
 
 _ANY_OBJECT = {"type": "object"}
 _ANY_TEXT = "/(?s:.*)/"
-# Or llguidance would spell out all the text that is certain, which a grammar can make gigabytes.
+# llguidance spells out all the text that is certain, to give it the tokenizer's usual tokens. A
+# count can make that gigabytes, so beyond this length the model chooses the tokens instead.
+_MOST_FORCED = 4096
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 _MOST_ALTERNATIVES = 2000  # For which a caller's own grammar gets more room in the parser.
 
@@ -143,6 +145,7 @@ class _Writer:
         self._rules: list[str] = []
         self._schema_bytes = 0
         self._width = len(form.tools)
+        self._forces = True
 
     def write(self, structure: Structure | None) -> str:
         form, replies = self._form, []
@@ -158,15 +161,18 @@ class _Writer:
         if form.thinking is Thinking.MAY_OPEN:
             thought = f"({self._spelt(THINK)} {thought})?"
         lines = [f"start: {thought} ({' | '.join(replies)})", *self._rules]
+        lines += [] if self._forces else [_NO_FORCING]
         return with_room_for(self._width, "\n".join(lines))
 
     def _content(self, structure: Structure) -> str:
         if structure.regex is not None:
-            return self._rule(as_terminal(structure.regex))
+            terminal = as_terminal(structure.regex)
+            self._forces &= certain_length(structure.regex) <= _MOST_FORCED
+            return self._rule(terminal)
         if structure.choice:
             return self._rule(" | ".join(map(literal, structure.choice)), "CHOICE")
         if structure.grammar is not None:
-            self._rules.append(_NO_FORCING)
+            self._forces = False
             self._width += min(sum(map(structure.grammar.count, "|?*")), _MOST_ALTERNATIVES)
             return self._rule(grammar_rule(structure.grammar, self._json))
         return self._rule(self._json(_ANY_OBJECT if structure.json_ is None else structure.json_))
@@ -197,6 +203,7 @@ class _Writer:
         check_size(self._schema_bytes)
         prepared = enforceable(schema, strict=strict)
         self._width += width_of(prepared)
+        self._forces &= certain_length_of(prepared) <= _MOST_FORCED
         if self._begun is not None:
             prepared = begun_json.fitted(prepared, self._begun)
         return json_rule(prepared)

@@ -20,6 +20,7 @@ _LARGEST_INTEGER = 2**53
 _MOST_DIGITS = 15
 _LARGEST_EXPONENT = 22
 _LARGEST_BOUND = 10**40
+_LEAST_BOUND_EXPONENT = -40  # llguidance nests a group of its regex for each decimal place.
 
 
 def is_number(value: Any) -> TypeGuard[float]:
@@ -117,7 +118,8 @@ def _narrowed(keyword: str, bound: float) -> float:
     if bound == int(bound):
         return int(bound)
     inward = decimal.ROUND_CEILING if sign > 0 else decimal.ROUND_FLOOR
-    return float(decimal.Context(_MOST_DIGITS, inward).create_decimal(repr(bound)))
+    context = decimal.Context(_MOST_DIGITS, inward, Emin=_LEAST_BOUND_EXPONENT)
+    return float(context.create_decimal(repr(bound)))
 
 
 def _bounds_of(node: Schema) -> Iterator[tuple[int, float, bool]]:

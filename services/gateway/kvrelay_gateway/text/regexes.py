@@ -28,6 +28,9 @@ _PIECE = re.compile(
     r"|\{\d+(?:,\d*)?\}|.",
     re.DOTALL,
 )
+_COUNTED_PIECE = re.compile(
+    rf"{_ESCAPE}|\[(?:\\.|[^\]\\])*+\]|\{{\s*(?P<least>[0-9]+)[\s,0-9]*+\}}|.", re.DOTALL
+)
 # Validators disagree on whether a few characters are spaces, so these match neither \s nor \S.
 _SPACES = r"\t-\r\x20\xA0\x{1680}\x{2000}-\x{200A}\x{2028}\x{2029}\x{202F}\x{205F}\x{3000}"
 _DISPUTED_SPACES = r"\x1C-\x1F\x85\x{FEFF}"
@@ -45,6 +48,22 @@ def as_terminal(regex: str, flags: str = "") -> str:
     if complaint_about(terminal):
         return f"/{regex_to_lark(from_ecmascript(regex), 'dw')}/{flags}"
     return terminal
+
+
+def certain_length(regex: str) -> int:
+    """The regex has no more characters than this in a row that leave no choice."""
+    groups = [[0]]  # The lengths of the items in each open group.
+    for piece in _COUNTED_PIECE.finditer(regex):
+        if piece[0] == "(":
+            groups.append([0])
+        elif piece[0] == ")" and len(groups) > 1:
+            length = sum(groups.pop())
+            groups[-1].append(length)
+        elif piece["least"]:
+            groups[-1][-1] *= max(int(piece["least"]), 1)
+        else:
+            groups[-1].append(1)
+    return sum(map(sum, groups))
 
 
 def from_ecmascript(pattern: str, *, loosen: bool = False) -> str:

@@ -19,7 +19,7 @@ from kvrelay_gateway.text.lark import (
     derivable,
     unenforceable,
 )
-from kvrelay_gateway.text.regexes import check_regex, from_ecmascript
+from kvrelay_gateway.text.regexes import certain_length, check_regex, from_ecmascript
 from kvrelay_gateway.text.schema_tree import (
     DEFINITIONS,
     LISTS,
@@ -38,11 +38,13 @@ from kvrelay_gateway.text.schema_tree import (
 MAX_SUBSCHEMAS = 50_000
 MAX_REFERENCE_DEPTH = 10_000
 MAX_PROPERTIES = 5000  # Of one object. They take time in line with the square of their number.
+MAX_COUNT = 10_000_000  # No answer has as many characters, items or properties.
 
 # With free spacing a small model can write blanks until it runs out of tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+_PROPERTY_COUNTS = ("minProperties", "maxProperties")
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", *_PROPERTY_COUNTS)
 # The keywords that llguidance enforces, and what their values must be.
 _ENFORCED: dict[str, Any] = {
     **dict.fromkeys(("properties", "patternProperties"), dict),
@@ -124,6 +126,35 @@ def width_of(schema: Schema) -> int:
     return members * alternatives  # Each alternative may get a copy of the properties beside it.
 
 
+def certain_length_of(schema: Schema) -> int:
+    """Roughly the most values and characters in a row for which a prepared schema has no choice."""
+    targets: dict[str, int] = {}
+
+    def length(node: Any) -> int:
+        if not isinstance(node, dict):
+            return 1
+        required = set(node.get("required", ()))
+        needed, others = [1, certain_length(node.get("pattern", ""))], [0]
+
+        def add(inner: Any, keyword: str, name: str) -> None:
+            if keyword != "$defs":
+                is_needed = name in required or keyword in ("allOf", "prefixItems")
+                (needed if is_needed else others).append(length(inner))
+
+        mapped(node, add)
+        if "$ref" in node:
+            if (name := target_of(node)) not in targets:
+                targets[name] = 1  # A reference back to it comes after a choice.
+                targets[name] = length(schema["$defs"][name])
+            needed.append(targets[name])
+        return sum(needed) + max(others) * int(node.get("minItems") or 1)
+
+    try:
+        return length(schema)
+    except RecursionError:
+        return MAX_COUNT
+
+
 class _Rewriter:
     def __init__(self, lenient: bool) -> None:
         self.lenient = lenient
@@ -176,12 +207,19 @@ class _Rewriter:
             return self._node(inner, resolver, (path + step)[-200:])
 
         kept = {key: value for key, value in given.items() if self._keeps(key, value)}
+        for keyword in _COUNTS:
+            if isinstance(count := kept.get(keyword, 0), int) and count > MAX_COUNT:
+                if keyword.startswith("min") and not self.lenient:
+                    raise _refusal(path, f"a {keyword} of {count}, above the limit of {MAX_COUNT}")
+                del kept[keyword]
         node = mapped(kept, rewrite_inner)
         node.update(dict.fromkeys(node.keys() & _NOT_ENFORCED, True))  # llguidance refuses them.
         if lost := numbers.rounded_in([node.get("const"), node.get("enum")]):
             why = "whose digits may have been lost: write it as an integer of at most 64 bits"
             raise _refusal(path, f"the number {lost!r}, {why}")
         self._translate_patterns(node)
+        if self.lenient and not _can_count_properties(node):
+            node = {key: value for key, value in node.items() if key not in _PROPERTY_COUNTS}
         if "$ref" in node:
             self._refer(node, resolver, path)
         self.uses += [_Use(node, keyword, path) for keyword in node]
@@ -237,6 +275,16 @@ def _with_names_listed(node: Schema, resolver: Any) -> Schema:
     if isinstance(pattern := names.get("pattern"), str):
         return closed | {"patternProperties": {pattern: values}}
     return node
+
+
+def _can_count_properties(node: Schema) -> bool:
+    """Where it cannot, a lenient llguidance counts only unlisted ones, and so demands such."""
+    if not node.keys() & _PROPERTY_COUNTS:
+        return True
+    outline = {key: node[key] for key in ("required", *_PROPERTY_COUNTS) if key in node}
+    outline["properties"] = dict.fromkeys(node.get("properties", ()), True)
+    outline["additionalProperties"] = node.get("additionalProperties") is not False
+    return not _complaint(outline)
 
 
 def _tidied(schema: Schema) -> Schema:
@@ -318,6 +366,8 @@ def _blame(schema: Schema, uses: Collection[_Use], reason: str) -> FormatError:
         return _refusal(path, f"{keyword}, which no grammar here can check")
     if keyword == "oneOf":
         return _refusal(path, "a oneOf whose alternatives may overlap: use anyOf")
+    if complaint(kept).startswith("Unable to determine"):  # The rest is llguidance's own regex.
+        return _refusal(path, "a pattern or format that is too complex to combine with its lengths")
     return _refusal(path, f"a problem with its {keyword}: {complaint(kept)}")
 
 

@@ -14,6 +14,7 @@ from kvrelay.keepalive import LEASE_PERIODS
 from kvrelay.kv.pool import room_per_choice
 from kvrelay_decode.role import DecodeRole
 from kvrelay_gateway import dispatcher as dispatching
+from kvrelay_gateway import lifecycle
 from kvrelay_gateway.dispatcher import Dispatcher
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.routing import Router, Rules
@@ -319,7 +320,10 @@ def simulate(seeds, reuses=None):
     endings, reuses = Counter(), Counter() if reuses is None else reuses
     for seed in seeds:
         try:
-            with mock.patch.object(dispatching, "RESUMES_AT_ONCE", (1, 2, 16)[seed % 3]):
+            with (
+                mock.patch.object(dispatching, "RESUMES_AT_ONCE", (1, 2, 16)[seed % 3]),
+                mock.patch.object(lifecycle, "BACKLOG_TOKENS", 1),
+            ):
                 endings += World(seed, reuses).run()
         except Exception as error:
             raise AssertionError(f"seed {seed}: {error!r}") from error

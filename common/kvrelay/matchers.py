@@ -13,6 +13,7 @@ _ROW_ITEMS = 2000
 _MOST_ROW_ITEMS = 500_000  # llguidance admits no grammar with more symbols.
 _ITEMS_PER_OPTION = 6
 _ROWS_PER_MASK = 500
+_LEXER_FUEL = 5_000_000  # For one mask. The default is too little for a regex that counts words.
 _HEADER = "// max_items_in_row: "
 
 
@@ -25,6 +26,9 @@ def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     stated = re.match(rf"{_HEADER}(\d+)", grammar)
     row = min(int(stated[1]), _MOST_ROW_ITEMS) if stated else _ROW_ITEMS
     limits = LLParserLimits(
-        max_items_in_row=row, step_max_items=_ROWS_PER_MASK * row, verbose_errors=False
+        max_items_in_row=row,
+        step_max_items=_ROWS_PER_MASK * row,
+        step_lexer_fuel=_LEXER_FUEL,
+        verbose_errors=False,
     )
     return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLTokenizer
 
-from kvrelay.checkpoint import Checkpoint
+from kvrelay.checkpoint import Checkpoint, open_checkpoint
+from kvrelay.engine.grammar_tokenizer import load_tokenizer
 from kvrelay.engine.grammars import _Guide
 from kvrelay.engine.job import Sampling
 from kvrelay.matchers import new_matcher
@@ -18,8 +19,10 @@ from kvrelay.threads import deep_threads
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.request import Function, Structure
 from kvrelay_gateway.text.grammar import GrammarCompiler
+from kvrelay_gateway.text.regexes import from_ecmascript
 from kvrelay_gateway.text.reply_form import ReplyForm
 from kvrelay_gateway.text.tokenizer import Tokenizer
+from tests.gateway.test_chat_templates import DEFAULT_MODEL
 
 BYTES = LLTokenizer("byte")
 BIG = 1234567890123456789
@@ -198,6 +201,7 @@ def test_each_kind_of_reference(compiled, schema):
         ({"type": "object", "patternProperties": {"a": {}, "b": {}}}, {"ab": 1}, 1),
         ({"type": "object", "propertyNames": {"pattern": "^x"}}, {"xy": 1}, {"y": 1}),
         ({"type": "object", "propertyNames": {"$ref": "#/$defs/name"}}, {"x": 1}, {"y": 1}),
+        ({"type": "number", "enum": [1e300, 2]}, 1e300, "a"),
     ],
 )
 def test_what_is_left_of_a_tool_that_is_not_strict(compiled, hard, good, bad):
@@ -211,6 +215,31 @@ def test_what_is_left_of_a_tool_that_is_not_strict(compiled, hard, good, bad):
     assert [takes(spell([("f", {"p": value})])) for value in (good, bad)] == [True, False]
     with pytest.raises(ApiError, match=r"function 'f', which .* the property 'p"):
         compiled(form(True))
+
+
+def test_a_pattern_that_is_too_long_is_left_out_of_a_tool_that_is_not_strict(compiled):
+    long = "a" * 4097
+    keyed = {"type": "object", "patternProperties": {long: {}}, "additionalProperties": False}
+    properties = {"p": {"type": "string", "pattern": long, "maxLength": 1}, "q": keyed}
+    tool = Function(name="f", parameters={"properties": properties})
+    takes, spell = compiled(ReplyForm(tools=[tool], must_call=True)), ReplyForm().tool_format.spell
+    assert takes(spell([("f", {"p": "b", "q": {long: 1}})]))
+    assert not takes(spell([("f", {"p": "bb"})]))
+
+
+def test_a_pattern_that_counts_words_is_guided_to_its_end():
+    """It takes a real vocabulary to use up the lexer's fuel."""
+    tokenizer = load_tokenizer(open_checkpoint(DEFAULT_MODEL), 49152)
+    schema = {
+        "type": "string",
+        "pattern": from_ecmascript(r"^(?:\S+\s*){10,200}$"),
+        "maxLength": 2000,
+    }
+    matcher = new_matcher(tokenizer, f"start: %json {written(schema)}")
+    for token in tokenizer.tokenize_str(written("hello there you are " * 10)):
+        matcher.compute_bitmask()
+        assert matcher.consume_token(token), matcher.get_error()
+    assert matcher.is_accepting()
 
 
 @pytest.mark.parametrize("count", [1500, pytest.param(5000, marks=pytest.mark.thorough)])

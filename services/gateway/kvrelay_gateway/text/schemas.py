@@ -19,7 +19,12 @@ from kvrelay_gateway.text.lark import (
     derivable,
     unenforceable,
 )
-from kvrelay_gateway.text.regexes import certain_length, check_regex, from_ecmascript
+from kvrelay_gateway.text.regexes import (
+    MAX_REGEX_CHARACTERS,
+    certain_length,
+    check_regex,
+    from_ecmascript,
+)
 from kvrelay_gateway.text.schema_tree import (
     DEFINITIONS,
     LISTS,
@@ -214,9 +219,12 @@ class _Rewriter:
                 del kept[keyword]
         node = mapped(kept, rewrite_inner)
         node.update(dict.fromkeys(node.keys() & _NOT_ENFORCED, True))  # llguidance refuses them.
-        if lost := numbers.rounded_in([node.get("const"), node.get("enum")]):
-            why = "whose digits may have been lost: write it as an integer of at most 64 bits"
-            raise _refusal(path, f"the number {lost!r}, {why}")
+        for keyword in ("const", "enum"):
+            if lost := numbers.rounded_in(node.get(keyword)):
+                if not self.lenient:
+                    why = "digits may have been lost: write it as an integer of at most 64 bits"
+                    raise _refusal(path, f"the number {lost!r}, whose {why}")
+                del node[keyword]
         self._translate_patterns(node)
         if self.lenient and not _can_count_properties(node):
             node = {key: value for key, value in node.items() if key not in _PROPERTY_COUNTS}
@@ -233,6 +241,8 @@ class _Rewriter:
         return keyword in _ENFORCED and (not self.lenient or _is_well_formed(keyword, value))
 
     def _translate_patterns(self, node: Schema) -> None:
+        if self.lenient:
+            _drop_long_patterns(node)
         if isinstance(pattern := node.get("pattern"), str):
             node["pattern"] = from_ecmascript(pattern, loosen=self.lenient)
             if self.lenient and _complaint({"type": "string", "pattern": node["pattern"]}):
@@ -275,6 +285,14 @@ def _with_names_listed(node: Schema, resolver: Any) -> Schema:
     if isinstance(pattern := names.get("pattern"), str):
         return closed | {"patternProperties": {pattern: values}}
     return node
+
+
+def _drop_long_patterns(node: Schema) -> None:
+    if len(node.get("pattern", "")) > MAX_REGEX_CHARACTERS:
+        del node["pattern"]
+    if any(len(key) > MAX_REGEX_CHARACTERS for key in node.get("patternProperties", ())):
+        del node["patternProperties"]
+        node.pop("additionalProperties", None)  # It would now apply to the names that matched.
 
 
 def _can_count_properties(node: Schema) -> bool:

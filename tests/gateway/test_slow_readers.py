@@ -143,6 +143,22 @@ def test_callers_that_stopped_reading_are_dropped_and_hold_no_place(workers):
             response.read()
 
 
+def test_callers_that_may_still_be_reading_their_buffers_hold_no_place_up_to_a_bound(workers):
+    client = workers.add_gateway("single", "--slow-client-seconds 1 --max-requests 1")
+    options = [("grpc.use_local_subchannel_pool", 1)]
+    with grpc.insecure_channel(client.grpc_address, options) as channel:
+        unread = [ask_grpc(channel, 160)]
+
+        def another_is_admitted():
+            unread[1:] = [ask_grpc(channel, 160)]
+            return "x-request-id" in dict(unread[1].initial_metadata())
+
+        wait_until(another_is_admitted, timeout=30)
+        assert (metric(client, "kvrelay_requests_open"), dropped(client)) == (2, 0)
+        with pytest.raises(grpc.RpcError, match="at capacity"):
+            list(ask_grpc(channel, 1))
+
+
 @pytest.mark.thorough
 def test_a_connection_with_too_many_unread_calls_gets_no_more(workers):
     client = workers.add_gateway("crowded", "--slow-client-seconds 0.5")

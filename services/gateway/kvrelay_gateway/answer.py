@@ -1,6 +1,7 @@
 """A request's output as its caller sees it: tokens with their text, and why each choice ended."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple, Self
 
@@ -75,6 +76,8 @@ class Answer:
         self.numerics_changed = False
         self.system_fingerprint = ""
         """Of the workers that have given tokens. Those of several kinds are joined by +."""
+        self.writing_since = math.inf
+        """When the gRPC write that is in progress began, if there is one."""
         self.on_close: Callable[[], None] = lambda: None
         self._submit = submit
         self._submitted = 0

@@ -1,6 +1,7 @@
 """The way in that every API shares: tokenizes a request, checks that it fits, and submits it."""
 
 import reprlib
+import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -54,12 +55,15 @@ class Frontend:
         self._orders = Orders(settings, checkpoint, tokenizer.eos_ids)
         self.intake = Intake()
         self._preparing = 0
+        self._unread = 0  # Answers with a write that has been blocked for --slow-client-seconds.
         self.metrics = GatewayMetrics(cluster, lambda: self.open_requests)
 
     def tick(self) -> None:
         keepalive_periods = periods_in(self.settings.stream_keepalive_seconds)
         for answer in self.answers.values():
             answer.tick(keepalive_periods)
+        long_ago = time.monotonic() - self.settings.slow_client_seconds
+        self._unread = sum(answer.writing_since < long_ago for answer in self.answers.values())
 
     @property
     def open_requests(self) -> int:
@@ -166,7 +170,9 @@ class Frontend:
         return self.tokenizer.decode(ids)
 
     def _check_capacity(self) -> None:
-        if self.open_requests >= (most := self.settings.max_requests):
+        """Up to --max-requests unread answers do not count, so at most twice as many are open."""
+        most = self.settings.max_requests
+        if self.open_requests - min(self._unread, most) >= most:
             message = f"the gateway is at capacity: {most} requests are open (--max-requests)"
             raise ApiError(Problem.OVERLOADED, message)
 

@@ -1,6 +1,12 @@
-"""The way back to a gRPC caller, which may stop reading."""
+"""Writes responses to a gRPC caller, and ends the call if the caller stops reading.
+
+A client library buffers megabytes, and may accept no more until its program has read most of them.
+A blocked write therefore times out only when even a slow reader would have read all that was sent.
+"""
 
 import asyncio
+import math
+import time
 from typing import Any
 
 from google.protobuf.message import Message
@@ -9,8 +15,8 @@ from kvrelay.rpc import Context
 from kvrelay_gateway.answer import Answer
 from kvrelay_gateway.errors import ApiError, too_slow_to_read
 
-# gRPC shows no progress within a message, so a large one gets the patience once for each of these.
-BYTES_PER_PATIENCE = 512 << 10
+BYTES_PER_PATIENCE = 512 << 10  # The slowest reader takes this much in --slow-client-seconds.
+MAX_BUFFERED_BYTES = 16 << 20  # The most that a client is assumed to buffer.
 
 
 class Call:
@@ -27,6 +33,7 @@ class Call:
         self._context = context
         self._patience = patience
         self._writing = asyncio.Lock()
+        self._all_read_at = 0.0  # When the slowest reader will have read all that was sent.
 
     async def receive(self) -> bytes | None:
         """None at the stream's end. gRPC's own iterator would keep each message until the next."""
@@ -38,9 +45,13 @@ class Call:
 
     async def write(self, response: Message, answer: Answer | None = None) -> None:
         """If the caller has stopped reading, this abandons the answer and raises."""
+        if answer:
+            answer.writing_since = time.monotonic()
         async with self._writing:
             if not self.stalled:
                 await self._send(response.SerializeToString())
+        if answer:
+            answer.writing_since = math.inf
         if self.stalled:
             if answer:
                 answer.abandon(self.stalled)
@@ -48,8 +59,11 @@ class Call:
 
     async def _send(self, data: bytes) -> None:
         self.unsent_bytes = len(data)
+        now, rate = time.monotonic(), BYTES_PER_PATIENCE / self._patience
+        backlog_seconds = min(max(self._all_read_at - now, 0), MAX_BUFFERED_BYTES / rate)
+        self._all_read_at = now + backlog_seconds + len(data) / rate
         try:
-            async with asyncio.timeout(self._patience * max(len(data) / BYTES_PER_PATIENCE, 1)):
+            async with asyncio.timeout(self._all_read_at - now + self._patience):
                 await self._context.write(data)
             self.unsent_bytes = 0
         except TimeoutError:

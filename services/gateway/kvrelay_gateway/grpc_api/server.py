@@ -27,8 +27,7 @@ def public_server(
         # Otherwise the window grows, and gRPC buffers megabytes of each call that waits its turn.
         "grpc.http2.bdp_probe": 0,
         "grpc.http2.lookahead_bytes": WINDOW_BYTES,
-        # A client reports what it has read when half of its window is free, which may take minutes,
-        # or when it has something else to send. Pings give it that, and find dead connections.
+        # Pings find dead connections, and prompt some clients to report what they have read.
         "grpc.keepalive_time_ms": int(1000 * settings.slow_client_seconds / 4),
         "grpc.keepalive_timeout_ms": 1000 * PING_TIMEOUT_SECONDS,
         "grpc.http2.ping_timeout_ms": 1000 * PING_TIMEOUT_SECONDS,

@@ -37,12 +37,12 @@ format: .venv/installed-dev
 	$(BIN)/ruff check --fix .
 
 bench: install
-	$(BIN)/python -m tests.benchmarks.compare $(ARGS)
+	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 gpu-check: .venv/installed-dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
 	$(BIN)/pytest --numprocesses 4 tests/kernels/test_cuda.py tests/end_to_end/test_pairs.py -k 'cuda or triton'
-	$(BIN)/python -m tests.benchmarks.gpu
+	$(BIN)/python -m benchmarks.gpu
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos.faults $(ARGS)

@@ -14,11 +14,11 @@ FLAGS = [
     "-fvisibility=hidden",
     "-fno-fast-math",
     "-fno-math-errno",
-    "-ffp-contract=off",  # The same bits on every tier: only what the source fuses is fused.
+    "-ffp-contract=off",  # The same bits on every backend: the compiler fuses nothing.
 ]
 
 if __name__ == "__main__":
-    # A plain shared library, loaded by ctypes. Optional, so that it installs without a compiler.
+    # A plain shared library, loaded by cffi. Optional, so that it installs without a compiler.
     library = Extension(
         "kvrelay_kernels.cpu._library",
         sources=sorted(glob(f"{SOURCES}/*.c")),

@@ -28,6 +28,11 @@ def tiny_model(tmp_path_factory):
     return models.save(models.random_model().bfloat16(), tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="session")
+def windowed_model(tmp_path_factory):
+    return models.save(models.windowed_model().bfloat16(), tmp_path_factory.mktemp("windowed"))
+
+
 @pytest.fixture
 def fleet(tiny_model):
     with Fleet(tiny_model) as started:

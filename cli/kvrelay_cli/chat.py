@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kvrelay.flags import flag
+from kvrelay.runtime.flags import flag
 from kvrelay_cli.http_client import AccessSettings
 
 if TYPE_CHECKING:

@@ -4,27 +4,27 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvrelay.errors import StartupError
+from kvrelay.runtime.errors import StartupError
 from kvrelay.worker.settings import WorkerSettings
-from kvrelay_cli.services import usable_tier
-from kvrelay_kernels.tiers import CUDA
+from kvrelay_cli.services import usable_backend
+from kvrelay_kernels.backends import CUDA
 
 _CPU = range(-1, 0)
 
 
-class Place(NamedTuple):
+class DeviceAssignment(NamedTuple):
     arguments: list[str]
     sharers: int
     """How many workers its memory is divided among."""
 
 
-def deal_devices(workers: Sequence[WorkerSettings]) -> list[Place]:
+def assign_devices(workers: Sequence[WorkerSettings]) -> list[DeviceAssignment]:
     """A worker on `cuda` with no number gets the GPUs that the fewest others have."""
     for port, count in Counter(worker.dist_port for worker in workers).items():
         if port and count > 1:
             raise StartupError(f"--dist-port is {port} for {count} workers, but each needs its own")
     spans = [
-        range(w.first_gpu, w.first_gpu + w.tensor_parallel) if usable_tier(w) == CUDA else _CPU
+        range(w.first_gpu, w.first_gpu + w.tensor_parallel) if usable_backend(w) == CUDA else _CPU
         for w in workers
     ]
     unplaced = [
@@ -37,7 +37,9 @@ def deal_devices(workers: Sequence[WorkerSettings]) -> list[Place]:
         spans[index] = min(options, key=lambda span: sum(users[each] for each in span))
         users.update(spans[index])
     return [
-        Place(["--device", f"cuda:{span.start}"] * (span != _CPU), max(users[i] for i in span))
+        DeviceAssignment(
+            ["--device", f"cuda:{span.start}"] * (span != _CPU), max(users[i] for i in span)
+        )
         for span in spans
     ]
 

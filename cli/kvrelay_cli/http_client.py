@@ -13,9 +13,9 @@ from urllib.error import HTTPError
 
 import click
 
-from kvrelay.credentials import Credential, credential_for
-from kvrelay.flags import flag
-from kvrelay.network import key_to_send
+from kvrelay.runtime.credentials import Credential, credential_for
+from kvrelay.runtime.flags import flag
+from kvrelay.runtime.network import key_to_send
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ def call(
 
 def trusting(path: str, flag_name: str) -> ssl.SSLContext:
     """Trusts the file's certificates, whether or not they are an authority's."""
-    from kvrelay.tls import read_authority
+    from kvrelay.runtime.tls import read_authority
 
     context = ssl.create_default_context(cadata=read_authority(path, flag_name).decode())
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -106,7 +106,7 @@ def ask_gateway(
 
 
 def events(response: HTTPResponse) -> Iterator[Any]:
-    """Those of a stream. One that is an error raises OSError."""
+    """Yields a stream's server-sent events. An error event raises OSError."""
     for line in response:
         if line.startswith(b"data: {"):
             if error := (event := json.loads(line.removeprefix(b"data: "))).get("error"):

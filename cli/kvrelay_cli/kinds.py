@@ -1,4 +1,4 @@
-"""Sorts a cluster's workers into kinds that give the same answers, and says how those differ."""
+"""Groups workers by system fingerprint, and describes how the groups differ."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -9,7 +9,7 @@ from kvrelay_cli.services import SERVICES
 from kvrelay_cli.status import StatusSettings, run_status
 from kvrelay_cli.up import run_up
 from kvrelay_cli.up_flags import UpCommand
-from kvrelay_cli.worker_orders import (
+from kvrelay_cli.worker_admin import (
     CordonSettings,
     RoleSettings,
     run_cordon,

@@ -9,8 +9,8 @@ from typing import Any, get_origin
 import click
 from click.core import ParameterSource
 
-from kvrelay.errors import StartupError
-from kvrelay.flags import Flag
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.flags import Flag
 
 NEAR_MISS = 0.7  # The least similarity, from 0 to 1, at which a flag is suggested for another.
 

@@ -1,4 +1,4 @@
-"""The commands that run one service. Each imports its service only once the flags are good."""
+"""The commands that run one service. Each imports it only after its flags are validated."""
 
 import gc
 import logging
@@ -8,15 +8,16 @@ import socket
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from kvrelay.errors import StartupError
-from kvrelay.flags import ServiceSettings
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.flags import ServiceSettings
 from kvrelay.telemetry.logs import start_logging
 from kvrelay.worker.settings import WorkerSettings
 from kvrelay_cli.options import SettingsCommand
 from kvrelay_gateway.settings import GatewaySettings
-from kvrelay_kernels.tiers import REFERENCE, TierUnavailableError, choose_tier
+from kvrelay_kernels.backends import REFERENCE, choose_backend
+from kvrelay_kernels.errors import BackendUnavailableError
 
-REFERENCE_CURE = "install a C compiler and reinstall kvrelay, and leave KVRELAY_KERNELS unset"
+REFERENCE_FIX = "install a C compiler and reinstall kvrelay, and leave KVRELAY_KERNELS unset"
 
 
 def run_gateway(settings: GatewaySettings) -> None:
@@ -37,30 +38,44 @@ def run_decode(settings: WorkerSettings) -> None:
     _run_worker("decode", settings)
 
 
-def usable_tier(settings: WorkerSettings) -> str:
+def usable_backend(settings: WorkerSettings) -> str:
     try:
-        return choose_tier(settings.device)
-    except TierUnavailableError as error:
+        return choose_backend(settings.device)
+    except BackendUnavailableError as error:
         raise StartupError(str(error)) from error
 
 
 def _begin_loading() -> None:
-    """A service undoes both once it serves."""
+    """Makes start-up fast and interruptible. A service undoes this once it is serving."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # There is nothing to drain yet.
     gc.disable()  # Collections would take a fifth of the imports' time, and find little.
 
 
 def _run_worker(name: str, settings: WorkerSettings) -> None:
     _begin_loading()
-    tier = usable_tier(settings)
-    if tier == REFERENCE and settings.no_reference_kernels:
-        raise StartupError(f"--no-reference-kernels refuses the reference tier: {REFERENCE_CURE}")
+    backend = usable_backend(settings)
+    if backend == REFERENCE and settings.no_reference_kernels:
+        raise StartupError(f"--no-reference-kernels refuses the reference backend: {REFERENCE_FIX}")
+    from kvrelay.engine.engine import Engine
+    from kvrelay.worker.context import WorkerContext
+    from kvrelay.worker.role import Role
     from kvrelay.worker.server import serve_worker
     from kvrelay_decode.role import DecodeRole
+    from kvrelay_decode.speculation.setup import speculator_for
     from kvrelay_prefill.role import PrefillRole
 
-    role, other = (PrefillRole, DecodeRole) if name == "prefill" else (DecodeRole, PrefillRole)
-    _serve(name, settings.worker_id, settings, lambda: serve_worker(settings, role, other, tier))
+    def make_roles(engine: Engine, context: WorkerContext) -> list[Role]:
+        """Every worker has both roles, since it may be told to switch."""
+        prefill, decode = PrefillRole(context), DecodeRole(context)
+        engine.speculator = speculator_for(engine, decode.scheduler, settings)
+        return [prefill, decode] if name == "prefill" else [decode, prefill]
+
+    _serve(
+        name,
+        settings.worker_id,
+        settings,
+        lambda: serve_worker(settings, name, backend, make_roles),
+    )
 
 
 def _serve(

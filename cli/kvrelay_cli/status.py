@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from kvrelay.flags import flag
+from kvrelay.runtime.flags import flag
 from kvrelay_cli.http_client import ClientSettings, NoAnswerError, ask_gateway
 from kvrelay_cli.kinds import describe, kinds_among
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from kvrelay.errors import StartupError
+from kvrelay.runtime.errors import StartupError
 from kvrelay_cli.http_client import error_of
 
 POLL_SECONDS = 0.1
@@ -100,7 +100,7 @@ class Supervisor:
             self._stop_all()
 
     def _on_signal(self, number: int, _: object) -> None:
-        """As for a service: SIGTERM drains, and anything else or more does not wait."""
+        """SIGTERM starts a drain. Any other signal, or a second one, stops without waiting."""
         self._hurry = self._stopping or number != signal.SIGTERM
         self._stopping = True
 
@@ -122,8 +122,8 @@ class Supervisor:
         """The gateway goes first, so its requests finish on workers that are still ready."""
         for index, process in enumerate(self._processes):
             popen, settings = process.popen, process.child.settings
-            patience = getattr(settings, "pre_stop_seconds", 0) + settings.drain_seconds
-            deadline = time.monotonic() + (patience + STOP_SECONDS if self._stopping else 0)
+            timeout = getattr(settings, "pre_stop_seconds", 0) + settings.drain_seconds
+            deadline = time.monotonic() + (timeout + STOP_SECONDS if self._stopping else 0)
             popen.terminate()
             while popen.poll() is None and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS / 4)

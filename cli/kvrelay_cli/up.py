@@ -10,19 +10,19 @@ from functools import partial
 
 import click
 
-from kvrelay.checkpoint import open_checkpoint
-from kvrelay.errors import StartupError
-from kvrelay.flags import MAX_PORT
-from kvrelay.network import join_address, listen, listen_on_spare_port
+from kvrelay.loader.checkpoint import open_checkpoint
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.flags import MAX_PORT
+from kvrelay.runtime.network import join_address, listen, listen_on_spare_port
 from kvrelay.worker import exposure
-from kvrelay_cli.devices import deal_devices
+from kvrelay_cli.devices import assign_devices
 from kvrelay_cli.http_client import call, trusting
 from kvrelay_cli.options import flag_name
 from kvrelay_cli.services import SERVICES
 from kvrelay_cli.supervisor import Child, Supervisor
 from kvrelay_cli.up_flags import WORKER_PORTS, Given, UpSettings, arguments_for
 from kvrelay_cli.welcome import ask, can_chat, show_usage
-from kvrelay_gateway.keys import check_exposure, read_keys
+from kvrelay_gateway.api.keys import check_exposure, read_keys
 
 _SAME_MACHINE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _KEY = "KVRELAY_API_KEY"  # It reaches the gateway as a variable, which ps does not show.
@@ -75,11 +75,11 @@ def run_up(settings: UpSettings, given: Given) -> None:
 
 
 def _download(model: str, revision: str | None, weights: bool, named_by: str) -> None:
-    """Once for all the workers, with progress."""
+    """Downloads the model once for all workers, showing progress."""
     checkpoint = open_checkpoint(model, revision, flag=named_by)
     if weights and checkpoint.hub_name:
         if not any(checkpoint.folder.glob("*.safetensors")):  # The check takes seconds to import.
-            from kvrelay.engine.model.loaders import check_config
+            from kvrelay.loader.loaders import check_config
 
             check_config(checkpoint)
         checkpoint.fetch_weights()
@@ -88,7 +88,7 @@ def _download(model: str, revision: str | None, weights: bool, named_by: str) ->
 def _plan_gateway(settings: UpSettings, given: Given) -> Child:
     defaults = {
         "min_workers": settings.prefill + settings.decode,
-        "no_request_log": bool(settings.ask),  # It would break into the answer.
+        "no_request_log": bool(settings.ask),  # Logs would interleave with the answer.
     }
     withheld = {"api_key": None, "workers": None}  # These two reach the gateway in other ways.
     child = _plan("gateway", "gateway", settings, {**defaults, **given, **withheld})
@@ -110,7 +110,7 @@ def _plan_workers(settings: UpSettings, given: Given) -> list[Child]:
         {**given, **_own_flags(settings, f"{role}-{index}", number)}
         for number, (role, index) in enumerate(names)
     ]
-    places = deal_devices(
+    places = assign_devices(
         [
             _plan(role, role, settings, own[number]).settings
             for number, (role, _) in enumerate(names)
@@ -145,9 +145,9 @@ def _own_flags(settings: UpSettings, name: str, number: int) -> Given:
 
 
 def _nameless_file() -> int:
-    """It goes with the last process that holds it, however that ends."""
+    """Opens an unlinked file, which disappears with the last process that holds it."""
     with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
-        return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)  # Clear of a child's own 0, 1 and 2.
+        return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)  # Above stdin, stdout and stderr.
 
 
 def _with_workers(gateway: Child, workers: list[Child], others: str) -> Child:
@@ -182,7 +182,7 @@ def _refuse_shared_ports(children: list[Child]) -> None:
 
 
 def _hold_port(child: Child, name: str, held_ports: contextlib.ExitStack) -> Child:
-    """Proves the port free, and settles port 0, so that a restart returns at the same address."""
+    """Checks that the port is free, and resolves port 0, so that restarts keep the address."""
     host, port, flag = child.settings.host, getattr(child.settings, name), flag_name(name)
     held = listen(host, port, flag) if port else listen_on_spare_port(host, flag)
     port = held_ports.enter_context(held).getsockname()[1]

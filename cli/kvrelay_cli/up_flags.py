@@ -7,7 +7,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from kvrelay.flags import DAY_SECONDS, MAX_PORT, flag
+from kvrelay.runtime.flags import DAY_SECONDS, MAX_PORT, flag
 from kvrelay_cli.options import SettingsCommand, flag_name
 from kvrelay_cli.services import SERVICES
 

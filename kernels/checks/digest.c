@@ -1,13 +1,13 @@
-/* Runs every op on seeded data of awkward shapes, and prints a digest of the results for each tier.
- * It needs no Python, so it also runs under an emulator for another architecture. */
+/* Runs every op on seeded data of awkward shapes, and prints a digest of the results for each
+ * backend. It needs no Python, so it also runs under an emulator for another architecture. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "../kvrelay_kernels/cpu/csrc/api.h"
+#include "../kvrelay_kernels/cpu/csrc/ops.h"
 
 enum { ROWS = 23, CONTEXT = 300, HEADS = 2, QUERY_HEADS = 6, VOCABULARY = 333, HIDDEN = 70 };
-enum { EXPERTS = 5, PICKS = 2, TRIPS = ROWS * PICKS };
+enum { EXPERTS = 5, TOP_K = 2, ASSIGNMENTS = ROWS * TOP_K };
 
 static uint64_t state, digest;
 
@@ -28,7 +28,7 @@ static void absorb(const void *data, int64_t bytes) {
     for (int64_t i = 0; i < bytes; i++) digest = (digest ^ ((uint8_t *)data)[i]) * 1099511628211u;
 }
 
-/* Any float's bits serve as codes, and as a header. */
+/* Random floats' bits also serve as quantized codes and their scales. */
 static struct matrix matrix(int64_t dtype, int64_t outputs, int64_t depth, int gated, int experts) {
     const int64_t panels = (outputs * (1 + gated) + 63) / 64, columns = experts * panels * 64;
     const int64_t run = dtype < INT8 ? 0 : 32 << next() % 3;
@@ -47,13 +47,13 @@ static struct matrix matrix(int64_t dtype, int64_t outputs, int64_t depth, int g
                            next() % 2};
 }
 
-/* Shaped as a real one is, but with even levels and any matrix. */
+/* A KV format with the shape of a real one, but with evenly spaced levels and a random rotation. */
 static struct code *code(int64_t bits, int64_t dims, int keys) {
     static float magnitudes[16], bounds[16];
     struct code *made = calloc(1, sizeof *made);
-    const float *turn = bits == 8 ? NULL : values(F32, dims * dims);
-    *made = (struct code){turn,
-                          turn,
+    const float *rotation = bits == 8 ? NULL : values(F32, dims * dims);
+    *made = (struct code){rotation,
+                          rotation,
                           dims,
                           .streams = keys ? 2 : dims * (bits % 2 ? 1 : bits) / 16,
                           .scaling = bits == 8 ? LARGEST
@@ -77,7 +77,7 @@ static struct code *code(int64_t bits, int64_t dims, int keys) {
     return made;
 }
 
-/* With bits, the KV is compact. */
+/* If bits is not 0, the KV is quantized to so many bits. */
 static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, int64_t block_size,
                       int64_t bits) {
     const int64_t dtype = weights >= INT8 || bits ? BF16 : weights;
@@ -85,7 +85,7 @@ static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, in
     int32_t blocks[CONTEXT], block_count = (CONTEXT + block_size - 1) / block_size;
     for (int i = 0; i < rows; i++) tokens[i] = next() % VOCABULARY, positions[i] = 245 + i;
     for (int i = 0; i < block_count; i++) blocks[i] = block_count - 1 - i;
-    struct batch batch = {&rows, tokens, positions, starts, blocks, starts, ROWS, CONTEXT};
+    struct batch batch = {&rows, tokens, positions, positions, starts, starts, ROWS, CONTEXT};
 
     int64_t slots = block_size + (dtype == BF16 && block_size % 2),
             elements = HEADS * 2 * slots * dims;
@@ -95,45 +95,38 @@ static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, in
                           block_size,
                           slots,
                           HEADS,
-                          dims};
+                          dims,
+                          blocks};
     for (int half = 0; bits && half < 2; half++) kv.codes[half] = code(bits, dims, !half);
     int64_t width = (QUERY_HEADS + 2 * HEADS) * dims, mixed = QUERY_HEADS * dims;
     float *hidden = values(F32, ROWS * HIDDEN), *qkv = values(F32, ROWS * width);
     float *attended = values(F32, ROWS * mixed), *logits = values(F32, ROWS * VOCABULARY);
     float *rotations = values(F32, CONTEXT * dims), *scores = values(F32, ROWS * EXPERTS);
-    float *trips = values(F32, TRIPS * HIDDEN);
-    const int fancy = next() % 2; /* Then it has what a Llama lacks. */
-    struct norm norm = {values(F32, HIDDEN), fancy ? values(F32, HIDDEN) : NULL, 1e-5f};
-    struct norm of_heads = {fancy ? values(F32, dims) : NULL, NULL, 1e-5f};
-    int32_t chosen[TRIPS], order[TRIPS], expert_starts[EXPERTS + 1];
-    struct routes routes = {chosen, order, expert_starts, values(F32, TRIPS), EXPERTS, PICKS};
-    const struct routes dense = {.experts = 1, .picks = 1};
+    float *assignments = values(F32, ASSIGNMENTS * HIDDEN);
+    const int extras = next() % 2; /* Adds the features that a Llama lacks. */
+    struct norm norm = {values(F32, HIDDEN), extras ? values(F32, HIDDEN) : NULL, 1e-5f};
+    struct norm of_heads = {extras ? values(F32, dims) : NULL, NULL, 1e-5f};
+    int32_t chosen[ASSIGNMENTS], order[ASSIGNMENTS], expert_starts[EXPERTS + 1];
+    struct routes routes = {chosen, order, expert_starts, values(F32, ASSIGNMENTS), EXPERTS, TOP_K};
+    const struct routes dense = {.experts = 1, .top_k = 1};
 
-    struct embed embed = {batch,  matrix(weights, VOCABULARY, HIDDEN, 0, 1),
-                          hidden, values(F32, CONTEXT * HIDDEN),
-                          0,      0.3f};
-    struct matmul project = {batch, matrix(weights, width, HIDDEN, 0, 1), norm, dense, hidden, qkv,
-                             1};
-    struct rope_store rope = {
-        batch, kv, qkv, rotations, QUERY_HEADS, {of_heads, of_heads}, positions};
-    struct attend attend = {batch, kv, qkv, attended, QUERY_HEADS, 7 * fancy, 0.02f, 9 * fancy};
-    struct matmul add = {
-        batch, matrix(weights, HIDDEN, mixed, 0, 1), {0}, dense, attended, hidden, 1, 1};
-    struct route route = {batch, routes, scores, fancy};
-    struct matmul experts = {
-        batch, matrix(weights, HIDDEN, HIDDEN, 0, EXPERTS), norm, routes, hidden, trips, PICKS};
-    struct combine combine = {batch, routes, trips, hidden, HIDDEN};
-    struct add_normed normed = {batch, norm, trips, hidden, HIDDEN};
-    struct matmul gate = {batch,
-                          matrix(weights, VOCABULARY, HIDDEN, 1, 1),
-                          norm,
-                          dense,
-                          hidden,
-                          logits,
-                          1,
-                          0,
-                          fancy ? GELU : SILU,
-                          999 * fancy};
+    const struct matrix table = matrix(weights, VOCABULARY, HIDDEN, 0, 1);
+    struct embed embed = {batch, table, hidden, 0, 0.3f, values(F32, CONTEXT * HIDDEN)};
+    const struct matmul plain = {batch,      hidden,         .norm = norm,    .routes = dense,
+                                 .scale = 1, .x_rows = ROWS, .out_rows = ROWS};
+    struct matmul project = plain, add = plain, experts = plain, gate = plain;
+    project.weights = matrix(weights, width, HIDDEN, 0, 1), project.out = qkv;
+    struct rope_store rope = {batch, kv, QUERY_HEADS, qkv, rotations, {of_heads, of_heads}};
+    struct attend attend = {batch, kv, QUERY_HEADS, qkv, 0.02f, attended, 7 * extras, 9 * extras};
+    add.weights = matrix(weights, HIDDEN, mixed, 0, 1), add.x = attended, add.out = hidden;
+    add.norm = (struct norm){0}, add.accumulate = 1;
+    struct route route = {batch, scores, routes, extras};
+    experts.weights = matrix(weights, HIDDEN, HIDDEN, 0, EXPERTS), experts.routes = routes;
+    experts.out = assignments, experts.out_rows = ASSIGNMENTS;
+    struct combine combine = {batch, assignments, routes, hidden, HIDDEN};
+    struct add_normed normed = {batch, assignments, norm, hidden, HIDDEN};
+    gate.weights = matrix(weights, VOCABULARY, HIDDEN, 1, 1), gate.out = logits;
+    gate.activation = extras ? GELU : SILU, gate.cap = 999 * extras;
     struct op ops[] = {{EMBED, &embed},    {MATMUL, &project},  {ROPE_STORE, &rope},
                        {ATTEND, &attend},  {MATMUL, &add},      {ROUTE, &route},
                        {MATMUL, &experts}, {COMBINE, &combine}, {ADD_NORMED, &normed},
@@ -144,39 +137,39 @@ static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, in
     absorb(&pool, sizeof pool);
     absorb(logits, sizeof(float) * ROWS * VOCABULARY);
 
-    int32_t best[5];
-    float logprobs[5];
-    uint8_t allowed[(VOCABULARY + 7) / 8];
-    for (size_t i = 0; i < sizeof allowed; i++) allowed[i] = next() >> 16;
-    struct draw draw = {.logits = logits,
-                        .allowed = allowed,
-                        .penalized = tokens,
-                        .penalized_count = rows,
-                        .top_k = 90,
-                        .top_count = 5,
-                        .uniform = next() / 0x1p32,
-                        .temperature = 9,
-                        .top_p = 0.9f,
-                        .repetition_penalty = 1.5f,
-                        .top_tokens = best,
-                        .top_logprobs = logprobs};
-    if (kvk_sample(runtime, &draw, 1, VOCABULARY) || draw.token < 0) exit(1);
-    absorb(&draw.token, sizeof draw.token);
-    absorb(logprobs, sizeof logprobs);
+    int32_t counts[VOCABULARY] = {0}, results[3 + 2 * 5];
+    for (int i = 0; i < rows; i++) counts[tokens[i]] = IN_PROMPT;
+    struct {
+        int32_t bias_count, has_mask;
+        _Alignas(8) uint8_t allowed[(VOCABULARY + 7) / 8];
+    } constraints = {0, 1};
+    for (size_t i = 0; i < sizeof constraints.allowed; i++) constraints.allowed[i] = next() >> 16;
+    struct sampling_params params = {.given = -1,
+                                     .top_logprobs = 5,
+                                     .top_k = 90,
+                                     .uniform = next() / 0x1p32,
+                                     .temperature = 9,
+                                     .top_p = 0.9f,
+                                     .repetition_penalty = 1.5f};
+    struct sampling sampling = {logits,  counts, &params,    (char *)&constraints,
+                                results, 1,      VOCABULARY, 3 + 2 * 5};
+    if (kvk_sample(runtime, &sampling) || results[0] < 0) exit(1);
+    absorb(results, sizeof *results);
+    for (int i = 0; i < 5; i++) absorb(results + 4 + 2 * i, sizeof(float));
 }
 
 int main(void) {
     static const int64_t shapes[][2] = {{64, 16}, {80, 32}, {10, 7}, {32, 1}, {128, 48}};
-    for (int tier = 0; kvk_tier(tier); tier++) {
-        struct sharing sharing = {.own_threads = 1 + tier, .most_threads = 1 + tier};
-        struct runtime *runtime = kvk_open(kvk_tier(tier), &sharing);
+    for (int backend = 0; kvk_backend(backend); backend++) {
+        struct sharing sharing = {.own_threads = 1 + backend, .most_threads = 1 + backend};
+        struct runtime *runtime = kvk_open(kvk_backend(backend), &sharing);
         state = digest = 1;
         for (int round = 0; round < 60; round++)
             run_layer(runtime, round % 6, shapes[round % 5][0], shapes[round % 5][1], 0);
         for (int round = 0; round < 9; round++)
             run_layer(runtime, BF16, (int[]){64, 80, 32}[round % 3], round % 2 ? 7 : 16,
                       (int[]){3, 4, 8}[round / 3]);
-        printf("%s %016llx\n", kvk_tier(tier), (unsigned long long)digest);
+        printf("%s %016llx\n", kvk_backend(backend), (unsigned long long)digest);
         kvk_close(runtime);
     }
 }

@@ -1,4 +1,4 @@
-/* Included ahead of every source, this runs the AVX-512 tiers on a CPU with only AVX2: their
+/* Included ahead of every source, this runs the AVX-512 backends on a CPU with only AVX2: their
  * 16-lane code is compiled as it is, and their intrinsics become plain loops. */
 #include <immintrin.h>
 #include <math.h>

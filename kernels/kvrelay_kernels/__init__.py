@@ -1,1 +1,1 @@
-"""One op interface, with a torch reference and a C library behind it."""
+"""One op interface, with three implementations: a torch reference, C, and Triton."""

@@ -1,16 +1,53 @@
-"""The rows of one step, in buffers that recorded ops keep pointing at."""
+"""The block tables and the rows of a step, in buffers that recorded ops keep pointing at."""
 
 import itertools
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from kvrelay_kernels.checks import require, require_indices
+from kvrelay_kernels.checks import Ranges, require
 from kvrelay_kernels.kv_cache import KvCache
+from kvrelay_kernels.memory import upload
 
 FIELDS = 5
+
+
+class BlockTables:
+    """Every sequence's block tables, kept between steps.
+
+    Entry (slot, group, i) is at index `(slot * groups + group) * width + i`.
+    """
+
+    def __init__(self, cache: KvCache, *, slots: int, max_context: int, groups: int = 1) -> None:
+        self.cache, self.slots, self.groups, self.max_context = cache, slots, groups, max_context
+        self.width = cache.layout.blocks_for(max_context)
+        self.blocks = np.zeros(slots * groups * self.width, np.int32)
+        self._ranges = Ranges(table_index=range(self.blocks.size), block=range(cache.block_count))
+        self._changed: list[NDArray[np.int32]] | None = None
+
+    def update(self, indices: NDArray[np.int32], blocks: NDArray[np.int32]) -> None:
+        """If an index occurs twice, its last block is kept."""
+        self._ranges.check(entries := np.array((indices, blocks)))
+        self.blocks.put(indices, blocks)
+        if self._changed is not None and len(indices):
+            self._changed.append(entries[0])
+
+    @cached_property
+    def mirror(self) -> torch.Tensor:
+        """A copy of `blocks` on the device, which `update_mirror` keeps current."""
+        self._changed = []
+        return torch.tensor(self.blocks, device=self.cache.memory.device)
+
+    def update_mirror(self) -> None:
+        """Queues the upload of the entries that have changed, on the current stream."""
+        if self._changed:
+            changed, self._changed = np.concatenate(self._changed), []
+            indices, blocks = upload(np.array((changed, self.blocks[changed])), self.mirror.device)
+            self.mirror[indices] = blocks
 
 
 class Span(NamedTuple):
@@ -25,97 +62,77 @@ class Span(NamedTuple):
     """The row of `RopeStore`'s table that holds this sequence's position 0."""
 
 
-class Rows(NamedTuple):
-    """Spans that `Batch.arrange` has checked and flattened."""
-
-    fields: NDArray[np.int32]
-    """Tokens, positions, rotation rows, table starts and sources, each with an entry a row."""
-    blocks: NDArray[np.int32]
-
-
 class Batch:
-    """A step's spans as flat arrays. `arrange` is the only way in, and it checks every index."""
+    """The rows of one step. `take` is the only way in, and it checks every index."""
 
     def __init__(
         self,
-        cache: KvCache,
+        tables: BlockTables,
         *,
         vocabulary: int,
         max_rows: int,
-        max_spans: int,
-        max_context: int,
         max_source_rows: int = 1,
         more_rotations: int = 0,
     ) -> None:
-        self.cache = cache
-        self.device = cache.memory.device
-        self.vocabulary = vocabulary
-        self.max_rows = max_rows
-        self.max_spans = max_spans
-        self.max_context = max_context
-        self.max_source_rows = max_source_rows
-        self.rotations = max_context + more_rotations
+        self.tables, self.cache, self.device = tables, tables.cache, tables.cache.memory.device
+        self.max_rows, self.max_source_rows = max_rows, max_source_rows
+        self.vocabulary, self.max_context = vocabulary, tables.max_context
+        self.rotations = self.max_context + more_rotations
         self.count = np.zeros(1, np.int32)
         self.fields = np.zeros((FIELDS, max_rows), np.int32)
-        self.tokens, self.positions, self.rotation_rows, self.table_starts, self.sources = (
-            self.fields
-        )
-        self.blocks = np.zeros(max_spans * cache.layout.blocks_for(max_context), np.int32)
-        self.blocks_used = 0
+        self.tokens, self.positions, self.rotation_rows, self.slots, self.sources = self.fields
+        self.accept_queued_samples(0)
 
     @property
     def rows(self) -> int:
         return int(self.count[0])
 
-    def span_starts(self) -> NDArray[np.intp]:
-        return np.flatnonzero(np.diff(self.table_starts[: self.rows], prepend=-1))
+    def accept_queued_samples(self, count: int) -> None:
+        """A backend that queues steps calls this, so that a token may be ~i for i below `count`."""
+        self._ranges = Ranges(
+            token=range(-count, self.vocabulary),
+            position=range(self.max_context),
+            rotation_row=range(self.rotations),
+            slot=range(self.tables.slots),
+            source_row=range(self.max_source_rows),
+        )
 
-    def spans(self) -> list[Span]:
-        spans = []
+    def take(self, fields: NDArray[np.int32]) -> None:
+        """`fields` is (5, rows): tokens, positions, rotation rows, slots and sources.
+
+        A sequence's rows are adjacent and in order. A source is the row of another batch that
+        `SelectRows` copies. Token ~i stands for the i-th sample of the step before.
+        """
+        self._ranges.check(fields)
+        if (rows := fields.shape[1]) > self.max_rows:
+            raise ValueError(f"the step has {rows} rows, above the limit of {self.max_rows}")
+        self.count[0], self.fields[:, :rows] = rows, fields
+
+    def load(self, spans: Sequence[Span], sources: Sequence[int] = ()) -> None:
+        """A convenience over `update` and `take`, which puts span i in slot i of group 0."""
+        tables, rows, entries = self.tables, [], []
+        for slot, (tokens, start, blocks, first_rotation) in enumerate(spans):
+            needed = self.cache.layout.blocks_for(end := start + len(tokens))
+            require(start < end, f"span {start}..{end} is empty")
+            require(len(blocks) >= needed, f"{end} tokens need {needed} blocks, not {len(blocks)}")
+            rows += [(t, at, first_rotation + at, slot, 0) for at, t in enumerate(tokens, start)]
+            entries += list(enumerate(blocks[:needed], slot * tables.groups * tables.width))
+        fields = np.array(rows, np.int32).reshape(-1, FIELDS).T
+        require(len(sources) in (0, len(rows)), f"{len(sources)} sources for {len(rows)} rows")
+        fields[-1, : len(sources)] = sources
+        self._ranges.check(fields)
+        tables.update(*np.array(entries, np.int32).reshape(-1, 2).T)
+        self.take(fields)
+
+    def span_starts(self) -> NDArray[np.intp]:
+        """The first row of each run of consecutive positions in one slot."""
+        slots, positions = self.slots[: self.rows], self.positions[: self.rows]
+        return np.flatnonzero(np.diff(slots, prepend=-1) | (np.diff(positions, prepend=0) != 1))
+
+    def spans(self, group: int = 0) -> list[Span]:
+        tables, spans = self.tables.blocks.reshape(-1, self.tables.groups, self.tables.width), []
         for first, end in itertools.pairwise([*self.span_starts(), self.rows]):
-            start, table = int(self.positions[first]), self.blocks[self.table_starts[first] :]
+            start, table = int(self.positions[first]), tables[self.slots[first], group]
             blocks = table[: self.cache.layout.blocks_for(start + end - first)]
             spans.append(Span(self.tokens[first:end].tolist(), start, blocks.tolist()))
         return spans
-
-    def load(self, spans: Sequence[Span], sources: Sequence[int] = ()) -> None:
-        self.take(self.arrange(spans, sources))
-
-    def arrange(self, spans: Sequence[Span], sources: Sequence[int] = ()) -> Rows:
-        """`sources` gives, for `SelectRows`, the row of another batch that each row comes from."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        rotation_rows: list[int] = []
-        table_starts: list[int] = []
-        blocks: list[int] = []
-        for span in spans:
-            end = span.start + len(span.tokens)
-            needed = self.cache.layout.blocks_for(end)
-            if not 0 <= span.start < end <= self.max_context:
-                raise ValueError(f"span {span.start}..{end} is not within 0..{self.max_context}")
-            if len(span.blocks) < needed:
-                raise ValueError(f"{end} tokens need {needed} blocks, not {len(span.blocks)}")
-            if not 0 <= span.first_rotation <= self.rotations - end:
-                raise ValueError(f"rotation {span.first_rotation + end} is beyond {self.rotations}")
-            tokens += span.tokens
-            positions += range(span.start, end)
-            rotation_rows += range(span.first_rotation + span.start, span.first_rotation + end)
-            table_starts += [len(blocks)] * len(span.tokens)
-            blocks += span.blocks[:needed]
-
-        rows = len(tokens)
-        require(len(spans) <= self.max_spans, f"{len(spans)} spans, above {self.max_spans}")
-        require(rows <= self.max_rows, f"{rows} rows, above {self.max_rows}")
-        require(len(sources) in (0, rows), f"{len(sources)} sources for {rows} rows")
-        require_indices("token", tokens, self.vocabulary)
-        tables = np.fromiter(blocks, np.int32, len(blocks))  # Far more than all else here.
-        require_indices("block", blocks and (tables.min(), tables.max()), self.cache.block_count)
-        require_indices("source row", sources, self.max_source_rows)
-        fields = [tokens, positions, rotation_rows, table_starts, sources or [0] * rows]
-        return Rows(np.array(fields, np.int32), tables)
-
-    def take(self, rows: Rows) -> None:
-        self.count[0] = count = rows.fields.shape[1]
-        self.blocks_used = len(rows.blocks)
-        self.fields[:, :count] = rows.fields
-        self.blocks[: self.blocks_used] = rows.blocks

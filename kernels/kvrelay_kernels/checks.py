@@ -1,8 +1,11 @@
-"""The checks that stand between callers and raw pointers."""
+"""Checks of shapes and indices. The C and Triton kernels check nothing themselves."""
 
 from collections.abc import Collection
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -18,20 +21,43 @@ def require_indices(name: str, values: Collection[int], limit: int) -> None:
         raise ValueError(f"{name} {worst} is not within 0..{limit - 1}")
 
 
-def require_floats(name: str, tensor: torch.Tensor, device: torch.device, *shape: int) -> None:
-    """The tensor is contiguous float32 on the device, with exactly this shape."""
-    require(tensor.dtype == torch.float32, f"{name} is {tensor.dtype}, not float32")
-    in_place = tensor.device == device and tensor.is_contiguous()
-    require(in_place, f"{name} is not contiguous memory on {device}")
-    require(tensor.shape == shape, f"{name} has shape {tuple(tensor.shape)}, not {shape}")
+class Ranges:
+    """Checks each row of an int32 array against a named range, all rows at once."""
+
+    def __init__(self, **ranges: range) -> None:
+        self._ranges = ranges
+        self._starts = np.array([[each.start] for each in ranges.values()], np.int32)
+        self._sizes = np.array([[len(each)] for each in ranges.values()], np.uint32)
+
+    def check(self, values: NDArray[np.int32]) -> None:
+        if values.dtype != np.int32 or values.shape[:-1] != (len(self._ranges),):
+            names = ", ".join(self._ranges)
+            raise ValueError(f"{values.dtype} of shape {values.shape} is not int32 rows of {names}")
+        outside = (values - self._starts).view(np.uint32) >= self._sizes
+        if np.count_nonzero(outside):
+            row, column = np.argwhere(outside)[0]
+            name, allowed = list(self._ranges.items())[row]
+            found = f"{name.replace('_', ' ')} {values[row, column]}"
+            raise ValueError(f"{found} is not within {allowed.start}..{allowed.stop - 1}")
 
 
-def require_apart(x: torch.Tensor, out: torch.Tensor) -> None:
+def require_tensor(
+    name: str, tensor: Tensor, device: torch.device, *shape: int, dtype: torch.dtype = torch.float32
+) -> None:
+    if tensor.dtype != dtype:
+        raise ValueError(f"{name} is {tensor.dtype}, not {dtype}")
+    if tensor.device != device or not tensor.is_contiguous():
+        raise ValueError(f"{name} is not contiguous memory on {device}")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, not {shape}")
+
+
+def require_apart(x: Tensor, out: Tensor) -> None:
     apart = x.data_ptr() + x.nbytes <= out.data_ptr() or out.data_ptr() + out.nbytes <= x.data_ptr()
     require(apart, "an op's output overlaps its input")
 
 
 def pair_of(dtype: torch.dtype) -> int:
-    """How many terms of a sum are stored side by side: the BF16 dot product takes two at once."""
+    """2 for BF16, whose dot-product instruction takes terms in adjacent pairs, and otherwise 1."""
     require(dtype in FLOAT_DTYPES, f"{dtype} is not one of {FLOAT_DTYPES}")
     return 2 if dtype == torch.bfloat16 else 1

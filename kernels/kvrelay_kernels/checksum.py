@@ -10,18 +10,18 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from kvrelay_kernels.cpu import abi
+from kvrelay_kernels.cpu.library import installed_library, pointer
 
 STEP, MULTIPLIER = 0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9
 
 
 def host_checksums(memory: torch.Tensor, blocks: Sequence[int]) -> list[int]:
     """`memory` has a row of bytes for each block."""
-    if (library := abi.installed_library()) is None:
+    if (library := installed_library()) is None:
         return [reference_checksum(memory[block]) for block in blocks]
     start, size = memory.data_ptr(), memory.shape[1]
     sums = array("Q", [start + block * size for block in blocks])
-    library.kvk_checksums(*sums.buffer_info(), size)
+    library.kvk_checksums(pointer(sums), len(sums), size)
     return sums.tolist()
 
 

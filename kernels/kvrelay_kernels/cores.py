@@ -1,46 +1,44 @@
-"""The cores that a worker computes on: its own, and those that it borrows from idle neighbours."""
+"""The cores that a worker computes on: its own, and those that it borrows from idle workers."""
 
-import ctypes
 import fcntl
 import mmap
 import os
 from dataclasses import dataclass
 
-SEATS = 255  # These two are as in cpu/csrc/cores.c, which keeps the claims.
-_CLAIMS_BYTES = 64 * (SEATS + 1)
-BOARD_BYTES = _CLAIMS_BYTES + SEATS  # Then a byte for each seat: whether it is asking for time.
+SLOTS = 255  # These two are as in cpu/csrc/cores.c, which records who is busy.
+_CLAIMS_BYTES = 64 * (SLOTS + 1)
+TABLE_BYTES = _CLAIMS_BYTES + SLOTS  # Then a byte for each slot, which `ask_for_time` sets.
 
 
-class Seat:
-    """This process's place on a board, which is a file that the workers of one host all map.
+class CoreSlot:
+    """This process's slot in the table of cores, a file that all workers on a host map.
 
-    A seat is a lock on one byte, so it is free again the moment that its process dies.
+    A slot is a lock on one byte, so it is free again as soon as its process dies.
     """
 
     def __init__(self, path: str) -> None:
         """Raises OSError if the file cannot be used."""
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        if (size := os.fstat(descriptor).st_size) not in (0, BOARD_BYTES):
+        if (size := os.fstat(descriptor).st_size) not in (0, TABLE_BYTES):
             os.close(descriptor)
             raise OSError(f"it holds {size} bytes of something else")
-        os.ftruncate(descriptor, BOARD_BYTES)
+        os.ftruncate(descriptor, TABLE_BYTES)
         self.number = _lock_a_free_byte(descriptor)
-        self._board = mmap.mmap(descriptor, BOARD_BYTES)
-        self.board_address = ctypes.addressof(ctypes.c_char.from_buffer(self._board))
+        self.table = mmap.mmap(descriptor, TABLE_BYTES)
 
     def ask_for_time(self, asking: bool) -> None:
-        self._board[_CLAIMS_BYTES + self.number] = asking
+        self.table[_CLAIMS_BYTES + self.number] = asking
 
     def anyone_asking(self) -> bool:
-        return self._board.find(b"\1", _CLAIMS_BYTES) >= 0
+        return self.table.find(b"\1", _CLAIMS_BYTES) >= 0
 
 
 @dataclass(frozen=True)
 class Cores:
     own: int
     most: int
-    """With borrowed ones. It takes a seat to go above `own`."""
-    seat: Seat | None = None
+    """Including borrowed ones. Going above `own` needs a slot."""
+    slot: CoreSlot | None = None
 
     @classmethod
     def exactly(cls, count: int) -> "Cores":
@@ -48,10 +46,10 @@ class Cores:
 
 
 def _lock_a_free_byte(descriptor: int) -> int:
-    for number in range(SEATS):
+    for number in range(SLOTS):
         try:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number)
         except (BlockingIOError, PermissionError):
             continue
         return number
-    raise OSError(f"{SEATS} workers share it already, which is the limit")
+    raise OSError(f"{SLOTS} workers share it already, which is the limit")

@@ -1,4 +1,4 @@
-"""The memory behind a paged KV pool, and the moving of tokens into it."""
+"""The memory of a paged KV pool, and reading, writing and converting the tokens in it."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -8,10 +8,10 @@ import torch
 
 from kvrelay_kernels.checks import require, require_indices
 from kvrelay_kernels.checksum import host_checksums
-from kvrelay_kernels.compact.code import Code
-from kvrelay_kernels.cpu import compact
+from kvrelay_kernels.cpu import quantized_kv
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.memory import HOST, resident_zeros
+from kvrelay_kernels.quantized_kv.code import Code
 
 ALL = slice(None)
 
@@ -21,9 +21,9 @@ class Region(NamedTuple):
 
     cache: "KvCache"
     blocks: Sequence[int]
-    """Those that hold the tokens, in order."""
+    """The blocks that hold the tokens, in order."""
     offset: int
-    """Of the first token in the first block."""
+    """The first token's slot in the first block."""
     heads: slice
 
 
@@ -35,7 +35,7 @@ class KvCache:
         require(in_bytes, "a KV cache lies in contiguous bytes")
         self.layout = layout
         self.heads = range(first_head, first_head + layout.heads)
-        """Which of the model's it holds."""
+        """Which of the model's KV heads this cache holds."""
         self.memory = memory.view(-1, layout.block_bytes)
         self.block_count = len(self.memory)
 
@@ -45,24 +45,20 @@ class KvCache:
 
     @cached_property
     def halves(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Keys, values: [block][slot / pair][slot % pair][layer][head], and two axes for the dims.
+        """Views of the keys and the values: [block][slot / pair][slot % pair][layer][head][dims].
 
-        Made on demand, since a transfer between equal layouts would wait for them and not use them.
+        The dims take two axes. They are made lazily, since a plain copy of blocks needs neither.
         """
         layout = self.layout
-        pair, slots = layout.pair, layout.slots
+        pair, slots, pairs = layout.pair, layout.slots, layout.slots // layout.pair
         heads = self.memory.view(layout.element).unflatten(1, (layout.layers, layout.heads, -1))
         keys, values = heads.split_with_sizes([slots * width for width in layout.widths], dim=3)
 
         def by_slot(half: torch.Tensor) -> torch.Tensor:
-            return torch.unflatten(half, -1, (slots // pair, -1, 1, pair)).permute(
-                0, 3, 6, 1, 2, 4, 5
-            )
+            return torch.unflatten(half, -1, (pairs, -1, 1, pair)).permute(0, 3, 6, 1, 2, 4, 5)
 
         def by_dim(half: torch.Tensor) -> torch.Tensor:
-            return torch.unflatten(half, -1, (-1, slots // pair, pair, pair)).permute(
-                0, 4, 5, 1, 2, 3, 6
-            )
+            return torch.unflatten(half, -1, (-1, pairs, pair, pair)).permute(0, 4, 5, 1, 2, 3, 6)
 
         return by_slot(keys) if layout.by_token else by_dim(keys), by_slot(values)
 
@@ -128,16 +124,15 @@ class KvCache:
         old, new = (range(each.offset, each.offset + tokens) for each in (source, target))
         halves = source.cache._read_elements(source.blocks, old, ALL, source.heads)
         if theirs.dtype != ours.dtype:
-            halves = _recoded(
-                _recoded(halves, theirs.codes, self._decode), ours.codes, self._encode
-            )
+            floats = _recoded(halves, theirs.codes, self._decode)
+            halves = _recoded(floats, ours.codes, self._encode)
         self._write_elements(target.blocks, new, halves, ALL, target.heads)
 
     def _encode(self, code: Code, vectors: torch.Tensor) -> torch.Tensor:
-        return compact.encode(code, vectors.float())
+        return quantized_kv.encode(code, vectors.float())
 
     def _decode(self, code: Code, units: torch.Tensor) -> torch.Tensor:
-        return compact.decode(code, units)
+        return quantized_kv.decode(code, units)
 
     def _read_elements(
         self, blocks: Sequence[int], positions: range, *within: slice
@@ -165,12 +160,8 @@ class KvCache:
         require_indices("block", blocks, self.block_count)
         at = torch.arange(positions.start, positions.stop)
         slot, pair = at % self.layout.block_size, self.layout.pair
-        return (
-            torch.tensor(blocks)[at // self.layout.block_size],
-            slot // pair,
-            slot % pair,
-            *within,
-        )
+        block = torch.tensor(blocks)[at // self.layout.block_size]
+        return block, slot // pair, slot % pair, *within
 
 
 def _recoded(

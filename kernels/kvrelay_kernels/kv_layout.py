@@ -1,4 +1,4 @@
-"""How tokens lie in a block of KV."""
+"""The layout of a KV block in memory."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -6,17 +6,17 @@ from functools import cached_property
 import torch
 
 from kvrelay_kernels.checks import pair_of, require
-from kvrelay_kernels.compact.code import Code, Compact, codes_for
+from kvrelay_kernels.quantized_kv.code import Code, KvQuant, codes_for
 
-KvDtype = torch.dtype | Compact
+KvDtype = torch.dtype | KvQuant
 
 
 @dataclass(frozen=True)
 class KvLayout:
-    """A block holds every layer contiguously, as [layer][head][keys, values].
+    """A block holds all of its layers contiguously, as [layer][head][keys, values].
 
-    Keys are [dim / pair][slot][pair] and values [slot / pair][dim][pair], so that a CPU reads
-    both as the right side of a matmul, with no shuffling. In a compact dtype, units stand for dims.
+    Keys are [dim / pair][slot][pair] and values [slot / pair][dim][pair], so that a CPU reads both
+    as a matmul's right operand. In quantized KV, 16-bit units take the place of dims.
     """
 
     layers: int
@@ -34,13 +34,13 @@ class KvLayout:
 
     @property
     def codes(self) -> tuple[Code, ...]:
-        """For keys and for values, if the dtype is compact."""
-        return codes_for(self.dtype, self.head_dim) if isinstance(self.dtype, Compact) else ()
+        """The formats of keys and of values, if the KV is quantized."""
+        return codes_for(self.dtype, self.head_dim) if isinstance(self.dtype, KvQuant) else ()
 
     @property
     def floats(self) -> torch.dtype:
-        """What attention multiplies in."""
-        return torch.bfloat16 if isinstance(self.dtype, Compact) else self.dtype
+        """The dtype that attention multiplies in."""
+        return torch.bfloat16 if isinstance(self.dtype, KvQuant) else self.dtype
 
     @property
     def element(self) -> torch.dtype:
@@ -48,7 +48,7 @@ class KvLayout:
 
     @property
     def widths(self) -> list[int]:
-        """The elements of a key, and of a value."""
+        """How many elements a key has, and a value."""
         return [code.units for code in self.codes] or [self.head_dim] * 2
 
     @property
@@ -61,8 +61,12 @@ class KvLayout:
         return self.block_size + -self.block_size % (4 if self.codes else self.pair)
 
     @cached_property
+    def block_elements(self) -> int:
+        return self.layers * self.heads * self.slots * sum(self.widths)
+
+    @cached_property
     def block_bytes(self) -> int:
-        return self.layers * self.heads * self.slots * sum(self.widths) * self.element.itemsize
+        return self.block_elements * self.element.itemsize
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

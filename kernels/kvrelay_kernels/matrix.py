@@ -1,4 +1,4 @@
-"""Weights in a back end's own form, and the part of packing them that back ends share."""
+"""Weights in a backend's own layout, and the part of packing them that all backends share."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,12 +13,12 @@ from kvrelay_kernels.quantized import Quantized, Weight, WeightDtype, convert
 
 class Unpacked(NamedTuple):
     weight: Weight
-    """[outputs, inputs], expert after expert. If gated, each has its gate's rows and then up's."""
+    """[outputs, inputs], one expert after another. If gated: the gate's rows, then up's."""
     bias: torch.Tensor | None = None
     gated: bool = False
     experts: int = 1
     dtype: WeightDtype | None = None
-    """What to convert it to."""
+    """The dtype to convert the weight to, if any."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Matrix:
     dtype: WeightDtype
     inputs: int
     outputs: int
-    """Of one expert, after gating."""
+    """The outputs of one expert, after gating."""
     gated: bool
     experts: int
     bias: torch.Tensor | None = None
@@ -38,13 +38,13 @@ class Matrix:
     has_zeros: bool = False
 
     def columns(self, panel: int) -> int:
-        """Of one expert, in whole panels."""
+        """The columns of one expert, padded to a multiple of `panel`."""
         return -(-self.outputs * (1 + self.gated) // panel) * panel
 
 
 class Packing:
-    """Puts a weight's rows in the order of a back end's columns, and pads each expert's to whole
-    panels. If they are gated, `stripe` columns of the gate alternate with as many of up.
+    """Orders a weight's rows as a backend's columns, and pads each expert's to a multiple of
+    `panel`. If gated, `stripe` columns of the gate alternate with as many of the up projection.
     """
 
     def __init__(
@@ -74,12 +74,11 @@ class Packing:
         self._bias = None if bias is None else bias[self._rows].float()
         self._has_zeros = False
 
-    def stretches(self, size: int) -> Iterator[tuple[int, Weight]]:
-        """Each one's first column, and its rows. Converting a few at a time keeps copies small."""
+    def chunks(self, size: int) -> Iterator[tuple[int, Weight]]:
+        """Yields each chunk's first column and its rows. Converting in chunks saves memory."""
         for first in range(0, self.columns, size):
-            rows = convert(
-                self._weight[self._rows[first : first + size]].to(self._device), self._dtype
-            )
+            part = self._weight[self._rows[first : first + size]]
+            rows = convert(part.to(self._device), self._dtype)
             self._has_zeros |= isinstance(rows, Quantized) and bool((rows.headers & 0xFF).any())
             yield first, rows
 
@@ -87,11 +86,5 @@ class Packing:
         bias, order = (
             t if t is None else t.to(data.device) for t in (self._bias, self._form.order)
         )
-        return replace(
-            self._form,
-            data=data,
-            headers=headers,
-            bias=bias,
-            order=order,
-            has_zeros=self._has_zeros,
-        )
+        form = replace(self._form, bias=bias, order=order, has_zeros=self._has_zeros)
+        return replace(form, data=data, headers=headers)

@@ -1,11 +1,13 @@
-"""Large buffers, on huge pages where the system has them."""
+"""Large buffers, on huge pages where the system has them, and uploads to a device."""
 
 import contextlib
 import math
 import mmap
 import sys
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 HUGE_PAGE_BYTES = 2 << 20
 HOST = torch.device("cpu")
@@ -19,6 +21,16 @@ def resident_zeros(
     if size < HUGE_PAGE_BYTES or device != HOST:
         return torch.zeros(shape, dtype=dtype, device=device)
     return Arena(size).take(shape, dtype)
+
+
+def pinned(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """The array, in memory that the device can copy from while the host goes on."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    return pinned(array, device).to(device, non_blocking=True)
 
 
 class Arena:

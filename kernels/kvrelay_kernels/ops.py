@@ -1,96 +1,151 @@
 """The op interface. A model is a list of these ops, recorded once and replayed for every step.
 
-An op checks its shapes when it is made, and `Batch.arrange` checks the indices of each step, so a
-back end may trust both. Activations are float32, with one row per row of the batch.
+Each op is declared here once. Its shape checks, its C struct (see kernels/generate.py) and the
+replay tables follow from the declaration, and each backend implements it as `run_<name>`.
+`Batch.take` checks the indices of each step, so a backend may trust both shapes and indices.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Protocol
+from operator import attrgetter
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, dataclass_transform, get_args
 
 import torch
+from torch import Tensor
 
 from kvrelay_kernels.batch import Batch
-from kvrelay_kernels.checks import require, require_apart, require_floats, require_indices
-from kvrelay_kernels.draw import Draw, Pick
+from kvrelay_kernels.checks import require, require_apart, require_indices, require_tensor
 from kvrelay_kernels.matrix import Matrix, Unpacked
+from kvrelay_kernels.sampled import SamplerOutput
+from kvrelay_kernels.sampling import SamplingMetadata
+
+ROWS, HEAD_DIM = "batch.max_rows", "batch.cache.layout.head_dim"
+OPS: list[type["Compute"]] = []
 
 
 class Activation(IntEnum):
     NONE = 0
     SILU = 1
     GELU = 2
-    """Its tanh form."""
+    """The tanh approximation."""
 
 
-@dataclass(frozen=True, eq=False)
-class Norm:
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+class _Frozen:
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False)(cls)
+
+
+class Norm(_Frozen):
     """An RMS norm. With a bias it is a layer norm, which first takes away the mean."""
 
-    weight: torch.Tensor
+    weight: Tensor
     epsilon: float
-    bias: torch.Tensor | None = None
-
-    def check(self, device: torch.device, width: int) -> None:
-        for vector in (self.weight, self.weight if self.bias is None else self.bias):
-            require_floats("norm", vector, device, width)
+    bias: Tensor | None = None
 
 
 class Routes:
-    """Which experts each row goes to. A trip is one row to one expert: row * picks + its rank."""
+    """The experts that each row goes to. An assignment is one such pair: row * top_k + rank."""
 
-    def __init__(self, batch: Batch, experts: int, picks: int) -> None:
-        require(0 < picks <= experts, f"cannot pick {picks} of {experts} experts")
-        self.batch, self.experts, self.picks = batch, experts, picks
-        self.max_trips = batch.max_rows * picks
-        self.weights = torch.zeros(self.max_trips, device=batch.device)
+    def __init__(self, batch: Batch, experts: int, top_k: int) -> None:
+        require(0 < top_k <= experts, f"cannot pick {top_k} of {experts} experts")
+        self.batch, self.experts, self.top_k = batch, experts, top_k
+        self.max_assignments = batch.max_rows * top_k
+        self.weights = torch.zeros(self.max_assignments, device=batch.device)
         self.chosen, self.order, self.starts = (
             torch.zeros(size, dtype=torch.int32, device=batch.device)
-            for size in (self.max_trips, self.max_trips, experts + 1)
+            for size in (self.max_assignments, self.max_assignments, experts + 1)
         )
-        """Each trip's expert; the trips, sorted by expert; and where each expert's start there."""
+        """Each assignment's expert, the assignments sorted by expert, and each expert's start."""
 
 
-@dataclass(frozen=True, eq=False)
-class Embed:
+class CacheLayer(NamedTuple):
+    """Where a layer's keys and values are."""
+
+    group: int
+    """Which of a sequence's block tables lists its blocks."""
+    index: int  # type: ignore[assignment]  # It hides tuple.index.
+    """Its place among the layers of a block."""
+
+
+class Compute(_Frozen):
+    """An op over a batch's rows. Its tensors are float32, and `out` overlaps none of the others.
+
+    A tensor or a norm is annotated with its shape. Each size there is an attribute of the op, or
+    else a new name, which takes its value from the first operand that has it.
+    """
+
+    name: ClassVar[str]
+    operands: ClassVar[dict[str, tuple[object, tuple[str, ...]]]] = {"batch": (Batch, ())}
+    """Each operand's type and shape."""
+    size_names: ClassVar[list[str]]
+    batch: Batch
+    sizes: dict[str, int] = field(init=False, default_factory=dict)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.name = re.sub(r"\B([A-Z])", r"_\1", cls.__name__).lower()
+        for name, hint in cls.__annotations__.items():
+            kind, *shape = get_args(hint) if hasattr(hint, "__metadata__") else [hint]
+            cls.operands = cls.operands | {name: (kind, tuple(shape))}
+        sizes = dict.fromkeys(size for _, shape in cls.operands.values() for size in shape)
+        known = {*cls.operands, *dir(cls)}
+        cls.size_names = [size for size in sizes if size.partition(".")[0] not in known]
+        if not cls.name.startswith("_"):
+            OPS.append(cls)
+
+    def __post_init__(self) -> None:
+        for name, (_, shape) in self.operands.items():
+            self._check_operand(name, getattr(self, name), shape)
+        self.check()
+
+    def check(self) -> None:
+        """Checks what the shapes cannot express."""
+
+    def _check_operand(self, name: str, value: object, shape: tuple[str, ...]) -> None:
+        match value:
+            case Tensor():
+                new = zip(shape, (*value.shape, *[0] * len(shape)), strict=False)
+                self.sizes.update({k: n for k, n in new if k in self.size_names} | self.sizes)
+                sizes = (self.sizes[k] if k in self.sizes else attrgetter(k)(self) for k in shape)
+                require_tensor(name, value, self.batch.device, *sizes)
+                if name != "out" and hasattr(self, "out"):
+                    require_apart(value, self.out)
+            case Routes():
+                require(value.batch is self.batch, "the routes are another batch's")
+            case CacheLayer():
+                require_indices("cache group", [value.group], self.batch.tables.groups)
+                require_indices("layer", [value.index], self.batch.cache.layout.layers)
+            case Norm() | tuple():
+                for part in (value.weight, value.bias) if isinstance(value, Norm) else value:
+                    self._check_operand(name, part, shape)
+
+
+class Embed(Compute):
     """out = each token's row of the table * scale, or zeros for a token that the table lacks."""
 
-    batch: Batch
     table: Matrix
-    out: torch.Tensor
+    out: Annotated[Tensor, ROWS, "table.inputs"]
     first_token: int = 0
     scale: float = 1
-    positions: torch.Tensor | None = None
+    positions: Annotated[Tensor | None, "batch.max_context", "table.inputs"] = None
     """A row to add for each position."""
 
-    def __post_init__(self) -> None:
-        table, batch = self.table, self.batch
-        plain = not table.gated and table.experts == 1 and table.order is None
+    def check(self) -> None:
+        plain = not self.table.gated and self.table.experts == 1 and self.table.order is None
         require(plain, "an embedding table cannot be gated, routed or reordered")
-        require_floats("out", self.out, batch.device, batch.max_rows, table.inputs)
-        if self.positions is not None:
-            require_floats(
-                "positions", self.positions, batch.device, batch.max_context, table.inputs
-            )
 
 
-@dataclass(frozen=True, eq=False)
-class SelectRows:
+class SelectRows(Compute):
     """out[row] = x[batch.sources[row]]."""
 
-    batch: Batch
-    x: torch.Tensor
-    out: torch.Tensor
-
-    def __post_init__(self) -> None:
-        require_floats("x", self.x, self.batch.device, self.batch.max_source_rows, self.x.shape[-1])
-        require_floats("out", self.out, self.batch.device, self.batch.max_rows, self.x.shape[-1])
-        require_apart(self.x, self.out)
+    x: Annotated[Tensor, "batch.max_source_rows", "width"]
+    out: Annotated[Tensor, ROWS, "width"]
 
 
-@dataclass(frozen=True, eq=False)
-class Matmul:
+class Matmul(Compute):
     """out = activation(norm(x) @ weights + bias). If gated: activation(gate) * up.
 
     With BF16 weights the input is rounded to BF16 first, and with integer weights to 16-bit
@@ -98,181 +153,158 @@ class Matmul:
     quantized, it rounds both to BF16. Sums are float32.
     """
 
-    batch: Batch
-    x: torch.Tensor
+    x: Annotated[Tensor, "x_rows", "weights.inputs"]
     weights: Matrix
-    out: torch.Tensor
-    norm: Norm | None = None
+    out: Annotated[Tensor, "out_rows", "weights.outputs"]
+    norm: Annotated[Norm | None, "weights.inputs"] = None
     accumulate: bool = False
     """Add to `out`, as a residual connection does."""
     activation: Activation = Activation.NONE
     cap: float = 0
     """If not 0, an output becomes cap * tanh(output / cap)."""
     routes: Routes | None = None
-    """Then `out` has a row for each trip, by its expert's weights. `x` may have one too."""
+    """With routes, `out` has a row for each assignment, from its expert's weights. So may `x`."""
+    scale: float = 1
+    """Multiplies the output after the bias, activation and cap, before it is accumulated."""
 
-    def __post_init__(self) -> None:
-        batch, weights, routes = self.batch, self.weights, self.routes
-        fits = (routes.batch, routes.experts) if routes else (batch, 1)
-        require(fits == (batch, weights.experts), "the routes do not fit the batch and the weights")
-        rows = batch.max_rows * self.picks
-        x_rows = rows if len(self.x) == rows else batch.max_rows
-        require_floats("x", self.x, batch.device, x_rows, weights.inputs)
-        require_floats("out", self.out, batch.device, rows, weights.outputs)
-        require_apart(self.x, self.out)
-        if self.norm:
-            self.norm.check(batch.device, weights.inputs)
+    def check(self) -> None:
+        experts, rows = self.routes.experts if self.routes else 1, self.batch.max_rows
+        require(experts == self.weights.experts, "the routes do not fit the weights")
+        fits = len(self.out) == rows * self.top_k and len(self.x) in (rows, len(self.out))
+        require(fits, f"x has shape {self.x.shape} and out {self.out.shape}, for {rows} rows")
 
     @property
-    def picks(self) -> int:
-        return self.routes.picks if self.routes else 1
+    def top_k(self) -> int:
+        return self.routes.top_k if self.routes else 1
 
     @property
-    def trips_per_input(self) -> int:
+    def assignments_per_input(self) -> int:
         return len(self.out) // len(self.x)
 
 
-@dataclass(frozen=True, eq=False)
-class AddNormed:
+class AddNormed(Compute):
     """out += norm(x)."""
 
-    batch: Batch
-    x: torch.Tensor
-    norm: Norm
-    out: torch.Tensor
-
-    def __post_init__(self) -> None:
-        self.norm.check(self.batch.device, width := len(self.norm.weight))
-        for name, rows in (("x", self.x), ("out", self.out)):
-            require_floats(name, rows, self.batch.device, self.batch.max_rows, width)
-        require_apart(self.x, self.out)
+    x: Annotated[Tensor, ROWS, "width"]
+    norm: Annotated[Norm, "width"]
+    out: Annotated[Tensor, ROWS, "width"]
 
 
-@dataclass(frozen=True, eq=False)
-class Route:
-    """Picks each row's best experts, the lower of two equals first, and weighs them by softmax."""
+class CopyColumns(Compute):
+    """out[:, at : at + count] = norm(x)[:, first : first + count]."""
 
-    batch: Batch
-    scores: torch.Tensor
+    x: Annotated[Tensor, ROWS, "width"]
+    out: Annotated[Tensor, ROWS, "out_width"]
+    first: int
+    count: int
+    at: int
+    norm: Annotated[Norm | None, "width"] = None
+
+    def check(self) -> None:
+        require(self.count > 0, f"count is {self.count}, not positive")
+        for name, rows, start in (("x", self.x, self.first), ("out", self.out, self.at)):
+            require_indices(f"{name}'s column", (start, start + self.count - 1), rows.shape[1])
+
+
+class Route(Compute):
+    """Chooses each row's top-k experts, lower id first among equals, with softmax weights."""
+
+    scores: Annotated[Tensor, ROWS, "routes.experts"]
     routes: Routes
-    among_picks: bool
-    """The softmax is over the picks, and not over all the experts."""
-
-    def __post_init__(self) -> None:
-        batch = self.batch
-        require(self.routes.batch is batch, "the routes are another batch's")
-        require_floats("scores", self.scores, batch.device, batch.max_rows, self.routes.experts)
+    renormalize: bool
+    """The softmax is over the chosen experts, and not over all of them."""
 
 
-@dataclass(frozen=True, eq=False)
-class Combine:
-    """out += each of a row's trips in x by its weight, best first."""
+class Combine(Compute):
+    """out += the sum of each row's assignments in x, times their weights, best expert first."""
 
-    batch: Batch
-    x: torch.Tensor
+    x: Annotated[Tensor, "routes.max_assignments", "width"]
     routes: Routes
-    out: torch.Tensor
-
-    def __post_init__(self) -> None:
-        batch, width = self.batch, self.x.shape[-1]
-        require(self.routes.batch is batch, "the routes are another batch's")
-        require_floats("x", self.x, batch.device, self.routes.max_trips, width)
-        require_floats("out", self.out, batch.device, batch.max_rows, width)
-        require_apart(self.x, self.out)
+    out: Annotated[Tensor, ROWS, "width"]
 
 
-@dataclass(frozen=True, eq=False)
-class _OverHeads:
-    batch: Batch
-    layer: int
+class _OverHeads(Compute):
+    layer: CacheLayer
     query_heads: int
-    qkv: torch.Tensor
+    qkv: Annotated[Tensor, ROWS, "qkv_width"]
     """Each row is the query heads, then the key heads, then the value heads."""
 
-    def __post_init__(self) -> None:
-        layout = self.batch.cache.layout
-        require_indices("layer", [self.layer], layout.layers)
-        require(
-            self.query_heads > 0 and self.query_heads % layout.heads == 0,
-            f"{self.query_heads} query heads do not form groups over {layout.heads} KV heads",
-        )
-        width = (self.query_heads + 2 * layout.heads) * layout.head_dim
-        require_floats("qkv", self.qkv, self.batch.device, self.batch.max_rows, width)
+    @property
+    def query_width(self) -> int:
+        return self.query_heads * self.batch.cache.layout.head_dim
+
+    @property
+    def qkv_width(self) -> int:
+        layout, heads = self.batch.cache.layout, self.query_heads
+        grouped = heads > 0 and heads % layout.heads == 0
+        require(grouped, f"{heads} query heads do not form groups over {layout.heads} KV heads")
+        return (heads + 2 * layout.heads) * layout.head_dim
 
 
-@dataclass(frozen=True, eq=False)
 class RopeStore(_OverHeads):
     """Rotates queries and keys in place, then stores keys and values in the cache.
 
-    Only the queries are of use afterwards.
+    Afterwards, only the queries in `qkv` are meaningful.
     """
 
-    rotations: torch.Tensor
+    rotations: Annotated[Tensor, "batch.rotations", HEAD_DIM]
     """In each row, head_dim / 2 cosines and then as many sines. The batch says which row to use."""
-    norms: tuple[Norm, Norm] | None = None
+    norms: Annotated[tuple[Norm, Norm] | None, HEAD_DIM] = None
     """For each query head and each key head, before it is rotated."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        head_dim = self.batch.cache.layout.head_dim
-        for norm in self.norms or ():
-            norm.check(self.batch.device, head_dim)
-            require(norm.bias is None, "a head's norm has no bias")
+    def check(self) -> None:
+        require(all(norm.bias is None for norm in self.norms or ()), "a head's norm has no bias")
         require(len({norm.epsilon for norm in self.norms or ()}) < 2, "the norms' epsilons differ")
-        require_floats(
-            "rotations", self.rotations, self.batch.device, self.batch.rotations, head_dim
-        )
 
 
-@dataclass(frozen=True, eq=False)
 class Attend(_OverHeads):
     """Causal attention over the cache, which must already hold the rows' own keys and values.
 
-    With a BF16 or a compact cache the queries and the softmax weights are rounded to BF16.
+    With a BF16 or a quantized cache the queries and the softmax weights are rounded to BF16.
+    What lies before the window of a sequence's first row in the step may be anything, even NaN.
     """
 
     scale: float
-    out: torch.Tensor
+    out: Annotated[Tensor, ROWS, "query_width"]
     window: int = 0
     """If not 0, a row sees only so many positions, its own among them."""
     cap: float = 0
     """If not 0, a scaled score becomes cap * tanh(score / cap)."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        width = self.query_heads * self.batch.cache.layout.head_dim
+    def check(self) -> None:
         require(self.scale > 0, f"scale is {self.scale}, not positive")
         require(min(self.window, self.cap) >= 0, "a window or a cap is negative")
-        require_floats("out", self.out, self.batch.device, self.batch.max_rows, width)
-        require_apart(self.qkv, self.out)
 
 
-@dataclass(frozen=True, eq=False)
-class Exchange:
+class Collective(_Frozen):
     """A collective between the ranks of one worker. It runs for an empty batch too."""
 
     batch: Batch
     over_rows: Callable[[int], None]
-    """Gets at least the batch's rows, and the same number on every rank."""
+    """Is called with a row count that covers the batch, and is the same on every rank."""
 
     def __call__(self) -> None:
         self.over_rows(max(self.batch.rows, 1))
 
 
-Compute = Embed | SelectRows | Matmul | AddNormed | Route | Combine | RopeStore | Attend
-Op = Compute | Exchange
+Op = Compute | Collective
+
+
+def replay_table(functions: Mapping[str, Any]) -> dict[type[Compute], Callable[..., None]]:
+    """Finds a backend's `run_<name>` for every op, so that a missing one fails at import."""
+    return {op: functions[f"run_{op.name}"] for op in OPS}
 
 
 class Kernels(Protocol):
-    """A back end. Only `progress` and `threads` may be called while another call is running."""
+    """A backend. Only `progress` and `threads` may be called while another call is running."""
 
-    tier: str
+    backend: str
     numerics: str
     """Equal for two back ends only if they give the same bits."""
     device: torch.device
 
     def pack(self, source: Unpacked, /) -> Matrix:
-        """Keeps only a copy."""
+        """Copies the weight into the backend's layout, and keeps no reference to it."""
 
     def record(self, ops: Sequence[Op], /) -> Callable[[], None]:
         """Returns a function that runs the ops over whatever their batches then hold.
@@ -280,38 +312,28 @@ class Kernels(Protocol):
         On a GPU it only queues them.
         """
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick | None]:
-        """Ends the step: all its writes are done on return. None is for logits not finite."""
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> SamplerOutput:
+        """Samples tokens. On return, all of the step's writes are done."""
 
-    def rest(self) -> None:
-        """No step is waiting, so other workers may borrow the cores until one runs."""
+    def release_cores(self) -> None:
+        """Lets other workers borrow the cores until the next step runs."""
+        return
 
     def progress(self) -> int:
         """A count that keeps rising while a step runs."""
 
     def threads(self) -> int:
-        """How many the latest op could use, borrowed ones included."""
+        """How many threads the latest op could use, borrowed ones included."""
+        return 1
 
 
 class QueuingKernels(Kernels, Protocol):
-    """A back end that works while the host goes on."""
+    """A backend whose device runs a step while the host prepares the next."""
 
     def queue_sample(
-        self, logits: torch.Tensor, draws: Sequence[Draw]
-    ) -> Callable[[], list[Pick | None]]:
-        """Returns a function that waits for the picks, and so ends the step.
+        self, logits: Tensor, metadata: SamplingMetadata
+    ) -> Callable[[], SamplerOutput]:
+        """Returns a function that waits for the samples, and so ends the step.
 
-        The next step may be queued before that. In its batch, token ~i stands for the i-th pick.
+        The next step may be queued before that. In its batch, token ~i stands for the i-th sample.
         """
-
-
-def check_draws(logits: torch.Tensor, device: torch.device, draws: Sequence[Draw]) -> None:
-    rows, vocabulary = logits.shape
-    require_floats("logits", logits, device, rows, vocabulary)
-    for draw in draws:
-        require_indices("row", [draw.row], rows)
-        require_indices("penalized token", draw.penalized, vocabulary)
-        require_indices("shifted token", draw.shifts, vocabulary)
-        require_indices("top_logprobs", [draw.top_logprobs or 0], vocabulary + 1)
-        require_indices("given token", [draw.given or 0], vocabulary)
-        require(draw.allowed is None or 8 * len(draw.allowed) >= vocabulary, "the mask is short")

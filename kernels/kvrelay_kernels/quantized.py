@@ -1,4 +1,4 @@
-"""The one form of every quantized weight, whichever library wrote it."""
+"""The common format of quantized weights, whichever library wrote the checkpoint."""
 
 import math
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ from torch.nn import functional
 from kvrelay_kernels.checks import require
 
 SHORTEST_RUN, LONGEST_RUN = 32, 128
-OWN_RUN = 64  # For `quantize`. One scale for a whole row cost twice the error.
+OWN_RUN = 64  # The run that `quantize` uses. One scale for a whole row doubled the error.
 
 
-class Coding(Enum):
+class WeightQuant(Enum):
     INT8 = "int8"
     INT4 = "int4"
     FP8 = "fp8"
@@ -23,32 +23,32 @@ class Coding(Enum):
 
     @property
     def bits(self) -> int:
-        return 4 if self is Coding.INT4 else 8
+        return 4 if self is WeightQuant.INT4 else 8
 
     def bytes_per_weight(self, run: int) -> float:
         return self.bits / 8 + 4 / run
 
 
-WeightDtype = torch.dtype | Coding
+WeightDtype = torch.dtype | WeightQuant
 
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """A weight is (code - zero) * scale. Each run of an output's inputs has its own of both."""
+    """A weight is (code - zero) * scale. A run is 32 to 128 inputs that share a scale and zero."""
 
-    coding: Coding
+    coding: WeightQuant
     codes: torch.Tensor
     """int8, as [output][run][input], padded. For FP8 they are its bits."""
     headers: torch.Tensor
     """int32, as [output][run]: the top 24 bits of the float32 scale, then the zero."""
     inputs: int
     order: torch.Tensor | None = None
-    """Which input each place stands for, if they were sorted to bring their groups together."""
+    """The input that each position stands for, if they were reordered (GPTQ's act-order)."""
 
     @classmethod
     def from_groups(
         cls,
-        coding: Coding,
+        coding: WeightQuant,
         codes: torch.Tensor,
         group: int,
         scales: torch.Tensor,
@@ -84,7 +84,8 @@ class Quantized:
         )
 
     def floats(self) -> torch.Tensor:
-        codes = self.codes.view(torch.float8_e4m3fn) if self.coding is Coding.FP8 else self.codes
+        is_fp8 = self.coding is WeightQuant.FP8
+        codes = self.codes.view(torch.float8_e4m3fn) if is_fp8 else self.codes
         headers = self.headers[..., None]
         values = codes.float().sub_(headers << 24 >> 24).mul_((headers & ~0xFF).view(torch.float32))
         values = values.flatten(1)[:, : self.inputs]
@@ -102,7 +103,7 @@ def run_for(group: int, inputs: int) -> int:
 
 
 def stack(parts: Sequence[Weight]) -> Weight:
-    """The outputs of each, in turn."""
+    """Concatenates weights along their outputs."""
     if len(parts) == 1:
         return parts[0]
     coded = [part for part in parts if isinstance(part, Quantized)]
@@ -115,26 +116,26 @@ def stack(parts: Sequence[Weight]) -> Weight:
 
 
 def convert(weight: Weight, dtype: WeightDtype | None) -> Weight:
-    """What is quantized already is never quantized again."""
+    """Converts to `dtype`, except that a quantized weight is never quantized again."""
     if isinstance(dtype, torch.dtype):
         return (weight.floats() if isinstance(weight, Quantized) else weight).to(dtype)
     return quantize(weight, dtype) if dtype and isinstance(weight, torch.Tensor) else weight
 
 
-def quantize(weight: torch.Tensor, coding: Coding) -> Quantized:
-    """To the nearest code, with the same result on every machine."""
+def quantize(weight: torch.Tensor, coding: WeightQuant) -> Quantized:
+    """Rounds to the nearest code, with the same result on every machine."""
     runs = functional.pad(weight.float(), (0, -weight.shape[1] % OWN_RUN))
     runs, zeros = runs.unflatten(1, (-1, OWN_RUN)), None
     lowest, highest = runs.amin(-1).clamp_(max=0), runs.amax(-1).clamp_(min=0)
-    if coding is Coding.INT4:  # With so few codes, none can be spared for symmetry.
-        steps = (highest - lowest) * (1 / 15)  # As a GPU would divide.
+    if coding is WeightQuant.INT4:  # Four bits are too few to waste any on a symmetric range.
+        steps = (highest - lowest) * (1 / 15)  # A GPU divides by multiplying, so all do.
     else:
-        steps = torch.maximum(highest, -lowest) * (1 / (448 if coding is Coding.FP8 else 127))
+        steps = torch.maximum(highest, -lowest) * (1 / (448 if coding is WeightQuant.FP8 else 127))
     scales = steps.clamp_(min=2**-100).bfloat16().float()
     codes = runs / scales[..., None]
-    if coding is Coding.FP8:
+    if coding is WeightQuant.FP8:
         codes = codes.to(torch.float8_e4m3fn).view(torch.int8)
-    elif coding is Coding.INT4:
+    elif coding is WeightQuant.INT4:
         zeros = -8 - (lowest / scales).round_()
         codes = codes.round_().add_(zeros[..., None]).clamp_(-8, 7).to(torch.int8)
     else:

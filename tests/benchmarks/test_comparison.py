@@ -3,12 +3,12 @@
 import psutil
 import pytest
 
-from kvrelay.errors import StartupError
+from benchmarks import gpu, tables, works
+from benchmarks.servers import ours
+from kvrelay.runtime.errors import StartupError
 from kvrelay_cli.bench import workload
-from tests.benchmarks import gpu, tables, works
-from tests.benchmarks.servers import ours
 from tests.support.cluster import wait_until
-from tests.support.engines import C_TIERS
+from tests.support.engines import C_BACKENDS
 from tests.support.shapes import SHAPES
 
 
@@ -61,7 +61,7 @@ def test_the_gpu_checks_comparison_of_bits_sees_a_difference(monkeypatch):
         SHAPES["1b"] | tiny | {"num_attention_heads": 2, "num_key_value_heads": 1},
         gpu.load,
     )
-    monkeypatch.setattr(gpu, "CUDA", C_TIERS[0])
+    monkeypatch.setattr(gpu, "CUDA", C_BACKENDS[0])
     assert gpu.has_the_same_bits(config, 300)
     monkeypatch.setattr(
         gpu, "load", lambda *a, **flags: load(*a, kv_dtype="fp32" if flags else "auto")

@@ -26,8 +26,10 @@ from tests.support.streams import calm, longest_pause
 PREFILLS, DECODES = ("prefill0", "prefill1"), ("decode0", "decode1", "decode2")
 FLAGS = "--kv-tokens 512 --chunk-tokens 32 --drain-seconds 0 --stall-seconds 2"
 # Each tier holds a part of the load's KV, so that blocks keep moving between them.
-TIERS = "--kv-host-gib 0.0002 --kv-disk-gib 0.0004 --kv-disk-dir"
+HOST_GIB, DISK_GIB = 0.0002, 0.0004
 CLIENTS = 4
+# Each with the size of its KV, relative to the first's.
+MODELS = {"full": (models.random_model, 1), "windows": (models.windowed_model, 9)}
 
 # Two faults run at once, on different workers: one of each table. With two from the first, a
 # request could lose three workers in a row, and would rightly be failed.
@@ -37,7 +39,7 @@ NUISANCES |= {"role": 8}
 
 
 class Chaos:
-    def __init__(self, fleet, network, seed):
+    def __init__(self, fleet, network, seed, scale):
         self.fleet, self.network, self.seed = fleet, network, seed
         fleet.start_with("real_timing", *PREFILLS, *DECODES)
         for name in (*PREFILLS, *DECODES):
@@ -45,8 +47,8 @@ class Chaos:
             # Shared memory would carry KV straight past a partition. A transport that an earlier
             # test opened on loopback may have left its choice of devices in the environment.
             env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "all"}
-            flags = f"{FLAGS} {TIERS} {fleet.folder}/kv"
-            flags += " --trusted-network"
+            flags = f"{FLAGS} --trusted-network --kv-disk-dir {fleet.folder}/kv"
+            flags += f" --kv-host-gib {HOST_GIB * scale} --kv-disk-gib {DISK_GIB * scale}"
             fleet.add_worker(name, flags, host, 7000, namespace=namespace, env=env)
         self.gateways = [fleet.add_gateway(name) for name in ("gateway0", "gateway1")]
         fleet.client = self.gateways[0]
@@ -213,23 +215,31 @@ def main():
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--pauses", type=int, default=7, help="how often to time each pause")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--model", choices=MODELS, action="append", help="by default, each in turn")
     arguments = parser.parse_args()
     if not can_make_namespaces():
         sys.exit("This needs Linux, iproute2, and leave to make network namespaces.")
     enter_own_network("tests.chaos.faults")
 
     print(f"seed {arguments.seed}", flush=True)
+    network = Network()
+    for name in (names := arguments.model or MODELS):
+        print(f"the model: {name}", flush=True)
+        strike(*MODELS[name], network, arguments, arguments.faults // len(names))
+
+
+def strike(new_model, scale, network, arguments, faults):
     with tempfile.TemporaryDirectory() as folder:
-        model = models.save(models.random_model().bfloat16(), Path(folder))
+        model = models.save(new_model().bfloat16(), Path(folder))
         with Fleet(model) as fleet:
-            chaos = Chaos(fleet, Network(), arguments.seed)
+            chaos = Chaos(fleet, network, arguments.seed, scale)
             for name, number in (("kill", signal.SIGKILL), ("freeze", signal.SIGSTOP)):
                 if arguments.pauses:
                     print(
                         f"pause after a {name}: {chaos.pauses(number, arguments.pauses)}",
                         flush=True,
                     )
-            chaos.run(arguments.faults)
+            chaos.run(faults)
             workers = fleet.client.workers()
             loaded = sum(tier["blocks_loaded"] for worker in workers for tier in worker["tiers"])
             assert loaded, "the lower tiers were not used"

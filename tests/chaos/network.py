@@ -1,5 +1,6 @@
 """A private network: this process holds a bridge, and each worker's namespace plugs into it."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -39,6 +40,7 @@ class Network:
         _run("ip link set lo up", "ip link add hub type bridge", "ip addr add 10.77.0.1/24 dev hub")
         _run("ip link set hub address 02:00:00:00:77:01 up")
 
+    @functools.cache  # noqa: B019 (a network lives as long as its process)
     def add_host(self, name):
         """Returns the host's address, and the path of its namespace."""
         holder = subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE)

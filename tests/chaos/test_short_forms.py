@@ -15,8 +15,10 @@ def run(module, *arguments):
 
 
 @pytest.mark.skipif(not can_make_namespaces(), reason="needs network namespaces")
-def test_chaos():
-    assert "no block is held" in run("faults", "--faults", "12", "--pauses", "0", "--seed", "1")
+@pytest.mark.parametrize("model", ["windows", pytest.param("full", marks=pytest.mark.thorough)])
+def test_chaos(model):
+    options = "--faults", "12", "--pauses", "0", "--seed", "1", "--model", model
+    assert "no block is held" in run("faults", *options)
 
 
 def test_soak():

@@ -1,6 +1,6 @@
 import pytest
 
-from kvrelay.errors import StartupError
+from kvrelay.runtime.errors import StartupError
 from kvrelay.worker.settings import WorkerSettings
 from kvrelay_cli import devices
 
@@ -19,10 +19,10 @@ pytest.importorskip("triton")
 def test_workers_get_the_least_used_gpus_and_know_how_many_share(monkeypatch, gpus, asked, dealt):
     monkeypatch.setattr(devices, "_gpus", lambda: gpus)
     workers = [WorkerSettings(device=d, tensor_parallel=int(n)) for d, n in map(str.split, asked)]
-    places = devices.deal_devices(workers)
+    places = devices.assign_devices(workers)
     assert [" ".join([*place.arguments[1:], str(place.sharers)]) for place in places] == dealt
 
 
 def test_workers_cannot_share_a_rendezvous():
     with pytest.raises(StartupError, match="--dist-port is 9000 for 2 workers"):
-        devices.deal_devices([WorkerSettings(tensor_parallel=2, dist_port=9000)] * 2)
+        devices.assign_devices([WorkerSettings(tensor_parallel=2, dist_port=9000)] * 2)

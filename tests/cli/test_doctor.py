@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from kvrelay.transfer.lanes import rdma_devices
+from kvrelay.cache.transfer.lanes import rdma_devices
 from kvrelay_cli.main import main
 from tests.support.cluster import Process, wait_until
 
@@ -42,7 +42,7 @@ def test_a_worker_can_refuse_the_reference_tier():
         "decode", "--no-reference-kernels", env={"KVRELAY_KERNELS": "reference"}
     ) as worker:
         assert worker.popen.wait(60) == 1
-    assert "refuses the reference tier" in worker.output()
+    assert "refuses the reference backend" in worker.output()
 
 
 @pytest.mark.skipif(bool(rdma_devices()), reason="UCX might choose RDMA")

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from kvrelay_cli import services
 from kvrelay_cli.main import main
-from kvrelay_kernels.tiers import CUDA, choose_tier
+from kvrelay_kernels.backends import CUDA, choose_backend
 
 pytest.importorskip("triton")
 
@@ -62,4 +62,4 @@ def test_a_driver_of_that_major_version_or_a_later_one_will_do(
 ):
     install_driver(version)
     monkeypatch.setattr(torch.version, "cuda", built_for)
-    assert choose_tier("cuda") == CUDA
+    assert choose_backend("cuda") == CUDA

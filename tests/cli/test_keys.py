@@ -145,7 +145,7 @@ def test_the_python_client_follows_the_same_rule(servers, monkeypatch):
     ],
 )
 def test_which_addresses_are_the_same_server(monkeypatch, named, url, sent):
-    from kvrelay.credentials import credential_for
+    from kvrelay.runtime.credentials import credential_for
 
     monkeypatch.setenv("KVRELAY_URL", named)
     assert credential_for(url, None).key == ("ours" if sent else "")

@@ -72,7 +72,7 @@ def test_ports_and_names_differ_from_worker_to_worker(plan, monkeypatch):
 
 @pytest.mark.parametrize("way_out", ["--api-key secret", "--trusted-network"])
 def test_only_the_gateway_listens_on_the_host(plan, monkeypatch, way_out):
-    monkeypatch.setattr("kvrelay.network.is_loopback", lambda host: host == "127.0.0.1")
+    monkeypatch.setattr("kvrelay.runtime.network.is_loopback", lambda host: host == "127.0.0.1")
     hosts = [each.host for each in plan(f"--host localhost {way_out}").values()]
     assert hosts == ["localhost", "127.0.0.1", "127.0.0.1"]
 

@@ -15,16 +15,21 @@ from transformers import (
     Gemma3ForConditionalGeneration,
 )
 
-from kvrelay.checkpoint import Checkpoint
-from kvrelay.engine.job import Job, Part, Sampling
-from kvrelay.engine.model.architecture import read_architecture
-from kvrelay.engine.model.families import FAMILIES
-from kvrelay_kernels.tiers import CUDA
+from kvrelay import models as families
+from kvrelay.loader.checkpoint import Checkpoint
+from kvrelay.loader.config import FAMILIES, build_decoder, read_config
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
+from kvrelay_kernels.backends import CUDA
 from tests.support import models
 from tests.support.architectures import CASES, TRAINED_ON, rope
-from tests.support.engines import C_TIERS, distance, generate, load_engine, prompt_of
+from tests.support.engines import C_BACKENDS, distance, generate, load_engine, prompt_of
 
-CLOSE, FAR = 2e-4, 2e-2
+CLOSE, FAR = 1e-4, 2e-2
+
+
+def decoder_of(config):
+    checkpoint = Checkpoint(Path(), config)
+    return build_decoder(checkpoint, read_config(checkpoint))
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -38,15 +43,17 @@ def test_every_family_has_a_case():
     assert {case.kind for case in CASES.values()} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("tier", [C_TIERS[0], "reference"])
-def test_logits_agree_with_transformers(saved, tier):
+@pytest.mark.parametrize("backend", [C_BACKENDS[0], "reference"])
+def test_logits_agree_with_transformers(saved, backend):
     _, oracle, folder = saved
-    engine = load_engine(folder, tier, chunk_tokens=30)
+    engine = load_engine(folder, backend, chunk_tokens=30)
     assert "transformers" not in engine.runner.numerics
     assert distance(engine, oracle) < CLOSE
 
 
-@pytest.mark.parametrize("name", ["qwen3-moe", "gemma2", "gemma3", "glm4", "gpt2"])
+@pytest.mark.parametrize(
+    "name", ["qwen3-moe", "gemma2", "gemma3", "glm4", "gpt2", "olmo3", "granite"]
+)
 def test_logits_agree_on_triton(tmp_path, name):
     """Between them, these use every op in every form."""
     pytest.importorskip("triton")
@@ -72,22 +79,23 @@ def test_without_any_one_of_its_features_they_would_not(saved, tmp_path):
 
 
 def test_same_bits_batched_chunked_and_resumed(saved):
-    sampling = Sampling(max_tokens=14, temperature=1, seed=3, top_logprobs=2)
-    jobs = [Job(Part.WHOLE, prompt_of(length, length), sampling) for length in (1, 8, 77)]
+    sampling = SamplingParams(max_tokens=14, temperature=1, seed=3, top_logprobs=2)
+    requests = [EngineRequest(prompt_of(length, length), sampling) for length in (1, 8, 77)]
     simplest = load_engine(saved[2], "portable", weights_dtype="bf16")
-    alone = [generate(simplest, job)[0] for job in jobs]
+    alone = [generate(simplest, request)[0] for request in requests]
     engine = load_engine(saved[2], weights_dtype="bf16", block_size=5, chunk_tokens=13, threads=2)
-    assert generate(engine, *jobs) == alone
-    resumed = dataclasses.replace(jobs[1], choices={0: [pick.token for pick in alone[1][0][:6]]})
+    assert generate(engine, *requests) == alone
+    resumed = dataclasses.replace(
+        requests[1], choices={0: [pick.token for pick in alone[1][0][:6]]}
+    )
     assert generate(engine, resumed) == [{0: alone[1][0][6:]}]
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_a_family_has_the_defaults_of_transformers(tmp_path, kind):
-    whole = json.loads(AutoConfig.for_model(kind).to_json_string(use_diff=False))
-    bare, full = (read_architecture(Checkpoint(tmp_path, c)) for c in ({"model_type": kind}, whole))
-    assert [*map(bare.window, range(bare.layers))] == [*map(full.window, range(full.layers))]
-    assert bare.model_dump(exclude={"layer_types"}) == full.model_dump(exclude={"layer_types"})
+def test_a_family_is_one_short_file_that_needs_only_its_model_type(kind):
+    decoder = decoder_of({"model_type": kind})
+    assert len(decoder.residuals) == 2 * AutoConfig.for_model(kind).num_hidden_layers
+    assert len(Path(families.__file__).with_name(f"{kind}.py").read_text().splitlines()) < 80
 
 
 @pytest.mark.parametrize(
@@ -136,10 +144,10 @@ def test_rarer_rope_settings(tmp_path, scaling):
     assert distance(load_engine(models.save(oracle, tmp_path)), oracle) < CLOSE
 
 
-@pytest.mark.parametrize("tier", [*C_TIERS, "reference", CUDA])
-def test_longrope_takes_its_short_factors_for_a_short_request(tmp_path, tier):
+@pytest.mark.parametrize("backend", [*C_BACKENDS, "reference", CUDA])
+def test_longrope_takes_its_short_factors_for_a_short_request(tmp_path, backend):
     folder = models.save(oracle := CASES["phi3"].model(), tmp_path)
-    engine = load_engine(folder, tier, max_num_seqs=1, chunk_tokens=15)
+    engine = load_engine(folder, backend, max_num_seqs=1, chunk_tokens=15)
     assert distance(engine, oracle, 31, 1) < CLOSE
     assert distance(engine, oracle, 33, 1) < CLOSE
 
@@ -169,7 +177,7 @@ def test_the_text_model_of_a_gemma_3_that_also_sees(tmp_path):
 def test_yarn_lengthens_the_context_of_a_config_that_it_is_added_to():
     yarn = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}
     config = {"model_type": "qwen2", "max_position_embeddings": 32768, "rope_scaling": yarn}
-    assert read_architecture(Checkpoint(Path(), config)).context == 131072
+    assert decoder_of(config).shape.context == 131072
 
 
 def test_a_tied_table_may_be_stored_as_the_head(tmp_path):

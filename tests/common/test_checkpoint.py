@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from kvrelay.checkpoint import open_checkpoint, read_json
-from kvrelay.errors import StartupError
+from kvrelay.loader.checkpoint import open_checkpoint, read_json
+from kvrelay.runtime.errors import StartupError
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from tests.support import models
 
@@ -77,7 +77,9 @@ def environment(hub, home, offline="0"):
 
 
 def test_a_lagging_mirror_gives_the_commit_it_holds_and_that_opens_without_it(hub, tmp_path):
-    opening = "import kvrelay.checkpoint as c; print(c.open_checkpoint('acme/mirrored').folder)"
+    opening = (
+        "import kvrelay.loader.checkpoint as c; print(c.open_checkpoint('acme/mirrored').folder)"
+    )
     folder = tmp_path / "hub/models--acme--mirrored/snapshots" / COMMIT
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay import client as kvrelay
 from kvrelay.client import AsyncClient, Client, Options, Usage
-from kvrelay_gateway.request import Options as ServedOptions
+from kvrelay_gateway.inputs.request import Options as ServedOptions
 from kvrelay_proto.v1.inference_pb2 import GenerateOptions
 from tests.support.cluster import KVRELAY, free_ports, wait_until
 

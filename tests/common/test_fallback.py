@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay.checkpoint import Checkpoint
-from kvrelay.engine.job import Job, Part, Sampling
-from kvrelay.engine.model.loaders import check_config
-from kvrelay.errors import StartupError
-from kvrelay_kernels.tiers import CUDA
+from kvrelay.loader.checkpoint import Checkpoint
+from kvrelay.loader.loaders import check_config
+from kvrelay.runtime.errors import StartupError
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
+from kvrelay_kernels.backends import CUDA
 from tests.support import models
 from tests.support.engines import distance, generate, load_engine, prompt_of
 
@@ -17,13 +17,13 @@ UNLISTED = {
     "olmo2": {},
     "gpt_neox": {"num_key_value_heads": None},
     "starcoder2": {"sliding_window": 9},
-    "mixtral": {"num_local_experts": 4},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "cohere2": {
         "sliding_window": 9,
         "layer_types": ["sliding_attention", "full_attention"],
         "logit_scale": 1.0,
     },
-    "granite": {"attention_multiplier": 0.5, "residual_multiplier": 0.5},
+    "granitemoe": {"attention_multiplier": 0.5, "residual_multiplier": 0.5},
     "phi": {},
     "phimoe": {"num_local_experts": 4, "sliding_window": 9},  # Only its mask knows the window.
     "llama": {"hidden_act": "relu"},
@@ -37,8 +37,8 @@ def test_logits_agree_with_transformers_alone_and_in_a_batch(tmp_path, caplog, k
     assert "SLOWER" in caplog.text
     assert "transformers" in engine.runner.numerics
     assert distance(engine, oracle) < 2e-4
-    jobs = [Job(Part.WHOLE, prompt_of(n, n), Sampling(max_tokens=5)) for n in (1, 40, 7)]
-    assert generate(engine, *jobs) == [generate(engine, job)[0] for job in jobs]
+    requests = [EngineRequest(prompt_of(n, n), SamplingParams(max_tokens=5)) for n in (1, 40, 7)]
+    assert generate(engine, *requests) == [generate(engine, request)[0] for request in requests]
 
 
 def test_logits_agree_on_triton(tmp_path):
@@ -84,8 +84,8 @@ def test_flags_that_need_our_own_layers_are_refused(tmp_path, flags):
         ({"model_type": "moshi"}, "sound"),
         ({"architectures": ["ChatGLMModel"], "model_type": "chatglm"}, "remote code"),
         ({"architectures": ["Olmo2Model"], "model_type": "olmo2"}, "not a decoder"),
-        ({"model_type": "mixtral", "quantization_config": AWQ}, "cannot have quantized"),
-        ({"model_type": "gpt2", "n_embd": None}, "wrong type"),
+        ({"model_type": "olmoe", "quantization_config": AWQ}, "cannot have quantized"),
+        ({"model_type": "gpt2", "n_embd": None}, "n_embd.*expected int"),
         ({"model_type": "olmo2", "hidden_act": "sliu"}, "hidden_act is 'sliu', not one of .*silu"),
     ],
 )

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.errors import StartupError
-from kvrelay.files import decoded, read_text
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.files import decoded, read_text
 from kvrelay_cli.bench.trace import read_trace
 
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from kvrelay import host
+from kvrelay.runtime import host
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="cgroups are Linux's")
 GIB = 1 << 30

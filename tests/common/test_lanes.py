@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from kvrelay.errors import StartupError
-from kvrelay.transfer import lanes, ucx_transport
+from kvrelay.cache.transfer import lanes, ucx_transport
+from kvrelay.runtime.errors import StartupError
 from kvrelay.worker import transports
 from kvrelay.worker.settings import WorkerSettings
 
@@ -18,8 +18,8 @@ pytest.importorskip("nixl_cu13")
 # Each of two agents reads from the other. UCX reads its variables once, hence a new process.
 BOTH_WAYS = """
 import asyncio, os, torch
-from kvrelay.transfer.transport import Source
-from kvrelay.transfer.ucx_transport import UcxTransport
+from kvrelay.cache.transfer.transport import Source
+from kvrelay.cache.transfer.ucx_transport import UcxTransport
 from kvrelay_proto.v1.kv_pb2 import Offer
 
 ends = []

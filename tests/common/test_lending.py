@@ -3,19 +3,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvrelay.engine.lending import Lending
-from kvrelay_kernels.cores import Cores, Seat
+from kvrelay.engine.lending import CoreLending
+from kvrelay_kernels.cores import Cores, CoreSlot
 
 
 @pytest.fixture
 def worker(tmp_path):
-    seat = Seat(tmp_path / "cores")
+    slot = CoreSlot(tmp_path / "cores")
 
     def make(number, most=2, threads=1):
-        own_seat = copy.copy(seat)
-        own_seat.number = number
-        kernels = SimpleNamespace(threads=lambda: threads, rest=lambda: None)
-        return Lending(kernels, Cores(1, most, own_seat), pace_seconds=40)
+        own_slot = copy.copy(slot)
+        own_slot.number = number
+        kernels = SimpleNamespace(threads=lambda: threads, release_cores=lambda: None)
+        return CoreLending(kernels, Cores(1, most, own_slot), pace_seconds=40)
 
     return make
 

@@ -1,19 +1,16 @@
 import codecs
-import copy
 import json
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import LlamaConfig
 
-from kvrelay.checkpoint import Checkpoint, open_checkpoint
-from kvrelay.engine.job import Job, Part, Sampling
-from kvrelay.engine.model.architecture import Shape, read_architecture
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import share_cores, size_engine
-from kvrelay.errors import StartupError
+from kvrelay.loader.checkpoint import open_checkpoint
+from kvrelay.runtime.errors import StartupError
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from tests.support import models
 from tests.support.engines import generate, load_engine
 
@@ -41,7 +38,7 @@ def folder(tiny_model, tmp_path):
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"num_key_value_heads": 0}, "num_key_value_heads"),
         ({"rope_scaling": "linear"}, "rope_scaling is 'linear'"),
-        ({"rope_parameters": {"rope_type": "llama3"}}, "lack factor, high_freq_factor, low_freq"),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "Missing required keys.*low_freq_factor"),
         ({"rope_parameters": {"type": "spiral", "rope_type": None}}, "rope_type is 'spiral'"),
         ({"rms_norm_eps": -1}, "rms_norm_eps is -1"),
         ({"hidden_size": "wide", "head_dim": None}, "hidden_size is 'wide'"),
@@ -53,30 +50,6 @@ def test_unsupported_models_are_refused_by_name_without_their_weights(folder, ch
     models.edit_json(folder / "config.json", **change)
     with pytest.raises(StartupError, match=named):
         load_engine(folder)
-
-
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        {},
-        {"num_attention_heads": 16, "num_key_value_heads": None, "rope_scaling": None},
-        {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}},
-        {"rope_theta": 5e5, "rope_parameters": {"rope_theta": 7.0}, "head_dim": 64},
-        {"rope_scaling": LLAMA3, "max_position_embeddings": 999},
-        {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 99}},
-        {"rope_parameters": LLAMA3, "original_max_position_embeddings": 77},
-    ],
-)
-def test_a_config_reads_as_it_does_in_transformers(tmp_path, config):
-    ours = read_architecture(Checkpoint(tmp_path, config | {"model_type": "llama"}))
-    shape = ours.model_dump(by_alias=True, include=set(Shape.model_fields))
-    theirs, rope = LlamaConfig(**copy.deepcopy(config)), ours.rope.model_dump(by_alias=True)
-    theirs.standardize_rope_params()
-    assert shape == {name: getattr(theirs, name) for name in shape}
-    assert rope.items() >= {k: v for k, v in theirs.rope_parameters.items() if k != "type"}.items()
 
 
 @pytest.mark.parametrize(
@@ -109,8 +82,8 @@ def test_tensors_that_take_no_part_are_left_out_and_logged(tiny_model, folder, c
     save_file(load_file(folder / "model.safetensors") | extra, folder / "model.safetensors")
     models.edit_json(folder / "config.json", num_nextn_predict_layers=1)
     plain, trained = load_engine(tiny_model), load_engine(folder)
-    job = Job(Part.WHOLE, range(20), Sampling(8, top_logprobs=2))
-    assert generate(trained, job) == generate(plain, job)
+    request = EngineRequest(range(20), SamplingParams(8, top_logprobs=2))
+    assert generate(trained, request) == generate(plain, request)
     assert trained.weights_digest == plain.weights_digest
     [line] = [message for message in caplog.messages if "left out" in message]
     assert all(name in line for name in names)
@@ -140,9 +113,9 @@ def test_random_weights_need_no_file_and_are_the_same_each_time(folder):
     one, other = (load_engine(folder, load_format="random") for _ in range(2))
     assert one.weights_bytes == stored.weights_bytes
     assert one.weights_digest == other.weights_digest != stored.weights_digest
-    job = Job(Part.WHOLE, [1, 2, 3], Sampling(max_tokens=20, top_logprobs=0))
-    [picks] = generate(one, job)
-    assert [picks] == generate(other, job)
+    request = EngineRequest([1, 2, 3], SamplingParams(max_tokens=20, top_logprobs=0))
+    [picks] = generate(one, request)
+    assert [picks] == generate(other, request)
     assert len({pick.logprob for pick in picks[0]}) == 20
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from kvrelay.errors import StartupError
+from kvrelay.runtime.errors import StartupError
 from tests.support import models
 from tests.support.architectures import CASES
 from tests.support.engines import distance, load_engine

@@ -4,18 +4,16 @@ import random
 
 import pytest
 
-from kvrelay.engine.job import PRIORITY_STEP_NS, Ended, Job, Outcome, Part, Sampling
-from kvrelay.engine.policy import Policy
-from kvrelay.engine.scheduler import Capacity, Scheduler
 from kvrelay.engine.settings import EngineSettings
-from kvrelay.engine.step_cost import StepCost
-from kvrelay.errors import StartupError
-from tests.support.symbolic import SymbolicEngine, SymbolicRunner
+from kvrelay.runtime.errors import StartupError
+from kvrelay.scheduler.events import Ended, Outcome
+from kvrelay.scheduler.request import PRIORITY_STEP_NS, EngineRequest, SamplingParams
+from kvrelay.scheduler.step_cost import StepCost
+from tests.support.symbolic import SymbolicEngine
 
 
-def steps_beside_a_stream(policy, count, chunk_tokens=8):
+def steps_beside_a_stream(engine, count):
     """Each step's tokens, of the stream and of a prompt of hundreds of chunks."""
-    engine = SymbolicEngine(policy, chunk_tokens=chunk_tokens)
     stream = engine.submit([1], 500)
     engine.step()
     prompt = engine.submit(range(2400))
@@ -26,23 +24,24 @@ def steps_beside_a_stream(policy, count, chunk_tokens=8):
 @pytest.mark.parametrize(
     ("policy", "pattern"),
     [
-        (Policy("shared"), [(1, 8)]),
-        (Policy("3"), [(1, 3)]),
-        (Policy("shared", most_per_prompt=5), [(1, 5)]),
-        (Policy("skip"), [(0, 8)] * 4 + [(1, 0)]),
-        (Policy("skip", interleave=2), [(0, 8), (0, 8), (1, 0)]),
-        (Policy("shared", interleave=1), [(1, 8), (1, 0)]),
+        ({"mixed": "shared"}, [(1, 8)]),
+        ({"mixed": "3"}, [(1, 3)]),
+        ({"mixed": "shared", "most_per_prompt": 5}, [(1, 5)]),
+        ({"mixed": "skip"}, [(0, 8)] * 4 + [(1, 0)]),
+        ({"mixed": "skip", "interleave": 2}, [(0, 8), (0, 8), (1, 0)]),
+        ({"mixed": "shared", "interleave": 1}, [(1, 8), (1, 0)]),
     ],
 )
 def test_each_policy_divides_the_steps_its_own_way(policy, pattern):
-    assert steps_beside_a_stream(policy, 60) == pattern * (60 // len(pattern))
+    assert steps_beside_a_stream(SymbolicEngine(**policy), 60) == pattern * (60 // len(pattern))
 
 
 @pytest.mark.parametrize(("gap", "tokens"), [(0.1, 66), (0.05, 22), (0.001, 16), (9, 128)])
 def test_fair_takes_the_largest_chunk_that_keeps_the_gap_and_never_none(gap, tokens):
-    policy = Policy("fair", gap_seconds=gap)
-    policy.cost.fixed, policy.cost.per_token = 0.02, 0.001
-    assert steps_beside_a_stream(policy, 1, chunk_tokens=128) == [(1, tokens)]
+    engine = SymbolicEngine(chunk_tokens=128, mixed="fair", gap_seconds=gap)
+    cost = engine.scheduler.context.cost
+    cost.fixed, cost.per_token = 0.02, 0.001
+    assert steps_beside_a_stream(engine, 1) == [(1, tokens)]
 
 
 def test_the_cost_is_fitted_to_noisy_steps_and_follows_a_change():
@@ -67,7 +66,7 @@ def test_a_short_prompt_passes_a_long_one_which_endless_short_ones_do_not_starve
 
 
 def test_the_threshold_lets_long_prompts_share_a_step():
-    engine = SymbolicEngine(Policy(most_per_prompt=4))
+    engine = SymbolicEngine(most_per_prompt=4)
     first, second = engine.submit(range(80)), engine.submit(range(1, 90))
     assert engine.step() == {first: 4, second: 4}
 
@@ -91,7 +90,7 @@ def test_a_lower_priority_goes_first_unless_another_has_waited_a_minute_more():
         engine.submit([1], arrival=int(minutes * PRIORITY_STEP_NS), priority=priority)
         for minutes, priority in ((0, 0), (1.2, 0), (1.5, -1))
     )
-    assert [job for _ in range(4) for job in engine.step()][1:] == [old, urgent, new]
+    assert [request for _ in range(4) for request in engine.step()][1:] == [old, urgent, new]
 
 
 @pytest.mark.parametrize("typed", ["0", "-4", "fairly", "1.5", ""])
@@ -110,13 +109,14 @@ def test_a_request_that_may_run_long_is_let_by_like_any_other():
 
 
 def test_choices_that_outgrow_the_pool_leave_room_for_a_newcomer():
-    scheduler, runner = Scheduler(Capacity(40, 4, 160, 8, 8)), SymbolicRunner(4)
-    wide = Job(Part.WHOLE, [1] * 6, Sampling(120), dict.fromkeys(range(8), ()), arrival=0)
+    engine = SymbolicEngine(blocks=40, sequences=8)
+    scheduler, runner = engine.scheduler, engine.runner
+    wide = EngineRequest([1] * 6, SamplingParams(120), dict.fromkeys(range(8), ()), arrival=0)
     scheduler.submit(wide)
     for step in range(120):
         if step == 60:
-            scheduler.submit(late := Job(Part.WHOLE, [2] * 40, Sampling(9), arrival=1))
-        scheduler.record(plan := scheduler.plan(), runner.run(plan))
-    assert [note for note in scheduler.notes if isinstance(note, Ended)] == [
+            scheduler.submit(late := EngineRequest([2] * 40, SamplingParams(9), arrival=1))
+        scheduler.update(plan := scheduler.schedule(), runner.run(plan))
+    assert [note for note in scheduler.events if isinstance(note, Ended)] == [
         Ended(late, Outcome.DONE)
     ]

@@ -7,9 +7,9 @@ import weakref
 
 import pytest
 
-from kvrelay.engine.job import Admitted, Job, Part, Sampling
-from kvrelay.kv.keys import Chain, landmark_of, landmarks, packed, root_of
-from tests.support.symbolic import SymbolicEngine, true_answer
+from kvrelay.cache.keys import Chain, landmark_of, landmarks, packed, root_of
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
+from tests.support.symbolic import SymbolicEngine, not_finite, true_answer
 
 PROMPT = list(range(100, 121))  # Five blocks and a token.
 
@@ -42,14 +42,14 @@ def test_keys_keep_nothing_of_their_request_alive():
         pass
 
     engine = SymbolicEngine()
-    job = engine.submit(PROMPT, 9)
-    object.__setattr__(job, "prompt", Tokens(PROMPT))
-    remains = weakref.ref(job), weakref.ref(job.prompt)
+    request = engine.submit(PROMPT, 9)
+    object.__setattr__(request, "prompt", Tokens(PROMPT))
+    remains = weakref.ref(request), weakref.ref(request.prompt)
     engine.finish()
-    del engine.answers[job], job
+    del engine.answers[request], request
     gc.collect()
     assert [each() for each in remains] == [None, None]
-    assert {(type(key), len(key)) for key in engine.scheduler.pool._blocks} == {(bytes, 32)}
+    assert {(type(key), len(key)) for key in engine.scheduler.pool.cached} == {(bytes, 32)}
 
 
 def test_a_turn_costs_what_is_new_and_always_its_last_token():
@@ -58,7 +58,7 @@ def test_a_turn_costs_what_is_new_and_always_its_last_token():
     assert engine.cost_of([*PROMPT, *true_answer(PROMPT, 0, 8), 1, 2]) == 3
     assert engine.cost_of(PROMPT[:20]) == 4
     assert engine.cost_of(PROMPT, cache_root=b"another") == 21
-    assert engine.scheduler.prompt_tokens_cached == 28 + 16
+    assert engine.scheduler.context.prompt_tokens_cached == 28 + 16
 
 
 def test_an_answer_is_not_kept_where_its_bits_would_differ_from_a_prompts():
@@ -90,17 +90,28 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
     assert engine.finish() == 20 + 5 * 2
 
 
+def test_a_long_prompt_is_as_urgent_as_a_short_one_that_waits_for_its_prefix():
+    engine = SymbolicEngine()
+    engine.submit(range(200, 260))
+    long = engine.submit([*PROMPT, *range(400)])
+    short = engine.submit(PROMPT)
+    assert [list(engine.step()) for _ in range(3)] == [[long]] * 3
+    engine.step(), engine.step()
+    assert engine.answers[short]
+
+
 @pytest.mark.parametrize("mid_step", [False, True])
 def test_one_takes_over_from_another_that_is_cancelled(mid_step):
     engine = SymbolicEngine(chunk_tokens=6)
     first, second = engine.submit(PROMPT), engine.submit([*PROMPT, 1], 2)
     assert engine.step() == {first: 6}
-    plan = mid_step and engine.scheduler.plan()
+    plan = mid_step and engine.scheduler.schedule()
     engine.scheduler.cancel(first)
     if plan:
-        engine.scheduler.record(plan, engine.runner.run(plan))
+        engine.scheduler.update(plan, engine.runner.run(plan))
     engine.finish()
-    assert engine.scheduler.prompt_tokens_computed == 22
+    # It goes on from the last full block that the first had finished.
+    assert engine.scheduler.context.prompt_tokens_computed == 6 + 6 * mid_step + 22 - 4
     assert len(engine.answers[second]) == 2
 
 
@@ -114,18 +125,26 @@ def test_a_prefix_that_is_on_its_way_is_waited_for_if_little_else_comes_with_it(
     scheduler = SymbolicEngine().scheduler
 
     def submit(prompt, priority=0):
-        job = Job(Part.ANSWER, prompt, Sampling(2), priority=priority, cache_root=b"root")
-        scheduler.submit(job)
-        return job
+        request = EngineRequest(
+            prompt,
+            SamplingParams(2),
+            priority=priority,
+            cache_root=b"root",
+            computes_from=len(prompt),
+        )
+        scheduler.submit(request)
+        return request
 
     first = submit(PROMPT)
     others = [submit([*PROMPT[:shared], tail], priority) for tail in range(1 + waits)]
     assert set(map(scheduler.is_waiting, others)) == {waits}
     assert not scheduler.is_waiting(submit([0] * 99))
     scheduler.receive_prompt(first, 21) if arrives else scheduler.cancel(first)
-    scheduler.plan()
-    lacking = {note.job: note.lacking for note in scheduler.notes if isinstance(note, Admitted)}
-    assert {lacking[job].start for job in others} == {20 if waits and arrives else 0}
+    scheduler.schedule()
+    known = [scheduler.states[each].prompt.computed for each in others]
+    assert set(known) == {20 if waits and arrives else 0}
+    # If the first was cancelled, one of those that waited brings the prefix for the other.
+    assert list(map(scheduler.is_waiting, others)) == [False, not arrives][: len(others)]
 
 
 @pytest.mark.parametrize("arrives", [True, False])
@@ -138,12 +157,12 @@ def test_one_that_shares_a_prefix_which_is_being_loaded_still_gets_to_load_the_r
         scheduler.proceed(first)
     else:
         scheduler.cancel(first)
-    scheduler.plan()
-    lacking = {note.job: note.lacking for note in scheduler.notes if isinstance(note, Admitted)}
-    assert lacking[second] == range(8 * arrives, 20)
+    scheduler.schedule()
+    assert not scheduler.is_waiting(second)
+    assert scheduler.states[second].prompt.lacking == range(8 * arrives, 20)
 
 
-def test_a_job_that_replaces_another_keeps_its_room_and_its_prefix():
+def test_a_request_that_replaces_another_keeps_its_room_and_its_prefix():
     engine = SymbolicEngine(blocks=8)
     engine.cost_of(PROMPT)
     reserved = engine.submit(PROMPT, paused=True)
@@ -157,5 +176,6 @@ def test_kv_that_gave_logits_which_were_not_finite_is_never_reused():
     engine = SymbolicEngine()
     engine.cost_of(PROMPT)
     engine.submit(PROMPT)
-    engine.scheduler.record(engine.scheduler.plan(), [[None]])
+    output = engine.scheduler.schedule()
+    engine.scheduler.update(output, not_finite(engine.runner.run(output)))
     assert engine.cost_of(PROMPT) == 21

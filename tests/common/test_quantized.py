@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 from safetensors.torch import load_file, save_file
 
-from kvrelay.engine.job import Job, Part, Sampling
-from kvrelay.errors import StartupError
+from kvrelay.runtime.errors import StartupError
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from tests.support import models
 from tests.support.architectures import CASES
 from tests.support.engines import distance, generate, load_engine, prompt_of
@@ -47,8 +47,10 @@ def test_logits_agree_and_the_weights_stay_compact(tmp_path, layout):
         distance(compact, oracle) < IN_16_BITS < distance(compact, models.random_model(**SIZES)) / 4
     )
     assert compact.weights_bytes < 0.45 * widened.weights_bytes
-    job = Job(Part.WHOLE, prompt_of(30), Sampling(max_tokens=5, top_logprobs=2))
-    assert generate(load_engine(folder, "portable", chunk_tokens=7), job) == generate(compact, job)
+    request = EngineRequest(prompt_of(30), SamplingParams(max_tokens=5, top_logprobs=2))
+    assert generate(load_engine(folder, "portable", chunk_tokens=7), request) == generate(
+        compact, request
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3-moe", "phi3", "glm4"])

@@ -1,32 +1,37 @@
 """What a worker refuses of a gateway's commands."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 
-from kvrelay.engine.scheduler import Capacity, Scheduler
-from kvrelay.kv.landmarks import Landmarks
-from kvrelay.kv.leases import Leases
+from kvrelay.cache.landmarks import Landmarks
+from kvrelay.cache.leases import Leases
+from kvrelay.cache.specs import Capacity
 from kvrelay.worker.attempt import Link
-from kvrelay.worker.equipment import Equipment
+from kvrelay.worker.context import WorkerContext
 from kvrelay_decode.role import DecodeRole
 from kvrelay_prefill.role import PrefillRole
 from kvrelay_proto.v1 import worker_pb2 as pb
+from tests.support.symbolic import context_for
+
+
+def new_context(start_pull=None):
+    sizes = {"max_context": 32, "max_sequences": 4, "block_size": 4, "kv_blocks_total": 8}
+    info, scheduling = pb.WorkerInfo(vocabulary=100, **sizes), context_for(Capacity(8, 4, 32, 4, 8))
+    no_tiers = SimpleNamespace(holds=lambda key: False)
+    return WorkerContext(info, scheduling, Leases(4), Landmarks(), start_pull, no_tiers, list, 9)
 
 
 def obey(*commands, **sampling):
     """Starts an answer and sends the commands. Returns why it ended, and whom it pulled from."""
     events, pulls = [], []
-    scheduler = Scheduler(Capacity(8, 4, 32, 4, 8))
 
-    def start_pull(peer, *_):
-        pulls.append(peer.boot_id)
+    def start_pull(pull, _):
+        pulls.append(pull.peer.boot_id)
         return list
 
-    sizes = {"max_context": 32, "max_sequences": 4, "block_size": 4, "kv_blocks_total": 8}
-    info = pb.WorkerInfo(vocabulary=100, **sizes)
-    parts = info, scheduler, Leases(4), Landmarks(), start_pull, lambda *_: None
-    role, link = DecodeRole(Equipment(*parts, wake=list, max_waiting=9)), Link(events.append)
+    role, link = DecodeRole(new_context(start_pull)), Link(events.append)
     start = {
         "part": pb.PART_ANSWER,
         "prompt": [1],
@@ -71,12 +76,10 @@ def test_a_first_token_that_nothing_can_follow_is_refused(token):
 
 
 def test_nothing_stamped_with_an_old_generation_is_accepted():
-    events, asked, sizes = [], [], {"max_context": 32, "max_sequences": 4, "kv_blocks_total": 8}
-    info = pb.WorkerInfo(vocabulary=100, block_size=4, **sizes)
-    parts = info, Scheduler(Capacity(8, 4, 32, 4, 8)), Leases(4), Landmarks(), None, lambda *_: None
-    old, link = PrefillRole(Equipment(*parts, wake=list, max_waiting=9)), Link(events.append)
+    events, asked = [], []
+    old, link = PrefillRole(new_context()), Link(events.append)
     old.attach(link)
-    role = old.give_way_to(DecodeRole)
+    old.give_way_to(role := DecodeRole(old.context))
     role.on_switch_asked = lambda: asked.append(True)
     start = {"part": pb.PART_WHOLE, "prompt": [1], "choices": [{}], "sampling": {"max_tokens": 3}}
     for generation in (0, 1):

@@ -5,109 +5,148 @@ from dataclasses import replace
 
 import pytest
 
-from kvrelay.engine.job import Ended, Job, Outcome, Part, Sampled, Sampling
-from kvrelay.engine.policy import Policy
-from kvrelay.engine.scheduler import Capacity, Scheduler
-from kvrelay.engine.speculation.speculator import Speculator
-from kvrelay.kv.pool import BlockPool, room_per_choice
-from tests.support.symbolic import Oracle, SymbolicRunner, speculate, true_answer
+from kvrelay.cache.pool import BlockPool
+from kvrelay.cache.specs import Capacity
+from kvrelay.scheduler.events import Ended, Outcome, Sampled
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
+from kvrelay_decode.scheduler import DecodeScheduler
+from kvrelay_decode.speculation.speculator import Speculator
+from tests.support.symbolic import (
+    Oracle,
+    SymbolicEngine,
+    SymbolicRunner,
+    context_for,
+    groups_of,
+    speculate,
+    true_answer,
+)
 
 
 def test_the_pool_counts_holders():
-    pool = BlockPool(3)
-    blocks = pool.allocate(2)
+    pool = BlockPool(2)
+    blocks = [pool.allocate(), pool.allocate()]
+    with pytest.raises(ValueError, match="no block is free"):
+        pool.allocate()
     pool.share(blocks[:1])
     pool.release(blocks)
     assert pool.held == 1
     with pytest.raises(ValueError, match="not held"):
         pool.release(blocks[1:])
-    with pytest.raises(ValueError, match="3 blocks wanted, 2 free"):
-        pool.allocate(3)
 
 
 def test_a_step_chunks_several_prompts_and_choices_share_the_prompts_blocks():
-    scheduler = Scheduler(
-        Capacity(20, block_size=4, max_context=80, max_sequences=9, chunk_tokens=12)
-    )
-    scheduler.submit(Job(Part.WHOLE, [1] * 9, Sampling(5), {0: (), 1: (), 2: ()}, arrival=1))
-    assert scheduler.pool.held == 2 + 3
-    scheduler.submit(Job(Part.WHOLE, [2] * 7, Sampling(5), arrival=2))
-    scheduler.submit(Job(Part.WHOLE, [3] * 2, Sampling(5), arrival=3))
-    assert [len(chunk.tokens) for chunk in scheduler.plan().chunks] == [2, 7]
+    engine = SymbolicEngine(blocks=20, chunk_tokens=12)
+    engine.submit([1] * 9, 5, choices={0: (), 1: (), 2: ()})
+    assert engine.scheduler.pool.held == 2 + 3
+    engine.submit([2] * 7, 5)
+    engine.submit([3] * 2, 5)
+    assert [len(chunk.tokens) for chunk in engine.scheduler.schedule().chunks] == [2, 7]
 
 
-def test_blocks_of_a_job_cancelled_mid_step_are_not_reused_until_the_step_ends():
-    scheduler = Scheduler(Capacity(2, block_size=4, max_context=8, max_sequences=2, chunk_tokens=8))
-    first, second = (Job(Part.WHOLE, [1] * 6, Sampling(2), arrival=age) for age in (1, 2))
-    scheduler.submit(first)
-    plan = scheduler.plan()
+def test_blocks_of_a_request_cancelled_mid_step_are_not_reused_until_the_step_ends():
+    scheduler = (engine := SymbolicEngine(blocks=2)).scheduler
+    first = engine.submit([1] * 6, 2)
+    output = scheduler.schedule()
     scheduler.cancel(first)
-    scheduler.submit(second)
+    second = engine.submit([1] * 6, 2)
     assert not scheduler.running
-    scheduler.record(plan, SymbolicRunner(4).run(plan))
-    assert [request.job for request in scheduler.running] == [second]
+    scheduler.update(output, engine.runner.run(output))
+    assert [state.request for state in scheduler.running] == [second]
 
 
-@pytest.mark.parametrize("seed", range(150))
+def test_a_step_carries_only_what_has_changed_in_the_block_tables():
+    engine = SymbolicEngine(chunk_tokens=2000)
+    engine.submit(range(2000), 99)
+    engine.step(), engine.step()
+    entries = 0
+    for _ in range(40):
+        output = engine.scheduler.schedule()
+        entries += sum(len(blocks) for *_, blocks in output.changes.table_updates)
+        engine.scheduler.update(output, engine.runner.run(output))
+    assert entries == 40 // 4
+
+
+def test_choices_that_outnumber_the_seats_seldom_change_slots():
+    scheduler = (engine := SymbolicEngine(sequences=2)).scheduler
+    engine.submit([1], 128, choices=dict.fromkeys(range(4), ()))
+    joins = 0
+    while output := scheduler.schedule():
+        joins += len(output.joined)
+        scheduler.update(output, engine.runner.run(output))
+    assert joins <= 1 + 4 * 128 // 32
+
+
+@pytest.mark.parametrize("seed", range(300))
 def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(seed):
     rng = random.Random(seed)
-    size, blocks = rng.choice([1, 3, 4]), rng.randint(8, 24)
-    capacity = Capacity(blocks, size, blocks * size, rng.randint(3, 8), rng.randint(1, 9))
-    mixed = rng.choice(["skip", "shared", "2", "fair"])
-    policy = Policy(mixed, interleave=rng.choice([None, 1]), most_per_prompt=rng.choice([None, 3]))
-    scheduler, runner = Scheduler(capacity, policy), SymbolicRunner(size)
+    groups = groups_of(*rng.choice([[0], [0], [0], [3], [0, 2], [0, 7, 7]]))
+    size = rng.choice([1, 3, 4])
+    context = size * rng.randint(8, 24) * (2 if groups[-1].window else 1)
+    capacity = Capacity(0, size, context, rng.randint(3, 8), rng.randint(1, 9), groups)
+    capacity = replace(capacity, blocks=capacity.blocks_needed(context))
+    options = {"mixed": rng.choice(["skip", "shared", "2", "fair"])}
+    options |= {"interleave": rng.choice([None, 1]), "most_per_prompt": rng.choice([None, 3])}
+    runner = SymbolicRunner(capacity)
+    scheduler = DecodeScheduler(context_for(capacity, runner, **options))
     speculator = Speculator(scheduler, Oracle(rng, 0.8), 5) if seed % 3 else None
-    policy.cost.observe(1, 1)
+    scheduler.context.cost.observe(1, 1)
     live, unsent = {}, []
     for arrival in range(12):
-        prompt, n = rng.choices(range(50), k=rng.randint(1, blocks * size // 2)), rng.randint(1, 3)
+        prompt, n = rng.choices(range(50), k=rng.randint(1, context // 2)), rng.randint(1, 3)
         if unsent and rng.random() < 0.7:
             earlier = rng.choice(unsent).prompt
             chat = [*earlier, *true_answer(earlier, 0, 5)][: rng.randint(1, len(earlier) + 5)]
-            prompt = (chat + prompt)[: rng.randint(1, blocks * size // 2)]
-        sampling = Sampling(rng.randint(1, room_per_choice(len(prompt), n, blocks, size)))
+            prompt = (chat + prompt)[: rng.randint(1, context // 2)]
+        n = n if capacity.longest_request(n) > len(prompt) else 1
+        sampling = SamplingParams(rng.randint(1, capacity.longest_request(n) - len(prompt)))
         choices, root = dict.fromkeys(range(n), ()), rng.choice([b"", b"a", b"a", b"a"])
-        unsent.append(Job(Part.WHOLE, prompt, sampling, choices, arrival, cache_root=root))
+        unsent.append(EngineRequest(prompt, sampling, choices, arrival, cache_root=root))
 
-    def submit(job):
-        live[job] = {index: list(tokens) for index, tokens in job.choices.items()}
-        scheduler.submit(job)
+    def submit(request):
+        live[request] = {index: list(tokens) for index, tokens in request.choices.items()}
+        scheduler.submit(request)
 
-    def read_notes():
-        while scheduler.notes:
-            match note := scheduler.notes.pop(0):
-                case Sampled() if note.job in live:
-                    tokens = live[note.job][note.choice]
-                    tokens.append(note.pick.token)
-                    assert tokens == true_answer(note.job.prompt, note.choice, len(tokens))
-                    if note.finish:
-                        assert len(live[note.job].pop(note.choice)) == note.job.sampling.max_tokens
+    def take(choice, position, token, logprobs, finish):
+        if (request := choice.request) in live:
+            (tokens := live[request][choice.index]).append(token)
+            assert tokens == true_answer(
+                request.prompt, choice.index, position + 1 - len(request.prompt)
+            )
+            if finish:
+                assert len(live[request].pop(choice.index)) == request.sampling.max_tokens
+
+    def read_events():
+        while scheduler.events:
+            match event := scheduler.events.pop(0):
+                case Sampled():
+                    for each in event:
+                        take(*each)
                 case Ended(outcome=Outcome.PREEMPTED):
-                    job = note.job
-                    assert job.arrival > min(other.arrival for other in live)
-                    submit(replace(job, choices=live.pop(job)))
+                    request = event.request
+                    assert request.arrival > min(other.arrival for other in live)
+                    submit(replace(request, choices=live.pop(request)))
                 case Ended():
-                    assert live.pop(note.job) == {}
+                    assert live.pop(event.request) == {}
 
     following = None
     for _ in range(20_000):
         if unsent and rng.random() < 0.4:
             submit(unsent.pop(0))
         speculate(not following and speculator)
-        plan = following or scheduler.plan()
-        following = scheduler.plan_following(plan) if plan and seed % 2 else None
-        read_notes()
-        assert plan or not live or scheduler.running, "work is waiting, but none was admitted"
+        output = following or scheduler.schedule()
+        following = scheduler.schedule_ahead(output) if output and seed % 2 else None
+        read_events()
+        assert output or not live or scheduler.running, "work is waiting, but none was admitted"
         if live and rng.random() < 0.02:
             victim = rng.choice(list(live))
             del live[victim]
             scheduler.cancel(victim)
-        if plan:
-            assert len(plan.chunks) <= capacity.max_sequences
-            assert sum(len(chunk.tokens) - 1 for chunk in plan.chunks) <= capacity.chunk_tokens
-            scheduler.record(plan, runner.run(plan, following))
-        read_notes()
-        if not (plan or live or unsent):
+        if output:
+            assert len(output.slots) <= capacity.max_sequences
+            assert sum(len(chunk.tokens) - 1 for chunk in output.chunks) <= capacity.chunk_tokens
+            scheduler.update(output, runner.run(output, following))
+        read_events()
+        if not (output or live or unsent):
             break
     assert not live
     assert scheduler.pool.held == 0

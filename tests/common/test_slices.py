@@ -2,31 +2,28 @@
 
 import itertools
 import random
-from pathlib import Path
 
 import pytest
 import torch
 
-from kvrelay.checkpoint import Checkpoint
-from kvrelay.engine.model.architecture import read_architecture
-from kvrelay.engine.rank import Rank
-from kvrelay.errors import StartupError
+from kvrelay.distributed.rank import Rank
+from kvrelay.layers.shape import Shape
+from kvrelay.runtime.errors import StartupError
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
-from kvrelay_kernels.sliced_cache import SlicedCache
+from kvrelay_kernels.sharded_cache import ShardedKvCache
 from tests.support.engines import load_engine
 
 
 def shape_with(kv_heads, group):
-    config = {"num_key_value_heads": kv_heads, "num_attention_heads": kv_heads * group}
-    return read_architecture(Checkpoint(Path(), config | {"model_type": "llama", "head_dim": 8}))
+    return Shape(1, 8, 8, kv_heads * group, kv_heads, 8, 8, 8)
 
 
 def sliced(ranks, layout, blocks):
     heads = [rank.heads(shape_with(layout.heads, 4)).kv for rank in Rank(0, ranks).all()]
     empty = [KvCache.allocate(layout.with_heads(len(own)), blocks) for own in heads]
     parts = zip(empty, heads, strict=True)
-    return SlicedCache([KvCache(part.layout, part.memory, own.start) for part, own in parts])
+    return ShardedKvCache([KvCache(part.layout, part.memory, own.start) for part, own in parts])
 
 
 def test_each_query_head_has_one_rank_which_holds_its_kv():

@@ -2,32 +2,33 @@
 
 import json
 import random
+from copy import copy
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.engine.job import Job, Part, Sampled, Sampling
-from kvrelay.engine.request import Choice
-from kvrelay.engine.speculation.ngram import NgramDrafter
-from kvrelay.engine.speculation.speculator import MOST_CREDIT, Speculator, Stream
-from kvrelay.tasks import first_of, until
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from kvrelay_cli.doctor.speculation import judge
+from kvrelay_decode.speculation.ngram import NgramDrafter
+from kvrelay_decode.speculation.speculator import MOST_CREDIT, Speculator
+from kvrelay_decode.state import Stream
 from tests.support import models
-from tests.support.engines import generate, load_engine
-from tests.support.symbolic import Oracle, SymbolicEngine, speculate
+from tests.support.engines import generate, generate_in_loop, load_engine
+from tests.support.symbolic import Oracle, SymbolicEngine, not_finite, speculate
 
 FIXED_SECONDS = 8  # A token takes one.
 
 
 def ngram_draft(prompt, generated, count):
-    drafter, job = NgramDrafter(), Job(Part.WHOLE, prompt, Sampling(9))
-    stream = Stream(0, Choice([], None))
+    drafter, request = NgramDrafter(), EngineRequest(prompt, SamplingParams(9))
+    stream = Stream(request, 0, None, None)
     for token in generated:
-        stream.choice.append(token)
-        hits, _ = drafter.prospect(job, stream, 1)
-    return drafter.draft({stream: (job, count)})[stream] if hits else None
+        stream.append(token)
+        hits, _ = drafter.estimate(stream, 1)
+    return drafter.draft({stream: count})[stream] if hits else None
 
 
 @pytest.mark.parametrize(
@@ -57,24 +58,24 @@ def test_an_ngram_draft_is_something_that_followed_the_same_two_tokens(prompt, g
 )
 def test_another_drafter_takes_over_only_from_a_short_match(matched, chance_of_hits, from_text):
     other = SimpleNamespace(
-        prospect=lambda *_: (chance_of_hits, 1), draft=lambda wanted: dict.fromkeys(wanted, (77,))
+        estimate=lambda *_: (chance_of_hits, 1), draft=lambda wanted: dict.fromkeys(wanted, (77,))
     )
-    drafter, job = NgramDrafter(other), Job(Part.WHOLE, range(20), Sampling(99))
-    stream = Stream(0, Choice([], None))
+    drafter, request = NgramDrafter(other), EngineRequest(range(20), SamplingParams(99))
+    stream = Stream(request, 0, None, None)
     for token in range(matched):
-        stream.choice.append(token)
-    drafter.prospect(job, stream, 1)
-    assert list(drafter.draft({stream: (job, 1)})[stream]) == [matched if from_text else 77]
+        stream.append(token)
+    drafter.estimate(stream, 1)
+    assert list(drafter.draft({stream: 1})[stream]) == [matched if from_text else 77]
 
 
 def run(chance, streams=1, tokens=600, drafting=0, hidden=0, **engine):
     """Returns the speculator, and the time beside that of plain steps."""
     engine = SymbolicEngine(blocks=2000, chunk_tokens=64, **engine)
-    cost, seconds = engine.scheduler.policy.cost, 0
+    cost, seconds = engine.scheduler.context.cost, 0
     cost.observe(1, FIXED_SECONDS + 1)
     speculator = Speculator(engine.scheduler, Oracle(random.Random(0), chance, drafting), 16)
-    record = engine.scheduler.record
-    engine.scheduler.record = lambda *step: (speculator.learn(*step), record(*step))
+    record = engine.scheduler.update
+    engine.scheduler.update = lambda *step: (speculator.learn(*step), record(*step))
     for index in range(streams):
         engine.submit([index], tokens)
     while engine.scheduler.running:
@@ -111,23 +112,23 @@ def test_a_loss_that_no_estimate_foresaw_is_bounded():
 
 def test_a_draft_that_spoils_its_step_does_not_fail_the_request():
     engine = SymbolicEngine()
-    engine.scheduler.policy.cost.observe(1, 1)
+    engine.scheduler.context.cost.observe(1, 1)
     speculator, real = (
         Speculator(engine.scheduler, Oracle(random.Random(0), 1), 4),
         engine.runner.run,
     )
     spoilt = []
 
-    def run_step(plan):
-        picks = real(plan)
-        spoilt.append(plan.chunks[0].drafts)
-        return [[None] * len(picks[0])] if spoilt[-1] else picks
+    def run_step(output):
+        sampled = real(output)
+        spoilt.append(any(chunk.drafts for chunk in output.chunks))
+        return not_finite(sampled) if spoilt[-1] else sampled
 
     engine.runner.run = run_step
-    job = engine.submit([1], 9)
+    request = engine.submit([1], 9)
     while engine.step():
         speculate(speculator)
-    assert len(engine.answers[job]) == 9
+    assert len(engine.answers[request]) == 9
     assert any(spoilt)
 
 
@@ -159,24 +160,22 @@ def test_doctors_verdicts(acceptance, verdict, words):
 @pytest.mark.parametrize("plans_ahead", [False, True])
 async def test_a_tight_pool_of_compact_kv_keeps_its_bits(tiny_model, monkeypatch, plans_ahead):
     monkeypatch.setattr(
-        "kvrelay.engine.speculation.speculator._best_length",
+        "kvrelay_decode.speculation.speculator._best_length",
         lambda hits, *rest: min(rest[-1], 5) * bool(hits),
     )
-    monkeypatch.setattr("kvrelay.engine.speculation.speculator.FULL_SHARE", 1)
+    monkeypatch.setattr("kvrelay_decode.speculation.speculator.FULL_SHARE", 1)
     flags = {"kv_dtype": "turbo3", "block_size": 7, "max_num_seqs": 3}
-    sampling = Sampling(40, temperature=0.5, top_logprobs=1, logit_bias={97: 12, 98: 12})
-    jobs = [Job(Part.WHOLE, [seed] * 9, sampling, arrival=seed) for seed in range(5)]
-    expected = generate(load_engine(tiny_model, **flags), *jobs)
+    sampling = SamplingParams(
+        40, temperature=0.5, top_logprobs=1, logit_bias={97: 12, 98: 12}, frequency_penalty=0.1
+    )
+    requests = [EngineRequest([seed] * 9, sampling, arrival=seed) for seed in range(5)]
+    expected = generate(load_engine(tiny_model, **flags), *requests)
     engine = load_engine(tiny_model, speculate="ngram", kv_tokens=154, **flags)
-    engine._plans_ahead, scheduler, runner = plans_ahead, engine.scheduler, engine.runner
+    engine._schedules_ahead, runner = plans_ahead, engine.runner
     # With followers it waits for the picks before it goes on, so a CPU's kernels can stand in.
     runner.tell_followers = lambda step: None
-    runner.kernels.queue_sample = lambda *arguments: runner.kernels.sample(*arguments).copy
-    for job in jobs:
-        scheduler.submit(job)
-    await first_of(engine.run(lambda: None), until(lambda: not scheduler.running))
-    sampled = [note for note in scheduler.notes if isinstance(note, Sampled)]
-    assert [{0: [note.pick for note in sampled if note.job is job]} for job in jobs] == expected
+    runner.kernels.queue_sample = lambda *given: partial(copy, runner.kernels.sample(*given))
+    assert await generate_in_loop(engine, *requests) == expected
     assert any(engine.speculator.accepted)
 
 
@@ -184,14 +183,13 @@ async def test_a_draft_model_with_a_shorter_context_stops_at_its_end(
     tiny_model, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(
-        "kvrelay.engine.speculation.speculator._best_length", lambda hits, *rest: 5 * bool(hits)
+        "kvrelay_decode.speculation.speculator._best_length", lambda hits, *rest: 5 * bool(hits)
     )
-    monkeypatch.setattr("kvrelay.engine.speculation.speculator.FULL_SHARE", 1)
+    monkeypatch.setattr("kvrelay_decode.speculation.speculator.FULL_SHARE", 1)
     short = models.random_model("gpt2", max_position_embeddings=32, num_key_value_heads=6)
     engine = load_engine(tiny_model, speculate=str(models.save(short, tmp_path)))
-    engine.scheduler.submit(Job(Part.WHOLE, range(26), Sampling(20, temperature=5)))
-    await first_of(engine.run(lambda: None), until(lambda: not engine.scheduler.running))
-    assert engine.scheduler.tokens_generated == 20
+    await generate_in_loop(engine, EngineRequest(range(26), SamplingParams(20, temperature=5)))
+    assert engine.scheduler.context.tokens_generated == 20
     assert any(engine.speculator.drafted)
 
 
@@ -200,9 +198,9 @@ async def test_a_draft_model_may_be_padded_differently_and_saved_again(
     tmp_path, monkeypatch, ours, drafts
 ):
     monkeypatch.setattr(
-        "kvrelay.engine.speculation.speculator._best_length", lambda hits, *rest: 3 * bool(hits)
+        "kvrelay_decode.speculation.speculator._best_length", lambda hits, *rest: 3 * bool(hits)
     )
-    monkeypatch.setattr("kvrelay.engine.speculation.speculator.FULL_SHARE", 1)
+    monkeypatch.setattr("kvrelay_decode.speculation.speculator.FULL_SHARE", 1)
     model = models.random_model(vocab_size=400)
     for size in (400, 261):
         model.resize_token_embeddings(size)
@@ -212,17 +210,13 @@ async def test_a_draft_model_may_be_padded_differently_and_saved_again(
     (draft / "tokenizer.json").write_text(json.dumps(saved, sort_keys=True))
     last = ours - 1
     bytes_only = (b"\xff" * 32).ljust((ours + 7) // 8, b"\0")  # On these the two models agree.
-    shifted = Sampling(30, temperature=1, repetition_penalty=1.2, logit_bias={last: 2})
-    jobs = [
-        Job(Part.WHOLE, [4, 5, 6], Sampling(30, allowed=bytes_only)),
-        Job(Part.WHOLE, [last, 5, 6], Sampling(30, top_logprobs=2)),
-        Job(Part.WHOLE, [last, 5, 7], shifted),
+    shifted = SamplingParams(30, temperature=1, repetition_penalty=1.2, logit_bias={last: 2})
+    requests = [
+        EngineRequest([4, 5, 6], SamplingParams(30, allowed=bytes_only)),
+        EngineRequest([last, 5, 6], SamplingParams(30, top_logprobs=2)),
+        EngineRequest([last, 5, 7], shifted),
     ]
-    expected = generate(load_engine(target), *jobs)
+    expected = generate(load_engine(target), *requests)
     engine = load_engine(target, speculate=str(draft), weights_dtype="fp32")
-    for job in jobs:
-        engine.scheduler.submit(job)
-    await first_of(engine.run(lambda: None), until(lambda: not engine.scheduler.running))
-    sampled = [note for note in engine.scheduler.notes if isinstance(note, Sampled)]
-    assert [{0: [note.pick for note in sampled if note.job is job]} for job in jobs] == expected
+    assert await generate_in_loop(engine, *requests) == expected
     assert any(engine.speculator.accepted)

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvrelay.tasks import until
-from kvrelay.transfer import staging
-from kvrelay.transfer.errors import TransferError
-from kvrelay.transfer.staging import Allowance, Staging
+from kvrelay.cache.transfer import staging
+from kvrelay.cache.transfer.pull import TransferError
+from kvrelay.cache.transfer.staging import Allowance, Staging
+from kvrelay.runtime.tasks import until
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_proto.v1.kv_pb2 import Offer
@@ -81,7 +81,7 @@ async def test_many_peers_share_a_fixed_number_of_slots(rig):
 async def test_a_stuck_peer_starves_only_itself(rig, monkeypatch):
     stuck = new_peer(stuck=True)
     with monkeypatch.context() as patch:
-        patch.setattr(staging, "PATIENCE_SECONDS", 0.01)
+        patch.setattr(staging, "TIMEOUT_SECONDS", 0.01)
         failures = await asyncio.gather(*map(rig.pull, [stuck] * 20), return_exceptions=True)
     assert [type(failure) for failure in failures] == [TransferError] * 20
     assert rig.reading == 2

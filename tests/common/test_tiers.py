@@ -11,19 +11,19 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.errors import StartupError
-from kvrelay.kv.keys import Chain, root_of
-from kvrelay.kv.landmarks import Landmarks
-from kvrelay.offload import tier as tiers
-from kvrelay.offload.disk import HEADER, DiskStore
-from kvrelay.offload.store import HostStore
-from kvrelay.offload.tier import Tier
-from kvrelay.offload.tiers import LowerTiers
-from kvrelay.tasks import until
+from kvrelay.cache.keys import Chain, root_of
+from kvrelay.cache.landmarks import Landmarks
+from kvrelay.cache.offload import tier as tiers
+from kvrelay.cache.offload.disk import HEADER, DiskStore
+from kvrelay.cache.offload.store import HostStore
+from kvrelay.cache.offload.tier import Tier
+from kvrelay.cache.offload.tiers import LowerTiers
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.tasks import until
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
-from kvrelay_kernels.sliced_cache import SlicedCache
-from tests.support.engines import load_engine
+from kvrelay_kernels.sharded_cache import ShardedKvCache
+from tests.support.engines import load_engine, writer_for
 
 SIZE = 8
 KEYS = Chain(root_of(b"space", "cpu", "salt"), 2).extend(range(8))
@@ -36,7 +36,7 @@ VERSION_1_FILE = bytes.fromhex(
 
 @pytest.fixture(autouse=True)
 def _patient(monkeypatch):
-    monkeypatch.setattr(tiers, "LEAST_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(tiers, "MIN_READ_TIMEOUT_SECONDS", 60)
 
 
 class Rig:
@@ -46,8 +46,9 @@ class Rig:
         cache = KvCache.allocate(KvLayout(1, 1, 2, 1, torch.float16), 8)
         self.store, self.pool, self.landmarks = store, cache.memory.numpy(), Landmarks()
         self.pool[:4] = np.arange(1, 5)[:, None]
+        self.writer = writer_for(8)
         self.tier = Tier(
-            store, blocks * (SIZE + store.overhead), SlicedCache([cache]), self.landmarks
+            store, blocks * (SIZE + store.overhead), ShardedKvCache([cache]), self.landmarks
         )
 
     def cache(self, *blocks):
@@ -61,7 +62,7 @@ class Rig:
 
     async def load(self, worth=0):
         self.pool[4:] = 0
-        count = await self.tier.load(KEYS, range(4, 8), worth)
+        count = await self.tier.load(KEYS, range(4, 8), worth, self.writer)
         assert self.pool[4:].tolist() == [[n * (n <= count)] * SIZE for n in range(1, 5)]
         return count
 
@@ -226,8 +227,8 @@ def test_a_size_that_adds_no_room_or_does_not_fit_is_named(tiny_model, disk, cap
     pool_gib = engine.runner.cache.memory.nbytes / 2**30
     for gib, said in [(1e-9, "below one block"), (pool_gib, "copy of the pool"), (1e6, "is free")]:
         with pytest.raises(StartupError, match=f"--kv-host-gib is .*{said}"):
-            LowerTiers(engine, Landmarks(), gib, None, 0)
-    LowerTiers(engine, Landmarks(), 2 * pool_gib, disk, pool_gib)
+            LowerTiers(engine, Landmarks(), {HostStore(): gib})
+    LowerTiers(engine, Landmarks(), {HostStore(): 2 * pool_gib, disk: pool_gib})
     assert caplog.text.count("helps only after a restart") == 1
 
 
@@ -266,7 +267,7 @@ async def test_a_cancelled_load_never_lands_in_the_blocks_next_owner(filled):
 async def test_a_tier_that_is_slower_than_computing_or_hangs_is_not_waited_for(filled, monkeypatch):
     assert await filled.load(worth=60) == 4
     assert await filled.load(worth=1e-9) == 0
-    monkeypatch.setattr(tiers, "LEAST_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(tiers, "MIN_READ_TIMEOUT_SECONDS", 0.01)
     _, go_on = filled.hold_up("read")
     assert await filled.load() == 0
     go_on.set()

@@ -4,6 +4,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import pytest
 from click.testing import CliRunner
 from peft import LoraConfig, get_peft_model
 
@@ -19,9 +20,19 @@ CONSTRAINED = {"max_tokens": 60, "min_tokens": 0, "guided_regex": "(one two [a-c
 REQUESTS = [SAMPLED, CONSTRAINED | {"priority": -1}, SAMPLED | {"prompt_logprobs": 1, "n": 1}]
 
 
-def test_the_bits_hold_however_it_is_served(fleet, tiny_model, tmp_path):
+@pytest.fixture(scope="module", params=[models.random_model, models.windowed_model])
+def new_model(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def tiny_model(new_model, tmp_path_factory):
+    return models.save(new_model().bfloat16(), tmp_path_factory.mktemp("model"))
+
+
+def test_the_bits_hold_however_it_is_served(fleet, new_model, tiny_model, tmp_path):
     adapter = LoraConfig(target_modules="all-linear", init_lora_weights=False)
-    get_peft_model(models.random_model(), adapter).save_pretrained(tmp_path / "adapter")
+    get_peft_model(new_model(), adapter).save_pretrained(tmp_path / "adapter")
     numerics = f"--weights-dtype int8 --kv-dtype turbo4 --lora {tmp_path}/adapter"
     with Fleet(tiny_model) as bare:
         client = bare.start(prefill=0, decode_flags=f"{numerics} --no-prefix-cache")
@@ -66,6 +77,7 @@ def test_the_bits_hold_however_it_is_served(fleet, tiny_model, tmp_path):
         assert resumed == expected[0], "resumed"
         for worker in client.workers("prefill"):
             fleet[worker["id"]].signal(signal.SIGKILL)
+        assert served(calm) == expected, "colocated"
         restart(signal.SIGTERM)  # This one waits for its writes.
         assert served(calm) == expected, "colocated, from disk"
         wait_until(lambda: fleet.status(last)["tiers"][-1]["blocks_loaded"])

@@ -6,7 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvrelay.engine.job import Job, Part, Sampling
+from kvrelay.layers.shape import shape_of
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
+from kvrelay_kernels.quantized_kv.code import is_codable
 from tests.support import models
 from tests.support.architectures import CASES
 from tests.support.engines import generate, load_engine
@@ -14,8 +16,8 @@ from tests.support.fleet import Fleet
 from tests.support.quantizers import compressed_tensors
 from tests.support.streams import PROMPT, in_background
 
-SAMPLING = {"max_tokens": 16, "temperature": 1, "seed": 3}
-LEAST_ALIKE = "mistral", "qwen3-moe", "gemma3", "glm4", "gpt2"
+SAMPLING = {"max_tokens": 16, "temperature": 1, "seed": 3, "frequency_penalty": 0.2}
+LEAST_ALIKE = "mistral", "qwen3-moe", "gemma3", "olmo3", "gpt2"
 
 
 @pytest.mark.parametrize(
@@ -26,26 +28,38 @@ LEAST_ALIKE = "mistral", "qwen3-moe", "gemma3", "glm4", "gpt2"
         if name not in ("llama-3", "llama-linear")
     ],
 )
-def test_two_ranks_the_split_and_a_resume_keep_the_bits_of_a_lone_engine(tmp_path, name):
-    model = CASES[name].model()
+def test_a_family_keeps_the_bits_of_a_lone_engine_with_everything_on_at_once(tmp_path, name):
+    """Two ranks, the split, unlike blocks, quantized KV, drafts, a resume, the cache and a disk."""
+    model, folder = CASES[name].model(), tmp_path / "model"
     if name == "mistral":
-        model = models.random_model(name, intermediate_size=64, **CASES[name].features)
-        compressed_tensors(model, tmp_path, "W4A16_ASYM", group_size=32)
+        model = models.random_model(name, intermediate_size=64, head_dim=32, **CASES[name].features)
+        compressed_tensors(model, folder, "W4A16_ASYM", group_size=32)
     else:
-        models.save(model.bfloat16(), tmp_path)
-    job = Job(Part.WHOLE, PROMPT, Sampling(top_logprobs=0, **SAMPLING))
-    [picks] = generate(load_engine(tmp_path), job)
-    with Fleet(tmp_path) as fleet:
-        fleet.add_worker("prefill0", "--tensor-parallel 2 --block-size 7")
-        fleet.add_worker("decode0")
-        client = fleet.add_gateway()
+        models.save(model.bfloat16(), folder)
+    kv_dtype = "fp8" if is_codable(shape_of(model.config).head_dim) else "fp16"
+    request = EngineRequest(PROMPT, SamplingParams(top_logprobs=0, **SAMPLING))
+    [picks] = generate(load_engine(folder, kv_dtype=kv_dtype), request)
+    expected = [pick.logprob for pick in picks[0]]
+    with Fleet(folder) as fleet:
+        flags = f"--kv-dtype {kv_dtype} --kv-disk-dir {tmp_path / 'kv'}"
+        fleet.start_with("always_drafts", "decode0")
+        fleet.add_worker(
+            "prefill0", f"{flags} --tensor-parallel 2 --block-size 7 --chunk-tokens 30"
+        )
+        fleet.add_worker("decode0", f"{flags} --speculate {folder}")
+        client = fleet.client = fleet.add_gateway()
+
+        def serve():
+            answer = client.choice(PROMPT, ignore_eos=True, logprobs=0, **SAMPLING)
+            return answer["logprobs"]["token_logprobs"]
+
         fleet["decode0"].switch("killed_midway").touch()
-        served = in_background(client.choice, PROMPT, ignore_eos=True, logprobs=0, **SAMPLING)
+        served = in_background(serve)
         assert fleet["decode0"].exit_code() == -signal.SIGKILL
         fleet["decode0"].start()
-        logprobs = served.result()["logprobs"]["token_logprobs"]
-        assert logprobs == [pick.logprob for pick in picks[0]]
-        assert client.prompt_tokens("decode") == 0
+        assert served.result() == serve() == expected
+        assert client.prompt_tokens("decode") == 0 < client.total("prompt_tokens_cached")
+        assert any(fleet.status("decode0")["acceptance"]["accepted"])
 
 
 def worst_greedy_token(model, prompt):

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from kvrelay.client import Client
-from kvrelay.engine.weights.source import KV_DTYPES
+from kvrelay.loader.source import KV_DTYPES
 from kvrelay_kernels.kv_layout import KvLayout
 from tests.support.cluster import transcript, wait_until
-from tests.support.engines import C_TIERS
+from tests.support.engines import C_BACKENDS
 from tests.support.streams import OPTIONS, PROMPT, calm, cold, with_decode_killed
 
 IDENTICAL, LOGPROB_TOLERANCE = 0, 0.1
@@ -38,7 +38,7 @@ def both_ways(name, one, other, tolerance=IDENTICAL, marks=()):
 
 def add(fleet, name, unlike):
     """`unlike` is some flags, or the name of a C tier."""
-    flags, env = ("", {"KVRELAY_KERNELS": unlike}) if unlike in C_TIERS else (unlike, {})
+    flags, env = ("", {"KVRELAY_KERNELS": unlike}) if unlike in C_BACKENDS else (unlike, {})
     fleet.add_worker(name, flags, env=env)
 
 
@@ -59,7 +59,7 @@ def furthest_from(plain, choices, prompt):
     [
         *both_ways("blocks", "--block-size 16", "--block-size 64"),
         *both_ways("threads", "--threads 1", "--threads 3"),
-        *both_ways("instructions", C_TIERS[0], C_TIERS[-2 if len(C_TIERS) > 2 else -1]),
+        *both_ways("instructions", C_BACKENDS[0], C_BACKENDS[-2 if len(C_BACKENDS) > 2 else -1]),
         *both_ways("transport", "--transport auto", "--transport grpc"),
         *both_ways("ranks-1-2", "", "--tensor-parallel 2"),
         *both_ways("ranks-2-4", "--tensor-parallel 2 --block-size 7", "--tensor-parallel 4"),
@@ -98,7 +98,7 @@ def test_unlike_pairs(fleet, tiny, prefill, decode, tolerance):
 @pytest.mark.parametrize("dtype", ["fp8", "turbo4", "turbo3"])
 def test_compact_kv_travels_compact_and_keeps_its_bits_however_it_is_served(fleet, dtype):
     fleet.add_worker("prefill0", f"--kv-dtype {dtype} --block-size 8 --chunk-tokens 11")
-    fleet.add_worker("decode0", f"--kv-dtype {dtype}", env={"KVRELAY_KERNELS": C_TIERS[-1]})
+    fleet.add_worker("decode0", f"--kv-dtype {dtype}", env={"KVRELAY_KERNELS": C_BACKENDS[-1]})
     client = fleet.add_gateway()
     served = calm(client, **BRIEF)
     layout = KvLayout(2, 2, 16, 8, KV_DTYPES[dtype])

@@ -13,14 +13,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvrelay.engine.job import Job, Part, Sampling
-from kvrelay.flags import DEFAULT_MODEL
-from kvrelay.host import usable_cores
-from kvrelay_kernels.quantized import Coding
+from benchmarks.perplexity import perplexity
+from kvrelay.runtime.flags import DEFAULT_MODEL
+from kvrelay.runtime.host import usable_cores
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
+from kvrelay_kernels.quantized import WeightQuant
 from kvrelay_proto.v1 import inference_pb2, inference_pb2_grpc
-from tests.benchmarks.perplexity import perplexity
 from tests.support.cluster import up, wait_until
-from tests.support.engines import C_TIERS, generate, load_engine
+from tests.support.engines import C_BACKENDS, generate, load_engine
 
 TOKEN_BYTES = 23_040
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="NIXL and /proc are Linux's")
@@ -67,7 +67,7 @@ def test_every_greedy_token_is_near_the_best_logit_of_fp32_transformers(client, 
     assert client.total("kv_bytes_received") - received == in_whole_blocks * TOKEN_BYTES
 
 
-@pytest.mark.parametrize("tier", C_TIERS)
+@pytest.mark.parametrize("tier", C_BACKENDS)
 def test_a_split_batch_has_the_bits_of_a_lone_engine_on_each_tier(client, prompts, tier):
     engine = load_engine(DEFAULT_MODEL, tier, threads=2, block_size=24, chunk_tokens=19)
     sampled = {"temperature": 1.0, "seed": 4, "top_p": 0.9, "repetition_penalty": 1.1}
@@ -79,7 +79,9 @@ def test_a_split_batch_has_the_bits_of_a_lone_engine_on_each_tier(client, prompt
     with ThreadPoolExecutor(3) as pool:
         served = list(pool.map(ask, requests))
     for (prompt, options), choice in zip(requests, served, strict=True):
-        [picks] = generate(engine, Job(Part.WHOLE, prompt, Sampling(10, top_logprobs=0, **options)))
+        [picks] = generate(
+            engine, EngineRequest(prompt, SamplingParams(10, top_logprobs=0, **options))
+        )
         assert choice["token_ids"] == [pick.token for pick in picks[0]]
         assert choice["logprobs"]["token_logprobs"] == [pick.logprob for pick in picks[0]]
 
@@ -90,7 +92,7 @@ def test_each_worker_borrows_the_cores_that_the_other_leaves_idle(client, prompt
 
 
 def test_int8_weights_keep_the_perplexity():
-    exact, rounded = (perplexity(DEFAULT_MODEL, d, 4) for d in (torch.bfloat16, Coding.INT8))
+    exact, rounded = (perplexity(DEFAULT_MODEL, d, 4) for d in (torch.bfloat16, WeightQuant.INT8))
     assert exact != rounded == pytest.approx(exact, rel=0.01)
 
 

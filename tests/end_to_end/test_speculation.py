@@ -9,7 +9,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from kvrelay.errors import StartupError
+from kvrelay.runtime.errors import StartupError
 from kvrelay_cli.http_client import call
 from kvrelay_cli.main import main
 from tests.support import models

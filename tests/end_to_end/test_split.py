@@ -1,4 +1,4 @@
-"""Any deployment equals the simplest: a lone engine, on the portable tier, one job at a time."""
+"""Any deployment equals the simplest: a lone engine, on the portable tier, one at a time."""
 
 import os
 import random
@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvrelay.engine.job import Job, Part, Sampling
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from tests.support import models
 from tests.support.cluster import up, wait_until
 from tests.support.engines import generate, load_engine
@@ -41,10 +41,8 @@ def assert_simplest_bits(tiny_model):
         with ThreadPoolExecutor(len(requests)) as pool:
             served = list(pool.map(ask, requests))
         for (prompt, n, options), choices in zip(requests, served, strict=True):
-            sampling = Sampling(**options, top_logprobs=0)
-            [picks] = generate(
-                engine, Job(Part.WHOLE, prompt, sampling, dict.fromkeys(range(n), ()))
-            )
+            sampling = SamplingParams(**options, top_logprobs=0)
+            [picks] = generate(engine, EngineRequest(prompt, sampling, dict.fromkeys(range(n), ())))
             expected = [
                 ([p.token for p in picks[i]], [p.logprob for p in picks[i]]) for i in range(n)
             ]

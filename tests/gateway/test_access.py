@@ -17,13 +17,13 @@ import trustme
 from click.testing import CliRunner
 
 from kvrelay.client import AuthenticationError, Client, UnavailableError
-from kvrelay.errors import StartupError
-from kvrelay.flags import ClusterSettings
-from kvrelay.tls import cluster_tls
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.flags import ClusterSettings
+from kvrelay.runtime.tls import cluster_tls
 from kvrelay_cli.http_client import trusting
 from kvrelay_cli.main import main
-from kvrelay_gateway.keys import read_keys
-from kvrelay_gateway.settings import FrontSettings
+from kvrelay_gateway.api.keys import read_keys
+from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_proto.v1.worker_pb2 import GetStatusRequest
 from kvrelay_proto.v1.worker_pb2_grpc import WorkerStub
 from tests.support import cluster
@@ -103,7 +103,7 @@ def test_keys_guard_both_apis_and_never_reach_a_log(fleet, tmp_path):
 def test_a_key_file_reads_the_same_however_it_was_saved(tmp_path):
     def keys(data):
         (tmp_path / "keys").write_bytes(data)
-        return read_keys(FrontSettings(api_key_file=str(tmp_path / "keys")))
+        return read_keys(GatewaySettings(api_key_file=str(tmp_path / "keys")))
 
     for data in (
         b"a\nb",

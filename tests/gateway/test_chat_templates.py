@@ -12,12 +12,12 @@ from tokenizers import Tokenizer as Backend
 from tokenizers.models import BPE
 from transformers import AutoTokenizer
 
-from kvrelay.checkpoint import Checkpoint, open_checkpoint
-from kvrelay.errors import StartupError
-from kvrelay.flags import DEFAULT_MODEL
+from kvrelay.loader.checkpoint import Checkpoint, open_checkpoint
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.flags import DEFAULT_MODEL
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.request import Chat
-from kvrelay_gateway.settings import FrontSettings
+from kvrelay_gateway.inputs.request import Chat
+from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.chat import ChatTemplate
 from kvrelay_gateway.text.markers import Markers
 from kvrelay_gateway.text.reply_form import TOOL_FORMATS, Thinking
@@ -41,7 +41,7 @@ def refusing(condition):
 @pytest.fixture(scope="module")
 def real():
     checkpoint = open_checkpoint(DEFAULT_MODEL)
-    ours = ChatTemplate(Tokenizer(checkpoint), FrontSettings())
+    ours = ChatTemplate(Tokenizer(checkpoint), GatewaySettings())
     return ours, AutoTokenizer.from_pretrained(checkpoint.folder)
 
 
@@ -50,7 +50,7 @@ def load(tmp_path):
     def load(template=models.TEMPLATE, words=(), **flags):
         models.save_tokenizer(tmp_path, words, template)
         tokenizer = Tokenizer(Checkpoint(tmp_path, {"model_type": "llama"}))
-        chat_template = ChatTemplate(tokenizer, FrontSettings(**flags))
+        chat_template = ChatTemplate(tokenizer, GatewaySettings(**flags))
 
         def encode(messages=HELLO, **fields):
             ids, form = chat_template.encode(Chat(messages=messages, **fields))
@@ -121,8 +121,8 @@ def test_the_longest_marker_wins_among_many_that_begin_alike():
 
 def test_a_marker_that_is_no_token_is_split_unlike_the_templates_own(real):
     backend = real[1].backend_tokenizer
-    markers, disguise = Markers(backend, "[INST] {{ m }} [/INST]", ()), Markers.new_disguise()
-    ids = markers.encode(markers.disguised("[/INST]", disguise), disguise)
+    markers, disguise = Markers(backend, "[INST] {{ m }} [/INST]", ()), Markers.new_placeholder()
+    ids = markers.encode(markers.escaped("[/INST]", disguise), disguise)
     assert backend.decode(ids) == "[/INST]"
     assert ids != markers.encode("[/INST]", disguise) == backend.encode("[/INST]").ids
 
@@ -132,10 +132,10 @@ def test_markers_keep_their_habits_and_normalizing_cannot_make_one():
     backend.normalizer, backend.decoder = normalizers.NFKC(), decoders.Metaspace()
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     backend.add_special_tokens([AddedToken("<e>", rstrip=True, normalized=True, special=True)])
-    markers, disguise, wide = Markers(backend, "", ()), Markers.new_disguise(), "\uff1ce\uff1e"
+    markers, disguise, wide = Markers(backend, "", ()), Markers.new_placeholder(), "\uff1ce\uff1e"
     assert markers.encode("a<e>  a<e>a", disguise) == backend.encode("a<e>  a<e>a").ids
     assert 5 in backend.encode(wide).ids
-    assert 5 not in markers.encode(markers.disguised(wide, disguise), disguise)
+    assert 5 not in markers.encode(markers.escaped(wide, disguise), disguise)
     assert markers.encode_continuation("a") == [3]
 
 

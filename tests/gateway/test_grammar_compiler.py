@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLTokenizer
 
-from kvrelay.checkpoint import Checkpoint, open_checkpoint
-from kvrelay.engine.grammar_tokenizer import load_tokenizer
 from kvrelay.engine.grammars import _Guide
-from kvrelay.engine.job import Sampling
-from kvrelay.matchers import new_matcher
-from kvrelay.threads import deep_threads
+from kvrelay.loader.checkpoint import Checkpoint, open_checkpoint
+from kvrelay.runtime.threads import deep_threads
+from kvrelay.scheduler.request import SamplingParams
+from kvrelay.text.grammar_tokenizer import load_tokenizer
+from kvrelay.text.matchers import new_matcher
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.request import Function, Structure
+from kvrelay_gateway.inputs.request import Function, StructuredOutputs
 from kvrelay_gateway.text.grammar import GrammarCompiler
 from kvrelay_gateway.text.regexes import from_ecmascript
 from kvrelay_gateway.text.reply_form import ReplyForm
@@ -35,7 +35,7 @@ def compiled(tiny_model):
     compiler = GrammarCompiler(Tokenizer(Checkpoint(tiny_model, {"model_type": "llama"})), {})
 
     def compile_(form=None, **structure):
-        format_ = Structure(**structure) if structure else None
+        format_ = StructuredOutputs(**structure) if structure else None
         source = threads.submit(compiler.compile, format_, form or ReplyForm()).result().source
         unused = threads.submit(new_matcher, BYTES, source).result()
 
@@ -257,7 +257,7 @@ def test_a_max_length_that_stands_for_no_limit(compiled):
 def test_a_long_string_with_a_max_length_is_guided_to_its_end():
     length, quote = 40_000, ord('"')
     grammar = f"start: %json {written({'type': 'string', 'maxLength': length})}"
-    guide = _Guide(BYTES, 256, Sampling(length, grammar=grammar))
+    guide = _Guide(BYTES, 256, SamplingParams(length, grammar=grammar))
     for token in b'"' + b"a" * length:
         count, [mask] = guide.masks({0: ([token], ())})[0]
     assert (count, int.from_bytes(mask, "little")) == (length + 1, 1 << quote)

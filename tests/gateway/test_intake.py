@@ -65,7 +65,7 @@ def test_bodies_share_one_limit_that_leaves_room_for_smaller_ones(scripted):
 
 
 async def test_grpc_receives_only_so_many_messages_at_once_and_shares_the_turns():
-    from kvrelay_gateway.grpc_api.read_gate import ReadGate
+    from kvrelay_gateway.api.grpc.read_gate import ReadGate
 
     gate, reading, arrived = ReadGate(4, 8, seconds=600), [], asyncio.Event()
 
@@ -86,7 +86,7 @@ async def test_grpc_receives_only_so_many_messages_at_once_and_shares_the_turns(
 
 
 async def test_a_slow_grpc_message_keeps_its_turn_while_others_arrive(monkeypatch):
-    from kvrelay_gateway.grpc_api.read_gate import ReadGate
+    from kvrelay_gateway.api.grpc.read_gate import ReadGate
 
     loop, gate, arrived = asyncio.get_running_loop(), ReadGate(2, 100, seconds=1), asyncio.Event()
     now = loop.time()

@@ -19,10 +19,10 @@ from tokenizers import (
     trainers,
 )
 
-from kvrelay.checkpoint import open_checkpoint
-from kvrelay_gateway.http_api.bodies import read_completion
-from kvrelay_gateway.http_api.responses_body import read_responses
-from kvrelay_gateway.prompts import Encoder
+from kvrelay.loader.checkpoint import open_checkpoint
+from kvrelay_gateway.api.http.bodies import read_completion
+from kvrelay_gateway.api.http.responses_body import read_responses
+from kvrelay_gateway.requests.prompts import PromptTokenizer
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.chat import ChatTemplate
 from kvrelay_gateway.text.tokenizer import Tokenizer as ModelTokenizer
@@ -154,9 +154,14 @@ def encode(scripted_model, tmp_path_factory):
     saved.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
     saved.save(str(folder / "tokenizer.json"))
     tokenizer = ModelTokenizer(open_checkpoint(str(folder), None))
-    encoder = Encoder(tokenizer, ChatTemplate(tokenizer, GatewaySettings()))
+    encoder = PromptTokenizer(tokenizer, ChatTemplate(tokenizer, GatewaySettings()))
     limits = SimpleNamespace(context=400, vocabulary=261)
-    return lambda read, body: tokenizer.decode(list(encoder.encode(read(body)[0], limits)[0].ids))
+
+    def encode_(read, body):
+        [prompt], _ = encoder.encode(read(body)[0], limits)
+        return tokenizer.decode(list(prompt.ids))
+
+    return encode_
 
 
 def test_a_truncated_text_keeps_its_bos(encode):

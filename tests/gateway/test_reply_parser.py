@@ -1,16 +1,17 @@
 import json
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from kvrelay_gateway.answer import Delta
-from kvrelay_gateway.http_api.responses_body import read_responses
-from kvrelay_gateway.http_api.responses_writer import ResponsesWriter
-from kvrelay_gateway.json_input import JsonReader
-from kvrelay_gateway.request import Function
+from kvrelay_gateway.api.answer import Delta
+from kvrelay_gateway.api.http.responses_body import read_responses
+from kvrelay_gateway.api.http.responses_writer import ResponsesWriter
+from kvrelay_gateway.inputs import json_input
+from kvrelay_gateway.inputs.request import Function
 from kvrelay_gateway.text.reply_form import TOOL_FORMATS, ReplyForm, Thinking
 from kvrelay_gateway.text.reply_parser import ReplyParser
 
@@ -210,10 +211,8 @@ def test_nesting_is_counted_outside_strings_only(value, levels, piece):
         value = {'\\"{': value}
 
     def read():
-        reader, data = JsonReader(), json.dumps(value).encode()
-        for at in range(0, len(data), piece):
-            reader.feed(data[at : at + piece])
-        return reader.parse()
+        with mock.patch.object(json_input, "_PIECE_BYTES", piece):
+            return json_input.read_json_object(json.dumps(value).encode())
 
     if depth(value) <= 64:
         assert read() == value

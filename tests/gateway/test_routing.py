@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from kvrelay_gateway import cache_index
+from kvrelay_gateway.routing import cache_index
 from kvrelay_proto.v1 import worker_pb2 as pb
 from tests.support.routing import SimulatedFleet
 
@@ -90,11 +90,11 @@ def test_a_missed_event_empties_a_workers_entries_until_it_has_sent_them_all_aga
     placement, worker = fleet.router.placement, fleet["prefill0"]
     fleet.holds("prefill0", PREFIX)
     for sequence in (3, 4):
-        placement.hear(worker, pb.CacheNews(sequence=sequence, stored=[sequence]))
+        placement.update_cache(worker, pb.CacheNews(sequence=sequence, stored=[sequence]))
     assert placement.index_entries == 0
     assert [command.WhichOneof("command") for command in fleet.commands] == ["report_cache"]
-    placement.hear(worker, pb.CacheNews(sequence=4, whole=True, stored=[3, 4]))
-    placement.hear(worker, pb.CacheNews(sequence=5, stored=[5, 6], removed=[3]))
+    placement.update_cache(worker, pb.CacheNews(sequence=4, whole=True, stored=[3, 4]))
+    placement.update_cache(worker, pb.CacheNews(sequence=5, stored=[5, 6], removed=[3]))
     assert placement.index_entries == 3
     fleet.router.forget(worker)
     assert placement.index_entries == 0

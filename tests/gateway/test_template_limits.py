@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from kvrelay.checkpoint import Checkpoint
-from kvrelay.errors import StartupError
+from kvrelay.loader.checkpoint import Checkpoint
+from kvrelay.runtime.errors import StartupError
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.request import MAX_MESSAGES, Chat
-from kvrelay_gateway.settings import FrontSettings
+from kvrelay_gateway.inputs.request import MAX_MESSAGES, Chat
+from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.chat import ChatTemplate
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from tests.support import models
@@ -41,7 +41,7 @@ def tokenizer(tmp_path_factory):
 
 @pytest.fixture
 def load(tokenizer):
-    return lambda source: ChatTemplate(tokenizer, FrontSettings(chat_template=source))
+    return lambda source: ChatTemplate(tokenizer, GatewaySettings(chat_template=source))
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models
 
-from kvrelay.checkpoint import open_checkpoint
-from kvrelay.flags import DEFAULT_MODEL
-from kvrelay.token_bytes import TokenBytes
+from kvrelay.loader.checkpoint import open_checkpoint
+from kvrelay.runtime.flags import DEFAULT_MODEL
+from kvrelay.text.token_bytes import TokenBytes
 from kvrelay_gateway.text.stops import TextStream
 from kvrelay_gateway.text.tokenizer import Tokenizer
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
+from kvrelay_gateway.api.http.bodies import read_chat, read_completion, read_tokenize
+from kvrelay_gateway.api.http.responses_body import read_responses
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.http_api.bodies import read_chat, read_completion, read_tokenize
-from kvrelay_gateway.http_api.responses_body import read_responses
-from kvrelay_gateway.request import Options
+from kvrelay_gateway.inputs.request import Options
 from tests.support import models, templates
 from tests.support.fleet import Fleet
 
@@ -103,7 +103,7 @@ def test_an_unknown_field_at_any_level_changes_nothing_and_is_logged_once(caller
 
 
 def test_the_names_that_are_logged_are_bounded_in_count_and_length(caplog):
-    from kvrelay_gateway.unknown_fields import IgnoredNames
+    from kvrelay_gateway.inputs.unknown_fields import IgnoredNames
 
     names = IgnoredNames("field")
     with caplog.at_level(logging.INFO):

@@ -6,10 +6,10 @@ import re
 
 import pytest
 
-from kvrelay.checkpoint import Checkpoint
+from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.request import Chat
-from kvrelay_gateway.settings import FrontSettings
+from kvrelay_gateway.inputs.request import Chat
+from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.chat import ChatTemplate
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from tests.support import models
@@ -33,7 +33,7 @@ def prompt(tokenizer):
 
     def prompt(habit, messages, **fields):
         if habit not in loaded:
-            settings = FrontSettings(chat_template=(HABITS | LOSSY).get(habit, habit))
+            settings = GatewaySettings(chat_template=(HABITS | LOSSY).get(habit, habit))
             loaded[habit] = ChatTemplate(tokenizer, settings)
         return tokenizer.decode(loaded[habit].encode(Chat(messages=messages, **fields))[0])
 

@@ -15,18 +15,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvrelay.checkpoint import Checkpoint
-from kvrelay.engine.model.loaders import loader_for
-from kvrelay.engine.rank import Rank
+from kvrelay.distributed.rank import Rank
 from kvrelay.engine.settings import EngineSettings
-from kvrelay.engine.weights.source import KV_DTYPES, WEIGHT_DTYPES
-from kvrelay_kernels.batch import Batch
+from kvrelay.loader.checkpoint import Checkpoint
+from kvrelay.loader.loaders import loader_for
+from kvrelay.loader.source import KV_DTYPES, WEIGHT_DTYPES
+from kvrelay_kernels.batch import Batch, BlockTables
 from kvrelay_kernels.cuda.backend import CudaKernels
 from kvrelay_kernels.cuda.devices import Gpu
 from kvrelay_kernels.cuda.kv import CudaKvCache
-from kvrelay_kernels.draw import Draw
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.memory import HOST
+from kvrelay_kernels.sampling import SamplingMetadata, TokenCounts, default_params
 from tests.support.shapes import SHAPES
 
 GPUS = {
@@ -68,12 +68,13 @@ def queue_every_kernel(gpu, weights, kv, head_dim, rows):
     kernels.gpu = gpu
     shape, model = loader.shape, loader.load(kernels, Rank())
     cache = CudaKvCache.allocate(KvLayout(1, shape.kv_heads, head_dim, 16, kv, by_token=True), 1)
-    batch = Batch(
-        cache, vocabulary=4000, max_rows=rows, max_spans=1, max_context=8192, max_source_rows=rows
-    )
+    tables = BlockTables(cache, slots=1, max_context=8192)
+    batch = Batch(tables, vocabulary=4000, max_rows=rows, max_source_rows=rows)
     logits = torch.zeros(rows, shape.vocabulary)
     model.record(batch, batch, logits).compile()
-    kernels.queue_sample(torch.zeros(1, SHAPES["8b"]["vocab_size"]), [Draw(0)])
+    counts = TokenCounts(1, SHAPES["8b"]["vocab_size"])
+    metadata = SamplingMetadata(default_params(1), {}, counts)
+    kernels.queue_sample(torch.zeros(1, counts.vocabulary), metadata)
 
 
 def resources(kernel):

@@ -3,24 +3,24 @@ import os
 import pytest
 
 from kvrelay_kernels.cores import Cores
-from kvrelay_kernels.cpu import abi
 from kvrelay_kernels.cpu.backend import CpuKernels
+from kvrelay_kernels.cpu.library import ffi, installed_library, runnable_backends
 from kvrelay_kernels.reference import ReferenceKernels
 
 # test_builds.py runs these tests again, on libraries that it builds in other ways.
 OTHER_LIBRARY = os.environ.get("KERNELS_UNDER_TEST")
-LIBRARY = abi.load_library(OTHER_LIBRARY) if OTHER_LIBRARY else abi.installed_library()
-TIERS = abi.runnable_tiers(LIBRARY)
+LIBRARY = ffi().dlopen(OTHER_LIBRARY) if OTHER_LIBRARY else installed_library()
+BACKENDS = runnable_backends(LIBRARY)
 
 
-@pytest.fixture(scope="module", params=TIERS)
+@pytest.fixture(scope="module", params=BACKENDS)
 def kernels(request):
     return CpuKernels(request.param, Cores.exactly(3), LIBRARY)
 
 
 @pytest.fixture(scope="module")
 def portable():
-    """What every tier must equal, bit for bit: the plainest one, on one thread."""
+    """What every backend must equal, bit for bit: the plainest one, on one thread."""
     return CpuKernels("portable", Cores.exactly(1), LIBRARY)
 
 

@@ -1,42 +1,50 @@
-"""Runs one op on seeded inputs, on any back end. Results come back on the host."""
+"""Runs one op on seeded inputs, on any backend. Results come back on the host."""
 
 import functools
 import math
+import random
 
+import numpy as np
 import pytest
 import torch
 
 from kvrelay_kernels import ops
-from kvrelay_kernels.batch import Batch, Span
-from kvrelay_kernels.draw import Draw
+from kvrelay_kernels.backends import CUDA, cache_type
+from kvrelay_kernels.batch import Batch, BlockTables, Span
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.matrix import Unpacked
 from kvrelay_kernels.memory import HOST
-from kvrelay_kernels.quantized import Coding, Quantized
-from kvrelay_kernels.tiers import CUDA, cache_type
+from kvrelay_kernels.quantized import Quantized, WeightQuant
+from kvrelay_kernels.sampling import Constraints, SamplingMetadata, TokenCounts, default_params
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-WEIGHT_DTYPES = [*DTYPES, *Coding]
-FORMS = ["plain", "residual", "gated", "layer-norm", "capped"]
+WEIGHT_DTYPES = [*DTYPES, *WeightQuant]
+FORMS = ["plain", "residual", "gated", "layer-norm", "capped", "scaled"]
+FIRST, SECOND = ops.CacheLayer(0, 0), ops.CacheLayer(0, 1)
 
 seed = torch.default_generator.manual_seed  # torch.manual_seed takes milliseconds, to seed GPUs.
 
 
 @functools.cache
 def yardstick(run, kernels, *arguments):
-    """What every tier is compared with, computed once for them all."""
+    """What every backend is compared with, computed once for them all."""
     return run(kernels, *arguments)
 
 
 def cache_for(kernels, blocks, *layout):
-    layout = KvLayout(*layout, by_token=kernels.tier == CUDA)
-    return cache_type(kernels.tier).allocate(layout, blocks, kernels.device)
+    layout = KvLayout(*layout, by_token=kernels.backend == CUDA)
+    return cache_type(kernels.backend).allocate(layout, blocks, kernels.device)
+
+
+def batch_over(cache, max_rows, max_context, slots=1, groups=1, vocabulary=1, **options):
+    tables = BlockTables(cache, slots=slots, max_context=max_context, groups=groups)
+    return Batch(tables, vocabulary=vocabulary, max_rows=max_rows, **options)
 
 
 def batch_of(rows, vocabulary=1, tokens=None, device=HOST):
     cache = KvCache.allocate(KvLayout(1, 1, 2, rows, torch.float32), 1, device)
-    batch = Batch(cache, vocabulary=vocabulary, max_rows=rows, max_spans=1, max_context=rows)
+    batch = batch_over(cache, rows, rows, vocabulary=vocabulary)
     batch.load([Span(tokens or [0] * rows, 0, [0])])
     return batch
 
@@ -44,9 +52,11 @@ def batch_of(rows, vocabulary=1, tokens=None, device=HOST):
 def assert_close(actual, expected, dtype, roundings=1):
     # In BF16 a sum's last float32 bit can tip the next rounding, by one part in 256.
     # Softmax rounds every weight, so several may tip at once.
-    tolerance = roundings * {torch.bfloat16: 4e-3, Coding.INT8: 5e-4, Coding.INT4: 5e-4}.get(
-        dtype, 2e-5
-    )
+    tolerance = roundings * {
+        torch.bfloat16: 4e-3,
+        WeightQuant.INT8: 5e-4,
+        WeightQuant.INT4: 5e-4,
+    }.get(dtype, 2e-5)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
@@ -66,6 +76,7 @@ def matmul(kernels, dtype, shape, form, only_row=None):
             "activation": ops.Activation.GELU,
         },
         "capped": {"cap": 1.5},
+        "scaled": {"cap": 1.5, "scale": 0.3, "accumulate": True},
     }
     if only_row is not None:
         x, out = x[only_row, None].clone(), out[only_row, None].clone()
@@ -101,7 +112,7 @@ def embed(kernels, dtype):
     return out.cpu()
 
 
-def experts(kernels, dtype, rows, among_picks):
+def experts(kernels, dtype, rows, renormalize):
     """`rows` are some of the same 40. Each goes to three of five experts, then through a norm."""
     seed(0)
     device, count = kernels.device, len(rows)
@@ -112,7 +123,7 @@ def experts(kernels, dtype, rows, among_picks):
     inner, outputs = (torch.zeros(3 * count, width, device=device) for width in (20, 24))
     routes, mixed = ops.Routes(batch, 5, 3), x.clone()
     step = [
-        ops.Route(batch, scores, routes, among_picks),
+        ops.Route(batch, scores, routes, renormalize),
         ops.Matmul(batch, x, up, inner, activation=ops.Activation.SILU, routes=routes),
         ops.Matmul(batch, inner, down, outputs, routes=routes),
         ops.Combine(batch, outputs, routes, mixed),
@@ -136,13 +147,13 @@ def attend(kernels, dtype, heads, block_size, chunk, lengths=(1, 2, 17, 64, 65, 
     tables = [table.tolist() for table in torch.randperm(sum(counts)).split(counts)]
 
     rows = sum(lengths)
-    batch = Batch(cache, vocabulary=1, max_rows=rows, max_spans=6, max_context=max(lengths))
+    batch = batch_over(cache, rows, max(lengths), slots=6)
     qkv = torch.zeros(rows, inputs[0].shape[1], device=device)
     out = torch.zeros(rows, query_heads * dims, device=device)
     step = kernels.record(
         [
-            ops.RopeStore(batch, 1, query_heads, qkv, rotations, norms if gemma else None),
-            ops.Attend(batch, 1, query_heads, qkv, dims**-0.5, out, *(11, 1.5) * gemma),
+            ops.RopeStore(batch, SECOND, query_heads, qkv, rotations, norms if gemma else None),
+            ops.Attend(batch, SECOND, query_heads, qkv, dims**-0.5, out, *(11, 1.5) * gemma),
         ]
     )
     results = [[] for _ in lengths]
@@ -158,18 +169,32 @@ def attend(kernels, dtype, heads, block_size, chunk, lengths=(1, 2, 17, 64, 65, 
     return torch.cat([piece for pieces in results for piece in pieces]), stored.cpu()
 
 
-def attend_late(kernels, dtype, block_size, steps, window=0):
-    """The last rows of a long sequence, each step being a range of positions."""
+def attend_late(kernels, dtype, block_size, steps, window=0, poison=False):
+    """The last rows of a long sequence, each step being a range of positions.
+
+    With `poison`, all that a step cannot see is NaN, and blocks behind the window are given back.
+    """
     length, rows = max(step.stop for step in steps), max(map(len, steps))
-    cache = cache_for(kernels, -(-length // block_size), 1, 2, 32, block_size, dtype)
-    blocks = range(cache.block_count)[::-1]
+    cache = cache_for(kernels, -(-length // block_size) + 1, 1, 2, 32, block_size, dtype)
+    blocks = list(range(1, cache.block_count))[::-1]
     seed(0)
     cache.write(blocks, range(length), torch.randn(2, length, 1, 2, 32))
+    whole = type(cache)(cache.layout, cache.memory.clone())
     queries = 3 * torch.randn(length, 14 * 32)
     qkv, out = (torch.zeros(rows, heads * 32, device=kernels.device) for heads in (14, 10))
-    batch = Batch(cache, vocabulary=1, max_rows=rows, max_spans=1, max_context=length)
-    run, results = kernels.record([ops.Attend(batch, 0, 10, qkv, 32**-0.5, out, window)]), []
+    batch = batch_over(cache, rows, length)
+    run, results = kernels.record([ops.Attend(batch, FIRST, 10, qkv, 32**-0.5, out, window)]), []
     for step in steps:
+        if poison:
+            oldest = max(step.start - window + 1, 0)
+            cache.memory.fill_(0xFF)
+            block, slot = divmod(step.stop - 1, block_size)
+            if cache.layout.pair == 2 and slot % 2 == 0:  # RopeStore clears the rest of a pair.
+                cache.halves[1][blocks[block], slot // 2, 1] = 0
+            at = cache._locate(blocks, range(oldest, step.stop))
+            for target, source in zip(cache.halves, whole.halves, strict=True):
+                target[at] = source[at]
+            blocks[: oldest // block_size] = [0] * (oldest // block_size)
         batch.load([Span([0] * len(step), step.start, blocks)])
         qkv[: len(step)] = queries[step]
         run()
@@ -177,31 +202,105 @@ def attend_late(kernels, dtype, block_size, steps, window=0):
     return torch.cat(results)
 
 
-def random_draw(rng, row, vocabulary):
+def attend_in_groups(kernels):
+    """Two layers use one place in a block through different tables, which change between steps.
+
+    Returns their results, and those of the same layers in two places of one table's blocks.
+    """
+    device, results = kernels.device, []
+    for layers in ([ops.CacheLayer(0, 0), ops.CacheLayer(1, 0)], [FIRST, SECOND]):
+        batch = batch_over(cache_for(kernels, 12, 2, 1, 16, 4, torch.float32), 8, 12, 3, 2)
+        qkv, out = torch.zeros(2, 8, 48, device=device), torch.zeros(2, 8, 16, device=device)
+        seed(0)
+        rotations, outputs = torch.rand(12, 16).to(device), []
+        stores = [ops.RopeStore(batch, layers[i], 1, qkv[i], rotations) for i in (0, 1)]
+        attends = [ops.Attend(batch, layers[i], 1, qkv[i], 0.25, out[i]) for i in (0, 1)]
+        step = kernels.record(stores + attends)
+        for i in range(3):
+            entries = [(slot * 2 + group) * 3 + i for slot in (2, 0) for group in (0, 1)]
+            blocks = [11, *range(4 * i, 4 * i + 4)]  # The later of two writes is kept.
+            batch.tables.update(*np.array([[entries[0], *entries], blocks], np.int32))
+            positions, zeros = [*range(4 * i, 4 * i + 4)] * 2, [0] * 8
+            batch.take(np.array([zeros, positions, positions, [2] * 4 + [0] * 4, zeros], np.int32))
+            qkv[:] = torch.randn(2, 8, 48)
+            step()
+            outputs.append(out.to(HOST, copy=True))
+        results.append(torch.stack(outputs))
+    return results
+
+
+def copy_columns(kernels, normed):
+    """Returns the result, and what it should be."""
+    seed(0)
+    x, out, weight, device = torch.randn(3, 70), torch.randn(3, 50), torch.rand(70), kernels.device
+    expected, out = out.clone(), out.to(device)
+    expected[:, 5:38] = (torch.rms_norm(x, [70], weight, 0.1) if normed else x)[:, 20:53]
+    norm = ops.Norm(weight.to(device), 0.1) if normed else None
+    batch = batch_of(3, device=device)
+    kernels.record([ops.CopyColumns(batch, x.to(device), out, 20, 33, 5, norm)])()
+    return out.cpu(), expected
+
+
+def sample(kernels, logits, samples):
+    """Each sample is a dict of PARAMS' and Constraints' fields, its prompt and its generated."""
+    params, constraints = default_params(len(samples)), {}
+    counts = TokenCounts(len(samples), logits.shape[1], kernels.device)
+    for index, each in enumerate(map(dict, samples)):
+        if "prompt" in each:
+            params["counts_row"][index] = row = len(samples) - 1 - index
+            counts.reset(row, each.pop("prompt"))
+            generated = np.array(each.pop("generated", ()), int)
+            counts.add(np.full_like(generated, row), generated)
+        if own := {name: each.pop(name) for name in Constraints._fields if name in each}:
+            constraints[index] = Constraints(**own)
+        for name, value in each.items():
+            params[name][index] = value
+    return kernels.sample(logits.to(kernels.device), SamplingMetadata(params, constraints, counts))
+
+
+def random_samples(vocabulary, rows, count):
+    """Returns logits, and samples from them."""
+    rng = random.Random(vocabulary)
+    seed(vocabulary)
+    logits = 3 * torch.randn(rows, vocabulary)
+    logits[0] = logits[0].round()  # Ties.
+    return logits, [_random_sample(rng, index % rows, vocabulary) for index in range(count)]
+
+
+def _random_sample(rng, row, vocabulary):
     mask = bytearray(rng.randbytes(vocabulary // 8 + 1))
     mask[0] |= 1
-    return Draw(
-        row,
-        allowed=rng.choice([None, None, bytes(mask)]),
-        given=rng.choice([None, None, None, rng.randrange(vocabulary)]),
-        temperature=rng.choice([0, 0.01, 0.7, 1, 30]),
-        uniform=rng.random(),
-        top_k=rng.choice([0, 0, 1, 5, vocabulary - 1, vocabulary + 9]),
-        top_p=rng.choice([1, 1, 0, 0.3, 0.95]),
-        min_p=rng.choice([0, 0, 0.1, 1]),
-        repetition_penalty=rng.choice([1, 0.5, 1.7]),
-        penalized=rng.choices(range(vocabulary), k=vocabulary // 3),
-        shifts={
-            t: rng.choice([-math.inf, -2, 3])
-            for t in rng.sample(range(1, vocabulary), vocabulary // 4)
+    prompt, generated = (rng.choices(range(vocabulary), k=vocabulary // 3) for _ in range(2))
+    constraints = {
+        "allowed": rng.choice([None, None, bytes(mask)]),
+        "draft": rng.choices(range(vocabulary), k=rng.choice([0, 4])),
+        "logit_bias": {
+            token: rng.choice([-math.inf, -2.1, 3])
+            for token in rng.sample(range(1, vocabulary), vocabulary // 4)
         },
-        top_logprobs=rng.choice([None, 0, 1, min(20, vocabulary)]),
-    )
+    }
+    return {
+        "row": row,
+        "given": rng.choice([-1, -1, -1, rng.randrange(vocabulary)]),
+        "temperature": rng.choice([0, 0.01, 0.7, 1, 30]),
+        "uniform": rng.random(),
+        "top_k": rng.choice([0, 0, 1, 5, vocabulary - 1, vocabulary + 9, 2**32 + 1]),
+        "top_p": rng.choice([1, 1, 0, 0.3, 0.95]),
+        "min_p": rng.choice([0, 0, 0.1, 1]),
+        "repetition_penalty": rng.choice([1, 0.5, 1.7]),
+        "frequency_penalty": rng.choice([0, -0.7, 1.1]),
+        "presence_penalty": rng.choice([0, -1.3, 0.4]),
+        "top_logprobs": rng.choice([-1, 0, 1, min(20, vocabulary)]),
+        **rng.choice([{}, constraints, constraints]),
+        **rng.choice([{}, *[{"prompt": prompt, "generated": generated}] * 2]),
+    }
 
 
-def assert_same_picks(picks, expected_picks):
-    for pick, expected in zip(picks, expected_picks, strict=True):
-        assert (pick.token, pick.rank) == (expected.token, expected.rank)
-        assert pick.logprob == pytest.approx(expected.logprob, abs=1e-5)
-        assert list(dict(pick.top)) == list(dict(expected.top))
-        assert dict(pick.top) == pytest.approx(dict(expected.top), abs=1e-5)
+def assert_same_samples(output, expected):
+    assert output.tokens == expected.tokens
+    assert output.logprobs.keys() == expected.logprobs.keys()
+    for ours, theirs in zip(output.logprobs.values(), expected.logprobs.values(), strict=True):
+        assert ours.rank == theirs.rank
+        assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-5)
+        assert list(dict(ours.top)) == list(dict(theirs.top))
+        assert dict(ours.top) == pytest.approx(dict(theirs.top), abs=1e-5)

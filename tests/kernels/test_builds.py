@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay_kernels.cpu import abi
-from kvrelay_kernels.tiers import available_tiers
+from benchmarks.limits import build_probes
+from kvrelay_kernels.backends import available_backends
+from kvrelay_kernels.cpu.library import library_path
 
 ROOT = Path(__file__).parents[2]
 SETUP = runpy.run_path(str(ROOT / "setup.py"))
@@ -39,7 +40,7 @@ def build(folder, output, *flags, compiler="gcc", sources=SOURCES, links=()):
 def run_op_tests(library, *selection, **environment):
     files = [
         Path(__file__).with_name(name)
-        for name in ("test_ops.py", "test_compact.py", "test_sampling.py")
+        for name in ("test_ops.py", "test_quantized_kv.py", "test_sampling.py")
     ]
     # Without the services' fixtures and the plugins, which take long to import.
     bare = ("--confcutdir", files[0].parent, "--disable-plugin-autoload", "-p", "no:cacheprovider")
@@ -52,7 +53,22 @@ def run_op_tests(library, *selection, **environment):
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
 
 
-def test_every_tier_is_clean_under_the_address_sanitizer(tmp_path):
+def test_the_header_of_ops_is_what_their_declarations_generate():
+    generated = runpy.run_path(str(ROOT / "kernels/generate.py"))["header"]()
+    assert (ROOT / SETUP["SOURCES"] / "ops.h").read_text() == generated, "run kernels/generate.py"
+
+
+def test_cffi_is_imported_only_when_the_library_is_needed():
+    check = "import sys, kvrelay_kernels.backends; assert not {'cffi', 'torch'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_the_benchmarks_probes_build_apart_from_the_library():
+    assert build_probes(available_backends()[0]).probe_multiply_add(1, False) > 0
+    assert b"probe_" not in Path(library_path()).read_bytes()
+
+
+def test_every_backend_is_clean_under_the_address_sanitizer(tmp_path):
     by_calls = "--param=asan-instrumentation-with-call-threshold=0"  # Compiles 5 times as fast.
     library = build(tmp_path, "asan.so", "-shared", "-O2", "-fsanitize=address", by_calls)
     runtimes = [
@@ -64,9 +80,9 @@ def test_every_tier_is_clean_under_the_address_sanitizer(tmp_path):
 
 
 @pytest.mark.thorough
-@pytest.mark.skipif("avx2" not in available_tiers(), reason="the emulation needs AVX2")
-@pytest.mark.skipif("avx512-bf16" in available_tiers(), reason="this CPU runs them itself")
-def test_the_avx512_tiers_under_emulation(tmp_path):
+@pytest.mark.skipif("avx2" not in available_backends(), reason="the emulation needs AVX2")
+@pytest.mark.skipif("avx512-bf16" in available_backends(), reason="this CPU runs them itself")
+def test_the_avx512_backends_under_emulation(tmp_path):
     emulation = ("-include", ROOT / "kernels/checks/emulate_avx512.h", "-Wno-psabi")
     run_op_tests(build(tmp_path, "emulated.so", "-shared", "-O1", *emulation), "-k", "avx512")
 
@@ -78,7 +94,7 @@ def test_the_avx512_tiers_under_emulation(tmp_path):
 )
 def test_arm_gives_the_bits_that_x86_gives(tmp_path):
     digest, cross = ROOT / "kernels/checks/digest.c", "aarch64-linux-gnu-gcc"
-    native = build(tmp_path, "native", sources=[digest], links=[abi.installed_library()._name])
+    native = build(tmp_path, "native", sources=[digest], links=[library_path()])
     arm = build(tmp_path, "arm", "-static", compiler=cross, sources=[*SOURCES, digest])
     lines = [
         line.split()

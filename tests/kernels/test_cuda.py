@@ -4,19 +4,19 @@ They run on the GPU if there is one, and otherwise in Triton's interpreter.
 """
 
 import math
-import random
 
+import numpy as np
 import pytest
 import torch
 
 from kvrelay_kernels import ops
-from kvrelay_kernels.batch import Batch, Span
+from kvrelay_kernels.backends import CUDA, open_kernels
+from kvrelay_kernels.batch import Span
 from kvrelay_kernels.checksum import host_checksums, reference_checksum
-from kvrelay_kernels.compact.code import Compact
 from kvrelay_kernels.cores import Cores
-from kvrelay_kernels.draw import Draw
-from kvrelay_kernels.quantized import Coding
-from kvrelay_kernels.tiers import CUDA, open_kernels
+from kvrelay_kernels.matrix import Unpacked
+from kvrelay_kernels.quantized import WeightQuant
+from kvrelay_kernels.quantized_kv.code import KvQuant
 from tests.kernels import runs
 from tests.kernels.runs import DTYPES, WEIGHT_DTYPES, assert_close, attend, attend_late, matmul
 
@@ -30,7 +30,7 @@ def cuda():
 
 def rounding_of(dtype):
     """These kernels round the input to the weights' dtype. With codes, they round both to BF16."""
-    if isinstance(dtype, Coding):
+    if isinstance(dtype, WeightQuant):
         return torch.bfloat16, 12
     return dtype, 300 if dtype == torch.float16 else 1
 
@@ -50,13 +50,13 @@ def test_matmul(cuda, reference, dtype, form):
     assert torch.equal(result[-1:], matmul(cuda, dtype, shape, form, only_row=-1))
 
 
-@pytest.mark.parametrize("coding", [Coding.INT4, Coding.INT8], ids=str)
+@pytest.mark.parametrize("coding", [WeightQuant.INT4, WeightQuant.INT8], ids=str)
 @pytest.mark.parametrize(("group", "inputs"), [(32, 96), (256, 512)])
 def test_matmul_by_groups(cuda, coding, group, inputs):
     assert_close(*runs.grouped_matmul(cuda, coding, group, inputs), torch.bfloat16, roundings=3)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, Coding.INT4], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, WeightQuant.INT4], ids=str)
 def test_every_tile_gives_the_same_bits(cuda, monkeypatch, dtype):
     from kvrelay_kernels.cuda import matmul as module
 
@@ -68,14 +68,14 @@ def test_every_tile_gives_the_same_bits(cuda, monkeypatch, dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "among_picks"), [(torch.bfloat16, True), (Coding.INT4, False)], ids=str
+    ("dtype", "renormalize"), [(torch.bfloat16, True), (WeightQuant.INT4, False)], ids=str
 )
-def test_experts(cuda, reference, dtype, among_picks):
-    result = runs.experts(cuda, dtype, range(40), among_picks)
+def test_experts(cuda, reference, dtype, renormalize):
+    result = runs.experts(cuda, dtype, range(40), renormalize)
     assert_close(
-        result, runs.experts(reference, dtype, range(40), among_picks), *rounding_of(dtype)
+        result, runs.experts(reference, dtype, range(40), renormalize), *rounding_of(dtype)
     )
-    assert torch.equal(result[7:8], runs.experts(cuda, dtype, range(7, 8), among_picks))
+    assert torch.equal(result[7:8], runs.experts(cuda, dtype, range(7, 8), renormalize))
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
@@ -86,7 +86,7 @@ def test_embed_gives_the_rows_that_its_table_has(cuda, reference, dtype):
 
 def test_select_rows_leaves_the_rows_beyond_the_batch(cuda):
     cache = runs.batch_of(4, device=cuda.device).cache
-    batch = Batch(cache, vocabulary=1, max_rows=4, max_spans=2, max_context=4, max_source_rows=5)
+    batch = runs.batch_over(cache, 4, 4, slots=2, max_source_rows=5)
     batch.load([Span([0], 3, [0]), Span([0, 0], 1, [0])], sources=[4, 1, 2])
     x, out = torch.randn(5, 7, device=cuda.device), torch.zeros(4, 7, device=cuda.device)
     cuda.record([ops.SelectRows(batch, x, out)])()
@@ -108,8 +108,8 @@ def test_attention(cuda, reference, dtype, heads):
     assert torch.equal(attend(cuda, dtype, heads, 7, 23, lengths)[0], whole)
 
 
-@pytest.mark.parametrize(("dtype", "dims"), list(zip(Compact, [16, 64, 48], strict=True)))
-def test_attention_over_compact_kv(cuda, reference, dtype, dims):
+@pytest.mark.parametrize(("dtype", "dims"), list(zip(KvQuant, [16, 64, 48], strict=True)))
+def test_attention_over_quantized_kv(cuda, reference, dtype, dims):
     expected, expected_kv = attend(reference, dtype, (4, 2, dims), 5, 200, (2, 35))
     whole, kv = attend(cuda, dtype, (4, 2, dims), 16, 200, (2, 35))
     assert_close(kv, expected_kv, torch.float32)
@@ -144,22 +144,48 @@ def test_segments_give_the_same_bits_in_one_program_or_in_several(cuda, referenc
     assert torch.equal(attend_late(cuda, dtype, 7, apart, window), whole[[21, 22, *range(60, 80)]])
 
 
-@pytest.mark.parametrize(("vocabulary", "count"), [(1, 8), (17, 40), (9000, 24)])
-def test_picks_equal_the_references(cuda, reference, vocabulary, count):
-    rng = random.Random(vocabulary)
-    torch.manual_seed(vocabulary)
-    logits = 3 * torch.randn(4, vocabulary)
-    logits[0] = logits[0].round()  # Ties.
-    draws = [runs.random_draw(rng, index % 4, vocabulary) for index in range(count)]
-    picks = cuda.sample(logits.to(cuda.device), draws)
-    runs.assert_same_picks(picks, reference.sample(logits, draws))
+@pytest.mark.parametrize(
+    ("dtype", "block_size"),
+    [(torch.bfloat16, 16), (torch.float16, 7), (torch.float32, 48), (KvQuant.FP8, 16)],
+    ids=str,
+)
+def test_what_lies_before_the_window_is_never_used(cuda, dtype, block_size):
+    steps = [range(30, 32), range(100, 134)]
+    poisoned = attend_late(cuda, dtype, block_size, steps, 9, poison=True)
+    assert torch.equal(poisoned, attend_late(cuda, dtype, block_size, steps, 9))
+
+
+def test_each_cache_group_has_its_own_block_table(cuda, reference):
+    in_groups, in_one = runs.attend_in_groups(cuda)
+    assert torch.equal(in_groups, in_one)
+    assert_close(in_groups, runs.attend_in_groups(reference)[0], torch.float32)
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_copy_columns(cuda, normed):
+    assert_close(*runs.copy_columns(cuda, normed), torch.float32)
+
+
+@pytest.mark.parametrize(("vocabulary", "count"), [(1, 8), (17, 60), (9000, 24), (5, 0)])
+def test_samples_equal_the_references(cuda, reference, vocabulary, count):
+    inputs = runs.random_samples(vocabulary, 4, count)
+    runs.assert_same_samples(runs.sample(cuda, *inputs), runs.sample(reference, *inputs))
+
+
+def test_a_step_takes_its_tokens_from_the_samples_of_the_step_before(cuda):
+    table, out = torch.randn(4, 8), torch.zeros(3, 8, device=cuda.device)
+    batch = runs.batch_of(3, 4, device=cuda.device)
+    step = cuda.record([ops.Embed(batch, cuda.pack(Unpacked(table)), out)])
+    runs.sample(cuda, torch.eye(4), [{"row": 3}, {"row": 2}])
+    batch.take(np.array([[~1, 1, ~0], [0, 1, 2], *[[0] * 3] * 3], np.int32))
+    step()
+    assert torch.equal(out.cpu(), table[[2, 1, 3]])
 
 
 def test_rows_that_are_not_finite_or_allow_nothing_give_no_token(cuda):
     logits = torch.tensor([[1, math.nan, 2], [1, math.inf, 2], [-math.inf, 1, 2], [1, 3, 2]])
-    draws = [Draw(0), Draw(1), Draw(2), Draw(3, allowed=bytes(1)), Draw(3)]
-    *broken, sound = cuda.sample(logits.to(cuda.device), draws)
-    assert (broken, sound.token) == ([None] * 4, 1)
+    samples = [{"row": row} for row in range(4)] + [{"row": 3, "allowed": bytes(1)}]
+    assert runs.sample(cuda, logits, samples).tokens == [-1, -1, -1, 1, -1]
 
 
 def test_checksums_agree_everywhere_and_see_a_bit_or_a_swap(cuda):
@@ -174,8 +200,8 @@ def test_checksums_agree_everywhere_and_see_a_bit_or_a_swap(cuda):
     assert len(set(sums)) == 3
 
 
-@pytest.mark.parametrize("ours", [*DTYPES, Compact.TURBO3], ids=str)
-@pytest.mark.parametrize("theirs", [*DTYPES[::2], Compact.TURBO3], ids=str)
+@pytest.mark.parametrize("ours", [*DTYPES, KvQuant.TURBO3], ids=str)
+@pytest.mark.parametrize("theirs", [*DTYPES[::2], KvQuant.TURBO3], ids=str)
 def test_kv_from_a_cpu_is_scattered_as_a_cpu_would(cuda, reference, ours, theirs):
     source = runs.cache_for(reference, 2, 2, 3, 16, 7, theirs)
     torch.manual_seed(0)
@@ -186,5 +212,5 @@ def test_kv_from_a_cpu_is_scattered_as_a_cpu_would(cuda, reference, ours, theirs
         cache = type(cache)(cache.layout, cache.memory, first_head=1)
         cache.fill([3, 0, 2], range(3, 9), source, skip=4)
         results.append(torch.stack(cache.read([3, 0, 2, 1], range(16))).cpu())
-    assert_close(*results, torch.float32, roundings=Compact.TURBO3 in (ours, theirs))
+    assert_close(*results, torch.float32, roundings=KvQuant.TURBO3 in (ours, theirs))
     assert results[0].any(dim=(0, 2, 3, 4)).nonzero().flatten().tolist() == list(range(3, 9))

@@ -10,8 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kvrelay_kernels.backends import CUDA, devices_for
+from kvrelay_kernels.errors import BackendUnavailableError
 from kvrelay_kernels.kv_layout import KvLayout
-from kvrelay_kernels.tiers import CUDA, TierUnavailableError, devices_for
 
 pytest.importorskip("triton")
 thorough = partial(pytest.param, marks=pytest.mark.thorough)
@@ -31,7 +32,7 @@ def test_every_kernel_compiles_within_the_shared_memory(gpu, most_kib, instructi
     command = [sys.executable, "-m", "tests.kernels.ahead_of_time", *gpu.split()]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     kernels = list(map(json.loads, output.splitlines()))
-    assert len({kernel["kernel"] for kernel in kernels}) == 11 + ("turbo" in gpu)
+    assert len({kernel["kernel"] for kernel in kernels}) == 10 + ("turbo" in gpu)
     assert max(kernel["shared_bytes"] for kernel in kernels) <= most_kib << 10
     # Were a tile to take another instruction, its sums could round differently.
     multiplies = [kernel["tensor_cores"] for kernel in kernels if kernel["kernel"] == "_multiply"]
@@ -62,5 +63,5 @@ def test_gpus_that_cannot_serve_are_refused(monkeypatch, capabilities, head_dim,
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda d: f"GPU {capabilities[d.index]}")
-    with pytest.raises(TierUnavailableError, match=message):
+    with pytest.raises(BackendUnavailableError, match=message):
         devices_for(CUDA, 0, 2, KvLayout(1, 1, head_dim, 16, torch.bfloat16), 4)

@@ -1,14 +1,15 @@
-"""Each C tier is close to the reference, and has exactly the portable tier's bits."""
+"""Each C backend is close to the reference, and has exactly the portable backend's bits."""
 
 import pytest
 import torch
 
 from kvrelay_kernels import ops
-from kvrelay_kernels.batch import Batch, Span
+from kvrelay_kernels.batch import Span
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.matrix import Unpacked
-from kvrelay_kernels.quantized import Coding
+from kvrelay_kernels.quantized import WeightQuant
+from kvrelay_kernels.quantized_kv.code import KvQuant
 from tests.kernels import runs
 from tests.kernels.runs import (
     DTYPES,
@@ -33,7 +34,7 @@ def test_matmul(kernels, portable, reference, dtype, form):
         assert torch.equal(result[-1:], matmul(kernels, dtype, shape, form, only_row=-1))
 
 
-@pytest.mark.parametrize("coding", [Coding.INT4, Coding.INT8], ids=str)
+@pytest.mark.parametrize("coding", [WeightQuant.INT4, WeightQuant.INT8], ids=str)
 @pytest.mark.parametrize(("group", "inputs"), [(32, 96), (64, 200), (256, 512), (999, 130)])
 def test_matmul_by_groups(kernels, portable, coding, group, inputs):
     result, exact = runs.grouped_matmul(kernels, coding, group, inputs)
@@ -42,12 +43,12 @@ def test_matmul_by_groups(kernels, portable, coding, group, inputs):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "among_picks"), [(torch.float32, True), (Coding.INT4, False)], ids=str
+    ("dtype", "renormalize"), [(torch.float32, True), (WeightQuant.INT4, False)], ids=str
 )
-def test_experts(kernels, portable, reference, dtype, among_picks):
-    result = runs.experts(kernels, dtype, range(40), among_picks)
-    assert_close(result, runs.experts(reference, dtype, range(40), among_picks), dtype)
-    assert torch.equal(result[7:8], runs.experts(portable, dtype, range(7, 8), among_picks))
+def test_experts(kernels, portable, reference, dtype, renormalize):
+    result = runs.experts(kernels, dtype, range(40), renormalize)
+    assert_close(result, runs.experts(reference, dtype, range(40), renormalize), dtype)
+    assert torch.equal(result[7:8], runs.experts(portable, dtype, range(7, 8), renormalize))
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
@@ -69,7 +70,7 @@ def test_int8_weights_are_within_half_a_step_of_their_own_run(kernels):
     table = torch.randn(300, 150)
     table[:, 64:128] *= 1000
     table[7] = 0
-    out, packed = torch.ones(300, 150), kernels.pack(Unpacked(table, dtype=Coding.INT8))
+    out, packed = torch.ones(300, 150), kernels.pack(Unpacked(table, dtype=WeightQuant.INT8))
     kernels.record([ops.Embed(batch_of(300, 300, list(range(300))), packed, out)])()
     for exact, rounded in zip(table.split(64, 1), out.split(64, 1), strict=True):
         assert ((exact - rounded).abs() <= exact.abs().amax(1, keepdim=True) / 252).all()
@@ -80,7 +81,7 @@ def test_int8_sums_hold_the_extremes_and_pass_on_what_is_not_finite(kernels):
     x[3, 5], x[4, 4000] = torch.nan, -torch.inf
     out, packed = (
         torch.zeros(5, 1),
-        kernels.pack(Unpacked(torch.full((1, 4096), 127.0), dtype=Coding.INT8)),
+        kernels.pack(Unpacked(torch.full((1, 4096), 127.0), dtype=WeightQuant.INT8)),
     )
     kernels.record([ops.Matmul(batch_of(5), x, packed, out)])()
     torch.testing.assert_close(out[:3], x[:3, :1] * 127 * 4096, rtol=1e-5, atol=0)
@@ -89,7 +90,7 @@ def test_int8_sums_hold_the_extremes_and_pass_on_what_is_not_finite(kernels):
 
 def test_select_rows(kernels):
     cache = batch_of(4).cache
-    batch = Batch(cache, vocabulary=1, max_rows=2, max_spans=2, max_context=4, max_source_rows=5)
+    batch = runs.batch_over(cache, 2, 4, slots=2, max_source_rows=5)
     batch.load([Span([0], 3, [0]), Span([0], 1, [0])], sources=[4, 1])
     x, out = torch.randn(5, 7), torch.zeros(2, 7)
     kernels.record([ops.SelectRows(batch, x, out)])()
@@ -130,13 +131,38 @@ def test_attention_over_several_segments(kernels, portable, reference, dtype, wi
         assert torch.equal(attend_late(kernels, dtype, block_size, steps, window), simplest)
 
 
+@pytest.mark.parametrize("dtype", [*DTYPES, *KvQuant], ids=str)
+@pytest.mark.parametrize(("window", "block_size"), [(1, 16), (9, 48), (40, 7), (260, 16), (9, 1)])
+def test_what_lies_before_the_window_is_never_used(kernels, reference, dtype, window, block_size):
+    steps = [
+        range(5, 6),
+        range(30, 50),
+        *(range(n, n + 1) for n in (263, 264, 267)),
+        range(300, 303),
+    ]
+    for backend in (kernels, reference)[: 1 + (kernels.backend == "portable")]:
+        poisoned = attend_late(backend, dtype, block_size, steps, window, poison=True)
+        assert torch.equal(poisoned, attend_late(backend, dtype, block_size, steps, window))
+
+
+def test_each_cache_group_has_its_own_block_table(kernels, reference):
+    assert torch.equal(*runs.attend_in_groups(kernels))
+    assert torch.equal(*runs.attend_in_groups(reference))
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_copy_columns(kernels, reference, normed):
+    assert_close(*runs.copy_columns(kernels, normed), torch.float32)
+    assert_close(*runs.copy_columns(reference, normed), torch.float32)
+
+
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 def test_kv_is_rounded_as_torch_rounds_at_the_edges_of_the_range(kernels, dtype):
     values = torch.tensor([0, 2**-25, 1.5 * 2**-24, 6.1e-5, 1 + 2**-11, -1 - 2**-8, 65519, 65520])
     cache = KvCache.allocate(KvLayout(1, 1, 8, 1, dtype), 1)
-    batch = Batch(cache, vocabulary=1, max_rows=1, max_spans=1, max_context=1)
+    batch = runs.batch_over(cache, 1, 1)
     batch.load([Span([0], 0, [0])])
-    kernels.record([ops.RopeStore(batch, 0, 1, values.repeat(1, 3), torch.zeros(1, 8))])()
+    kernels.record([ops.RopeStore(batch, runs.FIRST, 1, values.repeat(1, 3), torch.zeros(1, 8))])()
     assert torch.equal(cache.read([0], range(1))[1].flatten(), values.to(dtype))
 
 

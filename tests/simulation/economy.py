@@ -8,11 +8,12 @@ import itertools
 import random
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
-from kvrelay.keepalive import PERIOD_SECONDS
-from kvrelay_gateway.balancer import Balancer
-from kvrelay_gateway.worker import Worker
+from kvrelay.runtime.keepalive import PERIOD_SECONDS
+from kvrelay_gateway.cluster.balancer import Balancer
+from kvrelay_gateway.routing.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 WORKERS, CHUNK, SEATS, POOL_TOKENS = 16, 256, 128, 60_000
@@ -63,8 +64,8 @@ class Machine:
     def queued(self):
         return sum(request.to_compute for request in self.prompts)
 
-    def obey(self, command):
-        if self.switch_began is None and command.switch_role.generation == self.generation:
+    def take_role(self, role):
+        if self.switch_began is None and role != self.role:
             self.switch_began = self.economy.now
             self.economy.tell_gateways(self)
             self.wake()
@@ -148,7 +149,8 @@ class Economy:
         for machine in self.machines:
             self.tell_gateways(machine)
         for index, view in enumerate(self.views):
-            self._tick(view, Balancer(view.values()), index * PERIOD_SECONDS / gateways)
+            balancer = Balancer(view.values(), partial(self._take_role, index))
+            self._tick(view, balancer, index * PERIOD_SECONDS / gateways)
 
     def run(self, phases, seed=0):
         """Returns the share of requests that met both targets."""
@@ -208,11 +210,15 @@ class Economy:
         )
         for index, view in enumerate(self.views):
 
-            def hear(worker=view[machine], delay=0.3 * index):
-                worker.attach(info, lambda order: self.later(delay, lambda: machine.obey(order)))
+            def hear(worker=view[machine]):
+                worker.attach(info, lambda command: None)
                 worker.state = state
 
             self.later(0.3 * index, hear)
+
+    def _take_role(self, gateway, worker, role):
+        [machine] = (each for each, seen in self.views[gateway].items() if seen is worker)
+        self.later(0.3 * gateway, lambda: machine.take_role(role))
 
     def _tick(self, view, balancer, after=PERIOD_SECONDS):
         def tick():

@@ -3,45 +3,33 @@
 import copy
 from collections import deque
 
-from kvrelay import protocol
-from kvrelay.engine.policy import Policy
-from kvrelay.engine.scheduler import Scheduler
-from kvrelay.engine.speculation.speculator import Speculator
-from kvrelay.kv.landmarks import Landmarks
-from kvrelay.kv.leases import Leases
-from kvrelay.kv.prefix_pool import PrefixPool, Watcher
-from kvrelay.transfer.errors import TransferError
+from kvrelay.cache.landmarks import Landmarks
+from kvrelay.cache.leases import Leases
+from kvrelay.cache.pool import Watcher
+from kvrelay.cache.proto import describe_groups
+from kvrelay.cache.transfer.pull import TransferError
+from kvrelay.runtime import protocol
 from kvrelay.worker.attempt import Link
-from kvrelay.worker.equipment import Equipment
-from kvrelay.worker.upkeep import Upkeep
+from kvrelay.worker.context import WorkerContext
+from kvrelay.worker.lifecycle import WorkerLifecycle
 from kvrelay_decode.role import DecodeRole
+from kvrelay_decode.speculation.speculator import Speculator
 from kvrelay_prefill.role import PrefillRole
 from kvrelay_proto.v1 import kv_pb2
 from kvrelay_proto.v1 import worker_pb2 as pb
-from tests.support.symbolic import VOCABULARY, Oracle, SymbolicRunner, speculate, true_answer
+from tests.support.symbolic import (
+    VOCABULARY,
+    Oracle,
+    SymbolicRunner,
+    context_for,
+    not_finite,
+    spans_of,
+    speculate,
+    true_answer,
+)
 
 MODEL = kv_pb2.Fingerprint(weights="w")
 STALL_PERIODS, DRAIN_PERIODS = 3, 2
-
-
-class ShreddingPool(PrefixPool):
-    """Spoils each block as it becomes free, as its next owner might at any moment."""
-
-    def __init__(self, total, runner):
-        super().__init__(total, runner.block_size)
-        self.runner = runner
-
-    def release(self, blocks):
-        super().release(blocks)
-        self._shred(self._free)
-
-    def allocate(self, count):
-        return self._shred(super().allocate(count))
-
-    def _shred(self, blocks):
-        for block in blocks:
-            self.runner.blocks[block] = dict.fromkeys(range(self.block_size), (0, None))
-        return blocks
 
 
 class Disk(Watcher):
@@ -52,7 +40,7 @@ class Disk(Watcher):
 
     def serve(self, node):
         self.node = node
-        node.scheduler.pool.watchers.append(self)
+        node.pool.watchers.append(self)
         for key in self.blocks:
             node.landmarks.add(key)
 
@@ -74,15 +62,13 @@ class Node:
         self.recipe = (world, address, role_type, capacity, max_waiting, disk)
         self.alive, self.frozen, self.woken, self.corrupt = True, False, False, False
         self.cannot_pull = False
-        self.plan, self.progress, self.fetches = None, 0, []
-        policy = Policy(
-            rng.choice(["skip", "shared", "1", "fair"]), most_per_prompt=rng.choice([None, 1])
-        )
-        self.scheduler, self.leases = Scheduler(capacity, policy), Leases(capacity.block_size)
-        self.speculator = rng.choice([None, Speculator(self.scheduler, Oracle(rng, 0.7), 3)])
-        policy.cost.observe(1, 1)
-        self.runner, self.landmarks = SymbolicRunner(capacity.block_size), Landmarks()
-        self.scheduler.pool = ShreddingPool(capacity.blocks, self.runner)
+        self.step, self.progress, self.fetches = None, 0, []
+        self.runner, self.landmarks = SymbolicRunner(capacity), Landmarks()
+        mixed, most = rng.choice(["skip", "shared", "1", "fair"]), rng.choice([None, 1])
+        scheduling = context_for(capacity, self.runner, mixed=mixed, most_per_prompt=most)
+        scheduling.cost.observe(1, 1)
+        self.pool, self.leases = scheduling.cache.pool, Leases(capacity.block_size)
+        self.pool.watchers.append(self.landmarks)
         numerics, caches = rng.choice("aaaaab"), disk or rng.random() < 0.9
         self.info = pb.WorkerInfo(
             id=address,
@@ -91,37 +77,51 @@ class Node:
             fingerprint=MODEL,
             protocol=protocol.OURS,
             numerics_id=numerics,
-            cache_space=f"{numerics}{capacity.block_size}".encode() if caches else b"",
+            cache_space=f"{numerics}{capacity.block_size}{capacity.groups}".encode()
+            if caches
+            else b"",
             vocabulary=VOCABULARY,
             max_context=capacity.max_context,
             max_sequences=capacity.max_sequences,
             block_size=capacity.block_size,
             kv_blocks_total=capacity.blocks,
+            cache_groups=describe_groups(capacity.groups),
+            chunk_tokens=capacity.chunk_tokens,
         )
-        state = self.info, self.scheduler, self.leases, self.landmarks
         self.writing = False
-        acts = self.start_pull, self.start_load, self.wake
-        role = role_type(Equipment(*state, *acts, max_waiting, lambda: self.writing))
-        other = PrefillRole if role_type is DecodeRole else DecodeRole
-        self.upkeep = Upkeep(role, other, lambda: self.progress, STALL_PERIODS, DRAIN_PERIODS)
+        state = self.info, scheduling, self.leases, self.landmarks
+        context = WorkerContext(*state, self.start_pull, self, self.wake, max_waiting)
+        roles = [PrefillRole(context), decode := DecodeRole(context)]
+        self.speculator = rng.choice([None, Speculator(decode.scheduler, Oracle(rng, 0.7), 3)])
+        signs = lambda: self.progress, lambda: scheduling.cache.stepping
+        roles = roles if role_type is PrefillRole else roles[::-1]
+        self.lifecycle = WorkerLifecycle(*roles, *signs, STALL_PERIODS, DRAIN_PERIODS)
         if disk:
             disk.serve(self)
 
     @property
     def role(self):
-        return self.upkeep.role
+        return self.lifecycle.role
+
+    @property
+    def scheduler(self):
+        return self.role.scheduler
 
     def wake(self):
         self.woken = True
 
-    def start_pull(self, peer, lease_id, blocks, positions, done, report):
-        ticket = pb.Lease(id=lease_id, address=peer.address)
-        return self._start(Pull(self, ticket, blocks, positions, done))
+    def start_pull(self, pull, done):
+        ticket = pb.Lease(id=pull.lease_id, address=pull.peer.address)
+        return self._start(Pull(self, ticket, pull.blocks, pull.positions, done))
 
     def start_load(self, keys, blocks, done):
-        if self.disk and keys and keys[0] in self.disk.blocks:
-            return self._start(Load(self, keys, blocks, done))
-        return None
+        return self._start(Load(self, keys, blocks, done))
+
+    def holds(self, key):
+        return bool(self.disk) and key in self.disk.blocks
+
+    def is_writing(self):
+        return self.writing
 
     def _start(self, fetch):
         self.fetches.append(fetch)
@@ -129,23 +129,22 @@ class Node:
 
     def advance(self):
         """Half a turn of the engine's loop, so that anything can happen in mid-step."""
-        if self.plan and not self.frozen:
-            plan, self.plan, self.woken = self.plan, None, True
-            picks = self.runner.run(plan)
+        if self.step and not self.frozen:
+            (scheduler, output), self.step, self.woken = self.step, None, True
+            sampled = self.runner.run(output)
             self.progress += 1
-            if self.corrupt and any((c.draws or c.scored) and c.job.arrival for c in plan.chunks):
+            if self.corrupt and sampled.tokens and any(r.arrival for r, *_ in spans_of(output)):
                 self.world.injuries += 1  # Probes have no arrival, and hurt no one.
-            self.scheduler.record(plan, [[None] * len(p) for p in picks] if self.corrupt else picks)
-        elif self.woken and not self.plan:
+            scheduler.update(output, not_finite(sampled) if self.corrupt else sampled)
+        elif self.woken and not self.step:
             self.woken = False
             speculate(self.speculator)
-            self.plan = self.scheduler.plan()
-            self.world.reuses["draft"] += (
-                any(c.drafts for c in self.plan.chunks) if self.plan else 0
-            )
+            if output := self.scheduler.schedule():
+                self.step = self.scheduler, output
+                self.world.reuses["draft"] += any(chunk.drafts for chunk in output.chunks)
         else:
             return False
-        self.upkeep.publish()
+        self.lifecycle.publish()
         return True
 
 
@@ -196,9 +195,15 @@ class Pull:
             return self.finish("damaged")
         # The read is one-sided: it cannot know if the lease holds.
         if self.stored < self.announced:
-            for position in range(self.stored, self.announced):
-                content = self.source.runner.read(self.lease.blocks, position)
-                self.node.runner.write(self.blocks, position, content)
+            for spec, theirs, ours in zip(
+                self.node.runner.groups, self.lease.blocks, self.blocks, strict=True
+            ):
+                for position in range(
+                    max(self.stored, spec.first_needed(self.length)), self.announced
+                ):
+                    self.node.runner.write(
+                        ours, position, self.source.runner.read(theirs, position)
+                    )
             self.stored = self.announced
             return True
         if not self.source.alive:

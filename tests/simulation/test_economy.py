@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from kvrelay_gateway import balancer
+from kvrelay_gateway.cluster import balancer
 from kvrelay_proto.v1 import worker_pb2 as pb
 from tests.simulation.economy import Costs, Economy, Phase, Request, compare
 

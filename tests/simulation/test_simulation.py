@@ -4,13 +4,16 @@ from itertools import product
 
 import pytest
 
-from kvrelay.engine.scheduler import Scheduler
-from kvrelay.kv.leases import Leases
+from kvrelay.cache.leases import Leases
+from kvrelay.cache.manager import CacheManager
+from kvrelay.cache.prompt import PromptBlocks
+from kvrelay.cache.table import BlockTable
+from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.worker.lifecycle import WorkerLifecycle
 from kvrelay.worker.names import ROLES
-from kvrelay.worker.upkeep import Upkeep
 from kvrelay_decode.role import DecodeRole
-from kvrelay_gateway.cache_index import CacheIndex
-from kvrelay_gateway.lifecycle import NEXT, Lifecycle, Phase
+from kvrelay_gateway.requests.lifecycle import NEXT, Lifecycle, Phase
+from kvrelay_gateway.routing.cache_index import CacheIndex
 from tests.simulation.world import simulate
 
 SEEDS = range(3000)
@@ -48,10 +51,14 @@ def forget_the_prefill_leg(self):
     self._decode = self._transfer_failure = None
 
 
-def trust_a_transfer_at_once(self, request, owed, place=Scheduler._place):
-    if placed := place(self, request, owed):
-        self.pool.cache(request.prompt_blocks, request.keys)
-    return placed
+def trust_a_transfer_at_once(self, hit, spare, admit=PromptBlocks.admit):
+    if admitted := admit(self, hit, spare):
+        self.table.add_to_cache(0, self.keys)
+    return admitted
+
+
+def slide_too_far(self, position, slide=BlockTable.slide):
+    slide(self, position + 1)
 
 
 def never_report_a_failed_transfer(self, attempt, reason, detail="", end=DecodeRole.end):
@@ -63,13 +70,15 @@ def never_report_a_failed_transfer(self, attempt, reason, detail="", end=DecodeR
     ("owner", "method", "bug"),
     [
         (Leases, "end", confirm_a_lapsed_lease),
-        (Scheduler, "_release", release_in_mid_step),
-        (Scheduler, "_place", trust_a_transfer_at_once),
+        (CacheManager, "release", release_in_mid_step),
+        (PromptBlocks, "admit", trust_a_transfer_at_once),
+        (BlockTable, "slide", slide_too_far),
+        (PromptBlocks, "note_transfer", lambda self, tokens: None),
         (Scheduler, "proceed", lambda self, job: None),
         (CacheIndex, "remove", lambda self, worker, landmarks: None),
-        (Scheduler, "release", lambda self, blocks: None),
-        (Lifecycle, "_cancel_legs", forget_the_prefill_leg),
-        (Upkeep, "hand_over", lambda self: None),
+        (BlockTable, "truncate", lambda self, count=0: None),
+        (Lifecycle, "_cancel_attempts", forget_the_prefill_leg),
+        (WorkerLifecycle, "hand_over", lambda self: None),
         (DecodeRole, "end", never_report_a_failed_transfer),
     ],
 )

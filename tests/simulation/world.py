@@ -7,22 +7,22 @@ every block free. Any state that a schedule reaches is therefore shown to have a
 import itertools
 import random
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
-from kvrelay.engine.scheduler import Capacity
-from kvrelay.keepalive import LEASE_PERIODS
-from kvrelay.kv.pool import room_per_choice
+from kvrelay.cache.specs import Capacity
+from kvrelay.runtime.keepalive import LEASE_PERIODS
 from kvrelay_decode.role import DecodeRole
-from kvrelay_gateway import dispatcher as dispatching
-from kvrelay_gateway import lifecycle
-from kvrelay_gateway.dispatcher import Dispatcher
 from kvrelay_gateway.errors import ApiError, Problem
-from kvrelay_gateway.routing import Router, Rules
-from kvrelay_gateway.worker import Worker
+from kvrelay_gateway.requests import dispatcher as dispatching
+from kvrelay_gateway.requests import lifecycle
+from kvrelay_gateway.requests.dispatcher import Dispatcher
+from kvrelay_gateway.routing.router import Router, RoutingConfig
+from kvrelay_gateway.routing.worker import Worker
 from kvrelay_prefill.role import PrefillRole
 from kvrelay_proto.v1 import worker_pb2 as pb
 from tests.simulation.parts import MODEL, STALL_PERIODS, Caller, Disk, Node, Pull, Stream
-from tests.support.symbolic import true_answer
+from tests.support.symbolic import groups_of, true_answer
 
 PATIENCE_PERIODS = 20
 QUEUE = 2
@@ -34,16 +34,23 @@ class World:
         self.rng = rng = random.Random(seed)
         self.nodes, self.streams, self.callers, self.injuries = {}, [], [], 0
         self.boots = itertools.count()
-        self.block_size, self.blocks = rng.choice([(1, 8), (2, 4), (3, 4)])
+        # With windows, requests are longer, so that blocks are left behind.
+        groups = groups_of(*rng.choice([[0], [0], [0], [2], [0, 2], [0, 3, 3]]))
+        self.scale = 3 if groups[-1].window else 1
+        block_size, first_blocks = rng.choice([(1, 8), (2, 4), (3, 4)])
         for role, count in (
             (PrefillRole, rng.choice([0, 1, 1, 1, 2])),
             (DecodeRole, rng.choice([1, 1, 2])),
         ):
             for index in range(count):
-                size = rng.choice([1, 2]) if role is PrefillRole else self.block_size
-                blocks = 12 // size if role is PrefillRole else self.blocks
+                size = rng.choice([1, 2]) if role is PrefillRole else block_size
+                blocks = 12 // size if role is PrefillRole else first_blocks
                 blocks -= index * rng.choice([0, 0, 2])  # Too small for some requests.
-                capacity = Capacity(blocks, size, blocks * size, 4, rng.choice([2, 8]))
+                tokens = self.scale * blocks * size
+                capacity = Capacity(0, size, tokens, 4, rng.choice([2, 8]), groups)
+                capacity = replace(capacity, blocks=capacity.blocks_needed(tokens))
+                if role is DecodeRole and not index:
+                    self.largest = capacity
                 address = f"w{len(self.nodes)}"
                 self.nodes[address] = Node(
                     self, address, role, capacity, QUEUE, rng.choice([None, Disk()])
@@ -55,13 +62,13 @@ class World:
             stream.to_gateway()
 
     def _new_gateway(self):
-        rules = Rules(
+        rules = RoutingConfig(
             local_prefill_tokens=self.rng.choice([0, 0, 2]), pull_back=self.rng.random() < 0.9
         )
         router = Router(MODEL, rules)
         router.workers = {address: Worker(address) for address in self.nodes}
         return router, Dispatcher(
-            router, new_patience=PATIENCE_PERIODS, resume_patience=PATIENCE_PERIODS
+            router, new_wait_periods=PATIENCE_PERIODS, resume_wait_periods=PATIENCE_PERIODS
         )
 
     def run(self):
@@ -103,11 +110,14 @@ class World:
 
     def submit(self):
         rng = self.rng
-        prompt, n = rng.choices(range(99), k=rng.randint(1, 4)), rng.choice([1, 1, 2])
+        prompt, n = rng.choices(range(99), k=rng.randint(1, 4 * self.scale)), rng.choice([1, 1, 2])
         if self.callers and rng.random() < 0.7:  # A chat's next turn, or a part of it.
             earlier = list(rng.choice(self.callers).start.prompt)
-            prompt = [*earlier, *true_answer(earlier, 0, 3), *prompt][: rng.randint(2, 5)]
-        most = rng.randint(1, min(room_per_choice(len(prompt), n, self.blocks, self.block_size), 5))
+            prompt = [*earlier, *true_answer(earlier, 0, 3), *prompt][
+                : rng.randint(2, 5 * self.scale)
+            ]
+        n = n if self.largest.longest_request(n) > len(prompt) else 1
+        most = rng.randint(1, min(self.largest.longest_request(n) - len(prompt), 5 * self.scale))
         scored = len(prompt) > 1 and rng.random() < 0.4
         most = rng.choice([0, most, most]) if scored else most
         start = pb.Start(
@@ -120,7 +130,7 @@ class World:
             choices=[pb.Start.Choice(index=index) for index in range(n)],
             sampling=pb.Sampling(max_tokens=most),
         )
-        caller = Caller(start, [min(most, rng.randint(1, 9)) for _ in range(n)])
+        caller = Caller(start, [min(most, rng.randint(1, 9 * self.scale)) for _ in range(n)])
         caller.dispatcher = rng.choice(self.gateways)[1]
         self.callers.append(caller)
         try:
@@ -133,7 +143,7 @@ class World:
             node.progress += not node.frozen
             for fetch in node.fetches:
                 fetch.renew()
-            node.upkeep.tick()
+            node.lifecycle.tick()
         for _, dispatcher in self.gateways:
             dispatcher.tick()
         self.reconnect()
@@ -214,14 +224,14 @@ class World:
         self._any_node().corrupt = True
 
     def cordon(self):
-        self._any_node().upkeep.cordon()
+        self._any_node().lifecycle.cordon()
 
     def switch_role(self):
         """By an operator, or by a gateway whose view may be stale."""
         node = self._any_node()
         node.writing = self.rng.random() < 0.3
         if self.rng.random() < 0.7:
-            node.upkeep.switch()
+            node.lifecycle.switch()
         else:
             worker = self.rng.choice(self.gateways)[0].workers[node.address]
             worker.send(pb.Command(switch_role={"generation": worker.info.generation}))
@@ -229,13 +239,13 @@ class World:
     def note_switches(self):
         """Counts each phase of a request that meets each stage of a change of role."""
         for address, node in self.nodes.items():
-            if not (node.upkeep.switching or node.info.generation):
+            if not (node.lifecycle.switching or node.info.generation):
                 continue
             for caller in self.callers:
                 known = caller.dispatcher._router.workers[address]
                 if known.info.generation < node.info.generation:
                     stage, left = "unannounced", known.info.role
-                elif node.upkeep.switching:
+                elif node.lifecycle.switching:
                     heard = known.state == pb.Condition.STATE_SWITCHING
                     stage, left = "finishing" if heard else "unnoticed", node.info.role
                 else:
@@ -246,13 +256,13 @@ class World:
     def heal(self):
         for node in self.nodes.values():
             node.frozen = node.corrupt = node.cannot_pull = node.writing = False
-            node.upkeep.uncordon()
+            node.lifecycle.uncordon()
         for _ in range(PATIENCE_PERIODS):
             assert self.work(5000), "the world does not come to rest"
             # Requests are sized for the first decode worker, so it must be one again.
             largest = next(node for node in self.nodes.values() if node.recipe[2] is DecodeRole)
             if largest.role.kind != pb.ROLE_DECODE:
-                largest.upkeep.switch()
+                largest.lifecycle.switch()
             elif self._at_peace():
                 return
             self.tick()

@@ -22,6 +22,8 @@ def rope(kind, **settings):
 TRAINED_ON = {"original_max_position_embeddings": 32}
 FACTORS = {"short_factor": [1, 1, 1, 2, 2, 3], "long_factor": [1, 2, 3, 5, 8, 13]}
 WINDOW = {"sliding_window": 9}
+MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2}
+MULTIPLIERS |= {"residual_multiplier": 0.7, "logits_scaling": 1.5}
 GEMMA = {"head_dim": 32, "attention_bias": False}
 
 CASES = {
@@ -70,5 +72,9 @@ CASES = {
     ),
     "glm": Case("glm", rope("default", partial_rotary_factor=0.25), {"head_dim": 32}),
     "glm4": Case("glm4", {}, {"head_dim": 32}),
+    "olmo3": Case("olmo3", WINDOW, {"layer_types": ["sliding_attention", "full_attention"]}),
+    "smollm3": Case("smollm3", {"no_rope_layers": [1, 0]}, {"tie_word_embeddings": False}),
+    "granite": Case("granite", MULTIPLIERS),
+    "mixtral": Case("mixtral", WINDOW | {"num_experts_per_tok": 3}, {"num_local_experts": 5}),
     "gpt2": Case("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }

@@ -12,8 +12,8 @@ import tempfile
 import time
 from urllib.error import HTTPError
 
-from kvrelay.errors import StartupError
-from kvrelay.network import listen
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.network import listen
 from kvrelay_cli.http_client import call
 
 KVRELAY = [sys.executable, "-m", "kvrelay_cli"]

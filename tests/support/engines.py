@@ -2,43 +2,75 @@
 
 import random
 from collections import defaultdict
+from typing import NamedTuple
 
 import torch
 
-from kvrelay.checkpoint import open_checkpoint
+from kvrelay.cache.manager import CacheManager
+from kvrelay.cache.specs import Capacity
+from kvrelay.cache.writer import PoolWriter
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.job import Job, Part, Sampled, Sampling
 from kvrelay.engine.settings import EngineSettings
-from kvrelay_kernels.tiers import available_tiers
+from kvrelay.loader.checkpoint import open_checkpoint
+from kvrelay.runtime.tasks import first_of, until
+from kvrelay.scheduler.events import Sampled
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
+from kvrelay_decode.scheduler import DecodeScheduler
+from kvrelay_decode.speculation.setup import speculator_for
+from kvrelay_kernels.backends import available_backends
 
-C_TIERS = available_tiers()[:-1]
+C_BACKENDS = available_backends()[:-1]
 
 
-def load_engine(model, tier=C_TIERS[0], **flags):
+class Pick(NamedTuple):
+    token: int
+    logprob: float | None = None
+    top: tuple = ()
+    rank: int = 0
+
+
+def load_engine(model, backend=C_BACKENDS[0], **flags):
+    """With a decode worker's scheduler, which serves whole requests."""
     settings = EngineSettings(**{"threads": 1, "kv_tokens": 4096} | flags)
-    return Engine(open_checkpoint(str(model)), settings, tier)
+    engine = Engine(open_checkpoint(str(model)), settings, backend)
+    engine.scheduler = DecodeScheduler(engine.context)
+    engine.speculator = speculator_for(engine, engine.scheduler, settings)
+    return engine
 
 
 def step(engine):
-    if plan := engine.scheduler.plan():
-        engine.scheduler.record(plan, engine.runner.run(plan))
-    return plan
+    if output := engine.scheduler.schedule():
+        engine.scheduler.update(output, engine.runner.run(output))
+    return output
 
 
-def generate(engine, *jobs):
-    """Runs the jobs together. Returns each one's picks, by choice."""
-    for job in jobs:
-        engine.scheduler.submit(job)
+def generate(engine, *requests):
+    """Runs the requests together. Returns each one's picks, by choice."""
+    for request in requests:
+        engine.scheduler.submit(request)
     while step(engine):
         pass
-    picks = {job: defaultdict(list) for job in jobs}
-    for note in engine.scheduler.notes:
-        if isinstance(note, Sampled):
-            picks[note.job][note.choice].append(note.pick)
-    engine.scheduler.notes.clear()
+    return picks_of(engine, requests)
+
+
+async def generate_in_loop(engine, *requests):
+    """The same through the engine's own loop, which also drafts."""
+    for request in requests:
+        engine.scheduler.submit(request)
+    idle = until(lambda: not (engine.scheduler.states or engine.is_busy()))
+    await first_of(engine.run(lambda: engine.scheduler, lambda: None), idle)
+    return picks_of(engine, requests)
+
+
+def picks_of(engine, requests):
+    picks = {request: defaultdict(list) for request in requests}
+    for event in engine.scheduler.events:
+        for choice, _, token, logprobs, _ in event if isinstance(event, Sampled) else ():
+            picks[choice.request][choice.index].append(Pick(token, *logprobs or ()))
+    engine.scheduler.events.clear()
     engine.scheduler.pool.check()
     assert engine.scheduler.pool.held == 0
-    return [dict(picks[job]) for job in jobs]
+    return [dict(picks[request]) for request in requests]
 
 
 def prompt_of(length, seed=0):
@@ -46,12 +78,12 @@ def prompt_of(length, seed=0):
 
 
 def answer_logits(engine, prompt, count):
-    engine.scheduler.submit(Job(Part.WHOLE, prompt, Sampling(max_tokens=count)))
+    engine.scheduler.submit(EngineRequest(prompt, SamplingParams(max_tokens=count)))
     logits = []
-    while plan := step(engine):
-        if plan.chunks[0].draws:
+    while output := step(engine):
+        if output.decodes.choices or output.chunks[0].samples:
             logits.append(engine.runner.logits[0].to("cpu", copy=True))
-    engine.scheduler.notes.clear()
+    engine.scheduler.events.clear()
     return torch.stack(logits)
 
 
@@ -61,3 +93,11 @@ def distance(engine, oracle, length=70, count=6):
     ours = answer_logits(engine, prompt := prompt_of(length), count)
     tokens = prompt + ours.argmax(-1).tolist()[:-1]
     return float((ours - oracle(torch.tensor([tokens])).logits[0, -count:]).abs().max())
+
+
+def writer_for(blocks):
+    """Over a pool in which every block has a holder."""
+    cache = CacheManager(Capacity(blocks, 1, 1, 1, 1))
+    for _ in range(blocks):
+        cache.pool.allocate()
+    return PoolWriter(cache, list)

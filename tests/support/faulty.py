@@ -18,29 +18,36 @@ from pathlib import Path
 
 # Imported once here, so that a service forked from this module starts in a moment.
 import transformers.models.auto.tokenization_auto
+import transformers.models.gemma3.configuration_gemma3
 import transformers.models.llama.configuration_llama  # noqa: F401
 import uvloop  # noqa: F401
 
 import kvrelay.worker.server  # noqa: F401
+import kvrelay_decode.speculation.setup  # noqa: F401
 import kvrelay_gateway.server  # noqa: F401
-from kvrelay import clock, tasks
+from kvrelay.cache import leases
+from kvrelay.cache.leases import Leases
+from kvrelay.cache.manager import CacheChanges
+from kvrelay.cache.offload import tier
+from kvrelay.cache.offload.disk import DiskStore
+from kvrelay.cache.specs import FULL
+from kvrelay.cache.transfer import grpc_transport, reader, source, staging, ucx_transport
+from kvrelay.cache.transfer.grpc_transport import GrpcTransport
+from kvrelay.cache.transfer.ucx_transport import UcxTransport
 from kvrelay.engine.grammars import _Guide
-from kvrelay.engine.request import Request
 from kvrelay.engine.runner import Runner
-from kvrelay.engine.speculation import speculator
-from kvrelay.keepalive import LEASE_PERIODS, periods_in
-from kvrelay.kv import leases
-from kvrelay.kv.leases import Leases
-from kvrelay.offload import tier
-from kvrelay.offload.disk import DiskStore
-from kvrelay.protocol import OURS
-from kvrelay.transfer import grpc_transport, reader, source, staging, ucx_transport
-from kvrelay.transfer.grpc_transport import GrpcTransport
-from kvrelay.transfer.ucx_transport import UcxTransport
+from kvrelay.layers import attention
+from kvrelay.runtime import clock, tasks
+from kvrelay.runtime.keepalive import LEASE_PERIODS, periods_in
+from kvrelay.runtime.protocol import OURS
+from kvrelay.scheduler.state import RequestState
 from kvrelay.worker.role import Role
 from kvrelay_cli.main import main
-from kvrelay_gateway import balancer, link, placement
+from kvrelay_decode.speculation import speculator
+from kvrelay_gateway.cluster import balancer, link
+from kvrelay_gateway.routing import placement
 from kvrelay_gateway.text.stops import TextStream
+from tests.support.symbolic import not_finite, spans_of
 
 with contextlib.suppress(ImportError):
     import nixl_cu13  # noqa: F401
@@ -77,12 +84,14 @@ def run_service(name, arguments, folder, env, namespace):
     if is_on("always_drafts"):  # How much a worker drafts would otherwise depend on its timings.
         speculator._best_length = lambda hits, misses, price, most: min(most, 5) * bool(hits)
         speculator.FULL_SHARE = speculator.ALLOWANCE = speculator.MOST_CREDIT = 1e9
+    if is_on("keeps_every_position"):  # As workers did before there were cache groups.
+        attention.CacheSpec = lambda window: FULL
     if is_on("protocol"):
         OURS.version, OURS.oldest = map(int, Path(folder, f"{name}.protocol").read_text().split())
     if is_on("hasty"):
         balancer.WINDOW_PERIODS, balancer.WINDOWS_IN_A_ROW = 4, 2
     if not is_on("real_timing"):  # Or a moment's starvation could change what a test sees.
-        staging.PATIENCE_SECONDS = tier.LEAST_PATIENCE_SECONDS = link.STATUS_TIMEOUT_SECONDS = 600
+        staging.TIMEOUT_SECONDS = tier.MIN_READ_TIMEOUT_SECONDS = link.STATUS_TIMEOUT_SECONDS = 600
         placement._slowness = lambda speed, fastest: 1
     if is_on("tolerates_silence"):
         tasks.SILENT_PERIODS = periods_in(600)
@@ -106,25 +115,25 @@ def run_service(name, arguments, folder, env, namespace):
 def _break_steps(is_on, take, hold):
     real = Runner.run
 
-    def run(self, plan, following=None):
-        began = time.monotonic()
+    def run(self, output, following=None):
+        began, spans = time.monotonic(), spans_of(output)
+        furthest = max((start - len(request.prompt) for request, _, start, _ in spans), default=0)
         time.sleep(STEP_SECONDS)
-        if any(c.start >= len(c.job.prompt) + 2 for c in plan.chunks) and take("killed_midway"):
+        if furthest >= 2 and take("killed_midway"):
             os.kill(os.getpid(), signal.SIGKILL)
-        far = any(c.start >= len(c.job.prompt) + HELD_AFTER_TOKENS for c in plan.chunks)
-        while is_on("frozen") or (far and hold.exists()):
+        while is_on("frozen") or (furthest >= HELD_AFTER_TOKENS and hold.exists()):
             time.sleep(0.01)
-        if any(c.choice is not None and list(c.job.prompt[:4]) == POISON for c in plan.chunks):
+        if any(choice is not None and list(r.prompt[:4]) == POISON for r, choice, *_ in spans):
             os._exit(13)
-        picks = real(self, plan, following)
+        sampled = real(self, output, following)
         if is_on("slow"):  # As a ratio, which holds however busy the machine is.
             time.sleep(min(SLOWDOWN * (time.monotonic() - began), SLOWEST_STEP_SECONDS))
         if take("long_step"):
             deadline = time.monotonic() + LONG_STEP_SECONDS
             while time.monotonic() < deadline:
-                real(self, plan._replace(copies=()))
+                real(self, output._replace(changes=CacheChanges()))
                 time.sleep(0.05)
-        return [[None] * len(each) for each in picks] if is_on("nan") else picks
+        return not_finite(sampled) if is_on("nan") else sampled
 
     Runner.run = run
 
@@ -154,27 +163,27 @@ def _break_gateway(is_on, take):
 
     if is_on("may_have_bugs"):
         buggy(TextStream, "push", lambda: take("bug_in_a_token"))
-        for method in ("hear", "forget"):
+        for method in ("update_cache", "forget"):
             buggy(placement.Placement, method, lambda: is_on("bug_in_the_index"))
 
 
 def _break_prompts(take):
     """One prompt stops partway for good, and the worker's other work goes on."""
-    real, stuck = Request.prompt_chunk, []
+    real, stuck = RequestState.prompt_chunk, []
 
     def prompt_chunk(self, *limits):
-        if self.prompt_known >= STUCK_AFTER_TOKENS and take("stuck_prompt"):
+        if self.prompt.computed >= STUCK_AFTER_TOKENS and take("stuck_prompt"):
             stuck.append(self)
         return None if self in stuck else real(self, *limits)
 
-    Request.prompt_chunk = prompt_chunk
+    RequestState.prompt_chunk = prompt_chunk
 
 
 def _break_grammars(is_on):
     real = _Guide.masks
 
     def masks(self, news):
-        while "stuck" in self._sampling.grammar and is_on("stuck_grammar"):
+        while "stuck" in self.sampling.grammar and is_on("stuck_grammar"):
             time.sleep(0.01)
         return real(self, news)
 

@@ -70,6 +70,17 @@ def random_model(kind="llama", seed=0, **overrides):
     return model
 
 
+def windowed_model():
+    """Its cache has three groups, one of which is padded: full attention, and two of a window."""
+    kinds = (
+        ["sliding_attention"] * 3 + ["full_attention", "sliding_attention"] * 2 + ["full_attention"]
+    )
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+    return random_model(
+        "gemma3_text", num_hidden_layers=8, layer_types=kinds, sliding_window=24, **sizes
+    )
+
+
 def save(model, folder, **options):
     model.save_pretrained(folder, **options)
     save_tokenizer(folder)

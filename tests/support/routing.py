@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from kvrelay_gateway.demand import Demand
-from kvrelay_gateway.routing import Router, Rules
-from kvrelay_gateway.worker import Worker
+from kvrelay_gateway.routing.request import RoutingRequest
+from kvrelay_gateway.routing.router import Router, RoutingConfig
+from kvrelay_gateway.routing.worker import Worker
 from kvrelay_proto.v1 import kv_pb2
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -18,7 +18,11 @@ def start_of(prompt, **fields):
 
 class SimulatedFleet:
     def __init__(self, prefills, decodes, **rules):
-        self.router, self.commands, self._news = Router(MODEL, Rules(**rules)), [], Counter()
+        self.router, self.commands, self._news = (
+            Router(MODEL, RoutingConfig(**rules)),
+            [],
+            Counter(),
+        )
         for name, role, count in (
             ("prefill", pb.ROLE_PREFILL, prefills),
             ("decode", pb.ROLE_DECODE, decodes),
@@ -28,21 +32,21 @@ class SimulatedFleet:
                 info = pb.WorkerInfo(role=role, fingerprint=MODEL, cache_space=b"space", **SIZES)
                 worker.attach(info, self.commands.append)
                 worker.state = pb.Condition.STATE_READY
-                self.router.placement.hear(worker, pb.CacheNews(whole=True))
+                self.router.placement.update_cache(worker, pb.CacheNews(whole=True))
 
     def __getitem__(self, name):
         return self.router.workers[name]
 
     def holds(self, name, prompt):
         self._news[name] += 1
-        marks = Demand(start_of([*prompt, 0])).marks(self[name].info, None)
+        marks = RoutingRequest(start_of([*prompt, 0])).marks(self[name].info, None)
         news = pb.CacheNews(sequence=self._news[name], stored=[mark for _, mark in marks])
-        self.router.placement.hear(self[name], news)
+        self.router.placement.update_cache(self[name], news)
 
     def pair_for(self, prompt, keep=False, **fields):
         """With `keep`, the request stays on both."""
         start = start_of(prompt, **fields)
-        decode, booking = self.router.route(Demand(start), None, (), local=False)
+        decode, booking = self.router.route(RoutingRequest(start))
         if keep:
             decode.start(start, print)
             self.commands.clear()

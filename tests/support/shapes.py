@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from kvrelay.checkpoint import Checkpoint
+from kvrelay.loader.checkpoint import Checkpoint
 
 _LLAMA_3 = {
     "architectures": ["LlamaForCausalLM"],
@@ -24,6 +24,18 @@ SHAPES = {
         "tie_word_embeddings": True,
     },
     "8b": _LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+    "gemma-1b": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262144,
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "max_position_embeddings": 32768,
+        "sliding_window": 512,
+        "dtype": "bfloat16",
+    },
 }
 
 

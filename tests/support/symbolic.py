@@ -1,8 +1,14 @@
 """A stand-in for the model whose tokens are right only if every slot of KV that it read was."""
 
-from kvrelay.engine.job import Job, Part, Sampled, Sampling
-from kvrelay.engine.scheduler import Capacity, Scheduler
-from kvrelay_kernels.draw import Pick
+from kvrelay.cache.manager import CacheManager
+from kvrelay.cache.pool import BlockPool
+from kvrelay.cache.specs import FULL, CacheSpec, Capacity
+from kvrelay.scheduler.events import Sampled
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
+from kvrelay.scheduler.scheduler import SchedulerContext, SchedulerOptions
+from kvrelay_decode.scheduler import DecodeScheduler
+from kvrelay_decode.speculation.speculator import expected_hits
+from kvrelay_kernels.sampled import Logprobs, SamplerOutput
 
 VOCABULARY = 1000
 
@@ -25,13 +31,20 @@ def true_answer(prompt, choice, length):
     return answer
 
 
-class SymbolicRunner:
-    """A slot holds its token and a label of the whole history, which each read verifies."""
+def groups_of(*windows):
+    """Zero stands for full attention."""
+    return tuple(map(CacheSpec, windows))
 
-    def __init__(self, block_size):
-        self.block_size = block_size
-        self.blocks = {}
-        self._launched = None
+
+class SymbolicRunner:
+    """A slot of KV holds its token, its group, and a label of the whole history.
+
+    Like the real runner, it knows block tables only from the updates that steps carry.
+    """
+
+    def __init__(self, capacity):
+        self.block_size, self.groups = capacity.block_size, capacity.groups
+        self.blocks, self._tables, self._launched = {}, {}, None
 
     def read(self, table, position):
         return self.blocks[table[position // self.block_size]][position % self.block_size]
@@ -40,40 +53,77 @@ class SymbolicRunner:
         block = self.blocks.setdefault(table[position // self.block_size], {})
         block[position % self.block_size] = content
 
-    def run(self, plan, following=None):
-        picks = self._compute(plan) if self._launched is None else self._launched
-        self._launched = None
-        if following:
-            drawn = {
-                (c.job, c.choice): [p[-1].token] for c, p in zip(plan.chunks, picks, strict=True)
-            }
-            chunks = [
-                c._replace(tokens=drawn.get((c.job, c.choice), c.tokens)) for c in following.chunks
-            ]
-            self._launched = self._compute(following._replace(chunks=chunks))
-        return picks
+    def run(self, output, following=None):
+        sampled = self._launched or self._compute(output, ())
+        self._launched = following and self._compute(following, sampled.tokens)
+        return sampled
 
-    def _compute(self, plan):
-        for source, target in plan.copies:
+    def _compute(self, output, earlier):
+        for source, target in output.changes.copies:
             self.blocks[target] = dict(self.blocks[source])
-        return [self._run_chunk(chunk) for chunk in plan.chunks]
+        for slot, group, first, blocks in output.changes.table_updates:
+            self._tables.setdefault((slot, group), {}).update(enumerate(blocks, first))
+        assert len(set(output.slots)) == len(output.slots), "two sequences share a slot"
+        sampled, (choices, _, positions, tokens) = SamplerOutput([], {}), output.decodes
+        for choice, slot, position, token in zip(
+            choices, output.slots, positions, tokens, strict=False
+        ):
+            [label] = self._labels(slot, position, [earlier[~token] if token < 0 else token])
+            sampled.tokens.append(_next_token(label, choice.index))
+        for chunk, slot in zip(output.chunks, output.slots[len(choices) :], strict=True):
+            labels = self._labels(slot, chunk.start, chunk.tokens)
+            for position in chunk.scored:
+                rank = _next_token(labels[position - 1 - chunk.start], 0)
+                sampled.logprobs[len(sampled.tokens)] = Logprobs(0, rank=rank)
+                sampled.tokens.append(chunk.request.prompt[position])
+            for each in chunk.samples:
+                sampled.tokens.append(
+                    _next_token(labels[len(each.draft) - chunk.drafts - 1], each.choice)
+                )
+        return sampled
 
-    def _run_chunk(self, chunk):
-        label = 0
-        for position in range(chunk.start):
-            token, stored = self.read(chunk.blocks, position)
-            label = _label(label, token)
-            assert stored == label, f"position {position} holds another sequence's KV"
-        scores, labels = [], []
-        for position, token in enumerate(chunk.tokens, chunk.start):
-            label = _label(label, token)
-            self.write(chunk.blocks, position, (token, label))
-            labels.append(label)
-            if position + 1 in chunk.scored:
-                scores.append(Pick(chunk.job.prompt[position + 1], rank=_next_token(label, 0)))
-        labels = labels[-len(chunk.draws) :] if chunk.drafts else [label] * len(chunk.draws)
-        draws = zip(labels, chunk.draws, strict=True)
-        return scores + [Pick(_next_token(label, turn.choice)) for label, turn in draws]
+    def _labels(self, slot, start, tokens):
+        """Checks all that each group may read, and then writes the tokens' KV."""
+        latest = set()
+        for group, spec in enumerate(self.groups):
+            label, first = 0, spec.first_needed(start)
+            for position in range(first, start):
+                token, stored, owner = self.read(self._tables[slot, group], position)
+                label = stored if position == first > 0 else _label(label, token)
+                assert (stored, owner) == (label, group), f"position {position} holds other KV"
+            latest.add(label)
+        [label], labels = latest, []
+        for position, token in enumerate(tokens, start):
+            labels.append(label := _label(label, token))
+            for group in range(len(self.groups)):
+                self.write(self._tables[slot, group], position, (token, label, group))
+        return labels
+
+
+class ShreddingPool(BlockPool):
+    """Spoils each block as it becomes empty, as its next owner might at any moment."""
+
+    def __init__(self, total, runner):
+        super().__init__(total)
+        self.runner = runner
+
+    def release(self, blocks):
+        super().release(blocks)
+        for block in blocks:
+            if not self._holders[block] and block not in self._idle:
+                self._shred(block)
+
+    def allocate(self):
+        return self._shred(super().allocate())
+
+    def _shred(self, block):
+        self.runner.blocks[block] = dict.fromkeys(range(self.runner.block_size), (0, None, None))
+        return block
+
+
+def context_for(capacity, runner=None, **options):
+    pool = runner and ShreddingPool(capacity.blocks, runner)
+    return SchedulerContext(CacheManager(capacity, pool), SchedulerOptions(**options))
 
 
 class Oracle:
@@ -82,56 +132,80 @@ class Oracle:
     def __init__(self, rng, chance, seconds=0):
         self.rng, self.chance, self.seconds = rng, chance, seconds
 
-    def prospect(self, job, stream, streams):
-        return stream.hits_or_hope, self.seconds
+    def estimate(self, stream, streams):
+        return expected_hits(stream), self.seconds
 
     def draft(self, wanted):
         drafts = {}
-        for stream, (job, count) in wanted.items():
-            known = len(stream.choice.generated)
-            true = true_answer(job.prompt, stream.index, known + count)[known:]
+        for stream, count in wanted.items():
+            known = len(stream.generated)
+            true = true_answer(stream.request.prompt, stream.index, known + count)[known:]
             drafts[stream] = [token ^ (self.rng.random() > self.chance) for token in true]
         return drafts
 
 
 def speculate(speculator, seconds=0):
     if speculator and (wanted := speculator.wanted()):
-        speculator.offer(wanted, speculator.drafter.draft(wanted), seconds)
+        speculator.offer(speculator.draft(wanted), seconds)
+
+
+def spans_of(output):
+    """Each sequence in a step: its request, its choice or None, its first position, its length."""
+    choices, _, positions, _ = output.decodes
+    spans = [(c.request, c.index, at, 1) for c, at in zip(choices, positions, strict=True)]
+    return spans + [(c.request, c.choice, c.start, len(c.tokens)) for c in output.chunks]
+
+
+def not_finite(sampled):
+    return SamplerOutput([-1] * len(sampled.tokens), {})
+
+
+def run_without_a_model(scheduler, request):
+    """Every sample is token 1. Returns the most blocks that were held."""
+    scheduler.submit(request)
+    most_held = 0
+    while output := scheduler.schedule():
+        most_held = max(most_held, scheduler.pool.held)
+        count = len(output.decodes.choices) + sum(len(chunk.samples) for chunk in output.chunks)
+        scheduler.update(output, SamplerOutput([1] * count, {}))
+    return most_held
 
 
 class SymbolicEngine:
-    """A scheduler with blocks of 4, whose every token is checked."""
+    """Decode's scheduler with blocks of 4, whose every token is checked."""
 
-    def __init__(self, policy=None, blocks=1000, sequences=16, chunk_tokens=8):
-        capacity = Capacity(blocks, 4, 4 * blocks, sequences, chunk_tokens)
-        self.scheduler, self.runner = Scheduler(capacity, policy), SymbolicRunner(4)
+    def __init__(self, blocks=1000, sequences=16, chunk_tokens=8, groups=(FULL,), **options):
+        capacity = Capacity(blocks, 4, 10**6, sequences, chunk_tokens, groups)
+        self.runner = SymbolicRunner(capacity)
+        self.scheduler = DecodeScheduler(context_for(capacity, self.runner, **options))
         self.answers = {}
 
     def submit(self, prompt, tokens=1, **fields):
         fields = {"arrival": len(self.answers), "cache_root": b"root"} | fields
-        self.answers[job := Job(Part.WHOLE, list(prompt), Sampling(tokens), **fields)] = []
-        self.scheduler.submit(job)
-        return job
+        self.answers[request := EngineRequest(list(prompt), SamplingParams(tokens), **fields)] = []
+        self.scheduler.submit(request)
+        return request
 
     def step(self):
-        """Returns how many tokens each job had in it."""
-        if plan := self.scheduler.plan():
-            self.scheduler.record(plan, self.runner.run(plan))
-        while self.scheduler.notes:
-            if isinstance(note := self.scheduler.notes.pop(0), Sampled):
-                (answer := self.answers[note.job]).append(note.pick.token)
-                assert answer == true_answer(note.job.prompt, 0, len(answer))
-        return {chunk.job: len(chunk.tokens) for chunk in plan.chunks} if plan else {}
+        """Returns how many tokens each request had in it."""
+        if output := self.scheduler.schedule():
+            self.scheduler.update(output, self.runner.run(output))
+        while self.scheduler.events:
+            event = self.scheduler.events.pop(0)
+            for choice, _, token, *_ in event if isinstance(event, Sampled) else ():
+                (answer := self.answers[choice.request]).append(token)
+                assert answer == true_answer(choice.request.prompt, 0, len(answer))
+        return {request: count for request, _, _, count in spans_of(output)} if output else {}
 
     def finish(self):
         """Returns how many prompt tokens that computed."""
-        before = self.scheduler.prompt_tokens_computed
+        before = self.scheduler.context.prompt_tokens_computed
         while self.step():
             pass
-        assert not self.scheduler.running
+        assert not self.scheduler.states
         assert self.scheduler.pool.held == 0
         self.scheduler.pool.check()
-        return self.scheduler.prompt_tokens_computed - before
+        return self.scheduler.context.prompt_tokens_computed - before
 
     def cost_of(self, prompt, tokens=1, **fields):
         self.submit(prompt, tokens, **fields)

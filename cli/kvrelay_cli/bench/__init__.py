@@ -1,1 +1,1 @@
-"""`kvrelay bench`: a workload goes through a client under a load, and is then summarized."""
+"""`kvrelay bench`: a load generator for any OpenAI-compatible or kvrelay gRPC server."""

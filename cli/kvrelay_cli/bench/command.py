@@ -1,14 +1,15 @@
-"""The commands. Each imports its libraries only once the flags are good."""
+"""The bench commands. Each imports its libraries only after its flags are validated."""
 
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import click
 
-from kvrelay.errors import StartupError
+from kvrelay.runtime.errors import StartupError
 from kvrelay_cli.bench.settings import BenchSettings, CompareSettings
 from kvrelay_cli.options import SettingsCommand, SettingsGroup
 
@@ -35,11 +36,7 @@ def run_bench(settings: BenchSettings) -> None:
         if settings.report:
             with _writing("--report", settings.report):
                 report.save(Path(settings.report))
-        if settings.plots:
-            from kvrelay_cli.bench.plots import plot_reports
-
-            with _writing("--plots", settings.plots):
-                plot_reports({report.label: report}, Path(settings.plots))
+        _plot({report.label: report}, settings.plots)
     if interrupted:
         raise click.exceptions.Exit(INTERRUPTED)
     if all(run.summary.errors and not run.summary.completed for run in report.runs):
@@ -53,15 +50,19 @@ def run_compare(settings: CompareSettings) -> None:
 
     reports = load_reports(list(map(Path, settings.reports)))
     print_comparison(reports)
-    if settings.plots:
+    _plot(reports, settings.plots)
+
+
+def _plot(reports: Mapping[str, Any], folder: str | None) -> None:
+    if folder:
         from kvrelay_cli.bench.plots import plot_reports
 
-        with _writing("--plots", settings.plots):
-            plot_reports(reports, Path(settings.plots))
+        with _writing("--plots", folder):
+            plot_reports(reports, Path(folder))
 
 
 def _check_outputs(settings: BenchSettings) -> None:
-    """A long run must not end by losing its results. An earlier report is left whole till then."""
+    """Checks before a long run that its outputs can be written, without truncating them."""
     if settings.plots:
         with _writing("--plots", settings.plots):
             os.makedirs(settings.plots, exist_ok=True)

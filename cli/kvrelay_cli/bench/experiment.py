@@ -6,10 +6,11 @@ import hashlib
 import math
 from pathlib import Path
 
-from kvrelay.errors import StartupError
-from kvrelay.tasks import first_of
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.tasks import first_of
 from kvrelay_cli.bench import workload
-from kvrelay_cli.bench.client import Client, connect, parse_url
+from kvrelay_cli.bench.client import Client
+from kvrelay_cli.bench.connect import connect, parse_url
 from kvrelay_cli.bench.load import run_closed_loop, run_open_loop
 from kvrelay_cli.bench.report import Measurement, Report, describe_load, relative_results
 from kvrelay_cli.bench.results import Result, Run, Target
@@ -22,6 +23,7 @@ from kvrelay_cli.bench.workload import Shape, Spec
 
 _CHAT_TEMPLATE_TOKENS = 64
 _STREAMS = 4
+_NO_USAGE = "--max-mean-gap-ms needs token counts, and the server sends no usage"
 _HINTS = {
     "ignore_eos": "--omit-fields ignore_eos",
     "stream_options": "--omit-fields stream_options",
@@ -122,7 +124,7 @@ class Experiment:
 
     def _describe(self, client: Client) -> None:
         settings, shapes = self._settings, self._shapes
-        # Arrivals are taken without their rate, which belongs to each run.
+        # Arrival times are normalized, so that runs at different rates have the same pattern hash.
         span = math.inf if self._concurrencies else shapes[-1].due or 1
         pattern = [(round(s.due / span, 4), s.prompt_tokens, s.output_tokens) for s in shapes]
         self.report.settings["model"] = client.model
@@ -159,19 +161,15 @@ class Experiment:
                 hints = [f"\nTry {hint}." for sign, hint in _HINTS.items() if sign in error.lower()]
                 raise StartupError(f"a warm-up request failed: {error}{''.join(hints)}")
             if self._settings.max_mean_gap_ms and result.output_tokens is None:
-                raise StartupError(
-                    "--max-mean-gap-ms needs token counts, and the server sends no usage"
-                )
+                raise StartupError(_NO_USAGE)
 
     async def _search(self, client: Client) -> None:
         async def probe(rate: float) -> Summary:
             if self.report.runs and self.report.runs[-1].summary.stopped_early:
-                await self._send_short_one(client)  # It waits behind any work that was abandoned.
+                await self._send_short_one(client)  # This waits for cancelled work to clear.
             summary = await self._measure(client, rate=rate)
             if summary.passed is None and not summary.stopped_early:
-                raise StartupError(
-                    "--max-mean-gap-ms needs token counts, and the server sends no usage"
-                )
+                raise StartupError(_NO_USAGE)
             print_probe(rate, summary)
             return summary
 

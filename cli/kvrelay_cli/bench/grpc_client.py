@@ -7,10 +7,9 @@ from time import perf_counter
 
 import grpc
 
-from kvrelay.credentials import Credential
-from kvrelay.errors import StartupError
-from kvrelay.rpc import CHANNEL_OPTIONS, grpc_channel
-from kvrelay.tls import read_authority
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.rpc import CHANNEL_OPTIONS, grpc_channel
+from kvrelay.runtime.tls import read_authority
 from kvrelay_cli.bench.client import CONNECT_SECONDS, Client, RequestError, printable
 from kvrelay_cli.bench.results import Result
 from kvrelay_cli.bench.workload import Spec
@@ -18,40 +17,30 @@ from kvrelay_proto.v1 import inference_pb2 as pb
 from kvrelay_proto.v1.inference_pb2_grpc import InferenceStub
 
 
-@contextlib.asynccontextmanager
-async def connect_grpc(
-    address: str, model: str | None, chat: bool, credential: Credential, tls_ca: str | None
-) -> AsyncIterator[Client]:
-    if tls_ca:
-        trust = grpc.ssl_channel_credentials(read_authority(tls_ca, "--tls-ca"))
-        channel = grpc.aio.secure_channel(address, trust, CHANNEL_OPTIONS)
-    else:
-        channel = grpc_channel(address)
-    async with channel:
-        try:
-            await asyncio.wait_for(channel.channel_ready(), CONNECT_SECONDS)
-        except TimeoutError:
-            raise StartupError(f"no answer from grpc://{address} in {CONNECT_SECONDS} s") from None
-        yield _GrpcClient(channel, model, chat, credential)
-
-
-class _GrpcClient:
-    def __init__(
-        self, channel: grpc.aio.Channel, model: str | None, chat: bool, credential: Credential
-    ) -> None:
-        self._credential = credential
-        self._metadata = (("authorization", f"Bearer {credential.key}"),) if credential.key else ()
-        self._stub = InferenceStub(channel)
-        self._chat = chat
-        self.model = model
-        self.max_model_len: int | None = None  # The API does not give it.
+class GrpcClient(Client):
+    @contextlib.asynccontextmanager
+    async def open(self, address: str, tls_ca: str | None) -> AsyncIterator[Client]:
+        if tls_ca:
+            trust = grpc.ssl_channel_credentials(read_authority(tls_ca, "--tls-ca"))
+            channel = grpc.aio.secure_channel(address, trust, CHANNEL_OPTIONS)
+        else:
+            channel = grpc_channel(address)
+        self._stub, key = InferenceStub(channel), self.credential.key
+        self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
+        async with channel:
+            try:
+                await asyncio.wait_for(channel.channel_ready(), CONNECT_SECONDS)
+            except TimeoutError:
+                message = f"no answer from grpc://{address} in {CONNECT_SECONDS} s"
+                raise StartupError(message) from None
+            yield self
 
     def prepare(self, spec: Spec) -> pb.GenerateRequest:
         options = pb.GenerateOptions(max_tokens=spec.output_tokens, temperature=0, ignore_eos=True)
         request = pb.GenerateRequest(model=self.model or "", options=options)
         if not isinstance(spec.prompt, str):
             request.prompt_token_ids.ids.extend(spec.prompt)
-        elif self._chat:
+        elif self.chat:
             request.chat.messages.add(role="user", content=spec.prompt)
         else:
             request.prompt = spec.prompt
@@ -69,7 +58,7 @@ class _GrpcClient:
         except grpc.aio.AioRpcError as error:
             message = printable(f"{error.code().name}: {error.details()}")[:300]
             if error.code() is grpc.StatusCode.UNAUTHENTICATED:
-                message = self._credential.explain(message)
+                message = self.credential.explain(message)
             raise RequestError(message) from None
         finally:
             call.cancel()

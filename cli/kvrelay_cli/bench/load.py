@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Sequence
 from time import perf_counter, process_time
 from typing import Any
 
-from kvrelay.tasks import first_of
+from kvrelay.runtime.tasks import first_of
 from kvrelay_cli.bench.client import Client, RequestError
 from kvrelay_cli.bench.results import Result, Run, Target
 from kvrelay_cli.bench.workload import Spec
@@ -63,7 +63,7 @@ async def run_closed_loop(
     timeout_seconds: float = TIMEOUT_SECONDS,
     into: Run | None = None,
 ) -> Run:
-    """A request is due when a stream comes free, whatever its spec says."""
+    """Each stream sends its next request when its last one ends. `Spec.due` is ignored."""
     load = _Load(client, timeout_seconds, into or Run())
     requests = iter(await load.prepare(specs))
 
@@ -92,7 +92,7 @@ class _Load:
         requests = []
         for spec in specs:
             requests.append((spec, self._client.prepare(spec)))
-            await asyncio.sleep(0)  # Another load may be reading its streams.
+            await asyncio.sleep(0)  # Lets any concurrent load read its streams.
         return requests
 
     async def measure(self, sending: Awaitable[None], give_up_on: Target | None) -> Run:

@@ -1,17 +1,15 @@
-"""Streams from any OpenAI-compatible server, at one clock reading for each read."""
+"""Streams from any OpenAI-compatible server. Events that arrive together share a timestamp."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Collection
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
 from time import perf_counter
 from typing import Any
 
 import aiohttp
 import orjson
 
-from kvrelay.credentials import Credential
-from kvrelay.errors import StartupError
+from kvrelay.runtime.errors import StartupError
 from kvrelay_cli.bench.client import CONNECT_SECONDS, Client, RequestError, printable
 from kvrelay_cli.bench.results import Result
 from kvrelay_cli.bench.workload import Spec
@@ -23,43 +21,25 @@ _WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError)
 _OPTIONAL_FIELDS = {"temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}}
 
 
-@contextlib.asynccontextmanager
-async def connect_openai(
-    url: str,
-    model: str | None,
-    chat: bool,
-    credential: Credential,
-    omit_fields: Collection[str],
-    tls_ca: str | None,
-) -> AsyncIterator[Client]:
-    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-    if credential.key:
-        headers["Authorization"] = f"Bearer {credential.key}"
-    # A reused connection can be closed by the server just as a request sets out on it.
-    connector = aiohttp.TCPConnector(
-        limit=0, force_close=True, ssl=trusting(tls_ca, "--tls-ca") if tls_ca else True
-    )
-    async with aiohttp.ClientSession(
-        connector=connector, headers=headers, timeout=aiohttp.ClientTimeout(), trust_env=False
-    ) as http:
+class OpenAiClient(Client):
+    @contextlib.asynccontextmanager
+    async def open(self, url: str, tls_ca: str | None) -> AsyncIterator[Client]:
+        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        if self.credential.key:
+            headers["Authorization"] = f"Bearer {self.credential.key}"
         base = url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
-        base = base.removesuffix("/v1") + "/v1"
-        client = _OpenAiClient(http, base, chat, credential, omit_fields, model)
-        await client.look_up_model()
-        yield client
+        self._base = base.removesuffix("/v1") + "/v1"
+        # Connections are not reused, since the server may close one just as a request is sent.
+        connector = aiohttp.TCPConnector(
+            limit=0, force_close=True, ssl=trusting(tls_ca, "--tls-ca") if tls_ca else True
+        )
+        async with aiohttp.ClientSession(
+            connector=connector, headers=headers, timeout=aiohttp.ClientTimeout(), trust_env=False
+        ) as self._http:
+            await self._look_up_model()
+            yield self
 
-
-@dataclass(repr=False)
-class _OpenAiClient:
-    _http: aiohttp.ClientSession
-    _base: str
-    _chat: bool
-    _credential: Credential
-    _omit_fields: Collection[str]
-    model: str | None
-    max_model_len: int | None = None
-
-    async def look_up_model(self) -> None:
+    async def _look_up_model(self) -> None:
         url = f"{self._base}/models"
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
@@ -83,15 +63,15 @@ class _OpenAiClient:
 
     def prepare(self, spec: Spec) -> bytes:
         body: dict[str, Any] = {
-            k: v for k, v in _OPTIONAL_FIELDS.items() if k not in self._omit_fields
+            k: v for k, v in _OPTIONAL_FIELDS.items() if k not in self.omit_fields
         }
         body |= {"model": self.model, "max_tokens": spec.output_tokens, "stream": True}
-        if self._chat:
+        if self.chat:
             return orjson.dumps(body | {"messages": [{"role": "user", "content": spec.prompt}]})
         return orjson.dumps(body | {"prompt": spec.prompt})
 
     async def stream(self, prepared: bytes, result: Result) -> None:
-        url = f"{self._base}/chat/completions" if self._chat else f"{self._base}/completions"
+        url = f"{self._base}/chat/completions" if self.chat else f"{self._base}/completions"
         status = 0
         try:
             async with self._http.post(url, data=prepared, allow_redirects=False) as response:
@@ -106,9 +86,9 @@ class _OpenAiClient:
 
     def _safe(self, message: str, status: int = 0) -> str:
         """Hides the key, which a server may quote as it refuses it, or says why none was sent."""
-        key = self._credential.key
+        key = self.credential.key
         message = printable(message.replace(key, "***") if key else message)[:300]
-        return self._credential.explain(message) if status in _KEY_REFUSED else message
+        return self.credential.explain(message) if status in _KEY_REFUSED else message
 
 
 async def _read_events(content: aiohttp.StreamReader, result: Result) -> None:
@@ -142,7 +122,7 @@ async def _read_events(content: aiohttp.StreamReader, result: Result) -> None:
                     finished_at, finish_had_text = now, has_tokens
     if finished_at is None and not (done and result.output_tokens):
         raise RequestError("the stream ended before its answer did")
-    # An empty last event is a token only where the count says so.
+    # A final event with no text counts as a token only if the usage shows that one is missing.
     tokens, seen = result.output_tokens, len(result.events)
     if finished_at and not finish_had_text and tokens and seen in (0, tokens - 1):
         result.events.append(finished_at)

@@ -73,7 +73,7 @@ def plot_gap_timeline(
     path: Path,
     arrivals: Mapping[str, Sequence[float]] | None = None,
 ) -> None:
-    """A panel each, on one scale. Ticks mark `arrivals`, or else the results' own due times."""
+    """One panel for each series. Ticks mark `arrivals`, or by default the requests' due times."""
     with _style():
         figure = Figure(figsize=(11, 1 + 1.9 * len(series)))
         panels = figure.subplots(len(series), sharex=True, sharey=True, squeeze=False)[:, 0]

@@ -9,8 +9,8 @@ from typing import Any
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kvrelay.errors import StartupError
-from kvrelay.files import decoded
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.files import decoded
 from kvrelay_cli.bench.client import printable
 from kvrelay_cli.bench.results import Result, Run, Target
 from kvrelay_cli.bench.search import Bracket
@@ -50,9 +50,8 @@ class Report(BaseModel):
         """A search is represented by its best probe, or else its last."""
         if self.search is None:
             return self.runs
-        return [run for run in self.runs if run.rate == self.search.highest_passed] or self.runs[
-            -1:
-        ]
+        best = [run for run in self.runs if run.rate == self.search.highest_passed]
+        return best or self.runs[-1:]
 
     def save(self, path: Path) -> None:
         path.write_bytes(self.model_dump_json().encode() + b"\n")
@@ -105,7 +104,7 @@ def load_report(path: Path) -> Report:
 
 
 def load_reports(paths: Sequence[Path]) -> dict[str, Report]:
-    """By label, or by file name where labels repeat."""
+    """Keys the reports by label, or by file name if labels repeat."""
     reports = list(map(load_report, paths))
     labels = [report.label for report in reports]
     if len(set(labels)) < len(labels):

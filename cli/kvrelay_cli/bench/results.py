@@ -42,7 +42,7 @@ class Run:
     started: float = 0
     ended: float = 0
     offered_seconds: float = 0
-    """How long an open loop's requests stand for: one mean interval each."""
+    """The number of requests in an open loop, times their mean interval."""
     cpu_seconds: float = 0
     loop_lags: list[float] = field(default_factory=list)
 
@@ -57,7 +57,7 @@ class Target:
         return requests - math.ceil(round(self.attainment * requests, 6))
 
     def met_by(self, result: Result, now: float) -> bool | None:
-        """None while that is open, or if the server gave no count to work out a gap from."""
+        """None if it is not yet known, or if the server gave no token count for the mean gap."""
         if result.error is not None:
             return False
         now = now if result.ended is None else result.ended

@@ -27,7 +27,7 @@ class Bracket:
 async def search_rate(
     probe: Callable[[float], Awaitable[Summary]], start: float = 1, resolution: float = 0.1
 ) -> Bracket:
-    """Doubles or halves until the verdict changes, then bisects: three times, for 10%."""
+    """Doubles or halves the rate until the result changes, then bisects to `resolution`."""
     if resolution < 0.001:
         raise ValueError(f"resolution is {resolution}, below the limit of 0.001")
     passed: float | None = None

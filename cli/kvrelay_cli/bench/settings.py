@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kvrelay.errors import StartupError
-from kvrelay.flags import flag, one_of
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.flags import flag, one_of
 from kvrelay_cli.options import flag_name
 
 _CONFLICTS = (
@@ -34,7 +34,7 @@ def _amount(description: str, many: bool = False) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class BenchSettings:
-    """A flag that only some loads can honour defaults to None, so that the rest can refuse it."""
+    """Flags that apply only to some loads default to None, so that other loads can refuse them."""
 
     url: str = flag("http://127.0.0.1:8000", "An OpenAI-compatible server, or grpc://HOST:PORT.")
     model: str | None = flag(None, "The served name. [default: from /v1/models]", kind=str)

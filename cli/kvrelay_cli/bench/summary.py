@@ -13,7 +13,7 @@ _MOST_CPU_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class Spread:
+class Distribution:
     mean: float
     p50: float
     p90: float
@@ -30,17 +30,17 @@ class Summary:
     requests_per_second: float | None
     prompt_tokens_per_second: float | None
     output_tokens_per_second: float | None
-    ttft_ms: Spread | None
-    gap_ms: Spread | None
+    ttft_ms: Distribution | None
+    gap_ms: Distribution | None
     """Between one event and the next, over all streams."""
-    mean_gap_ms: Spread | None
+    mean_gap_ms: Distribution | None
     attainment: float | None
     goodput: float | None
     passed: bool | None
     fails_unloaded: bool
     """Too many requests missed the target while they had the server to themselves."""
-    lateness_ms: Spread | None
-    loop_lag_ms: Spread | None
+    lateness_ms: Distribution | None
+    loop_lag_ms: Distribution | None
     cpu_share: float | None
     warnings: list[str]
 
@@ -49,19 +49,19 @@ class Summary:
         return self.completed + self.errors < self.planned
 
 
-def spread_ms(seconds: Iterable[float]) -> Spread | None:
+def spread_ms(seconds: Iterable[float]) -> Distribution | None:
     """Percentiles are by nearest rank, so each is a value that was seen."""
     if not (values := sorted(1000 * value for value in seconds)):
         return None
     ranked = (values[math.ceil(len(values) * percent / 100) - 1] for percent in (50, 90, 99, 100))
-    return Spread(sum(values) / len(values), *ranked)
+    return Distribution(sum(values) / len(values), *ranked)
 
 
 def summarize(run: Run, target: Target | None = None) -> Summary:
     """Latencies cover every token that came. Rates count completed requests only."""
     results, seconds = run.results, run.ended - run.started
     completed = [result for result in results if result.completed]
-    # A run ends with its last answer, before its last interval does, which would inflate its rates.
+    # Rates use at least the offered duration, or a run that ends early would inflate them.
     window = max(seconds, run.offered_seconds if len(completed) == run.planned else 0)
 
     def per_second(counts: Sequence[int | None]) -> float | None:
@@ -73,7 +73,7 @@ def summarize(run: Run, target: Target | None = None) -> Summary:
     all_judged = bool(results) and met + missed == run.planned
     lateness = spread_ms(r.sent - r.due for r in results if r.sent is not None)
     loop_lag = spread_ms(run.loop_lags)
-    # A shorter run's share would be mostly its start.
+    # In a shorter run, start-up would dominate the CPU share.
     cpu_share = run.cpu_seconds / seconds if seconds >= 1 else None
     return Summary(
         planned=run.planned,
@@ -127,7 +127,9 @@ def _about_answers(results: Sequence[Result]) -> list[str]:
     return warnings
 
 
-def _about_generator(lateness: Spread | None, lag: Spread | None, cpu: float | None) -> list[str]:
+def _about_generator(
+    lateness: Distribution | None, lag: Distribution | None, cpu: float | None
+) -> list[str]:
     signs = [
         f"{what} {delay.p99:.0f} ms late (p99)"
         for what, delay in (("it sent requests", lateness), ("its event loop ran", lag))

@@ -38,7 +38,7 @@ _ROWS: dict[str, Callable[[Summary], float | None]] = {
 
 
 async def show_progress(title: str, run: Run) -> None:
-    """Until cancelled. It is drawn from the event loop: a thread would compete with that."""
+    """Runs until cancelled. It draws from the event loop, so no thread competes for the GIL."""
     columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(
         *columns,
@@ -115,7 +115,7 @@ def _warnings(report: Report) -> Iterator[str]:
     yield from report.warnings
     main_runs = report.main_runs()
     for run in report.runs:
-        # A probe that failed because of errors or the generator sets the answer too.
+        # A failed probe also affects the search's result, so its warnings are shown too.
         if run.summary.passed is False or any(run is main for main in main_runs):
             yield from (f"at {run.load}: {warning}" for warning in run.summary.warnings)
     for run in main_runs:

@@ -12,8 +12,8 @@ from datetime import datetime, time, timedelta
 from pathlib import Path
 from typing import Any
 
-from kvrelay.errors import StartupError
-from kvrelay.files import UNICODE, decoded
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.files import UNICODE, decoded
 from kvrelay_cli.bench.workload import Shape
 
 _AZURE = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
@@ -44,7 +44,7 @@ class _Row:
 
 
 def read_trace(path: Path) -> list[Shape]:
-    """In order of arrival, the first at 0."""
+    """Returns the requests in order of arrival, with the first at time 0."""
     try:
         lines = re.split(r"\r\n?|\n", _text_of(path.read_bytes()))
         if not any(map(str.strip, lines)):
@@ -117,7 +117,7 @@ def _table_rows(lines: list[str]) -> Iterator[_Row]:
 
 
 def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """Its line number, the delimiter and the columns. Whatever is above it is a title."""
+    """Returns the header's line number, delimiter and columns. Earlier lines are skipped."""
     for number, line in enumerate(lines[:100], 1):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))

@@ -1,4 +1,4 @@
-"""What to send, and when. Shapes can be replayed; the prompts that fill them never are."""
+"""Request lengths and arrival times, and the random prompts that are made afresh for them."""
 
 import itertools
 import random
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvrelay.errors import StartupError
+from kvrelay.runtime.errors import StartupError
 
 MOONCAKE_BLOCK_TOKENS = 512
 MAX_TOKEN_ID = 10_000
@@ -22,7 +22,7 @@ _WORDS = """time year people way day man thing woman life child world school sta
 
 @dataclass(frozen=True)
 class Shape:
-    """A request without its prompt. Those whose block ids begin alike share that prefix."""
+    """A request without its prompt. Requests share a prefix as far as their block ids do."""
 
     due: float
     """Seconds from the start of the run."""
@@ -77,7 +77,7 @@ def scaled(shapes: Sequence[Shape], *, time: float = 1, length: float = 1) -> li
 
 
 def clipped(shape: Shape, context: int) -> Shape:
-    """The prompt gives way first, down to half the context."""
+    """Fits a request to the context: first its prompt, down to half of it, then its output."""
     prompt = min(shape.prompt_tokens, max(context - shape.output_tokens, context // 2))
     output = min(shape.output_tokens, context - prompt)
     return replace(shape, prompt_tokens=prompt, output_tokens=output)

@@ -10,16 +10,16 @@ from kvrelay_cli.doctor.findings import DoctorSettings, Finding
 from kvrelay_cli.http_client import NoAnswerError, ask_gateway, call_gateway, events
 
 PROMPT_TOKENS, SHORT_TOKENS, LONG_TOKENS = 4, 4, 2048
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
-_CURE = "raise the workers' --max-num-seqs and --kv-tokens, or add workers"
+_FIX = "raise the workers' --max-num-seqs and --kv-tokens, or add workers"
 
 
 def check(settings: DoctorSettings) -> Iterator[Finding]:
     try:
         yield _race(settings)
     except NoAnswerError as error:
-        yield Finding("FAIL", "canary", f"a request was not answered: {error.reason}", _CURE)
+        yield Finding("FAIL", "canary", f"a request was not answered: {error.reason}", _FIX)
 
 
 def _race(settings: DoctorSettings) -> Finding:
@@ -27,7 +27,7 @@ def _race(settings: DoctorSettings) -> Finding:
     long = _request(min(context - PROMPT_TOKENS, LONG_TOKENS)) | {"stream": True}
     with (
         ThreadPoolExecutor(1) as thread,
-        call_gateway(settings, "/v1/completions", long, PATIENCE_SECONDS) as response,
+        call_gateway(settings, "/v1/completions", long, TIMEOUT_SECONDS) as response,
     ):
         short = None
         for event in events(response):
@@ -45,12 +45,12 @@ def _race(settings: DoctorSettings) -> Finding:
                 "FAIL", "canary", "the long request was cut off", "read the gateway's log"
             )
     text = f"a short request was still waiting when one of {long['max_tokens']} tokens ended"
-    return Finding("FAIL", "canary", text, _CURE)
+    return Finding("FAIL", "canary", text, _FIX)
 
 
 def _time_short_request(settings: DoctorSettings) -> float:
     began = time.perf_counter()
-    ask_gateway(settings, "/v1/completions", _request(SHORT_TOKENS), PATIENCE_SECONDS)
+    ask_gateway(settings, "/v1/completions", _request(SHORT_TOKENS), TIMEOUT_SECONDS)
     return time.perf_counter() - began
 
 

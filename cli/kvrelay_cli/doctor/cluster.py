@@ -8,25 +8,25 @@ from kvrelay_cli.doctor.findings import DoctorSettings, Finding
 from kvrelay_cli.doctor.speculation import judge
 from kvrelay_cli.http_client import NoAnswerError, ask_gateway
 from kvrelay_cli.kinds import describe, kinds_among
-from kvrelay_cli.services import REFERENCE_CURE
+from kvrelay_cli.services import REFERENCE_FIX
 from kvrelay_cli.status import speed_of
-from kvrelay_kernels.tiers import REFERENCE
+from kvrelay_kernels.backends import REFERENCE
 
 PROBE_SECONDS = 70  # The gateway gives up after 60.
 SLOW_QUEUE_SECONDS = 30
 
-_LANE_CURE = (
+_LANE_FIX = (
     "for rdma, give both workers /dev/infiniband and IPC_LOCK; for shm, one host and PID "
     "namespace; and see that UCX_TLS and UCX_NET_DEVICES allow it"
 )
-_CURES = {
-    "--require-lane": _LANE_CURE,
+_FIXES = {
+    "--require-lane": _LANE_FIX,
     "speaks protocol": "upgrade it, one release at a time",
     "refuse to pair": "give every service the same --model and --revision",
     "--cluster-": "give every service the same --cluster-ca and --cluster-name",
     "not both ready": "check again later",
 }
-_NETWORK_CURE = (
+_NETWORK_FIX = (
     "let decode reach prefill's --port and its UCX ports (UCX_TCP_PORT_RANGE), name a shared "
     "network in UCX_NET_DEVICES, or give both --transport grpc"
 )
@@ -42,23 +42,26 @@ def check(settings: DoctorSettings, status: dict[str, Any]) -> Iterator[Finding]
         [worker for worker in workers if (worker["role"], worker["state"]) == (role, "ready")]
         for role in ("prefill", "decode")
     )
-    if trouble := status["not_ready"]:
-        cure = _cure(trouble, "start the missing workers, and see the gateway's --workers")
-        yield Finding("FAIL", "cluster", f"it is not ready: {trouble}", cure)
+    if readiness_error := status["not_ready"]:
+        fix = _fix_for(
+            readiness_error, "start the missing workers, and see the gateway's --workers"
+        )
+        yield Finding("FAIL", "cluster", f"it is not ready: {readiness_error}", fix)
     elif not prefills:
         yield Finding("skip", "pairs", "no prefill worker is ready, so serving is colocated")
     for prefill, decode in itertools.product(prefills, decodes):
-        if prefill.get("fingerprint") != decode.get("fingerprint"):  # They are never paired.
+        # The gateway never pairs these.
+        if prefill.get("fingerprint") != decode.get("fingerprint"):
             continue
         try:
             yield _pair(settings, {"prefill": prefill["id"], "decode": decode["id"]})
         except NoAnswerError as error:
-            text, cure = f"{prefill['id']} to {decode['id']}: {error.reason}", "check again later"
-            yield Finding("warn" if error.busy else "FAIL", "pair", text, cure)
+            text, fix = f"{prefill['id']} to {decode['id']}: {error.reason}", "check again later"
+            yield Finding("warn" if error.busy else "FAIL", "pair", text, fix)
 
 
-def _cure(error: str, otherwise: str) -> str:
-    return next((cure for sign, cure in _CURES.items() if sign in error), otherwise)
+def _fix_for(error: str, otherwise: str) -> str:
+    return next((fix for sign, fix in _FIXES.items() if sign in error), otherwise)
 
 
 def _worker(worker: dict[str, Any]) -> Finding:
@@ -69,9 +72,9 @@ def _worker(worker: dict[str, Any]) -> Finding:
         return Finding("warn", "worker", f"{text} its role", "check again later")
     if worker["state"] != "ready":
         text += f": {worker['connection_error']}" if worker["connection_error"] else ""
-        return Finding("FAIL", "worker", text, _cure(text, "read its log, and restart it"))
+        return Finding("FAIL", "worker", text, _fix_for(text, "read its log, and restart it"))
     if worker["kernels"] == REFERENCE:
-        return Finding("FAIL", "worker", f"{text}, on the slow reference tier", REFERENCE_CURE)
+        return Finding("FAIL", "worker", f"{text}, on the slow reference backend", REFERENCE_FIX)
     return Finding("ok", "worker", f"{text}, on {worker['kernels']} kernels")
 
 
@@ -82,11 +85,11 @@ def _kinds(workers: list[dict[str, Any]]) -> Iterator[Finding]:
     text, examples = "; ".join(describe(kinds)), [kind[0] for kind in kinds]
     roles = [role for kind in kinds for role in {worker["role"] for worker in kind}]
     if any(each["fingerprint"] != examples[0]["fingerprint"] for each in examples):
-        cure = "unless a rollout is under way, give all the same --model, --revision and --lora"
-        yield Finding("FAIL", "models", f"the workers' models differ: {text}", cure)
+        fix = "unless a rollout is under way, give all the same --model, --revision and --lora"
+        yield Finding("FAIL", "models", f"the workers' models differ: {text}", fix)
     elif len(roles) > len(set(roles)):
-        cure = "for equal answers, give a role's workers the same dtypes and kind of device"
-        yield Finding("warn", "models", f"the workers' numerics differ: {text}", cure)
+        fix = "for equal answers, give a role's workers the same dtypes and kind of device"
+        yield Finding("warn", "models", f"the workers' numerics differ: {text}", fix)
 
 
 def _queue(worker: dict[str, Any]) -> Finding | None:
@@ -107,13 +110,13 @@ def _has_a_queue(worker: dict[str, Any]) -> bool:
 
 def _pair(settings: DoctorSettings, ids: dict[str, str]) -> Finding:
     name = "{prefill} to {decode}".format(**ids)
-    for _ in range(2):  # The first may pay for a connection.
+    for _ in range(2):  # The first probe may include connecting.
         if error := ask_gateway(settings, "/status/probe", ids, PROBE_SECONDS)["error"]:
-            return Finding("FAIL", "pair", f"{name}: {error}", _cure(error, _NETWORK_CURE))
+            return Finding("FAIL", "pair", f"{name}: {error}", _fix_for(error, _NETWORK_FIX))
     pairs = (pair for pair in ask_gateway(settings)["pairs"] if ids.items() <= pair.items())
     if not (pair := next(pairs, None)):
         return Finding("FAIL", "pair", f"{name}: one of them has gone", "check again later")
     text = f"{name}: {speed_of(pair)} over {pair['lane']}"
     if settings.require_lane and pair["lane"] not in settings.require_lane:
-        return Finding("FAIL", "pair", f"{text}, which --require-lane refuses", _LANE_CURE)
+        return Finding("FAIL", "pair", f"{text}, which --require-lane refuses", _LANE_FIX)
     return Finding("ok", "pair", text)

@@ -24,10 +24,10 @@ def run_doctor(settings: DoctorSettings) -> None:
         canary.check(settings) if status and settings.canary else (),
     )
     failed = False
-    for verdict, subject, text, cure in findings:
+    for verdict, subject, text, fix in findings:
         click.echo(f"{click.style(f'{verdict:<5}', _COLOURS[verdict])} {subject:<8} {text}")
-        if cure:
-            click.echo(f"{'':15}Cure: {cure}.")
+        if fix:
+            click.echo(f"{'':15}Cure: {fix}.")
         failed |= verdict == "FAIL"
     if failed:
         raise click.exceptions.Exit(1)
@@ -37,5 +37,5 @@ def _absence(settings: DoctorSettings, error: NoAnswerError) -> Finding:
     wanted = settings.url != DoctorSettings.url or settings.canary or settings.cluster_only
     if error.refused and not wanted:
         return Finding("skip", "cluster", f"none is running at {settings.url} (--url)")
-    cure = "start the gateway, or correct --url, --api-key and --tls-ca"
-    return Finding("FAIL", "cluster", error.message, cure)
+    fix = "start the gateway, or correct --url, --api-key and --tls-ca"
+    return Finding("FAIL", "cluster", error.message, fix)

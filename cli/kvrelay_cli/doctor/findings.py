@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from kvrelay.flags import flag, port_flag
+from kvrelay.runtime.flags import flag, port_flag
 from kvrelay.worker.settings import WorkerSettings
 from kvrelay_cli.http_client import ClientSettings
 
@@ -21,4 +21,4 @@ class Finding(NamedTuple):
     verdict: Literal["ok", "warn", "FAIL", "skip"]
     subject: str
     text: str
-    cure: str = ""
+    fix: str = ""

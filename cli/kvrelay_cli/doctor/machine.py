@@ -7,24 +7,33 @@ from typing import Any
 
 import psutil
 
-from kvrelay import host
-from kvrelay.checkpoint import open_checkpoint
-from kvrelay.errors import StartupError
-from kvrelay.network import is_loopback, listen
-from kvrelay.transfer.lanes import rdma_devices
+from kvrelay.cache.transfer.lanes import rdma_devices
+from kvrelay.loader.checkpoint import open_checkpoint
+from kvrelay.runtime import host
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.network import is_loopback, listen
 from kvrelay.worker import exposure
 from kvrelay_cli.doctor.findings import DoctorSettings, Finding
 from kvrelay_cli.options import flag_name
-from kvrelay_cli.services import REFERENCE_CURE, usable_tier
-from kvrelay_gateway import keys
-from kvrelay_gateway.settings import FrontSettings
-from kvrelay_kernels.tiers import CUDA, REFERENCE, TierUnavailableError
+from kvrelay_cli.services import REFERENCE_FIX, usable_backend
+from kvrelay_gateway.api import keys
+from kvrelay_gateway.settings import GatewaySettings
+from kvrelay_kernels.backends import CUDA, REFERENCE
+from kvrelay_kernels.errors import BackendUnavailableError
 
 
 def check(settings: DoctorSettings, serving: bool) -> Iterator[Finding]:
-    """A cluster that is `serving` may be what holds the ports and the memory."""
-    yield _kernels(settings)
-    yield _memory(settings, serving)
+    """With `serving`, a running cluster may be using the ports and memory, which is no fault."""
+    try:
+        backend = usable_backend(settings)
+    except StartupError as error:
+        fix = "add what it needs, or correct or unset KVRELAY_KERNELS or --device"
+        yield Finding("FAIL", "kernels", str(error), fix)
+        yield Finding("skip", "memory", "there are no kernels to size it for")
+        backend = REFERENCE  # UCX can still be tried on the host's memory.
+    else:
+        yield _kernels(backend)
+        yield _memory(settings, backend, serving)
     try:
         private = is_loopback(settings.host)
     except StartupError as error:
@@ -35,7 +44,7 @@ def check(settings: DoctorSettings, serving: bool) -> Iterator[Finding]:
         yield from _network(settings, {"a gateway": gateway, "a worker": worker})
     yield Finding("skip", "ports", "a cluster is running") if serving else _ports(settings)
     # Where a worker may not open UCX to the network, `kvrelay up` still runs one on loopback.
-    yield _ucx(replace(settings, host="127.0.0.1") if worker else settings)
+    yield _ucx(replace(settings, host="127.0.0.1") if worker else settings, backend)
 
 
 def _network(settings: DoctorSettings, refusals: dict[str, str]) -> Iterator[Finding]:
@@ -49,7 +58,7 @@ def _network(settings: DoctorSettings, refusals: dict[str, str]) -> Iterator[Fin
 
 
 def _gateway_refusal(settings: DoctorSettings) -> str:
-    front = FrontSettings(
+    front = GatewaySettings(
         host=settings.host,
         trusted_network=settings.trusted_network,
         api_key=settings.api_key or os.environ.get("KVRELAY_API_KEY") or None,
@@ -66,48 +75,39 @@ def _refusal(check_exposure: Callable[[Any], None], settings: object) -> str:
     return ""
 
 
-def _kernels(settings: DoctorSettings) -> Finding:
-    try:
-        tier = usable_tier(settings)
-    except StartupError as error:
-        cure = "add what it needs, or correct or unset KVRELAY_KERNELS or --device"
-        return Finding("FAIL", "kernels", str(error), cure)
-    if tier == REFERENCE:
-        text = "the reference tier is slow, and its bits can change with the batch"
-        return Finding("FAIL", "kernels", text, REFERENCE_CURE)
-    where = "" if tier == CUDA else f", on {host.usable_cores()} cores"
-    return Finding("ok", "kernels", tier + where)
+def _kernels(backend: str) -> Finding:
+    if backend == REFERENCE:
+        text = "the reference backend is slow, and its bits can change with the batch"
+        return Finding("FAIL", "kernels", text, REFERENCE_FIX)
+    where = "" if backend == CUDA else f", on {host.usable_cores()} cores"
+    return Finding("ok", "kernels", backend + where)
 
 
-def _memory(settings: DoctorSettings, serving: bool) -> Finding:
-    from kvrelay.engine.footprint import Footprint
+def _memory(settings: DoctorSettings, backend: str, serving: bool) -> Finding:
+    from kvrelay.engine.memory_profile import MemoryProfile
 
-    try:
-        tier = usable_tier(settings)
-    except StartupError:
-        return Finding("skip", "memory", "there are no kernels to size it for")
     try:
         files = open_checkpoint(settings.model, settings.revision)
-        footprint = Footprint(files, settings, tier)
+        profile = MemoryProfile(files, settings, backend)
     except StartupError as error:
-        if isinstance(error.__cause__, TierUnavailableError):
+        if isinstance(error.__cause__, BackendUnavailableError):
             return Finding("FAIL", "device", str(error), "add what it needs, or change --device")
         return Finding("FAIL", "model", str(error), "correct --model, or the flag that is named")
-    total, free = footprint.memory_bytes()
+    total, free = profile.memory_bytes()
     try:
-        capacity = footprint.capacity(total, room := total if serving else free)
+        capacity = profile.capacity(total, room := total if serving else free)
     except StartupError as error:
-        cure = "change that flag, give the worker more memory, or try --weights-dtype int8"
-        return Finding("FAIL", "memory", str(error), cure)
+        fix = "change that flag, give the worker more memory, or try --weights-dtype int8"
+        return Finding("FAIL", "memory", str(error), fix)
     pool, tokens = (
-        capacity.blocks * footprint.layout.block_bytes,
-        capacity.blocks * capacity.block_size,
+        capacity.blocks * profile.layout.block_bytes,
+        capacity.blocks // len(capacity.groups) * capacity.block_size,
     )
     text = (
-        f"{footprint.weights_bytes / 2**30:.2f} GiB of weights and a pool of {pool / 2**30:.2f} GiB"
+        f"{profile.weights_bytes / 2**30:.2f} GiB of weights and a pool of {pool / 2**30:.2f} GiB"
     )
     text += f" ({tokens:,} tokens) fit in {room / 2**30:.1f} GiB"
-    if capacity.max_context < (wanted := settings.max_model_len or footprint.shape.context):
+    if capacity.max_context < (wanted := settings.max_model_len or profile.shape.context):
         text += f", but the pool is smaller than the model's context of {wanted:,}"
         return Finding("warn", "memory", text, "raise --kv-tokens, or give the worker more memory")
     return Finding("ok", "memory", text)
@@ -124,7 +124,7 @@ def _ports(settings: DoctorSettings) -> Finding:
     return Finding("ok", "ports", f"free on {settings.host}: {', '.join(map(str, ports.values()))}")
 
 
-def _ucx(settings: DoctorSettings) -> Finding:
+def _ucx(settings: DoctorSettings, backend: str) -> Finding:
     from kvrelay.worker.transports import check_lanes, open_transport
 
     rdma = rdma_devices()
@@ -135,11 +135,7 @@ def _ucx(settings: DoctorSettings) -> Finding:
         text = f"UCX_NET_DEVICES names {min(missing)!r}, but there are only {devices}"
         return Finding("FAIL", "ucx", text, "name one of those, or unset it")
     try:
-        tier = usable_tier(settings)
-    except StartupError:
-        tier = REFERENCE  # UCX can still be tried on the host's memory.
-    try:
-        transport = open_transport(settings, "doctor", tier)
+        transport = open_transport(settings, "doctor", backend)
     except StartupError as error:
         return Finding("FAIL", "ucx", str(error), "correct or unset the UCX_* variables")
     try:
@@ -150,7 +146,7 @@ def _ucx(settings: DoctorSettings) -> Finding:
         return Finding("ok", "ucx", f"it starts, with {devices}")
     if settings.transport == "grpc":
         return Finding("skip", "ucx", "--transport is grpc")
-    cure = "install nixl-cu13, which needs Linux; on a GPU, let UCX_TLS allow cuda"
+    fix = "install nixl-cu13, which needs Linux; on a GPU, let UCX_TLS allow cuda"
     return Finding(
-        "warn", "ucx", "NIXL is missing or cannot serve, so KV will travel over gRPC", cure
+        "warn", "ucx", "NIXL is missing or cannot serve, so KV will travel over gRPC", fix
     )

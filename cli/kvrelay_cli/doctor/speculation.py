@@ -1,10 +1,10 @@
-"""Judges each speculating worker by how its drafts have fared."""
+"""Checks each speculating worker's draft acceptance rate."""
 
 from typing import Any
 
 from kvrelay_cli.doctor.findings import Finding
 
-LEAST_TOKENS, LEAST_STREAMS = 200, 8  # So many different answers stand for varied text.
+LEAST_TOKENS, LEAST_STREAMS = 200, 8  # With less traffic, acceptance says little.
 POSITIONS_SHOWN = 8
 PINNED, HOPELESS = 0.995, 0.005  # These round to 1.00 and 0.00.
 

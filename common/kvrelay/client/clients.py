@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 import grpc
@@ -12,10 +13,10 @@ from kvrelay.client import requests, results
 from kvrelay.client.errors import AbortedError, InvalidRequestError, typed_errors
 from kvrelay.client.requests import ChatOptions, Json, Options, Prompt, SelectOptions
 from kvrelay.client.results import Choice, Result, Selection
-from kvrelay.credentials import Credential, credential_for
-from kvrelay.errors import StartupError
-from kvrelay.rpc import CHANNEL_OPTIONS
-from kvrelay.tls import read_authority
+from kvrelay.runtime.credentials import Credential, credential_for
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.rpc import CHANNEL_OPTIONS
+from kvrelay.runtime.tls import read_authority
 from kvrelay_proto.v1 import inference_pb2 as pb
 from kvrelay_proto.v1.inference_pb2_grpc import InferenceStub
 
@@ -25,7 +26,7 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 class _Stream:
     def __init__(self, call: Any, request_id: str, credential: Credential) -> None:
         self.request_id = request_id
-        """Known from the start, so that anyone who is told it can abort the request."""
+        """Known before any response, so that any client can abort the request by it."""
         self._call = call
         self._credential = credential
         self._responses: list[pb.GenerateResponse] = []
@@ -48,7 +49,7 @@ class _Stream:
 
 
 class Stream(_Stream):
-    """A request that has begun. Iterate for its pieces, or ask for its `result`, or both."""
+    """A running request. Iterate over it for its deltas, or call `result`, or both."""
 
     def __iter__(self) -> Iterator[Choice]:
         with typed_errors(self._credential):
@@ -61,11 +62,8 @@ class Stream(_Stream):
         return results.result_from(self._responses)
 
 
-class AsyncStream(_Stream):
-    """As `Stream`, for asyncio."""
-
-    async def __aenter__(self) -> Self:
-        return self
+class AsyncStream(_Stream, AbstractAsyncContextManager["AsyncStream"]):
+    """The asyncio form of `Stream`."""
 
     async def __aexit__(self, *_: object) -> None:
         self.cancel()
@@ -86,7 +84,7 @@ class AsyncStream(_Stream):
     async def _read(self) -> Any:
         try:
             return await self._call.read()
-        except asyncio.CancelledError:  # gRPC raises it for a call that is cancelled, too.
+        except asyncio.CancelledError:  # gRPC also raises this when only the call was cancelled.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             self._cancelled = True
@@ -109,15 +107,17 @@ class _Client(Generic[StreamType]):
         model: str = "",
         timeout: float | None = None,
     ) -> None:
-        """`api_key` defaults to $KVRELAY_API_KEY if `address` is $KVRELAY_ADDRESS, or the local
-        gateway's where the environment names no server. `tls` is True to trust the system's
-        authorities, or the PEM file of one. `timeout` is the deadline, in seconds, of calls that
-        give none."""
+        """`api_key` defaults to $KVRELAY_API_KEY, if `address` is $KVRELAY_ADDRESS or, with no
+        server named in the environment, the local gateway. `tls` is True to trust the system's
+        certificate authorities, or the path of one's PEM file. `timeout` is the default deadline
+        of a call, in seconds."""
         if address.startswith(("http://", "https://")):
             raise InvalidRequestError(f"address is {address!r}: give the gRPC port, as host:port")
         address = address.removeprefix("grpc://")
         try:
             self._credential = credential_for(f"{'https' if tls else 'http'}://{address}", api_key)
+            pem = tls if tls and not isinstance(tls, bool) else None
+            authority = read_authority(os.fspath(pem), "the authority") if pem else None
         except StartupError as error:
             raise InvalidRequestError(str(error)) from None
         key = self._credential.key
@@ -125,7 +125,8 @@ class _Client(Generic[StreamType]):
         self._model = model
         self._timeout = timeout
         if tls:
-            self._channel = self._grpc.secure_channel(address, _trusting(tls), CHANNEL_OPTIONS)
+            trusted = grpc.ssl_channel_credentials(authority)
+            self._channel = self._grpc.secure_channel(address, trusted, CHANNEL_OPTIONS)
         else:
             self._channel = self._grpc.insecure_channel(address, CHANNEL_OPTIONS)
         self._stub: Any = InferenceStub(self._channel)
@@ -147,19 +148,16 @@ class _Client(Generic[StreamType]):
         timeout: float | None = None,
         **options: Unpack[ChatOptions],
     ) -> StreamType:
-        """Answers messages in OpenAI's form."""
+        """Generates the next message of a chat, given in OpenAI's format."""
         return self._stream(requests.chat_request(messages, options), timeout)
 
     def _stream(self, request: pb.GenerateRequest, timeout: float | None) -> StreamType:
-        request.model = self._model
         call = self._call("Generate", request, timeout)
         return self._stream_type(call, request.request_id, self._credential)
 
-    def _select(self, request: pb.SelectRequest, timeout: float | None) -> Any:
-        request.model = self._model
-        return self._call("Select", request, timeout)
-
-    def _call(self, method: str, request: object, timeout: float | None) -> Any:
+    def _call(self, method: str, request: Any, timeout: float | None) -> Any:
+        if hasattr(request, "model"):
+            request.model = self._model
         timeout = self._timeout if timeout is None else timeout
         trace_context: dict[str, str] = {}
         TraceContextTextMapPropagator().inject(trace_context)
@@ -167,8 +165,8 @@ class _Client(Generic[StreamType]):
         return getattr(self._stub, method)(request, timeout=timeout, metadata=metadata)
 
 
-class Client(_Client[Stream]):
-    """Threads may share one."""
+class Client(_Client[Stream], AbstractContextManager["Client"]):
+    """A blocking client. Threads may share one."""
 
     _grpc, _stream_type = grpc, Stream
 
@@ -181,10 +179,10 @@ class Client(_Client[Stream]):
         timeout: float | None = None,
         **options: Unpack[SelectOptions],
     ) -> Selection:
-        """Scores each as what follows a prompt or a chat. `per_token` compares means."""
+        """Scores each candidate as a continuation. `per_token` ranks them by mean logprob."""
         request = requests.select_request(prompt, candidates, per_token, options)
         with typed_errors(self._credential):
-            return results.selection_from(self._select(request, timeout), candidates)
+            return results.selection_from(self._call("Select", request, timeout), candidates)
 
     def abort(self, request_id: str, *, timeout: float | None = None) -> None:
         """Ends a request, whichever client, API and gateway it came through."""
@@ -194,15 +192,12 @@ class Client(_Client[Stream]):
     def close(self) -> None:
         self._channel.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-class AsyncClient(_Client[AsyncStream]):
-    """As `Client`. Make it on the event loop that will use it."""
+class AsyncClient(_Client[AsyncStream], AbstractAsyncContextManager["AsyncClient"]):
+    """The asyncio form of `Client`. Create it on the event loop that will use it."""
 
     _grpc, _stream_type = grpc.aio, AsyncStream
 
@@ -217,7 +212,7 @@ class AsyncClient(_Client[AsyncStream]):
     ) -> Selection:
         request = requests.select_request(prompt, candidates, per_token, options)
         with typed_errors(self._credential):
-            return results.selection_from(await self._select(request, timeout), candidates)
+            return results.selection_from(await self._call("Select", request, timeout), candidates)
 
     async def abort(self, request_id: str, *, timeout: float | None = None) -> None:
         with typed_errors(self._credential):
@@ -226,18 +221,5 @@ class AsyncClient(_Client[AsyncStream]):
     async def close(self) -> None:
         await self._channel.close()
 
-    async def __aenter__(self) -> Self:
-        return self
-
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-def _trusting(tls: bool | str | os.PathLike[str]) -> grpc.ChannelCredentials:
-    try:
-        authority = (
-            None if isinstance(tls, bool) else read_authority(os.fspath(tls), "the authority")
-        )
-    except StartupError as error:
-        raise InvalidRequestError(str(error)) from None
-    return grpc.ssl_channel_credentials(authority)

@@ -3,11 +3,11 @@ from collections.abc import Iterator
 
 import grpc
 
-from kvrelay.credentials import Credential
+from kvrelay.runtime.credentials import Credential
 
 
 class KvrelayError(Exception):
-    """Any failed call. It is raised as it is for a fault in the server."""
+    """The base of every error. An internal fault in the server raises this class itself."""
 
 
 class InvalidRequestError(KvrelayError):
@@ -35,7 +35,7 @@ class AbortedError(KvrelayError):
 
 
 class DeadlineExceededError(KvrelayError, TimeoutError):
-    """The call's timeout passed. The workers have stopped on it."""
+    """The call's timeout passed. The workers have stopped computing the request."""
 
 
 _ERRORS = {
@@ -60,6 +60,5 @@ def typed_errors(credential: Credential) -> Iterator[None]:
             details = credential.explain(details)
         # gRPC gives an oversized message the status of a full queue, but no retry will help it.
         too_large = code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details
-        raise (InvalidRequestError if too_large else _ERRORS.get(code, KvrelayError))(
-            details
-        ) from None
+        kind = InvalidRequestError if too_large else _ERRORS.get(code, KvrelayError)
+        raise kind(details) from None

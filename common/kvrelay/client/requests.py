@@ -1,4 +1,4 @@
-"""What a caller can ask for, and its protobuf form. The names are those of the HTTP API."""
+"""A request's options, and their conversion to protobuf. The names are the HTTP API's."""
 
 import json
 import uuid
@@ -143,7 +143,7 @@ def _call(call: Json) -> dict[str, Any]:
 
 
 def _with_text(fields: Json, name: str) -> dict[str, Any]:
-    """JSON travels as text."""
+    """Serializes the named field if it is a mapping, since the protocol carries JSON as text."""
     value = fields.get(name)
     return {**fields, name: json.dumps(value)} if isinstance(value, Mapping) else {**fields}
 

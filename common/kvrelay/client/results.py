@@ -1,8 +1,8 @@
-"""What a server answers. A streamed piece and a whole choice are the same type."""
+"""The types of a response. A streamed delta and a whole choice are the same type."""
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from kvrelay_proto.v1 import inference_pb2 as pb
@@ -22,7 +22,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int = 0
-    """Those of the prompt that did not have to be computed."""
+    """The prompt tokens that were found in the prefix cache."""
     reasoning_tokens: int = 0
 
 
@@ -85,13 +85,13 @@ class Result:
     timing: Timing | None
     """With `return_timing`."""
     numerics_changed: bool = False
-    """It was resumed on unlike workers, so its later tokens may differ from a calm run's."""
+    """It resumed on workers with other numerics, so its later tokens may not be reproducible."""
     system_fingerprint: str = ""
-    """Names the weights and the arithmetic that gave it."""
+    """Identifies the weights and numerics that produced it."""
 
     @property
     def text(self) -> str:
-        """The first choice's."""
+        """The first choice's text."""
         return self.choices[0].text
 
 
@@ -166,20 +166,14 @@ def selection_from(response: pb.SelectResponse, candidates: Sequence[str]) -> Se
 
 def _logprobs(entries: Iterable[pb.GenerateResponse | pb.PromptLogprob]) -> list[Logprob]:
     return [
-        Logprob(
-            each.token_id, each.logprob, {top.token_id: top.logprob for top in each.top_logprobs}
-        )
-        for each in entries
+        Logprob(e.token_id, e.logprob, {top.token_id: top.logprob for top in e.top_logprobs})
+        for e in entries
     ]
 
 
 def _timing(timing: pb.Timing) -> Timing:
-    return Timing(
-        timing.ttft_ms, {stage.name: stage.ms for stage in timing.stages}, timing.trace_id
-    )
+    return Timing(timing.ttft_ms, {each.name: each.ms for each in timing.stages}, timing.trace_id)
 
 
 def _usage(usage: pb.Usage) -> Usage:
-    return Usage(
-        usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens, usage.reasoning_tokens
-    )
+    return Usage(*(getattr(usage, field.name) for field in fields(Usage)))

@@ -5,89 +5,97 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
 
 import torch
 
-from kvrelay import host
-from kvrelay.checkpoint import Checkpoint
-from kvrelay.engine.followers import Followers, blaming_the_first_to_fail
-from kvrelay.engine.footprint import Footprint
+from kvrelay.cache.manager import CacheManager
+from kvrelay.distributed.followers import Followers, waiting_for_the_cause
 from kvrelay.engine.grammars import Grammars
-from kvrelay.engine.lending import Lending
-from kvrelay.engine.model.decoder import Decoder
-from kvrelay.engine.plan import Plan
-from kvrelay.engine.policy import Policy
+from kvrelay.engine.lending import CoreLending
+from kvrelay.engine.memory_profile import MemoryProfile
 from kvrelay.engine.runner import Runner
-from kvrelay.engine.scheduler import Scheduler
-from kvrelay.engine.settings import DRAFT_TOKENS, EngineSettings
+from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import share_cores
-from kvrelay.engine.speculation.draft_model import ModelDrafter
-from kvrelay.engine.speculation.ngram import NgramDrafter
-from kvrelay.engine.speculation.speculator import Speculator
+from kvrelay.loader.checkpoint import Checkpoint
+from kvrelay.loader.loaders import NativeModel
+from kvrelay.runtime import host
+from kvrelay.scheduler.output import SchedulerOutput
+from kvrelay.scheduler.scheduler import Scheduler, SchedulerContext, SchedulerOptions
+from kvrelay_kernels.backends import CUDA, open_kernels
 from kvrelay_kernels.cores import Cores
-from kvrelay_kernels.sliced_cache import SlicedCache
-from kvrelay_kernels.tiers import CUDA, open_kernels
+from kvrelay_kernels.sampled import SamplerOutput
+from kvrelay_kernels.sharded_cache import ShardedKvCache
 
-STEPS_FOR_A_SPEED = 8
-SPEED_LASTS_NS = 60 * 10**9
+# A measured speed is reported once it rests on so many steps, and until it is this old.
+STEPS_FOR_A_SPEED, SPEED_LASTS_NS = 8, 60 * 10**9
+
+
+class Speculation(Protocol):
+    """What the loop needs of speculative decoding. Decode's `Speculator` explains each part."""
+
+    drafted: list[int]
+    accepted: list[int]
+    streams_checked: int
+    checking_seconds: float
+
+    @property
+    def is_worthwhile(self) -> bool: ...
+
+    def wanted(self) -> Any: ...
+
+    def draft(self, wanted: Any) -> Any: ...
+
+    def offer(self, drafts: Any, seconds: float) -> None: ...
+
+    def learn(self, output: SchedulerOutput, sampled: SamplerOutput) -> None: ...
 
 
 class Engine:
-    """The event loop owns the scheduler, so it needs no lock. Only `runner.run` leaves the loop."""
+    """The event loop owns the schedulers, so they need no lock. Steps run on `thread`."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, tier: str) -> None:
-        footprint = Footprint(checkpoint, settings, tier)
-        shape, loader, rank = footprint.shape, footprint.loader, footprint.ranks[0]
-        self.weights_dtype, self.weights_bytes = (
-            loader.size(rank).dtype_name,
-            footprint.weights_bytes,
-        )
-        capacity = footprint.capacity(*footprint.memory_bytes())
+    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, backend: str) -> None:
+        profile = self.profile = MemoryProfile(checkpoint, settings, backend)
+        loader, rank = profile.loader, profile.ranks[0]
+        self.weights_dtype, self.weights_bytes = loader.size(rank).dtype_name, profile.weights_bytes
+        capacity = self.capacity = profile.capacity(*profile.memory_bytes())
 
-        torch.set_num_threads(1)  # Its threads would spin against the kernels' own.
+        torch.set_num_threads(1)  # Its threads would compete with the kernels' own.
         followers = (
-            Followers(checkpoint, settings, tier, footprint, capacity) if rank.of > 1 else None
+            Followers(checkpoint, settings, backend, profile, capacity) if rank.of > 1 else None
         )
-        # A worker on a GPU has no use for cores, and no claim to lend or borrow them.
-        cores = Cores.exactly(1) if tier == CUDA else share_cores(settings, host.usable_cores())
-        kernels = open_kernels(tier, cores, footprint.devices[0])
-        self._lending = Lending(kernels, cores, settings.pace_ms / 1000)
+        # A worker on a GPU needs one core, and neither lends nor borrows any.
+        cores = Cores.exactly(1) if backend == CUDA else share_cores(settings, host.usable_cores())
+        kernels = open_kernels(backend, cores, profile.devices[0])
+        self._lending = CoreLending(kernels, cores, settings.pace_ms / 1000)
         model = loader.load(kernels, rank)
-        # Otherwise the host has no time to spare during a step.
-        self._plans_ahead = tier == CUDA and isinstance(model, Decoder)
+        # Only where the kernels queue their work is the host free during a step.
+        self._schedules_ahead = backend == CUDA and isinstance(model, NativeModel)
         self.weights_digest = loader.digest()
-        policy = Policy(
+        options = SchedulerOptions(
             settings.mixed_prefill,
             gap_seconds=settings.target_gap_ms / 1000,
             interleave=settings.decode_interleave_every,
             most_per_prompt=settings.long_prefill_token_threshold,
         )
-        self.scheduler = Scheduler(capacity, policy)
-        self._grammars = Grammars(checkpoint, shape.vocabulary, self.scheduler, self.wake)
-        drafter = (
-            ModelDrafter(footprint.draft, kernels, self.scheduler, footprint.shape.vocabulary)
-            if footprint.draft
-            else None
-        )
-        most = settings.speculate_tokens or DRAFT_TOKENS
-        self.speculator = (
-            Speculator(self.scheduler, NgramDrafter(drafter), most) if settings.speculate else None
-        )
+        self.context = SchedulerContext(CacheManager(capacity), options)
+        self.speculator: Speculation | None = None
+        self._grammars = Grammars(checkpoint, model.vocabulary, self._after_masks)
+        self._publish: Callable[[], None] = lambda: None
         host.return_freed_memory()
-        self.runner = Runner(model, kernels, footprint.new_cache(rank, capacity), capacity)
-        self.cache = SlicedCache([self.runner.cache, *(followers.caches if followers else ())])
+        self.runner = Runner(model, kernels, profile.new_cache(rank, capacity), capacity)
+        self.cache = ShardedKvCache([self.runner.cache, *(followers.caches if followers else ())])
         self._guard: Callable[[], AbstractContextManager[None]] = (
-            blaming_the_first_to_fail if followers else nullcontext
+            waiting_for_the_cause if followers else nullcontext
         )
         if followers:
             followers.join()
             self.runner.tell_followers = followers.send
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="step")
+        self.thread = ThreadPoolExecutor(1, thread_name_prefix="step")
         with self._guard():
-            self._thread.submit(self.runner.warm_up).result()
-        if drafter:
-            self._thread.submit(drafter.runner.warm_up).result()
+            self.thread.submit(self.runner.warm_up).result()
         self._changed = asyncio.Event()
+        self._drafting = False
         self.step_ns = (0, 0)
         """When the latest step began and ended."""
 
@@ -95,53 +103,67 @@ class Engine:
         """Call after any change to the scheduler that may have given it work."""
         self._changed.set()
 
+    def is_busy(self) -> bool:
+        return self._drafting or self.context.cache.stepping
+
     def speed(self, tokens: int) -> float:
-        """Tokens a second in steps of that size. Zero if it is unknown, or too old to hold."""
-        cost = self.scheduler.policy.cost
+        """Tokens a second in steps of that size. Zero if it is unknown or out of date."""
+        cost = self.context.cost
         fresh = time.time_ns() - self.step_ns[1] < SPEED_LASTS_NS
         return tokens / cost.seconds(tokens) if fresh and cost.steps >= STEPS_FOR_A_SPEED else 0
 
-    async def run(self, publish_notes: Callable[[], None]) -> None:
-        loop, plan = asyncio.get_running_loop(), None
+    async def run(self, current: Callable[[], Scheduler[Any]], publish: Callable[[], None]) -> None:
+        """`current` gives the scheduler of the worker's role, and `publish` takes its events."""
+        loop, output, self._publish = asyncio.get_running_loop(), None, publish
         while True:
             started = self.step_ns[1]
-            if plan is None:
-                plan, started = await self._next_plan(publish_notes), time.time_ns()
-            ahead = self._plans_ahead and not (self.speculator and self.speculator.has_room)
-            following = self.scheduler.plan_following(plan) if ahead else None
-            self._lending.before_step(any(chunk.choice is None for chunk in plan.chunks))
+            if output is None:
+                scheduler, output = await self._next_step(current)
+                started = time.time_ns()
+            ahead = self._schedules_ahead and not (
+                self.speculator and self.speculator.is_worthwhile
+            )
+            following = scheduler.schedule_ahead(output) if ahead else None
+            self._lending.before_step(any(chunk.choice is None for chunk in output.chunks))
             with self._guard():
-                picks = await loop.run_in_executor(self._thread, self.runner.run, plan, following)
+                sampled = await loop.run_in_executor(
+                    self.thread, self.runner.run, output, following
+                )
             self.step_ns = started, time.time_ns()
             seconds = (self.step_ns[1] - started) / 1e9
-            self.scheduler.policy.cost.observe(sum(len(c.tokens) for c in plan.chunks), seconds)
+            self.context.cost.observe(output.token_count, seconds)
             if self.speculator:
-                self.speculator.learn(plan, picks)
-            self.scheduler.record(plan, picks)
-            publish_notes()
-            plan = following
+                self.speculator.learn(output, sampled)
+            scheduler.update(output, sampled)
+            publish()
+            output = following
             if pause := self._lending.pause_after(seconds):
                 self._lending.rest()
                 await asyncio.sleep(pause)
 
-    async def _next_plan(self, publish_notes: Callable[[], None]) -> Plan:
+    async def _next_step(
+        self, current: Callable[[], Scheduler[Any]]
+    ) -> tuple[Scheduler[Any], SchedulerOutput]:
         while True:
             await self._draft()
-            await self._grammars.catch_up()
+            await self._grammars.catch_up(current())
             self._changed.clear()
-            plan = self.scheduler.plan()
-            self._grammars.start()  # For what the plan admitted.
-            publish_notes()
-            if plan:
-                return plan
+            output = (scheduler := current()).schedule()
+            self._grammars.start(scheduler)  # For the requests that were just admitted.
+            self._publish()
+            if output:
+                return scheduler, output
             self._lending.rest()
             await self._changed.wait()
 
+    def _after_masks(self) -> None:
+        """A failed grammar has freed its blocks, so any fetch into them must stop at once."""
+        self._publish()
+        self.wake()
+
     async def _draft(self) -> None:
         if (speculator := self.speculator) and (wanted := speculator.wanted()):
-            began, self.scheduler.drafting = time.perf_counter(), True
-            drafts = await asyncio.wrap_future(
-                self._thread.submit(speculator.drafter.draft, wanted)
-            )
-            self.scheduler.drafting = False
-            speculator.offer(wanted, drafts, time.perf_counter() - began)
+            began, self._drafting = time.perf_counter(), True
+            drafts = await asyncio.wrap_future(self.thread.submit(speculator.draft, wanted))
+            self._drafting = False
+            speculator.offer(drafts, time.perf_counter() - began)

@@ -1,4 +1,4 @@
-"""Works out which tokens each constrained choice may draw next, off the step loop.
+"""Computes the token masks for structured outputs, on threads beside the step loop.
 
 A mask depends only on the grammar and the choice's tokens, so any worker can take over.
 """
@@ -7,27 +7,30 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher, LLTokenizer
 
-from kvrelay.checkpoint import Checkpoint
-from kvrelay.engine.grammar_tokenizer import load_tokenizer
-from kvrelay.engine.job import Job, Outcome, Sampling
-from kvrelay.engine.request import Choice
-from kvrelay.engine.scheduler import Scheduler
-from kvrelay.matchers import new_matcher
-from kvrelay.threads import deep_threads
+from kvrelay.loader.checkpoint import Checkpoint
+from kvrelay.runtime.threads import deep_threads
+from kvrelay.scheduler.events import Outcome
+from kvrelay.scheduler.output import Choice
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
+from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.text.grammar_tokenizer import load_tokenizer
+from kvrelay.text.matchers import new_matcher
 
-PATIENCE_SECONDS = 0.003  # How long a step waits for masks. A choice with none joins a later step.
+MASK_WAIT_SECONDS = 0.003  # How long a step waits for masks. A choice with none joins a later step.
 THREADS = 32  # A request uses one at a time, so this many can be slow without delaying another.
-_TOKENS_PER_REFILL = 256  # The lexer has a budget of work, and only a mask refills it.
+_TOKENS_PER_REFILL = 256  # llguidance's lexer has a work budget, which only a new mask resets.
 
 Masks = dict[int, tuple[int, list[bytes]]]
 """For each choice, how many tokens it had, and its `Choice.masks`."""
-News = dict[int, tuple[Sequence[int], Sequence[int]]]
-"""For each choice, the tokens that the grammar has yet to take, and the draft."""
+NewTokens = dict[int, tuple[Sequence[int], Sequence[int]]]
+"""For each choice, the tokens that its matcher has not consumed yet, and its draft tokens."""
 
 
 class GrammarError(Exception):
@@ -35,95 +38,91 @@ class GrammarError(Exception):
 
 
 class Grammars:
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        vocabulary: int,
-        scheduler: Scheduler,
-        wake: Callable[[], None],
-    ) -> None:
-        self._tokenizer = load_tokenizer(checkpoint, vocabulary)  # Now, since it holds the GIL.
+    def __init__(self, checkpoint: Checkpoint, vocabulary: int, wake: Callable[[], None]) -> None:
+        self._tokenizer = load_tokenizer(checkpoint, vocabulary)  # At start-up: it holds the GIL.
         self._vocabulary = vocabulary
-        self._scheduler = scheduler
         self._wake = wake
         self._threads = deep_threads(THREADS, "grammar")
-        self._guides = WeakKeyDictionary[Job, _Guide]()
-        self._busy: set[Job] = set()
+        self._guides = WeakKeyDictionary[EngineRequest, _Guide]()
+        self._busy: set[EngineRequest] = set()
 
-    def start(self) -> list[asyncio.Future[Masks]]:
-        """Begins on the masks that the scheduler lacks."""
+    def start(self, scheduler: Scheduler[Any]) -> list[asyncio.Future[Masks]]:
+        """Starts computing the masks that the scheduler is waiting for."""
         started = []
-        for job, choices in self._scheduler.unmasked():
-            if job not in self._busy:
-                self._busy.add(job)
-                new = _Guide(self._tokenizer, self._vocabulary, job.sampling)
-                guide = self._guides.setdefault(job, new)
-                work = partial(guide.masks, guide.news(choices))
-                started.append(asyncio.get_running_loop().run_in_executor(self._threads, work))
-                started[-1].add_done_callback(partial(self._hand_over, job))
+        for request, choices in scheduler.awaiting_masks():
+            if request not in self._busy:
+                self._busy.add(request)
+                new = _Guide(self._tokenizer, self._vocabulary, request.sampling)
+                guide = self._guides.setdefault(request, new)
+                work = self._threads.submit(guide.masks, guide.new_tokens(choices))
+                started.append(asyncio.wrap_future(work))
+                started[-1].add_done_callback(partial(self._on_done, scheduler, request))
         return started
 
-    async def catch_up(self) -> None:
-        if started := self.start():
-            await asyncio.wait(started, timeout=PATIENCE_SECONDS)
+    async def catch_up(self, scheduler: Scheduler[Any]) -> None:
+        if started := self.start(scheduler):
+            await asyncio.wait(started, timeout=MASK_WAIT_SECONDS)
 
-    def _hand_over(self, job: Job, done: asyncio.Future[Masks]) -> None:
-        self._busy.remove(job)
+    def _on_done(
+        self, scheduler: Scheduler[Any], request: EngineRequest, done: asyncio.Future[Masks]
+    ) -> None:
+        self._busy.remove(request)
         if error := done.exception():
-            self._scheduler.fail(job, Outcome.BAD_GRAMMAR, " ".join(str(error).split())[:500])
+            scheduler.fail(request, Outcome.BAD_GRAMMAR, " ".join(str(error).split())[:500])
         else:
             for index, (after_tokens, masks) in done.result().items():
-                self._scheduler.receive_masks(job, index, after_tokens, masks)
+                scheduler.receive_masks(request, index, after_tokens, masks)
         self._wake()
 
 
+@dataclass
 class _Guide:
-    """One job's place in its grammar, for each choice."""
+    """One request's grammar state: a matcher for each choice."""
 
-    def __init__(self, tokenizer: LLTokenizer | str, vocabulary: int, sampling: Sampling) -> None:
-        self._tokenizer = tokenizer
-        self._vocabulary = vocabulary
-        self._sampling = sampling
-        self._unused: LLMatcher | None = None
-        self._matchers: dict[int, LLMatcher] = {}
-        self._consumed = defaultdict[int, list[int]](list)
+    tokenizer: LLTokenizer | str
+    vocabulary: int
+    sampling: SamplingParams
+    _unused: LLMatcher | None = None
+    _matchers: dict[int, LLMatcher] = field(default_factory=dict)
+    _consumed: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
 
-    def news(self, choices: Mapping[int, Choice]) -> News:
+    def new_tokens(self, choices: Mapping[int, Choice]) -> NewTokens:
         return {
             index: (choice.generated[len(self._consumed[index]) :], choice.draft or ())
             for index, choice in choices.items()
         }
 
-    def masks(self, news: News) -> Masks:
-        if isinstance(tokenizer := self._tokenizer, str):
+    def masks(self, new_tokens: NewTokens) -> Masks:
+        if isinstance(tokenizer := self.tokenizer, str):
             raise GrammarError(tokenizer)
         masks = {}
-        for index, (tokens, draft) in news.items():
+        for index, (tokens, draft) in new_tokens.items():
             (consumed := self._consumed[index]).extend(tokens)
             try:
                 along = self._along(draft, self._advanced(tokenizer, index, tokens))
             except GrammarError:
-                # The choices share a lexer. It keeps a state for all that masks have tried, up to
-                # a limit that a long string with a maxLength reaches, so it is made anew.
+                # The choices share a lexer, whose cache of states has a limit. A long string with
+                # a maxLength can reach that limit, so this retries once with new matchers.
                 self._unused, self._matchers = None, {}
                 along = self._along(draft, self._advanced(tokenizer, index, tokens))
             masks[index] = (len(consumed), along)
         return masks
 
     def _advanced(self, tokenizer: LLTokenizer, index: int, latest: Sequence[int]) -> LLMatcher:
-        """The choice's matcher, once it has taken its latest tokens too."""
+        """Returns the choice's matcher, advanced over its latest tokens."""
         if index in self._matchers:
             return _fed(self._matchers[index], latest)
         if self._unused is None:
-            matcher = new_matcher(tokenizer, self._sampling.grammar)
-            self._unused = _fed(matcher, self._sampling.grammar_prefix)
+            matcher = new_matcher(tokenizer, self.sampling.grammar)
+            self._unused = _fed(matcher, self.sampling.grammar_prefix)
         self._matchers[index] = _fed(self._unused.deep_copy(), self._consumed[index])
         return self._matchers[index]
 
     def _along(self, draft: Sequence[int], matcher: LLMatcher) -> list[bytes]:
+        """The next token's mask, and one after each draft token that the grammar allows."""
         masks = [self._mask(matcher)]
         ahead = matcher.deep_copy() if draft else matcher
-        with suppress(GrammarError):  # It is the request's only if its own tokens lead there.
+        with suppress(GrammarError):  # An error after a draft token must not fail the request.
             for token in draft:
                 if not masks[-1][token // 8] >> token % 8 & 1:
                     break
@@ -136,11 +135,11 @@ class _Guide:
         mask = bytearray(matcher.compute_bitmask())
         if matcher.is_error():
             raise GrammarError(matcher.get_error())
-        whole_bytes, bits = divmod(self._vocabulary, 8)
+        whole_bytes, bits = divmod(self.vocabulary, 8)
         mask[whole_bytes:] = [mask[whole_bytes] % (1 << bits)]  # Only the model's tokens remain.
-        for token in self._sampling.stop_tokens:
+        for token in self.sampling.stop_tokens:
             mask[token // 8] &= ~(1 << token % 8)
-        for token in self._sampling.stop_tokens if matcher.is_accepting() else ():
+        for token in self.sampling.stop_tokens if matcher.is_accepting() else ():
             mask[token // 8] |= 1 << token % 8
         if mask.count(0) == len(mask):
             raise GrammarError("it leaves no token to go on with")

@@ -1,32 +1,34 @@
-"""When a worker lends its cores to its neighbours: while idle, and between quick decode steps."""
+"""Decides when a worker lends its cores to others on its host: while idle, and between steps."""
+
+from dataclasses import dataclass
 
 from kvrelay_kernels.cores import Cores
 from kvrelay_kernels.ops import Kernels
 
 
-class Lending:
-    """Few notice a gap that grows from 20 ms to 40, but the time can cut a second off a TTFT."""
+@dataclass
+class CoreLending:
+    """Pausing decode lengthens a token gap, say from 20 ms to 40, but can cut a second off TTFT."""
 
-    def __init__(self, kernels: Kernels, cores: Cores, pace_seconds: float) -> None:
-        self._kernels = kernels
-        self._cores = cores
-        self._pace_seconds = pace_seconds
-        self._has_prompt = False
+    kernels: Kernels
+    cores: Cores
+    pace_seconds: float
+    _has_prompt: bool = False
 
     def before_step(self, has_prompt: bool) -> None:
         self._has_prompt = has_prompt
-        if seat := self._cores.seat:
-            seat.ask_for_time(has_prompt and self._cores.most > self._cores.own)
+        if slot := self.cores.slot:
+            slot.ask_for_time(has_prompt and self.cores.most > self.cores.own)
 
     def pause_after(self, step_seconds: float) -> float:
-        """For how long to rest before the next step. Only a worker that borrows also gives time."""
-        seat = self._cores.seat
-        # A worker that died may have left its request, but its claim on the cores has lapsed.
-        crowded = self._cores.most > max(self._kernels.threads(), self._cores.own)
-        if self._has_prompt or not (seat and crowded and seat.anyone_asking()):
+        """How long to pause before the next step. Only a worker that may borrow cores pauses."""
+        slot = self.cores.slot
+        # A dead worker's request for time may remain, so check that its cores are really in use.
+        crowded = self.cores.most > max(self.kernels.threads(), self.cores.own)
+        if self._has_prompt or not (slot and crowded and slot.anyone_asking()):
             return 0
-        return max(min(step_seconds, self._pace_seconds - step_seconds), 0)
+        return max(min(step_seconds, self.pace_seconds - step_seconds), 0)
 
     def rest(self) -> None:
         self.before_step(has_prompt=False)
-        self._kernels.rest()
+        self.kernels.release_cores()

@@ -1,60 +1,59 @@
-"""Executes the scheduler's plans on the kernels."""
+"""Executes the scheduler's steps on the kernels."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol, cast
+from array import array
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from kvrelay.engine.job import Job, Part, Sampling
-from kvrelay.engine.plan import SCORED_PER_STEP, Chunk, Plan, Turn
-from kvrelay.engine.sampler import next_draw, scoring_draw
-from kvrelay.engine.scheduler import Capacity
-from kvrelay_kernels.batch import Batch, Rows, Span
-from kvrelay_kernels.draw import Draw, Pick
+from kvrelay.cache.manager import CacheManager, TableUpdate
+from kvrelay.cache.specs import Capacity
+from kvrelay.cache.table import BlockTable
+from kvrelay.engine.sampler import Sampler
+from kvrelay.loader.loaders import Model
+from kvrelay.scheduler.output import SCORED_PER_STEP, Chunk, Decodes, Sample, SchedulerOutput
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
+from kvrelay_kernels.batch import Batch, BlockTables
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.memory import resident_zeros
 from kvrelay_kernels.ops import Kernels, QueuingKernels
-
-
-class Model(Protocol):
-    vocabulary: int
-    numerics: str
-    """What, beside the kernels, decides its bits."""
-    short_context: int
-    """As `Rope.short_context`."""
-
-    def record(self, batch: Batch, outputs: Batch, logits: torch.Tensor) -> Callable[[], None]:
-        """Returns a step. `outputs` holds those rows of `batch` whose logits are wanted."""
+from kvrelay_kernels.sampled import SamplerOutput
 
 
 class Step(NamedTuple):
-    """What every rank needs of a plan."""
+    """What every rank needs of a step."""
 
-    copies: Sequence[Sequence[int]]
-    rows: Rows
-    outputs: Rows
+    copies: NDArray[np.int32]
+    """Source blocks, and target blocks."""
+    table_updates: NDArray[np.int32]
+    """Indices into the block tables, and their blocks."""
+    rows: NDArray[np.int32]
+    """As `Batch.take` has them."""
+    outputs: NDArray[np.int32]
+    """Those of the rows whose logits are wanted."""
 
 
 class Runner:
-    """Every buffer is made here, at the size of the largest step, so steps allocate none."""
+    """The model's buffers are made here once, at the size of the largest step."""
 
     def __init__(self, model: Model, kernels: Kernels, cache: KvCache, capacity: Capacity) -> None:
-        self.kernels = kernels
-        self.cache = cache
+        self.kernels, self.cache, self._capacity = kernels, cache, capacity
         self.vocabulary = model.vocabulary
         self.numerics = kernels.numerics + model.numerics
         self.short_context = model.short_context
-        sequences = capacity.max_sequences
-        rows = capacity.chunk_tokens + sequences
-        output_rows = min(SCORED_PER_STEP, capacity.chunk_tokens) + sequences
+        slots = capacity.max_sequences
+        rows = capacity.chunk_tokens + slots
+        output_rows = min(SCORED_PER_STEP, capacity.chunk_tokens) + slots
+        self._tables = BlockTables(
+            cache, slots=slots, max_context=capacity.max_context, groups=len(capacity.groups)
+        )
         self._batch, self._outputs = (
             Batch(
-                cache,
+                self._tables,
                 vocabulary=self.vocabulary,
                 max_rows=max_rows,
-                max_spans=sequences,
-                max_context=capacity.max_context,
                 max_source_rows=rows,
                 more_rotations=model.short_context,
             )
@@ -62,80 +61,79 @@ class Runner:
         )
         self.logits = resident_zeros((output_rows, self.vocabulary), torch.float32, kernels.device)
         self._forward = model.record(self._batch, self._outputs, self.logits)
+        self._sampler = Sampler(slots, self.vocabulary, kernels.device)
+        self._rope_offsets = np.zeros(slots, np.int32)
         self.tell_followers: Callable[[Step], None] | None = None
-        self._launched: Plan | None = None
+        self._launched: Step | None = None
 
-    def run(self, plan: Plan, following: Plan | None = None) -> list[list[Pick | None]]:
-        """For each chunk, a pick for each scored position and then for each draw.
-
-        `following` needs `QueuingKernels`. It is under way on return, so run it next.
-        """
-        if plan is not self._launched:
-            self.launch(self._prepare(plan))
-        self._launched = following
-        if following:
-            picks = iter(self._sample_and_go_on(plan, following))
-        else:
-            picks = iter(self.sample(list(_draws(plan))))
-        return [list(itertools.islice(picks, len(c.scored) + len(c.draws))) for c in plan.chunks]
-
-    def sample(self, draws: Sequence[Draw]) -> list[Pick | None]:
-        return self.kernels.sample(self.logits, draws)
+    def run(
+        self, output: SchedulerOutput, following: SchedulerOutput | None = None
+    ) -> SamplerOutput:
+        """`following` needs `QueuingKernels`. It is under way on return, so run it next."""
+        step, self._launched = self._launched, None
+        if step is None:
+            self.launch(step := self._prepare(output))
+        metadata = self._sampler.metadata(output, step.rows)
+        if following is None:
+            return self.kernels.sample(self.logits, metadata)
+        wait = cast(QueuingKernels, self.kernels).queue_sample(self.logits, metadata)
+        step = self._launched = self._prepare(following)
+        if not self.tell_followers:  # This rank's device knows the sampled tokens before the host.
+            self.launch(step)
+        sampled, tokens = wait(), step.rows[0]  # Each ~i there now becomes its real token.
+        tokens[tokens < 0] = np.maximum(sampled.tokens, 0)[~tokens[tokens < 0]]
+        if self.tell_followers:
+            self.launch(step)
+        return sampled
 
     def launch(self, step: Step) -> None:
         if self.tell_followers:
             self.tell_followers(step)
-        for source, target in step.copies:
+        for source, target in zip(*step.copies.tolist(), strict=True):
             self.cache.copy_block(source, target)
+        self._tables.update(*step.table_updates)
         self._batch.take(step.rows)
         self._outputs.take(step.outputs)
         self._forward()
 
     def warm_up(self) -> None:
         """One short step is enough: on its first run each op takes the scratch for its largest."""
-        job = Job(Part.WHOLE, [0], Sampling(max_tokens=1, temperature=1, top_logprobs=1))
-        self.run(Plan((), [Chunk(job, None, job.prompt, 0, [0], [Turn(0, ())])]))
+        request = EngineRequest([0], SamplingParams(max_tokens=1, temperature=1, top_logprobs=1))
+        table = BlockTable(cache := CacheManager(self._capacity))
+        table.grow(0, 1, cache.pool.free)
+        chunk = Chunk(request, None, request.prompt, 0, table, [Sample(0, ())])
+        self.run(SchedulerOutput.begin(cache, Decodes(), [chunk]))
 
-    def _sample_and_go_on(self, plan: Plan, following: Plan) -> list[Pick | None]:
-        """Both only decode, so each chunk is one row and one draw."""
-        wait = cast(QueuingKernels, self.kernels).queue_sample(self.logits, list(_draws(plan)))
-        step, tokens = self._prepare(following), [~index for index in range(len(plan.chunks))]
-        if self.tell_followers:  # Only this rank's device knows what is drawn.
-            tokens = [pick.token if pick else 0 for pick in wait()]
-        drawn = {(c.job, c.choice): token for c, token in zip(plan.chunks, tokens, strict=True)}
-        step.rows.fields[0] = [drawn.get((c.job, c.choice), c.tokens[0]) for c in following.chunks]
-        self.launch(step)
-        return wait()
+    def _prepare(self, output: SchedulerOutput) -> Step:
+        (copies, updates), decodes, chunks, slots, joined = output
+        for slot, request, choice in joined:
+            self._join(slot, request, choice)
+        count, sources = len(decodes.choices), list[int]()
+        tokens, positions = array("i", decodes.tokens), array("i", decodes.positions)
+        row_slots = array("i", slots[:count])
+        for chunk, slot in zip(chunks, slots[count:], strict=True):
+            sources += (len(tokens) + row for row in chunk.output_rows)
+            tokens.fromlist(list(chunk.tokens))
+            positions.extend(range(chunk.start, chunk.start + len(chunk.tokens)))
+            row_slots.extend([slot] * len(chunk.tokens))
+        rope_rows = self._rope_offsets[row_slots] + positions
+        rows = np.array([tokens, positions, rope_rows, row_slots, np.arange(len(tokens))], np.int32)
+        outputs = rows[:, [*range(count), *sources]] if chunks else rows
+        block_pairs = np.array(copies, np.int32).reshape(-1, 2).T
+        return Step(block_pairs, self._flattened(updates), rows, outputs)
 
-    def _prepare(self, plan: Plan) -> Step:
-        outputs: list[Span] = []
-        sources: list[int] = []
-        rows = 0
-        for chunk in plan.chunks:
-            if wanted := len(chunk.scored) + chunk.draw_rows:
-                scored = chunk.scored
-                first = scored.start - 1 - chunk.start if scored else len(chunk.tokens) - wanted
-                sources += range(rows + first, rows + first + wanted)
-                outputs.append(self._span(chunk, first, wanted))
-            rows += len(chunk.tokens)
-        arranged = self._outputs.arrange(outputs, sources)
-        if len(sources) == rows:
-            return Step(plan.copies, arranged, arranged)
-        spans = [self._span(chunk, 0, len(chunk.tokens)) for chunk in plan.chunks]
-        return Step(plan.copies, self._batch.arrange(spans), arranged)
+    def _join(self, slot: int, request: EngineRequest, choice: int) -> None:
+        """Fills a slot for its new sequence."""
+        # A request keeps one set of LongRoPE factors throughout, since its KV cannot change.
+        is_short = len(request.prompt) + request.sampling.max_tokens <= self.short_context
+        self._rope_offsets[slot] = self._tables.max_context if is_short else 0
+        self._sampler.join(slot, request, choice)
 
-    def _span(self, chunk: Chunk, first: int, count: int) -> Span:
-        """A request keeps one set of LongRoPE factors throughout, since its KV cannot change."""
-        is_short = len(chunk.job.prompt) + chunk.job.sampling.max_tokens <= self.short_context
-        tokens, start = chunk.tokens[first : first + count], chunk.start + first
-        return Span(tokens, start, chunk.blocks, self._batch.max_context if is_short else 0)
-
-
-def _draws(plan: Plan) -> Iterator[Draw]:
-    row = 0
-    for chunk in plan.chunks:
-        yield from (scoring_draw(chunk.job, at, row + i) for i, at in enumerate(chunk.scored))
-        row += len(chunk.scored)
-        for order, turn in enumerate(chunk.draws):
-            yield next_draw(chunk.job, turn, row + min(order, chunk.drafts))
-        row += chunk.draw_rows
+    def _flattened(self, updates: Sequence[TableUpdate]) -> NDArray[np.int32]:
+        indices, blocks, tables = array("i"), array("i"), self._tables
+        for slot, group, first, own in updates:
+            first += (slot * tables.groups + group) * tables.width
+            indices.extend(range(first, first + len(own)))
+            blocks.extend(own)
+        # Holes become block 0. No kernel uses what is in them, but each entry must be a real block.
+        return np.maximum(np.frombuffer(indices + blocks, np.int32).reshape(2, -1), 0)

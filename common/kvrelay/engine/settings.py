@@ -1,8 +1,8 @@
 import re
 from dataclasses import dataclass
 
-from kvrelay.errors import StartupError
-from kvrelay.flags import ServiceSettings, flag, one_of, port_flag
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.flags import ServiceSettings, flag, one_of, port_flag
 
 MAX_BLOCK_SIZE = 4096
 NGRAM, DRAFT_TOKENS = "ngram", 16
@@ -18,46 +18,49 @@ DTYPES = one_of("auto", "bf16", "fp16", "fp32") | {
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(ServiceSettings):
     device: str | None = flag(
-        None, "Where the model runs: cpu, cuda, or cuda:N for GPU N. [default: cpu]", kind=str
+        None, "Where the model runs: cpu, cuda, or cuda:N for GPU N. [default: cpu]"
     )
     tensor_parallel: int = flag(
         1,
-        "Divide the model among so many processes on this host. They share the worker's threads, "
-        "or take a GPU each, from --device's upwards.",
+        "Shard the model across this many processes on this host. They share the worker's threads, "
+        "or take one GPU each, counting up from --device.",
         low=1,
         high=64,
     )
-    dist_port: int = port_flag(0, "those processes to meet at, on loopback")
+    dist_port: int = port_flag(0, "the tensor-parallel rendezvous, on loopback")
     load_format: str = flag(
         "auto",
-        "random makes up the weights, for benchmarks.",
+        "random uses random weights, for benchmarks.",
         choices=one_of("auto", "random") | {"safetensors": "auto", "dummy": "random"},
     )
     threads: int | None = flag(
         None,
-        "Compute threads, with none borrowed. [default: its share of the cores, and idle ones]",
+        "A fixed number of compute threads. [default: its share of the cores, plus idle ones]",
         kind=int,
         low=1,
         high=1024,
     )
     weights_dtype: str = flag(
         "auto",
-        "auto keeps the checkpoint's. The last three quantize, at load, what it has in floats.",
+        "auto keeps the checkpoint's. int8, fp8 and int4 quantize its float weights at load.",
         choices=DTYPES | one_of("int8", "fp8", "int4"),
     )
     lora: str | None = flag(
-        None, "The folder of a PEFT adapter, which is merged at load. [default: none]", kind=str
+        None, "The folder of a PEFT adapter, which is merged at load. [default: none]"
     )
     kv_dtype: str = flag(
         "auto",
-        "auto follows the weights' floats. The last three are compact.",
+        "auto follows the weights' float dtype. fp8, turbo4 and turbo3 are quantized.",
         choices=DTYPES | one_of("fp8", "turbo4", "turbo3") | {"fp8_e4m3": "fp8"},
     )
     block_size: int = flag(
         16, "Tokens per KV block. Multiples of 16 are fastest.", low=1, high=MAX_BLOCK_SIZE
     )
     kv_tokens: int | None = flag(
-        None, "Size of the KV pool, in tokens. [default: from free memory]", kind=int, low=1
+        None,
+        "Size of the KV pool, in tokens of every layer. [default: from free memory]",
+        kind=int,
+        low=1,
     )
     gpu_memory_utilization: float | None = flag(
         None,
@@ -87,15 +90,14 @@ class EngineSettings(ServiceSettings):
         None,
         "Workers that are given the same file, such as /dev/shm/kvrelay, borrow each other's "
         "idle cores. --workers-on-host says which share is their own.",
-        kind=str,
     )
     no_borrow_cores: bool = flag(
-        False, "Keep to its own share of the cores, even with others idle."
+        False, "Use only this worker's share of the cores, even if others are idle."
     )
     pace_ms: float = flag(
         40.0,
-        "While a neighbour computes a prompt, lend it the cores between decode steps. This "
-        "stretches token gaps up to so many ms, and at most to double. 0 never does.",
+        "While another worker on the host computes a prompt, lend it the cores between decode "
+        "steps. Token gaps grow up to this many ms, and at most double. 0 turns it off.",
         low=0,
         high=1000,
     )
@@ -105,7 +107,7 @@ class EngineSettings(ServiceSettings):
     )
     mixed_prefill: str = flag(
         "fair",
-        "How many prompt tokens join a step of running streams: skip (none; they take turns), "
+        "How many prompt tokens join a decode step: skip (none; prompts get steps of their own), "
         "shared (a whole chunk), a number, or fair (as many as --target-gap-ms allows).",
     )
     target_gap_ms: float = flag(
@@ -113,19 +115,18 @@ class EngineSettings(ServiceSettings):
     )
     decode_interleave_every: int | None = flag(
         None,
-        "Give streams a step to themselves after so many steps of prompts. "
-        "[default: 4 with --mixed-prefill skip; otherwise they are in every step]",
+        "Run a decode-only step after this many prompt steps. "
+        "[default: 4 with --mixed-prefill skip; otherwise every step decodes]",
         kind=int,
         low=1,
     )
     speculate: str | None = flag(
         None,
-        "Check several guessed tokens in a step, with the same output. ngram guesses from the "
-        "request's text. Or name a smaller model with the same tokenizer. [default: off]",
-        kind=str,
+        "Speculative decoding, which does not change the output. ngram drafts from the request's "
+        "own text. Or name a draft model with the same tokenizer. [default: off]",
     )
     speculate_tokens: int | None = flag(
-        None, f"The longest guess. [default: {DRAFT_TOKENS}]", kind=int, low=1, high=64
+        None, f"Most draft tokens in a step. [default: {DRAFT_TOKENS}]", kind=int, low=1, high=64
     )
 
     def __post_init__(self) -> None:

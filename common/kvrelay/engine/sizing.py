@@ -1,15 +1,16 @@
 """Works out an engine's capacity from its flags and the machine's memory and cores."""
 
-from kvrelay.engine.scheduler import Capacity
-from kvrelay.engine.settings import EngineSettings
-from kvrelay.errors import StartupError
-from kvrelay.kv.pool import blocks_for
-from kvrelay_kernels.cores import Cores, Seat
+from dataclasses import replace
 
-# By default a pool takes a fifth of the worker's spare memory, since the host is seldom kvrelay's
-# alone. It takes up to half if that is what one full context needs.
+from kvrelay.cache.specs import FULL, CacheSpec, Capacity
+from kvrelay.engine.settings import EngineSettings
+from kvrelay.runtime.errors import StartupError
+from kvrelay_kernels.cores import Cores, CoreSlot
+
+# By default a pool takes a fifth of the worker's spare memory, since other programs usually share
+# the host. It takes up to half if one full context needs that much.
 USUAL_SHARE, LARGEST_SHARE = 1 / 5, 1 / 2
-# Making a pool resident takes about a second a GiB, and a CPU is slow to read more at each step.
+# A default pool stops at the larger of these, since touching its pages takes about a second a GiB.
 AMPLE_BYTES, AMPLE_CONTEXTS = 1 << 30, 4
 GPU_SHARE = 0.9  # The most that weights and pool take by default.
 HOST_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 256, 2048
@@ -25,6 +26,7 @@ def size_engine(
     total_memory: int,
     free_memory: int,
     working_bytes: int = 0,
+    groups: tuple[CacheSpec, ...] = (FULL,),
 ) -> Capacity:
     """`working_bytes` is what a worker on a GPU needs beyond its weights and pool."""
     context = settings.max_model_len or model_context
@@ -38,12 +40,14 @@ def size_engine(
             f"but the free memory is {_gib(free_memory)}: "
             "try a quantized checkpoint, --weights-dtype int8, or more devices"
         )
+    chunk_tokens = settings.chunk_tokens or (GPU_CHUNK_TOKENS if on_gpu else HOST_CHUNK_TOKENS)
+    sized = Capacity(0, settings.block_size, context, settings.max_num_seqs, chunk_tokens, groups)
     room = (free_memory - weights_bytes - working_bytes) // block_bytes
     if settings.kv_tokens and settings.gpu_memory_utilization is not None:
         raise StartupError("--kv-tokens and --gpu-memory-utilization both size the pool: give one")
     if settings.kv_tokens:
         sized_by = f"--kv-tokens {settings.kv_tokens}"
-        blocks = settings.kv_tokens // settings.block_size
+        blocks = settings.kv_tokens // settings.block_size * len(groups)
     elif settings.gpu_memory_utilization is not None:
         sized_by = f"--gpu-memory-utilization {settings.gpu_memory_utilization}"
         budget = settings.gpu_memory_utilization * total_memory - weights_bytes
@@ -56,18 +60,18 @@ def size_engine(
     else:
         sized_by = f"the free memory ({_gib(free_memory)} for {settings.workers_on_host} workers)"
         spare = (free_memory / settings.workers_on_host - weights_bytes) / block_bytes
-        one_context = blocks_for(context, settings.block_size)
+        one_context = sized.blocks_needed(context)
         blocks = max(int(spare * USUAL_SHARE), min(one_context, int(spare * LARGEST_SHARE)))
         ample = max(AMPLE_BYTES // block_bytes, AMPLE_CONTEXTS * one_context)
         blocks = min(blocks, ample, one_context * settings.max_num_seqs)
 
-    tokens = max(blocks, 0) * settings.block_size
+    tokens = replace(sized, blocks=blocks).longest_request()
     needed = settings.max_model_len or 2
     if tokens < needed:
         wanted = "--max-model-len" if settings.max_model_len else "the shortest request's"
         raise StartupError(
             f"{sized_by} with --block-size {settings.block_size} and {_gib(weights_bytes)} of "
-            f"weights leaves a pool of {tokens} tokens, below {wanted} {needed}"
+            f"weights leaves room for {tokens} tokens, below {wanted} {needed}"
         )
     if blocks > room:
         raise StartupError(
@@ -75,22 +79,20 @@ def size_engine(
             f"{_gib(weights_bytes + working_bytes)} of weights and buffers, "
             f"but {_gib(free_memory)} is free"
         )
-    context = min(context, tokens)
-    usual_chunk = GPU_CHUNK_TOKENS if on_gpu else HOST_CHUNK_TOKENS
-    chunk_tokens = min(settings.chunk_tokens or usual_chunk, tokens)
-    return Capacity(blocks, settings.block_size, context, settings.max_num_seqs, chunk_tokens)
+    chunk_tokens = min(chunk_tokens, blocks * settings.block_size)
+    return replace(sized, blocks=blocks, max_context=tokens, chunk_tokens=chunk_tokens)
 
 
 def share_cores(settings: EngineSettings, cores: int) -> Cores:
-    """For one rank. It takes a seat even to borrow nothing, so that others see when it is busy."""
+    """One rank's cores. Even if it borrows none, it takes a slot, so others see when it is busy."""
     try:
-        seat = Seat(settings.cores_file) if settings.cores_file else None
+        slot = CoreSlot(settings.cores_file) if settings.cores_file else None
     except OSError as error:
         raise StartupError(f"cannot use --cores-file {settings.cores_file}: {error}") from error
     own = settings.threads or max(cores // settings.workers_on_host, 1)
     own, alone = max(own // settings.tensor_parallel, 1), settings.tensor_parallel == 1
-    borrows = seat and alone and not settings.threads and not settings.no_borrow_cores
-    return Cores(own, cores if borrows else own, seat)
+    borrows = slot and alone and not settings.threads and not settings.no_borrow_cores
+    return Cores(own, cores if borrows else own, slot)
 
 
 def _gib(size: int) -> str:

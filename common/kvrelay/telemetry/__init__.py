@@ -1,1 +1,1 @@
-"""Traces, metrics and logs, as every service keeps them."""
+"""Tracing, metrics and logging for every service."""

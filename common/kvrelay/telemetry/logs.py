@@ -5,24 +5,21 @@ import logging
 import math
 from datetime import UTC, datetime
 
-EXPORTER_QUIET_SECONDS = 60  # With a dead collector the exporter complains at every retry.
+EXPORTER_QUIET_SECONDS = 60  # With its collector down, the exporter would log at every retry.
 
 
 class _Text(logging.Formatter):
     def __init__(self, service: str) -> None:
         pattern = "%(asctime)s %(levelname)s %(service)s: %(message)s"
         super().__init__(pattern, "%H:%M:%S", defaults={"service": service})
+        self._service = service
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         pairs = (f"{name}={value}" for name, value in _fields(record).items())
         return " ".join((super().formatMessage(record), *pairs))
 
 
-class _Json(logging.Formatter):
-    def __init__(self, service: str) -> None:
-        super().__init__()
-        self._service = service
-
+class _Json(_Text):
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),

@@ -7,14 +7,14 @@ from aiohttp import web
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-# OpenTelemetry's advice for the GenAI histograms, carried on for the slowness of CPUs.
+# OpenTelemetry's recommended buckets for GenAI, extended upwards since CPUs are slow.
 FIRST_TOKEN_BUCKETS = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5]
 FIRST_TOKEN_BUCKETS += [5, 7.5, 10, 20, 40, 80, 160]
 GAP_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 10)
 DURATION_BUCKETS = tuple(0.01 * 2**power for power in range(17))
 
 Values = float | Mapping[tuple[str, ...], float]
-"""One, or one for each set of labels."""
+"""A metric's one value, or its value for each tuple of labels."""
 
 
 class Metrics(Collector):
@@ -34,7 +34,7 @@ class Metrics(Collector):
         return prometheus.Histogram(name, meaning, labels, registry=self._registry, buckets=buckets)
 
     def watch(self, name: str, meaning: str, read: Callable[[], Values], *labels: str) -> None:
-        """Read at each scrape. It is a counter if its name says so, and otherwise a gauge."""
+        """Adds a metric that is read at each scrape: a counter if named *_total, else a gauge."""
         self._watched.append((name, meaning, read, labels))
 
     def watch_as_vllm(

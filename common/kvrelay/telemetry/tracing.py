@@ -10,9 +10,9 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from kvrelay.errors import StartupError
+from kvrelay.runtime.errors import StartupError
 
-FLUSH_SECONDS = 2.0  # At exit, so that a dead collector cannot hold a service.
+FLUSH_SECONDS = 2.0  # Limits how long a collector that is down can delay a service's exit.
 
 _TRACER = trace.get_tracer("kvrelay")
 _W3C = TraceContextTextMapPropagator()
@@ -26,7 +26,7 @@ class Span:
 
     @classmethod
     def remote(cls, headers: Mapping[str, str]) -> "Span":
-        """The one that W3C headers name. Without valid ones, its children begin new traces."""
+        """The span that W3C headers name. Without valid headers, its children start new traces."""
         return cls(trace.get_current_span(_W3C.extract(headers)))
 
     @property
@@ -65,25 +65,25 @@ class Span:
 def start_tracing(service: str, instance: str) -> None:
     """Follows the standard OTEL_* variables, except that it is off until one names a collector."""
     try:
-        if exporter := _exporter():
-            _export_to(exporter, service, instance)
+        if not (exporter := _exporter()):
+            return
+        from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+        from opentelemetry.sdk.trace import TracerProvider, export
+
+        ours = {
+            "name": f"kvrelay-{service}",
+            "instance.id": instance,
+            "version": version("kvrelay"),
+        }
+        resource = Resource.create({f"service.{key}": value for key, value in ours.items()})
+        resource = resource.merge(OTELResourceDetector().detect())
+        provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        provider.add_span_processor(export.BatchSpanProcessor(exporter))
+        trace.set_tracer_provider(provider)
     except StartupError:
         raise
     except Exception as error:  # The SDK's errors have no common base.
         raise StartupError(f"an OTEL_* variable is wrong: {error}") from error
-
-
-def _export_to(exporter: Any, service: str, instance: str) -> None:
-    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-    ours = {"name": f"kvrelay-{service}", "instance.id": instance, "version": version("kvrelay")}
-    resource = Resource.create({f"service.{key}": value for key, value in ours.items()})
-    resource = resource.merge(OTELResourceDetector().detect())
-    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(exporter))
-    trace.set_tracer_provider(provider)
 
 
 def flush_spans() -> None:
@@ -117,7 +117,7 @@ def _exporter() -> Any:
         case "http/protobuf":
             from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
-            # The SDK would add that path again.
+            # The SDK would append /v1/traces even to an endpoint that already ends with it.
             url = os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT", "").strip()
             whole = endpoint == url.lower() and endpoint.endswith("/v1/traces")
             return over_http.OTLPSpanExporter(url if whole else None)

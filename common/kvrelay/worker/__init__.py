@@ -1,1 +1,1 @@
-"""The shell around an engine that makes it a worker, whatever its role."""
+"""The server around an engine: the parts of a worker that do not depend on its role."""

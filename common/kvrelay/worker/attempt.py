@@ -1,11 +1,12 @@
-"""What a worker keeps for each gateway, and for each of their attempts."""
+"""A worker's state for each connected gateway, and for each request that one has started."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from kvrelay.engine.job import Job, Note
-from kvrelay.transfer.lanes import Transfer
+from kvrelay.cache.transfer.pull import Transfer
+from kvrelay.scheduler.events import EngineEvent
+from kvrelay.scheduler.request import EngineRequest
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 Reason: TypeAlias = pb.Ended.Reason.ValueType
@@ -13,46 +14,51 @@ Reason: TypeAlias = pb.Ended.Reason.ValueType
 
 @dataclass(eq=False)
 class Link:
-    """One gateway's stream."""
+    """The Attach stream of one gateway."""
 
     send: Callable[[pb.Event], None]
     attempts: dict[int, "Attempt"] = field(default_factory=dict)
     last_started: int = 0
     peers: dict[str, pb.Peer] = field(default_factory=dict)
-    """By address: the only workers that this stream's attempts may pull from."""
+    """The workers that this stream's attempts may pull KV from, by address."""
 
 
 @dataclass(eq=False)
 class Attempt:
+    """One try at serving a request on this worker. A retry or a resume is a new attempt."""
+
     link: Link
     number: int
     request_id: str
     lend_kv: bool
     pull_back: pb.Lease
-    job: Job
+    request: EngineRequest
     stays_on_drain: bool = False
     record: "Record" = field(default_factory=lambda: Record())
     cancel_fetch: Callable[[], object] | None = None
-    """Set while a load or a pull may write to its blocks."""
+    """Cancels the load from a lower tier, or the pull, that may be writing to its blocks."""
 
     def tell(self, **event: Any) -> None:
         self.link.send(pb.Event(attempt=self.number, **event))
 
 
 class Record:
-    """Hears what happens to one attempt. This one keeps nothing; `AttemptRecord` has a clock."""
+    """Observes one attempt. This base class does nothing, and `AttemptRecord` keeps the times."""
 
-    def on_note(self, note: Note) -> None:
-        """Comes before the role acts on it."""
+    def on_event(self, event: EngineEvent) -> None:
+        """Called before the role handles the event."""
+
+    def on_token(self) -> None:
+        pass
 
     def on_transfer(self, transfer: Transfer) -> None:
         pass
 
     def on_transfer_failed(self, detail: str) -> None:
-        """For a fault. A transfer that a cancel cut short is none."""
+        """Called for a real failure only, not for a transfer that was cancelled."""
 
     def on_turn(self) -> None:
-        """It waited only for its turn, which has come."""
+        """The attempt only held a place in prefill's queue, and has reached the front."""
 
     def on_dropped(self, reason: Reason | None) -> None:
-        """There is no reason if its gateway cancelled it, or left."""
+        """`reason` is None if the gateway cancelled the attempt or disconnected."""

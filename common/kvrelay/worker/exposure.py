@@ -1,8 +1,8 @@
-"""Keeps an unprotected worker off the network."""
+"""Refuses to start a worker that would listen beyond loopback without authentication."""
 
 from importlib.util import find_spec
 
-from kvrelay.network import refuse_if_exposed
+from kvrelay.runtime.network import refuse_if_exposed
 from kvrelay.worker.settings import WorkerSettings
 
 
@@ -14,5 +14,5 @@ def check_exposure(settings: WorkerSettings) -> None:
     if settings.transport == "ucx" or (settings.transport == "auto" and find_spec("nixl_cu13")):
         gaps["UCX has no authentication"] = "--transport grpc"
     if gaps:
-        danger, cure = ", and ".join(gaps), "give " + ", with ".join(gaps.values())
-        refuse_if_exposed(settings.host, settings.trusted_network, danger, cure)
+        danger, fix = ", and ".join(gaps), "give " + ", with ".join(gaps.values())
+        refuse_if_exposed(settings.host, settings.trusted_network, danger, fix)

@@ -1,4 +1,4 @@
-"""The protocol's roles and states, as operators read them."""
+"""The names of the protocol's roles and states in logs, metrics and /status."""
 
 from kvrelay_proto.v1 import worker_pb2 as pb
 

@@ -1,12 +1,12 @@
-"""Times one attempt: for its spans, for the worker's metrics, and for the gateway's breakdown."""
+"""Times one attempt, for its spans, the worker's metrics and the gateway's TTFT breakdown."""
 
 import logging
 import time
 from collections.abc import Callable
 
-from kvrelay.engine.job import Admitted, Computed, Note, Part, Reused, Sampled
+from kvrelay.cache.transfer.pull import Transfer
+from kvrelay.scheduler.events import Admitted, Computed, EngineEvent, Reused
 from kvrelay.telemetry.tracing import Span
-from kvrelay.transfer.lanes import Transfer
 from kvrelay.worker.attempt import Attempt, Reason, Record
 from kvrelay.worker.monitor import WorkerMetrics
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -24,9 +24,10 @@ class AttemptRecord(Record):
     ) -> None:
         self._metrics = metrics
         self._latest_step = latest_step
-        # Not the attempt itself: that cycle would keep the prompt until the next full collection.
+        # A reference to the attempt would be a cycle, and keep the prompt until a full collection.
         self._send, self._number = attempt.link.send, attempt.number
-        self._job, self._request_id = attempt.job, attempt.request_id
+        self._request, self._request_id = attempt.request, attempt.request_id
+        self._part = start.part
         self._parent = Span.remote(start.trace_context)
         self._arrived_ns = time.time_ns()
         self._queued = True
@@ -34,17 +35,18 @@ class AttemptRecord(Record):
         self._prefill_ns = self._decode_ns = 0  # When each began.
         self._known = self._computed = self._generated = 0
 
-    def on_note(self, note: Note) -> None:
-        if isinstance(note, Sampled):
-            self._generated += 1
-            if not self._decode_ns and self._job.answers:
-                began, ended = self._latest_step()
-                self._decode_ns = ended if self._computed else began
-        elif isinstance(note, Computed):
-            self._on_chunk(note.tokens)
-        elif isinstance(note, Reused):
-            self._known = note.tokens
-        elif isinstance(note, Admitted) and self._job.part is Part.ANSWER:
+    def on_token(self) -> None:
+        self._generated += 1
+        if not self._decode_ns and self._part != pb.PART_PROMPT:
+            began, ended = self._latest_step()
+            self._decode_ns = ended if self._computed else began
+
+    def on_event(self, event: EngineEvent) -> None:
+        if isinstance(event, Computed):
+            self._on_chunk(event.tokens)
+        elif isinstance(event, Reused):
+            self._known = event.tokens
+        elif isinstance(event, Admitted) and self._part == pb.PART_ANSWER:
             self._leave_queue(time.time_ns())
 
     def on_transfer(self, transfer: Transfer) -> None:
@@ -52,18 +54,15 @@ class AttemptRecord(Record):
         self._metrics.transfer_seconds.labels(transport, lane).observe((end_ns - start_ns) / 1e9)
         self._metrics.transfer_bytes.labels(transport, lane).inc(size)
         about = {"source": source, "transport": transport, "lane": lane, "bytes": size}
-        self._span(
-            "transfer", start_ns, end_ns, bytes_per_second=transfer.bytes_per_second, **about
-        )
+        speed = transfer.bytes_per_second
+        self._span("transfer", start_ns, end_ns, bytes_per_second=speed, **about)
 
     def on_transfer_failed(self, detail: str) -> None:
         self._metrics.transfer_failures.inc()
         log.warning("a transfer failed: %s", detail, extra=self._log_fields())
 
     def on_turn(self) -> None:
-        """The gateway records this wait's span."""
-        self._queued = False
-        self._metrics.queue_seconds.observe((time.time_ns() - self._arrived_ns) / 1e9)
+        self._leave_queue(time.time_ns(), traced=False)  # The gateway records this wait's span.
 
     def on_dropped(self, reason: Reason | None) -> None:
         name = pb.Ended.Reason.Name(reason) if reason else "cancelled"
@@ -92,25 +91,23 @@ class AttemptRecord(Record):
             tokens = known - self._known
             self._prefill.record("prefill_chunk", began, ended, start=self._known, tokens=tokens)
         self._known, self._computed = known, self._computed + known - self._known
-        if known == len(self._job.prompt):
-            cached = known - self._computed
-            queue, compute = self._prefill_ns - self._arrived_ns, ended - self._prefill_ns
-            prefilled = pb.Event.Prefilled(
-                queue_ns=max(queue, 0), compute_ns=max(compute, 0), cached_tokens=cached
-            )
-            self._send(pb.Event(attempt=self._number, prefilled=prefilled))
-            if self._prefill:
-                self._prefill.end(
-                    ended, tokens=self._computed, cached_tokens=cached, outcome="done"
-                )
-            self._prefill = None
+        if known < len(self._request.prompt):
+            return
+        cached = known - self._computed
+        queue = max(self._prefill_ns - self._arrived_ns, 0)
+        compute = max(ended - self._prefill_ns, 0)
+        prefilled = pb.Event.Prefilled(queue_ns=queue, compute_ns=compute, cached_tokens=cached)
+        self._send(pb.Event(attempt=self._number, prefilled=prefilled))
+        if self._prefill:
+            self._prefill.end(ended, tokens=self._computed, cached_tokens=cached, outcome="done")
+        self._prefill = None
 
-    def _leave_queue(self, now: int, outcome: str | None = None) -> None:
-        """Decode's wait for blocks is a part of the gateway's `reserve`, so it has its own name."""
+    def _leave_queue(self, now: int, outcome: str | None = None, *, traced: bool = True) -> None:
         self._queued = False
         self._metrics.queue_seconds.observe((now - self._arrived_ns) / 1e9)
-        name = "admit" if self._job.part is Part.ANSWER else "queue"
-        self._span(name, self._arrived_ns, now, outcome=outcome)
+        if traced:  # Decode's wait lies within the gateway's `reserve` span, so it is not `queue`.
+            name = "admit" if self._part == pb.PART_ANSWER else "queue"
+            self._span(name, self._arrived_ns, now, outcome=outcome)
 
     def _span(self, name: str, start_ns: int, end_ns: int, **own: object) -> None:
         if self._parent.trace_id:

@@ -1,26 +1,20 @@
-"""What every role does with a gateway's commands and the scheduler's notes. No I/O."""
+"""The base of every role: handles gateways' commands and scheduler events, without any I/O."""
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
-from kvrelay.engine.job import (
-    Admitted,
-    Computed,
-    Ended,
-    Job,
-    Note,
-    Outcome,
-    Reused,
-    Sampled,
-    Scored,
-)
-from kvrelay.engine.sampler import finish_of
-from kvrelay.tombstones import Tombstones
-from kvrelay.transfer.errors import TransferError
+from kvrelay.cache.leases import Lease
+from kvrelay.cache.prompt import PromptBlocks
+from kvrelay.cache.table import BlockTable
+from kvrelay.cache.transfer.pull import OnPulled, Pull, TransferError
+from kvrelay.runtime.tombstones import Tombstones
+from kvrelay.scheduler.events import Admitted, Computed, Ended, Outcome, Reused, Sampled, Scored
+from kvrelay.scheduler.request import EngineRequest
+from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.worker.attempt import Attempt, Link, Reason, Record
-from kvrelay.worker.equipment import Equipment
-from kvrelay.worker.wire import job_from, sampled_from, scored_from
+from kvrelay.worker.context import WorkerContext
+from kvrelay.worker.wire import request_from, sampled_from, scored_from
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 _REASONS = {
@@ -35,33 +29,30 @@ class Role:
     kind: ClassVar[pb.Role.ValueType]
     parts: ClassVar[frozenset[pb.Part.ValueType]]
 
-    def __init__(self, equipment: Equipment) -> None:
-        self.equipment = equipment
-        self.scheduler = equipment.scheduler
-        self.attempts: dict[Job, Attempt] = {}
+    def __init__(self, context: WorkerContext, scheduler: Scheduler[Any]) -> None:
+        self.context = context
+        self.scheduler = scheduler
+        self.attempts: dict[EngineRequest, Attempt] = {}
         self.state = pb.Condition.STATE_READY
         self.tombstones = Tombstones()
-        self.overhear: Callable[[Note], None] = lambda note: None
-        """Gets every note before the role acts on it."""
+        self.on_engine_ended: Callable[[Ended], None] = lambda event: None
+        """Called for every request that the scheduler ends, before the role handles that."""
         self.new_record: Callable[[Attempt, pb.Start], Record] = lambda *_: Record()
         self.on_switch_asked: Callable[[], None] = lambda: None
         self._links: list[Link] = []
         self._cache_sequence = 0
-        if equipment.landmarks not in self.scheduler.pool.watchers:
-            self.scheduler.pool.watchers.append(equipment.landmarks)
 
-    def give_way_to(self, successor_type: "type[Role]") -> "Role":
-        """Call it with no attempts left. The successor has this one's gateways and state."""
-        info, successor = self.equipment.info, successor_type(self.equipment)
+    def give_way_to(self, successor: "Role") -> None:
+        """Passes the gateways and the state to the next role. No attempts may be left."""
+        info = self.context.info
         info.role, info.generation = successor.kind, info.generation + 1
         successor.state, successor.tombstones = self.state, self.tombstones
-        successor.new_record = self.new_record
         self._report_cache_changes()
         for link in self._links:
             link.peers = {}
             link.send(pb.Event(info=info))
             successor.attach(link)
-        return successor
+        self._links = []
 
     def attach(self, link: Link) -> None:
         self._report_cache(link)
@@ -70,7 +61,7 @@ class Role:
 
     def tick(self) -> None:
         self.tombstones.tick()
-        self.equipment.leases.tick()
+        self.context.leases.tick()
         self._report_cache_changes()
 
     def announce(self, state: pb.Condition.State.ValueType) -> None:
@@ -86,9 +77,9 @@ class Role:
             case "lease" if attempt:
                 self.on_lease(attempt, command.lease)
             case "first_token" if attempt:
-                self._take_first_token(attempt, command.first_token)
+                self.on_first_token(attempt, command.first_token)
             case "stop_choice" if attempt:
-                self.scheduler.stop_choice(attempt.job, command.stop_choice.choice)
+                self.scheduler.stop_choice(attempt.request, command.stop_choice.choice)
             case "cancel" if attempt:
                 self._drop(attempt)
             case "abort" if command.abort.request_id not in self.tombstones:
@@ -108,158 +99,197 @@ class Role:
         self.publish()
 
     def publish(self) -> None:
-        """Acts on the scheduler's notes. Call it after every change to the scheduler."""
-        while notes := self.scheduler.notes:
-            self.scheduler.notes = []
-            for note in notes:
-                self.overhear(note)
-                if not (attempt := self.attempts.get(note.job)):
+        """Acts on the scheduler's events. Call it after every change to the scheduler."""
+        while events := self.scheduler.events:
+            self.scheduler.events = []
+            for event in events:
+                if isinstance(event, Sampled):
+                    self._send_tokens(event)
                     continue
-                attempt.record.on_note(note)
-                match note:
-                    case Sampled():
-                        attempt.tell(token=sampled_from(note))
+                if isinstance(event, Ended):
+                    self.on_engine_ended(event)
+                if not (attempt := self.attempts.get(event.request)):
+                    continue
+                attempt.record.on_event(event)
+                match event:
                     case Scored():
-                        attempt.tell(scored=scored_from(note))
-                    case Admitted():
-                        self.on_admitted(attempt, note.prompt_blocks)
-                        self._load(attempt, note)
+                        attempt.tell(scored=scored_from(event))
+                    case Admitted() if event.request in self.scheduler.states:
+                        self.on_admitted(attempt, event.prompt)
+                        self._load(attempt, event.prompt)
                     case Computed() | Reused():
-                        self.on_computed(attempt, note.tokens)
+                        self.on_computed(attempt, event.tokens)
                     case Ended(outcome=Outcome.DONE):
                         self.on_done(attempt)
                     case Ended():
-                        self.end(attempt, _REASONS[note.outcome], note.detail)
+                        self.end(attempt, _REASONS[event.outcome], event.detail)
         self._report_cache_changes()
 
     def end(self, attempt: Attempt, reason: Reason, detail: str = "") -> None:
-        if attempt.job in self.attempts:
+        if attempt.request in self.attempts:
             self._drop(attempt, reason)
-            _send_ended(attempt.link, attempt.number, reason, detail)
+            attempt.tell(ended=pb.Ended(reason=reason, detail=detail))
 
     def pull(
         self,
         attempt: Attempt,
         peer: pb.Peer,
         lease_id: str,
-        blocks: Sequence[int],
-        positions: range,
-        then: Callable[[TransferError | None], None],
+        prompt: PromptBlocks,
+        tokens: int,
+        then: OnPulled,
     ) -> None:
-        """Fetches some of the prompt's KV. `then` gets the failure, if any."""
+        """Pulls the missing KV of the first `tokens`, and calls `then` with the failure or None."""
 
         def pulled(failure: TransferError | None) -> None:
             attempt.cancel_fetch = None
             if not failure:
-                self.scheduler.receive_prompt(attempt.job, positions.stop)
+                prompt.note_transfer(tokens)
+                self.scheduler.receive_prompt(attempt.request, tokens)
             then(failure)
-            self.equipment.wake()
+            self.context.wake()
 
-        attempt.cancel_fetch = self.equipment.start_pull(
-            peer, lease_id, blocks, positions, pulled, attempt.record.on_transfer
+        blocks, positions = (
+            [each[:] for each in prompt.table.groups],
+            range(prompt.computed, tokens),
         )
+        pull = Pull(peer, lease_id, blocks, positions, attempt.record.on_transfer)
+        attempt.cancel_fetch = self.context.start_pull(pull, pulled)
+
+    def lend(self, table: BlockTable, tokens: int, on_end: Callable[[bool], None]) -> Lease:
+        """Grants a lease on the table's blocks, and releases them when it ends."""
+
+        def ended(delivered: bool) -> None:
+            table.truncate()
+            self.scheduler.admit()
+            on_end(delivered)
+            self.context.wake()
+
+        return self.context.leases.grant(table.groups, tokens, ended)
+
+    def can_hand_over(self, attempt: Attempt) -> bool:
+        """Whether another worker could take the attempt over with little work lost."""
+        return False
+
+    def add_streams(self, pressure: pb.Pressure) -> None:
+        """Adds the streams that this role is decoding to the worker's load report."""
 
     def waiting(self) -> int:
         """How many attempts hold no blocks yet."""
         return len(self.scheduler.waiting)
 
     def is_waiting(self, attempt: Attempt) -> bool:
-        return self.scheduler.is_waiting(attempt.job)
+        return self.scheduler.is_waiting(attempt.request)
 
     def queued_tokens(self) -> int:
         return self.scheduler.queued_tokens()
 
-    def on_started(self, attempt: Attempt, start: pb.Start) -> None:
-        self.scheduler.submit(attempt.job)
+    def computes_from(self, start: pb.Start) -> int:
+        """The request's `EngineRequest.computes_from`."""
+        return 0
 
-    def on_admitted(self, attempt: Attempt, prompt_blocks: Sequence[int]) -> None:
+    def on_started(self, attempt: Attempt, start: pb.Start) -> None:
+        self.scheduler.submit(attempt.request)
+
+    def on_admitted(self, attempt: Attempt, prompt: PromptBlocks) -> None:
         """The attempt has its blocks."""
 
-    def on_lacking(self, attempt: Attempt, blocks: Sequence[int], lacking: range) -> None:
-        """This worker's caches have given what they had. The job is paused until this says."""
-        self.scheduler.proceed(attempt.job)
-        self.equipment.wake()
+    def on_lookup_done(self, attempt: Attempt, prompt: PromptBlocks) -> None:
+        """Called when the local caches have been read. The request is paused until `proceed`."""
+        self.scheduler.proceed(attempt.request)
+        self.context.wake()
 
     def on_lease(self, attempt: Attempt, lease: pb.Lease) -> None:
         """Another worker is computing the attempt's prompt."""
 
+    def on_first_token(self, attempt: Attempt, token: pb.Token) -> None:
+        """Another worker has sampled a choice's first token."""
+
     def on_computed(self, attempt: Attempt, tokens: int) -> None:
-        """That many of the prompt's tokens have their KV."""
+        """The prompt's first `tokens` now have their KV."""
 
     def on_done(self, attempt: Attempt) -> None:
         """The engine has nothing more to compute for the attempt."""
         self.end(attempt, pb.Ended.REASON_DONE)
 
     def on_dropped(self, attempt: Attempt) -> None:
-        """The attempt is over, in whatever way: let go of anything kept for it."""
+        """The attempt has ended, for whatever reason. Releases anything that was kept for it."""
 
     def _start(self, link: Link, number: int, start: pb.Start) -> None:
-        if refusal := self._refusal(start):
-            _send_ended(link, number, *refusal)
-            return
         try:
-            job = job_from(start, self.equipment.info)
+            if not (ended := self._refusal(start)):
+                request = request_from(start, self.context.info, self.computes_from(start))
         except ValueError as error:
-            _send_ended(link, number, pb.Ended.REASON_REFUSED, str(error))
+            ended = pb.Ended(reason=pb.Ended.REASON_REFUSED, detail=str(error))
+        if ended:
+            link.send(pb.Event(attempt=number, ended=ended))
             return
-        pull_back = copy.copy(start.pull_back)  # A part would keep its whole message alive.
+        pull_back = copy.copy(start.pull_back)  # A submessage would keep all of `start` in memory.
         attempt = Attempt(
-            link, number, start.request_id, start.lend_kv, pull_back, job, start.stays_on_drain
+            link, number, start.request_id, start.lend_kv, pull_back, request, start.stays_on_drain
         )
         attempt.record = self.new_record(attempt, start)
-        self.attempts[job] = link.attempts[number] = attempt
+        self.attempts[request] = link.attempts[number] = attempt
         self.on_started(attempt, start)
 
-    def _load(self, attempt: Attempt, admitted: Admitted) -> None:
-        size, lacking = self.scheduler.capacity.block_size, admitted.lacking
-        blocks, whole = admitted.prompt_blocks, slice(lacking.start // size, lacking.stop // size)
+    def _send_tokens(self, event: Sampled) -> None:
+        for choice, position, token, logprobs, finish in event:
+            if attempt := self.attempts.get(choice.request):
+                attempt.record.on_token()
+                attempt.tell(token=sampled_from(choice.index, position, token, logprobs, finish))
+
+    def _load(self, attempt: Attempt, prompt: PromptBlocks) -> None:
+        """Loads what the lower tiers have of the prompt, and then calls `on_lookup_done`."""
+        offload, request = self.context.offload, attempt.request
+        blocks = prompt.loadable(offload.holds)
+        keys = list(blocks)
 
         def loaded(count: int) -> None:
-            attempt.cancel_fetch, known = None, lacking.start + count * size
-            if count:
-                self.scheduler.receive_prompt(attempt.job, known)
-            self.on_lacking(attempt, blocks, range(known, lacking.stop))
+            attempt.cancel_fetch = None
+            if request in self.scheduler.states:
+                hit = prompt.hit_with(set(keys[:count]).__contains__)
+                self.scheduler.receive_prompt(request, hit * self.scheduler.capacity.block_size)
+                self.on_lookup_done(attempt, prompt)
 
-        attempt.cancel_fetch = self.equipment.start_load(
-            admitted.keys[whole], blocks[whole], loaded
-        )
-        if not attempt.cancel_fetch:
-            loaded(0)
+        if keys:
+            attempt.cancel_fetch = offload.start_load(keys, list(blocks.values()), loaded)
+        else:
+            self.on_lookup_done(attempt, prompt)
 
     def _report_cache(self, link: Link) -> None:
         self._report_cache_changes()
-        stored = self.equipment.landmarks.copies.keys()
+        stored = self.context.landmarks.copies.keys()
         news = pb.CacheNews(sequence=self._cache_sequence, whole=True, stored=stored)
         link.send(pb.Event(cache=news))
 
     def _report_cache_changes(self) -> None:
-        landmarks = self.equipment.landmarks
+        landmarks = self.context.landmarks
         if changed := landmarks.changed:
             self._cache_sequence += 1
             stored = {each for each in changed if each in landmarks.copies}
-            news = pb.CacheNews(
-                sequence=self._cache_sequence, stored=stored, removed=changed - stored
-            )
+            removed = changed - stored
+            news = pb.CacheNews(sequence=self._cache_sequence, stored=stored, removed=removed)
             changed.clear()
             self._broadcast(pb.Event(cache=news))
 
     def _is_ready_as(self, generation: int, *, or_draining: bool = False) -> bool:
         draining = or_draining and self.state == pb.Condition.STATE_DRAINING
         ready = draining or self.state == pb.Condition.STATE_READY
-        return ready and generation == self.equipment.info.generation
+        return ready and generation == self.context.info.generation
 
-    def _refusal(self, start: pb.Start) -> tuple[Reason, str] | None:
+    def _refusal(self, start: pb.Start) -> pb.Ended | None:
         if start.request_id in self.tombstones:
-            return pb.Ended.REASON_ABORTED, ""
+            return pb.Ended(reason=pb.Ended.REASON_ABORTED)
         # A gateway sends a resume to a draining worker only if no other worker can take it.
         last_resort = start.resumed and start.stays_on_drain
         if not self._is_ready_as(start.generation, or_draining=last_resort):
-            return pb.Ended.REASON_HANDED_OVER, ""
+            return pb.Ended(reason=pb.Ended.REASON_HANDED_OVER)
         if start.part not in self.parts:
-            return pb.Ended.REASON_REFUSED, f"{pb.Role.Name(self.kind)} does not take that part"
-        if not start.resumed and self.waiting() >= self.equipment.max_waiting:
-            limit = self.equipment.max_waiting
-            return pb.Ended.REASON_QUEUE_FULL, f"{limit} requests are waiting (--max-waiting)"
+            detail = f"{pb.Role.Name(self.kind)} does not take that part"
+            return pb.Ended(reason=pb.Ended.REASON_REFUSED, detail=detail)
+        if not start.resumed and self.waiting() >= self.context.max_waiting:
+            detail = f"{self.context.max_waiting} requests are waiting (--max-waiting)"
+            return pb.Ended(reason=pb.Ended.REASON_QUEUE_FULL, detail=detail)
         return None
 
     def _abort(self, abort: pb.Abort) -> None:
@@ -272,27 +302,11 @@ class Role:
         for link in self._links:
             link.send(event)
 
-    def _take_first_token(self, attempt: Attempt, token: pb.Token) -> None:
-        job, choice = attempt.job, token.choice
-        known = token.token_id < self.equipment.info.vocabulary
-        if (
-            known
-            and choice in job.choices
-            and not finish_of(job.sampling, choice, [token.token_id])
-        ):
-            self.scheduler.receive_first_token(job, choice, token.token_id)
-        else:
-            self.end(attempt, pb.Ended.REASON_REFUSED, "no choice can go on from that first token")
-
     def _drop(self, attempt: Attempt, reason: Reason | None = None) -> None:
-        del self.attempts[attempt.job], attempt.link.attempts[attempt.number]
+        del self.attempts[attempt.request], attempt.link.attempts[attempt.number]
         if attempt.cancel_fetch:
             attempt.cancel_fetch()
             attempt.cancel_fetch = None  # The cancelled task refers back to the attempt.
-        self.scheduler.cancel(attempt.job)
+        self.scheduler.cancel(attempt.request)
         attempt.record.on_dropped(reason)
         self.on_dropped(attempt)
-
-
-def _send_ended(link: Link, number: int, reason: Reason, detail: str) -> None:
-    link.send(pb.Event(attempt=number, ended=pb.Ended(reason=reason, detail=detail)))

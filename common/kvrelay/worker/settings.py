@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 
+from kvrelay.cache.transfer.lanes import LANES
 from kvrelay.engine.settings import EngineSettings
-from kvrelay.errors import StartupError
-from kvrelay.flags import DAY_SECONDS, flag, one_of, port_flag
-from kvrelay.transfer.lanes import LANES
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.flags import DAY_SECONDS, flag, one_of, port_flag
 
 DISK_GIB = 10.0
 
@@ -13,7 +13,7 @@ class WorkerSettings(EngineSettings):
     port: int = port_flag(0, "gateways and other workers")
     metrics_port: int = port_flag(0, "/metrics, /health and /ready")
     worker_id: str | None = flag(
-        None, "Name in /status and in logs. [default: role, host name and port]", kind=str
+        None, "Name in /status and in logs. [default: role, host and port]"
     )
     transport: str = flag(
         "auto",
@@ -23,7 +23,6 @@ class WorkerSettings(EngineSettings):
     require_lane: tuple[str, ...] | None = flag(
         None,
         "Start only if one of these lanes is possible, and take no KV by another. [default: any]",
-        kind=str,
         choices=one_of(*LANES),
         many=True,
     )
@@ -47,17 +46,17 @@ class WorkerSettings(EngineSettings):
     max_waiting: int = flag(2048, "Most requests queued; more are refused.", low=1)
     kv_host_gib: float | None = flag(
         None,
-        "Also cache KV in so much host memory, which is for a pool on a GPU. [default: none]",
+        "Size of a KV cache in host memory, for a worker whose pool is on a GPU. [default: none]",
         kind=float,
         low=0,
         high=1 << 20,
     )
     kv_disk_dir: str | None = flag(
-        None, "Also cache KV in this folder, across restarts. Workers may share it.", kind=str
+        None, "Also cache KV in this folder, across restarts. Workers may share it."
     )
     kv_disk_gib: float | None = flag(
         None,
-        f"The most that this worker keeps there. [default: {DISK_GIB:g}]",
+        f"The most that this worker keeps in --kv-disk-dir. [default: {DISK_GIB:g}]",
         kind=float,
         low=0,
         high=1 << 20,

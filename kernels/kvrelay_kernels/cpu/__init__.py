@@ -1,1 +1,1 @@
-"""The C tiers: one library, with the instruction set chosen at run time."""
+"""The C backends: one library, with the instruction set chosen at run time."""

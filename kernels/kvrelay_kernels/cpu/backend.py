@@ -1,23 +1,23 @@
-"""Runs recorded ops, and draws tokens, in the C library."""
+"""Runs recorded ops, and samples tokens, in the C library."""
 
-import ctypes
 import itertools
 import weakref
-from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from kvrelay_kernels import ops
 from kvrelay_kernels.checks import require
 from kvrelay_kernels.cores import Cores
-from kvrelay_kernels.cpu import abi
 from kvrelay_kernels.cpu.encoding import encode
+from kvrelay_kernels.cpu.library import ffi, pointer, runnable_backends
 from kvrelay_kernels.cpu.packing import Packer
-from kvrelay_kernels.draw import Draw, Pick
 from kvrelay_kernels.matrix import Matrix, Unpacked
 from kvrelay_kernels.memory import HOST
+from kvrelay_kernels.sampled import SamplerOutput
+from kvrelay_kernels.sampling import FlatSampling, SamplingMetadata
 
 NUMERICS_VERSION = 2
 
@@ -26,16 +26,16 @@ class CpuKernels:
     numerics = f"cpu-{NUMERICS_VERSION}"
     device = HOST
 
-    def __init__(self, tier: str, cores: Cores, library: ctypes.CDLL | None) -> None:
-        if library is None or tier not in abi.runnable_tiers(library):
-            raise ValueError(f"the {tier} kernels cannot run on this machine")
+    def __init__(self, backend: str, cores: Cores, library: Any) -> None:
+        if library is None or backend not in runnable_backends(library):
+            raise ValueError(f"the {backend} kernels cannot run on this machine")
         require(0 < cores.own <= cores.most, f"cannot run {cores.own} to {cores.most} threads")
-        self.tier = tier
+        self.backend = backend
         self._library = library
-        sharing = abi.Sharing(own_threads=cores.own, most_threads=cores.most)
-        if cores.seat:
-            sharing.board, sharing.seat = cores.seat.board_address, cores.seat.number
-        self._runtime = library.kvk_open(tier.encode(), sharing)
+        sharing = ffi().new("struct sharing *", [ffi().NULL, 0, cores.own, cores.most])
+        if cores.slot:
+            sharing.table, sharing.slot = pointer(cores.slot.table), cores.slot.number
+        self._runtime = library.kvk_open(backend.encode(), sharing)
         if not self._runtime:
             raise MemoryError(f"cannot start {cores.most} kernel threads")
         # At exit another thread may still be inside a step.
@@ -47,9 +47,10 @@ class CpuKernels:
 
     def record(self, recorded: Sequence[ops.Op], /) -> Callable[[], None]:
         segments: list[Callable[[], None]] = []
-        for exchanges, run in itertools.groupby(recorded, lambda op: isinstance(op, ops.Exchange)):
+        runs = itertools.groupby(recorded, lambda op: isinstance(op, ops.Collective))
+        for collectives, run in runs:
             together: list[Any] = list(run)
-            segments += together if exchanges else [_Segment(self, together)]
+            segments += together if collectives else [self._in_one_call(together)]
 
         def step() -> None:
             for segment in segments:
@@ -57,19 +58,19 @@ class CpuKernels:
 
         return step
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick | None]:
-        ops.check_draws(logits, HOST, draws)
-        vocabulary = logits.shape[1]
-        encoded = (abi.Draw * len(draws))()
-        buffers = []  # Holds what `encoded` points at until the call is over.
-        for draw, target in zip(draws, encoded, strict=True):
-            target.logits = logits.data_ptr() + 4 * draw.row * vocabulary
-            buffers.append(_encode_draw(draw, target))
-        self._call("kvk_sample", encoded, len(draws), vocabulary)
-        return [_decode_pick(draw) for draw in encoded]
+    def sample(self, logits: torch.Tensor, metadata: SamplingMetadata) -> SamplerOutput:
+        require(logits.is_cpu, "the CPU kernels need host memory")
+        flat, count = FlatSampling(logits, metadata), len(metadata.params)
+        results = np.empty((count, flat.result_words), np.int32)
+        arrays = map(
+            pointer, (logits, metadata.counts.data, flat.params, flat.constraints, results)
+        )
+        sizes = count, metadata.counts.vocabulary, flat.result_words
+        self._call("kvk_sample", ffi().new("struct sampling *", [*arrays, *sizes]))
+        return flat.output(results)
 
-    def rest(self) -> None:
-        self._library.kvk_rest(self._runtime)
+    def release_cores(self) -> None:
+        self._library.kvk_release_cores(self._runtime)
 
     def progress(self) -> int:
         return int(self._library.kvk_progress(self._runtime))
@@ -77,65 +78,22 @@ class CpuKernels:
     def threads(self) -> int:
         return int(self._library.kvk_threads(self._runtime))
 
-    def probe_multiply_add(self, rounds: int, integers: bool = False) -> float:
-        """Keeps one core's multiply-add units full; returns the operations done."""
-        return float(self._library.kvk_probe_multiply_add(self._runtime, rounds, integers))
+    def _in_one_call(self, recorded: Sequence[ops.Compute]) -> Callable[[], None]:
+        """One native call runs all of these ops, so that the GIL changes hands once."""
+        structs = [encode(op) for op in recorded]
+        kinds = [getattr(self._library, op.name.upper()) for op in recorded]
+        table = ffi().new("struct op[]", list(zip(kinds, structs, strict=True)))
 
-    def probe_read(self, data: torch.Tensor, streams: int) -> float:
-        """Reads `data` once on one core; returns the bytes read."""
-        require(data.is_cpu and data.is_contiguous() and streams > 0, "cannot read that")
-        read = self._library.kvk_probe_read
-        return float(read(self._runtime, data.data_ptr(), data.nbytes, streams))
+        def run(alive: object = (recorded, structs)) -> None:  # C holds only their addresses.
+            self._call("kvk_run", table, len(table))
+
+        return run
 
     def _call(self, function: str, *arguments: object) -> None:
         if getattr(self._library, function)(self._runtime, *arguments):
             raise MemoryError("no memory left for the kernels' scratch space")
 
 
-class _Segment:
-    """Runs its ops in one native call, so that the GIL changes hands once."""
-
-    def __init__(self, kernels: CpuKernels, recorded: Sequence[ops.Compute]) -> None:
-        self._kernels = kernels
-        self._owners = [(op, encode(op)) for op in recorded]  # C holds only their addresses.
-        self._ops = (abi.Op * len(recorded))()
-        for target, (_, arguments) in zip(self._ops, self._owners, strict=True):
-            target.kind = abi.OP_KINDS.index(type(arguments))
-            target.arguments = ctypes.addressof(arguments)
-
-    def __call__(self) -> None:
-        self._kernels._call("kvk_run", self._ops, len(self._ops))
-
-
-def _close(library: ctypes.CDLL, runtime: int, cores: Cores) -> None:
-    """Holds `cores` until now, since the threads read its board."""
+def _close(library: Any, runtime: object, cores: Cores) -> None:
+    """Takes `cores` to keep it alive until now, since the threads read its table."""
     library.kvk_close(runtime)
-
-
-def _encode_draw(draw: Draw, target: abi.Draw) -> object:
-    """Fills `target`, and returns the buffers that it now points at."""
-    penalized, shifted = array("i", draw.penalized), array("i", draw.shifts)
-    shifts = array("f", draw.shifts.values())
-    target.penalized, target.penalized_count = penalized.buffer_info()
-    target.shifted, target.shifted_count = shifted.buffer_info()
-    target.shifts = shifts.buffer_info()[0]
-    allowed = array("B", draw.allowed or ())
-    given = array("i", () if draw.given is None else [draw.given])
-    target.allowed, target.given = (a.buffer_info()[0] if a else None for a in (allowed, given))
-    target.uniform, target.temperature = draw.uniform, draw.temperature
-    target.top_k, target.top_p, target.min_p = draw.top_k, draw.top_p, draw.min_p
-    target.repetition_penalty = draw.repetition_penalty
-    target.top_count = -1 if draw.top_logprobs is None else draw.top_logprobs
-    if draw.top_logprobs:
-        target.top_tokens = (ctypes.c_int32 * draw.top_logprobs)()
-        target.top_logprobs = (ctypes.c_float * draw.top_logprobs)()
-    return penalized, shifted, shifts, allowed, given
-
-
-def _decode_pick(draw: abi.Draw) -> Pick | None:
-    if draw.token < 0:
-        return None
-    if draw.top_count < 0:
-        return Pick(draw.token)
-    top = tuple((draw.top_tokens[i], draw.top_logprobs[i]) for i in range(draw.top_count))
-    return Pick(draw.token, draw.logprob, top, draw.rank)

@@ -1,98 +1,66 @@
-"""Turns an op into the C library's structure for it, which holds only addresses."""
+"""Fills the C library's structs from Python objects, matching their fields by name."""
 
-import ctypes
-from typing import assert_never
-
-import torch
+from typing import Any
 
 from kvrelay_kernels import ops
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.checks import FLOAT_DTYPES, require
-from kvrelay_kernels.cpu import abi, compact
+from kvrelay_kernels.cpu import quantized_kv
+from kvrelay_kernels.cpu.library import ffi, pointer
 from kvrelay_kernels.cpu.packing import PANEL, packed_shape
 from kvrelay_kernels.matrix import Matrix
-from kvrelay_kernels.quantized import Coding
+from kvrelay_kernels.quantized import WeightQuant
 
-DTYPES = (*FLOAT_DTYPES, *Coding)  # As in csrc/api.h.
+DTYPES = (*FLOAT_DTYPES, *WeightQuant)  # As in csrc/api.h.
 
 
-def encode(op: ops.Compute) -> ctypes.Structure:
+def encode(op: ops.Compute) -> Any:
+    """The struct holds only addresses, so the op must outlive it."""
     require(op.batch.cache.memory.is_cpu, "the CPU kernels need host memory")
-    batch = _batch(op.batch)
-    match op:
-        case ops.Embed():
-            table, rows = _matrix(op.table), _addresses(op.out, op.positions)
-            return abi.Embed(batch, table, *rows, op.first_token, op.scale)
-        case ops.SelectRows():
-            return abi.SelectRows(batch, *_addresses(op.x, op.out), op.x.shape[1])
-        case ops.Matmul():
-            parts = _matrix(op.weights), _norm(op.norm), _routes(op.routes)
-            ending = op.trips_per_input, op.accumulate, op.activation, op.cap
-            return abi.Matmul(batch, *parts, *_addresses(op.x, op.out), *ending)
-        case ops.AddNormed():
-            return abi.AddNormed(batch, _norm(op.norm), *_addresses(op.x, op.out), op.x.shape[1])
-        case ops.Route():
-            return abi.Route(batch, _routes(op.routes), op.scores.data_ptr(), op.among_picks)
-        case ops.Combine():
-            return abi.Combine(batch, _routes(op.routes), *_addresses(op.x, op.out), op.x.shape[1])
-        case ops.RopeStore():
-            rows, norms = _addresses(op.qkv, op.rotations), tuple(map(_norm, op.norms or ()))
-            rotation_rows = op.batch.rotation_rows.ctypes.data
-            return abi.RopeStore(batch, _kv(op), *rows, op.query_heads, norms, rotation_rows)
-        case ops.Attend():
-            rows = _addresses(op.qkv, op.out)
-            return abi.Attend(batch, _kv(op), *rows, op.query_heads, op.window, op.scale, op.cap)
-        case _:
-            assert_never(op)
+    kind = ffi().typeof(f"struct {op.name} *")
+    return ffi().new(kind, _initializer(kind.item, op, op.batch))
 
 
-def _addresses(*tensors: torch.Tensor | None) -> list[int | None]:
-    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+def _initializer(kind: Any, value: Any, batch: Batch) -> Any:
+    if kind.kind == "struct":
+        fields = _computed_fields(kind, value, batch)
+        for name, field in kind.fields if value else ():
+            if name not in fields:
+                fields[name] = _initializer(field.type, getattr(value, name), batch)
+        return fields
+    if kind.kind == "array":
+        return [_initializer(kind.item, each, batch) for each in value or ()]
+    if kind.kind == "pointer":
+        return ffi().NULL if value is None else pointer(value)
+    return value
 
 
-def _norm(norm: ops.Norm | None) -> abi.Norm:
-    return abi.Norm(*_addresses(norm.weight, norm.bias), norm.epsilon) if norm else abi.Norm()
-
-
-def _routes(routes: ops.Routes | None) -> abi.Routes:
-    if routes is None:
-        return abi.Routes(experts=1, picks=1)
-    arrays = _addresses(routes.chosen, routes.order, routes.starts, routes.weights)
-    return abi.Routes(*arrays, routes.experts, routes.picks)
-
-
-def _matrix(matrix: Matrix) -> abi.Matrix:
-    require(matrix.data.shape == packed_shape(matrix), "the matrix was not packed by these kernels")
-    return abi.Matrix(
-        *_addresses(matrix.data, matrix.bias, matrix.order),
-        dtype=DTYPES.index(matrix.dtype),
-        experts=matrix.experts,
-        panels=matrix.columns(PANEL) // PANEL,
-        depth=matrix.inputs,
-        outputs=matrix.outputs,
-        gated=matrix.gated,
-        run=matrix.run,
-        runs=matrix.run and -(-matrix.inputs // matrix.run),
-        has_zeros=matrix.has_zeros,
-    )
-
-
-def _batch(batch: Batch) -> abi.Batch:
-    arrays = batch.count, batch.tokens, batch.positions, batch.table_starts, batch.blocks
-    addresses = [array.ctypes.data for array in (*arrays, batch.sources)]
-    return abi.Batch(*addresses, batch.max_rows, batch.max_context)
-
-
-def _kv(op: ops.RopeStore | ops.Attend) -> abi.KvLayer:
-    cache, layout = op.batch.cache, op.batch.cache.layout
-    require(not layout.by_token, "the CPU kernels cannot read KV that lies by token")
-    return abi.KvLayer(
-        cache.memory.data_ptr() + op.layer * layout.block_bytes // layout.layers,
-        DTYPES.index(layout.floats),
-        layout.block_bytes,
-        layout.block_size,
-        layout.slots,
-        layout.heads,
-        layout.head_dim,
-        tuple(ctypes.pointer(compact.describe(code)) for code in layout.codes),
-    )
+def _computed_fields(kind: Any, value: object, batch: Batch) -> dict[str, Any]:
+    """Those of a struct's fields that are not simply an attribute of the value."""
+    match value:
+        case ops.Compute():
+            return dict(value.sizes)
+        case None if kind.cname == "struct routes":
+            return {"experts": 1, "top_k": 1}
+        case Batch():
+            return {"rows": pointer(value.count)}
+        case Matrix():
+            ours = value.data.shape == packed_shape(value)
+            require(ours, "the matrix was not packed by these kernels")
+            return {
+                "dtype": DTYPES.index(value.dtype),
+                "panels": value.columns(PANEL) // PANEL,
+                "runs": value.run and -(-value.inputs // value.run),
+            }
+        case ops.CacheLayer(group, index):
+            layout, tables = batch.cache.layout, batch.tables
+            require(not layout.by_token, "the CPU kernels cannot read KV that lies by token")
+            sizes = "block_bytes", "block_size", "slots", "heads", "head_dim"
+            return {name: getattr(layout, name) for name in sizes} | {
+                "data": pointer(batch.cache.memory[0].view(layout.layers, -1)[index]),
+                "dtype": DTYPES.index(layout.floats),
+                "tables": pointer(tables.blocks[group * tables.width :]),
+                "table_stride": tables.groups * tables.width,
+                "codes": [quantized_kv.describe(code) for code in layout.codes],
+            }
+    return {}

@@ -2,44 +2,46 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import assert_never
 
 import torch
 import triton
+from triton import next_power_of_2
 
 from kvrelay_kernels import ops
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.checks import require
 from kvrelay_kernels.cuda import attention, by_row, experts, matmul, sample, weights
-from kvrelay_kernels.cuda.device_batch import DeviceBatch
 from kvrelay_kernels.cuda.devices import describe
 from kvrelay_kernels.cuda.kv import compile_transfers
-from kvrelay_kernels.cuda.language import INTERPRETED, power_of_two
-from kvrelay_kernels.draw import Draw, Pick
+from kvrelay_kernels.cuda.language import INTERPRETED
+from kvrelay_kernels.cuda.launch import DeviceBatch, Step
 from kvrelay_kernels.matrix import Matrix, Unpacked
 from kvrelay_kernels.memory import HOST
+from kvrelay_kernels.sampled import SamplerOutput
+from kvrelay_kernels.sampling import FlatSampling, SamplingMetadata
 
 log = logging.getLogger(__name__)
 
 NUMERICS_VERSION = 1
-MOST_DRAWS = 1 << 16
+MOST_SAMPLES = 1 << 16
 MOST_ROWS_IN_A_GRAPH = 512  # A larger step takes longer to compute than to queue.
+REPLAY = ops.replay_table(vars(attention) | vars(by_row) | vars(experts) | vars(matmul))
 
 
-class CudaKernels:
-    tier = "cuda"
+class CudaKernels(ops.QueuingKernels):
+    backend = "cuda"
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.device = device or (HOST if INTERPRETED else torch.device("cuda", 0))
         self.gpu = describe(self.device)
         self.stream = None if self.device == HOST else torch.cuda.Stream(self.device)
-        # Tensor cores round differently in each generation, and Triton chooses how to reduce.
+        # Each GPU generation rounds differently, and each Triton version may sum in another order.
         target = "interpreted" if INTERPRETED else f"sm{self.gpu.capability}"
         self.numerics = f"cuda-{NUMERICS_VERSION}-{target}-triton{triton.__version__}"
-        self.drawn = torch.zeros(MOST_DRAWS, dtype=torch.int32, device=self.device)
+        self.sampled = torch.zeros(MOST_SAMPLES, dtype=torch.int32, device=self.device)
         self.queued = 0
-        self.marks: list[torch.cuda.Event] = []
-        """Points in the latest step, by which the device shows that it is advancing."""
+        self.events: list[torch.cuda.Event] = []
+        """Events in the latest step, by which `progress` sees that the device is advancing."""
         if self.stream:
             torch.cuda.set_device(self.device)
         if INTERPRETED:
@@ -51,35 +53,32 @@ class CudaKernels:
     def record(self, recorded: Sequence[ops.Op], /) -> Callable[[], None]:
         return Program(self, recorded)
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick | None]:
-        return self.queue_sample(logits, draws)()
+    def sample(self, logits: torch.Tensor, metadata: SamplingMetadata) -> SamplerOutput:
+        return self.queue_sample(logits, metadata)()
 
     def queue_sample(
-        self, logits: torch.Tensor, draws: Sequence[Draw]
-    ) -> Callable[[], list[Pick | None]]:
-        ops.check_draws(logits, self.device, draws)
-        read = sample.queue(logits, draws, self.drawn) if draws else list
+        self, logits: torch.Tensor, metadata: SamplingMetadata
+    ) -> Callable[[], SamplerOutput]:
+        require(logits.device == self.device, f"the logits are not on {self.device}")
+        flat = FlatSampling(logits, metadata)
+        results = sample.queue(logits, flat, metadata.counts.data)
+        self.sampled[: len(results)] = results[:, 0]
+        on_host = results.to(HOST, non_blocking=True)
         done = torch.cuda.current_stream().record_event() if self.stream else None
 
-        def wait() -> list[Pick | None]:
+        def wait() -> SamplerOutput:
             if done:
                 done.synchronize()
-            return read()
+            return flat.output(on_host.numpy())
 
         return wait
 
-    def rest(self) -> None:
-        pass
-
     def progress(self) -> int:
-        return self.queued + sum(mark.query() for mark in self.marks)
-
-    def threads(self) -> int:
-        return 1
+        return self.queued + sum(event.query() for event in self.events)
 
 
 class Program:
-    """The thread that calls it is left on the steps' own stream, which no transfer waits for."""
+    """Recorded ops. A call leaves its thread on the compute stream, which transfers do not use."""
 
     def __init__(self, kernels: CudaKernels, recorded: Sequence[ops.Op]) -> None:
         self._kernels, self._ops = kernels, recorded
@@ -87,14 +86,14 @@ class Program:
         scratch = 4
         for op in recorded:
             require(op.batch.device == kernels.device, f"the batch is not on {kernels.device}")
-            match op:
-                case ops.Embed():
-                    weights.check_packed(op.table, kernels.device)
-                case ops.Matmul():
-                    weights.check_packed(op.weights, kernels.device)
-                    scratch = max(scratch, matmul.scratch_bytes(op))
-                case ops.RopeStore() | ops.Attend():
+            op.batch.accept_queued_samples(MOST_SAMPLES)
+            for operand in vars(op).values():
+                if isinstance(operand, Matrix):
+                    weights.check_packed(operand, kernels.device)
+                if isinstance(operand, ops.CacheLayer):
                     require(op.batch.cache.layout.by_token, "on a GPU, KV must lie by token")
+            if isinstance(op, ops.Matmul):
+                scratch = max(scratch, matmul.scratch_bytes(op))
             if isinstance(op, ops.Attend):
                 scratch = max(scratch, attention.scratch_bytes(op))
                 tile_rows[op.batch] = min(tile_rows[op.batch], attention.tile_rows(op))
@@ -110,8 +109,8 @@ class Program:
                 self._capture()
         for batch in self._batches.values():
             batch.upload()
-        kernels.queued, kernels.marks = kernels.queued + len(kernels.marks) + 1, []
-        bound = power_of_two(max(batch.rows for batch in self._batches))
+        kernels.queued, kernels.events = kernels.queued + len(kernels.events) + 1, []
+        bound = next_power_of_2(max(1, *(batch.rows for batch in self._batches)))
         if graph := self._graphs.get(bound):
             graph.replay()
             return
@@ -122,11 +121,11 @@ class Program:
                 self._queue(op, op.batch.rows, self._batches[op.batch].tiles)
             kernels.queued += 1
             if kernels.stream and isinstance(op, ops.Attend):
-                kernels.marks.append(kernels.stream.record_event())
+                kernels.events.append(kernels.stream.record_event())
 
     def compile(self) -> list[int]:
-        """Queues an empty step at each size, which covers every tile. Returns the sizes."""
-        most = power_of_two(max(batch.max_rows for batch in self._batches))
+        """Compiles every kernel by queuing an empty step at each size. Returns the sizes."""
+        most = next_power_of_2(max(batch.max_rows for batch in self._batches))
         bounds = [1 << power for power in range(most.bit_length())]
         for bound in bounds:
             for op in self._ops:
@@ -144,27 +143,11 @@ class Program:
                         self._queue(op, bound, bound)
 
     def _queue(self, op: ops.Op, rows: int, tiles: int) -> None:
-        """For at most so many rows and tiles."""
-        batch, gpu = self._batches[op.batch], self._kernels.gpu
+        """Queues the op with grids that cover so many rows and tiles."""
+        batch, kernels = self._batches[op.batch], self._kernels
         rows, tiles = (min(max(count, 1), op.batch.max_rows) for count in (rows, tiles))
-        match op:
-            case ops.Exchange():
-                op.over_rows(rows)
-            case ops.Embed():
-                by_row.embed(op, batch, rows, self._kernels.drawn)
-            case ops.SelectRows():
-                by_row.select_rows(op, batch, rows)
-            case ops.AddNormed():
-                by_row.add_normed(op, batch, rows)
-            case ops.Route():
-                experts.route(op, batch, rows)
-            case ops.Combine():
-                experts.combine(op, batch, rows)
-            case ops.Matmul():
-                matmul.matmul(op, batch, rows, self._scratch, gpu)
-            case ops.RopeStore():
-                attention.rope_store(op, batch, rows)
-            case ops.Attend():
-                attention.attend(op, batch, rows, tiles, self._scratch, gpu)
-            case _:
-                assert_never(op)
+        if isinstance(op, ops.Collective):
+            op.over_rows(rows)
+        else:
+            step = Step(batch, rows, tiles, self._scratch, kernels.sampled, kernels.gpu)
+            REPLAY[type(op)](op, step)

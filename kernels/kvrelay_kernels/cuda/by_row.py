@@ -1,24 +1,19 @@
-"""The ops that take a program for each row."""
+"""The ops that launch one program for each row."""
+
+from typing import Any
 
 import torch
 import triton.language as tl
+from triton import next_power_of_2
 
 from kvrelay_kernels import ops
-from kvrelay_kernels.cuda.device_batch import DeviceBatch
-from kvrelay_kernels.cuda.language import (
-    Block,
-    Pointer,
-    count_rows,
-    kernel,
-    launch,
-    power_of_two,
-    widen,
-)
+from kvrelay_kernels.cuda.language import Pointer, count_rows, kernel, narrow, widen
+from kvrelay_kernels.cuda.launch import Step, launch
 from kvrelay_kernels.cuda.weights import CODE_SLAB, FLOAT_SLAB, decode, form_of
 
 
 def over_a_row(count: int) -> dict[str, int]:
-    width = power_of_two(count)
+    width = next_power_of_2(count)
     return {"WIDTH": width, "num_warps": min(max(width // 512, 4), 16)}
 
 
@@ -26,10 +21,10 @@ def parts_of(norm: ops.Norm | None) -> tuple[torch.Tensor | None, torch.Tensor |
     return (norm.weight, norm.bias, float(norm.epsilon)) if norm else (None, None, 0.0)
 
 
-def embed(op: ops.Embed, batch: DeviceBatch, rows: int, drawn: torch.Tensor) -> None:
-    table = op.table
+def run_embed(op: ops.Embed, step: Step) -> None:
+    table, batch = op.table, step.batch
     launch(
-        *(_embed, (rows,), batch.counts, batch.tokens, drawn, batch.positions),
+        *(_embed, (step.rows,), batch.counts, batch.tokens, step.sampled, batch.positions),
         *(table.data, table.headers, op.positions, op.out, float(op.scale)),
         FIRST=op.first_token,
         TOKENS=table.outputs,
@@ -39,35 +34,33 @@ def embed(op: ops.Embed, batch: DeviceBatch, rows: int, drawn: torch.Tensor) -> 
     )
 
 
-def select_rows(op: ops.SelectRows, batch: DeviceBatch, rows: int) -> None:
-    count, arguments = op.x.shape[1], (batch.counts, batch.sources, op.x, op.out)
-    launch(_select_rows, (rows,), *arguments, COUNT=count, **over_a_row(count))
+def run_select_rows(op: ops.SelectRows, step: Step) -> None:
+    copy_rows(step, op.x, op.out, sources=step.batch.sources)
 
 
-def add_normed(op: ops.AddNormed, batch: DeviceBatch, rows: int) -> None:
-    count, arguments = op.x.shape[1], (batch.counts, op.x, *parts_of(op.norm), op.out)
-    launch(_add_normed, (rows,), *arguments, COUNT=count, **over_a_row(count))
+def run_add_normed(op: ops.AddNormed, step: Step) -> None:
+    copy_rows(step, op.x, op.out, op.norm, ADD=True)
 
 
-@kernel
-def normed(
-    x: Block, k: Block, weight: Pointer, bias: Pointer, epsilon: float, COUNT: tl.constexpr
-) -> Block:
-    """`k` says which input each of x is. Those from COUNT on are zeros, and stay so."""
-    if bias is not None:
-        x = tl.where(k < COUNT, x - tl.sum(x) / COUNT, 0.0)
-    if weight is not None:
-        x = x * tl.rsqrt(tl.sum(x * x) / COUNT + epsilon) * tl.load(weight + k, k < COUNT, 0.0)
-    if bias is not None:
-        x += tl.load(bias + k, k < COUNT, 0.0)
-    return x
+def run_copy_columns(op: ops.CopyColumns, step: Step) -> None:
+    copy_rows(step, op.x, op.out[:, op.at : op.at + op.count], op.norm, FIRST=op.first)
+
+
+def copy_rows(
+    step: Step, x: torch.Tensor, out: torch.Tensor, norm: ops.Norm | None = None, **options: Any
+) -> None:
+    """out = norm(x). The options are those parameters of `_copy_rows` that have a default."""
+    grid, width = (step.rows * options.get("TOP_K", 1),), max(x.shape[1], out.shape[1])
+    sizes = {"COUNT": x.shape[1], "OUT_COUNT": out.shape[1], "STRIDE": out.stride(0)}
+    arguments = step.batch.counts, x, *parts_of(norm), out
+    launch(_copy_rows, grid, *arguments, **sizes, **over_a_row(width), **options)
 
 
 @kernel
 def _embed(
     counts: Pointer,
     tokens: Pointer,
-    drawn: Pointer,
+    sampled: Pointer,
     positions: Pointer,
     table: Pointer,
     headers: Pointer,
@@ -86,7 +79,7 @@ def _embed(
     if row >= count_rows(counts):
         return
     token, k = tl.load(tokens + row), tl.arange(0, WIDTH)
-    token = tl.load(drawn - 1 - token, token < 0, token).to(tl.int64) - FIRST
+    token = tl.load(sampled - 1 - token, token < 0, token).to(tl.int64) - FIRST
     held = (k < INPUTS) & (token >= 0) & (token < TOKENS)
     width: tl.constexpr = FLOAT_SLAB if CODING is None else CODE_SLAB
     slab = k // (2 * width if CODING == "int4" else width)
@@ -102,23 +95,7 @@ def _embed(
 
 
 @kernel
-def _select_rows(
-    counts: Pointer,
-    sources: Pointer,
-    x: Pointer,
-    out: Pointer,
-    COUNT: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    if row >= count_rows(counts):
-        return
-    source, k = tl.load(sources + row).to(tl.int64), tl.arange(0, WIDTH)
-    tl.store(out + row * COUNT + k, tl.load(x + source * COUNT + k, k < COUNT), k < COUNT)
-
-
-@kernel
-def _add_normed(
+def _copy_rows(
     counts: Pointer,
     x: Pointer,
     weight: Pointer,
@@ -126,10 +103,31 @@ def _add_normed(
     epsilon: float,
     out: Pointer,
     COUNT: tl.constexpr,
+    OUT_COUNT: tl.constexpr,
+    STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
+    sources: Pointer = None,  # Each row's source in x, times SOURCES_PER_ROW.
+    order: Pointer = None,  # Each column's source in x.
+    SOURCES_PER_ROW: tl.constexpr = 1,
+    TOP_K: tl.constexpr = 1,  # The rows of out for each row of the batch.
+    FIRST: tl.constexpr = 0,  # The first column to copy. Columns past the end of x are zeros.
+    ADD: tl.constexpr = False,
 ) -> None:
-    row, k = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
-    if row >= count_rows(counts):
+    row, place = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    if row >= count_rows(counts) * TOP_K:
         return
-    values = normed(tl.load(x + row * COUNT + k, k < COUNT, 0.0), k, weight, bias, epsilon, COUNT)
-    tl.store(out + row * COUNT + k, tl.load(out + row * COUNT + k, k < COUNT) + values, k < COUNT)
+    source = row if sources is None else tl.load(sources + row).to(tl.int64) // SOURCES_PER_ROW
+    k = place if order is None else tl.load(order + place, place < COUNT, COUNT)
+    values = tl.load(x + source * COUNT + k, k < COUNT, 0.0)
+    if bias is not None:
+        values = tl.where(k < COUNT, values - tl.sum(values) / COUNT, 0.0)
+    if weight is not None:
+        values *= tl.rsqrt(tl.sum(values * values) / COUNT + epsilon)
+        values *= tl.load(weight + k, k < COUNT, 0.0)
+    if bias is not None:
+        values += tl.load(bias + k, k < COUNT, 0.0)
+    target = out + row * STRIDE + place - FIRST
+    wanted = (place >= FIRST) & (place < FIRST + OUT_COUNT)
+    if ADD:
+        values += tl.load(target, wanted)
+    tl.store(target, narrow(values, out.dtype.element_ty), wanted)

@@ -1,23 +1,17 @@
 """Finds the GPUs, and refuses those that the kernels cannot run on."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from kvrelay_kernels.cuda.attention import LANES, MAX_HEAD_DIM
 from kvrelay_kernels.cuda.language import INTERPRETED
+from kvrelay_kernels.cuda.launch import Gpu
+from kvrelay_kernels.errors import BackendUnavailableError
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.memory import HOST
-from kvrelay_kernels.tiers import TierUnavailableError
 
-LEAST_CAPABILITY = 80  # For BF16, and for copies that overlap with arithmetic.
-
-
-class Gpu(NamedTuple):
-    capability: int
-    shared_bytes: int
-    """The most that one program may use."""
-    processors: int
+LEAST_CAPABILITY = 80  # For BF16, and for asynchronous copies.
 
 
 def describe(device: torch.device) -> Gpu:
@@ -34,26 +28,26 @@ def suitable_devices(first: int, count: int, layout: KvLayout, group: int) -> li
         ("number of query heads to a KV head", group, LANES.value),
     ):
         if value > limit:
-            raise TierUnavailableError(f"the model's {name} is {value}, above {limit} on a GPU")
+            raise BackendUnavailableError(f"the model's {name} is {value}, above {limit} on a GPU")
     if INTERPRETED:
         return [HOST] * count
     if torch.version.cuda is None:
-        raise TierUnavailableError(
+        raise BackendUnavailableError(
             f"--device cuda needs a CUDA build of torch, but this is {torch.__version__}"
         )
     if (present := torch.cuda.device_count()) < first + count:
         wanted = f"GPU {first}" if count == 1 else f"GPUs {first} to {first + count - 1}"
-        raise TierUnavailableError(
+        raise BackendUnavailableError(
             f"--device and --tensor-parallel ask for {wanted}, but {present} are visible"
         )
     devices = [torch.device("cuda", index) for index in range(first, first + count)]
     capabilities = {describe(device).capability for device in devices}
     names = " and ".join(sorted(set(map(torch.cuda.get_device_name, devices))))
     if min(capabilities) < LEAST_CAPABILITY:
-        raise TierUnavailableError(
+        raise BackendUnavailableError(
             f"{names}: compute capability {min(capabilities) / 10} lacks BF16, "
             f"and the kernels need {LEAST_CAPABILITY / 10} or newer"
         )
     if len(capabilities) > 1:
-        raise TierUnavailableError(f"one worker's GPUs must be of one generation, not {names}")
+        raise BackendUnavailableError(f"one worker's GPUs must be of one generation, not {names}")
     return devices

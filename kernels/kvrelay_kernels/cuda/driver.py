@@ -5,7 +5,7 @@ import ctypes
 import torch
 import triton
 
-from kvrelay_kernels.tiers import TierUnavailableError
+from kvrelay_kernels.errors import BackendUnavailableError
 
 _FIRST_DRIVER = {12: 525, 13: 580}  # For each major version of CUDA.
 
@@ -17,7 +17,7 @@ def check_driver() -> None:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
-        raise TierUnavailableError(
+        raise BackendUnavailableError(
             "--device cuda needs NVIDIA's driver, but libcuda.so.1 was not found: install the "
             "driver, give the container a GPU, or add the library's folder to LD_LIBRARY_PATH"
         ) from error
@@ -26,7 +26,7 @@ def check_driver() -> None:
     major, minor, needed = version.value // 1000, version.value % 1000 // 10, _major(built_for)
     if 0 < major < needed:
         first = f"{_FIRST_DRIVER[needed]} or newer" if needed in _FIRST_DRIVER else "a newer one"
-        raise TierUnavailableError(
+        raise BackendUnavailableError(
             f"NVIDIA's driver supports CUDA {major}.{minor}, but torch was built for CUDA "
             f"{built_for}: upgrade the driver to {first}, or install a torch for CUDA {major}"
         )
@@ -34,7 +34,7 @@ def check_driver() -> None:
         text = ctypes.c_char_p()
         driver.cuGetErrorString(status, ctypes.pointer(text))
         reason = (text.value or b"unknown error").decode()
-        raise TierUnavailableError(
+        raise BackendUnavailableError(
             f"NVIDIA's driver did not start ({reason}, CUDA error {status}): see that nvidia-smi "
             "shows a GPU here, and that CUDA_VISIBLE_DEVICES allows it"
         )

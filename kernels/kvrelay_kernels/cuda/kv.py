@@ -1,4 +1,4 @@
-"""KV that is checked, gathered and scattered on the device where it lies."""
+"""A KV cache whose checksums, copies and conversions run on its own GPU."""
 
 import functools
 from collections.abc import Sequence
@@ -7,44 +7,37 @@ from dataclasses import replace
 import numpy as np
 import torch
 import triton.language as tl
+from triton import cdiv
 
 from kvrelay_kernels import checksum
 from kvrelay_kernels.checks import FLOAT_DTYPES
-from kvrelay_kernels.compact.code import Code, Compact, is_codable
-from kvrelay_kernels.cuda import compact
-from kvrelay_kernels.cuda.language import (
-    Block,
-    Pointer,
-    divide_up,
-    kernel,
-    launch,
-    narrow,
-    on_stream,
-    upload,
-    widen,
-)
+from kvrelay_kernels.cuda import quantized_kv
+from kvrelay_kernels.cuda.language import Block, Pointer, kernel, narrow, widen
+from kvrelay_kernels.cuda.launch import launch
 from kvrelay_kernels.kv_cache import KvCache, Region
 from kvrelay_kernels.kv_layout import KvLayout
+from kvrelay_kernels.memory import upload
+from kvrelay_kernels.quantized_kv.code import Code, KvQuant, is_codable
 
 STEP, MULTIPLIER = tl.constexpr(checksum.STEP), tl.constexpr(checksum.MULTIPLIER)
 WORDS, ELEMENTS = tl.constexpr(4096), tl.constexpr(1024)  # What a program takes at once.
 
 
 class CudaKvCache(KvCache):
-    """Each call has finished when it returns, and has not waited for a step that is under way."""
+    """Calls are synchronous, on a stream of their own, so they do not wait for a running step."""
 
     def _checksums(self, blocks: Sequence[int]) -> list[int]:
         words, device = self.memory.view(torch.int64), self.memory.device
-        with on_stream(_transfer_stream(device)):
+        with torch.cuda.stream(_transfer_stream(device)):
             table = upload(np.array(blocks, np.int32), device)
             sums = torch.zeros(len(blocks), dtype=torch.int64, device=device)
-            grid = len(blocks), divide_up(words.shape[1], WORDS.value)
+            grid = len(blocks), cdiv(words.shape[1], WORDS.value)
             launch(_checksum, grid, words, table, sums, words.shape[1])
             return list(map(int, sums.cpu().numpy().view(np.uint64)))
 
     def _move(self, source: Region, target: Region, tokens: int) -> None:
         theirs, device, layout = source.cache, self.memory.device, self.layout
-        with on_stream(stream := _transfer_stream(device)):
+        with torch.cuda.stream(stream := _transfer_stream(device)):
             if theirs.memory.device != device:  # It was staged on the first rank's GPU.
                 source = source._replace(cache=KvCache(theirs.layout, theirs.memory.to(device)))
             if theirs.layout.dtype != layout.dtype and (theirs.layout.codes or layout.codes):
@@ -53,23 +46,23 @@ class CudaKvCache(KvCache):
                 heads = target.heads.stop - target.heads.start
                 for half, width in enumerate(layout.widths):
                     places = *_place(source, half), *_place(target, half)
-                    grid = tokens, layout.layers, divide_up(heads * width, ELEMENTS.value)
+                    grid = tokens, layout.layers, cdiv(heads * width, ELEMENTS.value)
                     launch(_move_tokens, grid, *places, heads, width)
             if stream:
                 stream.synchronize()
 
     def _encode(self, code: Code, vectors: torch.Tensor) -> torch.Tensor:
-        return compact.encode_all(code, vectors.to(self.memory.device))
+        return quantized_kv.encode_all(code, vectors.to(self.memory.device))
 
     def _decode(self, code: Code, units: torch.Tensor) -> torch.Tensor:
-        return compact.decode_all(code, units)
+        return quantized_kv.decode_all(code, units)
 
 
 def compile_transfers(layout: KvLayout, device: torch.device) -> None:
-    """Or the first transfer from each kind of peer would wait for the compiler."""
+    """Compiles ahead of time, so that no transfer from any kind of peer waits for the compiler."""
     ours = CudaKvCache.allocate(layout, 1, device)
     ours.checksums([0])
-    for dtype in (*FLOAT_DTYPES, *(Compact if is_codable(layout.head_dim) else ())):
+    for dtype in (*FLOAT_DTYPES, *(KvQuant if is_codable(layout.head_dim) else ())):
         ours.fill([0], range(1), CudaKvCache.allocate(replace(layout, dtype=dtype), 1, device))
 
 

@@ -1,18 +1,18 @@
-"""Matmul on a GPU. Whatever the tile, an output is one sum along K, on one instruction.
+"""Matmul on a GPU. With any tile, an output is one sum along K by the same instruction.
 
-The weights are the left operand: that side may come from registers, where codes are unpacked,
-and the other side may be as narrow as a small batch.
+The weights are the left operand, because that one may come from registers, where quantized weights
+are unpacked, and the right one may be as narrow as a small batch.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
+from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvrelay_kernels import ops
-from kvrelay_kernels.cuda.by_row import normed, over_a_row, parts_of
-from kvrelay_kernels.cuda.device_batch import DeviceBatch
+from kvrelay_kernels.cuda.by_row import copy_rows
 from kvrelay_kernels.cuda.experts import find_tile
 from kvrelay_kernels.cuda.language import (
     HOPPER,
@@ -20,21 +20,16 @@ from kvrelay_kernels.cuda.language import (
     Pointer,
     capped,
     count_rows,
-    divide_up,
     dot,
     kernel,
-    launch,
     narrow,
-    power_of_two,
 )
+from kvrelay_kernels.cuda.launch import Gpu, Step, launch
 from kvrelay_kernels.cuda.weights import CODE_SLAB, FLOAT_SLAB, decode, form_of, padded_inputs
 from kvrelay_kernels.matrix import Matrix
 
-if TYPE_CHECKING:
-    from kvrelay_kernels.cuda.devices import Gpu
-
 MOST_STAGES, LEAST_STAGES = 8, 3
-LEAST_ROWS_FOR_TMA = 128  # Smaller tiles wait for memory, and plain loads start sooner.
+LEAST_ROWS_FOR_TMA = 128  # Smaller tiles are memory-bound, and plain loads start sooner.
 
 
 class Tile(NamedTuple):
@@ -57,45 +52,44 @@ def scratch_bytes(op: ops.Matmul) -> int:
     return len(op.out) * padded_inputs(op.weights) * _input_dtype(op.weights).itemsize
 
 
-def choose_tile(gpu: "Gpu", rows: int, columns: int, weights: Matrix) -> tuple[Tile, int]:
-    """The largest that still gives every processor work, and how many steps it loads ahead."""
+def choose_tile(gpu: Gpu, rows: int, columns: int, weights: Matrix) -> tuple[Tile, int]:
+    """The largest tile that still gives every SM work, and its number of pipeline stages."""
     size = _input_dtype(weights).itemsize
     most_sums = 64 * 32 if size == 4 else 128 * 256  # float32 has no tensor cores.
     for tile in TILES:
         stage_bytes = (tile.rows + tile.columns) * FLOAT_SLAB.value * tile.unroll * size
         stages = min((gpu.shared_bytes - (16 << 10)) // stage_bytes, MOST_STAGES)
-        programs = divide_up(rows, tile.rows) * divide_up(columns, tile.columns)
+        programs = cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
         fits = tile.rows <= max(rows, 16) and tile.rows * tile.columns <= most_sums
         if fits and stages >= LEAST_STAGES and programs >= 0.7 * gpu.processors:
             break
-    # Two programs that fit one processor hide each other's waits, unless arithmetic is the limit.
+    # With more programs than SMs, fewer stages let two share an SM and hide each other's stalls.
     halved = (gpu.shared_bytes - (16 << 10)) // stage_bytes // 2
     shares = gpu.processors < programs and halved >= LEAST_STAGES
     return tile, min(halved, stages) if shares else stages
 
 
-def matmul(
-    op: ops.Matmul, batch: DeviceBatch, rows: int, scratch: torch.Tensor, gpu: "Gpu"
-) -> None:
-    weights, routes, trips = op.weights, op.routes, rows * op.picks
-    inputs, padded = scratch.view(_input_dtype(weights)), padded_inputs(weights)
-    order, starts = (routes.order, routes.starts) if routes else (None, None)
-    launch(
-        *(_prepare, (trips,), batch.counts, op.x, order, weights.order, *parts_of(op.norm), inputs),
-        PICKS=op.picks,
-        TRIPS_PER_INPUT=op.trips_per_input,
-        INPUTS=weights.inputs,
-        PADDED=padded,
-        **over_a_row(padded),
+def run_matmul(op: ops.Matmul, step: Step) -> None:
+    batch, rows, gpu = step.batch, step.rows, step.gpu
+    weights, routes, assignments = op.weights, op.routes, rows * op.top_k
+    padded = padded_inputs(weights)
+    inputs = step.scratch.view(_input_dtype(weights))[: assignments * padded].view(
+        assignments, padded
     )
-    columns, busy = weights.outputs * (1 + weights.gated), min(trips, weights.experts)
-    tile, stages = choose_tile(gpu, power_of_two(rows) * op.picks // busy, columns * busy, weights)
-    grid = divide_up(trips, tile.rows) + busy - 1, divide_up(columns, tile.columns)
+    order, starts = (routes.order, routes.starts) if routes else (None, None)
+    # Each row is gathered, normalized and rounded once, and not in every tile that reads it.
+    gather = {"sources": order, "order": weights.order, "SOURCES_PER_ROW": op.assignments_per_input}
+    copy_rows(step, op.x, inputs, op.norm, TOP_K=op.top_k, **gather)
+    columns, busy = weights.outputs * (1 + weights.gated), min(assignments, weights.experts)
+    tile, stages = choose_tile(
+        gpu, next_power_of_2(rows) * op.top_k // busy, columns * busy, weights
+    )
+    grid = cdiv(assignments, tile.rows) + busy - 1, cdiv(columns, tile.columns)
     operands = inputs, weights.data
     if by_tma := gpu.capability >= HOPPER.value and tile.rows >= LEAST_ROWS_FOR_TMA:
         slab = weights.data.shape[2]
         operands = (
-            TensorDescriptor(inputs, [trips, padded], [padded, 1], [tile.rows, slab]),
+            TensorDescriptor.from_tensor(inputs, [tile.rows, slab]),
             TensorDescriptor.from_tensor(weights.data.flatten(0, 1), [tile.columns, slab]),
         )
     launch(
@@ -105,10 +99,10 @@ def matmul(
         PADDED=padded,
         OUTPUTS=weights.outputs,
         EXPERTS=weights.experts,
-        EXPERTS_WIDTH=power_of_two(weights.experts),
         GATED=weights.gated,
         ACTIVATION=op.activation.name,
         CAP=float(op.cap),
+        SCALE=float(op.scale),
         ACCUMULATE=op.accumulate,
         TILE_ROWS=tile.rows,
         TILE_COLUMNS=tile.columns,
@@ -121,36 +115,6 @@ def matmul(
 
 def _input_dtype(weights: Matrix) -> torch.dtype:
     return torch.bfloat16 if weights.run else weights.data.dtype
-
-
-@kernel
-def _prepare(
-    counts: Pointer,
-    x: Pointer,
-    trip_order: Pointer,
-    input_order: Pointer,
-    norm: Pointer,
-    norm_bias: Pointer,
-    epsilon: float,
-    inputs: Pointer,
-    PICKS: tl.constexpr,
-    TRIPS_PER_INPUT: tl.constexpr,
-    INPUTS: tl.constexpr,
-    PADDED: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """Gathers, norms and rounds a row once, and not in each of the tiles that read it."""
-    row, place = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
-    if row >= count_rows(counts) * PICKS:
-        return
-    source = (
-        row if trip_order is None else tl.load(trip_order + row).to(tl.int64) // TRIPS_PER_INPUT
-    )
-    k = place if input_order is None else tl.load(input_order + place, place < INPUTS, INPUTS)
-    values = normed(
-        tl.load(x + source * INPUTS + k, k < INPUTS, 0.0), k, norm, norm_bias, epsilon, INPUTS
-    )
-    tl.store(inputs + row * PADDED + place, narrow(values, inputs.dtype.element_ty), place < PADDED)
 
 
 @kernel
@@ -169,7 +133,7 @@ def _multiply(
     weights: Pointer,
     headers: Pointer,
     bias: Pointer,
-    trip_order: Pointer,
+    sorted_rows: Pointer,
     starts: Pointer,
     out: Pointer,
     CODING: tl.constexpr,
@@ -178,10 +142,10 @@ def _multiply(
     PADDED: tl.constexpr,
     OUTPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
-    EXPERTS_WIDTH: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     CAP: tl.constexpr,
+    SCALE: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
@@ -190,7 +154,7 @@ def _multiply(
 ) -> None:
     expert, first, end = 0, tl.program_id(0) * TILE_ROWS, count_rows(counts)
     if starts is not None:
-        expert, first, end = find_tile(starts, tl.program_id(0), EXPERTS, EXPERTS_WIDTH, TILE_ROWS)
+        expert, first, end = find_tile(starts, tl.program_id(0), EXPERTS, TILE_ROWS)
     if first >= end:
         return
     row = (first + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
@@ -226,8 +190,10 @@ def _multiply(
     else:
         results = _activate(results, ACTIVATION)
     results = capped(results, CAP)
-    if trip_order is not None:
-        row = tl.load(trip_order + row, live, 0).to(tl.int64)
+    if SCALE != 1:
+        results *= SCALE
+    if sorted_rows is not None:
+        row = tl.load(sorted_rows + row, live, 0).to(tl.int64)
     output = tl.program_id(1) * results.shape[1] + tl.arange(0, results.shape[1])[None, :]
     target, wanted = out + row * OUTPUTS + output, live & (output < OUTPUTS)
     if ACCUMULATE:

@@ -1,85 +1,53 @@
-"""Sampling on the device, with a program for each draw and no sort. Only the picks come back."""
-
-from array import array
-from collections.abc import Callable, Sequence
+"""Sampling on the device, with one program for each sample and no sort."""
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton import next_power_of_2
 
-from kvrelay_kernels.cuda.language import Block, Pointer, kernel, launch, power_of_two, upload
-from kvrelay_kernels.draw import Draw, Pick
-from kvrelay_kernels.memory import HOST
+from kvrelay_kernels import sampling
+from kvrelay_kernels.cuda.language import Block, Pointer, kernel
+from kvrelay_kernels.cuda.launch import launch
+from kvrelay_kernels.memory import upload
 
-# An order is ten integers and then four floats. Its lists follow all of the orders.
-ROW, GIVEN, TOP_K, TOP_COUNT, UNIFORM = map(tl.constexpr, range(5))
-PENALIZED, SHIFTED, SHIFTS, MASK, END = map(tl.constexpr, range(5, 10))
-TEMPERATURE, TOP_P, MIN_P, PENALTY, ORDER_WORDS = map(tl.constexpr, range(10, 15))
+# Where each field is in a record of PARAMS, in 32-bit words.
+_WORDS = [tl.constexpr(field[1] // 4) for field in (sampling.PARAMS.fields or {}).values()]
+ROW, COUNTS_ROW, GIVEN, TOP_LOGPROBS, TOP_K, UNIFORM, FREQUENCY, PRESENCE = _WORDS[:8]
+TEMPERATURE, TOP_P, MIN_P, REPETITION, CONSTRAINTS_AT = _WORDS[8:]
+PARAMS_WORDS = tl.constexpr(sampling.PARAMS.itemsize // 4)
+IN_PROMPT = tl.constexpr(sampling.IN_PROMPT)
 MOST_LANES, SHORTLIST_LANES, GROUPS = 8192, 1024, 256
 
 
-def queue(
-    logits: torch.Tensor, draws: Sequence[Draw], drawn: torch.Tensor
-) -> Callable[[], list[Pick | None]]:
-    """The tokens go to `drawn` too. Call what it returns once the device has come that far."""
-    vocabulary, device = logits.shape[1], logits.device
-    width = 3 + 2 * max(draw.top_logprobs or 0 for draw in draws)
-    scores = torch.empty((len(draws), vocabulary), dtype=torch.float32, device=device)
+def queue(logits: torch.Tensor, flat: sampling.FlatSampling, counts: torch.Tensor) -> torch.Tensor:
+    """Returns the results, which are written once the device has come that far."""
+    count, vocabulary, device = len(flat.params), logits.shape[1], logits.device
+    scores = torch.empty((count, vocabulary), dtype=torch.float32, device=device)
     tokens = torch.empty_like(scores, dtype=torch.int32)
-    results = torch.empty((len(draws), width), dtype=torch.int32, device=device)
-    lanes = min(power_of_two(vocabulary), MOST_LANES)
-    launch(
-        *(_sample, (len(draws),), logits, upload(_encode(draws), device), scores, tokens),
-        *(results, width),
-        VOCABULARY=vocabulary,
-        LANES=lanes,
-        FEW_LANES=min(lanes, SHORTLIST_LANES),
-        GROUPS=min(lanes, GROUPS),
-        num_warps=16,
-    )
-    drawn[: len(draws)] = results[:, 0]
-    words = results.to(HOST, non_blocking=True).numpy()
-    return lambda: list(map(_decode, draws, words.tolist(), words.view(np.float32).tolist()))
-
-
-def _encode(draws: Sequence[Draw]) -> np.typing.NDArray[np.int32]:
-    orders, lists = bytearray(), bytearray()
-    for draw in draws:
-        starts, mask = [], draw.allowed or b""
-        for part in (
-            array("i", draw.penalized),
-            array("i", draw.shifts),
-            array("f", draw.shifts.values()),
-            mask + bytes(-len(mask) % 4),
-            b"",
-        ):
-            starts.append(len(draws) * ORDER_WORDS.value + len(lists) // 4)
-            lists += part
-        given, count = (-1 if each is None else each for each in (draw.given, draw.top_logprobs))
-        integers = draw.row, given, min(draw.top_k, 2**31 - 1), count, int(draw.uniform * 2**31)
-        orders += array("i", (*integers, *starts))
-        orders += array("f", (draw.temperature, draw.top_p, draw.min_p, draw.repetition_penalty))
-    return np.frombuffer(orders + lists, np.int32)
-
-
-def _decode(draw: Draw, integers: list[int], floats: list[float]) -> Pick | None:
-    token, rank = integers[:2]
-    if token < 0:
-        return None
-    if draw.top_logprobs is None:
-        return Pick(token)
-    top = tuple(zip(integers[3::2], floats[4::2], strict=True))
-    return Pick(token, floats[2], top[: draw.top_logprobs], rank)
+    results = torch.empty((count, flat.result_words), dtype=torch.int32, device=device)
+    lanes = min(next_power_of_2(vocabulary), MOST_LANES)
+    if count:
+        words = np.concatenate([flat.params.ravel(), np.frombuffer(flat.constraints, np.int32)])
+        launch(
+            *(_sample, (count,), logits, counts, upload(words, device), scores, tokens),
+            *(results, flat.result_words),
+            VOCABULARY=vocabulary,
+            LANES=lanes,
+            FEW_LANES=min(lanes, SHORTLIST_LANES),
+            GROUPS=min(lanes, GROUPS),
+            num_warps=16,
+        )
+    return results
 
 
 @kernel
-def _float_at(word: Pointer) -> Block:
-    return tl.load(word).to(tl.float32, bitcast=True)
+def _field(word: Pointer, DTYPE: tl.constexpr = tl.float32) -> Block:
+    return tl.load(word.to(tl.pointer_type(DTYPE)))
 
 
 @kernel
 def _ordered(x: Block) -> Block:
-    """Unsigned integers in the order of the floats."""
+    """Maps floats to unsigned integers that sort in the same order."""
     bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)
     return (bits ^ (bits >> 31 | -(2**31))).to(tl.uint32, bitcast=True)
 
@@ -88,7 +56,7 @@ def _ordered(x: Block) -> Block:
 def _best_after(
     row: Pointer, bar: Block, bar_token: Block, VOCABULARY: tl.constexpr, LANES: tl.constexpr
 ) -> tuple[Block, Block]:
-    """The next score and token in rank. Of two equal scores, the lower token ranks higher."""
+    """The best score and token that rank below the bar. Among equals, the lower id ranks higher."""
     best, token = tl.full((LANES,), float("-inf"), tl.float32), tl.zeros((LANES,), tl.int32)
     for start in range(0, VOCABULARY, LANES):
         at = start + tl.arange(0, LANES)
@@ -100,62 +68,73 @@ def _best_after(
 
 
 @kernel
-def _highest_floor(
+def _highest_threshold(
     row: Pointer, length: Block, wanted: Block, COUNT: tl.constexpr, LANES: tl.constexpr
 ) -> Block:
-    """That keeps the wanted count, or else mass, as `_ordered`. Each pass settles four bits."""
-    floor, digits = tl.full((), 0, tl.uint32), tl.arange(0, 16).to(tl.uint32)
+    """The highest `_ordered` threshold that keeps the wanted count or mass. A pass finds 4 bits."""
+    threshold, digits = tl.full((), 0, tl.uint32), tl.arange(0, 16).to(tl.uint32)
     for settled in range(0, 32, 4):
-        floors = floor | digits << tl.full((), 28 - settled, tl.uint32)
+        thresholds = threshold | digits << tl.full((), 28 - settled, tl.uint32)
         kept = tl.zeros((16, LANES), tl.float32)
         for start in range(0, length, LANES):
             at = start + tl.arange(0, LANES)[None, :]
             x = tl.load(row + at, at < length, 0.0)
-            above = (at < length) & (_ordered(x) >= floors[:, None])
+            above = (at < length) & (_ordered(x) >= thresholds[:, None])
             kept += tl.where(above, 1.0 if COUNT else x, 0.0)
-        floor = tl.max(tl.where(tl.sum(kept, 1) >= wanted, floors, floor))
-    return floor
+        threshold = tl.max(tl.where(tl.sum(kept, 1) >= wanted, thresholds, threshold))
+    return threshold
+
+
+@kernel
+def _penalized(x: Block, count: Block, bias: Block, params: Pointer) -> Block:
+    """Logits after the penalties and biases. Their sum is taken in float64, and rounded once."""
+    repetition, generated = _field(params + REPETITION), count & IN_PROMPT - 1
+    x = tl.where(count == 0, x, tl.where(x > 0, tl.div_rn(x, repetition), x * repetition))
+    penalty = _field(params + FREQUENCY, tl.float64) * generated.to(tl.float64)
+    penalty += _field(params + PRESENCE, tl.float64)
+    return x + (bias - tl.where(generated > 0, penalty, 0.0)).to(tl.float32)
 
 
 @kernel
 def _adjust(
-    raw: Pointer,
+    logits: Pointer,
     scores: Pointer,
-    orders: Pointer,
-    order: Pointer,
+    token_counts: Pointer,
+    constraints: Pointer,
+    params: Pointer,
     VOCABULARY: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """The repetition penalty, the shifts and the mask."""
-    lane, penalty = tl.arange(0, LANES), _float_at(order + PENALTY)
-    shifted, shifts = tl.load(order + SHIFTED), tl.load(order + SHIFTS)
-    for start in range(tl.load(order + PENALIZED), shifted, LANES):
-        listed = start + lane < shifted
-        token = tl.load(orders + start + lane, listed, 0)
-        x = tl.load(raw + token)
-        tl.store(scores + token, tl.where(x > 0, tl.div_rn(x, penalty), x * penalty), listed)
-    tl.debug_barrier()
-    for start in range(shifted, shifts, LANES):
-        listed = start + lane < shifts
-        token = tl.load(orders + start + lane, listed, 0)
-        shift = tl.load(orders + start + (shifts - shifted) + lane, listed, 0)
-        x = tl.load(scores + token) + shift.to(tl.float32, bitcast=True)
-        tl.debug_barrier()
-        tl.store(scores + token, x, listed)
-    tl.debug_barrier()
-    mask = tl.load(order + MASK)
-    if mask < tl.load(order + END):
+    """Applies the penalties, the biases and the mask to scores, which start as a copy of raw."""
+    lane, counts_row = tl.arange(0, LANES), tl.load(params + COUNTS_ROW).to(tl.int64)
+    token_counts += counts_row * VOCABULARY
+    if counts_row >= 0:
         for start in range(0, VOCABULARY, LANES):
             at = start + lane
-            bit = tl.load(orders + mask + at // 32, at < VOCABULARY, -1) >> at % 32 & 1
+            count = tl.load(token_counts + at, at < VOCABULARY, 0)
+            x = _penalized(tl.load(logits + at, count > 0), count, 0.0, params)
+            tl.store(scores + at, x, count > 0)
+    tl.debug_barrier()
+    bias_count, biases = tl.load(constraints), constraints + 2
+    for start in range(0, bias_count, LANES):
+        entry = biases + 4 * tl.minimum(start + lane, bias_count - 1)
+        token = tl.load(entry)
+        count = tl.load(token_counts + token, counts_row >= 0, 0) + tl.load(entry + 1)
+        x = _penalized(tl.load(logits + token), count, _field(entry + 2, tl.float64), params)
+        tl.store(scores + token, x, start + lane < bias_count)
+    tl.debug_barrier()
+    if tl.load(constraints + 1) != 0:
+        for start in range(0, VOCABULARY, LANES):
+            at = start + lane
+            bit = tl.load(biases + 4 * bias_count + at // 32, at < VOCABULARY, -1) >> at % 32 & 1
             tl.store(scores + at, float("-inf"), bit == 0)
     tl.debug_barrier()
 
 
 @kernel
-def _weight(x: Block, top: Block, order: Pointer) -> Block:
-    weight = tl.exp(tl.div_rn(x - top, _float_at(order + TEMPERATURE)))
-    return tl.where(weight >= _float_at(order + MIN_P), weight, 0.0)
+def _weight(x: Block, top: Block, params: Pointer) -> Block:
+    weight = tl.exp(tl.div_rn(x - top, _field(params + TEMPERATURE)))
+    return tl.where(weight >= _field(params + MIN_P), weight, 0.0)
 
 
 @kernel
@@ -163,26 +142,26 @@ def _shortlist(
     scores: Pointer,
     tokens: Pointer,
     top: Block,
-    order: Pointer,
+    params: Pointer,
     VOCABULARY: tl.constexpr,
     LANES: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> tuple[Block, Block]:
-    """Moves those that may survive to the front. Returns their count, and the mass of the rest."""
-    lane, top_k = tl.arange(0, LANES), tl.load(order + TOP_K)
+    """Moves the candidates to the front. Returns their count, and the other tokens' weight."""
+    lane, top_k = tl.arange(0, LANES), _field(params + TOP_K, tl.int64)
     least = tl.full((), float("-inf"), tl.float32)
-    if (top_k > 0) & (top_k <= GROUPS):  # Each group has a score as high as the lowest best.
+    if (top_k > 0) & (top_k <= GROUPS):  # The least of GROUPS maxima bounds the k-th best.
         best = tl.full((LANES,), float("-inf"), tl.float32)
         for start in range(0, VOCABULARY, LANES):
             x = tl.load(scores + start + lane, start + lane < VOCABULARY, float("-inf"))
             best = tl.maximum(best, x)
         least = tl.min(tl.max(tl.reshape(best, (GROUPS, LANES // GROUPS)), 1))
-    # Lighter tokens together weigh less than top-p drops. After top-k, that is not known yet.
-    lightest = tl.where(top_k > 0, 0.0, (1 - _float_at(order + TOP_P)) / (2 * VOCABULARY))
+    # Tokens below this weight cannot be within top-p. With top-k, no such bound is known yet.
+    lightest = tl.where(top_k > 0, 0.0, (1 - _field(params + TOP_P)) / (2 * VOCABULARY))
     length, rest = 0, tl.zeros((LANES,), tl.float32)
     for start in range(0, VOCABULARY, LANES):
         x = tl.load(scores + start + lane, start + lane < VOCABULARY, float("-inf"))
-        weight = tl.where(x >= least, _weight(x, top, order), 0.0)
+        weight = tl.where(x >= least, _weight(x, top, params), 0.0)
         kept = weight > lightest
         place = length + tl.cumsum(kept.to(tl.int32), 0) - 1
         tl.debug_barrier()
@@ -195,35 +174,37 @@ def _shortlist(
 
 @kernel
 def _pick_random(
-    scores: Pointer, length: Block, rest: Block, top: Block, order: Pointer, LANES: tl.constexpr
+    scores: Pointer, length: Block, rest: Block, top: Block, params: Pointer, LANES: tl.constexpr
 ) -> Block:
-    """Turns a shortlist's scores into weights, and walks the survivors. Returns a place in it."""
-    lane, top_k, top_p = tl.arange(0, LANES), tl.load(order + TOP_K), _float_at(order + TOP_P)
-    floor = tl.full((), 0, tl.uint32)
+    """Applies top-k and top-p to the candidates, and returns the index of a random one."""
+    lane = tl.arange(0, LANES)
+    top_k, top_p = _field(params + TOP_K, tl.int64), _field(params + TOP_P)
+    threshold = tl.full((), 0, tl.uint32)
     if (top_k > 0) & (top_k < length):
-        floor = _highest_floor(scores, length, top_k.to(tl.float32), True, LANES)
+        threshold = _highest_threshold(scores, length, top_k.to(tl.float32), True, LANES)
     mass = tl.zeros((LANES,), tl.float32)
     for start in range(0, length, LANES):
         x = tl.load(scores + start + lane, start + lane < length, float("-inf"))
-        weight = tl.where(_ordered(x) >= floor, _weight(x, top, order), 0.0)
+        weight = tl.where(_ordered(x) >= threshold, _weight(x, top, params), 0.0)
         tl.debug_barrier()
         tl.store(scores + start + lane, weight, start + lane < length)
         mass += weight
     tl.debug_barrier()
 
-    floor = tl.full((), 0, tl.uint32)
+    threshold = tl.full((), 0, tl.uint32)
     if top_p < 1:
         wanted = tl.maximum(top_p * (tl.sum(mass) + rest), 1.0)  # The best token weighs 1.
-        floor = _highest_floor(scores, length, wanted, False, LANES)
+        threshold = _highest_threshold(scores, length, wanted, False, LANES)
         mass = tl.zeros((LANES,), tl.float32)
         for start in range(0, length, LANES):
             weight = tl.load(scores + start + lane, start + lane < length, 0.0)
-            mass += tl.where(_ordered(weight) >= floor, weight, 0.0)
-    remaining = (tl.load(order + UNIFORM).to(tl.float64) + 0.5) / 2**31 * tl.sum(mass)
+            mass += tl.where(_ordered(weight) >= threshold, weight, 0.0)
+    point = (_field(params + UNIFORM, tl.float64) * 2**31).to(tl.int32)
+    remaining = (point.to(tl.float64) + 0.5) / 2**31 * tl.sum(mass)
     picked = tl.zeros((LANES,), tl.int32)
     for start in range(0, length, LANES):
         weight = tl.load(scores + start + lane, start + lane < length, 0.0)
-        kept = tl.where(_ordered(weight) >= floor, weight, 0.0).to(tl.float64)
+        kept = tl.where(_ordered(weight) >= threshold, weight, 0.0).to(tl.float64)
         reached = (kept > 0) & (tl.cumsum(kept, 0) - kept <= remaining)
         picked = tl.where(reached, start + lane, picked)
         remaining -= tl.sum(kept)
@@ -233,7 +214,8 @@ def _pick_random(
 @kernel
 def _sample(
     logits: Pointer,
-    orders: Pointer,
+    token_counts: Pointer,
+    all_params: Pointer,
     scores: Pointer,
     tokens: Pointer,
     results: Pointer,
@@ -243,50 +225,50 @@ def _sample(
     FEW_LANES: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
-    """A result is the token (or -1), its rank and logprob, then the best tokens with theirs."""
-    draw, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
-    order, result = orders + draw * ORDER_WORDS, results + draw * width
-    raw = logits + tl.load(order + ROW).to(tl.int64) * VOCABULARY
-    scores, tokens = scores + draw * VOCABULARY, tokens + draw * VOCABULARY
+    """Each result is laid out as `struct sample_result` in cpu/csrc/api.h."""
+    sample, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    params, result = all_params + sample * PARAMS_WORDS, results + sample * width
+    logits += tl.load(params + ROW).to(tl.int64) * VOCABULARY
+    scores, tokens = scores + sample * VOCABULARY, tokens + sample * VOCABULARY
     broken, tops = tl.zeros((LANES,), tl.int32), tl.full((LANES,), float("-inf"), tl.float32)
     for start in range(0, VOCABULARY, LANES):
         inside = start + lane < VOCABULARY
-        x = tl.load(raw + start + lane, inside, float("-inf"))
+        x = tl.load(logits + start + lane, inside, float("-inf"))
         tl.store(scores + start + lane, x, inside)
-        broken, tops = (
-            tl.where(inside & ~(tl.abs(x) < float("inf")), 1, broken),
-            tl.maximum(tops, x),
-        )
+        broken = tl.where(inside & ~(tl.abs(x) < float("inf")), 1, broken)
+        tops = tl.maximum(tops, x)
     if tl.max(broken) > 0:
         tl.store(result, -1)
         return
     tl.debug_barrier()
 
-    given, no_bar = tl.load(order + GIVEN), tl.full((), float("inf"), tl.float32)
+    given, no_bar = tl.load(params + GIVEN), tl.full((), float("inf"), tl.float32)
     token, no_token = given, tl.full((), -1, tl.int32)
     if given < 0:
-        _adjust(raw, scores, orders, order, VOCABULARY, LANES)
+        constraints = all_params + tl.num_programs(0) * PARAMS_WORDS
+        constraints += _field(params + CONSTRAINTS_AT, tl.int64) // 4
+        _adjust(logits, scores, token_counts, constraints, params, VOCABULARY, LANES)
         top, token = _best_after(scores, no_bar, no_token, VOCABULARY, LANES)
         if tl.abs(top) == float("inf"):
             token = no_token
-        elif _float_at(order + TEMPERATURE) > 0:
-            length, rest = _shortlist(scores, tokens, top, order, VOCABULARY, LANES, GROUPS)
-            token = tl.load(tokens + _pick_random(scores, length, rest, top, order, FEW_LANES))
+        elif _field(params + TEMPERATURE) > 0:
+            length, rest = _shortlist(scores, tokens, top, params, VOCABULARY, LANES, GROUPS)
+            token = tl.load(tokens + _pick_random(scores, length, rest, top, params, FEW_LANES))
     tl.store(result, token)
-    if (token < 0) | (tl.load(order + TOP_COUNT) < 0):
+    if (token < 0) | (tl.load(params + TOP_LOGPROBS) < 0):
         return
 
-    raw_top, own = tl.max(tops), tl.load(raw + token)
+    raw_top, own = tl.max(tops), tl.load(logits + token)
     mass, ahead = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.int32)
     for start in range(0, VOCABULARY, LANES):
-        x = tl.load(raw + start + lane, start + lane < VOCABULARY, float("-inf"))
+        x = tl.load(logits + start + lane, start + lane < VOCABULARY, float("-inf"))
         mass += tl.exp(x - raw_top)
         ahead += ((x > own) | ((x == own) & (start + lane < token))).to(tl.int32)
     log_mass = tl.log(tl.sum(mass))
     tl.store(result + 1, tl.where(given < 0, 0, tl.sum(ahead) + 1))
     tl.store(result + 2, (own - raw_top - log_mass).to(tl.int32, bitcast=True))
     bar, bar_token = no_bar, no_token
-    for place in range(tl.load(order + TOP_COUNT)):
-        bar, bar_token = _best_after(raw, bar, bar_token, VOCABULARY, LANES)
+    for place in range(tl.load(params + TOP_LOGPROBS)):
+        bar, bar_token = _best_after(logits, bar, bar_token, VOCABULARY, LANES)
         tl.store(result + 3 + 2 * place, bar_token)
         tl.store(result + 4 + 2 * place, (bar - raw_top - log_mass).to(tl.int32, bitcast=True))

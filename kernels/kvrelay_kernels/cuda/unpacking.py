@@ -1,4 +1,4 @@
-"""Unpacks a tile of compact KV in registers.
+"""Dequantizes a tile of quantized KV in registers.
 
 A thread takes a group of 16 codes, which fill as many units as a code has bits, so every shift is
 a constant. A tile's columns are then out of order, and attention reorders its queries and outputs.
@@ -10,33 +10,33 @@ import math
 import torch
 import triton.language as tl
 
-from kvrelay_kernels.compact.code import Code, Section
 from kvrelay_kernels.cuda.language import Block, Blocks, Pointer, kernel, narrow
+from kvrelay_kernels.quantized_kv.code import Code, Section
 
 GROUP = tl.constexpr(16)
 LEAST_COLUMNS = 64  # A group for each stream of each section.
 
 
-def form_of(code: Code | None) -> tuple[int, ...] | None:
-    """The unit of the first scale, and each section's bits."""
+def format_of(code: Code | None) -> tuple[int, ...] | None:
+    """The format as a constant: the unit of the first scale, then each section's bits."""
     return (code.first_scale, *(each.book.bits for each in code.sections)) if code else None
 
 
 @functools.cache
-def guide_to(code: Code, columns: int, device: torch.device) -> torch.Tensor:
-    """Each column's dim. Then, in 2 * `columns` words for each section, its units and levels."""
+def lookup_table(code: Code, columns: int, device: torch.device) -> torch.Tensor:
+    """A lookup table: each column's dim, then a row of units and one of levels for each section."""
     parts = [_groups(code, section, columns // len(code.sections)) for section in code.sections]
-    guide = torch.zeros(1 + 2 * len(parts), columns, dtype=torch.int32)
-    guide[0] = torch.tensor([dims for dims, _ in parts]).T.flatten()
+    lookup = torch.zeros(1 + 2 * len(parts), columns, dtype=torch.int32)
+    lookup[0] = torch.tensor([dims for dims, _ in parts]).T.flatten()
     for index, ((_, units), section) in enumerate(zip(parts, code.sections, strict=True)):
-        guide[1 + 2 * index, : len(units)] = torch.tensor(units)
+        lookup[1 + 2 * index, : len(units)] = torch.tensor(units)
         levels = section.book.levels.view(torch.int32)[:columns]  # FP8's are never looked up.
-        guide[2 + 2 * index, : len(levels)] = levels
-    return guide.to(device)
+        lookup[2 + 2 * index, : len(levels)] = levels
+    return lookup.to(device)
 
 
 def _groups(code: Code, section: Section, columns: int) -> tuple[list[int], list[int]]:
-    """Its dims and its units, stream after stream. Padding is a dim that does not exist."""
+    """A section's dims and units, stream after stream. Padding is a dim that does not exist."""
     bits, count = section.book.bits, section.dims // code.streams
     padding = -count % (16 // math.gcd(bits, 16))
     dims: list[int] = []
@@ -50,16 +50,16 @@ def _groups(code: Code, section: Section, columns: int) -> tuple[list[int], list
 
 
 @kernel
-def unpack(tokens: Pointer, guide: Pointer, FORM: tl.constexpr, COLUMNS: tl.constexpr) -> Block:
-    """In BF16, scaled but still rotated."""
-    groups: tl.constexpr = COLUMNS // GROUP // (len(FORM) - 1)
+def unpack(tokens: Pointer, lookup: Pointer, FORMAT: tl.constexpr, COLUMNS: tl.constexpr) -> Block:
+    """Returns the tile in BF16, scaled but not rotated back."""
+    groups: tl.constexpr = COLUMNS // GROUP // (len(FORMAT) - 1)
     # On one axis, so that neighbouring threads read one token.
     count: tl.constexpr = tokens.shape[0] * groups
     starts = tl.reshape(tl.broadcast_to(tokens, (tokens.shape[0], groups)), (count,))
     group = tl.arange(0, count) % groups
-    tile = _section(starts, group, guide + COLUMNS, FORM[0], FORM[1], COLUMNS)
-    if len(FORM) > 2:
-        second = _section(starts, group, guide + 3 * COLUMNS, FORM[0] + 1, FORM[2], COLUMNS)
+    tile = _section(starts, group, lookup + COLUMNS, FORMAT[0], FORMAT[1], COLUMNS)
+    if len(FORMAT) > 2:
+        second = _section(starts, group, lookup + 3 * COLUMNS, FORMAT[0] + 1, FORMAT[2], COLUMNS)
         tile = tl.join(tile, second)
     # Narrowed last, since Triton fails on a reshape that goes straight into a dot.
     return narrow(tl.reshape(tile, (tokens.shape[0], COLUMNS)), tl.bfloat16)
@@ -69,7 +69,7 @@ def unpack(tokens: Pointer, guide: Pointer, FORM: tl.constexpr, COLUMNS: tl.cons
 def _section(
     tokens: Pointer,
     group: Block,
-    guide: Pointer,
+    lookup: Pointer,
     SCALE_UNIT: tl.constexpr,
     BITS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -77,16 +77,16 @@ def _section(
     scale = (tl.load(tokens + SCALE_UNIT).to(tl.int32) << 16).to(tl.float32, bitcast=True)
     units: Blocks = ()
     for index in tl.static_range(BITS):
-        unit = tl.load(tokens + tl.load(guide + group * BITS + index))
+        unit = tl.load(tokens + tl.load(lookup + group * BITS + index))
         units += (unit.to(tl.int32) & 0xFFFF,)
-    return _numbers(units, guide + COLUMNS, scale, 0, 1)
+    return _numbers(units, lookup + COLUMNS, scale, 0, 1)
 
 
 @kernel
 def _numbers(
     units: Blocks, levels: Pointer, scale: Block, FIRST: tl.constexpr, STEP: tl.constexpr
 ) -> Block:
-    """Every STEP-th of each group's, along new axes."""
+    """Every STEP-th number of each group, from FIRST on, joined along new axes."""
     if STEP < GROUP:
         return tl.join(
             _numbers(units, levels, scale, FIRST, 2 * STEP),

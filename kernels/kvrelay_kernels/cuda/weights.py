@@ -1,32 +1,33 @@
-"""Weights on a GPU: [slab][column][inputs], so that what a tile takes of a slab is contiguous.
+"""Weights on a GPU: [slab][column][inputs], where a slab is the inputs of one step along K.
 
-A slab of codes is 32 bytes wide. With 4 bits, a byte holds an input and the one 32 after it.
+A slab of quantized weights is 32 bytes wide. With 4 bits, a byte holds inputs i and i + 32.
 """
 
 import torch
 import triton.language as tl
 from torch.nn import functional
+from triton import cdiv
 
 from kvrelay_kernels.checks import require
-from kvrelay_kernels.cuda.language import Block, divide_up, kernel
+from kvrelay_kernels.cuda.language import Block, kernel
 from kvrelay_kernels.matrix import Matrix, Packing, Unpacked
-from kvrelay_kernels.quantized import Coding, Quantized, Weight
+from kvrelay_kernels.quantized import Quantized, Weight, WeightQuant
 
 FLOAT_SLAB, CODE_SLAB = tl.constexpr(64), tl.constexpr(32)
 PANEL = 256  # The widest tile. Weights are padded to it, so that their loads need no mask.
-STRETCH = 8 * PANEL
+CHUNK_ROWS = 8 * PANEL
 
 
 def pack(source: Unpacked, device: torch.device) -> Matrix:
-    """A gate's column lies beside the one that it gates."""
+    """If gated, each column of the gate is followed by that of the up projection."""
     packing, whole = Packing(source, PANEL, 1, device), list[torch.Tensor]()
-    for first, rows in packing.stretches(STRETCH):
+    for first, rows in packing.chunks(CHUNK_ROWS):
         parts = _in_slabs(rows)
         whole = whole or [
             each.new_empty(len(each), packing.columns, *each.shape[2:]) for each in parts
         ]
         for target, part in zip(whole, parts, strict=True):
-            target[:, first : first + STRETCH] = part
+            target[:, first : first + CHUNK_ROWS] = part
     return packing.finish(*whole)
 
 
@@ -37,38 +38,35 @@ def check_packed(matrix: Matrix, device: torch.device) -> None:
 
 
 def padded_inputs(matrix: Matrix) -> int:
-    return divide_up(matrix.inputs, FLOAT_SLAB.value) * int(FLOAT_SLAB.value)
+    return int(cdiv(matrix.inputs, FLOAT_SLAB.value) * FLOAT_SLAB.value)
 
 
 def form_of(matrix: Matrix) -> dict[str, object]:
-    coding = matrix.dtype.value if isinstance(matrix.dtype, Coding) else None
+    coding = matrix.dtype.value if isinstance(matrix.dtype, WeightQuant) else None
     return {"CODING": coding, "RUN": matrix.run, "COLUMNS": matrix.data.shape[1]}
 
 
 def _in_slabs(rows: Weight) -> list[torch.Tensor]:
-    """And the headers, as [run][column]."""
+    """Returns the slabs, and for quantized weights also the headers, as [run][column]."""
     numbers = rows.codes.flatten(1) if isinstance(rows, Quantized) else rows
     slabs = functional.pad(numbers, (0, -numbers.shape[1] % FLOAT_SLAB.value))
     slabs = slabs.unflatten(1, (-1, FLOAT_SLAB.value))
     if not isinstance(rows, Quantized):
         return [slabs.transpose(0, 1)]
-    if rows.coding is not Coding.FP8:
+    if rows.coding is not WeightQuant.FP8:
         slabs = slabs.view(torch.uint8) + 2 ** (rows.coding.bits - 1)
     halves = slabs.view(torch.uint8).unflatten(2, (2, -1))
-    codes = (
-        halves[:, :, 0] | halves[:, :, 1] << 4
-        if rows.coding is Coding.INT4
-        else halves.flatten(1, 2)
-    )
-    headers = functional.pad(
-        rows.headers, (0, slabs[0].numel() // rows.run - rows.headers.shape[1])
-    )
+    codes = halves.flatten(1, 2)
+    if rows.coding is WeightQuant.INT4:
+        codes = halves[:, :, 0] | halves[:, :, 1] << 4
+    missing_runs = slabs[0].numel() // rows.run - rows.headers.shape[1]
+    headers = functional.pad(rows.headers, (0, missing_runs))
     return [codes.transpose(0, 1), headers.T]
 
 
 @kernel
 def decode(codes: Block, headers: Block, CODING: tl.constexpr) -> Block:
-    """In float32. A code is put into a float's bits, since a conversion is far slower."""
+    """Dequantizes to float32 by placing each code in a float's bits, which beats a conversion."""
     scales, zeros = (headers & -256).to(tl.float32, bitcast=True), headers << 24 >> 24
     if CODING == "fp8":
         halves = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4080

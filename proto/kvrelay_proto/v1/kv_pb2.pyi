@@ -81,13 +81,20 @@ class PullRequest(_message.Message):
         FINGERPRINT_FIELD_NUMBER: _builtins.int
         START_FIELD_NUMBER: _builtins.int
         PROTOCOL_FIELD_NUMBER: _builtins.int
+        GROUPS_FIELD_NUMBER: _builtins.int
         lease_id: _builtins.str
         start: _builtins.int
-        """The reader has the tokens before this one. Ranges begin with the block that holds it."""
+        """The reader has the tokens before this one. Each group's ranges begin with the block that
+        holds it or, if that is later, the first position that the token after the lease attends to.
+        """
         @_builtins.property
         def fingerprint(self) -> Global___Fingerprint: ...
         @_builtins.property
         def protocol(self) -> Global___Protocol: ...
+        @_builtins.property
+        def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
+            """The reader's, as in KvLayout. The source refuses any but its own."""
+
         def __init__(
             self,
             *,
@@ -95,10 +102,11 @@ class PullRequest(_message.Message):
             fingerprint: Global___Fingerprint | None = ...,
             start: _builtins.int = ...,
             protocol: Global___Protocol | None = ...,
+            groups: _abc.Iterable[Global___CacheGroup] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "protocol", b"protocol"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "lease_id", b"lease_id", "protocol", b"protocol", "start", b"start"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "groups", b"groups", "lease_id", b"lease_id", "protocol", b"protocol", "start", b"start"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -282,16 +290,23 @@ class KvLayout(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     BY_TOKEN_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     layers: _builtins.int
     heads: _builtins.int
     head_dim: _builtins.int
     block_size: _builtins.int
     dtype: _builtins.str
     """"bf16", "fp16" or "fp32"; or "fp8", "turbo4" or "turbo3", whose 16-bit units lie as bf16's dims
-    do, with the slots rounded up to a multiple of 4. kvrelay_kernels/compact defines those.
+    do, with the slots rounded up to a multiple of 4. kvrelay_kernels/quantized_kv defines those.
     """
     by_token: _builtins.bool
     """Keys and values are both [slot][dim] instead, with no pairs."""
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
+        """The model's layers are divided into these groups, each with blocks of `layers` layers.
+        Empty stands for one group of full attention.
+        """
+
     def __init__(
         self,
         *,
@@ -301,14 +316,37 @@ class KvLayout(_message.Message):
         block_size: _builtins.int = ...,
         dtype: _builtins.str = ...,
         by_token: _builtins.bool = ...,
+        groups: _abc.Iterable[Global___CacheGroup] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "by_token", b"by_token", "dtype", b"dtype", "head_dim", b"head_dim", "heads", b"heads", "layers", b"layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "by_token", b"by_token", "dtype", b"dtype", "groups", b"groups", "head_dim", b"head_dim", "heads", b"heads", "layers", b"layers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___KvLayout: _TypeAlias = KvLayout  # noqa: Y015
+
+@_typing.final
+class CacheGroup(_message.Message):
+    """Layers that keep the same positions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WINDOW_FIELD_NUMBER: _builtins.int
+    window: _builtins.int
+    """A token attends to only so many positions, its own among them. Zero for full attention."""
+    def __init__(
+        self,
+        *,
+        window: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheGroup: _TypeAlias = CacheGroup  # noqa: Y015
 
 @_typing.final
 class UcxAgent(_message.Message):
@@ -339,7 +377,7 @@ Global___UcxAgent: _TypeAlias = UcxAgent  # noqa: Y015
 
 @_typing.final
 class Range(_message.Message):
-    """Finished tokens. Each range starts where the last one ended, and all but the prompt's last end
+    """Finished tokens. Each range starts where its group's last one ended, and all but the prompt's last end
     on a block boundary. Their blocks do not change again while the lease holds.
     """
 
@@ -349,8 +387,11 @@ class Range(_message.Message):
     END_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     CHECKSUMS_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     end: _builtins.int
+    group: _builtins.int
+    """An index into the layout's groups. A group's first block may hold anything before the window."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -366,10 +407,11 @@ class Range(_message.Message):
         end: _builtins.int = ...,
         blocks: _abc.Iterable[_builtins.int] | None = ...,
         checksums: _abc.Iterable[_builtins.int] | None = ...,
+        group: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "checksums", b"checksums", "end", b"end", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "checksums", b"checksums", "end", b"end", "group", b"group", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

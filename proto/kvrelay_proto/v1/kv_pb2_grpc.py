@@ -69,7 +69,7 @@ class KvSourceServicer:
         OK in answer to Release, which proves that the lease held through every read.
 
         NOT_FOUND: the lease has ended, or has a reader already. ABORTED: it ended during this stream.
-        FAILED_PRECONDITION: the protocols conflict or the fingerprints differ, and the message says how.
+        FAILED_PRECONDITION: the protocols conflict, or the fingerprints or cache groups differ.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -46,7 +46,7 @@ class KvSourceStub:
     OK in answer to Release, which proves that the lease held through every read.
 
     NOT_FOUND: the lease has ended, or has a reader already. ABORTED: it ended during this stream.
-    FAILED_PRECONDITION: the protocols conflict or the fingerprints differ, and the message says how.
+    FAILED_PRECONDITION: the protocols conflict, or the fingerprints or cache groups differ.
     """
     Read: _grpc.UnaryStreamMultiCallable[_kv_pb2.ReadRequest, _kv_pb2.ReadResponse]
     """The gRPC transport: the bytes of leased blocks, in the order asked for."""
@@ -69,7 +69,7 @@ class KvSourceAsyncStub(KvSourceStub):
     OK in answer to Release, which proves that the lease held through every read.
 
     NOT_FOUND: the lease has ended, or has a reader already. ABORTED: it ended during this stream.
-    FAILED_PRECONDITION: the protocols conflict or the fingerprints differ, and the message says how.
+    FAILED_PRECONDITION: the protocols conflict, or the fingerprints or cache groups differ.
     """
     Read: _aio.UnaryStreamMultiCallable[_kv_pb2.ReadRequest, _kv_pb2.ReadResponse]  # type: ignore[assignment]
     """The gRPC transport: the bytes of leased blocks, in the order asked for."""
@@ -95,7 +95,7 @@ class KvSourceServicer(metaclass=_abc_1.ABCMeta):
         OK in answer to Release, which proves that the lease held through every read.
 
         NOT_FOUND: the lease has ended, or has a reader already. ABORTED: it ended during this stream.
-        FAILED_PRECONDITION: the protocols conflict or the fingerprints differ, and the message says how.
+        FAILED_PRECONDITION: the protocols conflict, or the fingerprints or cache groups differ.
         """
 
     @_abc_1.abstractmethod

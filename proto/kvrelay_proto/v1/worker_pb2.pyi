@@ -345,6 +345,8 @@ class WorkerInfo(_message.Message):
     SHORT_CONTEXT_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    CACHE_GROUPS_FIELD_NUMBER: _builtins.int
+    CHUNK_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     boot_id: _builtins.str
     """New at each start, which tells a restarted worker from its predecessor at the same address."""
@@ -382,10 +384,16 @@ class WorkerInfo(_message.Message):
     model: _builtins.str
     """Its --model and --lora, which tell an operator why two fingerprints differ."""
     adapter: _builtins.str
+    chunk_tokens: _builtins.int
+    """The most prompt tokens in a step, which decides how many blocks a window holds."""
     @_builtins.property
     def fingerprint(self) -> _kv_pb2.Fingerprint: ...
     @_builtins.property
     def protocol(self) -> _kv_pb2.Protocol: ...
+    @_builtins.property
+    def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[_kv_pb2.CacheGroup]:
+        """As in KvLayout. KV moves only between workers with the same groups, which all share the pool."""
+
     def __init__(
         self,
         *,
@@ -413,10 +421,12 @@ class WorkerInfo(_message.Message):
         short_context: _builtins.int = ...,
         model: _builtins.str = ...,
         adapter: _builtins.str = ...,
+        cache_groups: _abc.Iterable[_kv_pb2.CacheGroup] | None = ...,
+        chunk_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "protocol", b"protocol"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "block_size", b"block_size", "boot_id", b"boot_id", "cache_space", b"cache_space", "device", b"device", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "model", b"model", "numerics_id", b"numerics_id", "pid", b"pid", "protocol", b"protocol", "role", b"role", "short_context", b"short_context", "speculation", b"speculation", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "block_size", b"block_size", "boot_id", b"boot_id", "cache_groups", b"cache_groups", "cache_space", b"cache_space", "chunk_tokens", b"chunk_tokens", "device", b"device", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "model", b"model", "numerics_id", b"numerics_id", "pid", b"pid", "protocol", b"protocol", "role", b"role", "short_context", b"short_context", "speculation", b"speculation", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -723,7 +733,8 @@ class Command(_message.Message):
     class SwitchRole(_message.Message):
         """The worker stops admitting. Its prompts, transfers and writes to lower tiers get its drain time
         to finish. It then hands over its streams, takes the other role under the next generation, and
-        sends its new info. It keeps its weights and its cache.
+        sends its new info. It keeps its weights and its cache. Only gateways of 0.1.0 send this
+        command: later ones call TakeRole.
         """
 
         DESCRIPTOR: _descriptor.Descriptor
@@ -1215,10 +1226,10 @@ class Event(_message.Message):
         CACHED_TOKENS_FIELD_NUMBER: _builtins.int
         LEASE_FIELD_NUMBER: _builtins.int
         cached_tokens: _builtins.int
-        """The start of the prompt that it holds already, and will not pull."""
+        """The start of the prompt that it has cached. It pulls nothing if that is the whole prompt."""
         @_builtins.property
         def lease(self) -> Global___Lease:
-            """On those, if it was asked to lend them. It lasts until it is read or the attempt ends."""
+            """On those, if it was asked to lend them. It lasts until it is read or a first token comes."""
 
         def __init__(
             self,

@@ -1,13 +1,12 @@
 """Reserves room for answers, pulls what it lacks of their prompts' KV, and generates them."""
 
-from collections.abc import Sequence
-
-from kvrelay.engine.job import Part
-from kvrelay.kv.leases import Lease
-from kvrelay.transfer.errors import LeaseEndedError, TransferError
+from kvrelay.cache.leases import Lease
+from kvrelay.cache.prompt import PromptBlocks
+from kvrelay.cache.transfer.pull import LeaseEndedError, TransferError
 from kvrelay.worker.attempt import Attempt
-from kvrelay.worker.equipment import Equipment
+from kvrelay.worker.context import WorkerContext
 from kvrelay.worker.role import Role
+from kvrelay_decode.scheduler import DecodeScheduler
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 
@@ -16,41 +15,57 @@ class DecodeRole(Role):
 
     kind = pb.ROLE_DECODE
     parts = frozenset({pb.PART_ANSWER, pb.PART_WHOLE})
+    scheduler: DecodeScheduler
 
-    def __init__(self, equipment: Equipment) -> None:
-        super().__init__(equipment)
-        self._reserved: dict[Attempt, tuple[Sequence[int], range]] = {}
+    def __init__(self, context: WorkerContext) -> None:
+        super().__init__(context, DecodeScheduler(context.scheduling))
+        self._reserved: dict[Attempt, PromptBlocks] = {}
         self._lent: dict[Attempt, Lease] = {}
 
     def tick(self) -> None:
-        for lease in self._lent.values():  # They hold nothing that their attempts do not.
-            self.equipment.leases.renew(lease)
+        for lease in self._lent.values():  # Prefill may not begin to read for a long time.
+            self.context.leases.renew(lease)
         super().tick()
+
+    def can_hand_over(self, attempt: Attempt) -> bool:
+        state = self.scheduler.states.get(attempt.request)
+        return bool(state and state.is_answering)
+
+    def add_streams(self, pressure: pb.Pressure) -> None:
+        for state in self.scheduler.running:
+            if state.is_answering:
+                pressure.streams += state.sequences
+                pressure.prompt_tokens += state.prompt.length
+                pressure.answer_tokens += sum(len(c.generated) for c in state.choices.values())
+
+    def computes_from(self, start: pb.Start) -> int:
+        return len(start.prompt) if start.part == pb.PART_ANSWER else 0
 
     def on_started(self, attempt: Attempt, start: pb.Start) -> None:
         super().on_started(attempt, start)
-        if attempt.job.part is Part.ANSWER and self.scheduler.lacks_room(attempt.job):
+        if start.part == pb.PART_ANSWER and self.scheduler.lacks_room(attempt.request):
             attempt.tell(waiting=pb.Event.Waiting())
 
-    def on_lacking(self, attempt: Attempt, blocks: Sequence[int], lacking: range) -> None:
-        super().on_lacking(attempt, blocks, lacking)
-        if attempt.job.part is not Part.ANSWER:
+    def on_lookup_done(self, attempt: Attempt, prompt: PromptBlocks) -> None:
+        super().on_lookup_done(attempt, prompt)
+        if not attempt.request.computes_from:  # It is colocated, so no other worker takes part.
             return
-        if lacking:
-            self._reserved[attempt] = blocks, lacking
-        reserved = pb.Event.Reserved(cached_tokens=lacking.start)
+        cached = prompt.lendable()
+        if prompt.lacking:
+            self._reserved[attempt] = prompt
+        reserved = pb.Event.Reserved(cached_tokens=cached if prompt.lacking else prompt.length)
         # Prefill needs the last token's logits, so it computes that one in any case.
-        if attempt.lend_kv and (tokens := min(lacking.start, len(attempt.job.prompt) - 1)):
-            cached = blocks[: lacking.start // self.scheduler.capacity.block_size]
-            lease = self._lent[attempt] = self.equipment.leases.grant(
-                cached, tokens, lambda _: None
+        tokens = min(cached, prompt.length - 1)
+        if attempt.lend_kv and tokens:
+            lease = self._lent[attempt] = self.lend(
+                prompt.share_prefix(cached), tokens, lambda _: None
             )
-            self.equipment.leases.extend(lease, tokens)
+            self.context.leases.extend(lease, tokens)
             reserved.lease.id, reserved.lease.tokens = lease.id, tokens
         attempt.tell(reserved=reserved)
 
     def on_lease(self, attempt: Attempt, lease: pb.Lease) -> None:
-        if (reserved := self._reserved.pop(attempt, None)) is None:
+        if (prompt := self._reserved.pop(attempt, None)) is None:
             return
         if (peer := attempt.link.peers.get(lease.address)) is None:
             self.end(attempt, pb.Ended.REASON_REFUSED, "the lease is not from a paired worker")
@@ -63,10 +78,25 @@ class DecodeRole(Role):
                 if not isinstance(failure, LeaseEndedError):
                     attempt.record.on_transfer_failed(why)
                 self.end(attempt, pb.Ended.REASON_TRANSFER_FAILED, why)
+            else:
+                self._stop_lending(attempt)
 
-        self.pull(attempt, peer, lease.id, *reserved, pulled)
+        self.pull(attempt, peer, lease.id, prompt, prompt.length, pulled)
+
+    def on_first_token(self, attempt: Attempt, token: pb.Token) -> None:
+        request, choice = attempt.request, token.choice
+        known = token.token_id < self.context.info.vocabulary and choice in request.choices
+        if known and not request.sampling.finish_of(choice, [token.token_id]):
+            self._stop_lending(attempt)
+            self.scheduler.receive_first_token(request, choice, token.token_id)
+        else:
+            self.end(attempt, pb.Ended.REASON_REFUSED, "no choice can go on from that first token")
 
     def on_dropped(self, attempt: Attempt) -> None:
         self._reserved.pop(attempt, None)
+        self._stop_lending(attempt)
+
+    def _stop_lending(self, attempt: Attempt) -> None:
+        """Prefill is done with the prompt, and the lease may hold blocks that the answer needs."""
         if lease := self._lent.pop(attempt, None):
-            self.equipment.leases.end(lease)
+            self.context.leases.end(lease)

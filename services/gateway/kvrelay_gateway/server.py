@@ -10,30 +10,30 @@ from aiohttp.http import HttpProcessingError
 from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
-from kvrelay.checkpoint import open_checkpoint
-from kvrelay.fingerprint import fingerprint_of
-from kvrelay.network import allow_sockets, is_loopback, join_address, listen
-from kvrelay.rpc import Health
-from kvrelay.tasks import StopSignals, every_period, first_of, until
-from kvrelay.tls import read_identity
-from kvrelay_gateway import timeline
-from kvrelay_gateway.cluster import Cluster
+from kvrelay.loader.checkpoint import open_checkpoint
+from kvrelay.runtime.fingerprint import fingerprint_of
+from kvrelay.runtime.network import allow_sockets, is_loopback, join_address, listen
+from kvrelay.runtime.rpc import Health
+from kvrelay.runtime.tasks import StopSignals, every_period, first_of, until
+from kvrelay.runtime.tls import read_identity
+from kvrelay_gateway.api import timeline
+from kvrelay_gateway.api.frontend import Frontend
+from kvrelay_gateway.api.grpc.inference import INFERENCE, InferenceService
+from kvrelay_gateway.api.grpc.kserve import KSERVE, KserveService
+from kvrelay_gateway.api.grpc.middleware import GrpcMiddleware
+from kvrelay_gateway.api.grpc.server import public_server
+from kvrelay_gateway.api.http.connections import IDLE_SECONDS, Connections
+from kvrelay_gateway.api.http.middleware import HttpMiddleware
+from kvrelay_gateway.api.http.routes import Routes
+from kvrelay_gateway.api.keys import ApiKeys, check_exposure
+from kvrelay_gateway.cluster.cluster import Cluster
 from kvrelay_gateway.errors import ApiError, Problem
-from kvrelay_gateway.frontend import Frontend
-from kvrelay_gateway.grpc_api import guard as grpc_guard
-from kvrelay_gateway.grpc_api.inference import INFERENCE, InferenceService
-from kvrelay_gateway.grpc_api.kserve import KSERVE, KserveService
-from kvrelay_gateway.grpc_api.server import public_server
-from kvrelay_gateway.http_api import guard as http_guard
-from kvrelay_gateway.http_api.connections import IDLE_SECONDS, Connections
-from kvrelay_gateway.http_api.routes import Routes
-from kvrelay_gateway.keys import Keys, check_exposure
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.tokenizer import keep_torch_out
 
 log = logging.getLogger(__name__)
 
-FAREWELL_SECONDS = 1.0  # For callers to be told that their requests were cut short.
+SHUTDOWN_SECONDS = 1.0  # For callers to be told that their requests were cut short.
 SWITCH_SECONDS = 0.0005  # The event loop waits this long for the GIL while a thread reads input.
 SPARE_FILES = 512  # For workers, and for connections that are being refused.
 
@@ -43,21 +43,21 @@ async def serve_gateway(settings: GatewaySettings) -> None:
     sys.setswitchinterval(SWITCH_SECONDS)
     settings.worker_addresses()
     check_exposure(settings)
-    keys, identity = Keys(settings), read_identity(settings.tls_cert, settings.tls_key, "--tls")
-    app = http_guard.Guard(keys, settings.allowed_origins).application()
+    keys, identity = ApiKeys(settings), read_identity(settings.tls_cert, settings.tls_key, "--tls")
+    app = HttpMiddleware(keys, settings.allowed_origins).application()
     most_connections = _most_connections(settings)
     http_socket = listen(settings.host, settings.http_port, "--http-port")
     rpc, grpc_port = public_server(settings, identity, most_connections)
     if keys and not (identity or settings.trusted_network or is_loopback(settings.host)):
-        log.warning("with no TLS on %s, keys travel readable: see --tls-cert", settings.host)
+        log.warning("with no TLS on %s, keys are not encrypted: see --tls-cert", settings.host)
     checkpoint = open_checkpoint(settings.model, settings.revision)
     cluster = Cluster(settings, fingerprint_of(checkpoint))
     frontend = Frontend(settings, checkpoint, cluster)
 
-    guard = grpc_guard.Guard(keys, settings, frontend.intake)
-    guard.add(rpc, INFERENCE, InferenceService(frontend).methods)
-    guard.add(rpc, KSERVE, KserveService(frontend).methods)
-    readiness = Health(rpc, lambda: not cluster.trouble(), INFERENCE)
+    grpc_calls = GrpcMiddleware(keys, settings, frontend.input_pool)
+    grpc_calls.add(rpc, INFERENCE, InferenceService(frontend).methods)
+    grpc_calls.add(rpc, KSERVE, KserveService(frontend).methods)
+    readiness = Health(rpc, lambda: not cluster.readiness_error(), INFERENCE)
     cluster.on_change = readiness.refresh
     reflection.enable_server_reflection(
         [INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], rpc
@@ -79,7 +79,7 @@ async def serve_gateway(settings: GatewaySettings) -> None:
         auto_decompress=False,  # It would also inflate the bodies of refused requests.
         read_bufsize=16 << 10,  # What it buffers is outside the limit on waiting requests.
         keepalive_timeout=IDLE_SECONDS,
-        shutdown_timeout=FAREWELL_SECONDS,
+        shutdown_timeout=SHUTDOWN_SECONDS,
     )
     # aiohttp logs a request that it cannot parse with its bytes, where a key or a prompt may be.
     logging.getLogger("aiohttp.server").addFilter(_is_not_about_a_bad_request)
@@ -90,9 +90,7 @@ async def serve_gateway(settings: GatewaySettings) -> None:
     await rpc.start()
     await http.setup()
     assert http.server
-    connections = Connections(
-        http.server, most_connections, settings.receive_seconds, settings.slow_client_seconds
-    )
+    connections = Connections(http.server, most_connections, settings)
     listener = await asyncio.get_running_loop().create_server(
         connections,
         sock=http_socket,
@@ -117,15 +115,17 @@ async def serve_gateway(settings: GatewaySettings) -> None:
         cluster.draining = True
         # Callers that hold a connection must take their next request elsewhere.
         connections.close_idle()
-        going_away = asyncio.create_task(rpc.stop(settings.drain_seconds + FAREWELL_SECONDS))
+        going_away = asyncio.create_task(rpc.stop(settings.drain_seconds + SHUTDOWN_SECONDS))
         finished = until(
-            lambda: not (frontend.open_requests or connections.is_sending() or guard.is_sending())
+            lambda: (
+                not (frontend.open_requests or connections.is_sending() or grpc_calls.is_sending())
+            )
         )
         await first_of(finished, signals.hurry.wait(), asyncio.sleep(settings.drain_seconds))
         for answer in frontend.answers.values():
             answer.fail(ApiError(Problem.UNAVAILABLE, "the gateway shut down"))
         listener.close()
-        await asyncio.gather(asyncio.wait([going_away], timeout=FAREWELL_SECONDS), http.cleanup())
+        await asyncio.gather(asyncio.wait([going_away], timeout=SHUTDOWN_SECONDS), http.cleanup())
 
     await first_of(readiness.run(), cluster.run(), every_period(frontend.tick), drain())
 

@@ -1,13 +1,11 @@
 from dataclasses import dataclass
 
-from kvrelay.errors import StartupError
-from kvrelay.flags import DAY_SECONDS, MAX_PORT, ServiceSettings, flag, one_of, port_flag
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.flags import DAY_SECONDS, MAX_PORT, ServiceSettings, flag, one_of, port_flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class FrontSettings(ServiceSettings):
-    """What callers see of a gateway. `kvrelay up` takes these too."""
-
+class GatewaySettings(ServiceSettings):
     http_port: int = port_flag(8000, "the HTTP API")
     grpc_port: int = port_flag(50051, "the gRPC API")
     served_model_name: tuple[str, ...] | None = flag(
@@ -49,10 +47,6 @@ class FrontSettings(ServiceSettings):
         low=0,
         high=DAY_SECONDS,
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class GatewaySettings(FrontSettings):
     workers: str = flag(
         "",
         "Each worker's host:port, separated by commas. A name stands for all its addresses.",
@@ -61,7 +55,7 @@ class GatewaySettings(FrontSettings):
         65536, "max_tokens for a request that gives none, if the context has room for it.", low=1
     )
     min_workers: int = flag(1, "How many workers must be ready before /ready first is.", low=1)
-    # Below the keep-alive, which commits a stream's status to 200.
+    # Shorter than the stream keep-alive, whose first write fixes the HTTP status at 200.
     worker_wait_seconds: float = flag(
         12.0, "How long a new request waits when no worker can take it.", low=0, high=3600
     )

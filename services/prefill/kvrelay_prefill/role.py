@@ -1,14 +1,15 @@
-"""Computes what it lacks of prompts, and lends their KV while it is still being computed."""
+"""The prefill role: computes prompts, and lets decode read their KV while that is under way."""
 
 import logging
-from collections.abc import Sequence
 
-from kvrelay.kv.leases import Lease
-from kvrelay.tombstones import Tombstones
-from kvrelay.transfer.errors import LeaseEndedError, TransferError
+from kvrelay.cache.leases import Lease
+from kvrelay.cache.prompt import PromptBlocks
+from kvrelay.cache.transfer.pull import LeaseEndedError, TransferError
+from kvrelay.runtime.tombstones import Tombstones
 from kvrelay.worker.attempt import Attempt
-from kvrelay.worker.equipment import Equipment
+from kvrelay.worker.context import WorkerContext
 from kvrelay.worker.role import Role
+from kvrelay_prefill.scheduler import PrefillScheduler
 from kvrelay_prefill.turns import Turns
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -16,16 +17,16 @@ log = logging.getLogger(__name__)
 
 
 class PrefillRole(Role):
-    """An attempt that lends its KV outlives its job in the engine: it ends with its lease."""
+    """An attempt that lends its KV outlives its scheduler request, until its lease ends."""
 
     kind = pb.ROLE_PREFILL
     parts = frozenset({pb.PART_PROMPT})
 
-    def __init__(self, equipment: Equipment) -> None:
-        super().__init__(equipment)
+    def __init__(self, context: WorkerContext) -> None:
+        super().__init__(context, scheduler := PrefillScheduler(context.scheduling))
         self._leases: dict[Attempt, Lease] = {}
-        self._turns = Turns(self.scheduler)
-        self._failed_peers = Tombstones()  # Or each request would wait on a blocked path.
+        self._turns = Turns(scheduler)
+        self._failed_peers = Tombstones()  # Skipped for a while, or every request would time out.
 
     def tick(self) -> None:
         super().tick()
@@ -33,69 +34,67 @@ class PrefillRole(Role):
 
     def publish(self) -> None:
         super().publish()
-        for job in self._turns.call():
-            self.attempts[job].record.on_turn()
-            self.attempts[job].tell(turn=pb.Event.Turn())
+        for request in self._turns.call():
+            self.attempts[request].record.on_turn()
+            self.attempts[request].tell(turn=pb.Event.Turn())
 
     def waiting(self) -> int:
         return super().waiting() + self._turns.waiting
 
     def is_waiting(self, attempt: Attempt) -> bool:
-        return attempt.job in self._turns or super().is_waiting(attempt)
+        return attempt.request in self._turns or super().is_waiting(attempt)
 
     def queued_tokens(self) -> int:
         return super().queued_tokens() + self._turns.tokens
 
     def on_started(self, attempt: Attempt, start: pb.Start) -> None:
         if start.wait_for_turn:
-            self._turns.add(attempt.job)
+            self._turns.add(attempt.request)
         else:
             super().on_started(attempt, start)
 
-    def on_admitted(self, attempt: Attempt, prompt_blocks: Sequence[int]) -> None:
+    def on_admitted(self, attempt: Attempt, prompt: PromptBlocks) -> None:
         if not attempt.lend_kv:
             return
-        blocks = self.scheduler.pool.share(prompt_blocks)
 
         def lease_ended(delivered: bool) -> None:
-            self.scheduler.release(blocks)
             if attempt in self._leases and self._leases[attempt].lapsed:
                 attempt.record.on_transfer_failed("the lease lapsed, since its reader was silent")
             self.end(attempt, pb.Ended.REASON_DONE if delivered else pb.Ended.REASON_LEASE_LOST)
-            self.equipment.wake()
 
-        lease = self.equipment.leases.grant(blocks, len(attempt.job.prompt), lease_ended)
+        tail = prompt.table.fork(prompt.table.tail(prompt.length))
+        lease = self.lend(tail, prompt.length, lease_ended)
         self._leases[attempt] = lease
         attempt.tell(leased=pb.Lease(id=lease.id))
 
-    def on_lacking(self, attempt: Attempt, blocks: Sequence[int], lacking: range) -> None:
-        """Decode may have more of the prompt, such as a chat's previous answer."""
-        lease, proceed = attempt.pull_back, super().on_lacking
-        peer, offered = attempt.link.peers.get(lease.address), range(lacking.start, lease.tokens)
-        useful = self.scheduler.capacity.block_size <= len(offered) <= len(lacking)
-        if not (peer and useful) or peer.boot_id in self._failed_peers:
-            proceed(attempt, blocks, lacking)
+    def on_lookup_done(self, attempt: Attempt, prompt: PromptBlocks) -> None:
+        """Pulls KV from the decode worker if it has more, such as a chat's previous answer."""
+        lease, proceed = attempt.pull_back, super().on_lookup_done
+        peer, offered = attempt.link.peers.get(lease.address), range(prompt.computed, lease.tokens)
+        useful = self.scheduler.capacity.block_size <= len(offered) <= len(prompt.lacking)
+        usable = peer and useful and peer.boot_id not in self._failed_peers
+        if not (peer and usable and prompt.reserve(lease.tokens)):
+            proceed(attempt, prompt)
             return
 
         def pulled(failure: TransferError | None) -> None:
-            if failure and not isinstance(failure, LeaseEndedError):  # As when a caller hangs up.
+            if failure and not isinstance(failure, LeaseEndedError):  # A cancel ends a lease too.
                 self._failed_peers.add(peer.boot_id)
-                log.warning(
-                    "for a minute, nothing is pulled back from %s: %s", peer.address, failure
-                )
-            proceed(attempt, blocks, lacking)
+                message = "for a minute, nothing is pulled back from %s: %s"
+                log.warning(message, peer.address, failure)
+            proceed(attempt, prompt)
 
-        self.pull(attempt, peer, lease.id, blocks, offered, pulled)
+        self.pull(attempt, peer, lease.id, prompt, lease.tokens, pulled)
 
     def on_computed(self, attempt: Attempt, tokens: int) -> None:
         if lease := self._leases.get(attempt):
-            self.equipment.leases.extend(lease, tokens)
+            self.context.leases.extend(lease, tokens)
 
     def on_done(self, attempt: Attempt) -> None:
         if attempt not in self._leases:
             super().on_done(attempt)
 
     def on_dropped(self, attempt: Attempt) -> None:
-        self._turns.remove(attempt.job)
+        self._turns.remove(attempt.request)
         if lease := self._leases.pop(attempt, None):
-            self.equipment.leases.end(lease)
+            self.context.leases.end(lease)

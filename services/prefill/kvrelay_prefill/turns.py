@@ -1,27 +1,28 @@
-"""Says when each queued prompt could be computed, so that only then does decode make room for it.
+"""Signals when a queued prompt is about to be computed, so that decode reserves blocks only then.
 
 A prompt's turn comes when little work is left on the prompts that rank ahead of it. Prompts that
-are much longer do not count, since steps take the shortest first.
+are much longer do not count, since the scheduler takes the shortest first.
 """
 
 import bisect
 from collections import defaultdict
 
-from kvrelay.engine.job import Job
-from kvrelay.engine.scheduler import Scheduler
+from kvrelay.scheduler.request import EngineRequest
+from kvrelay_prefill.scheduler import PrefillScheduler
 
 STEPS_AHEAD = 2  # A turn comes this many steps early, which hides the round trip to decode.
 
 
 class Turns:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: PrefillScheduler) -> None:
         self._scheduler = scheduler
-        self._tokens: dict[Job, int] = {}
-        self._lines = defaultdict[int, list[Job]](list)  # For each size class, in order of rank.
-        self._called: set[Job] = set()  # They keep their place until the real attempt starts.
+        self._tokens: dict[EngineRequest, int] = {}
+        self._queues = defaultdict[int, list[EngineRequest]](list)  # By size class, sorted by rank.
+        # These have had their turn. They count as work until the gateway starts the real attempt.
+        self._called: set[EngineRequest] = set()
 
-    def __contains__(self, job: Job) -> bool:
-        return job in self._tokens
+    def __contains__(self, request: EngineRequest) -> bool:
+        return request in self._tokens
 
     @property
     def waiting(self) -> int:
@@ -31,31 +32,31 @@ class Turns:
     def tokens(self) -> int:
         return sum(self._tokens.values())
 
-    def add(self, job: Job) -> None:
-        tokens = self._tokens[job] = self._scheduler.uncached_tokens(job)
-        bisect.insort(self._lines[_size_class(tokens)], job, key=lambda each: each.rank)
+    def add(self, request: EngineRequest) -> None:
+        tokens = self._tokens[request] = self._scheduler.uncached_tokens(request)
+        bisect.insort(self._queues[_size_class(tokens)], request, key=lambda each: each.rank)
 
-    def remove(self, job: Job) -> None:
-        if job in self._called:
-            self._called.remove(job)
-        elif job in self._tokens:
-            self._lines[_size_class(self._tokens[job])].remove(job)
-        self._tokens.pop(job, None)
+    def remove(self, request: EngineRequest) -> None:
+        if request in self._called:
+            self._called.remove(request)
+        elif request in self._tokens:
+            self._queues[_size_class(self._tokens[request])].remove(request)
+        self._tokens.pop(request, None)
 
-    def call(self) -> list[Job]:
-        """The jobs whose turn has just come."""
+    def call(self) -> list[EngineRequest]:
+        """The requests whose turn has just come."""
         called = []
-        for size_class, line in sorted(self._lines.items()):
-            while line and self._is_due(line[0], size_class):
-                called.append(line.pop(0))
+        for size_class, queue in sorted(self._queues.items()):
+            while queue and self._is_due(queue[0], size_class):
+                called.append(queue.pop(0))
                 self._called.add(called[-1])
         return called
 
-    def _is_due(self, job: Job, size_class: int) -> bool:
-        scheduler, rank = self._scheduler, job.rank
+    def _is_due(self, request: EngineRequest, size_class: int) -> bool:
+        scheduler, rank = self._scheduler, request.rank
         step = scheduler.capacity.chunk_tokens
-        each_takes = min(scheduler.policy.most_per_prompt or step, step)
-        under_way = [(r.job, r.prompt_left) for r in (*scheduler.running, *scheduler.waiting)]
+        each_takes = min(scheduler.context.options.most_per_prompt or step, step)
+        under_way = [(s.request, s.prompt_left) for s in (*scheduler.running, *scheduler.waiting)]
         under_way += [(other, self._tokens[other]) for other in self._called]
         ahead = sum(
             min(tokens, STEPS_AHEAD * each_takes)
@@ -66,5 +67,5 @@ class Turns:
 
 
 def _size_class(tokens: int) -> int:
-    """Each class is twice as long as the last."""
+    """Each class covers prompts twice as long as those of the class before it."""
     return tokens.bit_length()

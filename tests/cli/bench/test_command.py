@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay.tasks import until
+from kvrelay.runtime.tasks import until
 from kvrelay_cli.bench.report import load_report
 from tests.support.cluster import Process
 

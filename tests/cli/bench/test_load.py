@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from kvrelay.tasks import first_of, until
-from kvrelay_cli.bench.client import connect
+from kvrelay.runtime.tasks import first_of, until
+from kvrelay_cli.bench.connect import connect
 from kvrelay_cli.bench.load import run_closed_loop, run_open_loop
 from kvrelay_cli.bench.results import Run, Target
 from kvrelay_cli.bench.summary import summarize

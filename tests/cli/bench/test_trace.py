@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.errors import StartupError
+from kvrelay.runtime.errors import StartupError
 from kvrelay_cli.bench.trace import read_trace
 from kvrelay_cli.bench.workload import Shape
 

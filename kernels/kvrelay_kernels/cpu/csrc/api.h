@@ -1,39 +1,29 @@
-/* The library's interface, mirrored field for field by ../abi.py.
- * Nothing here validates its input: the Python side has checked every shape and index. */
+/* The library's interface. ../library.py gives this file and ops.h to cffi, so both hold only plain
+ * declarations. Nothing here validates its input: Python has checked every shape and index. */
 #pragma once
 #include <stdint.h>
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum dtype { F32, F16, BF16, /* The rest are codings, for weights only. */ INT8, INT4, FP8 };
+enum dtype { F32, F16, BF16, /* The rest are for quantized weights only. */ INT8, INT4, FP8 };
 enum activation { NO_ACTIVATION, SILU, GELU };
-enum op_kind {
-    EMBED,
-    SELECT_ROWS,
-    MATMUL,
-    ADD_NORMED,
-    ROUTE,
-    COMBINE,
-    ROPE_STORE,
-    ATTEND,
-    OP_KINDS
-};
 
-/* The rows of one step. A sequence's rows are adjacent, in order, and share a table start. */
+/* The rows of one step. A sequence's rows are adjacent, in order, and share a slot. */
 struct batch {
     const int32_t *rows; /* Read when the op runs, so that one recording serves every step. */
-    const int32_t *tokens, *positions, *table_starts, *blocks, *sources;
+    const int32_t *tokens, *positions, *rotation_rows, *slots, *sources;
     int64_t max_rows, max_context;
 };
 
-/* Weights as [4 groups][panel][depth / pair][16 columns][pair], so that panel after panel reads as
- * four long streams. pair is 2 for BF16 and 1 otherwise. Each expert's columns are padded to whole
- * panels of 64, and the depth to a whole pair. For a coding's depth, see tile_coded.h. */
+/* Weights as [4 groups][panel][inputs / pair][16 columns][pair]. A panel is 64 output columns, so
+ * reading panel after panel makes four sequential streams. pair is 2 for BF16 and 1 otherwise. Each
+ * expert's columns are padded to whole panels, and the inputs to a whole pair. tile_quantized.h
+ * describes how quantized weights differ. */
 struct matrix {
     const char *data;
     const float *bias;    /* NULL, or padded like the columns. */
-    const int32_t *order; /* NULL, or which input each k stands for. */
-    int64_t dtype, experts, panels /* Of one expert. */, depth, outputs, gated;
+    const int32_t *order; /* NULL, or the input that each k stands for (GPTQ's act-order). */
+    int64_t dtype, experts, panels /* Of one expert. */, inputs, outputs, gated;
     int64_t run, runs, has_zeros;
 };
 
@@ -46,21 +36,22 @@ struct norm {
 struct routes {
     int32_t *chosen, *order, *starts;
     float *weights;
-    int64_t experts, picks;
+    int64_t experts, top_k;
 };
 
-/* A compact form of a key or a value, as 16-bit units. ../../compact/code.py describes it. */
+/* The format of a quantized key or value, in 16-bit units. `Code` in Python describes it. */
 enum scaling { LARGEST, RMS, UNBIASED };
 enum { MAX_CODE_DIMS = 256 };
 
 struct section {
     int64_t bits, first_dim, dims, first_unit;
     const float *magnitudes, *bounds;
-    uint16_t levels[32]; /* In BF16, by code, and then again: higher bits do not matter. */
+    uint16_t
+        levels[32]; /* Each code's value in BF16, repeated so that higher bits do not matter. */
 };
 
 struct code {
-    const float *turn, *turn_back; /* Each is [dims][dims], or NULL. */
+    const float *rotation, *inverse_rotation; /* Each is [dims][dims], or NULL. */
     int64_t dims, units, streams, first_scale, scaling, section_count;
     struct section sections[2];
 };
@@ -70,124 +61,90 @@ struct code {
 struct kv_layer {
     char *data;
     int64_t dtype, block_bytes, block_size, slots, heads, head_dim;
-    const struct code *codes[2]; /* If not NULL, dtype is BF16 and their units stand for dims. */
+    const int32_t *tables; /* The block table of the layer's group, for the sequence in slot 0. */
+    int64_t table_stride;
+    const struct code *codes[2]; /* For quantized keys and values, or NULL. With them, dtype is BF16
+                                    and units take the place of dims. */
 };
 
-struct embed {
-    struct batch batch;
-    struct matrix table;
-    float *out;
-    const float *positions; /* May be NULL. */
-    int64_t first_token;
-    float scale;
-};
-
-struct select_rows {
-    struct batch batch;
-    const float *x;
-    float *out;
-    int64_t width;
-};
-
-struct matmul {
-    struct batch batch;
-    struct matrix weights;
-    struct norm norm;
-    struct routes routes;
-    const float *x;
-    float *out;
-    int64_t trips_per_input, accumulate, activation;
-    float cap;
-};
-
-struct add_normed {
-    struct batch batch;
-    struct norm norm;
-    const float *x;
-    float *out;
-    int64_t width;
-};
-
-struct route {
-    struct batch batch;
-    struct routes routes;
-    const float *scores;
-    int64_t among_picks;
-};
-
-struct combine {
-    struct batch batch;
-    struct routes routes;
-    const float *x;
-    float *out;
-    int64_t width;
-};
-
-struct rope_store {
-    struct batch batch;
-    struct kv_layer kv;
-    float *qkv;
-    const float *rotations;
-    int64_t query_heads;
-    struct norm norms[2];
-    const int32_t *rotation_rows; /* For each row of the batch. */
-};
-
-struct attend {
-    struct batch batch;
-    struct kv_layer kv;
-    const float *qkv;
-    float *out;
-    int64_t query_heads, window;
-    float scale, cap;
-};
-
+/* A kind from ops.h, and that op's struct. */
 struct op {
     int64_t kind;
     const void *arguments;
 };
 
-/* One token to pick. The last five fields are results; token is -1 if the logits are not finite. */
-struct draw {
-    const float *logits;
-    const int32_t *penalized, *shifted;
-    const float *shifts;
-    const uint8_t *allowed; /* A bit for each token, or null for all. */
-    const int32_t *given;   /* The token to report on, or null to pick one. */
-    int64_t penalized_count, shifted_count, top_k, top_count; /* top_count -1: no logprobs. */
-    double uniform;
+/* One token to sample. ../../sampling.py describes the fields. */
+struct sampling_params {
+    int32_t row, counts_row, given, top_logprobs;
+    int64_t top_k;
+    double uniform, frequency_penalty, presence_penalty;
     float temperature, top_p, min_p, repetition_penalty;
-    int32_t *top_tokens;
-    float *top_logprobs;
-    int32_t token, rank;
+    int64_t constraints_at;
+};
+
+/* A token that has a bias, or that occurs in the sample's draft. */
+struct token_bias {
+    int32_t token, drafted;
+    double bias;
+};
+
+/* If has_mask, the biases are followed by a bit for each token, which is set if it is allowed. */
+struct constraints {
+    int32_t bias_count, has_mask;
+    struct token_bias biases[];
+};
+
+struct token_logprob {
+    int32_t token;
     float logprob;
 };
 
-enum { BOARD_SEATS = 255 };
+/* The token is -1 if the logits are not finite, or if no token is left. */
+struct sample_result {
+    int32_t token, rank;
+    float logprob;
+    struct token_logprob top[];
+};
 
-/* A runtime always has its own threads. With a board (cores.h) it also borrows the cores of the
- * workers that are idle, up to most_threads in all. */
+enum { IN_PROMPT = 1 << 30 }; /* A flag in a token's count. */
+
+struct sampling {
+    const float *logits;
+    const int32_t *counts;
+    const struct sampling_params *params;
+    const char *constraints; /* Each sample's are at its constraints_at. */
+    int32_t *results;        /* A sample_result every result_words. */
+    int64_t count, vocabulary, result_words;
+};
+
+enum { CORE_SLOTS = 255 };
+
+/* A runtime always has its own threads. With a table of cores (cores.h) it also borrows the cores
+ * of idle workers, up to most_threads in all. */
 struct sharing {
-    void *board;
-    int64_t seat, own_threads, most_threads;
+    void *table;
+    int64_t slot, own_threads, most_threads;
 };
 
 struct runtime;
 
-/* The name of the index-th best tier that this CPU can run; NULL past the last. */
-EXPORT const char *kvk_tier(int index);
-/* NULL if the tier is not one of kvk_tier's, or memory or threads ran out. */
-EXPORT struct runtime *kvk_open(const char *tier, const struct sharing *);
+/* The name of the index-th best backend that this CPU can run; NULL past the last. */
+EXPORT const char *kvk_backend(int index);
+/* NULL if the backend is not one of kvk_backend's, or memory or threads ran out. */
+EXPORT struct runtime *kvk_open(const char *backend, const struct sharing *);
 EXPORT void kvk_close(struct runtime *);
 
 /* One call at a time per runtime. Each returns 0, or -1 if scratch memory ran out. */
 EXPORT int kvk_run(struct runtime *, const struct op *ops, int64_t count);
-EXPORT int kvk_sample(struct runtime *, struct draw *draws, int64_t count, int64_t vocabulary);
-/* Lends the cores to other workers, until the next of those calls. */
-EXPORT void kvk_rest(struct runtime *);
+EXPORT int kvk_sample(struct runtime *, const struct sampling *);
+/* Lets other workers borrow the cores, until the next of those calls. */
+EXPORT void kvk_release_cores(struct runtime *);
 
 /* Replaces each block's address with its checksum. Any thread may call it. */
 EXPORT void kvk_checksums(uint64_t *blocks, int64_t count, int64_t bytes);
+
+/* keys is [3][count]: seeds, choices and positions. Any thread may call it. */
+EXPORT void kvk_uniforms(const uint64_t *keys, double *out, int64_t count);
 
 /* Convert rows of floats to rows of units, and back. Any thread may call them. */
 EXPORT void kvk_encode(const struct code *, const float *vectors, uint16_t *units, int64_t count);
@@ -195,9 +152,5 @@ EXPORT void kvk_decode(const struct code *, const uint16_t *units, float *vector
 
 /* Rises all through a step, even within one long op. Any thread may ask. */
 EXPORT uint64_t kvk_progress(const struct runtime *);
-/* How many threads the latest op was open to. Any thread may ask. */
+/* How many threads the latest op could use. Any thread may ask. */
 EXPORT int kvk_threads(const struct runtime *);
-
-/* Loops for measuring one core's limits. They return the operations and the bytes done. */
-EXPORT double kvk_probe_multiply_add(struct runtime *, int64_t rounds, int integers);
-EXPORT double kvk_probe_read(struct runtime *, const char *data, int64_t bytes, int streams);

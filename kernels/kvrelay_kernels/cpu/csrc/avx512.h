@@ -1,4 +1,4 @@
-/* The primitives that both AVX-512 tiers share. */
+/* The primitives that both AVX-512 backends share. */
 #include <immintrin.h>
 
 #define LANES 16

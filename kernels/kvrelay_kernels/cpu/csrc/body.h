@@ -1,11 +1,13 @@
-/* The kernels, written once. Each tier_*.c defines its primitives and then includes this.
+/* The kernels, written once. Each backend_*.c defines its vector primitives and then includes this.
  * A change to any result's bits must raise NUMERICS_VERSION in ../backend.py. */
 #include "numerics.h"
 #include "tile.h"
-#include "tile_coded.h"
+
+#ifndef PRIMITIVES_ONLY /* The benchmarks' probes need no more than the above. */
+#include "tile_quantized.h"
 #include "tiles.h"
 
-#include "compact.h"
+#include "quantized_kv.h"
 #include "experts.h"
 #include "norm.h"
 
@@ -16,23 +18,16 @@
 
 #include "attention.h"
 #include "checksum.h"
-#include "probes.h"
 #include "sample.h"
+#include "uniforms.h"
 
-const struct tier TIER = {
-    .name = TIER_NAME,
-    .run = {[EMBED] = run_embed,
-            [SELECT_ROWS] = run_select_rows,
-            [MATMUL] = run_matmul,
-            [ADD_NORMED] = run_add_normed,
-            [ROUTE] = run_route,
-            [COMBINE] = run_combine,
-            [ROPE_STORE] = run_rope_store,
-            [ATTEND] = run_attend},
+const struct backend BACKEND = {
+    .name = BACKEND_NAME,
+    .run = {OP_FUNCTIONS},
     .sample = run_sample,
+    .uniforms = uniforms,
     .checksum = checksum,
     .encode = encode_vectors,
     .decode = decode_vectors,
-    .probe_multiply_add = probe_multiply_add,
-    .probe_read = probe_read,
 };
+#endif

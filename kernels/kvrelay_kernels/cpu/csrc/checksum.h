@@ -1,4 +1,4 @@
-/* As ../../checksum.py defines it. The compiler vectorises the loop for each tier. */
+/* As ../../checksum.py defines it. The compiler vectorises the loop for each backend. */
 #pragma once
 
 KERNEL uint64_t checksum(const char *block, int64_t bytes) {

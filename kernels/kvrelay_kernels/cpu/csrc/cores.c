@@ -4,15 +4,15 @@
 #include <stdbool.h>
 #include <time.h>
 
-/* Zeros are an empty board. Each part has a cache line to itself. */
-struct board {
-    _Atomic uint32_t changes, seats_used;
-    struct seat {
+/* All zeros is an empty table. Each slot has a cache line to itself. */
+struct core_table {
+    _Atomic uint32_t changes, slots_used;
+    struct core_slot {
         _Alignas(64) _Atomic int64_t busy_until; /* A time, so that a dead worker's claim lapses. */
         _Atomic uint16_t threads;
-    } seats[BOARD_SEATS];
+    } slots[CORE_SLOTS];
 };
-_Static_assert(sizeof(struct board) == 64 * (BOARD_SEATS + 1),
+_Static_assert(sizeof(struct core_table) == 64 * (CORE_SLOTS + 1),
                "../../cores.py maps this much, and more");
 
 static int64_t now(void) {
@@ -22,33 +22,33 @@ static int64_t now(void) {
 }
 
 void cores_claim(const struct sharing *sharing, int64_t nanoseconds) {
-    struct board *board = sharing->board;
-    if (!board) return;
-    struct seat *seat = &board->seats[sharing->seat];
+    struct core_table *table = sharing->table;
+    if (!table) return;
+    struct core_slot *slot = &table->slots[sharing->slot];
     const int64_t time = now();
-    const bool was_busy = atomic_exchange(&seat->busy_until, time + nanoseconds) > time;
-    if (was_busy == (nanoseconds > 0) && seat->threads == sharing->own_threads) return;
-    seat->threads = sharing->own_threads;
-    for (uint32_t used = board->seats_used; used <= sharing->seat;)
-        atomic_compare_exchange_weak(&board->seats_used, &used, sharing->seat + 1);
-    board->changes++;
+    const bool was_busy = atomic_exchange(&slot->busy_until, time + nanoseconds) > time;
+    if (was_busy == (nanoseconds > 0) && slot->threads == sharing->own_threads) return;
+    slot->threads = sharing->own_threads;
+    for (uint32_t used = table->slots_used; used <= sharing->slot;)
+        atomic_compare_exchange_weak(&table->slots_used, &used, sharing->slot + 1);
+    table->changes++;
 }
 
 int cores_allowed(const struct sharing *sharing) {
-    const struct board *board = sharing->board;
-    if (!board) return sharing->own_threads;
-    const int64_t time = now(), used = board->seats_used;
+    const struct core_table *table = sharing->table;
+    if (!table) return sharing->own_threads;
+    const int64_t time = now(), used = table->slots_used;
     int64_t idle = sharing->most_threads - sharing->own_threads, busy = 1, rank = 0;
-    for (int64_t other = 0; other < used && other < BOARD_SEATS; other++) {
-        if (other == sharing->seat || board->seats[other].busy_until <= time) continue;
-        idle -= board->seats[other].threads;
+    for (int64_t other = 0; other < used && other < CORE_SLOTS; other++) {
+        if (other == sharing->slot || table->slots[other].busy_until <= time) continue;
+        idle -= table->slots[other].threads;
         busy++;
-        rank += other < sharing->seat;
+        rank += other < sharing->slot;
     }
     return sharing->own_threads + (idle > 0 ? idle / busy + (rank < idle % busy) : 0);
 }
 
 uint32_t cores_changes(const struct sharing *sharing) {
-    const struct board *board = sharing->board;
-    return board ? board->changes : 0;
+    const struct core_table *table = sharing->table;
+    return table ? table->changes : 0;
 }

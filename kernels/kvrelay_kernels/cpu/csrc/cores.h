@@ -1,13 +1,13 @@
-/* How the workers on one host share its cores, through a board in shared memory.
- * A worker that is computing marks its seat, and those that are computing divide what is left. */
+/* How the workers on one host share its cores, through a table in shared memory.
+ * A worker marks its slot while it computes, and the busy workers divide the idle cores equally. */
 #pragma once
 #include <stdint.h>
 
 #include "api.h"
 
-/* The other workers keep off this one's cores for that long from now. */
+/* Keeps other workers off this one's cores for that long from now. */
 void cores_claim(const struct sharing *, int64_t nanoseconds);
 /* How many threads this worker may run now: its own, and its part of the idle cores. */
 int cores_allowed(const struct sharing *);
-/* Rises whenever a worker starts or stops computing, which may outdate what was allowed. */
+/* Rises whenever a worker starts or stops computing. cores_allowed may then have changed. */
 uint32_t cores_changes(const struct sharing *);

@@ -1,4 +1,4 @@
-/* The BF16 dot-product instruction always flushes denormals to zero, so every tier must. */
+/* The BF16 dot-product instruction always flushes denormals to zero, so every backend must. */
 #pragma once
 #include <stdint.h>
 

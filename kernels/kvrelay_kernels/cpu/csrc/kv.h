@@ -11,7 +11,7 @@ INLINE int64_t value_index(int dtype, int64_t dims, int64_t slot, int64_t dim) {
     return (slot / pair * dims + dim) * pair + slot % pair;
 }
 
-/* The elements of a key, or of a value. */
+/* How many elements a key has, or a value. */
 INLINE int64_t width_of(const struct kv_layer *kv, bool values) {
     return kv->codes[0] ? kv->codes[values]->units : kv->head_dim;
 }
@@ -28,9 +28,14 @@ INLINE char *head_in_block(const struct kv_layer *kv, const int32_t *table, int6
                kv->slots;
 }
 
+INLINE const int32_t *table_of(const struct kv_layer *kv, const struct batch *batch, int64_t row) {
+    return kv->tables + batch->slots[row] * kv->table_stride;
+}
+
+/* Whether two adjacent rows are adjacent positions of one sequence. */
 INLINE bool same_sequence(const struct batch *batch, int64_t row, int64_t other) {
-    return other >= 0 && other < *batch->rows &&
-           batch->table_starts[row] == batch->table_starts[other];
+    return other >= 0 && other < *batch->rows && batch->slots[row] == batch->slots[other] &&
+           batch->positions[row] - batch->positions[other] == row - other;
 }
 
 /* Rotates dim i with dim i + half. rotation holds the cosines, then the sines. */
@@ -42,8 +47,8 @@ INLINE void rotate(float *restrict x, const float *restrict rotation, int64_t ha
     }
 }
 
-INLINE void store_compact(const struct kv_layer *kv, const int32_t *table, int64_t position,
-                          const float *vectors, bool values) {
+INLINE void store_quantized(const struct kv_layer *kv, const int32_t *table, int64_t position,
+                            const float *vectors, bool values) {
     const int64_t width = width_of(kv, values), slot = position % kv->block_size;
     uint16_t units[TILE_ROWS * MAX_CODE_UNITS];
     for (int64_t head = 0; head < kv->heads; head++) {
@@ -58,23 +63,25 @@ INLINE void store_compact(const struct kv_layer *kv, const int32_t *table, int64
 }
 
 INLINE void rope_store_row_as(int dtype, const struct rope_store *op, int64_t row) {
-    const struct kv_layer *kv = &op->kv;
+    const struct kv_layer *kv = &op->layer;
     const int64_t dims = kv->head_dim, slots = kv->slots, heads = kv->heads;
     const int64_t position = op->batch.positions[row], slot = position % kv->block_size;
-    const int32_t *table = op->batch.blocks + op->batch.table_starts[row];
+    const int32_t *table = table_of(kv, &op->batch, row);
     float *qkv = op->qkv + row * (op->query_heads + 2 * heads) * dims;
     for (int64_t head = 0; head < op->query_heads + heads; head++) {
         const struct norm *norm = op->norms + (head >= op->query_heads);
         if (norm->weight) normalize(norm, qkv + head * dims, qkv + head * dims, dims);
-        rotate(qkv + head * dims, op->rotations + op->rotation_rows[row] * dims, dims / 2);
+        rotate(qkv + head * dims, op->rotations + op->batch.rotation_rows[row] * dims, dims / 2);
     }
     if (dtype == BF16 && kv->codes[0]) {
         for (int half = 0; half < 2; half++)
-            store_compact(kv, table, position, qkv + (op->query_heads + half * heads) * dims, half);
+            store_quantized(kv, table, position, qkv + (op->query_heads + half * heads) * dims,
+                            half);
         return;
     }
 
-    /* Attention reads values in whole pairs, and zero times a stale NaN would not be zero. */
+    /* Attention reads BF16 values in pairs of slots. After a sequence's last token, the other slot
+     * of the pair is cleared, since zero times a stale NaN is not zero. */
     bool clear_partner = dtype == BF16 && slot % 2 == 0 && !same_sequence(&op->batch, row, row + 1);
     for (int64_t head = 0; head < heads; head++) {
         const float *key = qkv + (op->query_heads + head) * dims, *value = key + heads * dims;
@@ -91,7 +98,7 @@ INLINE void rope_store_row_as(int dtype, const struct rope_store *op, int64_t ro
     }
 }
 
-/* Whether the step is mostly a prompt's rows, and not one row each of many sequences. */
+/* Whether the step is mostly prefill, judged by its two middle rows. */
 INLINE bool has_long_runs(const struct batch *batch) {
     return same_sequence(batch, *batch->rows / 2, *batch->rows / 2 - 1);
 }
@@ -105,12 +112,12 @@ KERNEL void rope_store_rows(const void *context, int64_t item, int thread) {
     const struct rope_store *op = context;
     const int64_t count = rows_stored_at_once(&op->batch);
     for (int64_t row = item * count; row < smaller_of((item + 1) * count, *op->batch.rows); row++)
-        WITH_DTYPE(rope_store_row_as, op->kv.dtype, op, row);
+        WITH_DTYPE(rope_store_row_as, op->layer.dtype, op, row);
 }
 
 KERNEL bool run_rope_store(struct runtime *runtime, const void *arguments) {
     const struct rope_store *op = arguments;
     const int64_t items = divide_up(*op->batch.rows, rows_stored_at_once(&op->batch));
-    team_run(runtime->team, rope_store_rows, op, items);
+    parallel_for(runtime->pool, rope_store_rows, op, items);
     return true;
 }

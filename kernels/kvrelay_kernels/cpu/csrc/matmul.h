@@ -1,26 +1,26 @@
 /* out = activation(norm(x) @ weights + bias), with each row by its own expert's weights. */
 #pragma once
 
-/* Their left side stays in the L2 cache while the panels stream past. */
+/* So many rows of input stay in the L2 cache while the weights stream past. */
 enum { ROWS_PER_BLOCK = 96 };
 
-/* Adjacent rows of the left side, which has them sorted by expert. */
+/* Adjacent rows of the prepared input, which is sorted by expert. */
 struct row_block {
     int64_t expert, first, end;
 };
 
 struct matmul_job {
     const struct matmul *op;
-    const struct scratch *own;
+    const struct scratch *per_thread;
     char *left;
     struct row_block *blocks;
-    float *units; /* Against codes: what 1 stands for in each row of left. */
+    float *units; /* With quantized weights: the scale of each row of left. */
     int64_t left_stride;
 };
 
 INLINE int64_t matrix_steps(const struct matrix *m) {
-    if (is_coded(m->dtype)) return m->runs * (1 + (m->dtype == INT4 ? m->run / 8 : m->run / 4));
-    return divide_up(m->depth, pair_of(m->dtype));
+    if (is_quantized(m->dtype)) return m->runs * (1 + (m->dtype == INT4 ? m->run / 8 : m->run / 4));
+    return divide_up(m->inputs, pair_of(m->dtype));
 }
 INLINE int64_t matrix_step_bytes(const struct matrix *m) {
     return GROUP * (m->dtype == F16 ? 2 : 4);
@@ -31,16 +31,16 @@ INLINE const char *group_start(const struct matrix *m, int64_t panel, int64_t gr
            (group * m->experts * m->panels + panel) * matrix_steps(m) * matrix_step_bytes(m);
 }
 
-INLINE int64_t trip_of(const struct matmul *op, int64_t row) {
+INLINE int64_t assignment_of(const struct matmul *op, int64_t row) {
     return op->routes.order ? op->routes.order[row] : row;
 }
 
 KERNEL void prepare_row(const void *context, int64_t row, int thread) {
     const struct matmul_job *job = context;
     const struct matmul *op = job->op;
-    const int64_t depth = op->weights.depth, dtype = op->weights.dtype;
-    const float *x = op->x + trip_of(op, row) / op->trips_per_input * depth;
-    float *normed = (float *)job->own[thread].data, *ordered = normed + depth;
+    const int64_t depth = op->weights.inputs, dtype = op->weights.dtype;
+    const float *x = op->x + assignment_of(op, row) / (op->out_rows / op->x_rows) * depth;
+    float *normed = (float *)job->per_thread[thread].data, *ordered = normed + depth;
     if (op->norm.weight) {
         normalize(&op->norm, x, normed, depth);
         x = normed;
@@ -52,17 +52,17 @@ KERNEL void prepare_row(const void *context, int64_t row, int thread) {
     char *left = job->left + row * job->left_stride;
     for (int64_t k = 0; k < depth; k += LANES)
         store_left(dtype, left, k, load_some(x + k, depth - k));
-    if (is_coded(dtype)) job->units[row] = ready_for_codes(&op->weights, left);
+    if (is_quantized(dtype)) job->units[row] = quantize_input(&op->weights, left);
 }
 
-/* A gated panel holds 32 gate columns, then the 32 columns that they gate. */
+/* A gated panel holds 32 columns of the gate, then the matching 32 of the up projection. */
 INLINE int64_t panel_outputs(const struct matrix *m) { return m->gated ? PANEL / 2 : PANEL; }
 
 INLINE void finish_row(const struct matmul_job *job, float *sums, int64_t row, int64_t index,
                        const float *bias) {
     const struct matmul *op = job->op;
     const struct matrix *weights = &op->weights;
-    if (is_coded(weights->dtype))
+    if (is_quantized(weights->dtype))
         UNROLLED (v, PANEL / LANES)
             store(sums + v * LANES, load(sums + v * LANES) * job->units[row]);
     if (bias)
@@ -70,12 +70,13 @@ INLINE void finish_row(const struct matmul_job *job, float *sums, int64_t row, i
     const int64_t width = panel_outputs(weights), activation = op->activation;
     const int64_t count = smaller_of(width, weights->outputs - index * width);
     const bool gated = weights->gated, accumulate = op->accumulate;
-    const float cap = op->cap;
-    float *out = op->out + trip_of(op, row) * weights->outputs + index * width;
+    const float cap = op->cap, scale = op->scale;
+    float *out = op->out + assignment_of(op, row) * weights->outputs + index * width;
     for (int64_t c = 0; c < count; c += LANES) {
         vec value = activate(activation, load(sums + c));
         if (gated) value *= load(sums + PANEL / 2 + c);
         if (cap) value = soft_cap(value, cap);
+        if (scale != 1) value *= scale;
         if (accumulate) value += load_some(out + c, count - c);
         store_some(out + c, value, count - c);
     }
@@ -99,7 +100,8 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
         ahead.stream[s] = slab.group[s / 2] + group_bytes + s % 2 * group_bytes / 2;
     if (count <= TILE_ROWS && groups_at_once(count) == PANEL_GROUPS) panel.ahead = NULL;
 
-    /* A tile is finished while its sums are in the L1 cache, and once its outputs have come. */
+    /* A tile's bias and activation are applied while its sums are in the L1 cache. Its outputs are
+     * prefetched first. */
     _Alignas(64) float sums[TILE_ROWS][PANEL];
     const int64_t width = panel_outputs(weights);
     const float *bias = weights->bias ? weights->bias + among_all * PANEL : NULL;
@@ -107,7 +109,7 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
         height = next_height(block.end - row);
         for (int64_t i = row; i < row + height; i++)
             for (int64_t c = index * width; c < (index + 1) * width; c += GROUP)
-                __builtin_prefetch(op->out + trip_of(op, i) * weights->outputs + c, 1);
+                __builtin_prefetch(op->out + assignment_of(op, i) * weights->outputs + c, 1);
         struct rows rows = {job->left + row * job->left_stride, sums[0], job->left_stride, PANEL};
         multiply(weights->dtype, rows, height, panel);
         for (int64_t i = 0; i < height; i++) finish_row(job, sums[i], row + i, index, bias);
@@ -119,16 +121,16 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
 KERNEL bool run_matmul(struct runtime *runtime, const void *arguments) {
     const struct matmul *op = arguments;
     const struct matrix *weights = &op->weights;
-    const int64_t most_rows = op->batch.max_rows * op->routes.picks;
+    const int64_t most_rows = op->batch.max_rows * op->routes.top_k;
     const int64_t most_blocks = most_rows / ROWS_PER_BLOCK + weights->experts;
     /* An odd number of cache lines keeps a tile's rows out of each other's cache sets. */
-    const int64_t padded = round_up(weights->depth, weights->run > PANEL ? weights->run : PANEL);
-    struct matmul_job job = {op, runtime->own,
+    const int64_t padded = round_up(weights->inputs, weights->run > PANEL ? weights->run : PANEL);
+    struct matmul_job job = {op, runtime->per_thread,
                              .left_stride = padded * left_bytes(weights->dtype) | 64};
     const int64_t shared =
         most_rows * (job.left_stride + sizeof(float)) + most_blocks * sizeof *job.blocks;
-    if (!reserve_scratch(runtime, shared, 2 * weights->depth * sizeof(float))) return false;
-    const int32_t rows = *op->batch.rows * op->routes.picks, one_expert[] = {0, rows};
+    if (!reserve_scratch(runtime, shared, 2 * weights->inputs * sizeof(float))) return false;
+    const int32_t rows = *op->batch.rows * op->routes.top_k, one_expert[] = {0, rows};
     job.left = runtime->shared.data;
     job.blocks = (struct row_block *)(job.left + rows * job.left_stride);
     job.units = (float *)(job.blocks + most_blocks);
@@ -141,7 +143,7 @@ KERNEL bool run_matmul(struct runtime *runtime, const void *arguments) {
             job.blocks[blocks++] =
                 (struct row_block){expert, first, smaller_of(first + ROWS_PER_BLOCK, end)};
     }
-    team_run(runtime->team, prepare_row, &job, rows);
-    team_run(runtime->team, multiply_panel, &job, blocks * weights->panels);
+    parallel_for(runtime->pool, prepare_row, &job, rows);
+    parallel_for(runtime->pool, multiply_panel, &job, blocks * weights->panels);
     return true;
 }

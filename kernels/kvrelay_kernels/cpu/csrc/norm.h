@@ -1,4 +1,4 @@
-/* RMS and layer norms, and the op that adds one to the residual. */
+/* RMS and layer norms, and the ops that add or copy a normalized row. */
 #pragma once
 
 /* out may be x. */
@@ -8,7 +8,7 @@ INLINE void normalize(const struct norm *norm, const float *x, float *out, int64
         for (int64_t i = 0; i < count; i += GROUP)
             UNROLLED (v, GROUP_VECS)
                 sums.part[v] += load_some(x + i + v * LANES, count - i - v * LANES);
-        const float mean = fold(sums) / (float)count;
+        const float mean = sum_lanes(sums) / (float)count;
         for (int64_t k = 0; k < count; k++) out[k] = x[k] - mean;
         x = out;
     }
@@ -19,20 +19,44 @@ INLINE void normalize(const struct norm *norm, const float *x, float *out, int64
 
 struct add_normed_job {
     const struct add_normed *op;
-    const struct scratch *own;
+    const struct scratch *per_thread;
 };
 
 KERNEL void add_normed_row(const void *context, int64_t row, int thread) {
     const struct add_normed_job *job = context;
     const int64_t width = job->op->width;
-    float *normed = (float *)job->own[thread].data, *out = job->op->out + row * width;
+    float *normed = (float *)job->per_thread[thread].data, *out = job->op->out + row * width;
     normalize(&job->op->norm, job->op->x + row * width, normed, width);
     for (int64_t k = 0; k < width; k++) out[k] += normed[k];
 }
 
 KERNEL bool run_add_normed(struct runtime *runtime, const void *arguments) {
-    const struct add_normed_job job = {arguments, runtime->own};
+    const struct add_normed_job job = {arguments, runtime->per_thread};
     if (!reserve_scratch(runtime, 0, job.op->width * sizeof(float))) return false;
-    team_run(runtime->team, add_normed_row, &job, *job.op->batch.rows);
+    parallel_for(runtime->pool, add_normed_row, &job, *job.op->batch.rows);
+    return true;
+}
+
+struct copy_columns_job {
+    const struct copy_columns *op;
+    const struct scratch *per_thread;
+};
+
+KERNEL void copy_columns_row(const void *context, int64_t row, int thread) {
+    const struct copy_columns_job *job = context;
+    const struct copy_columns *op = job->op;
+    const float *x = op->x + row * op->width;
+    if (op->norm.weight) {
+        float *normed = (float *)job->per_thread[thread].data;
+        normalize(&op->norm, x, normed, op->width);
+        x = normed;
+    }
+    memcpy(op->out + row * op->out_width + op->at, x + op->first, op->count * sizeof *x);
+}
+
+KERNEL bool run_copy_columns(struct runtime *runtime, const void *arguments) {
+    const struct copy_columns_job job = {arguments, runtime->per_thread};
+    if (!reserve_scratch(runtime, 0, job.op->width * sizeof(float))) return false;
+    parallel_for(runtime->pool, copy_columns_row, &job, *job.op->batch.rows);
     return true;
 }

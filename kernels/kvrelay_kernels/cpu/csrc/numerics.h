@@ -1,14 +1,14 @@
 /* Rounding, reductions and elementary functions that give the same bits at every vector width. */
 #pragma once
 
-/* Sums run in 16 logical lanes on every tier: lane j takes terms j, j + 16, ... in order. */
+/* Sums run in 16 logical lanes on every backend: lane j takes terms j, j + 16, ... in order. */
 enum { GROUP = 16, GROUP_VECS = GROUP / LANES };
 struct lanes {
     vec part[GROUP_VECS];
 };
 
-/* Lane j is added to lane j + 8, then j + 4, j + 2 and j + 1. */
-INLINE float fold(struct lanes sums) {
+/* Sums the 16 lanes: lane j is added to lane j + 8, then j + 4, j + 2 and j + 1. */
+INLINE float sum_lanes(struct lanes sums) {
     float lane[GROUP];
     memcpy(lane, &sums, sizeof lane);
     UNROLLED (level, 4) {
@@ -26,7 +26,7 @@ INLINE float sum_of_products(const float *a, const float *b, int64_t count) {
             sums.part[v] =
                 fused(load_some(a + at, count - at), load_some(b + at, count - at), sums.part[v]);
         }
-    return fold(sums);
+    return sum_lanes(sums);
 }
 
 /* count is a multiple of GROUP. */
@@ -58,7 +58,8 @@ INLINE vec exp_negative(vec x) {
     return (vec)(~(x < splat(-60)) & (ivec)(p * (vec)((uvec)shifted << 23)));
 }
 
-/* 2^(x * factor) for x <= 0, to 1e-4: enough for what is then rounded to BF16, in half the time. */
+/* 2^(x * factor) for x <= 0, to 1e-4. That is enough for a result that is rounded to BF16, and
+ * takes half the time of exp_negative. */
 INLINE vec rough_exp2(vec x, float factor) {
     const vec rounder = splat(0x1.8p23f + 127);
     vec shifted = fused(x, splat(factor), rounder), r = fused(x, splat(factor), rounder - shifted);
@@ -91,7 +92,7 @@ INLINE double natural_log(double x) {
     return 2 * z * series + (exponent - 1) * 0.6931471805599453;
 }
 
-/* To nearest, ties to even; for a scalar's bits or a vector's. */
+/* Rounds to nearest, ties to even. It takes the bits of a float or of a vector. */
 #define ROUND_TO_BF16(bits) (((bits) + 0x7fff + ((bits) >> 16 & 1)) & 0xffff0000)
 
 INLINE uint32_t bits_of(float x) {

@@ -1,22 +1,22 @@
-/* The two ops that only fetch rows. */
+/* Embed and SelectRows, which only copy rows. */
 #pragma once
 
 /* The table is a packed matrix with a column per token, so tied embeddings need no second copy. */
 INLINE void read_floats(int dtype, const struct matrix *m, const char *group, int column,
                         float *out) {
     const int64_t pair = pair_of(dtype);
-    for (int64_t k = 0; k < m->depth; k++)
+    for (int64_t k = 0; k < m->inputs; k++)
         out[k] = load_element(dtype, group, (k / pair * GROUP + column) * pair + k % pair);
 }
 
 INLINE void read_codes(const struct matrix *m, const char *step, int column, float *out) {
     const int terms = terms_in_step(m->dtype), v = column / LANES, lane = column % LANES;
-    for (int64_t k = 0; k < m->depth;) {
+    for (int64_t k = 0; k < m->inputs;) {
         const vec headers = load(step + v * sizeof(vec));
         const float scale = scales_of(headers)[lane], zero = zeros_of(headers)[lane];
-        step += CODED_STEP_BYTES;
-        for (const int64_t end = k + m->run; k < end; k += terms, step += CODED_STEP_BYTES)
-            for (int i = 0; i < smaller_of(terms, m->depth - k); i++) {
+        step += QUANTIZED_STEP_BYTES;
+        for (const int64_t end = k + m->run; k < end; k += terms, step += QUANTIZED_STEP_BYTES)
+            for (int i = 0; i < smaller_of(terms, m->inputs - k); i++) {
                 const vec part = load_part(m->dtype, step, v, m->dtype == FP8 ? i : i / 2);
                 const float code = m->dtype == FP8 ? part[lane] * FP8_UNIT
                                                    : ((signed_shorts)part)[2 * lane + i % 2];
@@ -28,14 +28,14 @@ INLINE void read_codes(const struct matrix *m, const char *step, int column, flo
 KERNEL void embed_row(const void *context, int64_t row, int thread) {
     const struct embed *op = context;
     const struct matrix *table = &op->table;
-    const int64_t token = op->batch.tokens[row] - op->first_token, depth = table->depth;
+    const int64_t token = op->batch.tokens[row] - op->first_token, depth = table->inputs;
     float *out = op->out + row * depth;
     if (token < 0 || token >= table->outputs) {
         memset(out, 0, depth * sizeof *out);
         return;
     }
     const char *group = group_start(table, token / PANEL, token % PANEL / GROUP);
-    if (is_coded(table->dtype)) read_codes(table, group, token % GROUP, out);
+    if (is_quantized(table->dtype)) read_codes(table, group, token % GROUP, out);
     else WITH_DTYPE(read_floats, table->dtype, table, group, token % GROUP, out);
     for (int64_t k = 0; k < depth; k++) out[k] *= op->scale;
     for (int64_t k = 0; op->positions && k < depth; k++)
@@ -44,7 +44,7 @@ KERNEL void embed_row(const void *context, int64_t row, int thread) {
 
 KERNEL bool run_embed(struct runtime *runtime, const void *arguments) {
     const struct embed *op = arguments;
-    team_run(runtime->team, embed_row, op, *op->batch.rows);
+    parallel_for(runtime->pool, embed_row, op, *op->batch.rows);
     return true;
 }
 

@@ -1,12 +1,12 @@
-/* Picks tokens from logits without sorting the vocabulary.
- * Filters apply in this order: penalties, shifts, mask, temperature, min-p and top-k, top-p. A
- * token that ties with the last one kept is kept too. The pick walks the survivors in token order.
- */
+/* Samples tokens from logits without sorting the vocabulary.
+ * The steps, in order: penalties, biases, mask, temperature, min-p and top-k, top-p. A token that
+ * ties with the last one kept is kept too. The random number selects among the kept tokens by their
+ * cumulative weight, in order of token id. */
 #pragma once
 
 struct sample_job {
-    struct draw *draws;
-    const struct scratch *own;
+    const struct sampling *batch;
+    const struct scratch *per_thread;
     int64_t vocabulary, padded;
 };
 
@@ -35,7 +35,7 @@ KERNEL void keep_best(const float *scores, int64_t vocabulary, int32_t *heap, in
     }
 }
 
-/* weights = e^((scores - top) / temperature), or zero under either floor. Returns their sum. */
+/* weights = e^((scores - top) / temperature), or zero below either threshold. Returns their sum. */
 KERNEL float weigh(const float *scores, float *weights, int64_t padded, float top,
                    float temperature, float score_floor, float weight_floor) {
     struct lanes sums = {0};
@@ -48,7 +48,7 @@ KERNEL float weigh(const float *scores, float *weights, int64_t padded, float to
             store(weights + i + v * LANES, weight);
             sums.part[v] += weight;
         }
-    return fold(sums);
+    return sum_lanes(sums);
 }
 
 INLINE float mass_from(const float *weights, int64_t padded, float floor) {
@@ -58,12 +58,12 @@ INLINE float mass_from(const float *weights, int64_t padded, float floor) {
             vec weight = load(weights + i + v * LANES);
             sums.part[v] += choose(weight >= splat(floor), weight, splat(0));
         }
-    return fold(sums);
+    return sum_lanes(sums);
 }
 
-/* The highest floor that keeps the wanted mass, by bisection: positive floats order as their bits.
- */
-INLINE float nucleus_floor(const float *weights, int64_t padded, float wanted) {
+/* The highest threshold for which the weights at or above it sum to at least `wanted`. It bisects
+ * on the bits, since positive floats order as their bits do. */
+INLINE float top_p_threshold(const float *weights, int64_t padded, float wanted) {
     uint32_t low = 0, high = bits_of(1);
     while (low < high) {
         uint32_t middle = high - (high - low) / 2;
@@ -73,18 +73,18 @@ INLINE float nucleus_floor(const float *weights, int64_t padded, float wanted) {
     return float_of(low);
 }
 
-INLINE int32_t pick_random(const struct sample_job *job, const struct draw *draw,
+INLINE int32_t pick_random(const struct sample_job *job, const struct sampling_params *params,
                            const float *scores, float top, float *weights, int32_t *tokens) {
     float score_floor = -INFINITY;
-    if (draw->top_k > 0 && draw->top_k < job->vocabulary) {
-        keep_best(scores, job->vocabulary, tokens, draw->top_k);
+    if (params->top_k > 0 && params->top_k < job->vocabulary) {
+        keep_best(scores, job->vocabulary, tokens, params->top_k);
         score_floor = scores[tokens[0]];
     }
     float mass =
-        weigh(scores, weights, job->padded, top, draw->temperature, score_floor, draw->min_p);
+        weigh(scores, weights, job->padded, top, params->temperature, score_floor, params->min_p);
 
-    /* Tokens this light cannot reach the nucleus even all together, so the search skips them. */
-    const float negligible = mass * (1 - draw->top_p) / (float)(2 * job->vocabulary);
+    /* Tokens below this weight cannot be within top-p even all together, so they are dropped. */
+    const float negligible = mass * (1 - params->top_p) / (float)(2 * job->vocabulary);
     int64_t count = 0;
     for (int64_t token = 0; token < job->vocabulary; token++) {
         float weight = weights[token];
@@ -94,9 +94,10 @@ INLINE int32_t pick_random(const struct sample_job *job, const struct draw *draw
     }
     const int64_t padded = round_up(count, GROUP);
     memset(weights + count, 0, (padded - count) * sizeof *weights);
-    const float floor = draw->top_p < 1 ? nucleus_floor(weights, padded, draw->top_p * mass) : 0;
+    const float floor =
+        params->top_p < 1 ? top_p_threshold(weights, padded, params->top_p * mass) : 0;
 
-    double remaining = draw->uniform * mass_from(weights, padded, floor);
+    double remaining = params->uniform * mass_from(weights, padded, floor);
     int32_t picked = -1;
     for (int64_t i = 0; i < count && remaining >= 0; i++) {
         if (weights[i] < floor) continue;
@@ -106,13 +107,12 @@ INLINE int32_t pick_random(const struct sample_job *job, const struct draw *draw
     return picked;
 }
 
-INLINE void list_best(struct draw *draw, int64_t vocabulary, float top, double log_mass,
-                      int32_t *heap) {
-    keep_best(draw->logits, vocabulary, heap, draw->top_count);
-    for (int64_t size = draw->top_count - 1; size >= 0; size--) {
-        draw->top_tokens[size] = heap[0];
-        draw->top_logprobs[size] = (double)draw->logits[heap[0]] - top - log_mass;
-        sift_down(draw->logits, heap, size, 0, heap[size]);
+INLINE void list_best(const float *logits, int64_t vocabulary, float top, double log_mass,
+                      int32_t *heap, struct token_logprob *best, int64_t count) {
+    keep_best(logits, vocabulary, heap, count);
+    for (int64_t size = count - 1; size >= 0; size--) {
+        best[size] = (struct token_logprob){heap[0], (double)logits[heap[0]] - top - log_mass};
+        sift_down(logits, heap, size, 0, heap[size]);
     }
 }
 
@@ -123,21 +123,50 @@ INLINE int32_t rank_of(const float *scores, int32_t vocabulary, int32_t token) {
     return rank;
 }
 
-/* Returns -1 if no token is left. */
-INLINE int32_t pick(const struct sample_job *job, const struct draw *draw, float *scores,
-                    float *weights, int32_t *tokens) {
-    for (int64_t i = 0; i < draw->penalized_count; i++) {
-        float logit = draw->logits[draw->penalized[i]];
-        scores[draw->penalized[i]] =
-            logit > 0 ? logit / draw->repetition_penalty : logit * draw->repetition_penalty;
-    }
-    for (int64_t i = 0; i < draw->shifted_count; i++) scores[draw->shifted[i]] += draw->shifts[i];
-    for (int64_t i = 0; draw->allowed && i < job->vocabulary; i++)
-        if (!(draw->allowed[i / 8] >> i % 8 & 1)) scores[i] = -INFINITY;
+/* A logit after the penalties and its bias. Their sum is taken in float64, and rounded once. */
+INLINE float penalized(const struct sampling_params *params, float logit, int32_t count,
+                       double bias) {
+    const int32_t generated = count & (IN_PROMPT - 1);
+    if (count)
+        logit = logit > 0 ? logit / params->repetition_penalty : logit * params->repetition_penalty;
+    if (generated) bias -= params->frequency_penalty * generated + params->presence_penalty;
+    return logit + (float)bias;
+}
 
+/* Applies the penalties, the biases and the mask to scores, which start as a copy of logits. */
+INLINE void adjust(const struct sampling *batch, const struct sampling_params *params,
+                   const float *logits, float *scores) {
+    const int64_t vocabulary = batch->vocabulary;
+    const int32_t *counts =
+        params->counts_row < 0 ? NULL : batch->counts + params->counts_row * vocabulary;
+    for (int64_t first = 0; counts && first < vocabulary; first += GROUP) {
+        const int64_t end = smaller_of(first + GROUP, vocabulary);
+        uint64_t pairs[GROUP / 2], any = end - first < GROUP;
+        if (!any) { /* Most counts are zero, so whole groups are skipped. */
+            memcpy(pairs, counts + first, sizeof pairs);
+            UNROLLED (i, GROUP / 2) any |= pairs[i];
+        }
+        for (int64_t i = first; any && i < end; i++)
+            if (counts[i]) scores[i] = penalized(params, logits[i], counts[i], 0);
+    }
+    const struct constraints *own = (const void *)(batch->constraints + params->constraints_at);
+    for (int64_t i = 0; i < own->bias_count; i++) {
+        const struct token_bias each = own->biases[i];
+        const int32_t count = (counts ? counts[each.token] : 0) + each.drafted;
+        scores[each.token] = penalized(params, logits[each.token], count, each.bias);
+    }
+    const uint8_t *allowed = own->has_mask ? (const void *)(own->biases + own->bias_count) : NULL;
+    for (int64_t i = 0; allowed && i < vocabulary; i++)
+        if (!(allowed[i / 8] >> i % 8 & 1)) scores[i] = -INFINITY;
+}
+
+/* Returns -1 if no token is left. */
+INLINE int32_t pick(const struct sample_job *job, const struct sampling_params *params,
+                    const float *logits, float *scores, float *weights, int32_t *tokens) {
+    adjust(job->batch, params, logits, scores);
     const float top = largest(scores, job->padded);
     if (!isfinite(top)) return -1;
-    if (draw->temperature > 0) return pick_random(job, draw, scores, top, weights, tokens);
+    if (params->temperature > 0) return pick_random(job, params, scores, top, weights, tokens);
     int32_t token = 0;
     while (scores[token] != top) token++;
     return token;
@@ -145,37 +174,44 @@ INLINE int32_t pick(const struct sample_job *job, const struct draw *draw, float
 
 KERNEL void sample_one(const void *context, int64_t item, int thread) {
     const struct sample_job *job = context;
-    struct draw *draw = &job->draws[item];
+    const struct sampling *batch = job->batch;
+    const struct sampling_params *params = batch->params + item;
+    struct sample_result *result = (void *)(batch->results + item * batch->result_words);
+    const float *logits = batch->logits + params->row * batch->vocabulary;
     const int64_t vocabulary = job->vocabulary, padded = job->padded;
-    float *scores = (float *)job->own[thread].data, *weights = scores + padded;
+    float *scores = (float *)job->per_thread[thread].data, *weights = scores + padded;
     int32_t *tokens = (int32_t *)(weights + padded);
 
-    draw->token = -1;
+    result->token = -1;
     uint32_t broken = 0;
     for (int64_t i = 0; i < vocabulary; i++)
-        broken |= (~bits_of(scores[i] = draw->logits[i]) & 0x7f800000) == 0;
+        broken |= (~bits_of(scores[i] = logits[i]) & 0x7f800000) == 0;
     if (broken) return;
     for (int64_t i = vocabulary; i < padded; i++) scores[i] = -INFINITY;
 
     /* Logprobs describe the model, so they come before penalties, temperature and filters. */
     float raw_top = 0;
     double log_mass = 0;
-    if (draw->top_count >= 0) {
+    if (params->top_logprobs >= 0) {
         raw_top = largest(scores, padded);
         log_mass = natural_log(weigh(scores, weights, padded, raw_top, 1, -INFINITY, 0));
-        if (draw->top_count) list_best(draw, vocabulary, raw_top, log_mass, tokens);
+        if (params->top_logprobs)
+            list_best(logits, vocabulary, raw_top, log_mass, tokens, result->top,
+                      params->top_logprobs);
     }
 
-    const int32_t token = draw->given ? *draw->given : pick(job, draw, scores, weights, tokens);
-    draw->token = token;
-    draw->rank = draw->given ? rank_of(scores, vocabulary, token) : 0;
-    if (token >= 0) draw->logprob = (double)draw->logits[token] - raw_top - log_mass;
+    const bool given = params->given >= 0;
+    const int32_t token =
+        given ? params->given : pick(job, params, logits, scores, weights, tokens);
+    result->token = token;
+    result->rank = given ? rank_of(scores, vocabulary, token) : 0;
+    if (token >= 0) result->logprob = (double)logits[token] - raw_top - log_mass;
 }
 
-KERNEL bool run_sample(struct runtime *runtime, struct draw *draws, int64_t count,
-                       int64_t vocabulary) {
-    struct sample_job job = {draws, runtime->own, vocabulary, round_up(vocabulary, GROUP)};
+KERNEL bool run_sample(struct runtime *runtime, const struct sampling *batch) {
+    const int64_t vocabulary = batch->vocabulary;
+    struct sample_job job = {batch, runtime->per_thread, vocabulary, round_up(vocabulary, GROUP)};
     if (!reserve_scratch(runtime, 0, 3 * job.padded * sizeof(float))) return false;
-    team_run(runtime->team, sample_one, &job, count);
+    parallel_for(runtime->pool, sample_one, &job, batch->count);
     return true;
 }

@@ -1,4 +1,5 @@
-/* Brings a stretch of one head's KV into the form that the multiply-add loop reads. */
+/* Finds 256 positions of one head's KV, and copies them if the matmul loop cannot read them in
+ * place. */
 #pragma once
 
 enum {
@@ -6,13 +7,14 @@ enum {
     SEGMENT_GROUPS = SEGMENT / GROUP,
 };
 
-/* Where each 16 positions of a segment start. Past its end the last 16 stand in. */
+/* Where each 16 positions of a segment start. Entries past its end repeat the last 16. */
 struct segment {
     const char *keys[SEGMENT_GROUPS], *values[SEGMENT_GROUPS];
     int64_t length, slots;
+    int64_t first; /* Positions before this one are outside the window, and may hold anything. */
 };
 
-/* The pool is read where it lies if its blocks are made of whole groups of columns. */
+/* The pool is read in place if the block size and head_dim are multiples of 16. */
 INLINE bool reads_in_place(const struct kv_layer *kv) {
     return kv->block_size % GROUP == 0 && kv->head_dim % GROUP == 0;
 }
@@ -32,7 +34,7 @@ INLINE void find_segment(const struct kv_layer *kv, const int32_t *table, int64_
     }
 }
 
-/* The memory that a segment lies in, as equal pieces. */
+/* Splits a segment's memory into equal pieces, for prefetching. */
 INLINE void find_pieces(const struct kv_layer *kv, const int32_t *table, int64_t head,
                         int64_t start, int64_t end, const char *pieces[SEGMENT_GROUPS]) {
     for (int g = 0; g < SEGMENT_GROUPS; g++) {
@@ -42,7 +44,7 @@ INLINE void find_pieces(const struct kv_layer *kv, const int32_t *table, int64_t
     }
 }
 
-/* Any other shape is first copied into blocks of 16 slots. */
+/* KV that cannot be read in place is copied into blocks of 16 slots. */
 INLINE void gather_segment(int dtype, const struct kv_layer *kv, const int32_t *table, int64_t head,
                            int64_t start, char *to, struct segment *segment) {
     const int64_t size = element_bytes(dtype), padded = round_up(kv->head_dim, GROUP);
@@ -50,7 +52,7 @@ INLINE void gather_segment(int dtype, const struct kv_layer *kv, const int32_t *
     const int64_t key_width = width_of(kv, false), value_width = width_of(kv, true);
     const int64_t value_stride = kv->codes[0] ? value_width : padded;
     memset(to, 0, groups * 2 * half_bytes);
-    for (int64_t i = 0; i < segment->length; i++) {
+    for (int64_t i = segment->first; i < segment->length; i++) {
         const char *keys = head_in_block(kv, table, start + i, head, false),
                    *values = head_in_block(kv, table, start + i, head, true);
         char *group = to + i / GROUP * 2 * half_bytes;

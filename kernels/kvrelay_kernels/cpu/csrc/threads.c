@@ -19,16 +19,16 @@ enum {
     ITEMS_PER_RENEWAL = 16,
 };
 
-struct member {
+struct pool_thread {
     /* Its unclaimed items: the first in the low half, and the end in the high half. */
     _Alignas(64) _Atomic uint64_t items;
     _Alignas(64) _Atomic bool asleep;
-    struct team *team;
+    struct thread_pool *pool;
     pthread_cond_t wake;
     pthread_t thread;
 };
 
-struct team {
+struct thread_pool {
     struct sharing sharing;
     int started;
     pthread_mutex_t lock;
@@ -38,10 +38,11 @@ struct team {
     /* Read only by a thread that holds an unfinished item, so never while they change. */
     _Alignas(64) task_fn task;
     const void *context;
-    _Atomic uint32_t invitations, changes;
-    _Atomic int size, shares; /* Who may work now, and among whom the run was first divided. */
+    _Atomic uint32_t wakeups, changes;
+    _Atomic int size;   /* How many threads may work now. */
+    _Atomic int shares; /* Among how many the items were first divided. */
     _Atomic bool stopping;
-    struct member members[];
+    struct pool_thread threads[];
 };
 
 static void wait_a_moment(int waited) {
@@ -57,22 +58,23 @@ static void wait_a_moment(int waited) {
 }
 
 /* Only the caller's thread counts, so that the count needs no locked instruction. */
-static void count_progress(struct team *team) {
-    atomic_store_explicit(&team->progress, team->progress + 1, memory_order_relaxed);
-    if (team->progress % ITEMS_PER_RENEWAL == 0) cores_claim(&team->sharing, CLAIM_NANOSECONDS);
+static void count_progress(struct thread_pool *pool) {
+    atomic_store_explicit(&pool->progress, pool->progress + 1, memory_order_relaxed);
+    if (pool->progress % ITEMS_PER_RENEWAL == 0) cores_claim(&pool->sharing, CLAIM_NANOSECONDS);
 }
 
-uint64_t team_progress(const struct team *team) { return team->progress; }
-int team_size(const struct team *team) { return team->size; }
+uint64_t pool_progress(const struct thread_pool *pool) { return pool->progress; }
+int pool_size(const struct thread_pool *pool) { return pool->size; }
 
-/* A borrowed core goes back as soon as the board changes, until the caller has counted again. */
-static bool may_work(const struct team *team, int thread) {
-    return thread < team->size &&
-           (thread < team->sharing.own_threads || team->changes == cores_changes(&team->sharing));
+/* A thread on a borrowed core stops as soon as the table of cores changes, until the caller has
+ * worked out the new size. */
+static bool may_work(const struct thread_pool *pool, int thread) {
+    return thread < pool->size &&
+           (thread < pool->sharing.own_threads || pool->changes == cores_changes(&pool->sharing));
 }
 
-/* A member takes its own items from the front, and others take them from the back. -1 is none. */
-static int64_t claim(struct member *from, bool own) {
+/* A thread takes its own items from the front, and steals from the back. -1 means none. */
+static int64_t claim(struct pool_thread *from, bool own) {
     for (uint64_t items = from->items; (uint32_t)items < items >> 32;)
         if (atomic_compare_exchange_weak(&from->items, &items,
                                          own ? items + 1 : items - (1ull << 32)))
@@ -80,65 +82,65 @@ static int64_t claim(struct member *from, bool own) {
     return -1;
 }
 
-static void sleep_until_needed(struct team *team, int thread, uint32_t answered) {
-    struct member *self = &team->members[thread];
-    pthread_mutex_lock(&team->lock);
+static void sleep_until_needed(struct thread_pool *pool, int thread, uint32_t seen) {
+    struct pool_thread *self = &pool->threads[thread];
+    pthread_mutex_lock(&pool->lock);
     self->asleep = true;
-    if ((team->invitations == answered || thread >= team->size) && !team->stopping)
-        pthread_cond_wait(&self->wake, &team->lock);
+    if ((pool->wakeups == seen || thread >= pool->size) && !pool->stopping)
+        pthread_cond_wait(&self->wake, &pool->lock);
     self->asleep = false;
-    pthread_mutex_unlock(&team->lock);
+    pthread_mutex_unlock(&pool->lock);
 }
 
-static void wake(struct team *team, struct member *member) {
+static void wake(struct thread_pool *pool, struct pool_thread *member) {
     if (!member->asleep || !atomic_exchange(&member->asleep, false)) return;
-    pthread_mutex_lock(&team->lock); /* Once it has let go of this, it is waiting. */
-    pthread_mutex_unlock(&team->lock);
+    pthread_mutex_lock(&pool->lock); /* The sleeper holds this lock until it is in cond_wait. */
+    pthread_mutex_unlock(&pool->lock);
     pthread_cond_signal(&member->wake);
 }
 
-/* Opens the current run to as many threads as there are cores for. */
-static void invite(struct team *team, uint32_t changes, int size) {
-    team->changes = changes;
-    team->size = size;
-    team->invitations++;
-    for (int i = 1; i < size; i++) wake(team, &team->members[i]);
+/* Wakes `size` threads to work on the current loop. */
+static void wake_threads(struct thread_pool *pool, uint32_t changes, int size) {
+    pool->changes = changes;
+    pool->size = size;
+    pool->wakeups++;
+    for (int i = 1; i < size; i++) wake(pool, &pool->threads[i]);
 }
 
-static void follow_board(struct team *team) {
-    const uint32_t changes = cores_changes(&team->sharing);
-    if (changes != team->changes) invite(team, changes, cores_allowed(&team->sharing));
+static void follow_table(struct thread_pool *pool) {
+    const uint32_t changes = cores_changes(&pool->sharing);
+    if (changes != pool->changes) wake_threads(pool, changes, cores_allowed(&pool->sharing));
 }
 
-static void work(struct team *team, int thread) {
+static void work(struct thread_pool *pool, int thread) {
     int64_t done = 0, item;
-    for (int shares = team->shares, turn = 0; turn < shares; turn++) {
+    for (int shares = pool->shares, turn = 0; turn < shares; turn++) {
         const int from = (thread + turn) % shares;
-        while (may_work(team, thread) &&
-               (item = claim(&team->members[from], from == thread)) >= 0) {
-            team->task(team->context, item, thread);
+        while (may_work(pool, thread) &&
+               (item = claim(&pool->threads[from], from == thread)) >= 0) {
+            pool->task(pool->context, item, thread);
             done++;
             if (thread) continue;
-            count_progress(team);
-            follow_board(team);
+            count_progress(pool);
+            follow_table(pool);
         }
     }
-    if (done) team->unfinished -= done;
+    if (done) pool->unfinished -= done;
 }
 
-static void *help(void *argument) {
-    struct team *team = ((struct member *)argument)->team;
-    const int thread = (struct member *)argument - team->members;
+static void *thread_main(void *argument) {
+    struct thread_pool *pool = ((struct pool_thread *)argument)->pool;
+    const int thread = (struct pool_thread *)argument - pool->threads;
     swap_float_mode(KERNEL_FLOAT_MODE);
-    uint32_t answered = 0;
-    for (int waited = 0; !team->stopping; waited++) {
-        const uint32_t invitation = team->invitations;
-        if (!may_work(team, thread) || (invitation == answered && waited >= SPINS + YIELDS)) {
-            sleep_until_needed(team, thread, invitation);
+    uint32_t seen = 0;
+    for (int waited = 0; !pool->stopping; waited++) {
+        const uint32_t wakeup = pool->wakeups;
+        if (!may_work(pool, thread) || (wakeup == seen && waited >= SPINS + YIELDS)) {
+            sleep_until_needed(pool, thread, wakeup);
             waited = 0;
-        } else if (invitation != answered) {
-            work(team, thread);
-            answered = invitation;
+        } else if (wakeup != seen) {
+            work(pool, thread);
+            seen = wakeup;
             waited = 0;
         } else {
             wait_a_moment(waited);
@@ -147,57 +149,58 @@ static void *help(void *argument) {
     return NULL;
 }
 
-struct team *team_start(const struct sharing *sharing) {
-    const size_t bytes = sizeof(struct team) + sharing->most_threads * sizeof(struct member);
-    struct team *team = aligned_alloc(64, bytes);
-    if (!team) return NULL;
-    memset(team, 0, bytes);
-    team->sharing = *sharing;
-    pthread_mutex_init(&team->lock, NULL);
-    for (team->started = 1; team->started < sharing->most_threads; team->started++) {
-        struct member *member = &team->members[team->started];
-        member->team = team;
+struct thread_pool *pool_start(const struct sharing *sharing) {
+    const size_t bytes =
+        sizeof(struct thread_pool) + sharing->most_threads * sizeof(struct pool_thread);
+    struct thread_pool *pool = aligned_alloc(64, bytes);
+    if (!pool) return NULL;
+    memset(pool, 0, bytes);
+    pool->sharing = *sharing;
+    pthread_mutex_init(&pool->lock, NULL);
+    for (pool->started = 1; pool->started < sharing->most_threads; pool->started++) {
+        struct pool_thread *member = &pool->threads[pool->started];
+        member->pool = pool;
         pthread_cond_init(&member->wake, NULL);
-        if (pthread_create(&member->thread, NULL, help, member)) {
-            team_stop(team);
+        if (pthread_create(&member->thread, NULL, thread_main, member)) {
+            pool_stop(pool);
             return NULL;
         }
     }
-    return team;
+    return pool;
 }
 
-void team_stop(struct team *team) {
-    team->stopping = true;
-    for (struct member *member = team->members + 1; member < team->members + team->started;
+void pool_stop(struct thread_pool *pool) {
+    pool->stopping = true;
+    for (struct pool_thread *member = pool->threads + 1; member < pool->threads + pool->started;
          member++) {
-        wake(team, member);
+        wake(pool, member);
         pthread_join(member->thread, NULL);
         pthread_cond_destroy(&member->wake);
     }
-    pthread_mutex_destroy(&team->lock);
-    free(team);
+    pthread_mutex_destroy(&pool->lock);
+    free(pool);
 }
 
-void team_run(struct team *team, task_fn task, const void *context, int64_t items) {
+void parallel_for(struct thread_pool *pool, task_fn task, const void *context, int64_t items) {
     if (items <= 1) {
         if (items) task(context, 0, 0);
-        count_progress(team);
+        count_progress(pool);
         return;
     }
-    cores_claim(&team->sharing, CLAIM_NANOSECONDS);
-    const uint32_t changes = cores_changes(&team->sharing);
-    const int size = cores_allowed(&team->sharing);
-    team->task = task;
-    team->context = context;
-    team->shares = size;
-    team->unfinished = items;
+    cores_claim(&pool->sharing, CLAIM_NANOSECONDS);
+    const uint32_t changes = cores_changes(&pool->sharing);
+    const int size = cores_allowed(&pool->sharing);
+    pool->task = task;
+    pool->context = context;
+    pool->shares = size;
+    pool->unfinished = items;
     for (int i = 0; i < size; i++)
-        team->members[i].items =
+        pool->threads[i].items =
             (items * (i + 1) + size - 1) / size << 32 | (items * i + size - 1) / size;
-    invite(team, changes, size);
-    work(team, 0);
-    /* Wait for items, not threads: a helper that the OS never scheduled delays nothing. */
-    for (int waited = 0; team->unfinished; waited += waited < SPINS) wait_a_moment(waited);
+    wake_threads(pool, changes, size);
+    work(pool, 0);
+    /* Waits for items, not threads, so a thread that the OS never scheduled delays nothing. */
+    for (int waited = 0; pool->unfinished; waited += waited < SPINS) wait_a_moment(waited);
 }
 
-void team_rest(struct team *team) { cores_claim(&team->sharing, 0); }
+void pool_release_cores(struct thread_pool *pool) { cores_claim(&pool->sharing, 0); }

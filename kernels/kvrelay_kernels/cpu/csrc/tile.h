@@ -1,9 +1,9 @@
-/* The multiply-add loop for floats, behind matmul and both halves of attention:
+/* The inner loop of matmul and of both products in attention:
  *     out[row][column] = sum over k of left[row][k] * right[k][column], in float32.
- * Order: each output is a single chain of fused multiply-adds along k. When the right side is BF16
- * the left is rounded to BF16 too, and each pair of terms is taken odd term first, as the BF16
+ * Order of summation: each output is one sequential sum along k, by fused multiply-adds. When right
+ * is BF16, left is rounded to BF16 too, and each pair of terms is taken odd term first, as the BF16
  * dot-product instruction does. Tiles split rows and columns, never k, so an output's bits do not
- * depend on its neighbours, the tile's shape or the instruction set. */
+ * depend on the other rows, the tile's shape or the instruction set. */
 #pragma once
 
 #ifndef HAS_DOT_PAIRS
@@ -11,7 +11,8 @@
 #endif
 #if defined(fused_exact)
 #elif defined(__x86_64__) && !defined(EMULATED_VECTORS)
-/* Spelt out, because GCC otherwise moves sums between registers and spills them, at half speed. */
+/* In assembly, because GCC otherwise moves sums between registers and spills them, at half speed.
+ */
 INLINE vec fused_exact(vec a, vec b, vec sum) {
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
@@ -22,27 +23,28 @@ INLINE vec fused_exact(vec a, vec b, vec sum) {
 
 enum { PANEL_GROUPS = 4, PANEL = PANEL_GROUPS * GROUP };
 
-/* A stretch of the right side along k. A step is one k, or one pair of them for BF16. */
+/* A contiguous range of k in the right operand. A step is one k, or a pair of them for BF16. */
 struct slab {
     const char *group[PANEL_GROUPS]; /* Where each 16 columns start. All must be readable. */
     int64_t steps;
 };
 
-/* What will be read next. Each group of a step takes a turn, in which it prefetches from one of
- * the streams: memory serves several at once twice as fast as it serves one. */
+/* The memory to prefetch. The loop takes the streams in turn, one for each 16 columns of each step,
+ * because memory serves several streams at once twice as fast as it serves one. */
 enum { STREAMS = 8, LEAD_BYTES = 64 * LANES };
 struct lookahead {
     const char *stream[STREAMS];
     uint64_t turn;
-    uint64_t stride; /* How far a stream moves on between its turns, on a wide tier. */
+    uint64_t stride; /* With AVX-512: the bytes between two prefetches from one stream. */
 };
 
-/* A wide tier's tile outruns memory. So it prefetches into L2, which can await more lines, and
- * shares a panel's prefetch with the tiles below it. Both would slow a narrow tier's. */
+/* With AVX-512 a tile computes faster than memory can feed it. So it prefetches into L2, which can
+ * have more misses outstanding, and spreads a panel's prefetches over all of its tiles. Both would
+ * slow a backend with narrower vectors. */
 enum { WIDE = LANES == GROUP };
 INLINE void prefetch(const char *p) { __builtin_prefetch(p, 0, WIDE ? 2 : 3); }
 
-/* Without a lookahead, a tile that reads four groups abreast prefetches just ahead in each. */
+/* Without a lookahead, a tile that reads all four column groups prefetches just ahead in each. */
 INLINE void prefetch_step(const struct lookahead *ahead, uint64_t turn, const char *const *group,
                           int groups, int64_t offset, int bytes) {
     if (ahead) {
@@ -53,12 +55,12 @@ INLINE void prefetch_step(const struct lookahead *ahead, uint64_t turn, const ch
     }
 }
 
-/* Up to 64 columns of the right side, which paging may have cut into several slabs. */
+/* Up to 64 columns of the right operand, which paging may have cut into several slabs. */
 struct panel {
     const struct slab *slabs;
     int64_t slab_count, step_bytes, columns;
     const struct lookahead *ahead; /* May be NULL. */
-    const struct matrix *weights;  /* If it is of one. */
+    const struct matrix *weights;  /* NULL in attention. */
 };
 
 /* The rows of a product. Each row of out has room for a whole panel. */
@@ -68,10 +70,10 @@ struct rows {
     int64_t left_stride, out_stride; /* In bytes, and in floats. */
 };
 
-/* The left side is held as BF16 where an instruction takes that, and as floats elsewhere. */
+/* The left operand is stored as BF16 if there is a BF16 dot-product instruction, else as floats. */
 INLINE int64_t left_bytes(int64_t dtype) { return HAS_DOT_PAIRS && dtype == BF16 ? 2 : 4; }
 
-/* Writes x as the left side of a product with dtype, and returns it as rounded. */
+/* Stores x in the left operand of a product with dtype, and returns it as rounded. */
 INLINE vec store_left(int64_t dtype, char *row, int64_t k, vec x) {
     if (dtype == BF16) x = (vec)ROUND_TO_BF16((uvec)x);
     if (left_bytes(dtype) == 2) {
@@ -105,7 +107,8 @@ INLINE vec multiply_add(int dtype, float left, vec right, vec sum) {
 #endif
 }
 
-/* Adds one term to every chain: of a BF16 pair the odd (1) or the even (0), or both at once. */
+/* Adds one term to every sum. For BF16 that is a pair's odd (1) or even (0) term, or both at once
+ * with the dot-product instruction. */
 INLINE void add_term(int dtype, int rows, int vecs, vec sums[][PANEL / LANES], const char *left,
                      int64_t left_stride, const char *const *group, int64_t offset, int term) {
     vec right[PANEL / LANES];
@@ -121,8 +124,8 @@ INLINE void add_term(int dtype, int rows, int vecs, vec sums[][PANEL / LANES], c
     }
 }
 
-/* As many column groups as leave two registers spare. Several rows must also keep the right side
- * in registers, to share it. */
+/* How many groups of 16 columns fit in the registers, with two to spare. A tile of several rows
+ * also keeps the right operand in registers. */
 INLINE int groups_at_once(int rows) {
     const int room = (REGISTERS - 2) / ((rows + (rows > 1)) * GROUP_VECS);
     return room >= 4 ? 4 : room >= 2 ? 2 : 1;

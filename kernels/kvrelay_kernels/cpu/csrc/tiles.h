@@ -8,7 +8,7 @@ typedef void (*tile_fn)(const struct rows *, const struct panel *);
 #define DEFINE_TILE(dtype, height)                                                            \
     KERNEL void tile_##dtype##_##height(const struct rows *rows, const struct panel *panel) { \
         if (height > TILE_ROWS) return;                                                       \
-        if (is_coded(dtype)) multiply_coded_tile(dtype, height, rows, panel);                 \
+        if (is_quantized(dtype)) multiply_quantized_tile(dtype, height, rows, panel);         \
         else multiply_tile(dtype, height, rows, panel);                                       \
     }
 #define NAME_TILE(dtype, height) tile_##dtype##_##height,
@@ -24,7 +24,7 @@ static const tile_fn TILES[][6] = {
     [INT4] = {EACH_HEIGHT(NAME_TILE, INT4)}, [FP8] = {EACH_HEIGHT(NAME_TILE, FP8)},
 };
 
-/* Two middling tiles at the end beat a full one and a sliver. */
+/* At the end, two tiles of half height are faster than a full one and a very short one. */
 INLINE int next_height(int rows_left) {
     return rows_left <= TILE_ROWS      ? rows_left
            : rows_left < 2 * TILE_ROWS ? (rows_left + 1) / 2
@@ -35,7 +35,7 @@ INLINE void multiply(int64_t dtype, struct rows rows, int count, struct panel pa
     while (count) {
         const int height = next_height(count);
         TILES[dtype][height - 1](&rows, &panel);
-        panel.ahead = NULL; /* Once is enough. */
+        panel.ahead = NULL; /* The first tile has done the prefetching. */
         rows.left += height * rows.left_stride;
         rows.out += height * rows.out_stride;
         count -= height;

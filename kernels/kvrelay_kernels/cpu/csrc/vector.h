@@ -1,4 +1,4 @@
-/* A vector of LANES floats, in the compiler's own notation. A tier adds the few primitives that
+/* A vector of LANES floats, in the compiler's own notation. A backend adds the few primitives that
  * the notation lacks. Build with -ffp-contract=off: only fused() may fuse. */
 #pragma once
 #include <math.h>

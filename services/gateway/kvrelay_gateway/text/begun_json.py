@@ -1,4 +1,4 @@
-"""Fits a JSON schema to the text that a continued message has so far, and that text to it."""
+"""Adapts a JSON schema and the text of a continued message to each other."""
 
 import json
 import re
@@ -13,7 +13,7 @@ _ESCAPE = re.compile(
 )
 
 
-def respelt(begun: str) -> str:
+def normalized(begun: str) -> str:
     """The same JSON, with no escapes that llguidance would not write and no blanks around it."""
     plain = _ESCAPE.sub(lambda escape: _written(json.loads(f'"{escape[0]}"')), begun)
     plain, bare = plain.lstrip(_BLANKS), _STRING.sub('""', plain)

@@ -7,12 +7,12 @@ import re
 import reprlib
 from typing import Any
 
-from kvrelay.errors import StartupError
-from kvrelay.files import read_text
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.files import read_text
 from kvrelay_gateway.errors import invalid
-from kvrelay_gateway.json_input import read_json_object
-from kvrelay_gateway.request import Chat, Function, Message, NamedTool
-from kvrelay_gateway.settings import FrontSettings
+from kvrelay_gateway.inputs.json_input import read_json_object
+from kvrelay_gateway.inputs.request import Chat, Function, Message, NamedTool
+from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.fitted_template import FittedTemplate
 from kvrelay_gateway.text.fitting import REASONING_KEYS, RESULT_MARKERS
 from kvrelay_gateway.text.markers import Markers
@@ -22,7 +22,7 @@ from kvrelay_gateway.text.tokenizer import Tokenizer
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, settings: FrontSettings) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: GatewaySettings) -> None:
         loaded = tokenizer.loaded
         given = settings.chat_template
         saved = _read_template(given) if given else loaded.chat_template or ""
@@ -39,7 +39,7 @@ class ChatTemplate:
         shows_thinking = settings.reasoning_parser == "auto" and END_THINK in self._source
         self._thinks = shows_thinking or settings.reasoning_parser == "think"
         self._parses_thinking = settings.reasoning_parser != "none"
-        # These open no turn, and the model or the developer may well have written them.
+        # These markers do not start a turn, so assistant and system messages may contain them.
         self._reply_markers = {*self._tool_format.markers, *RESULT_MARKERS}
         self._reply_markers |= {THINK, END_THINK} if self._thinks else set()
         written = self._source + self._template.sample
@@ -60,14 +60,14 @@ class ChatTemplate:
                 "messages",
                 "need a chat template: the model has none (--chat-template), so send a prompt",
             )
-        callable_, hidden = _callable_tools(chat), self.markers.new_disguise()
+        callable_, hidden = _callable_tools(chat), self.markers.new_placeholder()
         messages = [self._message(message, hidden) for message in chat.messages]
         tools = [
             {"type": "function", "function": _described(tool.function)}
             for tool in (chat.tools if callable_ else ())
         ]
-        tools = self.markers.disguised(tools, hidden, self._reply_markers)
-        variables = self.markers.disguised(self._variables(chat), hidden)
+        tools = self.markers.escaped(tools, hidden, self._reply_markers)
+        variables = self.markers.escaped(self._variables(chat), hidden)
         rendered = self._template.render(messages, tools, variables)
         try:
             ids = self.markers.encode(rendered, hidden)
@@ -95,7 +95,7 @@ class ChatTemplate:
             may_think_unprompted=self._parses_thinking and not (thinks or structured or continued),
         )
 
-    def _message(self, message: Message, disguise: str) -> dict[str, Any]:
+    def _message(self, message: Message, placeholder: str) -> dict[str, Any]:
         role = "system" if message.role == "developer" else message.role
         fields: dict[str, Any] = {
             "name": message.name,
@@ -112,11 +112,11 @@ class ChatTemplate:
                 for call in message.tool_calls
             ],
         }
-        fields = self.markers.disguised({k: v for k, v in fields.items() if v}, disguise)
+        fields = self.markers.escaped({k: v for k, v in fields.items() if v}, placeholder)
         if reasoning := message.reasoning or message.reasoning_content:
-            fields |= dict.fromkeys(REASONING_KEYS, self.markers.disguised(reasoning, disguise))
+            fields |= dict.fromkeys(REASONING_KEYS, self.markers.escaped(reasoning, placeholder))
         spare = () if role in ("user", "tool") else self._reply_markers
-        content = self.markers.disguised(message.content, disguise, spare)
+        content = self.markers.escaped(message.content, placeholder, spare)
         return {"role": role, "content": content, **fields}
 
     def _call_id(self, given: str) -> str:
@@ -140,9 +140,9 @@ class ChatTemplate:
         opens = not continues and chat.add_generation_prompt is not False
         return variables | {"add_generation_prompt": opens, "continue_final_message": continues}
 
-    def _begun(self, text: str, rendered: str, disguise: str) -> str:
+    def _begun(self, text: str, rendered: str, placeholder: str) -> str:
         for form in (text, text.lstrip(), text.rstrip()):  # A template may trim either end.
-            if rendered.endswith(self.markers.disguised(form, disguise, self._reply_markers)):
+            if rendered.endswith(self.markers.escaped(form, placeholder, self._reply_markers)):
                 return form
         return text.strip()
 
@@ -186,7 +186,7 @@ def _callable_tools(chat: Chat) -> list[Function]:
 
 
 def _described(tool: Function) -> dict[str, Any]:
-    """With the optional fields that some templates cannot do without."""
+    """Describes a tool, filling in optional fields that some templates require."""
     fields = {"name": tool.name, "description": tool.description or ""}
     parameters = tool.parameters or {"type": "object", "properties": {}}
     return {**fields, "parameters": parameters, **({"strict": True} if tool.strict else {})}

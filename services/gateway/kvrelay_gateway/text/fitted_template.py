@@ -116,7 +116,7 @@ class FittedTemplate:
                 self._roles_with_parts.add(role)
 
     def _find_fits(self, least: _Fit) -> list[_Fit]:
-        """From the one that changes least. A chat gets the first with which nothing is lost."""
+        """Lists the fits, least invasive first. A chat uses the first that loses nothing."""
         if not self._keeps(_Fit(), [_SYSTEM, _SYSTEM, _USER]):
             takes_one = self._keeps(_Fit(), [_SYSTEM, _USER])
             least = least.plus(

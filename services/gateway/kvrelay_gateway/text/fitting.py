@@ -19,7 +19,7 @@ Tools = list[dict[str, Any]]
 
 
 def with_object_arguments(messages: Messages) -> Messages:
-    """Arguments that are no JSON object, such as those of a call that was cut, go inside one."""
+    """Wraps arguments that are not a JSON object, as in a truncated call, in an object."""
 
     def wrapped(call: dict[str, Any]) -> dict[str, Any]:
         if isinstance(arguments := call["function"]["arguments"], dict):
@@ -98,7 +98,7 @@ def with_neighbours_joined(messages: Messages) -> Messages:
 
 
 def with_alternation_around_calls(messages: Messages) -> Messages:
-    """Adds an empty turn where only calls and results part two turns of one speaker."""
+    """Inserts an empty turn where only tool calls and results separate two of one role."""
     turns: Messages = []
     previous = None
     for message in messages:

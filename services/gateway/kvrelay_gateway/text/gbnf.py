@@ -15,7 +15,7 @@ from typing import NamedTuple
 from kvrelay_gateway.text.lark import FormatError, check_limit, derivable, literal, unenforceable
 
 MAX_NESTING = 20
-MAX_SYMBOLS = 10_000  # The parser can take time in line with the square of their number.
+MAX_SYMBOLS = 10_000  # Parsing can take time quadratic in their number.
 
 _MOST_ITEMS_IN_A_TERMINAL = 2000
 

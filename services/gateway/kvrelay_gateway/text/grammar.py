@@ -10,9 +10,9 @@ from typing import NamedTuple
 import orjson
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from kvrelay.matchers import new_matcher, with_room_for
+from kvrelay.text.matchers import new_matcher, with_room_for
 from kvrelay_gateway.errors import invalid
-from kvrelay_gateway.request import Function, Structure
+from kvrelay_gateway.inputs.request import Function, StructuredOutputs
 from kvrelay_gateway.text import begun_json
 from kvrelay_gateway.text.json_rules import json_rule
 from kvrelay_gateway.text.lark import FormatError, check_size, literal, reason_in, unenforceable
@@ -23,7 +23,7 @@ from kvrelay_gateway.text.schemas import as_arguments, certain_length_of, enforc
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from kvrelay_gateway.text.user_grammars import grammar_rule
 
-MAX_BEGUN_CPU_SECONDS = 2  # An ambiguous grammar takes time in line with the cube of a text.
+MAX_BEGUN_CPU_SECONDS = 2  # An ambiguous grammar takes time cubic in the text's length.
 
 _ANY_OBJECT = {"type": "object"}
 _ANY_TEXT = "/(?s:.*)/"
@@ -31,12 +31,12 @@ _ANY_TEXT = "/(?s:.*)/"
 # count can make that gigabytes, so beyond this length the model chooses the tokens instead.
 _MOST_FORCED = 4096
 _NO_FORCING = '%llguidance {"no_forcing": true}'
-_MOST_ALTERNATIVES = 2000  # For which a caller's own grammar gets more room in the parser.
+_MOST_ALTERNATIVES = 2000  # The most for which a caller's grammar enlarges the parser's rows.
 
 
 class Grammar(NamedTuple):
     source: str = ""
-    """Empty if anything goes."""
+    """Empty if the output is unconstrained."""
     prefix: Sequence[int] = ()
     """Tokens that the grammar takes before the reply's own."""
 
@@ -54,7 +54,7 @@ class GrammarCompiler:
             if len(token) == 1 or token.startswith("<0x")
         }
 
-    def form_under(self, structure: Structure | None, form: ReplyForm) -> ReplyForm:
+    def form_under(self, structure: StructuredOutputs | None, form: ReplyForm) -> ReplyForm:
         """A format that spells an opening <think> has it as content, so the reply cannot think."""
         if not structure or form.must_call or form.thinking is not Thinking.MAY_OPEN:
             return form
@@ -65,7 +65,7 @@ class GrammarCompiler:
         takes_any_tag = not self._feed(matcher, b"<qzqzq>")  # As a regex such as `.+` does.
         return replace(form, thinking=Thinking.NEVER) if takes_think and not takes_any_tag else form
 
-    def compile(self, structure: Structure | None, form: ReplyForm) -> Grammar:
+    def compile(self, structure: StructuredOutputs | None, form: ReplyForm) -> Grammar:
         if not (structure or form.must_call or any(tool.strict for tool in form.tools)):
             return Grammar()
         try:
@@ -78,10 +78,10 @@ class GrammarCompiler:
             raise invalid(field, str(error)) from None
         return Grammar(source)
 
-    def _continuation(self, structure: Structure, form: ReplyForm) -> Grammar:
+    def _continuation(self, structure: StructuredOutputs, form: ReplyForm) -> Grammar:
         """Content that has begun can no longer turn into thinking or a call."""
         is_json = structure.json_object or structure.json_ is not None
-        text = begun_json.respelt(form.begun) if is_json else form.begun
+        text = begun_json.normalized(form.begun) if is_json else form.begun
         for fitted_to in (None, text) if is_json else (None,):
             source = _Writer(ReplyForm(), {}, fitted_to).write(structure)
             if not (rest := self._feed(self._matcher(source), text.encode())):
@@ -147,10 +147,10 @@ class _Writer:
         self._width = len(form.tools)
         self._forces = True
 
-    def write(self, structure: Structure | None) -> str:
+    def write(self, structure: StructuredOutputs | None) -> str:
         form, replies = self._form, []
         if not form.must_call:
-            # Where no marker announces calls, a brace does.
+            # In a tool format with no opening marker, a leading brace starts a call.
             free = _ANY_TEXT if form.tool_format.before else r"/(?s:\s*[^{\s].*)?/"
             replies.append(self._content(structure) if structure else self._rule(free))
         if form.tools:
@@ -164,7 +164,7 @@ class _Writer:
         lines += [] if self._forces else [_NO_FORCING]
         return with_room_for(self._width, "\n".join(lines))
 
-    def _content(self, structure: Structure) -> str:
+    def _content(self, structure: StructuredOutputs) -> str:
         if structure.regex is not None:
             terminal = as_terminal(structure.regex)
             self._forces &= certain_length(structure.regex) <= _MOST_FORCED

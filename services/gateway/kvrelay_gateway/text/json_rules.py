@@ -190,7 +190,7 @@ class _Writer:
         return f'"[" {tail} "]"'
 
     def _define(self, name: str, body: str) -> str:
-        """A name with no number gets one."""
+        """Adds a rule, and returns its name, which gets a unique number if it has none."""
         name = name if name[-1].isdigit() else f"{name}_{len(self._rules)}"
         self._rules.append(f"{name}: {body}")
         self._bytes_written += len(self._rules[-1])

@@ -20,7 +20,7 @@ _NOISE = re.compile(
 
 
 class FormatError(Exception):
-    """The message follows the name of the request's field that holds the format."""
+    """Its message is written to follow the name of the field that holds the format."""
 
 
 def unenforceable(reason: str) -> FormatError:
@@ -47,12 +47,12 @@ def complaint_about(body: str) -> str:
 
 
 def reason_in(error: str) -> str:
-    """Without the places in our grammar, which the caller has never seen."""
+    """Removes positions in the generated grammar, which mean nothing to the caller."""
     return " ".join(_NOISE.sub("", re.split(r"\n +\d+ \|", error)[0]).split())[:500]
 
 
 def derivable(productions: Sequence[tuple[T, Sequence[T]]]) -> dict[T, None]:
-    """The symbols with a production whose own symbols are all derivable, each after those."""
+    """Returns the symbols that can derive a finite text, each after those that it needs."""
     missing = [len(needed) for _, needed in productions]
     users = defaultdict[T, list[int]](list)
     for index, (_, needed) in enumerate(productions):

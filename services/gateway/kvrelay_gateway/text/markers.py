@@ -1,6 +1,6 @@
 """Keeps the chat markers that a template writes apart from those that a message only mentions.
 
-Mentions are disguised before rendering. Afterwards the template's own markers become secret
+Mentions become placeholders for rendering. Afterwards the template's own markers become secret
 aliases, which alone are read as their tokens, and the mentions are put back as plain text.
 """
 
@@ -60,15 +60,15 @@ class Markers:
         ]
 
     @staticmethod
-    def new_disguise() -> str:
-        """Digits, which no filter of a template changes."""
+    def new_placeholder() -> str:
+        """Returns a random run of digits, which no template filter will change."""
         return str(10**16 + secrets.randbelow(10**16))
 
-    def disguised(self, value: Any, disguise: str, spare: Collection[str] = ()) -> Any:
-        """Any JSON value, with every marker in its strings hidden, except the spared."""
+    def escaped(self, value: Any, placeholder: str, spare: Collection[str] = ()) -> Any:
+        """Replaces each marker in a JSON value's strings with a placeholder, unless in `spare`."""
 
         def hide(marker: re.Match[str]) -> str:
-            hidden = f"{disguise}{self._indices[marker[0]]:0{_INDEX_DIGITS}}"
+            hidden = f"{placeholder}{self._indices[marker[0]]:0{_INDEX_DIGITS}}"
             return marker[0] if marker[0] in spare else hidden
 
         def walk(value: Any) -> Any:
@@ -80,8 +80,8 @@ class Markers:
 
         return walk(value)
 
-    def encode(self, rendered: str, disguise: str) -> list[int]:
-        first, *rest = self._token.sub(lambda m: self._aliases[m[0]], rendered).split(disguise)
+    def encode(self, rendered: str, placeholder: str) -> list[int]:
+        first, *rest = self._token.sub(lambda m: self._aliases[m[0]], rendered).split(placeholder)
         mentions = (self._spellings[int(s[:_INDEX_DIGITS])] + s[_INDEX_DIGITS:] for s in rest)
         return self._encode(first + "".join(mentions))
 

@@ -28,7 +28,7 @@ def is_number(value: Any) -> TypeGuard[float]:
 
 
 def rounded_in(value: Any) -> float | None:
-    """A float that may stand for another integer: JSON parsers make one of any beyond 64 bits."""
+    """Finds a float above 2^53, which may be an integer that the JSON parser rounded."""
     huge = (n for n in _numbers_in(value) if isinstance(n, float) and abs(n) > _LARGEST_INTEGER)
     return next(huge, None)
 

@@ -10,7 +10,7 @@ from llguidance import regex_to_lark
 
 from kvrelay_gateway.text.lark import check_limit, complaint_about
 
-MAX_REGEX_CHARACTERS = 4096  # A regex can take memory in line with the square of its length.
+MAX_REGEX_CHARACTERS = 4096  # A regex can take memory quadratic in its length.
 
 _ESCAPE = (
     r"\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|u[0-9a-fA-F]{4}"
@@ -42,7 +42,7 @@ def check_regex(regex: str) -> None:
 
 
 def as_terminal(regex: str, flags: str = "") -> str:
-    """In Lark. The regex is read as Rust's if it can be, and otherwise as ECMAScript's."""
+    """Returns a Lark terminal. The regex is read as Rust's, or failing that as ECMAScript's."""
     check_regex(regex)
     terminal = f"/{regex_to_lark(regex or '()', 'dw')}/{flags}"
     if complaint_about(terminal):
@@ -51,7 +51,7 @@ def as_terminal(regex: str, flags: str = "") -> str:
 
 
 def certain_length(regex: str) -> int:
-    """The regex has no more characters than this in a row that leave no choice."""
+    """An upper bound on the run of characters that the regex forces, with no choice."""
     groups = [[0]]  # The lengths of the items in each open group.
     for piece in _COUNTED_PIECE.finditer(regex):
         if piece[0] == "(":

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from kvrelay_gateway.request import Function
+from kvrelay_gateway.inputs.request import Function
 
 THINK, END_THINK = "<think>", "</think>"
 AFTER_THINKING = "\n\n"  # What may come between thinking and the text of a format.
@@ -18,7 +18,7 @@ class ToolFormat:
     """Each call is a JSON object with a name and arguments. The formats differ around that."""
 
     markers: tuple[str, ...]
-    """The first announces calls."""
+    """The first marker starts the calls."""
     before: str
     between: str
     after: str
@@ -26,7 +26,7 @@ class ToolFormat:
     """What a model may put between calls, besides markers and spaces."""
     arguments_key: str = "arguments"
     id_length: int | None = None
-    """Of the ids that its templates insist on."""
+    """The length of call ids that its templates require, if any."""
 
     def spell(self, calls: Iterable[tuple[str, Any]]) -> str:
         objects = ({"name": name, self.arguments_key: arguments} for name, arguments in calls)
@@ -55,7 +55,7 @@ class Thinking(Enum):
     NEVER = auto()
     MAY_OPEN = auto()
     OPEN = auto()
-    """The prompt has opened it."""
+    """The prompt ends inside a thinking block."""
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,9 @@ class Parsed:
 class ReplyParser:
     def __init__(self, form: ReplyForm) -> None:
         self.called = False
-        """It has a call, and its latest is whole."""
+        """Whether there is a tool call, and the latest one is complete."""
         self.done = False
-        """It has the one call that it may have, and ignores the rest."""
+        """Whether the only call allowed is complete, so that the rest is ignored."""
         self._form = form
         self._markers = form.markers
         self._text, self._at, self._ended = "", 0, False

@@ -42,7 +42,7 @@ from kvrelay_gateway.text.schema_tree import (
 
 MAX_SUBSCHEMAS = 50_000
 MAX_REFERENCE_DEPTH = 10_000
-MAX_PROPERTIES = 5000  # Of one object. They take time in line with the square of their number.
+MAX_PROPERTIES = 5000  # Of one object. Compiling takes time quadratic in their number.
 MAX_COUNT = 10_000_000  # No answer has as many characters, items or properties.
 
 # With free spacing a small model can write blanks until it runs out of tokens.
@@ -121,7 +121,7 @@ def as_arguments(parameters: Schema | None) -> Schema:
 
 
 def width_of(schema: Schema) -> int:
-    """No more things than this may come next at any one place in a value of a prepared schema."""
+    """An upper bound on the alternatives that the parser must track at any one position."""
     members = alternatives = 1
     for node, _ in nodes_in(schema):
         members += _length(node, "properties") + _length(node, "patternProperties")
@@ -132,7 +132,7 @@ def width_of(schema: Schema) -> int:
 
 
 def certain_length_of(schema: Schema) -> int:
-    """Roughly the most values and characters in a row for which a prepared schema has no choice."""
+    """Estimates the longest run of values and characters that a prepared schema forces."""
     targets: dict[str, int] = {}
 
     def length(node: Any) -> int:
@@ -273,7 +273,7 @@ def _look_up(reference: Any, resolver: Any) -> Any:
 
 
 def _with_names_listed(node: Schema, resolver: Any) -> Schema:
-    """Says what `propertyNames` says in keywords that llguidance enforces, where that is simple."""
+    """Rewrites a simple `propertyNames` in keywords that llguidance enforces."""
     names, values = node["propertyNames"], node.get("additionalProperties", True)
     if isinstance(names, dict) and "$ref" in names:
         names = getattr(_look_up(names["$ref"], resolver), "contents", None)
@@ -296,7 +296,7 @@ def _drop_long_patterns(node: Schema) -> None:
 
 
 def _can_count_properties(node: Schema) -> bool:
-    """Where it cannot, a lenient llguidance counts only unlisted ones, and so demands such."""
+    """Whether llguidance can enforce the counts. If not, it would require unlisted properties."""
     if not node.keys() & _PROPERTY_COUNTS:
         return True
     outline = {key: node[key] for key in ("required", *_PROPERTY_COUNTS) if key in node}

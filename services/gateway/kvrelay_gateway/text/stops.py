@@ -15,7 +15,7 @@ class TextStream:
         self._held = ""
 
     def push(self, data: bytes, *, may_stop: bool = True, skipped: str = "") -> str:
-        """Returns the text that is now certain: whole characters that no stop string can claim.
+        """Returns the text that is safe to send: whole characters that cannot begin a stop.
 
         `skipped` is given in place of `data` for a special token that is left out of the text.
         Only the stop strings that spell the whole token see it.

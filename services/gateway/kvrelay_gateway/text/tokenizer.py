@@ -8,9 +8,9 @@ from typing import Any
 
 import tokenizers
 
-from kvrelay.checkpoint import VOCABULARY_FILES, Checkpoint
-from kvrelay.errors import StartupError
-from kvrelay.token_bytes import TokenBytes
+from kvrelay.loader.checkpoint import VOCABULARY_FILES, Checkpoint
+from kvrelay.runtime.errors import StartupError
+from kvrelay.text.token_bytes import TokenBytes
 from kvrelay_gateway.text.pieces import encode_in_pieces
 
 
@@ -22,7 +22,7 @@ def keep_torch_out() -> None:
     modules: dict[str, Any] = sys.modules
     modules.setdefault("torch", None)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores are the workers'.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Leaves the cores to the workers.
 
 
 class Tokenizer:

@@ -11,7 +11,7 @@ import re
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 
-from kvrelay_gateway.json_input import read_json_object
+from kvrelay_gateway.inputs.json_input import read_json_object
 from kvrelay_gateway.text import gbnf
 from kvrelay_gateway.text.lark import check_limit, derivable, literal, unenforceable
 from kvrelay_gateway.text.regexes import as_terminal

@@ -1,0 +1,87 @@
+"""Block hashes for the prefix cache. Two blocks have the same key only if their KV is identical.
+
+A key is the block's 1-based index, and a SHA-256 of a root and every token up to the block's end.
+Keys name files on disk, so a change here needs a new version of that format.
+"""
+
+import copy
+import hashlib
+from array import array
+from collections.abc import Iterator, Sequence
+
+KEY_BYTES = 32
+_DEPTH_BYTES = 4
+_TOKEN_BYTES = 4
+
+
+def digest(*parts: bytes) -> bytes:
+    """Hashes each part separately first, so that different splits of the same bytes differ."""
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
+
+
+def root_of(space: bytes, origin: str, salt: str, short_rope: bool = False) -> bytes:
+    """`space` is the worker's cache space, and `origin` the numerics id of the prompt's prefill.
+
+    `short_rope` marks a request that uses LongRoPE's short factors on a worker that has both sets.
+    """
+    return digest(space, origin.encode(), salt.encode(), *[b"short"] * short_rope)
+
+
+def group_key(key: bytes, group: int) -> bytes:
+    """The key of the same tokens' block in another cache group. Its landmark is the same."""
+    return (int.from_bytes(key) ^ group).to_bytes(KEY_BYTES) if group else key
+
+
+def packed(tokens: Sequence[int]) -> memoryview:
+    return memoryview(array("I", tokens).tobytes())
+
+
+class Chain:
+    """Computes the block keys of one sequence incrementally."""
+
+    def __init__(self, root: bytes, block_size: int) -> None:
+        self.depth = 0
+        """How many blocks are full."""
+        self._hash = hashlib.sha256(root)
+        self._block_size = block_size
+        self._rest = array("I")
+
+    @property
+    def length(self) -> int:
+        """How many tokens have been added."""
+        return self.depth * self._block_size + len(self._rest)
+
+    def fork(self) -> "Chain":
+        forked = copy.copy(self)
+        forked._hash, forked._rest = self._hash.copy(), self._rest[:]
+        return forked
+
+    def extend(self, tokens: Sequence[int]) -> list[bytes]:
+        """Returns the keys of the blocks that these tokens fill."""
+        self._rest.extend(tokens)
+        rest, size, keys = self._rest, self._block_size, []
+        for end in range(size, len(rest) + 1, size):
+            self._hash.update(rest[end - size : end])
+            self.depth += 1
+            keys.append((self.depth.to_bytes(_DEPTH_BYTES) + self._hash.digest())[:KEY_BYTES])
+        del rest[: size * len(keys)]
+        return keys
+
+
+def landmark_of(key: bytes) -> int | None:
+    """A short hash for cache-aware routing. The first 16 blocks have one, then 8 per doubling."""
+    depth = int.from_bytes(key[:_DEPTH_BYTES])
+    return None if depth % _spacing(depth) else int.from_bytes(key[_DEPTH_BYTES:][:8])
+
+
+def landmarks(root: bytes, block_size: int, prompt: memoryview) -> Iterator[tuple[int, int]]:
+    """Yields each landmark of a packed prompt as (the length of its prefix, its hash)."""
+    running, size, hashed, depth = hashlib.sha256(root), block_size * _TOKEN_BYTES, 0, 1
+    while (end := depth * size) <= len(prompt):
+        running.update(prompt[hashed:end])
+        yield depth * block_size, int.from_bytes(running.digest()[:8])
+        hashed, depth = end, depth + _spacing(depth)
+
+
+def _spacing(depth: int) -> int:
+    return 1 << (depth >> 4).bit_length()

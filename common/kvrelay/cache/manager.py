@@ -1,0 +1,93 @@
+"""The pool as steps see it: which sequence has which slot, and which blocks a step may still use.
+
+A slot is a row of the runner's persistent batch, not a place in a block. It holds one sequence's
+block table and sampling state, so that a step carries only what has changed in them.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from kvrelay.cache.pool import BlockPool
+from kvrelay.cache.specs import Capacity
+
+NO_SLOT = -1
+
+
+TableUpdate = tuple[int, int, int, Sequence[int]]
+"""A slot, a group, an index in that block table, and its entries from there on."""
+
+
+class Slotted(Protocol):
+    slot: int
+    groups: list[list[int]]
+
+
+class CacheChanges(NamedTuple):
+    """What the runner must do before it computes a step."""
+
+    copies: Sequence[tuple[int, int]] = ()
+    """Source and target blocks."""
+    table_updates: Sequence[TableUpdate] = ()
+
+
+class CacheManager:
+    def __init__(self, capacity: Capacity, pool: BlockPool | None = None) -> None:
+        self.capacity = capacity
+        self.pool = pool or BlockPool(capacity.blocks)
+        self.spans = [
+            (spec, capacity.step_blocks(spec, capacity.max_context)) for spec in capacity.groups
+        ]
+        self.copies: list[tuple[int, int]] = []
+        self.table_updates: list[TableUpdate] = []
+        self._free_slots = list(reversed(range(capacity.max_sequences)))
+        self._slotted: dict[Slotted, None] = {}
+        self._released_mid_step = deque[list[int]]()  # A list for each step that is under way.
+
+    @property
+    def stepping(self) -> bool:
+        return bool(self._released_mid_step)
+
+    def release(self, blocks: Sequence[int]) -> None:
+        """Steps that are under way may still use the blocks, which are freed when those end."""
+        if self._released_mid_step:
+            self._released_mid_step[-1] += blocks
+        else:
+            self.pool.release(blocks)
+
+    def copy(self, source: int, target: int) -> None:
+        """The next step copies the block, and holds both until it ends."""
+        self.pool.share([source, target])
+        self.copies.append((source, target))
+
+    def give_slots(self, tables: Sequence[Slotted]) -> list[int]:
+        """Gives each a slot, if need be from a sequence that is not among them.
+
+        Returns the indices of those that had none.
+        """
+        joining = [index for index, table in enumerate(tables) if table.slot == NO_SLOT]
+        if (lacking := len(joining) - len(self._free_slots)) > 0:
+            needed = set(tables)
+            for table in [each for each in self._slotted if each not in needed][:lacking]:
+                self.free_slot(table)
+        for table in map(tables.__getitem__, joining):
+            table.slot, self._slotted[table] = self._free_slots.pop(), None
+            for group, blocks in enumerate(table.groups):
+                self.table_updates.append((table.slot, group, 0, blocks[:]))
+        return joining
+
+    def free_slot(self, table: Slotted) -> None:
+        if table.slot != NO_SLOT:
+            self._free_slots.append(table.slot)
+            del self._slotted[table]
+            table.slot = NO_SLOT
+
+    def begin_step(self) -> CacheChanges:
+        changes = CacheChanges(self.copies, self.table_updates)
+        self.copies, self.table_updates = [], []
+        self._released_mid_step.append([block for copy in changes.copies for block in copy])
+        return changes
+
+    def end_step(self) -> None:
+        """For the oldest of the steps that are under way."""
+        self.pool.release(self._released_mid_step.popleft())

@@ -1,0 +1,23 @@
+"""Cache groups and capacities, to and from their protobuf form."""
+
+import functools
+from collections.abc import Sequence
+
+from kvrelay.cache.specs import FULL, CacheSpec, Capacity
+from kvrelay_proto.v1.kv_pb2 import CacheGroup
+from kvrelay_proto.v1.worker_pb2 import WorkerInfo
+
+
+def describe_groups(specs: Sequence[CacheSpec]) -> list[CacheGroup]:
+    """One group of full attention is described as none, as by a worker that knows no groups."""
+    return [] if list(specs) == [FULL] else [CacheGroup(window=spec.window) for spec in specs]
+
+
+def capacity_of(info: WorkerInfo) -> Capacity:
+    sizes = info.kv_blocks_total, info.block_size, info.max_context, info.max_sequences
+    return _capacity((*sizes, info.chunk_tokens), tuple(each.window for each in info.cache_groups))
+
+
+@functools.lru_cache(1024)
+def _capacity(sizes: tuple[int, int, int, int, int], windows: tuple[int, ...]) -> Capacity:
+    return Capacity(*sizes, tuple(map(CacheSpec, windows)) or (FULL,))

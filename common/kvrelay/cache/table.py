@@ -1,0 +1,130 @@
+"""One sequence's blocks in every cache group."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from kvrelay.cache.keys import group_key
+from kvrelay.cache.manager import NO_SLOT, CacheManager
+from kvrelay.cache.specs import CacheSpec, blocks_for
+
+HOLE = -1
+BRANCH_SLACK = 64  # A chat's next turn often differs in the last few tokens of this turn's prompt.
+WINDOWS_PER_INTERVAL = 8  # In a long sequence, one window in so many is worth keeping.
+
+Ranges = Sequence[range]
+"""A range of block indices for each group."""
+
+
+class BlockTable:
+    """Entry i of a group holds positions from i * block_size, or is a HOLE if it holds none."""
+
+    def __init__(self, cache: CacheManager) -> None:
+        self._cache, self._specs = cache, cache.capacity.groups
+        self._size = cache.capacity.block_size
+        self.groups: list[list[int]] = [[] for _ in self._specs]
+        self.slot = NO_SLOT
+        self.room = 0
+        """The position up to which it has blocks, and so can be computed."""
+        self.first_released = [0] * len(self._specs)
+        """For each group, the next index that `slide` may release."""
+        self.first_whole = [0] * len(self._specs)
+        """For each group, blocks before this may have been received only in part."""
+        self.branch_points: set[int] = set()
+        """Positions from which a later request is likely to go on differently."""
+
+    def first_needed(self, position: int) -> list[int]:
+        """For each group, the first block that the token at this position reads."""
+        return [spec.first_needed(position) // self._size for spec in self._specs]
+
+    def tail(self, length: int) -> list[range]:
+        """The blocks that a sequence of this length needs in order to go on."""
+        return [range(first, blocks_for(length, self._size)) for first in self.first_needed(length)]
+
+    def next_blocks(self, position: int, length: int) -> list[range]:
+        """The blocks that are to be written next, on the way from `position` to `length`."""
+        size, end = self._size, blocks_for(length, self._size)
+        return [
+            range(position // size, min(spec.first_needed(position) // size + span, end))
+            for spec, span in self._cache.spans
+        ]
+
+    def holes(self, ranges: Ranges) -> list[tuple[int, int]]:
+        """The group and index of each of these entries that has no block."""
+        return [
+            (group, index)
+            for group, blocks in enumerate(self.groups)
+            for index in ranges[group]
+            if index >= len(blocks) or blocks[index] == HOLE
+        ]
+
+    def allocate(self, ranges: Ranges, spare: int) -> bool:
+        """Fills the holes, unless that takes more than `spare` blocks."""
+        if (holes := self.holes(ranges)) and len(holes) > spare:
+            return False
+        for group, index in holes:
+            blocks = self.groups[group]
+            blocks += [HOLE] * (index + 1 - len(blocks))
+            blocks[index] = self._cache.pool.allocate()
+            if self.slot != NO_SLOT:
+                self._cache.table_updates.append((self.slot, group, index, [blocks[index]]))
+        return True
+
+    def grow(self, position: int, length: int, spare: int) -> bool:
+        """Allocates what `next_blocks` names, unless that takes more than `spare` blocks."""
+        if grown := self.allocate(ranges := self.next_blocks(position, length), spare):
+            self.room = max(min([each.stop for each in ranges]) * self._size, self.room)
+        return grown
+
+    def adopt(self, firsts: Sequence[int], blocks: Iterable[Iterable[int]]) -> None:
+        """Makes an empty table a holder of others' blocks, each group's from its first index on."""
+        for group, (first, shared) in enumerate(zip(firsts, blocks, strict=True)):
+            self.groups[group] = [HOLE] * first + self._cache.pool.share(shared)
+        self.first_released = list(firsts)
+
+    def fork(self, ranges: Ranges) -> "BlockTable":
+        """Another table that shares these blocks, and our `first_whole` and `branch_points`."""
+        forked, parts = BlockTable(self._cache), zip(self.groups, ranges, strict=True)
+        forked.adopt([r.start for r in ranges], (blocks[r.start : r.stop] for blocks, r in parts))
+        forked.first_whole, forked.branch_points = self.first_whole, self.branch_points
+        return forked
+
+    def add_to_cache(self, first: int, keys: Sequence[bytes]) -> None:
+        """The blocks from index `first` on are now full, and have these keys."""
+        cache_block = self._cache.pool.cache
+        for group, blocks in enumerate(self.groups):
+            for index in range(max(first, self.first_whole[group]), first + len(keys)):
+                if blocks[index] != HOLE:
+                    cache_block(blocks[index], group_key(keys[index - first], group))
+
+    def slide(self, position: int) -> None:
+        """Releases the blocks that no token from this position on reads."""
+        for group, spec in enumerate(self._specs):
+            blocks, first = self.groups[group], spec.first_needed(position) // self._size
+            for index in range(self.first_released[group], first):
+                if (block := blocks[index]) != HOLE:
+                    if not self._is_worth_keeping(spec, index):
+                        self._cache.pool.evict_first(block)
+                    self._cache.release([block])
+                    blocks[index] = HOLE
+                self.first_released[group] = index + 1
+
+    def _held(self, first: int) -> list[int]:
+        """Its blocks from an index on, in order of position."""
+        by_position = itertools.zip_longest(*(each[first:] for each in self.groups), fillvalue=HOLE)
+        return [block for block in itertools.chain.from_iterable(by_position) if block != HOLE]
+
+    def truncate(self, count: int = 0) -> None:
+        """Releases all but the first `count` entries of each group, and the slot."""
+        self._cache.release(self._held(count))
+        self._cache.free_slot(self)
+        self.groups = [blocks[:count] for blocks in self.groups]
+        self.first_released = [min(first, count) for first in self.first_released]
+        self.room = min(self.room, count * self._size)
+
+    def _is_worth_keeping(self, spec: CacheSpec, index: int) -> bool:
+        """Whether a prefix hit at a branch point, or at a regular interval, needs the block."""
+        start, interval = index * self._size, WINDOWS_PER_INTERVAL * spec.window
+        return any(
+            spec.first_needed(point - BRANCH_SLACK) - self._size < start < point
+            for point in (*self.branch_points, start - start % interval + interval)
+        )

@@ -1,0 +1,116 @@
+"""The sending side of a transfer: the KvSource service, which serves the blocks under a lease."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+import grpc
+
+from kvrelay.cache.leases import Lease, Leases
+from kvrelay.cache.specs import CacheSpec, blocks_for
+from kvrelay.cache.transfer.layout import describe_layout, first_sent
+from kvrelay.cache.transfer.transport import Transport
+from kvrelay.runtime import protocol
+from kvrelay.runtime.fingerprint import differences
+from kvrelay.runtime.keepalive import LEASE_PERIODS, PERIOD_SECONDS
+from kvrelay.runtime.rpc import Context, quiet_on_hangup
+from kvrelay.runtime.tasks import first_of
+from kvrelay_kernels.sharded_cache import ShardedKvCache
+from kvrelay_proto.v1 import kv_pb2 as pb
+
+READ_PIECE_BYTES = 1 << 20
+
+
+@dataclass
+class KvSource:
+    cache: ShardedKvCache
+    groups: Sequence[CacheSpec]
+    leases: Leases
+    fingerprint: pb.Fingerprint
+    boot_id: str
+    transport: Transport
+
+    def __post_init__(self) -> None:
+        self.offer = pb.Offer(
+            layout=describe_layout(self.cache.layout, self.groups),
+            lease_ms=int(1000 * LEASE_PERIODS * PERIOD_SECONDS),
+            boot_id=self.boot_id,
+            fingerprint=self.fingerprint,
+            blocks_total=self.cache.block_count,
+            slices=[pb.Slice(heads=len(each.heads)) for each in self.cache.slices],
+        )
+        self.transport.expose([each.memory for each in self.cache.slices], self.offer)
+
+    @quiet_on_hangup
+    async def Pull(self, requests: AsyncIterator[pb.PullRequest], context: Context) -> None:
+        opening = (await anext(requests, pb.PullRequest())).open
+        if reason := protocol.conflict(opening.protocol, "the reader", "the source"):
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
+        if differing := differences(self.fingerprint, opening.fingerprint):
+            message = f"the two workers differ in {differing}"
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
+        if list(opening.groups) != list(self.offer.layout.groups):
+            message = "only one of the two workers frees the blocks behind a sliding window"
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
+        lease = self.leases.get(opening.lease_id)
+        if lease is None or lease.on_change:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "the lease has ended or has a reader")
+
+        changed = asyncio.Event()
+        lease.on_change = changed.set
+        delivered = False
+
+        async def listen() -> None:
+            nonlocal delivered
+            async for request in requests:
+                if request.HasField("release"):
+                    delivered = self.leases.end(lease, delivered=lease.ready == lease.length)
+                    return
+                self.leases.renew(lease)
+                changed.set()
+
+        try:
+            self.leases.renew(lease)
+            await first_of(listen(), self._announce(lease, opening.start, changed, context))
+        finally:
+            self.leases.end(lease)
+        if not delivered:
+            await context.abort(grpc.StatusCode.ABORTED, "the lease ended before it was released")
+
+    @quiet_on_hangup
+    async def Read(self, request: pb.ReadRequest, context: Context) -> None:
+        lease = self.leases.get(request.lease_id)
+        leased = {block for table in lease.blocks for block in table} if lease else set()
+        if not 0 < len(request.blocks) <= len(leased) or not set(request.blocks) <= leased:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "those blocks are not under that lease")
+        if request.slice >= len(self.cache.slices):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the pool has no such slice")
+        for block in request.blocks:
+            for piece in self.cache.slices[request.slice].memory[block].split(READ_PIECE_BYTES):
+                await context.write(pb.ReadResponse(data=piece.cpu().numpy().tobytes()))
+
+    async def _announce(
+        self, lease: Lease, first: int, changed: asyncio.Event, context: Context
+    ) -> None:
+        """Writes a response for each change and each renewal, until the lease ends."""
+        await context.write(pb.PullResponse(offer=self.offer))
+        wanted, size = range(first, lease.length), self.cache.layout.block_size
+        announced = [first_sent(spec, wanted, size) for spec in self.groups]
+        while self.leases.get(lease.id):
+            changed.clear()
+            ranges = []
+            for group, start in enumerate(announced):
+                if start < (end := lease.ready):
+                    blocks = lease.blocks[group][start // size : blocks_for(end, size)]
+                    ranges.append(pb.Range(start=start, end=end, blocks=blocks, group=group))
+                    announced[group] = end
+            if ranges:
+                await asyncio.to_thread(self._add_checksums, ranges)
+            for response in [pb.PullResponse(range=each) for each in ranges] or [pb.PullResponse()]:
+                await context.write(response)
+            await changed.wait()
+
+    def _add_checksums(self, ranges: Sequence[pb.Range]) -> None:
+        for each in ranges:
+            for part in self.cache.slices:
+                each.checksums.extend(part.checksums(list(each.blocks)))

@@ -1,0 +1,124 @@
+"""How much memory a model and its KV will take, and on which devices, before anything loads."""
+
+from dataclasses import replace
+
+import torch
+
+from kvrelay.cache.specs import Capacity
+from kvrelay.distributed.rank import Rank
+from kvrelay.engine.settings import EngineSettings
+from kvrelay.engine.sizing import GPU_CHUNK_TOKENS, size_engine
+from kvrelay.loader.checkpoint import Checkpoint, open_checkpoint
+from kvrelay.loader.config import build_decoder, read_config
+from kvrelay.loader.loaders import loader_for
+from kvrelay.loader.source import KV_DTYPES
+from kvrelay.runtime import host
+from kvrelay.runtime.errors import StartupError
+from kvrelay.scheduler.output import SCORED_PER_STEP
+from kvrelay.text.vocabulary import vocabulary_difference
+from kvrelay_kernels.backends import CUDA, cache_type, devices_for
+from kvrelay_kernels.errors import BackendUnavailableError
+from kvrelay_kernels.kv_cache import KvCache
+from kvrelay_kernels.kv_layout import KvLayout
+from kvrelay_kernels.memory import resident_zeros
+
+GPU_FIXED_BYTES = 1 << 30  # For the CUDA context, graphs, and the staging slots.
+
+
+class MemoryProfile:
+    def __init__(
+        self, checkpoint: Checkpoint, settings: EngineSettings, backend: str, *, leads: bool = True
+    ) -> None:
+        self._settings, self._backend = settings, backend
+        self.loader = loader = loader_for(checkpoint, settings, digest=leads)
+        self.shape = shape = loader.shape
+        self.ranks = Rank(0, settings.tensor_parallel).all()
+        self.weights_bytes = sum(loader.size(rank).bytes for rank in self.ranks)
+        self.groups, layers = loader.cache_groups.specs, loader.cache_groups.layers_per_block
+        sizes = layers, shape.kv_heads, shape.head_dim, settings.block_size
+        dtype = KV_DTYPES.get(settings.kv_dtype, loader.floats)
+        try:
+            self.layout = layout = KvLayout(*sizes, dtype, backend == CUDA)
+        except ValueError as error:
+            raise StartupError(f"--kv-dtype {error}") from error
+        group = shape.query_heads // shape.kv_heads
+        try:
+            self.devices = devices_for(backend, settings.first_gpu, len(self.ranks), layout, group)
+        except BackendUnavailableError as error:
+            raise StartupError(str(error)) from error
+        self.on_gpu = self.devices[0].type == "cuda"
+        self.draft = self._of_draft_model(checkpoint) if leads else None
+        """The draft model is not sharded: rank 0 holds all of it."""
+
+    def memory_bytes(self) -> tuple[int, int]:
+        """Total and free memory: the host's, or that of the GPU with the least free."""
+        if not self.on_gpu:
+            return host.memory_bytes()
+        free, total = min(map(torch.cuda.mem_get_info, self.devices))
+        return total, free
+
+    def capacity(self, total_memory: int, free_memory: int) -> Capacity:
+        """Ranks share the host's memory, but each has a GPU to itself."""
+        together = max if self.on_gpu else sum
+        kv_heads = together(len(rank.heads(self.shape).kv) for rank in self.ranks)
+        block_bytes = self.layout.with_heads(kv_heads).block_bytes
+        weights = together(self.loader.size(rank).bytes for rank in self.ranks)
+        if draft := self.draft:  # Its pool holds as many tokens as ours.
+            block_bytes += len(draft.groups) * draft.layout.block_bytes // len(self.groups)
+            weights += draft.weights_bytes
+        return size_engine(
+            self._settings,
+            block_bytes,
+            on_gpu=self.on_gpu,
+            model_context=self.shape.context,
+            weights_bytes=weights,
+            total_memory=total_memory,
+            free_memory=free_memory,
+            working_bytes=GPU_FIXED_BYTES + self._gpu_working_bytes() if self.on_gpu else 0,
+            groups=self.groups,
+        )
+
+    def pool_bytes(self, rank: Rank, capacity: Capacity) -> int:
+        return capacity.blocks * self.layout.with_heads(len(rank.heads(self.shape).kv)).block_bytes
+
+    def new_cache(self, rank: Rank, capacity: Capacity) -> KvCache:
+        size, device = self.pool_bytes(rank, capacity), self.devices[rank.number]
+        return self.cache_over(resident_zeros((size,), torch.uint8, device), rank)
+
+    def cache_over(self, memory: torch.Tensor, rank: Rank) -> KvCache:
+        heads = rank.heads(self.shape).kv
+        return cache_type(self._backend)(self.layout.with_heads(len(heads)), memory, heads.start)
+
+    def _gpu_working_bytes(self) -> int:
+        """A step's activations and logits, with their scratch copies, and the token counts."""
+        vocabulary, sequences = self.shape.vocabulary, self._settings.max_num_seqs
+        rows = (self._settings.chunk_tokens or GPU_CHUNK_TOKENS) + sequences
+        floats = rows * self.loader.floats_per_row + (sequences + SCORED_PER_STEP) * vocabulary
+        counts = sequences * vocabulary
+        return 4 * (2 * floats + counts) + (self.draft._gpu_working_bytes() if self.draft else 0)
+
+    def _of_draft_model(self, checkpoint: Checkpoint) -> "MemoryProfile | None":
+        if not (name := self._settings.draft_model):
+            return None
+        files = open_checkpoint(name, flag="--speculate")
+        dtype = self._settings.weights_dtype
+        if dtype == "auto" and self._backend != CUDA and build_decoder(files, read_config(files)):
+            dtype = "int8"  # It halves the time for a draft on a CPU, and cannot change the output.
+        draft_settings = replace(
+            self._settings,
+            weights_dtype=dtype,
+            tensor_parallel=1,
+            dist_port=0,
+            speculate=None,
+            speculate_tokens=None,
+            lora=None,
+        )
+        try:
+            draft = MemoryProfile(files, draft_settings, self._backend, leads=False)
+        except StartupError as error:
+            raise StartupError(f"--speculate is {name!r}, for which: {error}") from error
+        if difference := vocabulary_difference(files, checkpoint):
+            raise StartupError(
+                f"--speculate is {name!r}, whose tokenizer is not --model's: {difference}"
+            )
+        return draft

@@ -1,1 +1,0 @@
-"""What a model computes: from its config to the ops of a step."""

@@ -1,1 +1,0 @@
-"""Where a model's numbers come from."""

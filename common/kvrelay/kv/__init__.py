@@ -1,1 +1,0 @@
-"""Who holds which KV blocks. Ids and counts only, with no tensors."""

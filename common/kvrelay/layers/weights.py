@@ -1,0 +1,87 @@
+"""How a layer describes the weights that it needs. The loader finds, checks and loads them.
+
+Module names are relative to the layer's block, such as `self_attn.q_proj`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from kvrelay.distributed.rank import Rank
+from kvrelay_kernels.matrix import Matrix
+from kvrelay_kernels.ops import Norm
+
+
+class Projection(NamedTuple):
+    outputs: int
+    rows_of: Callable[[Rank], range] | None = None
+    """The rows that a rank computes. By default the ranks divide them evenly."""
+    order: Sequence[int] = ()
+    """If given, each run of so many rows is loaded in this order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """Projections of one input, stacked into one matrix."""
+
+    modules: Sequence[str]
+    """One for each projection, or one that holds them all. With experts, this repeats for each."""
+    inputs: int
+    projections: Sequence[Projection]
+    bias: bool = False
+    gated: bool = False
+    experts: int = 1
+    transposed: bool = False
+    """The checkpoint stores it as [inputs, outputs]."""
+    quantizable: bool = True
+    """Whether --weights-dtype may round it to a few bits."""
+
+
+@dataclass(frozen=True, eq=False)
+class NormWeights:
+    """An RMS norm or, with a bias, a layer norm."""
+
+    width: int
+    epsilon: float
+    offset: float = 0
+    """Added to the stored weights."""
+    bias: bool = False
+    module: str = ""
+    order: Sequence[int] = ()
+    """If given, the weights are loaded in this order."""
+
+    def named(self, module: str, **changes: Any) -> "NormWeights":
+        """Another norm of this kind."""
+        return replace(self, module=module, **changes)
+
+
+@dataclass(frozen=True, eq=False)
+class FloatTensor:
+    """A tensor that every rank holds whole, in float32."""
+
+    name: str
+    shape: tuple[int, ...]
+
+
+WeightSpec = Linear | NormWeights | FloatTensor
+
+
+@dataclass
+class LoadedWeights:
+    """One rank's share of each weight that the layers described."""
+
+    dtype: torch.dtype
+    """That of most of the checkpoint's floats."""
+    matrices: dict[Linear, Matrix] = field(default_factory=dict)
+    norms: dict[NormWeights, Norm] = field(default_factory=dict)
+    tensors: dict[FloatTensor, torch.Tensor] = field(default_factory=dict)
+
+    def norm(self, spec: NormWeights | None) -> Norm | None:
+        return self.norms[spec] if spec else None
+
+
+def rms_norm(config: Any, offset: float = 0) -> NormWeights:
+    """The usual kind of norm over the hidden state, not yet named."""
+    return NormWeights(config.hidden_size, config.rms_norm_eps, offset)

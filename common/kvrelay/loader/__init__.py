@@ -1,0 +1,1 @@
+"""Finds a checkpoint, checks it, and loads its weights into a model."""

@@ -1,0 +1,128 @@
+"""Finds a model's files, on disk or on the hub, and refuses models that cannot be served."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from kvrelay.loader.hub import download
+from kvrelay.runtime.errors import StartupError
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TEXT_FILES = [
+    *VOCABULARY_FILES,
+    *("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"),
+    *("merges.txt", "added_tokens.json", "special_tokens_map.json"),
+]
+_WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+
+_RECURRENT = re.compile(r"(mamba|ssm|linear_conv|lru)_.*|state_size|conv_kernel|conv_L_cache")
+_ATTENTION = ("full_attention", "sliding_attention")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: dict[str, Any]
+    hub_name: str | None = None
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """The text model's config, which the larger Gemma 3 models nest beside a vision config."""
+        if self.config["model_type"] != "gemma3":
+            return self.config
+        return (self.config.get("text_config") or {}) | {"model_type": "gemma3_text"}
+
+    def fetch_weights(self) -> None:
+        if self.hub_name:  # A snapshot's folder is named by its commit.
+            download(self.hub_name, self.folder.name, _WEIGHT_FILES, "the model")
+
+    def refuse_other_heads(self) -> None:
+        """Refuses a checkpoint with a head other than a language model's, such as a classifier."""
+        match self.text_config.get("architectures"):
+            case [str(name), *_] if not name.endswith(("ForCausalLM", "LMHeadModel")):
+                raise StartupError(
+                    f"unsupported model: {name} is not a decoder that generates text"
+                )
+
+    def invalid(self, reason: str) -> StartupError:
+        return StartupError(f"{self.folder / 'config.json'} is not valid: {reason}")
+
+    def generation_config(self) -> dict[str, Any]:
+        """With no such file, transformers derives one from the model's config."""
+        path = self.folder / "generation_config.json"
+        return read_json(path) if path.exists() else self.config
+
+    def config_digest(self) -> str:
+        incidental = ("transformers_version", "_name_or_path")
+        kept = {key: value for key, value in self.config.items() if key not in incidental}
+        return xxhash.xxh3_128_hexdigest(json.dumps(kept, sort_keys=True).encode())
+
+    def tokenizer_digest(self) -> str:
+        for name in VOCABULARY_FILES:
+            if (path := self.folder / name).is_file():
+                return xxhash.xxh3_128_hexdigest(path.read_bytes())
+        raise StartupError(f"{self.folder} has no tokenizer: none of {', '.join(VOCABULARY_FILES)}")
+
+
+def open_checkpoint(
+    model: str, revision: str | None = None, *, flag: str = "--model"
+) -> Checkpoint:
+    """Downloads what is missing, except for the weights."""
+    folder = Path(model).expanduser()
+    local = folder.is_dir()
+    if local and revision:
+        raise StartupError(f"--revision is {revision!r}, but --model {model} is a folder")
+    if not local:
+        if model.startswith(("/", ".", "~")) or folder.exists():
+            raise StartupError(f"{flag} is {model!r}, which is not a folder")
+        folder = download(model, revision, _TEXT_FILES, flag)
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise StartupError(
+            f"{flag} is {model!r}, an adapter: give it as --lora (KVRELAY_LORA), with its base"
+        )
+    checkpoint = Checkpoint(folder, read_json(folder / "config.json"), None if local else model)
+    if not isinstance(checkpoint.config.get("model_type"), str):
+        raise checkpoint.invalid("it has no model_type")
+    for name in ("text_config", "rope_scaling", "rope_parameters"):
+        if not isinstance(value := checkpoint.config.get(name) or {}, dict):
+            raise checkpoint.invalid(f"{name} is {value!r}, not an object")
+    refuse_features(checkpoint.text_config)
+    return checkpoint
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # From bytes, json copes with a BOM and UTF-16.
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise StartupError(f"cannot read {path}: it is not valid JSON ({error})") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} holds a {type(content).__name__}, not a JSON object")
+    return content
+
+
+def refuse_features(config: dict[str, Any]) -> None:
+    for name, value in config.items():
+        if value and (reason := _unsupported(name, value)):
+            shown = "set" if isinstance(value, dict) or len(repr(value)) > 60 else repr(value)
+            raise StartupError(f"unsupported model: {name} is {shown}, so {reason}")
+
+
+def _unsupported(name: str, value: Any) -> str | None:
+    if _RECURRENT.fullmatch(name):
+        return "it keeps recurrent state"
+    match name, value:
+        case "layer_types", [*kinds] if others := [k for k in kinds if k not in _ATTENTION]:
+            return f"it has {others[0]} layers, and kvrelay serves only {' and '.join(_ATTENTION)}"
+        case "kv_lora_rank", _:
+            return "it uses latent attention"
+        case "vision_config" | "audio_config" | "audio_encoder_config", _:
+            return "it takes images or sound"
+        case "is_encoder_decoder" | "add_cross_attention" | "use_bidirectional_attention", _:
+            return "its attention is not only causal"
+    return None

@@ -1,0 +1,147 @@
+"""Loaders check and size a model, then load it: as a native family, or through transformers."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvrelay.cache.specs import FULL, group_layers
+from kvrelay.distributed.rank import Rank, check_divisible
+from kvrelay.engine.settings import EngineSettings
+from kvrelay.layers.decoder import Decoder
+from kvrelay.layers.rope import Rotations
+from kvrelay.layers.weights import LoadedWeights
+from kvrelay.loader.checkpoint import Checkpoint
+from kvrelay.loader.config import build_decoder, read_config
+from kvrelay.loader.lora import Adapted
+from kvrelay.loader.parameters import Precision, Size, load_weights, measure
+from kvrelay.loader.quantization import read_quantization
+from kvrelay.loader.random import RandomWeights
+from kvrelay.loader.source import DTYPE_NAMES, DTYPES, WEIGHT_DTYPES, Weights
+from kvrelay.loader.stored import StoredWeights
+from kvrelay.loader.transformers_model import TransformersModel, fallback_shape
+from kvrelay.loader.weight_map import WeightMap
+from kvrelay.runtime.errors import StartupError
+from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.ops import Kernels, Op
+
+
+def check_config(checkpoint: Checkpoint) -> None:
+    """Refuses what can be known to fail before any weights are fetched."""
+    read_quantization(checkpoint.config)
+    if not build_decoder(checkpoint, config := read_config(checkpoint)):
+        fallback_shape(checkpoint, config)
+
+
+@dataclass
+class NativeModel:
+    """One rank's shard of a model of a native family, which runs on our own kernels."""
+
+    decoder: Decoder
+    rank: Rank
+    weights: LoadedWeights
+    kernels: Kernels
+    vocabulary: int
+    short_context: int
+    """The longest request that gets LongRoPE's short factors, if longer ones are served. Else 0."""
+    numerics: str = ""
+    """A suffix of the numerics id, for whatever other than the kernels decides its results."""
+
+    def record(self, batch: Batch, outputs: Batch, logits: torch.Tensor) -> Callable[[], None]:
+        """Returns a function that runs a step. `outputs` has the rows whose logits are wanted."""
+        return self.kernels.record(list(self.ops(batch, outputs, logits)))
+
+    def ops(self, batch: Batch, outputs: Batch, logits: torch.Tensor) -> Iterator[Op]:
+        always_short = not self.short_context
+        rotations = Rotations(batch.max_context, self.short_context, always_short, batch.device)
+        return self.decoder.ops(self.rank, self.weights, rotations, batch, outputs, logits)
+
+
+Model = NativeModel | TransformersModel
+
+
+class NativeLoader:
+    def __init__(
+        self, checkpoint: Checkpoint, decoder: Decoder, settings: EngineSettings, digest: bool
+    ) -> None:
+        self.shape, self.cache_groups = decoder.shape, decoder.cache_groups
+        self.floats_per_row, self._decoder = decoder.floats_per_row, decoder
+        served = settings.max_model_len or decoder.shape.context
+        self._always_short = served <= decoder.short_context
+        chosen = WEIGHT_DTYPES.get(settings.weights_dtype)
+        weights: Weights = (
+            StoredWeights(checkpoint, digest=digest)
+            if settings.reads_weights
+            else RandomWeights(checkpoint.config)
+        )
+        if settings.lora:
+            folder = Path(settings.lora).expanduser()
+            weights = Adapted(weights, folder, tied=decoder.tied, widens=bool(chosen))
+        self.floats = DTYPES.get(settings.weights_dtype, weights.dtype)
+        self._weights, self._precision = weights, Precision(self.floats, chosen)
+        ranks = Rank(0, settings.tensor_parallel).all()
+        self._maps = {rank: WeightMap(decoder, rank, weights) for rank in ranks}
+        self._sizes = {rank: measure(self._maps[rank], self._precision) for rank in ranks}
+        weights.refuse_unchecked()
+
+    def size(self, rank: Rank) -> Size:
+        return self._sizes[rank]
+
+    def load(self, kernels: Kernels, rank: Rank) -> Model:
+        decoder, weights = self._decoder, load_weights(self._maps[rank], kernels, self._precision)
+        short_context = 0 if self._always_short else decoder.short_context
+        return NativeModel(decoder, rank, weights, kernels, self.shape.vocabulary, short_context)
+
+    def digest(self) -> str:
+        """Call it after `load`. The prefix keeps KV of LongRoPE's short and long factors apart."""
+        return "short-" * self._always_short + self._weights.finish()
+
+
+class TransformersLoader:
+    """Only a run shows which layers have a window, so the cache keeps every position of each."""
+
+    def __init__(self, checkpoint: Checkpoint, config: Any, settings: EngineSettings) -> None:
+        self._checkpoint, shape = checkpoint, fallback_shape(checkpoint, config)
+        self.shape, self.cache_groups = shape, group_layers([FULL] * shape.layers)
+        attention = 2 * (shape.query_heads + shape.kv_heads) * shape.head_dim
+        self.floats_per_row = 2 * shape.hidden + attention + shape.intermediate
+        quantizes = settings.weights_dtype not in ("auto", *DTYPES)
+        for what, given in {
+            "--tensor-parallel": settings.tensor_parallel > 1,
+            "--lora": settings.lora,
+            "--load-format random": not settings.reads_weights,
+            f"--weights-dtype {settings.weights_dtype}": quantizes,
+            "--speculate": settings.speculate,  # Drafts would change its batch, and so its bits.
+        }.items():
+            if given:
+                raise StartupError(
+                    f"this {config.model_type} model runs on transformers' own code, "
+                    f"which rules out {what}"
+                )
+        self._shards = StoredWeights(checkpoint).shards
+        self.floats = DTYPES.get(settings.weights_dtype, self._shards.usual_floats())
+
+    def size(self, rank: Rank) -> Size:
+        count = sum(math.prod(header.shape) for header in self._shards.headers.values())
+        return Size(count * self.floats.itemsize, DTYPE_NAMES[self.floats])
+
+    def load(self, kernels: Kernels, rank: Rank) -> Model:
+        for name in self._shards.headers:
+            self._shards.read(name)  # Reading a tensor adds it to the digest.
+        return TransformersModel(self._checkpoint, self.shape, kernels, self.floats)
+
+    def digest(self) -> str:
+        return self._shards.digest()
+
+
+def loader_for(
+    checkpoint: Checkpoint, settings: EngineSettings, *, digest: bool
+) -> NativeLoader | TransformersLoader:
+    config = read_config(checkpoint)
+    if decoder := build_decoder(checkpoint, config):
+        check_divisible(config, settings.tensor_parallel)
+        return NativeLoader(checkpoint, decoder, settings, digest)
+    return TransformersLoader(checkpoint, config, settings)

@@ -1,0 +1,136 @@
+"""Merges a PEFT adapter into weights as they are read, with the same bits on every machine."""
+
+import math
+import re
+from itertools import filterfalse
+from pathlib import Path
+from typing import Literal
+
+import torch
+import xxhash
+from pydantic import BaseModel, ValidationError, field_validator
+
+from kvrelay.loader.checkpoint import read_json
+from kvrelay.loader.shards import FLOATS, Shards
+from kvrelay.loader.source import TensorSlice, Weights
+from kvrelay.loader.stored import FOR_IMAGES
+from kvrelay.runtime.errors import StartupError, first_reason
+from kvrelay_kernels.quantized import Quantized, Weight
+
+MAX_RANK, FACTOR_BITS = 2048, 21  # 2048 products of 21-bit factors sum exactly in float64.
+ROWS_AT_ONCE = 256
+_PAIRS = (("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B"))
+_TABLES = re.compile(r"(embed_tokens|wte|lm_head)\.")
+
+
+class _Config(BaseModel):
+    peft_type: Literal["LORA"]
+    lora_alpha: float = 8
+    alpha_pattern: dict[re.Pattern[str], float] = {}
+    use_rslora: bool = False
+    use_dora: Literal[False] = False
+    use_qalora: Literal[False] = False
+    alora_invocation_tokens: None = None
+    layer_replication: None = None
+    init_lora_weights: bool | str = True
+
+    @field_validator("init_lora_weights")
+    @classmethod
+    def _keeps_base_weights(cls, how: bool | str) -> bool | str:
+        if how not in (True, False, "gaussian", "eva", "orthogonal"):
+            raise ValueError(f"init_lora_weights is {how!r}, which changes the base model too")
+        return how
+
+
+class Adapted:
+    def __init__(self, base: Weights, folder: Path, *, tied: bool, widens: bool) -> None:
+        """`widens` allows quantized base weights, which are dequantized to be merged into."""
+        self._base, self._tied, self._widens, self.dtype = base, tied, widens, base.dtype
+        if not folder.is_dir():
+            raise StartupError(f"--lora is {str(folder)!r}, which is not a folder")
+        try:
+            self._config = _Config.model_validate(read_json(path := folder / "adapter_config.json"))
+        except ValidationError as error:
+            raise StartupError(f"--lora cannot merge {path}: {first_reason(error)}") from error
+        self._shards = Shards([folder / "adapter_model.safetensors"])
+        self._scales: dict[str, float] = {}
+
+    def __contains__(self, name: str) -> bool:
+        tables = {found[1] for found in map(_TABLES.match, self._shards.headers) if found}
+        return name in self._base or (name.startswith("lm_head.") and bool(tables))
+
+    def check(self, wanted: TensorSlice) -> float | None:
+        quantized_bytes, shards = self._base.check(self._in_base(wanted)), self._shards
+        if name := self._replacement(wanted):
+            shards.expect(name, FLOATS, wanted.stored_shape)
+        if pair := self._pair(wanted):
+            rank = min([*shards.header(pair[0]).shape[:1], MAX_RANK])
+            outputs, inputs = wanted.shape[:: -1 if "embedding" in pair[0] else 1]
+            shards.expect(pair[0], FLOATS, (rank, inputs))
+            shards.expect(pair[1], FLOATS, (outputs, rank))
+            self._scales[wanted.name] = self._scale(pair[0], rank)
+        if quantized_bytes and (name or pair) and not self._widens:
+            raise StartupError(
+                f"--lora changes {wanted.name}, which is quantized: give --weights-dtype, "
+                "such as bf16 or int8, to say how the merged weights are held"
+            )
+        return None if name or pair else quantized_bytes
+
+    def refuse_unchecked(self) -> None:
+        self._base.refuse_unchecked()
+        for name in sorted(filterfalse(FOR_IMAGES.fullmatch, self._shards.unchecked)):
+            raise self._shards.wrong(name, "the model has no such weight for --lora to change")
+
+    def read(self, wanted: TensorSlice) -> Weight:
+        weight, rows = self._base.read(self._in_base(wanted)), wanted.row_slice
+        if name := self._replacement(wanted):
+            weight = wanted.take(self._shards.read(name))
+        if not (pair := self._pair(wanted)):
+            return weight
+        right, left = map(self._shards.read, pair)
+        if "embedding" in pair[0]:
+            left, right = right.T, left.T
+        left, right = _fixed_point(left[rows]), _fixed_point(right.T).T
+        merged = torch.empty(weight.shape, dtype=self.dtype)
+        for start in range(0, len(merged), ROWS_AT_ONCE):
+            part = weight[(some := slice(start, start + ROWS_AT_ONCE))]
+            change = (left[some] @ right).mul_(self._scales[wanted.name])
+            merged[some] = change.add_(part.floats() if isinstance(part, Quantized) else part)
+        return merged
+
+    def finish(self) -> str:
+        parts = self._base.finish(), self._shards.digest(), sorted(self._scales.items())
+        return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+    def _in_base(self, wanted: TensorSlice) -> TensorSlice:
+        """An adapter can untie the LM head from the embeddings, so it starts as a copy of them."""
+        if self._tied and wanted.name == "lm_head.weight" and wanted.name not in self._base:
+            name = "wte.weight" if "wte.weight" in self._base else "embed_tokens.weight"
+            return wanted._replace(name=name)
+        return wanted
+
+    def _replacement(self, wanted: TensorSlice) -> str | None:
+        module, _, kind = wanted.name.rpartition(".")
+        names = wanted.name, f"{module}.base_layer.{kind}"
+        return next((name for name in names if name in self._shards.headers), None)
+
+    def _pair(self, wanted: TensorSlice) -> list[str] | None:
+        for pair in _PAIRS if len(wanted.shape) == 2 else ():
+            names = [wanted.name.removesuffix("weight") + part for part in pair]
+            if any(name in self._shards.headers for name in names):
+                return names
+        return None
+
+    def _scale(self, name: str, rank: int) -> float:
+        stored, config = self._shards.headers[name].stored_name, self._config
+        module = stored.removeprefix("base_model.model.").rpartition(".lora_")[0]
+        patterns = config.alpha_pattern.items()
+        own = (a for key, a in patterns if re.fullmatch(rf"(.*\.)?({key.pattern})", module))
+        return next(own, config.lora_alpha) / (math.sqrt(rank) if config.use_rslora else rank)
+
+
+def _fixed_point(rows: torch.Tensor) -> torch.Tensor:
+    """Rounds each row to multiples of a power of two, so a matmul is exact in any sum order."""
+    largest = rows.double().abs().amax(1, keepdim=True).clamp_(min=2**-200)
+    unit = (largest.view(torch.int64) >> 52 << 52).view(torch.float64) * 2.0 ** (1 - FACTOR_BITS)
+    return (rows / unit).round_() * unit

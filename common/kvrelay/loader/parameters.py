@@ -1,0 +1,128 @@
+"""Measures and loads one rank's shard of a model's weights."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from kvrelay.layers.weights import FloatTensor, Linear, LoadedWeights, NormWeights
+from kvrelay.loader.source import DTYPE_NAMES, TensorSlice, Weights
+from kvrelay.loader.weight_map import WeightMap
+from kvrelay.runtime.errors import StartupError
+from kvrelay_kernels.matrix import Matrix, Unpacked
+from kvrelay_kernels.ops import Kernels, Norm
+from kvrelay_kernels.quantized import (
+    OWN_RUN,
+    Quantized,
+    Weight,
+    WeightDtype,
+    WeightQuant,
+    convert,
+    stack,
+)
+
+
+class Precision(NamedTuple):
+    floats: torch.dtype
+    chosen: WeightDtype | None
+    """The dtype from --weights-dtype. If None, each weight keeps its stored dtype."""
+
+    @property
+    def dequantizes(self) -> bool:
+        return isinstance(self.chosen, torch.dtype)
+
+    def target(self, linear: Linear) -> WeightDtype:
+        """The dtype in which to hold a weight that is stored as floats."""
+        return (self.chosen or self.floats) if linear.quantizable else self.floats
+
+
+class Size(NamedTuple):
+    bytes: int
+    dtype_name: str
+
+
+def measure(weight_map: WeightMap, precision: Precision) -> Size:
+    """Returns the size that the weights will take, and checks every tensor's header."""
+    total, name = 0.0, DTYPE_NAMES[precision.chosen or precision.floats]
+    for tensor in itertools.chain(*weight_map.floats.values()):
+        weight_map.stored.check(tensor)
+        total += 4 * _count(tensor)
+    for linear, tensors in weight_map.matrices.items():
+        dtype = precision.target(linear)
+        each = dtype.bytes_per_weight(OWN_RUN) if isinstance(dtype, WeightQuant) else dtype.itemsize
+        stored = list(map(weight_map.stored.check, tensors))
+        kept = not precision.dequantizes and not (precision.chosen and None in stored)
+        for tensor, quantized_bytes in zip(tensors, stored, strict=True):
+            if quantized_bytes and kept:
+                total += quantized_bytes * _count(tensor)
+                name = name.removesuffix("+codes") + "+codes"
+            else:
+                total += each * _count(tensor)
+    return Size(int(total), name)
+
+
+def load_weights(weight_map: WeightMap, kernels: Kernels, precision: Precision) -> LoadedWeights:
+    weights, decoder = weight_map.stored, weight_map.decoder
+
+    def floats(tensor: TensorSlice) -> torch.Tensor:
+        read = weights.read(tensor)
+        widened = read.floats() if isinstance(read, Quantized) else read
+        return widened.to(kernels.device, torch.float32, copy=True)
+
+    def matrix(linear: Linear) -> Matrix:
+        weight = _stacked(linear, weight_map.matrices[linear], weights, precision)
+        biases = weight_map.floats.get(linear)
+        bias = _stacked(linear, biases, weights, precision) if biases else None
+        assert not isinstance(bias, Quantized)
+        kept = isinstance(weight, Quantized) and not precision.dequantizes
+        dtype = None if kept else precision.target(linear)
+        return kernels.pack(Unpacked(weight, bias, linear.gated, linear.experts, dtype))
+
+    loaded = LoadedWeights(weights.dtype)
+    for linear in weight_map.matrices:
+        if linear is not decoder.head or not _repeats_embeddings(weight_map):
+            loaded.matrices[linear] = matrix(linear)
+    loaded.matrices.setdefault(decoder.head, loaded.matrices[decoder.embeddings])
+    for spec, (first, *bias) in weight_map.floats.items():
+        if isinstance(spec, NormWeights):
+            scales = (floats(first) + spec.offset)[list(spec.order or range(spec.width))]
+            loaded.norms[spec] = Norm(scales, spec.epsilon, *map(floats, bias))
+        elif isinstance(spec, FloatTensor):
+            loaded.tensors[spec] = floats(first)
+    return loaded
+
+
+def _repeats_embeddings(weight_map: WeightMap) -> bool:
+    """Whether a checkpoint with tied weights stores them twice, as embeddings and as LM head."""
+    if not (decoder := weight_map.decoder).tied:
+        return False
+    tables = decoder.head, decoder.embeddings
+    a, b = (weight_map.stored.read(weight_map.matrices[table][0]) for table in tables)
+    return isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and torch.equal(a, b)
+
+
+def _stacked(
+    linear: Linear, tensors: Sequence[TensorSlice], weights: Weights, precision: Precision
+) -> Weight:
+    parts = list(map(weights.read, tensors))
+    for index, (_, _, order) in enumerate(list(linear.projections) * linear.experts):
+        if order:
+            starts = torch.arange(0, parts[index].shape[0], len(order))
+            parts[index] = parts[index][(starts[:, None] + torch.tensor(order)).flatten()]
+    if precision.dequantizes and len(parts) > 1 and len(tensors[0].shape) > 1:
+        parts = [convert(part, precision.chosen) for part in parts]
+    elif precision.chosen and len({isinstance(part, Quantized) for part in parts}) > 1:
+        parts = [convert(part, precision.floats) for part in parts]  # As after --lora.
+    try:
+        return stack(parts)
+    except ValueError as error:
+        raise StartupError(
+            f"{tensors[0].name} to {tensors[-1].name} are multiplied together, but {error}: "
+            "--weights-dtype bf16 would hold them as floats"
+        ) from error
+
+
+def _count(tensor: TensorSlice) -> int:
+    return len(tensor.rows) * math.prod(tensor.shape[1:])

@@ -1,0 +1,126 @@
+"""Reads tensors from safetensors files, one at a time, and hashes those that it has read."""
+
+import logging
+import math
+import re
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from kvrelay.loader.checkpoint import read_json
+from kvrelay.runtime.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+PROGRESS_SECONDS = 2.0
+_WRAPPERS = re.compile(r"^((base_model|language_model|model|transformer)\.)*")
+
+
+class Header(NamedTuple):
+    stored_name: str
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Shards:
+    def __init__(self, paths: Sequence[Path], *, digest: bool = True) -> None:
+        """Without `digest`, only the rows that are used are read from disk."""
+        self.folder, self._paths, self._digest = paths[0].parent, paths, digest
+        self.headers: dict[str, Header] = {}
+        for path in paths:
+            with _open(path) as shard:
+                for name in shard.keys():  # noqa: SIM118 (not a mapping)
+                    part = shard.get_slice(name)
+                    header = Header(name, path, part.get_dtype(), tuple(part.get_shape()))
+                    self.headers[_WRAPPERS.sub("", name)] = header
+        self.unchecked = set(self.headers)
+        self._digests: dict[str, bytes] = {}
+        self._bytes, self._bytes_read = sum(path.stat().st_size for path in paths), 0
+        self._reported = 0.0
+
+    def usual_floats(self, without: Collection[str] = ()) -> torch.dtype:
+        counts = Counter[str]()
+        for name, header in self.headers.items():
+            if name not in without:
+                counts[header.dtype] += math.prod(header.shape)
+        return FLOATS[max(FLOATS, key=counts.__getitem__)]
+
+    def header(self, name: str) -> Header:
+        if name not in self.headers:
+            usual = Counter(h.stored_name.removesuffix(short) for short, h in self.headers.items())
+            prefix = (
+                "" if name.startswith("lm_head") else max(usual, key=usual.__getitem__, default="")
+            )
+            raise StartupError(f"the weights in {self.folder} lack the tensor {prefix}{name}")
+        self.unchecked.discard(name)
+        return self.headers[name]
+
+    def expect(self, name: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> Header:
+        header = self.header(name)
+        if header.dtype not in dtypes or header.shape not in shapes:
+            allowed = " or ".join(str(list(shape)) for shape in shapes)
+            raise self.wrong(name, f"the config calls for {' or '.join(dtypes)} of shape {allowed}")
+        return header
+
+    def wrong(self, name: str, reason: str) -> StartupError:
+        stored_name, path, dtype, shape = self.headers[name]
+        return StartupError(f"{stored_name} in {path} is {dtype} {list(shape)}, but {reason}")
+
+    def read(self, name: str) -> torch.Tensor:
+        header = self.headers[name]
+        with _open(header.path) as shard:
+            tensor: torch.Tensor = shard.get_tensor(header.stored_name)
+        if self._digest and name not in self._digests:
+            data = tensor.flatten().view(torch.uint8).numpy().data
+            self._digests[name] = xxhash.xxh3_128_digest(data)
+            self._report(tensor.nbytes, header.path)
+        return tensor
+
+    def digest(self) -> str:
+        named = (name.encode() + digest for name, digest in sorted(self._digests.items()))
+        return xxhash.xxh3_128_hexdigest(b"".join(named))
+
+    def _report(self, size: int, path: Path) -> None:
+        now = time.monotonic()
+        self._bytes_read, self._reported = self._bytes_read + size, self._reported or now
+        if now - self._reported >= PROGRESS_SECONDS:
+            self._reported = now
+            done = f"{self._bytes_read / self._bytes:.0%} of {self._bytes / 2**30:.1f} GiB"
+            number = self._paths.index(path) + 1
+            log.info("loading: %s, shard %d of %d", done, number, len(self._paths))
+
+
+def model_shards(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if index.exists():
+        names = read_json(index).get("weight_map")
+        files = names.values() if isinstance(names, dict) else ()
+        if not files or not all(isinstance(file, str) for file in files):
+            raise StartupError(f"{index} has no weight_map from tensors to files")
+        return [folder / file for file in sorted(set(files))]
+    hint = "for a benchmark, --load-format random needs no weights"
+    if others := [p.name for p in folder.iterdir() if p.suffix in (".bin", ".gguf", ".pt")]:
+        hint = f"{min(others)} is in a format that kvrelay does not read"
+    raise StartupError(f"{folder} has neither {single.name} nor {index.name} ({hint})")
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    if not path.is_file():
+        raise StartupError(f"the weights shard {path} is missing")
+    try:
+        with safe_open(path, framework="pt") as shard:
+            yield shard
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"cannot read the weights shard {path}: {error}") from error

@@ -1,0 +1,1 @@
+"""What every service needs: settings, networking, tasks and errors."""

@@ -1,0 +1,103 @@
+"""Small asyncio patterns that every service needs."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Generic, TypeVar
+
+from kvrelay.runtime.keepalive import PERIOD_SECONDS, SILENT_PERIODS
+
+T = TypeVar("T")
+
+_spawned: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
+
+
+async def first_of(*awaitables: Awaitable[object]) -> None:
+    """Runs them until one ends, then cancels the rest. Raises what that one raised."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    next(task for task in tasks if task in done).result()
+
+
+def spawn(work: Coroutine[Any, Any, None]) -> Callable[[], object]:
+    """Runs it in the background. Returns a function that cancels it."""
+    _spawned.add(task := asyncio.create_task(work))
+    task.add_done_callback(_spawned.discard)
+    return task.cancel
+
+
+async def every_period(*ticks: Callable[[], None]) -> None:
+    while True:
+        await asyncio.sleep(PERIOD_SECONDS)
+        for tick in ticks:
+            tick()
+
+
+class StopSignals:
+    """SIGTERM asks for a drain. SIGINT, or a second signal, cuts it short."""
+
+    def __init__(self) -> None:
+        self.drain = asyncio.Event()
+        self.hurry = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGINT or self.drain.is_set():
+            self.hurry.set()
+        self.drain.set()
+
+
+async def until(condition: Callable[[], object]) -> None:
+    """Polls. For waits that are rare and need not be prompt, such as the end of a drain."""
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.02)
+
+
+class Outbox(Generic[T]):
+    """A queue whose consumer takes, in one batch, all that was put while it was busy."""
+
+    def __init__(self) -> None:
+        self._items: list[T] = []
+        self._woken = asyncio.Event()
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        self._woken.set()
+
+    def wake(self) -> None:
+        """Makes `take` return, even with nothing."""
+        self._woken.set()
+
+    async def take(self, most: int | None = None) -> list[T]:
+        await self._woken.wait()
+        taken = self._items[:most]
+        del self._items[:most]
+        if not self._items:
+            self._woken.clear()
+        return taken
+
+
+class Keepalive:
+    """Sends heartbeats on an Attach stream, and detects that the other end has gone silent."""
+
+    def __init__(self) -> None:
+        self._silent_periods = 0
+
+    def heard(self) -> None:
+        self._silent_periods = 0
+
+    async def run(self, beat: Callable[[], None]) -> None:
+        """Calls `beat` each period, and returns once the other end has been silent too long."""
+        while self._silent_periods < SILENT_PERIODS:
+            await asyncio.sleep(PERIOD_SECONDS)
+            self._silent_periods += 1
+            beat()

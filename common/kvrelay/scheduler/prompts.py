@@ -1,0 +1,53 @@
+"""Chunked prefill: divides a step's budget of tokens among the prompts."""
+
+from collections.abc import Sequence
+
+from kvrelay.scheduler.output import SCORED_PER_STEP, Chunk
+from kvrelay.scheduler.state import RequestState
+
+MOST_STEPS_PASSED_OVER = 3  # Then the first in rank goes first, however long it is.
+
+
+class PromptChunker:
+    def __init__(self, most_per_prompt: int | None) -> None:
+        self._most_per_prompt = most_per_prompt
+        self._passed_over = 0
+
+    def chunks(
+        self, prompts: Sequence[RequestState], waiting: Sequence[RequestState], budget: int
+    ) -> list[Chunk]:
+        """For running requests with prompts to compute, in order of rank."""
+        chunks: list[Chunk] = []
+        scores, ends_a_prompt = SCORED_PER_STEP, False
+        for state in self._in_turn([each for each in prompts if not each.paused], waiting):
+            if not (
+                chunk := state.prompt_chunk(min(budget, self._most_per_prompt or budget), scores)
+            ):
+                continue
+            # Once the step has a first token to give, it is not lengthened by unfinished prompts.
+            if (is_last := len(chunk.tokens) == state.prompt_left) or not ends_a_prompt:
+                chunks.append(chunk)
+                ends_a_prompt |= is_last
+                budget -= len(chunk.tokens)
+                scores -= len(chunk.scored)
+        return chunks
+
+    def _in_turn(
+        self, prompts: list[RequestState], waiting: Sequence[RequestState]
+    ) -> list[RequestState]:
+        """The shortest go first within a priority, but the first in rank is never kept waiting.
+
+        A prompt whose prefix others wait for is as urgent as the most urgent of them.
+        """
+        states = {each.request: each for each in prompts}
+        urgency = {each: (each.request.priority, each.prompt_left) for each in prompts}
+        for follower in waiting if prompts[1:] else ():
+            if follower.leader and (leader := states.get(follower.leader[0])):
+                left = follower.prompt.length - leader.prompt.computed
+                urgency[leader] = min(urgency[leader], (follower.request.priority, left))
+        shortest = sorted(prompts, key=urgency.__getitem__)
+        if shortest[:1] == prompts[:1] or self._passed_over == MOST_STEPS_PASSED_OVER:
+            self._passed_over = 0
+            return prompts[:1] + [each for each in shortest if each is not prompts[0]]
+        self._passed_over += 1
+        return shortest

@@ -1,0 +1,317 @@
+"""What every role's scheduler does: admission, prompts, preemption, and the results of steps.
+
+A request waits, is admitted with its blocks, and gets its prompt's KV from the cache, from another
+worker or by computing it. Each `schedule` is followed by an `update`, and any other call may come
+between the two. What happened is left in `events`.
+"""
+
+import bisect
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from kvrelay.cache.keys import group_key
+from kvrelay.cache.manager import CacheManager
+from kvrelay.scheduler.events import (
+    Admitted,
+    Computed,
+    Ended,
+    EngineEvent,
+    Outcome,
+    Reused,
+    Sampled,
+    Scored,
+)
+from kvrelay.scheduler.output import Choice, Chunk, Decodes, SchedulerOutput
+from kvrelay.scheduler.prompts import PromptChunker
+from kvrelay.scheduler.request import EngineRequest
+from kvrelay.scheduler.state import RequestState
+from kvrelay.scheduler.step_cost import StepCost
+from kvrelay_kernels.sampled import Logprobs, SamplerOutput
+
+MOST_SKIPPED = 16  # How far admission looks behind requests that do not fit.
+
+State = TypeVar("State", bound=RequestState)
+
+
+@dataclass(frozen=True)
+class SchedulerOptions:
+    """`--mixed-prefill` and its companions, as `EngineSettings` explains them."""
+
+    mixed: str = "shared"
+    gap_seconds: float = 0
+    interleave: int | None = None
+    most_per_prompt: int | None = None
+
+
+@dataclass
+class SchedulerContext:
+    """What a worker's schedulers share, and so what it keeps through a change of role."""
+
+    cache: CacheManager
+    options: SchedulerOptions = SchedulerOptions()
+    cost: StepCost = field(default_factory=StepCost)
+    prompt_tokens_computed: int = 0
+    prompt_tokens_cached: int = 0
+    tokens_generated: int = 0
+
+
+class Scheduler(ABC, Generic[State]):
+    def __init__(self, context: SchedulerContext) -> None:
+        self.context, self.cache = context, context.cache
+        self.capacity, self.pool = context.cache.capacity, context.cache.pool
+        self.events: list[EngineEvent] = []
+        self.waiting: list[State] = []  # Both are in order of rank.
+        self.running: list[State] = []
+        self.states: dict[EngineRequest, State] = {}
+        self._chunker = PromptChunker(context.options.most_per_prompt)
+        self._changes = (
+            0  # Rises when a request or a choice comes, goes, or gets on with its prompt.
+        )
+        self._at_admission = 0, 0  # That count, and the free blocks, at the last admission.
+
+    def submit(self, request: EngineRequest) -> None:
+        """The request must fit the empty pool, by `longest_request`, or it would wait for ever."""
+        state = self.states[request] = self._new_state(request)
+        bisect.insort(self.waiting, state, key=_rank)
+        self._changes += 1
+        self.admit()
+
+    def cancel(self, request: EngineRequest) -> None:
+        """Frees its blocks without admitting a waiting request, so that its retry can take them."""
+        if state := self.states.get(request):
+            self._remove(state)
+
+    def fail(self, request: EngineRequest, outcome: Outcome, detail: str) -> None:
+        if state := self.states.get(request):
+            self._end(state, outcome, detail)
+            self.admit()
+
+    def stop_choice(self, request: EngineRequest, index: int) -> None:
+        if (state := self.states.get(request)) and index in state.choices:
+            self._drop_choice(state, index)
+            self.admit()
+
+    def receive_prompt(self, request: EngineRequest, tokens: int) -> None:
+        """The prompt's first `tokens` now have KV that came from elsewhere."""
+        if (state := self.states.get(request)) and tokens > state.prompt.computed:
+            self._reuse(state, state.prompt.computed, tokens)
+
+    def proceed(self, request: EngineRequest) -> None:
+        """Nothing more will be fetched for a paused request, which computes the rest."""
+        if state := self.states.get(request):
+            state.paused = False
+
+    def awaiting_masks(self) -> Iterator[tuple[EngineRequest, dict[int, Choice]]]:
+        """The choices that need `receive_masks`."""
+        for state in [each for each in self.running if each.constrained]:
+            if choices := state.awaiting_masks():
+                yield state.request, choices
+
+    def receive_masks(
+        self, request: EngineRequest, index: int, after_tokens: int, masks: Sequence[bytes]
+    ) -> None:
+        state = self.states.get(request)
+        choice = state.choices.get(index) if state else None
+        if choice and len(choice.generated) == after_tokens:
+            choice.masks = masks
+
+    def queued_tokens(self) -> int:
+        """Prompt tokens that are yet to be computed here."""
+        return sum([state.prompt_left for state in self.states.values()])
+
+    def is_waiting(self, request: EngineRequest) -> bool:
+        return self.states.get(request) in self.waiting
+
+    def awaited_by(self, request: EngineRequest) -> str:
+        """What an admitted request needs next, in words."""
+        if not (state := self.states.get(request)):
+            return "its KV to be read"
+        if state.blocks_wanted():
+            return "a free block"
+        if not state.has_prompt:
+            return (
+                f"prompt token {state.prompt.computed}" if state.prompt_left else "its prompt's KV"
+            )
+        started = any(choice.generated for choice in state.choices.values())
+        return "a decode step" if started else "its first token"
+
+    def schedule(self) -> SchedulerOutput | None:
+        """The next step, or None while there is nothing to compute."""
+        self._grow()
+        self.admit()
+        decodes, chunks = self._select([state for state in self.running if state.prompt_left])
+        if not (decodes.choices or chunks or self.cache.copies):
+            return None
+        return SchedulerOutput.begin(self.cache, decodes, chunks)
+
+    def schedule_ahead(self, current: SchedulerOutput) -> SchedulerOutput | None:
+        """The step after one that is still under way, if it can be known already."""
+        return None
+
+    def update(self, output: SchedulerOutput, sampled: SamplerOutput) -> None:
+        """Takes the results of the oldest step that is under way."""
+        for chunk, indices in zip(output.chunks, output.sample_ranges(), strict=True):
+            if chunk.choice is None:
+                self.context.prompt_tokens_computed += len(chunk.tokens)
+            if state := self.states.get(chunk.request):
+                self._update_chunk(state, chunk, sampled, indices)
+        self.cache.end_step()
+        self.admit()
+
+    def admit(self) -> None:
+        """In order of rank. One that does not fit is overtaken by at most its own size in all."""
+        # Looking up a prompt is slow, so it is repeated only if the answer may have changed.
+        if self.waiting and (self._changes, self.pool.free) > self._at_admission:
+            self._admit_into(self._unclaimed_seats())
+            self._at_admission = self._changes, self.pool.free
+
+    @abstractmethod
+    def _new_state(self, request: EngineRequest) -> State: ...
+
+    @abstractmethod
+    def _select(self, prompts: list[State]) -> tuple[Decodes, list[Chunk]]:
+        """What the next step computes. `prompts` are the running requests that have one left."""
+
+    @abstractmethod
+    def _is_done(self, state: State) -> bool:
+        """Whether a request that has just been stepped needs no more steps here."""
+
+    def _seats_claimed(self, state: State) -> int:
+        """How many of a step's `max_sequences` the request counts for at admission."""
+        return 1
+
+    def _would_follow(self, state: State, leader: State, common: int) -> bool:
+        """Whether to wait for a running request that is about to have a common prefix."""
+        return bool(state.prompt_left and leader.prompt_left)
+
+    def _unclaimed_seats(self) -> int:
+        return self.capacity.max_sequences - sum(map(self._seats_claimed, self.running))
+
+    def _blocks_wanted(self) -> int:
+        return sum(state.blocks_wanted() for state in self.running)
+
+    def _admit_into(self, seats: int) -> None:
+        wanted, skipped = self._blocks_wanted() if seats > 0 else 0, list[State]()
+        for state in list(self.waiting):
+            if seats <= 0 or len(skipped) == MOST_SKIPPED:
+                break
+            if self._is_following(state) or self._find_leader(state, hit := state.prompt.find()):
+                continue
+            may_pass = all(each.overtaken_by + state.size < each.size for each in skipped)
+            if not (may_pass and state.admit(hit, self.pool.free - wanted)):
+                skipped.append(state)
+                continue
+            seats -= self._seats_claimed(state)
+            self._changes += 1
+            self.waiting.remove(state)
+            bisect.insort(self.running, state, key=_rank)
+            for each in skipped:
+                each.overtaken_by += state.size
+            self.events.append(Admitted(state.request, state.prompt))
+            if hit:
+                self._reuse(state, 0, state.prompt.computed)
+
+    def _is_following(self, state: State) -> bool:
+        if state.leader:
+            leader, common = self.states.get(state.leader[0]), state.leader[1]
+            if not leader or leader.prompt.computed >= common:
+                state.leader = None
+        return bool(state.leader)
+
+    def _find_leader(self, state: State, hit: int) -> bool:
+        """Requests that arrive together compute or fetch their common prefix only once."""
+        for other in self.running if hit < state.prompt.depth else ():
+            common = 0 if other.has_prompt else state.prompt.common_tokens(other.prompt)
+            gains = common > max(other.prompt.computed, hit * self.capacity.block_size)
+            if gains and self._would_follow(state, other, common):
+                other.prompt.table.branch_points.add(common)
+                state.leader = other.request, common
+                return True
+        return False
+
+    def _reuse(self, state: State, start: int, tokens: int) -> None:
+        if state.prompt_left:
+            self.context.prompt_tokens_cached += tokens - start
+        self.events.append(Reused(state.request, tokens))
+        state.prompt.table.slide(tokens)  # First, since the blocks that it skips were never filled.
+        state.advance(tokens)
+        self._changes += 1
+
+    def _grow(self) -> None:
+        """Gives each prompt's windows the blocks ahead, in place of those that they have left."""
+        for state in [each for each in self.running if each.prompt_left]:
+            prompt, table = state.prompt, state.prompt.table
+            while state.request in self.states and table.room < prompt.length:
+                grown = table.grow(prompt.computed, prompt.length, self.pool.free)
+                if grown or table.room > prompt.computed or not self._preempt_for(state):
+                    break
+
+    def _preempt_for(self, state: State) -> bool:
+        """Ends the running request that is last in rank, unless that is this one.
+
+        Its gateway then submits it again, here or elsewhere.
+        """
+        if preempts := self.running[-1] is not state:
+            self._end(self.running[-1], Outcome.PREEMPTED)
+        return preempts
+
+    def _update_chunk(
+        self, state: State, chunk: Chunk, sampled: SamplerOutput, indices: range
+    ) -> None:
+        """For a chunk of the prompt."""
+        if any(sampled.tokens[index] < 0 for index in indices):
+            self._fail_not_finite(state, state.prompt.keys)
+            return
+        request, end = state.request, chunk.start + len(chunk.tokens)
+        self.events.append(Computed(request, end))
+        state.advance(end)
+        self._changes += 1
+        for position, index in zip(chunk.scored, indices, strict=False):
+            self.events.append(Scored(request, position, sampled.logprobs[index]))
+        for sample, index in zip(chunk.samples, indices[len(chunk.scored) :], strict=True):
+            if choice := state.choices.get(sample.choice):
+                self._append(state, choice, sampled.tokens[index], sampled.logprobs.get(index))
+        if request in self.states and self._is_done(state):
+            self._end(state, Outcome.DONE)
+
+    def _append(self, state: State, choice: Choice, token: int, logprobs: Logprobs | None) -> None:
+        position = state.prompt.length + len(choice.generated)
+        self.events.append(
+            event := Sampled([choice], [position], [token], {0: logprobs} if logprobs else {})
+        )
+        self.context.tokens_generated += 1
+        self._take_token(choice, event, 0)
+
+    def _take_token(self, choice: Choice, event: Sampled, index: int) -> None:
+        choice.append(event.tokens[index])
+        if finish := choice.request.sampling.finish_of(choice.index, choice.generated):
+            event.finishes[index] = finish
+            self._drop_choice(self.states[choice.request], choice.index)
+
+    def _fail_not_finite(self, state: State, keys: Sequence[bytes]) -> None:
+        """Any of the sequence's KV may be the cause, even in blocks that its windows have left."""
+        groups = range(len(self.capacity.groups))
+        self.pool.invalidate(group_key(key, group) for key in keys for group in groups)
+        self._end(state, Outcome.NOT_FINITE)
+
+    def _drop_choice(self, state: State, index: int) -> None:
+        state.drop_choice(index)
+        self._changes += 1
+        if not state.choices:
+            self._end(state, Outcome.DONE)
+
+    def _end(self, state: State, outcome: Outcome, detail: str = "") -> None:
+        self._remove(state)
+        self.events.append(Ended(state.request, outcome, detail))
+
+    def _remove(self, state: State) -> None:
+        del self.states[state.request]
+        (self.running if state in self.running else self.waiting).remove(state)
+        state.release()
+        self._changes += 1
+
+
+def _rank(state: RequestState) -> int:
+    return state.request.rank

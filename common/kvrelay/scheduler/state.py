@@ -1,0 +1,80 @@
+"""How far a request has got in the scheduler."""
+
+from collections.abc import Mapping
+
+from kvrelay.cache.manager import CacheManager
+from kvrelay.cache.prompt import PromptBlocks
+from kvrelay.scheduler.output import Choice, Chunk
+from kvrelay.scheduler.request import EngineRequest
+
+
+class RequestState:
+    """Covers the prompt and each choice's first token. Decode extends it to whole answers."""
+
+    def __init__(self, request: EngineRequest, cache: CacheManager) -> None:
+        self.request = request
+        self.prompt = PromptBlocks(
+            cache, request.prompt, request.cache_root, request.reusable, request.computes_from
+        )
+        self.prompt_left = len(request.prompt) - request.computes_from
+        """How many prompt tokens are yet to be computed here."""
+        indices = request.choices if request.sampling.max_tokens else ()
+        self.choices: Mapping[int, Choice] = {index: Choice(request, index) for index in indices}
+        self.constrained = bool(request.sampling.grammar)
+        self.paused = request.paused
+        self.leader: tuple[EngineRequest, int] | None = None
+        """Another request, and the length of their common prefix, which this one waits for."""
+        self.overtaken_by = 0
+        """The sizes of all that were admitted ahead of their turn while this waited."""
+
+    @property
+    def has_prompt(self) -> bool:
+        return self.prompt.computed == self.prompt.length
+
+    @property
+    def size(self) -> int:
+        """About how many tokens it will hold."""
+        return self.prompt.length
+
+    def admit(self, hit: int, spare: int) -> bool:
+        """Takes its blocks, unless that uses more than `spare`."""
+        return self.prompt.admit(hit, spare)
+
+    def advance(self, tokens: int) -> None:
+        """The prompt's first `tokens` have their KV."""
+        self.prompt.advance(tokens)
+        self.prompt_left = self.prompt.length - max(tokens, self.request.computes_from)
+
+    def blocks_wanted(self) -> int:
+        """How many more blocks its next step needs."""
+        prompt = self.prompt
+        if not self.prompt_left or prompt.table.room >= prompt.length:
+            return 0
+        return len(prompt.table.holes(prompt.table.next_blocks(prompt.computed, prompt.length)))
+
+    def awaiting_masks(self) -> dict[int, Choice]:
+        """The choices that are to sample here, but lack their grammar's masks."""
+        return {i: c for i, c in self.choices.items() if c.masks is None and not c.generated}
+
+    def drop_choice(self, index: int) -> None:
+        self.choices = {other: choice for other, choice in self.choices.items() if other != index}
+
+    def release(self) -> None:
+        self.prompt.table.truncate()
+
+    def prompt_chunk(self, budget: int, scores: int) -> Chunk | None:
+        """The next, if the budgets for tokens and for scored tokens allow one."""
+        request, prompt = self.request, self.prompt
+        start, scored = prompt.computed, range(0)
+        unstarted = [choice for choice in self.choices.values() if not choice.generated]
+        # The last token is left until the masks have come, since its logits are sampled from.
+        ready = prompt.length - any(choice.masks is None for choice in unstarted)
+        end = min(start + budget, ready, prompt.table.room)
+        if request.score_from is not None:
+            first = max(request.score_from, start + 1)
+            end = min(end, first - 1 + scores)
+            scored = range(first, min(end + 1, prompt.length))
+        if start >= end:
+            return None
+        samples = [choice.sample() for choice in unstarted] if end == prompt.length else []
+        return Chunk(request, None, request.prompt[start:end], start, prompt.table, samples, scored)

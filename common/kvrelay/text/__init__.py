@@ -1,0 +1,1 @@
+"""Tokens and grammars, which gateways and workers must read in the same way."""

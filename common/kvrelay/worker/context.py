@@ -1,0 +1,38 @@
+"""The parts of a worker that its roles use."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvrelay.cache.landmarks import Landmarks
+from kvrelay.cache.leases import Leases
+from kvrelay.cache.transfer.pull import OnPulled, Pull
+from kvrelay.scheduler.scheduler import SchedulerContext
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+
+class Offload(Protocol):
+    """The methods of `LowerTiers` that roles call."""
+
+    def holds(self, key: bytes) -> bool: ...
+
+    def start_load(
+        self, keys: Sequence[bytes], blocks: Sequence[int], done: Callable[[int], None]
+    ) -> Callable[[], object]: ...
+
+    def is_writing(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class WorkerContext:
+    """The mechanisms that every worker has. A role decides when to use them."""
+
+    info: pb.WorkerInfo
+    scheduling: SchedulerContext
+    leases: Leases
+    landmarks: Landmarks
+    start_pull: Callable[[Pull, OnPulled], Callable[[], object]]
+    offload: Offload
+    wake: Callable[[], None]
+    """Wakes the engine's loop, which then schedules a step and calls `Role.publish`."""
+    max_waiting: int

@@ -1,1 +1,0 @@
-"""KV in fewer bits: fp8, and TurboQuant (Zandieh and others, arXiv 2504.19874)."""

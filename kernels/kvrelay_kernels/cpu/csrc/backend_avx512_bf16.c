@@ -1,0 +1,20 @@
+#include "runtime.h"
+#ifdef HAVE_AVX512_BF16
+#define BACKEND backend_avx512_bf16
+#define BACKEND_NAME "avx512-bf16"
+#define TARGET \
+    __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni,fma")))
+#include "avx512.h"
+
+/* Two fused multiply-adds in each lane, the odd pair first. */
+#define HAS_DOT_PAIRS 1
+INLINE vec dot_pairs(uvec a, uvec b, vec c) {
+    return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+}
+
+INLINE ivec dot_shorts(ivec a, ivec b, ivec sum) {
+    return (ivec)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+
+#include "body.h"
+#endif

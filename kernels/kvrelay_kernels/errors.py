@@ -1,0 +1,2 @@
+class BackendUnavailableError(ValueError):
+    """The backend that was asked for cannot run here."""

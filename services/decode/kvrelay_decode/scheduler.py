@@ -1,0 +1,225 @@
+"""Decode's steps: a token for every stream, beside drafts, replays and any prompts of its own.
+
+A stream is one choice that is being generated. To replay is to compute again the KV of tokens that
+it generated earlier, after a resume or after it was parked.
+
+The loops over streams run for each token of each of them, so they read only plain attributes, and
+leave all else to the step in which a block fills or a stream ends.
+"""
+
+from collections.abc import Sequence
+from typing import cast
+
+from kvrelay.scheduler.events import Sampled
+from kvrelay.scheduler.output import SCORED_PER_STEP, Chunk, Decodes, SchedulerOutput
+from kvrelay.scheduler.request import EngineRequest
+from kvrelay.scheduler.scheduler import Scheduler, SchedulerContext
+from kvrelay_decode import seats
+from kvrelay_decode.mixing import Mixing
+from kvrelay_decode.state import AnswerState, Stream
+from kvrelay_kernels.sampled import SamplerOutput
+
+
+class DecodeScheduler(Scheduler[AnswerState]):
+    def __init__(self, context: SchedulerContext) -> None:
+        super().__init__(context)
+        self._mixing = Mixing(context.options, context.cost)
+        self._steady: tuple[int, SchedulerOutput] | None = None
+        """A count of `_changes`, and the step that is next for as long as that count stands."""
+
+    def streams(self) -> list[Stream]:
+        return [stream for state in self.running for stream in state.streams]
+
+    def lacks_room(self, request: EngineRequest) -> bool:
+        """It waits for blocks or a seat, and not for a prefix that another request is bringing."""
+        return self.is_waiting(request) and not self.states[request].leader
+
+    def receive_first_token(self, request: EngineRequest, index: int, token: int) -> None:
+        state = self.states.get(request)
+        if state and (stream := state.choices.get(index)) and not stream.generated:
+            stream.append(token)
+            state.refresh()
+            self._changes += 1
+
+    def make_room(self, stream: Stream, drafts: int) -> int:
+        """Gives a stream room for as many of so many drafts as spare blocks allow."""
+        self._changes += bool(drafts)
+        if drafts and stream.length + drafts > stream.table.room:
+            spare = self.pool.free - self._blocks_wanted()
+            stream.table.grow(stream.position, stream.length + drafts, spare)
+        return max(min(drafts, stream.table.room - stream.length), 0)
+
+    def schedule(self) -> SchedulerOutput | None:
+        """While the same streams only decode, each step is the last one moved on by a token."""
+        if self._steady and self._steady[0] == self._changes:
+            return self._steady[1]._replace(changes=self.cache.begin_step())
+        self._steady, output = None, super().schedule()
+        may_park = self.waiting and any(state.may_park for state in self.running)
+        whole = output and len(output.slots) == len(self.streams())
+        if output and whole and self._only_decodes(output) and not may_park:
+            self._steady = self._changes, output
+        return output
+
+    def schedule_ahead(self, current: SchedulerOutput) -> SchedulerOutput | None:
+        """Possible if both only decode. If a stream stops meanwhile, its extra token is dropped."""
+        streams, self._steady = self.streams(), None
+        if not self._only_decodes(current) or len(streams) > self.capacity.max_sequences:
+            return None
+        sampling = {choice: ~index for index, choice in enumerate(current.decodes.choices)}
+        going, positions = [], []
+        for stream in streams:
+            position = stream.position + (stream in sampling)
+            if position < stream.final_position:
+                table = stream.table
+                fits = position < table.room or table.grow(position, position + 1, self.pool.free)
+                if not (fits and stream.is_decoding):
+                    return None
+                going.append(stream)
+                positions.append(position)
+        tokens = [sampling.get(each, each.generated[-1]) for each in going]
+        decodes = Decodes(going, [each.table for each in going], positions, tokens)
+        return SchedulerOutput.begin(self.cache, decodes, []) if going else None
+
+    def update(self, output: SchedulerOutput, sampled: SamplerOutput) -> None:
+        if streams := cast(Sequence[Stream], output.decodes.choices):
+            positions = [position + 1 for position in output.decodes.positions]
+            event = Sampled(streams, positions, sampled.tokens[: len(streams)], sampled.logprobs)
+            self.events.append(event)
+            for index, (stream, token) in enumerate(zip(streams, event.tokens, strict=True)):
+                position = stream.length
+                if position < stream.plain_until and token not in stream.final_tokens:
+                    stream.generated.append(token)
+                    stream.position, stream.length, stream.draft = position, position + 1, None
+                else:
+                    self._update_stream(stream, event, index)
+            self.context.tokens_generated += len(streams) - event.tokens.count(-1)
+            if self._steady:
+                decodes = output.decodes._replace(positions=positions, tokens=event.tokens)
+                self._steady = self._steady[0], output._replace(decodes=decodes, joined=())
+        super().update(output, sampled)
+        if self._steady and self._steady[0] != self._changes:
+            self._steady = None  # It would keep finished requests in memory.
+
+    def _update_stream(self, stream: Stream, event: Sampled, index: int) -> None:
+        """For a decoded token that may fill a block, or end its stream."""
+        if stream.ended:
+            event.tokens[index] = -1
+        elif event.tokens[index] < 0:
+            self._fail_stream(stream)
+        else:
+            position = stream.position = stream.length
+            size, table = self.capacity.block_size, stream.table
+            if not position % size:
+                stream.finish_blocks()
+            if not stream.constrained:
+                stream.plain_until = min(position - position % size + size, stream.final_position)
+            self._take_token(stream, event, index)
+            if self._steady and not stream.ended and position >= table.room:
+                self._changes += not table.grow(position, position + 1, self.pool.free)
+
+    def _only_decodes(self, output: SchedulerOutput) -> bool:
+        """Whether the step has no chunk, and no prompt, grammar or parked choice could need one."""
+        others = (
+            each.prompt_left or each.constrained or len(each.active) < len(each.choices)
+            for each in self.running
+        )
+        return not (output.chunks or any(others))
+
+    def _new_state(self, request: EngineRequest) -> AnswerState:
+        return AnswerState(request, self.cache)
+
+    def _is_done(self, state: AnswerState) -> bool:
+        return state.has_prompt and not state.choices
+
+    def _seats_claimed(self, state: AnswerState) -> int:
+        return seats.claim(state, self.capacity.max_sequences) if state.may_park else 1
+
+    def _would_follow(self, state: AnswerState, leader: AnswerState, common: int) -> bool:
+        """A transfer is usable only once it has ended. So it is waited for only if it brings at
+        least a chunk of the common prefix, and at most a chunk of other tokens.
+        """
+        if state.prompt_left or leader.prompt_left:
+            return super()._would_follow(state, leader, common)
+        least, prompt = self.capacity.chunk_tokens, leader.prompt
+        as_urgent = leader.request.priority <= state.request.priority
+        return as_urgent and common >= max(prompt.computed + least, prompt.length - least)
+
+    def _grow(self) -> None:
+        """Also allocates a block for each stream whose newest token has none."""
+        super()._grow()
+        for state in [each for each in self.running if each.may_park]:
+            if self.waiting and state.holds_too_much():
+                state.park_last()
+            state.unpark_first(0 if self.waiting else self.pool.free)
+        for stream in [each for each in self.streams() if each.length > each.table.room]:
+            while not (stream.ended or stream.parked):
+                grown = stream.table.grow(stream.position, stream.length, self.pool.free)
+                if grown or not self._preempt_for(self.states[stream.request]):
+                    break
+
+    def _preempt_for(self, state: AnswerState) -> bool:
+        """Its own extra choices give way first, if they hold too much."""
+        if state.has_prompt and state.holds_too_much():
+            state.park_last()
+            return True
+        return super()._preempt_for(state)
+
+    def _select(self, prompts: list[AnswerState]) -> tuple[Decodes, list[Chunk]]:
+        mixing, capacity = self._mixing, self.capacity
+        ready = [s for s in self.streams() if s.masks is not None and s.position < s.table.room]
+        if len(ready) + len(prompts) > capacity.max_sequences:
+            ready = seats.choose(self.running, set(ready), capacity.max_sequences)
+        decoding = [each for each in ready if each.length == each.position + 1]
+        budget, chunks = mixing.budget(len(decoding), capacity.chunk_tokens), list[Chunk]()
+        for stream in ready if len(decoding) < len(ready) else ():
+            if not stream.is_decoding:
+                chunks.append(stream.replay_chunk(budget))
+                budget -= len(chunks[-1].tokens) - 1
+        due = prompts and not (ready and mixing.is_streams_turn)
+        of_prompts = self._chunker.chunks(prompts, self.waiting, budget) if due else []
+        mixing.note_step(bool(of_prompts and ready))
+        if of_prompts and mixing.excludes_streams:
+            return Decodes(), of_prompts
+        if not of_prompts and (drafts := self._draft_chunks(decoding, chunks)):
+            decoding = [each for each in decoding if each not in drafts]
+            chunks += drafts.values()
+        tables, positions = [each.table for each in decoding], [each.position for each in decoding]
+        tokens = [each.generated[-1] for each in decoding]
+        return Decodes(decoding, tables, positions, tokens), chunks + of_prompts
+
+    def _draft_chunks(self, decoding: list[Stream], replays: list[Chunk]) -> dict[Stream, Chunk]:
+        replayed = sum(len(chunk.tokens) - 1 for chunk in replays)
+        spare, chunks = min(self.capacity.chunk_tokens - replayed, SCORED_PER_STEP), {}
+        for stream in [each for each in decoding if each.draft]:
+            if chunk := stream.draft_chunk(spare):
+                chunks[stream], spare = chunk, spare - chunk.drafts
+        return chunks
+
+    def _update_chunk(
+        self, state: AnswerState, chunk: Chunk, sampled: SamplerOutput, indices: range
+    ) -> None:
+        if chunk.choice is None:
+            super()._update_chunk(state, chunk, sampled, indices)
+            state.refresh()
+        elif stream := state.choices.get(chunk.choice):
+            rejected = chunk.drafts - chunk.accepted(sampled.tokens[indices.start : indices.stop])
+            indices = indices[: len(indices) - rejected]
+            if any(sampled.tokens[index] < 0 for index in indices):
+                if chunk.drafts:  # A draft's own KV may be the cause, so it tries again without.
+                    stream.draft = ()
+                else:
+                    self._fail_stream(stream)
+                return
+            stream.position += len(chunk.tokens) - chunk.drafts
+            for order, index in enumerate(indices):
+                if not stream.ended:
+                    stream.position += bool(order)
+                    stream.finish_blocks()
+                    self._append(state, stream, sampled.tokens[index], sampled.logprobs.get(index))
+            if not indices:
+                stream.finish_blocks()
+
+    def _fail_stream(self, stream: Stream) -> None:
+        prompt = (state := self.states[stream.request]).prompt
+        answer = prompt.chain.fork().extend(stream.generated) if stream.chain else []
+        self._fail_not_finite(state, prompt.keys + answer)

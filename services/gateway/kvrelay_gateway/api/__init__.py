@@ -1,0 +1,1 @@
+"""The public APIs: one folder for each protocol, and what they share."""

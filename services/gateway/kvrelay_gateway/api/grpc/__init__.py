@@ -1,0 +1,1 @@
+"""The gRPC APIs: kvrelay.v1.Inference and KServe v2."""

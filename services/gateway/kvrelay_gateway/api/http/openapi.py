@@ -1,0 +1,140 @@
+"""The OpenAPI document. Its request bodies come from the models that validate them."""
+
+import functools
+from collections.abc import Collection, Sequence
+from importlib.metadata import version
+
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from kvrelay.worker.names import STATES
+from kvrelay_gateway.api.http import bodies, responses_body
+from kvrelay_gateway.api.http.middleware import OPEN_PATHS
+from kvrelay_gateway.api.http.writer import Json
+from kvrelay_gateway.errors import Problem
+
+_TEXT: Json = {"type": "string"}
+_INTEGER: Json = {"type": "integer"}
+
+
+def _object(optional: Json | None = None, /, **required: Json) -> Json:
+    return {"type": "object", "properties": required | (optional or {}), "required": [*required]}
+
+
+def _list(items: Json) -> Json:
+    return {"type": "array", "items": items}
+
+
+def _or_null(kind: str) -> Json:
+    return {"type": [kind, "null"]}
+
+
+def _answer(kind: str, **choice: Json) -> Json:
+    extras = {"token_ids": _list(_INTEGER), "prompt_token_ids": _list(_INTEGER)}
+    extras["stop_reason"] = {"type": ["string", "integer", "null"]}
+    finish = {"enum": ["stop", "length", "tool_calls"]}
+    choice |= {"index": _INTEGER, "logprobs": _or_null("object"), "finish_reason": finish}
+    usage = _object(prompt_tokens=_INTEGER, completion_tokens=_INTEGER, total_tokens=_INTEGER)
+    head = {"id": _TEXT, "object": {"const": kind}, "created": _INTEGER, "model": _TEXT}
+    return _object(**head, choices=_list(_object(extras, **choice)), usage=usage)
+
+
+_ERROR = _object(error=_object(message=_TEXT, type=_TEXT, param=_or_null("string"), code=_TEXT))
+_CALL = _object(id=_TEXT, type=_TEXT, function=_object(name=_TEXT, arguments=_TEXT))
+_MESSAGE = _object(
+    {"reasoning": _TEXT, "tool_calls": _list(_CALL)}, role=_TEXT, content=_or_null("string")
+)
+_RESPONSE = _object(
+    id=_TEXT,
+    object={"const": "response"},
+    status={"enum": ["completed", "incomplete"]},
+    output=_list(_object(id=_TEXT, type={"enum": ["reasoning", "message", "function_call"]})),
+    usage=_object(input_tokens=_INTEGER, output_tokens=_INTEGER, total_tokens=_INTEGER),
+)
+_TOKENS = _object(count=_INTEGER, max_model_len=_INTEGER, tokens=_list(_INTEGER))
+_MODEL = _object(id=_TEXT, object=_TEXT, created=_INTEGER, max_model_len=_or_null("integer"))
+_WORKER = _object(id=_TEXT, state={"enum": [*STATES.values(), "down"]})
+
+
+@functools.cache
+def document() -> Json:
+    groups: list[Sequence[type[BaseModel]]] = [*bodies.TOKENIZE_MODELS, [bodies.Detokenizing]]
+    groups += [[bodies.Pair]]
+    groups += [bodies.COMPLETION_MODELS, bodies.CHAT_MODELS, responses_body.RESPONSES_MODELS]
+    references, described = models_json_schema(
+        [(model, "validation") for group in groups for model in group],
+        ref_template="#/components/schemas/{model}",
+    )
+    schemas = described["$defs"]
+
+    def body(models: Sequence[type[BaseModel]], without: Collection[str] = ()) -> Json:
+        parts = [schemas[references[m, "validation"]["$ref"].rpartition("/")[2]] for m in models]
+        fields = {k: v for part in reversed(parts) for k, v in part["properties"].items()}
+        return {
+            "type": "object",
+            "properties": {name: fields[name] for name in sorted(fields.keys() - set(without))},
+            "required": [name for part in parts for name in part.get("required", ())],
+        }
+
+    paths = {
+        "/v1/completions": _operation(
+            "Continue prompts",
+            _answer("text_completion", text=_TEXT),
+            body(bodies.COMPLETION_MODELS),
+        ),
+        "/v1/chat/completions": _operation(
+            "Answer a chat", _answer("chat.completion", message=_MESSAGE), body(bodies.CHAT_MODELS)
+        ),
+        "/v1/responses": _operation(
+            "Answer a chat, in the Responses form. Nothing is stored",
+            _RESPONSE,
+            body(responses_body.RESPONSES_MODELS, responses_body.UNOFFERED),
+        ),
+        "/tokenize": _operation(
+            "Tokenize a text or a chat", _TOKENS, {"anyOf": [*map(body, bodies.TOKENIZE_MODELS)]}
+        ),
+        "/detokenize": _operation(
+            "Turn tokens into text", _object(prompt=_TEXT), body([bodies.Detokenizing])
+        ),
+        "/v1/models": _operation("List the model's names", _object(data=_list(_MODEL))),
+        "/v1/models/{model}": _operation("Describe the model", _MODEL),
+        "/health": _operation("Whether the gateway is alive", _object(status=_TEXT)),
+        "/ready": _operation("Whether a request can be served now", _object(status=_TEXT)),
+        "/status": _operation("Each worker's state", _object(workers=_list(_WORKER))),
+        "/status/probe": _operation(
+            "Send KV between two workers", _object(error=_or_null("string")), body([bodies.Pair])
+        ),
+        "/metrics": _operation("Metrics, for Prometheus", _TEXT, media="text/plain"),
+    }
+    name = {"name": "model", "in": "path", "required": True, "schema": _TEXT}
+    paths["/v1/models/{model}"]["get"]["parameters"] = [name]
+    for path in paths.keys() & set(OPEN_PATHS):
+        paths[path]["get"]["security"] = []
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "kvrelay", "version": version("kvrelay")},
+        "paths": paths,
+        "security": [{"key": []}, {}],
+        "components": {
+            "schemas": schemas | {"Error": _ERROR},
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _operation(
+    summary: str, result: Json, body: Json | None = None, media: str = "application/json"
+) -> Json:
+    content = {media: {"schema": result}}
+    if body and "stream" in body.get("properties", ()):
+        content["text/event-stream"] = {"schema": _TEXT}
+    error = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+    responses = {"200": {"description": "OK", "content": content}} | {
+        str(problem.http_status): {"description": problem.name.capitalize(), "content": error}
+        for problem in reversed(Problem)
+    }
+    operation = {"summary": summary, "responses": responses}
+    if body is None:
+        return {"get": operation}
+    required = {"required": True, "content": {"application/json": {"schema": body}}}
+    return {"post": operation | {"requestBody": required}}

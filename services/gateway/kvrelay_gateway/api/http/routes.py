@@ -1,0 +1,144 @@
+"""The HTTP routes: OpenAI's, vLLM's for tokens, and those for operators."""
+
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TypeVar
+
+import orjson
+from aiohttp import web
+
+from kvrelay_gateway.api.answer import Answer
+from kvrelay_gateway.api.frontend import Frontend
+from kvrelay_gateway.api.http import bodies, openapi
+from kvrelay_gateway.api.http.completions_writer import ChatWriter, CompletionWriter
+from kvrelay_gateway.api.http.middleware import REQUEST_ID, TENANT, json_response
+from kvrelay_gateway.api.http.receiving import parse, receive
+from kvrelay_gateway.api.http.responses_body import read_responses
+from kvrelay_gateway.api.http.responses_writer import ResponsesWriter
+from kvrelay_gateway.api.http.sending import send
+from kvrelay_gateway.api.http.writer import Json, Writer
+from kvrelay_gateway.api.input_pool import Body
+from kvrelay_gateway.cluster.status import status_of
+from kvrelay_gateway.inputs.request import Request
+from kvrelay_gateway.inputs.validation import validate
+
+T = TypeVar("T")
+E = TypeVar("E", bound=bodies.ResponseOptions)
+
+
+class Routes:
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._started = int(time.time())
+
+    def add_to(self, app: web.Application) -> None:
+        complete = partial(
+            self._generate, "text_completion", bodies.read_completion, CompletionWriter
+        )
+        chat = partial(self._generate, "chat", bodies.read_chat, ChatWriter)
+        respond = partial(self._generate, "chat", read_responses, ResponsesWriter)
+        for route, path, handler in (
+            (web.post, "/v1/completions", complete),
+            (web.post, "/v1/chat/completions", chat),
+            (web.post, "/v1/responses", respond),
+            (web.post, "/tokenize", self._tokenize),
+            (web.post, "/detokenize", self._detokenize),
+            (web.get, "/v1/models", self._models),
+            (web.get, "/v1/models/{model:.+}", self._model),
+            (web.get, "/openapi.json", self._openapi),
+            (web.get, "/health", self._health),
+            (web.get, "/ready", self._ready),
+            (web.get, "/status", self._status),
+            (web.post, "/status/probe", self._probe),
+            (web.get, "/metrics", self._frontend.metrics.serve),
+        ):
+            app.add_routes([route(path, handler), route(f"{path}/", handler)])
+
+    async def _tokenize(self, request: web.Request) -> web.StreamResponse:
+        processor, limits = self._frontend.processor, self._frontend.limits_now()
+
+        def tokenize(fields: Json) -> Json:
+            asked, with_strings = bodies.read_tokenize(fields)
+            self._frontend.check_model(asked.model)
+            ids, strings = processor.prompts.tokenize(asked, limits()), None
+            if with_strings:
+                strings = list(map(cache(processor.tokenizer.backend.id_to_token), ids))
+            counts = {"count": len(ids), "max_model_len": limits().context}
+            return counts | {"tokens": ids, "token_strs": strings}
+
+        return await self._answer(request, tokenize)
+
+    async def _detokenize(self, request: web.Request) -> web.StreamResponse:
+        processor, limits = self._frontend.processor, self._frontend.limits_now()
+
+        def detokenize(fields: Json) -> Json:
+            asked = validate(bodies.Detokenizing, fields)
+            self._frontend.check_model(asked.model)
+            return {"prompt": processor.prompts.detokenize(asked.tokens, limits())}
+
+        return await self._answer(request, detokenize)
+
+    async def _models(self, request: web.Request) -> web.StreamResponse:
+        models = list(map(self._describe, self._frontend.model_names))
+        return json_response({"object": "list", "data": models})
+
+    async def _model(self, request: web.Request) -> web.StreamResponse:
+        name = request.match_info["model"]
+        known = name in self._frontend.model_names
+        name = name if known else self._frontend.check_model(name.removesuffix("/") or name)
+        return json_response(self._describe(name))
+
+    async def _openapi(self, request: web.Request) -> web.StreamResponse:
+        return json_response(await self._frontend.prepare(openapi.document, 0))
+
+    async def _health(self, request: web.Request) -> web.StreamResponse:
+        return json_response({"status": "alive"})
+
+    async def _ready(self, request: web.Request) -> web.StreamResponse:
+        if readiness_error := self._frontend.cluster.readiness_error():
+            raise readiness_error
+        return json_response({"status": "ready"})
+
+    async def _status(self, request: web.Request) -> web.StreamResponse:
+        status = await status_of(self._frontend.cluster)
+        return json_response({"model": self._frontend.model_names[0]} | status)
+
+    async def _probe(self, request: web.Request) -> web.StreamResponse:
+        pair = await self._read(request, partial(validate, bodies.Pair))
+        return json_response(await self._frontend.cluster.probe(pair.prefill, pair.decode))
+
+    async def _read(self, request: web.Request, read: Callable[[Json], T]) -> T:
+        with Body(self._frontend.input_pool) as body:
+            await receive(request, body, self._frontend.settings.receive_seconds)
+            return await self._frontend.prepare(lambda: read(parse(body)), body.size)
+
+    async def _answer(self, request: web.Request, work: Callable[[Json], Json]) -> web.Response:
+        text = await self._read(request, lambda fields: orjson.dumps(work(fields)))
+        return web.Response(body=text, content_type="application/json")
+
+    async def _generate(
+        self,
+        operation: str,
+        read: Callable[[Json], tuple[Request, E]],
+        new_writer: Callable[[Answer, str, E], Writer],
+        request: web.Request,
+    ) -> web.StreamResponse:
+        frontend = self._frontend
+        with frontend.timeline(operation, request.headers) as timeline:
+            timeline.fields["request_id"] = request[REQUEST_ID]
+            with Body(frontend.input_pool) as body:
+                await receive(request, body, frontend.settings.receive_seconds)
+                answer, wanted = await frontend.submit(
+                    lambda: read(parse(body)), body.size, timeline, request[TENANT]
+                )
+            with answer:
+                writer = new_writer(answer, frontend.check_model(wanted.model), wanted)
+                timeline.span.set({"gen_ai.response.id": writer.id})
+                timeout = frontend.settings.slow_client_seconds
+                return await send(request, answer, writer, wanted.stream, timeout)
+
+    def _describe(self, name: str) -> Json:
+        model = {"id": name, "object": "model", "created": self._started, "owned_by": "kvrelay"}
+        limits = self._frontend.cluster.router.limits
+        return model | {"max_model_len": limits.context if limits else None}

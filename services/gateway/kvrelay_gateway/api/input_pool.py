@@ -1,0 +1,100 @@
+"""Bounds the memory and the threads that requests take until they are tokenized.
+
+A request waits only as the bytes that arrived, and all of those share one limit. It is parsed,
+rendered and tokenized in one job. The jobs' memory is bounded because each range of sizes has a
+fixed number of threads, which also keeps a small request from waiting behind large ones.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+from kvrelay.runtime.host import return_freed_memory, usable_cores
+from kvrelay.runtime.threads import deep_threads
+from kvrelay_gateway.errors import ApiError, Problem
+from kvrelay_gateway.inputs.request import MAX_REQUEST_BYTES
+
+T = TypeVar("T")
+
+MAX_WAITING_BYTES = 192 << 20
+HEADROOM = 3  # A body must leave this many times its size free, so smaller ones still get in.
+LARGE_BYTES = 1 << 20
+
+
+class _ThreadGroup:
+    """A fixed number of threads, whose jobs are started one at a time by the event loop.
+
+    While a thread computes, the loop waits for the GIL after every system call. If threads went
+    from job to job on their own, one turn of the loop could be slowed by a whole queue of them.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._threads = deep_threads(threads, "input")
+        self._free = asyncio.Semaphore(threads)
+
+    async def run(self, job: Callable[[], T]) -> T:
+        async with self._free:
+            return await asyncio.wrap_future(self._threads.submit(job))
+
+
+class InputPool:
+    def __init__(self) -> None:
+        self.waiting_bytes = 0
+        # The largest body of each group, and its threads. Large jobs get at most half the cores.
+        counts = {16 << 10: 8, 128 << 10: 2, LARGE_BYTES: 1 + min(usable_cores() // 4, 2)}
+        counts[MAX_REQUEST_BYTES] = 1
+        self._lanes = {size: _ThreadGroup(count) for size, count in counts.items()}
+
+    async def run(self, work: Callable[[], T], size: int) -> T:
+        """Runs `work` on a thread of the group for a body of `size` bytes."""
+
+        def job() -> T | ApiError:
+            try:
+                return work()
+            except ApiError as error:
+                return error.copy()  # Its traceback would keep the parsed body alive.
+            finally:
+                if size > LARGE_BYTES:
+                    return_freed_memory()
+
+        lane = next(lane for most, lane in self._lanes.items() if size <= most)
+        if isinstance(outcome := await lane.run(job), ApiError):
+            raise outcome.copy()  # This frame refers to `outcome`, which would make a cycle.
+        return outcome
+
+
+class Body:
+    """A request's bytes, which count toward the limit until it is closed."""
+
+    def __init__(self, input_pool: InputPool) -> None:
+        self.size = 0
+        self._input_pool = input_pool
+        self.data = bytearray()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def add(self, piece: bytes) -> None:
+        """Refuses the request if there is no room for it."""
+        size = self.size + len(piece)
+        waiting = self._input_pool.waiting_bytes + len(piece)
+        if waiting + HEADROOM * size > MAX_WAITING_BYTES:
+            message = (
+                f"the gateway is at capacity: {waiting >> 20} MiB of requests are waiting to be "
+                f"tokenized, and the limit of {MAX_WAITING_BYTES >> 20} leaves no room for this one"
+            )
+            raise ApiError(Problem.OVERLOADED, message)
+        self._input_pool.waiting_bytes, self.size = waiting, size
+        self.data += piece
+
+    def take(self) -> bytearray:
+        """Hands over the bytes and keeps no copy. It may run on any thread."""
+        data, self.data = self.data, bytearray()
+        return data
+
+    def close(self) -> None:
+        self._input_pool.waiting_bytes -= self.size
+        self.size, self.data = 0, bytearray()

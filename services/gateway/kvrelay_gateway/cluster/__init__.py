@@ -1,0 +1,1 @@
+"""The connections to the workers, their discovery, and the balancing of their roles."""

@@ -1,0 +1,143 @@
+"""Keeps the Attach stream to one worker open, and opens it again whenever it ends."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import grpc
+
+from kvrelay.runtime import protocol
+from kvrelay.runtime.clock import steady_unix_ns
+from kvrelay.runtime.keepalive import PERIOD_SECONDS
+from kvrelay.runtime.rpc import REFUSED, connection_error, grpc_channel
+from kvrelay.runtime.tasks import Keepalive, Outbox, first_of
+from kvrelay.runtime.tls import ClusterTls
+from kvrelay_gateway.errors import unexpected
+from kvrelay_gateway.requests.dispatcher import Dispatcher
+from kvrelay_gateway.routing.worker import Worker
+from kvrelay_proto.v1 import worker_pb2 as pb
+from kvrelay_proto.v1.worker_pb2_grpc import WorkerStub
+
+log = logging.getLogger(__name__)
+
+RECONNECT_SECONDS, RETRY_SECONDS = 0.1, 2.0
+STATUS_TIMEOUT_SECONDS = 2.0
+MAX_LOGGED_ERRORS = 10  # In one outage.
+COMMANDS_PER_MESSAGE = 64  # Each may hold a whole prompt, and a grammar.
+
+
+class _ConflictError(Exception):
+    pass
+
+
+def run_logging_errors(step: Callable[[], None]) -> None:
+    """Logs any exception instead of raising it, so that one bug does not stop the gateway."""
+    try:
+        step()
+    except Exception as error:
+        unexpected(error)
+
+
+class WorkerLink:
+    def __init__(
+        self,
+        worker: Worker,
+        dispatcher: Dispatcher,
+        tls: ClusterTls | None,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.worker = worker
+        self._dispatcher = dispatcher
+        self._tls = tls
+        self._on_change = on_change
+        self._stub: Any = None
+        self._logged: set[str] = set()
+
+    async def run(self) -> None:
+        while True:
+            # A new channel each time, since a silent connection may look healthy to gRPC.
+            async with grpc_channel(self.worker.address, self._tls) as channel:
+                self._stub, pause = WorkerStub(channel), RECONNECT_SECONDS
+                await first_of(channel.channel_ready(), self._report_errors(channel))
+                try:
+                    await self._attach()
+                except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                    pass
+                except _ConflictError as error:
+                    self._report(str(error))
+                    pause = RETRY_SECONDS
+                except Exception as error:  # Only this link is dropped. Its requests resume.
+                    log.error("dropping the link to %s: %s", self.worker.address, unexpected(error))
+                    pause = RETRY_SECONDS
+                finally:
+                    self._detach()
+            await asyncio.sleep(pause)
+
+    async def fresh_status(self) -> pb.WorkerStatus | None:
+        if not self.worker.attached:
+            return None
+        asked = self._stub.GetStatus(pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_SECONDS)
+        # Losing the worker closes the channel, which cancels the call rather than failing it.
+        [answer] = await asyncio.gather(asked, return_exceptions=True)
+        return None if isinstance(answer, BaseException) else answer.status
+
+    async def take_role(self, role: pb.Role.ValueType) -> None:
+        """The call that `kvrelay role` makes. If it fails, the balancer decides again later."""
+        with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
+            await self._stub.TakeRole(pb.TakeRoleRequest(role=role))
+
+    async def _report_errors(self, channel: grpc.aio.Channel) -> None:
+        while True:
+            await asyncio.sleep(PERIOD_SECONDS)
+            self._report(await connection_error(channel))
+
+    def _report(self, error: str) -> None:
+        self.worker.connection_error = error
+        quiet = error in ("", REFUSED)  # A worker that is starting refuses.
+        if not quiet and error not in self._logged and len(self._logged) < MAX_LOGGED_ERRORS:
+            self._logged.add(error)
+            log.warning("cannot connect to %s: %s", self.worker.address, error)
+
+    def _detach(self) -> None:
+        worker = self.worker
+        if worker.attached:
+            if worker.ready or worker.open_attempts:
+                log.warning("lost %s, with %d open attempts", worker.info.id, worker.open_attempts)
+            for step in (partial(self._dispatcher.detach, worker), self._on_change):
+                run_logging_errors(step)
+
+    def _greet(self, info: pb.WorkerInfo, send: Callable[[pb.Command], None]) -> None:
+        if reason := protocol.conflict(info.protocol, info.id, "the gateway"):
+            raise _ConflictError(reason)
+        log.info("attached to %s at %s", info.id, self.worker.address)
+        self.worker.connection_error = ""
+        self._logged.clear()
+        self._dispatcher.attach(self.worker, info, send)
+
+    async def _attach(self) -> None:
+        call = self._stub.Attach()
+        outbox = Outbox[pb.Command]()
+        keepalive = Keepalive()
+
+        async def receive() -> None:
+            async for response in call:
+                keepalive.heard()
+                if response.HasField("status"):
+                    self.worker.status = response.status
+                if response.HasField("info"):
+                    self._greet(response.info, outbox.put)
+                for event in response.events:
+                    self._dispatcher.receive(self.worker, event)
+                    if not event.attempt and event.HasField("condition"):
+                        self._on_change()
+
+        async def send() -> None:
+            await call.write(pb.AttachRequest(protocol=protocol.OURS))
+            while True:
+                commands = await outbox.take(COMMANDS_PER_MESSAGE)
+                await call.write(pb.AttachRequest(commands=commands, sent_unix_ns=steady_unix_ns()))
+
+        await first_of(receive(), send(), keepalive.run(outbox.wake))

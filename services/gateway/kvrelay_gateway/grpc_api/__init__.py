@@ -1,1 +1,0 @@
-"""The gRPC front: kvrelay.v1.Inference, and KServe v2."""

@@ -1,1 +1,0 @@
-"""The HTTP front: OpenAI's API, and the routes for operators."""

@@ -1,0 +1,1 @@
+"""The request type that every API parses into, and its validation."""

@@ -1,0 +1,211 @@
+"""The one request type that every API validates into."""
+
+import reprlib
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from kvrelay_gateway.errors import invalid
+from kvrelay_gateway.inputs import foreign_fields
+from kvrelay_gateway.inputs.unknown_fields import FieldError, known_fields
+from kvrelay_gateway.inputs.validation import Integer, JsonObject, RequestModel, as_list
+
+MAX_REQUEST_BYTES = 16 << 20
+MAX_PROMPTS = 2048
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
+MAX_TOOL_CALLS = 10_000  # In a whole chat.
+
+TokenId = Annotated[int, Field(ge=0)]
+Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
+_Stop = Annotated[str, Field(max_length=1024)]
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
+_PART_FIELDS = frozenset(("type", "text", "logprobs"))
+
+
+def _joined(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    for number, part in enumerate(content):
+        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+        if kind not in _TEXT_PARTS:
+            raise ValueError(f"has a {reprlib.repr(kind)} part at {number}; only text is served")
+        try:
+            known_fields(part, _PART_FIELDS, {})
+        except FieldError as error:
+            raise FieldError(f"{number}.{error.name}".rstrip("."), str(error)) from None
+        if not isinstance(part.get("text"), str):
+            raise ValueError(f"has no text in its part at {number}")
+    return "\n".join(part["text"] for part in content)
+
+
+def _stop_strings(given: object) -> object:
+    """An empty string is how some clients say that there is none."""
+    stops = as_list(given)
+    return [each for each in stops if each != ""] if isinstance(stops, list) else stops
+
+
+class _TextPart(RequestModel):
+    type: Literal["text"]
+    text: str
+
+
+Content = Annotated[str, BeforeValidator(_joined, json_schema_input_type=str | list[_TextPart])]
+
+
+class StructuredOutputs(RequestModel):
+    """What an answer must be. Exactly one field is set."""
+
+    unsupported = foreign_fields.OF_STRUCTURES
+
+    json_: JsonObject | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[Phrase] = Field([], max_length=10_000, fail_fast=True)
+    grammar: str | None = None
+
+    @model_validator(mode="after")
+    def _only_one(self) -> Self:
+        given = [each is not None for each in (self.json_, self.regex, self.grammar)]
+        if (count := sum([*given, self.json_object, bool(self.choice)])) != 1:
+            raise ValueError(
+                f"has {count} of json, json_object, regex, choice and grammar, not exactly 1"
+            )
+        return self
+
+
+class Options(RequestModel):
+    """`GenerateOptions` in inference.proto says what each field means."""
+
+    max_tokens: Integer | None = Field(None, ge=0)
+    min_tokens: Integer = Field(0, ge=0)
+    n: Integer = Field(1, ge=1, le=1024)
+    seed: Integer | None = Field(None, ge=-(2**63), le=2**64 - 1)
+    temperature: float = Field(1, ge=0, le=100)
+    top_k: Integer = Field(0, ge=-1)
+    top_p: float = Field(1, ge=0, le=1)
+    min_p: float = Field(0, ge=0, le=1)
+    repetition_penalty: float = Field(1, ge=0.01, le=100)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
+    stop: Annotated[
+        list[Phrase],
+        Field(max_length=64),
+        BeforeValidator(_stop_strings, json_schema_input_type=_Stop | list[_Stop]),
+    ] = Field([])
+    stop_token_ids: list[TokenId] = Field([], max_length=1024)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    add_special_tokens: bool = True
+    skip_special_tokens: bool = True
+    echo: bool = False
+    logprobs: Integer | None = Field(None, ge=0, le=20)
+    prompt_logprobs: Integer | None = Field(None, ge=0, le=20)
+    return_token_ids: bool = False
+    return_timing: bool = False
+    structured_outputs: StructuredOutputs | None = None
+    cache_salt: Phrase | None = None
+    priority: Integer = Field(0, ge=-1_000_000, le=1_000_000)
+    truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
+    bad_words: list[Phrase] = Field([], max_length=4096)
+    allowed_token_ids: list[TokenId] = Field([], max_length=1 << 18, fail_fast=True)
+
+
+class FunctionName(RequestModel):
+    name: str = Field(pattern=r'^[^\s"\\]+$', max_length=256)
+
+
+class Function(FunctionName):
+    unsupported = foreign_fields.OF_FUNCTIONS
+
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(RequestModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedTool(RequestModel):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class FunctionCall(RequestModel):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(RequestModel):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(RequestModel):
+    unsupported = foreign_fields.OF_MESSAGES
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = ""
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
+
+
+class Chat(RequestModel):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["auto", "required", "none"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: JsonObject = Field({})
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _bound_calls(cls, messages: object) -> object:
+        listed = messages if isinstance(messages, list) else []
+        calls = (each.get("tool_calls") for each in listed if isinstance(each, dict))
+        if (count := sum(len(each) for each in calls if isinstance(each, list))) > MAX_TOOL_CALLS:
+            raise ValueError(f"has {count} tool calls, above the limit of {MAX_TOOL_CALLS}")
+        return messages
+
+
+Prompt = str | Sequence[int] | Chat
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str | None
+    prompts: Sequence[Prompt]
+    """Each is answered as it would be alone."""
+    options: Options
+    id: str | None = None
+    candidates: Sequence[str] = ()
+    """If there are any, these texts are scored as the choices, and nothing is sampled."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """What the caller called the request's fields, where that differs."""
+    drops_old_turns: bool = False
+    """Whether a chat that does not fit loses its oldest messages instead of being refused."""
+
+
+def read_request_id(text: str) -> str:
+    """Returns the hex form of a UUID, which may be given as an HTTP response's id."""
+    bare = text.strip().removeprefix("chatcmpl-").removeprefix("cmpl-").removeprefix("resp_")
+    try:
+        parsed = uuid.UUID(bare)
+    except ValueError:
+        parsed = None
+    if parsed is None or parsed.version != 4:
+        complaint = "not a random (version 4) UUID, which is what keeps others from guessing it"
+        raise invalid("request_id", f"is {reprlib.repr(text)}, {complaint}")
+    return parsed.hex

@@ -1,0 +1,1 @@
+"""A request from its tokenization to its last token, including resumes."""

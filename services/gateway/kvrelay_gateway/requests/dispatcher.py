@@ -1,0 +1,158 @@
+"""A gateway's requests: when each gets an attempt, and which are aborted. No I/O or clock."""
+
+from collections.abc import Callable, Iterable
+
+from kvrelay.runtime.tombstones import Tombstones
+from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.requests.events import OutputHandler
+from kvrelay_gateway.requests.lifecycle import ABORTED, MAX_LOSSES_IN_A_ROW, Lifecycle, Phase
+from kvrelay_gateway.requests.pair_probes import PairProbes
+from kvrelay_gateway.routing.router import Router
+from kvrelay_gateway.routing.worker import Worker
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+RESUMES_AT_ONCE = 16
+
+
+class Dispatcher:
+    """Limits how many requests may be resuming at once after a worker is lost.
+
+    A request that one more loss would fail goes alone among such requests, so that the one which
+    kills workers does not take the innocent with it.
+    """
+
+    def __init__(self, router: Router, *, new_wait_periods: int, resume_wait_periods: int) -> None:
+        """The waits are how many keepalive periods a request may go without a worker."""
+        self.requests: dict[str, list[Lifecycle]] = {}
+        """By request id, with one life cycle for each prompt."""
+        self._router = router
+        self._new_wait_periods = new_wait_periods
+        self._resume_wait_periods = resume_wait_periods
+        self._waited: dict[Lifecycle, int] = {}  # Queued requests, and periods waited.
+        self._resuming: dict[Lifecycle, bool] = {}  # True if one more loss fails it.
+        self._tombstones = Tombstones()
+        self._probes = PairProbes(router)
+
+    def submit(self, start: pb.Start, output: OutputHandler) -> Lifecycle:
+        if start.request_id in self._tombstones:
+            raise ApiError(*ABORTED)
+        request = Lifecycle(start, output, self._router, self)
+        self.requests.setdefault(start.request_id, []).append(request)
+        self.on_interrupted(request)
+        return request
+
+    def abort(self, request_id: str) -> None:
+        self._tombstones.add(request_id)
+        for worker in self._router.workers.values():
+            worker.send(pb.Command(abort=pb.Abort(request_id=request_id)))
+        self._end_aborted(request_id)
+
+    def attach(
+        self, worker: Worker, info: pb.WorkerInfo, send: Callable[[pb.Command], None]
+    ) -> None:
+        worker.attach(info, send)
+        for request_id in self._tombstones:
+            worker.send(pb.Command(abort=pb.Abort(request_id=request_id)))
+        self._pair(worker)
+
+    def detach(self, worker: Worker) -> None:
+        try:
+            self._router.forget(worker)
+        finally:
+            worker.detach()
+        self._pair(worker)
+        self._route_queued()
+
+    def receive(self, worker: Worker, event: pb.Event) -> None:
+        if event.attempt:
+            worker.receive(event)
+        elif event.HasField("condition"):
+            worker.state = event.condition.state
+            self._router.refresh()
+            self._route_queued()
+        elif event.HasField("cache"):
+            self._router.placement.update_cache(worker, event.cache)
+        elif event.HasField("info"):  # Any attempt that is open on it is about to be handed over.
+            self._router.forget(worker)
+            worker.info = event.info
+            self._pair(worker)
+        elif event.HasField("aborted"):
+            self._end_aborted(event.aborted.request_id)
+
+    def tick(self) -> None:
+        self._tombstones.tick()
+        self._probes.tick()
+        self._route_queued()
+        unserved = not self._router.decoders()
+        for request in list(self._waited):
+            if request in self._waited and (unserved or self._has_turn(request)):
+                self._waited[request] += 1
+                timeout = (
+                    self._resume_wait_periods if request.start.resumed else self._new_wait_periods
+                )
+                if self._waited[request] > timeout:
+                    request.end(self._router.unavailable())
+
+    def on_interrupted(self, request: Lifecycle) -> None:
+        self._waited[request] = 0
+        self._pass_on_turn(request)
+        if request in self._waited:
+            self._route(request)
+
+    def on_settled(self, request: Lifecycle) -> None:
+        siblings = self.requests.get(request.start.request_id, [])
+        if request.phase is Phase.ENDED and request in siblings:
+            siblings.remove(request)
+            if not siblings:
+                del self.requests[request.start.request_id]
+            self._waited.pop(request, None)
+        self._pass_on_turn(request)
+
+    def _pair(self, changed: Worker) -> None:
+        """Tells each worker which peers it may pull KV from: its model's, in the other role."""
+        model, role = changed.info.fingerprint, changed.info.role
+        attached = [worker for worker in self._router.workers.values() if worker.attached]
+        alike = [worker for worker in attached if worker.info.fingerprint == model]
+        others = [worker for worker in alike if worker.info.role != role]
+        changed.send(_pair_with(others))
+        command = _pair_with(worker for worker in alike if worker.info.role == role)
+        for other in others:
+            other.send(command)
+
+    def _pass_on_turn(self, request: Lifecycle) -> None:
+        had_turn = self._resuming.pop(request, None) is not None
+        if had_turn and (following := next(filter(self._has_turn, self._waited), None)):
+            self._route(following)
+
+    def _end_aborted(self, request_id: str) -> None:
+        for request in list(self.requests.get(request_id, ())):
+            request.end(ApiError(*ABORTED))
+
+    def _route_queued(self) -> None:
+        for request in sorted(self._waited, key=lambda queued: queued.start.arrival_unix_ns):
+            self._route(request)
+
+    def _route(self, request: Lifecycle) -> None:
+        if self._has_turn(request) and request.try_route():
+            del self._waited[request]
+            if request.losses_in_a_row:
+                self._resuming[request] = _is_last_chance(request)
+
+    def _has_turn(self, request: Lifecycle) -> bool:
+        if not request.losses_in_a_row:
+            return True
+        if len(self._resuming) >= RESUMES_AT_ONCE:
+            return False
+        return not (_is_last_chance(request) and any(self._resuming.values()))
+
+
+def _is_last_chance(request: Lifecycle) -> bool:
+    return request.losses_in_a_row == MAX_LOSSES_IN_A_ROW - 1
+
+
+def _pair_with(sources: Iterable[Worker]) -> pb.Command:
+    peers = [
+        pb.Peer(address=each.address, boot_id=each.info.boot_id, generation=each.info.generation)
+        for each in sources
+    ]
+    return pb.Command(pair=pb.Pair(peers=peers))

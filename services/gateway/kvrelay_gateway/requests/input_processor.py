@@ -1,0 +1,165 @@
+"""Turns an API's request into the `Start` messages that workers take.
+
+This is where the gateway applies defaults, and checks that a request fits every worker.
+"""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from kvrelay.loader.checkpoint import Checkpoint
+from kvrelay.runtime.clock import steady_unix_ns
+from kvrelay.runtime.errors import StartupError
+from kvrelay_gateway.errors import ApiError, at_most, beyond_context, invalid
+from kvrelay_gateway.inputs.request import Options, Request
+from kvrelay_gateway.inputs.validation import validate
+from kvrelay_gateway.requests.prompts import PromptTokenizer, TokenizedPrompt, check_token_ids
+from kvrelay_gateway.routing.limits import Limits
+from kvrelay_gateway.settings import GatewaySettings
+from kvrelay_gateway.text.chat import ChatTemplate
+from kvrelay_gateway.text.tokenizer import Tokenizer
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+MAX_CHOICES = 4096  # Over all of a request's prompts.
+MAX_PROMPT_ENTRIES = 4_000_000  # Prompt tokens and their top logprobs, over all choices.
+_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_CHOSEN_BY_A_FORMAT = {
+    "min_tokens": "where to end",
+    "ignore_eos": "where to end",
+    "bad_words": "which tokens may come",
+    "allowed_token_ids": "which tokens may come",
+}
+
+
+class ProcessedRequest(NamedTuple):
+    options: Options
+    prompts: Sequence[TokenizedPrompt]
+    max_tokens: Sequence[int]
+    """For each prompt."""
+    shared: pb.Start
+    """What all prompts share. It may be large, so it is copied only as each prompt starts."""
+
+    def start(self, index: int) -> pb.Start:
+        ids, seed = self.prompts[index].ids, self.options.seed
+        start = pb.Start(prompt=ids, arrival_unix_ns=steady_unix_ns())
+        start.MergeFrom(self.shared)
+        start.score_from = int(_top_scored(self.options) is not None and len(ids) > 1)
+        start.sampling.max_tokens = self.max_tokens[index]
+        start.sampling.seed = secrets.randbits(64) if seed is None or seed == -1 else seed % 2**64
+        return start
+
+
+class InputProcessor:
+    def __init__(self, settings: GatewaySettings, checkpoint: Checkpoint) -> None:
+        self.tokenizer = Tokenizer(checkpoint)
+        self.prompts = PromptTokenizer(self.tokenizer, ChatTemplate(self.tokenizer, settings))
+        self._default_max_tokens = settings.default_max_tokens
+        self._defaults = _model_defaults(checkpoint) if settings.generation_config == "auto" else {}
+
+    def process(self, request: Request, limits: Limits, tenant: str) -> ProcessedRequest:
+        """It may run on any thread. The request shares cached KV only within its tenant."""
+        _check_options(request, limits)
+        unset = self._defaults.keys() - request.options.model_fields_set
+        options = request.options.model_copy(update={name: self._defaults[name] for name in unset})
+        prompts, sampling = self.prompts.encode(request, limits)
+        _check_prompts(options, prompts, sampling)
+        max_tokens = [self._max_tokens(options, len(p.ids), sampling, limits) for p in prompts]
+        sampling.MergeFrom(self._sampling(options, limits))
+        _check_a_token_is_left(sampling, limits)
+        shared = pb.Start(
+            choices=[pb.Start.Choice(index=index) for index in range(options.n)],
+            sampling=sampling,
+            cache_salt=tenant + (options.cache_salt or ""),  # Every tenant id has the same length.
+            priority=options.priority,
+            open_ended=options.max_tokens is None and not sampling.given,
+        )
+        return ProcessedRequest(options, prompts, max_tokens, shared)
+
+    def _sampling(self, options: Options, limits: Limits) -> pb.Sampling:
+        eos = () if options.ignore_eos else self.tokenizer.eos_ids
+        return pb.Sampling(
+            min_tokens=options.min_tokens,
+            stop_tokens={id_ for id_ in (*eos, *options.stop_token_ids) if id_ < limits.vocabulary},
+            temperature=options.temperature,
+            top_k=options.top_k if 0 < options.top_k < limits.vocabulary else 0,
+            top_p=options.top_p,
+            min_p=options.min_p,
+            repetition_penalty=options.repetition_penalty,
+            frequency_penalty=options.frequency_penalty,
+            presence_penalty=options.presence_penalty,
+            logit_bias=options.logit_bias,
+            top_logprobs=options.logprobs,
+            top_prompt_logprobs=_top_scored(options) or 0,
+            allowed_tokens=options.allowed_token_ids,
+        )
+
+    def _max_tokens(
+        self, options: Options, length: int, sampling: pb.Sampling, limits: Limits
+    ) -> int:
+        """Refuses a prompt of this length if its answer would not fit the context or a KV pool."""
+        left, pool_room = limits.context - length, max(limits.pool_room(length, options.n), 0)
+        if sampling.given:
+            name, least = "candidates", max(len(each.ids) for each in sampling.given)
+        elif options.max_tokens is not None:
+            name, least = "max_tokens", options.max_tokens
+            at_most("min_tokens", options.min_tokens, least, "max_tokens")
+        else:
+            name, least = "min_tokens" if options.min_tokens else "prompt", options.min_tokens or 1
+        asks = "is" if name.endswith("_tokens") else "needs room for an answer of length"
+        if least > left:
+            complaint = f"{asks} {least}, above the limit of {left} (the prompt takes {length})"
+            raise beyond_context(name, complaint, limits.context)
+        at_most(name, least, pool_room, f"{options.n} choices share one KV pool", of=asks)
+        if sampling.given or options.max_tokens is not None:
+            return least
+        if length + least <= limits.short_context:  # A longer default would change LongRoPE's mode.
+            left = limits.short_context - length
+        return max(min(self._default_max_tokens, left, pool_room), least)
+
+
+def _check_options(request: Request, limits: Limits) -> None:
+    """Checks all that can be checked before the prompts are tokenized."""
+    options, prompts = request.options, request.prompts
+    named, counted = ("candidates", "has a length of") if request.candidates else ("n", "is")
+    at_most(named, options.n, limits.choices, "the workers' --max-num-seqs", of=counted)
+    at_most("n", options.n, MAX_CHOICES // len(prompts), f"there are {len(prompts)} prompts")
+    at_most("logprobs", options.logprobs or 0, limits.vocabulary, "the vocabulary")
+    at_most("prompt_logprobs", _top_scored(options) or 0, limits.vocabulary, "the same")
+    for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+        check_token_ids(name, getattr(options, name), limits.vocabulary)
+
+
+def _check_prompts(options: Options, prompts: list[TokenizedPrompt], sampling: pb.Sampling) -> None:
+    if options.echo or options.return_token_ids or options.prompt_logprobs is not None:
+        entries = sum(len(p.ids) for p in prompts) * options.n * (1 + (_top_scored(options) or 0))
+        because = "tokens times n times logprobs"
+        at_most("prompt", entries, MAX_PROMPT_ENTRIES, because, of="would be reported in")
+    for name, choice in _CHOSEN_BY_A_FORMAT.items():
+        if getattr(options, name) and sampling.grammar:
+            raise invalid(name, f"cannot go with an enforced format, which says {choice}")
+
+
+def _check_a_token_is_left(sampling: pb.Sampling, limits: Limits) -> None:
+    allowed = set(sampling.allowed_tokens)
+    banned = set(sampling.stop_tokens if sampling.min_tokens else ())
+    if banned >= allowed if allowed else len(banned) == limits.vocabulary:
+        raise invalid("stop_token_ids", "leaves no token with which to reach min_tokens")
+    banned |= {sequence.ids[-1] for sequence in sampling.bad_sequences}
+    if banned >= allowed if allowed else len(banned) == limits.vocabulary:
+        raise invalid("bad_words", "may leave no token to sample")
+
+
+def _top_scored(options: Options) -> int | None:
+    """How many top logprobs each prompt token needs. None if the prompt needs no logprobs."""
+    wanted = (options.prompt_logprobs, options.logprobs if options.echo else None)
+    return max((count for count in wanted if count is not None), default=None)
+
+
+def _model_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+    config = checkpoint.generation_config()
+    try:
+        options = validate(Options, {name: config.get(name) for name in _MODEL_DEFAULTS})
+    except ApiError as error:
+        message = f"in the model's generation config, {error}; --generation-config none ignores it"
+        raise StartupError(message) from None
+    return options.model_dump(exclude_unset=True)

@@ -1,0 +1,83 @@
+"""Which workers have which prefixes, as far as the gateway knows. A wrong entry costs only time."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from kvrelay_gateway.routing.worker import Worker
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+MAX_ENTRIES = 1 << 19  # For each role. An entry takes about 200 bytes.
+
+Marks = Sequence[tuple[int, int]]
+"""Pairs of a prefix length in tokens and that prefix's landmark hash, longest first."""
+
+
+class CacheIndex:
+    def __init__(self) -> None:
+        self.entries = 0
+        self._holders: dict[int, list[Worker]] = {}
+        self._held: dict[Worker, dict[int, int]] = {}  # Landmark counts, oldest first.
+        self._sequences: dict[Worker, int] = {}
+
+    def update_cache(self, worker: Worker, news: pb.CacheNews) -> None:
+        if news.whole:
+            self.forget(worker)
+        elif worker not in self._sequences:  # A full report has been requested.
+            return
+        elif news.sequence != self._sequences[worker] + 1:
+            self.forget(worker)
+            worker.send(pb.Command(report_cache=pb.Command.ReportCache()))
+            return
+        self._sequences[worker] = news.sequence
+        self.remove(worker, news.removed)
+        self.add(worker, news.stored)
+
+    def add(self, worker: Worker, landmarks: Iterable[int]) -> None:
+        held = self._held.setdefault(worker, {})
+        for landmark in landmarks:
+            if not (count := held.get(landmark, 0)):
+                self._holders.setdefault(landmark, []).append(worker)
+                self.entries += 1
+            held[landmark] = count + 1
+        while self.entries > MAX_ENTRIES:
+            fullest, its = max(self._held.items(), key=lambda item: len(item[1]))
+            self._drop(fullest, list(itertools.islice(its, len(its) // 16 + 1)))
+
+    def remove(self, worker: Worker, landmarks: Iterable[int]) -> None:
+        held, gone = self._held.get(worker, {}), []
+        for landmark in filter(held.__contains__, landmarks):
+            held[landmark] -= 1
+            if not held[landmark]:
+                gone.append(landmark)
+        self._drop(worker, gone)
+
+    def forget(self, worker: Worker) -> None:
+        self._drop(worker, list(self._held.get(worker, ())))
+        self._held.pop(worker, None)
+        self._sequences.pop(worker, None)
+
+    def overlap(self, worker: Worker, marks: Marks) -> int:
+        """The length in tokens of the longest prefix that the worker is known to have cached."""
+        held = self._held.get(worker, ())
+        for tokens, landmark in marks:
+            if landmark in held:
+                return tokens
+        return 0
+
+    def holders(self, marks: Marks, most: int) -> list[Worker]:
+        """Returns up to `most` workers, starting from those with the longest cached prefix."""
+        found: dict[Worker, None] = {}
+        for _, landmark in marks:
+            if holders := self._holders.get(landmark):
+                found |= dict.fromkeys(holders[-most:])
+                if len(found) >= most:
+                    break
+        return list(found)[:most]
+
+    def _drop(self, worker: Worker, landmarks: Iterable[int]) -> None:
+        for landmark in landmarks:
+            del self._held[worker][landmark]
+            self._holders[landmark].remove(worker)
+            if not self._holders[landmark]:
+                del self._holders[landmark]
+            self.entries -= 1

@@ -1,0 +1,173 @@
+"""Picks the best of the workers that can serve a request, by cache, load and speed. No I/O."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from kvrelay_gateway.routing.cache_index import CacheIndex
+from kvrelay_gateway.routing.request import RoutingRequest
+from kvrelay_gateway.routing.worker import Worker
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+SHORTLIST = 8  # In a large fleet, only this many cache holders and this many others are compared.
+SAME_SPEED = 1.5  # Speeds within this ratio count as equal, or noise would send all to one worker.
+# A decode worker with the whole prompt is preferred until it has 1.5 times another's load, plus 2.
+OVERLAP_DISCOUNT, BASE_LOAD = 1 / 3, 4
+# An idle decode worker less slow than this still gets requests, to measure it again.
+FAR_SLOWER = 3
+
+Eligible = Callable[[Worker], bool]
+
+
+class WorkerGroup:
+    """The ready workers of one role and model."""
+
+    def __init__(self, role: pb.Role.ValueType, workers: list[Worker]) -> None:
+        self.role = role
+        self.workers = workers
+        self.members = set(workers)
+
+    @cached_property
+    def cache_kinds(self) -> list[pb.WorkerInfo]:
+        return list({worker.info.cache_space: worker.info for worker in self.workers}.values())
+
+
+@dataclass
+class Booking:
+    """A prompt assigned to a worker, counted here because the worker's status lags behind."""
+
+    worker: Worker
+    info: pb.WorkerInfo
+    tokens: int
+    landmarks: list[int]
+    started: bool = False
+    """It no longer waits for a turn, or for room on decode."""
+
+
+class Placement:
+    def __init__(self, *, round_robin: bool) -> None:
+        self._round_robin = round_robin
+        self._indexes = {role: CacheIndex() for role in (pb.ROLE_PREFILL, pb.ROLE_DECODE)}
+        self._cursors = {role: itertools.count(0, SHORTLIST) for role in self._indexes}
+        self._turns = itertools.count(1)
+
+    @property
+    def index_entries(self) -> int:
+        return sum(index.entries for index in self._indexes.values())
+
+    def update_cache(self, worker: Worker, news: pb.CacheNews) -> None:
+        self._indexes[worker.info.role].update_cache(worker, news)
+
+    def forget(self, worker: Worker) -> None:
+        for index in self._indexes.values():
+            index.forget(worker)
+
+    def prefill(
+        self, group: WorkerGroup, eligible: Eligible, request: RoutingRequest
+    ) -> Worker | None:
+        """Returns the prefill worker with the lowest expected TTFT."""
+        overlaps = self._shortlist(group, eligible, request, None)
+        fastest = max((w.status.prompt_tokens_per_second for w in overlaps), default=0)
+
+        def cost(worker: Worker) -> tuple[float, int]:
+            slowness = _slowness(worker.status.prompt_tokens_per_second, fastest)
+            foreign = worker.status.foreign_attempts
+            queued = max(worker.booked_tokens, worker.status.queued_tokens if foreign else 0)
+            own = request.length - overlaps[worker]
+            # Shorter prompts run first, so each other prompt delays this by at most its length.
+            passes = request.priority <= 0 and not worker.status.waiting
+            ahead = min(queued, own * (worker.bookings + foreign)) if passes else queued
+            return slowness * (own + ahead), queued
+
+        return self._best(overlaps, cost, request.blamed)
+
+    def decode(
+        self, group: WorkerGroup, eligible: Eligible, request: RoutingRequest, origin: str | None
+    ) -> Worker | None:
+        """Prefers a decode worker with free KV, then compares load, speed and cached prefix."""
+        overlaps = self._shortlist(group, eligible, request, origin)
+        fastest = max((w.status.answer_tokens_per_second for w in overlaps), default=0)
+
+        def cost(worker: Worker) -> tuple[bool, float]:
+            discount = OVERLAP_DISCOUNT * overlaps[worker] / request.length
+            slowness = _slowness(worker.status.answer_tokens_per_second, fastest)
+            burden = BASE_LOAD * max(slowness / FAR_SLOWER, 1) + slowness * worker.load
+            return worker.status.waiting > 0, burden * (1 - discount)
+
+        return self._best(overlaps, cost, request.blamed)
+
+    def may_hold(
+        self, group: WorkerGroup, request: RoutingRequest, origin: str, tokens: int
+    ) -> bool:
+        """Whether the index allows that some worker has cached `tokens` tokens of the prompt."""
+        for kind in group.cache_kinds:
+            deepest = [mark for mark in request.marks(kind, origin) if mark[0] <= tokens][:1]
+            if not deepest or self._indexes[group.role].holders(deepest, 1):
+                return True
+        return False
+
+    def book(self, worker: Worker, group: WorkerGroup, request: RoutingRequest) -> Booking:
+        """Indexes the prompt's prefixes at once, so requests that share one go to one worker."""
+        index = self._indexes[group.role]
+        marks = request.marks(worker.info, None) if self._compares(group) else ()
+        tokens = request.length - index.overlap(worker, marks)
+        booking = Booking(worker, worker.info, tokens, [landmark for _, landmark in marks])
+        index.add(worker, booking.landmarks)
+        worker.bookings += 1
+        worker.booked_tokens += tokens
+        return booking
+
+    def mark_started(self, booking: Booking) -> None:
+        booking.started = True
+        booking.worker.started_tokens += booking.tokens
+
+    def release(self, booking: Booking) -> None:
+        worker = booking.worker
+        worker.bookings -= 1
+        worker.booked_tokens -= booking.tokens
+        worker.started_tokens -= booking.tokens * booking.started
+        if worker.info is booking.info:  # Otherwise its index was reset since the booking.
+            self._indexes[worker.info.role].remove(worker, booking.landmarks)
+
+    def _compares(self, group: WorkerGroup) -> bool:
+        return len(group.workers) > 1 and not self._round_robin
+
+    def _shortlist(
+        self, group: WorkerGroup, eligible: Eligible, request: RoutingRequest, origin: str | None
+    ) -> dict[Worker, int]:
+        """Maps candidates to their cached prefix lengths. A large fleet is sampled in rotation."""
+        workers, index = group.workers, self._indexes[group.role]
+        if len(workers) <= 2 * SHORTLIST or self._round_robin:
+            listed = list(filter(eligible, workers))
+        else:
+            first = next(self._cursors[group.role]) % len(workers)
+            listed = list(
+                itertools.islice(filter(eligible, workers[first:] + workers[:first]), SHORTLIST)
+            )
+            for kind in group.cache_kinds:
+                holders = index.holders(request.marks(kind, origin), SHORTLIST)
+                listed += (each for each in holders if each in group.members and eligible(each))
+        if not self._compares(group):
+            return dict.fromkeys(listed, 0)
+        return {each: index.overlap(each, request.marks(each.info, origin)) for each in listed}
+
+    def _best(
+        self,
+        workers: dict[Worker, int],
+        cost: Callable[[Worker], tuple[float, float]],
+        blamed: Sequence[Worker],
+    ) -> Worker | None:
+        """Orders by this request's failures there, then by cost, then by least recent use."""
+        best = min(
+            workers,
+            key=lambda w: (blamed.count(w), () if self._round_robin else cost(w), w.last_turn),
+            default=None,
+        )
+        if best:
+            best.last_turn = next(self._turns)
+        return best
+
+
+def _slowness(speed: float, fastest: float) -> float:
+    return fastest / speed if 0 < speed * SAME_SPEED < fastest else 1

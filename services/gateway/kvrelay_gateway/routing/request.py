@@ -1,0 +1,85 @@
+"""What one request asks of a worker: room, numerics, and the prefixes that it could reuse."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from kvrelay.cache.keys import landmarks, packed, root_of
+from kvrelay_gateway.routing.cache_index import Marks
+from kvrelay_gateway.routing.limits import room_on
+from kvrelay_gateway.routing.worker import Worker
+from kvrelay_proto.v1 import worker_pb2 as pb
+from kvrelay_proto.v1.kv_pb2 import Fingerprint
+
+
+class Numerics(NamedTuple):
+    """The numerics ids of the workers for the prompt and the answer. An empty id matches any."""
+
+    prompt: str = ""
+    answer: str = ""
+
+    def admits(self, other: "Numerics") -> bool:
+        return all(a == b or not (a and b) for a, b in zip(self, other, strict=True))
+
+
+ANY_NUMERICS = Numerics()
+
+
+class RoutingRequest:
+    def __init__(
+        self,
+        start: pb.Start,
+        numerics: Numerics = ANY_NUMERICS,
+        model: Fingerprint | None = None,
+        blamed: Sequence[Worker] = (),
+    ) -> None:
+        self.model = model
+        """The weights that gave its tokens so far. None if there are no tokens yet."""
+        self.blamed = blamed
+        """The workers on which it has just failed, once for each failure."""
+        self.length = len(start.prompt)
+        self.priority = start.priority
+        self.answers = start.sampling.max_tokens > 1
+        """Whether it needs a decode worker, which is so if it may have more than one token."""
+        self._start = start
+        self._numerics = numerics
+        self._choices, self._most = len(start.choices), start.sampling.max_tokens
+        asked = start.sampling
+        # A worker of protocol 1 would ignore these, and give a wrong answer.
+        newer = asked.grammar_prefix or asked.bad_sequences or asked.allowed_tokens
+        self._protocol = 2 if newer else 0
+        self._marks: dict[tuple[bytes, str], Marks] = {}
+
+    def fits(self, worker: Worker) -> bool:
+        """A worker that joined after a request was accepted may be too small for it."""
+        info = worker.info
+        if self.length + self._most > info.max_context or info.protocol.version < self._protocol:
+            return False
+        if info.role != pb.ROLE_DECODE:
+            return self.takes_prompt_from(worker)
+        if self._numerics.answer not in ("", info.numerics_id):
+            return False
+        if not self._most:
+            return True
+        room = room_on(info, self.length, self._choices)
+        return self._choices <= info.max_sequences and self._most <= room
+
+    def fits_whole(self, decode: Worker) -> bool:
+        return self.fits(decode) and self.takes_prompt_from(decode)
+
+    def takes_prompt_from(self, worker: Worker) -> bool:
+        return self._numerics.prompt in ("", worker.info.numerics_id)
+
+    def marks(self, info: pb.WorkerInfo, origin: str | None) -> Marks:
+        """The prompt's landmarks on this worker. `origin` is prefill's numerics id, if split."""
+        space, origin = kind = info.cache_space, origin or info.numerics_id
+        if kind not in self._marks:
+            short_rope = self.length + self._most <= info.short_context
+            root = root_of(space, origin, self._start.cache_salt, short_rope)
+            found = landmarks(root, info.block_size, self._reusable) if space else ()
+            self._marks[kind] = list(found)[::-1]
+        return self._marks[kind]
+
+    @cached_property
+    def _reusable(self) -> memoryview:
+        return packed(self._start.prompt[: (self._start.score_from or self.length) - 1])

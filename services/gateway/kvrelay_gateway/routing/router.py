@@ -1,0 +1,190 @@
+"""Which workers may serve a request, and in which pairs. No I/O."""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from kvrelay.runtime.fingerprint import differences
+from kvrelay_gateway.errors import ApiError, Problem
+from kvrelay_gateway.routing.limits import Limits
+from kvrelay_gateway.routing.placement import Booking, Placement, WorkerGroup
+from kvrelay_gateway.routing.request import RoutingRequest
+from kvrelay_gateway.routing.worker import Worker
+from kvrelay_proto.v1 import worker_pb2 as pb
+from kvrelay_proto.v1.kv_pb2 import Fingerprint
+
+PAIR_FAILURES = 2  # Transfers that fail in a row before their pair is out of service.
+
+
+@dataclass(frozen=True)
+class RoutingConfig:
+    """The routing flags, which `GatewaySettings` documents."""
+
+    local_prefill: bool = True
+    local_prefill_tokens: int = 0
+    pull_back: bool = True
+    round_robin: bool = False
+
+
+class Route(NamedTuple):
+    decode: Worker | None
+    """None if the prompt must first wait for its turn. `Router.decode_for` then chooses."""
+    booking: Booking
+    """On the worker that computes the prompt, which is `decode` in colocated serving."""
+
+
+class Router:
+    def __init__(self, fingerprint: Fingerprint, rules: RoutingConfig) -> None:
+        self.workers: dict[str, Worker] = {}
+        self.rules = rules
+        self.limits: Limits | None = None
+        """None until a decode worker is seen. Workers that are down still count toward it."""
+        self.placement = Placement(round_robin=rules.round_robin)
+        self._fingerprint = fingerprint  # The gateway's own, which has no weights.
+        self._pair_failures: dict[tuple[Worker, Worker], int] = {}
+        self._groups: dict[tuple[int, bytes | None], WorkerGroup] = {}
+        self._decoders: list[Worker] | None = None
+
+    def refresh(self) -> None:
+        """Call whenever a worker comes, goes, retires or changes state."""
+        self._groups, self._decoders = {}, None
+
+    def update_limits(self) -> None:
+        members = [worker.info for worker in self.workers.values() if not worker.retired]
+        known = [info for info in members if not differences(self._fingerprint, info.fingerprint)]
+        if any(info.role == pb.ROLE_DECODE for info in known):
+            self.limits = Limits(known)
+
+    def route(self, request: RoutingRequest, *, local: bool = False) -> Route | None:
+        """Chooses a pair. With none, or with `local`, a decode worker computes the prompt too."""
+        model, placement = request.model or self._fingerprint, self.placement
+        decodes, prefills = self._ready(pb.ROLE_DECODE, model), self._ready(pb.ROLE_PREFILL, model)
+        if not any(map(request.fits, decodes.workers)):
+            return None
+
+        has_partner = partial(self._has_partner, request)
+        if not local and (prefill := placement.prefill(prefills, has_partner, request)):
+            waits = self._must_wait_for_turn(prefill, request)
+            decode = None if waits else self.decode_for(prefill, request)
+            return Route(decode, placement.book(prefill, prefills, request))
+        return self._colocated(decodes, request) if self.rules.local_prefill else None
+
+    def last_resort(self, request: RoutingRequest) -> Route | None:
+        """Chooses a draining worker, for a stream whose weights no ready worker has."""
+        leaving = [
+            worker
+            for worker in self.workers.values()
+            if worker.finishing
+            and (worker.info.role, worker.info.fingerprint) == (pb.ROLE_DECODE, request.model)
+        ]
+        return self._colocated(WorkerGroup(pb.ROLE_DECODE, leaving), request)
+
+    def can_route(self, request: RoutingRequest) -> bool:
+        """Whether `route` would find workers. It books nothing."""
+        model = request.model or self._fingerprint
+        decodes, prefills = self._ready(pb.ROLE_DECODE, model), self._ready(pb.ROLE_PREFILL, model)
+        if self.rules.local_prefill and any(map(request.fits_whole, decodes.workers)):
+            return True
+        return any(self._has_partner(request, prefill) for prefill in prefills.workers)
+
+    def decode_for(self, prefill: Worker, request: RoutingRequest) -> Worker | None:
+        def eligible(decode: Worker) -> bool:
+            return self.can_pair(prefill, decode) and request.fits(decode)
+
+        origin = prefill.info.numerics_id
+        return self.placement.decode(self._partners(prefill), eligible, request, origin)
+
+    def decoders(self) -> list[Worker]:
+        """The decode workers that have a prefill partner, or else all that may serve colocated."""
+        if self._decoders is None:
+            ready = self._ready(pb.ROLE_DECODE, self._fingerprint).workers
+            paired = list(filter(self.is_paired, ready))
+            self._decoders = paired or (ready if self.rules.local_prefill else [])
+        return self._decoders
+
+    def weights_served(self) -> list[str]:
+        """For each set of weights that new requests may get, the id of a decode worker with it."""
+        return list({w.info.fingerprint.weights: w.info.id for w in self.decoders()}.values())
+
+    def is_paired(self, decode: Worker) -> bool:
+        return any(self.can_pair(prefill, decode) for prefill in self._partners(decode).workers)
+
+    def can_pair(self, prefill: Worker, decode: Worker) -> bool:
+        alike = prefill.info.cache_groups == decode.info.cache_groups
+        return alike and self._pair_failures.get((prefill, decode), 0) < PAIR_FAILURES
+
+    def transfer_failed(self, prefill: Worker, decode: Worker) -> None:
+        if prefill.attached:
+            self._pair_failures[prefill, decode] = self._pair_failures.get((prefill, decode), 0) + 1
+            self._decoders = None
+
+    def transfer_worked(self, prefill: Worker, decode: Worker) -> None:
+        if self._pair_failures.pop((prefill, decode), None):
+            self._decoders = None
+
+    def broken_pairs(self) -> list[tuple[Worker, Worker]]:
+        return [pair for pair in self._pair_failures if not self.can_pair(*pair)]
+
+    def forget(self, worker: Worker) -> None:
+        """Drops what is known of a worker, since another process may take over its address."""
+        self.placement.forget(worker)
+        self._pair_failures = {p: n for p, n in self._pair_failures.items() if worker not in p}
+        self.refresh()
+
+    def unavailable(self) -> ApiError:
+        """The error that explains why `decoders` is empty."""
+        if mismatch := self.mismatch():
+            return ApiError(Problem.MISMATCHED, mismatch)
+        if self._ready(pb.ROLE_DECODE, None).workers and not self.rules.local_prefill:
+            return ApiError(Problem.UNAVAILABLE, "no prefill worker can serve (--no-local-prefill)")
+        return ApiError(Problem.UNAVAILABLE, "no decode worker is ready")
+
+    def mismatch(self) -> str:
+        """Describes a ready worker whose model matches no partner's. Empty if there is none."""
+        infos = [worker.info for worker in self.workers.values() if worker.ready]
+        ready = {(info.role, _model_of(info.fingerprint)): info for info in infos[::-1]}
+        models = Counter(model for _, model in ready)
+        pairs = [("the gateway", self._fingerprint, info) for info in ready.values()] + [
+            (prefill.id, prefill.fingerprint, decode)
+            for prefill, decode in itertools.product(ready.values(), repeat=2)
+            if (prefill.role, decode.role) == (pb.ROLE_PREFILL, pb.ROLE_DECODE)
+            and any(models[_model_of(each.fingerprint)] == 1 for each in (prefill, decode))
+        ]
+        for name, fingerprint, other in pairs:
+            if differing := differences(fingerprint, other.fingerprint):
+                return f"{name} and {other.id} refuse to pair: they differ in {differing}"
+        return ""
+
+    def _has_partner(self, request: RoutingRequest, prefill: Worker) -> bool:
+        decodes = self._partners(prefill).workers if request.fits(prefill) else ()
+        return any(self.can_pair(prefill, decode) and request.fits(decode) for decode in decodes)
+
+    def _must_wait_for_turn(self, prefill: Worker, request: RoutingRequest) -> bool:
+        """Whether to queue on a busy prefill worker before reserving any KV on decode."""
+        if not (request.answers and prefill.has_prompts and prefill.info.protocol.version >= 2):
+            return False
+        if not (tail := self.rules.local_prefill_tokens):
+            return True
+        decodes, origin = self._partners(prefill), prefill.info.numerics_id
+        return not self.placement.may_hold(decodes, request, origin, request.length - tail)
+
+    def _colocated(self, decodes: WorkerGroup, request: RoutingRequest) -> Route | None:
+        decode = self.placement.decode(decodes, request.fits_whole, request, None)
+        return Route(decode, self.placement.book(decode, decodes, request)) if decode else None
+
+    def _partners(self, worker: Worker) -> WorkerGroup:
+        other = pb.ROLE_DECODE if worker.info.role == pb.ROLE_PREFILL else pb.ROLE_PREFILL
+        return self._ready(other, worker.info.fingerprint)
+
+    def _ready(self, role: pb.Role.ValueType, model: Fingerprint | None) -> WorkerGroup:
+        if (key := (role, model and _model_of(model))) not in self._groups:
+            ready = [w for w in self.workers.values() if w.ready and w.info.role == role]
+            serving = [w for w in ready if not (model and differences(model, w.info.fingerprint))]
+            self._groups[key] = WorkerGroup(role, serving)
+        return self._groups[key]
+
+
+def _model_of(fingerprint: Fingerprint) -> bytes:
+    return fingerprint.SerializeToString()

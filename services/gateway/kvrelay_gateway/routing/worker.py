@@ -1,0 +1,103 @@
+"""What a gateway knows of one worker, and the attempts that it has open there. No I/O."""
+
+import itertools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+Listener = Callable[[pb.Event | None], None]
+"""Gets each of an attempt's events, or None if its worker is lost."""
+
+
+class Worker:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.info = pb.WorkerInfo(id=address)
+        """The last that it reported, which is kept after a disconnection."""
+        self.status = pb.WorkerStatus()
+        self.state = pb.Condition.STATE_UNSPECIFIED
+        self.retired = False
+        """It has left the member list, so it only finishes what it has."""
+        self.connection_error = ""
+        self.bookings = self.booked_tokens = self.started_tokens = self.last_turn = 0
+        """These counters are updated by `Placement`."""
+        self._send: Callable[[pb.Command], None] | None = None
+        self._listeners: dict[int, Listener] = {}
+        self._numbers = itertools.count(1)
+
+    @property
+    def attached(self) -> bool:
+        return self._send is not None
+
+    @property
+    def ready(self) -> bool:
+        return self.attached and self.state == pb.Condition.STATE_READY and not self.retired
+
+    @property
+    def finishing(self) -> bool:
+        """It gets no new requests, but can still take a resume that no ready worker can."""
+        if not self.attached or self.info.protocol.version < 2:
+            return False
+        serving = self.state == pb.Condition.STATE_READY
+        return self.state == pb.Condition.STATE_DRAINING or (serving and self.retired)
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether it has prompts to compute, for this gateway or another."""
+        return bool(self.bookings or (self.status.foreign_attempts and self.status.queued_tokens))
+
+    @property
+    def open_attempts(self) -> int:
+        return len(self._listeners)
+
+    @property
+    def load(self) -> int:
+        return self.open_attempts + self.status.foreign_attempts
+
+    def attach(self, info: pb.WorkerInfo, send: Callable[[pb.Command], None]) -> None:
+        self.info, self._send = info, send
+        self.state = pb.Condition.STATE_UNSPECIFIED
+
+    def detach(self) -> None:
+        self._send = None
+        with ExitStack() as endings:  # Each listener is called, even if an earlier one raises.
+            for attempt in reversed(self._listeners):
+                endings.callback(self._lose, attempt)
+
+    def receive(self, event: pb.Event) -> None:
+        if listener := self._listeners.get(event.attempt):
+            if event.HasField("ended"):
+                del self._listeners[event.attempt]
+            listener(event)
+
+    def send(self, command: pb.Command) -> None:
+        if self._send:
+            self._send(command)
+
+    def start(self, start: pb.Start, listener: Listener) -> "Attempt":
+        leg, start.generation = Attempt(self, next(self._numbers)), self.info.generation
+        self._listeners[leg.attempt] = listener
+        leg.send(start=start)
+        return leg
+
+    def _lose(self, attempt: int) -> None:
+        if listener := self._listeners.pop(attempt, None):
+            listener(None)
+
+
+class Attempt:
+    """A request's part on one worker. Once it has ended, it sends and receives nothing."""
+
+    def __init__(self, worker: Worker, attempt: int) -> None:
+        self.worker = worker
+        self.attempt = attempt
+
+    def send(self, **command: Any) -> None:
+        if self.attempt in self.worker._listeners:
+            self.worker.send(pb.Command(attempt=self.attempt, **command))
+
+    def cancel(self) -> None:
+        self.send(cancel=pb.Command.Cancel())
+        self.worker._listeners.pop(self.attempt, None)

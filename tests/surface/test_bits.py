@@ -1,0 +1,28 @@
+"""Each family still gives the bits that the release which first served it gave.
+
+Stored KV and mixed clusters depend on that. The digests are of random weights, which are the same
+on every machine.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+
+import pytest
+
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
+from tests.support.engines import C_BACKENDS, generate, load_engine, prompt_of
+
+RELEASED = json.loads(Path(__file__).with_name("samples").joinpath("bits-cpu-2.json").read_text())
+PENALTIES = {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "presence_penalty": 0.2}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_tokens_and_logprobs_are_those_of_the_release(tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps(RELEASED[name]["config"]))
+    sampling = SamplingParams(12, temperature=0.9, logit_bias={7: 2.1}, top_logprobs=2, **PENALTIES)
+    for backend in C_BACKENDS:
+        engine = load_engine(tmp_path, backend, load_format="random", weights_dtype="bf16")
+        [picks] = generate(engine, EngineRequest(prompt_of(270), sampling))
+        digest = hashlib.sha256(json.dumps(picks[0]).encode()).hexdigest()[:16]
+        assert digest == RELEASED[name]["digest"], backend

@@ -46,7 +46,7 @@ def second_turn(client):
 
 
 @pytest.fixture(scope="module")
-def once(tiny_model):
+def shared(tiny_model):
     """One pair behind three gateways, and one more that sees only decode."""
     with Fleet(tiny_model) as fleet:
         fleet.add_worker("decode0", "--chunk-tokens 8")

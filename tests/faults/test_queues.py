@@ -187,8 +187,10 @@ def test_cancels_raise_no_alarm_and_a_requests_memory_goes_when_it_ends(fleet):
 
     for name in ("prefill0", "decode0"):
         assert "WARNING" not in fleet[name].output()
-        assert alive(fleet[name], "Attempt", "Request", "Job") == {}, name
-    wait_until(lambda: not alive(fleet["gateway"], "Answer", "Lifecycle", "Encoded"), timeout=10)
+        assert alive(fleet[name], "Attempt", "EngineRequest", "PromptBlocks") == {}, name
+    wait_until(
+        lambda: not alive(fleet["gateway"], "Answer", "Lifecycle", "TokenizedPrompt"), timeout=10
+    )
 
 
 def test_a_bug_in_handling_a_workers_events_drops_its_link_and_not_the_gateway(fleet):

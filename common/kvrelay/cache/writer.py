@@ -22,5 +22,6 @@ class PoolWriter:
         finally:
             if not working.done():
                 await asyncio.wait([working])
+            del working  # It holds any error, whose traceback holds this frame.
             self._cache.release(held)
             self._wake()  # If their request has gone, the blocks are now free for another.

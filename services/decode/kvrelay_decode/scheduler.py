@@ -55,7 +55,7 @@ class DecodeScheduler(Scheduler[AnswerState]):
             return self._steady[1]._replace(changes=self.cache.begin_step())
         self._steady, output = None, super().schedule()
         may_park = self.waiting and any(state.may_park for state in self.running)
-        whole = output and len(output.slots) == len(self.streams())
+        whole = output and 0 < len(output.slots) == len(self.streams())
         if output and whole and self._only_decodes(output) and not may_park:
             self._steady = self._changes, output
         return output

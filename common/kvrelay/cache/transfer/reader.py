@@ -85,7 +85,7 @@ class _PullStream:
                 raise LeaseEndedError("the source ended the lease's stream") from error
             raise error_from(error) from error
         finally:
-            if (task := asyncio.current_task()) and task.cancelling():
+            if _is_cancelling():
                 raise asyncio.CancelledError  # gRPC swallows a cancel that comes as a call ends.
         return response if isinstance(response, pb.PullResponse) else None
 
@@ -250,6 +250,12 @@ class KvReader:
                 blocks = ours[max(start, wanted) // our_size : blocks_for(end, our_size)]
                 work = partial(verify_and_copy, staged, checksums, start, end)
                 await self.writer.write(blocks, work)
+
+
+def _is_cancelling() -> bool:
+    """A function of its own, since a frame that names its task forms a cycle with its traceback."""
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
 
 
 def _check_range(ready: pb.Range, by_group: Sequence[int], length: int, offer: pb.Offer) -> None:

@@ -21,5 +21,6 @@ def test_chaos(model):
     assert "no block is held" in run("faults", *options)
 
 
+@pytest.mark.thorough
 def test_soak():
     assert "no block is held" in run("soak", "--minutes", "0.15")

@@ -20,7 +20,10 @@ CONSTRAINED = {"max_tokens": 60, "min_tokens": 0, "guided_regex": "(one two [a-c
 REQUESTS = [SAMPLED, CONSTRAINED | {"priority": -1}, SAMPLED | {"prompt_logprobs": 1, "n": 1}]
 
 
-@pytest.fixture(scope="module", params=[models.random_model, models.windowed_model])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(models.random_model, marks=pytest.mark.thorough), models.windowed_model],
+)
 def new_model(request):
     return request.param
 

@@ -84,7 +84,7 @@ def test_an_unlisted_architecture(tmp_path, kind):
     [
         ("distilbert/distilgpt2", 1e-3),
         ("openai-community/gpt2", 1e-3),
-        ("HuggingFaceTB/SmolLM2-360M-Instruct", 0.3),
+        pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", 0.3, marks=pytest.mark.thorough),
     ],
 )
 def test_a_real_model(model, tolerance):

@@ -62,7 +62,13 @@ def furthest_from(plain, choices, prompt):
         *both_ways("instructions", C_BACKENDS[0], C_BACKENDS[-2 if len(C_BACKENDS) > 2 else -1]),
         *both_ways("transport", "--transport auto", "--transport grpc"),
         *both_ways("ranks-1-2", "", "--tensor-parallel 2"),
-        *both_ways("ranks-2-4", "--tensor-parallel 2 --block-size 7", "--tensor-parallel 4"),
+        *both_ways(
+            "ranks-2-4",
+            "--tensor-parallel 2 --block-size 7",
+            "--tensor-parallel 4",
+            0,
+            pytest.mark.thorough,
+        ),
         *both_ways("kv", "--kv-dtype fp32", "--kv-dtype bf16", LOGPROB_TOLERANCE),
         *both_ways("fp8", "--kv-dtype fp8", "", COMPACT_TOLERANCE),
         *both_ways("turbo", "--kv-dtype turbo4", "--block-size 7", COMPACT_TOLERANCE),
@@ -110,6 +116,7 @@ def test_compact_kv_travels_compact_and_keeps_its_bits_however_it_is_served(flee
 
 
 @needs_triton
+@pytest.mark.thorough
 def test_triton_gives_the_same_bits_split_resumed_and_colocated(fleet):
     if (ranks := 1 if torch.cuda.device_count() == 1 else 2) == 1:
         warnings.warn("with one GPU, NCCL and CUDA IPC go untested", stacklevel=1)

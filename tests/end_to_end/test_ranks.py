@@ -23,7 +23,7 @@ def has_ended(process):
         return True
 
 
-@pytest.mark.parametrize("weights", ["bf16", "int8"])
+@pytest.mark.parametrize("weights", [pytest.param("bf16", marks=pytest.mark.thorough), "int8"])
 def test_ranks_that_divide_nothing_evenly_give_the_same_bits(fleet, weights):
     fleet.add_worker("decode0", f"--weights-dtype {weights}")
     fleet.add_worker("decode1", f"--weights-dtype {weights} --tensor-parallel 3")

@@ -3,6 +3,8 @@
 import signal
 from pathlib import Path
 
+import pytest
+
 from tests.support.cluster import wait_until
 from tests.support.streams import calm
 
@@ -42,6 +44,7 @@ def test_a_worker_in_conflict_is_left_out_until_it_is_upgraded(fleet, tiny):
     assert [fleet["gateway"].output().count(reason) for reason in reasons] == [1, 1]
 
 
+@pytest.mark.thorough
 def test_workers_in_conflict_pass_no_kv(fleet, tiny):
     release(fleet, gateway=(2, 1), prefill0=(1, 1), decode0=(3, 2))
     client = fleet.start()

@@ -68,6 +68,7 @@ def test_the_benchmarks_probes_build_apart_from_the_library():
     assert b"probe_" not in Path(library_path()).read_bytes()
 
 
+@pytest.mark.thorough
 def test_every_backend_is_clean_under_the_address_sanitizer(tmp_path):
     by_calls = "--param=asan-instrumentation-with-call-threshold=0"  # Compiles 5 times as fast.
     library = build(tmp_path, "asan.so", "-shared", "-O2", "-fsanitize=address", by_calls)

@@ -16,6 +16,7 @@ def roles_taken(economy, *phases):
     return [role for _, role in economy.switches]
 
 
+@pytest.mark.thorough
 def test_a_load_that_changes_gets_more_goodput_than_from_any_fixed_division():
     fixed, balanced, switches = compare()
     assert balanced > 1.1 * max(fixed.values())

@@ -15,6 +15,7 @@ import uvloop
 
 from benchmarks import (
     checkpoints,
+    hybrid,
     input_cost,
     kernel_table,
     reuse,
@@ -244,7 +245,10 @@ class Comparison:
 
 
 SELF_CONTAINED = (
-    reuse.PARTS | thrift.PARTS | checkpoints.PARTS | {"sizes": sizes.shares_of_the_limits}
+    reuse.PARTS
+    | thrift.PARTS
+    | checkpoints.PARTS
+    | {"sizes": sizes.shares_of_the_limits, "hybrid": hybrid.beside_peers}
 )
 SIDE_BY_SIDE = ("prefill", "stream", "long", "batch", "mixed", "split", "goodput")
 PARTS = ("start", "gateway", "input", "tracing", "perplexity", "kernels")
@@ -266,6 +270,7 @@ def main():
     add("--model", default=DEFAULT_MODEL)
     add("--larger-model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="to draft for")
     add("--peer", type=peer, action="append", default=[], help=PEER_HELP)
+    add("--hybrid-peer", type=peer, action="append", default=[], help="the same, for that part")
     add("--rounds", type=int, default=3, help="the quick works run twice as many, and one more")
     add("--only", nargs="+", choices=PARTS, default=PARTS)
     add("--tiers", nargs="+", choices=tiers, default=tiers, help="for the kernel table")

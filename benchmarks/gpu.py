@@ -1,10 +1,11 @@
-"""The last part of `make gpu-check`: same bits and speed on an 8B Llama shape, with no services."""
+"""The last part of `make gpu-check`: same bits and speed on real shapes, with no services."""
 
 import gc
 import random
 import statistics
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -20,6 +21,7 @@ from kvrelay.loader.config import read_config
 from kvrelay.scheduler.output import Choice, Chunk, Decodes, SchedulerOutput
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from kvrelay_decode.scheduler import DecodeScheduler
+from kvrelay_kernels import ops
 from kvrelay_kernels.backends import CUDA
 from tests.support.engines import generate
 from tests.support.shapes import SHAPES
@@ -122,6 +124,17 @@ def against_torch(config, context, streams, rounds=ROUNDS, steps=STEPS):
         yield f"{count} streams at {context:,}", ratio
 
 
+def cost_of_the_fixed_order(config, context, rounds=ROUNDS, steps=STEPS):
+    """A hybrid's prefill, over the same with no scans. No chunked form could gain more."""
+    times = []
+    for replaced in ({}, {ops.Scan: lambda op, step: None}):
+        with mock.patch.dict("kvrelay_kernels.cuda.backend.REPLAY", replaced):
+            engine = load(config, context, chunk_tokens=context)
+            step = steps_of(engine, 1, context, context)
+            times.append(statistics.median(seconds(step, steps) for _ in range(rounds)))
+    return times[0] / times[1]
+
+
 def with_layers_that_fit(config, copies, tokens):
     shape = shape_of(read_config(Checkpoint(Path(), config)))
     tables = 4 * shape.vocabulary * shape.hidden
@@ -133,8 +146,12 @@ def with_layers_that_fit(config, copies, tokens):
 
 def main():
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    same = has_the_same_bits(SHAPES["8b"] | {"num_hidden_layers": 3}, CONTEXT)
-    print(f"The same bits alone and batched: {'yes' if same else 'NO'}")
+    same, hybrid = True, SHAPES["qwen3.5-1b"]
+    for name, config in (("Llama", SHAPES["8b"]), ("Qwen3.5", hybrid)):
+        same &= (own := has_the_same_bits(config | {"num_hidden_layers": 4}, CONTEXT))
+        print(f"{name}: the same bits alone and batched: {'yes' if own else 'NO'}")
+    cost = cost_of_the_fixed_order(hybrid, CONTEXT)
+    print(f"Qwen3.5: a prompt of {CONTEXT:,} takes {cost:.2f} times what it would with no scans")
 
     def report(work, config, ratio, target, of):
         layers = config["num_hidden_layers"]

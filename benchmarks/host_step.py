@@ -45,7 +45,7 @@ class Load:
         )
         engine = Engine(Checkpoint(Path(), CONFIG), settings, available_backends()[0])
         self.scheduler, self.runner = DecodeScheduler(engine.context), engine.runner
-        self.runner._forward, self._in_kernels = lambda: None, 0.0
+        self.runner._programs, self._in_kernels = [lambda: None], 0.0
         self._leave_out_native_calls(self.runner.kernels)
         self.scheduler.pool.watchers.append(Landmarks())
         for seed in range(streams):

@@ -21,6 +21,12 @@ def merit(figure, values):
 
 
 GAP, TTFT = "4 streams while prompts arrive: gap p99, ms", "Those prompts' TTFT, ms"
+HYBRID_PREFILL, HYBRID_STREAM = (
+    "Hybrid: prefill of 2,048, tokens/s",
+    "Hybrid: lone stream, tokens/s",
+)
+HYBRID_PEAK, HYBRID_READ = "Hybrid: prefill, % of peak", "Hybrid: lone stream, % of bandwidth"
+HYBRID_LONG = "Hybrid: stream at 32,000, % of a short one's speed"
 # The figure, our form, the kinds whose best it is held against, and the least "times better".
 TARGETS = [
     ("Prefill of 512, tokens/s", OURS, (VLLM, SMALL_CHUNKS), 1.25),
@@ -38,6 +44,8 @@ TARGETS = [
     ("Goodput, requests/s", OURS, (VLLM, SMALL_CHUNKS), 2),
     ("Lone stream, tokens/s", INT8, (OURS,), 1.5),
     ("Lone stream, tokens/s", INT8, (Q8,), 1.25),
+    (HYBRID_PREFILL, OURS, (VLLM, LLAMA), 1.25),
+    (HYBRID_STREAM, OURS, (VLLM, LLAMA), 1.25),
 ]
 NEXT_TURN, FROM_DISK = "A chat's next turn, % of cold", "The same after a restart, % of cold"
 HITS, UPKEEP = "Hits, % of one cache's", "Time that the cache adds with no reuse, %"
@@ -69,6 +77,9 @@ BOUNDS = [
     (HITS, OURS, "at least", 90),
     (UPKEEP, OURS, "at most", 2),
     (ROUTING, OURS, "at most", 1),
+    (HYBRID_PEAK, OURS, "at least", 60),
+    (HYBRID_READ, OURS, "at least", 80),
+    (HYBRID_LONG, OURS, "at least", 60),
 ]
 
 

@@ -16,6 +16,7 @@ C_FIELDS: dict[object, str] = {
     Batch: "struct batch {}",
     Matrix: "struct matrix {}",
     ops.CacheLayer: "struct kv_layer {}",
+    ops.StateLayer: "struct state_layer {}",
     tuple[ops.Norm, ops.Norm] | None: "struct norm {}[2]",
 }
 

@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("tests.support", "tests.kernels.runs")
 if not torch.cuda.is_available():  # Triton reads this on import, and transformers imports it.
     os.environ["TRITON_INTERPRET"] = "1"
 
+from kvrelay_decode.speculation import speculator  # noqa: E402
 from tests.support import models  # noqa: E402
 from tests.support.fleet import Fleet  # noqa: E402
 
@@ -70,3 +71,11 @@ def scripted(scripted_cluster):
     """A split cluster whose answers are known. Every test must leave both pools empty."""
     yield scripted_cluster
     scripted_cluster.wait_until_idle()
+
+
+@pytest.fixture
+def drafting(monkeypatch):
+    """Speculators in this process draft as much as they may, whatever their timings."""
+    monkeypatch.setattr(speculator, "_best_length", lambda hits, misses, price, most: max(most, 0))
+    for constant in ("FULL_SHARE", "ALLOWANCE", "MOST_CREDIT"):
+        monkeypatch.setattr(speculator, constant, 1e9)

@@ -120,13 +120,13 @@ static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, in
     struct attend attend = {batch, kv, QUERY_HEADS, qkv, 0.02f, attended, 7 * extras, 9 * extras};
     add.weights = matrix(weights, HIDDEN, mixed, 0, 1), add.x = attended, add.out = hidden;
     add.norm = (struct norm){0}, add.accumulate = 1;
-    struct route route = {batch, scores, routes, extras};
+    struct route route = {batch, scores, routes, extras, 1, next() % 2, scores, 1, 1, 1e-6f};
     experts.weights = matrix(weights, HIDDEN, HIDDEN, 0, EXPERTS), experts.routes = routes;
     experts.out = assignments, experts.out_rows = ASSIGNMENTS;
-    struct combine combine = {batch, assignments, routes, hidden, HIDDEN};
+    struct combine combine = {batch, assignments, routes, hidden, 1, HIDDEN};
     struct add_normed normed = {batch, assignments, norm, hidden, HIDDEN};
     gate.weights = matrix(weights, VOCABULARY, HIDDEN, 1, 1), gate.out = logits;
-    gate.activation = extras ? GELU : SILU, gate.cap = 999 * extras;
+    gate.activation = 1 + next() % 4, gate.cap = 999 * extras;
     struct op ops[] = {{EMBED, &embed},    {MATMUL, &project},  {ROPE_STORE, &rope},
                        {ATTEND, &attend},  {MATMUL, &add},      {ROUTE, &route},
                        {MATMUL, &experts}, {COMBINE, &combine}, {ADD_NORMED, &normed},
@@ -158,6 +158,37 @@ static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, in
     for (int i = 0; i < 5; i++) absorb(results + 4 + 2 * i, sizeof(float));
 }
 
+/* Two sequences through a convolution and a scan, from states of random floats. */
+static void run_recurrent(struct runtime *runtime, int64_t delta_rule) {
+    enum { KEY = 20, VALUE = 40, WIDTH = 2 * KEY + HEADS * VALUE, PIECE = 100, BLOCKS = 16 };
+    int32_t rows = ROWS, slots[ROWS], sources[ROWS], targets[ROWS], blocks[2 * BLOCKS];
+    for (int i = 0; i < ROWS; i++) {
+        slots[i] = i > 0;
+        sources[i] = i < 2 ? 0 : SAME_SEQUENCE;
+        targets[i] = i == 0 || i == ROWS - 1 ? 0 : NO_CELL;
+    }
+    for (int i = 0; i < 2 * BLOCKS; i++) blocks[i] = 2 * BLOCKS - 1 - i;
+    const struct batch batch = {&rows, NULL, NULL, NULL, slots, NULL, ROWS, CONTEXT, sources, targets};
+    const int64_t floats = 2 * BLOCKS * HEADS * PIECE;
+    float *pool = values(F32, floats), *convolved = values(F32, ROWS * WIDTH);
+    float *scanned = values(F32, ROWS * HEADS * VALUE), *normed = values(F32, ROWS * HEADS * VALUE);
+    const struct state_layer tails = {pool, 1, HEADS, PIECE, blocks, BLOCKS, BLOCKS, 0, WIDTH / HEADS};
+    struct state_layer matrices = tails;
+    matrices.offset = 3 * WIDTH / HEADS, matrices.per_share = 1;
+    struct convolve convolve = {batch, tails, .out = convolved, NULL, SILU, WIDTH, 4};
+    convolve.x = values(F32, ROWS * WIDTH), convolve.weights = values(F32, 4 * WIDTH);
+    struct scan scan = {batch, matrices, convolved, 0, KEY, 2 * KEY, KEY, VALUE, HEADS, 0};
+    scan.gates = values(F32, ROWS * 2 * HEADS), scan.log_rates = values(F32, HEADS);
+    scan.step_bias = scan.skip = values(F32, HEADS), scan.out = scanned;
+    scan.delta_rule = delta_rule, scan.most_step = 2, scan.width = WIDTH, scan.all_heads = HEADS;
+    scan.gates_width = 2 * HEADS, scan.out_width = HEADS * VALUE;
+    struct norm_groups norm = {batch, scanned, {values(F32, VALUE), NULL, 1e-5f}, VALUE, normed, HEADS * VALUE, VALUE};
+    struct op ops[] = {{CONVOLVE, &convolve}, {SCAN, &scan}, {NORM_GROUPS, &norm}};
+    if (kvk_run(runtime, ops, sizeof ops / sizeof *ops)) exit(1);
+    absorb(pool, floats * sizeof *pool);
+    absorb(normed, ROWS * HEADS * VALUE * sizeof *normed);
+}
+
 int main(void) {
     static const int64_t shapes[][2] = {{64, 16}, {80, 32}, {10, 7}, {32, 1}, {128, 48}};
     for (int backend = 0; kvk_backend(backend); backend++) {
@@ -169,6 +200,7 @@ int main(void) {
         for (int round = 0; round < 9; round++)
             run_layer(runtime, BF16, (int[]){64, 80, 32}[round % 3], round % 2 ? 7 : 16,
                       (int[]){3, 4, 8}[round / 3]);
+        for (int round = 0; round < 4; round++) run_recurrent(runtime, round % 2);
         printf("%s %016llx\n", kvk_backend(backend), (unsigned long long)digest);
         kvk_close(runtime);
     }

@@ -85,7 +85,7 @@ def open_kernels(backend: str, cores: Cores, device: torch.device | None = None)
 
         return CpuKernels(backend, cores, installed_library())
 
-    from kvrelay_kernels.reference import ReferenceKernels
+    from kvrelay_kernels.reference.backend import ReferenceKernels
 
     log.warning(
         "USING THE REFERENCE KERNELS: they are SLOW, and their output can change with the batch.%s",

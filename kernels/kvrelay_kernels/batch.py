@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvrelay_kernels.cells import NO_CELL, SAME_SEQUENCE, STATE_CELLS
 from kvrelay_kernels.checks import Ranges, require
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.memory import upload
@@ -19,13 +20,24 @@ FIELDS = 5
 class BlockTables:
     """Every sequence's block tables, kept between steps.
 
-    Entry (slot, group, i) is at index `(slot * groups + group) * width + i`.
+    Entry (slot, group, i) is at index `(slot * groups + group) * width + i`. If the model has
+    recurrent state, one more group comes last. It is divided into cells, which each list the
+    `state_blocks` blocks of one state.
     """
 
-    def __init__(self, cache: KvCache, *, slots: int, max_context: int, groups: int = 1) -> None:
-        self.cache, self.slots, self.groups, self.max_context = cache, slots, groups, max_context
-        self.width = cache.layout.blocks_for(max_context)
-        self.blocks = np.zeros(slots * groups * self.width, np.int32)
+    def __init__(
+        self,
+        cache: KvCache,
+        *,
+        slots: int,
+        max_context: int,
+        groups: int = 1,
+        state_blocks: int = 0,
+    ) -> None:
+        self.cache, self.slots, self.max_context = cache, slots, max_context
+        self.groups, self.state_blocks = groups + bool(state_blocks), state_blocks
+        self.width = max(cache.layout.blocks_for(max_context), STATE_CELLS * state_blocks)
+        self.blocks = np.zeros(slots * self.groups * self.width, np.int32)
         self._ranges = Ranges(table_index=range(self.blocks.size), block=range(cache.block_count))
         self._changed: list[NDArray[np.int32]] | None = None
 
@@ -35,6 +47,10 @@ class BlockTables:
         self.blocks.put(indices, blocks)
         if self._changed is not None and len(indices):
             self._changed.append(entries[0])
+
+    def cell(self, slot: int, cell: int) -> list[int]:
+        first = ((slot + 1) * self.groups - 1) * self.width + cell * self.state_blocks
+        return list(map(int, self.blocks[first : first + self.state_blocks]))
 
     @cached_property
     def mirror(self) -> torch.Tensor:
@@ -63,7 +79,7 @@ class Span(NamedTuple):
 
 
 class Batch:
-    """The rows of one step. `take` is the only way in, and it checks every index."""
+    """The rows of one step. `take` and `take_cells` are the only ways in, and check every index."""
 
     def __init__(
         self,
@@ -81,6 +97,11 @@ class Batch:
         self.count = np.zeros(1, np.int32)
         self.fields = np.zeros((FIELDS, max_rows), np.int32)
         self.tokens, self.positions, self.rotation_rows, self.slots, self.sources = self.fields
+        self.cells = np.full((2, max_rows), NO_CELL, np.int32)
+        self.source_cells, self.target_cells = self.cells
+        self._cell_ranges = Ranges(
+            source_cell=range(SAME_SEQUENCE, STATE_CELLS), target_cell=range(NO_CELL, STATE_CELLS)
+        )
         self.accept_queued_samples(0)
 
     @property
@@ -107,6 +128,17 @@ class Batch:
         if (rows := fields.shape[1]) > self.max_rows:
             raise ValueError(f"the step has {rows} rows, above the limit of {self.max_rows}")
         self.count[0], self.fields[:, :rows] = rows, fields
+
+    def take_cells(self, cells: NDArray[np.int32]) -> None:
+        """`cells` is (2, rows), for a model with recurrent state.
+
+        First is the cell that holds the state before each row: NO_CELL stands for zeros, and rows
+        after a sequence's first have SAME_SEQUENCE. Then comes the cell in which to store the state
+        after each row, or NO_CELL.
+        """
+        self._cell_ranges.check(cells)
+        require(cells.shape[1] == self.rows and SAME_SEQUENCE not in cells[0, :1], "wrong cells")
+        self.cells[:, : self.rows] = cells
 
     def load(self, spans: Sequence[Span], sources: Sequence[int] = ()) -> None:
         """A convenience over `update` and `take`, which puts span i in slot i of group 0."""

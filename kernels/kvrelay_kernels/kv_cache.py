@@ -104,6 +104,47 @@ class KvCache:
                 len(positions),
             )
 
+    def read_state(self, blocks: Sequence[int], floats: range, heads: slice = ALL) -> torch.Tensor:
+        """Part of each head's share of the recurrent state in these blocks, as [head][float]."""
+        covering, skip = self._state_blocks(blocks, floats)
+        shares = self._shares()[covering, :, heads].permute(2, 0, 1, 3).flatten(1)
+        return shares[:, skip : skip + len(floats)]
+
+    def write_state(
+        self, blocks: Sequence[int], floats: range, new: torch.Tensor, heads: slice = ALL
+    ) -> None:
+        covering, skip = self._state_blocks(blocks, floats)
+        whole = self.read_state(covering, range(len(covering) * self.layout.share_floats), heads)
+        whole[:, skip : skip + len(floats)] = new
+        by_block = whole.unflatten(1, (len(covering), self.layout.layers, -1))
+        self._shares()[covering, :, heads] = by_block.permute(1, 2, 0, 3)
+
+    def fill_state(self, blocks: Sequence[int], floats: range, source: "KvCache") -> None:
+        """Stores this part of a recurrent state, which begins at the start of `source`."""
+        low, high = max(self.heads[0], source.heads[0]), min(self.heads[-1], source.heads[-1])
+        if low > high:
+            return
+        ours, theirs = (slice(low - c.heads[0], high + 1 - c.heads[0]) for c in (self, source))
+        if source.layout.share_floats == self.layout.share_floats:
+            shares, arrived = self._shares(), source._shares()
+            for block, content in zip(self._state_blocks(blocks, floats)[0], arrived, strict=True):
+                shares[block, :, ours] = content[:, theirs]
+        else:
+            arrived = source.read_state(range(source.block_count), range(len(floats)), theirs)
+            self.write_state(blocks, floats, arrived, ours)
+
+    def _shares(self) -> torch.Tensor:
+        """The memory as [block][layer][head][float], whatever the dtype of its KV."""
+        floats = self.memory.view(torch.float32)
+        return torch.unflatten(floats, 1, (self.layout.layers, len(self.heads), -1))
+
+    def _state_blocks(self, blocks: Sequence[int], floats: range) -> tuple[list[int], int]:
+        """Those of a state's blocks that hold the floats, and how many floats come before them."""
+        first, skip = divmod(floats.start, self.layout.share_floats)
+        require((end := self.layout.state_blocks(floats.stop)) <= len(blocks), "too few blocks")
+        require_indices("block", covering := list(blocks[first:end]), self.block_count)
+        return covering, skip
+
     def _checksums(self, blocks: Sequence[int]) -> list[int]:
         return host_checksums(self.memory, blocks)
 

@@ -68,6 +68,15 @@ class KvLayout:
     def block_bytes(self) -> int:
         return self.block_elements * self.element.itemsize
 
+    @property
+    def share_floats(self) -> int:
+        """How many floats of recurrent state fit in one head's bytes of a block."""
+        return self.block_bytes // self.heads // 4
+
+    def state_blocks(self, floats: int) -> int:
+        """The blocks for a state that has so many floats in each head's share."""
+        return -(-floats // self.share_floats)
+
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 

@@ -5,6 +5,7 @@ replay tables follow from the declaration, and each backend implements it as `ru
 `Batch.take` checks the indices of each step, so a backend may trust both shapes and indices.
 """
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from kvrelay_kernels.sampled import SamplerOutput
 from kvrelay_kernels.sampling import SamplingMetadata
 
 ROWS, HEAD_DIM = "batch.max_rows", "batch.cache.layout.head_dim"
+STRIP = 32  # A recurrent head's matrix is stored in strips of so many columns.
 OPS: list[type["Compute"]] = []
 
 
@@ -30,6 +32,8 @@ class Activation(IntEnum):
     SILU = 1
     GELU = 2
     """The tanh approximation."""
+    SIGMOID = 3
+    SQUARED_RELU = 4
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
@@ -68,6 +72,19 @@ class CacheLayer(NamedTuple):
     """Which of a sequence's block tables lists its blocks."""
     index: int  # type: ignore[assignment]  # It hides tuple.index.
     """Its place among the layers of a block."""
+
+
+class StateLayer(NamedTuple):
+    """Where an op's part of a sequence's recurrent state is.
+
+    A state has a share for each KV head, which lies in that head's bytes of the state's blocks. So
+    ranks divide state as they divide KV, and whatever moves blocks can move it.
+    """
+
+    offset: int
+    """Its first float in each share."""
+    per_share: int
+    """How many of the op's channels, or heads, each share holds."""
 
 
 class Compute(_Frozen):
@@ -166,10 +183,13 @@ class Matmul(Compute):
     """With routes, `out` has a row for each assignment, from its expert's weights. So may `x`."""
     scale: float = 1
     """Multiplies the output after the bias, activation and cap, before it is accumulated."""
+    multiply: bool = False
+    """Multiply `out` by the result, as an output gate does."""
 
     def check(self) -> None:
         experts, rows = self.routes.experts if self.routes else 1, self.batch.max_rows
         require(experts == self.weights.experts, "the routes do not fit the weights")
+        require(not (self.accumulate and self.multiply), "a matmul cannot both add and multiply")
         fits = len(self.out) == rows * self.top_k and len(self.x) in (rows, len(self.out))
         require(fits, f"x has shape {self.x.shape} and out {self.out.shape}, for {rows} rows")
 
@@ -190,6 +210,20 @@ class AddNormed(Compute):
     out: Annotated[Tensor, ROWS, "width"]
 
 
+class NormGroups(Compute):
+    """out = an RMS norm of each `size` columns of x. Shorter weights repeat along the row."""
+
+    x: Annotated[Tensor, ROWS, "width"]
+    norm: Annotated[Norm, "period"]
+    size: int
+    out: Annotated[Tensor, ROWS, "width"]
+
+    def check(self) -> None:
+        width, period, size = self.sizes["width"], self.sizes["period"], self.size
+        fits = size > 0 and not period % size and not width % period and self.norm.bias is None
+        require(fits, f"cannot norm groups of {size} in {width} columns with {period} weights")
+
+
 class CopyColumns(Compute):
     """out[:, at : at + count] = norm(x)[:, first : first + count]."""
 
@@ -207,20 +241,42 @@ class CopyColumns(Compute):
 
 
 class Route(Compute):
-    """Chooses each row's top-k experts, lower id first among equals, with softmax weights."""
+    """Chooses each row's top-k experts, lower id first among equals, and their weights."""
 
     scores: Annotated[Tensor, ROWS, "routes.experts"]
     routes: Routes
     renormalize: bool
-    """The softmax is over the chosen experts, and not over all of them."""
+    """The weights are divided by their sum over the chosen experts."""
+    scale: float = 1
+    sigmoid: bool = False
+    """A weight is the sigmoid of its score, and not a softmax. The fields below need this."""
+    bias: Annotated[Tensor | None, "routes.experts"] = None
+    """Is added to the weights for the choice only."""
+    groups: int = 1
+    top_groups: int = 1
+    """Only so many groups of experts may be chosen from: those whose best two add up to most."""
+    epsilon: float = 0
+    """Is added to the sum that `renormalize` divides by."""
+
+    def check(self) -> None:
+        experts, groups, kept = self.routes.experts, self.groups, self.top_groups
+        require(
+            self.sigmoid or (self.bias is None and groups == 1), "a softmax has no bias or groups"
+        )
+        fits = 0 < kept <= groups and not experts % groups and (groups == 1 or experts > groups)
+        enough = fits and self.routes.top_k <= kept * experts // groups
+        require(
+            enough, f"cannot pick {self.routes.top_k} of {experts} from {kept} of {groups} groups"
+        )
 
 
 class Combine(Compute):
-    """out += the sum of each row's assignments in x, times their weights, best expert first."""
+    """out (+)= the sum of each row's assignments in x, times their weights, best expert first."""
 
     x: Annotated[Tensor, "routes.max_assignments", "width"]
     routes: Routes
     out: Annotated[Tensor, ROWS, "width"]
+    accumulate: bool = True
 
 
 class _OverHeads(Compute):
@@ -270,10 +326,97 @@ class Attend(_OverHeads):
     """If not 0, a row sees only so many positions, its own among them."""
     cap: float = 0
     """If not 0, a scaled score becomes cap * tanh(score / cap)."""
+    skips_first: bool = False
+    """No row sees position 0, whose KV must still be finite. A row there gets no valid output."""
 
     def check(self) -> None:
         require(self.scale > 0, f"scale is {self.scale}, not positive")
         require(min(self.window, self.cap) >= 0, "a window or a cap is negative")
+
+
+class _Recurrent(Compute):
+    """Takes each sequence's rows one by one, in prefill as in decode, so the bits are the same.
+
+    The batch says which state a sequence starts from, and after which rows it is stored where.
+    """
+
+    state: StateLayer
+
+    def _check_state(self, count: int, floats_each: int) -> None:
+        layout, (offset, per_share) = self.batch.cache.layout, self.state
+        require(0 < count <= per_share * layout.heads, f"{count} do not fit shares of {per_share}")
+        room = self.batch.tables.state_blocks * layout.share_floats
+        require(0 <= offset <= room - per_share * floats_each, "the state is too small for an op")
+
+
+class Convolve(_Recurrent):
+    """A causal convolution of each channel over its sequence, with the oldest tap summed first.
+
+    Its state is the last taps - 1 inputs, as [input][channel].
+    """
+
+    x: Annotated[Tensor, ROWS, "channels"]
+    weights: Annotated[Tensor, "taps", "channels"]
+    out: Annotated[Tensor, ROWS, "channels"]
+    bias: Annotated[Tensor | None, "channels"] = None
+    activation: Activation = Activation.NONE
+
+    def check(self) -> None:
+        require(self.sizes["taps"] > 1, "a convolution needs at least two taps")
+        self._check_state(self.sizes["channels"], self.sizes["taps"] - 1)
+
+
+class Scan(_Recurrent):
+    """The recurrence of Mamba 2, or of a gated delta net. Each head has a matrix S.
+
+    For each row: step = softplus(gate + step_bias), within its limits, and S *= exp(-rate * step).
+    Then S += outer(key, update), and out = query @ S + skip * value.
+
+    In Mamba 2, update = step * value. With `delta_rule`, it is sigmoid(a second gate) * (value -
+    key @ S), keys are scaled to length 1, and queries to length key_dim ** -0.5.
+
+    Its state is [head][strip][key_dim][STRIP], where the last strip is padded.
+    """
+
+    x: Annotated[Tensor, ROWS, "width"]
+    queries_at: int
+    """The column of x at which the model's first query is. The next two are alike."""
+    keys_at: int
+    values_at: int
+    key_dim: int
+    value_dim: int
+    heads_per_key: int
+    first_head: int
+    """`out` and the state hold the model's heads from this one on."""
+    gates: Annotated[Tensor, ROWS, "gates_width"]
+    """The gate of each of the model's heads, and then their second gates."""
+    log_rates: Annotated[Tensor, "all_heads"]
+    step_bias: Annotated[Tensor, "all_heads"]
+    out: Annotated[Tensor, ROWS, "out_width"]
+    delta_rule: bool
+    skip: Annotated[Tensor | None, "all_heads"] = None
+    least_step: float = 0
+    most_step: float = math.inf
+
+    @staticmethod
+    def head_floats(key_dim: int, value_dim: int) -> int:
+        return key_dim * (value_dim + -value_dim % STRIP)
+
+    @property
+    def heads(self) -> int:
+        return self.sizes["out_width"] // self.value_dim
+
+    def check(self) -> None:
+        every, (key_dim, value_dim) = self.sizes["all_heads"], (self.key_dim, self.value_dim)
+        require(min(key_dim, value_dim, self.heads_per_key) > 0, "a head's size is not positive")
+        whole = not (self.sizes["out_width"] % value_dim or every % self.heads_per_key)
+        require(whole and self.sizes["gates_width"] == every * (1 + self.delta_rule), "wrong heads")
+        require_indices("head", (self.first_head, self.first_head + self.heads - 1), every)
+        keys = every // self.heads_per_key * key_dim
+        parts = (self.queries_at, keys), (self.keys_at, keys), (self.values_at, every * value_dim)
+        for at, count in parts:
+            require_indices("x's column", (at, at + count - 1), self.sizes["width"])
+        self._check_state(self.heads, self.head_floats(key_dim, value_dim))
 
 
 class Collective(_Frozen):

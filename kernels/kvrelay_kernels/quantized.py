@@ -74,7 +74,7 @@ class Quantized:
     def run(self) -> int:
         return self.codes.shape[2]
 
-    def __getitem__(self, outputs: torch.Tensor | slice) -> Self:
+    def __getitem__(self, outputs: torch.Tensor | slice | list[int]) -> Self:
         return replace(self, codes=self.codes[outputs], headers=self.headers[outputs])
 
     def to(self, device: torch.device) -> Self:

@@ -21,6 +21,10 @@ class ShardedKvCache:
         for part in self.parts:
             part.fill(blocks, positions, source, skip)
 
+    def fill_state(self, blocks: Sequence[int], floats: range, source: KvCache) -> None:
+        for part in self.parts:
+            part.fill_state(blocks, floats, source)
+
     def export_block(self, block: int) -> bytes:
         """The block's bytes in `layout`, which do not depend on how the heads are sharded."""
         layers = self.layout.layers

@@ -1,5 +1,7 @@
 """The comparison's own logic. Nothing here asserts a speed."""
 
+import math
+
 import psutil
 import pytest
 
@@ -53,6 +55,14 @@ def test_the_gpu_benchmark_has_a_figure_for_each_work():
         min(gpu.lone_stream(gpu.load(config, 256), config, rounds=1, steps=1), *figures.values())
         > 0
     )
+
+
+def test_the_gpu_benchmark_times_a_hybrid_with_and_without_its_scans():
+    pytest.importorskip("triton")
+    tiny = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 256, "head_dim": 16}
+    tiny |= {"num_hidden_layers": 2, "full_attention_interval": 2, "max_position_embeddings": 64}
+    config = SHAPES["qwen3.5-1b"] | tiny | {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    assert 0 < gpu.cost_of_the_fixed_order(config, 16, rounds=1, steps=1) < math.inf
 
 
 def test_the_gpu_checks_comparison_of_bits_sees_a_difference(monkeypatch):

@@ -30,6 +30,7 @@ HOST_GIB, DISK_GIB = 0.0002, 0.0004
 CLIENTS = 4
 # Each with the size of its KV, relative to the first's.
 MODELS = {"full": (models.random_model, 1), "windows": (models.windowed_model, 9)}
+MODELS["hybrid"] = models.hybrid_model, 9
 
 # Two faults run at once, on different workers: one of each table. With two from the first, a
 # request could lose three workers in a row, and would rightly be failed.

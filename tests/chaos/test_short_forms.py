@@ -15,7 +15,9 @@ def run(module, *arguments):
 
 
 @pytest.mark.skipif(not can_make_namespaces(), reason="needs network namespaces")
-@pytest.mark.parametrize("model", ["windows", pytest.param("full", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "model", ["hybrid", *(pytest.param(m, marks=pytest.mark.thorough) for m in ("full", "windows"))]
+)
 def test_chaos(model):
     options = "--faults", "12", "--pauses", "0", "--seed", "1", "--model", model
     assert "no block is held" in run("faults", *options)

@@ -1,6 +1,7 @@
 """Each listed architecture against transformers, and against itself however it is served."""
 
 import dataclasses
+import itertools
 import json
 import re
 import shutil
@@ -11,18 +12,29 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import (
     AutoConfig,
+    AutoModelForImageTextToText,
     Gemma3Config,
     Gemma3ForConditionalGeneration,
 )
 
 from kvrelay import models as families
-from kvrelay.loader.checkpoint import Checkpoint
-from kvrelay.loader.config import FAMILIES, build_decoder, read_config
+from kvrelay.loader.checkpoint import FAMILIES, Checkpoint
+from kvrelay.loader.config import build_decoder, read_config
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
+from kvrelay_decode.speculation.speculator import Drafter, Speculator
 from kvrelay_kernels.backends import CUDA
+from kvrelay_kernels.cells import NO_CELL
 from tests.support import models
-from tests.support.architectures import CASES, TRAINED_ON, rope
-from tests.support.engines import C_BACKENDS, distance, generate, load_engine, prompt_of
+from tests.support.architectures import CASES, HYBRIDS, TRAINED_ON, rope
+from tests.support.engines import (
+    C_BACKENDS,
+    answer_logits,
+    distance,
+    generate,
+    generate_in_loop,
+    load_engine,
+    prompt_of,
+)
 
 CLOSE, FAR = 1e-4, 2e-2
 
@@ -48,18 +60,25 @@ def test_logits_agree_with_transformers(saved, backend):
     _, oracle, folder = saved
     engine = load_engine(folder, backend, chunk_tokens=30)
     assert "transformers" not in engine.runner.numerics
-    assert distance(engine, oracle) < CLOSE
+    assert distance(engine, oracle, count=50) < CLOSE
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3-moe", "gemma2", "gemma3", "glm4", "gpt2", "olmo3", "granite"]
+    "name",
+    [
+        *("gemma2", "gemma3", "glm4", "gpt2", "olmo3", "granite", "nemotron-latent", "qwen3.5"),
+        *(
+            pytest.param(name, marks=pytest.mark.thorough)
+            for name in ("qwen3-moe", "qwen3-next", "nemotron-h", "lfm2-moe", "mamba2")
+        ),
+    ],
 )
 def test_logits_agree_on_triton(tmp_path, name):
     """Between them, these use every op in every form."""
     pytest.importorskip("triton")
     folder = models.save(oracle := CASES[name].model(), tmp_path)
     assert (
-        distance(load_engine(folder, CUDA, max_num_seqs=1, chunk_tokens=15), oracle, 12, 1) < CLOSE
+        distance(load_engine(folder, CUDA, max_num_seqs=1, chunk_tokens=15), oracle, 12, 2) < CLOSE
     )
 
 
@@ -91,10 +110,42 @@ def test_same_bits_batched_chunked_and_resumed(saved):
     assert generate(engine, resumed) == [{0: alone[1][0][6:]}]
 
 
+class WrongInTurn(Drafter):
+    """Drafts the true tokens, but for one whose place moves on with each draft."""
+
+    def __init__(self, answer):
+        self.answer, self.places = answer, itertools.cycle(range(5))
+
+    def estimate(self, stream, streams):
+        return 1, 0
+
+    def draft(self, wanted):
+        [(stream, count)], wrong = wanted.items(), next(self.places)
+        true = self.answer[len(stream.generated) :][:count]
+        return {stream: [token ^ (place == wrong) for place, token in enumerate(true)]}
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+async def test_a_hybrids_bits_hold_after_any_token_and_any_rejected_draft(tmp_path, drafting, name):
+    folder = models.save(CASES[name].model().bfloat16(), tmp_path)
+    sampling = SamplingParams(max_tokens=24, temperature=1, seed=3, top_logprobs=2)
+    request = EngineRequest(prompt_of(70), sampling, cache_root=b"root")
+    [expected] = generate(load_engine(folder, "portable"), request)
+    answer = [pick.token for pick in expected[0]]
+    engine = load_engine(folder, block_size=3, chunk_tokens=11, threads=2)
+    engine.speculator = Speculator(engine.scheduler, WrongInTurn(answer), 4)
+    for known in range(24):
+        resumed = dataclasses.replace(request, choices={0: answer[:known]})
+        assert await generate_in_loop(engine, resumed) == [{0: expected[0][known:]}]
+    assert engine.context.prompt_tokens_cached
+    assert all(engine.speculator.accepted)
+
+
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_family_is_one_short_file_that_needs_only_its_model_type(kind):
     decoder = decoder_of({"model_type": kind})
-    assert len(decoder.residuals) == 2 * AutoConfig.for_model(kind).num_hidden_layers
+    per_block = 1 if kind in ("mamba2", "nemotron_h") else 2
+    assert len(decoder.residuals) == per_block * AutoConfig.for_model(kind).num_hidden_layers
     assert len(Path(families.__file__).with_name(f"{kind}.py").read_text().splitlines()) < 80
 
 
@@ -106,6 +157,9 @@ def test_a_family_is_one_short_file_that_needs_only_its_model_type(kind):
             "qwen3",
             {"rope_theta": 500, "rope_scaling": {"type": "yarn", "factor": 128, **TRAINED_ON}},
         ),
+        ("granite-hybrid", {"layer_types": ["mamba", "attention"]}),
+        ("nemotron-h", {"layers_block_type": None, "hybrid_override_pattern": "ME*-M"}),
+        ("mamba2", {"time_step_limit": [0.0, float("inf")]}),
         (
             "gemma3",
             {
@@ -172,6 +226,35 @@ def test_the_text_model_of_a_gemma_3_that_also_sees(tmp_path):
     )
     whole.model.language_model.load_state_dict(text.model.state_dict())
     assert distance(load_engine(models.save(whole, tmp_path)), text) < CLOSE
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])
+def test_qwen_3_5_as_published_with_its_vision_tower_and_stacked_experts(tmp_path, name):
+    text = CASES[name].model()
+    eyes = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+    kind = text.config.model_type.removesuffix("_text")
+    config = AutoConfig.for_model(kind, text_config=text.config.to_dict(), vision_config=eyes)
+    whole = AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    folder = models.save(whole, tmp_path, save_original_format=False)
+    stored = load_file(folder / "model.safetensors")
+    assert ("model.language_model.layers.0.mlp.experts.gate_up_proj" in stored) == ("moe" in name)
+    assert distance(load_engine(folder), text) < CLOSE
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_hybrid_that_loses_its_state_is_far_off_long_after(tmp_path, name):
+    """So the other tests would notice. A short convolution forgets by design, but attention not."""
+    engine = load_engine(models.save(CASES[name].model(), tmp_path), chunk_tokens=50)
+    logits, launch = answer_logits(engine, prompt_of(70), 1), engine.runner.launch
+
+    def forget(step):
+        step.cells[0, 0] = NO_CELL
+        launch(step)
+
+    engine.runner.launch = forget
+    assert (answer_logits(engine, prompt_of(70), 1) - logits).abs().max() > FAR
 
 
 def test_yarn_lengthens_the_context_of_a_config_that_it_is_added_to():

@@ -53,6 +53,33 @@ def test_logits_agree_and_the_weights_stay_compact(tmp_path, layout):
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("qwen3.5", "ct-4-zeros"),
+        ("qwen3-next", "fp8"),
+        ("granite-hybrid-dense", "ct-fp8-channel"),
+        ("lfm2", "gptq-4-reordered"),
+        ("mamba2", "ct-8"),
+    ],
+)
+def test_recurrent_layers_take_their_rows_from_quantized_projections(tmp_path, name, layout):
+    case = CASES[name]
+    sizes = {"linear_value_head_dim": 32, "linear_key_head_dim": 32, "linear_num_value_heads": 16}
+    sizes |= {
+        "intermediate_size": 192,
+        "shared_intermediate_size": 64,
+        "mlp_only_layers": [0, 1, 2],
+    }
+    sizes |= {"hidden_size": 192, "num_heads": 12, "conv_bias": False, "attention_bias": False}
+    oracle = models.random_model(case.kind, **case.settings | case.features | sizes)
+    folder = LAYOUTS[layout](oracle, tmp_path)
+    compact, widened = load_engine(folder), load_engine(folder, weights_dtype="fp32")
+    assert distance(widened, oracle) < (1e-2 if layout == "fp8" else 5 * WIDENED)
+    assert distance(compact, oracle) < 5 * IN_16_BITS
+    assert compact.weights_bytes < 0.6 * widened.weights_bytes
+
+
 @pytest.mark.parametrize("name", ["qwen2", "qwen3-moe", "phi3", "glm4"])
 def test_biases_experts_fused_projections_and_reordered_dims(tmp_path, name):
     case = CASES[name]

@@ -22,7 +22,13 @@ REQUESTS = [SAMPLED, CONSTRAINED | {"priority": -1}, SAMPLED | {"prompt_logprobs
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(models.random_model, marks=pytest.mark.thorough), models.windowed_model],
+    params=[
+        models.hybrid_model,
+        *(
+            pytest.param(m, marks=pytest.mark.thorough)
+            for m in (models.random_model, models.windowed_model)
+        ),
+    ],
 )
 def new_model(request):
     return request.param

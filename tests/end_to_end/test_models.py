@@ -17,7 +17,7 @@ from tests.support.quantizers import compressed_tensors
 from tests.support.streams import PROMPT, in_background
 
 SAMPLING = {"max_tokens": 16, "temperature": 1, "seed": 3, "frequency_penalty": 0.2}
-LEAST_ALIKE = "mistral", "qwen3-moe", "gemma3", "olmo3", "gpt2"
+LEAST_ALIKE = "mistral", "gemma3", "gpt2", "nemotron-h", "mamba2"
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,8 @@ def test_a_family_keeps_the_bits_of_a_lone_engine_with_everything_on_at_once(tmp
         compressed_tensors(model, folder, "W4A16_ASYM", group_size=32)
     else:
         models.save(model.bfloat16(), folder)
-    kv_dtype = "fp8" if is_codable(shape_of(model.config).head_dim) else "fp16"
+    dims = getattr(model.config, "head_dim", None) or shape_of(model.config).head_dim
+    kv_dtype = "fp8" if is_codable(dims) else "fp16"
     request = EngineRequest(PROMPT, SamplingParams(top_logprobs=0, **SAMPLING))
     [picks] = generate(load_engine(folder, kv_dtype=kv_dtype), request)
     expected = [pick.logprob for pick in picks[0]]

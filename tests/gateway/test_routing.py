@@ -4,9 +4,12 @@ from collections import Counter
 
 import pytest
 
+from kvrelay.cache.keys import root_of
+from kvrelay.cache.landmarks import Landmarks
 from kvrelay_gateway.routing import cache_index
 from kvrelay_proto.v1 import worker_pb2 as pb
 from tests.support.routing import SimulatedFleet
+from tests.support.symbolic import SymbolicEngine
 
 PREFIX = list(range(1024))
 
@@ -23,6 +26,22 @@ def test_a_prompt_goes_where_its_prefix_is_on_both_roles_unless_it_has_another_s
     fleet.holds("decode1", PREFIX)
     assert {fleet.pair_for([*PREFIX, n]) for n in range(9)} == {("prefill2", "decode1")}
     assert len({fleet.pair_for(PREFIX, cache_salt="other") for _ in range(3)}) == 3
+
+
+def test_with_recurrent_state_a_snapshot_outweighs_longer_kv_and_kv_outweighs_nothing():
+    fleet = SimulatedFleet(3, 1, state_blocks=100)
+
+    def computes(name, prompt):
+        engine = SymbolicEngine(block_size=16, chunk_tokens=999, state_blocks=100)
+        engine.scheduler.pool.watchers.append(landmarks := Landmarks())
+        engine.cost_of(prompt, cache_root=root_of(b"space", "", ""))
+        fleet.reports(name, landmarks.copies)
+
+    computes("prefill1", PREFIX[:500])  # Its only snapshot is near its end.
+    assert {fleet.pair_for([*PREFIX[:400], n])[0] for n in range(9)} == {"prefill1"}
+    computes("prefill2", PREFIX[:330])
+    assert {fleet.pair_for([*PREFIX[:400], n])[0] for n in range(9)} == {"prefill2"}
+    assert {fleet.pair_for([*PREFIX, n])[0] for n in range(9)} == {"prefill1"}
 
 
 def test_round_robin_takes_turns_whatever_the_caches_hold():

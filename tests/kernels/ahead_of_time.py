@@ -36,6 +36,12 @@ GPUS = {
     100: Gpu(100, 227 << 10, 148),  # B200
     120: Gpu(120, 99 << 10, 170),  # RTX 5090
 }
+MODELS = {
+    "llama": SHAPES["8b"] | {"num_hidden_layers": 1},
+    "delta-net": SHAPES["qwen3.5-1b"] | {"num_hidden_layers": 2, "full_attention_interval": 2},
+    "mamba": {"model_type": "nemotron_h", "hybrid_override_pattern": "ME*", "hidden_size": 1024}
+    | {"moe_intermediate_size": 256, "n_routed_experts": 16, "n_group": 4, "topk_group": 2},
+}
 
 
 def compile_instead_of_running(capability):
@@ -58,8 +64,8 @@ def compile_instead_of_running(capability):
     return compiled
 
 
-def queue_every_kernel(gpu, weights, kv, head_dim, rows):
-    config = SHAPES["8b"] | {"num_hidden_layers": 1, "vocab_size": 4000, "head_dim": head_dim}
+def queue_every_kernel(gpu, model, weights, kv, head_dim, rows):
+    config = MODELS[model] | {"vocab_size": 4000, "head_dim": head_dim}
     settings = EngineSettings(load_format="random", weights_dtype=weights)
     loader, kernels = (
         loader_for(Checkpoint(Path(), config), settings, digest=False),
@@ -68,10 +74,12 @@ def queue_every_kernel(gpu, weights, kv, head_dim, rows):
     kernels.gpu = gpu
     shape, model = loader.shape, loader.load(kernels, Rank())
     cache = CudaKvCache.allocate(KvLayout(1, shape.kv_heads, head_dim, 16, kv, by_token=True), 1)
-    tables = BlockTables(cache, slots=1, max_context=8192)
-    batch = Batch(tables, vocabulary=4000, max_rows=rows, max_source_rows=rows)
+    state_blocks = cache.layout.state_blocks(loader.state_floats)
+    tables = BlockTables(cache, slots=1, max_context=8192, state_blocks=state_blocks)
+    batches = [Batch(tables, vocabulary=4000, max_rows=rows, max_source_rows=rows) for _ in "io"]
     logits = torch.zeros(rows, shape.vocabulary)
-    model.record(batch, batch, logits).compile()
+    for program in model.record(*batches, logits):
+        program.compile()
     counts = TokenCounts(1, SHAPES["8b"]["vocab_size"])
     metadata = SamplingMetadata(default_params(1), {}, counts)
     kernels.queue_sample(torch.zeros(1, counts.vocabulary), metadata)
@@ -97,6 +105,7 @@ def resources(kernel):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capability", type=int, choices=GPUS)
+    parser.add_argument("--model", choices=MODELS, default="llama")
     parser.add_argument("--weights", choices=WEIGHT_DTYPES, default="bf16")
     parser.add_argument("--kv", choices=KV_DTYPES, default="bf16")
     parser.add_argument("--head-dim", type=int, default=128)
@@ -104,7 +113,9 @@ def main():
     options = parser.parse_args()
     compiled = compile_instead_of_running(options.capability)
     dtypes = options.weights, KV_DTYPES[options.kv]
-    queue_every_kernel(GPUS[options.capability], *dtypes, options.head_dim, options.rows)
+    queue_every_kernel(
+        GPUS[options.capability], options.model, *dtypes, options.head_dim, options.rows
+    )
     for kernel, constants in compiled.values():
         tuning = {k: v for k, v in constants.items() if k.startswith(("TILE", "num_", "OUTPUTS"))}
         print(json.dumps(resources(kernel) | tuning))

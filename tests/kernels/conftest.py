@@ -5,7 +5,7 @@ import pytest
 from kvrelay_kernels.cores import Cores
 from kvrelay_kernels.cpu.backend import CpuKernels
 from kvrelay_kernels.cpu.library import ffi, installed_library, runnable_backends
-from kvrelay_kernels.reference import ReferenceKernels
+from kvrelay_kernels.reference.backend import ReferenceKernels
 
 # test_builds.py runs these tests again, on libraries that it builds in other ways.
 OTHER_LIBRARY = os.environ.get("KERNELS_UNDER_TEST")

@@ -11,6 +11,7 @@ import torch
 from kvrelay_kernels import ops
 from kvrelay_kernels.backends import CUDA, cache_type
 from kvrelay_kernels.batch import Batch, BlockTables, Span
+from kvrelay_kernels.cells import NO_CELL, SAME_SEQUENCE
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.matrix import Unpacked
@@ -20,7 +21,7 @@ from kvrelay_kernels.sampling import Constraints, SamplingMetadata, TokenCounts,
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 WEIGHT_DTYPES = [*DTYPES, *WeightQuant]
-FORMS = ["plain", "residual", "gated", "layer-norm", "capped", "scaled"]
+FORMS = ["plain", "residual", "gated", "layer-norm", "capped", "scaled", "gate", "squared"]
 FIRST, SECOND = ops.CacheLayer(0, 0), ops.CacheLayer(0, 1)
 
 seed = torch.default_generator.manual_seed  # torch.manual_seed takes milliseconds, to seed GPUs.
@@ -76,6 +77,8 @@ def matmul(kernels, dtype, shape, form, only_row=None):
             "activation": ops.Activation.GELU,
         },
         "capped": {"cap": 1.5},
+        "gate": {"activation": ops.Activation.SIGMOID, "multiply": True},
+        "squared": {"activation": ops.Activation.SQUARED_RELU, "scale": 0.1},
         "scaled": {"cap": 1.5, "scale": 0.3, "accumulate": True},
     }
     if only_row is not None:
@@ -304,3 +307,85 @@ def assert_same_samples(output, expected):
         assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-5)
         assert list(dict(ours.top)) == list(dict(theirs.top))
         assert dict(ours.top) == pytest.approx(dict(theirs.top), abs=1e-5)
+
+
+def recurrent(kernels, delta_rule, layout, chunk, lengths=(1, 2, 23), dims=(12, 40)):
+    """Feeds several sequences through a convolution, a scan and a norm, `chunk` tokens at a time.
+
+    Each step reads one cell and writes another. It overruns by a row, as a rejected draft does.
+    """
+    (key_dim, value_dim), device, heads = dims, kernels.device, 6
+    width = 2 * 2 * key_dim + heads * value_dim
+    of_conv, of_scan = -(-width // layout[1]), -(-heads // layout[1])
+    floats = 3 * of_conv + of_scan * ops.Scan.head_floats(*dims)
+    each, rows = KvLayout(*layout).state_blocks(floats), sum(lengths) + len(lengths)
+    cache = cache_for(kernels, 3 * len(lengths) * each, *layout)
+    cache.memory.fill_(0xFF)
+    tables = BlockTables(cache, slots=len(lengths), max_context=99, state_blocks=each)
+    seed(0)
+    inputs = [torch.randn(length + 1, width + 2 * heads) for length in lengths]
+    weights, bias, norm = (
+        torch.randn(*shape).to(device) for shape in ((4, width), (width,), (value_dim,))
+    )
+    log_rates, step_bias, skip = torch.randn(3, heads).to(device)
+    cells = [(2 * s + 1) * tables.width + i for s in range(len(lengths)) for i in range(3 * each)]
+    tables.update(*np.array([cells, torch.randperm(len(cells)).tolist()], np.int32))
+
+    batch = Batch(tables, vocabulary=1, max_rows=rows)
+    widths = width, width, heads * (1 + delta_rule), heads * value_dim, heads * value_dim
+    x, convolved, gates, scanned, out = (torch.zeros(rows, n, device=device) for n in widths)
+    sizes = 0, 2 * key_dim, 4 * key_dim, key_dim, value_dim, 3, 0
+    rest = (True,) if delta_rule else (False, skip, 0.2, 1.5)
+    step = kernels.record(
+        [
+            ops.Convolve(
+                batch, ops.StateLayer(0, of_conv), x, weights, convolved, bias, ops.Activation.SILU
+            ),
+            ops.Scan(
+                batch,
+                ops.StateLayer(3 * of_conv, of_scan),
+                convolved,
+                *sizes,
+                gates,
+                log_rates - 2,
+                step_bias,
+                scanned,
+                *rest,
+            ),
+            ops.NormGroups(batch, scanned, ops.Norm(norm, 0.1), value_dim // 2, out),
+        ]
+    )
+    results = [[] for _ in lengths]
+    for turn, start in enumerate(range(0, max(lengths), chunk)):
+        counts = {slot: min(chunk, n - start) for slot, n in enumerate(lengths) if n > start}
+        fields, by_row = [], []
+        for slot, count in counts.items():
+            fields += [(0, start + i, 0, slot, 0) for i in range(count + 1)]
+            sources = [(turn + 1) % 2 if start else NO_CELL] + [SAME_SEQUENCE] * count
+            by_row += zip(sources, [*[NO_CELL] * (count - 1), turn % 2, 2], strict=True)
+        batch.take(np.array(fields, np.int32).T)
+        batch.take_cells(np.array(by_row, np.int32).T)
+        taken = torch.cat([inputs[slot][start : start + n + 1] for slot, n in counts.items()])
+        x[: batch.rows], gates[: batch.rows] = taken[:, :width], taken[:, -gates.shape[1] :]
+        step()
+        pieces = out[: batch.rows].to(HOST, copy=True).split([n + 1 for n in counts.values()])
+        for slot, piece in zip(counts, pieces, strict=True):
+            results[slot].append(piece[:-1])
+    return torch.cat([piece for pieces in results for piece in pieces])
+
+
+def route_by_sigmoid(kernels, renormalize, groups):
+    """Returns the sums of each row's chosen vectors, times their weights."""
+    seed(0)
+    device, batch = kernels.device, batch_of(20, device=kernels.device)
+    scores, bias = torch.randn(20, 12).to(device), torch.randn(12).to(device) / 3
+    routes, x, out = (
+        ops.Routes(batch, 12, 3),
+        torch.randn(60, 5).to(device),
+        torch.ones(20, 5, device=device),
+    )
+    route = ops.Route(
+        batch, scores, routes, renormalize, 2.5, True, bias, groups, min(groups, 2), 0.1
+    )
+    kernels.record([route, ops.Combine(batch, x, routes, out, accumulate=False)])()
+    return torch.cat([out.cpu(), routes.chosen.view(20, 3).cpu()], 1)

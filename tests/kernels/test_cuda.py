@@ -84,6 +84,32 @@ def test_embed_gives_the_rows_that_its_table_has(cuda, reference, dtype):
     assert out.any(dim=1).tolist() == [False, True, True, True, False]
 
 
+@pytest.mark.parametrize("delta_rule", [False, True])
+def test_recurrent_ops_give_one_result_in_any_chunks_and_blocks(cuda, reference, delta_rule):
+    def run(kernels, layout, chunk):
+        return runs.recurrent(kernels, delta_rule, layout, chunk, (1, 5))
+
+    whole = run(cuda, (2, 2, 16, 16, torch.bfloat16), 99)
+    assert_close(whole, run(reference, (1, 1, 16, 9, torch.float16), 5), torch.float32, roundings=3)
+    assert torch.equal(whole, run(cuda, (3, 4, 6, 3, torch.float32), 2))
+
+
+@pytest.mark.parametrize(("renormalize", "groups"), [(False, 1), (True, 3)])
+def test_routing_by_sigmoid(cuda, reference, renormalize, groups):
+    expected = runs.route_by_sigmoid(reference, renormalize, groups)
+    assert_close(runs.route_by_sigmoid(cuda, renormalize, groups), expected, torch.float32)
+
+
+@pytest.mark.parametrize("block_size", [4, 7])
+def test_a_state_from_a_cpu_arrives_whole_in_any_blocks(cuda, reference, block_size):
+    source = runs.cache_for(reference, 3, 2, 3, 16, 4, torch.float32)
+    source.write_state(range(3), range(700), state := torch.randn(3, 700))
+    cache = runs.cache_for(cuda, 4, 2, 2, 16, block_size, torch.float32)
+    cache = type(cache)(cache.layout, cache.memory, first_head=1)
+    cache.fill_state([3, 0, 2], range(700), source)
+    assert torch.equal(cache.read_state([3, 0, 2], range(700)).cpu(), state[1:])
+
+
 def test_select_rows_leaves_the_rows_beyond_the_batch(cuda):
     cache = runs.batch_of(4, device=cuda.device).cache
     batch = runs.batch_over(cache, 4, 4, slots=2, max_source_rows=5)

@@ -22,8 +22,10 @@ thorough = partial(pytest.param, marks=pytest.mark.thorough)
     ("gpu", "most_kib", "instruction"),
     [
         thorough("80 --weights fp16 --kv fp16 --head-dim 64", 163, "mma.sync"),
-        ("89 --kv fp32 --head-dim 256", 99, "mma.sync"),
+        thorough("89 --kv fp32 --head-dim 256", 99, "mma.sync"),
         ("90", 227, "wgmma.mma_async"),
+        thorough("90 --model delta-net --head-dim 256", 227, "wgmma.mma_async"),
+        thorough("80 --model mamba", 163, "mma.sync"),
         thorough("100 --kv turbo4", 227, "tcgen05.mma"),
         thorough("120 --weights int8", 99, "mma.sync"),
     ],
@@ -32,7 +34,9 @@ def test_every_kernel_compiles_within_the_shared_memory(gpu, most_kib, instructi
     command = [sys.executable, "-m", "tests.kernels.ahead_of_time", *gpu.split()]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     kernels = list(map(json.loads, output.splitlines()))
-    assert len({kernel["kernel"] for kernel in kernels}) == 10 + ("turbo" in gpu)
+    assert len({kernel["kernel"] for kernel in kernels}) == 10 + sum(
+        count for name, count in {"turbo": 1, "delta-net": 3, "mamba": 6}.items() if name in gpu
+    )
     assert max(kernel["shared_bytes"] for kernel in kernels) <= most_kib << 10
     # Were a tile to take another instruction, its sums could round differently.
     multiplies = [kernel["tensor_cores"] for kernel in kernels if kernel["kernel"] == "_multiply"]

@@ -65,6 +65,27 @@ def test_embed_returns_the_rows_exactly(kernels, dtype):
     assert torch.equal(out, table[tokens].float())
 
 
+@pytest.mark.parametrize("delta_rule", [False, True])
+@pytest.mark.parametrize("dims", [(12, 40), (1, 2), (128, 64)])
+def test_recurrent_ops_give_one_result_in_any_chunks_and_blocks(
+    kernels, portable, reference, delta_rule, dims
+):
+    def run(kernels, layout, chunk):
+        return yardstick(runs.recurrent, kernels, delta_rule, layout, chunk, (1, 2, 23), dims)
+
+    whole = run(kernels, (2, 2, 16, 16, torch.bfloat16), 99)
+    assert_close(whole, run(reference, (3, 4, 16, 9, torch.float16), 5), torch.float32, roundings=3)
+    assert torch.equal(whole, run(kernels, (1, 1, 6, 3, torch.float32), 1))
+    assert torch.equal(whole, run(portable, (3, 4, 16, 9, torch.float16), 5))
+
+
+@pytest.mark.parametrize(("renormalize", "groups"), [(False, 1), (True, 4)])
+def test_routing_by_sigmoid(kernels, portable, reference, renormalize, groups):
+    result = runs.route_by_sigmoid(kernels, renormalize, groups)
+    assert_close(result, runs.route_by_sigmoid(reference, renormalize, groups), torch.float32)
+    assert torch.equal(result, runs.route_by_sigmoid(portable, renormalize, groups))
+
+
 def test_int8_weights_are_within_half_a_step_of_their_own_run(kernels):
     torch.manual_seed(0)
     table = torch.randn(300, 150)

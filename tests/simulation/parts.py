@@ -85,7 +85,8 @@ class Node:
             max_sequences=capacity.max_sequences,
             block_size=capacity.block_size,
             kv_blocks_total=capacity.blocks,
-            cache_groups=describe_groups(capacity.groups),
+            cache_groups=describe_groups(capacity.groups, min(capacity.state_blocks, 1)),
+            state_blocks=capacity.state_blocks,
             chunk_tokens=capacity.chunk_tokens,
         )
         self.writing = False
@@ -192,11 +193,13 @@ class Pull:
             self.lease = self.source.leases.get(self.ticket.id)
             return bool(self.lease) or self.finish("no such lease")
         if self.node.cannot_pull:
+            if self.node.runner.state_blocks:
+                self.node.runner.write_state(self.blocks[-1], None)
             return self.finish("damaged")
         # The read is one-sided: it cannot know if the lease holds.
         if self.stored < self.announced:
             for spec, theirs, ours in zip(
-                self.node.runner.groups, self.lease.blocks, self.blocks, strict=True
+                self.node.runner.groups, self.lease.blocks, self.blocks, strict=False
             ):
                 for position in range(
                     max(self.stored, spec.first_needed(self.length)), self.announced
@@ -204,6 +207,10 @@ class Pull:
                     self.node.runner.write(
                         ours, position, self.source.runner.read(theirs, position)
                     )
+            if self.node.runner.state_blocks and self.announced == self.length:
+                label = self.source.runner.read_state(self.lease.blocks[-1])
+                self.node.runner.write_state(self.blocks[-1], label)
+                self.node.world.reuses["state", self.node.role.kind] += 1
             self.stored = self.announced
             return True
         if not self.source.alive:

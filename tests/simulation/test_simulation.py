@@ -7,11 +7,13 @@ import pytest
 from kvrelay.cache.leases import Leases
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.prompt import PromptBlocks
+from kvrelay.cache.states import States
 from kvrelay.cache.table import BlockTable
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.worker.lifecycle import WorkerLifecycle
 from kvrelay.worker.names import ROLES
 from kvrelay_decode.role import DecodeRole
+from kvrelay_decode.state import Stream
 from kvrelay_gateway.requests.lifecycle import NEXT, Lifecycle, Phase
 from kvrelay_gateway.routing.cache_index import CacheIndex
 from tests.simulation.world import simulate
@@ -31,6 +33,7 @@ def test_schedules_hold_every_invariant_and_make_every_move_of_the_life_cycle(mo
     monkeypatch.setattr(Lifecycle, "_move", lambda s, m: (made.add((s.phase, m)), move(s, m)))
     endings = simulate(SEEDS, reuses := Counter())
     assert min(reuses[way] for way in ("load", "pull back", "pull the rest", "draft")) > 20, reuses
+    assert min(reuses["state", role] for role in ROLES) > 20, reuses
     assert made == set(NEXT)
     stages = "unnoticed", "finishing", "unannounced", "done"
     assert [met for met in product(ROLES, stages, Phase) if not reuses[met]] == []
@@ -61,6 +64,14 @@ def slide_too_far(self, position, slide=BlockTable.slide):
     slide(self, position + 1)
 
 
+def draft_over_the_live_state(self, most):
+    return most
+
+
+def trust_a_fetch_at_once(self, position):
+    return self.pin(position)
+
+
 def never_report_a_failed_transfer(self, attempt, reason, detail="", end=DecodeRole.end):
     if "lease" not in detail:
         end(self, attempt, reason, detail)
@@ -74,6 +85,9 @@ def never_report_a_failed_transfer(self, attempt, reason, detail="", end=DecodeR
         (PromptBlocks, "admit", trust_a_transfer_at_once),
         (BlockTable, "slide", slide_too_far),
         (PromptBlocks, "note_transfer", lambda self, tokens: None),
+        (Stream, "pin_draft_states", draft_over_the_live_state),
+        (States, "reserve", trust_a_fetch_at_once),
+        (States, "release", lambda self, for_replay: None),
         (Scheduler, "proceed", lambda self, job: None),
         (CacheIndex, "remove", lambda self, worker, landmarks: None),
         (BlockTable, "truncate", lambda self, count=0: None),

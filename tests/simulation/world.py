@@ -10,6 +10,7 @@ from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
+from kvrelay.cache import snapshots
 from kvrelay.cache.specs import Capacity
 from kvrelay.runtime.keepalive import LEASE_PERIODS
 from kvrelay_decode.role import DecodeRole
@@ -36,8 +37,11 @@ class World:
         self.boots = itertools.count()
         # With windows, requests are longer, so that blocks are left behind.
         groups = groups_of(*rng.choice([[0], [0], [0], [2], [0, 2], [0, 3, 3]]))
-        self.scale = 3 if groups[-1].window else 1
+        state_blocks = rng.choice([0, 0, 1, 2])
+        groups = () if state_blocks and rng.random() < 0.25 else groups
+        self.scale = 3 if state_blocks or groups[-1].window else 1
         block_size, first_blocks = rng.choice([(1, 8), (2, 4), (3, 4)])
+        spare_states = rng.choice([0, 1, 3, 9])
         for role, count in (
             (PrefillRole, rng.choice([0, 1, 1, 1, 2])),
             (DecodeRole, rng.choice([1, 1, 2])),
@@ -47,8 +51,10 @@ class World:
                 blocks = 12 // size if role is PrefillRole else first_blocks
                 blocks -= index * rng.choice([0, 0, 2])  # Too small for some requests.
                 tokens = self.scale * blocks * size
-                capacity = Capacity(0, size, tokens, 4, rng.choice([2, 8]), groups)
-                capacity = replace(capacity, blocks=capacity.blocks_needed(tokens))
+                of_state = state_blocks * (3 - size if role is PrefillRole else 1)
+                capacity = Capacity(0, size, tokens, 4, rng.choice([2, 8]), groups, of_state)
+                spare = of_state * (rng.choice([0, 1, 3, 9]) if index else spare_states)
+                capacity = replace(capacity, blocks=capacity.blocks_needed(tokens) + spare)
                 if role is DecodeRole and not index:
                     self.largest = capacity
                 address = f"w{len(self.nodes)}"
@@ -333,6 +339,7 @@ def simulate(seeds, reuses=None):
             with (
                 mock.patch.object(dispatching, "RESUMES_AT_ONCE", (1, 2, 16)[seed % 3]),
                 mock.patch.object(lifecycle, "BACKLOG_TOKENS", 1),
+                mock.patch.multiple(snapshots, MOST_GAP=4, LEAST_BEFORE_END=1, MOST_BEFORE_END=2),
             ):
                 endings += World(seed, reuses).run()
         except Exception as error:

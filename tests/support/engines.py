@@ -92,7 +92,9 @@ def distance(engine, oracle, length=70, count=6):
     """The largest difference between their logits, along the engine's greedy answer."""
     ours = answer_logits(engine, prompt := prompt_of(length), count)
     tokens = prompt + ours.argmax(-1).tolist()[:-1]
-    return float((ours - oracle(torch.tensor([tokens])).logits[0, -count:]).abs().max())
+    return float(
+        (ours - oracle(torch.tensor([tokens]), use_cache=False).logits[0, -count:]).abs().max()
+    )
 
 
 def writer_for(blocks):

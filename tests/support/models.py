@@ -32,6 +32,9 @@ SCRIPT = {
     ord("\n"): ord("a"),
 }
 
+DELTA_NET = {"linear_num_key_heads": 2, "linear_key_head_dim": 12}
+DELTA_NET |= {"linear_num_value_heads": 6, "linear_value_head_dim": 40}
+
 
 def save_tokenizer(folder, words=(), template=TEMPLATE, numbers=0):
     vocabulary = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -47,7 +50,10 @@ def save_tokenizer(folder, words=(), template=TEMPLATE, numbers=0):
 
 
 def random_model(kind="llama", seed=0, **overrides):
-    """The weights are large enough that attention is sharp, so a wrong position shows."""
+    """The weights are large enough that attention is sharp, so a wrong position shows.
+
+    An override of `...` leaves that setting out.
+    """
     torch.manual_seed(seed)
     settings = {
         "vocab_size": VOCABULARY,
@@ -62,12 +68,28 @@ def random_model(kind="llama", seed=0, **overrides):
         "eos_token_id": EOS,
         "pad_token_id": None,
     }
-    config = AutoConfig.for_model(kind, **copy.deepcopy(settings | overrides))
+    given = {name: value for name, value in (settings | overrides).items() if value is not ...}
+    config = AutoConfig.for_model(kind, **copy.deepcopy(given))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         if name.endswith("bias") or "norm" in name or "ln_" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
+        if name.endswith(("A_log", "dt_bias", ".D")):  # A state lasts for tens of tokens, or more.
+            parameter.data = torch.randn_like(parameter) / 2 - 4 * name.endswith("A_log")
+        if name.endswith(("conv1d.weight", "conv.conv.weight")):
+            parameter.data = torch.randn_like(parameter) / 2
+        if "mixer" in name and parameter.dim() == 2 and "down" not in name:
+            parameter.data = 0.12 * torch.randn_like(parameter)  # Its own initializer is too faint.
+    for name, buffer in model.named_buffers():
+        if name.endswith("bias") and "attn" not in name:
+            buffer += 0.2 * torch.randn_like(buffer)
     return model
+
+
+def hybrid_model(**overrides):
+    """Three gated delta nets and one attention, with heads that divide among up to four ranks."""
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 32, "num_hidden_layers": 4}
+    return random_model("qwen3_5_text", **sizes | DELTA_NET | overrides)
 
 
 def windowed_model():

@@ -21,7 +21,9 @@ LIBRARIES = Path(__file__).parents[2] / "build/tools/quantizers"  # .ci/run puts
 
 
 def _projections(model):
-    linears = ((name, each) for name, each in model.named_modules() if name.endswith("_proj"))
+    linears = (
+        (name, each) for name, each in model.named_modules() if "_proj" in name or "_linear" in name
+    )
     return dict(linears)
 
 

@@ -17,7 +17,7 @@ def start_of(prompt, **fields):
 
 
 class SimulatedFleet:
-    def __init__(self, prefills, decodes, **rules):
+    def __init__(self, prefills, decodes, state_blocks=0, **rules):
         self.router, self.commands, self._news = (
             Router(MODEL, RoutingConfig(**rules)),
             [],
@@ -30,6 +30,7 @@ class SimulatedFleet:
             for index in range(count):
                 worker = self.router.workers[f"{name}{index}"] = Worker(f"{name}{index}")
                 info = pb.WorkerInfo(role=role, fingerprint=MODEL, cache_space=b"space", **SIZES)
+                info.state_blocks = state_blocks
                 worker.attach(info, self.commands.append)
                 worker.state = pb.Condition.STATE_READY
                 self.router.placement.update_cache(worker, pb.CacheNews(whole=True))
@@ -38,9 +39,12 @@ class SimulatedFleet:
         return self.router.workers[name]
 
     def holds(self, name, prompt):
-        self._news[name] += 1
         marks = RoutingRequest(start_of([*prompt, 0])).marks(self[name].info, None)
-        news = pb.CacheNews(sequence=self._news[name], stored=[mark for _, mark in marks])
+        self.reports(name, [mark for _, mark in marks])
+
+    def reports(self, name, landmarks):
+        self._news[name] += 1
+        news = pb.CacheNews(sequence=self._news[name], stored=landmarks)
         self.router.placement.update_cache(self[name], news)
 
     def pair_for(self, prompt, keep=False, **fields):

@@ -7,7 +7,7 @@ from kvrelay.scheduler.events import Sampled
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from kvrelay.scheduler.scheduler import SchedulerContext, SchedulerOptions
 from kvrelay_decode.scheduler import DecodeScheduler
-from kvrelay_decode.speculation.speculator import expected_hits
+from kvrelay_decode.speculation.speculator import Drafter, expected_hits
 from kvrelay_kernels.sampled import Logprobs, SamplerOutput
 
 VOCABULARY = 1000
@@ -39,11 +39,13 @@ def groups_of(*windows):
 class SymbolicRunner:
     """A slot of KV holds its token, its group, and a label of the whole history.
 
-    Like the real runner, it knows block tables only from the updates that steps carry.
+    Each block of a recurrent state holds that label and its own index. Like the real runner, it
+    knows block tables only from the updates that steps carry.
     """
 
     def __init__(self, capacity):
         self.block_size, self.groups = capacity.block_size, capacity.groups
+        self.state_blocks = capacity.state_blocks
         self.blocks, self._tables, self._launched = {}, {}, None
 
     def read(self, table, position):
@@ -52,6 +54,16 @@ class SymbolicRunner:
     def write(self, table, position, content):
         block = self.blocks.setdefault(table[position // self.block_size], {})
         block[position % self.block_size] = content
+
+    def read_state(self, blocks):
+        """Its label, or None if the blocks are not those of one state."""
+        found = [self.blocks.get(block, {}).get(0) for block in blocks]
+        label = found[0] and found[0][1]
+        return label if found == [("state", label, i) for i in range(self.state_blocks)] else None
+
+    def write_state(self, blocks, label):
+        for index, block in enumerate(blocks):
+            self.blocks[block] = {0: ("state", label, index)}
 
     def run(self, output, following=None):
         sampled = self._launched or self._compute(output, ())
@@ -65,13 +77,15 @@ class SymbolicRunner:
             self._tables.setdefault((slot, group), {}).update(enumerate(blocks, first))
         assert len(set(output.slots)) == len(output.slots), "two sequences share a slot"
         sampled, (choices, _, positions, tokens) = SamplerOutput([], {}), output.decodes
+        cells = iter(output.cells or [None] * len(output.slots))
         for choice, slot, position, token in zip(
             choices, output.slots, positions, tokens, strict=False
         ):
-            [label] = self._labels(slot, position, [earlier[~token] if token < 0 else token])
+            token = earlier[~token] if token < 0 else token
+            [label] = self._labels(slot, position, [token], next(cells))
             sampled.tokens.append(_next_token(label, choice.index))
         for chunk, slot in zip(output.chunks, output.slots[len(choices) :], strict=True):
-            labels = self._labels(slot, chunk.start, chunk.tokens)
+            labels = self._labels(slot, chunk.start, chunk.tokens, next(cells))
             for position in chunk.scored:
                 rank = _next_token(labels[position - 1 - chunk.start], 0)
                 sampled.logprobs[len(sampled.tokens)] = Logprobs(0, rank=rank)
@@ -82,7 +96,7 @@ class SymbolicRunner:
                 )
         return sampled
 
-    def _labels(self, slot, start, tokens):
+    def _labels(self, slot, start, tokens, cells):
         """Checks all that each group may read, and then writes the tokens' KV."""
         latest = set()
         for group, spec in enumerate(self.groups):
@@ -92,12 +106,22 @@ class SymbolicRunner:
                 label = stored if position == first > 0 else _label(label, token)
                 assert (stored, owner) == (label, group), f"position {position} holds other KV"
             latest.add(label)
+        if cells:
+            latest.add(self.read_state(self._cell(slot, cells.source)) if start else 0)
+            assert None not in latest, "the state is not whole"
+        assert len(latest) == 1, "the groups are of different histories"
         [label], labels = latest, []
         for position, token in enumerate(tokens, start):
             labels.append(label := _label(label, token))
             for group in range(len(self.groups)):
                 self.write(self._tables[slot, group], position, (token, label, group))
+            if cells and position + 1 in cells.targets:
+                self.write_state(self._cell(slot, cells.targets[position + 1]), label)
         return labels
+
+    def _cell(self, slot, cell):
+        table, first = self._tables[slot, len(self.groups)], cell * self.state_blocks
+        return [table[first + index] for index in range(self.state_blocks)]
 
 
 class ShreddingPool(BlockPool):
@@ -126,7 +150,7 @@ def context_for(capacity, runner=None, **options):
     return SchedulerContext(CacheManager(capacity, pool), SchedulerOptions(**options))
 
 
-class Oracle:
+class Oracle(Drafter):
     """A drafter that knows the true answers, and gets each token right with some chance."""
 
     def __init__(self, rng, chance, seconds=0):
@@ -172,10 +196,22 @@ def run_without_a_model(scheduler, request):
 
 
 class SymbolicEngine:
-    """Decode's scheduler with blocks of 4, whose every token is checked."""
+    """Decode's scheduler, whose every token is checked."""
 
-    def __init__(self, blocks=1000, sequences=16, chunk_tokens=8, groups=(FULL,), **options):
-        capacity = Capacity(blocks, 4, 10**6, sequences, chunk_tokens, groups)
+    def __init__(
+        self,
+        blocks=1000,
+        sequences=16,
+        chunk_tokens=8,
+        groups=(FULL,),
+        state_blocks=0,
+        block_size=4,
+        **options,
+    ):
+        capacity = Capacity(
+            blocks, block_size, 10**6, sequences, chunk_tokens, groups, state_blocks
+        )
+        self.speculator = None
         self.runner = SymbolicRunner(capacity)
         self.scheduler = DecodeScheduler(context_for(capacity, self.runner, **options))
         self.answers = {}
@@ -188,8 +224,12 @@ class SymbolicEngine:
 
     def step(self):
         """Returns how many tokens each request had in it."""
+        speculate(self.speculator)
         if output := self.scheduler.schedule():
-            self.scheduler.update(output, self.runner.run(output))
+            sampled = self.runner.run(output)
+            if self.speculator:
+                self.speculator.learn(output, sampled)
+            self.scheduler.update(output, sampled)
         while self.scheduler.events:
             event = self.scheduler.events.pop(0)
             for choice, _, token, *_ in event if isinstance(event, Sampled) else ():

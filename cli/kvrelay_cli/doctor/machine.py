@@ -101,7 +101,7 @@ def _memory(settings: DoctorSettings, backend: str, serving: bool) -> Finding:
         return Finding("FAIL", "memory", str(error), fix)
     pool, tokens = (
         capacity.blocks * profile.layout.block_bytes,
-        capacity.blocks // len(capacity.groups) * capacity.block_size,
+        capacity.tokens,
     )
     text = (
         f"{profile.weights_bytes / 2**30:.2f} GiB of weights and a pool of {pool / 2**30:.2f} GiB"

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 
 KEY_BYTES = 32
-_DEPTH_BYTES = 4
+_DEPTH_BYTES, _LANDMARK_END = 4, 12
 _TOKEN_BYTES = 4
 
 
@@ -30,6 +30,22 @@ def root_of(space: bytes, origin: str, salt: str, short_rope: bool = False) -> b
 def group_key(key: bytes, group: int) -> bytes:
     """The key of the same tokens' block in another cache group. Its landmark is the same."""
     return (int.from_bytes(key) ^ group).to_bytes(KEY_BYTES) if group else key
+
+
+def snapshot_keys(keys: Sequence[bytes], depth: int, blocks: int) -> Iterator[bytes]:
+    """The keys of a recurrent state's blocks, after a sequence's first `depth` blocks of tokens.
+
+    They have the `snapshot_landmark` of the last landmark up to there, so that routing sees them.
+    """
+    start = keys[depth - depth % _spacing(depth) - 1][:_LANDMARK_END]
+    first = int.from_bytes(start + keys[depth - 1][_LANDMARK_END:])
+    first ^= snapshot_landmark(0) << 8 * (KEY_BYTES - _LANDMARK_END)
+    return ((first ^ index).to_bytes(KEY_BYTES) for index in range(blocks))
+
+
+def snapshot_landmark(landmark: int) -> int:
+    """Stands for a recurrent state at or soon after the prefix that the landmark stands for."""
+    return landmark ^ 1
 
 
 def packed(tokens: Sequence[int]) -> memoryview:
@@ -71,7 +87,7 @@ class Chain:
 def landmark_of(key: bytes) -> int | None:
     """A short hash for cache-aware routing. The first 16 blocks have one, then 8 per doubling."""
     depth = int.from_bytes(key[:_DEPTH_BYTES])
-    return None if depth % _spacing(depth) else int.from_bytes(key[_DEPTH_BYTES:][:8])
+    return None if depth % _spacing(depth) else int.from_bytes(key[_DEPTH_BYTES:_LANDMARK_END])
 
 
 def landmarks(root: bytes, block_size: int, prompt: memoryview) -> Iterator[tuple[int, int]]:

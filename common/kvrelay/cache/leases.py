@@ -11,7 +11,10 @@ from kvrelay.runtime.keepalive import LEASE_PERIODS
 class Lease:
     id: str
     blocks: Sequence[Sequence[int]]
-    """Each cache group's block table, with the blocks that the next token attends to."""
+    """Each cache group's block table, with the blocks that the next token attends to.
+
+    Last come the blocks of any recurrent state, which may be read once all tokens are ready.
+    """
     length: int
     on_end: Callable[[bool], None]
     """Called once, with whether the reader got everything. The owner then frees the blocks."""

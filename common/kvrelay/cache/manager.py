@@ -5,10 +5,11 @@ block table and sampling state, so that a step carries only what has changed in 
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from kvrelay.cache.pool import BlockPool
+from kvrelay.cache.snapshots import SeenPrefixes, SnapshotPositions
 from kvrelay.cache.specs import Capacity
 
 NO_SLOT = -1
@@ -20,7 +21,13 @@ TableUpdate = tuple[int, int, int, Sequence[int]]
 
 class Slotted(Protocol):
     slot: int
-    groups: list[list[int]]
+
+    def table_updates(self) -> Iterable[TableUpdate]:
+        """All of its entries."""
+
+
+class Reclaimable(Protocol):
+    def reclaim(self) -> bool: ...
 
 
 class CacheChanges(NamedTuple):
@@ -38,6 +45,11 @@ class CacheManager:
         self.spans = [
             (spec, capacity.step_blocks(spec, capacity.max_context)) for spec in capacity.groups
         ]
+        self.snapshots, self.seen = SnapshotPositions(capacity), SeenPrefixes()
+        self.reclaimable: dict[Reclaimable, None] = {}
+        """The sequences that may hold recurrent states which they could do without."""
+        self.is_short = False
+        """Whether a request is waiting for blocks, so that none should be taken for such states."""
         self.copies: list[tuple[int, int]] = []
         self.table_updates: list[TableUpdate] = []
         self._free_slots = list(reversed(range(capacity.max_sequences)))
@@ -54,6 +66,10 @@ class CacheManager:
             self._released_mid_step[-1] += blocks
         else:
             self.pool.release(blocks)
+
+    def reclaim(self) -> bool:
+        """Releases the blocks that sequences can do without. Returns whether there were any."""
+        return any([each.reclaim() for each in self.reclaimable])  # noqa: C419 (each must be asked)
 
     def copy(self, source: int, target: int) -> None:
         """The next step copies the block, and holds both until it ends."""
@@ -72,8 +88,7 @@ class CacheManager:
                 self.free_slot(table)
         for table in map(tables.__getitem__, joining):
             table.slot, self._slotted[table] = self._free_slots.pop(), None
-            for group, blocks in enumerate(table.groups):
-                self.table_updates.append((table.slot, group, 0, blocks[:]))
+            self.table_updates += table.table_updates()
         return joining
 
     def free_slot(self, table: Slotted) -> None:

@@ -4,14 +4,15 @@ import bisect
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
-from kvrelay.cache.keys import Chain, group_key
+from kvrelay.cache.keys import Chain, group_key, snapshot_keys
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.specs import blocks_for
 from kvrelay.cache.table import BlockTable
 
 
 class PromptBlocks:
-    """A hit of n blocks means that every group has what a step at position n * block_size reads.
+    """A hit of n blocks means that every group has what a step at position n * block_size reads,
+    and that any recurrent state has a snapshot there.
 
     From admission on it holds the blocks for the end of the prompt, which is what an answer or
     another worker needs. In a window, blocks before those are held only while they are computed.
@@ -31,9 +32,13 @@ class PromptBlocks:
         self.length, self.reusable = len(tokens), reusable
         self.chain = Chain(root, self._size)
         self.keys = self.chain.extend(tokens) if root else []
+        self.table = BlockTable(cache)
+        if states := self.table.states:
+            states.keys, states.prompt_length = self.keys, self.length
+            states.takes_snapshots = bool(root)
+            reusable = min(reusable, self.length - 1)  # The state at its end is never in the cache.
         self.depth = min(reusable // self._size, len(self.keys))
         """How many blocks a hit can have."""
-        self.table = BlockTable(cache)
         self.computed = 0
         """The tokens before this position have their KV, or lie behind every window."""
 
@@ -66,15 +71,17 @@ class PromptBlocks:
         ]
         tail = table.tail(self.length)
         tail = [range(max(a.stop, b.start), b.stop) for a, b in zip(ahead, tail, strict=True)]
-        if sum(map(pool.idle_among, found)) + sum(map(len, (*ahead, *tail))) > spare:
+        snapshot = self._cached_snapshot(hit, self._computes_from)
+        new = sum(map(len, (*ahead, *tail))) + self._cache.capacity.state_blocks
+        if sum(map(pool.idle_among, (*found, snapshot))) + new > spare:
             return False
-        # Where the first group's blocks end, an earlier prompt parted from this one.
-        parted = _run_length(pool.cached.__contains__, self.keys)
-        table.branch_points |= {hit * self._size, parted * self._size, self.length}
+        table.branch_points |= {hit * self._size, *self._branch_points()}
         table.adopt(firsts, found)
+        if table.states and snapshot:
+            table.states.adopt(hit * self._size, snapshot)
         table.allocate(ahead, spare)
         table.allocate(tail, spare)
-        table.grow(position, self.length, 0)
+        table.grow(position, self.length, spare)
         self.computed = hit * self._size
         return True
 
@@ -88,7 +95,10 @@ class PromptBlocks:
     def reserve(self, tokens: int) -> bool:
         """Allocates the blocks into which to fetch the first `tokens`, if enough are free."""
         ranges = self.table.tail(max(tokens, self._computes_from))
-        return self.table.allocate(ranges, self._cache.pool.free)
+        states = self.table.states if not self._computes_from else None
+        return self.table.allocate(ranges, self._cache.pool.free) and (
+            not states or states.reserve(tokens)
+        )
 
     def note_transfer(self, tokens: int) -> None:
         """A transfer brings nothing from before a window, so its first block may be incomplete."""
@@ -102,12 +112,17 @@ class PromptBlocks:
         if hit <= start or not self.reserve(hit * self._size):
             return {}
         firsts = self.table.first_needed(self._next_position(hit, self._computes_from))
-        return {
+        found = {
             group_key(self.keys[index], group): blocks[index]
             for index in range(start, hit)
             for group, blocks in enumerate(self.table.groups)
             if index >= firsts[group]
         }
+        if (states := self.table.states) and not self._computes_from:
+            found.update(
+                zip(self._snapshot_keys(hit), states.blocks_at(hit * self._size), strict=True)
+            )
+        return found
 
     def hit_with(self, has: Callable[[bytes], bool]) -> int:
         """The longest hit from the blocks that it holds, together with those that `has` accepts."""
@@ -122,7 +137,25 @@ class PromptBlocks:
         """A table that holds the blocks of a `lendable` prefix."""
         hit, table = tokens // self._size, BlockTable(self._cache)
         table.adopt(*self._cached_blocks(hit, self._next_position(hit, 0)))
+        if table.states:
+            table.states.adopt(tokens, self._cached_snapshot(hit, 0))
         return table
+
+    def _branch_points(self) -> list[int]:
+        """Its end, and where an earlier prompt parted from it, as the first group's blocks show."""
+        parted, cache = _run_length(self._cache.pool.cached.__contains__, self.keys), self._cache
+        if not self.table.states or self._computes_from:
+            return [parted * self._size, self.length]
+        parted = max(parted, cache.seen.add(self.keys))
+        return [parted * self._size, self.length, *cache.snapshots.of_prompt(self.length)]
+
+    def _cached_snapshot(self, hit: int, computes_from: int) -> list[int]:
+        """The blocks of the state that a hit goes on from. A prompt that is pulled needs none."""
+        keys = self._snapshot_keys(hit) if hit and self.table.states and not computes_from else ()
+        return list(map(self._cache.pool.cached.__getitem__, keys))
+
+    def _snapshot_keys(self, hit: int) -> Iterable[bytes]:
+        return snapshot_keys(self.keys, hit, self._cache.capacity.state_blocks)
 
     def _next_position(self, hit: int, computes_from: int) -> int:
         """The first that is computed after a hit. The last token always is, for its logits."""
@@ -140,6 +173,7 @@ class PromptBlocks:
         A lower hit moves a window back, so the groups are checked in turn until none objects.
         """
         checked, settled = [hit] * len(self.table.groups), False
+        needs_state = self.table.states and not computes_from
         while not settled:
             settled = True
             for group, first in enumerate(
@@ -150,6 +184,8 @@ class PromptBlocks:
                     checked[group] = first
                     if (end := first + _run_length(has, self._keys_of(group, first, stop))) < stop:
                         hit, settled = end, False
+            while needs_state and hit > held and not all(map(has, self._snapshot_keys(hit))):
+                hit, settled = hit - 1, False
         return hit
 
     def _keys_of(self, group: int, first: int, stop: int) -> Iterable[bytes]:

@@ -8,16 +8,24 @@ from kvrelay_proto.v1.kv_pb2 import CacheGroup
 from kvrelay_proto.v1.worker_pb2 import WorkerInfo
 
 
-def describe_groups(specs: Sequence[CacheSpec]) -> list[CacheGroup]:
+def describe_groups(specs: Sequence[CacheSpec], state_floats: int = 0) -> list[CacheGroup]:
     """One group of full attention is described as none, as by a worker that knows no groups."""
-    return [] if list(specs) == [FULL] else [CacheGroup(window=spec.window) for spec in specs]
+    groups = [CacheGroup(window=spec.window) for spec in specs]
+    if state_floats:
+        return [*groups, CacheGroup(state_floats=state_floats)]
+    return [] if list(specs) == [FULL] else groups
 
 
 def capacity_of(info: WorkerInfo) -> Capacity:
     sizes = info.kv_blocks_total, info.block_size, info.max_context, info.max_sequences
-    return _capacity((*sizes, info.chunk_tokens), tuple(each.window for each in info.cache_groups))
+    windows = tuple(each.window for each in info.cache_groups if not each.state_floats)
+    return _capacity(
+        (*sizes, info.chunk_tokens), windows if info.cache_groups else (0,), info.state_blocks
+    )
 
 
 @functools.lru_cache(1024)
-def _capacity(sizes: tuple[int, int, int, int, int], windows: tuple[int, ...]) -> Capacity:
-    return Capacity(*sizes, tuple(map(CacheSpec, windows)) or (FULL,))
+def _capacity(
+    sizes: tuple[int, int, int, int, int], windows: tuple[int, ...], state_blocks: int
+) -> Capacity:
+    return Capacity(*sizes, tuple(map(CacheSpec, windows)), state_blocks)

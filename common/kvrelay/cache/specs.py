@@ -1,7 +1,8 @@
 """What each layer keeps in the cache, and how layers form groups that share one pool of blocks.
 
 Everything that moves or keeps blocks asks a group's spec which of them a position needs, and never
-which kind of layer wrote them.
+which kind of layer wrote them. Recurrent state has no positions, so it is one more group with rules
+of its own, which are in states.py.
 """
 
 import bisect
@@ -56,7 +57,7 @@ def group_layers(layers: Sequence[CacheSpec]) -> CacheGroups:
     def padding(size: int) -> int:
         return sum(-count % size for count in counts.values())
 
-    sizes = range(1, min(counts.values()) + 1)
+    sizes = range(1, min(counts.values(), default=1) + 1)
     size = max(each for each in sizes if padding(each) <= MOST_PADDING * len(layers))
     specs = tuple(spec for spec in sorted(counts) for _ in range(blocks_for(counts[spec], size)))
     places = []
@@ -76,6 +77,18 @@ class Capacity:
     max_sequences: int
     chunk_tokens: int
     groups: tuple[CacheSpec, ...] = (FULL,)
+    state_blocks: int = 0
+    """How many blocks one recurrent state takes, if the model has any."""
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens of every layer's KV fit beside one request's state."""
+        blocks = self.blocks - self.least_state_blocks()
+        return blocks // max(len(self.groups), 1) * self.block_size
+
+    def least_state_blocks(self, choices: int = 1) -> int:
+        """A live state and the snapshot that it starts from. Choices also keep the prompt's."""
+        return self.state_blocks * (2 if choices == 1 else 3)
 
     def step_blocks(self, spec: CacheSpec, length: int) -> int:
         """How many consecutive blocks one step can touch, however it is aligned to them."""
@@ -89,14 +102,15 @@ class Capacity:
         keeps one block of its own in each group.
         """
         every = blocks_for(length, self.block_size)
-        return sum(
+        return self.least_state_blocks(choices) + sum(
             min(every, 2 * self.step_blocks(spec, length)) + choices - 1 for spec in self.groups
         )
 
     def answer_blocks(self, prompt: int, length: int) -> int:
         """The most that one choice holds beyond the prompt's blocks, once it has this length."""
         own = blocks_for(length, self.block_size) - blocks_for(prompt, self.block_size)
-        return sum(min(own, self.step_blocks(spec, length)) for spec in self.groups)
+        of_kv = sum(min(own, self.step_blocks(spec, length)) for spec in self.groups)
+        return of_kv + self.state_blocks
 
     @functools.lru_cache(4096)  # noqa: B019 (a capacity is a small value)
     def longest_request(self, choices: int = 1) -> int:

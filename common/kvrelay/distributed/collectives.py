@@ -44,7 +44,10 @@ def join_ranks(port: int, rank: Rank, device: torch.device) -> None:
 
 
 class Sharded:
-    """An activation of which each rank computes some columns. With one rank, `own` is `whole`."""
+    """An activation of which each rank computes some columns. With one rank, `own` is `whole`.
+
+    Adjacent ranks may compute the same columns.
+    """
 
     def __init__(
         self,
@@ -67,6 +70,7 @@ class Sharded:
             return
         self._per_row = per_row
         self._columns, self._widths = columns[rank.number], list(map(len, columns))
+        self._distinct = [columns.index(each) for each in dict.fromkeys(columns)]
         self.own, widest = zeros(len(self._columns)), max(self._widths)
         self._sent = self.own if len(self._columns) == widest else zeros(widest)
         self._received = zeros(widest, rank.of)
@@ -79,8 +83,8 @@ class Sharded:
             self._sent[:rows, : len(self._columns)] = self.own[:rows]
         received = self._received[: len(self._widths) * rows]
         _all_gather(received, self._sent[:rows])
-        pieces = zip(received.split(rows), self._widths, strict=True)
-        torch.cat([piece[:, :width] for piece, width in pieces], dim=1, out=self.whole[:rows])
+        pieces = [received[r * rows : (r + 1) * rows, : self._widths[r]] for r in self._distinct]
+        torch.cat(pieces, dim=1, out=self.whole[:rows])
 
     def _merge(self, rows: int) -> None:
         distributed.all_reduce(self.whole[:rows].view(torch.int32))  # As floats, -0 would be lost.

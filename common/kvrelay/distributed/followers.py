@@ -67,8 +67,9 @@ class Followers:
             join_ranks(self._store.port, self._profile.ranks[0], self._profile.devices[0])
 
     def send(self, step: Step) -> None:
-        widths = [each.shape[1] for each in step]
-        message = np.concatenate([widths, *(each.ravel() for each in step)], dtype="i")
+        arrays = step[:-1]
+        header = [step.drafts, *(each.shape[1] for each in arrays)]
+        message = np.concatenate([header, *(each.ravel() for each in arrays)], dtype="i")
         for connection in self._connections:
             connection.send_bytes(message.tobytes())
 
@@ -87,10 +88,12 @@ class Followers:
 
 
 def receive_step(connection: Connection) -> Step:
-    heights = np.array([2, 2, FIELDS, FIELDS])
-    widths, rest = np.split(np.frombuffer(connection.recv_bytes(), np.int32), [len(heights)])
-    arrays = np.split(rest, (heights * widths).cumsum()[:-1])
-    return Step(*map(np.reshape, arrays, zip(heights, widths, strict=True)))
+    heights = np.array([2, 2, FIELDS, FIELDS, 2])
+    message = np.frombuffer(connection.recv_bytes(), np.int32)
+    [drafts], widths, rest = np.split(message, [1, 1 + len(heights)])
+    flat = np.split(rest, (heights * widths).cumsum()[:-1])
+    copies, updates, rows, outputs, cells = map(np.reshape, flat, zip(heights, widths, strict=True))
+    return Step(copies, updates, rows, outputs, cells, bool(drafts))
 
 
 @contextmanager

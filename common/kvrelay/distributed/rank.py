@@ -1,5 +1,6 @@
 """Which slice of a model each of a worker's ranks computes."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kvrelay.layers.shape import Shape
@@ -22,6 +23,11 @@ class Rank(NamedTuple):
 
     def share(self, total: int) -> range:
         return range(total * self.number // self.of, total * (self.number + 1) // self.of)
+
+    @staticmethod
+    def everything(total: int) -> Callable[["Rank"], range]:
+        """In place of `share`, for what every rank computes whole."""
+        return lambda rank: range(total)
 
     def heads(self, shape: Shape) -> Heads:
         """With more ranks than KV heads, ranks replicate a KV head and split its query heads."""

@@ -1,5 +1,6 @@
 """How much memory a model and its KV will take, and on which devices, before anything loads."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -41,6 +42,7 @@ class MemoryProfile:
             self.layout = layout = KvLayout(*sizes, dtype, backend == CUDA)
         except ValueError as error:
             raise StartupError(f"--kv-dtype {error}") from error
+        self.state_blocks = layout.state_blocks(loader.state_floats)
         group = shape.query_heads // shape.kv_heads
         try:
             self.devices = devices_for(backend, settings.first_gpu, len(self.ranks), layout, group)
@@ -63,8 +65,8 @@ class MemoryProfile:
         kv_heads = together(len(rank.heads(self.shape).kv) for rank in self.ranks)
         block_bytes = self.layout.with_heads(kv_heads).block_bytes
         weights = together(self.loader.size(rank).bytes for rank in self.ranks)
-        if draft := self.draft:  # Its pool holds as many tokens as ours.
-            block_bytes += len(draft.groups) * draft.layout.block_bytes // len(self.groups)
+        if draft := self.draft:
+            block_bytes += math.ceil(draft.layout.block_bytes * self.draft_blocks_per_block)
             weights += draft.weights_bytes
         return size_engine(
             self._settings,
@@ -76,7 +78,13 @@ class MemoryProfile:
             free_memory=free_memory,
             working_bytes=GPU_FIXED_BYTES + self._gpu_working_bytes() if self.on_gpu else 0,
             groups=self.groups,
+            state_blocks=self.state_blocks,
         )
+
+    @property
+    def draft_blocks_per_block(self) -> float:
+        """The draft model's pool holds as many tokens as ours."""
+        return max(len(self.draft.groups), 1) / max(len(self.groups), 1) if self.draft else 0
 
     def pool_bytes(self, rank: Rank, capacity: Capacity) -> int:
         return capacity.blocks * self.layout.with_heads(len(rank.heads(self.shape).kv)).block_bytes

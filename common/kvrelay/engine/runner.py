@@ -16,10 +16,13 @@ from kvrelay.loader.loaders import Model
 from kvrelay.scheduler.output import SCORED_PER_STEP, Chunk, Decodes, Sample, SchedulerOutput
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from kvrelay_kernels.batch import Batch, BlockTables
+from kvrelay_kernels.cells import NO_CELL, SAME_SEQUENCE
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.memory import resident_zeros
 from kvrelay_kernels.ops import Kernels, QueuingKernels
 from kvrelay_kernels.sampled import SamplerOutput
+
+_NO_CELLS = np.zeros((2, 0), np.int32)
 
 
 class Step(NamedTuple):
@@ -33,6 +36,10 @@ class Step(NamedTuple):
     """As `Batch.take` has them."""
     outputs: NDArray[np.int32]
     """Those of the rows whose logits are wanted."""
+    cells: NDArray[np.int32]
+    """As `Batch.take_cells` has them, if the model has recurrent state."""
+    drafts: bool = False
+    """Whether it runs only the MTP layer."""
 
 
 class Runner:
@@ -47,7 +54,11 @@ class Runner:
         rows = capacity.chunk_tokens + slots
         output_rows = min(SCORED_PER_STEP, capacity.chunk_tokens) + slots
         self._tables = BlockTables(
-            cache, slots=slots, max_context=capacity.max_context, groups=len(capacity.groups)
+            cache,
+            slots=slots,
+            max_context=capacity.max_context,
+            groups=len(capacity.groups),
+            state_blocks=capacity.state_blocks,
         )
         self._batch, self._outputs = (
             Batch(
@@ -60,7 +71,7 @@ class Runner:
             for max_rows in (rows, output_rows)
         )
         self.logits = resident_zeros((output_rows, self.vocabulary), torch.float32, kernels.device)
-        self._forward = model.record(self._batch, self._outputs, self.logits)
+        self._programs = model.record(self._batch, self._outputs, self.logits)
         self._sampler = Sampler(slots, self.vocabulary, kernels.device)
         self._rope_offsets = np.zeros(slots, np.int32)
         self.tell_followers: Callable[[Step], None] | None = None
@@ -86,6 +97,11 @@ class Runner:
             self.launch(step)
         return sampled
 
+    def draft(self, output: SchedulerOutput) -> SamplerOutput:
+        """Runs a step of one token for each sequence through the MTP layer alone."""
+        self.launch(step := self._prepare(output)._replace(drafts=True))
+        return self.kernels.sample(self.logits, self._sampler.metadata(output, step.rows))
+
     def launch(self, step: Step) -> None:
         if self.tell_followers:
             self.tell_followers(step)
@@ -94,7 +110,9 @@ class Runner:
         self._tables.update(*step.table_updates)
         self._batch.take(step.rows)
         self._outputs.take(step.outputs)
-        self._forward()
+        if step.cells.size:
+            (self._outputs if step.drafts else self._batch).take_cells(step.cells)
+        self._programs[step.drafts]()
 
     def warm_up(self) -> None:
         """One short step is enough: on its first run each op takes the scratch for its largest."""
@@ -102,10 +120,12 @@ class Runner:
         table = BlockTable(cache := CacheManager(self._capacity))
         table.grow(0, 1, cache.pool.free)
         chunk = Chunk(request, None, request.prompt, 0, table, [Sample(0, ())])
-        self.run(SchedulerOutput.begin(cache, Decodes(), [chunk]))
+        self.run(output := SchedulerOutput.begin(cache, Decodes(), [chunk]))
+        if self._programs[1:]:
+            self.draft(output)
 
     def _prepare(self, output: SchedulerOutput) -> Step:
-        (copies, updates), decodes, chunks, slots, joined = output
+        (copies, updates), decodes, chunks, slots, joined, _ = output
         for slot, request, choice in joined:
             self._join(slot, request, choice)
         count, sources = len(decodes.choices), list[int]()
@@ -120,7 +140,7 @@ class Runner:
         rows = np.array([tokens, positions, rope_rows, row_slots, np.arange(len(tokens))], np.int32)
         outputs = rows[:, [*range(count), *sources]] if chunks else rows
         block_pairs = np.array(copies, np.int32).reshape(-1, 2).T
-        return Step(block_pairs, self._flattened(updates), rows, outputs)
+        return Step(block_pairs, self._flattened(updates), rows, outputs, _cells_by_row(output))
 
     def _join(self, slot: int, request: EngineRequest, choice: int) -> None:
         """Fills a slot for its new sequence."""
@@ -137,3 +157,17 @@ class Runner:
             blocks.extend(own)
         # Holes become block 0. No kernel uses what is in them, but each entry must be a real block.
         return np.maximum(np.frombuffer(indices + blocks, np.int32).reshape(2, -1), 0)
+
+
+def _cells_by_row(output: SchedulerOutput) -> NDArray[np.int32]:
+    if not output.cells:
+        return _NO_CELLS
+    spans = [(position, 1) for position in output.decodes.positions]
+    spans += [(chunk.start, len(chunk.tokens)) for chunk in output.chunks]
+    sources, targets, row = [SAME_SEQUENCE] * (rows := output.token_count), [NO_CELL] * rows, 0
+    for (start, count), cells in zip(spans, output.cells, strict=True):
+        sources[row] = cells.source
+        for position, cell in cells.targets.items():
+            targets[row + position - start - 1] = cell
+        row += count
+    return np.array([sources, targets], np.int32)

@@ -5,7 +5,7 @@ from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.flags import ServiceSettings, flag, one_of, port_flag
 
 MAX_BLOCK_SIZE = 4096
-NGRAM, DRAFT_TOKENS = "ngram", 16
+NGRAM, MTP, DRAFT_TOKENS = "ngram", "mtp", 16
 DTYPES = one_of("auto", "bf16", "fp16", "fp32") | {
     "bfloat16": "bf16",
     "float16": "fp16",
@@ -123,7 +123,8 @@ class EngineSettings(ServiceSettings):
     speculate: str | None = flag(
         None,
         "Speculative decoding, which does not change the output. ngram drafts from the request's "
-        "own text. Or name a draft model with the same tokenizer. [default: off]",
+        "own text. mtp uses the checkpoint's multi-token-prediction layer, and prefill workers "
+        "need it too. Or name a draft model with the same tokenizer. [default: off]",
     )
     speculate_tokens: int | None = flag(
         None, f"Most draft tokens in a step. [default: {DRAFT_TOKENS}]", kind=int, low=1, high=64
@@ -143,7 +144,7 @@ class EngineSettings(ServiceSettings):
             object.__setattr__(self, "device", device)
         if self.dist_port and self.tensor_parallel == 1:
             raise StartupError(f"--dist-port is {self.dist_port}, but --tensor-parallel is 1")
-        words = {NGRAM: NGRAM, "n-gram": NGRAM, "off": None, "none": None, "": None}
+        words = {NGRAM: NGRAM, MTP: MTP, "n-gram": NGRAM, "off": None, "none": None, "": None}
         speculate = words.get((self.speculate or "").strip().lower(), self.speculate)
         object.__setattr__(self, "speculate", speculate)
         if self.speculate_tokens and not self.speculate:
@@ -151,7 +152,7 @@ class EngineSettings(ServiceSettings):
 
     @property
     def draft_model(self) -> str | None:
-        return None if self.speculate == NGRAM else self.speculate
+        return None if self.speculate in (NGRAM, MTP) else self.speculate
 
     @property
     def first_gpu(self) -> int:

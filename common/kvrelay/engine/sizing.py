@@ -12,6 +12,7 @@ from kvrelay_kernels.cores import Cores, CoreSlot
 USUAL_SHARE, LARGEST_SHARE = 1 / 5, 1 / 2
 # A default pool stops at the larger of these, since touching its pages takes about a second a GiB.
 AMPLE_BYTES, AMPLE_CONTEXTS = 1 << 30, 4
+AMPLE_STATES = 64  # Recurrent states, beside that.
 GPU_SHARE = 0.9  # The most that weights and pool take by default.
 HOST_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 256, 2048
 
@@ -27,6 +28,7 @@ def size_engine(
     free_memory: int,
     working_bytes: int = 0,
     groups: tuple[CacheSpec, ...] = (FULL,),
+    state_blocks: int = 0,
 ) -> Capacity:
     """`working_bytes` is what a worker on a GPU needs beyond its weights and pool."""
     context = settings.max_model_len or model_context
@@ -41,13 +43,15 @@ def size_engine(
             "try a quantized checkpoint, --weights-dtype int8, or more devices"
         )
     chunk_tokens = settings.chunk_tokens or (GPU_CHUNK_TOKENS if on_gpu else HOST_CHUNK_TOKENS)
-    sized = Capacity(0, settings.block_size, context, settings.max_num_seqs, chunk_tokens, groups)
+    sizes = settings.block_size, context, settings.max_num_seqs, chunk_tokens
+    sized = Capacity(0, *sizes, groups, state_blocks)
     room = (free_memory - weights_bytes - working_bytes) // block_bytes
     if settings.kv_tokens and settings.gpu_memory_utilization is not None:
         raise StartupError("--kv-tokens and --gpu-memory-utilization both size the pool: give one")
     if settings.kv_tokens:
         sized_by = f"--kv-tokens {settings.kv_tokens}"
-        blocks = settings.kv_tokens // settings.block_size * len(groups)
+        blocks = settings.kv_tokens // settings.block_size * max(len(groups), 1)
+        blocks += sized.least_state_blocks()
     elif settings.gpu_memory_utilization is not None:
         sized_by = f"--gpu-memory-utilization {settings.gpu_memory_utilization}"
         budget = settings.gpu_memory_utilization * total_memory - weights_bytes
@@ -63,7 +67,10 @@ def size_engine(
         one_context = sized.blocks_needed(context)
         blocks = max(int(spare * USUAL_SHARE), min(one_context, int(spare * LARGEST_SHARE)))
         ample = max(AMPLE_BYTES // block_bytes, AMPLE_CONTEXTS * one_context)
-        blocks = min(blocks, ample, one_context * settings.max_num_seqs)
+        ample += AMPLE_STATES * state_blocks
+        blocks = min(
+            blocks, ample, one_context * settings.max_num_seqs + AMPLE_STATES * state_blocks
+        )
 
     tokens = replace(sized, blocks=blocks).longest_request()
     needed = settings.max_model_len or 2
@@ -79,7 +86,7 @@ def size_engine(
             f"{_gib(weights_bytes + working_bytes)} of weights and buffers, "
             f"but {_gib(free_memory)} is free"
         )
-    chunk_tokens = min(chunk_tokens, blocks * settings.block_size)
+    chunk_tokens = min(chunk_tokens, blocks * settings.block_size if groups else tokens)
     return replace(sized, blocks=blocks, max_context=tokens, chunk_tokens=chunk_tokens)
 
 

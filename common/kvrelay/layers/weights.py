@@ -3,6 +3,7 @@
 Module names are relative to the layer's block, such as `self_attn.q_proj`.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,12 +15,30 @@ from kvrelay_kernels.matrix import Matrix
 from kvrelay_kernels.ops import Norm
 
 
+class Part(NamedTuple):
+    """Some of a stored matrix's rows."""
+
+    stored_rows: int
+    rows: Sequence[int]
+
+
+def split_rows(*sizes: int, repeats: int = 1) -> list[Part]:
+    """The parts of a matrix that has so many rows of each in turn, perhaps once for every head."""
+    period, parts = sum(sizes), []
+    for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False):
+        runs = [range(at, at + size) for at in range(start, repeats * period, period)]
+        parts.append(Part(repeats * period, [*itertools.chain(*runs)] if runs[1:] else runs[0]))
+    return parts
+
+
 class Projection(NamedTuple):
     outputs: int
     rows_of: Callable[[Rank], range] | None = None
     """The rows that a rank computes. By default the ranks divide them evenly."""
     order: Sequence[int] = ()
     """If given, each run of so many rows is loaded in this order."""
+    part_of: "Part | None" = None
+    """If given, its module holds other projections too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +56,8 @@ class Linear:
     """The checkpoint stores it as [inputs, outputs]."""
     quantizable: bool = True
     """Whether --weights-dtype may round it to a few bits."""
+    stacked: str = ""
+    """A tensor of [experts, outputs, inputs], which some checkpoints have in place of `modules`."""
 
 
 @dataclass(frozen=True, eq=False)

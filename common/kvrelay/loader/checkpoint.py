@@ -11,6 +11,8 @@ import xxhash
 from kvrelay.loader.hub import download
 from kvrelay.runtime.errors import StartupError
 
+FAMILIES = sorted(path.stem for path in Path(__file__).parents[1].glob("models/[a-z]*.py"))
+"""Each `model_type` that is served natively. They are not imported here, since that needs torch."""
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TEXT_FILES = [
     *VOCABULARY_FILES,
@@ -19,8 +21,9 @@ _TEXT_FILES = [
 ]
 _WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
 
-_RECURRENT = re.compile(r"(mamba|ssm|linear_conv|lru)_.*|state_size|conv_kernel|conv_L_cache")
+RECURRENT = re.compile(r"(mamba|ssm|linear_conv|lru)_.*|state_size|conv_kernel|conv_L_cache")
 _ATTENTION = ("full_attention", "sliding_attention")
+_OF_HYBRIDS = ("linear_attention", "conv", "mamba", "attention", "mlp", "moe")
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,11 @@ class Checkpoint:
 
     @property
     def text_config(self) -> dict[str, Any]:
-        """The text model's config, which the larger Gemma 3 models nest beside a vision config."""
-        if self.config["model_type"] != "gemma3":
+        """The text model's config, which a model that also sees nests beside a vision config."""
+        if (kind := f"{self.config['model_type']}_text") not in FAMILIES:
             return self.config
-        return (self.config.get("text_config") or {}) | {"model_type": "gemma3_text"}
+        tied = {"tie_word_embeddings": True} if self.config.get("tie_word_embeddings") else {}
+        return (self.config.get("text_config") or {}) | tied | {"model_type": kind}
 
     def fetch_weights(self) -> None:
         if self.hub_name:  # A snapshot's folder is named by its commit.
@@ -90,7 +94,8 @@ def open_checkpoint(
     for name in ("text_config", "rope_scaling", "rope_parameters"):
         if not isinstance(value := checkpoint.config.get(name) or {}, dict):
             raise checkpoint.invalid(f"{name} is {value!r}, not an object")
-    refuse_features(checkpoint.text_config)
+    text = checkpoint.text_config
+    refuse_features(text, may_recur=text["model_type"] in FAMILIES)
     return checkpoint
 
 
@@ -106,19 +111,20 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def refuse_features(config: dict[str, Any]) -> None:
+def refuse_features(config: dict[str, Any], *, may_recur: bool) -> None:
     for name, value in config.items():
-        if value and (reason := _unsupported(name, value)):
+        if value and (reason := _unsupported(name, value, may_recur)):
             shown = "set" if isinstance(value, dict) or len(repr(value)) > 60 else repr(value)
             raise StartupError(f"unsupported model: {name} is {shown}, so {reason}")
 
 
-def _unsupported(name: str, value: Any) -> str | None:
-    if _RECURRENT.fullmatch(name):
-        return "it keeps recurrent state"
+def _unsupported(name: str, value: Any, may_recur: bool) -> str | None:
+    if RECURRENT.fullmatch(name) and not may_recur:
+        return "it keeps recurrent state, which is served only for the families in docs/models.md"
+    known = _ATTENTION + _OF_HYBRIDS * may_recur
     match name, value:
-        case "layer_types", [*kinds] if others := [k for k in kinds if k not in _ATTENTION]:
-            return f"it has {others[0]} layers, and kvrelay serves only {' and '.join(_ATTENTION)}"
+        case "layer_types", [*kinds] if others := [k for k in kinds if k not in known]:
+            return f"it has {others[0]} layers, where kvrelay serves {' and '.join(known[:3])}"
         case "kv_lora_rank", _:
             return "it uses latent attention"
         case "vision_config" | "audio_config" | "audio_encoder_config", _:

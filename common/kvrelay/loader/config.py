@@ -1,8 +1,7 @@
 """Reads config.json with transformers' config classes, and builds the family that it names."""
 
-import copy
 import importlib
-import pkgutil
+import json
 from typing import Any
 
 import transformers
@@ -12,10 +11,8 @@ from kvrelay import models
 from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.layer import UnsupportedLayerError
 from kvrelay.layers.shape import shape_of
-from kvrelay.loader.checkpoint import Checkpoint, refuse_features
+from kvrelay.loader.checkpoint import FAMILIES, RECURRENT, Checkpoint, refuse_features
 from kvrelay.runtime.errors import StartupError, first_reason
-
-FAMILIES = sorted(module.name for module in pkgutil.iter_modules(models.__path__))
 
 
 class _Ranges(BaseModel):
@@ -45,11 +42,12 @@ def read_config(checkpoint: Checkpoint) -> Any:
         raise unsupported(fields["model_type"], reason)
     try:
         _Ranges.model_validate(fields)
-        config = transformers.AutoConfig.for_model(**copy.deepcopy(fields))
+        config = transformers.AutoConfig.for_model(**_with_infinities(fields))
         _Ranges.model_validate(config, from_attributes=True)  # Some have other names in the file.
     except Exception as error:  # Config classes validate with error types of their own.
         raise _invalid(checkpoint, error) from error
-    refuse_features(config.to_dict())  # Again, since a class's defaults may enable a feature.
+    # Again, since a class's defaults may enable a feature. A hybrid's class has recurrent ones.
+    refuse_features(config.to_dict(), may_recur=_is_hybrid(config))
     checkpoint.refuse_other_heads()
     return config
 
@@ -58,11 +56,14 @@ def build_decoder(checkpoint: Checkpoint, config: Any) -> Decoder | None:
     """Returns None if no native family supports the config."""
     if config.model_type not in FAMILIES:
         return None
-    check_heads(checkpoint, config)
+    if hasattr(config, "num_attention_heads"):
+        check_heads(checkpoint, config)
     family = importlib.import_module(f"{models.__name__}.{config.model_type}")
     try:
         decoder: Decoder = family.build(config)
-    except UnsupportedLayerError:
+    except UnsupportedLayerError as error:
+        if _is_hybrid(config):  # transformers' own code cannot run on our recurrent state.
+            raise unsupported(config.model_type, f"the kernels lack {error}") from error
         return None
     except (ValueError, LookupError, ZeroDivisionError) as error:
         raise _invalid(checkpoint, error) from error
@@ -83,6 +84,18 @@ def check_heads(checkpoint: Checkpoint, config: Any) -> None:
 
 def unsupported(model_type: str, reason: str) -> StartupError:
     return StartupError(f"unsupported model: model_type is {model_type!r}, and {reason}")
+
+
+def _is_hybrid(config: Any) -> bool:
+    """Whether it is of a native family whose config class describes recurrent layers."""
+    return config.model_type in FAMILIES and any(map(RECURRENT.fullmatch, vars(type(config))))
+
+
+def _with_infinities(fields: dict[str, Any]) -> Any:
+    """A deep copy. transformers saves an infinity as {"__float__": "Infinity"}."""
+    return json.loads(
+        json.dumps(fields), object_hook=lambda o: float(o["__float__"]) if "__float__" in o else o
+    )
 
 
 def _invalid(checkpoint: Checkpoint, error: Exception) -> StartupError:

@@ -10,8 +10,9 @@ import torch
 
 from kvrelay.cache.specs import FULL, group_layers
 from kvrelay.distributed.rank import Rank, check_divisible
-from kvrelay.engine.settings import EngineSettings
+from kvrelay.engine.settings import MTP, EngineSettings
 from kvrelay.layers.decoder import Decoder
+from kvrelay.layers.layer import Forward
 from kvrelay.layers.rope import Rotations
 from kvrelay.layers.weights import LoadedWeights
 from kvrelay.loader.checkpoint import Checkpoint
@@ -50,14 +51,25 @@ class NativeModel:
     numerics: str = ""
     """A suffix of the numerics id, for whatever other than the kernels decides its results."""
 
-    def record(self, batch: Batch, outputs: Batch, logits: torch.Tensor) -> Callable[[], None]:
-        """Returns a function that runs a step. `outputs` has the rows whose logits are wanted."""
-        return self.kernels.record(list(self.ops(batch, outputs, logits)))
+    def record(
+        self, batch: Batch, outputs: Batch, logits: torch.Tensor
+    ) -> list[Callable[[], None]]:
+        """Returns a function that runs a step, and with an MTP layer one that runs a step of that.
 
-    def ops(self, batch: Batch, outputs: Batch, logits: torch.Tensor) -> Iterator[Op]:
-        always_short = not self.short_context
+        `outputs` has the rows whose logits are wanted.
+        """
+        return [self.kernels.record(list(ops)) for ops in self.programs(batch, outputs, logits)]
+
+    def programs(self, batch: Batch, outputs: Batch, logits: torch.Tensor) -> list[Iterator[Op]]:
+        decoder, always_short = self.decoder, not self.short_context
         rotations = Rotations(batch.max_context, self.short_context, always_short, batch.device)
-        return self.decoder.ops(self.rank, self.weights, rotations, batch, outputs, logits)
+
+        def forward(rows: Batch) -> Forward:
+            parts = self.rank, self.weights, rotations, decoder.places
+            return Forward(*parts, rows, outputs, decoder.shape.hidden)
+
+        drafts = [decoder.draft_ops(forward(outputs), logits)] if decoder.predictor else []
+        return [decoder.ops(forward(batch), logits), *drafts]
 
 
 Model = NativeModel | TransformersModel
@@ -67,8 +79,6 @@ class NativeLoader:
     def __init__(
         self, checkpoint: Checkpoint, decoder: Decoder, settings: EngineSettings, digest: bool
     ) -> None:
-        self.shape, self.cache_groups = decoder.shape, decoder.cache_groups
-        self.floats_per_row, self._decoder = decoder.floats_per_row, decoder
         served = settings.max_model_len or decoder.shape.context
         self._always_short = served <= decoder.short_context
         chosen = WEIGHT_DTYPES.get(settings.weights_dtype)
@@ -77,6 +87,11 @@ class NativeLoader:
             if settings.reads_weights
             else RandomWeights(checkpoint.config)
         )
+        if settings.speculate == MTP:
+            _add_predictor(checkpoint, decoder, weights if settings.reads_weights else None)
+        self.shape, self.cache_groups = decoder.shape, decoder.cache_groups
+        self.state_floats, self.floats_per_row = decoder.state_floats, decoder.floats_per_row
+        self._decoder = decoder
         if settings.lora:
             folder = Path(settings.lora).expanduser()
             weights = Adapted(weights, folder, tied=decoder.tied, widens=bool(chosen))
@@ -102,6 +117,8 @@ class NativeLoader:
 
 class TransformersLoader:
     """Only a run shows which layers have a window, so the cache keeps every position of each."""
+
+    state_floats = 0
 
     def __init__(self, checkpoint: Checkpoint, config: Any, settings: EngineSettings) -> None:
         self._checkpoint, shape = checkpoint, fallback_shape(checkpoint, config)
@@ -135,6 +152,19 @@ class TransformersLoader:
 
     def digest(self) -> str:
         return self._shards.digest()
+
+
+def _add_predictor(checkpoint: Checkpoint, decoder: Decoder, stored: Weights | None) -> None:
+    try:
+        predictor = decoder.new_predictor and decoder.new_predictor()
+    except ValueError as error:
+        raise checkpoint.invalid(str(error)) from error
+    if not predictor or (stored and f"{predictor.join.modules[0]}.weight" not in stored):
+        raise StartupError(
+            f"--speculate is mtp, but {checkpoint.hub_name or checkpoint.folder} has no MTP layer "
+            "that kvrelay can run: try --speculate ngram"
+        )
+    decoder.add_predictor(predictor)
 
 
 def loader_for(

@@ -82,7 +82,7 @@ class Adapted:
             raise self._shards.wrong(name, "the model has no such weight for --lora to change")
 
     def read(self, wanted: TensorSlice) -> Weight:
-        weight, rows = self._base.read(self._in_base(wanted)), wanted.row_slice
+        weight, rows = self._base.read(self._in_base(wanted)), wanted.row_index
         if name := self._replacement(wanted):
             weight = wanted.take(self._shards.read(name))
         if not (pair := self._pair(wanted)):

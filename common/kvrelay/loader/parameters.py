@@ -107,8 +107,8 @@ def _stacked(
     linear: Linear, tensors: Sequence[TensorSlice], weights: Weights, precision: Precision
 ) -> Weight:
     parts = list(map(weights.read, tensors))
-    for index, (_, _, order) in enumerate(list(linear.projections) * linear.experts):
-        if order:
+    for index, projection in enumerate(list(linear.projections) * linear.experts):
+        if order := projection.order:
             starts = torch.arange(0, parts[index].shape[0], len(order))
             parts[index] = parts[index][(starts[:, None] + torch.tensor(order)).flatten()]
     if precision.dequantizes and len(parts) > 1 and len(tensors[0].shape) > 1:

@@ -1,5 +1,6 @@
 """Random weights for benchmarks. They are the same on every machine and rank."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -29,12 +30,13 @@ class RandomWeights:
         pass
 
     def read(self, wanted: TensorSlice) -> torch.Tensor:
-        name, shape, rows, _ = wanted
+        name, shape, rows, *_ = wanted
         if len(shape) == 1:
             return torch.full([len(rows)], float(name.endswith("weight")), dtype=self.dtype)
         starts = np.random.PCG64(xxhash.xxh3_64_intdigest(name.encode())).random_raw(shape[0])
-        own = torch.from_numpy((starts[wanted.row_slice] % WINDOWS).astype(np.int64))
-        return self._vector(shape[1]).unfold(0, shape[1], 1)[own]
+        own = torch.from_numpy((starts[wanted.row_index] % WINDOWS).astype(np.int64))
+        width = math.prod(shape[1:])
+        return self._vector(width).unfold(0, width, 1)[own].view(-1, *shape[1:])
 
     def finish(self) -> str:
         self._vectors.clear()

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 PROGRESS_SECONDS = 2.0
-_WRAPPERS = re.compile(r"^((base_model|language_model|model|transformer)\.)*")
+_WRAPPERS = re.compile(r"^((backbone|base_model|language_model|model|transformer)\.)*")
 
 
 class Header(NamedTuple):
@@ -85,8 +85,9 @@ class Shards:
             self._report(tensor.nbytes, header.path)
         return tensor
 
-    def digest(self) -> str:
-        named = (name.encode() + digest for name, digest in sorted(self._digests.items()))
+    def digest(self, without: Collection[str] = ()) -> str:
+        kept = sorted(self._digests.keys() - without)
+        named = (name.encode() + self._digests[name] for name in kept)
         return xxhash.xxh3_128_hexdigest(b"".join(named))
 
     def _report(self, size: int, path: Path) -> None:

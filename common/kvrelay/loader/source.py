@@ -1,5 +1,6 @@
 """The interface to a source of weights, and the names of the dtypes for weights and KV."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -18,20 +19,26 @@ class TensorSlice(NamedTuple):
     name: str
     """Without the `model.` or the like that a checkpoint puts before most of them."""
     shape: tuple[int, ...]
-    rows: range
+    rows: Sequence[int]
     transposed: bool = False
     """If it is not quantized, it is stored as [inputs, outputs]."""
+    experts: int = 0
+    """If not 0, it is stored with a first axis that divides its rows among so many experts."""
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
+        if self.experts:
+            return self.experts, self.shape[0] // self.experts, *self.shape[1:]
         return self.shape[::-1] if self.transposed else self.shape
 
     @property
-    def row_slice(self) -> slice:
-        return slice(self.rows.start, self.rows.stop)
+    def row_index(self) -> slice | list[int]:
+        """A slice where possible, since that copies nothing."""
+        rows = self.rows
+        return slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)
 
     def take(self, stored: torch.Tensor) -> torch.Tensor:
-        return (stored.T if self.transposed else stored)[self.row_slice]
+        return (stored.T if self.transposed else stored.view(self.shape))[self.row_index]
 
 
 class Weights(Protocol):

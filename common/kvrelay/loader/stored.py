@@ -18,7 +18,7 @@ _CONSTANTS = re.compile(
     r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|attn\.(masked_)?bias|weight_shape"
     r"|_extra_state)"
 )
-FOR_IMAGES = re.compile(r"(vision_tower|multi_modal_projector)\..*")
+FOR_IMAGES = re.compile(r"(vision_tower|multi_modal_projector|visual)\..*")
 _FOR_ACTIVATIONS = re.compile(r".*\.(input|output|q|k|v|kv)_(scale|zero_point)")
 
 
@@ -52,7 +52,7 @@ class StoredWeights:
 
     def read(self, wanted: TensorSlice) -> Weight:
         if layout := self._layout(wanted):
-            return layout.read()[wanted.row_slice]
+            return layout.read()[wanted.row_index]
         return wanted.take(self.shards.read(wanted.name))
 
     def finish(self) -> str:
@@ -61,9 +61,13 @@ class StoredWeights:
         if any(map(_FOR_ACTIVATIONS.fullmatch, self.shards.unchecked)):
             log.info("the checkpoint's scales for activations are unused: they are not quantized")
         unused = self._separate & self.shards.unchecked
-        log_left_out([self.shards.headers[name].stored_name for name in unused])
-        return self.shards.digest()
+        if drafts := {name for name in unused if name.startswith("mtp.")}:
+            log.info("the checkpoint's MTP layer is not loaded: see --speculate mtp")
+        log_left_out([self.shards.headers[name].stored_name for name in unused - drafts])
+        return self.shards.digest(without=self._separate)  # An MTP layer cannot change the output.
 
     def _layout(self, wanted: TensorSlice) -> Layout | None:
+        if wanted.experts:
+            return None
         module = wanted.name.removesuffix(".weight")
         return find_layout(self.shards, self._quantization, module, wanted.shape)

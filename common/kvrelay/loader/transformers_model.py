@@ -66,7 +66,9 @@ class TransformersModel:
         message = "%s runs on transformers' own code: it is SLOWER, and results vary with the batch"
         log.warning(message, self._kind)
 
-    def record(self, batch: Batch, outputs: Batch, logits: torch.Tensor) -> Callable[[], None]:
+    def record(
+        self, batch: Batch, outputs: Batch, logits: torch.Tensor
+    ) -> list[Callable[[], None]]:
         attention = _PagedAttention(self._shape, self._model.config, self._kernels, batch)
         transformers.AttentionInterface.register(name := f"kvrelay-{id(self)}", attention)
         self._model.set_attn_implementation(name)
@@ -82,7 +84,7 @@ class TransformersModel:
             scores = self._model(tokens, position_ids=positions, use_cache=False, **options).logits
             logits[: outputs.rows] = scores[0] if self._selects_logits else scores[0, wanted]
 
-        return step
+        return [step]
 
     @torch.no_grad()
     def _check_causal(self, dtype: torch.dtype) -> None:
@@ -98,7 +100,7 @@ class TransformersModel:
         cache = cache_type(backend).allocate(layout, 1, device)
         tables = BlockTables(cache, slots=1, max_context=count)
         batch = Batch(tables, vocabulary=self.vocabulary, max_rows=half, max_source_rows=half)
-        step = self.record(batch, batch, logits := torch.zeros_like(expected))
+        [step] = self.record(batch, batch, logits := torch.zeros_like(expected))
         for start in (0, half):
             batch.load([Span(tokens[start : start + half], start, [0])], range(half))
             try:

@@ -2,8 +2,9 @@
 
 from kvrelay.distributed.rank import Rank
 from kvrelay.layers.decoder import Decoder
-from kvrelay.layers.weights import FloatTensor, Linear, NormWeights
+from kvrelay.layers.weights import FloatTensor, Linear, NormWeights, split_rows
 from kvrelay.loader.source import TensorSlice, Weights
+from kvrelay.runtime.errors import StartupError
 
 
 class WeightMap:
@@ -30,18 +31,25 @@ class WeightMap:
                 self.floats[spec] = [_whole(prefix + spec.name, *spec.shape)]
 
     def _add_linear(self, linear: Linear, prefix: str) -> None:
-        parts, per_expert = linear.projections, len(linear.modules) // linear.experts
-        fused, slices = per_expert < len(parts), []
-        for first_module in range(0, len(linear.modules), per_expert):
-            offset = 0
-            for index, part in enumerate(parts):
-                name = f"{prefix}{linear.modules[first_module + (0 if fused else index)]}.weight"
-                stored_rows = sum(each.outputs for each in parts) if fused else part.outputs
-                own = part.rows_of(self.rank) if part.rows_of else self.rank.share(part.outputs)
-                rows = range(offset + own.start, offset + own.stop)
-                shape = stored_rows, linear.inputs
-                slices.append(TensorSlice(name, shape, rows, linear.transposed))
-                offset += part.outputs * fused
+        parts, slices = linear.projections, []
+        is_stacked = bool(linear.stacked) and prefix + linear.stacked in self.stored
+        names = [f"{prefix}{module}.weight" for module in linear.modules]
+        names = [prefix + linear.stacked] if is_stacked else names
+        # A tensor holds one projection, or all of an expert's, or those of all experts.
+        every = list(parts) * linear.experts
+        together = len(every) // len(names)
+        of_tensor = split_rows(*(part.outputs for part in every[:together]))
+        for index, part in enumerate(every):
+            whole = of_tensor[index % together] if together > 1 else split_rows(part.outputs)[0]
+            stored_rows, rows = part.part_of or whole
+            own = part.rows_of(self.rank) if part.rows_of else self.rank.share(part.outputs)
+            name, shape = names[index // together], (stored_rows, linear.inputs)
+            if not own:
+                raise StartupError(
+                    f"--tensor-parallel is {self.rank.of}, which leaves a rank no part of {name}"
+                )
+            rows, experts = rows[own.start : own.stop], linear.experts * is_stacked
+            slices.append(TensorSlice(name, shape, rows, linear.transposed, experts))
         self.matrices[linear] = slices
         if linear.bias:
             self.floats[linear] = list(map(_bias_of, slices))

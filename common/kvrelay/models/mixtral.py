@@ -4,7 +4,7 @@ from transformers import MixtralConfig
 
 from kvrelay.layers.attention import Attention, window_of
 from kvrelay.layers.decoder import Decoder
-from kvrelay.layers.feed_forward import Experts
+from kvrelay.layers.experts import Experts
 from kvrelay.layers.layer import Layer
 from kvrelay.layers.rope import Rope
 

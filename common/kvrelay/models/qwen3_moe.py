@@ -1,22 +1,25 @@
 """Qwen 3 with a mixture of experts in most blocks."""
 
-from transformers import Qwen3MoeConfig
+from transformers import Qwen3MoeConfig, Qwen3NextConfig
 
 from kvrelay.layers.decoder import Decoder
-from kvrelay.layers.feed_forward import Experts, Mlp
+from kvrelay.layers.experts import Experts
+from kvrelay.layers.feed_forward import Mlp
 from kvrelay.layers.layer import Layer
 from kvrelay.models import qwen3
 
 
 def build(config: Qwen3MoeConfig) -> Decoder:
     def feed_forward(number: int) -> Layer:
-        dense = (
-            number in (config.mlp_only_layers or ()) or (number + 1) % config.decoder_sparse_step
-        )
-        if dense or not config.num_experts:
+        if is_dense(config, number):
             return Mlp(config)
         return Experts(
             config, inner=config.moe_intermediate_size, renormalize=config.norm_topk_prob
         )
 
     return Decoder(config, lambda number: [qwen3.attention(config, number), feed_forward(number)])
+
+
+def is_dense(config: Qwen3MoeConfig | Qwen3NextConfig, number: int) -> bool:
+    skipped = number in (config.mlp_only_layers or ()) or (number + 1) % config.decoder_sparse_step
+    return bool(skipped or not config.num_experts)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvrelay.cache.manager import CacheChanges, CacheManager
+from kvrelay.cache.states import StepCells
 from kvrelay.cache.table import BlockTable
 from kvrelay.scheduler.request import EngineRequest
 
@@ -100,6 +101,8 @@ class SchedulerOutput(NamedTuple):
     """Of each of `decodes`, and then of each chunk."""
     joined: Sequence[tuple[int, EngineRequest, int]]
     """The slot, request and choice of each sequence that was not in its slot before."""
+    cells: Sequence[StepCells] = ()
+    """With recurrent state: where that of each of `decodes`, and then of each chunk, is."""
 
     @classmethod
     def begin(
@@ -109,8 +112,15 @@ class SchedulerOutput(NamedTuple):
         tables = [*decodes.tables, *(chunk.table for chunk in chunks)]
         owners = [(each.request, each.index) for each in decodes.choices]
         owners += [(each.request, each.choice or 0) for each in chunks]
+        cells = _plan_states(cache, decodes, chunks)
         joined = [(tables[index].slot, *owners[index]) for index in cache.give_slots(tables)]
-        return cls(cache.begin_step(), decodes, chunks, [table.slot for table in tables], joined)
+        slots = [table.slot for table in tables]
+        return cls(cache.begin_step(), decodes, chunks, slots, joined, cells)
+
+    def begin_again(self, cache: CacheManager) -> "SchedulerOutput":
+        """The same for a step whose sequences have their slots already."""
+        cells = _plan_states(cache, self.decodes, self.chunks)
+        return self._replace(changes=cache.begin_step(), cells=cells)
 
     @property
     def token_count(self) -> int:
@@ -122,3 +132,11 @@ class SchedulerOutput(NamedTuple):
         for chunk in self.chunks:
             ranges.append(range(first, first := first + len(chunk.scored) + len(chunk.samples)))
         return ranges
+
+
+def _plan_states(cache: CacheManager, decodes: Decodes, chunks: Sequence[Chunk]) -> list[StepCells]:
+    if not cache.capacity.state_blocks:
+        return []
+    spans = [(table, at, 1) for table, at in zip(decodes.tables, decodes.positions, strict=True)]
+    spans += [(chunk.table, chunk.start, len(chunk.tokens)) for chunk in chunks]
+    return [table.states.plan(at, at + count) for table, at, count in spans if table.states]

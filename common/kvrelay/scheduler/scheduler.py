@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 
 from kvrelay.cache.keys import group_key
 from kvrelay.cache.manager import CacheManager
+from kvrelay.cache.table import BlockTable
 from kvrelay.scheduler.events import (
     Admitted,
     Computed,
@@ -31,6 +32,7 @@ from kvrelay.scheduler.step_cost import StepCost
 from kvrelay_kernels.sampled import Logprobs, SamplerOutput
 
 MOST_SKIPPED = 16  # How far admission looks behind requests that do not fit.
+SPARE_STATES = 2  # Admission leaves room for so many snapshots, or a busy pool would take none.
 
 State = TypeVar("State", bound=RequestState)
 
@@ -66,9 +68,8 @@ class Scheduler(ABC, Generic[State]):
         self.running: list[State] = []
         self.states: dict[EngineRequest, State] = {}
         self._chunker = PromptChunker(context.options.most_per_prompt)
-        self._changes = (
-            0  # Rises when a request or a choice comes, goes, or gets on with its prompt.
-        )
+        # Rises when a request or a choice comes, goes, or gets on with its prompt.
+        self._changes = 0
         self._at_admission = 0, 0  # That count, and the free blocks, at the last admission.
 
     def submit(self, request: EngineRequest) -> None:
@@ -166,6 +167,7 @@ class Scheduler(ABC, Generic[State]):
         if self.waiting and (self._changes, self.pool.free) > self._at_admission:
             self._admit_into(self._unclaimed_seats())
             self._at_admission = self._changes, self.pool.free
+        self.cache.is_short &= bool(self.waiting)
 
     @abstractmethod
     def _new_state(self, request: EngineRequest) -> State: ...
@@ -200,7 +202,7 @@ class Scheduler(ABC, Generic[State]):
             if self._is_following(state) or self._find_leader(state, hit := state.prompt.find()):
                 continue
             may_pass = all(each.overtaken_by + state.size < each.size for each in skipped)
-            if not (may_pass and state.admit(hit, self.pool.free - wanted)):
+            if not (may_pass and self._take_blocks(state, hit, wanted)):
                 skipped.append(state)
                 continue
             seats -= self._seats_claimed(state)
@@ -212,6 +214,15 @@ class Scheduler(ABC, Generic[State]):
             self.events.append(Admitted(state.request, state.prompt))
             if hit:
                 self._reuse(state, 0, state.prompt.computed)
+        self.cache.is_short = bool(skipped)
+
+    def _take_blocks(self, state: State, hit: int, wanted: int) -> bool:
+        """Unless that leaves fewer than `wanted`."""
+        wanted += SPARE_STATES * self.capacity.state_blocks if self.running else 0
+        while not state.admit(hit, self.pool.free - wanted):
+            if not self.cache.reclaim():
+                return False
+        return True
 
     def _is_following(self, state: State) -> bool:
         if state.leader:
@@ -245,8 +256,11 @@ class Scheduler(ABC, Generic[State]):
             prompt, table = state.prompt, state.prompt.table
             while state.request in self.states and table.room < prompt.length:
                 grown = table.grow(prompt.computed, prompt.length, self.pool.free)
-                if grown or table.room > prompt.computed or not self._preempt_for(state):
+                if grown or table.room > prompt.computed or not self._free_blocks_for(state):
                     break
+
+    def _free_blocks_for(self, state: State) -> bool:
+        return self.cache.reclaim() or self._preempt_for(state)
 
     def _preempt_for(self, state: State) -> bool:
         """Ends the running request that is last in rank, unless that is this one.
@@ -262,7 +276,7 @@ class Scheduler(ABC, Generic[State]):
     ) -> None:
         """For a chunk of the prompt."""
         if any(sampled.tokens[index] < 0 for index in indices):
-            self._fail_not_finite(state, state.prompt.keys)
+            self._fail_not_finite(state, state.prompt.keys, state.prompt.table)
             return
         request, end = state.request, chunk.start + len(chunk.tokens)
         self.events.append(Computed(request, end))
@@ -290,11 +304,12 @@ class Scheduler(ABC, Generic[State]):
             event.finishes[index] = finish
             self._drop_choice(self.states[choice.request], choice.index)
 
-    def _fail_not_finite(self, state: State, keys: Sequence[bytes]) -> None:
+    def _fail_not_finite(self, state: State, keys: Sequence[bytes], table: BlockTable) -> None:
         """Any of the sequence's KV may be the cause, even in blocks that its windows have left."""
+        self._end(state, Outcome.NOT_FINITE)  # First, since that may add snapshots to the cache.
         groups = range(len(self.capacity.groups))
         self.pool.invalidate(group_key(key, group) for key in keys for group in groups)
-        self._end(state, Outcome.NOT_FINITE)
+        self.pool.invalidate(table.states.keys_used() if table.states else ())
 
     def _drop_choice(self, state: State, index: int) -> None:
         state.drop_choice(index)

@@ -50,7 +50,7 @@ class RequestState:
         prompt = self.prompt
         if not self.prompt_left or prompt.table.room >= prompt.length:
             return 0
-        return len(prompt.table.holes(prompt.table.next_blocks(prompt.computed, prompt.length)))
+        return prompt.table.lacking(prompt.computed, prompt.length)
 
     def awaiting_masks(self) -> dict[int, Choice]:
         """The choices that are to sample here, but lack their grammar's masks."""

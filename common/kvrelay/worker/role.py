@@ -149,10 +149,7 @@ class Role:
             then(failure)
             self.context.wake()
 
-        blocks, positions = (
-            [each[:] for each in prompt.table.groups],
-            range(prompt.computed, tokens),
-        )
+        blocks, positions = prompt.table.to_transfer(tokens), range(prompt.computed, tokens)
         pull = Pull(peer, lease_id, blocks, positions, attempt.record.on_transfer)
         attempt.cancel_fetch = self.context.start_pull(pull, pulled)
 
@@ -165,7 +162,7 @@ class Role:
             on_end(delivered)
             self.context.wake()
 
-        return self.context.leases.grant(table.groups, tokens, ended)
+        return self.context.leases.grant(table.to_transfer(tokens), tokens, ended)
 
     def can_hand_over(self, attempt: Attempt) -> bool:
         """Whether another worker could take the attempt over with little work lost."""

@@ -80,7 +80,8 @@ async def serve_worker(
     runner, capacity, groups = engine.runner, engine.capacity, engine.capacity.groups
     leases = Leases(capacity.block_size)
     writer, lanes = PoolWriter(engine.context.cache, engine.wake), settings.require_lane or ()
-    reader = KvReader(engine.cache, groups, writer, fingerprint, transport, tls, lanes)
+    state = engine.profile.loader.state_floats
+    reader = KvReader(engine.cache, groups, writer, fingerprint, transport, tls, lanes, state)
     # Bound only after loading, so that an earlier probe is refused instead of left waiting.
     monitor_socket = listen(settings.host, settings.metrics_port, "--metrics-port")
     dtypes = (engine.weights_dtype, DTYPE_NAMES[runner.cache.layout.dtype])
@@ -99,7 +100,8 @@ async def serve_worker(
         max_sequences=capacity.max_sequences,
         block_size=capacity.block_size,
         kv_blocks_total=capacity.blocks,
-        cache_groups=describe_groups(groups),
+        cache_groups=describe_groups(groups, state),
+        state_blocks=capacity.state_blocks,
         chunk_tokens=capacity.chunk_tokens,
         metrics_port=monitor_socket.getsockname()[1],
         device=str(runner.kernels.device),
@@ -111,7 +113,7 @@ async def serve_worker(
     )
     if not settings.no_prefix_cache:
         model = engine.weights_digest, fingerprint.config, fingerprint.tokenizer, info.numerics_id
-        layout = info.block_size, *(each.window for each in info.cache_groups)
+        layout = info.block_size, *(each.state_floats or each.window for each in info.cache_groups)
         info.cache_space = digest(*(str(part).encode() for part in (*model, *layout)))
     engine.context.cache.pool.watchers.append(landmarks := Landmarks())
     gibs: dict[Store, float] = {HostStore(): settings.kv_host_gib} if settings.kv_host_gib else {}
@@ -132,7 +134,9 @@ async def serve_worker(
         each.new_record = partial(AttemptRecord, metrics, lambda: engine.step_ns)
 
     worker_service: Any = WorkerService(lifecycle, info, status)
-    source_service: Any = KvSource(engine.cache, groups, leases, fingerprint, boot_id, transport)
+    source_service: Any = KvSource(
+        engine.cache, groups, leases, fingerprint, boot_id, transport, state
+    )
     worker_pb2_grpc.add_WorkerServicer_to_server(worker_service, server)
     kv_pb2_grpc.add_KvSourceServicer_to_server(source_service, server)
     health = Health(server, lambda: lifecycle.role.state == pb.Condition.STATE_READY)
@@ -152,7 +156,7 @@ async def serve_worker(
     log.info(
         "ready on %s: %s kernels, %s weights, %s KV for %d tokens, over %s",
         *(join_address(settings.host, port), backend, *dtypes),
-        *(capacity.blocks // len(groups) * capacity.block_size, transport.name),
+        *(capacity.tokens, transport.name),
     )
 
     async def drain() -> None:

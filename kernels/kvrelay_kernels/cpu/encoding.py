@@ -63,4 +63,15 @@ def _computed_fields(kind: Any, value: object, batch: Batch) -> dict[str, Any]:
                 "table_stride": tables.groups * tables.width,
                 "codes": [quantized_kv.describe(code) for code in layout.codes],
             }
+        case ops.StateLayer():
+            layout, tables = batch.cache.layout, batch.tables
+            return {
+                "data": pointer(batch.cache.memory),
+                "layers": layout.layers,
+                "heads": layout.heads,
+                "piece_floats": layout.share_floats // layout.layers,
+                "tables": pointer(tables.blocks[(tables.groups - 1) * tables.width :]),
+                "table_stride": tables.groups * tables.width,
+                "state_blocks": tables.state_blocks,
+            }
     return {}

@@ -85,6 +85,7 @@ def run_attend(op: ops.Attend, step: Step) -> None:
         SCALE=op.scale * math.log2(math.e),
         CAP=op.cap * math.log2(math.e),
         WINDOW=op.window,
+        SKIPS_FIRST=op.skips_first,
         KEY_FORMAT=unpacking.format_of(key_code),
         VALUE_FORMAT=unpacking.format_of(value_code),
         num_warps=4 if key_bytes <= 256 else 8,
@@ -228,6 +229,7 @@ def _attend(
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
     WINDOW: tl.constexpr,
+    SKIPS_FIRST: tl.constexpr,
     KEY_FORMAT: tl.constexpr,
     VALUE_FORMAT: tl.constexpr,
 ) -> None:
@@ -270,6 +272,8 @@ def _attend(
             scores = capped(scores, CAP / SCALE)
             if WINDOW:
                 scores = tl.where(at[None, :] > position[:, None] - WINDOW, scores, float("-inf"))
+            if SKIPS_FIRST:
+                scores = tl.where(at[None, :] > 0, scores, float("-inf"))
             if start + KEYS > lowest + 1:
                 scores = tl.where(at[None, :] <= position[:, None], scores, float("-inf"))
             new_top = tl.maximum(own_top, tl.max(scores, 1) * SCALE)

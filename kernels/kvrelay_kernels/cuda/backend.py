@@ -10,7 +10,7 @@ from triton import next_power_of_2
 from kvrelay_kernels import ops
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.checks import require
-from kvrelay_kernels.cuda import attention, by_row, experts, matmul, sample, weights
+from kvrelay_kernels.cuda import attention, by_row, experts, matmul, recurrent, sample, weights
 from kvrelay_kernels.cuda.devices import describe
 from kvrelay_kernels.cuda.kv import compile_transfers
 from kvrelay_kernels.cuda.language import INTERPRETED
@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 NUMERICS_VERSION = 1
 MOST_SAMPLES = 1 << 16
 MOST_ROWS_IN_A_GRAPH = 512  # A larger step takes longer to compute than to queue.
-REPLAY = ops.replay_table(vars(attention) | vars(by_row) | vars(experts) | vars(matmul))
+REPLAY = ops.replay_table(
+    vars(attention) | vars(by_row) | vars(experts) | vars(matmul) | vars(recurrent)
+)
 
 
 class CudaKernels(ops.QueuingKernels):
@@ -120,7 +122,7 @@ class Program:
             else:
                 self._queue(op, op.batch.rows, self._batches[op.batch].tiles)
             kernels.queued += 1
-            if kernels.stream and isinstance(op, ops.Attend):
+            if kernels.stream and isinstance(op, ops.Attend | ops.Scan):
                 kernels.events.append(kernels.stream.record_event())
 
     def compile(self) -> list[int]:

@@ -42,6 +42,18 @@ def run_add_normed(op: ops.AddNormed, step: Step) -> None:
     copy_rows(step, op.x, op.out, op.norm, ADD=True)
 
 
+def run_norm_groups(op: ops.NormGroups, step: Step) -> None:
+    width, (weight, _, epsilon) = op.x.shape[1], parts_of(op.norm)
+    launch(
+        *(_norm_groups, (step.rows, width // op.size), step.batch.counts),
+        *(op.x, weight, epsilon, op.out),
+        STRIDE=width,
+        PERIOD=op.sizes["period"],
+        SIZE=op.size,
+        **over_a_row(op.size),
+    )
+
+
 def run_copy_columns(op: ops.CopyColumns, step: Step) -> None:
     copy_rows(step, op.x, op.out[:, op.at : op.at + op.count], op.norm, FIRST=op.first)
 
@@ -92,6 +104,28 @@ def _embed(
     if by_position is not None:
         values += tl.load(by_position + tl.load(positions + row) * INPUTS + k, held, 0.0)
     tl.store(out + row * INPUTS + k, values, k < INPUTS)
+
+
+@kernel
+def _norm_groups(
+    counts: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    epsilon: float,
+    out: Pointer,
+    STRIDE: tl.constexpr,
+    PERIOD: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row, k = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    if row >= count_rows(counts):
+        return
+    column = tl.program_id(1) * SIZE + k
+    values = tl.load(x + row * STRIDE + column, k < SIZE, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values) / SIZE + epsilon)
+    values *= tl.load(weight + column % PERIOD, k < SIZE, 0.0)
+    tl.store(out + row * STRIDE + column, values, k < SIZE)
 
 
 @kernel

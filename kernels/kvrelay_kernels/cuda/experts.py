@@ -5,7 +5,7 @@ from triton import next_power_of_2
 
 from kvrelay_kernels import ops
 from kvrelay_kernels.cuda.by_row import over_a_row
-from kvrelay_kernels.cuda.language import Block, Pointer, count_rows, kernel
+from kvrelay_kernels.cuda.language import Block, Pointer, activate, count_rows, kernel
 from kvrelay_kernels.cuda.launch import Step, launch
 
 SORT_LANES = tl.constexpr(1024)
@@ -14,10 +14,14 @@ SORT_LANES = tl.constexpr(1024)
 def run_route(op: ops.Route, step: Step) -> None:
     routes = op.routes
     launch(
-        *(_pick, (step.rows,), step.batch.counts, op.scores, routes.chosen, routes.weights),
+        *(_pick, (step.rows,), step.batch.counts, op.scores, op.bias, routes.chosen),
+        *(routes.weights, float(op.scale), float(op.epsilon)),
         EXPERTS=routes.experts,
         TOP_K=routes.top_k,
         RENORMALIZE=op.renormalize,
+        SIGMOID=op.sigmoid,
+        GROUPS=op.groups,
+        TOP_GROUPS=op.top_groups,
         WIDTH=next_power_of_2(routes.experts),
         num_warps=1,
     )
@@ -27,7 +31,7 @@ def run_route(op: ops.Route, step: Step) -> None:
 
 def run_combine(op: ops.Combine, step: Step) -> None:
     count, arguments = op.x.shape[1], (step.batch.counts, op.x, op.routes.weights, op.out)
-    sizes = {"TOP_K": op.routes.top_k, "COUNT": count}
+    sizes = {"TOP_K": op.routes.top_k, "COUNT": count, "ACCUMULATE": op.accumulate}
     launch(_combine, (step.rows,), *arguments, **sizes, **over_a_row(count))
 
 
@@ -46,31 +50,66 @@ def find_tile(
 
 
 @kernel
+def _ranks(merit: Block, PICKS: tl.constexpr) -> Block:
+    """Each entry's place among the largest, lower index first among equals, or else PICKS."""
+    index, rank = tl.arange(0, merit.shape[0]), tl.full(merit.shape, PICKS, tl.int32)
+    merit = tl.where(merit == merit, merit, float("inf"))  # A NaN is chosen, so that it shows.
+    for place in range(PICKS):
+        left = tl.where(rank < PICKS, float("-inf"), merit)
+        best = tl.min(tl.where((rank == PICKS) & (left == tl.max(left)), index, merit.shape[0]))
+        rank = tl.where(index == best, place, rank)
+    return rank
+
+
+@kernel
+def _in_best_groups(
+    merit: Block, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+) -> Block:
+    expert, group = tl.arange(0, merit.shape[0])[None, :], tl.arange(0, next_power_of_2(GROUPS))
+    member = expert // SIZE == group[:, None]
+    own = tl.where(member, merit[None, :], float("-inf"))
+    second = tl.where(expert == tl.argmax(own, 1)[:, None], float("-inf"), own)
+    kept = _ranks(tl.max(own, 1) + tl.max(second, 1), TOP_GROUPS) < TOP_GROUPS
+    return tl.max((member & kept[:, None]).to(tl.int32), 0) > 0
+
+
+@kernel
 def _pick(
     counts: Pointer,
     scores: Pointer,
+    bias: Pointer,
     chosen: Pointer,
     weights: Pointer,
+    scale: float,
+    epsilon: float,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     row, expert = tl.program_id(0), tl.arange(0, WIDTH)
     if row >= count_rows(counts):
         return
-    score = tl.load(scores + row * EXPERTS + expert, expert < EXPERTS, float("-inf"))
-    weight = tl.exp(score - tl.max(score))
-    score = tl.where(score == score, score, float("inf"))  # A NaN is chosen, so that it shows.
-    rank = tl.full((WIDTH,), TOP_K, tl.int32)
-    for place in range(TOP_K):
-        left = tl.where(rank < TOP_K, float("-inf"), score)
-        best = tl.min(tl.where((rank == TOP_K) & (left == tl.max(left)), expert, WIDTH))
-        rank = tl.where(expert == best, place, rank)
+    merit = tl.load(scores + row * EXPERTS + expert, expert < EXPERTS, float("-inf"))
+    if SIGMOID:
+        weight = activate(merit, "SIGMOID")
+        merit = weight if bias is None else weight + tl.load(bias + expert, expert < EXPERTS, 0.0)
+        merit = tl.where(expert < EXPERTS, merit, float("-inf"))
+        if TOP_GROUPS < GROUPS:
+            kept = _in_best_groups(merit, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
+            merit = tl.where(kept, merit, float("-inf"))
+    else:
+        weight = tl.exp(merit - tl.max(merit))
+    rank = _ranks(merit, TOP_K)
     if RENORMALIZE:
-        weight = tl.where(rank < TOP_K, weight, 0.0)
+        weight /= tl.sum(tl.where(rank < TOP_K, weight, 0.0)) + epsilon
+    elif not SIGMOID:
+        weight /= tl.sum(weight)
     tl.store(chosen + row * TOP_K + rank, expert, rank < TOP_K)
-    tl.store(weights + row * TOP_K + rank, weight / tl.sum(weight), rank < TOP_K)
+    tl.store(weights + row * TOP_K + rank, weight * scale, rank < TOP_K)
 
 
 @kernel
@@ -103,12 +142,15 @@ def _combine(
     out: Pointer,
     TOP_K: tl.constexpr,
     COUNT: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     row, k = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     if row >= count_rows(counts):
         return
-    sums = tl.load(out + row * COUNT + k, k < COUNT)
+    sums = (
+        tl.load(out + row * COUNT + k, k < COUNT) if ACCUMULATE else tl.zeros((WIDTH,), tl.float32)
+    )
     for rank in tl.static_range(TOP_K):
         assignment = row * TOP_K + rank
         sums += tl.load(x + assignment * COUNT + k, k < COUNT) * tl.load(weights + assignment)

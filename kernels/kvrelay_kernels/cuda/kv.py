@@ -26,6 +26,12 @@ WORDS, ELEMENTS = tl.constexpr(4096), tl.constexpr(1024)  # What a program takes
 class CudaKvCache(KvCache):
     """Calls are synchronous, on a stream of their own, so they do not wait for a running step."""
 
+    def fill_state(self, blocks: Sequence[int], floats: range, source: KvCache) -> None:
+        with torch.cuda.stream(stream := _transfer_stream(self.memory.device)):
+            super().fill_state(blocks, floats, source)
+            if stream:
+                stream.synchronize()
+
     def _checksums(self, blocks: Sequence[int]) -> list[int]:
         words, device = self.memory.view(torch.int64), self.memory.device
         with torch.cuda.stream(_transfer_stream(device)):

@@ -31,6 +31,19 @@ def count_rows(counts: Pointer) -> Block:
 
 
 @kernel
+def activate(x: Block, ACTIVATION: tl.constexpr) -> Block:
+    if ACTIVATION == "SILU":
+        x /= 1 + tl.exp(-x)
+    elif ACTIVATION == "GELU":
+        x /= 1 + tl.exp(-x * (1.5957691216 + 0.0713548163 * x * x))
+    elif ACTIVATION == "SIGMOID":
+        x = 1 / (1 + tl.exp(-x))
+    elif ACTIVATION == "SQUARED_RELU":
+        x = tl.where(x < 0, 0.0, x * x)
+    return x
+
+
+@kernel
 def capped(x: Block, CAP: tl.constexpr) -> Block:
     """CAP * tanh(x / CAP), or x itself if CAP is 0."""
     if CAP > 0:

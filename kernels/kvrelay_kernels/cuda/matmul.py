@@ -16,8 +16,8 @@ from kvrelay_kernels.cuda.by_row import copy_rows
 from kvrelay_kernels.cuda.experts import find_tile
 from kvrelay_kernels.cuda.language import (
     HOPPER,
-    Block,
     Pointer,
+    activate,
     capped,
     count_rows,
     dot,
@@ -104,6 +104,7 @@ def run_matmul(op: ops.Matmul, step: Step) -> None:
         CAP=float(op.cap),
         SCALE=float(op.scale),
         ACCUMULATE=op.accumulate,
+        MULTIPLY=op.multiply,
         TILE_ROWS=tile.rows,
         TILE_COLUMNS=tile.columns,
         UNROLL=tile.unroll,
@@ -115,15 +116,6 @@ def run_matmul(op: ops.Matmul, step: Step) -> None:
 
 def _input_dtype(weights: Matrix) -> torch.dtype:
     return torch.bfloat16 if weights.run else weights.data.dtype
-
-
-@kernel
-def _activate(x: Block, ACTIVATION: tl.constexpr) -> Block:
-    if ACTIVATION == "SILU":
-        x /= 1 + tl.exp(-x)
-    elif ACTIVATION == "GELU":
-        x /= 1 + tl.exp(-x * (1.5957691216 + 0.0713548163 * x * x))
-    return x
 
 
 @kernel
@@ -147,6 +139,7 @@ def _multiply(
     CAP: tl.constexpr,
     SCALE: tl.constexpr,
     ACCUMULATE: tl.constexpr,
+    MULTIPLY: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
@@ -186,9 +179,9 @@ def _multiply(
     results = tl.trans(sums)
     if GATED:
         gate, up = tl.split(tl.reshape(results, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
-        results = _activate(gate, ACTIVATION) * up
+        results = activate(gate, ACTIVATION) * up
     else:
-        results = _activate(results, ACTIVATION)
+        results = activate(results, ACTIVATION)
     results = capped(results, CAP)
     if SCALE != 1:
         results *= SCALE
@@ -196,6 +189,8 @@ def _multiply(
         row = tl.load(sorted_rows + row, live, 0).to(tl.int64)
     output = tl.program_id(1) * results.shape[1] + tl.arange(0, results.shape[1])[None, :]
     target, wanted = out + row * OUTPUTS + output, live & (output < OUTPUTS)
+    if MULTIPLY:
+        results *= tl.load(target, wanted)
     if ACCUMULATE:
         results += tl.load(target, wanted)
     tl.store(target, results, wanted)

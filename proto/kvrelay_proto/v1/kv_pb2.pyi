@@ -333,16 +333,23 @@ class CacheGroup(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WINDOW_FIELD_NUMBER: _builtins.int
+    STATE_FLOATS_FIELD_NUMBER: _builtins.int
     window: _builtins.int
     """A token attends to only so many positions, its own among them. Zero for full attention."""
+    state_floats: _builtins.int
+    """If not zero, this group comes last, and is the recurrent state of all layers instead of KV. It
+    has so many float32 for each of the layout's heads. They fill that head's bytes of one layer
+    after another, and of one block after another, whatever the layout's dtype.
+    """
     def __init__(
         self,
         *,
         window: _builtins.int = ...,
+        state_floats: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["state_floats", b"state_floats", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -391,7 +398,9 @@ class Range(_message.Message):
     start: _builtins.int
     end: _builtins.int
     group: _builtins.int
-    """An index into the layout's groups. A group's first block may hold anything before the window."""
+    """An index into the layout's groups. A group's first block may hold anything before the window.
+    Recurrent state has one range, from 0 to the lease's end, with all of the state's blocks.
+    """
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property

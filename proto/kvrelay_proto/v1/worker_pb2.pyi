@@ -347,6 +347,7 @@ class WorkerInfo(_message.Message):
     ADAPTER_FIELD_NUMBER: _builtins.int
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     CHUNK_TOKENS_FIELD_NUMBER: _builtins.int
+    STATE_BLOCKS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     boot_id: _builtins.str
     """New at each start, which tells a restarted worker from its predecessor at the same address."""
@@ -386,6 +387,8 @@ class WorkerInfo(_message.Message):
     adapter: _builtins.str
     chunk_tokens: _builtins.int
     """The most prompt tokens in a step, which decides how many blocks a window holds."""
+    state_blocks: _builtins.int
+    """How many of the pool's blocks one recurrent state takes. Zero if the model has none."""
     @_builtins.property
     def fingerprint(self) -> _kv_pb2.Fingerprint: ...
     @_builtins.property
@@ -423,10 +426,11 @@ class WorkerInfo(_message.Message):
         adapter: _builtins.str = ...,
         cache_groups: _abc.Iterable[_kv_pb2.CacheGroup] | None = ...,
         chunk_tokens: _builtins.int = ...,
+        state_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "protocol", b"protocol"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "block_size", b"block_size", "boot_id", b"boot_id", "cache_groups", b"cache_groups", "cache_space", b"cache_space", "chunk_tokens", b"chunk_tokens", "device", b"device", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "model", b"model", "numerics_id", b"numerics_id", "pid", b"pid", "protocol", b"protocol", "role", b"role", "short_context", b"short_context", "speculation", b"speculation", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "block_size", b"block_size", "boot_id", b"boot_id", "cache_groups", b"cache_groups", "cache_space", b"cache_space", "chunk_tokens", b"chunk_tokens", "device", b"device", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "model", b"model", "numerics_id", b"numerics_id", "pid", b"pid", "protocol", b"protocol", "role", b"role", "short_context", b"short_context", "speculation", b"speculation", "state_blocks", b"state_blocks", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -52,7 +52,7 @@ class DecodeScheduler(Scheduler[AnswerState]):
     def schedule(self) -> SchedulerOutput | None:
         """While the same streams only decode, each step is the last one moved on by a token."""
         if self._steady and self._steady[0] == self._changes:
-            return self._steady[1]._replace(changes=self.cache.begin_step())
+            return self._steady[1].begin_again(self.cache)
         self._steady, output = None, super().schedule()
         may_park = self.waiting and any(state.may_park for state in self.running)
         whole = output and 0 < len(output.slots) == len(self.streams())
@@ -154,7 +154,7 @@ class DecodeScheduler(Scheduler[AnswerState]):
         for stream in [each for each in self.streams() if each.length > each.table.room]:
             while not (stream.ended or stream.parked):
                 grown = stream.table.grow(stream.position, stream.length, self.pool.free)
-                if grown or not self._preempt_for(self.states[stream.request]):
+                if grown or not self._free_blocks_for(self.states[stream.request]):
                     break
 
     def _preempt_for(self, state: AnswerState) -> bool:
@@ -204,22 +204,28 @@ class DecodeScheduler(Scheduler[AnswerState]):
         elif stream := state.choices.get(chunk.choice):
             rejected = chunk.drafts - chunk.accepted(sampled.tokens[indices.start : indices.stop])
             indices = indices[: len(indices) - rejected]
-            if any(sampled.tokens[index] < 0 for index in indices):
-                if chunk.drafts:  # A draft's own KV may be the cause, so it tries again without.
-                    stream.draft = ()
-                else:
-                    self._fail_stream(stream)
-                return
-            stream.position += len(chunk.tokens) - chunk.drafts
-            for order, index in enumerate(indices):
-                if not stream.ended:
-                    stream.position += bool(order)
-                    stream.finish_blocks()
-                    self._append(state, stream, sampled.tokens[index], sampled.logprobs.get(index))
-            if not indices:
+            if all(sampled.tokens[index] >= 0 for index in indices):
+                stream.position += len(chunk.tokens) - chunk.drafts
+                self._take_samples(state, stream, sampled, indices)
+            elif chunk.drafts:  # A draft's own KV may be the cause, so it tries again without.
+                stream.draft = ()
+            else:
+                self._fail_stream(stream)
+            stream.forget_draft_states()
+
+    def _take_samples(
+        self, state: AnswerState, stream: Stream, sampled: SamplerOutput, indices: range
+    ) -> None:
+        """Each after the first stands for an accepted token of the draft."""
+        for order, index in enumerate(indices):
+            if not stream.ended:
+                stream.position += bool(order)
                 stream.finish_blocks()
+                self._append(state, stream, sampled.tokens[index], sampled.logprobs.get(index))
+        if not indices:
+            stream.finish_blocks()
 
     def _fail_stream(self, stream: Stream) -> None:
         prompt = (state := self.states[stream.request]).prompt
         answer = prompt.chain.fork().extend(stream.generated) if stream.chain else []
-        self._fail_not_finite(state, prompt.keys + answer)
+        self._fail_not_finite(state, prompt.keys + answer, stream.table)

@@ -1,5 +1,7 @@
 """A request on decode: its prompt, and a block table for each choice's answer."""
 
+import itertools
+
 from kvrelay.cache.keys import Chain
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.specs import blocks_for
@@ -49,7 +51,7 @@ class Stream(Choice):
     def blocks_wanted(self) -> int:
         if (target := self.needed_length) <= self.table.room:
             return 0
-        return len(self.table.holes(self.table.next_blocks(self.position, target)))
+        return self.table.lacking(self.position, target)
 
     def append(self, token: int) -> None:
         super().append(token)
@@ -67,6 +69,19 @@ class Stream(Choice):
             self.table.add_to_cache(first, keys)
         self.table.slide(self.position)
 
+    def pin_draft_states(self, most: int) -> int:
+        """Keeps a recurrent state after each of its next tokens, since the next may be wrong.
+
+        Returns for how many there is room.
+        """
+        if not (states := self.table.states):
+            return most
+        return len(list(itertools.takewhile(states.pin, range(self.length, self.length + most))))
+
+    def forget_draft_states(self) -> None:
+        if self.table.states:
+            self.table.states.unpin_after(self.position)
+
     def replay_chunk(self, budget: int) -> Chunk:
         """Computes tokens that it generated earlier, and samples the next if it catches up."""
         prompt, end = len(self.request.prompt), min(self.position + budget + 1, self.table.room)
@@ -77,7 +92,11 @@ class Stream(Choice):
     def draft_chunk(self, most: int) -> Chunk | None:
         """Its last token and at most so many of its draft, with a sample after each."""
         most = min(most, len(self.masks) - 1) if self.masks else most
-        if not (draft := (self.draft or ())[:most]):
+        draft = (self.draft or ())[:most]
+        if not (
+            draft := draft[: max(self.pin_draft_states(len(draft) + 1) - 1, 0)] if draft else ()
+        ):
+            self.forget_draft_states()
             return None
         samples = [self.sample(draft[:count]) for count in range(len(draft) + 1)]
         tokens = [self.generated[-1], *draft]
@@ -89,6 +108,7 @@ class Stream(Choice):
 class AnswerState(RequestState):
     """Choices share the prompt's full blocks. The first takes over its partial one, and the others
     get a copy. If together they outgrow the pool, some are parked and later replay their tokens.
+    Each goes on from the prompt's recurrent state, if there is one, with a state of its own.
     """
 
     choices: dict[int, Stream]
@@ -104,8 +124,10 @@ class AnswerState(RequestState):
         """The choices that are not parked."""
         self.streams: list[Stream] = []
         """Those of them that have their prompt and a first token, so that steps can take them."""
-        while any(request.choices.values()) and self.holds_too_much():
-            self.park_last()  # A resumed request's choices may have outgrown the pool together.
+        # Resumed choices may have outgrown the pool together, and so may their recurrent states.
+        starts_large = any(request.choices.values()) or cache.capacity.state_blocks
+        while starts_large and self.holds_too_much():
+            self.park_last()
 
     @property
     def sequences(self) -> int:
@@ -124,13 +146,19 @@ class AnswerState(RequestState):
         length, table, streams = self.prompt.length, self.prompt.table, self.choices.values()
         own = sum(sum(map(len, table.next_blocks(length, each.needed_length))) for each in streams)
         taken_over = len(table.groups) if streams and length % self._size else 0
+        own += self._cache.capacity.state_blocks * len(self.active) if self.may_park else 0
         if not super().admit(hit, spare - own + taken_over):
             return False
         tail = table.tail(length)
         whole = [range(each.start, length // self._size) for each in tail]
         for order, stream in enumerate(streams):
-            stream.table = table.fork(whole if order else tail)
-            stream.table.grow(length, stream.needed_length, own)
+            stream.table = table.fork(whole if order else tail, takes_over=not self.may_park)
+            if states := stream.table.states:
+                states.takes_snapshots = bool(stream.chain)
+            if stream.parked:
+                stream.table.allocate(table.next_blocks(length, length), own)
+            else:
+                stream.table.grow(length, stream.needed_length, own)
             if self.may_park:  # It would replay from the end of the prompt, so it keeps that.
                 stream.table.first_released = [each.stop for each in tail]
         return True
@@ -180,7 +208,8 @@ class AnswerState(RequestState):
         stream.parked, stream.draft, stream.masks = True, None, stream.masks and stream.masks[:1]
         stream.table.truncate(kept)
         stream.plain_until = 0
-        stream.position = min(stream.position, kept * self._size)
+        replays_from = self.prompt.length if stream.table.states else kept * self._size
+        stream.position = min(stream.position, replays_from)
         if chain := self._new_chain():
             chain.extend(stream.generated[: stream.position - self.prompt.length])
             stream.chain = chain

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from kvrelay.cache.proto import describe_groups
 from kvrelay.cache.specs import CacheSpec
 from kvrelay.cache.transfer.pull import TransferError
 from kvrelay.engine.settings import MAX_BLOCK_SIZE
@@ -14,7 +13,7 @@ from kvrelay_proto.v1 import kv_pb2
 MAX_BLOCK_BYTES = 2 << 30
 
 
-def describe_layout(layout: KvLayout, groups: Sequence[CacheSpec]) -> kv_pb2.KvLayout:
+def describe_layout(layout: KvLayout, groups: Sequence[kv_pb2.CacheGroup]) -> kv_pb2.KvLayout:
     return kv_pb2.KvLayout(
         layers=layout.layers,
         heads=layout.heads,
@@ -22,12 +21,12 @@ def describe_layout(layout: KvLayout, groups: Sequence[CacheSpec]) -> kv_pb2.KvL
         block_size=layout.block_size,
         dtype=DTYPE_NAMES[layout.dtype],
         by_token=layout.by_token,
-        groups=describe_groups(groups),
+        groups=groups,
     )
 
 
 def convertible_layout(
-    offer: kv_pb2.Offer, ours: KvLayout, groups: Sequence[CacheSpec]
+    offer: kv_pb2.Offer, ours: KvLayout, groups: Sequence[kv_pb2.CacheGroup]
 ) -> KvLayout:
     """Returns the source's layout, if it has the same groups, layers, heads and dims as ours."""
     theirs, heads = offer.layout, [each.heads for each in offer.slices]
@@ -35,7 +34,7 @@ def convertible_layout(
         raise TransferError(f"the source's slices have {heads[:64]} of {theirs.heads} heads")
     shape = (ours.layers, ours.heads, ours.head_dim)
     same_shape = (theirs.layers, theirs.heads, theirs.head_dim) == shape
-    same_shape &= list(theirs.groups) == describe_groups(groups)
+    same_shape &= list(theirs.groups) == list(groups)
     if same_shape and 0 < theirs.block_size <= MAX_BLOCK_SIZE and theirs.dtype in KV_DTYPES:
         with suppress(ValueError):  # A quantized dtype does not suit every head_dim.
             layout = KvLayout(*shape, theirs.block_size, KV_DTYPES[theirs.dtype], theirs.by_token)

@@ -36,7 +36,7 @@ class Pull(NamedTuple):
     peer: Peer
     lease_id: str
     blocks: Sequence[Sequence[int]]
-    """Each cache group's block table in our pool."""
+    """Each cache group's block table in our pool, and last the blocks for any recurrent state."""
     positions: range
     """They end where the lease does. Each group gets only those that it still attends to."""
     report: Callable[[Transfer], None] = lambda transfer: None

@@ -37,6 +37,9 @@ log = logging.getLogger(__name__)
 IDLE_PEER_PERIODS = 1200  # Ten minutes, after which a peer's connections are dropped.
 LEASE_MS = range(100, 60_001)  # The lease times that a source may offer. They are our timeout too.
 
+_Copy = tuple[Sequence[int], Callable[[], None]]
+"""Some of our blocks, and a function that writes staged bytes to them."""
+
 
 class ChecksumError(TransferError):
     """The bytes that arrived are not those that the source announced."""
@@ -134,10 +137,12 @@ class KvReader:
     transport: Transport
     tls: ClusterTls | None = None
     required_lanes: Sequence[str] = ()
+    state_floats: int = 0
     bytes_received: int = 0
 
     def __post_init__(self) -> None:
         self._staging = Staging(self.transport, self.cache.parts[0])
+        self._described = describe_groups(self.groups, self.state_floats)
         self._peers: dict[str, _Connection] = {}
 
     def start_pull(self, pull: Pull, done: OnPulled) -> Callable[[], object]:
@@ -170,7 +175,7 @@ class KvReader:
             fingerprint=self.fingerprint,
             start=pull.positions.start,
             protocol=protocol.OURS,
-            groups=describe_groups(self.groups),
+            groups=self._described,
         )
         stream = _PullStream(peer, opening)
         peer.pulls += 1
@@ -180,16 +185,17 @@ class KvReader:
                 raise TransferError("the source is not the worker that was paired at its address")
             if differing := differences(self.fingerprint, offer.fingerprint):
                 raise TransferError(f"the two workers differ in {differing}")
-            layout = convertible_layout(offer, self.cache.layout, self.groups)
+            layout = convertible_layout(offer, self.cache.layout, self._described)
             source = Source(address, peer.stub, pull.lease_id, offer)
             transport = self.transport if self.transport.reaches(offer) else GrpcTransport()
             transport.connect(source)
             stored = [first_sent(spec, pull.positions, layout.block_size) for spec in self.groups]
+            stored += [0] * bool(self.state_floats)
             while (least := min(stored)) < length:
                 if (response := await stream.receive()) is None:
                     raise TransferError(f"the source stopped after {least} of {length} tokens")
                 if response.HasField("range"):
-                    _check_range(ready := response.range, stored, length, offer)
+                    self._check_range(ready := response.range, stored, length, layout, offer)
                     await self._store(pull, transport, source, layout, ready)
                     stored[ready.group] = ready.end
             await stream.release()
@@ -219,18 +225,9 @@ class KvReader:
     ) -> None:
         """Reads an announced range through the staging slots, verifies it, and copies it in."""
         peer, count, slices = self._peers[source.address], len(ready.blocks), source.offer.slices
-        ours, our_size = pull.blocks[ready.group], self.cache.layout.block_size
-        # Earlier positions are in blocks that we have not allocated, or that other requests share.
-        needed = first_sent(self.groups[ready.group], pull.positions, our_size)
-        wanted = max(needed, pull.positions.start)
         widest = layout.with_heads(max(each.heads for each in slices))
         at_once = max(self._staging.slot_bytes // widest.block_bytes, 1)
-
-        def verify_and_copy(staged: KvCache, checksums: list[int], start: int, end: int) -> None:
-            if staged.checksums(range(len(checksums))) != checksums:
-                raise ChecksumError("a block does not match its checksum")
-            self.cache.fill(ours, range(max(start, wanted), end), staged, max(wanted - start, 0))
-
+        copy_of = self._state_copy if ready.group == len(self.groups) else self._kv_copy
         for first, index in itertools.product(range(0, count, at_once), range(len(slices))):
             theirs, began = ready.blocks[first : first + at_once], time.time_ns()
             source = replace(source, slice=index)
@@ -245,30 +242,58 @@ class KvReader:
                     raise TransferError(f"it came over {lane}, but --require-lane is {required}")
                 at = index * count + first
                 checksums = ready.checksums[at : at + len(theirs)]
-                start = ready.start + first * layout.block_size
-                end = min(start + len(theirs) * layout.block_size, ready.end)
-                blocks = ours[max(start, wanted) // our_size : blocks_for(end, our_size)]
-                work = partial(verify_and_copy, staged, checksums, start, end)
-                await self.writer.write(blocks, work)
+                blocks, copy = copy_of(pull, ready, first, staged)
+                await self.writer.write(blocks, partial(_if_intact, staged, checksums, copy))
+
+    def _kv_copy(self, pull: Pull, ready: pb.Range, first: int, staged: KvCache) -> _Copy:
+        """For the range's blocks from index `first` on, which are in `staged`."""
+        ours, our_size = pull.blocks[ready.group], self.cache.layout.block_size
+        # Earlier positions are in blocks that we have not allocated, or that other requests share.
+        needed = first_sent(self.groups[ready.group], pull.positions, our_size)
+        arrived = ready.start + first * staged.layout.block_size
+        start = max(needed, pull.positions.start, arrived)
+        end = min(arrived + staged.block_count * staged.layout.block_size, ready.end)
+        copy = partial(self.cache.fill, ours, range(start, end), staged, start - arrived)
+        return ours[start // our_size : blocks_for(end, our_size)], copy
+
+    def _state_copy(self, pull: Pull, ready: pb.Range, first: int, staged: KvCache) -> _Copy:
+        ours, each = pull.blocks[ready.group], staged.layout.share_floats
+        floats = range(self.state_floats)[first * each : (first + staged.block_count) * each]
+        return ours, partial(self.cache.fill_state, ours, floats, staged)
+
+    def _check_range(
+        self,
+        ready: pb.Range,
+        by_group: Sequence[int],
+        length: int,
+        layout: KvLayout,
+        offer: pb.Offer,
+    ) -> None:
+        if ready.group >= len(by_group):
+            raise TransferError(f"the source announced group {ready.group} of {len(by_group)}")
+        stored, tokens, size = by_group[ready.group], ready.end - ready.start, layout.block_size
+        if ready.group == len(self.groups):
+            whole, count = ready.end == length, layout.state_blocks(self.state_floats)
+        else:
+            whole, count = ready.end == length or not tokens % size, blocks_for(tokens, size)
+        if not (
+            stored == ready.start < ready.end <= length and whole and len(ready.blocks) == count
+        ):
+            raise TransferError(
+                f"after {stored} of {length} tokens, the source announced "
+                f"{ready.start}..{ready.end} in {len(ready.blocks)} blocks of {size}"
+            )
+        if (last := max(ready.blocks)) >= (total := offer.blocks_total):
+            raise TransferError(f"the source announced block {last} of a pool of {total}")
+
+
+def _if_intact(staged: KvCache, checksums: list[int], copy: Callable[[], None]) -> None:
+    if staged.checksums(range(len(checksums))) != checksums:
+        raise ChecksumError("a block does not match its checksum")
+    copy()
 
 
 def _is_cancelling() -> bool:
     """A function of its own, since a frame that names its task forms a cycle with its traceback."""
     task = asyncio.current_task()
     return bool(task and task.cancelling())
-
-
-def _check_range(ready: pb.Range, by_group: Sequence[int], length: int, offer: pb.Offer) -> None:
-    if ready.group >= len(by_group):
-        raise TransferError(f"the source announced group {ready.group} of {len(by_group)}")
-    stored = by_group[ready.group]
-    tokens, block_size = ready.end - ready.start, offer.layout.block_size
-    in_order = stored == ready.start < ready.end <= length
-    whole_blocks = ready.end == length or tokens % block_size == 0
-    if not (in_order and whole_blocks and len(ready.blocks) == blocks_for(tokens, block_size)):
-        raise TransferError(
-            f"after {stored} of {length} tokens, the source announced {ready.start}..{ready.end} "
-            f"in {len(ready.blocks)} blocks of {block_size}"
-        )
-    if (last := max(ready.blocks)) >= offer.blocks_total:
-        raise TransferError(f"the source announced block {last} of a pool of {offer.blocks_total}")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import grpc
 
 from kvrelay.cache.leases import Lease, Leases
+from kvrelay.cache.proto import describe_groups
 from kvrelay.cache.specs import CacheSpec, blocks_for
 from kvrelay.cache.transfer.layout import describe_layout, first_sent
 from kvrelay.cache.transfer.transport import Transport
@@ -29,10 +30,13 @@ class KvSource:
     fingerprint: pb.Fingerprint
     boot_id: str
     transport: Transport
+    state_floats: int = 0
 
     def __post_init__(self) -> None:
         self.offer = pb.Offer(
-            layout=describe_layout(self.cache.layout, self.groups),
+            layout=describe_layout(
+                self.cache.layout, describe_groups(self.groups, self.state_floats)
+            ),
             lease_ms=int(1000 * LEASE_PERIODS * PERIOD_SECONDS),
             boot_id=self.boot_id,
             fingerprint=self.fingerprint,
@@ -50,7 +54,9 @@ class KvSource:
             message = f"the two workers differ in {differing}"
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
         if list(opening.groups) != list(self.offer.layout.groups):
-            message = "only one of the two workers frees the blocks behind a sliding window"
+            message = (
+                "the two workers differ in their cache groups, as by version or --speculate mtp"
+            )
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
         lease = self.leases.get(opening.lease_id)
         if lease is None or lease.on_change:
@@ -96,6 +102,7 @@ class KvSource:
         await context.write(pb.PullResponse(offer=self.offer))
         wanted, size = range(first, lease.length), self.cache.layout.block_size
         announced = [first_sent(spec, wanted, size) for spec in self.groups]
+        state = lease.blocks[len(self.groups) :]
         while self.leases.get(lease.id):
             changed.clear()
             ranges = []
@@ -104,6 +111,9 @@ class KvSource:
                     blocks = lease.blocks[group][start // size : blocks_for(end, size)]
                     ranges.append(pb.Range(start=start, end=end, blocks=blocks, group=group))
                     announced[group] = end
+            if state and lease.ready == lease.length:
+                ranges.append(pb.Range(end=lease.length, blocks=state[0], group=len(self.groups)))
+                state = ()
             if ranges:
                 await asyncio.to_thread(self._add_checksums, ranges)
             for response in [pb.PullResponse(range=each) for each in ranges] or [pb.PullResponse()]:

@@ -6,14 +6,17 @@
 #define EXPORT __attribute__((visibility("default")))
 
 enum dtype { F32, F16, BF16, /* The rest are for quantized weights only. */ INT8, INT4, FP8 };
-enum activation { NO_ACTIVATION, SILU, GELU };
+enum activation { NO_ACTIVATION, SILU, GELU, SIGMOID, SQUARED_RELU };
 
 /* The rows of one step. A sequence's rows are adjacent, in order, and share a slot. */
 struct batch {
     const int32_t *rows; /* Read when the op runs, so that one recording serves every step. */
     const int32_t *tokens, *positions, *rotation_rows, *slots, *sources;
     int64_t max_rows, max_context;
+    const int32_t *source_cells, *target_cells; /* As in Batch.take_cells. */
 };
+
+enum { NO_CELL = -1, SAME_SEQUENCE = -2, STRIP = 32 };
 
 /* Weights as [4 groups][panel][inputs / pair][16 columns][pair]. A panel is 64 output columns, so
  * reading panel after panel makes four sequential streams. pair is 2 for BF16 and 1 otherwise. Each
@@ -65,6 +68,16 @@ struct kv_layer {
     int64_t table_stride;
     const struct code *codes[2]; /* For quantized keys and values, or NULL. With them, dtype is BF16
                                     and units take the place of dims. */
+};
+
+/* One op's part of the recurrent states in the pool. A block is [layer][head][piece_floats], and a
+ * head's share of a state runs through that head's pieces, block after block. */
+struct state_layer {
+    float *data;
+    int64_t layers, heads, piece_floats;
+    const int32_t *tables; /* The cells of the sequence in slot 0. Each lists state_blocks blocks. */
+    int64_t table_stride, state_blocks;
+    int64_t offset, per_share;
 };
 
 /* A kind from ops.h, and that op's struct. */

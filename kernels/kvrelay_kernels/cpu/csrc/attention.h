@@ -63,13 +63,15 @@ INLINE void score_keys(int dtype, const struct attend_job *job, const struct que
 /* Replaces a row's scores with unnormalized softmax weights, in the form that the product with the
  * values takes. value_scales is NULL unless the KV is quantized. */
 INLINE void softmax(int dtype, const struct attend *op, float *scores, int64_t visible,
-                    int64_t length, const float *value_scales, struct softmax_state *state) {
+                    int64_t length, bool skips_first, const float *value_scales,
+                    struct softmax_state *state) {
     const float scale = op->scale, cap = op->cap / scale;
     length = round_up(length, GROUP);
     for (int64_t i = 0; cap && i < length; i += LANES)
         store(scores + i, soft_cap(load(scores + i), cap));
     const int64_t before_window = op->window ? smaller_of(visible - op->window, length) : 0;
     for (int64_t i = 0; i < before_window; i++) scores[i] = -INFINITY;
+    if (skips_first) scores[0] = -INFINITY;
     for (int64_t i = visible; i < length; i++) scores[i] = -INFINITY;
     const float top = before_window == length ? NO_SCORE : largest(scores, length);
     struct lanes sums = {0};
@@ -126,8 +128,8 @@ INLINE void softmax_all(int dtype, const struct attend_job *job, const struct qu
                         struct softmax_state *states) {
     for (uint32_t i = 0; i < q->count; i++)
         softmax(dtype, job->op, q->scores + i * SCORE_STRIDE,
-                q->position + i / (uint32_t)job->group + 1 - start, length, value_scales,
-                state_at(job, states, i));
+                q->position + i / (uint32_t)job->group + 1 - start, length,
+                job->op->skips_first && !start, value_scales, state_at(job, states, i));
 }
 
 #include "attention_quantized.h"

@@ -18,6 +18,11 @@
 
 #include "attention.h"
 #include "checksum.h"
+#include "state.h"
+
+#include "convolve.h"
+#include "scan.h"
+
 #include "sample.h"
 #include "uniforms.h"
 

@@ -69,7 +69,7 @@ INLINE void finish_row(const struct matmul_job *job, float *sums, int64_t row, i
         for (int c = 0; c < PANEL; c++) sums[c] += bias[c];
     const int64_t width = panel_outputs(weights), activation = op->activation;
     const int64_t count = smaller_of(width, weights->outputs - index * width);
-    const bool gated = weights->gated, accumulate = op->accumulate;
+    const bool gated = weights->gated, accumulate = op->accumulate, multiplies = op->multiply;
     const float cap = op->cap, scale = op->scale;
     float *out = op->out + assignment_of(op, row) * weights->outputs + index * width;
     for (int64_t c = 0; c < count; c += LANES) {
@@ -77,6 +77,7 @@ INLINE void finish_row(const struct matmul_job *job, float *sums, int64_t row, i
         if (gated) value *= load(sums + PANEL / 2 + c);
         if (cap) value = soft_cap(value, cap);
         if (scale != 1) value *= scale;
+        if (multiplies) value *= load_some(out + c, count - c);
         if (accumulate) value += load_some(out + c, count - c);
         store_some(out + c, value, count - c);
     }

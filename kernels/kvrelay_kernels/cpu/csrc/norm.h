@@ -1,4 +1,4 @@
-/* RMS and layer norms, and the ops that add or copy a normalized row. */
+/* RMS and layer norms, and the ops that add, copy or group a normalized row. */
 #pragma once
 
 /* out may be x. */
@@ -34,6 +34,20 @@ KERNEL bool run_add_normed(struct runtime *runtime, const void *arguments) {
     const struct add_normed_job job = {arguments, runtime->per_thread};
     if (!reserve_scratch(runtime, 0, job.op->width * sizeof(float))) return false;
     parallel_for(runtime->pool, add_normed_row, &job, *job.op->batch.rows);
+    return true;
+}
+
+KERNEL void norm_groups_row(const void *context, int64_t row, int thread) {
+    const struct norm_groups *op = context;
+    for (int64_t at = 0; at < op->width; at += op->size) {
+        const struct norm own = {op->norm.weight + at % op->period, NULL, op->norm.epsilon};
+        normalize(&own, op->x + row * op->width + at, op->out + row * op->width + at, op->size);
+    }
+}
+
+KERNEL bool run_norm_groups(struct runtime *runtime, const void *arguments) {
+    const struct norm_groups *op = arguments;
+    parallel_for(runtime->pool, norm_groups_row, op, *op->batch.rows);
     return true;
 }
 

@@ -73,7 +73,11 @@ INLINE vec times_sigmoid(vec x, vec of) {
     return choose(of < splat(0), x * e, x) / (e + 1);
 }
 
+INLINE float sigmoid(float x) { return times_sigmoid(splat(1), splat(x))[0]; }
+
 INLINE vec activate(int64_t activation, vec x) {
+    if (activation == SIGMOID) return times_sigmoid(splat(1), x);
+    if (activation == SQUARED_RELU) return choose(x < splat(0), splat(0), x * x);
     if (activation == GELU) return times_sigmoid(x, x * (x * x * 0.0713548163f + 1.59576912f));
     return activation == SILU ? times_sigmoid(x, x) : x;
 }

@@ -15,7 +15,7 @@ from kvrelay.scheduler.output import Chunk, Decodes, Sample, SchedulerOutput
 from kvrelay.scheduler.request import SamplingParams
 from kvrelay.scheduler.scheduler import SchedulerContext
 from kvrelay.scheduler.step_cost import StepCost
-from kvrelay_decode.speculation.speculator import Drafts, expected_hits
+from kvrelay_decode.speculation.speculator import Drafter, Drafts, expected_hits
 from kvrelay_decode.state import LIKELY_ANSWER, Stream
 
 LEAST_CATCH_UP = 16  # Tokens in a step, for a stream whose KV the draft model lacks.
@@ -34,9 +34,8 @@ class _Sequence:
             cache, self._tokens, request.cache_root, len(self._tokens) - 1, 0
         )
         self._admitted = False
-        self._unverified: list[
-            int
-        ] = []  # Tokens past `blocks.computed` with KV, some of them guesses.
+        # Tokens past `blocks.computed` with KV, some of them guesses.
+        self._unverified: list[int] = []
 
     def catch_up(self, stream: Stream) -> int:
         """Takes the stream's new tokens, and returns how many tokens lack KV."""
@@ -48,7 +47,10 @@ class _Sequence:
             return len(self._tokens) - blocks.find() * self._cache.capacity.block_size
         pairs = zip(self._unverified, self._tokens[blocks.computed : -1], strict=False)
         right = [guess == token for guess, token in pairs]
-        blocks.advance(blocks.computed + [*right, False].index(False))
+        verified = blocks.computed + [*right, False].index(False)
+        if states := blocks.table.states:
+            states.unpin_after(verified := states.latest_pin(verified))
+        blocks.advance(verified)
         self._unverified = []
         return len(self._tokens) - blocks.computed
 
@@ -62,6 +64,8 @@ class _Sequence:
         if not blocks.table.grow(blocks.computed, length, pool.free) or start >= blocks.table.room:
             return None
         end = min(start + budget + 1, length, blocks.table.room)
+        if (states := blocks.table.states) and not states.pin(end):  # A guess may be wrong.
+            return None
         tokens = draft[-1:] or self._tokens[start:end]
         self._unverified += tokens
         samples = [Sample(choice, self._generated, draft[:])] if end == length else []
@@ -72,14 +76,17 @@ class _Sequence:
         return [token if token < self._vocabulary else 0 for token in tokens]
 
 
-class ModelDrafter:
-    def __init__(self, profile: MemoryProfile, target: Runner, context: SchedulerContext) -> None:
-        capacity = context.cache.capacity
+class ModelDrafter(Drafter):
+    def __init__(self, both: MemoryProfile, target: Runner, context: SchedulerContext) -> None:
+        capacity, profile = context.cache.capacity, both.draft
+        assert profile
+        blocks = int(capacity.blocks * both.draft_blocks_per_block)
         capacity = replace(
             capacity,
-            blocks=capacity.blocks // len(capacity.groups) * len(profile.groups),
+            blocks=max(blocks, profile.state_blocks + len(profile.groups)),  # Enough to warm up.
             max_context=min(profile.shape.context, capacity.max_context),
             groups=profile.groups,
+            state_blocks=profile.state_blocks,
         )
         [rank], kernels = profile.ranks, target.kernels
         model = profile.loader.load(kernels, rank)

@@ -11,7 +11,7 @@ MATCH_LENGTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 CONVINCING_HITS = 8
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     def __init__(self, otherwise: Drafter | None = None) -> None:
         """`otherwise` drafts where there is no long match. It is slower, but needs none."""
         self._otherwise = otherwise
@@ -40,8 +40,19 @@ class NgramDrafter:
                 text = self._texts[stream]
                 following = itertools.cycle(text[end : end + count])  # A repetition is continued.
                 drafts[stream] = list(map(ord, itertools.islice(following, count)))
-        rest = {stream: want for stream, want in wanted.items() if stream not in drafts}
-        return drafts | dict(self._otherwise.draft(rest)) if self._otherwise else drafts
+        otherwise = self._otherwise
+        return drafts | dict(otherwise.draft(self._unmatched(wanted))) if otherwise else drafts
+
+    def prepare(self, wanted: Mapping[Stream, int]) -> None:
+        if self._otherwise:
+            self._otherwise.prepare(self._unmatched(wanted))
+
+    def finish(self) -> None:
+        if self._otherwise:
+            self._otherwise.finish()
+
+    def _unmatched(self, wanted: Mapping[Stream, int]) -> dict[Stream, int]:
+        return {each: count for each, count in wanted.items() if self._match_ends[each] is None}
 
 
 def _longest_match(text: str) -> tuple[int, int]:

@@ -1,12 +1,13 @@
 """Makes the speculator that a worker's flags ask for."""
 
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.settings import DRAFT_TOKENS, EngineSettings
+from kvrelay.engine.settings import DRAFT_TOKENS, MTP, EngineSettings
 from kvrelay.runtime import host
 from kvrelay_decode.scheduler import DecodeScheduler
 from kvrelay_decode.speculation.draft_model import ModelDrafter
+from kvrelay_decode.speculation.mtp import MtpDrafter
 from kvrelay_decode.speculation.ngram import NgramDrafter
-from kvrelay_decode.speculation.speculator import Speculator
+from kvrelay_decode.speculation.speculator import Drafter, Speculator
 
 
 def speculator_for(
@@ -14,9 +15,11 @@ def speculator_for(
 ) -> Speculator | None:
     if not settings.speculate:
         return None
-    model = None
-    if profile := engine.profile.draft:
-        model = ModelDrafter(profile, engine.runner, engine.context)
+    model: Drafter | None = None
+    if settings.speculate == MTP:
+        model = MtpDrafter(engine.runner, engine.context.cache)
+    elif engine.profile.draft:
+        model = ModelDrafter(engine.profile, engine.runner, engine.context)
         engine.thread.submit(model.runner.warm_up).result()
         host.return_freed_memory()
     return Speculator(scheduler, NgramDrafter(model), settings.speculate_tokens or DRAFT_TOKENS)

@@ -3,8 +3,8 @@
 A draft decides only how many of a stream's positions a step samples. The tokens are the sampler's.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Protocol
 
 from kvrelay.scheduler.output import SCORED_PER_STEP, SchedulerOutput
 from kvrelay_decode.scheduler import DecodeScheduler
@@ -22,12 +22,20 @@ MOST_CREDIT, ALLOWANCE = 64.0, 0.02
 Drafts = Mapping[Stream, Sequence[int]]
 
 
-class Drafter(Protocol):
+class Drafter(ABC):
+    @abstractmethod
     def estimate(self, stream: Stream, streams: int) -> tuple[float, float]:
         """A pseudo-count of accepted tokens for a draft now, and the seconds for each token."""
 
+    @abstractmethod
     def draft(self, wanted: Mapping[Stream, int]) -> Drafts:
         """At most so many tokens for each. It runs on the steps' thread."""
+
+    def prepare(self, wanted: Mapping[Stream, int]) -> None:  # noqa: B027
+        """Called on the event loop before `draft`, for what needs the scheduler's pool."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Called on the event loop after `draft`."""
 
 
 def expected_hits(stream: Stream) -> float:
@@ -73,6 +81,8 @@ class Speculator:
                 wanted[stream] = length
             else:
                 stream.misses *= IDLE_DECAY
+        if wanted:
+            self.drafter.prepare(wanted)
         return wanted
 
     def draft(self, wanted: Mapping[Stream, int]) -> Drafts:
@@ -80,6 +90,7 @@ class Speculator:
 
     def offer(self, drafts: Drafts, seconds: float) -> None:
         """Gives the streams their drafts, which took so long to make."""
+        self.drafter.finish()
         self._drafting_seconds += seconds
         for stream, draft in drafts.items():
             stops = (at for at, token in enumerate(draft) if token in stream.final_tokens)

@@ -1,10 +1,10 @@
 """What one request asks of a worker: room, numerics, and the prefixes that it could reuse."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from kvrelay.cache.keys import landmarks, packed, root_of
+from kvrelay.cache.keys import landmarks, packed, root_of, snapshot_landmark
 from kvrelay_gateway.routing.cache_index import Marks
 from kvrelay_gateway.routing.limits import room_on
 from kvrelay_gateway.routing.worker import Worker
@@ -23,6 +23,7 @@ class Numerics(NamedTuple):
 
 
 ANY_NUMERICS = Numerics()
+KV_ALONE_DIVISOR = 8
 
 
 class RoutingRequest:
@@ -77,9 +78,20 @@ class RoutingRequest:
             short_rope = self.length + self._most <= info.short_context
             root = root_of(space, origin, self._start.cache_salt, short_rope)
             found = landmarks(root, info.block_size, self._reusable) if space else ()
-            self._marks[kind] = list(found)[::-1]
+            self._marks[kind] = sorted(_with_snapshots(found) if info.state_blocks else found)[::-1]
         return self._marks[kind]
 
     @cached_property
     def _reusable(self) -> memoryview:
         return packed(self._start.prompt[: (self._start.score_from or self.length) - 1])
+
+
+def _with_snapshots(found: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """A model with recurrent state can reuse a prefix only up to a snapshot.
+
+    KV alone counts for a little, since the worker that has it will see where the prompts part, and
+    take a snapshot there.
+    """
+    for tokens, landmark in found:
+        yield tokens, snapshot_landmark(landmark)
+        yield tokens // KV_ALONE_DIVISOR, landmark

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -142,9 +143,13 @@ class Router:
         return ApiError(Problem.UNAVAILABLE, "no decode worker is ready")
 
     def mismatch(self) -> str:
-        """Describes a ready worker whose model matches no partner's. Empty if there is none."""
+        """Describes a ready worker whose model or cache fits no partner's, or else is empty."""
         infos = [worker.info for worker in self.workers.values() if worker.ready]
         ready = {(info.role, _model_of(info.fingerprint)): info for info in infos[::-1]}
+
+        def kinds(role: pb.Role.ValueType) -> Iterable[pb.WorkerInfo]:
+            return {str(info.cache_groups): info for info in infos if info.role == role}.values()
+
         models = Counter(model for _, model in ready)
         pairs = [("the gateway", self._fingerprint, info) for info in ready.values()] + [
             (prefill.id, prefill.fingerprint, decode)
@@ -155,6 +160,15 @@ class Router:
         for name, fingerprint, other in pairs:
             if differing := differences(fingerprint, other.fingerprint):
                 return f"{name} and {other.id} refuse to pair: they differ in {differing}"
+        for prefill, decode in itertools.product(kinds(pb.ROLE_PREFILL), kinds(pb.ROLE_DECODE)):
+            if (
+                prefill.fingerprint == decode.fingerprint
+                and prefill.cache_groups != decode.cache_groups
+            ):
+                return (
+                    f"{prefill.id} and {decode.id} cannot pair, since their caches differ: they "
+                    "need the same release, and --speculate mtp on both or on neither"
+                )
         return ""
 
     def _has_partner(self, request: RoutingRequest, prefill: Worker) -> bool:

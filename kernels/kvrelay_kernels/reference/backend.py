@@ -1,4 +1,4 @@
-"""The ops in plain torch: the oracle for other backends, and the fallback without a compiler."""
+"""The reference backend, with every op that has no recurrent state."""
 
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -12,15 +12,12 @@ from kvrelay_kernels.batch import Span
 from kvrelay_kernels.matrix import Matrix, Packing, Unpacked
 from kvrelay_kernels.memory import HOST
 from kvrelay_kernels.quantized import Quantized, WeightDtype, WeightQuant, stack
+from kvrelay_kernels.reference import recurrent
+from kvrelay_kernels.reference.activations import ACTIVATIONS
 from kvrelay_kernels.sampled import Logprobs, SamplerOutput
 from kvrelay_kernels.sampling import IN_PROMPT, Constraints, FlatSampling, SamplingMetadata
 
 CHUNK_ROWS = 1024  # Converting so many rows at a time keeps the float32 copy small.
-ACTIVATIONS: dict[ops.Activation, Callable[[torch.Tensor], torch.Tensor]] = {
-    ops.Activation.NONE: lambda x: x,
-    ops.Activation.SILU: functional.silu,
-    ops.Activation.GELU: lambda x: functional.gelu(x, approximate="tanh"),
-}
 
 
 class ReferenceKernels(ops.Kernels):
@@ -89,6 +86,12 @@ def run_add_normed(op: ops.AddNormed, rows: int) -> None:
     op.out[:rows] += _normed(op.x[:rows], op.norm)
 
 
+def run_norm_groups(op: ops.NormGroups, rows: int) -> None:
+    groups = op.x[:rows].unflatten(1, (-1, op.size))
+    normed = functional.rms_norm(groups, [op.size], eps=op.norm.epsilon).flatten(1)
+    op.out[:rows] = (normed.unflatten(1, (-1, len(op.norm.weight))) * op.norm.weight).flatten(1)
+
+
 def run_copy_columns(op: ops.CopyColumns, rows: int) -> None:
     columns = _normed(op.x[:rows], op.norm)[:, op.first : op.first + op.count]
     op.out[:rows, op.at : op.at + op.count] = columns
@@ -97,7 +100,8 @@ def run_copy_columns(op: ops.CopyColumns, rows: int) -> None:
 def run_combine(op: ops.Combine, rows: int) -> None:
     assignments = slice(rows * op.routes.top_k)
     weighed = op.x[assignments] * op.routes.weights[assignments, None]
-    op.out[:rows] += weighed.unflatten(0, (rows, -1)).sum(1)
+    sums = weighed.unflatten(0, (rows, -1)).sum(1)
+    op.out[:rows] = op.out[:rows] + sums if op.accumulate else sums
 
 
 def _floats(matrix: Matrix, rows: torch.Tensor) -> torch.Tensor:
@@ -141,15 +145,23 @@ def run_matmul(op: ops.Matmul, rows: int) -> None:
             y += weights.bias[columns]
         activate = ACTIVATIONS[op.activation]
         y = _capped(activate(y[:, ::2]) * y[:, 1::2] if weights.gated else activate(y), op.cap)
-        op.out[assignments] = op.out[assignments] + y * op.scale if op.accumulate else y * op.scale
+        y = y * op.scale * (op.out[assignments] if op.multiply else 1)
+        op.out[assignments] = op.out[assignments] + y if op.accumulate else y
 
 
 def run_route(op: ops.Route, rows: int) -> None:
-    routes, scores = op.routes, op.scores[:rows]
-    best = scores.argsort(dim=-1, descending=True, stable=True)[:, : routes.top_k]
-    among_all = scores.softmax(-1).gather(1, best)
-    weights = scores.gather(1, best).softmax(-1) if op.renormalize else among_all
-    routes.chosen[: best.numel()], routes.weights[: best.numel()] = best.ravel(), weights.ravel()
+    routes, merits = op.routes, (scores := op.scores[:rows])
+    if op.sigmoid:
+        merits = (scores.sigmoid() + (0 if op.bias is None else op.bias)).view(rows, op.groups, -1)
+        of_groups = merits.sort(descending=True).values[..., :2].sum(-1)
+        dropped = of_groups.argsort(dim=-1, descending=True, stable=True)[:, op.top_groups :]
+        merits[torch.arange(rows)[:, None], dropped] = -torch.inf
+    best = merits.flatten(1).argsort(dim=-1, descending=True, stable=True)[:, : routes.top_k]
+    weights = (scores.sigmoid() if op.sigmoid else scores.softmax(-1)).gather(1, best)
+    if op.renormalize:
+        weights /= weights.sum(-1, keepdim=True) + op.epsilon
+    routes.chosen[: best.numel()] = best.ravel()
+    routes.weights[: best.numel()] = weights.ravel() * op.scale
 
 
 def run_rope_store(op: ops.RopeStore, rows: int) -> None:
@@ -182,6 +194,7 @@ def run_attend(op: ops.Attend, rows: int) -> None:
         behind = torch.arange(span.start, end)[:, None] - torch.arange(end)
         scores = _capped(scores, op.cap / op.scale)
         scores.masked_fill_((behind < 0) | (behind >= (op.window or end)), -torch.inf)
+        scores[..., : op.skips_first] = -torch.inf
         weights = torch.exp((scores - scores.amax(-1, keepdim=True)) * op.scale)
         weights = _as_left_of(weights, layout.floats)
         weights /= weights.sum(-1, keepdim=True)
@@ -194,7 +207,7 @@ def _by_span(op: ops.RopeStore | ops.Attend) -> Iterator[tuple[Span, slice]]:
         yield span, slice(first, first + len(span.tokens))
 
 
-REPLAY = ops.replay_table(globals())
+REPLAY = ops.replay_table(globals() | vars(recurrent))
 
 
 def _adjusted(

@@ -168,11 +168,13 @@ static void run_recurrent(struct runtime *runtime, int64_t delta_rule) {
         targets[i] = i == 0 || i == ROWS - 1 ? 0 : NO_CELL;
     }
     for (int i = 0; i < 2 * BLOCKS; i++) blocks[i] = 2 * BLOCKS - 1 - i;
-    const struct batch batch = {&rows, NULL, NULL, NULL, slots, NULL, ROWS, CONTEXT, sources, targets};
+    const struct batch batch = {&rows, NULL, NULL,    NULL,    slots,
+                                NULL,  ROWS, CONTEXT, sources, targets};
     const int64_t floats = 2 * BLOCKS * HEADS * PIECE;
     float *pool = values(F32, floats), *convolved = values(F32, ROWS * WIDTH);
     float *scanned = values(F32, ROWS * HEADS * VALUE), *normed = values(F32, ROWS * HEADS * VALUE);
-    const struct state_layer tails = {pool, 1, HEADS, PIECE, blocks, BLOCKS, BLOCKS, 0, WIDTH / HEADS};
+    const struct state_layer tails = {pool,   1,      HEADS, PIECE,        blocks,
+                                      BLOCKS, BLOCKS, 0,     WIDTH / HEADS};
     struct state_layer matrices = tails;
     matrices.offset = 3 * WIDTH / HEADS, matrices.per_share = 1;
     struct convolve convolve = {batch, tails, .out = convolved, NULL, SILU, WIDTH, 4};
@@ -182,7 +184,8 @@ static void run_recurrent(struct runtime *runtime, int64_t delta_rule) {
     scan.step_bias = scan.skip = values(F32, HEADS), scan.out = scanned;
     scan.delta_rule = delta_rule, scan.most_step = 2, scan.width = WIDTH, scan.all_heads = HEADS;
     scan.gates_width = 2 * HEADS, scan.out_width = HEADS * VALUE;
-    struct norm_groups norm = {batch, scanned, {values(F32, VALUE), NULL, 1e-5f}, VALUE, normed, HEADS * VALUE, VALUE};
+    struct norm_groups norm = {
+        batch, scanned, {values(F32, VALUE), NULL, 1e-5f}, VALUE, normed, HEADS * VALUE, VALUE};
     struct op ops[] = {{CONVOLVE, &convolve}, {SCAN, &scan}, {NORM_GROUPS, &norm}};
     if (kvk_run(runtime, ops, sizeof ops / sizeof *ops)) exit(1);
     absorb(pool, floats * sizeof *pool);

@@ -129,7 +129,8 @@ def _save(model, folder, pack, config):
     path = models.save(model, folder) / "model.safetensors"
     floats, packed = {name: each.clone() for name, each in load_file(path).items()}, {}
     for name, tensor in floats.items():
-        parts = pack(tensor) if name.endswith("_proj.weight") else {name.rpartition(".")[2]: tensor}
+        is_large = name.endswith(("_proj.weight", "_proj_qkvz.weight"))
+        parts = pack(tensor) if is_large else {name.rpartition(".")[2]: tensor}
         packed |= {
             f"{name.rpartition('.')[0]}.{part}": each.contiguous() for part, each in parts.items()
         }

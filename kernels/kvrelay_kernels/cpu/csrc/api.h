@@ -75,7 +75,8 @@ struct kv_layer {
 struct state_layer {
     float *data;
     int64_t layers, heads, piece_floats;
-    const int32_t *tables; /* The cells of the sequence in slot 0. Each lists state_blocks blocks. */
+    const int32_t
+        *tables; /* The cells of the sequence in slot 0. Each lists state_blocks blocks. */
     int64_t table_stride, state_blocks;
     int64_t offset, per_share;
 };

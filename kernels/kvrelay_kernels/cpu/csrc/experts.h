@@ -67,7 +67,8 @@ KERNEL void route_row(const void *context, int64_t row, int thread) {
     const int64_t top_k = op->routes.top_k;
     const float *scores = op->scores + row * op->routes.experts;
     int32_t *chosen = op->routes.chosen + row * top_k;
-    float *weights = op->routes.weights + row * top_k, *room = (float *)job->per_thread[thread].data;
+    float *weights = op->routes.weights + row * top_k,
+          *room = (float *)job->per_thread[thread].data;
     const float total = op->sigmoid ? route_by_sigmoid(op, scores, chosen, weights, room)
                                     : route_by_softmax(op, scores, chosen, weights);
     for (int64_t pick = 0; pick < top_k; pick++) weights[pick] = weights[pick] / total * op->scale;

@@ -46,7 +46,8 @@ KERNEL void find_factors(const void *context, int64_t row, int thread) {
             const float *x = op->x + row * op->width + head / op->heads_per_key * op->key_dim;
             found.strength = sigmoid(gates[op->all_heads]);
             found.key_scale = inverse_length(x + op->keys_at, op->key_dim);
-            found.query_scale = inverse_length(x + op->queries_at, op->key_dim) / sqrtf(op->key_dim);
+            found.query_scale =
+                inverse_length(x + op->queries_at, op->key_dim) / sqrtf(op->key_dim);
         }
         job->factors[row * job->heads + own] = found;
     }
@@ -125,8 +126,8 @@ KERNEL bool run_scan(struct runtime *runtime, const void *arguments) {
     if (!reserve_scratch(runtime, shared, op->key_dim * STRIP * sizeof(float))) return false;
     struct scan_factors *factors = (struct scan_factors *)runtime->shared.data;
     int32_t *starts = (int32_t *)(factors + most * heads);
-    const struct scan_job job = {op,     runtime->per_thread, factors,
-                                 starts, heads,               divide_up(op->value_dim, STRIP)};
+    const struct scan_job job = {
+        op, runtime->per_thread, factors, starts, heads, divide_up(op->value_dim, STRIP)};
     parallel_for(runtime->pool, find_factors, &job, *op->batch.rows);
     parallel_for(runtime->pool, scan_strip, &job,
                  find_sequences(&op->batch, starts) * heads * job.strips);

@@ -40,7 +40,6 @@ from benchmarks.tables import (
 from kvrelay.layers.shape import shape_of
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.loader.config import read_config
-from kvrelay.loader.shards import model_shards
 from kvrelay.loader.stored import StoredWeights
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.flags import DEFAULT_MODEL
@@ -186,7 +185,10 @@ class Comparison:
                 beyond = max(
                     server.service(worker["role"]).memory_info().rss
                     - worker["kv_blocks_total"] * worker["block_size"] * token_bytes
-                    - sum(path.stat().st_size for path in model_shards(self.checkpoint.folder))
+                    - sum(
+                        (self.checkpoint.folder / name).stat().st_size
+                        for name in self.checkpoint.weight_files()
+                    )
                     for worker in workers
                 )
                 figures = {

@@ -13,13 +13,17 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from kvrelay.loader.checkpoint import open_checkpoint, read_json
+from kvrelay.loader.checkpoint import Checkpoint, open_checkpoint, read_json
 from kvrelay.runtime.errors import StartupError
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from tests.support import models
 
 COMMIT, NEWER_COMMIT = "c" * 40, "d" * 40
 FILES = {"config.json": b'{"model_type": "llama"}', "tokenizer.json": b" " * (2 << 20)}
+SHARD = "model.safetensors-00001-of-00001.safetensors"  # As Qwen 3.5 names its own.
+WEIGHTS = {"model.safetensors.index.json": json.dumps({"weight_map": {"a": SHARD}}).encode()}
+WEIGHTS |= {SHARD: b"the weights"}
+ON_HUB = FILES | WEIGHTS | {"consolidated.safetensors": b"the same again"}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -39,11 +43,11 @@ class Hub(BaseHTTPRequestHandler):
         elif verb == "resolve" and model == "gated":
             self.answer(401, error="GatedRepo")
         elif verb == "resolve":
-            self.answer(200, FILES[rest[1]])
+            self.answer(200, ON_HUB[rest[1]])
         else:
-            tree = [{"type": "file", "path": n, "size": len(FILES[n]), "oid": n} for n in FILES]
+            tree = [{"type": "file", "path": n, "size": len(ON_HUB[n]), "oid": n} for n in ON_HUB]
             named = NEWER_COMMIT if model == "mirrored" else COMMIT
-            about = {"id": model, "sha": named, "siblings": [{"rfilename": n} for n in FILES]}
+            about = {"id": model, "sha": named, "siblings": [{"rfilename": n} for n in ON_HUB]}
             self.answer(200, json.dumps(tree if verb == "tree" else about).encode())
 
     def do_HEAD(self):
@@ -89,6 +93,21 @@ def test_a_lagging_mirror_gives_the_commit_it_holds_and_that_opens_without_it(hu
             said = subprocess.check_output([sys.executable, "-c", opening], env=variables)
             assert said.decode().strip() == str(folder)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == FILES
+
+
+def test_the_weights_that_are_fetched_are_those_that_the_index_names(hub, tmp_path):
+    fetch = "import kvrelay.loader.checkpoint as c; c.open_checkpoint('acme/open').fetch_weights()"
+    subprocess.check_call([sys.executable, "-c", fetch], env=environment(hub, tmp_path))
+    folder = tmp_path / "hub/models--acme--open/snapshots" / COMMIT
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == FILES | WEIGHTS
+
+
+def test_a_model_that_also_sees_has_its_head_outside_and_its_end_token_inside(tmp_path):
+    config = {"model_type": "qwen3_5", "text_config": {"eos_token_id": 7}, "eos_token_id": None}
+    assert Checkpoint(tmp_path, config).generation_config()["eos_token_id"] == 7
+    classifier = config | {"architectures": ["Qwen3_5ForSequenceClassification"]}
+    with pytest.raises(StartupError, match="not a decoder that generates text"):
+        Checkpoint(tmp_path, classifier).refuse_other_heads()
 
 
 @pytest.mark.parametrize(

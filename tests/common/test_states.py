@@ -99,6 +99,43 @@ def test_an_answers_snapshots_cost_no_concurrency():
     engine.finish()
 
 
+def test_a_prompts_snapshot_does_not_age_while_its_answer_runs():
+    engine, prompt = hybrid(blocks=4000), tokens(3000)
+    engine.submit(prompt, 400)
+    for step in range(410):
+        if step > 20 and not step % 10:
+            engine.submit(tokens(100, step), 2)
+        engine.step()
+    engine.finish()
+    assert engine.cost_of([*prompt[:-3], 1000]) <= 64
+
+
+def test_snapshots_that_a_stream_gives_up_stay_in_the_cache():
+    engine, prompt = hybrid(blocks=1000), tokens(200)
+    engine.submit(prompt, 600)
+    for _ in range(500):
+        engine.step()
+    engine.scheduler.cancel(engine.submit(tokens(12_500, 5)))
+    engine.finish()
+    assert engine.cost_of([*prompt, *true_answer(prompt, 0, 500), 1000]) <= 64 + 1
+
+
+def test_short_prompts_do_not_flush_the_cache():
+    engine, prompt = hybrid(blocks=4000), tokens(3000)
+    engine.cost_of(prompt)
+    for seed in range(1, 41):
+        engine.cost_of(tokens(50, seed), 2)
+    assert engine.cost_of([*prompt, 1000]) <= 64
+
+
+def test_without_a_prefix_cache_no_room_is_left_for_snapshots():
+    engine = hybrid(blocks=4 * (STATE + 2))
+    for seed in range(4):
+        engine.submit(tokens(10, seed), 5, cache_root=b"")
+    assert not engine.scheduler.waiting
+    engine.finish()
+
+
 def test_a_decode_step_between_snapshots_changes_no_table():
     engine = hybrid(groups=())
     engine.submit(tokens(10), 1000)

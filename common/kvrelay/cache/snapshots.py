@@ -37,6 +37,8 @@ class SnapshotPositions:
 
     def near_end(self, length: int) -> int:
         """A prompt's last one. From here an answer has one every `stride`, and keeps two."""
+        if length < self.stride:  # To compute it again costs less than to evict others for it.
+            return 0
         return (length - self._before_end) // self._size * self._size
 
 

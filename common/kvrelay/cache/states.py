@@ -63,6 +63,7 @@ class States:
         self._pinned[position], self._position = cell, position
         self._shared.add(cell)
         self._snapshots.add(position)
+        self._cache.reclaimable[self] = None
 
     def continue_from(self, prompt: "States", *, takes_over: bool) -> None:
         """For an answer. Unless it takes over the prompt's state, it keeps that to replay from."""
@@ -73,6 +74,13 @@ class States:
         else:
             self.adopt(prompt.prompt_length, prompt._cells[LIVE])
             self._kept_for_replay = prompt.prompt_length
+
+    def hold_last_snapshot(self, prompt: "States") -> None:
+        """For an answer whose prompt has just been computed."""
+        position = self._position
+        for last in prompt._for_next_turn() if self.takes_snapshots else ():
+            self.adopt(last, prompt.blocks_at(last))
+        self._position = position
 
     def blocks_at(self, position: int) -> list[int]:
         """Those that hold, or are to receive, the state at the position."""
@@ -118,7 +126,7 @@ class States:
             (_, self._pinned[position]), self._fetching = self._fetching, None
             self._branch_points.add(position)
         self._position = position
-        kept = {position, self._kept_for_replay, *self._recent()}
+        kept = {position, self._kept_for_replay, *self._for_next_turn()}
         for passed in [each for each in self._pinned if each <= position]:
             if self._is_lasting(passed):
                 self._add_to_cache(passed)
@@ -128,8 +136,9 @@ class States:
     def reclaim(self) -> bool:
         """Gives back the blocks that it can do without. Returns whether there were any."""
         held = len(self._cells)
-        for position in self._recent():
+        for position in self._for_next_turn():
             if position < self._position:
+                self._add_to_cache(position)
                 self._unpin(position)
         self._free_spares()
         return len(self._cells) < held
@@ -179,6 +188,11 @@ class States:
         """The positions of the answer's last snapshots, which it holds since its end is unknown."""
         passed = (at for at in self._pinned if at <= self._position and self._is_of_answer(at))
         return sorted(passed)[-RECENT_SNAPSHOTS:] if self.takes_snapshots else []
+
+    def _for_next_turn(self) -> list[int]:
+        """With the prompt's last snapshot, which would otherwise age while its KV does not."""
+        last = self._cache.snapshots.near_end(self.prompt_length)
+        return [last] * (self.takes_snapshots and last in self._pinned) + self._recent()
 
     def _has_key(self, position: int) -> bool:
         return not position % self._size and 0 < position // self._size <= len(self.keys)

@@ -19,7 +19,7 @@ _TEXT_FILES = [
     *("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"),
     *("merges.txt", "added_tokens.json", "special_tokens_map.json"),
 ]
-_WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 RECURRENT = re.compile(r"(mamba|ssm|linear_conv|lru)_.*|state_size|conv_kernel|conv_L_cache")
 _ATTENTION = ("full_attention", "sliding_attention")
@@ -42,12 +42,31 @@ class Checkpoint:
 
     def fetch_weights(self) -> None:
         if self.hub_name:  # A snapshot's folder is named by its commit.
-            download(self.hub_name, self.folder.name, _WEIGHT_FILES, "the model")
+            download(self.hub_name, self.folder.name, [_SINGLE, _INDEX], "the model")
+            download(self.hub_name, self.folder.name, self.weight_files(), "the model")
+
+    def weight_files(self) -> list[str]:
+        if (self.folder / _SINGLE).exists():
+            return [_SINGLE]
+        if (index := self.folder / _INDEX).exists():
+            names = read_json(index).get("weight_map")
+            files = names.values() if isinstance(names, dict) else ()
+            if not files or not all(isinstance(file, str) for file in files):
+                raise StartupError(f"{index} has no weight_map from tensors to files")
+            return sorted(set(files))
+        hint = "for a benchmark, --load-format random needs no weights"
+        if others := [
+            p.name for p in self.folder.iterdir() if p.suffix in (".bin", ".gguf", ".pt")
+        ]:
+            hint = f"{min(others)} is in a format that kvrelay does not read"
+        raise StartupError(f"{self.folder} has neither {_SINGLE} nor {_INDEX} ({hint})")
 
     def refuse_other_heads(self) -> None:
         """Refuses a checkpoint with a head other than a language model's, such as a classifier."""
-        match self.text_config.get("architectures"):
-            case [str(name), *_] if not name.endswith(("ForCausalLM", "LMHeadModel")):
+        also_sees = self.text_config is not self.config
+        heads = "ForCausalLM", "LMHeadModel", *["ForConditionalGeneration"] * also_sees
+        match self.config.get("architectures"):
+            case [str(name), *_] if not name.endswith(heads):
                 raise StartupError(
                     f"unsupported model: {name} is not a decoder that generates text"
                 )
@@ -58,7 +77,8 @@ class Checkpoint:
     def generation_config(self) -> dict[str, Any]:
         """With no such file, transformers derives one from the model's config."""
         path = self.folder / "generation_config.json"
-        return read_json(path) if path.exists() else self.config
+        given = {name: value for name, value in self.config.items() if value is not None}
+        return read_json(path) if path.exists() else self.text_config | given
 
     def config_digest(self) -> str:
         incidental = ("transformers_version", "_name_or_path")
@@ -97,6 +117,13 @@ def open_checkpoint(
     text = checkpoint.text_config
     refuse_features(text, may_recur=text["model_type"] in FAMILIES)
     return checkpoint
+
+
+def with_infinities(config: dict[str, Any]) -> Any:
+    """A deep copy for transformers' config classes, which save infinity as {"__float__": ...}."""
+    return json.loads(
+        json.dumps(config), object_hook=lambda o: float(o["__float__"]) if "__float__" in o else o
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:

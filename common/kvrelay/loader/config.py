@@ -1,7 +1,6 @@
 """Reads config.json with transformers' config classes, and builds the family that it names."""
 
 import importlib
-import json
 from typing import Any
 
 import transformers
@@ -11,7 +10,13 @@ from kvrelay import models
 from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.layer import UnsupportedLayerError
 from kvrelay.layers.shape import shape_of
-from kvrelay.loader.checkpoint import FAMILIES, RECURRENT, Checkpoint, refuse_features
+from kvrelay.loader.checkpoint import (
+    FAMILIES,
+    RECURRENT,
+    Checkpoint,
+    refuse_features,
+    with_infinities,
+)
 from kvrelay.runtime.errors import StartupError, first_reason
 
 
@@ -42,7 +47,7 @@ def read_config(checkpoint: Checkpoint) -> Any:
         raise unsupported(fields["model_type"], reason)
     try:
         _Ranges.model_validate(fields)
-        config = transformers.AutoConfig.for_model(**_with_infinities(fields))
+        config = transformers.AutoConfig.for_model(**with_infinities(fields))
         _Ranges.model_validate(config, from_attributes=True)  # Some have other names in the file.
     except Exception as error:  # Config classes validate with error types of their own.
         raise _invalid(checkpoint, error) from error
@@ -89,13 +94,6 @@ def unsupported(model_type: str, reason: str) -> StartupError:
 def _is_hybrid(config: Any) -> bool:
     """Whether it is of a native family whose config class describes recurrent layers."""
     return config.model_type in FAMILIES and any(map(RECURRENT.fullmatch, vars(type(config))))
-
-
-def _with_infinities(fields: dict[str, Any]) -> Any:
-    """A deep copy. transformers saves an infinity as {"__float__": "Infinity"}."""
-    return json.loads(
-        json.dumps(fields), object_hook=lambda o: float(o["__float__"]) if "__float__" in o else o
-    )
 
 
 def _invalid(checkpoint: Checkpoint, error: Exception) -> StartupError:

@@ -14,7 +14,6 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from kvrelay.loader.checkpoint import read_json
 from kvrelay.runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -98,22 +97,6 @@ class Shards:
             done = f"{self._bytes_read / self._bytes:.0%} of {self._bytes / 2**30:.1f} GiB"
             number = self._paths.index(path) + 1
             log.info("loading: %s, shard %d of %d", done, number, len(self._paths))
-
-
-def model_shards(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
-        names = read_json(index).get("weight_map")
-        files = names.values() if isinstance(names, dict) else ()
-        if not files or not all(isinstance(file, str) for file in files):
-            raise StartupError(f"{index} has no weight_map from tensors to files")
-        return [folder / file for file in sorted(set(files))]
-    hint = "for a benchmark, --load-format random needs no weights"
-    if others := [p.name for p in folder.iterdir() if p.suffix in (".bin", ".gguf", ".pt")]:
-        hint = f"{min(others)} is in a format that kvrelay does not read"
-    raise StartupError(f"{folder} has neither {single.name} nor {index.name} ({hint})")
 
 
 @contextmanager

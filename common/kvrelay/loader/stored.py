@@ -6,7 +6,7 @@ import re
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.layouts import Layout, find_layout
 from kvrelay.loader.quantization import read_quantization
-from kvrelay.loader.shards import FLOATS, Shards, model_shards
+from kvrelay.loader.shards import FLOATS, Shards
 from kvrelay.loader.source import TensorSlice
 from kvrelay.loader.unused import log_left_out, separate_modules
 from kvrelay.runtime.errors import StartupError
@@ -26,7 +26,8 @@ class StoredWeights:
     def __init__(self, checkpoint: Checkpoint, *, digest: bool = True) -> None:
         self._quantization = read_quantization(checkpoint.config)
         checkpoint.fetch_weights()
-        self.shards = Shards(model_shards(checkpoint.folder), digest=digest)
+        paths = [checkpoint.folder / name for name in checkpoint.weight_files()]
+        self.shards = Shards(paths, digest=digest)
         separate = separate_modules(self.shards.headers, checkpoint.text_config)
         self._separate = {name for name in separate if not FOR_IMAGES.fullmatch(name)}
         self.dtype = self.shards.usual_floats(without=self._separate)

@@ -218,7 +218,8 @@ class Scheduler(ABC, Generic[State]):
 
     def _take_blocks(self, state: State, hit: int, wanted: int) -> bool:
         """Unless that leaves fewer than `wanted`."""
-        wanted += SPARE_STATES * self.capacity.state_blocks if self.running else 0
+        if self.running and state.request.cache_root:
+            wanted += SPARE_STATES * self.capacity.state_blocks
         while not state.admit(hit, self.pool.free - wanted):
             if not self.cache.reclaim():
                 return False

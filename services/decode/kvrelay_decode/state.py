@@ -172,6 +172,8 @@ class AnswerState(RequestState):
             for source, target in zip(self.prompt.table.groups, stream.table.groups, strict=True):
                 if source[last] != target[last]:
                     self._cache.copy(source[last], target[last])
+            if stream.table.states and self.prompt.table.states:
+                stream.table.states.hold_last_snapshot(self.prompt.table.states)
         self.prompt.table.truncate()
         self.refresh()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import tokenizers
 
-from kvrelay.loader.checkpoint import VOCABULARY_FILES, Checkpoint
+from kvrelay.loader.checkpoint import VOCABULARY_FILES, Checkpoint, with_infinities
 from kvrelay.runtime.errors import StartupError
 from kvrelay.text.token_bytes import TokenBytes
 from kvrelay_gateway.text.pieces import encode_in_pieces
@@ -69,7 +69,7 @@ def _load(checkpoint: Checkpoint) -> Any:
 
     folder = checkpoint.folder
     try:
-        config = AutoConfig.for_model(**checkpoint.config)
+        config = AutoConfig.for_model(**with_infinities(checkpoint.config))
     except Exception as error:  # Config classes validate with error types of their own.
         reason = " ".join(str(error).split())
         raise checkpoint.invalid(reason) from error

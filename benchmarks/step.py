@@ -33,5 +33,5 @@ class Step:
         )
         self.kernels = open_kernels(tier, Cores.exactly(threads))
         self.logits = torch.zeros(most_outputs, shape.vocabulary)
-        decoder = loader.load(self.kernels, Rank())
-        self.ops = list(decoder.ops(self.batch, self.outputs, self.logits))
+        model = loader.load(self.kernels, Rank())
+        self.ops = list(model.programs(self.batch, self.outputs, self.logits)[0])

@@ -24,13 +24,13 @@ from tests.support.fleet import Fleet
 from tests.support.streams import calm, longest_pause
 
 PREFILLS, DECODES = ("prefill0", "prefill1"), ("decode0", "decode1", "decode2")
-FLAGS = "--kv-tokens 512 --chunk-tokens 32 --drain-seconds 0 --stall-seconds 2"
+FLAGS = "--chunk-tokens 32 --drain-seconds 0 --stall-seconds 2"
 # Each tier holds a part of the load's KV, so that blocks keep moving between them.
 HOST_GIB, DISK_GIB = 0.0002, 0.0004
 CLIENTS = 4
-# Each with the size of its KV, relative to the first's.
-MODELS = {"full": (models.random_model, 1), "windows": (models.windowed_model, 9)}
-MODELS["hybrid"] = models.hybrid_model, 9
+# Each with the size of its KV, relative to the first's, and the tokens in a pool.
+MODELS = {"full": (models.random_model, 1, 512), "windows": (models.windowed_model, 9, 512)}
+MODELS["hybrid"] = models.hybrid_model, 9, 1280  # Its state is as large as 260 tokens' KV.
 
 # Two faults run at once, on different workers: one of each table. With two from the first, a
 # request could lose three workers in a row, and would rightly be failed.
@@ -40,7 +40,7 @@ NUISANCES |= {"role": 8}
 
 
 class Chaos:
-    def __init__(self, fleet, network, seed, scale):
+    def __init__(self, fleet, network, seed, scale, tokens):
         self.fleet, self.network, self.seed = fleet, network, seed
         fleet.start_with("real_timing", *PREFILLS, *DECODES)
         for name in (*PREFILLS, *DECODES):
@@ -48,7 +48,9 @@ class Chaos:
             # Shared memory would carry KV straight past a partition. A transport that an earlier
             # test opened on loopback may have left its choice of devices in the environment.
             env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "all"}
-            flags = f"{FLAGS} --trusted-network --kv-disk-dir {fleet.folder}/kv"
+            flags = (
+                f"{FLAGS} --kv-tokens {tokens} --trusted-network --kv-disk-dir {fleet.folder}/kv"
+            )
             flags += f" --kv-host-gib {HOST_GIB * scale} --kv-disk-gib {DISK_GIB * scale}"
             fleet.add_worker(name, flags, host, 7000, namespace=namespace, env=env)
         self.gateways = [fleet.add_gateway(name) for name in ("gateway0", "gateway1")]
@@ -229,11 +231,11 @@ def main():
         strike(*MODELS[name], network, arguments, arguments.faults // len(names))
 
 
-def strike(new_model, scale, network, arguments, faults):
+def strike(new_model, scale, tokens, network, arguments, faults):
     with tempfile.TemporaryDirectory() as folder:
         model = models.save(new_model().bfloat16(), Path(folder))
         with Fleet(model) as fleet:
-            chaos = Chaos(fleet, network, arguments.seed, scale)
+            chaos = Chaos(fleet, network, arguments.seed, scale, tokens)
             for name, number in (("kill", signal.SIGKILL), ("freeze", signal.SIGSTOP)):
                 if arguments.pauses:
                     print(

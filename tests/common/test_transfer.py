@@ -125,7 +125,7 @@ async def test_only_what_a_window_still_sees_travels(source, new_transport, grou
 
 async def test_a_worker_that_keeps_other_groups_is_refused(source, new_transport):
     reader, _, blocks = reader_with(new_transport(), groups=(CacheSpec(20),))
-    with pytest.raises(TransferError, match="frees the blocks behind a sliding window"):
+    with pytest.raises(TransferError, match="differ in their cache groups"):
         await reader.pull(Pull(*source.ticket, [blocks], range(LENGTH)))
 
 
@@ -228,7 +228,7 @@ async def test_other_weights_are_refused_by_name(source, new_transport):
         ({"lease_ms": 2**31}, "a lease of 2147483648 ms"),
         ({"blocks_total": 5}, "block 5 of a pool of 5"),
         ({"layout": {"block_size": 2**20}}, "cannot convert"),
-        ({"layout": {"groups": [{"window": 9}]}}, "frees the blocks behind"),
+        ({"layout": {"groups": [{"window": 9}]}}, "differ in their cache groups"),
         ({"slices": [{"heads": 1}]}, r"slices have \[2, 1\] of 2 heads"),
         ({"layout": {"block_size": 8}}, "in 4 blocks of 8"),
     ],

@@ -68,8 +68,10 @@ def draft_over_the_live_state(self, most):
     return most
 
 
-def trust_a_fetch_at_once(self, position):
-    return self.pin(position)
+def cache_a_snapshot_before_it_is_stored(self, position, pin=States.pin):
+    if pinned := pin(self, position):
+        self._add_to_cache(position)
+    return pinned
 
 
 def never_report_a_failed_transfer(self, attempt, reason, detail="", end=DecodeRole.end):
@@ -86,7 +88,7 @@ def never_report_a_failed_transfer(self, attempt, reason, detail="", end=DecodeR
         (BlockTable, "slide", slide_too_far),
         (PromptBlocks, "note_transfer", lambda self, tokens: None),
         (Stream, "pin_draft_states", draft_over_the_live_state),
-        (States, "reserve", trust_a_fetch_at_once),
+        (States, "pin", cache_a_snapshot_before_it_is_stored),
         (States, "release", lambda self, for_replay: None),
         (Scheduler, "proceed", lambda self, job: None),
         (CacheIndex, "remove", lambda self, worker, landmarks: None),

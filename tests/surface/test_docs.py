@@ -18,9 +18,11 @@ from tests.helm import chart
 from tests.support import models
 from tests.support.cluster import Client, free_ports, wait_until
 from tests.support.fleet import Service
+from tests.support.mtp import Mtp
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WITH_MTP = "Qwen/Qwen3.5-0.8B"
 MODELS = r"HuggingFaceTB/[\w-]+|NAME_OR_DIR|\bBASE\b"
 SERVICES = r"kvrelay (prefill|decode|gateway) "
 # These need a registry or a Kubernetes cluster. tests/helm does the same on one of its own.
@@ -53,6 +55,8 @@ def test_a_cluster_comes_up_and_answers(command, fleet, tiny_model, tmp_path, mo
     adapter = LoraConfig(target_modules="all-linear")
     get_peft_model(models.random_model(), adapter).save_pretrained("adapter")
     http_port, grpc_port, collector_port = free_ports(3)
+    if WITH_MTP in command:
+        command = command.replace(WITH_MTP, str(Mtp(models.hybrid_model()).save(tmp_path / "qwen")))
     command = re.sub(MODELS, str(tiny_model), command).replace("0.0.0.0", "127.0.0.1")
     command = re.sub(
         r"~|\.(?=/adapter)", str(tmp_path), command.replace("4317", f"{collector_port}")

@@ -71,7 +71,7 @@ proto: .venv/installed-dev
 	$(BIN)/python proto/generate.py
 
 docs: .venv/installed-dev
-	$(BIN)/python docs/generate.py
+	$(BIN)/python -m docs.generate
 
 clean:
 	rm -rf .venv build *.egg-info $(LIBRARY)

@@ -18,6 +18,8 @@ from benchmarks import (
     hybrid,
     input_cost,
     kernel_table,
+    large,
+    latent_forms,
     reuse,
     sizes,
     tables,
@@ -251,6 +253,8 @@ SELF_CONTAINED = (
     | thrift.PARTS
     | checkpoints.PARTS
     | {"sizes": sizes.shares_of_the_limits, "hybrid": hybrid.beside_peers}
+    | {"large": large.beside_peers, "sparse": large.sparse_beside_dense}
+    | {"latent": latent_forms.side_by_side}
 )
 SIDE_BY_SIDE = ("prefill", "stream", "long", "batch", "mixed", "split", "goodput")
 PARTS = ("start", "gateway", "input", "tracing", "perplexity", "kernels")
@@ -272,7 +276,9 @@ def main():
     add("--model", default=DEFAULT_MODEL)
     add("--larger-model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="to draft for")
     add("--peer", type=peer, action="append", default=[], help=PEER_HELP)
-    add("--hybrid-peer", type=peer, action="append", default=[], help="the same, for that part")
+    shapes = tables.HYBRID, *tables.LARGE
+    for shape in shapes:
+        add(f"--{shape}-peer", type=peer, action="append", default=[], dest=shape, metavar="PEER")
     add("--rounds", type=int, default=3, help="the quick works run twice as many, and one more")
     add("--only", nargs="+", choices=PARTS, default=PARTS)
     add("--tiers", nargs="+", choices=tiers, default=tiers, help="for the kernel table")
@@ -283,6 +289,7 @@ def main():
     add("--searches", type=int, default=1, help="rounds of the goodput search")
     add("--out", type=Path, default=Path("build/bench"))
     options = parser.parse_args()
+    options.peers_on = {shape: getattr(options, shape) for shape in shapes}
     if not tiers:
         parser.error("it needs the C kernels: install a compiler, then `make clean bench`")
     names = [OURS, UNSHARED, COLOCATED, INT8, *(server.name for server in options.peer)]

@@ -3,35 +3,24 @@
 Peers need a checkpoint with the same shape, which `python -m benchmarks.hybrid FOLDER` writes.
 """
 
-import contextlib
 import sys
 import tempfile
 
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
-from benchmarks import works
-from benchmarks.limits import Limits
 from benchmarks.servers import ours
-from benchmarks.tables import (
-    HYBRID_LONG,
-    HYBRID_PEAK,
-    HYBRID_PREFILL,
-    HYBRID_READ,
-    HYBRID_STREAM,
-    OURS,
-)
+from benchmarks.tables import HYBRID, HYBRID_LONG, HYBRID_PEAK, OURS, figures_of
+from benchmarks.turns import PROMPT, started, stream_at, turns
 from kvrelay.layers.attention import Attention
 from kvrelay.layers.recurrent import GatedDeltaNet
 from kvrelay.layers.weights import Linear
 from kvrelay.loader.config import build_decoder, read_config
 from kvrelay.runtime.flags import DEFAULT_MODEL
-from kvrelay.runtime.host import usable_cores
-from kvrelay_kernels.backends import choose_backend
 from tests.support.models import save_tokenizer
 from tests.support.shapes import SHAPES, save_shape
 
-SHAPE, PROMPT, LONG, ANSWER = "qwen3.5-1b", 2048, 32_000, 48
+LONG = 32_000
 
 
 def weights_of(*specs):
@@ -53,46 +42,29 @@ def prefill_operations(decoder, tokens):
 
 
 async def beside_peers(options):
-    """Each limit is the better of a probe before its work and one after."""
-    limits = Limits(choose_backend(), usable_cores())
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
-        checkpoint = save_shape(folder, SHAPE)
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint = save_shape(folder, HYBRID)
         save_tokenizer(folder, numbers=checkpoint.config["vocab_size"] - 259)
         decoder = build_decoder(checkpoint, read_config(checkpoint))
-        operations, read = (
-            prefill_operations(decoder, PROMPT),
-            2 * weights_of(*decoder.weights, decoder.head),
-        )
-        own = ours(OURS, folder, "--load-format random --max-model-len 40000 --kv-tokens 60000")
-        for server in (servers := [own, *options.hybrid_peer]):
-            async with running.enter_context(server).turn() as client:
-                await works.alone(client, 40, 8)
-        for server in servers * options.rounds:
-            async with server.turn() as client:
-                peak = limits.operations()
-                seconds = works.ttft(await works.alone(client, PROMPT, 2))
-                peak, bandwidth = max(peak, limits.operations()), limits.bytes()
-                gap = (await works.alone(client, 32, ANSWER)).mean_gap
-                bandwidth = max(bandwidth, limits.bytes())
-            figures = {HYBRID_PREFILL: PROMPT / seconds, HYBRID_STREAM: 1 / gap}
-            shares = {
-                HYBRID_PEAK: 100 * operations / seconds / peak,
-                HYBRID_READ: 100 * read / gap / bandwidth,
-            }
-            yield server.name, figures | shares
-        async with own.turn() as client:
-            late = await works.alone(client, LONG, ANSWER)
-            early = await works.alone(client, 32, ANSWER)
-        figures = {HYBRID_LONG: 100 * early.mean_gap / late.mean_gap}
-        yield OURS, figures | {"Hybrid: prefill of 32,000, tokens/s": LONG / works.ttft(late)}
+        operations = prefill_operations(decoder, PROMPT)
+        read = 2 * weights_of(*decoder.weights, decoder.head)
+        own = ours(OURS, folder, "--load-format random --max-model-len 4096 --kv-tokens 8192")
+        async with started(own, options, HYBRID) as servers:
+            async for server, ttft, gap, peak, bandwidth in turns(servers * options.rounds):
+                values = PROMPT / ttft, 1 / gap, 100 * read / gap / bandwidth
+                figures = dict(zip(figures_of(HYBRID), values, strict=True))
+                yield server, figures | {HYBRID_PEAK: 100 * operations / ttft / peak}
+    early, late = (stream_at(context, HYBRID) for context in (32, LONG))
+    for _ in range(2 * options.rounds + 1):
+        yield OURS, {HYBRID_LONG: 100 * early() / late()}
 
 
 def save_for_peers(folder):
     """As Qwen 3.5 is published, with a vision tower, though a tiny one."""
     vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 1}
-    vision["out_hidden_size"] = SHAPES[SHAPE]["hidden_size"]
+    vision["out_hidden_size"] = SHAPES[HYBRID]["hidden_size"]
     config = AutoConfig.for_model(
-        "qwen3_5", text_config=SHAPES[SHAPE], vision_config=vision, tie_word_embeddings=True
+        "qwen3_5", text_config=SHAPES[HYBRID], vision_config=vision, tie_word_embeddings=True
     )
     AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)

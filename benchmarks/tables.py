@@ -1,6 +1,7 @@
 """The comparison as Markdown. `figures[name][server]` holds a value for each round."""
 
 import statistics
+from typing import NamedTuple
 
 OURS, UNSHARED, COLOCATED, INT8 = "kvrelay", "no borrowing", "colocated", "int8"
 VLLM, SMALL_CHUNKS, LLAMA, Q8 = "vLLM", "vLLM with small chunks", "llama.cpp", "llama.cpp q8_0"
@@ -20,13 +21,21 @@ def merit(figure, values):
     return statistics.median(values) * (-1 if figure.endswith(LOWER_IS_BETTER) else 1)
 
 
+class ShapeFigures(NamedTuple):
+    prefill: str = "prefill of 2,048, tokens/s"
+    stream: str = "lone stream, tokens/s"
+    read: str = "lone stream, % of bandwidth"
+
+
+def figures_of(shape):
+    return ShapeFigures(*(f"{shape}: {name}" for name in ShapeFigures()))
+
+
 GAP, TTFT = "4 streams while prompts arrive: gap p99, ms", "Those prompts' TTFT, ms"
-HYBRID_PREFILL, HYBRID_STREAM = (
-    "Hybrid: prefill of 2,048, tokens/s",
-    "Hybrid: lone stream, tokens/s",
-)
-HYBRID_PEAK, HYBRID_READ = "Hybrid: prefill, % of peak", "Hybrid: lone stream, % of bandwidth"
-HYBRID_LONG = "Hybrid: stream at 32,000, % of a short one's speed"
+HYBRID, LARGE = "qwen3.5-1b", ("gpt-oss-20b", "deepseek-v2-lite")
+HYBRID_PEAK = f"{HYBRID}: prefill, % of peak"
+HYBRID_LONG = f"{HYBRID}: stream at 32,000, % of a short one's speed"
+SPARSE_STEP = "Sparse attention at 64,000, % of dense attention's time"
 # The figure, our form, the kinds whose best it is held against, and the least "times better".
 TARGETS = [
     ("Prefill of 512, tokens/s", OURS, (VLLM, SMALL_CHUNKS), 1.25),
@@ -44,8 +53,9 @@ TARGETS = [
     ("Goodput, requests/s", OURS, (VLLM, SMALL_CHUNKS), 2),
     ("Lone stream, tokens/s", INT8, (OURS,), 1.5),
     ("Lone stream, tokens/s", INT8, (Q8,), 1.25),
-    (HYBRID_PREFILL, OURS, (VLLM, LLAMA), 1.25),
-    (HYBRID_STREAM, OURS, (VLLM, LLAMA), 1.25),
+    (figures_of(HYBRID).prefill, OURS, (VLLM, LLAMA), 1.25),
+    (figures_of(HYBRID).stream, OURS, (VLLM, LLAMA), 1.25),
+    *((figures_of(shape).prefill, OURS, (LLAMA,), 1.25) for shape in LARGE),
 ]
 NEXT_TURN, FROM_DISK = "A chat's next turn, % of cold", "The same after a restart, % of cold"
 HITS, UPKEEP = "Hits, % of one cache's", "Time that the cache adds with no reuse, %"
@@ -78,8 +88,10 @@ BOUNDS = [
     (UPKEEP, OURS, "at most", 2),
     (ROUTING, OURS, "at most", 1),
     (HYBRID_PEAK, OURS, "at least", 60),
-    (HYBRID_READ, OURS, "at least", 80),
+    (figures_of(HYBRID).read, OURS, "at least", 80),
     (HYBRID_LONG, OURS, "at least", 60),
+    *((figures_of(shape).read, OURS, "at least", 75) for shape in LARGE),
+    (SPARSE_STEP, OURS, "at most", 33.3),
 ]
 
 

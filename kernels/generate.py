@@ -8,7 +8,7 @@ from kvrelay_kernels.cpu.library import SOURCES
 from kvrelay_kernels.matrix import Matrix
 
 C_FIELDS: dict[object, str] = {
-    **dict.fromkeys((int, bool, ops.Activation), "int64_t {}"),
+    **dict.fromkeys((int, bool, ops.Activation, ops.Scoring, ops.Sight), "int64_t {}"),
     **dict.fromkeys((Tensor, Tensor | None), "float *{}"),
     **dict.fromkeys((ops.Norm, ops.Norm | None), "struct norm {}"),
     **dict.fromkeys((ops.Routes, ops.Routes | None), "struct routes {}"),

@@ -31,8 +31,13 @@ static void absorb(const void *data, int64_t bytes) {
 /* Random floats' bits also serve as quantized codes and their scales. */
 static struct matrix matrix(int64_t dtype, int64_t outputs, int64_t depth, int gated, int experts) {
     const int64_t panels = (outputs * (1 + gated) + 63) / 64, columns = experts * panels * 64;
-    const int64_t run = dtype < INT8 ? 0 : 32 << next() % 3;
-    const char *data = values(run ? F32 : dtype, columns * (depth + 128));
+    const int64_t run = dtype < INT8    ? 0
+                        : dtype < MXFP4 ? 32 << next() % 3
+                                        : 128 >> (dtype - MXFP4);
+    char *data = values(run ? F32 : dtype, columns * (depth + 128));
+    for (int64_t at = 0; dtype >= MXFP4 && at < columns * (depth + 128); at += 64 + 8 * run)
+        for (int i = 0; i < 64; i++) /* Scales of a likely size. */
+            data[at + i] = (dtype == MXFP4 ? 118 : 4) + next() % 8;
     return (struct matrix){data,
                            values(F32, columns),
                            NULL,
@@ -44,7 +49,8 @@ static struct matrix matrix(int64_t dtype, int64_t outputs, int64_t depth, int g
                            gated,
                            run,
                            run ? (depth + run - 1) / run : 0,
-                           next() % 2};
+                           dtype < MXFP4 && next() % 2,
+                           dtype == NVFP4 ? values(F32, columns) : NULL};
 }
 
 /* A KV format with the shape of a real one, but with evenly spaced levels and a random rotation. */
@@ -96,7 +102,11 @@ static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, in
                           slots,
                           HEADS,
                           dims,
-                          blocks};
+                          dims,
+                          .pieces = 1,
+                          .span = 1,
+                          .rate = 1,
+                          .tables = blocks};
     for (int half = 0; bits && half < 2; half++) kv.codes[half] = code(bits, dims, !half);
     int64_t width = (QUERY_HEADS + 2 * HEADS) * dims, mixed = QUERY_HEADS * dims;
     float *hidden = values(F32, ROWS * HIDDEN), *qkv = values(F32, ROWS * width);
@@ -110,23 +120,33 @@ static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, in
     struct routes routes = {chosen, order, expert_starts, values(F32, ASSIGNMENTS), EXPERTS, TOP_K};
     const struct routes dense = {.experts = 1, .top_k = 1};
 
-    const struct matrix table = matrix(weights, VOCABULARY, HIDDEN, 0, 1);
+    const struct matrix table = matrix(weights % MXFP4, VOCABULARY, HIDDEN, 0, 1);
     struct embed embed = {batch, table, hidden, 0, 0.3f, values(F32, CONTEXT * HIDDEN)};
     const struct matmul plain = {batch,      hidden,         .norm = norm,    .routes = dense,
                                  .scale = 1, .x_rows = ROWS, .out_rows = ROWS};
     struct matmul project = plain, add = plain, experts = plain, gate = plain;
     project.weights = matrix(weights, width, HIDDEN, 0, 1), project.out = qkv;
     struct rope_store rope = {batch, kv, QUERY_HEADS, qkv, rotations, {of_heads, of_heads}};
-    struct attend attend = {batch, kv, QUERY_HEADS, qkv, 0.02f, attended, 7 * extras, 9 * extras};
+    struct attend attend = {batch,
+                            kv,
+                            QUERY_HEADS,
+                            qkv,
+                            0.02f,
+                            attended,
+                            7 * extras,
+                            9 * extras,
+                            .sight = next() % 2,
+                            .sinks = extras ? rotations : NULL,
+                            .stride = width};
     add.weights = matrix(weights, HIDDEN, mixed, 0, 1), add.x = attended, add.out = hidden;
     add.norm = (struct norm){0}, add.accumulate = 1;
-    struct route route = {batch, scores, routes, extras, 1, next() % 2, scores, 1, 1, 1e-6f};
+    struct route route = {batch, scores, routes, extras, 1, next() % 3, scores, 1, 1, 1e-6f, 2};
     experts.weights = matrix(weights, HIDDEN, HIDDEN, 0, EXPERTS), experts.routes = routes;
     experts.out = assignments, experts.out_rows = ASSIGNMENTS;
-    struct combine combine = {batch, assignments, routes, hidden, 1, HIDDEN};
-    struct add_normed normed = {batch, assignments, norm, hidden, HIDDEN};
+    struct combine combine = {batch, assignments, routes, hidden, 1, 1, HIDDEN};
+    struct add_normed normed = {batch, assignments, norm, hidden, 0.9f, HIDDEN};
     gate.weights = matrix(weights, VOCABULARY, HIDDEN, 1, 1), gate.out = logits;
-    gate.activation = 1 + next() % 4, gate.cap = 999 * extras;
+    gate.activation = 1 + next() % 5, gate.cap = 999 * extras, gate.limit = 9 * extras;
     struct op ops[] = {{EMBED, &embed},    {MATMUL, &project},  {ROPE_STORE, &rope},
                        {ATTEND, &attend},  {MATMUL, &add},      {ROUTE, &route},
                        {MATMUL, &experts}, {COMBINE, &combine}, {ADD_NORMED, &normed},
@@ -161,9 +181,10 @@ static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, in
 /* Two sequences through a convolution and a scan, from states of random floats. */
 static void run_recurrent(struct runtime *runtime, int64_t delta_rule) {
     enum { KEY = 20, VALUE = 40, WIDTH = 2 * KEY + HEADS * VALUE, PIECE = 100, BLOCKS = 16 };
-    int32_t rows = ROWS, slots[ROWS], sources[ROWS], targets[ROWS], blocks[2 * BLOCKS];
+    int32_t rows = ROWS, slots[ROWS], positions[ROWS], sources[ROWS], targets[ROWS],
+            blocks[2 * BLOCKS];
     for (int i = 0; i < ROWS; i++) {
-        slots[i] = i > 0;
+        slots[i] = i > 0, positions[i] = i + 3;
         sources[i] = i < 2 ? 0 : SAME_SEQUENCE;
         targets[i] = i == 0 || i == ROWS - 1 ? 0 : NO_CELL;
     }
@@ -183,13 +204,76 @@ static void run_recurrent(struct runtime *runtime, int64_t delta_rule) {
     scan.gates = values(F32, ROWS * 2 * HEADS), scan.log_rates = values(F32, HEADS);
     scan.step_bias = scan.skip = values(F32, HEADS), scan.out = scanned;
     scan.delta_rule = delta_rule, scan.most_step = 2, scan.width = WIDTH, scan.all_heads = HEADS;
-    scan.gates_width = 2 * HEADS, scan.out_width = HEADS * VALUE;
+    scan.all_gates = HEADS, scan.gates_width = 2 * HEADS, scan.out_width = HEADS * VALUE;
     struct norm_groups norm = {
         batch, scanned, {values(F32, VALUE), NULL, 1e-5f}, VALUE, normed, HEADS * VALUE, VALUE};
-    struct op ops[] = {{CONVOLVE, &convolve}, {SCAN, &scan}, {NORM_GROUPS, &norm}};
+    struct compress compress = {batch,   tails,   convolved, convolve.x, convolve.weights,
+                                scanned, 2 * KEY, 4,         KEY};
+    compress.batch.positions = positions, compress.state.per_share = KEY;
+    struct op ops[] = {
+        {CONVOLVE, &convolve}, {SCAN, &scan}, {COMPRESS, &compress}, {NORM_GROUPS, &norm}};
     if (kvk_run(runtime, ops, sizeof ops / sizeof *ops)) exit(1);
     absorb(pool, floats * sizeof *pool);
     absorb(normed, ROWS * HEADS * VALUE * sizeof *normed);
+}
+
+/* Latent attention over what an indexer selects, and then hyper-connections. */
+static void run_sparse(struct runtime *runtime, int64_t dtype) {
+    enum {
+        KEY = 16,
+        VALUE = 48,
+        BLOCK = 16,
+        BLOCKS = 19,
+        CHOSEN = 40,
+        WIDTH = QUERY_HEADS * VALUE,
+        MIXES = 15
+    };
+    int32_t rows = ROWS, positions[ROWS], slots[ROWS] = {0}, blocks[BLOCKS];
+    for (int i = 0; i < ROWS; i++) positions[i] = 245 + i;
+    for (int i = 0; i < BLOCKS; i++) blocks[i] = BLOCKS - 1 - i;
+    const struct batch batch = {&rows, NULL, positions, positions, slots, NULL, ROWS, CONTEXT};
+    const int64_t elements = BLOCK * (KEY + VALUE);
+    const struct kv_layer kv = {values(dtype, BLOCKS * elements),
+                                dtype,
+                                elements * (dtype == F32 ? 4 : 2),
+                                BLOCK,
+                                BLOCK,
+                                1,
+                                KEY,
+                                VALUE,
+                                .pieces = 1,
+                                .span = 1,
+                                .rate = 1,
+                                .tables = blocks};
+    float *queries = values(F32, ROWS * WIDTH), *out = values(F32, ROWS * WIDTH);
+    float *lists = values(F32, ROWS * (CHOSEN + 1)), *totals = values(F32, ROWS * QUERY_HEADS);
+    float *mixes = values(F32, ROWS * MIXES), *streams = values(F32, ROWS * 3 * WIDTH);
+    struct rotate rotate = {batch,          queries,
+                            VALUE,          values(F32, CONTEXT * KEY),
+                            .first_dim = 6, .interleaved = dtype % 2,
+                            .width = WIDTH, .rotated = KEY};
+    struct select_keys select = {batch, kv,     QUERY_HEADS, queries,
+                                 mixes, CHOSEN, lists,       .list_width = CHOSEN + 1};
+    struct attend attend = {batch,
+                            kv,
+                            QUERY_HEADS,
+                            queries,
+                            0.05f,
+                            out,
+                            .latent_queries = queries,
+                            .selected = lists,
+                            .log_totals = totals,
+                            .stride = WIDTH,
+                            .list_width = CHOSEN + 1};
+    struct merge_attended merge = {batch, queries, mixes, out, totals, WIDTH, QUERY_HEADS};
+    struct write_streams write = {batch, out,     mixes, mixes, mixes,    1e-6f,
+                                  3,     streams, WIDTH, MIXES, 3 * WIDTH};
+    struct read_streams read = {batch, streams, mixes,     mixes, mixes,
+                                1e-6f, out,     3 * WIDTH, MIXES, WIDTH};
+    struct op ops[] = {{ROTATE, &rotate},        {SELECT_KEYS, &select},  {ATTEND, &attend},
+                       {MERGE_ATTENDED, &merge}, {WRITE_STREAMS, &write}, {READ_STREAMS, &read}};
+    if (kvk_run(runtime, ops, sizeof ops / sizeof *ops)) exit(1);
+    absorb(out, ROWS * WIDTH * sizeof *out);
 }
 
 int main(void) {
@@ -198,12 +282,13 @@ int main(void) {
         struct sharing sharing = {.own_threads = 1 + backend, .most_threads = 1 + backend};
         struct runtime *runtime = kvk_open(kvk_backend(backend), &sharing);
         state = digest = 1;
-        for (int round = 0; round < 60; round++)
-            run_layer(runtime, round % 6, shapes[round % 5][0], shapes[round % 5][1], 0);
+        for (int round = 0; round < 40; round++)
+            run_layer(runtime, round % 8, shapes[round % 5][0], shapes[round % 5][1], 0);
         for (int round = 0; round < 9; round++)
             run_layer(runtime, BF16, (int[]){64, 80, 32}[round % 3], round % 2 ? 7 : 16,
                       (int[]){3, 4, 8}[round / 3]);
         for (int round = 0; round < 4; round++) run_recurrent(runtime, round % 2);
+        for (int dtype = F32; dtype <= BF16; dtype++) run_sparse(runtime, dtype);
         printf("%s %016llx\n", kvk_backend(backend), (unsigned long long)digest);
         kvk_close(runtime);
     }

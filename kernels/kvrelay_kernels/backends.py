@@ -49,14 +49,12 @@ def choose_backend(device: str | None = None) -> str:
     return backend
 
 
-def devices_for(
-    backend: str, first: int, count: int, layout: KvLayout, group: int
-) -> list[torch.device]:
-    """A device for each rank. `group` is how many query heads share a KV head."""
+def devices_for(backend: str, first: int, count: int, layout: KvLayout) -> list[torch.device]:
+    """A device for each rank."""
     if backend == CUDA:
         from kvrelay_kernels.cuda.devices import suitable_devices
 
-        return suitable_devices(first, count, layout, group)
+        return suitable_devices(first, count, layout)
 
     from kvrelay_kernels.memory import HOST
 

@@ -199,7 +199,7 @@ class KvCache:
         self, blocks: Sequence[int], positions: range, *within: slice
     ) -> tuple[torch.Tensor | slice, ...]:
         require_indices("block", blocks, self.block_count)
-        at = torch.arange(positions.start, positions.stop)
+        at = torch.arange(positions.start, positions.stop, positions.step)
         slot, pair = at % self.layout.block_size, self.layout.pair
         block = torch.tensor(blocks)[at // self.layout.block_size]
         return block, slot // pair, slot % pair, *within

@@ -26,16 +26,26 @@ class KvLayout:
     dtype: KvDtype
     by_token: bool = False
     """Keys and values are both [slot][dim] instead, which is what a GPU reads fastest."""
+    value_dim: int = 0
+    """How many dims a value has. By default that is `head_dim`, which a key has."""
 
     def __post_init__(self) -> None:
         pair_of(self.floats)
+        object.__setattr__(self, "value_dim", self.value_dim or self.head_dim)
         sizes = (self.layers, self.heads, *self.widths, self.block_size)
-        require(min(sizes) > 0 and self.head_dim % 2 == 0, f"{self} is not a valid layout")
+        whole_words = self.head_dim % 2 == 0 and sum(self.dims) % 4 == 0
+        require(min(sizes) > 0 and whole_words, f"{self} is not a valid layout")
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        return self.head_dim, self.value_dim
 
     @property
     def codes(self) -> tuple[Code, ...]:
         """The formats of keys and of values, if the KV is quantized."""
-        return codes_for(self.dtype, self.head_dim) if isinstance(self.dtype, KvQuant) else ()
+        if not isinstance(self.dtype, KvQuant):
+            return ()
+        return tuple(codes_for(self.dtype, dims)[half] for half, dims in enumerate(self.dims))
 
     @property
     def floats(self) -> torch.dtype:
@@ -49,7 +59,7 @@ class KvLayout:
     @property
     def widths(self) -> list[int]:
         """How many elements a key has, and a value."""
-        return [code.units for code in self.codes] or [self.head_dim] * 2
+        return [code.units for code in self.codes] or list(self.dims)
 
     @property
     def pair(self) -> int:

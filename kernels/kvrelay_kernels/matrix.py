@@ -32,9 +32,10 @@ class Matrix:
     experts: int
     bias: torch.Tensor | None = None
     run: int = 0
-    """This and the next two are as in `Quantized`."""
+    """This and the next three are as in `Quantized`."""
     order: torch.Tensor | None = None
     headers: torch.Tensor | None = None
+    factors: torch.Tensor | None = None
     has_zeros: bool = False
 
     def columns(self, panel: int) -> int:
@@ -72,6 +73,8 @@ class Packing:
         self._rows = rows.view(experts, 1 + gated, -1, stripe).transpose(1, 2).flatten()
         self.columns = len(self._rows)
         self._bias = None if bias is None else bias[self._rows].float()
+        factors = weight.factors if isinstance(weight, Quantized) and self._form.run else None
+        self._factors = None if factors is None else factors[self._rows]
         self._has_zeros = False
 
     def chunks(self, size: int) -> Iterator[tuple[int, Weight]]:
@@ -79,12 +82,11 @@ class Packing:
         for first in range(0, self.columns, size):
             part = self._weight[self._rows[first : first + size]]
             rows = convert(part.to(self._device), self._dtype)
-            self._has_zeros |= isinstance(rows, Quantized) and bool((rows.headers & 0xFF).any())
+            self._has_zeros |= isinstance(rows, Quantized) and rows.has_zeros
             yield first, rows
 
     def finish(self, data: torch.Tensor, headers: torch.Tensor | None = None) -> Matrix:
-        bias, order = (
-            t if t is None else t.to(data.device) for t in (self._bias, self._form.order)
-        )
-        form = replace(self._form, bias=bias, order=order, has_zeros=self._has_zeros)
-        return replace(form, data=data, headers=headers)
+        small = self._bias, self._form.order, self._factors
+        bias, order, factors = (t if t is None else t.to(data.device) for t in small)
+        form = replace(self._form, bias=bias, order=order, factors=factors)
+        return replace(form, data=data, headers=headers, has_zeros=self._has_zeros)

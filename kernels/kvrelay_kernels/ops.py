@@ -19,10 +19,12 @@ from torch import Tensor
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.checks import require, require_apart, require_indices, require_tensor
 from kvrelay_kernels.matrix import Matrix, Unpacked
+from kvrelay_kernels.quantized import FP4
 from kvrelay_kernels.sampled import SamplerOutput
 from kvrelay_kernels.sampling import SamplingMetadata
 
-ROWS, HEAD_DIM = "batch.max_rows", "batch.cache.layout.head_dim"
+ROWS = "batch.max_rows"
+MOST_PIECES, MOST_STREAMS, MOST_BLOCK_ROWS = 8, 8, 128
 STRIP = 32  # A recurrent head's matrix is stored in strips of so many columns.
 OPS: list[type["Compute"]] = []
 
@@ -34,6 +36,28 @@ class Activation(IntEnum):
     """The tanh approximation."""
     SIGMOID = 3
     SQUARED_RELU = 4
+    QUICK_GELU = 5
+    """x * sigmoid(1.702 * x)."""
+
+
+class Scoring(IntEnum):
+    """How a router's scores become weights."""
+
+    SOFTMAX = 0
+    SIGMOID = 1
+    ROOT_SOFTPLUS = 2
+
+
+class Sight(IntEnum):
+    """Where a row's window starts, and whether the row sees past itself."""
+
+    SLIDING = 0
+    CHUNKED = 1
+    """At the latest multiple of its size."""
+    BLOCK = 2
+    """As for the first of its sequence's rows in the step, which are at most MOST_BLOCK_ROWS."""
+    WHOLE_BLOCK = 3
+    """The same, and it sees the later ones of those too."""
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
@@ -66,12 +90,32 @@ class Routes:
 
 
 class CacheLayer(NamedTuple):
-    """Where a layer's keys and values are."""
+    """Where a layer's keys and values are.
+
+    All of a block's layers have one shape. A layer of the model with more heads than that, or with
+    wider ones, takes several in a row. Its KV heads are cut into pieces, and each of the block's
+    heads holds the next `span` of those, one in each layer.
+    """
 
     group: int
     """Which of a sequence's block tables lists its blocks."""
     index: int  # type: ignore[assignment]  # It hides tuple.index.
-    """Its place among the layers of a block."""
+    """Its first place among the layers of a block."""
+    heads: int = 1
+    """How many KV heads it has for each of the block's."""
+    pieces: int = 1
+    """How many times as wide they are."""
+    rate: int = 1
+    """A compressed layer keeps one entry for so many tokens, which the last of them writes."""
+    lane: int = 0
+    """It is kept so many positions before that token, so that several layers share one place.
+
+    The block size must keep it in that token's block, since a full block never changes.
+    """
+
+    @property
+    def span(self) -> int:
+        return self.heads * self.pieces
 
 
 class StateLayer(NamedTuple):
@@ -116,6 +160,7 @@ class Compute(_Frozen):
     def __post_init__(self) -> None:
         for name, (_, shape) in self.operands.items():
             self._check_operand(name, getattr(self, name), shape)
+        self.sizes.update(dict.fromkeys(self.size_names, 0) | self.sizes)  # Of absent operands.
         self.check()
 
     def check(self) -> None:
@@ -134,7 +179,11 @@ class Compute(_Frozen):
                 require(value.batch is self.batch, "the routes are another batch's")
             case CacheLayer():
                 require_indices("cache group", [value.group], self.batch.tables.groups)
-                require_indices("layer", [value.index], self.batch.cache.layout.layers)
+                require(0 < value.pieces <= min(value.span, MOST_PIECES), f"{value} is not valid")
+                aligned = math.gcd(value.rate, self.batch.cache.layout.block_size)
+                require(value.rate > 0 and 0 <= value.lane < aligned, f"{value} leaves its block")
+                ends = value.index, value.index + value.span - 1
+                require_indices("layer", ends, self.batch.cache.layout.layers)
             case Norm() | tuple():
                 for part in (value.weight, value.bias) if isinstance(value, Norm) else value:
                     self._check_operand(name, part, shape)
@@ -153,6 +202,7 @@ class Embed(Compute):
     def check(self) -> None:
         plain = not self.table.gated and self.table.experts == 1 and self.table.order is None
         require(plain, "an embedding table cannot be gated, routed or reordered")
+        require(self.table.dtype not in FP4, "an embedding table cannot be of 4-bit floats")
 
 
 class SelectRows(Compute):
@@ -165,7 +215,7 @@ class SelectRows(Compute):
 class Matmul(Compute):
     """out = activation(norm(x) @ weights + bias). If gated: activation(gate) * up.
 
-    With BF16 weights the input is rounded to BF16 first, and with integer weights to 16-bit
+    With BF16 weights the input is rounded to BF16 first, and with integer or FP4 weights to 16-bit
     integers, scaled to each row's largest. A GPU rounds it to the weights' dtype; if they are
     quantized, it rounds both to BF16. Sums are float32.
     """
@@ -185,8 +235,15 @@ class Matmul(Compute):
     """Multiplies the output after the bias, activation and cap, before it is accumulated."""
     multiply: bool = False
     """Multiply `out` by the result, as an output gate does."""
+    limit: float = 0
+    """If gated and not 0, the gate is at most this, and up is at most this far from zero."""
+    up_offset: float = 0
+    """With a limit, this is then added to up."""
+    weighs_inputs: bool = False
+    """Each assignment's normed input is multiplied by its weight in the routes."""
 
     def check(self) -> None:
+        require(bool(self.routes) or not self.weighs_inputs, "only routes have weights")
         experts, rows = self.routes.experts if self.routes else 1, self.batch.max_rows
         require(experts == self.weights.experts, "the routes do not fit the weights")
         require(not (self.accumulate and self.multiply), "a matmul cannot both add and multiply")
@@ -203,11 +260,12 @@ class Matmul(Compute):
 
 
 class AddNormed(Compute):
-    """out += norm(x)."""
+    """out = (out + norm(x)) * scale."""
 
     x: Annotated[Tensor, ROWS, "width"]
     norm: Annotated[Norm, "width"]
     out: Annotated[Tensor, ROWS, "width"]
+    scale: float = 1
 
 
 class NormGroups(Compute):
@@ -248,53 +306,149 @@ class Route(Compute):
     renormalize: bool
     """The weights are divided by their sum over the chosen experts."""
     scale: float = 1
-    sigmoid: bool = False
-    """A weight is the sigmoid of its score, and not a softmax. The fields below need this."""
+    scoring: Scoring = Scoring.SOFTMAX
     bias: Annotated[Tensor | None, "routes.experts"] = None
-    """Is added to the weights for the choice only."""
+    """Is added to the weights, for the choice only."""
     groups: int = 1
     top_groups: int = 1
-    """Only so many groups of experts may be chosen from: those whose best two add up to most."""
+    """Only so many groups of experts may be chosen from: those whose best add up to most."""
     epsilon: float = 0
     """Is added to the sum that `renormalize` divides by."""
+    best_of_group: int = 2
+    """How many of a group's experts count for it: 1 or 2."""
+    expert_scales: Annotated[Tensor | None, "routes.experts"] = None
+    """A last factor for each expert's weight."""
+    table: Annotated[Tensor | None, "batch.vocabulary", "routes.top_k"] = None
+    """Each token's experts, in place of a choice."""
 
     def check(self) -> None:
+        if self.table is not None:
+            ends = [int(each) for each in self.table.aminmax()]
+            require_indices("expert", ends, self.routes.experts)
         experts, groups, kept = self.routes.experts, self.groups, self.top_groups
-        require(
-            self.sigmoid or (self.bias is None and groups == 1), "a softmax has no bias or groups"
-        )
-        fits = 0 < kept <= groups and not experts % groups and (groups == 1 or experts > groups)
+        plain = self.bias is None and self.table is None
+        require(self.scoring != Scoring.SOFTMAX or plain, "a softmax has no bias or table")
+        fits = 0 < kept <= groups and not experts % groups and self.best_of_group in (1, 2)
+        fits = fits and (kept == groups or experts >= groups * self.best_of_group)
         enough = fits and self.routes.top_k <= kept * experts // groups
         require(
             enough, f"cannot pick {self.routes.top_k} of {experts} from {kept} of {groups} groups"
         )
 
 
+class RouteToAll(Compute):
+    """Sends each row to every expert, in order. A matmul then gives each head its own matrix."""
+
+    routes: Routes
+
+    def check(self) -> None:
+        require(self.routes.top_k == self.routes.experts, "the routes leave experts out")
+
+
 class Combine(Compute):
-    """out (+)= the sum of each row's assignments in x, times their weights, best expert first."""
+    """out (+)= the sum of each row's assignments in x, best expert first."""
 
     x: Annotated[Tensor, "routes.max_assignments", "width"]
     routes: Routes
     out: Annotated[Tensor, ROWS, "width"]
     accumulate: bool = True
+    weighs: bool = True
+    """Each is multiplied by its weight."""
+
+
+class ReadStreams(Compute):
+    """The input of a layer with hyper-connections, whose hidden state is several streams.
+
+    With logits = mixes * scales + bias: out = the sum of (sigmoid(logit) + epsilon) * stream.
+    """
+
+    streams: Annotated[Tensor, ROWS, "streams_width"]
+    mixes: Annotated[Tensor, ROWS, "mixes_width"]
+    scales: Annotated[Tensor, "mixes_width"]
+    bias: Annotated[Tensor, "mixes_width"]
+    epsilon: float
+    out: Annotated[Tensor, ROWS, "width"]
+
+    def check(self) -> None:
+        count, rest = divmod(self.sizes["streams_width"], self.sizes["width"])
+        require(not rest and 0 < count <= self.sizes["mixes_width"], "the streams do not fit")
+
+
+class WriteStreams(Compute):
+    """out's stream j = 2 * sigmoid(logit) * x + the sum of matrix[i][j] * its stream i.
+
+    Those logits follow the ones that `ReadStreams` uses, and then come the matrix's. It starts as
+    a softmax of each row. Then its columns and rows are scaled in turn to add up to 1 (Sinkhorn).
+    """
+
+    x: Annotated[Tensor, ROWS, "width"]
+    mixes: Annotated[Tensor, ROWS, "mixes_width"]
+    scales: Annotated[Tensor, "mixes_width"]
+    bias: Annotated[Tensor, "mixes_width"]
+    epsilon: float
+    iterations: int
+    out: Annotated[Tensor, ROWS, "streams_width"]
+
+    def check(self) -> None:
+        count, rest = divmod(self.sizes["streams_width"], self.sizes["width"])
+        fits = not rest and self.sizes["mixes_width"] == count * (count + 2)
+        require(fits and count <= MOST_STREAMS and self.iterations > 0, "the streams do not fit")
+
+
+class GatherColumns(Compute):
+    """out[:, i] = x[:, sources[i]], or `missing` where that source is negative."""
+
+    x: Annotated[Tensor, ROWS, "width"]
+    sources: Annotated[Tensor, "out_width"]
+    out: Annotated[Tensor, ROWS, "out_width"]
+    missing: float
+
+    def check(self) -> None:
+        require_indices("column", [int(self.sources.clamp(min=0).max())], self.sizes["width"])
+
+
+class Rotate(Compute):
+    """Norms each head of x in place, and rotates its dims from `first_dim` on."""
+
+    x: Annotated[Tensor, ROWS, "width"]
+    head_dim: int
+    rotations: Annotated[Tensor, "batch.rotations", "rotated"]
+    norm: Annotated[Norm | None, "head_dim"] = None
+    first_dim: int = 0
+    interleaved: bool = False
+    """The pairs are adjacent dims."""
+    inverse: bool = False
+    earlier: int = 0
+    """It uses the rotation of the position so many before the row's."""
+
+    def check(self) -> None:
+        width, dims, rotated = self.sizes["width"], self.head_dim, self.sizes["rotated"]
+        require(dims > 0 and not width % dims, f"{width} are no heads of {dims}")
+        fits = rotated > 0 and not rotated % 2 and 0 <= self.first_dim <= dims - rotated
+        require(fits and self.earlier >= 0, f"cannot rotate {rotated} of {dims} dims")
+        require(self.norm is None or self.norm.bias is None, "a head's norm has no bias")
 
 
 class _OverHeads(Compute):
     layer: CacheLayer
     query_heads: int
-    qkv: Annotated[Tensor, ROWS, "qkv_width"]
-    """Each row is the query heads, then the key heads, then the value heads."""
 
     @property
-    def query_width(self) -> int:
-        return self.query_heads * self.batch.cache.layout.head_dim
+    def kv_heads(self) -> int:
+        return self.batch.cache.layout.heads * self.layer.heads
 
     @property
-    def qkv_width(self) -> int:
-        layout, heads = self.batch.cache.layout, self.query_heads
-        grouped = heads > 0 and heads % layout.heads == 0
-        require(grouped, f"{heads} query heads do not form groups over {layout.heads} KV heads")
-        return (heads + 2 * layout.heads) * layout.head_dim
+    def key_dim(self) -> int:
+        return self.batch.cache.layout.head_dim * self.layer.pieces
+
+    @property
+    def value_dim(self) -> int:
+        return self.batch.cache.layout.value_dim * self.layer.pieces
+
+    @property
+    def values_width(self) -> int:
+        """That of one value for each query head."""
+        return self.query_heads * self.value_dim
 
 
 class RopeStore(_OverHeads):
@@ -303,13 +457,22 @@ class RopeStore(_OverHeads):
     Afterwards, only the queries in `qkv` are meaningful.
     """
 
-    rotations: Annotated[Tensor, "batch.rotations", HEAD_DIM]
-    """In each row, head_dim / 2 cosines and then as many sines. The batch says which row to use."""
-    norms: Annotated[tuple[Norm, Norm] | None, HEAD_DIM] = None
+    qkv: Annotated[Tensor, ROWS, "qkv_width"]
+    """Each row is the query heads, then the key heads, then the value heads."""
+    rotations: Annotated[Tensor, "batch.rotations", "key_dim"]
+    """In each row, key_dim / 2 cosines and then as many sines. The batch says which row to use."""
+    norms: Annotated[tuple[Norm, Norm] | None, "key_dim"] = None
     """For each query head and each key head, before it is rotated."""
+    value_norm: Annotated[Norm | None, "value_dim"] = None
+
+    @property
+    def qkv_width(self) -> int:
+        return self.query_heads * self.key_dim + self.kv_heads * (self.key_dim + self.value_dim)
 
     def check(self) -> None:
-        require(all(norm.bias is None for norm in self.norms or ()), "a head's norm has no bias")
+        require(self.query_heads >= 0, f"there are {self.query_heads} query heads")
+        norms = [*(self.norms or ()), *filter(None, [self.value_norm])]
+        require(all(norm.bias is None for norm in norms), "a head's norm has no bias")
         require(len({norm.epsilon for norm in self.norms or ()}) < 2, "the norms' epsilons differ")
 
 
@@ -320,18 +483,82 @@ class Attend(_OverHeads):
     What lies before the window of a sequence's first row in the step may be anything, even NaN.
     """
 
+    queries: Annotated[Tensor, ROWS, "stride"]
+    """Each row begins with its query heads."""
     scale: float
-    out: Annotated[Tensor, ROWS, "query_width"]
+    out: Annotated[Tensor, ROWS, "values_width"]
     window: int = 0
     """If not 0, a row sees only so many positions, its own among them."""
     cap: float = 0
     """If not 0, a scaled score becomes cap * tanh(score / cap)."""
     skips_first: bool = False
     """No row sees position 0, whose KV must still be finite. A row there gets no valid output."""
+    sight: Sight = Sight.SLIDING
+    sinks: Annotated[Tensor | None, "query_heads"] = None
+    """Each head's softmax also has this scaled score, whose value is zero."""
+    query_scales: Annotated[Tensor | None, "batch.max_context"] = None
+    """A factor on the queries at each position."""
+    latent_queries: Annotated[Tensor | None, ROWS, "values_width"] = None
+    """In latent attention a value is also the rest of its key. This is the rest of each query."""
+    selected: Annotated[Tensor | None, ROWS, "list_width"] = None
+    """A row sees only the positions that `SelectKeys` has listed here. With none, it gets zeros."""
+    log_totals: Annotated[Tensor | None, ROWS, "query_heads"] = None
+    """Receives the logarithm of what each softmax divides by, for `MergeAttended`."""
 
     def check(self) -> None:
+        heads, kv_heads = self.query_heads, self.kv_heads
+        grouped = heads > 0 and heads % kv_heads == 0
+        require(grouped, f"{heads} query heads do not form groups over {kv_heads} KV heads")
+        require(self.sizes["stride"] >= heads * self.key_dim, "the rows are short of queries")
         require(self.scale > 0, f"scale is {self.scale}, not positive")
         require(min(self.window, self.cap) >= 0, "a window or a cap is negative")
+        plain = not self.window and self.sight is Sight.SLIDING
+        require(self.selected is None or plain, "selected positions have no window")
+        require(self.selected is not None or self.layer.rate == 1, "entries must be selected")
+
+
+class MergeAttended(Compute):
+    """Makes `out` the attention over its own keys and those of x, as if by one softmax."""
+
+    x: Annotated[Tensor, ROWS, "width"]
+    x_log_totals: Annotated[Tensor, ROWS, "heads"]
+    out: Annotated[Tensor, ROWS, "width"]
+    out_log_totals: Annotated[Tensor, ROWS, "heads"]
+
+    def check(self) -> None:
+        require(not self.sizes["width"] % self.sizes["heads"], "the heads do not divide the rows")
+
+
+class SelectKeys(_OverHeads):
+    """The indexer of sparse attention. It chooses the entries that each row will attend to.
+
+    Its keys are the values of a layer with one head. An entry's score is the sum over the query
+    heads of weight * max(query @ key, 0). The best are chosen, the earlier first among equals.
+    """
+
+    queries: Annotated[Tensor | None, ROWS, "values_width"]
+    """If `top_k` leaves nothing out, there need be none."""
+    weights: Annotated[Tensor | None, ROWS, "query_heads"]
+    top_k: int
+    out: Annotated[Tensor, ROWS, "list_width"]
+    """How many positions there are, and then those, in rising order."""
+    keeps_first: bool = False
+    """The first entry is always chosen, so that `Attend.skips_first` knows where it is."""
+    whole_groups: bool = False
+    """Lists every token that a chosen entry stands for, and those that have no entry yet."""
+
+    @staticmethod
+    def width_for(top_k: int, group: int = 1) -> int:
+        return (top_k + 1) * group
+
+    def check(self) -> None:
+        rate, context = self.layer.rate, self.batch.max_context
+        scores = self.queries is not None and self.weights is not None and self.query_heads > 0
+        require(scores or self.top_k >= context // rate, "a choice needs queries")
+        require(self.kv_heads == 1 and self.top_k > 0, "an indexer chooses by one key head")
+        width = self.width_for(self.top_k, rate if self.whole_groups else 1)
+        require(self.sizes["list_width"] == width, f"the lists must be {width} wide")
+        require(context <= 1 << 24, "a float32 cannot hold every position")
 
 
 class _Recurrent(Compute):
@@ -366,6 +593,30 @@ class Convolve(_Recurrent):
         self._check_state(self.sizes["channels"], self.sizes["taps"] - 1)
 
 
+class Compress(_Recurrent):
+    """Makes one entry of each `rate` tokens: their mean, weighted by a softmax in every channel.
+
+    A row gets the mean of its group so far. If x is twice as wide as `out`, its second half is for
+    the token's own group, and its first half joins the next group.
+
+    For each half its state is the largest gate, the weights' total and their sum, as [3][channel].
+    """
+
+    x: Annotated[Tensor, ROWS, "width"]
+    gates: Annotated[Tensor, ROWS, "width"]
+    bias: Annotated[Tensor, "rate", "width"]
+    """Is added to the gates, by the token's place in its group."""
+    out: Annotated[Tensor, ROWS, "channels"]
+
+    def check(self) -> None:
+        width, channels = self.sizes["width"], self.sizes["channels"]
+        fits = width in (channels, 2 * channels) and self.state.per_share == channels
+        require(
+            fits and self.sizes["rate"] > 0, f"cannot compress {width} channels into {channels}"
+        )
+        self._check_state(channels, 3 * width // channels)
+
+
 class Scan(_Recurrent):
     """The recurrence of Mamba 2, or of a gated delta net. Each head has a matrix S.
 
@@ -373,7 +624,8 @@ class Scan(_Recurrent):
     Then S += outer(key, update), and out = query @ S + skip * value.
 
     In Mamba 2, update = step * value. With `delta_rule`, it is sigmoid(a second gate) * (value -
-    key @ S), keys are scaled to length 1, and queries to length key_dim ** -0.5.
+    key @ S), keys are scaled to length 1, and queries to length key_dim ** -0.5. In Kimi's form of
+    that rule each row of S has a gate and a step bias of its own.
 
     Its state is [head][strip][key_dim][STRIP], where the last strip is padded.
     """
@@ -389,14 +641,16 @@ class Scan(_Recurrent):
     first_head: int
     """`out` and the state hold the model's heads from this one on."""
     gates: Annotated[Tensor, ROWS, "gates_width"]
-    """The gate of each of the model's heads, and then their second gates."""
+    """The gates of each of the model's heads, and then their second gates."""
     log_rates: Annotated[Tensor, "all_heads"]
-    step_bias: Annotated[Tensor, "all_heads"]
+    step_bias: Annotated[Tensor, "all_gates"]
     out: Annotated[Tensor, ROWS, "out_width"]
     delta_rule: bool
     skip: Annotated[Tensor | None, "all_heads"] = None
     least_step: float = 0
     most_step: float = math.inf
+    least_log_decay: float = 0
+    """If not 0, S *= exp(this * sigmoid(rate * (gate + step_bias))) instead."""
 
     @staticmethod
     def head_floats(key_dim: int, value_dim: int) -> int:
@@ -409,8 +663,12 @@ class Scan(_Recurrent):
     def check(self) -> None:
         every, (key_dim, value_dim) = self.sizes["all_heads"], (self.key_dim, self.value_dim)
         require(min(key_dim, value_dim, self.heads_per_key) > 0, "a head's size is not positive")
+        gates = self.sizes["all_gates"]
+        require(gates == every or (self.delta_rule and gates == every * key_dim), "wrong gates")
         whole = not (self.sizes["out_width"] % value_dim or every % self.heads_per_key)
-        require(whole and self.sizes["gates_width"] == every * (1 + self.delta_rule), "wrong heads")
+        require(
+            whole and self.sizes["gates_width"] == gates + every * self.delta_rule, "wrong heads"
+        )
         require_indices("head", (self.first_head, self.first_head + self.heads - 1), every)
         keys = every // self.heads_per_key * key_dim
         parts = (self.queries_at, keys), (self.keys_at, keys), (self.values_at, every * value_dim)

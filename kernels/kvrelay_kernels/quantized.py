@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch.nn import functional
@@ -20,14 +20,22 @@ class WeightQuant(Enum):
     INT4 = "int4"
     FP8 = "fp8"
     """E4M3."""
+    MXFP4 = "mxfp4"
+    """E2M1, with a power of two as the scale of each 32."""
+    NVFP4 = "nvfp4"
+    """E2M1, with an E4M3 scale for each 16."""
 
     @property
     def bits(self) -> int:
-        return 4 if self is WeightQuant.INT4 else 8
+        return 8 if self in (WeightQuant.INT8, WeightQuant.FP8) else 4
 
     def bytes_per_weight(self, run: int) -> float:
         return self.bits / 8 + 4 / run
 
+
+FP4 = {WeightQuant.MXFP4: 32, WeightQuant.NVFP4: 16}
+"""The 4-bit floats, and how many weights share a scale. A run has four such groups."""
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 WeightDtype = torch.dtype | WeightQuant
 
@@ -38,12 +46,17 @@ class Quantized:
 
     coding: WeightQuant
     codes: torch.Tensor
-    """int8, as [output][run][input], padded. For FP8 they are its bits."""
+    """int8, as [output][run][input], padded. For FP8 and FP4 they are its bits."""
     headers: torch.Tensor
-    """int32, as [output][run]: the top 24 bits of the float32 scale, then the zero."""
+    """int32, as [output][run]: the top 24 bits of the float32 scale, then the zero.
+
+    For FP4, which has no zeros, each byte is the scale of a quarter of the run, lowest first.
+    """
     inputs: int
     order: torch.Tensor | None = None
     """The input that each position stands for, if they were reordered (GPTQ's act-order)."""
+    factors: torch.Tensor | None = None
+    """For FP4: one more scale for each output, in float32."""
 
     @classmethod
     def from_groups(
@@ -66,6 +79,22 @@ class Quantized:
         headers = headers[:, torch.arange(0, inputs, run) // group]
         return cls(coding, codes.unflatten(1, (-1, run)), headers, inputs, order)
 
+    @classmethod
+    def from_fp4(
+        cls, coding: WeightQuant, packed: torch.Tensor, scales: torch.Tensor, factor: float = 1
+    ) -> Self:
+        """From bytes: [output][input / 2] of codes, lowest bits first, and [output][group]."""
+        inputs, run = 2 * packed.shape[1], 4 * FP4[coding]
+        packed = functional.pad(packed, (0, -inputs % run // 2))
+        codes = torch.stack([packed & 15, packed >> 4], dim=-1).view(torch.int8)
+        headers = functional.pad(scales, (0, -scales.shape[1] % 4)).clone().view(torch.int32)
+        factors = torch.full([len(codes)], factor)
+        return cls(coding, codes.view(len(codes), -1, run), headers, inputs, None, factors)
+
+    @property
+    def has_zeros(self) -> bool:
+        return self.coding not in FP4 and bool((self.headers & 0xFF).any())
+
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.codes), self.inputs
@@ -75,21 +104,31 @@ class Quantized:
         return self.codes.shape[2]
 
     def __getitem__(self, outputs: torch.Tensor | slice | list[int]) -> Self:
-        return replace(self, codes=self.codes[outputs], headers=self.headers[outputs])
-
-    def to(self, device: torch.device) -> Self:
-        order = None if self.order is None else self.order.to(device)
+        factors = None if self.factors is None else self.factors[outputs]
         return replace(
-            self, codes=self.codes.to(device), headers=self.headers.to(device), order=order
+            self, codes=self.codes[outputs], headers=self.headers[outputs], factors=factors
         )
 
+    def to(self, device: torch.device) -> Self:
+        tensors = {k: v for k, v in vars(self).items() if isinstance(v, torch.Tensor)}
+        moved: dict[str, Any] = {name: each.to(device) for name, each in tensors.items()}
+        return replace(self, **moved)
+
     def floats(self) -> torch.Tensor:
+        if self.factors is not None:
+            return self._fp4_floats()[:, : self.inputs] * self.factors[:, None]
         is_fp8 = self.coding is WeightQuant.FP8
         codes = self.codes.view(torch.float8_e4m3fn) if is_fp8 else self.codes
         headers = self.headers[..., None]
         values = codes.float().sub_(headers << 24 >> 24).mul_((headers & ~0xFF).view(torch.float32))
         values = values.flatten(1)[:, : self.inputs]
         return values if self.order is None else values[:, self.order.argsort()]
+
+    def _fp4_floats(self) -> torch.Tensor:
+        kind = torch.float8_e4m3fn if self.coding is WeightQuant.NVFP4 else torch.float8_e8m0fnu
+        scales = self.headers.contiguous().view(kind).float()
+        values = _E2M1.to(scales.device)[self.codes.int()].view(*scales.shape, -1)
+        return values.mul_(scales[..., None]).flatten(1)
 
 
 Weight = torch.Tensor | Quantized
@@ -112,7 +151,9 @@ def stack(parts: Sequence[Weight]) -> Weight:
     forms = {(p.coding, p.run, p.order is None or p.order.numpy().tobytes()) for p in coded}
     require(len(coded) == len(parts) and len(forms) == 1, "they are not quantized alike")
     codes, headers = [part.codes for part in coded], [part.headers for part in coded]
-    return replace(coded[0], codes=torch.cat(codes), headers=torch.cat(headers))
+    factors = [part.factors for part in coded if part.factors is not None]
+    whole = replace(coded[0], codes=torch.cat(codes), headers=torch.cat(headers))
+    return replace(whole, factors=torch.cat(factors)) if factors else whole
 
 
 def convert(weight: Weight, dtype: WeightDtype | None) -> Weight:

@@ -57,6 +57,7 @@ def test_the_gpu_benchmark_has_a_figure_for_each_work():
     )
 
 
+@pytest.mark.thorough
 def test_the_gpu_benchmark_times_a_hybrid_with_and_without_its_scans():
     pytest.importorskip("triton")
     tiny = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 256, "head_dim": 16}

@@ -10,7 +10,9 @@ from click.testing import CliRunner
 
 from kvrelay.cache.transfer.lanes import rdma_devices
 from kvrelay_cli.main import main
+from tests.support import models
 from tests.support.cluster import Process, wait_until
+from tests.support.shapes import save_shape
 
 YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 
@@ -35,6 +37,28 @@ def test_each_fault_of_the_machine_comes_with_its_cure(tiny_model, monkeypatch):
             code, output = run(f"{doctor} {flags}", **env)
             assert (code, output.count("FAIL")) == (1, 1)
             assert re.search(f"FAIL +{finding}", output), output
+
+
+@pytest.mark.parametrize(
+    ("flags", "devices"),
+    [
+        ("--device-gib 141", "6 of 141 GiB hold it with a context of 163,840"),
+        ("--device-gib 80 --max-model-len 8192", "10 of 80 GiB hold it with a context of 8,192"),
+        ("--device-gib 12", "no number of 12 GiB holds it"),
+    ],
+)
+def test_what_a_model_that_is_too_large_for_this_machine_needs(
+    tmp_path, monkeypatch, flags, devices
+):
+    monkeypatch.setattr("kvrelay_cli.doctor.command.ask_gateway", lambda settings: None)
+    save_shape(tmp_path, "deepseek-v3.2", model_type="deepseek_v3")
+    models.save_tokenizer(tmp_path)
+    doctor = f"doctor --model {tmp_path} --load-format random --weights-dtype fp8 --transport grpc"
+    _, output = run(f"{doctor} --http-port 0 --grpc-port 0 {flags}", COLUMNS="200")
+    assert re.search(r"deepseek_v3 is served, with 6[0-9][0-9]\.\d\d GiB of weights", output)
+    assert "70,272 bytes of bf16 KV for each token" in output
+    assert "asked for calls in the hermes one" in output
+    assert devices in output
 
 
 def test_a_worker_can_refuse_the_reference_tier():

@@ -10,12 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import (
-    AutoConfig,
-    AutoModelForImageTextToText,
-    Gemma3Config,
-    Gemma3ForConditionalGeneration,
-)
+from transformers import AutoConfig
 
 from kvrelay import models as families
 from kvrelay.loader.checkpoint import FAMILIES, Checkpoint
@@ -25,7 +20,7 @@ from kvrelay_decode.speculation.speculator import Drafter, Speculator
 from kvrelay_kernels.backends import CUDA
 from kvrelay_kernels.cells import NO_CELL
 from tests.support import models
-from tests.support.architectures import CASES, HYBRIDS, TRAINED_ON, rope
+from tests.support.architectures import CASES, HYBRIDS, LARGE, PUBLISHED, TRAINED_ON, rope
 from tests.support.engines import (
     C_BACKENDS,
     answer_logits,
@@ -37,6 +32,7 @@ from tests.support.engines import (
 )
 
 CLOSE, FAR = 1e-4, 2e-2
+LONGER = "llama4", "deepseek-v3.2", "glm-5", "glm5-next", "deepseek-v4"  # Past a chunk or a top-k.
 
 
 def decoder_of(config):
@@ -52,7 +48,7 @@ def saved(request, tmp_path_factory):
 
 
 def test_every_family_has_a_case():
-    assert {case.kind for case in CASES.values()} == set(FAMILIES)
+    assert {case.kind for case in CASES.values()} == set(FAMILIES) == set(PUBLISHED)
 
 
 @pytest.mark.parametrize("backend", [C_BACKENDS[0], "reference"])
@@ -69,7 +65,17 @@ def test_logits_agree_with_transformers(saved, backend):
         *("gemma2", "gemma3", "glm4", "gpt2", "olmo3", "granite", "nemotron-latent", "qwen3.5"),
         *(
             pytest.param(name, marks=pytest.mark.thorough)
-            for name in ("qwen3-moe", "qwen3-next", "nemotron-h", "lfm2-moe", "mamba2")
+            for name in (
+                "qwen3-moe",
+                "qwen3-next",
+                "nemotron-h",
+                "lfm2-moe",
+                "mamba2",
+                *LARGE,
+                "kimi-linear",
+                "glm5-next",
+                "deepseek-v4",
+            )
         ),
     ],
 )
@@ -78,7 +84,13 @@ def test_logits_agree_on_triton(tmp_path, name):
     pytest.importorskip("triton")
     folder = models.save(oracle := CASES[name].model(), tmp_path)
     assert (
-        distance(load_engine(folder, CUDA, max_num_seqs=1, chunk_tokens=15), oracle, 12, 2) < CLOSE
+        distance(
+            load_engine(folder, CUDA, max_num_seqs=1, chunk_tokens=15),
+            oracle,
+            12 + 14 * (name in LONGER),
+            2,
+        )
+        < CLOSE
     )
 
 
@@ -102,7 +114,10 @@ def test_same_bits_batched_chunked_and_resumed(saved):
     requests = [EngineRequest(prompt_of(length, length), sampling) for length in (1, 8, 77)]
     simplest = load_engine(saved[2], "portable", weights_dtype="bf16")
     alone = [generate(simplest, request)[0] for request in requests]
-    engine = load_engine(saved[2], weights_dtype="bf16", block_size=5, chunk_tokens=13, threads=2)
+    size = 5 * saved[0].block_multiple
+    engine = load_engine(
+        saved[2], weights_dtype="bf16", block_size=size, chunk_tokens=13, threads=2
+    )
     assert generate(engine, *requests) == alone
     resumed = dataclasses.replace(
         requests[1], choices={0: [pick.token for pick in alone[1][0][:6]]}
@@ -132,7 +147,9 @@ async def test_a_hybrids_bits_hold_after_any_token_and_any_rejected_draft(tmp_pa
     request = EngineRequest(prompt_of(70), sampling, cache_root=b"root")
     [expected] = generate(load_engine(folder, "portable"), request)
     answer = [pick.token for pick in expected[0]]
-    engine = load_engine(folder, block_size=3, chunk_tokens=11, threads=2)
+    engine = load_engine(
+        folder, block_size=3 * CASES[name].block_multiple, chunk_tokens=11, threads=2
+    )
     engine.speculator = Speculator(engine.scheduler, WrongInTurn(answer), 4)
     for known in range(24):
         resumed = dataclasses.replace(request, choices={0: answer[:known]})
@@ -143,10 +160,11 @@ async def test_a_hybrids_bits_hold_after_any_token_and_any_rejected_draft(tmp_pa
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_family_is_one_short_file_that_needs_only_its_model_type(kind):
-    decoder = decoder_of({"model_type": kind})
-    per_block = 1 if kind in ("mamba2", "nemotron_h") else 2
-    assert len(decoder.residuals) == per_block * AutoConfig.for_model(kind).num_hidden_layers
-    assert len(Path(families.__file__).with_name(f"{kind}.py").read_text().splitlines()) < 80
+    no_default = {"num_experts_per_tok": 6} if kind == "deepseek_v2" else {}
+    decoder = decoder_of({"model_type": kind} | no_default)
+    assert len(decoder.blocks) == AutoConfig.for_model(kind).num_hidden_layers
+    lines = Path(families.__file__).with_name(f"{kind}.py").read_text().splitlines()
+    assert len(lines) < 80
 
 
 @pytest.mark.parametrize(
@@ -159,6 +177,7 @@ def test_a_family_is_one_short_file_that_needs_only_its_model_type(kind):
         ),
         ("granite-hybrid", {"layer_types": ["mamba", "attention"]}),
         ("nemotron-h", {"layers_block_type": None, "hybrid_override_pattern": "ME*-M"}),
+        ("glm-5", {"layer_types": ["deepseek_sparse_attention"] * 3}),
         ("mamba2", {"time_step_limit": [0.0, float("inf")]}),
         (
             "gemma3",
@@ -211,36 +230,6 @@ def test_longrope_takes_its_short_factors_for_a_short_context(tmp_path):
     short, both = load_engine(folder, max_model_len=32), load_engine(folder)
     assert max(distance(short, oracle, 20), distance(both, oracle, 20)) < CLOSE
     assert short.weights_digest != both.weights_digest
-
-
-def test_the_text_model_of_a_gemma_3_that_also_sees(tmp_path):
-    text = CASES["gemma3"].model()
-    eyes = {
-        "hidden_size": 8,
-        "intermediate_size": 8,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-    }
-    whole = Gemma3ForConditionalGeneration(
-        Gemma3Config(text_config=text.config, vision_config=eyes)
-    )
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    assert distance(load_engine(models.save(whole, tmp_path)), text) < CLOSE
-
-
-@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])
-def test_qwen_3_5_as_published_with_its_vision_tower_and_stacked_experts(tmp_path, name):
-    text = CASES[name].model()
-    eyes = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
-    kind = text.config.model_type.removesuffix("_text")
-    config = AutoConfig.for_model(kind, text_config=text.config.to_dict(), vision_config=eyes)
-    whole = AutoModelForImageTextToText.from_config(config)
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    whole.lm_head.load_state_dict(text.lm_head.state_dict())
-    folder = models.save(whole, tmp_path, save_original_format=False)
-    stored = load_file(folder / "model.safetensors")
-    assert ("model.language_model.layers.0.mlp.experts.gate_up_proj" in stored) == ("moe" in name)
-    assert distance(load_engine(folder), text) < CLOSE
 
 
 @pytest.mark.parametrize("name", HYBRIDS)

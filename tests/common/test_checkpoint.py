@@ -9,6 +9,7 @@ import threading
 import tomllib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from packaging.requirements import Requirement
@@ -42,6 +43,9 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(404, error="RevisionNotFound")
         elif verb == "resolve" and model == "gated":
             self.answer(401, error="GatedRepo")
+        elif verb == "resolve" and (part := self.headers["Range"]):
+            first, last = map(int, part.removeprefix("bytes=").split("-"))
+            self.answer(206, ON_HUB[rest[1]][first : last + 1])
         elif verb == "resolve":
             self.answer(200, ON_HUB[rest[1]])
         else:
@@ -100,6 +104,18 @@ def test_the_weights_that_are_fetched_are_those_that_the_index_names(hub, tmp_pa
     subprocess.check_call([sys.executable, "-c", fetch], env=environment(hub, tmp_path))
     folder = tmp_path / "hub/models--acme--open/snapshots" / COMMIT
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == FILES | WEIGHTS
+
+
+def test_doctor_reads_only_the_headers_of_the_weights(hub, tmp_path, tiny_model):
+    files = {path.name: path.read_bytes() for path in tiny_model.iterdir()}
+    doctor = [sys.executable, "-c", "from kvrelay_cli.main import main; main()", "doctor"]
+    with mock.patch.dict(ON_HUB, files, clear=True):
+        flags = f"--model acme/open --transport grpc --http-port 0 --grpc-port 0 --url {hub}"
+        result = subprocess.run(
+            doctor + flags.split(), env=environment(hub, tmp_path), capture_output=True, text=True
+        )
+    assert "llama is served, with 0.3 MiB of weights" in result.stdout
+    assert not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_a_model_that_also_sees_has_its_head_outside_and_its_end_token_inside(tmp_path):

@@ -51,7 +51,7 @@ def test_logits_agree_on_triton(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "settings", "reason"),
     [
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, "sinks"),
+        ("granite_swa", {}, "sinks"),
         ("bloom", {}, "takes no positions"),
         ("xglm", {}, "cannot take another attention"),
     ],
@@ -80,7 +80,7 @@ def test_flags_that_need_our_own_layers_are_refused(tmp_path, flags):
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"model_type": "llama4_text"}, "chunked_attention"),
+        ({"model_type": "glm4_moe_lite"}, "latent attention"),
         ({"model_type": "moshi"}, "sound"),
         ({"architectures": ["ChatGLMModel"], "model_type": "chatglm"}, "remote code"),
         ({"architectures": ["Olmo2Model"], "model_type": "olmo2"}, "not a decoder"),

@@ -1,16 +1,16 @@
 """`--speculate mtp` against a plain torch version of each published layer."""
 
 import pytest
-import torch
 
 from kvrelay.runtime.errors import StartupError
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
-from kvrelay_decode.speculation.mtp import MtpDrafter
+from kvrelay_decode.speculation.attached import StepwiseDrafter
 from kvrelay_kernels.backends import CUDA
 from tests.support import models
 from tests.support.architectures import CASES
 from tests.support.engines import (
     C_BACKENDS,
+    draft_logits,
     generate,
     generate_in_loop,
     load_engine,
@@ -20,32 +20,13 @@ from tests.support.engines import (
 from tests.support.mtp import Mtp
 
 FAMILIES = "qwen3.5", "qwen3.5-moe", "qwen3-next", "nemotron-h"
-
-
-def draft_logits(engine, stream, count):
-    drafter, logits, draft = (
-        MtpDrafter(engine.runner, engine.context.cache),
-        [],
-        engine.runner.draft,
-    )
-
-    def keep_logits(output):
-        sampled = draft(output)
-        logits.append(engine.runner.logits[0].to("cpu", copy=True))
-        return sampled
-
-    engine.runner.draft = keep_logits
-    drafter.prepare(wanted := {stream: engine.scheduler.make_room(stream, count)})
-    drafter.draft(wanted)
-    drafter.finish()
-    del engine.runner.draft
-    return torch.stack(logits)
+LARGE = "glm4-moe", "mimo-v2", "deepseek-v3", "deepseek-v3.2", "glm-5", "glm5-next", "deepseek-v4"
 
 
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
-        *((name, C_BACKENDS[0]) for name in FAMILIES),
+        *((name, C_BACKENDS[0]) for name in (*FAMILIES, *LARGE)),
         ("qwen3.5", "reference"),
         pytest.param("qwen3.5", CUDA, marks=pytest.mark.thorough),
     ],
@@ -53,7 +34,10 @@ def draft_logits(engine, stream, count):
 def test_drafts_have_the_published_layers_logits_cold_and_after_a_prefix_hit(
     tmp_path, name, backend
 ):
-    mtp, length = Mtp(CASES[name].model()), 50 if backend == CUDA else 90
+    case, length = CASES[name], 70 if backend == CUDA else 90
+    if name == "glm5-next":  # The published layer's groups of keys start a token later.
+        case = case._replace(features=case.features | {"index_topk": 128})
+    mtp = Mtp(case.model())
     engine = load_engine(
         mtp.save(tmp_path), backend, speculate="mtp", chunk_tokens=30, max_num_seqs=1
     )
@@ -82,7 +66,7 @@ async def test_drafts_are_accepted_and_rejected_and_change_no_bit(tmp_path, draf
         load_engine(folder),
         load_engine(folder, speculate="MTP", speculate_tokens=3, block_size=5),
     )
-    engine.speculator.drafter = MtpDrafter(engine.runner, engine.context.cache)
+    engine.speculator.drafter = StepwiseDrafter(engine.runner, engine.context.cache)
     assert await generate_in_loop(engine, *requests) == generate(plain, *requests)
     accepted, drafted = engine.speculator.accepted, engine.speculator.drafted
     assert drafted[0] > accepted[0] > accepted[1] > accepted[2] > 0

@@ -3,14 +3,27 @@
 from functools import partial
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
+from kvrelay.distributed.rank import Rank
 from kvrelay.runtime.errors import StartupError
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
+from kvrelay_kernels.backends import open_kernels
+from kvrelay_kernels.cores import Cores
 from tests.support import models
 from tests.support.architectures import CASES
 from tests.support.engines import distance, generate, load_engine, prompt_of
-from tests.support.quantizers import awq, compressed_tensors, fp8, gptq
+from tests.support.quantizers import (
+    awq,
+    compressed_fp4,
+    compressed_tensors,
+    deepseek_mxfp4,
+    fp8,
+    gpt_oss_mxfp4,
+    gptq,
+    modelopt,
+)
 
 SIZES = {
     "hidden_size": 128,
@@ -27,7 +40,12 @@ LAYOUTS = {
     "ct-fp8-tensor": partial(compressed_tensors, preset="FP8"),
     "ct-fp8-channel": partial(compressed_tensors, preset="FP8_DYNAMIC"),
     "ct-fp8-block": partial(compressed_tensors, preset="FP8_BLOCK", block_structure=[32, 64]),
+    "ct-nvfp4": partial(compressed_fp4, preset="NVFP4A16"),
+    "ct-mxfp4": partial(compressed_fp4, preset="MXFP4A16"),
+    "modelopt-nvfp4": partial(modelopt, recipe="NVFP4_DEFAULT_CFG"),
+    "modelopt-fp8": partial(modelopt, recipe="FP8_DEFAULT_CFG"),
     "fp8": fp8,
+    "fp8-exponents": partial(fp8, scale_fmt="ue8m0"),
     "awq": partial(awq, group=64),
     "gptq-4": partial(gptq, bits=4, group=128),
     "gptq-4-reordered": partial(gptq, bits=4, group=32, sym=False, desc_act=True),
@@ -36,12 +54,14 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(n, marks=[pytest.mark.thorough] * ("modelopt" in n)) for n in LAYOUTS]
+)
 def test_logits_agree_and_the_weights_stay_compact(tmp_path, layout):
     folder = LAYOUTS[layout](oracle := models.random_model(**SIZES), tmp_path)
     compact, widened = load_engine(folder), load_engine(folder, weights_dtype="fp32")
     assert distance(widened, oracle) < (
-        2e-3 if layout == "fp8" else WIDENED
+        2e-3 if layout in ("fp8", "modelopt-fp8") else WIDENED
     )  # Scales keep 16 bits.
     assert (
         distance(compact, oracle) < IN_16_BITS < distance(compact, models.random_model(**SIZES)) / 4
@@ -86,6 +106,114 @@ def test_biases_experts_fused_projections_and_reordered_dims(tmp_path, name):
     sizes = {"intermediate_size": 64, "moe_intermediate_size": 32, "num_experts": 4}
     oracle = models.random_model(case.kind, **(case.settings or {}) | case.features | sizes)
     assert distance(load_engine(awq(oracle, tmp_path, 32)), oracle) < 3 * IN_16_BITS
+
+
+def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
+    folder = gpt_oss_mxfp4(oracle := CASES["gpt-oss"].model(), tmp_path)
+    compact, widened = load_engine(folder), load_engine(folder, weights_dtype="fp32")
+    assert distance(widened, oracle) < WIDENED
+    assert distance(compact, oracle) < IN_16_BITS
+    in_experts = sum(p.numel() for name, p in oracle.named_parameters() if name.endswith("_proj"))
+    assert widened.weights_bytes - compact.weights_bytes == in_experts * (4 - 4.25 / 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize"),
+    [
+        ("deepseek-v3.2", partial(compressed_fp4, preset="NVFP4", only="experts")),
+        ("glm4-moe", partial(compressed_fp4, preset="MXFP4", only="experts")),
+        ("deepseek-v2", partial(fp8, scale_fmt="ue8m0")),
+    ],
+)
+def test_latent_attention_and_checkpoints_with_only_their_experts_quantized(
+    tmp_path, name, quantize
+):
+    case = CASES[name]
+    sizes = {"hidden_size": 192, "intermediate_size": 128, "moe_intermediate_size": 64}
+    sizes |= {"qk_nope_head_dim": 32, "v_head_dim": 32, "initializer_range": 0.06}
+    oracle = models.random_model(case.kind, **case.settings | case.features | sizes)
+    folder = quantize(oracle, tmp_path)
+    compact, widened = load_engine(folder), load_engine(folder, weights_dtype="fp32")
+    assert distance(widened, oracle) < WIDENED
+    assert distance(compact, oracle) < IN_16_BITS
+    assert compact.weights_bytes < 0.7 * widened.weights_bytes
+
+
+def test_deepseek_v4_keeps_its_experts_in_mxfp4(tmp_path):
+    oracle = deepseek_mxfp4(CASES["deepseek-v4"].model(), tmp_path)
+    compact, widened = load_engine(tmp_path), load_engine(tmp_path, weights_dtype="fp32")
+    assert distance(widened, oracle) < WIDENED
+    assert distance(compact, oracle) < IN_16_BITS
+    assert compact.weights_bytes < 0.7 * widened.weights_bytes
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("llama4", "modelopt-fp8"), ("llama4", "modelopt-nvfp4"), ("gpt-oss", "modelopt-nvfp4")],
+)
+def test_modelopts_stacked_experts(tmp_path, name, layout):
+    case = CASES[name]
+    oracle = models.random_model(
+        case.kind, **case.settings | case.features | {"intermediate_size": 64}
+    )
+    folder = LAYOUTS[layout](oracle, tmp_path)
+    compact, widened = load_engine(folder), load_engine(folder, weights_dtype="fp32")
+    assert distance(widened, oracle) < 2e-3
+    assert distance(compact, oracle) < IN_16_BITS
+    assert compact.weights_bytes < 0.45 * widened.weights_bytes
+
+
+def test_mimos_blocks_of_fp8_that_hold_both_keys_and_values(tmp_path):
+    """Its heads of 48 and 32 are to blocks of 32 as the real ones are to 128."""
+    folder = models.save(oracle := CASES["mimo-v2"].model(), tmp_path)
+    about = {"quant_method": "fp8", "weight_block_size": [32, 64]}
+    models.edit_json(folder / "config.json", quantization_config=about)
+    tensors, attention = load_file(path := folder / "model.safetensors"), "model.layers.1.self_attn"
+    codes = (40 * torch.randn(2, 48 + 32, 96)).to(torch.float8_e4m3fn)
+    scales = (torch.rand(2, 3, 2) / 100).bfloat16().float()
+    floats = codes.float() * scales[:, torch.arange(80) // 32][..., torch.arange(96) // 64]
+    parts = codes.split(48, 1), scales.split(2, 1), floats.split(48, 1)
+    for name, own_codes, own_scales, own in zip("kv", *parts, strict=True):
+        module = f"{attention}.{name}_proj.weight"
+        tensors[module], tensors[f"{module}_scale_inv"] = (
+            own_codes.flatten(0, 1),
+            own_scales.flatten(0, 1),
+        )
+        oracle.get_parameter(module).data = own.flatten(0, 1)
+    save_file({name: each.clone() for name, each in tensors.items()}, path)
+    assert distance(load_engine(folder, weights_dtype="fp32"), oracle) < WIDENED
+
+
+def test_fp8_scales_that_do_not_fit_the_configs_blocks_are_refused(tmp_path):
+    folder = fp8(models.random_model(**SIZES), tmp_path)
+    about = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    models.edit_json(folder / "config.json", quantization_config=about)
+    with pytest.raises(StartupError, match="no size of group makes"):
+        load_engine(folder)
+
+
+def test_a_sigmoid_router_keeps_its_float32_weights_among_bf16_ones(tmp_path):
+    folder = models.save(CASES["glm4-moe"].model(), tmp_path)
+    loader = load_engine(folder, weights_dtype="bf16").profile.loader
+    matrices = loader.load(open_kernels("reference", Cores.exactly(1)), Rank()).weights.matrices
+    exact = [linear.modules for linear, matrix in matrices.items() if matrix.dtype == torch.float32]
+    assert exact == [["mlp.gate"]]
+
+
+def test_stacked_experts_in_fp8(tmp_path):
+    oracle, tensors = CASES["granite-hybrid"].model(), {}
+    for name, tensor in load_file(models.save(oracle, tmp_path) / "model.safetensors").items():
+        tensors[name] = tensor.clone()
+        if tensor.dim() == 3 and "moe" in name:
+            scale = tensors[f"{name}_scale"] = (tensor.abs().amax(-1, True) / 400).half().float()
+            tensors[name] = (tensor / scale).to(torch.float8_e4m3fn)
+            own = "gate_up_proj" if "input" in name else "down_proj"
+            experts = oracle.get_submodule(name.rsplit(".", 2)[0]).experts
+            getattr(experts, own).data = tensors[name].float() * scale
+    save_file(tensors, tmp_path / "model.safetensors")
+    models.edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8"})
+    assert distance(load_engine(tmp_path), oracle) < WIDENED
 
 
 def test_experts_that_each_reorder_their_inputs(tmp_path):

@@ -16,7 +16,7 @@ from tests.support.engines import load_engine
 
 
 def shape_with(kv_heads, group):
-    return Shape(1, 8, 8, kv_heads * group, kv_heads, 8, 8, 8)
+    return Shape(1, 8, 8, kv_heads * group, kv_heads, 8, 8, 8, 8)
 
 
 def sliced(ranks, layout, blocks):

@@ -6,7 +6,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvrelay.layers.shape import shape_of
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from kvrelay_kernels.quantized_kv.code import is_codable
 from tests.support import models
@@ -17,7 +16,7 @@ from tests.support.quantizers import compressed_tensors
 from tests.support.streams import PROMPT, in_background
 
 SAMPLING = {"max_tokens": 16, "temperature": 1, "seed": 3, "frequency_penalty": 0.2}
-LEAST_ALIKE = "mistral", "gemma3", "gpt2", "nemotron-h", "mamba2"
+LEAST_ALIKE = "mistral", "gemma3", "gpt2", "nemotron-h", "deepseek-v4"
 
 
 @pytest.mark.parametrize(
@@ -36,16 +35,17 @@ def test_a_family_keeps_the_bits_of_a_lone_engine_with_everything_on_at_once(tmp
         compressed_tensors(model, folder, "W4A16_ASYM", group_size=32)
     else:
         models.save(model.bfloat16(), folder)
-    dims = getattr(model.config, "head_dim", None) or shape_of(model.config).head_dim
-    kv_dtype = "fp8" if is_codable(dims) else "fp16"
+    shape = load_engine(folder).profile.shape
+    kv_dtype = "fp8" if is_codable(shape.head_dim) and is_codable(shape.value_dim) else "fp16"
     request = EngineRequest(PROMPT, SamplingParams(top_logprobs=0, **SAMPLING))
     [picks] = generate(load_engine(folder, kv_dtype=kv_dtype), request)
     expected = [pick.logprob for pick in picks[0]]
     with Fleet(folder) as fleet:
         flags = f"--kv-dtype {kv_dtype} --kv-disk-dir {tmp_path / 'kv'}"
+        size = 7 * CASES[name].block_multiple
         fleet.start_with("always_drafts", "decode0")
         fleet.add_worker(
-            "prefill0", f"{flags} --tensor-parallel 2 --block-size 7 --chunk-tokens 30"
+            "prefill0", f"{flags} --tensor-parallel 2 --block-size {size} --chunk-tokens 30"
         )
         fleet.add_worker("decode0", f"{flags} --speculate {folder}")
         client = fleet.client = fleet.add_gateway()

@@ -13,8 +13,12 @@ from kvrelay.runtime.errors import StartupError
 from kvrelay_cli.http_client import call
 from kvrelay_cli.main import main
 from tests.support import models
+from tests.support.architectures import CASES
 from tests.support.cluster import transcript
+from tests.support.drafters import DRAFTERS, saved
 from tests.support.engines import load_engine
+from tests.support.fleet import Fleet
+from tests.support.mtp import Mtp
 from tests.support.streams import OPTIONS, PROMPT, in_background
 
 FEW_TOKENS = {str(token): 12 for token in b"abc"}  # So that the text repeats itself.
@@ -121,3 +125,27 @@ def test_a_model_that_cannot_draft_is_refused(tiny_model, tmp_path):
     ]:
         with pytest.raises(StartupError, match=message):
             load_engine(tiny_model, speculate=str(model))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["dflash", "eagle", "deepseek-v3.2", "mimo-v2", "deepseek-v4"])
+def test_a_drafters_cache_crosses_the_split_between_unlike_workers(tmp_path, name):
+    """The drafter's logits are those that it has alone, and the answer is that of no drafts."""
+    if name in DRAFTERS:
+        _, model, speculate = saved(tmp_path, name)
+    else:
+        model, speculate = Mtp(CASES[name].model()).save(tmp_path), "mtp"
+    flag, answers, drafts = f"--speculate {speculate} --speculate-tokens 3", [], []
+    sampled = {"max_tokens": 60, "ignore_eos": True, "logprobs": 2, "temperature": 2, "seed": 1}
+    for prefill, decode in ((0, ""), (0, flag), (1, f"{flag} --tensor-parallel 2")):
+        with Fleet(model) as fleet:
+            fleet.start_with("always_drafts", "decode0")
+            fleet.start_with("prints_drafts", "decode0")
+            prefill_flags = f"{flag} --block-size 6"
+            client = fleet.start(prefill=prefill, prefill_flags=prefill_flags, decode_flags=decode)
+            answers.append(answer(client, sampled))
+            drafts.append(dict(re.findall(r"drafted (.*) at (.*)", fleet["decode0"].output())))
+            assert bool(client.total("kv_bytes_received")) == prefill
+    assert answers == answers[:1] * 3
+    _, alone, split = drafts
+    assert len(alone.items() & split.items()) > 0.8 * len(alone) > 20

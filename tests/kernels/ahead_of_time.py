@@ -41,6 +41,15 @@ MODELS = {
     "delta-net": SHAPES["qwen3.5-1b"] | {"num_hidden_layers": 2, "full_attention_interval": 2},
     "mamba": {"model_type": "nemotron_h", "hybrid_override_pattern": "ME*", "hidden_size": 1024}
     | {"moe_intermediate_size": 256, "n_routed_experts": 16, "n_group": 4, "topk_group": 2},
+    "gpt-oss": SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 2, "num_local_experts": 4},
+    "sparse": SHAPES["deepseek-v3.2"]
+    | {"num_hidden_layers": 1, "hidden_size": 512, "intermediate_size": 512},
+    "compressed": {"model_type": "deepseek_v4", "num_hidden_layers": 1, "hidden_size": 512}
+    | {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"]}
+    | {"n_routed_experts": 8, "moe_intermediate_size": 256},
+    "kimi": {"model_type": "kimi_linear", "num_hidden_layers": 2, "hidden_size": 512}
+    | {"layer_types": ["linear_attention", "full_attention"], "pad_token_id": None}
+    | {"num_local_experts": 8, "moe_intermediate_size": 256},
 }
 
 
@@ -65,7 +74,7 @@ def compile_instead_of_running(capability):
 
 
 def queue_every_kernel(gpu, model, weights, kv, head_dim, rows):
-    config = MODELS[model] | {"vocab_size": 4000, "head_dim": head_dim}
+    config = MODELS[model] | {"vocab_size": 4000} | ({"head_dim": head_dim} if head_dim else {})
     settings = EngineSettings(load_format="random", weights_dtype=weights)
     loader, kernels = (
         loader_for(Checkpoint(Path(), config), settings, digest=False),
@@ -73,9 +82,13 @@ def queue_every_kernel(gpu, model, weights, kv, head_dim, rows):
     )
     kernels.gpu = gpu
     shape, model = loader.shape, loader.load(kernels, Rank())
-    cache = CudaKvCache.allocate(KvLayout(1, shape.kv_heads, head_dim, 16, kv, by_token=True), 1)
+    specs, layers, _ = loader.cache_groups
+    layout = KvLayout(layers, shape.kv_heads, shape.head_dim, 16, kv, True, shape.value_dim)
+    cache = CudaKvCache.allocate(layout, 1)
     state_blocks = cache.layout.state_blocks(loader.state_floats)
-    tables = BlockTables(cache, slots=1, max_context=8192, state_blocks=state_blocks)
+    tables = BlockTables(
+        cache, slots=1, max_context=8192, groups=len(specs), state_blocks=state_blocks
+    )
     batches = [Batch(tables, vocabulary=4000, max_rows=rows, max_source_rows=rows) for _ in "io"]
     logits = torch.zeros(rows, shape.vocabulary)
     for program in model.record(*batches, logits):
@@ -108,7 +121,7 @@ def main():
     parser.add_argument("--model", choices=MODELS, default="llama")
     parser.add_argument("--weights", choices=WEIGHT_DTYPES, default="bf16")
     parser.add_argument("--kv", choices=KV_DTYPES, default="bf16")
-    parser.add_argument("--head-dim", type=int, default=128)
+    parser.add_argument("--head-dim", type=int, help="in place of the model's")
     parser.add_argument("--rows", type=int, default=2048, help="of the largest step")
     options = parser.parse_args()
     compiled = compile_instead_of_running(options.capability)

@@ -16,12 +16,22 @@ from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.matrix import Unpacked
 from kvrelay_kernels.memory import HOST
-from kvrelay_kernels.quantized import Quantized, WeightQuant
+from kvrelay_kernels.quantized import FP4, Quantized, WeightQuant, stack
 from kvrelay_kernels.sampling import Constraints, SamplingMetadata, TokenCounts, default_params
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-WEIGHT_DTYPES = [*DTYPES, *WeightQuant]
-FORMS = ["plain", "residual", "gated", "layer-norm", "capped", "scaled", "gate", "squared"]
+WEIGHT_DTYPES = [*DTYPES, *(each for each in WeightQuant if each not in FP4)]
+FORMS = [
+    "plain",
+    "residual",
+    "gated",
+    "layer-norm",
+    "capped",
+    "scaled",
+    "gate",
+    "squared",
+    "clamped",
+]
 FIRST, SECOND = ops.CacheLayer(0, 0), ops.CacheLayer(0, 1)
 
 seed = torch.default_generator.manual_seed  # torch.manual_seed takes milliseconds, to seed GPUs.
@@ -64,7 +74,7 @@ def assert_close(actual, expected, dtype, roundings=1):
 def matmul(kernels, dtype, shape, form, only_row=None):
     (rows, inputs, outputs), device = shape, kernels.device
     seed(0)
-    gated = form == "gated"
+    gated = form in ("gated", "clamped")
     weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
     bias = torch.randn(len(weight)) if form != "plain" else None
     x, out = torch.randn(rows, inputs).to(device), torch.randn(rows, outputs).to(device)
@@ -76,6 +86,7 @@ def matmul(kernels, dtype, shape, form, only_row=None):
             "norm": ops.Norm(norm_weight, 0.1, norm_bias),
             "activation": ops.Activation.GELU,
         },
+        "clamped": {"activation": ops.Activation.QUICK_GELU, "limit": 0.8, "up_offset": 1},
         "capped": {"cap": 1.5},
         "gate": {"activation": ops.Activation.SIGMOID, "multiply": True},
         "squared": {"activation": ops.Activation.SQUARED_RELU, "scale": 0.1},
@@ -101,6 +112,22 @@ def grouped_matmul(kernels, coding, group, inputs):
     kernels.record([ops.Matmul(batch, x.to(kernels.device), kernels.pack(Unpacked(weight)), out)])()
     own = torch.arange(inputs) // group
     return out.cpu(), x[:, order] @ ((codes.float() - zeros[:, own]) * scales[:, own]).T
+
+
+def fp4_matmul(kernels, coding, rows, inputs):
+    """Returns it, and what exact sums would give. The first output and row are the largest."""
+    seed(0)
+    packed = torch.randint(256, (70, inputs // 2), dtype=torch.uint8)
+    # For NVFP4 these include zero and denormals.
+    bounds = (0, 40) if coding is WeightQuant.NVFP4 else (119, 125)
+    scales = torch.randint(*bounds, (70, inputs // FP4[coding]), dtype=torch.uint8)
+    x, out = torch.randn(rows, inputs), torch.zeros(rows, 70, device=kernels.device)
+    packed[0], x[0] = 0x77, 1
+    halves = zip(packed.chunk(2), scales.chunk(2), (0.3, 0.1), strict=True)
+    weight = stack([Quantized.from_fp4(coding, *half) for half in halves])
+    batch = batch_of(rows, device=kernels.device)
+    kernels.record([ops.Matmul(batch, x.to(kernels.device), kernels.pack(Unpacked(weight)), out)])()
+    return out.cpu(), x @ weight.floats().T
 
 
 def embed(kernels, dtype):
@@ -385,7 +412,16 @@ def route_by_sigmoid(kernels, renormalize, groups):
         torch.ones(20, 5, device=device),
     )
     route = ops.Route(
-        batch, scores, routes, renormalize, 2.5, True, bias, groups, min(groups, 2), 0.1
+        batch,
+        scores,
+        routes,
+        renormalize,
+        2.5,
+        ops.Scoring.SIGMOID,
+        bias,
+        groups,
+        min(groups, 2),
+        0.1,
     )
     kernels.record([route, ops.Combine(batch, x, routes, out, accumulate=False)])()
     return torch.cat([out.cpu(), routes.chosen.view(20, 3).cpu()], 1)

@@ -4,6 +4,7 @@ They run on the GPU if there is one, and otherwise in Triton's interpreter.
 """
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,12 +16,13 @@ from kvrelay_kernels.batch import Span
 from kvrelay_kernels.checksum import host_checksums, reference_checksum
 from kvrelay_kernels.cores import Cores
 from kvrelay_kernels.matrix import Unpacked
-from kvrelay_kernels.quantized import WeightQuant
+from kvrelay_kernels.quantized import FP4, WeightQuant
 from kvrelay_kernels.quantized_kv.code import KvQuant
 from tests.kernels import runs
 from tests.kernels.runs import DTYPES, WEIGHT_DTYPES, assert_close, attend, attend_late, matmul
 
 pytest.importorskip("triton")
+thorough = partial(pytest.param, marks=pytest.mark.thorough)
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +56,11 @@ def test_matmul(cuda, reference, dtype, form):
 @pytest.mark.parametrize(("group", "inputs"), [(32, 96), (256, 512)])
 def test_matmul_by_groups(cuda, coding, group, inputs):
     assert_close(*runs.grouped_matmul(cuda, coding, group, inputs), torch.bfloat16, roundings=3)
+
+
+@pytest.mark.parametrize("coding", FP4, ids=str)
+def test_matmul_of_4_bit_floats(cuda, coding):
+    assert_close(*runs.fp4_matmul(cuda, coding, 3, 224), torch.bfloat16, roundings=3)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, WeightQuant.INT4], ids=str)
@@ -134,7 +141,9 @@ def test_attention(cuda, reference, dtype, heads):
     assert torch.equal(attend(cuda, dtype, heads, 7, 23, lengths)[0], whole)
 
 
-@pytest.mark.parametrize(("dtype", "dims"), list(zip(KvQuant, [16, 64, 48], strict=True)))
+@pytest.mark.parametrize(
+    ("dtype", "dims"), [(KvQuant.FP8, 16), thorough(KvQuant.TURBO4, 64), (KvQuant.TURBO3, 48)]
+)
 def test_attention_over_quantized_kv(cuda, reference, dtype, dims):
     expected, expected_kv = attend(reference, dtype, (4, 2, dims), 5, 200, (2, 35))
     whole, kv = attend(cuda, dtype, (4, 2, dims), 16, 200, (2, 35))
@@ -161,7 +170,7 @@ def test_a_step_too_large_for_a_graph_gives_the_same_bits(cuda, monkeypatch):
     assert torch.equal(attend(cuda, torch.bfloat16, (2, 1, 16), 16, 200, (3, 34))[0], in_a_graph)
 
 
-@pytest.mark.parametrize("window", [0, 500])
+@pytest.mark.parametrize("window", [thorough(0), 500])
 def test_segments_give_the_same_bits_in_one_program_or_in_several(cuda, reference, window):
     dtype, together = torch.bfloat16, [range(490, 530), range(1000, 1040)]
     whole = attend_late(cuda, dtype, 16, together, window)
@@ -172,7 +181,12 @@ def test_segments_give_the_same_bits_in_one_program_or_in_several(cuda, referenc
 
 @pytest.mark.parametrize(
     ("dtype", "block_size"),
-    [(torch.bfloat16, 16), (torch.float16, 7), (torch.float32, 48), (KvQuant.FP8, 16)],
+    [
+        (torch.bfloat16, 16),
+        (torch.float16, 7),
+        thorough(torch.float32, 48),
+        thorough(KvQuant.FP8, 16),
+    ],
     ids=str,
 )
 def test_what_lies_before_the_window_is_never_used(cuda, dtype, block_size):

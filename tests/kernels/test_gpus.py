@@ -26,6 +26,11 @@ thorough = partial(pytest.param, marks=pytest.mark.thorough)
         ("90", 227, "wgmma.mma_async"),
         thorough("90 --model delta-net --head-dim 256", 227, "wgmma.mma_async"),
         thorough("80 --model mamba", 163, "mma.sync"),
+        thorough("90 --model gpt-oss --weights auto", 227, "wgmma.mma_async"),
+        thorough("90 --model sparse", 227, "wgmma.mma_async"),
+        thorough("120 --model sparse --kv fp8", 99, "mma.sync"),
+        thorough("80 --model compressed", 163, "mma.sync"),
+        thorough("89 --model kimi", 99, "mma.sync"),
         thorough("100 --kv turbo4", 227, "tcgen05.mma"),
         thorough("120 --weights int8", 99, "mma.sync"),
     ],
@@ -68,4 +73,4 @@ def test_gpus_that_cannot_serve_are_refused(monkeypatch, capabilities, head_dim,
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda d: f"GPU {capabilities[d.index]}")
     with pytest.raises(BackendUnavailableError, match=message):
-        devices_for(CUDA, 0, 2, KvLayout(1, 1, head_dim, 16, torch.bfloat16), 4)
+        devices_for(CUDA, 0, 2, KvLayout(1, 1, head_dim, 16, torch.bfloat16))

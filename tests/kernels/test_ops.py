@@ -8,7 +8,7 @@ from kvrelay_kernels.batch import Span
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.matrix import Unpacked
-from kvrelay_kernels.quantized import WeightQuant
+from kvrelay_kernels.quantized import FP4, WeightQuant
 from kvrelay_kernels.quantized_kv.code import KvQuant
 from tests.kernels import runs
 from tests.kernels.runs import (
@@ -40,6 +40,14 @@ def test_matmul_by_groups(kernels, portable, coding, group, inputs):
     result, exact = runs.grouped_matmul(kernels, coding, group, inputs)
     assert_close(result, exact, coding)
     assert torch.equal(result, runs.grouped_matmul(portable, coding, group, inputs)[0])
+
+
+@pytest.mark.parametrize("coding", FP4, ids=str)
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 32), (3, 224), (13, 256)])
+def test_matmul_of_4_bit_floats(kernels, portable, coding, rows, inputs):
+    result, exact = runs.fp4_matmul(kernels, coding, rows, inputs)
+    assert_close(result, exact, WeightQuant.INT4)
+    assert torch.equal(result, runs.fp4_matmul(portable, coding, rows, inputs)[0])
 
 
 @pytest.mark.parametrize(

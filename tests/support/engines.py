@@ -97,6 +97,23 @@ def distance(engine, oracle, length=70, count=6):
     )
 
 
+def draft_logits(engine, stream, count):
+    """Of each token of a draft by the attached drafter."""
+    drafter, logits, draft = engine.speculator.drafter._otherwise, [], engine.runner.draft
+
+    def keep_logits(output):
+        sampled = draft(output)
+        logits.append(engine.runner.logits[: len(sampled.tokens)].to("cpu", copy=True))
+        return sampled
+
+    engine.runner.draft = keep_logits
+    drafter.prepare(wanted := {stream: engine.scheduler.make_room(stream, count)})
+    drafter.draft(wanted)
+    drafter.finish()
+    del engine.runner.draft
+    return torch.cat(logits)
+
+
 def writer_for(blocks):
     """Over a pool in which every block has a holder."""
     cache = CacheManager(Capacity(blocks, 1, 1, 1, 1))

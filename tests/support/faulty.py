@@ -84,6 +84,22 @@ def run_service(name, arguments, folder, env, namespace):
     if is_on("always_drafts"):  # How much a worker drafts would otherwise depend on its timings.
         speculator._best_length = lambda hits, misses, price, most: min(most, 5) * bool(hits)
         speculator.FULL_SHARE = speculator.ALLOWANCE = speculator.MOST_CREDIT = 1e9
+    if is_on("prints_drafts"):
+        draft = Runner.draft
+
+        def printing(runner, output):
+            sampled, [chunk] = draft(runner, output), output.chunks
+            print(
+                "drafted",
+                chunk.start,
+                list(chunk.tokens),
+                "at",
+                float(runner.logits[0].max()),
+                flush=True,
+            )
+            return sampled
+
+        Runner.draft = printing
     if is_on("keeps_every_position"):  # As workers did before there were cache groups.
         attention.CacheSpec = lambda window: FULL
     if is_on("protocol"):

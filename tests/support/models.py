@@ -2,10 +2,19 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    Glm5NextPreTrainedModel,
+    Glm5NextTextConfig,
+    Glm5NextTextModel,
+    Mistral4ForCausalLM,
+    PreTrainedTokenizerFast,
+)
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 # A token is a byte, with the byte's value as its id. Then come the special ones.
@@ -49,12 +58,8 @@ def save_tokenizer(folder, words=(), template=TEMPLATE, numbers=0):
     ).save_pretrained(folder)
 
 
-def random_model(kind="llama", seed=0, **overrides):
-    """The weights are large enough that attention is sharp, so a wrong position shows.
-
-    An override of `...` leaves that setting out.
-    """
-    torch.manual_seed(seed)
+def tiny_config(kind, **overrides):
+    """An override of `...` leaves that setting out."""
     settings = {
         "vocab_size": VOCABULARY,
         "hidden_size": 96,
@@ -69,21 +74,59 @@ def random_model(kind="llama", seed=0, **overrides):
         "pad_token_id": None,
     }
     given = {name: value for name, value in (settings | overrides).items() if value is not ...}
-    config = AutoConfig.for_model(kind, **copy.deepcopy(given))
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    return AutoConfig.for_model(kind, **copy.deepcopy(given))
+
+
+def random_model(kind="llama", seed=0, **overrides):
+    """The weights are large enough that attention is sharp, so a wrong position shows."""
+    torch.manual_seed(seed)
+    model = model_for(config := tiny_config(kind, **overrides))
     for name, parameter in model.named_parameters():
         if name.endswith("bias") or "norm" in name or "ln_" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
         if name.endswith(("A_log", "dt_bias", ".D")):  # A state lasts for tens of tokens, or more.
             parameter.data = torch.randn_like(parameter) / 2 - 4 * name.endswith("A_log")
+        if name.endswith(("sinks", "router.scale", "per_expert_scale")):
+            parameter.data = 1 + torch.randn_like(parameter) / 2 + 2 * name.endswith("sinks")
+        if name.endswith(("hc.base", "hc.scale", "hc_base", "hc_scale", "_ape", "position_bias")):
+            parameter.data = torch.randn_like(parameter)
+        if name.endswith("compress_gate"):
+            parameter.data = 0.12 * torch.randn_like(parameter)
         if name.endswith(("conv1d.weight", "conv.conv.weight")):
             parameter.data = torch.randn_like(parameter) / 2
         if "mixer" in name and parameter.dim() == 2 and "down" not in name:
             parameter.data = 0.12 * torch.randn_like(parameter)  # Its own initializer is too faint.
     for name, buffer in model.named_buffers():
-        if name.endswith("bias") and "attn" not in name:
+        if name.endswith(("bias", "layer_scalar")) and "attn" not in name:
             buffer += 0.2 * torch.randn_like(buffer)
+        if name.endswith("tid2eid"):
+            buffer += torch.rand(len(buffer), config.n_routed_experts).argsort()[
+                :, : buffer.shape[1]
+            ]
     return model
+
+
+class Glm5NextForCausalLM(Glm5NextPreTrainedModel):
+    """transformers has this model only together with its image encoder."""
+
+    config: Glm5NextTextConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model = Glm5NextTextModel(config)
+        self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    def forward(self, *inputs, **options):
+        return SimpleNamespace(logits=self.lm_head(self.model(*inputs, **options)[0]))
+
+
+def model_for(config):
+    if config.model_type == "glm5_next_text":
+        return Glm5NextForCausalLM._from_config(config, attn_implementation="eager").eval()
+    if config.model_type == "mistral4":  # transformers maps it to no language model.
+        return Mistral4ForCausalLM._from_config(config, attn_implementation="eager").eval()
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
 def hybrid_model(**overrides):
@@ -110,7 +153,7 @@ def save(model, folder, **options):
 
 
 def save_scripted(folder):
-    save(_scripted_llama(SCRIPT, VOCABULARY), folder)
+    save(scripted_llama(SCRIPT, VOCABULARY), folder)
     edit_json(folder / "generation_config.json", eos_token_id=[CONFIG_EOS])
     return folder
 
@@ -119,17 +162,18 @@ def save_talking(folder, words, template):
     """After a newline it says the words, each one token, and ends."""
     ids = list(range(TURN + 1, TURN + 1 + len(words)))
     script = dict(zip([ord("\n"), *ids], [*ids, EOS], strict=True))
-    _scripted_llama(script, ids[-1] + 1).save_pretrained(folder)
+    scripted_llama(script, ids[-1] + 1).save_pretrained(folder)
     save_tokenizer(folder, words, template)
     return folder
 
 
 @torch.no_grad()
-def _scripted_llama(script, vocabulary):
+def scripted_llama(script, vocabulary, layers=1):
     """Its layers add nothing, so its greedy answers can be worked out by hand from the script."""
-    model = random_model(hidden_size=288, num_hidden_layers=1, vocab_size=vocabulary)
-    model.model.layers[0].self_attn.o_proj.weight.zero_()
-    model.model.layers[0].mlp.down_proj.weight.zero_()
+    model = random_model(hidden_size=288, num_hidden_layers=layers, vocab_size=vocabulary)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.zero_()
+        layer.mlp.down_proj.weight.zero_()
     model.model.norm.weight.fill_(1)
     model.model.embed_tokens.weight.copy_(torch.eye(vocabulary, 288))
     model.lm_head.weight.zero_()

@@ -6,6 +6,8 @@ Each function leaves the model that it is given holding the dequantized weights.
 import contextlib
 import copy
 import importlib
+import os
+import subprocess
 import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -51,12 +53,93 @@ def compressed_tensors(model, folder, preset, **changes):
     return folder
 
 
-def fp8(model, folder):
+@torch.no_grad()
+def compressed_fp4(model, folder, preset, only=""):
+    """It works on the stored tensors whose names contain `only`, such as the experts'."""
+    from compressed_tensors import quantization
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    kind = f"{preset[:5].lower()}-pack-quantized"
+    compressor = BaseCompressor.get_value_from_registry(kind)
+
+    def pack(weight):
+        tensors = {"weight": weight.clone()}
+        if preset.startswith("NV"):
+            tensors["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
+        groups = weight.unflatten(1, (-1, scheme.weights.group_size))
+        tensors["weight_scale"], _ = calculate_qparams(
+            groups.amin(-1), groups.amax(-1), scheme.weights, tensors.get("weight_global_scale")
+        )
+        packed = compressor.compress(tensors, scheme)
+        scale, whole = tensors["weight_scale"], tensors.get("weight_global_scale")
+        weight.copy_(
+            quantization.fake_quantize(weight, scale, None, scheme.weights, global_scale=whole)
+        )
+        return packed
+
+    config = quantization.QuantizationConfig(config_groups={"all": scheme}, format=kind)
+    return _save(model, folder, pack, config.model_dump(mode="json"), only)
+
+
+@torch.no_grad()
+def gpt_oss_mxfp4(model, folder):
+    """Random codes, since transformers packs only on a GPU. It unpacks them here."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors = load_file(path := models.save(model, folder) / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        model.get_parameter(name).copy_(convert_moe_packed_tensors(blocks, scales))
+    save_file({name: each.clone() for name, each in tensors.items()}, path)
+    models.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return folder
+
+
+def deepseek_mxfp4(model, folder):
+    """As DeepSeek V4 has its experts. Returns transformers' reading of the random codes."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    tensors = load_file(path := models.save(model, folder) / "model.safetensors")
+    packed, unpack = {}, Fp8Dequantize(None)._dequantize_one
+    for name in [name for name in tensors if ".experts." in name]:
+        outputs, inputs = tensors[name].shape
+        codes = torch.randint(-128, 128, (outputs, inputs // 2), dtype=torch.int8)
+        exponents = torch.randint(120, 124, (outputs, inputs // 32), dtype=torch.uint8)
+        scales = exponents.view(torch.float8_e8m0fnu)
+        packed |= {name: codes, name.replace(".weight", ".scale"): scales}
+        tensors[name] = unpack(codes, scales, torch.float32)
+    save_file(tensors := {name: each.clone() for name, each in tensors.items()}, path)
+    unpacked = type(model).from_pretrained(folder, attn_implementation="eager")
+    path.unlink()
+    save_file(tensors | packed, path)
+    about = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    models.edit_json(folder / "config.json", quantization_config=about, expert_dtype="fp4")
+    return unpacked
+
+
+def modelopt(model, folder, recipe):
+    if not (library := LIBRARIES.with_name("modelopt")).is_dir():
+        pytest.skip(f"needs {library}")
+    source = models.save(model, folder / "floats")
+    path = os.pathsep.join([str(library), os.environ.get("PYTHONPATH", "")])
+    command = [sys.executable, "-m", "tests.support.modelopt_export", source, folder, recipe]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": path})
+    model.load_state_dict(type(model).from_pretrained(source).state_dict())
+    models.save_tokenizer(folder)
+    return folder
+
+
+def fp8(model, folder, scale_fmt="float"):
     from transformers import FineGrainedFP8Config
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
     quantizer = SimpleNamespace(
-        quantization_config=FineGrainedFP8Config(weight_block_size=(32, 64))
+        quantization_config=FineGrainedFP8Config(weight_block_size=(32, 64), scale_fmt=scale_fmt)
     )
 
     def pack(weight):
@@ -124,12 +207,14 @@ def _linear(weight):
 
 
 @torch.no_grad()
-def _save(model, folder, pack, config):
+def _save(model, folder, pack, config, only=""):
     """It works on the stored tensors, where each expert has its own."""
     path = models.save(model, folder) / "model.safetensors"
     floats, packed = {name: each.clone() for name, each in load_file(path).items()}, {}
     for name, tensor in floats.items():
-        is_large = name.endswith(("_proj.weight", "_proj_qkvz.weight"))
+        is_large = (
+            name.endswith(("_proj.weight", "_proj_qkvz.weight", "_mqa.weight")) and only in name
+        )
         parts = pack(tensor) if is_large else {name.rpartition(".")[2]: tensor}
         packed |= {
             f"{name.rpartition('.')[0]}.{part}": each.contiguous() for part, each in parts.items()

@@ -143,4 +143,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_page_of_flags_is_current():
-    assert generate.PAGE.read_text() == generate.page(), "run `make docs`"
+    for path, text in generate.pages():
+        assert path.read_text() == text, "run `make docs`"

@@ -11,6 +11,9 @@ class DoctorSettings(WorkerSettings, ClientSettings):
     http_port: int = port_flag(8000, "the HTTP API")
     grpc_port: int = port_flag(50051, "the gRPC API")
     api_key_file: str | None = flag(None, "The gateway's file of keys, if it has one.", kind=str)
+    device_gib: float = flag(
+        80.0, "The memory of one device, to count how many the model needs.", low=1
+    )
     cluster_only: bool = flag(False, "Leave this machine unchecked, which needs no model.")
     canary: bool = flag(
         False, "Also check that the cluster answers a short request during a long one."

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -21,6 +21,9 @@ from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_kernels.backends import CUDA, REFERENCE
 from kvrelay_kernels.errors import BackendUnavailableError
 
+if TYPE_CHECKING:
+    from kvrelay.engine.memory_profile import MemoryProfile
+
 
 def check(settings: DoctorSettings, serving: bool) -> Iterator[Finding]:
     """With `serving`, a running cluster may be using the ports and memory, which is no fault."""
@@ -33,7 +36,7 @@ def check(settings: DoctorSettings, serving: bool) -> Iterator[Finding]:
         backend = REFERENCE  # UCX can still be tried on the host's memory.
     else:
         yield _kernels(backend)
-        yield _memory(settings, backend, serving)
+        yield from _model(settings, backend, serving)
     try:
         private = is_loopback(settings.host)
     except StartupError as error:
@@ -83,26 +86,31 @@ def _kernels(backend: str) -> Finding:
     return Finding("ok", "kernels", backend + where)
 
 
-def _memory(settings: DoctorSettings, backend: str, serving: bool) -> Finding:
+def _model(settings: DoctorSettings, backend: str, serving: bool) -> Iterator[Finding]:
     from kvrelay.engine.memory_profile import MemoryProfile
+    from kvrelay_cli.doctor.model import describe
 
     try:
-        files = open_checkpoint(settings.model, settings.revision)
+        files = replace(open_checkpoint(settings.model, settings.revision), only_headers=True)
         profile = MemoryProfile(files, settings, backend)
     except StartupError as error:
         if isinstance(error.__cause__, BackendUnavailableError):
-            return Finding("FAIL", "device", str(error), "add what it needs, or change --device")
-        return Finding("FAIL", "model", str(error), "correct --model, or the flag that is named")
+            yield Finding("FAIL", "device", str(error), "add what it needs, or change --device")
+        else:
+            yield Finding("FAIL", "model", str(error), "correct --model, or the flag that is named")
+        return
+    yield from describe(settings, files, profile)
+    yield _memory(settings, profile, serving)
+
+
+def _memory(settings: DoctorSettings, profile: "MemoryProfile", serving: bool) -> Finding:
     total, free = profile.memory_bytes()
     try:
         capacity = profile.capacity(total, room := total if serving else free)
     except StartupError as error:
         fix = "change that flag, give the worker more memory, or try --weights-dtype int8"
         return Finding("FAIL", "memory", str(error), fix)
-    pool, tokens = (
-        capacity.blocks * profile.layout.block_bytes,
-        capacity.tokens,
-    )
+    pool, tokens = capacity.blocks * profile.layout.block_bytes, capacity.tokens
     text = (
         f"{profile.weights_bytes / 2**30:.2f} GiB of weights and a pool of {pool / 2**30:.2f} GiB"
     )

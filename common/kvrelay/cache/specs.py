@@ -47,24 +47,31 @@ class CacheGroups(NamedTuple):
     """For each layer of the model: its group, and its index within that group's blocks."""
 
 
-def group_layers(layers: Sequence[CacheSpec]) -> CacheGroups:
+def group_layers(layers: Sequence[CacheSpec], spans: Sequence[int] = ()) -> CacheGroups:
     """Layers with equal specs are cut into groups of one size, so any block can serve any group.
 
-    Full attention comes first, so a model that has nothing else is a single group 0.
+    `spans` says how many of a block's layers each takes, if not one. Full attention comes first,
+    so a model that has nothing else is a single group 0.
     """
-    counts = Counter(layers)
+    spans = spans or [1] * len(layers)
+    totals = Counter[CacheSpec]()
+    for spec, span in zip(layers, spans, strict=True):
+        totals[spec] += span
 
-    def padding(size: int) -> int:
-        return sum(-count % size for count in counts.values())
+    def grouped(size: int) -> CacheGroups:
+        specs, places, used = list[CacheSpec](), [(0, 0)] * len(layers), size
+        for number in sorted(range(len(layers)), key=layers.__getitem__):
+            if used + spans[number] > size or specs[-1] != layers[number]:
+                specs, used = [*specs, layers[number]], 0
+            places[number], used = (len(specs) - 1, used), used + spans[number]
+        return CacheGroups(tuple(specs), size, places)
 
-    sizes = range(1, min(counts.values(), default=1) + 1)
-    size = max(each for each in sizes if padding(each) <= MOST_PADDING * len(layers))
-    specs = tuple(spec for spec in sorted(counts) for _ in range(blocks_for(counts[spec], size)))
-    places = []
-    for number, spec in enumerate(layers):
-        group, index = divmod(layers[:number].count(spec), size)
-        places.append((specs.index(spec) + group, index))
-    return CacheGroups(specs, size, places)
+    def cost(groups: CacheGroups) -> tuple[float, int, int]:
+        unused = len(groups.specs) * groups.layers_per_block - sum(spans)
+        return max(unused, MOST_PADDING * sum(spans)), len(groups.specs), unused
+
+    widest, fewest = max(spans, default=1), min(totals.values(), default=1)
+    return min(map(grouped, range(fewest + widest - 1, widest - 1, -1)), key=cost)
 
 
 @dataclass(frozen=True)

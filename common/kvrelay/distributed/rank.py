@@ -34,11 +34,16 @@ class Rank(NamedTuple):
         group = shape.query_heads // shape.kv_heads
         if self.of <= shape.kv_heads:
             kv = self.share(shape.kv_heads)
-            return Heads(range(kv.start * group, kv.stop * group), kv)
+            return Heads(times(kv, group), kv)
         replicas = [Rank(head, shape.kv_heads).share(self.of) for head in range(shape.kv_heads)]
         head, ranks = next(each for each in enumerate(replicas) if self.number in each[1])
         own, first = Rank(self.number - ranks.start, len(ranks)).share(group), head * group
         return Heads(range(first + own.start, first + own.stop), range(head, head + 1))
+
+
+def times(heads: range, each: int) -> range:
+    """The dims of some heads, or the like."""
+    return range(heads.start * each, heads.stop * each)
 
 
 def check_divisible(config: Any, ranks: int) -> None:

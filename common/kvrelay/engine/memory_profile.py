@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from kvrelay.cache.specs import Capacity
+from kvrelay.cache.specs import FULL, Capacity
 from kvrelay.distributed.rank import Rank
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import GPU_CHUNK_TOKENS, size_engine
@@ -39,13 +39,12 @@ class MemoryProfile:
         sizes = layers, shape.kv_heads, shape.head_dim, settings.block_size
         dtype = KV_DTYPES.get(settings.kv_dtype, loader.floats)
         try:
-            self.layout = layout = KvLayout(*sizes, dtype, backend == CUDA)
+            self.layout = layout = KvLayout(*sizes, dtype, backend == CUDA, shape.value_dim)
         except ValueError as error:
             raise StartupError(f"--kv-dtype {error}") from error
         self.state_blocks = layout.state_blocks(loader.state_floats)
-        group = shape.query_heads // shape.kv_heads
         try:
-            self.devices = devices_for(backend, settings.first_gpu, len(self.ranks), layout, group)
+            self.devices = devices_for(backend, settings.first_gpu, len(self.ranks), layout)
         except BackendUnavailableError as error:
             raise StartupError(str(error)) from error
         self.on_gpu = self.devices[0].type == "cuda"
@@ -68,6 +67,11 @@ class MemoryProfile:
         if draft := self.draft:
             block_bytes += math.ceil(draft.layout.block_bytes * self.draft_blocks_per_block)
             weights += draft.weights_bytes
+        # The context is at most what the pool will hold.
+        per_token = block_bytes * self.groups.count(FULL) // self.layout.block_size
+        per_token += 4 * self.loader.floats_per_position
+        longest = max(free_memory - weights, 0) // max(per_token, 1)
+        context = min(self._settings.max_model_len or self.shape.context, longest)
         return size_engine(
             self._settings,
             block_bytes,
@@ -76,7 +80,7 @@ class MemoryProfile:
             weights_bytes=weights,
             total_memory=total_memory,
             free_memory=free_memory,
-            working_bytes=GPU_FIXED_BYTES + self._gpu_working_bytes() if self.on_gpu else 0,
+            working_bytes=self.gpu_working_bytes(context) if self.on_gpu else 0,
             groups=self.groups,
             state_blocks=self.state_blocks,
         )
@@ -97,18 +101,22 @@ class MemoryProfile:
         heads = rank.heads(self.shape).kv
         return cache_type(self._backend)(self.layout.with_heads(len(heads)), memory, heads.start)
 
-    def _gpu_working_bytes(self) -> int:
+    def gpu_working_bytes(self, context: int) -> int:
+        return GPU_FIXED_BYTES + self._step_bytes() + 4 * context * self.loader.floats_per_position
+
+    def _step_bytes(self) -> int:
         """A step's activations and logits, with their scratch copies, and the token counts."""
         vocabulary, sequences = self.shape.vocabulary, self._settings.max_num_seqs
         rows = (self._settings.chunk_tokens or GPU_CHUNK_TOKENS) + sequences
         floats = rows * self.loader.floats_per_row + (sequences + SCORED_PER_STEP) * vocabulary
         counts = sequences * vocabulary
-        return 4 * (2 * floats + counts) + (self.draft._gpu_working_bytes() if self.draft else 0)
+        return 4 * (2 * floats + counts) + (self.draft._step_bytes() if self.draft else 0)
 
     def _of_draft_model(self, checkpoint: Checkpoint) -> "MemoryProfile | None":
-        if not (name := self._settings.draft_model):
+        if self.loader.drafter or not (name := self._settings.draft_model):
             return None
         files = open_checkpoint(name, flag="--speculate")
+        files = replace(files, only_headers=checkpoint.only_headers)
         dtype = self._settings.weights_dtype
         if dtype == "auto" and self._backend != CUDA and build_decoder(files, read_config(files)):
             dtype = "int8"  # It halves the time for a draft on a CPU, and cannot change the output.

@@ -39,7 +39,7 @@ class Step(NamedTuple):
     cells: NDArray[np.int32]
     """As `Batch.take_cells` has them, if the model has recurrent state."""
     drafts: bool = False
-    """Whether it runs only the MTP layer."""
+    """Whether it runs only the attached drafter."""
 
 
 class Runner:
@@ -98,7 +98,7 @@ class Runner:
         return sampled
 
     def draft(self, output: SchedulerOutput) -> SamplerOutput:
-        """Runs a step of one token for each sequence through the MTP layer alone."""
+        """Runs a step of the attached drafter alone. Every row must be among its outputs."""
         self.launch(step := self._prepare(output)._replace(drafts=True))
         return self.kernels.sample(self.logits, self._sampler.metadata(output, step.rows))
 

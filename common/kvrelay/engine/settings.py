@@ -123,8 +123,9 @@ class EngineSettings(ServiceSettings):
     speculate: str | None = flag(
         None,
         "Speculative decoding, which does not change the output. ngram drafts from the request's "
-        "own text. mtp uses the checkpoint's multi-token-prediction layer, and prefill workers "
-        "need it too. Or name a draft model with the same tokenizer. [default: off]",
+        "own text. mtp uses the checkpoint's multi-token-prediction layer. Or name an EAGLE-3 or "
+        "DFlash drafter, or a draft model with the same tokenizer. Prefill workers need the same "
+        "mtp or drafter too. [default: off]",
     )
     speculate_tokens: int | None = flag(
         None, f"Most draft tokens in a step. [default: {DRAFT_TOKENS}]", kind=int, low=1, high=64

@@ -1,6 +1,6 @@
 """Causal convolutions: the part that recurrent layers share, and LFM2's short convolution."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,21 +34,27 @@ class Convolution:
     """Each channel is convolved with its own last few values."""
 
     def __init__(
-        self, shares: Shares, module: str, taps: int, bias: bool, activation: Activation
+        self, shares: Shares, modules: Sequence[str], taps: int, bias: bool, activation: Activation
     ) -> None:
+        """The modules each have as many of the channels."""
         if taps < 2:
             raise ValueError(f"a convolution has {taps} taps, not at least 2")
         self.shares, self._activation = shares, activation
-        self._taps = FloatTensor(f"{module}.weight", (shares.total, 1, taps))
-        self._bias = FloatTensor(f"{module}.bias", (shares.total,)) if bias else None
-        self.weights = [self._taps, *filter(None, [self._bias])]
+        channels = shares.total // len(modules)
+        self._taps = [FloatTensor(f"{name}.weight", (channels, 1, taps)) for name in modules]
+        self._biases = [FloatTensor(f"{name}.bias", (channels,)) for name in modules if bias]
+        self.weights = [*self._taps, *self._biases]
         self.state_floats = (taps - 1) * shares.each
 
     def op(self, forward: Forward, offset: int, x: torch.Tensor, out: torch.Tensor) -> Op:
         """Over the rank's own channels, with its state at that offset."""
         tensors, own = forward.weights.tensors, self.shares.of(forward.rank)
-        taps = tensors[self._taps][own.start : own.stop, 0].T.contiguous()
-        bias = tensors[self._bias][own.start : own.stop] if self._bias else None
+
+        def joined(specs: Sequence[FloatTensor]) -> torch.Tensor:
+            return torch.cat([tensors[each] for each in specs])[own.start : own.stop]
+
+        taps = joined(self._taps)[:, 0].T.contiguous()
+        bias = joined(self._biases) if self._biases else None
         state = StateLayer(offset, self.shares.each)
         return Convolve(forward.batch, state, x, taps, out, bias, self._activation)
 
@@ -63,7 +69,7 @@ class ShortConv(Layer):
         self.inputs = Linear([name, name], hidden, [b, x], bias, gated=True)
         self.gate = Linear([name], hidden, [c], bias)
         self.out = Linear([f"{module}.out_proj"], hidden, [Projection(hidden)], bias)
-        self.convolution = Convolution(shares, f"{module}.conv", taps, bias, Activation.NONE)
+        self.convolution = Convolution(shares, [f"{module}.conv"], taps, bias, Activation.NONE)
         self.weights = [self.inputs, self.gate, self.out, *self.convolution.weights]
         self.state_floats, self.floats_per_row = self.convolution.state_floats, 2 * hidden
 

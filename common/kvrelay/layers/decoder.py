@@ -1,15 +1,16 @@
 """A whole model: its embeddings, a list of blocks, and its head. It holds no tensors."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from kvrelay.cache.specs import group_layers
-from kvrelay.distributed.collectives import Sharded
+from kvrelay.layers.blocks import Block, BlockForm
 from kvrelay.layers.layer import CachePlaces, Forward, Layer, ModelPart, ResidualLayer
-from kvrelay.layers.predictor import Predictor
 from kvrelay.layers.shape import shape_of
 from kvrelay.layers.weights import (
     FloatTensor,
@@ -17,9 +18,31 @@ from kvrelay.layers.weights import (
     NormWeights,
     Projection,
     WeightSpec,
+    present,
     rms_norm,
 )
-from kvrelay_kernels.ops import CacheLayer, Embed, Matmul, Op
+from kvrelay_kernels.ops import CacheLayer, CopyColumns, Op
+
+TAPPED = "tapped"  # In `Forward.kept`: the hidden states that a drafter reads, side by side.
+
+
+class AttachedDrafter(ModelPart, ABC):
+    """A drafter that reads the model's hidden states. Its cache is part of the model's.
+
+    Its `weights` are those outside its blocks, under their full names.
+    """
+
+    blocks: list[Block]
+    taps: Sequence[int] = ()
+    """The blocks whose inputs it reads. One past the last stands for the last one's output."""
+
+    @abstractmethod
+    def fill(self, model: "Decoder", forward: Forward) -> Iterator[Op]:
+        """Ends each of the model's steps, and puts its rows in the drafter's cache."""
+
+    @abstractmethod
+    def draft(self, model: "Decoder", forward: Forward, logits: torch.Tensor) -> Iterator[Op]:
+        """A step of the drafter alone."""
 
 
 class Decoder:
@@ -31,9 +54,8 @@ class Decoder:
         block: Callable[[int], Sequence[Layer]],
         *,
         norm: NormWeights | None = None,
-        input_norms: Sequence[str] = ("input_layernorm", "post_attention_layernorm"),
-        output_norms: Sequence[str] = (),
-        residual_scale: float = 1,
+        before_blocks: Layer | None = None,
+        after_blocks: Layer | None = None,
         embedding_scale: Callable[[torch.dtype], float] = lambda dtype: 1,
         logit_scale: float = 1,
         logit_cap: float | None = None,
@@ -41,131 +63,121 @@ class Decoder:
         embeddings: str = "embed_tokens",
         positions: str | None = None,
         final_norm: str = "norm",
-        predictor: Callable[[], Predictor] | None = None,
+        head: str = "lm_head",
+        other_names: Mapping[str, str] | None = None,
+        predictor: Callable[[], AttachedDrafter] | None = None,
+        **form: Any,
     ) -> None:
         """`block(n)` gives transformer block n's layers: usually a mixer, then a feed-forward.
 
-        `input_norms` and `output_norms` name a norm for each of them, and all norms are of the same
-        kind as `norm`. `embedding_scale` is given the checkpoint's dtype. The next four are the
-        checkpoint's module names, where `positions` is that of learned position embeddings.
-        `predictor` builds the family's MTP layer, which only `add_predictor` asks for.
+        `norm` and `form` are the fields of `BlockForm`. `embedding_scale` is given the checkpoint's
+        dtype. From `blocks` on come the checkpoint's module names, where `positions` is that of
+        learned position embeddings. `other_names` has parts of names that some checkpoints spell
+        otherwise. `predictor` builds the family's MTP layer, if that is asked for.
         """
         shape, kind = shape_of(config), norm or rms_norm(config)
-
-        self._norm, self._norm_names = kind, (input_norms, output_norms)
-        self._residual_scale = residual_scale
-        self.weights: dict[WeightSpec, str] = {}
-        """Each of the blocks' weights, and the prefix of its modules' names."""
-        self.residuals = self._add_blocks(blocks, map(block, range(shape.layers)))
-
+        every = {f"{blocks}.{number}": block(number) for number in range(shape.layers)}
+        self.blocks = BlockForm(kind, **form).blocks(every)
+        self._before, self._after = (
+            [ResidualLayer(layer)] if layer else [] for layer in (before_blocks, after_blocks)
+        )
         vocabulary = [Projection(shape.vocabulary)]
         self.embeddings = Linear([embeddings], shape.hidden, vocabulary)
-        self.head = Linear(["lm_head"], shape.hidden, vocabulary)
+        self.head = Linear([head], shape.hidden, vocabulary)
+        self.other_names = other_names or {}
         self.tied: bool = config.tie_word_embeddings
         self.final_norm = kind.named(final_norm)
         self.positions = (
             FloatTensor(f"{positions}.weight", (shape.context, shape.hidden)) if positions else None
         )
-        self.weights |= dict.fromkeys(filter(None, (self.final_norm, self.positions)), "")
+        self.weights: dict[WeightSpec, str] = {}
+        """Each weight but the two tables, and the prefix of its modules' names."""
+        outside = [each for residual in self._before + self._after for each in residual.weights]
+        self._add_weights(self.blocks, [*outside, *present(self.final_norm, self.positions)])
         self._embedding_scale = embedding_scale
-        self._logit_scale, self._logit_cap = logit_scale, logit_cap or 0
+        self._logit_options = {"scale": logit_scale, "cap": logit_cap or 0}
 
-        layers = [each.layer for each in self.residuals]
-        ropes = [layer.rope for layer in layers if layer.rope]
+        self.residuals = [*self._before, *_residuals(self.blocks), *self._after]
+        ropes = [each.layer.rope for each in self.residuals if each.layer.rope]
         self.shape = shape._replace(context=max([shape.context, *(r.yarn_context for r in ropes)]))
         self.short_context = max((rope.short_context for rope in ropes), default=0)
         """With LongRoPE, the longest request that gets its short factors. Otherwise 0."""
+        rotating = {(each.layer.rope, each.layer.cache_multiples[1]) for each in self.residuals}
+        self.floats_per_position = shape.head_dim * sum(pieces for rope, pieces in rotating if rope)
+        """About the size of its tables of rotations."""
         self.new_predictor = predictor
-        self.predictor: Predictor | None = None
-        self._predictor_residuals: list[ResidualLayer] = []
-        self._place_caches(layers)
+        self.drafter: AttachedDrafter | None = None
+        self._place_caches([each.layer for each in self.residuals])
 
-    def add_predictor(self, predictor: Predictor) -> None:
-        """From now on each step fills the MTP layer's cache too, and `draft_ops` can be used."""
-        self.predictor = predictor
-        self._predictor_residuals = self._add_blocks("mtp.layers", predictor.blocks)
-        self.weights |= dict.fromkeys(predictor.weights, "")
-        residuals = self.residuals + self._predictor_residuals
-        self._place_caches([*(each.layer for each in residuals), predictor])
+    def attach(self, drafter: AttachedDrafter) -> None:
+        self.drafter = drafter
+        self._add_weights(drafter.blocks, drafter.weights)
+        residuals = *self.residuals, *_residuals(drafter.blocks)
+        self._place_caches([*(each.layer for each in residuals), drafter])
 
     def ops(self, forward: Forward, logits: torch.Tensor) -> Iterator[Op]:
         """One rank's step."""
-        yield from self._embed(forward)
-        for residual in self.residuals:
-            yield from residual.layer.ops(forward, residual)
-        if predictor := self.predictor:
-            side = forward.another()
-            yield from predictor.exchange(side, forward.hidden.whole, self.final_norm)
-            yield from self._embed(side)
-            yield from predictor.join_inputs(side)
-            yield from predictor.attention.store(side, self._predictor_residuals[0])
+        yield from self.embed(forward)
+        stages = self._before, *(block.residuals for block in self.blocks), self._after
+        for number, residuals in enumerate(stages, -1):
+            yield from self._tap(forward, number)
+            for residual in residuals:
+                yield from residual.ops(forward)
+        if self.drafter:
+            yield from self.drafter.fill(self, forward)
+            forward.kept.clear()
         if not forward.places.last:
             yield from forward.narrow()
-        yield from self._logits(forward, self.final_norm, logits)
+        yield from self.logits(forward, self.final_norm, logits)
 
-    def draft_ops(self, forward: Forward, logits: torch.Tensor) -> Iterator[Op]:
-        """A step of the MTP layer alone, with one row for each sequence.
+    def embed(self, forward: Forward) -> Iterator[Op]:
+        weights, context = forward.weights, forward.batch.max_context
+        positions = weights.tensors[self.positions][:context] if self.positions else None
+        scale = self._embedding_scale(weights.dtype)
+        yield from forward.embed(self.embeddings, forward.hidden, scale, positions)
 
-        It leaves its own hidden state for the next such step, so it must not overwrite its source.
-        """
-        predictor = self.predictor
-        assert predictor
-        yield from self._embed(forward)
-        # The first exchange fetches the previous hidden state, and the second stores the new one.
-        yield from predictor.exchange(forward, forward.hidden.whole, predictor.final_norm)
-        yield from predictor.join_inputs(forward)
-        for residual in self._predictor_residuals:
-            yield from residual.layer.ops(forward, residual)
-        yield from predictor.exchange(forward, forward.hidden.whole, predictor.final_norm)
-        yield from self._logits(forward, predictor.final_norm, logits)
+    def logits(self, forward: Forward, norm: NormWeights, out: torch.Tensor) -> Iterator[Op]:
+        yield from forward.logits(self.head, norm, out, **self._logit_options)
 
-    def _add_blocks(self, name: str, blocks: Iterable[Sequence[Layer]]) -> list[ResidualLayer]:
-        residuals = []
-        for number, block in enumerate(blocks):
-            for index, layer in enumerate(block):
-                before, after = (
-                    self._norm.named(n[index]) if n else None for n in self._norm_names
+    def _tap(self, forward: Forward, block: int) -> Iterator[Op]:
+        """Keeps the hidden state if the drafter reads the input of this block."""
+        taps, width = self.drafter.taps if self.drafter else (), self.shape.hidden
+        for index, number in enumerate(taps):
+            if number == block:
+                tapped = forward.kept[TAPPED] = forward.buffer(TAPPED, len(taps) * width)
+                yield CopyColumns(
+                    forward.batch, forward.hidden.whole, tapped, 0, width, index * width
                 )
-                residuals.append(ResidualLayer(layer, before, after, self._residual_scale))
-                specs = *layer.weights, *filter(None, (before, after))
-                self.weights |= dict.fromkeys(specs, f"{name}.{number}.")
-        return residuals
+
+    def _add_weights(self, blocks: Sequence[Block], outside: Sequence[WeightSpec]) -> None:
+        for block in blocks:
+            self.weights |= block.weights
+        self.weights |= dict.fromkeys(outside, "")
 
     def _place_caches(self, layers: Sequence[ModelPart]) -> None:
-        with_kv = {layer: layer.cache_spec for layer in layers if layer.cache_spec}
-        self.cache_groups = group_layers(list(with_kv.values()))
-        kv = dict(
-            zip(with_kv, itertools.starmap(CacheLayer, self.cache_groups.places), strict=True)
-        )
+        parts = list(dict.fromkeys(each for layer in layers for each in _with_parts(layer)))
+        specs = {each: each.cache_spec for each in parts if each.cache_spec}
+        spans = [math.prod(each.cache_multiples) for each in specs]
+        self.cache_groups = group_layers(list(specs.values()), spans)
+        self.block_multiple = math.lcm(*(each.block_multiple for each in parts))
+        places = zip(specs, self.cache_groups.places, strict=True)
+        kv = {each: CacheLayer(*place, *each.cache_multiples) for each, place in places}
         *offsets, self.state_floats = itertools.accumulate(
-            (layer.state_floats for layer in layers), initial=0
+            (each.state_floats for each in parts), initial=0
         )
         """The size of a sequence's recurrent state, in each KV head's share."""
         cached = [layer for layer in layers if layer.cache_spec or layer.state_floats]
-        last = cached[-1] if cached and not self.predictor else None
-        self.places = CachePlaces(kv, dict(zip(layers, offsets, strict=True)), last)
+        last = cached[-1] if cached and not self.drafter else None
+        self.places = CachePlaces(kv, dict(zip(parts, offsets, strict=True)), last)
         # Layers of one type share their buffers.
-        by_type = {type(layer): layer.floats_per_row for layer in layers}
+        by_size = sorted(layers, key=lambda layer: layer.floats_per_row)
+        by_type = {type(layer): layer.floats_per_row for layer in by_size}
         self.floats_per_row = 2 * self.shape.hidden + sum(by_type.values())
 
-    def _embed(self, forward: Forward) -> Iterator[Op]:
-        batch, weights, hidden = forward.batch, forward.weights, forward.hidden
-        first = forward.rank.share(self.shape.vocabulary).start
-        positions = weights.tensors[self.positions][: batch.max_context] if self.positions else None
-        table, scale = weights.matrices[self.embeddings], self._embedding_scale(weights.dtype)
-        yield Embed(batch, table, hidden.whole, first, scale, positions)
-        yield from hidden.merge
 
-    def _logits(self, forward: Forward, norm: NormWeights, logits: torch.Tensor) -> Iterator[Op]:
-        batch, rank, weights = forward.batch, forward.rank, forward.weights
-        scores = Sharded(batch, rank, [r.share(self.shape.vocabulary) for r in rank.all()], logits)
-        yield Matmul(
-            batch,
-            forward.hidden.whole,
-            weights.matrices[self.head],
-            scores.own,
-            weights.norms[norm],
-            cap=self._logit_cap,
-            scale=self._logit_scale,
-        )
-        yield from scores.gather
+def _residuals(blocks: Sequence[Block]) -> list[ResidualLayer]:
+    return [each for block in blocks for each in block.residuals]
+
+
+def _with_parts(whole: ModelPart) -> list[ModelPart]:
+    return [*(each for part in whole.parts for each in _with_parts(part)), whole]

@@ -10,10 +10,27 @@ from kvrelay.cache.specs import CacheSpec
 from kvrelay.distributed.collectives import Sharded
 from kvrelay.distributed.rank import Rank
 from kvrelay.layers.rope import Rope, Rotations
-from kvrelay.layers.weights import Linear, LoadedWeights, NormWeights, WeightSpec
+from kvrelay.layers.weights import (
+    FloatTensor,
+    Linear,
+    LoadedWeights,
+    NormWeights,
+    WeightSpec,
+    present,
+)
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.memory import resident_zeros
-from kvrelay_kernels.ops import AddNormed, CacheLayer, Matmul, Op, SelectRows
+from kvrelay_kernels.ops import (
+    AddNormed,
+    CacheLayer,
+    CopyColumns,
+    Embed,
+    Matmul,
+    Op,
+    Routes,
+    RouteToAll,
+    SelectRows,
+)
 
 T = TypeVar("T")
 
@@ -29,8 +46,14 @@ class ModelPart:
     floats_per_row: int
     """The size of its buffers, for each row of a step."""
     cache_spec: CacheSpec | None = None
+    cache_multiples = 1, 1
+    """Its `heads` and `pieces`, as `CacheLayer` describes them."""
+    block_multiple = 1
+    """The block size must be a multiple of this."""
     state_floats = 0
     """The size of its recurrent state, in each KV head's share."""
+    parts: Sequence["ModelPart"] = ()
+    """Those of its parts that have a place in the cache of their own."""
 
 
 class Layer(ModelPart, ABC):
@@ -40,16 +63,61 @@ class Layer(ModelPart, ABC):
 
     @abstractmethod
     def ops(self, forward: "Forward", residual: "ResidualLayer") -> Iterator[Op]:
-        """Reads `forward.hidden`, and adds its output to it."""
+        """Reads `forward.hidden`, and puts its output in `forward.output`."""
+
+
+class KvLayer(Layer):
+    """A mixer that attends to the cached tokens before each row."""
+
+    skips_first = False
+    """Whether position 0 is hidden from every query."""
+
+    @abstractmethod
+    def store(self, forward: "Forward", residual: "ResidualLayer") -> Iterator[Op]:
+        """Only puts the rows in the cache."""
+
+
+class Connection(ModelPart, ABC):
+    """What stands around a layer in place of a residual connection."""
+
+    @abstractmethod
+    def read(self, forward: "Forward") -> Iterator[Op]:
+        """Puts the layer's input in `forward.hidden`."""
+
+    @abstractmethod
+    def write(self, forward: "Forward", output: torch.Tensor) -> Iterator[Op]: ...
 
 
 class ResidualLayer(NamedTuple):
     """A layer in its place: hidden += scale * output_norm(layer(input_norm(hidden)))."""
 
     layer: Layer
-    input_norm: NormWeights | None
-    output_norm: NormWeights | None
-    scale: float
+    input_norm: NormWeights | None = None
+    output_norm: NormWeights | None = None
+    scale: float = 1
+    rescale: FloatTensor | None = None
+    """With an output norm: a number by which the whole sum is then multiplied."""
+    connection: Connection | None = None
+
+    @property
+    def weights(self) -> list[WeightSpec]:
+        own = present(self.input_norm, self.output_norm, self.rescale)
+        return [*self.layer.weights, *own, *(self.connection.weights if self.connection else ())]
+
+    def store(self, forward: "Forward") -> Iterator[Op]:
+        assert isinstance(self.layer, KvLayer)
+        yield from self.connection.read(forward) if self.connection else ()
+        yield from self.layer.store(forward, self)
+
+    def ops(self, forward: "Forward") -> Iterator[Op]:
+        yield from self.connection.read(forward) if self.connection else ()
+        yield from self.layer.ops(forward, self)
+        if self.connection:
+            yield from self.connection.write(forward, forward.output(self).whole)
+        elif norm := forward.weights.norm(self.output_norm):
+            factor = float(forward.weights.tensors[self.rescale]) if self.rescale else 1
+            output, hidden = forward.output(self).whole, forward.hidden.whole
+            yield AddNormed(forward.batch, output, norm, hidden, factor)
 
 
 class CachePlaces(NamedTuple):
@@ -81,6 +149,8 @@ class Forward:
         self._outputs, self._width = outputs, width
         self._shared: dict[Hashable, Any] = {}
         self.hidden = self.sharded("hidden", width)
+        self.kept: dict[str, torch.Tensor] = {}
+        """Buffers that a layer has filled for later ones."""
 
     def another(self) -> "Forward":
         """A pass over the same rows, with a hidden state and buffers of its own."""
@@ -123,12 +193,51 @@ class Forward:
     def add_gathered(
         self, inner: torch.Tensor, linear: Linear, residual: ResidualLayer
     ) -> Iterator[Op]:
-        matrix, norm = self.weights.matrices[linear], self.weights.norm(residual.output_norm)
-        out = self.sharded("unnormed", self._width) if norm else self.hidden
-        yield Matmul(self.batch, inner, matrix, out.own, accumulate=not norm, scale=residual.scale)
+        matrix, out = self.weights.matrices[linear], self.output(residual)
+        adds = out is self.hidden
+        yield Matmul(self.batch, inner, matrix, out.own, accumulate=adds, scale=residual.scale)
         yield from out.gather
-        if norm:
-            yield AddNormed(self.batch, out.whole, norm, self.hidden.whole)
+
+    def output(self, residual: ResidualLayer) -> Sharded:
+        """The hidden state, to add to. If the output is not simply added, a buffer to overwrite."""
+        apart = residual.output_norm or residual.connection
+        return self.sharded("output", self._width) if apart else self.hidden
+
+    def by_head(self, x: torch.Tensor, linear: Linear, out: torch.Tensor) -> Iterator[Op]:
+        """Multiplies each head of x by its own matrix."""
+        batch, matrix = self.batch, self.weights.matrices[linear]
+        heads = matrix.experts
+        routes = self.once(("to heads", heads), lambda: Routes(batch, heads, heads))
+        x, out = (each.view(batch.max_rows * heads, -1) for each in (x, out))
+        yield RouteToAll(batch, routes)
+        yield Matmul(batch, x, matrix, out, routes=routes)
+
+    def set_hidden(self, x: torch.Tensor, norm: NormWeights | None = None) -> Iterator[Op]:
+        hidden, own, loaded = self.hidden, self.rank.share(self._width), self.weights.norm(norm)
+        yield CopyColumns(self.batch, x, hidden.whole, 0, self._width, 0, loaded)
+        if hidden.own is not hidden.whole:
+            yield CopyColumns(self.batch, hidden.whole, hidden.own, own.start, len(own), 0)
+
+    def logits(
+        self, head: Linear, norm: NormWeights, out: torch.Tensor, **options: Any
+    ) -> Iterator[Op]:
+        columns = [each.share(out.shape[1]) for each in self.rank.all()]
+        scores, matrix = Sharded(self.batch, self.rank, columns, out), self.weights.matrices[head]
+        yield Matmul(
+            self.batch, self.hidden.whole, matrix, scores.own, self.weights.norms[norm], **options
+        )
+        yield from scores.gather
+
+    def embed(
+        self, table: Linear, out: Sharded, scale: float, positions: torch.Tensor | None = None
+    ) -> Iterator[Op]:
+        """The ranks divide the table's tokens."""
+        first, matrix = (
+            self.rank.share(table.projections[0].outputs).start,
+            self.weights.matrices[table],
+        )
+        yield Embed(self.batch, matrix, out.whole, first, scale, positions)
+        yield from out.merge
 
     def after_cache_write(
         self, layer: Layer, x: torch.Tensor, into: Callable[[], torch.Tensor]
@@ -145,9 +254,12 @@ class Forward:
         return selected
 
     def narrow(self) -> Iterator[Op]:
-        """Leaves only the rows that need logits in `batch` and `hidden`."""
+        """Leaves only the rows that need logits in `batch`, `hidden` and `kept`."""
         every, self.batch = self.hidden, self._outputs
         self.hidden = self.sharded("selected hidden", self._width)
         yield SelectRows(self.batch, every.whole, self.hidden.whole)
         if every.own is not every.whole:
             yield SelectRows(self.batch, every.own, self.hidden.own)
+        for name, rows in self.kept.items():
+            self.kept[name] = self.buffer(name, rows.shape[1])
+            yield SelectRows(self.batch, rows, self.kept[name])

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kvrelay.distributed.collectives import Sharded
-from kvrelay.distributed.rank import Rank
+from kvrelay.distributed.rank import Rank, times
 from kvrelay.layers.convolution import Convolution, Shares
 from kvrelay.layers.feed_forward import activation_named
 from kvrelay.layers.layer import Forward, Layer, ResidualLayer
@@ -68,7 +68,7 @@ class _Scanning(Layer):
         self.gates = Linear(names[2:], shape.hidden, gates, bias, quantizable=False)
         self.out = Linear([f"{module}.out_proj"], heads.values, [Projection(shape.hidden)], bias)
         self.convolution = Convolution(
-            shares, f"{module}.conv1d", taps, conv_bias, activation_named(activation)
+            shares, [f"{module}.conv1d"], taps, conv_bias, activation_named(activation)
         )
         self.rates = [
             FloatTensor(f"{module}.{name}", (heads.total,)) for name in ("A_log", "dt_bias")
@@ -121,8 +121,7 @@ class _Scanning(Layer):
         )
 
     def _columns(self, rank: Rank) -> range:
-        own, dims = self._shares.of(rank), self.heads.value_dim
-        return range(own.start * dims, own.stop * dims)
+        return times(self._shares.of(rank), self.heads.value_dim)
 
 
 class GatedDeltaNet(_Scanning):

@@ -2,18 +2,22 @@
 
 import functools
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
+from kvrelay_kernels.batch import Batch
+
 _POSITIONS_AT_ONCE = 1024  # Bounds the float64 temporaries.
 
 
 class Rope(BaseModel, frozen=True):
-    rope_type: Literal["default", "dynamic", "linear", "llama3", "yarn", "longrope"] = "default"
+    rope_type: Literal[
+        "default", "dynamic", "linear", "llama3", "yarn", "longrope", "proportional"
+    ] = "default"
     """Dynamic scaling begins only beyond the model's context, so here it equals the default."""
     rope_theta: float = Field(10000, gt=1)
     partial_rotary_factor: float = Field(1, ge=0, le=1)
@@ -37,15 +41,26 @@ class Rope(BaseModel, frozen=True):
 
     @classmethod
     def from_config(
-        cls, config: Any, layer: int = 0, *, partial: bool = False, interleaved: bool = False
+        cls,
+        config: Any,
+        layer: int = 0,
+        *,
+        kind: str = "",
+        partial: bool = False,
+        interleaved: bool = False,
     ) -> "Rope":
-        """Only with `partial` does `partial_rotary_factor` count, as in transformers."""
+        """Only with `partial` does `partial_rotary_factor` count, as in transformers.
+
+        Some configs have settings for each type of layer, or for each `kind` of something else.
+        """
         given, context = config.rope_parameters, config.max_position_embeddings
-        if "full_attention" in given:
-            given = given[config.layer_types[layer]]
+        if kind or "full_attention" in given:
+            given = given[kind or config.layer_types[layer]]
         fields = {"rope_type": given.get("type", "default"), "interleaved": interleaved}
         fields |= {"max_position_embeddings": context, "original_max_position_embeddings": context}
         fields |= {name: value for name, value in given.items() if value is not None}
+        if fields["rope_type"] == "proportional":
+            return cls.model_validate({"factor": 1} | fields)
         return cls.model_validate(fields if partial else fields | {"partial_rotary_factor": 1})
 
     @property
@@ -58,7 +73,16 @@ class Rope(BaseModel, frozen=True):
         """The context that YaRN gives, or 0. Users add YaRN and leave the length as it was."""
         return int(self.factor * self.trained_on) if self.rope_type == "yarn" else 0
 
+    @property
+    def score_gain(self) -> float:
+        """The factor by which DeepSeek's form of YaRN keeps attention as sharp."""
+        stretch = math.log(max(self.factor, 1)) if self.rope_type != "default" else 0
+        return (1 + 0.1 * self.mscale_all_dim * stretch) ** 2
+
     def rotated_dims(self, head_dim: int) -> int:
+        """Proportional RoPE pairs all dims, though it gives the slowest a frequency of zero."""
+        if self.rope_type == "proportional":
+            return head_dim
         return int(head_dim * self.partial_rotary_factor) // 2 * 2
 
     def dim_order(self, head_dim: int) -> list[int]:
@@ -82,6 +106,20 @@ class Rope(BaseModel, frozen=True):
 
 _ANY_CONTEXT = {"max_position_embeddings": 1, "original_max_position_embeddings": 1}
 NO_ROPE = Rope.model_validate({"partial_rotary_factor": 0, **_ANY_CONTEXT})
+
+
+class QueryScaling(NamedTuple):
+    """Sharpens attention late in a long context: by 1 + beta * ln(1 + the periods so far)."""
+
+    beta: float
+    period: int
+    counts_own: bool
+    """Whether a token's own position counts toward a period."""
+
+    def table(self, batch: Batch) -> torch.Tensor:
+        periods = (torch.arange(batch.max_context) + self.counts_own) // self.period
+        factors = [1 + self.beta * math.log1p(count) for count in range(int(periods[-1]) + 1)]
+        return torch.tensor(factors)[periods].to(batch.device)
 
 
 class Rotations:
@@ -123,6 +161,9 @@ def _frequencies(rope: Rope, dims: int, short: bool) -> NDArray[np.float64]:
     match rope.rope_type:
         case "longrope":
             return np.asarray(base / (rope.short_factor if short else rope.long_factor))
+        case "proportional":
+            turning = int(rope.partial_rotary_factor * dims // 2)
+            return np.asarray(base * (np.arange(dims // 2) < turning) / rope.factor)
         case "llama3":
             cycles = rope.trained_on * base / math.tau
             low, high = rope.low_freq_factor, rope.high_freq_factor

@@ -26,7 +26,7 @@ def split_rows(*sizes: int, repeats: int = 1) -> list[Part]:
     """The parts of a matrix that has so many rows of each in turn, perhaps once for every head."""
     period, parts = sum(sizes), []
     for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False):
-        runs = [range(at, at + size) for at in range(start, repeats * period, period)]
+        runs = [range(at, at + size) for at in range(start, start + repeats * period, period)]
         parts.append(Part(repeats * period, [*itertools.chain(*runs)] if runs[1:] else runs[0]))
     return parts
 
@@ -41,6 +41,16 @@ class Projection(NamedTuple):
     """If given, its module holds other projections too."""
 
 
+class Stacked(NamedTuple):
+    """One tensor for all experts, as [experts, outputs, inputs]."""
+
+    name: str
+    transposed: bool = False
+    """Unless it is quantized, it is [experts, inputs, outputs]."""
+    interleaved: bool = False
+    """The outputs of the gate and of the up projection take turns."""
+
+
 @dataclass(frozen=True, eq=False)
 class Linear:
     """Projections of one input, stacked into one matrix."""
@@ -52,12 +62,20 @@ class Linear:
     bias: bool = False
     gated: bool = False
     experts: int = 1
+    suffix: str = ".weight"
+    """It follows a module's name in that of its tensor."""
+    exact: bool = False
+    """It is held in float32, whatever the other weights are."""
     transposed: bool = False
     """The checkpoint stores it as [inputs, outputs]."""
     quantizable: bool = True
     """Whether --weights-dtype may round it to a few bits."""
-    stacked: str = ""
-    """A tensor of [experts, outputs, inputs], which some checkpoints have in place of `modules`."""
+    stacked: Stacked | None = None
+    """What some checkpoints have in place of `modules`."""
+    head_rows: int = 0
+    """If not 0, each so many rows are one head's own matrix, which is loaded as an expert is."""
+    inverts: bool = False
+    """Each head's matrix is loaded transposed, and in floats."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +88,10 @@ class NormWeights:
     """Added to the stored weights."""
     bias: bool = False
     module: str = ""
+    """With none, the norm has no weights."""
     order: Sequence[int] = ()
     """If given, the weights are loaded in this order."""
+    suffix: str = ".weight"
 
     def named(self, module: str, **changes: Any) -> "NormWeights":
         """Another norm of this kind."""
@@ -84,9 +104,15 @@ class FloatTensor:
 
     name: str
     shape: tuple[int, ...]
+    indices: bool = False
+    """It is stored as integers."""
 
 
 WeightSpec = Linear | NormWeights | FloatTensor
+
+
+def present(*weights: WeightSpec | None) -> list[WeightSpec]:
+    return [each for each in weights if each]
 
 
 @dataclass
@@ -99,8 +125,17 @@ class LoadedWeights:
     norms: dict[NormWeights, Norm] = field(default_factory=dict)
     tensors: dict[FloatTensor, torch.Tensor] = field(default_factory=dict)
 
+    def tensor(self, spec: FloatTensor | None) -> torch.Tensor | None:
+        return self.tensors[spec] if spec else None
+
     def norm(self, spec: NormWeights | None) -> Norm | None:
         return self.norms[spec] if spec else None
+
+
+def whole_linear(module: str, inputs: int, outputs: int, **options: Any) -> Linear:
+    """A small one that every rank computes whole. Rounding it would save little, and cost much."""
+    rows = Projection(outputs, Rank.everything(outputs))
+    return Linear([module], inputs, [rows], quantizable=False, **options)
 
 
 def rms_norm(config: Any, offset: float = 0) -> NormWeights:

@@ -13,17 +13,25 @@ from kvrelay.runtime.errors import StartupError
 
 FAMILIES = sorted(path.stem for path in Path(__file__).parents[1].glob("models/[a-z]*.py"))
 """Each `model_type` that is served natively. They are not imported here, since that needs torch."""
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TEKKEN, TIKTOKEN = "tekken.json", "tiktoken.model"
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", TEKKEN, TIKTOKEN)
+_MODELOPT_FILE = "hf_quant_config.json"
 _TEXT_FILES = [
     *VOCABULARY_FILES,
     *("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"),
-    *("merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("merges.txt", "added_tokens.json", "special_tokens_map.json", _MODELOPT_FILE),
 ]
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 RECURRENT = re.compile(r"(mamba|ssm|linear_conv|lru)_.*|state_size|conv_kernel|conv_L_cache")
 _ATTENTION = ("full_attention", "sliding_attention")
-_OF_HYBRIDS = ("linear_attention", "conv", "mamba", "attention", "mlp", "moe")
+_ONLY_NATIVE = (
+    *("linear_attention", "chunked_attention", "indexed_attention", "deepseek_sparse_attention"),
+    *("conv", "mamba", "attention", "mlp", "moe"),
+    *("compressed_sparse_attention", "heavily_compressed_attention"),
+)
+_OTHER_NAMES = {"kimi_k2": "deepseek_v3"}
+_WITH_ANY_TEXT_MODEL = ("kimi_k25", "mistral3")
 
 
 @dataclass(frozen=True)
@@ -31,19 +39,33 @@ class Checkpoint:
     folder: Path
     config: dict[str, Any]
     hub_name: str | None = None
+    only_headers: bool = False
+    """Its weights are only to be checked and sized, so they are not downloaded."""
 
     @property
     def text_config(self) -> dict[str, Any]:
         """The text model's config, which a model that also sees nests beside a vision config."""
-        if (kind := f"{self.config['model_type']}_text") not in FAMILIES:
+        outer, nested = self.config["model_type"], self.config.get("text_config") or {}
+        kind = nested.get("model_type") if outer in _WITH_ANY_TEXT_MODEL else f"{outer}_text"
+        if (kind := _OTHER_NAMES.get(str(kind), kind)) not in FAMILIES:
             return self.config
         tied = {"tie_word_embeddings": True} if self.config.get("tie_word_embeddings") else {}
-        return (self.config.get("text_config") or {}) | tied | {"model_type": kind}
+        return nested | tied | {"model_type": kind}
+
+    @property
+    def is_drafter(self) -> bool:
+        """Whether it is no model, but a drafter for one, in the speculators library's format."""
+        return "speculators_model_type" in self.config
 
     def fetch_weights(self) -> None:
         if self.hub_name:  # A snapshot's folder is named by its commit.
             download(self.hub_name, self.folder.name, [_SINGLE, _INDEX], "the model")
             download(self.hub_name, self.folder.name, self.weight_files(), "the model")
+
+    def files_on_hub(self) -> list[str]:
+        """As `weight_files`, with no weights downloaded."""
+        download(self.hub_name or "", self.folder.name, [_INDEX], "the model")
+        return self.weight_files() if (self.folder / _INDEX).exists() else [_SINGLE]
 
     def weight_files(self) -> list[str]:
         if (self.folder / _SINGLE).exists():
@@ -109,13 +131,27 @@ def open_checkpoint(
             f"{flag} is {model!r}, an adapter: give it as --lora (KVRELAY_LORA), with its base"
         )
     checkpoint = Checkpoint(folder, read_json(folder / "config.json"), None if local else model)
+    if checkpoint.is_drafter and flag == "--model":
+        raise StartupError(
+            f"--model is {model!r}, a drafter: give it as --speculate, with its model"
+        )
+    if checkpoint.is_drafter:
+        checkpoint.config["model_type"] = checkpoint.config["speculators_model_type"]
     if not isinstance(checkpoint.config.get("model_type"), str):
         raise checkpoint.invalid("it has no model_type")
+    config = checkpoint.config
+    config["model_type"] = _OTHER_NAMES.get(config["model_type"], config["model_type"])
+    if (folder / _MODELOPT_FILE).exists() and isinstance(
+        config.get("quantization_config", {}), dict
+    ):
+        apart = read_json(folder / _MODELOPT_FILE).get("quantization")
+        fields = {"quant_method": "modelopt"} | (apart if isinstance(apart, dict) else {})
+        config["quantization_config"] = fields | config.get("quantization_config", {})
     for name in ("text_config", "rope_scaling", "rope_parameters"):
         if not isinstance(value := checkpoint.config.get(name) or {}, dict):
             raise checkpoint.invalid(f"{name} is {value!r}, not an object")
     text = checkpoint.text_config
-    refuse_features(text, may_recur=text["model_type"] in FAMILIES)
+    refuse_features(text, native=text["model_type"] in FAMILIES)
     return checkpoint
 
 
@@ -138,22 +174,27 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def refuse_features(config: dict[str, Any], *, may_recur: bool) -> None:
+def refuse_features(config: dict[str, Any], *, native: bool) -> None:
+    """Some features are served only by a `native` family that has them."""
     for name, value in config.items():
-        if value and (reason := _unsupported(name, value, may_recur)):
+        if value and (reason := _unsupported(name, value, native)):
             shown = "set" if isinstance(value, dict) or len(repr(value)) > 60 else repr(value)
             raise StartupError(f"unsupported model: {name} is {shown}, so {reason}")
 
 
-def _unsupported(name: str, value: Any, may_recur: bool) -> str | None:
-    if RECURRENT.fullmatch(name) and not may_recur:
+def _unsupported(name: str, value: Any, native: bool) -> str | None:
+    if RECURRENT.fullmatch(name) and not native:
         return "it keeps recurrent state, which is served only for the families in docs/models.md"
-    known = _ATTENTION + _OF_HYBRIDS * may_recur
+    known = _ATTENTION + _ONLY_NATIVE * native
     match name, value:
         case "layer_types", [*kinds] if others := [k for k in kinds if k not in known]:
-            return f"it has {others[0]} layers, where kvrelay serves {' and '.join(known[:3])}"
-        case "kv_lora_rank", _:
-            return "it uses latent attention"
+            return f"it has {others[0]} layers, where kvrelay serves {', '.join(known[:5])}"
+        case "kv_lora_rank", _ if not native:
+            return (
+                "it uses latent attention, which is served only for the families in docs/models.md"
+            )
+        case "use_bidirectional_attention", "vision":
+            return None
         case "vision_config" | "audio_config" | "audio_encoder_config", _:
             return "it takes images or sound"
         case "is_encoder_decoder" | "add_cross_attention" | "use_bidirectional_attention", _:

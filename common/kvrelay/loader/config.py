@@ -1,15 +1,24 @@
 """Reads config.json with transformers' config classes, and builds the family that it names."""
 
 import importlib
+from dataclasses import replace
 from typing import Any
 
 import transformers
-from pydantic import BaseModel, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
 from kvrelay import models
 from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.layer import UnsupportedLayerError
-from kvrelay.layers.shape import shape_of
+from kvrelay.layers.shape import declares, shape_of
 from kvrelay.loader.checkpoint import (
     FAMILIES,
     RECURRENT,
@@ -18,6 +27,14 @@ from kvrelay.loader.checkpoint import (
     with_infinities,
 )
 from kvrelay.runtime.errors import StartupError, first_reason
+
+_BEYOND_PLAIN_ATTENTION = {
+    "kv_lora_rank",
+    "v_head_dim",
+    "attention_chunk_size",
+    "num_kv_shared_layers",
+    "swiglu_limit",
+}
 
 
 class _Ranges(BaseModel):
@@ -28,7 +45,13 @@ class _Ranges(BaseModel):
     intermediate_size: PositiveInt | None = None
     num_attention_heads: PositiveInt | None = None
     num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
+    head_dim: NonNegativeInt | None = None
+    v_head_dim: PositiveInt | None = None
+    kv_lora_rank: PositiveInt | None = None
+    qk_nope_head_dim: PositiveInt | None = None
+    index_head_dim: PositiveInt | None = None
+    attention_chunk_size: PositiveInt | None = None
+    floor_scale: PositiveInt | None = None
     vocab_size: PositiveInt | None = None
     max_position_embeddings: PositiveInt | None = None
     sliding_window: int | None = Field(None, ge=0)
@@ -48,13 +71,22 @@ def read_config(checkpoint: Checkpoint) -> Any:
     try:
         _Ranges.model_validate(fields)
         config = transformers.AutoConfig.for_model(**with_infinities(fields))
-        _Ranges.model_validate(config, from_attributes=True)  # Some have other names in the file.
+        # Some have other names in the file.
+        for each in config.per_layer_config if config.is_heterogeneous else [config]:
+            _Ranges.model_validate(each, from_attributes=True)
     except Exception as error:  # Config classes validate with error types of their own.
         raise _invalid(checkpoint, error) from error
-    # Again, since a class's defaults may enable a feature. A hybrid's class has recurrent ones.
-    refuse_features(config.to_dict(), may_recur=_is_hybrid(config))
+    # Again, since a class's defaults may enable a feature.
+    refuse_features(config.to_dict(), native=_is_only_native(config))
     checkpoint.refuse_other_heads()
     return config
+
+
+def layer_config(checkpoint: Checkpoint, fields: dict[str, Any]) -> Any:
+    """The same for the config of a drafter's layers, which is inside its own."""
+    return read_config(
+        replace(checkpoint, config={"model_type": "qwen3"} | fields | {"architectures": None})
+    )
 
 
 def build_decoder(checkpoint: Checkpoint, config: Any) -> Decoder | None:
@@ -67,7 +99,7 @@ def build_decoder(checkpoint: Checkpoint, config: Any) -> Decoder | None:
     try:
         decoder: Decoder = family.build(config)
     except UnsupportedLayerError as error:
-        if _is_hybrid(config):  # transformers' own code cannot run on our recurrent state.
+        if _is_only_native(config):
             raise unsupported(config.model_type, f"the kernels lack {error}") from error
         return None
     except (ValueError, LookupError, ZeroDivisionError) as error:
@@ -80,6 +112,8 @@ def check_heads(checkpoint: Checkpoint, config: Any) -> None:
         shape = shape_of(config)
     except AttributeError as error:
         raise checkpoint.invalid(f"{error.name} is missing") from error
+    if vars(config).get("head_dim") == 0 and not declares(config, "kv_lora_rank"):
+        raise checkpoint.invalid("head_dim is 0 (input should be greater than 0)")
     if not shape.head_dim or shape.head_dim % 2 or shape.query_heads % shape.kv_heads:
         raise checkpoint.invalid(
             f"head_dim ({shape.head_dim}) must be even, and num_key_value_heads "
@@ -91,9 +125,11 @@ def unsupported(model_type: str, reason: str) -> StartupError:
     return StartupError(f"unsupported model: model_type is {model_type!r}, and {reason}")
 
 
-def _is_hybrid(config: Any) -> bool:
-    """Whether it is of a native family whose config class describes recurrent layers."""
-    return config.model_type in FAMILIES and any(map(RECURRENT.fullmatch, vars(type(config))))
+def _is_only_native(config: Any) -> bool:
+    """Whether it is of a native family that transformers' own code could not run on our cache."""
+    fields = vars(type(config))
+    special = any(map(RECURRENT.fullmatch, fields)) or fields.keys() & _BEYOND_PLAIN_ATTENTION
+    return config.model_type in FAMILIES and bool(special)
 
 
 def _invalid(checkpoint: Checkpoint, error: Exception) -> StartupError:

@@ -24,6 +24,15 @@ def download(model: str, revision: str | None, files: list[str], flag: str) -> P
         raise StartupError(f"{flag} is {model!r}, {_why_not(error, model, revision)}") from error
 
 
+def tensor_headers(model: str, commit: str, file: str) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """Each tensor's dtype and shape, for which only the start of the file is fetched."""
+    try:
+        tensors = hub.parse_safetensors_file_metadata(model, file, revision=commit).tensors
+    except Exception as error:  # As in `download`.
+        raise StartupError(f"the model is {model!r}, {_why_not(error, model, commit)}") from error
+    return {name: (each.dtype, tuple(each.shape)) for name, each in tensors.items()}
+
+
 def _served_commit(model: str, revision: str | None) -> str | None:
     """Finds the commit from a file, since a mirror's API can name a newer one than it holds."""
     if revision and _COMMIT.fullmatch(revision):

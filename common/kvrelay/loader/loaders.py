@@ -10,13 +10,14 @@ import torch
 
 from kvrelay.cache.specs import FULL, group_layers
 from kvrelay.distributed.rank import Rank, check_divisible
-from kvrelay.engine.settings import MTP, EngineSettings
+from kvrelay.engine.settings import EngineSettings
 from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.layer import Forward
 from kvrelay.layers.rope import Rotations
 from kvrelay.layers.weights import LoadedWeights
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.config import build_decoder, read_config
+from kvrelay.loader.drafters import attach_drafter
 from kvrelay.loader.lora import Adapted
 from kvrelay.loader.parameters import Precision, Size, load_weights, measure
 from kvrelay.loader.quantization import read_quantization
@@ -32,8 +33,10 @@ from kvrelay_kernels.ops import Kernels, Op
 
 def check_config(checkpoint: Checkpoint) -> None:
     """Refuses what can be known to fail before any weights are fetched."""
-    read_quantization(checkpoint.config)
-    if not build_decoder(checkpoint, config := read_config(checkpoint)):
+    read_quantization(checkpoint)
+    if not checkpoint.is_drafter and not build_decoder(
+        checkpoint, config := read_config(checkpoint)
+    ):
         fallback_shape(checkpoint, config)
 
 
@@ -54,7 +57,7 @@ class NativeModel:
     def record(
         self, batch: Batch, outputs: Batch, logits: torch.Tensor
     ) -> list[Callable[[], None]]:
-        """Returns a function that runs a step, and with an MTP layer one that runs a step of that.
+        """Returns a function that runs a step, and one for any attached drafter's step.
 
         `outputs` has the rows whose logits are wanted.
         """
@@ -68,7 +71,8 @@ class NativeModel:
             parts = self.rank, self.weights, rotations, decoder.places
             return Forward(*parts, rows, outputs, decoder.shape.hidden)
 
-        drafts = [decoder.draft_ops(forward(outputs), logits)] if decoder.predictor else []
+        drafter = decoder.drafter
+        drafts = [drafter.draft(decoder, forward(outputs), logits)] if drafter else []
         return [decoder.ops(forward(batch), logits), *drafts]
 
 
@@ -87,11 +91,16 @@ class NativeLoader:
             if settings.reads_weights
             else RandomWeights(checkpoint.config)
         )
-        if settings.speculate == MTP:
-            _add_predictor(checkpoint, decoder, weights if settings.reads_weights else None)
+        weights = attach_drafter(checkpoint, decoder, weights, settings)
+        if settings.block_size % decoder.block_multiple:
+            raise StartupError(
+                f"--block-size is {settings.block_size}, but this model's compressed cache needs "
+                f"a multiple of {decoder.block_multiple}"
+            )
         self.shape, self.cache_groups = decoder.shape, decoder.cache_groups
         self.state_floats, self.floats_per_row = decoder.state_floats, decoder.floats_per_row
-        self._decoder = decoder
+        self.floats_per_position = decoder.floats_per_position
+        self._decoder, self.drafter = decoder, decoder.drafter
         if settings.lora:
             folder = Path(settings.lora).expanduser()
             weights = Adapted(weights, folder, tied=decoder.tied, widens=bool(chosen))
@@ -103,6 +112,11 @@ class NativeLoader:
         weights.refuse_unchecked()
 
     def size(self, rank: Rank) -> Size:
+        """Any rank of any number."""
+        if rank not in self._sizes:
+            self._sizes[rank] = measure(
+                WeightMap(self._decoder, rank, self._weights), self._precision
+            )
         return self._sizes[rank]
 
     def load(self, kernels: Kernels, rank: Rank) -> Model:
@@ -118,7 +132,7 @@ class NativeLoader:
 class TransformersLoader:
     """Only a run shows which layers have a window, so the cache keeps every position of each."""
 
-    state_floats = 0
+    state_floats, floats_per_position, drafter = 0, 0, None
 
     def __init__(self, checkpoint: Checkpoint, config: Any, settings: EngineSettings) -> None:
         self._checkpoint, shape = checkpoint, fallback_shape(checkpoint, config)
@@ -152,19 +166,6 @@ class TransformersLoader:
 
     def digest(self) -> str:
         return self._shards.digest()
-
-
-def _add_predictor(checkpoint: Checkpoint, decoder: Decoder, stored: Weights | None) -> None:
-    try:
-        predictor = decoder.new_predictor and decoder.new_predictor()
-    except ValueError as error:
-        raise checkpoint.invalid(str(error)) from error
-    if not predictor or (stored and f"{predictor.join.modules[0]}.weight" not in stored):
-        raise StartupError(
-            f"--speculate is mtp, but {checkpoint.hub_name or checkpoint.folder} has no MTP layer "
-            "that kvrelay can run: try --speculate ngram"
-        )
-    decoder.add_predictor(predictor)
 
 
 def loader_for(

@@ -35,6 +35,8 @@ class Precision(NamedTuple):
 
     def target(self, linear: Linear) -> WeightDtype:
         """The dtype in which to hold a weight that is stored as floats."""
+        if linear.exact:
+            return torch.float32
         return (self.chosen or self.floats) if linear.quantizable else self.floats
 
 
@@ -53,9 +55,9 @@ def measure(weight_map: WeightMap, precision: Precision) -> Size:
         dtype = precision.target(linear)
         each = dtype.bytes_per_weight(OWN_RUN) if isinstance(dtype, WeightQuant) else dtype.itemsize
         stored = list(map(weight_map.stored.check, tensors))
-        kept = not precision.dequantizes and not (precision.chosen and None in stored)
+        widened = precision.dequantizes or linear.inverts or (precision.chosen and None in stored)
         for tensor, quantized_bytes in zip(tensors, stored, strict=True):
-            if quantized_bytes and kept:
+            if quantized_bytes and not widened:
                 total += quantized_bytes * _count(tensor)
                 name = name.removesuffix("+codes") + "+codes"
             else:
@@ -76,21 +78,26 @@ def load_weights(weight_map: WeightMap, kernels: Kernels, precision: Precision) 
         biases = weight_map.floats.get(linear)
         bias = _stacked(linear, biases, weights, precision) if biases else None
         assert not isinstance(bias, Quantized)
+        experts = weight.shape[0] // linear.head_rows if linear.head_rows else linear.experts
+        if linear.inverts:
+            plain = weight.floats() if isinstance(weight, Quantized) else weight
+            weight = plain.view(experts, linear.head_rows, -1).transpose(1, 2).flatten(0, 1)
         kept = isinstance(weight, Quantized) and not precision.dequantizes
         dtype = None if kept else precision.target(linear)
-        return kernels.pack(Unpacked(weight, bias, linear.gated, linear.experts, dtype))
+        return kernels.pack(Unpacked(weight, bias, linear.gated, experts, dtype))
 
     loaded = LoadedWeights(weights.dtype)
     for linear in weight_map.matrices:
         if linear is not decoder.head or not _repeats_embeddings(weight_map):
             loaded.matrices[linear] = matrix(linear)
     loaded.matrices.setdefault(decoder.head, loaded.matrices[decoder.embeddings])
-    for spec, (first, *bias) in weight_map.floats.items():
+    for spec, tensors in weight_map.floats.items():
         if isinstance(spec, NormWeights):
-            scales = (floats(first) + spec.offset)[list(spec.order or range(spec.width))]
-            loaded.norms[spec] = Norm(scales, spec.epsilon, *map(floats, bias))
+            stored = [floats(each)[list(spec.order or range(spec.width))] for each in tensors]
+            scales, *bias = stored or [torch.ones(spec.width, device=kernels.device)]
+            loaded.norms[spec] = Norm(scales + spec.offset, spec.epsilon, *bias)
         elif isinstance(spec, FloatTensor):
-            loaded.tensors[spec] = floats(first)
+            loaded.tensors[spec] = floats(tensors[0])
     return loaded
 
 

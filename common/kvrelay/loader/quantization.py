@@ -1,6 +1,6 @@
 """Validates a model's quantization_config. The other details come from each module's tensors."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -8,13 +8,20 @@ from pydantic import (
     Field,
     PositiveInt,
     ValidationError,
-    model_validator,
 )
 
+from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.runtime.errors import StartupError, first_reason
 
 _Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-_Format = Literal["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]
+_Format = Literal[
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+]
 
 
 class Quantization(BaseModel):
@@ -58,18 +65,16 @@ class Fp8(Quantization):
         return list(self.weight_block_size)
 
 
+class ModelOpt(Quantization):
+    quant_algo: Literal["FP8", "NVFP4", "W4A16_NVFP4", "MXFP4", "MIXED_PRECISION"]
+
+
 class _Numbers(BaseModel):
     num_bits: Literal[4, 8] = 8
     type: Literal["int", "float"] = "int"
-    strategy: Literal["tensor", "channel", "group", "block"] | None = None
+    strategy: Literal["tensor", "channel", "group", "tensor_group", "block"] | None = None
     group_size: int | None = None
     block_structure: tuple[PositiveInt, ...] | None = None
-
-    @model_validator(mode="after")
-    def _is_not_fp4(self) -> Self:
-        if (self.type, self.num_bits) == ("float", 4):
-            raise ValueError("its weights are 4-bit floats")
-        return self
 
 
 class _Scheme(BaseModel):
@@ -98,10 +103,13 @@ METHODS: dict[str, type[Quantization]] = {
     "awq": Awq,
     "gptq": Gptq,
     "fp8": Fp8,
+    "modelopt": ModelOpt,
+    "mxfp4": Quantization,
 }
 
 
-def read_quantization(config: dict[str, Any]) -> Quantization | None:
+def read_quantization(checkpoint: Checkpoint) -> Quantization | None:
+    config = checkpoint.text_config | checkpoint.config
     if not (given := config.get("quantization_config") or config.get("compression_config")):
         return None
     method = given.get("quant_method") if isinstance(given, dict) else given

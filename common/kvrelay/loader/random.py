@@ -31,8 +31,12 @@ class RandomWeights:
 
     def read(self, wanted: TensorSlice) -> torch.Tensor:
         name, shape, rows, *_ = wanted
+        if wanted.indices:
+            return torch.arange(shape[-1] * (len(shape) - 1) or 1).expand(shape)
         if len(shape) == 1:
-            return torch.full([len(rows)], float(name.endswith("weight")), dtype=self.dtype)
+            return torch.full(
+                [len(rows)], float(name.endswith(("weight", "scale", "scalar"))), dtype=self.dtype
+            )
         starts = np.random.PCG64(xxhash.xxh3_64_intdigest(name.encode())).random_raw(shape[0])
         own = torch.from_numpy((starts[wanted.row_index] % WINDOWS).astype(np.int64))
         width = math.prod(shape[1:])

@@ -5,8 +5,9 @@ import math
 import re
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,20 +32,19 @@ class Header(NamedTuple):
 
 
 class Shards:
-    def __init__(self, paths: Sequence[Path], *, digest: bool = True) -> None:
-        """Without `digest`, only the rows that are used are read from disk."""
+    def __init__(
+        self, paths: Sequence[Path], *, digest: bool = True, known: Iterable[Header] | None = None
+    ) -> None:
+        """Without `digest`, only the rows that are used are read from disk.
+
+        With `known` headers the files need not be there, until a tensor is read.
+        """
         self.folder, self._paths, self._digest = paths[0].parent, paths, digest
-        self.headers: dict[str, Header] = {}
-        for path in paths:
-            with _open(path) as shard:
-                for name in shard.keys():  # noqa: SIM118 (not a mapping)
-                    part = shard.get_slice(name)
-                    header = Header(name, path, part.get_dtype(), tuple(part.get_shape()))
-                    self.headers[_WRAPPERS.sub("", name)] = header
+        every = chain.from_iterable(map(_headers_in, paths)) if known is None else known
+        self.headers = {_short_name(each.stored_name): each for each in every}
         self.unchecked = set(self.headers)
         self._digests: dict[str, bytes] = {}
-        self._bytes, self._bytes_read = sum(path.stat().st_size for path in paths), 0
-        self._reported = 0.0
+        self._bytes_read, self._reported = 0, 0.0
 
     def usual_floats(self, without: Collection[str] = ()) -> torch.dtype:
         counts = Counter[str]()
@@ -94,9 +94,22 @@ class Shards:
         self._bytes_read, self._reported = self._bytes_read + size, self._reported or now
         if now - self._reported >= PROGRESS_SECONDS:
             self._reported = now
-            done = f"{self._bytes_read / self._bytes:.0%} of {self._bytes / 2**30:.1f} GiB"
+            total = sum(each.stat().st_size for each in self._paths)
+            done = f"{self._bytes_read / total:.0%} of {total / 2**30:.1f} GiB"
             number = self._paths.index(path) + 1
             log.info("loading: %s, shard %d of %d", done, number, len(self._paths))
+
+
+def _short_name(stored: str) -> str:
+    """Where transformers has saved a Kimi K2.5, it has called the text model's layers blocks."""
+    return _WRAPPERS.sub("", stored.replace("language_model.model.blocks.", "layers."))
+
+
+def _headers_in(path: Path) -> Iterator[Header]:
+    with _open(path) as shard:
+        for name in shard.keys():  # noqa: SIM118 (not a mapping)
+            part = shard.get_slice(name)
+            yield Header(name, path, part.get_dtype(), tuple(part.get_shape()))
 
 
 @contextmanager

@@ -6,11 +6,14 @@ from typing import NamedTuple, Protocol
 import torch
 
 from kvrelay_kernels.kv_layout import KvDtype
-from kvrelay_kernels.quantized import Weight, WeightDtype, WeightQuant
+from kvrelay_kernels.quantized import FP4, Weight, WeightDtype, WeightQuant
 from kvrelay_kernels.quantized_kv.code import KvQuant
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-WEIGHT_DTYPES: dict[str, WeightDtype] = {**DTYPES, **{each.value: each for each in WeightQuant}}
+WEIGHT_DTYPES: dict[str, WeightDtype] = {
+    **DTYPES,
+    **{q.value: q for q in WeightQuant if q not in FP4},
+}
 KV_DTYPES: dict[str, KvDtype] = {**DTYPES, **{each.name.lower(): each for each in KvQuant}}
 DTYPE_NAMES = {dtype: name for names in (WEIGHT_DTYPES, KV_DTYPES) for name, dtype in names.items()}
 
@@ -23,22 +26,28 @@ class TensorSlice(NamedTuple):
     transposed: bool = False
     """If it is not quantized, it is stored as [inputs, outputs]."""
     experts: int = 0
-    """If not 0, it is stored with a first axis that divides its rows among so many experts."""
+    """If not 0, it is stored with a first axis of so many experts."""
+    expert: int = 0
+    indices: bool = False
+    """It is stored as integers."""
+
+    @property
+    def first_axes(self) -> tuple[int, ...]:
+        return (self.experts,) if self.experts else ()
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        if self.experts:
-            return self.experts, self.shape[0] // self.experts, *self.shape[1:]
-        return self.shape[::-1] if self.transposed else self.shape
+        return self.first_axes + (self.shape[::-1] if self.transposed else self.shape)
 
     @property
     def row_index(self) -> slice | list[int]:
         """A slice where possible, since that copies nothing."""
         rows = self.rows
-        return slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)
+        return slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else list(rows)
 
     def take(self, stored: torch.Tensor) -> torch.Tensor:
-        return (stored.T if self.transposed else stored.view(self.shape))[self.row_index]
+        own = stored[self.expert] if self.experts else stored
+        return (own.T if self.transposed else own)[self.row_index]
 
 
 class Weights(Protocol):

@@ -1,8 +1,12 @@
 """Maps each of one rank's weights to slices of the checkpoint's tensors, without reading them."""
 
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
 from kvrelay.distributed.rank import Rank
 from kvrelay.layers.decoder import Decoder
-from kvrelay.layers.weights import FloatTensor, Linear, NormWeights, split_rows
+from kvrelay.layers.weights import FloatTensor, Linear, NormWeights, Part, split_rows
 from kvrelay.loader.source import TensorSlice, Weights
 from kvrelay.runtime.errors import StartupError
 
@@ -13,7 +17,7 @@ class WeightMap:
         self.matrices: dict[Linear, list[TensorSlice]] = {}
         """The large embeddings and LM head come first, to be converted while memory is free."""
         self.floats: dict[Linear | NormWeights | FloatTensor, list[TensorSlice]] = {}
-        """A linear's biases; a norm's weight, and perhaps its bias; or a plain tensor."""
+        """A linear's biases; a norm's weight and its bias, if it has them; or a plain tensor."""
         embeddings, head = decoder.embeddings, decoder.head
         for table in (embeddings, head):
             self._add_linear(table, "")
@@ -25,34 +29,50 @@ class WeightMap:
             if isinstance(spec, Linear):
                 self._add_linear(spec, prefix)
             elif isinstance(spec, NormWeights):
-                weight = _whole(f"{prefix}{spec.module}.weight", spec.width)
-                self.floats[spec] = [weight, _bias_of(weight)] if spec.bias else [weight]
+                weight = _whole(self._name(f"{prefix}{spec.module}{spec.suffix}"), spec.width)
+                self.floats[spec] = [weight] * bool(spec.module) + [_bias_of(weight)] * spec.bias
             else:
-                self.floats[spec] = [_whole(prefix + spec.name, *spec.shape)]
+                whole = _whole(self._name(prefix + spec.name), *spec.shape)
+                self.floats[spec] = [whole._replace(indices=spec.indices)]
+
+    def _name(self, usual: str) -> str:
+        others = (usual.replace(*pair) for pair in self.decoder.other_names.items())
+        return next((name for name in (usual, *others) if name in self.stored), usual)
 
     def _add_linear(self, linear: Linear, prefix: str) -> None:
-        parts, slices = linear.projections, []
-        is_stacked = bool(linear.stacked) and prefix + linear.stacked in self.stored
-        names = [f"{prefix}{module}.weight" for module in linear.modules]
-        names = [prefix + linear.stacked] if is_stacked else names
-        # A tensor holds one projection, or all of an expert's, or those of all experts.
-        every = list(parts) * linear.experts
-        together = len(every) // len(names)
-        of_tensor = split_rows(*(part.outputs for part in every[:together]))
-        for index, part in enumerate(every):
-            whole = of_tensor[index % together] if together > 1 else split_rows(part.outputs)[0]
+        stacked, count = linear.stacked, len(linear.projections)
+        if stacked and (whole := self._name(prefix + stacked.name)) in self.stored:
+            each = self._slices(linear, [whole], stacked.interleaved)
+            form: dict[str, Any] = {"transposed": stacked.transposed, "experts": linear.experts}
+            slices = [s._replace(expert=n, **form) for n in range(linear.experts) for s in each]
+        else:
+            names = [self._name(f"{prefix}{module}{linear.suffix}") for module in linear.modules]
+            by_expert = (names[at : at + count] for at in range(0, len(names), count))
+            slices = [each for own in by_expert for each in self._slices(linear, own)]
+        self.matrices[linear] = slices
+        if linear.bias:
+            self.floats[linear] = list(map(_bias_of, slices))
+
+    def _slices(
+        self, linear: Linear, names: Sequence[str], interleaved: bool = False
+    ) -> list[TensorSlice]:
+        """Those of one expert. A tensor holds one of its projections, or all of them."""
+        sizes, slices = [part.outputs for part in linear.projections], []
+        wholes = split_rows(*sizes) if len(names) == 1 else [Part(n, range(n)) for n in sizes]
+        if interleaved:
+            wholes = [
+                Part(sum(sizes), range(at, sum(sizes), len(sizes))) for at in range(len(sizes))
+            ]
+        for part, whole, name in zip(linear.projections, wholes, cycle(names)):
             stored_rows, rows = part.part_of or whole
             own = part.rows_of(self.rank) if part.rows_of else self.rank.share(part.outputs)
-            name, shape = names[index // together], (stored_rows, linear.inputs)
             if not own:
                 raise StartupError(
                     f"--tensor-parallel is {self.rank.of}, which leaves a rank no part of {name}"
                 )
-            rows, experts = rows[own.start : own.stop], linear.experts * is_stacked
-            slices.append(TensorSlice(name, shape, rows, linear.transposed, experts))
-        self.matrices[linear] = slices
-        if linear.bias:
-            self.floats[linear] = list(map(_bias_of, slices))
+            shape = stored_rows, linear.inputs
+            slices.append(TensorSlice(name, shape, rows[own.start : own.stop], linear.transposed))
+        return slices
 
 
 def _whole(name: str, *shape: int) -> TensorSlice:
@@ -60,4 +80,6 @@ def _whole(name: str, *shape: int) -> TensorSlice:
 
 
 def _bias_of(weight: TensorSlice) -> TensorSlice:
-    return TensorSlice(weight.name.removesuffix("weight") + "bias", weight.shape[:1], weight.rows)
+    module, _, tensor = weight.name.rpartition(".")
+    name = f"{module}.bias" if tensor == "weight" else f"{weight.name}_bias"
+    return weight._replace(name=name, shape=weight.shape[:1], transposed=False)

@@ -1,15 +1,14 @@
 """Gemma 2: sliding windows in turn, soft caps, and a norm on each side of every layer."""
 
-import math
 from typing import Any
 
-import torch
 from transformers import Gemma2Config, Gemma3TextConfig
 
 from kvrelay.layers.attention import Attention, window_of
 from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.feed_forward import Mlp
 from kvrelay.layers.layer import Layer
+from kvrelay.layers.layer_embeddings import root_in
 from kvrelay.layers.rope import Rope
 from kvrelay.layers.weights import rms_norm
 
@@ -36,7 +35,6 @@ def gemma(config: Gemma2Config | Gemma3TextConfig, **attention_options: Any) -> 
         norm=rms_norm(config, offset=1),
         input_norms=("input_layernorm", "pre_feedforward_layernorm"),
         output_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
-        # The model was trained with this scale rounded to its weights' dtype.
-        embedding_scale=lambda dtype: float(torch.tensor(math.sqrt(config.hidden_size)).to(dtype)),
+        embedding_scale=lambda dtype: root_in(config.hidden_size, dtype),
         logit_cap=config.final_logit_softcapping,
     )

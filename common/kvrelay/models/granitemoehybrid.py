@@ -11,6 +11,8 @@ from kvrelay.layers.feed_forward import Mlp
 from kvrelay.layers.layer import Layer
 from kvrelay.layers.recurrent import Heads, Mamba2
 from kvrelay.layers.rope import NO_ROPE, Rope
+from kvrelay.layers.router import Router
+from kvrelay.layers.weights import Stacked
 
 
 def build(config: GraniteMoeHybridConfig) -> Decoder:
@@ -20,6 +22,11 @@ def build(config: GraniteMoeHybridConfig) -> Decoder:
         embedding_scale=lambda dtype: config.embedding_multiplier or 1,
         residual_scale=config.residual_multiplier or 1,
         logit_scale=1 / (config.logits_scaling or 1),
+        other_names={
+            "router.layer": "router",
+            "input_linear.weight": "experts.gate_up_proj",
+            "output_linear.weight": "experts.down_proj",
+        },
     )
 
 
@@ -50,11 +57,14 @@ def _feed_forward(config: Any) -> Layer:
         return shared
     return Experts(
         config,
+        Router(
+            config,
+            "block_sparse_moe.router.layer",
+            renormalize=True,
+            count=config.num_local_experts,
+        ),
         inner=config.intermediate_size,
-        renormalize=True,
-        count=config.num_local_experts,
         shared=SharedExpert(shared),
         module="block_sparse_moe",
-        router="router.layer",
-        stacked=("input_linear.weight", "output_linear.weight"),
+        stacked=(Stacked("input_linear.weight"), Stacked("output_linear.weight")),
     )

@@ -3,23 +3,32 @@
 from transformers import Lfm2MoeConfig
 
 from kvrelay.layers.decoder import Decoder
-from kvrelay.layers.experts import Experts, SigmoidRouting
+from kvrelay.layers.experts import Experts
 from kvrelay.layers.layer import Layer
+from kvrelay.layers.router import Router
 from kvrelay.models import lfm2
+from kvrelay_kernels.ops import Scoring
 
 
 def build(config: Lfm2MoeConfig) -> Decoder:
     def feed_forward(number: int) -> Layer:
         if number < config.num_dense_layers:
             return lfm2.mlp(config, config.intermediate_size)
-        bias = "feed_forward.expert_bias" if config.use_expert_bias else None
+        router = Router(
+            config,
+            "feed_forward.gate",
+            renormalize=config.norm_topk_prob,
+            correction="feed_forward.expert_bias" if config.use_expert_bias else "",
+            scale=config.routed_scaling_factor,
+            scoring=Scoring.SIGMOID,
+            epsilon=1e-6,
+        )
         return Experts(
             config,
+            router,
             inner=config.moe_intermediate_size,
-            renormalize=config.norm_topk_prob,
             activation="silu",
-            sigmoid=SigmoidRouting(bias, 1e-6, config.routed_scaling_factor),
-            module="feed_forward",
+            module="feed_forward.experts",
             up=("w1", "w3"),
             down="w2",
         )

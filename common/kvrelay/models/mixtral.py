@@ -7,6 +7,7 @@ from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.experts import Experts
 from kvrelay.layers.layer import Layer
 from kvrelay.layers.rope import Rope
+from kvrelay.layers.router import Router
 
 
 def build(config: MixtralConfig) -> Decoder:
@@ -14,9 +15,9 @@ def build(config: MixtralConfig) -> Decoder:
         attention = Attention(config, Rope.from_config(config), window=window_of(config, number))
         experts = Experts(
             config,
+            Router(config, "block_sparse_moe.gate", renormalize=True),
             inner=config.intermediate_size,
-            renormalize=True,
-            module="block_sparse_moe",
+            module="block_sparse_moe.experts",
             up=("w1", "w3"),
             down="w2",
         )

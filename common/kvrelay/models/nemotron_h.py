@@ -2,15 +2,17 @@
 
 from transformers import NemotronHConfig
 
+from kvrelay.drafters.mtp import Predictor
 from kvrelay.layers.attention import Attention
+from kvrelay.layers.blocks import BlockForm
 from kvrelay.layers.decoder import Decoder
-from kvrelay.layers.experts import Experts, SharedExpert, SigmoidRouting
+from kvrelay.layers.experts import Experts, SharedExpert
 from kvrelay.layers.feed_forward import Mlp
 from kvrelay.layers.layer import Layer
-from kvrelay.layers.predictor import Predictor
 from kvrelay.layers.recurrent import Heads
 from kvrelay.layers.rope import NO_ROPE
-from kvrelay.layers.weights import Linear, NormWeights, Projection
+from kvrelay.layers.router import sigmoid_router
+from kvrelay.layers.weights import Linear, NormWeights, Projection, Stacked
 from kvrelay.models import mamba2
 
 
@@ -18,11 +20,14 @@ def build(config: NemotronHConfig) -> Decoder:
     norm = NormWeights(config.hidden_size, config.layer_norm_epsilon)
 
     def predictor() -> Predictor:
-        blocks = [[_layer(config, kind)] for kind in config.mtp_layers_block_type or ()]
+        blocks = {
+            f"mtp.layers.{n}": [_layer(config, kind)]
+            for n, kind in enumerate(config.mtp_layers_block_type or ())
+        }
         names = {"embedding_norm": "enorm", "hidden_norm": "hnorm", "join": "eh_proj"}
         names = {role: f"mtp.layers.0.{name}" for role, name in names.items()}
         last = f"mtp.layers.{len(blocks) - 1}.final_layernorm"
-        return Predictor(config, blocks, norm, final_norm=last, **names)
+        return Predictor(config, blocks, BlockForm(norm, ["norm"]), final_norm=last, **names)
 
     return Decoder(
         config,
@@ -57,18 +62,15 @@ def _experts(config: NemotronHConfig) -> Experts:
     hidden, narrow, bias = config.hidden_size, config.moe_latent_size or 0, config.mlp_bias
     into = Linear(["mixer.fc1_latent_proj"], hidden, [Projection(narrow)], bias)
     back = Linear(["mixer.fc2_latent_proj"], narrow, [Projection(hidden)], bias)
-    routing = config.routed_scaling_factor, config.n_group, config.topk_group
     shared = _mlp(config, "mixer.shared_experts", config.moe_shared_expert_intermediate_size)
     return Experts(
         config,
+        sigmoid_router(config, "mixer.gate"),
         inner=config.moe_intermediate_size,
-        renormalize=config.norm_topk_prob,
-        count=config.n_routed_experts,
         activation=config.mlp_hidden_act,
-        sigmoid=SigmoidRouting("mixer.gate.e_score_correction_bias", 1e-20, *routing),
         shared=SharedExpert(shared),
         latent=(into, back) if narrow else None,
-        module="mixer",
+        module="mixer.experts",
         up=["up_proj"],
-        stacked=("experts.up_proj", "experts.down_proj"),
+        stacked=(Stacked("up_proj"), Stacked("down_proj")),
     )

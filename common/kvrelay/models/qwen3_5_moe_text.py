@@ -6,8 +6,10 @@ from transformers import Qwen3_5MoeTextConfig
 
 from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.experts import Experts, SharedExpert
-from kvrelay.layers.feed_forward import Mlp
+from kvrelay.layers.feed_forward import mlp_in
+from kvrelay.layers.router import Router
 from kvrelay.models import qwen3_5_text
+from kvrelay_kernels.ops import Scoring
 
 
 def build(config: Qwen3_5MoeTextConfig) -> Decoder:
@@ -15,9 +17,14 @@ def build(config: Qwen3_5MoeTextConfig) -> Decoder:
 
 
 def experts(config: Any, *, renormalize: bool) -> Experts:
-    gate, up, down = (f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down"))
-    mlp = Mlp(config, inner=config.shared_expert_intermediate_size, up=(gate, up), down=down)
-    shared = SharedExpert(mlp, gate="mlp.shared_expert_gate")
-    return Experts(
-        config, inner=config.moe_intermediate_size, renormalize=renormalize, shared=shared
+    mlp = mlp_in("mlp.shared_expert", config, config.shared_expert_intermediate_size)
+    gate = Router(
+        config,
+        "mlp.shared_expert_gate",
+        renormalize=False,
+        count=1,
+        top_k=1,
+        scoring=Scoring.SIGMOID,
     )
+    router, shared = Router(config, renormalize=renormalize), SharedExpert(mlp, gate)
+    return Experts(config, router, inner=config.moe_intermediate_size, shared=shared)

@@ -5,11 +5,12 @@ from typing import Any
 
 from transformers import Qwen3_5TextConfig
 
+from kvrelay.drafters.mtp import Predictor
 from kvrelay.layers.attention import Attention
+from kvrelay.layers.blocks import BlockForm
 from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.feed_forward import Mlp
 from kvrelay.layers.layer import Layer
-from kvrelay.layers.predictor import Predictor
 from kvrelay.layers.recurrent import GatedDeltaNet
 from kvrelay.layers.rope import Rope
 from kvrelay.layers.weights import rms_norm
@@ -36,8 +37,8 @@ def hybrid(config: Any, feed_forward: Callable[[int], Layer], *, fused: bool = F
     def predictor() -> Predictor:
         return Predictor(
             config,
-            [[attention(), feed_forward(0)]],
-            norm,
+            {"mtp.layers.0": [attention(), feed_forward(0)]},
+            BlockForm(norm),
             embedding_norm="mtp.pre_fc_norm_embedding",
             hidden_norm="mtp.pre_fc_norm_hidden",
             join="mtp.fc",

@@ -6,6 +6,7 @@ from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.experts import Experts
 from kvrelay.layers.feed_forward import Mlp
 from kvrelay.layers.layer import Layer
+from kvrelay.layers.router import Router
 from kvrelay.models import qwen3
 
 
@@ -13,9 +14,8 @@ def build(config: Qwen3MoeConfig) -> Decoder:
     def feed_forward(number: int) -> Layer:
         if is_dense(config, number):
             return Mlp(config)
-        return Experts(
-            config, inner=config.moe_intermediate_size, renormalize=config.norm_topk_prob
-        )
+        router = Router(config, renormalize=config.norm_topk_prob)
+        return Experts(config, router, inner=config.moe_intermediate_size)
 
     return Decoder(config, lambda number: [qwen3.attention(config, number), feed_forward(number)])
 

@@ -1,9 +1,7 @@
 """Whether a draft model's token ids mean what the target model's do."""
 
-from typing import Any
-
 from kvrelay.loader.checkpoint import Checkpoint
-from kvrelay.runtime.errors import StartupError
+from kvrelay.text.tokenizer_files import load_tokenizer
 
 
 def vocabulary_difference(draft: Checkpoint, target: Checkpoint) -> str:
@@ -23,11 +21,6 @@ def vocabulary_difference(draft: Checkpoint, target: Checkpoint) -> str:
 
 def _tokens(checkpoint: Checkpoint) -> tuple[dict[int, str], set[int]]:
     """Each token by its id, and the ids of those that were added."""
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises plain Exceptions.
-        raise StartupError(f"cannot load the tokenizer in {checkpoint.folder}: {error}") from error
+    tokenizer = load_tokenizer(checkpoint)
     tokens = {id_: token for token, id_ in tokenizer.get_vocab().items()}
     return tokens, set(tokenizer.added_tokens_decoder)

@@ -52,13 +52,15 @@ def _computed_fields(kind: Any, value: object, batch: Batch) -> dict[str, Any]:
                 "panels": value.columns(PANEL) // PANEL,
                 "runs": value.run and -(-value.inputs // value.run),
             }
-        case ops.CacheLayer(group, index):
+        case ops.CacheLayer(group, index, heads):
             layout, tables = batch.cache.layout, batch.tables
             require(not layout.by_token, "the CPU kernels cannot read KV that lies by token")
-            sizes = "block_bytes", "block_size", "slots", "heads", "head_dim"
+            sizes = "block_bytes", "block_size", "slots", "head_dim", "value_dim"
             return {name: getattr(layout, name) for name in sizes} | {
                 "data": pointer(batch.cache.memory[0].view(layout.layers, -1)[index]),
                 "dtype": DTYPES.index(layout.floats),
+                "heads": layout.heads * heads,
+                "layer_bytes": layout.block_bytes // layout.layers,
                 "tables": pointer(tables.blocks[group * tables.width :]),
                 "table_stride": tables.groups * tables.width,
                 "codes": [quantized_kv.describe(code) for code in layout.codes],

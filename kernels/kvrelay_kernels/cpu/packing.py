@@ -62,7 +62,7 @@ def _by_group(steps: torch.Tensor) -> torch.Tensor:
 
 def _in_words(rows: Quantized) -> torch.Tensor:
     codes = rows.codes.flatten(1)
-    if rows.coding is WeightQuant.INT4:  # A byte holds terms i and i + 2.
+    if rows.coding.bits == 4:  # A byte holds terms i and i + 2.
         terms = codes.unflatten(1, (-1, 2, 2))
         codes = (terms[:, :, 0] & 15 | terms[:, :, 1] << 4).flatten(1)
     if rows.coding is not WeightQuant.FP8:

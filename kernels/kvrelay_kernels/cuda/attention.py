@@ -12,166 +12,127 @@ import triton.language as tl
 from triton import cdiv, next_power_of_2
 
 from kvrelay_kernels import ops
-from kvrelay_kernels.cuda import quantized_kv, unpacking
-from kvrelay_kernels.cuda.by_row import parts_of
-from kvrelay_kernels.cuda.language import Block, Pointer, capped, count_rows, dot, kernel, narrow
-from kvrelay_kernels.cuda.launch import DeviceBatch, Step, launch
-from kvrelay_kernels.cuda.quantized_kv import Pages, Vectors
-from kvrelay_kernels.cuda.unpacking import unpack
+from kvrelay_kernels.cuda import pages, quantized_kv
+from kvrelay_kernels.cuda.language import (
+    Block,
+    Pointer,
+    activate,
+    capped,
+    count_rows,
+    dot,
+    kernel,
+    narrow,
+)
+from kvrelay_kernels.cuda.launch import Step, launch
+from kvrelay_kernels.cuda.pages import load_tile, tile_dims
+from kvrelay_kernels.cuda.quantized_kv import Vectors
 
-LANES = tl.constexpr(64)  # The queries in a program: one KV head's query heads, for some rows.
+MOST_LANES = 64  # The queries in a program: one KV head's query heads, for some rows.
 SEGMENT = tl.constexpr(512)
 NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a segment with no visible key weighs zero.
-MAX_HEAD_DIM = 256
+LOG2_E = tl.constexpr(math.log2(math.e))
+MAX_HEAD_DIM = 256  # Of a piece.
 MOST_ROWS_TO_SPLIT = 32
-ROPE_HEADS = tl.constexpr(16)
+BLOCK_ROWS = tl.constexpr(ops.MOST_BLOCK_ROWS)
 
 
 def tile_rows(op: ops.Attend) -> int:
-    return int(LANES.value) // (op.query_heads // op.batch.cache.layout.heads)
+    return 1 if op.selected is not None else max(_lanes(op) // _group(op), 1)
 
 
 def scratch_bytes(op: ops.Attend) -> int:
-    """Room for each segment of each query: its largest score, its total weight, and its sums."""
-    queries = min(op.batch.max_rows, MOST_ROWS_TO_SPLIT) * op.query_heads
-    return 4 * queries * _segments(op) * (_padded_dims(op) + 4)
-
-
-def run_rope_store(op: ops.RopeStore, step: Step) -> None:
-    layout, batch, rows = op.batch.cache.layout, step.batch, step.rows
-    grid = rows, cdiv(op.query_heads + 2 * layout.heads, ROPE_HEADS.value)
-    tables = batch.positions, batch.table_starts, _tables(op, batch)
-    query_norm, _, epsilon = parts_of(op.norms and op.norms[0])
-    norms = query_norm, op.norms and op.norms[1].weight, epsilon
-    launch(
-        *(_rope_store, grid, batch.counts, *tables, op.qkv, op.rotations),
-        *(batch.rotation_rows, *norms, _layer(op)),
-        KV=layout,
-        QUERY_HEADS=op.query_heads,
-    )
-    for half, code in enumerate(layout.codes):
-        floats = op.qkv[:, (op.query_heads + half * layout.heads) * layout.head_dim :]
-        first_head = _layer(op)[half * layout.slots * layout.widths[0] :]
-        strides = layout.slots * sum(layout.widths), layout.block_elements
-        pages = Pages(*tables, first_head, layout.block_size, *strides)
-        quantized_kv.encode(code, Vectors(batch.counts, rows, layout.heads, floats), pages)
+    rotated = op.batch.max_rows * op.query_heads * op.key_dim * bool(op.batch.cache.layout.codes)
+    return 4 * (_partial_floats(op) + rotated)
 
 
 def run_attend(op: ops.Attend, step: Step) -> None:
     batch, rows, tiles, scratch, _, gpu = step
-    layout, dims, split = op.batch.cache.layout, _padded_dims(op), rows <= MOST_ROWS_TO_SPLIT
-    splits = min(cdiv(4 * gpu.processors, tiles * layout.heads), _segments(op)) if split else 1
-    key_bytes = dims * layout.floats.itemsize
+    layout, split = op.batch.cache.layout, rows <= MOST_ROWS_TO_SPLIT
+    programs = tiles * op.kv_heads * cdiv(_group(op), _lanes(op))
+    splits = min(cdiv(4 * gpu.processors, programs), _segments(op)) if split else 1
+    key_bytes, (keys, values) = _widest(op) * layout.floats.itemsize, pages.halves_of(op)
     most_keys = 32 if layout.codes else 64  # Unpacking more would spill registers.
-    partials, tables = scratch.view(torch.float32), (batch.table_starts, _tables(op, batch))
-    key_code, value_code = codes = layout.codes or (None, None)
-    lookups = [code and unpacking.lookup_table(code, dims, op.out.device) for code in codes]
-    rotation = key_code.rotation if key_code else None
-    inverse = value_code.inverse_rotation if value_code else None
     stages = (3 if key_bytes <= 512 else 2) - (gpu.shared_bytes < 128 << 10)
-    # The rotated queries are kept in `out`. A program reads its own before it overwrites them.
-    unrotated = Vectors(batch.counts, rows, op.query_heads, op.qkv)
-    queries = quantized_kv.rotate(rotation, unrotated, op.out)
-    grid = tiles * layout.heads, splits
+    partials, (key_code, value_code) = scratch.view(torch.float32), layout.codes or (None, None)
+
+    def by_piece(x: torch.Tensor) -> Vectors:
+        return Vectors(batch.counts, rows, op.query_heads * op.layer.pieces, x)
+
+    queries, latent = op.queries, op.latent_queries
+    if key_code and value_code:
+        room = partials[_partial_floats(op) : scratch_bytes(op) // 4].view(op.batch.max_rows, -1)
+        queries = quantized_kv.rotate(key_code.rotation, by_piece(queries), room)
+        if latent is not None:  # A program reads its own from `out` before it overwrites them.
+            latent = quantized_kv.rotate(value_code.rotation, by_piece(latent), op.out)
+    seen = {"WINDOW": op.window, "SIGHT": op.sight.name, "LIST": op.sizes["list_width"]}
     launch(
-        *(_attend, grid, batch.counts, batch.tile_starts, batch.positions),
-        *(*tables, queries, _layer(op), *lookups, op.out, partials, int(split)),
+        *(_attend, (programs, splits), batch.counts, batch.tile_starts, batch.positions),
+        *(*pages.tables_of(op, batch), queries, latent, op.query_scales, op.selected, op.sinks),
+        *(
+            pages.elements_of(op),
+            *pages.lookups_of(op),
+            op.out,
+            op.log_totals,
+            partials,
+            int(split),
+        ),
         QUERY_HEADS=op.query_heads,
-        KV=layout,
+        KV=pages.layer_of(op),
+        OF_KEYS=keys,
+        OF_VALUES=values,
         STRIDE=queries.stride(0),
-        PADDED=dims,
+        LANES=_lanes(op),
         SEGMENTS=_segments(op),
         KEYS=min(max((16 << 10) // key_bytes, 16), most_keys),
-        SCALE=op.scale * math.log2(math.e),
-        CAP=op.cap * math.log2(math.e),
-        WINDOW=op.window,
+        SCALE=op.scale * LOG2_E.value,
+        CAP=op.cap * LOG2_E.value,
         SKIPS_FIRST=op.skips_first,
-        KEY_FORMAT=unpacking.format_of(key_code),
-        VALUE_FORMAT=unpacking.format_of(value_code),
+        **seen,
         num_warps=4 if key_bytes <= 256 else 8,
-        num_stages=1 if layout.codes else stages,
+        num_stages=1 if layout.codes or key_bytes > 1024 else stages,
     )
     if split:
         launch(
             *(_merge_segments, (rows, op.query_heads), batch.counts, batch.positions),
-            *(partials, op.out),
+            *(batch.table_starts, op.selected, partials, op.sinks, op.out, op.log_totals),
             QUERY_HEADS=op.query_heads,
-            DIMS=layout.head_dim,
-            PADDED=dims,
+            DIMS=op.value_dim,
+            PADDED=pages.tile_columns(op, values),
             SEGMENTS=_segments(op),
-            WINDOW=op.window,
+            **seen,
             num_warps=1,
         )
-    quantized_kv.rotate(inverse, Vectors(batch.counts, rows, op.query_heads, op.out), op.out)
+    if value_code:
+        quantized_kv.rotate(value_code.inverse_rotation, by_piece(op.out), op.out)
+
+
+def run_merge_attended(op: ops.MergeAttended, step: Step) -> None:
+    heads, dims = op.sizes["heads"], op.sizes["width"] // op.sizes["heads"]
+    tensors = op.x, op.x_log_totals, op.out, op.out_log_totals
+    launch(_merge_attended, (step.rows, heads), step.batch.counts, *tensors, DIMS=dims)
+
+
+def _group(op: ops.Attend) -> int:
+    return op.query_heads // op.kv_heads
+
+
+def _widest(op: ops.Attend) -> int:
+    return max(pages.tile_columns(op, half) for half in pages.halves_of(op))
+
+
+def _lanes(op: ops.Attend) -> int:
+    """Fewer for the widest heads, whose queries and sums would not fit."""
+    return MOST_LANES if _widest(op) <= MAX_HEAD_DIM else 16
 
 
 def _segments(op: ops.Attend) -> int:
-    return int(cdiv(op.batch.max_context, SEGMENT.value))
+    return int(cdiv(op.sizes["list_width"] or op.batch.max_context, SEGMENT.value))
 
 
-def _padded_dims(op: ops.Attend) -> int:
-    layout = op.batch.cache.layout
-    return max(next_power_of_2(layout.head_dim), unpacking.LEAST_COLUMNS if layout.codes else 16)
-
-
-def _layer(op: ops.RopeStore | ops.Attend) -> torch.Tensor:
-    cache, layout = op.batch.cache, op.batch.cache.layout
-    return cache.memory[0].view(layout.layers, -1)[op.layer.index].view(layout.element)
-
-
-def _tables(op: ops.RopeStore | ops.Attend, batch: DeviceBatch) -> torch.Tensor:
-    return batch.blocks[op.layer.group * op.batch.tables.width :]
-
-
-@kernel
-def _rope_store(
-    counts: Pointer,
-    positions: Pointer,
-    table_starts: Pointer,
-    blocks: Pointer,
-    qkv: Pointer,
-    rotations: Pointer,
-    rotation_rows: Pointer,
-    query_norm: Pointer,
-    key_norm: Pointer,
-    epsilon: float,
-    layer: Pointer,
-    KV: tl.constexpr,
-    QUERY_HEADS: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    if row >= count_rows(counts):
-        return
-    position, dim = (
-        tl.load(positions + row),
-        tl.arange(0, next_power_of_2(KV.head_dim // 2))[None, :],
-    )
-    head = tl.program_id(1) * ROPE_HEADS + tl.arange(0, ROPE_HEADS)[:, None]
-    inside = (head < QUERY_HEADS + 2 * KV.heads) & (dim < KV.head_dim // 2)
-    source = qkv + (row * (QUERY_HEADS + 2 * KV.heads) + head) * KV.head_dim + dim
-    a, b = tl.load(source, inside, 0.0), tl.load(source + KV.head_dim // 2, inside, 0.0)
-    rotates = head < QUERY_HEADS + KV.heads
-    if query_norm is not None:
-        scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / KV.head_dim + epsilon)
-        norm = tl.where(head < QUERY_HEADS, query_norm + dim, key_norm + dim)
-        a = tl.where(rotates, a * scale * tl.load(norm, inside), a)
-        b = tl.where(rotates, b * scale * tl.load(norm + KV.head_dim // 2, inside), b)
-    rotation = rotations + tl.load(rotation_rows + row) * KV.head_dim
-    cosine = tl.load(rotation + dim, dim < KV.head_dim // 2)
-    sine = tl.load(rotation + KV.head_dim // 2 + dim, dim < KV.head_dim // 2)
-    a, b = tl.where(rotates, a * cosine - b * sine, a), tl.where(rotates, b * cosine + a * sine, b)
-    tl.debug_barrier()  # Several threads may have loaded one element.
-    tl.store(source, a, inside & rotates)
-    tl.store(source + KV.head_dim // 2, b, inside & rotates)
-
-    if layer.dtype.element_ty != tl.int16:  # Quantized KV is stored by another kernel.
-        table = blocks + tl.load(table_starts + row)
-        block = layer + tl.load(table + position // KV.block_size).to(tl.int64) * KV.block_elements
-        half = tl.where(rotates, 2 * (head - QUERY_HEADS), 2 * (head - QUERY_HEADS - KV.heads) + 1)
-        target = block + (half * KV.block_size + position % KV.block_size) * KV.head_dim + dim
-        kept = inside & (head >= QUERY_HEADS)
-        tl.store(target, narrow(a, layer.dtype.element_ty), kept)
-        tl.store(target + KV.head_dim // 2, narrow(b, layer.dtype.element_ty), kept)
+def _partial_floats(op: ops.Attend) -> int:
+    """Room for each segment of each query: its largest score, its total weight, and its sums."""
+    queries = min(op.batch.max_rows, MOST_ROWS_TO_SPLIT) * op.query_heads
+    return queries * _segments(op) * (pages.tile_columns(op, pages.halves_of(op)[1]) + 4)
 
 
 @kernel
@@ -184,26 +145,60 @@ def _merge(
 
 
 @kernel
-def _earliest(position: Block, WINDOW: tl.constexpr) -> Block:
-    return tl.maximum(position + 1 - WINDOW, 0) if WINDOW else position * 0
+def _finish(
+    top: Block, total: Block, sums: Block, sinks: Pointer, head: Block
+) -> tuple[Block, Block]:
+    """Returns the outputs, and the logarithms of what they were divided by."""
+    if sinks is not None:
+        total += tl.exp2(tl.minimum(tl.load(sinks + head) * LOG2_E - top, 72.0))
+    total = tl.where(total == 0, 1.0, total)  # It saw nothing.
+    return sums / total[:, None], (top + tl.log2(total)) / LOG2_E
 
 
 @kernel
-def _dims(lookup: Pointer, PADDED: tl.constexpr) -> Block:
-    """The dim in each column of a tile."""
-    column = tl.arange(0, PADDED)[None, :]
-    return column if lookup is None else tl.load(lookup + column)
+def _visible(
+    counts: Pointer,
+    positions: Pointer,
+    table_starts: Pointer,
+    selected: Pointer,
+    first: Block,
+    row: Block,
+    WINDOW: tl.constexpr,
+    SIGHT: tl.constexpr,
+    LIST: tl.constexpr,
+) -> tuple[Block, Block]:
+    """The oldest and the latest entry that rows of the same sequence as `first` see."""
+    start = tl.load(positions + row)
+    latest = tl.load(selected + row.to(tl.int64) * LIST).to(tl.int32) - 1 if LIST else start
+    if SIGHT == "BLOCK" or SIGHT == "WHOLE_BLOCK":
+        near = first - BLOCK_ROWS + tl.arange(0, 2 * BLOCK_ROWS)
+        near = tl.minimum(tl.maximum(near, 0), tl.load(counts) - 1)
+        same = tl.load(table_starts + near) == tl.load(table_starts + first)
+        block = tl.load(positions + tl.where(same, near, first))
+        start = start * 0 + tl.min(block)
+        if SIGHT == "WHOLE_BLOCK":
+            latest = latest * 0 + tl.max(block)
+    if WINDOW == 0:
+        start *= 0
+    elif SIGHT == "CHUNKED":
+        start = start // WINDOW * WINDOW
+    else:
+        start = tl.maximum(start + 1 - WINDOW, 0)
+    return start, latest
 
 
 @kernel
-def _tile(
-    tokens: Pointer, lookup: Pointer, FORMAT: tl.constexpr, DIMS: tl.constexpr, PADDED: tl.constexpr
+def _load_queries(
+    heads: Pointer,
+    factor: Block,
+    live: Block,
+    lookup: Pointer,
+    KV: tl.constexpr,
+    HALF: tl.constexpr,
+    FLOATS: tl.constexpr,
 ) -> Block:
-    if lookup is None:
-        dim = tl.arange(0, PADDED)[None, :]
-        return tl.load(tokens + dim, dim < DIMS, 0.0)
-    else:  # noqa: RET505 (Triton would compile what follows a return)
-        return unpack(tokens, lookup, FORMAT, PADDED)
+    dim, exists = tile_dims(lookup, KV, HALF)
+    return narrow(tl.load(heads[:, None] + dim, live[:, None] & exists, 0.0) * factor, FLOATS)
 
 
 @kernel
@@ -213,113 +208,163 @@ def _attend(
     positions: Pointer,
     table_starts: Pointer,
     blocks: Pointer,
-    qkv: Pointer,
+    all_queries: Pointer,
+    all_latent_queries: Pointer,
+    query_scales: Pointer,
+    selected: Pointer,
+    sinks: Pointer,
     layer: Pointer,
     key_lookup: Pointer,
     value_lookup: Pointer,
     out: Pointer,
+    log_totals: Pointer,
     partials: Pointer,
     split: int,
     QUERY_HEADS: tl.constexpr,
     KV: tl.constexpr,
+    OF_KEYS: tl.constexpr,
+    OF_VALUES: tl.constexpr,
     STRIDE: tl.constexpr,
-    PADDED: tl.constexpr,
+    LANES: tl.constexpr,
     SEGMENTS: tl.constexpr,
     KEYS: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
-    WINDOW: tl.constexpr,
     SKIPS_FIRST: tl.constexpr,
-    KEY_FORMAT: tl.constexpr,
-    VALUE_FORMAT: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SIGHT: tl.constexpr,
+    LIST: tl.constexpr,
 ) -> None:
+    group: tl.constexpr = QUERY_HEADS // KV.heads
+    parts: tl.constexpr = (group + LANES - 1) // LANES  # Above 1 only if a tile is one row.
+    value_dim: tl.constexpr = KV.pieces * OF_VALUES.dims
+    padded: tl.constexpr = next_power_of_2(KV.pieces) * OF_VALUES.columns
+    floats: tl.constexpr = layer.dtype.element_ty if key_lookup is None else tl.bfloat16
     count_rows(counts)
-    tile = tl.load(counts + 1) - 1 - tl.program_id(0) // KV.heads  # Long tiles are launched first.
+    # Long tiles are launched first.
+    tile = tl.load(counts + 1) - 1 - tl.program_id(0) // (KV.heads * parts)
     if tile < 0:
         return
     first, end = tl.load(tile_starts + tile), tl.load(tile_starts + tile + 1)
-    lane, kv_head = tl.arange(0, LANES), tl.program_id(0) % KV.heads
-    row = (first + lane // (QUERY_HEADS // KV.heads)).to(tl.int64)
-    head = kv_head * (QUERY_HEADS // KV.heads) + lane % (QUERY_HEADS // KV.heads)
-    live, dim = row < end, _dims(key_lookup, PADDED)
-    position, lowest = tl.load(positions + row, live, 0), tl.load(positions + first)
-    length = lowest + end - first
-    floats: tl.constexpr = layer.dtype.element_ty if key_lookup is None else tl.bfloat16
-    queries = qkv + (row * STRIDE + head * KV.head_dim)[:, None] + dim
-    queries = narrow(tl.load(queries, live[:, None] & (dim < KV.head_dim), 0.0), floats)
-    table, query = blocks + tl.load(table_starts + first), row * QUERY_HEADS + head
-    own_head = layer + kv_head * (KV.slots * (KV.widths[0] + KV.widths[1]))
+    lane = tl.program_id(0) % parts * LANES + tl.arange(0, LANES)
+    kv_head = tl.program_id(0) // parts % KV.heads
+    row, head = (first + lane // group).to(tl.int64), kv_head * group + lane % group
+    live, query = row < end, row * QUERY_HEADS + head
+    position = tl.load(positions + row, live, 0)
+    factor = 1.0 if query_scales is None else tl.load(query_scales + position)[:, None]
+    heads = all_queries + row * STRIDE + head * (KV.pieces * OF_KEYS.dims)
+    queries = _load_queries(heads, factor, live, key_lookup, KV, OF_KEYS, floats)
+    if all_latent_queries is not None:
+        heads = all_latent_queries + query * value_dim
+        latent_queries = _load_queries(heads, factor, live, value_lookup, KV, OF_VALUES, floats)
+    own_row, table = tl.minimum(row, end - 1), blocks + tl.load(table_starts + first)
+    own_oldest, latest = _visible(
+        counts, positions, table_starts, selected, first, own_row, WINDOW, SIGHT, LIST
+    )
+    oldest, lowest, length = tl.min(own_oldest), tl.min(latest), tl.max(latest) + 1
 
     top = tl.full((LANES,), NO_SCORE, tl.float32)
-    total, sums = tl.zeros((LANES,), tl.float32), tl.zeros((LANES, PADDED), tl.float32)
-    oldest = _earliest(lowest, WINDOW)
+    total, sums = tl.zeros((LANES,), tl.float32), tl.zeros((LANES, padded), tl.float32)
     earliest = oldest // KEYS * KEYS
     own_first = (earliest // SEGMENT + tl.program_id(1)) * SEGMENT
     for begin in range(own_first, length, tl.num_programs(1) * SEGMENT):
         own_top = tl.full((LANES,), NO_SCORE, tl.float32)
-        own_total, own_sums = tl.zeros((LANES,), tl.float32), tl.zeros((LANES, PADDED), tl.float32)
+        own_total, own_sums = tl.zeros((LANES,), tl.float32), tl.zeros((LANES, padded), tl.float32)
         for start in range(tl.maximum(begin, earliest), tl.minimum(begin + SEGMENT, length), KEYS):
             at = start + tl.arange(0, KEYS)
             # Slots outside these bounds may hold NaN, which a weight of zero would not cancel.
             stored = tl.minimum(tl.maximum(at, oldest) if WINDOW else at, length - 1).to(tl.uint32)
-            block = tl.load(table + stored // KV.block_size).to(tl.int64) * KV.block_elements
-            slot = stored % KV.block_size
-            keys = own_head + (block + slot * KV.widths[0])[:, None]
-            values = own_head + (block + KV.slots * KV.widths[0] + slot * KV.widths[1])[:, None]
-            key_tile = _tile(keys, key_lookup, KEY_FORMAT, KV.head_dim, PADDED)
-            value_tile = _tile(values, value_lookup, VALUE_FORMAT, KV.head_dim, PADDED)
+            if LIST:
+                stored = tl.load(selected + first.to(tl.int64) * LIST + 1 + stored).to(tl.uint32)
+            key_tile = load_tile(layer, table, stored, kv_head, key_lookup, KV, OF_KEYS)
+            value_tile = load_tile(layer, table, stored, kv_head, value_lookup, KV, OF_VALUES)
             scores = dot(queries, tl.trans(key_tile), tl.zeros((LANES, KEYS), tl.float32))
+            if all_latent_queries is not None:
+                scores = dot(latent_queries, tl.trans(value_tile), scores)
             scores = capped(scores, CAP / SCALE)
             if WINDOW:
-                scores = tl.where(at[None, :] > position[:, None] - WINDOW, scores, float("-inf"))
+                within = at[None, :] >= own_oldest[:, None]
+                scores = tl.where(within, scores, float("-inf"))
             if SKIPS_FIRST:
                 scores = tl.where(at[None, :] > 0, scores, float("-inf"))
             if start + KEYS > lowest + 1:
-                scores = tl.where(at[None, :] <= position[:, None], scores, float("-inf"))
+                scores = tl.where(at[None, :] <= latest[:, None], scores, float("-inf"))
             new_top = tl.maximum(own_top, tl.max(scores, 1) * SCALE)
             weights = tl.exp2(tl.fma(scores, SCALE, -new_top[:, None]))
             rescale = tl.exp2(own_top - new_top)
             own_top, own_total = new_top, own_total * rescale + tl.sum(weights, 1)
             own_sums = dot(narrow(weights, floats), value_tile, own_sums * rescale[:, None])
-        dim = _dims(value_lookup, PADDED)
-        inside = live[:, None] & (dim < KV.head_dim)
         if split:
-            partial = partials + (query * SEGMENTS + begin // SEGMENT) * (PADDED + 4)
-            tl.store(partial[:, None] + dim, own_sums, inside)
-            tl.store(partial + PADDED, own_top, live)
-            tl.store(partial + PADDED + 1, own_total, live)
+            dim, exists = tile_dims(value_lookup, KV, OF_VALUES)
+            partial = partials + (query * SEGMENTS + begin // SEGMENT) * (padded + 4)
+            tl.store(partial[:, None] + dim, own_sums, live[:, None] & exists)
+            tl.store(partial + padded, own_top, live)
+            tl.store(partial + padded + 1, own_total, live)
         else:
             top, total, sums = _merge(top, total, sums, own_top, own_total, own_sums)
     if split == 0:
-        dim = _dims(value_lookup, PADDED)
-        target = out + (query * KV.head_dim)[:, None] + dim
-        tl.store(target, sums / total[:, None], live[:, None] & (dim < KV.head_dim))
+        dim, exists = tile_dims(value_lookup, KV, OF_VALUES)
+        target = out + (query * value_dim)[:, None] + dim
+        outputs, logs = _finish(top, total, sums, sinks, head)
+        tl.store(target, outputs, live[:, None] & exists)
+        if log_totals is not None:
+            tl.store(log_totals + query, logs, live)
 
 
 @kernel
 def _merge_segments(
     counts: Pointer,
     positions: Pointer,
+    table_starts: Pointer,
+    selected: Pointer,
     partials: Pointer,
+    sinks: Pointer,
     out: Pointer,
+    log_totals: Pointer,
     QUERY_HEADS: tl.constexpr,
     DIMS: tl.constexpr,
     PADDED: tl.constexpr,
     SEGMENTS: tl.constexpr,
     WINDOW: tl.constexpr,
+    SIGHT: tl.constexpr,
+    LIST: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     if row >= count_rows(counts):
         return
-    query = row * QUERY_HEADS + tl.program_id(1) + tl.arange(0, 1)
-    dim = tl.arange(0, PADDED)[None, :]
+    head = tl.program_id(1) + tl.arange(0, 1)
+    query, dim = row * QUERY_HEADS + head, tl.arange(0, PADDED)[None, :]
     top = tl.full((1,), NO_SCORE, tl.float32)
     total, sums = tl.zeros((1,), tl.float32), tl.zeros((1, PADDED), tl.float32)
-    position = tl.load(positions + row)
-    for segment in range(_earliest(position, WINDOW) // SEGMENT, position // SEGMENT + 1):
+    oldest, latest = _visible(
+        counts, positions, table_starts, selected, row, row, WINDOW, SIGHT, LIST
+    )
+    for segment in range(oldest // SEGMENT, (latest + SEGMENT) // SEGMENT):
         partial = partials + (query * SEGMENTS + segment) * (PADDED + 4)
         own_top, own_total = tl.load(partial + PADDED), tl.load(partial + PADDED + 1)
         top, total, sums = _merge(
             top, total, sums, own_top, own_total, tl.load(partial[:, None] + dim)
         )
-    tl.store(out + (query * DIMS)[:, None] + dim, sums / total[:, None], dim < DIMS)
+    target = out + (query * DIMS)[:, None] + dim
+    outputs, logs = _finish(top, total, sums, sinks, head)
+    tl.store(target, outputs, dim < DIMS)
+    if log_totals is not None:
+        tl.store(log_totals + query, logs)
+
+
+@kernel
+def _merge_attended(
+    counts: Pointer,
+    x: Pointer,
+    x_logs: Pointer,
+    out: Pointer,
+    out_logs: Pointer,
+    DIMS: tl.constexpr,
+) -> None:
+    row, dim = tl.program_id(0).to(tl.int64), tl.arange(0, next_power_of_2(DIMS))
+    if row >= count_rows(counts):
+        return
+    head = row * tl.num_programs(1) + tl.program_id(1)
+    above, at = tl.load(x_logs + head) - tl.load(out_logs + head), head * DIMS + dim
+    own = tl.load(out + at, dim < DIMS) * activate(-above, "SIGMOID")
+    tl.store(out + at, own + tl.load(x + at, dim < DIMS) * activate(above, "SIGMOID"), dim < DIMS)

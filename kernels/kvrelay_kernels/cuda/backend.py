@@ -1,6 +1,7 @@
 """Queues recorded ops on a GPU: small steps as one CUDA graph, and large ones op by op."""
 
 import logging
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,7 +11,18 @@ from triton import next_power_of_2
 from kvrelay_kernels import ops
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.checks import require
-from kvrelay_kernels.cuda import attention, by_row, experts, matmul, recurrent, sample, weights
+from kvrelay_kernels.cuda import (
+    attention,
+    by_row,
+    experts,
+    indexer,
+    matmul,
+    recurrent,
+    rope,
+    sample,
+    streams,
+    weights,
+)
 from kvrelay_kernels.cuda.devices import describe
 from kvrelay_kernels.cuda.kv import compile_transfers
 from kvrelay_kernels.cuda.language import INTERPRETED
@@ -25,9 +37,8 @@ log = logging.getLogger(__name__)
 NUMERICS_VERSION = 1
 MOST_SAMPLES = 1 << 16
 MOST_ROWS_IN_A_GRAPH = 512  # A larger step takes longer to compute than to queue.
-REPLAY = ops.replay_table(
-    vars(attention) | vars(by_row) | vars(experts) | vars(matmul) | vars(recurrent)
-)
+_WITH_OPS = attention, by_row, experts, indexer, matmul, recurrent, rope, streams
+REPLAY = ops.replay_table(ChainMap(*map(vars, _WITH_OPS)))
 
 
 class CudaKernels(ops.QueuingKernels):
@@ -84,7 +95,7 @@ class Program:
 
     def __init__(self, kernels: CudaKernels, recorded: Sequence[ops.Op]) -> None:
         self._kernels, self._ops = kernels, recorded
-        tile_rows: dict[Batch, int] = {op.batch: attention.LANES.value for op in recorded}
+        tile_rows: dict[Batch, int] = {op.batch: attention.MOST_LANES for op in recorded}
         scratch = 4
         for op in recorded:
             require(op.batch.device == kernels.device, f"the batch is not on {kernels.device}")
@@ -96,6 +107,8 @@ class Program:
                     require(op.batch.cache.layout.by_token, "on a GPU, KV must lie by token")
             if isinstance(op, ops.Matmul):
                 scratch = max(scratch, matmul.scratch_bytes(op))
+            if isinstance(op, ops.SelectKeys):
+                scratch = max(scratch, indexer.scratch_bytes(op))
             if isinstance(op, ops.Attend):
                 scratch = max(scratch, attention.scratch_bytes(op))
                 tile_rows[op.batch] = min(tile_rows[op.batch], attention.tile_rows(op))

@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 import triton.language as tl
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
 from kvrelay_kernels import ops
-from kvrelay_kernels.cuda.language import Pointer, count_rows, kernel, narrow, widen
+from kvrelay_kernels.cuda.language import Pointer, count_rows, kernel, narrow, token_of, widen
 from kvrelay_kernels.cuda.launch import Step, launch
 from kvrelay_kernels.cuda.weights import CODE_SLAB, FLOAT_SLAB, decode, form_of
+
+GATHERED = tl.constexpr(2048)  # The columns that a program gathers.
 
 
 def over_a_row(count: int) -> dict[str, int]:
@@ -39,7 +41,7 @@ def run_select_rows(op: ops.SelectRows, step: Step) -> None:
 
 
 def run_add_normed(op: ops.AddNormed, step: Step) -> None:
-    copy_rows(step, op.x, op.out, op.norm, ADD=True)
+    copy_rows(step, op.x, op.out, op.norm, ADD=True, SCALE=float(op.scale))
 
 
 def run_norm_groups(op: ops.NormGroups, step: Step) -> None:
@@ -56,6 +58,12 @@ def run_norm_groups(op: ops.NormGroups, step: Step) -> None:
 
 def run_copy_columns(op: ops.CopyColumns, step: Step) -> None:
     copy_rows(step, op.x, op.out[:, op.at : op.at + op.count], op.norm, FIRST=op.first)
+
+
+def run_gather_columns(op: ops.GatherColumns, step: Step) -> None:
+    grid = step.rows, cdiv(len(op.sources), GATHERED.value)
+    arguments = step.batch.counts, op.x, op.sources, op.out, float(op.missing)
+    launch(_gather_columns, grid, *arguments, COUNT=op.sizes["width"], OUT_COUNT=len(op.sources))
 
 
 def copy_rows(
@@ -90,8 +98,7 @@ def _embed(
     row = tl.program_id(0).to(tl.int64)
     if row >= count_rows(counts):
         return
-    token, k = tl.load(tokens + row), tl.arange(0, WIDTH)
-    token = tl.load(sampled - 1 - token, token < 0, token).to(tl.int64) - FIRST
+    token, k = token_of(tokens, sampled, row) - FIRST, tl.arange(0, WIDTH)
     held = (k < INPUTS) & (token >= 0) & (token < TOKENS)
     width: tl.constexpr = FLOAT_SLAB if CODING is None else CODE_SLAB
     slab = k // (2 * width if CODING == "int4" else width)
@@ -146,6 +153,8 @@ def _copy_rows(
     TOP_K: tl.constexpr = 1,  # The rows of out for each row of the batch.
     FIRST: tl.constexpr = 0,  # The first column to copy. Columns past the end of x are zeros.
     ADD: tl.constexpr = False,
+    SCALE: tl.constexpr = 1,  # For the sum.
+    weights: Pointer = None,  # A factor for each of the sources.
 ) -> None:
     row, place = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     if row >= count_rows(counts) * TOP_K:
@@ -160,8 +169,31 @@ def _copy_rows(
         values *= tl.load(weight + k, k < COUNT, 0.0)
     if bias is not None:
         values += tl.load(bias + k, k < COUNT, 0.0)
+    if weights is not None:
+        values *= tl.load(weights + tl.load(sources + row))
     target = out + row * STRIDE + place - FIRST
     wanted = (place >= FIRST) & (place < FIRST + OUT_COUNT)
     if ADD:
-        values += tl.load(target, wanted)
+        values = (values + tl.load(target, wanted)) * SCALE
     tl.store(target, narrow(values, out.dtype.element_ty), wanted)
+
+
+@kernel
+def _gather_columns(
+    counts: Pointer,
+    x: Pointer,
+    sources: Pointer,
+    out: Pointer,
+    missing: float,
+    COUNT: tl.constexpr,
+    OUT_COUNT: tl.constexpr,
+) -> None:
+    row, column = (
+        tl.program_id(0).to(tl.int64),
+        tl.program_id(1) * GATHERED + tl.arange(0, GATHERED),
+    )
+    if row >= count_rows(counts):
+        return
+    source = tl.load(sources + column, column < OUT_COUNT, -1.0).to(tl.int32)
+    values = tl.load(x + row * COUNT + source, source >= 0, missing)
+    tl.store(out + row * OUT_COUNT + column, values, column < OUT_COUNT)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kvrelay_kernels.cuda.attention import LANES, MAX_HEAD_DIM
+from kvrelay_kernels.cuda.attention import MAX_HEAD_DIM
 from kvrelay_kernels.cuda.language import INTERPRETED
 from kvrelay_kernels.cuda.launch import Gpu
 from kvrelay_kernels.errors import BackendUnavailableError
@@ -22,13 +22,11 @@ def describe(device: torch.device) -> Gpu:
     return Gpu(capability, about.shared_memory_per_block_optin, about.multi_processor_count)
 
 
-def suitable_devices(first: int, count: int, layout: KvLayout, group: int) -> list[torch.device]:
-    for name, value, limit in (
-        ("head_dim", layout.head_dim, MAX_HEAD_DIM),
-        ("number of query heads to a KV head", group, LANES.value),
-    ):
-        if value > limit:
-            raise BackendUnavailableError(f"the model's {name} is {value}, above {limit} on a GPU")
+def suitable_devices(first: int, count: int, layout: KvLayout) -> list[torch.device]:
+    if (dims := max(layout.dims)) > MAX_HEAD_DIM:
+        raise BackendUnavailableError(
+            f"the model's head_dim is {dims}, above {MAX_HEAD_DIM} on a GPU"
+        )
     if INTERPRETED:
         return [HOST] * count
     if torch.version.cuda is None:

@@ -68,7 +68,7 @@ def compile_transfers(layout: KvLayout, device: torch.device) -> None:
     """Compiles ahead of time, so that no transfer from any kind of peer waits for the compiler."""
     ours = CudaKvCache.allocate(layout, 1, device)
     ours.checksums([0])
-    for dtype in (*FLOAT_DTYPES, *(KvQuant if is_codable(layout.head_dim) else ())):
+    for dtype in (*FLOAT_DTYPES, *(KvQuant if all(map(is_codable, layout.dims)) else ())):
         ours.fill([0], range(1), CudaKvCache.allocate(replace(layout, dtype=dtype), 1, device))
 
 

@@ -36,11 +36,28 @@ def activate(x: Block, ACTIVATION: tl.constexpr) -> Block:
         x /= 1 + tl.exp(-x)
     elif ACTIVATION == "GELU":
         x /= 1 + tl.exp(-x * (1.5957691216 + 0.0713548163 * x * x))
+    elif ACTIVATION == "QUICK_GELU":
+        x /= 1 + tl.exp(-1.702 * x)
     elif ACTIVATION == "SIGMOID":
         x = 1 / (1 + tl.exp(-x))
     elif ACTIVATION == "SQUARED_RELU":
         x = tl.where(x < 0, 0.0, x * x)
     return x
+
+
+@kernel
+def softplus(x: Block) -> Block:
+    """Dividing by what 1 + small was rounded to keeps the digits of a small result."""
+    small = tl.exp(-tl.abs(x))
+    rounded = (1 + small) - 1
+    return tl.maximum(x, 0.0) + tl.where(rounded == 0, small, tl.log(1 + small) * small / rounded)
+
+
+@kernel
+def token_of(tokens: Pointer, sampled: Pointer, row: Block) -> Block:
+    """Token ~i stands for the i-th sample of the step before."""
+    token = tl.load(tokens + row)
+    return tl.load(sampled - 1 - token, token < 0, token).to(tl.int64)
 
 
 @kernel

@@ -25,7 +25,14 @@ from kvrelay_kernels.cuda.language import (
     narrow,
 )
 from kvrelay_kernels.cuda.launch import Gpu, Step, launch
-from kvrelay_kernels.cuda.weights import CODE_SLAB, FLOAT_SLAB, decode, form_of, padded_inputs
+from kvrelay_kernels.cuda.weights import (
+    CODE_SLAB,
+    FLOAT_SLAB,
+    decode,
+    decode_fp4,
+    form_of,
+    padded_inputs,
+)
 from kvrelay_kernels.matrix import Matrix
 
 MOST_STAGES, LEAST_STAGES = 8, 3
@@ -79,6 +86,7 @@ def run_matmul(op: ops.Matmul, step: Step) -> None:
     order, starts = (routes.order, routes.starts) if routes else (None, None)
     # Each row is gathered, normalized and rounded once, and not in every tile that reads it.
     gather = {"sources": order, "order": weights.order, "SOURCES_PER_ROW": op.assignments_per_input}
+    gather |= {"weights": routes.weights if routes and op.weighs_inputs else None}
     copy_rows(step, op.x, inputs, op.norm, TOP_K=op.top_k, **gather)
     columns, busy = weights.outputs * (1 + weights.gated), min(assignments, weights.experts)
     tile, stages = choose_tile(
@@ -93,14 +101,16 @@ def run_matmul(op: ops.Matmul, step: Step) -> None:
             TensorDescriptor.from_tensor(weights.data.flatten(0, 1), [tile.columns, slab]),
         )
     launch(
-        *(_multiply, grid, batch.counts, *operands, weights.headers, weights.bias),
-        *(order, starts, op.out),
+        *(_multiply, grid, batch.counts, *operands, weights.headers, weights.factors),
+        *(weights.bias, order, starts, op.out),
         **form_of(weights),
         PADDED=padded,
         OUTPUTS=weights.outputs,
         EXPERTS=weights.experts,
         GATED=weights.gated,
         ACTIVATION=op.activation.name,
+        LIMIT=float(op.limit),
+        UP_OFFSET=float(op.up_offset),
         CAP=float(op.cap),
         SCALE=float(op.scale),
         ACCUMULATE=op.accumulate,
@@ -124,6 +134,7 @@ def _multiply(
     inputs: Pointer,
     weights: Pointer,
     headers: Pointer,
+    factors: Pointer,
     bias: Pointer,
     sorted_rows: Pointer,
     starts: Pointer,
@@ -136,6 +147,8 @@ def _multiply(
     EXPERTS: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
     CAP: tl.constexpr,
     SCALE: tl.constexpr,
     ACCUMULATE: tl.constexpr,
@@ -154,7 +167,7 @@ def _multiply(
     first_column = expert * (COLUMNS // EXPERTS) + tl.program_id(1) * TILE_COLUMNS
     column = first_column + tl.arange(0, TILE_COLUMNS)[:, None]
     width: tl.constexpr = FLOAT_SLAB if CODING is None else CODE_SLAB
-    parts: tl.constexpr = 2 if CODING == "int4" else 1
+    parts: tl.constexpr = 2 if CODING == "int4" or factors is not None else 1
     k, live = tl.arange(0, width)[None, :], row < end
     if not BY_TMA:
         inputs, weights = inputs + row * PADDED + k, weights + column * width + k
@@ -167,18 +180,26 @@ def _multiply(
         for part in tl.static_range(parts):
             start, tile = (slab * parts + part) * width, stored
             if CODING is not None:
-                codes = stored >> 4 * part & 15 if CODING == "int4" else stored
+                codes = stored >> 4 * part & 15 if parts == 2 else stored
                 run = (slab * parts * width if 2 * width <= RUN else start) // RUN
-                tile = narrow(
-                    decode(codes, tl.load(headers + run * COLUMNS + column), CODING), tl.bfloat16
-                )
+                header = tl.load(headers + run * COLUMNS + column)
+                if factors is None:
+                    tile = narrow(decode(codes, header, CODING), tl.bfloat16)
+                else:
+                    quarter = (start + k) % RUN // (RUN // 4)
+                    tile = narrow(decode_fp4(codes, header >> 8 * quarter, CODING), tl.bfloat16)
             x = inputs.load([first, start]) if BY_TMA else tl.load(inputs + start, live, 0.0)
             sums = dot(tile, tl.trans(x), sums)
+    if factors is not None:
+        sums *= tl.load(factors + column)
     if bias is not None:
         sums += tl.load(bias + column)
     results = tl.trans(sums)
     if GATED:
         gate, up = tl.split(tl.reshape(results, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
+        if LIMIT > 0:
+            gate = tl.where(gate > LIMIT, LIMIT, gate)
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + UP_OFFSET
         results = activate(gate, ACTIVATION) * up
     else:
         results = activate(results, ACTIVATION)

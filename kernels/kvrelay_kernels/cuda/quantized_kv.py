@@ -38,6 +38,10 @@ class Pages(NamedTuple):
     block_size: int
     head_stride: int
     block_stride: int
+    span: int = 1
+    layer_stride: int = 0
+    rate: int = 1
+    lane: int = 0
 
 
 @functools.cache
@@ -139,6 +143,10 @@ def _encode(
     block_size: int,
     head_stride: int,
     block_stride: int,
+    span: int,
+    layer_stride: int,
+    rate: int,
+    lane: int,
     magnitudes: Pointer,
     bounds: Pointer,
     heads: int,
@@ -182,9 +190,10 @@ def _encode(
         packed |= tl.where(present, code << tl.minimum(shift, 16) + 7 >> 7, 0)
 
     position = tl.load(positions + row, live, 0).to(tl.int64)
+    live, position = live & ((position + 1) % rate == 0), position - lane
     block = tl.load(blocks + tl.load(table_starts + row, live, 0) + position // block_size, live, 0)
-    target = first_head + block.to(tl.int64) * block_stride + head * head_stride
-    target += position % block_size * width
+    target = first_head + block.to(tl.int64) * block_stride + head // span * head_stride
+    target += head % span * layer_stride + position % block_size * width
     tl.store(target + first_unit + unit, packed.to(tl.int16), live & (unit < UNITS))
     scale_bits = tl.where(squares < float("inf"), scale.to(tl.int32, bitcast=True) >> 16, 0x7FC0)
     tl.store(target + scale_unit, scale_bits.to(tl.int16), live)

@@ -11,11 +11,21 @@ import triton.language as tl
 from triton import cdiv, next_power_of_2
 
 from kvrelay_kernels import cells, ops
-from kvrelay_kernels.cuda.language import Block, Blocks, Pointer, activate, count_rows, kernel
+from kvrelay_kernels.cuda.language import (
+    Block,
+    Blocks,
+    Pointer,
+    activate,
+    count_rows,
+    kernel,
+    softplus,
+)
 from kvrelay_kernels.cuda.launch import Step, launch
 
 NO_CELL, SAME_SEQUENCE = tl.constexpr(cells.NO_CELL), tl.constexpr(cells.SAME_SEQUENCE)
 STRIP, CHANNELS = tl.constexpr(ops.STRIP), tl.constexpr(128)
+
+_Recurrent = ops.Compress | ops.Convolve | ops.Scan
 
 
 class Shares(NamedTuple):
@@ -43,6 +53,20 @@ def run_convolve(op: ops.Convolve, step: Step) -> None:
     )
 
 
+def run_compress(op: ops.Compress, step: Step) -> None:
+    (rate, width), channels = op.bias.shape, op.sizes["channels"]
+    launch(
+        _compress,
+        (step.rows, cdiv(channels, CHANNELS.value)),
+        *_state_of(op, step),
+        *(step.batch.positions, op.x, op.gates, op.bias, op.out),
+        SHARES=_shares_of(op),
+        HALVES=width // channels,
+        RATE=rate,
+        num_warps=1,
+    )
+
+
 def run_scan(op: ops.Scan, step: Step) -> None:
     launch(
         _scan,
@@ -58,13 +82,15 @@ def run_scan(op: ops.Scan, step: Step) -> None:
         FIRST_HEAD=op.first_head,
         HEADS=op.heads,
         ALL_HEADS=len(op.log_rates),
+        ALL_GATES=len(op.step_bias),
+        LEAST_LOG_DECAY=float(op.least_log_decay),
         DELTA_RULE=op.delta_rule,
         num_warps=4,
     )
 
 
-def _state_of(op: ops.Convolve | ops.Scan, step: Step) -> tuple[torch.Tensor | int, ...]:
-    """The arguments that both kernels begin with."""
+def _state_of(op: _Recurrent, step: Step) -> tuple[torch.Tensor | int, ...]:
+    """The arguments that all of these kernels begin with."""
     batch, tables = step.batch, op.batch.tables
     by_row = batch.source_cells, batch.target_cells, batch.table_starts
     pool = (
@@ -74,7 +100,7 @@ def _state_of(op: ops.Convolve | ops.Scan, step: Step) -> tuple[torch.Tensor | i
     return batch.counts, *by_row, *pool, op.state.offset
 
 
-def _shares_of(op: ops.Convolve | ops.Scan) -> Shares:
+def _shares_of(op: _Recurrent) -> Shares:
     layout, state_blocks = op.batch.cache.layout, op.batch.tables.state_blocks
     piece_floats = layout.share_floats // layout.layers
     return Shares(layout.layers, layout.heads, piece_floats, state_blocks, op.state.per_share)
@@ -94,14 +120,6 @@ def _locate(
 @kernel
 def _goes_on(source_cells: Pointer, row: Block, rows: Block) -> Block:
     return tl.load(source_cells + row, row < rows, NO_CELL) == SAME_SEQUENCE
-
-
-@kernel
-def _softplus(x: Block) -> Block:
-    """Dividing by what 1 + small was rounded to keeps the digits of a small result."""
-    small = tl.exp(-tl.abs(x))
-    rounded = (1 + small) - 1
-    return tl.maximum(x, 0.0) + tl.where(rounded == 0, small, tl.log(1 + small) * small / rounded)
 
 
 @kernel
@@ -154,6 +172,74 @@ def _convolve(
 
 
 @kernel
+def _compress(
+    counts: Pointer,
+    source_cells: Pointer,
+    target_cells: Pointer,
+    table_starts: Pointer,
+    blocks: Pointer,
+    pool: Pointer,
+    offset: int,
+    positions: Pointer,
+    x: Pointer,
+    gates: Pointer,
+    bias: Pointer,
+    out: Pointer,
+    SHARES: tl.constexpr,
+    HALVES: tl.constexpr,
+    RATE: tl.constexpr,
+) -> None:
+    row, rows = tl.program_id(0).to(tl.int64), count_rows(counts)
+    source = tl.load(source_cells + row, row < rows, SAME_SEQUENCE)
+    if source == SAME_SEQUENCE:
+        return
+    channels: tl.constexpr = SHARES.per_share
+    half, channel = (
+        tl.arange(0, HALVES)[:, None],
+        tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS),
+    )
+    table, column = blocks + tl.load(table_starts + row), half * channels + channel[None, :]
+    at, inside = offset + column + 2 * half * channels, (channel[None, :] < channels) & (half >= 0)
+    wanted = inside & (source != NO_CELL)
+    top = tl.load(pool + _locate(table, source, 0, at, wanted, SHARES), wanted, 0.0)
+    total = tl.load(pool + _locate(table, source, 0, at + channels, wanted, SHARES), wanted, 0.0)
+    sums = tl.load(pool + _locate(table, source, 0, at + 2 * channels, wanted, SHARES), wanted, 0.0)
+    tl.debug_barrier()  # The state may be stored where it was loaded from.
+    going = source != SAME_SEQUENCE
+    while going:
+        place = tl.load(positions + row) % RATE
+        if place == 0:
+            top, total, sums = _moved_on(top, half), _moved_on(total, half), _moved_on(sums, half)
+        own = row * HALVES * channels + column
+        gate = tl.load(gates + own, inside, 0.0)
+        gate += tl.load(bias + place * HALVES * channels + column, inside, 0.0)
+        old = tl.where(total == 0, gate, top)
+        top = tl.maximum(old, gate)
+        kept, weight = tl.exp(old - top), tl.exp(gate - top)
+        total, sums = total * kept + weight, sums * kept + tl.load(x + own, inside, 0.0) * weight
+        tl.store(
+            out + row * channels + column - half * channels,
+            sums / total,
+            inside & (half == HALVES - 1),
+        )
+        target = tl.load(target_cells + row)
+        if target != NO_CELL:
+            tl.store(pool + _locate(table, target, 0, at, inside, SHARES), top, inside)
+            tl.store(pool + _locate(table, target, 0, at + channels, inside, SHARES), total, inside)
+            tl.store(
+                pool + _locate(table, target, 0, at + 2 * channels, inside, SHARES), sums, inside
+            )
+        row += 1
+        going = _goes_on(source_cells, row, rows)
+
+
+@kernel
+def _moved_on(halves: Block, half: Block) -> Block:
+    """The second half takes over from the first, which starts again from zero."""
+    return tl.where(half == 1, tl.sum(tl.where(half == 0, halves, 0.0), 0, keep_dims=True), 0.0)
+
+
+@kernel
 def _scan(
     counts: Pointer,
     source_cells: Pointer,
@@ -180,6 +266,8 @@ def _scan(
     FIRST_HEAD: tl.constexpr,
     HEADS: tl.constexpr,
     ALL_HEADS: tl.constexpr,
+    ALL_GATES: tl.constexpr,
+    LEAST_LOG_DECAY: tl.constexpr,
     DELTA_RULE: tl.constexpr,
 ) -> None:
     row, rows = tl.program_id(0).to(tl.int64), count_rows(counts)
@@ -195,7 +283,8 @@ def _scan(
     wanted = inside & (source != NO_CELL)
     matrix = tl.load(pool + _locate(table, source, share, at, wanted, SHARES), wanted, 0.0)
     tl.debug_barrier()  # The state may be stored where it was loaded from.
-    rate, bias = tl.exp(tl.load(log_rates + head)), tl.load(step_bias + head)
+    gate = head if ALL_GATES == ALL_HEADS else head * KEY_DIM + tl.minimum(k, KEY_DIM - 1)[:, None]
+    rate, bias = tl.exp(tl.load(log_rates + head)), tl.load(step_bias + gate)
     going = source != SAME_SEQUENCE
     while going:
         dims = row * WIDTH + head // HEADS_PER_KEY * KEY_DIM + k
@@ -204,13 +293,19 @@ def _scan(
             tl.load(keys + dims, k < KEY_DIM, 0.0),
         )
         value = tl.load(values + row * WIDTH + head * VALUE_DIM + column, column < VALUE_DIM, 0.0)
-        gate = gates + row * (2 * ALL_HEADS if DELTA_RULE else ALL_HEADS) + head
-        step = tl.minimum(tl.maximum(_softplus(tl.load(gate) + bias), least_step), most_step)
-        matrix *= tl.exp(-rate * step)
+        of_row = gates + row * (ALL_GATES + ALL_HEADS if DELTA_RULE else ALL_GATES)
+        step = tl.minimum(
+            tl.maximum(softplus(tl.load(of_row + gate) + bias), least_step), most_step
+        )
+        if LEAST_LOG_DECAY == 0:
+            matrix *= tl.exp(-rate * step)
+        else:
+            gated = activate(rate * (tl.load(of_row + gate) + bias), "SIGMOID")
+            matrix *= tl.exp(LEAST_LOG_DECAY * gated)
         if DELTA_RULE:
             query *= tl.rsqrt((tl.sum(query * query) + 1e-6) * KEY_DIM)
             key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
-            strength = activate(tl.load(gate + ALL_HEADS), "SIGMOID")
+            strength = activate(tl.load(of_row + ALL_GATES + head), "SIGMOID")
             update = (value - tl.sum(matrix * key[:, None], 0)) * strength
         else:
             update = value * step

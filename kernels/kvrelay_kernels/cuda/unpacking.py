@@ -10,7 +10,7 @@ import math
 import torch
 import triton.language as tl
 
-from kvrelay_kernels.cuda.language import Block, Blocks, Pointer, kernel, narrow
+from kvrelay_kernels.cuda.language import Block, Blocks, Pointer, kernel
 from kvrelay_kernels.quantized_kv.code import Code, Section
 
 GROUP = tl.constexpr(16)
@@ -51,7 +51,7 @@ def _groups(code: Code, section: Section, columns: int) -> tuple[list[int], list
 
 @kernel
 def unpack(tokens: Pointer, lookup: Pointer, FORMAT: tl.constexpr, COLUMNS: tl.constexpr) -> Block:
-    """Returns the tile in BF16, scaled but not rotated back."""
+    """Returns the tile in float32, scaled but not rotated back."""
     groups: tl.constexpr = COLUMNS // GROUP // (len(FORMAT) - 1)
     # On one axis, so that neighbouring threads read one token.
     count: tl.constexpr = tokens.shape[0] * groups
@@ -61,8 +61,7 @@ def unpack(tokens: Pointer, lookup: Pointer, FORMAT: tl.constexpr, COLUMNS: tl.c
     if len(FORMAT) > 2:
         second = _section(starts, group, lookup + 3 * COLUMNS, FORMAT[0] + 1, FORMAT[2], COLUMNS)
         tile = tl.join(tile, second)
-    # Narrowed last, since Triton fails on a reshape that goes straight into a dot.
-    return narrow(tl.reshape(tile, (tokens.shape[0], COLUMNS)), tl.bfloat16)
+    return tl.reshape(tile, (tokens.shape[0], COLUMNS))
 
 
 @kernel

@@ -53,11 +53,11 @@ def _in_slabs(rows: Weight) -> list[torch.Tensor]:
     slabs = slabs.unflatten(1, (-1, FLOAT_SLAB.value))
     if not isinstance(rows, Quantized):
         return [slabs.transpose(0, 1)]
-    if rows.coding is not WeightQuant.FP8:
+    if rows.coding in (WeightQuant.INT8, WeightQuant.INT4):
         slabs = slabs.view(torch.uint8) + 2 ** (rows.coding.bits - 1)
     halves = slabs.view(torch.uint8).unflatten(2, (2, -1))
     codes = halves.flatten(1, 2)
-    if rows.coding is WeightQuant.INT4:
+    if rows.coding.bits == 4:
         codes = halves[:, :, 0] | halves[:, :, 1] << 4
     missing_runs = slabs[0].numel() // rows.run - rows.headers.shape[1]
     headers = functional.pad(rows.headers, (0, missing_runs))
@@ -75,3 +75,16 @@ def decode(codes: Block, headers: Block, CODING: tl.constexpr) -> Block:
         bits: tl.constexpr = 4 if CODING == "int4" else 8
         raised = (codes.to(tl.int32) << 23 - bits | 127 + bits << 23).to(tl.float32, bitcast=True)
         return tl.fma(raised, scales, (-(3 << bits - 1) - zeros).to(tl.float32) * scales)
+
+
+@kernel
+def decode_fp4(codes: Block, scales: Block, CODING: tl.constexpr) -> Block:
+    """`scales` are bytes. In float16's bits an E2M1 number is too small by 2**14."""
+    codes, scales = codes.to(tl.int32), scales & 255
+    halves = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.int16)
+    numbers = halves.to(tl.float16, bitcast=True).to(tl.float32) * 16384
+    if CODING == "mxfp4":
+        return numbers * (scales << 23).to(tl.float32, bitcast=True)
+    else:  # noqa: RET505 (Triton would compile what follows a return)
+        small = ((scales & 127) << 7).to(tl.int16).to(tl.float16, bitcast=True)
+        return numbers * (small.to(tl.float32) * 256)

@@ -1,6 +1,6 @@
-"""The reference backend, with every op that has no recurrent state."""
+"""The reference backend, with every op that reads no cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,12 +8,11 @@ import torch
 from torch.nn import functional
 
 from kvrelay_kernels import ops
-from kvrelay_kernels.batch import Span
 from kvrelay_kernels.matrix import Matrix, Packing, Unpacked
 from kvrelay_kernels.memory import HOST
-from kvrelay_kernels.quantized import Quantized, WeightDtype, WeightQuant, stack
-from kvrelay_kernels.reference import recurrent
-from kvrelay_kernels.reference.activations import ACTIVATIONS
+from kvrelay_kernels.quantized import Quantized, WeightQuant, stack
+from kvrelay_kernels.reference import attention, recurrent
+from kvrelay_kernels.reference.activations import ACTIVATIONS, as_left_of, capped, normed
 from kvrelay_kernels.sampled import Logprobs, SamplerOutput
 from kvrelay_kernels.sampling import IN_PROMPT, Constraints, FlatSampling, SamplingMetadata
 
@@ -83,131 +82,103 @@ def run_select_rows(op: ops.SelectRows, rows: int) -> None:
 
 
 def run_add_normed(op: ops.AddNormed, rows: int) -> None:
-    op.out[:rows] += _normed(op.x[:rows], op.norm)
+    op.out[:rows] = (op.out[:rows] + normed(op.x[:rows], op.norm)) * op.scale
 
 
 def run_norm_groups(op: ops.NormGroups, rows: int) -> None:
     groups = op.x[:rows].unflatten(1, (-1, op.size))
-    normed = functional.rms_norm(groups, [op.size], eps=op.norm.epsilon).flatten(1)
-    op.out[:rows] = (normed.unflatten(1, (-1, len(op.norm.weight))) * op.norm.weight).flatten(1)
+    unit = functional.rms_norm(groups, [op.size], eps=op.norm.epsilon).flatten(1)
+    op.out[:rows] = (unit.unflatten(1, (-1, len(op.norm.weight))) * op.norm.weight).flatten(1)
 
 
 def run_copy_columns(op: ops.CopyColumns, rows: int) -> None:
-    columns = _normed(op.x[:rows], op.norm)[:, op.first : op.first + op.count]
+    columns = normed(op.x[:rows], op.norm)[:, op.first : op.first + op.count]
     op.out[:rows, op.at : op.at + op.count] = columns
+
+
+def run_gather_columns(op: ops.GatherColumns, rows: int) -> None:
+    op.out[:rows] = op.x[:rows, op.sources.clamp(min=0).long()].where(op.sources >= 0, op.missing)
+
+
+def run_read_streams(op: ops.ReadStreams, rows: int) -> None:
+    streams = op.streams[:rows].unflatten(1, (-1, op.sizes["width"]))
+    weights = (op.mixes[:rows] * op.scales + op.bias)[:, : streams.shape[1], None].sigmoid()
+    op.out[:rows] = ((weights + op.epsilon) * streams).sum(1)
+
+
+def run_write_streams(op: ops.WriteStreams, rows: int) -> None:
+    streams = op.out[:rows].unflatten(1, (-1, op.sizes["width"]))
+    logits = (op.mixes[:rows] * op.scales + op.bias).view(rows, -1, streams.shape[1])
+    matrix = logits[:, 2:].softmax(-1) + op.epsilon
+    for axis in [1, *[2, 1] * (op.iterations - 1)]:
+        matrix /= matrix.sum(axis, keepdim=True) + op.epsilon
+    streams[:] = 2 * logits[:, 1, :, None].sigmoid() * op.x[:rows, None] + matrix.mT @ streams
 
 
 def run_combine(op: ops.Combine, rows: int) -> None:
     assignments = slice(rows * op.routes.top_k)
-    weighed = op.x[assignments] * op.routes.weights[assignments, None]
+    weighed = op.x[assignments] * (op.routes.weights[assignments, None] if op.weighs else 1)
     sums = weighed.unflatten(0, (rows, -1)).sum(1)
     op.out[:rows] = op.out[:rows] + sums if op.accumulate else sums
 
 
 def _floats(matrix: Matrix, rows: torch.Tensor) -> torch.Tensor:
     if isinstance(matrix.dtype, WeightQuant) and matrix.headers is not None:
-        whole = Quantized(matrix.dtype, matrix.data, matrix.headers, matrix.inputs, matrix.order)
-        return whole[rows].floats()
+        parts = matrix.data, matrix.headers, matrix.inputs, matrix.order, matrix.factors
+        return Quantized(matrix.dtype, *parts)[rows].floats()
     return matrix.data[rows].float()
-
-
-def _as_left_of(x: torch.Tensor, dtype: WeightDtype) -> torch.Tensor:
-    if dtype in (WeightQuant.INT8, WeightQuant.INT4):
-        unit = x.abs().amax(-1, keepdim=True).clamp(min=2**-100) / 32767
-        return (x / unit).round() * unit
-    return x.bfloat16().float() if dtype == torch.bfloat16 else x
-
-
-def _normed(x: torch.Tensor, norm: ops.Norm | None) -> torch.Tensor:
-    if norm is None:
-        return x
-    if norm.bias is not None:
-        return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.epsilon)
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
-
-
-def _capped(x: torch.Tensor, cap: float) -> torch.Tensor:
-    return cap * torch.tanh(x / cap) if cap else x
 
 
 def run_matmul(op: ops.Matmul, rows: int) -> None:
     weights, count = op.weights, rows * op.top_k
-    x = _as_left_of(_normed(op.x[: count // op.assignments_per_input], op.norm), weights.dtype)
+    x = normed(op.x[: count // op.assignments_per_input], op.norm)
+    x = x.repeat_interleave(op.assignments_per_input, dim=0)
+    if op.routes and op.weighs_inputs:
+        x = x * op.routes.weights[:count, None]
+    x = as_left_of(x, weights.dtype)
     chosen = op.routes.chosen[:count] if op.routes else torch.zeros(rows, dtype=torch.int32)
     for expert in chosen.unique():
         assignments = (chosen == expert).nonzero().flatten()
         columns = torch.arange(weights.columns(1)) + expert * weights.columns(1)
-        left = x[assignments // op.assignments_per_input]
+        left = x[assignments]
         y = torch.cat(
             [left @ _floats(weights, part).T for part in columns.split(CHUNK_ROWS)], dim=-1
         )
         if weights.bias is not None:
             y += weights.bias[columns]
         activate = ACTIVATIONS[op.activation]
-        y = _capped(activate(y[:, ::2]) * y[:, 1::2] if weights.gated else activate(y), op.cap)
+        if op.limit and weights.gated:
+            y.clamp_(max=op.limit)[:, 1::2].clamp_(min=-op.limit).add_(op.up_offset)
+        y = capped(activate(y[:, ::2]) * y[:, 1::2] if weights.gated else activate(y), op.cap)
         y = y * op.scale * (op.out[assignments] if op.multiply else 1)
         op.out[assignments] = op.out[assignments] + y if op.accumulate else y
 
 
 def run_route(op: ops.Route, rows: int) -> None:
     routes, merits = op.routes, (scores := op.scores[:rows])
-    if op.sigmoid:
-        merits = (scores.sigmoid() + (0 if op.bias is None else op.bias)).view(rows, op.groups, -1)
-        of_groups = merits.sort(descending=True).values[..., :2].sum(-1)
+    weights = [scores.softmax(-1), scores.sigmoid(), functional.softplus(scores).sqrt()][op.scoring]
+    if op.scoring != ops.Scoring.SOFTMAX or op.top_groups < op.groups:
+        merits = (weights + (0 if op.bias is None else op.bias)).view(rows, op.groups, -1)
+        of_groups = merits.sort(descending=True).values[..., : op.best_of_group].sum(-1)
         dropped = of_groups.argsort(dim=-1, descending=True, stable=True)[:, op.top_groups :]
         merits[torch.arange(rows)[:, None], dropped] = -torch.inf
     best = merits.flatten(1).argsort(dim=-1, descending=True, stable=True)[:, : routes.top_k]
-    weights = (scores.sigmoid() if op.sigmoid else scores.softmax(-1)).gather(1, best)
+    if op.table is not None:
+        best = op.table[op.batch.tokens[:rows].tolist()].long()
+    weights = weights.gather(1, best)
     if op.renormalize:
         weights /= weights.sum(-1, keepdim=True) + op.epsilon
+    if op.expert_scales is not None:
+        weights *= op.expert_scales[best]
     routes.chosen[: best.numel()] = best.ravel()
     routes.weights[: best.numel()] = weights.ravel() * op.scale
 
 
-def run_rope_store(op: ops.RopeStore, rows: int) -> None:
-    batch, layout = op.batch, op.batch.cache.layout
-    heads = op.qkv[:rows].unflatten(1, (-1, layout.head_dim))
-    parts = heads[:, : op.query_heads], heads[:, op.query_heads : -layout.heads]
-    for part, norm in zip(parts, op.norms or (None, None), strict=True):
-        part[:] = _normed(part, norm)
-    cos, sin = op.rotations[batch.rotation_rows[:rows].tolist(), None].chunk(2, dim=-1)
-    a, b = heads[:, : -layout.heads].chunk(2, dim=-1)
-    heads[:, : -layout.heads] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
-    for span, own in _by_span(op):
-        halves = heads[own, None, op.query_heads :].chunk(2, dim=2)
-        positions = range(span.start, span.start + len(span.tokens))
-        batch.cache.write(span.blocks, positions, halves, slice(op.layer.index, op.layer.index + 1))
+def run_route_to_all(op: ops.RouteToAll, rows: int) -> None:
+    op.routes.chosen[:] = torch.arange(op.routes.max_assignments) % op.routes.experts
 
 
-def run_attend(op: ops.Attend, rows: int) -> None:
-    cache, layout = op.batch.cache, op.batch.cache.layout
-    for span, own in _by_span(op):
-        qkv, out, end = op.qkv[own], op.out[own], span.start + len(span.tokens)
-        keys, values = cache.read(
-            span.blocks, range(end), slice(op.layer.index, op.layer.index + 1)
-        )
-        values[: max(span.start + 1 - (op.window or end), 0)] = 0  # They may be NaN.
-        queries = qkv[:, : out.shape[1]].unflatten(1, (layout.heads, -1, layout.head_dim))
-        scores = torch.einsum(
-            "thgd,shd->hgts", _as_left_of(queries, layout.floats), keys[:, 0].float()
-        )
-        behind = torch.arange(span.start, end)[:, None] - torch.arange(end)
-        scores = _capped(scores, op.cap / op.scale)
-        scores.masked_fill_((behind < 0) | (behind >= (op.window or end)), -torch.inf)
-        scores[..., : op.skips_first] = -torch.inf
-        weights = torch.exp((scores - scores.amax(-1, keepdim=True)) * op.scale)
-        weights = _as_left_of(weights, layout.floats)
-        weights /= weights.sum(-1, keepdim=True)
-        out[:] = torch.einsum("hgts,shd->thgd", weights, values[:, 0].float()).flatten(1)
-
-
-def _by_span(op: ops.RopeStore | ops.Attend) -> Iterator[tuple[Span, slice]]:
-    """Each span, and its rows in the batch."""
-    for span, first in zip(op.batch.spans(op.layer.group), op.batch.span_starts(), strict=True):
-        yield span, slice(first, first + len(span.tokens))
-
-
-REPLAY = ops.replay_table(globals() | vars(recurrent))
+REPLAY = ops.replay_table(globals() | vars(attention) | vars(recurrent))
 
 
 def _adjusted(

@@ -21,6 +21,22 @@ def run_convolve(op: ops.Convolve, rows: int) -> None:
         stored[:] = history.view(stored.shape)
 
 
+def run_compress(op: ops.Compress, rows: int) -> None:
+    channels = op.sizes["channels"]
+    for row, state in _rows_with_state(op, rows, 3 * op.sizes["width"] // channels):
+        means, place = state[0].view(-1, 3, channels), op.batch.positions[row] % len(op.bias)
+        if not place:
+            means[-1], means[0] = means[0].clone(), 0
+        (old, total, sums), gates = (
+            means.unbind(1),
+            (op.gates[row] + op.bias[place]).view(-1, channels),
+        )
+        top = torch.maximum(old := old.where(total > 0, gates), gates)
+        kept, weight, x = (old - top).exp(), (gates - top).exp(), op.x[row].view(-1, channels)
+        means[:] = torch.stack([top, total * kept + weight, sums * kept + x * weight], 1)
+        op.out[row] = means[-1, 2] / means[-1, 1]
+
+
 def run_scan(op: ops.Scan, rows: int) -> None:
     heads, every = torch.arange(op.heads) + op.first_head, len(op.log_rates)
 
@@ -32,16 +48,20 @@ def run_scan(op: ops.Scan, rows: int) -> None:
         of_heads(at, op.key_dim, op.heads_per_key) for at in (op.queries_at, op.keys_at)
     )
     values = of_heads(op.values_at, op.value_dim, 1)
-    steps = functional.softplus(op.gates[:rows, heads] + op.step_bias[heads])
-    strengths = steps = steps.clamp(op.least_step, op.most_step)
-    decays = torch.exp(-op.log_rates[heads].exp() * steps)
+    gates, second_gates = op.gates[:rows].tensor_split([len(op.step_bias)], dim=1)
+    steps = functional.softplus(gates + op.step_bias).view(rows, every, -1)[:, heads]
+    steps = steps.clamp(op.least_step, op.most_step)
+    strengths, decays = steps[..., 0], torch.exp(-op.log_rates[heads, None].exp() * steps)
+    if op.least_log_decay:
+        raw = (gates + op.step_bias).view(rows, every, -1)[:, heads]
+        decays = torch.exp(op.least_log_decay * (op.log_rates[heads, None].exp() * raw).sigmoid())
     if op.delta_rule:
         queries, keys = (x * (x.square().sum(-1, True) + 1e-6).rsqrt() for x in (queries, keys))
-        queries, strengths = queries * op.key_dim**-0.5, op.gates[:rows, every + heads].sigmoid()
+        queries, strengths = queries * op.key_dim**-0.5, second_gates[:, heads].sigmoid()
     floats = op.head_floats(op.key_dim, op.value_dim)
     for row, state in _rows_with_state(op, rows, floats):
         strips = state.view(-1, floats)[: op.heads].unflatten(1, (-1, op.key_dim, ops.STRIP))
-        padded = strips.transpose(1, 2).flatten(2) * decays[row, :, None, None]
+        padded = strips.transpose(1, 2).flatten(2) * decays[row, :, :, None]
         matrices, update = padded[..., : op.value_dim], values[row]
         if op.delta_rule:
             update = update - torch.einsum("hk,hkv->hv", keys[row], matrices)
@@ -52,7 +72,7 @@ def run_scan(op: ops.Scan, rows: int) -> None:
 
 
 def _rows_with_state(
-    op: ops.Convolve | ops.Scan, rows: int, floats_each: int
+    op: ops.Compress | ops.Convolve | ops.Scan, rows: int, floats_each: int
 ) -> Iterator[tuple[int, torch.Tensor]]:
     """Yields each row with the state before it, as [share][float], for the caller to update."""
     batch, (offset, per_share) = op.batch, op.state

@@ -291,6 +291,7 @@ class KvLayout(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     BY_TOKEN_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
+    VALUE_DIM_FIELD_NUMBER: _builtins.int
     layers: _builtins.int
     heads: _builtins.int
     head_dim: _builtins.int
@@ -301,6 +302,8 @@ class KvLayout(_message.Message):
     """
     by_token: _builtins.bool
     """Keys and values are both [slot][dim] instead, with no pairs."""
+    value_dim: _builtins.int
+    """The dims of a value. Zero stands for head_dim, which is that of a key."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
         """The model's layers are divided into these groups, each with blocks of `layers` layers.
@@ -317,10 +320,11 @@ class KvLayout(_message.Message):
         dtype: _builtins.str = ...,
         by_token: _builtins.bool = ...,
         groups: _abc.Iterable[Global___CacheGroup] | None = ...,
+        value_dim: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "by_token", b"by_token", "dtype", b"dtype", "groups", b"groups", "head_dim", b"head_dim", "heads", b"heads", "layers", b"layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "by_token", b"by_token", "dtype", b"dtype", "groups", b"groups", "head_dim", b"head_dim", "heads", b"heads", "layers", b"layers", "value_dim", b"value_dim"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

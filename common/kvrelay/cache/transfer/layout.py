@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from kvrelay.cache.specs import CacheSpec
 from kvrelay.cache.transfer.pull import TransferError
@@ -22,6 +23,7 @@ def describe_layout(layout: KvLayout, groups: Sequence[kv_pb2.CacheGroup]) -> kv
         dtype=DTYPE_NAMES[layout.dtype],
         by_token=layout.by_token,
         groups=groups,
+        value_dim=0 if layout.value_dim == layout.head_dim else layout.value_dim,
     )
 
 
@@ -34,10 +36,16 @@ def convertible_layout(
         raise TransferError(f"the source's slices have {heads[:64]} of {theirs.heads} heads")
     shape = (ours.layers, ours.heads, ours.head_dim)
     same_shape = (theirs.layers, theirs.heads, theirs.head_dim) == shape
+    same_shape &= (theirs.value_dim or theirs.head_dim) == ours.value_dim
     same_shape &= list(theirs.groups) == list(groups)
     if same_shape and 0 < theirs.block_size <= MAX_BLOCK_SIZE and theirs.dtype in KV_DTYPES:
         with suppress(ValueError):  # A quantized dtype does not suit every head_dim.
-            layout = KvLayout(*shape, theirs.block_size, KV_DTYPES[theirs.dtype], theirs.by_token)
+            layout = replace(
+                ours,
+                block_size=theirs.block_size,
+                dtype=KV_DTYPES[theirs.dtype],
+                by_token=theirs.by_token,
+            )
             if layout.block_bytes <= MAX_BLOCK_BYTES:
                 return layout
     raise TransferError(f"cannot convert KV of {' '.join(str(theirs).split())} into {ours}")

@@ -5,8 +5,11 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum dtype { F32, F16, BF16, /* The rest are for quantized weights only. */ INT8, INT4, FP8 };
-enum activation { NO_ACTIVATION, SILU, GELU, SIGMOID, SQUARED_RELU };
+/* From INT8 on, they are for quantized weights only. */
+enum dtype { F32, F16, BF16, INT8, INT4, FP8, MXFP4, NVFP4 };
+enum scoring { BY_SOFTMAX, BY_SIGMOID, BY_ROOT_SOFTPLUS };
+enum sight { SLIDING, CHUNKED, BLOCK, WHOLE_BLOCK };
+enum activation { NO_ACTIVATION, SILU, GELU, SIGMOID, SQUARED_RELU, QUICK_GELU };
 
 /* The rows of one step. A sequence's rows are adjacent, in order, and share a slot. */
 struct batch {
@@ -28,6 +31,7 @@ struct matrix {
     const int32_t *order; /* NULL, or the input that each k stands for (GPTQ's act-order). */
     int64_t dtype, experts, panels /* Of one expert. */, inputs, outputs, gated;
     int64_t run, runs, has_zeros;
+    const float *factors; /* NULL, or one more scale for each column, padded like them. */
 };
 
 struct norm {
@@ -59,11 +63,16 @@ struct code {
     struct section sections[2];
 };
 
-/* One layer of the pool. Within a block, each head holds its keys as [dim / pair][slot][pair],
- * then its values as [slot / pair][dim][pair]. */
+/* One layer of the model in the pool. Its heads are cut into pieces, as CacheLayer in ../../ops.py
+ * describes. A piece holds its keys as [dim / pair][slot][pair], then its values as
+ * [slot / pair][dim][pair]. */
+enum { MOST_PIECES = 8, MOST_STREAMS = 8 };
+
 struct kv_layer {
     char *data;
-    int64_t dtype, block_bytes, block_size, slots, heads, head_dim;
+    int64_t dtype, block_bytes, block_size, slots, heads;
+    int64_t head_dim, value_dim; /* Of one piece. */
+    int64_t pieces, span, layer_bytes, rate, lane;
     const int32_t *tables; /* The block table of the layer's group, for the sequence in slot 0. */
     int64_t table_stride;
     const struct code *codes[2]; /* For quantized keys and values, or NULL. With them, dtype is BF16

@@ -1,16 +1,15 @@
 /* Paged causal attention, with one routine for prefill and decode.
  * Order of summation: positions are split into segments at fixed multiples of 256. Within a
- * segment, a score is a sequential sum over the head's dims (tile.h), the softmax subtracts the
- * segment's maximum and sums in 16 lanes, and an output is a sequential sum over positions, in
- * which masked ones have weight zero. The segments' partial results are then merged first to last,
- * as in flash decoding, and a fully masked one changes nothing. So a row's bits do not depend on
- * its batch, the block size, or which thread took which segment. */
+ * segment, scores are as scores.h says, the softmax subtracts the segment's maximum and sums in 16
+ * lanes, and an output is a sequential sum over positions, in which masked ones have weight zero.
+ * The segments' partial results are then merged first to last, as in flash decoding, and a fully
+ * masked one changes nothing. So a row's bits do not depend on its batch, the block size, or which
+ * thread took which segment. Sparse attention does the same over its list of selected positions. */
 #pragma once
 
-enum {
-    QUERIES_PER_ITEM = 24, /* Tokens times query heads in one work item. They share each KV read. */
-    SCORE_STRIDE = SEGMENT + GROUP,
-};
+/* Tokens times query heads in one work item. They share each KV read and, in latent attention, the
+ * cost of transposing it. */
+enum { QUERIES_PER_ITEM = 24, LATENT_QUERIES_PER_ITEM = 48 };
 
 #define NO_SCORE -1e30f /* Finite, so that a segment with no visible key weighs zero. */
 
@@ -23,57 +22,64 @@ struct softmax_state {
 struct attend_job {
     const struct attend *op;
     const struct scratch *per_thread;
-    int64_t group, tokens_per_item, padded_dims;
-    int64_t width;    /* The dims, padded to whole panels. */
-    int64_t segments; /* If each segment is a work item: how many the longest row has. */
+    const float *queries, *latent_queries; /* The op's own, or else rotated copies. */
+    int64_t stride, group, tokens_per_item;
+    int64_t piece_floats; /* A piece of a value in a state, padded to whole panels. */
+    int64_t segments;     /* If each segment is a work item: how many the longest row has. */
     struct softmax_state *parts;
-    bool rotated; /* The KV is stored rotated, as TurboQuant does. */
 };
 
 /* Consecutive tokens of one sequence, against one KV head. */
-struct queries {
-    int64_t first_row, tokens, head;
-    int count;
-    const int32_t *table;
-    int64_t position;
-    float *left, *partial, *scores; /* These five point into the thread's scratch memory. */
-    char *gathered, *unpacked;
+struct attend_item {
+    struct queries q;
+    struct visible visible;
+    int64_t head, first_row;
+    float *raw_scores;
+    struct softmax_state *states; /* Room for two for each query. */
 };
 
-INLINE int64_t state_floats(const struct attend_job *job) { return GROUP + job->width; }
+INLINE int64_t state_floats(const struct attend_job *job) {
+    return GROUP + job->op->layer.pieces * job->piece_floats;
+}
 INLINE struct softmax_state *state_at(const struct attend_job *job, struct softmax_state *first,
                                       int64_t index) {
     return (struct softmax_state *)((float *)first + index * state_floats(job));
 }
 
-INLINE void score_keys(int dtype, const struct attend_job *job, const struct queries *q,
-                       const struct segment *segment, struct lookahead ahead) {
-    const int64_t pair = pair_of(dtype);
-    for (int64_t at = 0; at < segment->length; at += PANEL) {
-        struct slab slab = {.steps = job->op->layer.head_dim / pair};
-        for (int g = 0; g < PANEL_GROUPS; g++) slab.group[g] = segment->keys[at / GROUP + g];
-        struct panel panel = {&slab, 1, segment->slots * pair * element_bytes(dtype),
-                              smaller_of(PANEL, segment->length - at), &ahead};
-        struct rows rows = {(char *)q->left, q->scores + at, 4 * job->width, SCORE_STRIDE};
-        multiply(dtype, rows, q->count, panel);
-        ahead.turn += PANEL_GROUPS * slab.steps;
+/* The position of the first (-1) or last (1) of the step's rows in a row's sequence. */
+INLINE int64_t end_of_block(const struct batch *batch, int64_t row, int direction) {
+    while (same_sequence(batch, row, row + direction)) row += direction;
+    return batch->positions[row];
+}
+
+INLINE struct visible visible_to(const struct attend *op, int64_t row) {
+    const int64_t position = op->batch.positions[row], window = op->window;
+    struct visible found = {table_of(&op->layer, &op->batch, row), NULL, 0, position + 1};
+    if (op->selected) {
+        const float *list = op->selected + row * op->list_width;
+        found.end = list[0];
+        if (found.end <= position || op->layer.rate > 1) found.selected = list + 1; /* Not all. */
     }
+    if (op->sight == WHOLE_BLOCK) found.end = end_of_block(&op->batch, row, 1) + 1;
+    const int64_t from = op->sight >= BLOCK ? end_of_block(&op->batch, row, -1) : position;
+    if (window && from >= window)
+        found.oldest = op->sight == CHUNKED ? from - from % window : from - window + 1;
+    return found;
 }
 
 /* Replaces a row's scores with unnormalized softmax weights, in the form that the product with the
- * values takes. value_scales is NULL unless the KV is quantized. */
-INLINE void softmax(int dtype, const struct attend *op, float *scores, int64_t visible,
-                    int64_t length, bool skips_first, const float *value_scales,
-                    struct softmax_state *state) {
+ * values takes. It sees those from `first` to `end`. value_scales is NULL unless they are
+ * quantized.
+ */
+INLINE void softmax(int dtype, const struct attend *op, float *scores, int64_t first, int64_t end,
+                    int64_t length, const float *value_scales, struct softmax_state *state) {
     const float scale = op->scale, cap = op->cap / scale;
     length = round_up(length, GROUP);
     for (int64_t i = 0; cap && i < length; i += LANES)
         store(scores + i, soft_cap(load(scores + i), cap));
-    const int64_t before_window = op->window ? smaller_of(visible - op->window, length) : 0;
-    for (int64_t i = 0; i < before_window; i++) scores[i] = -INFINITY;
-    if (skips_first) scores[0] = -INFINITY;
-    for (int64_t i = visible; i < length; i++) scores[i] = -INFINITY;
-    const float top = before_window == length ? NO_SCORE : largest(scores, length);
+    for (int64_t i = 0; i < smaller_of(first, length); i++) scores[i] = -INFINITY;
+    for (int64_t i = end; i < length; i++) scores[i] = -INFINITY;
+    const float top = first >= length ? NO_SCORE : largest(scores, length);
     struct lanes sums = {0};
     for (int64_t i = 0; i < length; i += GROUP)
         UNROLLED (v, GROUP_VECS) {
@@ -88,12 +94,23 @@ INLINE void softmax(int dtype, const struct attend *op, float *scores, int64_t v
     state->total = sum_lanes(sums);
 }
 
+INLINE void softmax_all(int dtype, const struct attend_job *job, const struct attend_item *item,
+                        int64_t start, int64_t length, const float *value_scales,
+                        struct softmax_state *states) {
+    for (int64_t i = 0, row = item->first_row; i < item->q.count; row++) {
+        const struct visible own = visible_to(job->op, row);
+        const int64_t oldest = own.oldest ? own.oldest : job->op->skips_first;
+        for (const int64_t end = i + job->group; i < end; i++)
+            softmax(dtype, job->op, item->q.scores + i * SCORE_STRIDE, oldest - start,
+                    own.end - start, length, value_scales, state_at(job, states, i));
+    }
+}
+
 /* Multiplies the weights by the values, starting at the window's edge. Earlier values would only
- * add zeros, but may be NaN. */
-INLINE void weigh_values(int dtype, const struct attend_job *job, const struct queries *q,
-                         const struct segment *segment, struct lookahead ahead,
-                         struct softmax_state *states) {
-    const int64_t pair = pair_of(dtype), dims = job->padded_dims;
+ * add zeros, but may be NaN. Each query's sums are `stride` floats after the last one's. */
+INLINE void weigh_values(int dtype, const struct queries *q, const struct segment *segment,
+                         struct lookahead ahead, float *sums, int64_t stride) {
+    const int64_t pair = pair_of(dtype), dims = padded_dims(q->kv, true);
     const int64_t column_bytes = pair * element_bytes(dtype), step_bytes = dims * column_bytes;
     const char *starts[SEGMENT_GROUPS + 1];
     struct slab slabs[SEGMENT_GROUPS + 1];
@@ -117,118 +134,129 @@ INLINE void weigh_values(int dtype, const struct attend_job *job, const struct q
                 const int64_t offset = smaller_of(dim + g * GROUP, dims - GROUP) * column_bytes;
                 slabs[s].group[g] = starts[s] + offset;
             }
-        struct rows rows = {weights, states->values + dim, 4 * SCORE_STRIDE, state_floats(job)};
-        multiply(dtype, rows, q->count, panel);
+        multiply(dtype, (struct rows){weights, sums + dim, 4 * SCORE_STRIDE, stride}, q->count,
+                 panel);
         ahead.turn += PANEL_GROUPS * SEGMENT / pair;
     }
 }
 
-INLINE void softmax_all(int dtype, const struct attend_job *job, const struct queries *q,
-                        int64_t start, int64_t length, const float *value_scales,
-                        struct softmax_state *states) {
-    for (uint32_t i = 0; i < q->count; i++)
-        softmax(dtype, job->op, q->scores + i * SCORE_STRIDE,
-                q->position + i / (uint32_t)job->group + 1 - start, length,
-                job->op->skips_first && !start, value_scales, state_at(job, states, i));
-}
-
-#include "attention_quantized.h"
-
-INLINE int64_t oldest_visible(const struct attend *op, int64_t position) {
-    return op->window && position >= op->window ? position - op->window + 1 : 0;
-}
-
 /* Writes each query's softmax state for one segment. */
-INLINE void attend_segment_as(int dtype, const struct attend_job *job, const struct queries *q,
-                              int64_t start, struct softmax_state *states) {
-    const struct kv_layer *kv = &job->op->layer;
-    const int64_t end = q->position + q->tokens;
-    struct segment segment;
-    find_segment(kv, q->table, q->head, start, end, &segment);
-    const int64_t oldest = oldest_visible(job->op, q->position);
-    segment.first = oldest > start ? oldest - start : 0;
-    if (!reads_in_place(kv))
-        gather_segment(dtype, kv, q->table, q->head, start, q->gathered, &segment);
+INLINE void attend_segment_as(int dtype, const struct attend_job *job,
+                              const struct attend_item *item, int64_t start,
+                              struct softmax_state *states) {
+    const struct queries *q = &item->q;
+    const struct kv_layer *kv = q->kv;
+    const bool quantized = dtype == BF16 && kv->codes[0];
+    struct segment segments[MOST_PIECES];
+    struct lookahead ahead[MOST_PIECES][2];
+    find_segments(dtype, kv, &item->visible, item->head, start, q->gathered, segments);
+    for (int64_t i = 0; i < kv->pieces; i++)
+        look_ahead(kv, &item->visible, item->head * kv->pieces + i, start, ahead[i]);
+    score_segment(dtype, q, segments, ahead);
 
-    /* Half of the next segment is prefetched with the keys, and half with the values. */
-    const char *next[SEGMENT_GROUPS];
-    if (start + SEGMENT < end) find_pieces(kv, q->table, q->head, start + SEGMENT, end, next);
-    else find_pieces(kv, q->table, (q->head + 1) % kv->heads, 0, end, next);
-    const uint32_t stride =
-        (uint32_t)(GROUP * pair_of(dtype) * token_bytes(kv)) / (uint32_t)(2 * kv->head_dim);
-    struct lookahead ahead[2] = {{.stride = stride}, {.stride = stride}};
-    for (int g = 0; g < SEGMENT_GROUPS; g++) ahead[g / STREAMS].stream[g % STREAMS] = next[g];
-
-    if (dtype == BF16 && kv->codes[0])
-        return attend_quantized(job, q, start, &segment, ahead, states);
-    score_keys(dtype, job, q, &segment, ahead[0]);
-    softmax_all(dtype, job, q, start, segment.length, NULL, states);
-    weigh_values(dtype, job, q, &segment, ahead[1], states);
+    /* The weights include the scales of quantized values, so each piece of those has its own. */
+    const int64_t length = segments->length, score_bytes = 4 * q->count * SCORE_STRIDE;
+    if (!quantized) softmax_all(dtype, job, item, start, length, NULL, states);
+    else if (kv->pieces > 1) memcpy(item->raw_scores, q->scores, score_bytes);
+    for (int64_t i = 0; i < kv->pieces; i++) {
+        float *sums = states->values + i * job->piece_floats, scales[SEGMENT];
+        if (quantized) {
+            if (i) memcpy(q->scores, item->raw_scores, score_bytes);
+            load_value_scales(kv, segments + i, scales);
+            softmax_all(BF16, job, item, start, length, scales, states);
+            weigh_quantized_values(q, segments + i, ahead[i][1], sums, state_floats(job));
+        } else {
+            weigh_values(dtype, q, segments + i, ahead[i][1], sums, state_floats(job));
+        }
+    }
 }
 
-KERNEL void attend_segment(const struct attend_job *job, const struct queries *q, int64_t start,
-                           struct softmax_state *states) {
-    WITH_DTYPE(attend_segment_as, job->op->layer.dtype, job, q, start, states);
+KERNEL void attend_segment(const struct attend_job *job, const struct attend_item *item,
+                           int64_t start, struct softmax_state *states) {
+    WITH_DTYPE(attend_segment_as, job->op->layer.dtype, job, item, start, states);
 }
 
 /* Rescales each pair of states to their common maximum, and adds the later to the earlier. */
 INLINE void merge(const struct attend_job *job, struct softmax_state *earlier,
                   struct softmax_state *later, int count) {
+    const struct kv_layer *kv = &job->op->layer;
+    const int64_t end = kv->pieces * job->piece_floats, dims = padded_dims(kv, true);
     for (int i = 0; i < count; i++) {
         struct softmax_state *a = state_at(job, earlier, i), *b = state_at(job, later, i);
         const float top = a->top > b->top ? a->top : b->top;
         const vec factors = exp_negative(((vec){a->top, b->top} - top) * job->op->scale);
-        for (int64_t k = 0; k < job->padded_dims; k += LANES)
-            store(a->values + k,
-                  load(a->values + k) * factors[0] + load(b->values + k) * factors[1]);
+        for (int64_t first = 0; first < end; first += job->piece_floats)
+            for (int64_t k = first; k < first + dims; k += LANES)
+                store(a->values + k,
+                      load(a->values + k) * factors[0] + load(b->values + k) * factors[1]);
         a->total = a->total * factors[0] + b->total * factors[1];
         a->top = top;
     }
 }
 
-INLINE void write_outputs(const struct attend_job *job, int64_t first_row, int64_t head,
+/* What a state's sums are divided by. A sink adds to the total, and to nothing else. */
+INLINE float total_with_sink(const struct attend *op, const struct softmax_state *state,
+                             int64_t head) {
+    if (!op->sinks) return state->total;
+    const float above = op->sinks[head] - state->top * op->scale;
+    return state->total + exp_of(above < 50 ? above : 50); /* Finite, and nothing else counts. */
+}
+
+INLINE void write_outputs(const struct attend_job *job, int64_t first_row, int64_t kv_head,
                           struct softmax_state *states, int count) {
-    const int64_t dims = job->op->layer.head_dim, group = job->group;
+    const struct attend *op = job->op;
+    const int64_t dims = op->layer.value_dim, pieces = op->layer.pieces, group = job->group;
     for (int i = 0; i < count; i++) {
         const struct softmax_state *state = state_at(job, states, i);
-        const int64_t row = first_row + i / group;
-        float *out = job->op->out + (row * job->op->query_heads + head * group + i % group) * dims;
-        for (int64_t k = 0; k < dims; k += LANES)
-            store_some(out + k, load(state->values + k) / state->total, dims - k);
+        const int64_t row = first_row + i / group, head = kv_head * group + i % group;
+        const int64_t query = row * op->query_heads + head;
+        float *out = op->out + query * pieces * dims;
+        if (op->selected && !op->selected[row * op->list_width]) {
+            memset(out, 0, pieces * dims * sizeof *out);
+            if (op->log_totals) op->log_totals[query] = NO_SCORE;
+            continue;
+        }
+        const float total = total_with_sink(op, state, head);
+        if (op->log_totals) op->log_totals[query] = state->top * op->scale + natural_log(total);
+        for (int64_t piece = 0; piece < pieces; piece++, out += dims)
+            for (int64_t k = 0; k < dims; k += LANES)
+                store_some(out + k, load(state->values + piece * job->piece_floats + k) / total,
+                           dims - k);
     }
 }
 
-INLINE struct queries load_queries(const struct attend_job *job, int64_t first_row, int64_t tokens,
-                                   int64_t head, int thread) {
+INLINE struct queries queries_for(const struct attend_job *job, int64_t tokens) {
+    const struct kv_layer *kv = &job->op->layer;
+    return (struct queries){kv, tokens * job->group, kv->pieces * kv->head_dim,
+                            job->op->latent_queries ? kv->pieces * kv->value_dim : 0};
+}
+
+INLINE struct attend_item load_item(const struct attend_job *job, int64_t first_row, int64_t tokens,
+                                    int64_t kv_head, int thread) {
     const struct attend *op = job->op;
-    const int64_t dims = op->layer.head_dim, group = job->group;
-    struct queries q = {first_row,
-                        tokens,
-                        head,
-                        tokens * group,
-                        table_of(&op->layer, &op->batch, first_row),
-                        op->batch.positions[first_row],
-                        .gathered = job->per_thread[thread].data};
-    /* Gathered BF16 and quantized KV fill only the first half of their room. */
-    q.unpacked = q.gathered + 4 * SEGMENT * job->width;
-    q.left = (float *)q.gathered + 2 * SEGMENT * job->width;
-    q.partial = q.left + q.count * job->width;
-    q.scores = q.partial + q.count * PANEL;
-    const int64_t row_heads = op->query_heads + (job->rotated ? 0 : 2 * op->layer.heads);
-    for (int i = 0; i < q.count; i++) {
-        const int64_t heads_before = (first_row + i / group) * row_heads + head * group + i % group;
-        const float *query = (job->rotated ? op->out : op->qkv) + heads_before * dims;
-        for (int64_t k = 0; k < dims; k += LANES)
-            store_left(op->layer.dtype, (char *)(q.left + i * job->width), k,
-                       load_some(query + k, dims - k));
+    const int64_t group = job->group;
+    struct attend_item item = {queries_for(job, tokens), visible_to(op, first_row), kv_head,
+                               first_row};
+    item.visible.end = visible_to(op, first_row + tokens - 1).end;
+    const struct queries *q = &item.q;
+    float *room = (float *)job->per_thread[thread].data;
+    item.raw_scores = room + place_queries(&item.q, room);
+    item.states = (struct softmax_state *)(item.raw_scores + q->count * SCORE_STRIDE);
+    for (int i = 0; i < q->count; i++) {
+        const int64_t row = first_row + i / group, head = kv_head * group + i % group;
+        const float factor = op->query_scales ? op->query_scales[op->batch.positions[row]] : 1;
+        load_query(q, i, 0, job->queries + row * job->stride + head * q->key_dims, q->key_dims,
+                   factor);
+        if (q->latent_dims)
+            load_query(q, i, q->key_dims,
+                       job->latent_queries + (row * op->query_heads + head) * q->latent_dims,
+                       q->latent_dims, factor);
     }
-    return q;
+    return item;
 }
 
-/* Where the first segment that a position sees starts. */
-INLINE int64_t first_start(const struct attend *op, int64_t position) {
-    return oldest_visible(op, position) / SEGMENT * SEGMENT;
-}
+/* Where the first segment with a visible entry starts. */
+INLINE int64_t first_start(struct visible visible) { return visible.oldest / SEGMENT * SEGMENT; }
 
 INLINE bool starts_item(const struct attend_job *job, int64_t row) {
     const struct batch *batch = &job->op->batch;
@@ -238,76 +266,108 @@ INLINE bool starts_item(const struct attend_job *job, int64_t row) {
 
 /* There is a work item for each row and KV head. The first row of a run of tokens computes the
  * whole run, and the other rows return at once. */
-KERNEL void attend_run(const void *context, int64_t item, int thread) {
+KERNEL void attend_run(const void *context, int64_t index, int thread) {
     const struct attend_job *job = context;
     const int64_t rows = *job->op->batch.rows, heads = job->op->layer.heads;
     /* A prompt's rows go head by head, so that one head's KV stays in the cache. */
     const bool by_head = has_long_runs(&job->op->batch);
-    const int64_t row = by_head ? item % rows : item / heads,
-                  head = by_head ? item / rows : item % heads;
+    const int64_t row = by_head ? index % rows : index / heads,
+                  head = by_head ? index / rows : index % heads;
     if (!starts_item(job, row)) return;
     int64_t tokens = 1;
     while (row + tokens < rows && !starts_item(job, row + tokens)) tokens++;
 
-    const struct queries q = load_queries(job, row, tokens, head, thread);
-    struct softmax_state *states = (struct softmax_state *)(q.scores + q.count * SCORE_STRIDE),
-                         *part = state_at(job, states, q.count);
-    const int64_t first = first_start(job->op, q.position);
-    for (int64_t start = first; start <= q.position; start += SEGMENT) {
-        attend_segment(job, &q, start, start > first ? part : states);
-        if (start > first) merge(job, states, part, q.count);
+    const struct attend_item item = load_item(job, row, tokens, head, thread);
+    struct softmax_state *part = state_at(job, item.states, item.q.count);
+    const int64_t first = first_start(item.visible);
+    for (int64_t start = first; start < item.visible.end; start += SEGMENT) {
+        attend_segment(job, &item, start, start > first ? part : item.states);
+        if (start > first) merge(job, item.states, part, item.q.count);
     }
-    write_outputs(job, row, head, states, q.count);
+    write_outputs(job, row, head, item.states, item.q.count);
 }
 
 /* When there are too few rows and heads to occupy the threads, each segment is a work item. */
-KERNEL void attend_part(const void *context, int64_t item, int thread) {
+KERNEL void attend_part(const void *context, int64_t index, int thread) {
     const struct attend_job *job = context;
-    const int64_t heads = job->op->layer.heads, row = item / job->segments / heads;
-    const int64_t position = job->op->batch.positions[row];
-    const int64_t start = first_start(job->op, position) + item % job->segments * SEGMENT;
-    if (start > position) return;
-    const struct queries q = load_queries(job, row, 1, item / job->segments % heads, thread);
-    attend_segment(job, &q, start, state_at(job, job->parts, item * job->group));
+    const int64_t heads = job->op->layer.heads, row = index / job->segments / heads;
+    const struct visible visible = visible_to(job->op, row);
+    const int64_t start = first_start(visible) + index % job->segments * SEGMENT;
+    if (start >= visible.end) return;
+    const struct attend_item item = load_item(job, row, 1, index / job->segments % heads, thread);
+    attend_segment(job, &item, start, state_at(job, job->parts, index * job->group));
 }
 
 INLINE int64_t segments_seen(const struct attend *op, int64_t row) {
-    const int64_t position = op->batch.positions[row];
-    return (position - first_start(op, position)) / SEGMENT + 1;
+    const struct visible visible = visible_to(op, row);
+    return divide_up(visible.end - first_start(visible), SEGMENT);
 }
 
-KERNEL void merge_parts(const void *context, int64_t item, int thread) {
+KERNEL void merge_parts(const void *context, int64_t index, int thread) {
     const struct attend_job *job = context;
-    const int64_t heads = job->op->layer.heads, row = item / heads;
-    struct softmax_state *states = state_at(job, job->parts, item * job->segments * job->group);
+    const int64_t heads = job->op->layer.heads, row = index / heads;
+    struct softmax_state *states = state_at(job, job->parts, index * job->segments * job->group);
     for (int64_t segment = 1; segment < segments_seen(job->op, row); segment++)
         merge(job, states, state_at(job, states, segment * job->group), job->group);
-    write_outputs(job, row, item % heads, states, job->group);
+    write_outputs(job, row, index % heads, states, job->group);
+}
+
+/* Rotates the queries into `room`, and the latent ones into `out`, where a work item reads its own
+ * before it overwrites them. */
+INLINE void rotate_queries(struct runtime *runtime, struct attend_job *job, float *room) {
+    const struct attend *op = job->op;
+    const struct kv_layer *kv = &op->layer;
+    const int64_t count = op->query_heads * kv->pieces;
+    const struct rotation_job of_keys = {kv->codes[0]->rotation, op->queries, room,
+                                         kv->head_dim,           count,       op->stride};
+    const struct rotation_job of_values = {
+        kv->codes[1]->rotation, op->latent_queries, op->out, kv->value_dim, count,
+        count * kv->value_dim};
+    parallel_for(runtime->pool, rotate_pieces, &of_keys, *op->batch.rows);
+    if (op->latent_queries) parallel_for(runtime->pool, rotate_pieces, &of_values, *op->batch.rows);
+    job->queries = room, job->stride = count * kv->head_dim, job->latent_queries = op->out;
+}
+
+INLINE void rotate_outputs(struct runtime *runtime, const struct attend *op) {
+    const struct kv_layer *kv = &op->layer;
+    const int64_t count = op->query_heads * kv->pieces;
+    const struct rotation_job back = {
+        kv->codes[1]->inverse_rotation, op->out, op->out, kv->value_dim, count,
+        count * kv->value_dim};
+    parallel_for(runtime->pool, rotate_pieces, &back, *op->batch.rows);
 }
 
 KERNEL bool run_attend(struct runtime *runtime, const void *arguments) {
     const struct attend *op = arguments;
-    const int64_t rows = *op->batch.rows, heads = op->layer.heads;
+    const struct kv_layer *kv = &op->layer;
+    const int64_t rows = *op->batch.rows, heads = kv->heads;
     struct attend_job job = {op,
                              runtime->per_thread,
+                             op->queries,
+                             op->latent_queries,
+                             op->stride,
                              .group = op->query_heads / heads,
                              .tokens_per_item = 1,
-                             .padded_dims = round_up(op->layer.head_dim, GROUP),
-                             .width = round_up(op->layer.head_dim, PANEL)};
+                             .piece_floats = round_up(kv->value_dim, PANEL)};
     /* A power of two, so that no run of tokens straddles two segments. */
-    while (job.tokens_per_item * job.group < QUERIES_PER_ITEM) job.tokens_per_item *= 2;
+    const int64_t wanted = op->latent_queries ? LATENT_QUERIES_PER_ITEM : QUERIES_PER_ITEM;
+    while (!op->selected && job.tokens_per_item * job.group < wanted) job.tokens_per_item *= 2;
 
     const int64_t few_rows = divide_up(2 * runtime->threads, heads);
-    const int64_t parts = few_rows * op->query_heads * divide_up(op->batch.max_context, SEGMENT);
-    const int64_t per_query = job.width + PANEL + SCORE_STRIDE + 2 * state_floats(&job);
-    const int64_t own = 2 * SEGMENT * job.width + job.tokens_per_item * job.group * per_query;
-    if (!reserve_scratch(runtime, parts * state_floats(&job) * sizeof(float), own * sizeof(float)))
-        return false;
-
     for (int64_t row = 0; rows <= few_rows && row < rows; row++)
         if (segments_seen(op, row) > job.segments) job.segments = segments_seen(op, row);
-    job.rotated = op->layer.codes[0] && op->layer.codes[0]->rotation;
-    if (job.rotated) parallel_for(runtime->pool, rotate_queries, op, rows);
+    const int64_t most_segments =
+        divide_up(op->selected ? op->list_width : op->batch.max_context, SEGMENT);
+    const int64_t parts = few_rows * op->query_heads * most_segments * state_floats(&job);
+    const int64_t rotated =
+        is_rotated(kv) * op->batch.max_rows * op->query_heads * kv->pieces * kv->head_dim;
+    struct queries most = queries_for(&job, job.tokens_per_item);
+    const int64_t own =
+        place_queries(&most, NULL) + most.count * (SCORE_STRIDE + 2 * state_floats(&job));
+    if (!reserve_scratch(runtime, (parts + rotated) * sizeof(float), own * sizeof(float)))
+        return false;
+
+    if (rotated) rotate_queries(runtime, &job, (float *)runtime->shared.data + parts);
     if (job.segments > 1) {
         job.parts = (struct softmax_state *)runtime->shared.data;
         parallel_for(runtime->pool, attend_part, &job, rows * heads * job.segments);
@@ -315,6 +375,23 @@ KERNEL bool run_attend(struct runtime *runtime, const void *arguments) {
     } else {
         parallel_for(runtime->pool, attend_run, &job, rows * heads);
     }
-    if (job.rotated) parallel_for(runtime->pool, rotate_outputs, op, rows);
+    if (rotated) rotate_outputs(runtime, op);
+    return true;
+}
+
+KERNEL void merge_attended_row(const void *context, int64_t row, int thread) {
+    const struct merge_attended *op = context;
+    const int64_t dims = op->width / op->heads;
+    for (int64_t head = row * op->heads; head < (row + 1) * op->heads; head++) {
+        const float above = op->x_log_totals[head] - op->out_log_totals[head];
+        const float of_x = sigmoid(above), of_out = sigmoid(-above);
+        for (int64_t k = head * dims; k < (head + 1) * dims; k++)
+            op->out[k] = op->out[k] * of_out + op->x[k] * of_x;
+    }
+}
+
+KERNEL bool run_merge_attended(struct runtime *runtime, const void *arguments) {
+    const struct merge_attended *op = arguments;
+    parallel_for(runtime->pool, merge_attended_row, op, *op->batch.rows);
     return true;
 }

@@ -26,6 +26,9 @@ INLINE shorts look_up(const uint16_t levels[32], shorts codes, int bits) {
     return bits == 5 ? found | codes >> 4 << 15 : found;
 }
 
+#define look_up_bytes(table, indices) \
+    (shorts) _mm256_shuffle_epi8((__m256i)load(table), (__m256i)(indices))
+
 /* In assembly, for the same reason as fused_exact in tile.h. */
 INLINE ivec dot_shorts(ivec a, ivec b, ivec sum) {
     ivec products;

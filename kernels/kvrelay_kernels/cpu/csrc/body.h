@@ -10,16 +10,23 @@
 #include "quantized_kv.h"
 #include "experts.h"
 #include "norm.h"
+#include "streams.h"
 
 #include "kv.h"
 #include "matmul.h"
 #include "rows.h"
 #include "segment.h"
 
+#include "scores.h"
+
+#include "attention_quantized.h"
+
 #include "attention.h"
+#include "indexer.h"
 #include "checksum.h"
 #include "state.h"
 
+#include "compress.h"
 #include "convolve.h"
 #include "scan.h"
 

@@ -19,7 +19,7 @@ struct matmul_job {
 };
 
 INLINE int64_t matrix_steps(const struct matrix *m) {
-    if (is_quantized(m->dtype)) return m->runs * (1 + (m->dtype == INT4 ? m->run / 8 : m->run / 4));
+    if (is_quantized(m->dtype)) return m->runs * (1 + m->run / terms_in_step(m->dtype));
     return divide_up(m->inputs, pair_of(m->dtype));
 }
 INLINE int64_t matrix_step_bytes(const struct matrix *m) {
@@ -50,8 +50,9 @@ KERNEL void prepare_row(const void *context, int64_t row, int thread) {
         x = ordered;
     }
     char *left = job->left + row * job->left_stride;
+    const float weight = op->weighs_inputs ? op->routes.weights[assignment_of(op, row)] : 1;
     for (int64_t k = 0; k < depth; k += LANES)
-        store_left(dtype, left, k, load_some(x + k, depth - k));
+        store_left(dtype, left, k, load_some(x + k, depth - k) * weight);
     if (is_quantized(dtype)) job->units[row] = quantize_input(&op->weights, left);
 }
 
@@ -59,14 +60,21 @@ KERNEL void prepare_row(const void *context, int64_t row, int thread) {
 INLINE int64_t panel_outputs(const struct matrix *m) { return m->gated ? PANEL / 2 : PANEL; }
 
 INLINE void finish_row(const struct matmul_job *job, float *sums, int64_t row, int64_t index,
-                       const float *bias) {
+                       int64_t first_column) {
     const struct matmul *op = job->op;
     const struct matrix *weights = &op->weights;
     if (is_quantized(weights->dtype))
         UNROLLED (v, PANEL / LANES)
             store(sums + v * LANES, load(sums + v * LANES) * job->units[row]);
-    if (bias)
-        for (int c = 0; c < PANEL; c++) sums[c] += bias[c];
+    if (weights->factors)
+        for (int c = 0; c < PANEL; c++) sums[c] *= weights->factors[first_column + c];
+    if (weights->bias)
+        for (int c = 0; c < PANEL; c++) sums[c] += weights->bias[first_column + c];
+    for (int c = 0; op->limit && weights->gated && c < PANEL / 2; c += LANES) {
+        const vec up = at_most(-at_most(-load(sums + PANEL / 2 + c), op->limit), op->limit);
+        store(sums + c, at_most(load(sums + c), op->limit));
+        store(sums + PANEL / 2 + c, up + op->up_offset);
+    }
     const int64_t width = panel_outputs(weights), activation = op->activation;
     const int64_t count = smaller_of(width, weights->outputs - index * width);
     const bool gated = weights->gated, accumulate = op->accumulate, multiplies = op->multiply;
@@ -105,7 +113,6 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
      * prefetched first. */
     _Alignas(64) float sums[TILE_ROWS][PANEL];
     const int64_t width = panel_outputs(weights);
-    const float *bias = weights->bias ? weights->bias + among_all * PANEL : NULL;
     for (int64_t row = block.first, height; row < block.end; row += height) {
         height = next_height(block.end - row);
         for (int64_t i = row; i < row + height; i++)
@@ -113,7 +120,8 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
                 __builtin_prefetch(op->out + assignment_of(op, i) * weights->outputs + c, 1);
         struct rows rows = {job->left + row * job->left_stride, sums[0], job->left_stride, PANEL};
         multiply(weights->dtype, rows, height, panel);
-        for (int64_t i = 0; i < height; i++) finish_row(job, sums[i], row + i, index, bias);
+        for (int64_t i = 0; i < height; i++)
+            finish_row(job, sums[i], row + i, index, among_all * PANEL);
         if (WIDE) ahead.turn += PANEL_GROUPS * slab.steps;
         else panel.ahead = NULL;
     }

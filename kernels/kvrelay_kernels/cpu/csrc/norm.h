@@ -27,7 +27,7 @@ KERNEL void add_normed_row(const void *context, int64_t row, int thread) {
     const int64_t width = job->op->width;
     float *normed = (float *)job->per_thread[thread].data, *out = job->op->out + row * width;
     normalize(&job->op->norm, job->op->x + row * width, normed, width);
-    for (int64_t k = 0; k < width; k++) out[k] += normed[k];
+    for (int64_t k = 0; k < width; k++) out[k] = (out[k] + normed[k]) * job->op->scale;
 }
 
 KERNEL bool run_add_normed(struct runtime *runtime, const void *arguments) {

@@ -79,8 +79,12 @@ INLINE vec activate(int64_t activation, vec x) {
     if (activation == SIGMOID) return times_sigmoid(splat(1), x);
     if (activation == SQUARED_RELU) return choose(x < splat(0), splat(0), x * x);
     if (activation == GELU) return times_sigmoid(x, x * (x * x * 0.0713548163f + 1.59576912f));
+    if (activation == QUICK_GELU) return times_sigmoid(x, x * 1.702f);
     return activation == SILU ? times_sigmoid(x, x) : x;
 }
+
+/* A NaN stays one. */
+INLINE vec at_most(vec x, float limit) { return choose(x > splat(limit), splat(limit), x); }
 
 /* cap * tanh(x / cap) */
 INLINE vec soft_cap(vec x, float cap) {
@@ -94,6 +98,15 @@ INLINE double natural_log(double x) {
     double mantissa = 2 * frexp(x, &exponent), z = (mantissa - 1) / (mantissa + 1), series = 0;
     for (int k = 25; k > 0; k -= 2) series = series * z * z + 1.0 / k;
     return 2 * z * series + (exponent - 1) * 0.6931471805599453;
+}
+
+INLINE float exp_of(float x) {
+    const float small = exp_negative(splat(-fabsf(x)))[0];
+    return x > 0 ? 1 / small : small;
+}
+
+INLINE float softplus(float x) {
+    return (float)((x > 0 ? x : 0) + natural_log(1.0 + exp_of(-fabsf(x))));
 }
 
 /* Rounds to nearest, ties to even. It takes the bits of a float or of a vector. */

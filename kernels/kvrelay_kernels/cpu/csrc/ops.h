@@ -10,10 +10,18 @@ enum op_kind {
     NORM_GROUPS,
     COPY_COLUMNS,
     ROUTE,
+    ROUTE_TO_ALL,
     COMBINE,
+    READ_STREAMS,
+    WRITE_STREAMS,
+    GATHER_COLUMNS,
+    ROTATE,
     ROPE_STORE,
     ATTEND,
+    MERGE_ATTENDED,
+    SELECT_KEYS,
     CONVOLVE,
+    COMPRESS,
     SCAN,
     OP_KINDS
 };
@@ -26,10 +34,18 @@ enum op_kind {
     run_norm_groups, \
     run_copy_columns, \
     run_route, \
+    run_route_to_all, \
     run_combine, \
+    run_read_streams, \
+    run_write_streams, \
+    run_gather_columns, \
+    run_rotate, \
     run_rope_store, \
     run_attend, \
+    run_merge_attended, \
+    run_select_keys, \
     run_convolve, \
+    run_compress, \
     run_scan
 
 struct embed {
@@ -60,6 +76,9 @@ struct matmul {
     struct routes routes;
     float scale;
     int64_t multiply;
+    float limit;
+    float up_offset;
+    int64_t weighs_inputs;
     int64_t x_rows;
     int64_t out_rows;
 };
@@ -69,6 +88,7 @@ struct add_normed {
     float *x;
     struct norm norm;
     float *out;
+    float scale;
     int64_t width;
 };
 
@@ -100,11 +120,19 @@ struct route {
     struct routes routes;
     int64_t renormalize;
     float scale;
-    int64_t sigmoid;
+    int64_t scoring;
     float *bias;
     int64_t groups;
     int64_t top_groups;
     float epsilon;
+    int64_t best_of_group;
+    float *expert_scales;
+    float *table;
+};
+
+struct route_to_all {
+    struct batch batch;
+    struct routes routes;
 };
 
 struct combine {
@@ -113,7 +141,59 @@ struct combine {
     struct routes routes;
     float *out;
     int64_t accumulate;
+    int64_t weighs;
     int64_t width;
+};
+
+struct read_streams {
+    struct batch batch;
+    float *streams;
+    float *mixes;
+    float *scales;
+    float *bias;
+    float epsilon;
+    float *out;
+    int64_t streams_width;
+    int64_t mixes_width;
+    int64_t width;
+};
+
+struct write_streams {
+    struct batch batch;
+    float *x;
+    float *mixes;
+    float *scales;
+    float *bias;
+    float epsilon;
+    int64_t iterations;
+    float *out;
+    int64_t width;
+    int64_t mixes_width;
+    int64_t streams_width;
+};
+
+struct gather_columns {
+    struct batch batch;
+    float *x;
+    float *sources;
+    float *out;
+    float missing;
+    int64_t width;
+    int64_t out_width;
+};
+
+struct rotate {
+    struct batch batch;
+    float *x;
+    int64_t head_dim;
+    float *rotations;
+    struct norm norm;
+    int64_t first_dim;
+    int64_t interleaved;
+    int64_t inverse;
+    int64_t earlier;
+    int64_t width;
+    int64_t rotated;
 };
 
 struct rope_store {
@@ -123,18 +203,50 @@ struct rope_store {
     float *qkv;
     float *rotations;
     struct norm norms[2];
+    struct norm value_norm;
 };
 
 struct attend {
     struct batch batch;
     struct kv_layer layer;
     int64_t query_heads;
-    float *qkv;
+    float *queries;
     float scale;
     float *out;
     int64_t window;
     float cap;
     int64_t skips_first;
+    int64_t sight;
+    float *sinks;
+    float *query_scales;
+    float *latent_queries;
+    float *selected;
+    float *log_totals;
+    int64_t stride;
+    int64_t list_width;
+};
+
+struct merge_attended {
+    struct batch batch;
+    float *x;
+    float *x_log_totals;
+    float *out;
+    float *out_log_totals;
+    int64_t width;
+    int64_t heads;
+};
+
+struct select_keys {
+    struct batch batch;
+    struct kv_layer layer;
+    int64_t query_heads;
+    float *queries;
+    float *weights;
+    int64_t top_k;
+    float *out;
+    int64_t keeps_first;
+    int64_t whole_groups;
+    int64_t list_width;
 };
 
 struct convolve {
@@ -147,6 +259,18 @@ struct convolve {
     int64_t activation;
     int64_t channels;
     int64_t taps;
+};
+
+struct compress {
+    struct batch batch;
+    struct state_layer state;
+    float *x;
+    float *gates;
+    float *bias;
+    float *out;
+    int64_t width;
+    int64_t rate;
+    int64_t channels;
 };
 
 struct scan {
@@ -168,8 +292,10 @@ struct scan {
     float *skip;
     float least_step;
     float most_step;
+    float least_log_decay;
     int64_t width;
     int64_t gates_width;
     int64_t all_heads;
+    int64_t all_gates;
     int64_t out_width;
 };

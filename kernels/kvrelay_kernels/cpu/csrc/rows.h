@@ -1,4 +1,4 @@
-/* Embed and SelectRows, which only copy rows. */
+/* The ops that only copy rows or columns. */
 #pragma once
 
 /* The table is a packed matrix with a column per token, so tied embeddings need no second copy. */
@@ -53,5 +53,19 @@ KERNEL bool run_select_rows(struct runtime *runtime, const void *arguments) {
     for (int64_t row = 0; row < *op->batch.rows; row++)
         memcpy(op->out + row * op->width, op->x + op->batch.sources[row] * op->width,
                op->width * sizeof(float));
+    return true;
+}
+
+KERNEL void gather_row(const void *context, int64_t row, int thread) {
+    const struct gather_columns *op = context;
+    const float *x = op->x + row * op->width;
+    for (int64_t i = 0; i < op->out_width; i++)
+        op->out[row * op->out_width + i] =
+            op->sources[i] < 0 ? op->missing : x[(int64_t)op->sources[i]];
+}
+
+KERNEL bool run_gather_columns(struct runtime *runtime, const void *arguments) {
+    const struct gather_columns *op = arguments;
+    parallel_for(runtime->pool, gather_row, op, *op->batch.rows);
     return true;
 }

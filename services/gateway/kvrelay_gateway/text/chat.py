@@ -36,6 +36,7 @@ class ChatTemplate:
             message = f"the chat template {error}; --chat-template can replace it"
             raise StartupError(message) from error
         self._tool_format = self._template.tool_format
+        self.own_tool_format = self._template.own_tool_format
         shows_thinking = settings.reasoning_parser == "auto" and END_THINK in self._source
         self._thinks = shows_thinking or settings.reasoning_parser == "think"
         self._parses_thinking = settings.reasoning_parser != "none"

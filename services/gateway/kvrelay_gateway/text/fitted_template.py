@@ -78,7 +78,7 @@ class FittedTemplate:
         """What the template writes for a plain chat."""
         calling = self._probe([_USER, _CALL, _RESULT], _TOOLS)
         shows_tools = "a described tool" in calling
-        own = _tool_format_in(calling) if shows_tools else None
+        own = self.own_tool_format = _tool_format_in(calling) if shows_tools else None
         chosen = own if tool_call_parser == "auto" else tool_call_parser
         self.tool_format = TOOL_FORMATS[chosen or "hermes"]
         self._fits = self._find_fits(_Fit(tools_as_text=not (chosen and shows_tools)))

@@ -8,9 +8,10 @@ from typing import Any
 
 import tokenizers
 
-from kvrelay.loader.checkpoint import VOCABULARY_FILES, Checkpoint, with_infinities
+from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.runtime.errors import StartupError
 from kvrelay.text.token_bytes import TokenBytes
+from kvrelay.text.tokenizer_files import load_tokenizer
 from kvrelay_gateway.text.pieces import encode_in_pieces
 
 
@@ -27,7 +28,7 @@ def keep_torch_out() -> None:
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.loaded = _load(checkpoint)
+        self.loaded = load_tokenizer(checkpoint)
         self.backend: tokenizers.Tokenizer = self.loaded.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -62,28 +63,6 @@ def special_tokens_around(backend: tokenizers.Tokenizer) -> tuple[list[int], lis
     encoding = backend.encode("a")
     own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
     return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
-
-
-def _load(checkpoint: Checkpoint) -> Any:
-    from transformers import AutoConfig, AutoTokenizer
-
-    folder = checkpoint.folder
-    try:
-        config = AutoConfig.for_model(**with_infinities(checkpoint.config))
-    except Exception as error:  # Config classes validate with error types of their own.
-        reason = " ".join(str(error).split())
-        raise checkpoint.invalid(reason) from error
-    try:
-        loaded = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises plain Exceptions.
-        names = ("tokenizer_config.json", *VOCABULARY_FILES)
-        files = " and ".join(name for name in names if (folder / name).exists())
-        raise StartupError(
-            f"cannot load the tokenizer from {files} in {folder}: {error}"
-        ) from error
-    if not hasattr(loaded, "backend_tokenizer"):
-        raise StartupError(f"the tokenizer in {folder} has no tokenizer.json form")
-    return loaded
 
 
 def _eos_ids(checkpoint: Checkpoint, tokenizer_eos: int | None) -> frozenset[int]:

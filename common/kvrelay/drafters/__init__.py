@@ -1,0 +1,1 @@
+"""Drafters that read the model's hidden states, and run on its cache and ranks."""

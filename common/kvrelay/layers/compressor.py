@@ -1,0 +1,78 @@
+"""Compressed caches, which keep one entry for every few tokens.
+
+A block has room for an entry at each position, so layers take turns: each keeps its entry in a lane
+of its own among the last positions of the entry's tokens.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kvrelay.cache.specs import FULL
+from kvrelay.layers.layer import Forward, ModelPart
+from kvrelay.layers.rope import NO_ROPE
+from kvrelay.layers.shape import shape_of
+from kvrelay.layers.weights import FloatTensor
+from kvrelay_kernels.ops import CacheLayer, Compress, CopyColumns, Op, RopeStore, StateLayer
+
+MOST_LANES = 16  # The default block size, which the lanes in use must divide.
+
+
+class _Lanes(ModelPart):
+    cache_spec = FULL
+
+    def __init__(self, pieces: int, room: int) -> None:
+        self.cache_multiples, self.room, self.used = (1, pieces), room, 0
+
+    def take(self) -> int:
+        self.used += 1
+        self.block_multiple = min(n for n in range(self.used, self.room + 1) if not self.room % n)
+        return self.used - 1
+
+
+class Entries(ModelPart):
+    """A layer's place for one vector for each `rate` tokens. It is cached as a value."""
+
+    def __init__(self, lanes: _Lanes, rate: int, dims: int, unused_dims: int) -> None:
+        self.parts, self.rate, self.dims = [lanes], rate, dims
+        self._lane, self._unused_dims = lanes.take(), unused_dims
+
+    def place(self, forward: Forward) -> CacheLayer:
+        return forward.places.kv[self.parts[0]]._replace(rate=self.rate, lane=self._lane)
+
+    def store(self, forward: Forward, x: torch.Tensor) -> Iterator[Op]:
+        """Only the last row of each entry counts."""
+        stored = forward.buffer("entry to store", self._unused_dims + self.dims)
+        table = forward.rotations.table(NO_ROPE, self._unused_dims)
+        yield CopyColumns(forward.batch, x, stored, 0, self.dims, self._unused_dims)
+        yield RopeStore(forward.batch, self.place(forward), 0, stored, table)
+
+
+class EntryPlaces:
+    """Hands out a model's places for entries. The n-th of each kind all get the same lane."""
+
+    def __init__(self, config: Any) -> None:
+        self._shape, self._open = shape_of(config), dict[tuple[str, int], _Lanes]()
+
+    def take(self, kind: str, rate: int, dims: int) -> Entries:
+        if rate < 1:
+            raise ValueError(f"it has one {kind} for every {rate} tokens")
+        pieces, lanes = dims // self._shape.value_dim, self._open.get((kind, rate))
+        if not lanes or lanes.used == lanes.room:
+            lanes = self._open[kind, rate] = _Lanes(pieces, math.gcd(rate, MOST_LANES))
+        return Entries(lanes, rate, dims, pieces * self._shape.head_dim)
+
+
+class Compressor(ModelPart):
+    """Makes the entries, as `Compress` describes. The one that is under way is recurrent state."""
+
+    def __init__(self, bias: str, rate: int, dims: int, *, overlaps: bool = False) -> None:
+        self._dims, self.width = dims, dims * (1 + overlaps)
+        self._bias = FloatTensor(bias, (rate, self.width))
+        self.weights, self.state_floats = [self._bias], 3 * self.width
+
+    def op(self, forward: Forward, x: torch.Tensor, gates: torch.Tensor, out: torch.Tensor) -> Op:
+        state = StateLayer(forward.places.states[self], self._dims)
+        return Compress(forward.batch, state, x, gates, forward.weights.tensors[self._bias], out)

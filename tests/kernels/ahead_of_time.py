@@ -19,6 +19,7 @@ from kvrelay.distributed.rank import Rank
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.loaders import loader_for
+from kvrelay.loader.random import RandomWeights
 from kvrelay.loader.source import KV_DTYPES, WEIGHT_DTYPES
 from kvrelay_kernels.batch import Batch, BlockTables
 from kvrelay_kernels.cuda.backend import CudaKernels
@@ -26,6 +27,7 @@ from kvrelay_kernels.cuda.devices import Gpu
 from kvrelay_kernels.cuda.kv import CudaKvCache
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.memory import HOST
+from kvrelay_kernels.quantized import FP4, Quantized, WeightQuant
 from kvrelay_kernels.sampling import SamplingMetadata, TokenCounts, default_params
 from tests.support.shapes import SHAPES
 
@@ -98,6 +100,19 @@ def queue_every_kernel(gpu, model, weights, kv, head_dim, rows):
     kernels.queue_sample(torch.zeros(1, counts.vocabulary), metadata)
 
 
+def store_experts_in(coding):
+    read = RandomWeights.read
+
+    def in_4_bits(weights, wanted):
+        floats = read(weights, wanted)
+        if ".experts." not in wanted.name or floats.dim() < 2:
+            return floats
+        codes = torch.zeros(floats.shape, dtype=torch.uint8)
+        return Quantized.from_fp4(coding, codes[:, ::2], codes[:, :: FP4[coding]])
+
+    RandomWeights.read = in_4_bits
+
+
 def resources(kernel):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -119,11 +134,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capability", type=int, choices=GPUS)
     parser.add_argument("--model", choices=MODELS, default="llama")
-    parser.add_argument("--weights", choices=WEIGHT_DTYPES, default="bf16")
+    parser.add_argument("--weights", choices=["auto", *WEIGHT_DTYPES], default="bf16")
+    parser.add_argument("--experts", type=WeightQuant, choices=FP4)
     parser.add_argument("--kv", choices=KV_DTYPES, default="bf16")
     parser.add_argument("--head-dim", type=int, help="in place of the model's")
     parser.add_argument("--rows", type=int, default=2048, help="of the largest step")
     options = parser.parse_args()
+    if options.experts:
+        store_experts_in(options.experts)
     compiled = compile_instead_of_running(options.capability)
     dtypes = options.weights, KV_DTYPES[options.kv]
     queue_every_kernel(

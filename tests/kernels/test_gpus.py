@@ -26,11 +26,11 @@ thorough = partial(pytest.param, marks=pytest.mark.thorough)
         ("90", 227, "wgmma.mma_async"),
         thorough("90 --model delta-net --head-dim 256", 227, "wgmma.mma_async"),
         thorough("80 --model mamba", 163, "mma.sync"),
-        thorough("90 --model gpt-oss --weights auto", 227, "wgmma.mma_async"),
+        thorough("90 --model gpt-oss --weights auto --experts mxfp4", 227, "wgmma.mma_async"),
         thorough("90 --model sparse", 227, "wgmma.mma_async"),
         thorough("120 --model sparse --kv fp8", 99, "mma.sync"),
         thorough("80 --model compressed", 163, "mma.sync"),
-        thorough("89 --model kimi", 99, "mma.sync"),
+        thorough("89 --model kimi --weights auto --experts nvfp4", 99, "mma.sync"),
         thorough("100 --kv turbo4", 227, "tcgen05.mma"),
         thorough("120 --weights int8", 99, "mma.sync"),
     ],
@@ -39,13 +39,15 @@ def test_every_kernel_compiles_within_the_shared_memory(gpu, most_kib, instructi
     command = [sys.executable, "-m", "tests.kernels.ahead_of_time", *gpu.split()]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     kernels = list(map(json.loads, output.splitlines()))
-    assert len({kernel["kernel"] for kernel in kernels}) == 10 + sum(
-        count for name, count in {"turbo": 1, "delta-net": 3, "mamba": 6}.items() if name in gpu
-    )
+    more = {"turbo": 1, "delta-net": 3, "mamba": 6, "gpt-oss": 3}
+    more |= {"sparse": 4, "--kv fp8": 1, "compressed": 11, "kimi": 8}
+    expected = 10 + sum(count for name, count in more.items() if name in gpu)
+    assert len({kernel["kernel"] for kernel in kernels}) == expected
     assert max(kernel["shared_bytes"] for kernel in kernels) <= most_kib << 10
     # Were a tile to take another instruction, its sums could round differently.
-    multiplies = [kernel["tensor_cores"] for kernel in kernels if kernel["kernel"] == "_multiply"]
-    assert multiplies == [[instruction]] * len(multiplies)
+    multiplies = {tuple(each["tensor_cores"]) for each in kernels if each["kernel"] == "_multiply"}
+    in_float32 = {()} if any(name in gpu for name in ("mamba", "compressed", "kimi")) else set()
+    assert multiplies == {(instruction,)} | in_float32
 
 
 @pytest.mark.parametrize(

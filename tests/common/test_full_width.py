@@ -37,7 +37,9 @@ WIDE = {
     "llama4_text": {"num_hidden_layers": 2, "num_local_experts": 2, "attention_chunk_size": 128}
     | {"no_rope_layers": [1, 0], "moe_layers": [0]},
     "mimo_v2_flash": TWO_KINDS | EXPERTS | {"mlp_layer_types": ["sparse"] * 2},
-    "deepseek_v2": ONE | {"hidden_size": 2048, "num_attention_heads": 16, "q_lora_rank": None},
+    "deepseek_v2": ONE
+    | {"hidden_size": 2048, "num_attention_heads": 16, "q_lora_rank": None}
+    | {"moe_intermediate_size": 1408},
     "deepseek_v3": ONE | {"rope_parameters": YARN, "max_position_embeddings": 163840},
     "mistral4": ONE,
     "kimi_linear": {"num_hidden_layers": 2, "num_local_experts": 8}

@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeInt
 
 from kvrelay.drafters.trained import PREFIX, Taps, Trained, TrainedDrafter, attention_options
 from kvrelay.layers.attention import Attention
-from kvrelay.layers.blocks import BlockForm
+from kvrelay.layers.blocks import BlockForm, residuals_of
 from kvrelay.layers.decoder import TAPPED, Decoder
 from kvrelay.layers.feed_forward import Mlp
 from kvrelay.layers.layer import Forward, Layer
@@ -59,9 +59,8 @@ class DFlash(TrainedDrafter):
         """As everywhere, a row's logits are for the token after it."""
         batch, width = forward.batch, model.shape.hidden
         yield from forward.embed(model.embeddings, forward.hidden, 1)
-        for block in self.blocks:
-            for residual in block.residuals:
-                yield from residual.ops(forward)
+        for residual in residuals_of(self.blocks):
+            yield from residual.ops(forward)
         if not self.about.sample_from_anchor:
             rows = resident_zeros((batch.max_rows + 1, width), torch.float32, batch.device)
             yield CopyColumns(batch, forward.hidden.whole, rows[:-1], 0, width, 0)

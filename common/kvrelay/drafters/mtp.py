@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvrelay.drafters.previous import Previous, only_attention
-from kvrelay.layers.blocks import BlockForm
+from kvrelay.layers.blocks import BlockForm, residuals_of
 from kvrelay.layers.decoder import AttachedDrafter, Decoder
 from kvrelay.layers.layer import Forward, Layer, ResidualLayer
 from kvrelay.layers.shape import shape_of
@@ -47,9 +47,8 @@ class Predictor(AttachedDrafter):
     def draft(self, model: Decoder, forward: Forward, logits: torch.Tensor) -> Iterator[Op]:
         yield from self._previous.fetch(forward)
         yield from self._begin(model, forward)
-        for block in self.blocks:
-            for residual in block.residuals:
-                yield from residual.ops(forward)
+        for residual in residuals_of(self.blocks):
+            yield from residual.ops(forward)
         yield from self._previous.exchange(forward, forward.hidden.whole, self._final_norm)
         yield from model.logits(forward, self._final_norm, logits)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from kvrelay.distributed.collectives import Sharded
-from kvrelay.layers.blocks import Block
+from kvrelay.layers.blocks import Block, residuals_of
 from kvrelay.layers.convolution import Shares
 from kvrelay.layers.layer import Forward, KvLayer, ModelPart, ResidualLayer
 from kvrelay.layers.shape import Shape
@@ -48,7 +48,7 @@ class Previous(ModelPart):
 
 def only_attention(blocks: list[Block]) -> ResidualLayer:
     """The first layer, which now skips position 0. Only its cache can be filled on its own."""
-    first, *others = (each for block in blocks for each in block.residuals)
+    first, *others = residuals_of(blocks)
     cached = any(each.layer.cache_spec or each.layer.state_floats for each in others)
     if cached or not isinstance(first.layer, KvLayer):
         raise ValueError("its drafting layers are not one attention and feed-forwards")

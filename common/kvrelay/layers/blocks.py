@@ -19,6 +19,10 @@ class Block(NamedTuple):
         return {each: f"{self.module}." for residual in self.residuals for each in residual.weights}
 
 
+def residuals_of(blocks: Sequence[Block]) -> list[ResidualLayer]:
+    return [each for block in blocks for each in block.residuals]
+
+
 class BlockForm(NamedTuple):
     norm: NormWeights
     """All norms are of this kind."""

@@ -11,19 +11,17 @@ import torch
 
 from kvrelay.cache.specs import CacheSpec
 from kvrelay.distributed.rank import Rank, times
-from kvrelay.layers.compressor import Compressor, Entries, EntryPlaces
+from kvrelay.layers.compressor import Compressor, Entries, EntryPlaces, store_as_value
 from kvrelay.layers.indexer import SELECTED, Indexer
 from kvrelay.layers.layer import Forward, KvLayer, ModelPart, ResidualLayer
-from kvrelay.layers.rope import NO_ROPE, Rope
+from kvrelay.layers.rope import Rope
 from kvrelay.layers.shape import kv_heads_of, shape_of
 from kvrelay.layers.weights import FloatTensor, Linear, NormWeights, Projection, whole_linear
 from kvrelay_kernels.ops import (
     Attend,
-    CopyColumns,
     Matmul,
     MergeAttended,
     Op,
-    RopeStore,
     Rotate,
     SelectKeys,
 )
@@ -136,14 +134,10 @@ class CompressedAttention(KvLayer):
         self.floats_per_row = heads * (kv.key_dim + 4 * dims) + groups * inner
 
     def store(self, forward: Forward, residual: ResidualLayer) -> Iterator[Op]:
-        batch, (_, unused, dims) = forward.batch, self._kv
-        vector, stored = forward.buffer("vector", dims), forward.buffer("to store", unused + dims)
+        vector = forward.buffer("vector", dims := self._kv.value_dim)
         yield forward.project(self._vector, residual, vector)
         yield self._rotation.op(forward, vector, dims, self._norm)
-        yield CopyColumns(batch, vector, stored, 0, dims, unused)
-        yield RopeStore(
-            batch, forward.places.kv[self], 0, stored, forward.rotations.table(NO_ROPE, unused)
-        )
+        yield from store_as_value(forward, forward.places.kv[self], vector, self._kv.key_dim)
         if self._compressed:
             yield from self._compressed.store(forward, residual)
         if self._indexer:

@@ -44,10 +44,16 @@ class Entries(ModelPart):
 
     def store(self, forward: Forward, x: torch.Tensor) -> Iterator[Op]:
         """Only the last row of each entry counts."""
-        stored = forward.buffer("entry to store", self._unused_dims + self.dims)
-        table = forward.rotations.table(NO_ROPE, self._unused_dims)
-        yield CopyColumns(forward.batch, x, stored, 0, self.dims, self._unused_dims)
-        yield RopeStore(forward.batch, self.place(forward), 0, stored, table)
+        yield from store_as_value(forward, self.place(forward), x, self._unused_dims)
+
+
+def store_as_value(
+    forward: Forward, place: CacheLayer, x: torch.Tensor, key_dims: int
+) -> Iterator[Op]:
+    """Caches each row of x beside a key of zeros."""
+    stored = forward.buffer("to store", key_dims + x.shape[1])
+    yield CopyColumns(forward.batch, x, stored, 0, x.shape[1], key_dims)
+    yield RopeStore(forward.batch, place, 0, stored, forward.rotations.table(NO_ROPE, key_dims))
 
 
 class EntryPlaces:

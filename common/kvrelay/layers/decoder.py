@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kvrelay.cache.specs import group_layers
-from kvrelay.layers.blocks import Block, BlockForm
+from kvrelay.layers.blocks import Block, BlockForm, residuals_of
 from kvrelay.layers.layer import CachePlaces, Forward, Layer, ModelPart, ResidualLayer
 from kvrelay.layers.shape import shape_of
 from kvrelay.layers.weights import (
@@ -97,7 +97,7 @@ class Decoder:
         self._embedding_scale = embedding_scale
         self._logit_options = {"scale": logit_scale, "cap": logit_cap or 0}
 
-        self.residuals = [*self._before, *_residuals(self.blocks), *self._after]
+        self.residuals = [*self._before, *residuals_of(self.blocks), *self._after]
         ropes = [each.layer.rope for each in self.residuals if each.layer.rope]
         self.shape = shape._replace(context=max([shape.context, *(r.yarn_context for r in ropes)]))
         self.short_context = max((rope.short_context for rope in ropes), default=0)
@@ -112,7 +112,7 @@ class Decoder:
     def attach(self, drafter: AttachedDrafter) -> None:
         self.drafter = drafter
         self._add_weights(drafter.blocks, drafter.weights)
-        residuals = *self.residuals, *_residuals(drafter.blocks)
+        residuals = *self.residuals, *residuals_of(drafter.blocks)
         self._place_caches([*(each.layer for each in residuals), drafter])
 
     def ops(self, forward: Forward, logits: torch.Tensor) -> Iterator[Op]:
@@ -173,10 +173,6 @@ class Decoder:
         by_size = sorted(layers, key=lambda layer: layer.floats_per_row)
         by_type = {type(layer): layer.floats_per_row for layer in by_size}
         self.floats_per_row = 2 * self.shape.hidden + sum(by_type.values())
-
-
-def _residuals(blocks: Sequence[Block]) -> list[ResidualLayer]:
-    return [each for block in blocks for each in block.residuals]
 
 
 def _with_parts(whole: ModelPart) -> list[ModelPart]:

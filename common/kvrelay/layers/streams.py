@@ -6,9 +6,13 @@ from typing import Any
 
 import torch
 
-from kvrelay.distributed.rank import Rank
 from kvrelay.layers.layer import Connection, Forward, Layer, ResidualLayer
-from kvrelay.layers.weights import FloatTensor, Linear, NormWeights, Projection, present
+from kvrelay.layers.weights import (
+    FloatTensor,
+    NormWeights,
+    present,
+    whole_linear,
+)
 from kvrelay_kernels.ops import MOST_STREAMS, CopyColumns, Matmul, Op, ReadStreams, WriteStreams
 
 STREAMS, _MIXES = "streams", "mixes"  # In `Forward.kept`.
@@ -19,8 +23,7 @@ class _Mixes:
 
     def __init__(self, config: Any, name: str, sections: list[int]) -> None:
         width, count, self._sections = config.hc_mult * config.hidden_size, sum(sections), sections
-        rows = [Projection(count, Rank.everything(count))]
-        self._linear = Linear([f"{name}_fn"], width, rows, suffix="", exact=True)
+        self._linear = whole_linear(f"{name}_fn", width, count, suffix="", exact=True)
         self._norm, self._epsilon = NormWeights(width, config.rms_norm_eps), config.hc_eps
         self._scales = FloatTensor(f"{name}_scale", (len(sections),))
         self._bias = FloatTensor(f"{name}_base", (count,))

@@ -146,7 +146,9 @@ def up(model, *, prefill=1, decode=1, prefill_args="", decode_args="", gateway_a
     with Process(*arguments, env={"KVRELAY_KV_TOKENS": "8192"} | (env or {})) as process:
         client = Client(http_port, grpc_port)
         client.process = process
-        wait_until(lambda: client.is_ready() or process.popen.poll() is not None, timeout=200)
+        # The launcher makes a request of its own before it prints this, which no test should count.
+        welcome = "kvrelay is ready"
+        wait_until(lambda: welcome in process.output() or process.popen.poll() is not None, 200)
         assert client.is_ready()
         yield client
 

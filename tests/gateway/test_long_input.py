@@ -21,7 +21,7 @@ from tokenizers import (
 
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay_gateway.api.http.bodies import read_completion
-from kvrelay_gateway.api.http.responses_body import read_responses
+from kvrelay_gateway.api.http.responses.body import read_responses
 from kvrelay_gateway.requests.prompts import PromptTokenizer
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.chat import ChatTemplate

@@ -8,8 +8,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kvrelay_gateway.api.answer import Delta
-from kvrelay_gateway.api.http.responses_body import read_responses
-from kvrelay_gateway.api.http.responses_writer import ResponsesWriter
+from kvrelay_gateway.api.http.responses.body import read_responses
+from kvrelay_gateway.api.http.responses.writer import ResponsesWriter
 from kvrelay_gateway.inputs import json_input
 from kvrelay_gateway.inputs.request import Function
 from kvrelay_gateway.text.reply_form import TOOL_FORMATS, ReplyForm, Thinking
@@ -108,8 +108,8 @@ def test_a_response_holds_what_was_parsed_however_it_arrived(form, pieces, again
     answer = SimpleNamespace(id="", prompt_tokens=0, completion_tokens=0, reasoning_tokens=0)
     answer.timing, answer.cached_tokens, answer.numerics_changed = None, 0, False
     answer.system_fingerprint = ""
-    _, echo = read_responses({"input": "", "stream": True})
-    parser, writer = ReplyParser(form), ResponsesWriter(answer, "", echo)
+    _, echo = read_responses({"input": "", "stream": True, "store": False})
+    parser, writer = ReplyParser(form), ResponsesWriter(None, answer, "", echo)
     for number, piece in enumerate(pieces, 1):
         new = parser.push(piece, last=number == len(pieces))
         writer.events([Delta(0, None, new.content, 0, None, new.reasoning, new.calls)])

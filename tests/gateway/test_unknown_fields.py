@@ -11,7 +11,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
 from kvrelay_gateway.api.http.bodies import read_chat, read_completion, read_tokenize
-from kvrelay_gateway.api.http.responses_body import read_responses
+from kvrelay_gateway.api.http.responses.body import read_responses
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.inputs.request import Options
 from tests.support import models, templates
@@ -262,7 +262,10 @@ def test_a_function_of_a_namespace_can_be_chosen_and_never_hides_another():
     [chat] = asked.prompts
     assert [tool.function.name for tool in chat.tools] == ["mcp__files__run_", "mcp__files__run"]
     assert chat.tool_choice.function.name == "mcp__files__run_"
-    assert echo.namespaced == {"mcp__files__run_": {"namespace": "mcp__files__", "name": "run"}}
+    assert {name: callee.names for name, callee in echo.callees.items()} == {
+        "mcp__files__run_": {"namespace": "mcp__files__", "name": "run"},
+        "mcp__files__run": {"name": "mcp__files__run"},
+    }
 
 
 @pytest.mark.parametrize(

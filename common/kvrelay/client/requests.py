@@ -56,6 +56,8 @@ class Options(SelectOptions, total=False):
     truncate_prompt_tokens: int
     bad_words: Sequence[str]
     allowed_token_ids: Sequence[int]
+    prompt_cache_key: str
+    prompt_cache_retention: str
 
 
 class ChatOptions(Options, total=False):

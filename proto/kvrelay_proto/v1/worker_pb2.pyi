@@ -950,6 +950,8 @@ class Start(_message.Message):
     WAIT_FOR_TURN_FIELD_NUMBER: _builtins.int
     STAYS_ON_DRAIN_FIELD_NUMBER: _builtins.int
     OPEN_ENDED_FIELD_NUMBER: _builtins.int
+    RETENTION_SECONDS_FIELD_NUMBER: _builtins.int
+    ROUTING_KEY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     part: Global___Part.ValueType
     lend_kv: _builtins.bool
@@ -987,7 +989,11 @@ class Start(_message.Message):
     stays_on_drain: _builtins.bool
     """Where a drain would hand the attempt over, send Leaving instead and go on with it."""
     open_ended: _builtins.bool
-    """The caller gave no max_tokens, so a gateway may lower it to resume on a smaller worker."""
+    """The caller does not insist on max_tokens, so a gateway may lower it to resume on a smaller worker."""
+    retention_seconds: _builtins.int
+    """For so long after the attempt, its cached blocks are evicted after others."""
+    routing_key: _builtins.bytes
+    """A digest of cache_salt and the caller's prompt_cache_key. Only gateways read it."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1028,10 +1034,12 @@ class Start(_message.Message):
         wait_for_turn: _builtins.bool = ...,
         stays_on_drain: _builtins.bool = ...,
         open_ended: _builtins.bool = ...,
+        retention_seconds: _builtins.int = ...,
+        routing_key: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pull_back", b"pull_back", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "cache_salt", b"cache_salt", "choices", b"choices", "generation", b"generation", "lend_kv", b"lend_kv", "open_ended", b"open_ended", "part", b"part", "priority", b"priority", "prompt", b"prompt", "prompt_numerics_id", b"prompt_numerics_id", "pull_back", b"pull_back", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "score_from", b"score_from", "skip_cache", b"skip_cache", "stays_on_drain", b"stays_on_drain", "trace_context", b"trace_context", "wait_for_turn", b"wait_for_turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "cache_salt", b"cache_salt", "choices", b"choices", "generation", b"generation", "lend_kv", b"lend_kv", "open_ended", b"open_ended", "part", b"part", "priority", b"priority", "prompt", b"prompt", "prompt_numerics_id", b"prompt_numerics_id", "pull_back", b"pull_back", "request_id", b"request_id", "resumed", b"resumed", "retention_seconds", b"retention_seconds", "routing_key", b"routing_key", "sampling", b"sampling", "score_from", b"score_from", "skip_cache", b"skip_cache", "stays_on_drain", b"stays_on_drain", "trace_context", b"trace_context", "wait_for_turn", b"wait_for_turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

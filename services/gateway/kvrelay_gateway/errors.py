@@ -34,34 +34,46 @@ class Problem(Enum):
 
 class ApiError(Exception):
     def __init__(
-        self, problem: Problem, message: str, field: str | None = None, code: str | None = None
+        self,
+        problem: Problem,
+        message: str,
+        field: str | None = None,
+        code: str | None = None,
+        overflow: tuple[int, int] | None = None,
     ) -> None:
-        """`code` is OpenAI's, for the few errors that clients tell apart."""
+        """`code` is OpenAI's, for the few errors that clients tell apart.
+
+        `overflow` is how many tokens a request needs at least, and the context that it exceeds.
+        """
         super().__init__(message)
         self.problem = problem
         self.field = field
         self.code = code or problem.name.lower()
+        self.overflow = overflow
 
     def copy(self) -> "ApiError":
         """The same error without its traceback, which refers to the locals of every frame."""
-        return ApiError(self.problem, str(self), self.field, self.code)
+        return ApiError(self.problem, str(self), self.field, self.code, self.overflow)
 
     def renamed(self, names: Mapping[str, str]) -> "ApiError":
         """`names` maps a field to what the caller called it, where that differs."""
         if not (self.field and self.field in names):
             return self
         name = names[self.field]
-        return ApiError(self.problem, name + str(self).removeprefix(self.field), name, self.code)
+        message = name + str(self).removeprefix(self.field)
+        return ApiError(self.problem, message, name, self.code, self.overflow)
 
 
 def invalid(field: str, complaint: str) -> ApiError:
     return ApiError(Problem.INVALID, f"{field} {complaint}", field)
 
 
-def beyond_context(field: str, complaint: str, context: int) -> ApiError:
+def beyond_context(field: str, complaint: str, context: int, tokens: int = 0) -> ApiError:
     """Clients trim a chat and try again when they see these words, or this code."""
     message = f"{field} {complaint}. This model's maximum context length is {context} tokens"
-    return ApiError(Problem.INVALID, message, field, CONTEXT_EXCEEDED)
+    return ApiError(
+        Problem.INVALID, message, field, CONTEXT_EXCEEDED, (max(tokens, context + 1), context)
+    )
 
 
 def unexpected(error: Exception) -> ApiError:

@@ -1,6 +1,7 @@
 """What is known about the request fields of other servers and clients.
 
-The names are those of OpenAI, vLLM, SGLang, llama.cpp, Ollama, OpenRouter, LiteLLM and Triton.
+The names are those of OpenAI, Anthropic, vLLM, SGLang, llama.cpp, Ollama, OpenRouter, LiteLLM and
+Triton.
 """
 
 from collections.abc import Mapping
@@ -134,6 +135,13 @@ OF_RESPONSES: UnsupportedFields = {
     "add_generation_prompt": _unless(True),
 }
 
+OF_ANTHROPIC: UnsupportedFields = {
+    **OF_REQUESTS,
+    **_each("container mcp_servers", Unsupported()),
+    "reasoning_effort": _use("output_config.effort"),
+    "response_format": _unless({"type": "text"}, instead="output_config.format"),
+}
+
 OF_KSERVE: UnsupportedFields = {
     **OF_REQUESTS,
     "timeout": _unless(0),
@@ -154,7 +162,6 @@ OF_STRUCTURES: UnsupportedFields = {
 }
 
 OF_RESPONSE_FORMATS: UnsupportedFields = {"schema": _use("json_schema.schema")}
-OF_TEXT_OPTIONS: UnsupportedFields = {"verbosity": _unless("medium")}
 OF_TEXT_FORMATS: UnsupportedFields = {"json_schema": _use("schema")}
 OF_FUNCTIONS: UnsupportedFields = {"input_schema": _use("parameters")}
 OF_REASONING: UnsupportedFields = {

@@ -1,5 +1,6 @@
 """The one request type that every API validates into."""
 
+import re
 import reprlib
 import uuid
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from kvrelay_gateway.errors import invalid
 from kvrelay_gateway.inputs import foreign_fields
+from kvrelay_gateway.inputs.cache_control import RETENTION
 from kvrelay_gateway.inputs.unknown_fields import FieldError, known_fields
 from kvrelay_gateway.inputs.validation import Integer, JsonObject, RequestModel, as_list
 
@@ -109,6 +111,8 @@ class Options(RequestModel):
     return_timing: bool = False
     structured_outputs: StructuredOutputs | None = None
     cache_salt: Phrase | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = Field(None, pattern=RETENTION)
     priority: Integer = Field(0, ge=-1_000_000, le=1_000_000)
     truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
     bad_words: list[Phrase] = Field([], max_length=4096)
@@ -196,11 +200,23 @@ class Request:
     """What the caller called the request's fields, where that differs."""
     drops_old_turns: bool = False
     """Whether a chat that does not fit loses its oldest messages instead of being refused."""
+    lowers_max_tokens: bool = False
+    """Whether a `max_tokens` that does not fit is lowered instead of being refused."""
+
+
+BEYOND_ONE_CHOICE = ("n", "echo", "logprobs", "prompt_logprobs", "return_token_ids")
+"""The options for which a reply of one plain choice has no place."""
+
+
+def refuse_all_but_one_choice(fields: Mapping[str, Any], route: str) -> None:
+    for name in BEYOND_ONE_CHOICE:
+        if fields.get(name) not in (None, Options.model_fields[name].default):
+            raise invalid(name, f"is not supported by {route}")
 
 
 def read_request_id(text: str) -> str:
     """Returns the hex form of a UUID, which may be given as an HTTP response's id."""
-    bare = text.strip().removeprefix("chatcmpl-").removeprefix("cmpl-").removeprefix("resp_")
+    bare = re.sub("^(chatcmpl-|cmpl-|resp_|msg_)", "", text.strip())
     try:
         parsed = uuid.UUID(bare)
     except ValueError:

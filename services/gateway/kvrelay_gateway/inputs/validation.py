@@ -3,10 +3,17 @@
 import functools
 import reprlib
 from collections.abc import Iterable, Mapping, Sized
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
-from pydantic_core import PydanticKnownError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetPydanticSchema,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import PydanticKnownError, core_schema
 
 from kvrelay_gateway.errors import at_most, invalid
 from kvrelay_gateway.inputs.foreign_fields import UnsupportedFields
@@ -32,6 +39,7 @@ Integer = Annotated[int, BeforeValidator(_no_bool)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_parse_text)]
 """Given as an object, or as its text."""
 Model = TypeVar("Model", bound=BaseModel)
+_UNKNOWN_TYPE = "unknown_type"
 
 
 class RequestModel(BaseModel):
@@ -46,6 +54,28 @@ class RequestModel(BaseModel):
         if not isinstance(fields, dict):
             return fields
         return known_fields(fields, _names_of(cls), cls.unsupported)
+
+
+def type_of(value: object) -> object:
+    return value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
+
+
+def by_type(union: Any, unless_given: str = "") -> GetPydanticSchema:
+    """Annotates a union of models, so that a value's `type` says which of them it must be."""
+    models = {
+        kind: model
+        for model in get_args(union)
+        for kind in get_args(model.model_fields["type"].annotation)
+    }
+    # Tags are in brackets, so that `validate` omits them from a field's path in errors.
+    return GetPydanticSchema(
+        lambda _, handler: core_schema.tagged_union_schema(
+            {f"[{kind}]": handler.generate_schema(model) for kind, model in models.items()},
+            lambda value: f"[{type_of(value) or unless_given}]",
+            custom_error_type=_UNKNOWN_TYPE,
+            custom_error_message=", ".join(models),
+        )
+    )
 
 
 def known_to(
@@ -95,6 +125,9 @@ def validate(model: type[Model], fields: Mapping[str, Any]) -> Model:
         raise invalid(field, "is required")
     if first["type"] == "value_error":
         raise invalid(field, str(cause))
+    if first["type"] == _UNKNOWN_TYPE:
+        found = reprlib.repr(type_of(first["input"]))
+        raise invalid(f"{field}.type", f"is {found}, but only these are served: {first['msg']}")
     reason = first["msg"][0].lower() + first["msg"][1:]
     raise invalid(field, f"is {reprlib.repr(first['input'])}: {reason}")
 

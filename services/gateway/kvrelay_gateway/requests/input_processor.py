@@ -7,10 +7,12 @@ import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kvrelay.cache.keys import digest
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.runtime.clock import steady_unix_ns
 from kvrelay.runtime.errors import StartupError
 from kvrelay_gateway.errors import ApiError, at_most, beyond_context, invalid
+from kvrelay_gateway.inputs.cache_control import seconds_of
 from kvrelay_gateway.inputs.request import Options, Request
 from kvrelay_gateway.inputs.validation import validate
 from kvrelay_gateway.requests.prompts import PromptTokenizer, TokenizedPrompt, check_token_ids
@@ -63,7 +65,7 @@ class InputProcessor:
         options = request.options.model_copy(update={name: self._defaults[name] for name in unset})
         prompts, sampling = self.prompts.encode(request, limits)
         _check_prompts(options, prompts, sampling)
-        max_tokens = [self._max_tokens(options, len(p.ids), sampling, limits) for p in prompts]
+        max_tokens = [self._max_tokens(request, len(p.ids), sampling, limits) for p in prompts]
         sampling.MergeFrom(self._sampling(options, limits))
         _check_a_token_is_left(sampling, limits)
         shared = pb.Start(
@@ -71,8 +73,11 @@ class InputProcessor:
             sampling=sampling,
             cache_salt=tenant + (options.cache_salt or ""),  # Every tenant id has the same length.
             priority=options.priority,
-            open_ended=options.max_tokens is None and not sampling.given,
+            open_ended=_is_open_ended(request),
+            retention_seconds=seconds_of(options.prompt_cache_retention),
         )
+        if key := options.prompt_cache_key:
+            shared.routing_key = digest(shared.cache_salt.encode(), key.encode())
         return ProcessedRequest(options, prompts, max_tokens, shared)
 
     def _sampling(self, options: Options, limits: Limits) -> pb.Sampling:
@@ -94,27 +99,36 @@ class InputProcessor:
         )
 
     def _max_tokens(
-        self, options: Options, length: int, sampling: pb.Sampling, limits: Limits
+        self, request: Request, length: int, sampling: pb.Sampling, limits: Limits
     ) -> int:
         """Refuses a prompt of this length if its answer would not fit the context or a KV pool."""
+        options, open_ended = request.options, _is_open_ended(request)
+        if options.max_tokens is not None and not sampling.given:
+            at_most("min_tokens", options.min_tokens, options.max_tokens, "max_tokens")
         left, pool_room = limits.context - length, max(limits.pool_room(length, options.n), 0)
         if sampling.given:
             name, least = "candidates", max(len(each.ids) for each in sampling.given)
-        elif options.max_tokens is not None:
-            name, least = "max_tokens", options.max_tokens
-            at_most("min_tokens", options.min_tokens, least, "max_tokens")
-        else:
+        elif open_ended:
             name, least = "min_tokens" if options.min_tokens else "prompt", options.min_tokens or 1
+        else:
+            name, least = "max_tokens", options.max_tokens or 0
         asks = "is" if name.endswith("_tokens") else "needs room for an answer of length"
         if least > left:
             complaint = f"{asks} {least}, above the limit of {left} (the prompt takes {length})"
             raise beyond_context(name, complaint, limits.context)
         at_most(name, least, pool_room, f"{options.n} choices share one KV pool", of=asks)
-        if sampling.given or options.max_tokens is not None:
+        if not open_ended:
             return least
-        if length + least <= limits.short_context:  # A longer default would change LongRoPE's mode.
+        # A longer default would change LongRoPE's mode.
+        if options.max_tokens is None and length + least <= limits.short_context:
             left = limits.short_context - length
-        return max(min(self._default_max_tokens, left, pool_room), least)
+        return max(min(options.max_tokens or self._default_max_tokens, left, pool_room), least)
+
+
+def _is_open_ended(request: Request) -> bool:
+    """Whether its answer may be given less room than it asks for, or than the default."""
+    asked = request.options.max_tokens
+    return not request.candidates and (asked is None or (asked > 0 and request.lowers_max_tokens))
 
 
 def _check_options(request: Request, limits: Limits) -> None:

@@ -118,7 +118,7 @@ class PromptTokenizer:
             ids, form = self._tokenize(prompt, options)
         if limit.reached:
             complaint = f"has at least {len(ids)} tokens, above the limit of {limits.context}"
-            raise beyond_context(_field_of(prompt), complaint, limits.context)
+            raise beyond_context(_field_of(prompt), complaint, limits.context, len(ids))
         return prompt, ids, form
 
     def _last_tokens(
@@ -217,7 +217,7 @@ def _check_size(name: str, prompt: Prompt, limits: Limits) -> None:
     unit, most = ("characters", _most_characters(limits)) if is_text else ("tokens", limits.context)
     if len(prompt) > most:
         complaint = f"has a length in {unit} of {len(prompt)}, above the limit of {most}"
-        raise beyond_context(name, complaint, limits.context)
+        raise beyond_context(name, complaint, limits.context, 0 if is_text else len(prompt))
 
 
 def _check_chat(chat: Chat, most: int, limits: Limits) -> None:

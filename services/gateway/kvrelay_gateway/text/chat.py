@@ -20,6 +20,8 @@ from kvrelay_gateway.text.renderer import TemplateBrokenError
 from kvrelay_gateway.text.reply_form import END_THINK, THINK, ReplyForm, Thinking
 from kvrelay_gateway.text.tokenizer import Tokenizer
 
+_BILLING_HEADER = "x-anthropic-billing-header:"
+
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, settings: GatewaySettings) -> None:
@@ -62,7 +64,7 @@ class ChatTemplate:
                 "need a chat template: the model has none (--chat-template), so send a prompt",
             )
         callable_, hidden = _callable_tools(chat), self.markers.new_placeholder()
-        messages = [self._message(message, hidden) for message in chat.messages]
+        messages = [self._message(each, hidden) for each in _without_billing_header(chat.messages)]
         tools = [
             {"type": "function", "function": _described(tool.function)}
             for tool in (chat.tools if callable_ else ())
@@ -146,6 +148,15 @@ class ChatTemplate:
             if rendered.endswith(self.markers.escaped(form, placeholder, self._reply_markers)):
                 return form
         return text.strip()
+
+
+def _without_billing_header(messages: list[Message]) -> list[Message]:
+    """Claude Code's first system line changes with each request, so no prefix would be cached."""
+    first, *rest = messages
+    if first.role != "system" or not first.content.startswith(_BILLING_HEADER):
+        return messages
+    text = first.content.partition("\n")[2]
+    return [first.model_copy(update={"content": text}), *rest] if text or not rest else rest
 
 
 def _continued_text(chat: Chat) -> str:

@@ -12,6 +12,7 @@ from pydantic import Field, PlainValidator
 from kvrelay_gateway.api.http.writer import Json
 from kvrelay_gateway.errors import ApiError, invalid
 from kvrelay_gateway.inputs import foreign_fields
+from kvrelay_gateway.inputs.cache_control import with_retention
 from kvrelay_gateway.inputs.request import (
     MAX_PROMPTS,
     Chat,
@@ -141,7 +142,7 @@ def read_completion(fields: Json) -> tuple[Request, ResponseOptions]:
 
 
 def read_chat(fields: Json) -> tuple[Request, ResponseOptions]:
-    fields = _known(CHAT_MODELS, fields)
+    fields = _known(CHAT_MODELS, with_retention(fields))
     chat, spellings = take(Chat, fields), take(_ChatSpellings, fields)
     names = {"prompt": "messages", "logprobs": "top_logprobs"}
     if spellings.max_completion_tokens is not None:

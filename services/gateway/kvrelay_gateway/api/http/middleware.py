@@ -11,6 +11,7 @@ from aiohttp.typedefs import Handler
 
 from kvrelay.runtime.errors import StartupError
 from kvrelay_gateway.api.http.connections import Connection
+from kvrelay_gateway.api.http.messages.errors import anthropic_error_body
 from kvrelay_gateway.api.http.receiving import ENCODINGS
 from kvrelay_gateway.api.http.writer import error_body
 from kvrelay_gateway.api.keys import ApiKeys
@@ -45,24 +46,35 @@ class HttpMiddleware:
                     return _preflight(request)
                 self._check_origin(request)
                 if request.path.rstrip("/") not in OPEN_PATHS:
-                    request[TENANT] = self._keys.check(request.headers.get("Authorization", ""))
+                    request[TENANT] = self._tenant(request)
                 return await handler(request)
             except ApiError as error:
-                return _refusal(error)
+                return _refusal(request, error)
             except web.HTTPClientError as error:  # An unknown route or method.
                 problem = Problem.NOT_FOUND if error.status == 404 else Problem.INVALID
                 message = f"{request.method} {request.path[:100]!r}: {error.reason}"
-                response = json_response(error_body(ApiError(problem, message)), error.status)
+                response = _refusal(request, ApiError(problem, message))
+                response.set_status(error.status)
                 response.headers.extend({k: v for k, v in error.headers.items() if k == "Allow"})
                 return response
             except Exception as error:
                 if request.writer.output_size:
                     raise
-                return _refusal(unexpected(error))
+                return _refusal(request, unexpected(error))
+
+    def _tenant(self, request: web.Request) -> str:
+        """Anthropic's clients have their own header, and may send a placeholder in either."""
+        authorization = request.headers.get("Authorization", "")
+        if key := request.headers.get("X-Api-Key"):
+            with contextlib.suppress(ApiError):
+                return self._keys.check(f"Bearer {key}")
+        return self._keys.check(authorization or (f"Bearer {key}" if key else ""))
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         theirs = client_request_id(request.headers)
         response.headers["X-Request-Id"] = theirs or request.get(REQUEST_ID, "")
+        if is_anthropic(request):
+            response.headers["Request-Id"] = response.headers["X-Request-Id"]
         if self._origins:
             response.headers["Vary"] = "Origin"
         if self._allows(request):
@@ -87,8 +99,16 @@ def json_response(body: Any, status: int = 200) -> web.Response:
     return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
 
 
-def _refusal(error: ApiError) -> web.Response:
-    response = json_response(error_body(error), error.problem.http_status)
+def is_anthropic(request: web.Request) -> bool:
+    """Whether the caller expects the shapes of Anthropic's API."""
+    path = request.path
+    by_header = path.startswith("/v1/models") and "Anthropic-Version" in request.headers
+    return by_header or path.startswith("/v1/messages")
+
+
+def _refusal(request: web.Request, error: ApiError) -> web.Response:
+    body = anthropic_error_body(error) if is_anthropic(request) else error_body(error)
+    response = json_response(body, error.problem.http_status)
     if error.problem in (Problem.OVERLOADED, Problem.UNAVAILABLE):
         response.headers["Retry-After"] = str(RETRY_SECONDS)
     elif error.problem is Problem.UNAUTHENTICATED:

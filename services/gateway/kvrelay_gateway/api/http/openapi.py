@@ -8,10 +8,13 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from kvrelay.worker.names import STATES
-from kvrelay_gateway.api.http import bodies, responses_body
+from kvrelay_gateway.api.http import bodies
+from kvrelay_gateway.api.http.messages.body import MESSAGES_MODELS
 from kvrelay_gateway.api.http.middleware import OPEN_PATHS
+from kvrelay_gateway.api.http.responses.body import RESPONSES_MODELS
 from kvrelay_gateway.api.http.writer import Json
 from kvrelay_gateway.errors import Problem
+from kvrelay_gateway.inputs.request import BEYOND_ONE_CHOICE
 
 _TEXT: Json = {"type": "string"}
 _INTEGER: Json = {"type": "integer"}
@@ -48,8 +51,16 @@ _RESPONSE = _object(
     id=_TEXT,
     object={"const": "response"},
     status={"enum": ["completed", "incomplete"]},
-    output=_list(_object(id=_TEXT, type={"enum": ["reasoning", "message", "function_call"]})),
+    output=_list(_object(id=_TEXT, type=_TEXT)),
     usage=_object(input_tokens=_INTEGER, output_tokens=_INTEGER, total_tokens=_INTEGER),
+)
+_ANTHROPIC_ERROR = _object(type={"const": "error"}, error=_object(type=_TEXT, message=_TEXT))
+_ANTHROPIC_MESSAGE = _object(
+    id=_TEXT,
+    type={"const": "message"},
+    content=_list(_object(type={"enum": ["thinking", "text", "tool_use"]})),
+    stop_reason=_TEXT,
+    usage=_object(input_tokens=_INTEGER, cache_read_input_tokens=_INTEGER, output_tokens=_INTEGER),
 )
 _TOKENS = _object(count=_INTEGER, max_model_len=_INTEGER, tokens=_list(_INTEGER))
 _MODEL = _object(id=_TEXT, object=_TEXT, created=_INTEGER, max_model_len=_or_null("integer"))
@@ -60,7 +71,7 @@ _WORKER = _object(id=_TEXT, state={"enum": [*STATES.values(), "down"]})
 def document() -> Json:
     groups: list[Sequence[type[BaseModel]]] = [*bodies.TOKENIZE_MODELS, [bodies.Detokenizing]]
     groups += [[bodies.Pair]]
-    groups += [bodies.COMPLETION_MODELS, bodies.CHAT_MODELS, responses_body.RESPONSES_MODELS]
+    groups += [bodies.COMPLETION_MODELS, bodies.CHAT_MODELS, RESPONSES_MODELS, MESSAGES_MODELS]
     references, described = models_json_schema(
         [(model, "validation") for group in groups for model in group],
         ref_template="#/components/schemas/{model}",
@@ -86,9 +97,21 @@ def document() -> Json:
             "Answer a chat", _answer("chat.completion", message=_MESSAGE), body(bodies.CHAT_MODELS)
         ),
         "/v1/responses": _operation(
-            "Answer a chat, in the Responses form. Nothing is stored",
+            "Answer a chat, in the Responses form",
             _RESPONSE,
-            body(responses_body.RESPONSES_MODELS, responses_body.UNOFFERED),
+            body(RESPONSES_MODELS, [*BEYOND_ONE_CHOICE, "max_tokens"]),
+        ),
+        "/v1/messages": _operation(
+            "Answer a chat, in Anthropic's form",
+            _ANTHROPIC_MESSAGE,
+            body(MESSAGES_MODELS, BEYOND_ONE_CHOICE),
+            error="AnthropicError",
+        ),
+        "/v1/messages/count_tokens": _operation(
+            "Count the tokens of such a chat",
+            _object(input_tokens=_INTEGER),
+            body(MESSAGES_MODELS, [*BEYOND_ONE_CHOICE, "stream"]),
+            error="AnthropicError",
         ),
         "/tokenize": _operation(
             "Tokenize a text or a chat", _TOKENS, {"anyOf": [*map(body, bodies.TOKENIZE_MODELS)]}
@@ -116,21 +139,25 @@ def document() -> Json:
         "paths": paths,
         "security": [{"key": []}, {}],
         "components": {
-            "schemas": schemas | {"Error": _ERROR},
+            "schemas": schemas | {"Error": _ERROR, "AnthropicError": _ANTHROPIC_ERROR},
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
 
 
 def _operation(
-    summary: str, result: Json, body: Json | None = None, media: str = "application/json"
+    summary: str,
+    result: Json,
+    body: Json | None = None,
+    media: str = "application/json",
+    error: str = "Error",
 ) -> Json:
     content = {media: {"schema": result}}
     if body and "stream" in body.get("properties", ()):
         content["text/event-stream"] = {"schema": _TEXT}
-    error = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+    failure = {"application/json": {"schema": {"$ref": f"#/components/schemas/{error}"}}}
     responses = {"200": {"description": "OK", "content": content}} | {
-        str(problem.http_status): {"description": problem.name.capitalize(), "content": error}
+        str(problem.http_status): {"description": problem.name.capitalize(), "content": failure}
         for problem in reversed(Problem)
     }
     operation = {"summary": summary, "responses": responses}

@@ -1,7 +1,8 @@
-"""The HTTP routes: OpenAI's, vLLM's for tokens, and those for operators."""
+"""The HTTP routes: OpenAI's, Anthropic's, vLLM's for tokens, and those for operators."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from functools import cache, partial
 from typing import TypeVar
 
@@ -12,10 +13,13 @@ from kvrelay_gateway.api.answer import Answer
 from kvrelay_gateway.api.frontend import Frontend
 from kvrelay_gateway.api.http import bodies, openapi
 from kvrelay_gateway.api.http.completions_writer import ChatWriter, CompletionWriter
-from kvrelay_gateway.api.http.middleware import REQUEST_ID, TENANT, json_response
+from kvrelay_gateway.api.http.messages.body import read_messages
+from kvrelay_gateway.api.http.messages.writer import MessagesWriter
+from kvrelay_gateway.api.http.middleware import REQUEST_ID, TENANT, is_anthropic, json_response
 from kvrelay_gateway.api.http.receiving import parse, receive
-from kvrelay_gateway.api.http.responses_body import read_responses
-from kvrelay_gateway.api.http.responses_writer import ResponsesWriter
+from kvrelay_gateway.api.http.responses import store
+from kvrelay_gateway.api.http.responses.body import read_responses
+from kvrelay_gateway.api.http.responses.writer import ResponsesWriter
 from kvrelay_gateway.api.http.sending import send
 from kvrelay_gateway.api.http.writer import Json, Writer
 from kvrelay_gateway.api.input_pool import Body
@@ -31,17 +35,20 @@ class Routes:
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
         self._started = int(time.time())
+        self._responses = store.new_cache()
 
     def add_to(self, app: web.Application) -> None:
         complete = partial(
             self._generate, "text_completion", bodies.read_completion, CompletionWriter
         )
         chat = partial(self._generate, "chat", bodies.read_chat, ChatWriter)
-        respond = partial(self._generate, "chat", read_responses, ResponsesWriter)
+        message = partial(self._generate, "chat", read_messages, MessagesWriter)
         for route, path, handler in (
             (web.post, "/v1/completions", complete),
             (web.post, "/v1/chat/completions", chat),
-            (web.post, "/v1/responses", respond),
+            (web.post, "/v1/responses", self._respond),
+            (web.post, "/v1/messages", message),
+            (web.post, "/v1/messages/count_tokens", self._count_tokens),
             (web.post, "/tokenize", self._tokenize),
             (web.post, "/detokenize", self._detokenize),
             (web.get, "/v1/models", self._models),
@@ -54,6 +61,29 @@ class Routes:
             (web.get, "/metrics", self._frontend.metrics.serve),
         ):
             app.add_routes([route(path, handler), route(f"{path}/", handler)])
+
+    async def _respond(self, request: web.Request) -> web.StreamResponse:
+        own = store.ResponseStore(self._responses, request[TENANT])
+
+        async def expand(body: Body) -> None:
+            """From here on, stored items count toward every limit as if they had been sent."""
+            if store.may_refer(body.data):
+                whole = await self._frontend.prepare(lambda: own.expanded(parse(body)), body.size)
+                body.close()
+                body.add(whole)
+
+        writer = partial(ResponsesWriter, own)
+        return await self._generate("chat", read_responses, writer, request, expand)
+
+    async def _count_tokens(self, request: web.Request) -> web.StreamResponse:
+        processor, limits = self._frontend.processor, self._frontend.limits_now()
+
+        def count(fields: Json) -> Json:
+            asked, _ = read_messages(fields)
+            self._frontend.check_model(asked.model)
+            return {"input_tokens": len(processor.prompts.tokenize(asked, limits()))}
+
+        return await self._answer(request, count)
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
         processor, limits = self._frontend.processor, self._frontend.limits_now()
@@ -80,14 +110,16 @@ class Routes:
         return await self._answer(request, detokenize)
 
     async def _models(self, request: web.Request) -> web.StreamResponse:
-        models = list(map(self._describe, self._frontend.model_names))
-        return json_response({"object": "list", "data": models})
+        names = self._frontend.model_names
+        listed = {"object": "list", "data": [self._describe(name, request) for name in names]}
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return json_response(listed | page if is_anthropic(request) else listed)
 
     async def _model(self, request: web.Request) -> web.StreamResponse:
         name = request.match_info["model"]
         known = name in self._frontend.model_names
         name = name if known else self._frontend.check_model(name.removesuffix("/") or name)
-        return json_response(self._describe(name))
+        return json_response(self._describe(name, request))
 
     async def _openapi(self, request: web.Request) -> web.StreamResponse:
         return json_response(await self._frontend.prepare(openapi.document, 0))
@@ -123,12 +155,15 @@ class Routes:
         read: Callable[[Json], tuple[Request, E]],
         new_writer: Callable[[Answer, str, E], Writer],
         request: web.Request,
+        expand: Callable[[Body], Awaitable[None]] | None = None,
     ) -> web.StreamResponse:
         frontend = self._frontend
         with frontend.timeline(operation, request.headers) as timeline:
             timeline.fields["request_id"] = request[REQUEST_ID]
             with Body(frontend.input_pool) as body:
                 await receive(request, body, frontend.settings.receive_seconds)
+                if expand:
+                    await expand(body)
                 answer, wanted = await frontend.submit(
                     lambda: read(parse(body)), body.size, timeline, request[TENANT]
                 )
@@ -138,7 +173,10 @@ class Routes:
                 timeout = frontend.settings.slow_client_seconds
                 return await send(request, answer, writer, wanted.stream, timeout)
 
-    def _describe(self, name: str) -> Json:
+    def _describe(self, name: str, request: web.Request) -> Json:
         model = {"id": name, "object": "model", "created": self._started, "owned_by": "kvrelay"}
+        if is_anthropic(request):
+            created = datetime.fromtimestamp(self._started, UTC)
+            model |= {"type": "model", "display_name": name, "created_at": created}
         limits = self._frontend.cluster.router.limits
         return model | {"max_model_len": limits.context if limits else None}

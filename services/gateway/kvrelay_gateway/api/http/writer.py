@@ -1,10 +1,14 @@
 """What every way of writing an Answer over HTTP has in common."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
 from typing import Any, Protocol
+
+import orjson
 
 from kvrelay_gateway.api.answer import Answer, Delta, Score
 from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.text.reply_parser import CallPiece
 
 Json = dict[str, Any]
 
@@ -21,6 +25,25 @@ class Writer(Protocol):
         """Server-sent events for what has just arrived. There may be none."""
 
     def last_events(self, error: ApiError | None) -> bytes: ...
+
+
+class Part(Enum):
+    REASONING = auto()
+    TEXT = auto()
+    CALL = auto()
+
+
+def parts_of(delta: Delta) -> Iterator[tuple[Part, str, CallPiece | None]]:
+    """For the APIs whose replies are lists of parts: each new text, and the call that it begins."""
+    # The rest of the open call comes first, since any other part closes it.
+    rest = "".join(piece.arguments for piece in delta.calls if not piece.id)
+    texts = {Part.CALL: rest, Part.REASONING: delta.reasoning, Part.TEXT: delta.text}
+    yield from ((part, text, None) for part, text in texts.items() if text)
+    yield from ((Part.CALL, piece.arguments, piece) for piece in delta.calls if piece.id)
+
+
+def named_event(event: Json) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event))
 
 
 def timing_fields(answer: Answer) -> Json:

@@ -1,0 +1,137 @@
+"""Reads Anthropic's messages, which are lists of blocks, as the messages of a chat."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from kvrelay_gateway.api.http.writer import Json
+from kvrelay_gateway.inputs.validation import RequestModel, by_type
+
+
+class _Text(RequestModel):
+    type: Literal["text"]
+    text: str
+    citations: list[Any] = Field([])
+
+
+class _PlainSource(RequestModel):
+    type: Literal["text"]
+    data: str
+    media_type: str = "text/plain"
+
+
+class _Document(RequestModel):
+    type: Literal["document"]
+    source: _PlainSource
+    title: str = ""
+    context: str = ""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, (self.title, self.context, self.source.data)))
+
+
+class _ToolReference(RequestModel):
+    """The result of a client's search among its own tools."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} is available."
+
+
+def _as_blocks(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+_Textual = _Text | _Document | _ToolReference
+Texts = Annotated[
+    list[Annotated[_Textual, by_type(_Textual)]],
+    Field(fail_fast=True),
+    BeforeValidator(_as_blocks, json_schema_input_type=str | list[_Textual]),
+]
+
+
+class _Thinking(RequestModel):
+    type: Literal["thinking"]
+    thinking: str = ""
+    signature: str = ""
+
+
+class _RedactedThinking(RequestModel):
+    """Only Anthropic can read it."""
+
+    type: Literal["redacted_thinking"]
+    data: str
+
+
+class _ToolUse(RequestModel):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+    caller: dict[str, Any] | None = None
+
+
+class _ToolResult(RequestModel):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Texts = Field([])
+    is_error: bool = False
+
+    @property
+    def text(self) -> str:
+        """Templates have no place for `is_error`, so the text says it."""
+        return "Error: " * self.is_error + joined(self.content)
+
+
+_Block = _Textual | _Thinking | _RedactedThinking | _ToolUse | _ToolResult
+
+
+class Turn(RequestModel):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[
+        list[Annotated[_Block, by_type(_Block)]],
+        Field(fail_fast=True),
+        BeforeValidator(_as_blocks, json_schema_input_type=str | list[_Block]),
+    ]
+    output_config: dict[str, Any] | None = None
+
+    def as_messages(self) -> Iterator[Json]:
+        """Each result is a message of its own in a chat."""
+        if not self.content:
+            yield {"role": self.role}
+        for kind, group in itertools.groupby(self.content, self._role_of):
+            if kind != "tool":
+                yield _message(kind, list(group))
+                continue
+            for result in group:
+                assert isinstance(result, _ToolResult)
+                yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": result.text}
+
+    def _role_of(self, block: _Block) -> str:
+        if block.type == "tool_result":
+            return "tool"
+        return "assistant" if block.type == "tool_use" else self.role
+
+
+def joined(blocks: Sequence[_Textual]) -> str:
+    return "\n".join([block.text for block in blocks])
+
+
+def _message(role: str, blocks: Sequence[_Block]) -> Json:
+    texts, thoughts, calls = [], [], []
+    for block in blocks:
+        if block.type == "tool_use":
+            function = {"name": block.name, "arguments": block.input}
+            calls.append({"id": block.id, "function": function})
+        elif block.type == "thinking":
+            thoughts.append(block.thinking)
+        elif block.type != "redacted_thinking":
+            texts.append(block.text)
+    message = {"role": role, "content": "\n".join(texts), "reasoning": "\n".join(thoughts)}
+    return message | {"tool_calls": calls}

@@ -1,0 +1,148 @@
+"""Reads the body of /v1/messages as a chat."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from kvrelay_gateway.api.http.bodies import ResponseOptions
+from kvrelay_gateway.api.http.hosted_tools import leaving_out
+from kvrelay_gateway.api.http.messages.blocks import Texts, Turn, joined
+from kvrelay_gateway.api.http.writer import Json
+from kvrelay_gateway.errors import ApiError, invalid
+from kvrelay_gateway.inputs import foreign_fields
+from kvrelay_gateway.inputs.cache_control import with_retention
+from kvrelay_gateway.inputs.request import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Chat,
+    FunctionName,
+    Options,
+    Request,
+    refuse_all_but_one_choice,
+)
+from kvrelay_gateway.inputs.validation import (
+    Integer,
+    JsonObject,
+    RequestModel,
+    known_to,
+    take,
+    validate,
+)
+
+# Only Anthropic's models know these tools' schemas. The client counts on their calls, so they are
+# refused instead of being left out.
+_RUN_BY_CLIENT = ("bash_", "text_editor_", "computer_", "memory_")
+_NAMES = {"prompt": "messages", "stop": "stop_sequences", "structured_outputs": "output_config"}
+
+
+class _Tool(FunctionName):
+    type: Literal["custom"] = "custom"
+    description: str = ""
+    input_schema: dict[str, Any]
+    input_examples: list[dict[str, Any]] = Field([], fail_fast=True)
+    strict: bool | None = None
+    eager_input_streaming: bool = True
+
+    def for_chat(self) -> Json:
+        examples = {"examples": self.input_examples} if self.input_examples else {}
+        described = {"name": self.name, "description": self.description, "strict": self.strict}
+        return {"function": described | {"parameters": self.input_schema | examples}}
+
+
+class _ToolChoice(RequestModel):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    def for_chat(self) -> str | Json:
+        if self.type != "tool":
+            return "required" if self.type == "any" else self.type
+        if not self.name:
+            raise invalid("tool_choice.name", "is required")
+        return {"function": {"name": self.name}}
+
+
+class _Thinking(RequestModel):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Integer | None = None
+    """A target that Anthropic's models are trained for. Here only max_tokens bounds thinking."""
+    display: str | None = None
+
+
+class _Format(RequestModel):
+    type: Literal["json_schema"]
+    schema_: JsonObject = Field(alias="schema")
+
+
+class _OutputConfig(RequestModel):
+    effort: str | None = None
+    format: _Format | None = None
+
+
+class MessagesFields(RequestModel):
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    system: Texts = Field([])
+    tools: Annotated[
+        list[_Tool],
+        Field(max_length=MAX_TOOLS, fail_fast=True),
+        BeforeValidator(leaving_out(served=["custom"], refused=_RUN_BY_CLIENT)),
+    ] = Field([])
+    tool_choice: _ToolChoice = _ToolChoice(type="auto")
+    thinking: _Thinking = _Thinking(type="disabled")
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: _Format | None = None
+    """An earlier name of `output_config.format`."""
+    stop_sequences: list[str] = Field([], max_length=64, fail_fast=True)
+    chat_template_kwargs: JsonObject = Field({})
+    context_management: dict[str, Any] | None = None
+    """Lets the server clear old results and thinking. This one keeps them all."""
+
+
+MESSAGES_MODELS = (MessagesFields, ResponseOptions, Options)
+
+
+class MessageContext(ResponseOptions):
+    """What a message needs of its request."""
+
+    shows_thinking: bool
+
+
+def read_messages(fields: Json) -> tuple[Request, MessageContext]:
+    refuse_all_but_one_choice(fields, "/v1/messages")
+    fields = known_to(MESSAGES_MODELS, with_retention(fields), foreign_fields.OF_ANTHROPIC)
+    own, envelope = take(MessagesFields, fields), take(ResponseOptions, fields)
+    if wanted := own.output_config.format or own.output_format:
+        if "structured_outputs" in fields:
+            raise invalid("output_config", "cannot go with structured_outputs: give one format")
+        fields["structured_outputs"] = {"json": wanted.schema_}
+    if own.stop_sequences:
+        if "stop" in fields:
+            raise invalid("stop_sequences", "cannot go with stop: give one list")
+        fields["stop"] = own.stop_sequences
+    try:
+        options = validate(Options, fields)
+    except ApiError as error:
+        raise error.renamed(_NAMES) from None
+    thinks = own.thinking.type != "disabled"
+    request = Request(
+        envelope.model, [_chat(own, thinks)], options, names=_NAMES, lowers_max_tokens=True
+    )
+    return request, MessageContext(**dict(envelope), shows_thinking=thinks)
+
+
+def _chat(own: MessagesFields, thinks: bool) -> Chat:
+    messages: list[Json] = [{"role": "system", "content": joined(own.system)}] if own.system else []
+    for turn in own.messages:
+        messages += turn.as_messages()
+    final = messages[-1]
+    switches = dict.fromkeys(("enable_thinking", "thinking"), thinks)  # Templates read either.
+    chat = {
+        "messages": messages,
+        "tools": [tool.for_chat() for tool in own.tools],
+        "tool_choice": own.tool_choice.for_chat(),
+        "parallel_tool_calls": not own.tool_choice.disable_parallel_tool_use,
+        "reasoning_effort": own.output_config.effort if thinks else None,
+        "chat_template_kwargs": switches | own.chat_template_kwargs,
+        "continue_final_message": final["role"] == "assistant" and not final.get("tool_calls"),
+    }
+    return validate(Chat, chat)

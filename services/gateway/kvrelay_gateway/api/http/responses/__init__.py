@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, as another spelling of a chat."""

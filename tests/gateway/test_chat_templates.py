@@ -18,9 +18,10 @@ from kvrelay.runtime.flags import DEFAULT_MODEL
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.inputs.request import Chat
 from kvrelay_gateway.settings import GatewaySettings
+from kvrelay_gateway.text.calls.formats import TOOL_FORMATS
 from kvrelay_gateway.text.chat import ChatTemplate
 from kvrelay_gateway.text.markers import Markers
-from kvrelay_gateway.text.reply_form import TOOL_FORMATS, Thinking
+from kvrelay_gateway.text.reply_form import Thinking
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from tests.support import models, templates
 

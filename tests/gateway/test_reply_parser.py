@@ -12,7 +12,8 @@ from kvrelay_gateway.api.http.responses.body import read_responses
 from kvrelay_gateway.api.http.responses.writer import ResponsesWriter
 from kvrelay_gateway.inputs import json_input
 from kvrelay_gateway.inputs.request import Function
-from kvrelay_gateway.text.reply_form import TOOL_FORMATS, ReplyForm, Thinking
+from kvrelay_gateway.text.calls.formats import TOOL_FORMATS
+from kvrelay_gateway.text.reply_form import ReplyForm, Thinking
 from kvrelay_gateway.text.reply_parser import ReplyParser
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)

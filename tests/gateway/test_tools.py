@@ -166,7 +166,7 @@ def test_responses_streamed_or_not_and_sent_back(sdk, talker):
     assert (
         sdk.responses.create(model="talker", input="hi", text={"format": only}).output_text == "[1]"
     )
-    with pytest.raises(openai.BadRequestError, match="does not have.*send the whole history"):
+    with pytest.raises(openai.BadRequestError, match=r"does not have.*send the whole history"):
         sdk.responses.create(**ask, input="hi", previous_response_id=whole.id)
 
 

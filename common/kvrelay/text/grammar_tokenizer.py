@@ -16,7 +16,8 @@ from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.text.token_bytes import TokenBytes
 
 _NOT_TEXT = b"\xff"  # llguidance allows a token with this prefix only where a grammar names it.
-_MARKER = re.compile(r"<.*>|\[/?[A-Z_]+\]", re.DOTALL)  # Not all of these are marked as special.
+# Not all of these are marked as special. The last kind is DeepSeek's, between two wide bars.
+_MARKER = re.compile(r"<.*>|\[/?[A-Z_]+\]|\uff5c.*\uff5c", re.DOTALL)
 
 
 def load_tokenizer(checkpoint: Checkpoint, vocabulary: int) -> LLTokenizer | str:

@@ -3,6 +3,12 @@ from dataclasses import dataclass
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.flags import DAY_SECONDS, MAX_PORT, ServiceSettings, flag, one_of, port_flag
 
+TOOL_CALL_PARSERS = (
+    *("hermes", "llama3_json", "mistral", "mistral_v11", "qwen3_coder", "mimo", "glm45", "glm47"),
+    *("minimax_m2", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "kimi_k2"),
+    *("gemma4", "lfm2", "pythonic", "harmony"),
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings(ServiceSettings):
@@ -17,14 +23,20 @@ class GatewaySettings(ServiceSettings):
     tool_call_parser: str = flag(
         "auto",
         "How the model writes tool calls. auto goes by the chat template.",
-        choices=one_of("auto", "hermes", "llama3_json", "mistral")
-        | {"qwen": "hermes", "llama3": "llama3_json"},
+        choices=one_of("auto", *TOOL_CALL_PARSERS)
+        | {"qwen": "hermes", "llama3": "llama3_json", "llama4_json": "llama3_json"}
+        | {"qwen3_xml": "qwen3_coder", "llama4_pythonic": "pythonic"}
+        | {"openai": "harmony", "gpt-oss": "harmony"},
     )
     reasoning_parser: str = flag(
         "auto",
-        "auto moves a reply's opening <think> block to its own field. think also lets a model "
-        "think before a format when its template has no such block.",
-        choices=one_of("auto", "think", "none") | {"qwen3": "think", "deepseek_r1": "think"},
+        "How the model marks its reasoning, which goes to a field of its own. auto goes by the "
+        "chat template. Naming one also lets a model think before a format when its template has "
+        "no such block.",
+        choices=one_of("auto", "think", "mistral", "gemma4", "harmony", "none")
+        | dict.fromkeys(("qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45"), "think")
+        | dict.fromkeys(("glm47", "kimi_k2", "mimo", "minimax_m2", "nemotron_v3"), "think")
+        | {"openai_gptoss": "harmony", "gpt-oss": "harmony"},
     )
     generation_config: str = flag(
         "auto",

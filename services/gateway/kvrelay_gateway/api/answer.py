@@ -18,7 +18,8 @@ from kvrelay_gateway.requests.events import (
 from kvrelay_gateway.requests.input_processor import ProcessedRequest
 from kvrelay_gateway.requests.lifecycle import Lifecycle
 from kvrelay_gateway.requests.prompts import TokenizedPrompt
-from kvrelay_gateway.text.reply_parser import CallPiece, ReplyParser
+from kvrelay_gateway.text.calls.reader import CallPiece
+from kvrelay_gateway.text.reply_parser import ReplyParser
 from kvrelay_gateway.text.stops import TextStream
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from kvrelay_proto.v1 import inference_pb2 as pb

@@ -131,6 +131,10 @@ class Function(FunctionName):
     strict: bool | None = None
 
 
+class UnlistedFunction(Function):
+    """The model may call it, but learns of it from a message and not from the list of tools."""
+
+
 class Tool(RequestModel):
     type: Literal["function"] = "function"
     function: Function

@@ -188,8 +188,7 @@ class PromptTokenizer:
     def _hidden_ids(self, prompt: Prompt, form: ReplyForm) -> frozenset[int]:
         if not isinstance(prompt, Chat):
             return self._tokenizer.special_ids
-        parsed = {self._template.markers.ids.get(marker) for marker in form.markers}
-        return self._template.turn_ids - parsed
+        return self._template.turn_ids - self._template.markers.ids_in(form.markers)
 
 
 def _most_characters(limits: Limits) -> int:

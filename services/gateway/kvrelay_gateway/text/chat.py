@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+import logging
 import re
 import reprlib
 from typing import Any
@@ -11,14 +12,23 @@ from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.files import read_text
 from kvrelay_gateway.errors import invalid
 from kvrelay_gateway.inputs.json_input import read_json_object
-from kvrelay_gateway.inputs.request import Chat, Function, Message, NamedTool
+from kvrelay_gateway.inputs.request import Chat, Function, Message, NamedTool, UnlistedFunction
 from kvrelay_gateway.settings import GatewaySettings
+from kvrelay_gateway.text.calls.recognition import format_parsed_by, format_with_token
 from kvrelay_gateway.text.fitted_template import FittedTemplate
 from kvrelay_gateway.text.fitting import REASONING_KEYS, RESULT_MARKERS
 from kvrelay_gateway.text.markers import Markers
 from kvrelay_gateway.text.renderer import TemplateBrokenError
-from kvrelay_gateway.text.reply_form import END_THINK, THINK, ReplyForm, Thinking
+from kvrelay_gateway.text.reply_form import (
+    REASONING_FORMATS,
+    THINK,
+    ReasoningFormat,
+    ReplyForm,
+    Thinking,
+)
 from kvrelay_gateway.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
@@ -30,26 +40,33 @@ class ChatTemplate:
         saved = _read_template(given) if given else loaded.chat_template or ""
         sources = saved if isinstance(saved, dict) else {"default": saved.removeprefix("\ufeff")}
         self._source = "\n".join(sources.values())
+        hinted = format_parsed_by(loaded) or format_with_token(loaded.get_added_vocab())
         try:
             self._template = FittedTemplate(
-                sources, loaded.special_tokens_map, settings.tool_call_parser
+                sources, loaded.special_tokens_map, settings.tool_call_parser, hinted
             )
         except TemplateBrokenError as error:
             message = f"the chat template {error}; --chat-template can replace it"
             raise StartupError(message) from error
         self._tool_format = self._template.tool_format
         self.own_tool_format = self._template.own_tool_format
-        shows_thinking = settings.reasoning_parser == "auto" and END_THINK in self._source
-        self._thinks = shows_thinking or settings.reasoning_parser == "think"
+        if self._template.unknown_call and settings.tool_call_parser == "auto":
+            log.warning(
+                "the chat template writes tool calls in an unknown format, as %r. The model will "
+                "be asked for the hermes format instead; --tool-call-parser names another",
+                self._template.unknown_call,
+            )
+        own = _reasoning_format(settings.reasoning_parser, self._source)
+        self._thinks, self._reasoning = bool(own), own or THINK
         self._parses_thinking = settings.reasoning_parser != "none"
-        # These markers do not start a turn, so assistant and system messages may contain them.
-        self._reply_markers = {*self._tool_format.markers, *RESULT_MARKERS}
-        self._reply_markers |= {THINK, END_THINK} if self._thinks else set()
+        parsed = {*self._tool_format.markers, *RESULT_MARKERS, *(own.markers if own else ())}
+        # Assistant and system messages may contain these, unless some could start a turn.
+        starts_turns = parsed & set(REASONING_FORMATS["harmony"].markers)
+        self._reply_markers = set() if starts_turns else parsed
         written = self._source + self._template.sample
-        self.markers = Markers(tokenizer.backend, written, self._reply_markers)
-        self.turn_ids = tokenizer.special_ids | {
-            id_ for marker, id_ in self.markers.ids.items() if marker not in self._reply_markers
-        }
+        self.markers = Markers(tokenizer.backend, written, parsed)
+        in_replies = self.markers.ids_in(self._reply_markers)
+        self.turn_ids = tokenizer.special_ids | (set(self.markers.ids.values()) - in_replies)
         """The tokens that are never part of a reply's text."""
         self._reserved = {
             *inspect.signature(loaded.apply_chat_template).parameters,
@@ -68,6 +85,7 @@ class ChatTemplate:
         tools = [
             {"type": "function", "function": _described(tool.function)}
             for tool in (chat.tools if callable_ else ())
+            if not isinstance(tool.function, UnlistedFunction)
         ]
         tools = self.markers.escaped(tools, hidden, self._reply_markers)
         variables = self.markers.escaped(self._variables(chat), hidden)
@@ -78,15 +96,15 @@ class ChatTemplate:
             complaint = "do not suit the model's chat template, which garbles their text"
             raise invalid("messages", complaint) from None
         named = isinstance(chat.tool_choice, NamedTool)
-        continued = _continued_text(chat)
+        continued, end = _continued_text(chat), rendered.rstrip()
         # A template may know nothing of thinking, and its model or the caller may still open it.
         thinks = self._thinks or (
             self._parses_thinking
-            and (continued.lstrip().startswith(THINK) or rendered.rstrip().endswith(THINK))
+            and (continued.lstrip().startswith(THINK.opener) or end.endswith(THINK.opener))
         )
-        thinking = _thinking(continued, rendered) if thinks else Thinking.NEVER
-        if thinks and END_THINK in continued:
-            continued = continued.rpartition(END_THINK)[2].lstrip()
+        thinking = _thinking(self._reasoning, continued, end) if thinks else Thinking.NEVER
+        if thinks and self._reasoning.closer in continued:
+            continued = continued.rpartition(self._reasoning.closer)[2].lstrip()
         return ids, ReplyForm(
             thinking,
             self._tool_format,
@@ -96,6 +114,7 @@ class ChatTemplate:
             structured=structured,
             begun="" if thinking is Thinking.OPEN else self._begun(continued, rendered, hidden),
             may_think_unprompted=self._parses_thinking and not (thinks or structured or continued),
+            reasoning=self._reasoning,
         )
 
     def _message(self, message: Message, placeholder: str) -> dict[str, Any]:
@@ -137,6 +156,10 @@ class ChatTemplate:
                 variables.setdefault("reasoning_effort", effort)
             elif "enable_thinking" in self._source:
                 variables.setdefault("enable_thinking", effort != "none")
+            elif re.search(
+                r"\bthinking is (un)?defined", self._source
+            ):  # As DeepSeek's and Kimi's.
+                variables.setdefault("thinking", effort != "none")
         continues = chat.continue_final_message
         if continues and chat.add_generation_prompt:
             raise invalid("continue_final_message", "cannot go with add_generation_prompt")
@@ -164,11 +187,21 @@ def _continued_text(chat: Chat) -> str:
     return final.content if chat.continue_final_message and final.role == "assistant" else ""
 
 
-def _thinking(continued: str, rendered: str) -> Thinking:
-    end = continued or rendered.rstrip()[-len(END_THINK) :]
-    if end.rfind(THINK) > end.rfind(END_THINK):
+def _reasoning_format(asked: str, template: str) -> ReasoningFormat | None:
+    if asked != "auto":
+        return REASONING_FORMATS.get(asked)
+    signs = (f for f in REASONING_FORMATS.values() if (f.before_answer or f.closer) in template)
+    return next(signs, None)
+
+
+def _thinking(reasoning: ReasoningFormat, continued: str, prompt: str) -> Thinking:
+    opener, closer = reasoning.opener, reasoning.closer
+    if continued.rfind(opener) > continued.rfind(closer) or (
+        not continued and prompt.endswith(opener)
+    ):
         return Thinking.OPEN
-    return Thinking.NEVER if continued or end == END_THINK else Thinking.MAY_OPEN
+    closed = prompt.endswith(closer) and not reasoning.reopens
+    return Thinking.NEVER if continued or closed else Thinking.MAY_OPEN
 
 
 def _read_template(given: str) -> str:

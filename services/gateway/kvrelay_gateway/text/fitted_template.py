@@ -4,23 +4,24 @@ Small chats are rendered at start, to learn which rewrites the template needs. N
 find every habit, so each chat is checked too, and rewritten further until nothing of it is lost.
 """
 
-import re
 import secrets
 from collections.abc import Callable, Mapping
+from enum import Flag, auto
 from typing import Any, NamedTuple
 
 from kvrelay_gateway.errors import invalid
 from kvrelay_gateway.text import fitting
+from kvrelay_gateway.text.calls.formats import TOOL_FORMATS, ToolFormat
+from kvrelay_gateway.text.calls.recognition import PROBE_ARGUMENTS, PROBE_NAME, format_written
 from kvrelay_gateway.text.fitting import Messages, Tools
 from kvrelay_gateway.text.renderer import Renderer, TemplateBrokenError, TemplateRefusedError
-from kvrelay_gateway.text.reply_form import TOOL_FORMATS
 from kvrelay_gateway.text.tags import TaggedChat
 
 Rewrite = Callable[[Messages], Messages]
 
 
 def _calling(*arguments: object, content: str = "") -> dict[str, Any]:
-    functions = [{"name": "probe", "arguments": each} for each in arguments]
+    functions = [{"name": PROBE_NAME, "arguments": each} for each in arguments]
     calls = [{"id": "a" * 9, "type": "function", "function": each} for each in functions]
     return {"role": "assistant", "content": content, "tool_calls": calls}
 
@@ -28,15 +29,19 @@ def _calling(*arguments: object, content: str = "") -> dict[str, Any]:
 _SYSTEM, _USER, _ASSISTANT = (
     {"role": r, "content": r * 2} for r in ("system", "user", "assistant")
 )
-_CALL = _calling({"x": 1})
+_CALL = _calling(PROBE_ARGUMENTS)
+_CALL_WITH_TEXT = _calling(PROBE_ARGUMENTS, content="text")
 _RESULT = {"role": "tool", "content": "a result", "tool_call_id": "a" * 9}
-_TOOL = {"name": "probe", "description": "a described tool", "parameters": {"properties": {}}}
+_TOOL = {"name": "tool", "description": "a described tool", "parameters": {"properties": {}}}
 _TOOLS = [{"type": "function", "function": _TOOL}]
 
 # In the order in which they are applied, each with chats that show whether a template needs it.
 _REWRITES: dict[Rewrite, list[Messages]] = {
     fitting.with_object_arguments: [[_USER, _calling('{"x'), _RESULT]],
-    fitting.with_text_apart_from_calls: [[_USER, _calling({"x": 1}, content="text"), _RESULT]],
+    fitting.with_text_apart_from_calls: [
+        [_USER, _CALL_WITH_TEXT, _RESULT],
+        [_USER, _CALL_WITH_TEXT, _RESULT, _ASSISTANT, _USER],
+    ],
     fitting.with_one_call_a_turn: [[_USER, _calling({"x": 1}, {"x": 1}), _RESULT, _RESULT]],
     fitting.with_later_systems_as_user: [
         [_USER, _ASSISTANT, _SYSTEM, _USER],
@@ -54,11 +59,20 @@ _REWRITES: dict[Rewrite, list[Messages]] = {
 }
 
 
+class _Parts(Flag):
+    NONE = 0
+    TOOLS = auto()
+    CALLS = auto()
+    RESULTS = auto()
+    ALL = TOOLS | CALLS | RESULTS
+
+
 class _Fit(NamedTuple):
     """One way to give a chat to the template."""
 
     rewrites: frozenset[Rewrite] = frozenset()
-    tools_as_text: bool = False
+    as_text: _Parts = _Parts.NONE
+    """What kvrelay writes into the messages itself, since the template would not."""
 
     def plus(self, *rewrites: Rewrite) -> "_Fit":
         return self._replace(rewrites=self.rewrites.union(rewrites))
@@ -66,9 +80,16 @@ class _Fit(NamedTuple):
 
 class FittedTemplate:
     def __init__(
-        self, sources: Mapping[str, str], special_tokens: Mapping[str, Any], tool_call_parser: str
+        self,
+        sources: Mapping[str, str],
+        special_tokens: Mapping[str, Any],
+        tool_call_parser: str,
+        unless_written: str | None,
     ) -> None:
-        """`sources` has the template named "default", and perhaps one named "tool_use"."""
+        """`sources` has the template named "default", and perhaps one named "tool_use".
+
+        `unless_written` names the model's format for calls, if the template writes none.
+        """
         self._sources, self._special_tokens = sources, special_tokens
         self._renderer = Renderer()
         self.tool_format = TOOL_FORMATS["hermes"]
@@ -77,11 +98,21 @@ class FittedTemplate:
         self.sample = self._probe([_SYSTEM, _USER, _ASSISTANT], [])
         """What the template writes for a plain chat."""
         calling = self._probe([_USER, _CALL, _RESULT], _TOOLS)
-        shows_tools = "a described tool" in calling
-        own = self.own_tool_format = _tool_format_in(calling) if shows_tools else None
-        chosen = own if tool_call_parser == "auto" else tool_call_parser
+        shows_tools, writes_calls = "a described tool" in calling, PROBE_NAME in calling
+        written = self._written_format(calling)
+        own = written or (unless_written if shows_tools and not writes_calls else None)
+        self.own_tool_format = own
+        self.unknown_call = "" if own else _excerpt_around(PROBE_NAME, calling)
+        """How the template writes a call, if that is in no known format."""
+        # As in vLLM, "mistral" stands for whichever of its formats the model has.
+        is_own = tool_call_parser == "auto" or (tool_call_parser, own) == ("mistral", "mistral_v11")
+        chosen = own if is_own else tool_call_parser
         self.tool_format = TOOL_FORMATS[chosen or "hermes"]
-        self._fits = self._find_fits(_Fit(tools_as_text=not (chosen and shows_tools)))
+        if chosen and shows_tools:
+            as_text = _Parts.NONE if written or writes_calls else _Parts.CALLS
+        else:
+            as_text = _Parts.TOOLS if written and written == chosen else _Parts.ALL
+        self._fits = self._find_fits(_Fit(as_text=as_text))
 
     def render(self, messages: Messages, tools: Tools, variables: dict[str, Any]) -> str:
         if variables.get("continue_final_message") and not messages[-1]["content"].strip():
@@ -101,6 +132,15 @@ class FittedTemplate:
                 complaint = f"it {error}"
                 break
         raise invalid("messages", f"do not suit the model's chat template: {complaint}")
+
+    def _written_format(self, calling: str) -> str | None:
+        def render(spelt: ToolFormat) -> str:
+            if not spelt.id_pattern:
+                return calling
+            chat = fitting.with_ids_of_pattern([_USER, _CALL, _RESULT], spelt.id_pattern)
+            return self._probe(chat, _TOOLS)
+
+        return format_written(render)
 
     def _find_roles_with_parts(self) -> None:
         """A template that reads strings may print a list as it is, so strings are tried first."""
@@ -130,7 +170,7 @@ class FittedTemplate:
             more = needed.plus(rewrite)
             if any(not self._keeps(needed, chat) and self._keeps(more, chat) for chat in chats):
                 needed = more
-        most = _Fit(frozenset(_REWRITES), tools_as_text=True)
+        most = _Fit(frozenset(_REWRITES), _Parts.ALL)
         system_kept = most.rewrites - ({fitting.with_system_text_from_user} - needed.rewrites)
         return [least, needed, most._replace(rewrites=system_kept), most]
 
@@ -149,11 +189,17 @@ class FittedTemplate:
             return ""
 
     def _fitted(self, fit: _Fit, messages: Messages, tools: Tools) -> tuple[Messages, Tools]:
-        if fit.tools_as_text:
-            messages, tools = fitting.without_tool_fields(messages, tools, self.tool_format), []
+        if _Parts.CALLS in fit.as_text:
+            messages = fitting.with_calls_as_text(messages, self.tool_format)
+        if _Parts.RESULTS in fit.as_text:
+            messages = fitting.with_results_from_user(messages)
+        if _Parts.TOOLS in fit.as_text:
+            messages, tools = fitting.with_tools_described(messages, tools, self.tool_format), []
         for rewrite in _REWRITES:
             if rewrite in fit.rewrites:
                 messages = rewrite(messages)
+        if pattern := self.tool_format.id_pattern:
+            messages = fitting.with_ids_of_pattern(messages, pattern)
         return messages, tools
 
     def _render(self, messages: Messages, tools: Tools, variables: dict[str, Any]) -> str:
@@ -178,9 +224,6 @@ class FittedTemplate:
         return before if after.startswith(" ") else before.rstrip()
 
 
-def _tool_format_in(rendered: str) -> str | None:
-    for name, tool_format in TOOL_FORMATS.items():
-        call = re.sub(r"\s", "", tool_format.spell([("probe", {"x": 1})]))
-        if call[: call.index("}")] in re.sub(r"\s", "", rendered):
-            return name
-    return None
+def _excerpt_around(word: str, text: str) -> str:
+    at = text.find(word)
+    return text[max(at - 50, 0) : at + 70] if at >= 0 else ""

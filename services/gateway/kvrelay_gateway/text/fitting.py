@@ -7,9 +7,10 @@ chat that grows keeps the start of its prompt, which the prefix cache needs.
 import itertools
 import json
 from collections.abc import Collection
+from string import Template
 from typing import Any
 
-from kvrelay_gateway.text.reply_form import ToolFormat
+from kvrelay_gateway.text.calls.formats import ToolFormat
 
 RESULT_MARKERS = ("<tool_response>", "</tool_response>")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates read any of them.
@@ -130,32 +131,53 @@ def with_content_as_parts(messages: Messages, roles: Collection[str]) -> Message
     ]
 
 
-def without_tool_fields(messages: Messages, tools: Tools, tool_format: ToolFormat) -> Messages:
-    plain: Messages = []
-    previous_role = None
+def with_ids_of_pattern(messages: Messages, pattern: str) -> Messages:
+    """Numbers the calls through the chat, and gives each result its call's new id."""
+    numbers, ids, turns = itertools.count(), dict[str | None, str](), []
     for message in messages:
-        role, texts = message["role"], [message["content"]]
-        if calls := [call["function"] for call in message.get("tool_calls", ())]:
-            texts.append(tool_format.spell((call["name"], call["arguments"]) for call in calls))
+        if calls := [dict(call) for call in message.get("tool_calls", ())]:
+            for call in calls:
+                new = Template(pattern).substitute(call["function"], number=next(numbers))
+                ids[call["id"]], call["id"] = new, new
+            message = message | {"tool_calls": calls}
+        if answered := ids.get(message.get("tool_call_id")):
+            message = message | {"tool_call_id": answered}
+        turns.append(message)
+    return turns
+
+
+def with_calls_as_text(messages: Messages, tool_format: ToolFormat) -> Messages:
+    turns: Messages = []
+    for message in map(dict, messages):
+        if calls := [call["function"] for call in message.pop("tool_calls", ())]:
+            spelt = tool_format.spell((call["name"], call["arguments"]) for call in calls)
+            message["content"] = "\n".join(filter(None, (message["content"], spelt)))
+        turns.append(message)
+    return turns
+
+
+def with_results_from_user(messages: Messages) -> Messages:
+    """Results in a row become one turn, since many templates insist that turns alternate."""
+    turns: Messages = []
+    for role, group in itertools.groupby(messages, lambda each: each["role"]):
+        run = list(group)
         if role == "tool":
-            texts = [RESULT_MARKERS[0], *texts, RESULT_MARKERS[1]]
-        if role == previous_role == "tool":  # Many templates insist that turns alternate.
-            plain[-1]["content"] += texts
-        else:
-            plain.append(message | {"role": "user" if role == "tool" else role, "content": texts})
-            plain[-1].pop("tool_calls", None)
-        previous_role = role
-    if tools:
-        if plain[0]["role"] != "system":
-            plain.insert(0, {"role": "system", "content": []})
-        plain[0]["content"] += [_instructions(tools, tool_format)]
-    return [each | {"content": "\n".join(filter(None, each["content"]))} for each in plain]
+            texts = [t for e in run for t in (RESULT_MARKERS[0], e["content"], RESULT_MARKERS[1])]
+            run = [run[0] | {"role": "user", "content": "\n".join(filter(None, texts))}]
+        turns += run
+    return turns
 
 
-def _instructions(tools: Tools, tool_format: ToolFormat) -> str:
+def with_tools_described(messages: Messages, tools: Tools, tool_format: ToolFormat) -> Messages:
+    if not tools:
+        return messages
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = tool_format.spell([("function_name", {"parameter_name": "value"})])
-    return f"You can call these functions:\n{listed}\n\nTo call one, reply in this form:\n{example}"
+    text = f"You can call these functions:\n{listed}\n\nTo call one, reply in this form:\n{example}"
+    has_system = messages[0]["role"] == "system"
+    system = messages[0] if has_system else {"role": "system", "content": ""}
+    content = "\n".join(filter(None, (system["content"], text)))
+    return [system | {"content": content}, *messages[has_system:]]
 
 
 def _split_opening(messages: Messages) -> tuple[Messages, Messages]:

@@ -1,6 +1,5 @@
 """Writes what a reply must be as one grammar, in llguidance's Lark syntax."""
 
-import re
 import reprlib
 import time
 from collections.abc import Mapping, Sequence
@@ -14,10 +13,13 @@ from kvrelay.text.matchers import new_matcher, with_room_for
 from kvrelay_gateway.errors import invalid
 from kvrelay_gateway.inputs.request import Function, StructuredOutputs
 from kvrelay_gateway.text import begun_json
+from kvrelay_gateway.text.calls.formats import JsonArguments
+from kvrelay_gateway.text.calls.rules import arguments_rule
 from kvrelay_gateway.text.json_rules import json_rule
 from kvrelay_gateway.text.lark import FormatError, check_size, literal, reason_in, unenforceable
+from kvrelay_gateway.text.marker_rules import ANY_TEXT, MarkerRules
 from kvrelay_gateway.text.regexes import as_terminal, certain_length
-from kvrelay_gateway.text.reply_form import AFTER_THINKING, END_THINK, THINK, ReplyForm, Thinking
+from kvrelay_gateway.text.reply_form import AFTER_THINKING, ReplyForm, Thinking
 from kvrelay_gateway.text.schema_tree import Schema
 from kvrelay_gateway.text.schemas import as_arguments, certain_length_of, enforceable, width_of
 from kvrelay_gateway.text.tokenizer import Tokenizer
@@ -26,7 +28,6 @@ from kvrelay_gateway.text.user_grammars import grammar_rule
 MAX_BEGUN_CPU_SECONDS = 2  # An ambiguous grammar takes time cubic in the text's length.
 
 _ANY_OBJECT = {"type": "object"}
-_ANY_TEXT = "/(?s:.*)/"
 # llguidance spells out all the text that is certain, to give it the tokenizer's usual tokens. A
 # count can make that gigabytes, so beyond this length the model chooses the tokens instead.
 _MOST_FORCED = 4096
@@ -61,7 +62,7 @@ class GrammarCompiler:
         if structure.json_object or structure.json_ is not None:
             return form
         matcher = self._matcher(self.compile(structure, ReplyForm()).source)
-        takes_think = not self._feed(matcher.deep_copy(), THINK.encode())
+        takes_think = not self._feed(matcher.deep_copy(), form.reasoning.opener.encode())
         takes_any_tag = not self._feed(matcher, b"<qzqzq>")  # As a regex such as `.+` does.
         return replace(form, thinking=Thinking.NEVER) if takes_think and not takes_any_tag else form
 
@@ -141,7 +142,7 @@ class _Writer:
         """`begun` is JSON whose spacing and order of properties a schema must allow."""
         self._form = form
         self._begun = begun
-        self._tokens = {m: f"<[{token_ids[m]}]>" for m in form.markers if m in token_ids}
+        self._markers = MarkerRules(token_ids, form.markers)
         self._rules: list[str] = []
         self._schema_bytes = 0
         self._width = len(form.tools)
@@ -150,16 +151,17 @@ class _Writer:
     def write(self, structure: StructuredOutputs | None) -> str:
         form, replies = self._form, []
         if not form.must_call:
-            # In a tool format with no opening marker, a leading brace starts a call.
-            free = _ANY_TEXT if form.tool_format.before else r"/(?s:\s*[^{\s].*)?/"
-            replies.append(self._content(structure) if structure else self._rule(free))
+            header = form.reasoning.before_answer if form.thinking is not Thinking.NEVER else ""
+            content = self._content(structure) if structure else self._free_text()
+            replies.append(f"{self._markers.spelt(header)} {content}")
         if form.tools:
-            replies.append(self._calls(after_prose=not (structure or form.must_call)))
+            after_prose = not (structure or form.must_call or form.reasoning.before_answer)
+            replies.append(self._calls(after_prose))
         thought = ""
         if form.thinking is not Thinking.NEVER:
-            thought = f"{self._up_to(END_THINK)} {literal(AFTER_THINKING)}?"
+            thought = f"{self._up_to(form.reasoning.closer)} {literal(AFTER_THINKING)}?"
         if form.thinking is Thinking.MAY_OPEN:
-            thought = f"({self._spelt(THINK)} {thought})?"
+            thought = f"({self._markers.spelt(form.reasoning.opener)} {thought})?"
         lines = [f"start: {thought} ({' | '.join(replies)})", *self._rules]
         lines += [] if self._forces else [_NO_FORCING]
         return with_room_for(self._width, "\n".join(lines))
@@ -177,49 +179,66 @@ class _Writer:
             return self._rule(grammar_rule(structure.grammar, self._json))
         return self._rule(self._json(_ANY_OBJECT if structure.json_ is None else structure.json_))
 
+    def _free_text(self) -> str:
+        """Any text that does not begin a call, so that every call is held to its schema."""
+        spelt = self._form.tool_format
+        if not spelt.opener:  # A bracket begins a call there, but only at the reply's start.
+            return self._rule(rf"/(?s:\s*[^\{(spelt.before + spelt.head)[0]}\s].*)?/")
+        starts = " | ".join(map(literal, (spelt.opener, *spelt.other_heads)))
+        return self._rule(f"{ANY_TEXT} & ~({ANY_TEXT} ({starts}) {ANY_TEXT})", "TEXT")
+
     def _calls(self, after_prose: bool) -> str:
-        form, tool_format = self._form, self._form.tool_format
+        form, spelt, markers = self._form, self._form.tool_format, self._markers
         call = self._rule(" | ".join(map(self._call, form.tools)))
-        more = "" if form.one_call else f"({self._spelt(tool_format.between)} {call})*"
-        opener, before = tool_format.markers[0], self._spelt(tool_format.before)
-        if not tool_format.before:
-            before = f"{self._tokens[opener]}?" if opener in self._tokens else ""
+        # A marker may run from one part of the pattern into the next, so they are spelt together.
+        first, later = spelt.before + spelt.head, markers.spelt(spelt.between + spelt.head)
+        more = "" if form.one_call or spelt.one_call else f"({later} {call})*"
+        if not spelt.opener:
+            optional = markers.token(spelt.markers[0])
+            before = f"{optional and optional + '?'} {markers.spelt(first)}"
         elif after_prose:
-            before = f"{self._up_to(opener)} {self._spelt(tool_format.before.removeprefix(opener))}"
-        return self._rule(f"{before} {call} {more} {self._spelt(tool_format.after)}")
+            rest = markers.spelt(first.removeprefix(spelt.opener))
+            before = f"{self._up_to(spelt.opener, *spelt.other_heads)} {rest}"
+        else:
+            before = markers.spelt(first)
+        return self._rule(f"{before} {call} {more} {markers.spelt(spelt.after)}")
 
     def _call(self, tool: Function) -> str:
-        key, held = self._form.tool_format.arguments_key, self._form.must_call or tool.strict
-        head = literal(f'{{"name": {literal(tool.name)}, "{key}": ')
+        """From its name on."""
+        spelt, held = self._form.tool_format, self._form.must_call or tool.strict
         schema = as_arguments(tool.parameters) if held else _ANY_OBJECT
         try:
-            arguments = self._rule(self._json(schema, strict=bool(tool.strict)))
+            prepared = self._prepared(schema, strict=bool(tool.strict))
+            is_json = isinstance(spelt.arguments, JsonArguments)
+            rule = (
+                json_rule(prepared) if is_json else arguments_rule(prepared, spelt, self._markers)
+            )
         except FormatError as error:
             raise invalid("tools", f"has the function {tool.name!r}, which {error}") from None
-        return f'{head} {arguments} "}}"'
+        middle = " /[0-9]{1,6}/ ".join(map(self._markers.spelt, spelt.middle.split("$number")))
+        name, tail = literal(spelt.spell_name(tool.name)), self._markers.spelt(spelt.tail)
+        return f"{name} {middle} {self._rule(rule)} {tail}"
 
-    def _json(self, schema: Schema, strict: bool = True) -> str:
+    def _json(self, schema: Schema) -> str:
+        prepared = self._prepared(schema)
+        if self._begun is not None:
+            prepared = begun_json.fitted(prepared, self._begun)
+        return json_rule(prepared)
+
+    def _prepared(self, schema: Schema, strict: bool = True) -> Schema:
         self._schema_bytes += len(orjson.dumps(schema))
         check_size(self._schema_bytes)
         prepared = enforceable(schema, strict=strict)
         self._width += width_of(prepared)
         self._forces &= certain_length_of(prepared) <= _MOST_FORCED
-        if self._begun is not None:
-            prepared = begun_json.fitted(prepared, self._begun)
-        return json_rule(prepared)
+        return prepared
 
-    def _up_to(self, marker: str) -> str:
+    def _up_to(self, marker: str, *banned: str) -> str:
         """Any text, and then the marker's first appearance."""
-        if marker not in self._tokens:
-            return self._rule(f"{_ANY_TEXT} {literal(marker)}", options="[lazy]")
-        without = self._rule(f"{_ANY_TEXT} & ~({_ANY_TEXT} {literal(marker)} {_ANY_TEXT})", "TEXT")
-        return f"{without} {self._tokens[marker]}"
+        terminal, rest = self._markers.ending_with(marker, ANY_TEXT, *banned)
+        return f"{self._rule(terminal, 'TEXT')} {rest}"
 
-    def _spelt(self, text: str) -> str:
-        pieces = re.split(f"({'|'.join(map(re.escape, self._tokens)) or '(?!)'})", text)
-        return " ".join(self._tokens.get(piece) or literal(piece) for piece in pieces if piece)
-
-    def _rule(self, body: str, stem: str = "rule", options: str = "") -> str:
+    def _rule(self, body: str, stem: str = "rule") -> str:
         name = f"{stem}_{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {body}")
+        self._rules.append(f"{name}: {body}")
         return name

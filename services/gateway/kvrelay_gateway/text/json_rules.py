@@ -30,7 +30,7 @@ from kvrelay_gateway.text.schema_tree import (
 )
 
 _MOST_BYTES_READ = 16 * MAX_GRAMMAR_BYTES  # Combining subschemas can multiply them.
-_NOTHING = r"/[^\s\S]/"
+NOTHING = r"/[^\s\S]/"
 _OTHER_NAME = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"/'
 _STRING_KEYWORDS = ("type", "minLength", "maxLength", "pattern", "format")
 _OBJECT_KEYWORDS = ("properties", "additionalProperties")
@@ -42,12 +42,12 @@ def json_rule(schema: Schema) -> str:
     if not any(numbers.needs_exactness(node) for node, _ in nodes_in(schema)):
         return numbers.as_json_rule(schema)
     try:
-        return _Writer(schema).write()
+        return JsonRuleWriter(schema).write()
     except RecursionError:
         raise _cannot_keep("references that nest so deeply") from None
 
 
-class _Writer:
+class JsonRuleWriter:
     """Its methods return None for a schema that no value fits."""
 
     def __init__(self, schema: Schema) -> None:
@@ -84,7 +84,7 @@ class _Writer:
         if (key := self._read(node)) not in self._names:
             self._names[key] = name = f"value_{len(self._names)}"  # First, since it may recur.
             body = self._body(node) if self._needs_writing(node) else self._left_to_library(node)
-            self._define(name, body or _NOTHING)
+            self._define(name, body or NOTHING)
             self._names[key] = name if body else None
         return self._names[key]
 
@@ -149,25 +149,38 @@ class _Writer:
 
     def _object(self, node: Schema) -> str | None:
         if not self._options.get("lenient") and (beside := _only(node, *_NOT_WRITTEN)):
-            raise _cannot_keep(f"an object with {min(beside)}")
+            raise self._cannot_write(f"an object with {min(beside)}")
         required = dict.fromkeys(node.get("required", ()))
         names = list(node.get("properties", {}) | required)
         # `first` is what may follow the opening brace, and `later` what may follow a member.
         first = later = '""'
-        if other := self._value(node.get("additionalProperties", True)):
-            taken = " | ".join(literal(literal(name)) for name in names) or _NOTHING
-            member = f"{self._define('NAME', f'{_OTHER_NAME} & ~({taken})')} {self._colon} {other}"
-            later = self._define("later", f"({self._comma} {member})*")
+        opening, comma, closing = self._punctuation(node)
+        if member := self._other_member(node, names, node.get("additionalProperties", True)):
+            later = self._define("later", f"({comma} {member})*")
             first = self._define("first", f"({member} {later})?")
         for name in reversed(names):
-            if value := self._value(_property(node, name)):
-                member = f"{literal(literal(name))} {self._colon} {value}"
+            if member := self._member(node, name, _property(node, name)):
                 skip, optional = ("", "") if name in required else (f" | {first}", "?")
                 first = self._define("first", f"{member} {later}{skip}")
-                later = self._define("later", f"({self._comma} {member}){optional} {later}")
+                later = self._define("later", f"({comma} {member}){optional} {later}")
             elif name in required:
                 return None
-        return f'"{{" {first} "}}"'
+        return f"{opening} {first} {closing}"
+
+    def _punctuation(self, node: Schema) -> tuple[str, str, str]:
+        """What comes before, between and after the object's members."""
+        return '"{"', self._comma, '"}"'
+
+    def _member(self, node: Schema, name: str, schema: Any) -> str | None:
+        value = self._value(schema)
+        return value and f"{literal(literal(name))} {self._colon} {value}"
+
+    def _other_member(self, node: Schema, names: list[str], schema: Any) -> str | None:
+        """One with any name but those."""
+        if not (value := self._value(schema)):
+            return None
+        taken = " | ".join(literal(literal(name)) for name in names) or NOTHING
+        return f"{self._define('NAME', f'{_OTHER_NAME} & ~({taken})')} {self._colon} {value}"
 
     def _array(self, node: Schema) -> str | None:
         first, rest = items_of(node)
@@ -202,6 +215,9 @@ class _Writer:
         if self._bytes_read > _MOST_BYTES_READ:
             raise _cannot_keep("so many combinations of subschemas")
         return text
+
+    def _cannot_write(self, what: str) -> FormatError:
+        return _cannot_keep(what)
 
 
 def _merged(one: Any, other: Any) -> Any:

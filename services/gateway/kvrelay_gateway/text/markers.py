@@ -59,6 +59,10 @@ class Markers:
             for m in self._indices
         ]
 
+    def ids_in(self, texts: Iterable[str]) -> set[int]:
+        """Of the markers' tokens that these texts spell."""
+        return {self.ids[marker] for marker in self._token.findall(" ".join(texts))}
+
     @staticmethod
     def new_placeholder() -> str:
         """Returns a random run of digits, which no template filter will change."""

@@ -1,53 +1,47 @@
-"""The forms in which models write tool calls and reasoning."""
+"""What a reply may hold besides its content, and the formats in which models write reasoning."""
 
-import json
-import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
 
 from kvrelay_gateway.inputs.request import Function
+from kvrelay_gateway.text.calls.formats import TOOL_FORMATS, ToolFormat
 
-THINK, END_THINK = "<think>", "</think>"
 AFTER_THINKING = "\n\n"  # What may come between thinking and the text of a format.
 
 
 @dataclass(frozen=True)
-class ToolFormat:
-    """Each call is a JSON object with a name and arguments. The formats differ around that."""
+class ReasoningFormat:
+    opener: str
+    closer: str
+    reopens: bool = False
+    """Thinking is a channel, to which a reply may turn at any point."""
+    before_answer: str = ""
+    """What begins the content, in a format whose markers also begin and end a chat's turns."""
+    others: tuple[str, ...] = ()
+    """More that a model may write, and that is neither reasoning nor content."""
 
-    markers: tuple[str, ...]
-    """The first marker starts the calls."""
-    before: str
-    between: str
-    after: str
-    punctuation: str = ""
-    """What a model may put between calls, besides markers and spaces."""
-    arguments_key: str = "arguments"
-    id_length: int | None = None
-    """The length of call ids that its templates require, if any."""
-
-    def spell(self, calls: Iterable[tuple[str, Any]]) -> str:
-        objects = ({"name": name, self.arguments_key: arguments} for name, arguments in calls)
-        spelt = (json.dumps(each, ensure_ascii=False) for each in objects)
-        return self.before + self.between.join(spelt) + self.after
-
-    def new_id(self) -> str:
-        digits = secrets.token_hex(12)
-        return digits[: self.id_length] if self.id_length else f"call_{digits}"
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.opener, self.closer, self.before_answer, *self.others)))
 
 
-TOOL_FORMATS = {
-    "hermes": ToolFormat(
-        ("<tool_call>", "</tool_call>"),
-        before="<tool_call>\n",
-        between="\n</tool_call>\n<tool_call>\n",
-        after="\n</tool_call>",
+THINK = ReasoningFormat("<think>", "</think>")
+REASONING_FORMATS = {
+    "think": THINK,
+    "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
+    "gemma4": ReasoningFormat("<|channel>thought", "<channel|>", reopens=True),
+    "harmony": ReasoningFormat(
+        "<|channel|>analysis<|message|>",
+        "<|end|><|start|>assistant",
+        reopens=True,
+        before_answer="<|channel|>final<|message|>",
+        others=(
+            "<|channel|>final <|constrain|>json<|message|>",
+            "<|channel|>commentary<|message|>",  # What it tells the user before a call.
+            *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+        ),
     ),
-    "mistral": ToolFormat(("[TOOL_CALLS]",), "[TOOL_CALLS][", ", ", "]", "[],", id_length=9),
-    # Its marker is optional, so a reply that begins with a brace may be a call.
-    "llama3_json": ToolFormat(("<|python_tag|>",), "", "; ", "", ";,", "parameters"),
 }
 
 
@@ -60,8 +54,6 @@ class Thinking(Enum):
 
 @dataclass(frozen=True)
 class ReplyForm:
-    """What one reply may hold besides its content."""
-
     thinking: Thinking = Thinking.NEVER
     tool_format: ToolFormat = TOOL_FORMATS["hermes"]
     tools: Sequence[Function] = ()
@@ -73,9 +65,15 @@ class ReplyForm:
     """The content that the reply continues, after any thinking, as it stands in the prompt."""
     may_think_unprompted: bool = False
     """The template knows nothing of thinking, but a reply that opens with it is read as such."""
+    reasoning: ReasoningFormat = THINK
 
     @property
     def markers(self) -> tuple[str, ...]:
+        """The longest first, since one may begin with another."""
         may_think = self.thinking is not Thinking.NEVER or self.may_think_unprompted
-        thoughts = (THINK, END_THINK) if may_think else ()
-        return thoughts + (self.tool_format.markers if self.tools else ())
+        found = (self.reasoning.markers if may_think else ()) + self.call_markers
+        return tuple(sorted(found, key=len, reverse=True))
+
+    @property
+    def call_markers(self) -> tuple[str, ...]:
+        return self.tool_format.markers if self.tools else ()

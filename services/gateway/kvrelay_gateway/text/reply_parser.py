@@ -1,32 +1,15 @@
 """Sorts a reply into reasoning, content and tool calls, as its text arrives.
 
-The parser is a generator that reads a character at a time and yields when it needs more, so its
-result cannot depend on where the text was split, and its time is linear.
+The parser is a generator that yields when it needs more of the text, so its result cannot depend on
+where the text was split, and its time is linear.
 """
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
-import orjson
-
-from kvrelay_gateway.text.reply_form import AFTER_THINKING, END_THINK, THINK, ReplyForm, Thinking
-
-T = TypeVar("T")
-Reading = Generator[None, None, T]
-
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_CALL_KEYS = ("name", "id", "type", *_ARGUMENT_KEYS)
-
-
-@dataclass
-class CallPiece:
-    """The next part of a call's arguments. The first piece also has its id and name."""
-
-    index: int
-    id: str = ""
-    name: str = ""
-    arguments: str = ""
+from kvrelay_gateway.text.calls.reader import CallPiece, ObjectReader, PatternReader
+from kvrelay_gateway.text.reply_form import AFTER_THINKING, ReplyForm, Thinking
+from kvrelay_gateway.text.scanner import Add, Reading, Scanner
 
 
 @dataclass
@@ -38,222 +21,135 @@ class Parsed:
 
 class ReplyParser:
     def __init__(self, form: ReplyForm) -> None:
-        self.called = False
-        """Whether there is a tool call, and the latest one is complete."""
-        self.done = False
-        """Whether the only call allowed is complete, so that the rest is ignored."""
-        self._form = form
-        self._markers = form.markers
-        self._text, self._at, self._ended = "", 0, False
-        self._cut = False
+        self._form, self._markers = form, form.markers
+        self._scanner, spelt = Scanner(), form.tool_format
+        self._calls = (ObjectReader if spelt.is_json_object else PatternReader)(
+            self._scanner,
+            spelt,
+            form.tools,
+            must_call=form.must_call,
+            one_call=form.one_call or spelt.one_call,
+        )
+        self._call_starts = (spelt.markers[0], *spelt.other_heads) if form.tools else ()
         self._space: list[str] = []  # Held back, since space next to a marker is not text.
-        self._raw: list[str] = []  # What may be a call: it is content if it turns out not to be.
         self._new = Parsed()
-        self._calls = 0
         self._has_content = False
         self._steps = self._parse()
 
+    @property
+    def called(self) -> bool:
+        """Whether there is a tool call, and the latest one is complete."""
+        return self._calls.called
+
+    @property
+    def done(self) -> bool:
+        """Whether the only call allowed is complete, so that the rest is ignored."""
+        return self._calls.done
+
     def push(self, text: str, *, last: bool, cut: bool = False) -> Parsed:
         """Returns what has become certain. `cut` says that a limit on length ended the reply."""
-        self._cut = cut
-        self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
+        self._scanner.feed(text, last=last, cut=cut)
         next(self._steps, None)
         new, self._new = self._new, Parsed()
+        new.calls, self._calls.pieces = self._calls.pieces, []
         return new
 
     def _parse(self) -> Reading[None]:
-        form = self._form
+        form, scanner, reasoning = self._form, self._scanner, self._form.reasoning
         if not form.structured:  # A format's own text may begin with a space.
-            yield from self._skip_space()
-        opened = THINK in self._markers and (yield from self._accept([THINK]))
+            self._space.append((yield from scanner.take_space()))
+        opened = reasoning.opener in self._markers and (
+            yield from scanner.accept([reasoning.opener])
+        )
         if opened or form.thinking is Thinking.OPEN:
-            yield from self._skip_space()
-            self._space.clear()
-            yield from self._prose(self._add_reasoning, END_THINK, self._markers, due=True)
-            yield from self._accept([AFTER_THINKING]) if form.structured else self._skip_space()
-            self._space.clear()
+            yield from self._parse_reasoning()
         elif form.thinking is Thinking.NEVER:
-            self._markers = form.tool_format.markers if form.tools else ()
-        elif self._cut and self._skip_cut_marker([THINK]):
+            self._markers = form.call_markers
+        elif scanner.cut and scanner.skip_cut_marker([reasoning.opener]):
             self._space.clear()
         while not self._markers:  # The rest is all content, so none of it is held back.
-            self._add_content(self._text[self._at :])
-            self._at = len(self._text)
+            self._add_content(scanner.skip(scanner.unread))
             yield
 
-        opener = form.tool_format.markers[0] if form.tools else None
-        if opener and (yield from self._accept([opener])):
-            yield from self._parse_calls(announced=True)
-        elif opener and not form.tool_format.before and (yield from self._peek()) == "{":
-            yield from self._parse_calls(announced=form.must_call)
-        elif opener and form.must_call and self._skip_cut_marker([opener]):
-            self._space.clear()
-        markers = () if form.structured else self._markers
-        while not self.done and (yield from self._prose(self._add_content, opener, markers)):
-            yield from self._parse_calls(announced=True)
-        if not self._calls:
+        if form.tools and not self.done:
+            yield from self._parse_opening_calls()
+        if form.structured and reasoning.before_answer in self._markers:
+            yield from scanner.accept([reasoning.before_answer])
+            scanner.skip_cut_marker([reasoning.before_answer])
+        reopens = reasoning.reopens and reasoning.opener in self._markers
+        ends, markers = [*self._call_starts, *[reasoning.opener] * reopens], self._markers
+        if form.structured:
+            ends, markers = [], ()
+        while not self.done and (end := (yield from self._prose(self._add_content, ends, markers))):
+            if end == reasoning.opener:
+                scanner.skip(len(end))
+                yield from self._parse_reasoning()
+            else:
+                yield from self._parse_calls(self._add_content, end == form.tool_format.markers[0])
+        if not self._calls.count:
             self._add_content("")
 
+    def _parse_reasoning(self) -> Reading[None]:
+        """Some models begin a call without ending their thinking, which then ends with it."""
+        form, scanner, closer = self._form, self._scanner, self._form.reasoning.closer
+        yield from scanner.take_space()
+        self._space.clear()
+        starts = self._call_starts[: not form.tool_format.is_json_object]
+        count, ends = self._calls.count, [closer, *starts]
+        while end := (yield from self._prose(self._add_reasoning, ends, self._markers, due=closer)):
+            if end == closer:
+                scanner.skip(len(end))
+                break
+            yield from self._parse_calls(self._add_reasoning, announced=False)
+            if self._calls.count > count:
+                break
+        yield from scanner.accept([AFTER_THINKING]) if form.structured else scanner.take_space()
+        self._space.clear()
+
+    def _parse_opening_calls(self) -> Reading[None]:
+        """Only here can calls come without their marker, or in place of a format's text."""
+        form, scanner, spelt = self._form, self._scanner, self._form.tool_format
+        if (yield from scanner.sees(spelt.markers[:1])):
+            yield from self._parse_calls(self._add_content, announced=True)
+        elif not spelt.opener and (yield from scanner.peek()) == (spelt.before + spelt.head)[0]:
+            yield from self._parse_calls(self._add_content, announced=form.must_call)
+        elif form.must_call and scanner.skip_cut_marker(spelt.markers[:1]):
+            self._space.clear()
+
     def _prose(
-        self,
-        add: Callable[[str], None],
-        until: str | None,
-        markers: Iterable[str],
-        due: bool = False,
-    ) -> Reading[bool]:
-        """Returns whether it met `until`. Any other marker is out of place, and is dropped.
+        self, add: Add, ends: Sequence[str], markers: Sequence[str], due: str = ""
+    ) -> Reading[str]:
+        """Returns which of `ends` comes next, if one does. Markers are out of place, and dropped.
 
         If the reply is cut, any start of a marker that is `due` is dropped too. Of another marker
         more than half must be there, since ordinary text can end with "<" or "[".
         """
-        while True:
-            if marker := (yield from self._accept(markers)):
-                if marker == until:
-                    return True
-            elif self._cut and (
-                (due and until and self._skip_cut_marker([until]))
-                or self._skip_cut_marker(m for m in markers if len(m) < 2 * self._unread)
-            ):
-                self._space.clear()
-            elif not (character := (yield from self._take())):
-                return False
-            elif character.isspace():
-                self._space.append(character)
-            else:
-                add(character)
-
-    def _parse_calls(self, announced: bool) -> Reading[None]:
-        tool_format = self._form.tool_format
-        space, self._space = self._space, []
-        while not self.done:
-            yield from self._skip_space()
-            if (
-                (yield from self._accept(self._markers))
-                or self._skip_cut_marker(self._markers)
-                or (yield from self._accept(tool_format.punctuation))
-            ):
-                self._space.clear()
-                continue
-            if (yield from self._peek()) != "{":
-                break
-            self._raw, calls = [], self._calls
-            yield from self._parse_call(announced)
-            if self._calls == calls:
-                if announced and self._ended and not (yield from self._peek()):
-                    self._space.clear()  # The call was cut short, and is no content.
-                else:
-                    self._space[:0] = space
-                    self._add_content("".join(self._raw))
-                return
-            self._space.clear()
-            self.done = self._form.one_call
-        self._space = (self._space or space) if self._has_content else []
-
-    def _parse_call(self, announced: bool) -> Reading[None]:
-        """Its arguments stream if they follow its name, as they nearly always do.
-
-        Required calls after the first come whole or not at all, since a small model may go on
-        calling until it runs out of tokens.
-        """
-        members: dict[str, str] = {}
-        may_stream, begun = not (self._form.must_call and self._calls), False
-        while (yield from self._expect("," if members else "{")):
-            key = _value((yield from self._value_text()))
-            if not isinstance(key, str) or not (begun or key in _CALL_KEYS):
-                return
-            if not (yield from self._expect(":")):
-                return
-            opens = key in _ARGUMENT_KEYS and not begun and (yield from self._peek()) == "{"
-            if opens and may_stream and (begun := self._begin_call(members, announced)):
-                self.called = yield from self._scan(self._add_arguments)
-            else:
-                members[key] = yield from self._value_text()
-        if (yield from self._expect("}", then_space=False)) and not begun:
-            arguments = next((members[key] for key in _ARGUMENT_KEYS if key in members), "null")
-            if (inner := _value(arguments)) is None or isinstance(inner, str):
-                arguments = inner or "{}"
-            if isinstance(_value(arguments), dict) and self._begin_call(members, announced):
-                self._add_arguments(arguments)
-                self.called = True
-
-    def _begin_call(self, members: dict[str, str], announced: bool) -> bool:
-        name = _value(members.get("name", ""))
-        known = announced or any(name == tool.name for tool in self._form.tools)
-        if not (known and isinstance(name, str) and name):
-            return False
-        self._new.calls.append(CallPiece(self._calls, self._form.tool_format.new_id(), name))
-        self._calls += 1
-        return True
-
-    def _value_text(self) -> Reading[str]:
-        characters: list[str] = []
-        yield from self._scan(characters.append)
-        return "".join(characters)
-
-    def _scan(self, add: Callable[[str], None]) -> Reading[bool]:
-        """Passes on one JSON value, by its quotes and brackets alone. Returns whether it ended."""
-        depth, quoted, escaped = 0, False, False
-        while character := (yield from self._peek()):
-            if not quoted and (character == "<" or (not depth and character in ",}]")):
-                break
-            self._raw.append((yield from self._take()))
-            add(character)
-            if quoted:
-                quoted, escaped = escaped or character != '"', not escaped and character == "\\"
-            else:
-                quoted = character == '"'
-                depth += (character in "{[") - (character in "}]")
-            if not depth and not quoted and character in '"}]':
-                return True
-        return False
-
-    def _expect(self, mark: str, then_space: bool = True) -> Reading[bool]:
-        yield from self._skip_space(self._raw)
-        if found := bool((yield from self._accept([mark]))):
-            self._raw.append(mark)
-            if then_space:
-                yield from self._skip_space(self._raw)
-        return found
-
-    def _skip_space(self, into: list[str] | None = None) -> Reading[None]:
-        while (yield from self._peek()).isspace():
-            (self._space if into is None else into).append((yield from self._take()))
-
-    def _accept(self, literals: Iterable[str]) -> Reading[str]:
-        """Takes the first of them that comes next, or returns ""."""
-        for literal in literals:
-            while literal.startswith(seen := self._text[self._at : self._at + len(literal)]):
-                if seen == literal:
-                    self._at += len(literal)
-                    return literal
-                if self._ended:
-                    break
-                yield
+        scanner, firsts = self._scanner, {each[0] for each in (*ends, *markers)}
+        while character := (yield from scanner.peek()):
+            if character in firsts:
+                if end := (yield from scanner.sees(ends)):
+                    return end
+                marker = yield from scanner.sees(markers)
+                begun = [m for m in markers if m == due or len(m) < 2 * scanner.unread]
+                if scanner.cut and scanner.skip_cut_marker(begun):
+                    self._space.clear()
+                    continue
+                if scanner.skip(len(marker)):
+                    continue
+            (self._space.append if character.isspace() else add)(scanner.skip(1))
         return ""
 
-    def _skip_cut_marker(self, markers: Iterable[str]) -> bool:
-        """Skips the rest of an ended reply, if that is the start of one of the markers."""
-        if not (self._ended and self._unread):
-            return False
-        longer = (marker for marker in markers if len(marker) > self._unread)
-        if found := any(marker.startswith(self._text[self._at :]) for marker in longer):
-            self._at = len(self._text)
-        return found
-
-    @property
-    def _unread(self) -> int:
-        return len(self._text) - self._at
-
-    def _peek(self) -> Reading[str]:
-        """Empty at the end of the reply."""
-        while self._at == len(self._text) and not self._ended:
-            yield
-        return self._text[self._at : self._at + 1]
-
-    def _take(self) -> Reading[str]:
-        character = yield from self._peek()
-        self._at += len(character)
-        return character
+    def _parse_calls(self, add: Add, announced: bool) -> Reading[None]:
+        """`add` takes what turns out not to be a call."""
+        rest = yield from self._calls.read(announced, self._markers)
+        if rest is None:
+            self._space.clear()
+        elif rest.strip():
+            add(rest)
+        elif not self._has_content and add == self._add_content:
+            self._space.clear()
+        elif rest:
+            self._space = [rest]
 
     def _add_content(self, text: str) -> None:
         self._new.content += self._release_space() + text
@@ -265,16 +161,3 @@ class ReplyParser:
     def _release_space(self) -> str:
         space, self._space = self._space, []
         return "".join(space)
-
-    def _add_arguments(self, text: str) -> None:
-        if not self._new.calls:
-            self._new.calls.append(CallPiece(self._calls - 1))
-        self._new.calls[-1].arguments += text
-
-
-def _value(text: str) -> object:
-    """What the JSON stands for, or NotImplemented if it is broken."""
-    try:
-        return orjson.loads(text)
-    except ValueError:
-        return NotImplemented

@@ -12,7 +12,7 @@ from collections import defaultdict
 from typing import Any
 
 from kvrelay_gateway.text.fitting import Messages, Tools
-from kvrelay_gateway.text.reply_form import END_THINK, THINK
+from kvrelay_gateway.text.reply_form import THINK
 
 _INDEX_DIGITS = 6
 _ANYWHERE = -1
@@ -84,6 +84,6 @@ class TaggedChat:
 
 def _thought_in(content: str) -> str:
     """The thinking that an assistant's content starts with, which a template may leave out."""
-    if END_THINK in content:
-        return content[: content.rindex(END_THINK) + len(END_THINK)]
-    return content if content.lstrip().startswith(THINK) else ""
+    if THINK.closer in content:
+        return content[: content.rindex(THINK.closer) + len(THINK.closer)]
+    return content if content.lstrip().startswith(THINK.opener) else ""

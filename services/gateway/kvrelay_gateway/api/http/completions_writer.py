@@ -14,7 +14,7 @@ from kvrelay_gateway.api.http import logprobs
 from kvrelay_gateway.api.http.bodies import ResponseOptions
 from kvrelay_gateway.api.http.writer import Json, closing_fields, error_body, timing_fields
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.text.reply_parser import CallPiece
+from kvrelay_gateway.text.calls.reader import CallPiece
 from kvrelay_gateway.text.stops import TextStream
 from kvrelay_proto.v1 import inference_pb2 as pb
 from kvrelay_proto.v1.worker_pb2 import Token

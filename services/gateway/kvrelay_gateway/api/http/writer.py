@@ -8,7 +8,7 @@ import orjson
 
 from kvrelay_gateway.api.answer import Answer, Delta, Score
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.text.reply_parser import CallPiece
+from kvrelay_gateway.text.calls.reader import CallPiece
 
 Json = dict[str, Any]
 

@@ -1,13 +1,16 @@
 """Reads Anthropic's messages, which are lists of blocks, as the messages of a chat."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from kvrelay_gateway.api.http.writer import Json
 from kvrelay_gateway.inputs.validation import RequestModel, by_type
+
+Describe = Callable[[str], str]
+"""Gives the text that stands for a reference to a tool."""
 
 
 class _Text(RequestModel):
@@ -38,10 +41,6 @@ class _ToolReference(RequestModel):
 
     type: Literal["tool_reference"]
     tool_name: str
-
-    @property
-    def text(self) -> str:
-        return f"The tool {self.tool_name} is available."
 
 
 def _as_blocks(content: object) -> object:
@@ -83,11 +82,6 @@ class _ToolResult(RequestModel):
     content: Texts = Field([])
     is_error: bool = False
 
-    @property
-    def text(self) -> str:
-        """Templates have no place for `is_error`, so the text says it."""
-        return "Error: " * self.is_error + joined(self.content)
-
 
 _Block = _Textual | _Thinking | _RedactedThinking | _ToolUse | _ToolResult
 
@@ -101,17 +95,19 @@ class Turn(RequestModel):
     ]
     output_config: dict[str, Any] | None = None
 
-    def as_messages(self) -> Iterator[Json]:
+    def as_messages(self, describe: Describe) -> Iterator[Json]:
         """Each result is a message of its own in a chat."""
         if not self.content:
             yield {"role": self.role}
         for kind, group in itertools.groupby(self.content, self._role_of):
             if kind != "tool":
-                yield _message(kind, list(group))
+                yield _message(kind, list(group), describe)
                 continue
             for result in group:
                 assert isinstance(result, _ToolResult)
-                yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": result.text}
+                # Templates have no place for `is_error`, so the text says it.
+                text = "Error: " * result.is_error + joined(result.content, describe)
+                yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
 
     def _role_of(self, block: _Block) -> str:
         if block.type == "tool_result":
@@ -119,11 +115,12 @@ class Turn(RequestModel):
         return "assistant" if block.type == "tool_use" else self.role
 
 
-def joined(blocks: Sequence[_Textual]) -> str:
-    return "\n".join([block.text for block in blocks])
+def joined(blocks: Sequence[_Textual], describe: Describe) -> str:
+    texts = [describe(b.tool_name) if b.type == "tool_reference" else b.text for b in blocks]
+    return "\n".join(texts)
 
 
-def _message(role: str, blocks: Sequence[_Block]) -> Json:
+def _message(role: str, blocks: Sequence[_Block], describe: Describe) -> Json:
     texts, thoughts, calls = [], [], []
     for block in blocks:
         if block.type == "tool_use":
@@ -131,7 +128,7 @@ def _message(role: str, blocks: Sequence[_Block]) -> Json:
             calls.append({"id": block.id, "function": function})
         elif block.type == "thinking":
             thoughts.append(block.thinking)
-        elif block.type != "redacted_thinking":
-            texts.append(block.text)
-    message = {"role": role, "content": "\n".join(texts), "reasoning": "\n".join(thoughts)}
+        elif isinstance(block, _Textual):
+            texts.append(block)
+    message = {"role": role, "content": joined(texts, describe), "reasoning": "\n".join(thoughts)}
     return message | {"tool_calls": calls}

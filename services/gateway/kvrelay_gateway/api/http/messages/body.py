@@ -1,5 +1,7 @@
 """Reads the body of /v1/messages as a chat."""
 
+import json
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -18,6 +20,7 @@ from kvrelay_gateway.inputs.request import (
     FunctionName,
     Options,
     Request,
+    UnlistedFunction,
     refuse_all_but_one_choice,
 )
 from kvrelay_gateway.inputs.validation import (
@@ -26,6 +29,7 @@ from kvrelay_gateway.inputs.validation import (
     RequestModel,
     known_to,
     take,
+    type_of,
     validate,
 )
 
@@ -41,12 +45,40 @@ class _Tool(FunctionName):
     input_schema: dict[str, Any]
     input_examples: list[dict[str, Any]] = Field([], fail_fast=True)
     strict: bool | None = None
+    defer_loading: bool = False
     eager_input_streaming: bool = True
 
-    def for_chat(self) -> Json:
+    def function(self) -> Json:
         examples = {"examples": self.input_examples} if self.input_examples else {}
-        described = {"name": self.name, "description": self.description, "strict": self.strict}
-        return {"function": described | {"parameters": self.input_schema | examples}}
+        parameters = self.input_schema | examples
+        return {"name": self.name, "description": self.description, "parameters": parameters}
+
+
+class _Tools:
+    """A deferred tool is described where a search finds it, so the prompt's start stays cached."""
+
+    def __init__(self, tools: Sequence[_Tool], client_searches: bool) -> None:
+        self._tools = tools
+        self._deferred = {t.name: t for t in tools if t.defer_loading and client_searches}
+        self._found: set[str] = set()
+
+    def describe(self, name: str) -> str:
+        if name in self._found or name not in self._deferred:
+            return f"The tool {name} is available."
+        self._found.add(name)
+        function = json.dumps(self._deferred[name].function(), ensure_ascii=False)
+        return f"This tool is now available: {function}"
+
+    def for_chat(self) -> list[Json]:
+        """Call it once all references have been described."""
+        offered: list[Json] = []
+        for tool in self._tools:
+            function = tool.function() | {"strict": tool.strict}
+            if tool.name not in self._deferred:
+                offered.append({"function": function})
+            elif tool.name in self._found:
+                offered.append({"function": validate(UnlistedFunction, function)})
+        return offered
 
 
 class _ToolChoice(RequestModel):
@@ -110,6 +142,7 @@ class MessageContext(ResponseOptions):
 def read_messages(fields: Json) -> tuple[Request, MessageContext]:
     refuse_all_but_one_choice(fields, "/v1/messages")
     fields = known_to(MESSAGES_MODELS, with_retention(fields), foreign_fields.OF_ANTHROPIC)
+    given = fields.get("tools", [])
     own, envelope = take(MessagesFields, fields), take(ResponseOptions, fields)
     if wanted := own.output_config.format or own.output_format:
         if "structured_outputs" in fields:
@@ -124,21 +157,23 @@ def read_messages(fields: Json) -> tuple[Request, MessageContext]:
     except ApiError as error:
         raise error.renamed(_NAMES) from None
     thinks = own.thinking.type != "disabled"
-    request = Request(
-        envelope.model, [_chat(own, thinks)], options, names=_NAMES, lowers_max_tokens=True
-    )
+    # Anthropic's own search for tools is left out, and then nothing would find a deferred one.
+    hosted_search = any(str(type_of(tool)).startswith("tool_search") for tool in given)
+    chat = _chat(own, _Tools(own.tools, client_searches=not hosted_search), thinks)
+    request = Request(envelope.model, [chat], options, names=_NAMES, lowers_max_tokens=True)
     return request, MessageContext(**dict(envelope), shows_thinking=thinks)
 
 
-def _chat(own: MessagesFields, thinks: bool) -> Chat:
-    messages: list[Json] = [{"role": "system", "content": joined(own.system)}] if own.system else []
+def _chat(own: MessagesFields, tools: _Tools, thinks: bool) -> Chat:
+    system = joined(own.system, tools.describe)
+    messages: list[Json] = [{"role": "system", "content": system}] if system else []
     for turn in own.messages:
-        messages += turn.as_messages()
+        messages += turn.as_messages(tools.describe)
     final = messages[-1]
     switches = dict.fromkeys(("enable_thinking", "thinking"), thinks)  # Templates read either.
     chat = {
         "messages": messages,
-        "tools": [tool.for_chat() for tool in own.tools],
+        "tools": tools.for_chat(),
         "tool_choice": own.tool_choice.for_chat(),
         "parallel_tool_calls": not own.tool_choice.disable_parallel_tool_use,
         "reasoning_effort": own.output_config.effort if thinks else None,

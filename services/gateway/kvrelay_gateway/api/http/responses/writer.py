@@ -19,7 +19,7 @@ from kvrelay_gateway.api.http.writer import (
     timing_fields,
 )
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.text.reply_parser import CallPiece
+from kvrelay_gateway.text.calls.reader import CallPiece
 from kvrelay_proto.v1.inference_pb2 import FINISH_REASON_LENGTH
 
 

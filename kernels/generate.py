@@ -1,4 +1,4 @@
-"""Writes csrc/ops.h from the declarations in ops.py. Run it after changing one of them."""
+"""Writes csrc/ops.h from the declarations in ops/. Run it after changing one of them."""
 
 from torch import Tensor
 

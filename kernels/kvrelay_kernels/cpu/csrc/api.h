@@ -39,7 +39,7 @@ struct norm {
     float epsilon;
 };
 
-/* As in ../../ops.py. Where order is NULL, there is one expert and one pick. */
+/* As in ../../ops/. Where order is NULL, there is one expert and one pick. */
 struct routes {
     int32_t *chosen, *order, *starts;
     float *weights;
@@ -63,7 +63,7 @@ struct code {
     struct section sections[2];
 };
 
-/* One layer of the model in the pool. Its heads are cut into pieces, as CacheLayer in ../../ops.py
+/* One layer of the model in the pool. Its heads are cut into pieces, as CacheLayer in ../../ops/
  * describes. A piece holds its keys as [dim / pair][slot][pair], then its values as
  * [slot / pair][dim][pair]. */
 enum { MOST_PIECES = 8, MOST_STREAMS = 8 };

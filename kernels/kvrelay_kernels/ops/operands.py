@@ -1,0 +1,82 @@
+"""The operands, other than tensors and matrices, that several kinds of op take."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple, dataclass_transform
+
+import torch
+from torch import Tensor
+
+from kvrelay_kernels.batch import Batch
+from kvrelay_kernels.checks import require
+
+MOST_PIECES = 8
+
+
+class Activation(IntEnum):
+    NONE = 0
+    SILU = 1
+    GELU = 2
+    """The tanh approximation."""
+    SIGMOID = 3
+    SQUARED_RELU = 4
+    QUICK_GELU = 5
+    """x * sigmoid(1.702 * x)."""
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+class Frozen:
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False)(cls)
+
+
+class Norm(Frozen):
+    """An RMS norm. With a bias it is a layer norm, which first takes away the mean."""
+
+    weight: Tensor
+    epsilon: float
+    bias: Tensor | None = None
+
+
+class Routes:
+    """The experts that each row goes to. An assignment is one such pair: row * top_k + rank."""
+
+    def __init__(self, batch: Batch, experts: int, top_k: int) -> None:
+        require(0 < top_k <= experts, f"cannot pick {top_k} of {experts} experts")
+        self.batch, self.experts, self.top_k = batch, experts, top_k
+        self.max_assignments = batch.max_rows * top_k
+        self.weights = torch.zeros(self.max_assignments, device=batch.device)
+        self.chosen, self.order, self.starts = (
+            torch.zeros(size, dtype=torch.int32, device=batch.device)
+            for size in (self.max_assignments, self.max_assignments, experts + 1)
+        )
+        """Each assignment's expert, the assignments sorted by expert, and each expert's start."""
+
+
+class CacheLayer(NamedTuple):
+    """Where a layer's keys and values are.
+
+    All of a block's layers have one shape. A layer of the model with more heads than that, or with
+    wider ones, takes several in a row. Its KV heads are cut into pieces, and each of the block's
+    heads holds the next `span` of those, one in each layer.
+    """
+
+    group: int
+    """Which of a sequence's block tables lists its blocks."""
+    index: int  # type: ignore[assignment]  # It hides tuple.index.
+    """Its first place among the layers of a block."""
+    heads: int = 1
+    """How many KV heads it has for each of the block's."""
+    pieces: int = 1
+    """How many times as wide they are."""
+    rate: int = 1
+    """A compressed layer keeps one entry for so many tokens, which the last of them writes."""
+    lane: int = 0
+    """It is kept so many positions before that token, so that several layers share one place.
+
+    The block size must keep it in that token's block, since a full block never changes.
+    """
+
+    @property
+    def span(self) -> int:
+        return self.heads * self.pieces

@@ -129,17 +129,20 @@ async def test_a_worker_that_keeps_other_groups_is_refused(source, new_transport
         await reader.pull(Pull(*source.ticket, [blocks], range(LENGTH)))
 
 
-async def test_a_cancelled_write_holds_its_blocks_until_its_thread_has_ended():
+@pytest.mark.parametrize("cancellations", [1, 2, 3])
+async def test_a_cancelled_write_holds_its_blocks_until_its_thread_has_ended(cancellations):
     writer, entered, go_on = writer_for(1), threading.Event(), threading.Event()
     writing = asyncio.create_task(writer.write([0], lambda: (entered.set(), go_on.wait())))
     await until(entered.is_set)
-    writing.cancel()
     writer._cache.release([0])  # As its request does.
-    await asyncio.sleep(0)
-    held = writer._cache.pool.held
+    for _ in range(cancellations):
+        writing.cancel()
+        await asyncio.sleep(0)
+    held, ended_early = writer._cache.pool.held, writing.done()
     go_on.set()
     await asyncio.wait([writing])
     assert (held, writer._cache.pool.held, writing.cancelled()) == (1, 0, True)
+    assert not ended_early  # The caller would reuse the buffer that the thread is reading.
 
 
 async def test_a_reader_without_ucx_pairs_with_any_source(source):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from kvrelay.cache.manager import CacheManager
 
@@ -20,8 +21,9 @@ class PoolWriter:
         try:
             await asyncio.shield(working)
         finally:
-            if not working.done():
-                await asyncio.wait([working])
+            while not working.done():
+                with suppress(asyncio.CancelledError):  # The first one is already propagating.
+                    await asyncio.wait([working])
             del working  # It holds any error, whose traceback holds this frame.
             self._cache.release(held)
             self._wake()  # If their request has gone, the blocks are now free for another.

@@ -199,6 +199,20 @@ def attend(kernels, dtype, heads, block_size, chunk, lengths=(1, 2, 17, 64, 65, 
     return torch.cat([piece for pieces in results for piece in pieces]), stored.cpu()
 
 
+def store_without_rope(kernels, with_table):
+    """The bits of the queries and of the cache, with a table of zero angles or with none."""
+    cache = cache_for(kernels, 1, 1, 2, 16, 16, torch.bfloat16)
+    batch = batch_over(cache, 9, 16)
+    batch.load([Span([0] * 9, 0, [0])])
+    seed(0)
+    qkv = torch.randn(9, 8 * 16)
+    qkv[:, ::5] = -0.0
+    qkv = qkv.to(kernels.device)
+    table = torch.tensor([[1.0] * 8 + [0.0] * 8] * 16).to(kernels.device) if with_table else None
+    kernels.record([ops.RopeStore(batch, FIRST, 4, qkv, table)])()
+    return qkv[:, : 4 * 16].cpu().numpy().tobytes(), cache.memory.cpu().numpy().tobytes()
+
+
 def attend_late(kernels, dtype, block_size, steps, window=0, poison=False):
     """The last rows of a long sequence, each step being a range of positions.
 

@@ -195,6 +195,11 @@ def test_what_lies_before_the_window_is_never_used(cuda, dtype, block_size):
     assert torch.equal(poisoned, attend_late(cuda, dtype, block_size, steps, 9))
 
 
+def test_no_rope_table_gives_the_bits_of_zero_angles(cuda, reference):
+    for each in (cuda, reference):
+        assert runs.store_without_rope(each, False) == runs.store_without_rope(each, True)
+
+
 def test_each_cache_group_has_its_own_block_table(cuda, reference):
     in_groups, in_one = runs.attend_in_groups(cuda)
     assert torch.equal(in_groups, in_one)

@@ -200,3 +200,8 @@ def test_progress_rises_and_the_callers_float_mode_is_restored(kernels):
     matmul(kernels, torch.float32, (1, 1, 1), "plain")
     assert kernels.progress() > before
     assert torch.tensor(1e-38) / 10 > 0
+
+
+def test_no_rope_table_gives_the_bits_of_zero_angles(kernels, reference):
+    for each in (kernels, reference):
+        assert runs.store_without_rope(each, False) == runs.store_without_rope(each, True)

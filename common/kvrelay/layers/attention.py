@@ -107,7 +107,7 @@ class Attention(KvLayer):
         qkv, heads = self._qkv(forward), len(self._heads(forward.rank).query)
         yield from self._project(forward, residual, qkv)
         norms = [forward.weights.norms[each] for each in self.head_norms]
-        table = forward.rotations.table(self.rope, self.kv.key_dim)
+        table = forward.rotations.table_or_none(self.rope, self.kv.key_dim)
         pair = (norms[0], norms[1]) if norms else None
         yield RopeStore(forward.batch, forward.places.kv[self], heads, qkv, table, pair, *norms[2:])
 

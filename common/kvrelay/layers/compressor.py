@@ -12,7 +12,6 @@ import torch
 
 from kvrelay.cache.specs import FULL
 from kvrelay.layers.layer import Forward, ModelPart
-from kvrelay.layers.rope import NO_ROPE
 from kvrelay.layers.shape import shape_of
 from kvrelay.layers.weights import FloatTensor
 from kvrelay_kernels.ops import CacheLayer, Compress, CopyColumns, Op, RopeStore, StateLayer
@@ -53,7 +52,7 @@ def store_as_value(
     """Caches each row of x beside a key of zeros."""
     stored = forward.buffer("to store", key_dims + x.shape[1])
     yield CopyColumns(forward.batch, x, stored, 0, x.shape[1], key_dims)
-    yield RopeStore(forward.batch, place, 0, stored, forward.rotations.table(NO_ROPE, key_dims))
+    yield RopeStore(forward.batch, place, 0, stored, None)
 
 
 class EntryPlaces:

@@ -11,6 +11,7 @@ import torch
 from kvrelay.cache.specs import group_layers
 from kvrelay.layers.blocks import Block, BlockForm, residuals_of
 from kvrelay.layers.layer import CachePlaces, Forward, Layer, ModelPart, ResidualLayer
+from kvrelay.layers.rope import NO_ROPE
 from kvrelay.layers.shape import shape_of
 from kvrelay.layers.weights import (
     FloatTensor,
@@ -103,7 +104,8 @@ class Decoder:
         self.short_context = max((rope.short_context for rope in ropes), default=0)
         """With LongRoPE, the longest request that gets its short factors. Otherwise 0."""
         rotating = {(each.layer.rope, each.layer.cache_multiples[1]) for each in self.residuals}
-        self.floats_per_position = shape.head_dim * sum(pieces for rope, pieces in rotating if rope)
+        pieces = sum(count for rope, count in rotating if rope and rope is not NO_ROPE)
+        self.floats_per_position = shape.head_dim * pieces
         """About the size of its tables of rotations."""
         self.new_predictor = predictor
         self.drafter: AttachedDrafter | None = None

@@ -111,7 +111,8 @@ class LatentAttention(KvLayer):
         yield Matmul(batch, x, weights.matrices[self.plain_queries], plain, norm)
         if self.rotated_queries:
             yield Matmul(batch, x, weights.matrices[self.rotated_queries], rotated, norm)
-            yield Rotate(batch, rotated, kv.key_dim, forward.rotations.table(self.rope, kv.key_dim))
+            if (table := forward.rotations.table_or_none(self.rope, kv.key_dim)) is not None:
+                yield Rotate(batch, rotated, kv.key_dim, table)
         yield from forward.by_head(plain, self.into_latent, latent)
         yield Attend(
             batch,
@@ -132,7 +133,7 @@ class LatentAttention(KvLayer):
     def store(self, forward: Forward, residual: ResidualLayer) -> Iterator[Op]:
         kv, place, norm = self._kv, forward.places.kv[self], forward.weights.norms[self.norm]
         both = forward.buffer("key and latent", kv.key_dim + kv.value_dim)
-        table = forward.rotations.table(self.rope, kv.key_dim)
+        table = forward.rotations.table_or_none(self.rope, kv.key_dim)
         if self.rotated_queries:
             yield forward.project(self.compress, residual, both)
         else:  # The keys stay zero.

@@ -136,6 +136,10 @@ class Rotations:
         self._device = device
         self.table = functools.cache(self._make)
 
+    def table_or_none(self, rope: Rope, head_dim: int) -> torch.Tensor | None:
+        """None for a layer without RoPE, whose table would hold only ones and zeros."""
+        return None if rope is NO_ROPE else self.table(rope, head_dim)
+
     def _make(self, rope: Rope, head_dim: int) -> torch.Tensor:
         tables = [_table(rope, head_dim, rows, short) for rows, short in self._parts if rows]
         return (torch.cat(tables) if tables[1:] else tables[0]).to(self._device)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 
-from kvrelay.layers.rope import NO_ROPE, Rotations
 from kvrelay.layers.shape import Shape, shape_of
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.config import check_heads, unsupported
@@ -122,8 +121,6 @@ class _PagedAttention:
             torch.zeros(batch.max_rows, heads * shape.head_dim, device=batch.device)
             for heads in (shape.query_heads + 2 * shape.kv_heads, shape.query_heads)
         )
-        rotations = Rotations(batch.max_context, 0, False, batch.device)
-        self._no_rotation = rotations.table(NO_ROPE, shape.head_dim)
         self._programs: list[Callable[[], None]] = []
         self.layer = 0
 
@@ -149,7 +146,7 @@ class _PagedAttention:
         scale = options.get("scaling") or self._shape.head_dim**-0.5
         heads = self._batch, CacheLayer(0, self.layer), self._shape.query_heads, self._qkv
         attend = Attend(*heads, scale, self._out, window, options.get("softcap") or 0)
-        return self._kernels.record([RopeStore(*heads, self._no_rotation), attend])
+        return self._kernels.record([RopeStore(*heads, rotations=None), attend])
 
 
 def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:

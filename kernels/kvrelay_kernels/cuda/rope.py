@@ -63,7 +63,8 @@ def run_rope_store(op: ops.RopeStore, step: Step) -> None:
 def _rotate(
     source: Pointer,
     inside: Block,
-    rotation: Pointer,
+    rotations: Pointer,
+    rotation_row: Block,
     norm: Pointer,
     epsilon: float,
     DIMS: tl.constexpr,
@@ -74,9 +75,11 @@ def _rotate(
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / DIMS + epsilon)
         a = a * scale * tl.load(norm, inside)
         b = b * scale * tl.load(norm + DIMS // 2, inside)
-    dim = tl.arange(0, source.shape[1])[None, :]
-    cosine = tl.load(rotation + dim, dim < DIMS // 2)
-    sine = tl.load(rotation + DIMS // 2 + dim, dim < DIMS // 2)
+    cosine, sine = 1.0, 0.0
+    if rotations is not None:
+        dim = tl.arange(0, source.shape[1])[None, :]
+        cosine = tl.load(rotations + rotation_row * DIMS + dim, dim < DIMS // 2)
+        sine = tl.load(rotations + rotation_row * DIMS + DIMS // 2 + dim, dim < DIMS // 2)
     a, b = a * cosine - b * sine, b * cosine + a * sine
     tl.debug_barrier()  # Several threads may have loaded one element.
     tl.store(source, a, inside)
@@ -174,13 +177,13 @@ def _rope_store(
     if tl.program_id(1) * HEADS < rotated:
         dim = tl.arange(0, next_power_of_2(key_dim // 2))[None, :]
         inside = (head < rotated) & (dim < key_dim // 2)
-        rotation = rotations + tl.load(rotation_rows + row).to(tl.int64) * key_dim
+        halves, rotation_row = qkv + head * key_dim + dim, tl.load(rotation_rows + row).to(tl.int64)
         norm = (
             None
             if query_norm is None
             else tl.where(head < QUERY_HEADS, query_norm + dim, key_norm + dim)
         )
-        a, b = _rotate(qkv + head * key_dim + dim, inside, rotation, norm, epsilon, key_dim)
+        a, b = _rotate(halves, inside, rotations, rotation_row, norm, epsilon, key_dim)
         own, is_key = head - QUERY_HEADS, inside & (head >= QUERY_HEADS)
         _store(layer, table, position, own, dim, a, is_key, KV, KEYS)
         _store(layer, table, position, own, dim + key_dim // 2, b, is_key, KV, KEYS)

@@ -76,8 +76,11 @@ class RopeStore(_OverHeads):
 
     qkv: Annotated[Tensor, ROWS, "qkv_width"]
     """Each row is the query heads, then the key heads, then the value heads."""
-    rotations: Annotated[Tensor, "batch.rotations", "key_dim"]
-    """In each row, key_dim / 2 cosines and then as many sines. The batch says which row to use."""
+    rotations: Annotated[Tensor | None, "batch.rotations", "key_dim"]
+    """In each row, key_dim / 2 cosines and then as many sines. The batch says which row to use.
+
+    None is for a layer without RoPE, and stands for a table in which every angle is zero.
+    """
     norms: Annotated[tuple[Norm, Norm] | None, "key_dim"] = None
     """For each query head and each key head, before it is rotated."""
     value_norm: Annotated[Norm | None, "value_dim"] = None

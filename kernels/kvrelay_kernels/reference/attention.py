@@ -24,7 +24,9 @@ def run_rotate(op: ops.Rotate, rows: int) -> None:
 def run_rope_store(op: ops.RopeStore, rows: int) -> None:
     widths = op.query_heads * op.key_dim, op.kv_heads * op.key_dim, op.kv_heads * op.value_dim
     queries, keys, values = op.qkv[:rows].split_with_sizes(widths, dim=1)
-    cos, sin = op.rotations[op.batch.rotation_rows[:rows].tolist(), None].chunk(2, dim=-1)
+    cos, sin = torch.ones(1), torch.zeros(1)
+    if op.rotations is not None:
+        cos, sin = op.rotations[op.batch.rotation_rows[:rows].tolist(), None].chunk(2, dim=-1)
     for part, norm in zip((queries, keys), op.norms or (None, None), strict=True):
         heads = part.view(rows, part.shape[1] // op.key_dim, op.key_dim)
         heads[:] = normed(heads, norm)

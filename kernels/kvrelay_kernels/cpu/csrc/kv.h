@@ -45,10 +45,12 @@ INLINE bool same_sequence(const struct batch *batch, int64_t row, int64_t other)
            batch->positions[row] - batch->positions[other] == row - other;
 }
 
-/* Rotates dim i with dim i + half. rotation holds the cosines, then the sines. */
+/* Rotates dim i with dim i + half. rotation holds the cosines, then the sines. If it is NULL, the
+ * angles are zero. The products are still taken, so the bits equal those from such a table. */
 INLINE void rotate(float *restrict x, const float *restrict rotation, int64_t half) {
     for (int64_t i = 0; i < half; i++) {
-        float a = x[i], b = x[half + i], cosine = rotation[i], sine = rotation[half + i];
+        const float a = x[i], b = x[half + i];
+        const float cosine = rotation ? rotation[i] : 1, sine = rotation ? rotation[half + i] : 0;
         x[i] = a * cosine - b * sine;
         x[half + i] = b * cosine + a * sine;
     }
@@ -106,7 +108,8 @@ INLINE void rope_store_row_as(int dtype, const struct rope_store *op, int64_t ro
     if ((op->batch.positions[row] + 1) % kv->rate) return;
     const int64_t position = op->batch.positions[row] - kv->lane, slot = position % kv->block_size;
     const int32_t *table = table_of(kv, &op->batch, row);
-    const float *rotation = op->rotations + op->batch.rotation_rows[row] * key_dim;
+    const float *rotation =
+        op->rotations ? op->rotations + op->batch.rotation_rows[row] * key_dim : NULL;
     float *queries =
         op->qkv + row * (op->query_heads * key_dim + kv->heads * (key_dim + value_dim));
     float *key = queries + op->query_heads * key_dim, *value = key + kv->heads * key_dim;

@@ -83,12 +83,16 @@ class NoAnswerError(click.ClickException):
         self.refused = isinstance(getattr(cause, "reason", None), ConnectionRefusedError)
 
 
+def gateway_url(settings: ClientSettings) -> str:
+    scheme = "" if "://" in settings.url else "https://" if settings.tls_ca else "http://"
+    return scheme + settings.url.rstrip("/")
+
+
 @contextlib.contextmanager
 def call_gateway(
     settings: ClientSettings, path: str, body: object, timeout: float
 ) -> Iterator[HTTPResponse]:
-    scheme = "" if "://" in settings.url else "https://" if settings.tls_ca else "http://"
-    url = scheme + settings.url.rstrip("/")
+    url = gateway_url(settings)
     tls = trusting(settings.tls_ca, "--tls-ca") if settings.tls_ca else None
     credential = credential_for(url, settings.api_key)
     try:

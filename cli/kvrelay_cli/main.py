@@ -1,5 +1,6 @@
 import click
 
+from kvrelay_cli.batch.command import BATCH
 from kvrelay_cli.bench.command import BENCH
 from kvrelay_cli.chat import ChatSettings, run_chat
 from kvrelay_cli.doctor.command import run_doctor
@@ -30,6 +31,7 @@ main = click.Group(
         SettingsCommand("cordon", CordonSettings, run_cordon),
         SettingsCommand("uncordon", CordonSettings, run_uncordon),
         SettingsCommand("role", RoleSettings, run_role),
+        BATCH,
         BENCH,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -12,15 +12,23 @@ from click.core import ParameterSource
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.flags import Flag
 
+INTERRUPTED = 130  # The exit status after Ctrl-C.
 NEAR_MISS = 0.7  # The least similarity, from 0 to 1, at which a flag is suggested for another.
 
 
 class SettingsCommand(click.Command):
     """Each flag field is a `--flag` and a KVRELAY_<FLAG> variable; a plain field is an argument."""
 
-    def __init__(self, name: str, settings_type: type, run: Callable[[Any], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        settings_type: type,
+        run: Callable[[Any], None],
+        short: Mapping[str, str] | None = None,
+    ) -> None:
+        """`short` gives some fields a one-letter flag too."""
         params: list[click.Parameter] = [
-            _option(field) if field.metadata else _argument(field)
+            _option(field, (short or {}).get(field.name)) if field.metadata else _argument(field)
             for field in dataclasses.fields(settings_type)
         ]
         super().__init__(name, params=params, help=run.__doc__, callback=self._run_with)
@@ -130,7 +138,7 @@ def _argument(field: "dataclasses.Field[Any]") -> click.Argument:
     return click.Argument([field.name], nargs=count, required=True)
 
 
-def _option(field: "dataclasses.Field[Any]") -> click.Option:
+def _option(field: "dataclasses.Field[Any]", short: str | None = None) -> click.Option:
     about: Flag = field.metadata["flag"]
     kind: Any = about.kind
     if about.choices:
@@ -140,7 +148,7 @@ def _option(field: "dataclasses.Field[Any]") -> click.Option:
         kind = bounded(about.low, about.high)
     unset = field.default in (None, "") and "[default: " not in about.description
     return _Option(
-        [flag_name(field.name)],
+        [flag_name(field.name), *([short] if short else [])],
         type=_Many(kind) if about.many else kind,
         is_flag=about.kind is bool,
         default=field.default,

@@ -17,7 +17,9 @@ WITHHELD = "KVRELAY_API_KEY was not sent, since it is only for"
 
 
 @pytest.fixture(autouse=True)
-def _environment(monkeypatch):
+def _environment(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.jsonl").write_text("{}")
     for name in ("URL", "ADDRESS", "HTTP_PORT", "GRPC_PORT"):
         monkeypatch.delenv(f"KVRELAY_{name}", raising=False)
     monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
@@ -76,6 +78,7 @@ def run(servers, command, **env):
         "bench --url 127.0.0.1:{http} --model m",
         "bench --url 127.0.0.1:{http} --model m --warmup 0 --requests 4",
         "bench --url grpc://127.0.0.1:{grpc}",
+        "batch -i in.jsonl -o out.jsonl --url http://127.0.0.1:{http}",
         "status --url http://127.0.0.1:{http}",
         "doctor --cluster-only --url http://127.0.0.1:{http}",
         "cordon decode-0 --url http://127.0.0.1:{http}",
@@ -109,6 +112,8 @@ def test_a_redirect_takes_no_key_along(servers):
     run(servers, "status", KVRELAY_URL="127.0.0.1:{http}/moved")
     assert servers.keys == ["Bearer ours", None]
     run(servers, "bench", KVRELAY_URL="127.0.0.1:{http}/moved")
+    assert servers.keys == ["Bearer ours"]
+    run(servers, "batch -i in.jsonl -o out.jsonl", KVRELAY_URL="127.0.0.1:{http}/moved")
     assert servers.keys == ["Bearer ours"]
 
 

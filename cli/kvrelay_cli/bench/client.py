@@ -30,8 +30,11 @@ class Client(ABC):
         """Does all the work that can be done before the request is due."""
 
     @abstractmethod
-    async def stream(self, prepared: Any, result: Result) -> None:
-        """Records events and counts in `result`, or raises RequestError. Cancelling disconnects."""
+    async def stream(self, prepared: Any, result: Result) -> str:
+        """Records events and counts in `result`, and returns the answer's text.
+
+        Raises RequestError if the request fails. Cancelling disconnects.
+        """
 
 
 def printable(text: str) -> str:

@@ -11,9 +11,7 @@ import click
 
 from kvrelay.runtime.errors import StartupError
 from kvrelay_cli.bench.settings import BenchSettings, CompareSettings
-from kvrelay_cli.options import SettingsCommand, SettingsGroup
-
-INTERRUPTED = 130
+from kvrelay_cli.options import INTERRUPTED, SettingsCommand, SettingsGroup
 
 
 def run_bench(settings: BenchSettings) -> None:

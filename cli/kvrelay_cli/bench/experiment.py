@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import math
 from pathlib import Path
+from typing import Any
 
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.tasks import first_of
@@ -22,6 +23,7 @@ from kvrelay_cli.bench.trace import read_trace
 from kvrelay_cli.bench.workload import Shape, Spec
 
 _CHAT_TEMPLATE_TOKENS = 64
+_TEMPLATE_TOKENS_A_TURN = 16
 _STREAMS = 4
 _NO_USAGE = "--max-mean-gap-ms needs token counts, and the server sends no usage"
 _HINTS = {
@@ -36,6 +38,19 @@ _HINTS = {
 }
 
 
+def _agent_options(settings: BenchSettings) -> dict[str, Any]:
+    """The arguments of `workload.as_agents`, with their defaults. Empty without --turns."""
+    if settings.turns is None:
+        return {}
+    return {
+        "turns": settings.turns,
+        "system_tokens": settings.system_tokens or 1024,
+        "tools": 8 if settings.tools is None else settings.tools,
+        "result_tokens": settings.tool_result_tokens or 128,
+        "pause_seconds": 1.0 if settings.pause_seconds is None else settings.pause_seconds,
+    }
+
+
 class Experiment:
     """Its report grows run by run, so an interrupted one still has something to show."""
 
@@ -45,6 +60,7 @@ class Experiment:
         is_open_loop = settings.rate or settings.trace or settings.search
         usual = min(_STREAMS, settings.requests or _STREAMS)
         self._concurrencies = settings.concurrency or (() if is_open_loop else (usual,))
+        self._agents = _agent_options(settings)
         self._shapes = self._read_shapes()
         if settings.max_mean_gap_ms and all(shape.output_tokens < 2 for shape in self._shapes):
             raise StartupError(
@@ -86,9 +102,13 @@ class Experiment:
     def _read_shapes(self) -> list[Shape]:
         settings = self._settings
         if settings.trace is None:
-            count = settings.requests or 5 * max(self._concurrencies, default=20)
+            each = 1 if settings.turns else 5
+            count = settings.requests or each * max(self._concurrencies, default=20)
             lengths = settings.prompt_tokens or 256, settings.output_tokens or 64
-            return workload.poisson(count, *lengths, seed=settings.seed or 0)
+            shapes = workload.poisson(count, *lengths, seed=settings.seed or 0)
+            if self._agents:
+                return workload.as_agents(shapes, **self._agents, seed=settings.seed or 0)
+            return shapes
         shapes = read_trace(Path(settings.trace))
         if (settings.requests or 0) > len(shapes):
             raise StartupError(
@@ -105,8 +125,9 @@ class Experiment:
             if self._settings.clip:
                 raise StartupError("--clip needs --max-model-len, which this server does not give")
             return
-        room = max(2, context - _CHAT_TEMPLATE_TOKENS) if self._settings.api == "chat" else context
-        sizes = [shape.prompt_tokens + shape.output_tokens for shape in self._shapes]
+        template = _CHAT_TEMPLATE_TOKENS if self._settings.api == "chat" else 0
+        room = max(2, context - template - _TEMPLATE_TOKENS_A_TURN * (self._settings.turns or 0))
+        sizes = [s.prompt_tokens + s.output_tokens for s in workload.every_turn(self._shapes)]
         if not (too_long := sum(size > room for size in sizes)):
             return
         problem = (
@@ -118,12 +139,13 @@ class Experiment:
             )
             fix = f"use --clip, or --length-scale {scale / 1e4:g}"
             fix = fix if self._settings.trace else "lower --prompt-tokens or --output-tokens"
+            fix = "lower --turns, --system-tokens or --tool-result-tokens" if self._agents else fix
             raise StartupError(f"{problem} (the longest is {max(sizes)}); {fix}")
         self._shapes = [workload.clipped(shape, room) for shape in self._shapes]
         self.report.warnings.append(f"{problem}, and were clipped.")
 
     def _describe(self, client: Client) -> None:
-        settings, shapes = self._settings, self._shapes
+        settings, shapes = self._settings, workload.every_turn(self._shapes)
         # Arrival times are normalized, so that runs at different rates have the same pattern hash.
         span = math.inf if self._concurrencies else shapes[-1].due or 1
         pattern = [(round(s.due / span, 4), s.prompt_tokens, s.output_tokens) for s in shapes]
@@ -136,6 +158,7 @@ class Experiment:
             "api": settings.api,
             "prompts": "text" if settings.sends_text else "ids",
             "omit_fields": sorted(settings.omit_fields or ()),
+            **self._agents,
         }
         dues = {shape.due / (settings.time_scale or 1) for shape in shapes}
         if 1 < len(dues) < len(shapes) and all(round(due, 5).is_integer() for due in dues):
@@ -204,7 +227,7 @@ class Experiment:
     def _record(self, run: Run, rate: float | None, concurrency: int | None) -> Summary:
         summary, requests = summarize(run, self.report.target), relative_results(run)
         counts = [result.prompt_tokens for result in run.results if result.prompt_tokens]
-        if len(counts) == len(self._shapes):
+        if len(counts) == run.planned:
             counted, asked = sum(counts) / len(counts), self.report.workload["mean_prompt_tokens"]
             if abs(counted - asked) > 0.1 * asked:
                 summary.warnings.append(

@@ -38,23 +38,27 @@ class GrpcClient(Client):
     def prepare(self, spec: Spec) -> pb.GenerateRequest:
         options = pb.GenerateOptions(max_tokens=spec.output_tokens, temperature=0, ignore_eos=True)
         request = pb.GenerateRequest(model=self.model or "", options=options)
-        if not isinstance(spec.prompt, str):
-            request.prompt_token_ids.ids.extend(spec.prompt)
+        if not isinstance(prompt := spec.whole_prompt(), str):
+            request.prompt_token_ids.ids.extend(prompt)
         elif self.chat:
-            request.chat.messages.add(role="user", content=spec.prompt)
+            for message in spec.messages():
+                request.chat.messages.add(**message)
         else:
-            request.prompt = spec.prompt
+            request.prompt = prompt
         return request
 
-    async def stream(self, prepared: pb.GenerateRequest, result: Result) -> None:
+    async def stream(self, prepared: pb.GenerateRequest, result: Result) -> str:
+        texts = []
         call = self._stub.Generate(prepared, metadata=self._metadata)
         try:
             async for response in call:
+                texts.append(response.text)
                 if response.HasField("token_id"):
                     result.events.append(perf_counter())
                 if response.HasField("usage"):
                     result.prompt_tokens = response.usage.prompt_tokens
                     result.output_tokens = response.usage.completion_tokens
+                    result.cached_tokens = response.usage.cached_tokens
         except grpc.aio.AioRpcError as error:
             message = printable(f"{error.code().name}: {error.details()}")[:300]
             if error.code() is grpc.StatusCode.UNAUTHENTICATED:
@@ -64,3 +68,4 @@ class GrpcClient(Client):
             call.cancel()
         if result.output_tokens is None:
             raise RequestError("the stream ended before its answer did")
+        return "".join(texts)

@@ -15,6 +15,7 @@ from kvrelay_cli.bench.workload import Spec
 
 TIMEOUT_SECONDS = 600.0
 _WATCH_SECONDS = 0.05
+_NO_HISTORY = "not sent, since an earlier turn of its conversation failed"
 
 
 async def run_open_loop(
@@ -48,8 +49,7 @@ async def run_open_loop(
                     if all(stream.done() for stream in sent):
                         origin = min(origin, perf_counter() - spec.due)
                 due = origin + spec.due
-                while (early := due - perf_counter()) > 0:  # noqa: ASYNC110 (timers round down)
-                    await asyncio.sleep(max(early, 0.001))
+                await _sleep_until(due)
                 sent.append(streams.create_task(load.send(spec, prepared, due)))
 
     return await load.measure(arrive(), give_up_on)
@@ -63,7 +63,10 @@ async def run_closed_loop(
     timeout_seconds: float = TIMEOUT_SECONDS,
     into: Run | None = None,
 ) -> Run:
-    """Each stream sends its next request when its last one ends. `Spec.due` is ignored."""
+    """Each stream sends its next request or conversation when its last one ends.
+
+    `Spec.due` is ignored.
+    """
     load = _Load(client, timeout_seconds, into or Run())
     requests = iter(await load.prepare(specs))
 
@@ -81,6 +84,11 @@ async def run_closed_loop(
     return await load.measure(all_streams(), None)
 
 
+async def _sleep_until(due: float) -> None:
+    while (early := due - perf_counter()) > 0:  # noqa: ASYNC110 (timers round down)
+        await asyncio.sleep(max(early, 0.001))
+
+
 class _Load:
     def __init__(self, client: Client, timeout_seconds: float, run: Run) -> None:
         self._client = client
@@ -88,7 +96,7 @@ class _Load:
         self.run = run
 
     async def prepare(self, specs: Sequence[Spec]) -> list[tuple[Spec, Any]]:
-        self.run.planned = len(specs)
+        self.run.planned = sum(1 + len(spec.tool_results) for spec in specs)
         requests = []
         for spec in specs:
             requests.append((spec, self._client.prepare(spec)))
@@ -104,11 +112,27 @@ class _Load:
         return self.run
 
     async def send(self, spec: Spec, prepared: Any, due: float) -> None:
-        result = Result(due, spec.output_tokens, sent=perf_counter())
+        """Sends the request, and then each later turn of its conversation."""
+        result = Result(due, spec.output_tokens, turn=0 if spec.tool_results else None)
+        answer = await self._send_one(prepared, result)
+        for turn, (pause, tool_result) in enumerate(spec.tool_results, 1):
+            now = perf_counter()
+            if result.error:
+                result = Result(now, spec.output_tokens, ended=now, error=_NO_HISTORY, turn=turn)
+                self.run.results.append(result)
+                continue
+            spec = spec.followed_by(answer, tool_result)
+            prepared = self._client.prepare(spec)
+            result = Result(now + pause, spec.output_tokens, turn=turn)
+            await _sleep_until(result.due)
+            answer = await self._send_one(prepared, result)
+
+    async def _send_one(self, prepared: Any, result: Result) -> str:
+        answer, result.sent = "", perf_counter()
         self.run.results.append(result)
         try:
             async with asyncio.timeout(self._timeout_seconds):
-                await self._client.stream(prepared, result)
+                answer = await self._client.stream(prepared, result)
             if not result.events:
                 result.error = "the answer has no tokens"
         except RequestError as error:
@@ -120,6 +144,7 @@ class _Load:
             raise
         finally:
             result.ended = perf_counter()
+        return answer
 
     async def _watch(self, target: Target | None) -> None:
         """Samples the event loop's lag, and returns once too many requests have missed."""

@@ -67,10 +67,10 @@ class OpenAiClient(Client):
         }
         body |= {"model": self.model, "max_tokens": spec.output_tokens, "stream": True}
         if self.chat:
-            return orjson.dumps(body | {"messages": [{"role": "user", "content": spec.prompt}]})
-        return orjson.dumps(body | {"prompt": spec.prompt})
+            return orjson.dumps(body | {"messages": spec.messages()})
+        return orjson.dumps(body | {"prompt": spec.whole_prompt()})
 
-    async def stream(self, prepared: bytes, result: Result) -> None:
+    async def stream(self, prepared: bytes, result: Result) -> str:
         url = f"{self._base}/chat/completions" if self.chat else f"{self._base}/completions"
         status = 0
         try:
@@ -78,7 +78,7 @@ class OpenAiClient(Client):
                 if (status := response.status) != 200:
                     message = _message_in(await response.read())
                     raise RequestError(f"HTTP {response.status}: {message}")
-                await _read_events(response.content, result)
+                return await _read_events(response.content, result)
         except (RequestError, aiohttp.ClientError, OSError) as error:
             raise RequestError(self._safe(str(error) or type(error).__name__, status)) from None
         except _WRONG_SHAPE:
@@ -91,7 +91,8 @@ class OpenAiClient(Client):
         return self.credential.explain(message) if status in _KEY_REFUSED else message
 
 
-async def _read_events(content: aiohttp.StreamReader, result: Result) -> None:
+async def _read_events(content: aiohttp.StreamReader, result: Result) -> str:
+    texts: list[str] = []
     rest, done, finished_at, finish_had_text = b"", False, None, False
     while not done and (data := await content.readany()):
         now = perf_counter()
@@ -113,9 +114,12 @@ async def _read_events(content: aiohttp.StreamReader, result: Result) -> None:
             if usage := event.get("usage"):
                 result.prompt_tokens = _count(usage.get("prompt_tokens"))
                 result.output_tokens = _count(usage.get("completion_tokens"))
+                cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+                result.cached_tokens = cached if isinstance(cached, int) else None
             for choice in event.get("choices") or ():
                 if has_tokens := _has_tokens(choice):
                     result.events.append(now)
+                    texts.append(_text_of(choice) or "")
                 if reason := choice.get("finish_reason"):
                     if reason in ("abort", "error"):
                         raise RequestError(f"the answer ended with finish_reason {reason}")
@@ -126,12 +130,16 @@ async def _read_events(content: aiohttp.StreamReader, result: Result) -> None:
     tokens, seen = result.output_tokens, len(result.events)
     if finished_at and not finish_had_text and tokens and seen in (0, tokens - 1):
         result.events.append(finished_at)
+    return "".join(texts)
+
+
+def _text_of(choice: dict[str, Any]) -> Any:
+    return (choice.get("delta") or {}).get("content", choice.get("text"))
 
 
 def _has_tokens(choice: dict[str, Any]) -> bool:
     """A token may have no text, as when it is part of a character."""
-    delta = choice.get("delta") or {}
-    text = delta.get("content", choice.get("text"))
+    delta, text = choice.get("delta") or {}, _text_of(choice)
     if text or delta.get("reasoning_content") or delta.get("reasoning") or delta.get("tool_calls"):
         return True
     return text == "" and not delta.get("role") and not choice.get("finish_reason")

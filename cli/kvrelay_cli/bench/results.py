@@ -2,6 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Annotated, TypeVar
+
+from pydantic import Field
+
+T = TypeVar("T")
+# For fields that version 1 of the report gained later. A report without them is saved unchanged.
+OmittedIfNone = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
 
 
 @dataclass(slots=True)
@@ -17,6 +24,9 @@ class Result:
     """Both counts are the server's, and None if it gave none."""
     error: str | None = None
     cancelled: bool = False
+    cached_tokens: OmittedIfNone[int] = None
+    turn: OmittedIfNone[int] = None
+    """Its place in a conversation, from 0."""
 
     @property
     def completed(self) -> bool:

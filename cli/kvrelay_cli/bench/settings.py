@@ -13,12 +13,16 @@ _CONFLICTS = (
     ("trace", "prompt_tokens"),
     ("trace", "output_tokens"),
     ("trace", "seed"),
+    ("turns", "rate"),
+    ("turns", "search"),
+    ("turns", "trace"),
 )
 _NEEDS_ONE_OF = {
     "time_scale": ("trace",),
     "length_scale": ("trace",),
     "clip": ("trace",),
-    "seed": ("rate", "search"),
+    "seed": ("rate", "search", "turns"),
+    **dict.fromkeys(("system_tokens", "tools", "tool_result_tokens", "pause_seconds"), ("turns",)),
     "search": ("max_ttft_ms", "max_mean_gap_ms"),
     "attainment": ("max_ttft_ms", "max_mean_gap_ms"),
 }
@@ -59,12 +63,13 @@ class BenchSettings:
         choices=one_of("ignore_eos", "stream_options", "temperature"),
         many=True,
     )
-    text_prompts: bool = flag(False, "Send words, not token ids. A chat always does.")
+    text_prompts: bool = flag(False, "Send words, not token ids. Chats and --turns always do.")
     max_token_id: int | None = _count("The highest id in a prompt. [default: 10000]", low=100)
     max_model_len: int | None = _count("The server's context. [default: from /v1/models]", low=2)
 
     requests: int | None = _count(
-        "Requests in each run. [default: 5 for each stream, 100 at a rate, or the whole trace]"
+        "Requests in each run. [default: 5 for each stream (1 with --turns), "
+        "100 at a rate, or the whole trace]"
     )
     prompt_tokens: int | None = _count("The length of each prompt. [default: 256]")
     output_tokens: int | None = _count("The length of each answer. [default: 64]")
@@ -75,12 +80,32 @@ class BenchSettings:
         "Mean arrivals a second, Poisson or the trace's. A list sweeps.", many=True
     )
     seed: int | None = flag(
-        None, "Fixes Poisson arrivals, but never prompts. [default: 0]", kind=int, low=0
+        None, "Fixes Poisson arrivals and pauses, but never prompts. [default: 0]", kind=int, low=0
     )
     trace: str | None = flag(None, "Replay this Azure or Mooncake file.", kind=str)
     time_scale: float | None = _amount("Multiplies the trace's times: 2 is half the rate.")
     length_scale: float | None = _amount("Multiplies the trace's prompt and answer lengths.")
     clip: bool = flag(False, "Shorten the trace's requests that do not fit the context.")
+
+    turns: int | None = flag(
+        None,
+        "Make each of --requests an agent's conversation of so many turns.",
+        kind=int,
+        low=2,
+        high=1000,
+    )
+    system_tokens: int | None = _count("The system prompt that agents share. [default: 1024]")
+    tools: int | None = flag(
+        None,
+        "Tools defined after the system prompt, of about 100 tokens each. [default: 8]",
+        kind=int,
+        low=0,
+        high=1024,
+    )
+    tool_result_tokens: int | None = _count("What each later turn adds. [default: 128]")
+    pause_seconds: float | None = flag(
+        None, "The mean time that a tool takes. [default: 1]", kind=float, low=0, high=3600
+    )
 
     max_ttft_ms: float | None = _amount("Target for the time from due to first token.")
     max_mean_gap_ms: float | None = _amount("Target for a request's mean gap between tokens.")
@@ -103,13 +128,15 @@ class BenchSettings:
             if self._has(name) and not any(map(self._has, needed)):
                 raise StartupError(f"{flag_name(name)} needs {' or '.join(map(flag_name, needed))}")
         if self.max_token_id and self.sends_text:
-            raise StartupError("--max-token-id cannot be used with --text-prompts or --api chat")
+            raise StartupError(
+                "--max-token-id cannot be used with --text-prompts, --turns or --api chat"
+            )
         if self.search and self.rate and len(self.rate) > 1:
             raise StartupError(f"--search starts from one --rate, not {len(self.rate)}")
 
     @property
     def sends_text(self) -> bool:
-        return self.text_prompts or self.api == "chat"
+        return self.text_prompts or self.api == "chat" or self.turns is not None
 
     def _has(self, name: str) -> bool:
         return getattr(self, name) is not None and getattr(self, name) is not False

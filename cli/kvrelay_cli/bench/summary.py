@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from kvrelay_cli.bench.results import Result, Run, Target
+from kvrelay_cli.bench.results import OmittedIfNone, Result, Run, Target
 
 _MOST_DELAY_MS = 20
 _MOST_CPU_SHARE = 0.5
@@ -19,6 +19,16 @@ class Distribution:
     p90: float
     p99: float
     max: float
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Figures of conversations, whose later turns can find most of their prompts in a cache."""
+
+    first_ttft_ms: Distribution | None
+    later_ttft_ms: Distribution | None
+    later_cached_share: float | None
+    """Of the later turns' prompt tokens, by the server's count."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +53,7 @@ class Summary:
     loop_lag_ms: Distribution | None
     cpu_share: float | None
     warnings: list[str]
+    turns: OmittedIfNone[Turns] = None
 
     @property
     def stopped_early(self) -> bool:
@@ -83,7 +94,7 @@ def summarize(run: Run, target: Target | None = None) -> Summary:
         requests_per_second=per_second([1] * len(completed)),
         prompt_tokens_per_second=per_second([result.prompt_tokens for result in completed]),
         output_tokens_per_second=per_second([result.output_tokens for result in completed]),
-        ttft_ms=spread_ms(r.events[0] - r.due for r in results if r.events),
+        ttft_ms=_ttft_ms(results),
         gap_ms=spread_ms(b - a for r in results for a, b in itertools.pairwise(r.events)),
         mean_gap_ms=spread_ms(r.mean_gap for r in completed if r.mean_gap is not None),
         attainment=met / run.planned if all_judged else None,
@@ -94,7 +105,24 @@ def summarize(run: Run, target: Target | None = None) -> Summary:
         loop_lag_ms=loop_lag,
         cpu_share=cpu_share,
         warnings=_about_answers(results) + _about_generator(lateness, loop_lag, cpu_share),
+        turns=_turns(results),
     )
+
+
+def _ttft_ms(results: Sequence[Result]) -> Distribution | None:
+    return spread_ms(result.events[0] - result.due for result in results if result.events)
+
+
+def _turns(results: Sequence[Result]) -> Turns | None:
+    if not (first := [result for result in results if result.turn == 0]):
+        return None
+    later = [result for result in results if result.turn]
+    share = None
+    # A server may leave out a count of 0, as vLLM does.
+    if any(result.cached_tokens is not None for result in later):
+        tokens = sum(result.prompt_tokens or 0 for result in later)
+        share = sum(result.cached_tokens or 0 for result in later) / tokens if tokens else None
+    return Turns(_ttft_ms(first), _ttft_ms(later), share)
 
 
 def _misses_alone(results: Sequence[Result], verdicts: Sequence[bool | None]) -> int:

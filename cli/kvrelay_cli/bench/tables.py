@@ -13,7 +13,7 @@ from rich.text import Text
 from kvrelay_cli.bench.client import printable
 from kvrelay_cli.bench.report import Report
 from kvrelay_cli.bench.results import Run, Target
-from kvrelay_cli.bench.summary import Summary
+from kvrelay_cli.bench.summary import Summary, Turns
 
 UNAVAILABLE = "unavailable"
 _COLUMNS_A_TABLE = 3
@@ -34,6 +34,13 @@ _ROWS: dict[str, Callable[[Summary], float | None]] = {
     "Mean gap p90, ms": lambda s: s.mean_gap_ms.p90 if s.mean_gap_ms else None,
     "Met the target, %": lambda s: s.attainment and 100 * s.attainment,
     "Goodput, requests/s": lambda s: s.goodput,
+}
+_TURN_ROWS: dict[str, Callable[[Turns], float | None]] = {
+    "First turns' TTFT p50, ms": lambda t: t.first_ttft_ms.p50 if t.first_ttft_ms else None,
+    "Later turns' TTFT p50, ms": lambda t: t.later_ttft_ms.p50 if t.later_ttft_ms else None,
+    "Later turns' TTFT p90, ms": lambda t: t.later_ttft_ms.p90 if t.later_ttft_ms else None,
+    "Later turns' TTFT p99, ms": lambda t: t.later_ttft_ms.p99 if t.later_ttft_ms else None,
+    "Later turns cached, %": lambda t: t.later_cached_share and 100 * t.later_cached_share,
 }
 
 
@@ -62,6 +69,7 @@ def print_probe(rate: float, summary: Summary) -> None:
 
 def print_report(report: Report) -> None:
     about = "{requests} requests of {mean_prompt_tokens:g} + {mean_output_tokens:g} tokens"
+    about += ", in conversations of {turns} turns" if "turns" in report.workload else ""
     _say(f"{report.label}: {about.format_map(report.workload)}")
     runs = report.main_runs()
     for start in range(0, len(runs), _COLUMNS_A_TABLE):
@@ -129,8 +137,11 @@ def _print_table(columns: Sequence[tuple[str, Summary | None]], ratios: bool = F
     for title, _ in columns:
         heading = Text("\n".join(map(printable, title.split("\n"))))
         table.add_column(heading, justify="right", overflow="fold")
-    for name, figure_of in _ROWS.items():
-        first, *rest = [figure_of(summary) if summary else None for _, summary in columns]
+    summaries = [summary for _, summary in columns]
+    rows = {name: [of(s) if s else None for s in summaries] for name, of in _ROWS.items()}
+    if any(turns := [summary.turns if summary else None for summary in summaries]):
+        rows |= {name: [of(t) if t else None for t in turns] for name, of in _TURN_ROWS.items()}
+    for name, (first, *rest) in rows.items():
         cells = [_figure(value) + (_ratio(value, first) if ratios else "") for value in rest]
         table.add_row(name, _figure(first), *cells)
     Console(width=None if sys.stdout.isatty() else 1000).print(table)

@@ -1,0 +1,1 @@
+"""`kvrelay batch`: runs a file of requests in OpenAI's batch format."""

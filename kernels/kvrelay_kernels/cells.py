@@ -1,4 +1,4 @@
-"""A sequence's block table lists each of its recurrent states in a numbered cell."""
+"""Cells are a sequence's state slots: each lists the blocks of one copy of its recurrent state."""
 
 STATE_CELLS = 64
 NO_CELL = -1

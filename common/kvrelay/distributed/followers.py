@@ -54,6 +54,7 @@ class Followers:
             "port": self._store.port,
         }
         folder, _, number = (settings.cores_file or "").rpartition("/")
+        # A cores file that was inherited as a descriptor must be passed on to each follower.
         cores_fd = [int(number)] if folder == "/dev/fd" else []
         for rank, device in zip(profile.ranks[1:], profile.devices[1:], strict=True):
             memory, handle = shared_zeros(profile.pool_bytes(rank, capacity), device)
@@ -88,7 +89,7 @@ class Followers:
 
 
 def receive_step(connection: Connection) -> Step:
-    heights = np.array([2, 2, FIELDS, FIELDS, 2])
+    heights = np.array([2, 2, FIELDS, FIELDS, 2])  # The row count of each array in `Step`.
     message = np.frombuffer(connection.recv_bytes(), np.int32)
     [drafts], widths, rest = np.split(message, [1, 1 + len(heights)])
     flat = np.split(rest, (heights * widths).cumsum()[:-1])

@@ -95,9 +95,6 @@ class Eagle(TrainedDrafter):
         yield from self.logits(model, forward, logits)
 
     def _begin(self, model: Decoder, forward: Forward) -> Iterator[Op]:
-        batch, previous, width = forward.batch, self._previous.rows(forward), model.shape.hidden
-        joined, norms = forward.buffer(_JOINED, 2 * width), forward.weights.norms
+        joined = forward.buffer(_JOINED, 2 * model.shape.hidden)
         yield from forward.embed(self._embeddings or model.embeddings, forward.hidden, 1)
-        yield from previous.gather
-        yield CopyColumns(batch, forward.hidden.whole, joined, 0, width, 0, norms[self._norms[0]])
-        yield CopyColumns(batch, previous.whole, joined, 0, width, width, norms[self._norms[1]])
+        yield from self._previous.join(forward, self._norms, joined)

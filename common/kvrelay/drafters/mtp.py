@@ -24,17 +24,21 @@ class Predictor(AttachedDrafter):
         blocks: Mapping[str, Sequence[Layer]],
         form: BlockForm,
         *,
-        embedding_norm: str,
-        hidden_norm: str,
-        join: str,
         final_norm: str,
+        module: str,
+        embedding_norm: str = "enorm",
+        hidden_norm: str = "hnorm",
+        join: str = "eh_proj",
     ) -> None:
-        """`blocks` has each block's layers. The last four arguments are names of modules."""
+        """`blocks` has each block's layers, by module name. `final_norm` is a full name too.
+
+        The last three are names within `module`, and their defaults are DeepSeek's.
+        """
         shape, self.blocks = shape_of(config), form.blocks(blocks)
         self._attention, self._previous = only_attention(self.blocks), Previous(shape, shape.hidden)
-        self._norms = [form.norm.named(name) for name in (embedding_norm, hidden_norm)]
+        self._norms = [form.norm.named(f"{module}.{n}") for n in (embedding_norm, hidden_norm)]
         self._final_norm = form.norm.named(final_norm)
-        self._join = Linear([join], 2 * shape.hidden, [Projection(shape.hidden)])
+        self._join = Linear([f"{module}.{join}"], 2 * shape.hidden, [Projection(shape.hidden)])
         self.weights, self.parts = [self._join, *self._norms, self._final_norm], [self._previous]
         self.floats_per_row = 6 * shape.hidden + self._attention.layer.floats_per_row
 
@@ -53,26 +57,12 @@ class Predictor(AttachedDrafter):
         yield from model.logits(forward, self._final_norm, logits)
 
     def _begin(self, model: Decoder, forward: Forward) -> Iterator[Op]:
-        batch, hidden, previous = forward.batch, forward.hidden, self._previous.rows(forward)
-        width, norms = model.shape.hidden, [forward.weights.norms[each] for each in self._norms]
-        joined = forward.buffer("joined", 2 * width)
+        hidden, matrix = forward.hidden, forward.weights.matrices[self._join]
+        joined = forward.buffer("joined", self._join.inputs)
         yield from model.embed(forward)
-        yield from previous.gather
-        yield CopyColumns(batch, hidden.whole, joined, 0, width, 0, norms[0])
-        yield CopyColumns(batch, previous.whole, joined, 0, width, width, norms[1])
-        yield Matmul(batch, joined, forward.weights.matrices[self._join], hidden.own)
+        yield from self._previous.join(forward, self._norms, joined)
+        yield Matmul(forward.batch, joined, matrix, hidden.own)
         yield from hidden.gather
-
-
-def predictor_in(
-    module: str, config: Any, layers: Sequence[Layer], form: BlockForm, final_norm: str
-) -> Predictor:
-    """One with DeepSeek's names, all in one module."""
-    names = {"embedding_norm": "enorm", "hidden_norm": "hnorm", "join": "eh_proj"}
-    names = {
-        role: f"{module}.{name}" for role, name in (names | {"final_norm": final_norm}).items()
-    }
-    return Predictor(config, {module: layers}, form, **names)
 
 
 class StreamsPredictor(AttachedDrafter):

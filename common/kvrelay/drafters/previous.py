@@ -39,8 +39,16 @@ class Previous(ModelPart):
         yield Convolve(batch, state, x, taps, self.rows(forward).own)
 
     def fetch(self, forward: Forward) -> Iterator[Op]:
-        """For a draft step. It never overwrites its source, so it can still exchange later."""
+        """Only fills `rows`. A draft step stores to a new state, so `exchange` may follow."""
         yield from self.exchange(forward, forward.buffer("zeros", self._shares.total))
+
+    def join(self, forward: Forward, norms: list[NormWeights], out: torch.Tensor) -> Iterator[Op]:
+        """Concatenates the embedding, in `forward.hidden`, and `rows`. Each has its own norm."""
+        previous, width = self.rows(forward), self._shares.total
+        first, second = (forward.weights.norms[each] for each in norms)
+        yield from previous.gather
+        yield CopyColumns(forward.batch, forward.hidden.whole, out, 0, width, 0, first)
+        yield CopyColumns(forward.batch, previous.whole, out, 0, width, width, second)
 
     def rows(self, forward: Forward) -> Sharded:
         return forward.sharded("previous hidden", self._shares.of)

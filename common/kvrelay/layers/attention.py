@@ -50,8 +50,8 @@ class Attention(KvLayer):
         out: str = "self_attn.o_proj",
         transposed: bool = False,
     ) -> None:
-        """`kv` is for a model whose layers differ in it, and `blocks_of` for a layer that uses the
-        cache of another model. `Attend` describes the next six.
+        """`kv` overrides the config's KV heads. For a drafter's layer, `blocks_of` is the shape of
+        the model whose pool it uses. `Attend` describes the options from `window` to `sinks`.
 
         `head_norms` name a norm like `head_norm` for each query and key head, and perhaps a third
         for values. If `gated`, each stored query head is followed by a gate, whose sigmoid scales
@@ -146,7 +146,9 @@ class Attention(KvLayer):
         yield forward.project(self.qkv, residual, qkv)
 
     def _heads(self, rank: Rank) -> Heads:
-        """Ranks that replicate several KV heads also repeat their queries."""
+        """If the layer has several KV heads for each of the pool's, a rank takes all of those and
+        all of their query heads, even if another rank replicates them.
+        """
         heads, each = rank.heads(self.shape), self.cache_multiples[0]
         if each == 1:
             return heads
@@ -213,10 +215,8 @@ class FullQkNormAttention(Attention):
     ) -> Iterator[Op]:
         at, own_rows = 0, (self._query_dims, self._key_dims, self._value_dims)
         for linear, spec, rows_of in zip(self._linears, self._norms, own_rows, strict=True):
-            x, own = (
-                forward.sharded("projected", linear.projections[0].outputs),
-                rows_of(forward.rank),
-            )
+            x = forward.sharded("projected", linear.projections[0].outputs)
+            own = rows_of(forward.rank)
             yield forward.project(linear, residual, x.own)
             yield from x.gather
             norm = forward.weights.norm(spec)

@@ -17,14 +17,7 @@ from kvrelay.layers.layer import Forward, KvLayer, ModelPart, ResidualLayer
 from kvrelay.layers.rope import Rope
 from kvrelay.layers.shape import kv_heads_of, shape_of
 from kvrelay.layers.weights import FloatTensor, Linear, NormWeights, Projection, whole_linear
-from kvrelay_kernels.ops import (
-    Attend,
-    Matmul,
-    MergeAttended,
-    Op,
-    Rotate,
-    SelectKeys,
-)
+from kvrelay_kernels.ops import Attend, Matmul, MergeAttended, Op, Rotate, SelectKeys
 
 
 class _Rotation:
@@ -92,24 +85,18 @@ class CompressedAttention(KvLayer):
             raise ValueError(
                 f"o_groups ({groups}) must divide its heads, and it must have a window"
             )
-        self._kv, self._window, self._by_group = (
-            kv,
-            config.sliding_window,
-            shape._replace(kv_heads=groups),
-        )
+        self._kv = kv
+        self._window = config.sliding_window
+        self._by_group = shape._replace(kv_heads=groups)
         self._rotation = _Rotation(config, "main" if kind == "sliding_attention" else "compress")
         self.cache_spec = CacheSpec(self._window if self._window < shape.context else 0)
         self.cache_multiples, self.rope = shape.multiples(kv), self._rotation.rope
 
-        norm, narrow, inner = (
-            NormWeights(dims, config.rms_norm_eps),
-            config.q_lora_rank,
-            config.o_lora_rank,
-        )
-        self._vector, self._norm = (
-            whole_linear("attn.wkv", hidden, dims),
-            norm.named("attn.kv_norm"),
-        )
+        norm = NormWeights(dims, config.rms_norm_eps)
+        narrow = config.q_lora_rank
+        inner = config.o_lora_rank
+        self._vector = whole_linear("attn.wkv", hidden, dims)
+        self._norm = norm.named("attn.kv_norm")
         self._query_latent = Linear(["attn.wq_a"], hidden, [Projection(narrow)])
         self._query_norms = norm.named("attn.q_norm", width=narrow), norm
         rows = Projection(heads * dims, lambda rank: times(self._heads(rank), dims))
@@ -192,10 +179,8 @@ class CompressedAttention(KvLayer):
             every = max(batch.max_context // place.rate, 1)
             selected = forward.buffer(SELECTED, SelectKeys.width_for(every))
             yield SelectKeys(batch, place, 0, None, None, every, selected)
-        more, more_logs = (
-            forward.buffer("of entries", heads * dims),
-            forward.buffer("their logs", heads),
-        )
+        more = forward.buffer("of entries", heads * dims)
+        more_logs = forward.buffer("their logs", heads)
         yield Attend(
             batch,
             place,

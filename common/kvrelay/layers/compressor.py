@@ -1,7 +1,8 @@
 """Compressed caches, which keep one entry for every few tokens.
 
-A block has room for an entry at each position, so layers take turns: each keeps its entry in a lane
-of its own among the last positions of the entry's tokens.
+A block has a slot for every token, of which a layer that compresses `rate` tokens fills only one in
+`rate`. So several such layers share one layer of the pool. Each stores its entry a different number
+of slots before the last of the entry's tokens, and that number is its lane.
 """
 
 import math
@@ -20,6 +21,8 @@ MOST_LANES = 16  # The default block size, which the lanes in use must divide.
 
 
 class _Lanes(ModelPart):
+    """One layer of the pool, which up to `room` compressed layers share."""
+
     cache_spec = FULL
 
     def __init__(self, pieces: int, room: int) -> None:
@@ -34,16 +37,16 @@ class _Lanes(ModelPart):
 class Entries(ModelPart):
     """A layer's place for one vector for each `rate` tokens. It is cached as a value."""
 
-    def __init__(self, lanes: _Lanes, rate: int, dims: int, unused_dims: int) -> None:
+    def __init__(self, lanes: _Lanes, rate: int, dims: int, key_dims: int) -> None:
         self.parts, self.rate, self.dims = [lanes], rate, dims
-        self._lane, self._unused_dims = lanes.take(), unused_dims
+        self._lane, self._key_dims = lanes.take(), key_dims
 
     def place(self, forward: Forward) -> CacheLayer:
         return forward.places.kv[self.parts[0]]._replace(rate=self.rate, lane=self._lane)
 
     def store(self, forward: Forward, x: torch.Tensor) -> Iterator[Op]:
-        """Only the last row of each entry counts."""
-        yield from store_as_value(forward, self.place(forward), x, self._unused_dims)
+        """Of each `rate` tokens, only the last one's row of x is stored."""
+        yield from store_as_value(forward, self.place(forward), x, self._key_dims)
 
 
 def store_as_value(
@@ -56,7 +59,7 @@ def store_as_value(
 
 
 class EntryPlaces:
-    """Hands out a model's places for entries. The n-th of each kind all get the same lane."""
+    """Gives each compressed layer the next free lane among those of its kind and rate."""
 
     def __init__(self, config: Any) -> None:
         self._shape, self._open = shape_of(config), dict[tuple[str, int], _Lanes]()

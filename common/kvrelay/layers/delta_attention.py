@@ -19,7 +19,7 @@ class DeltaAttention(Layer):
     def __init__(
         self, config: Any, *, rates_shape: tuple[int, ...], least_log_decay: float = 0
     ) -> None:
-        """Checkpoints differ in the shape of the heads' rates. `Scan` describes the other."""
+        """`rates_shape` is that of the stored A_log. `Scan` describes `least_log_decay`."""
         module, self._least_log_decay = "self_attn", least_log_decay
         heads, dims = self._heads, self._dims = config.linear_num_heads, config.linear_head_dim
         hidden, width = config.hidden_size, heads * dims
@@ -29,10 +29,8 @@ class DeltaAttention(Layer):
             parts = [Projection(outputs, Rank.everything(outputs))] * len(modules)
             return Linear(modules, inputs, parts, quantizable=quantizable)
 
-        self.inputs, self.strengths = (
-            linear("q k v", hidden, width),
-            linear("b", hidden, heads, False),
-        )
+        self.inputs = linear("q k v", hidden, width)
+        self.strengths = linear("b", hidden, heads, False)
         # Each of these is a product of two narrow matrices.
         self.decays = linear("f_a", hidden, dims, False), linear("f_b", dims, width, False)
         self.gate = linear("g_a", hidden, dims), linear("g_b", dims, width)
@@ -74,10 +72,8 @@ class DeltaAttention(Layer):
         yield forward.project(self.inputs, residual, x)
         yield self.convolution.op(forward, offset, x, convolved)
         narrow, decays = forward.buffer("narrow", dims), forward.buffer("decays", width)
-        strengths, gates = (
-            forward.buffer("strengths", heads),
-            forward.buffer("gates", width + heads),
-        )
+        strengths = forward.buffer("strengths", heads)
+        gates = forward.buffer("gates", width + heads)
         yield forward.project(self.decays[0], residual, narrow)
         yield Matmul(batch, narrow, weights.matrices[self.decays[1]], decays)
         yield forward.project(self.strengths, residual, strengths)

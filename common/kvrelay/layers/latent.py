@@ -17,14 +17,7 @@ from kvrelay.layers.layer import Forward, KvLayer, ResidualLayer
 from kvrelay.layers.rope import QueryScaling, Rope
 from kvrelay.layers.shape import kv_heads_of, shape_of
 from kvrelay.layers.weights import Linear, NormWeights, Projection, present, split_rows
-from kvrelay_kernels.ops import (
-    Attend,
-    CopyColumns,
-    Matmul,
-    Op,
-    RopeStore,
-    Rotate,
-)
+from kvrelay_kernels.ops import Attend, CopyColumns, Matmul, Op, RopeStore, Rotate
 
 
 class LatentAttention(KvLayer):
@@ -40,7 +33,7 @@ class LatentAttention(KvLayer):
         sparse: bool = False,
         epsilon: float = 1e-6,
     ) -> None:
-        """If `sparse`, it sees the positions that its indexer selects, or else the latest one's.
+        """If `sparse`, it sees only positions that its indexer, or the last one before, selects.
 
         `epsilon` is that of the two latents' norms, which in most models ignore the config's.
         """
@@ -74,10 +67,8 @@ class LatentAttention(KvLayer):
         queries = partial(
             by_head, "q_b_proj" if width else "q_proj", width or hidden, [plain, rotated]
         )
-        self.plain_queries, self.rotated_queries = (
-            queries(0),
-            queries(1, order=order) if rotated else None,
-        )
+        self.plain_queries = queries(0)
+        self.rotated_queries = queries(1, order=order) if rotated else None
         expand = partial(by_head, "kv_b_proj", latent, [plain, value])
         self.into_latent = expand(0, head_rows=plain, inverts=True, quantizable=False)
         self.out_of_latent = expand(1, head_rows=value)

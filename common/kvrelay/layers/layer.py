@@ -47,11 +47,11 @@ class ModelPart:
     """The size of its buffers, for each row of a step."""
     cache_spec: CacheSpec | None = None
     cache_multiples = 1, 1
-    """Its `heads` and `pieces`, as `CacheLayer` describes them."""
+    """How many times the pool's KV head count it has, and its head size. See `CacheLayer`."""
     block_multiple = 1
     """The block size must be a multiple of this."""
     state_floats = 0
-    """The size of its recurrent state, in each KV head's share."""
+    """The size of its recurrent state, divided by the pool's KV heads. See `StateLayer`."""
     parts: Sequence["ModelPart"] = ()
     """Those of its parts that have a place in the cache of their own."""
 
@@ -70,7 +70,7 @@ class KvLayer(Layer):
     """A mixer that attends to the cached tokens before each row."""
 
     skips_first = False
-    """Whether position 0 is hidden from every query."""
+    """Masks position 0, where a drafter's layer has no previous hidden state to compute from."""
 
     @abstractmethod
     def store(self, forward: "Forward", residual: "ResidualLayer") -> Iterator[Op]:
@@ -78,7 +78,7 @@ class KvLayer(Layer):
 
 
 class Connection(ModelPart, ABC):
-    """What stands around a layer in place of a residual connection."""
+    """Replaces a layer's residual connection, as hyper-connections do."""
 
     @abstractmethod
     def read(self, forward: "Forward") -> Iterator[Op]:
@@ -126,7 +126,10 @@ class CachePlaces(NamedTuple):
     kv: Mapping[ModelPart, CacheLayer]
     states: Mapping[ModelPart, int]
     last: ModelPart | None
-    """The last layer that must see every row, or None if a later part of the model must."""
+    """The last layer with a cache. After its write, only rows that need logits are computed.
+
+    It is None if there is an attached drafter, which needs the final hidden state of every row.
+    """
 
 
 class Forward:
@@ -153,7 +156,7 @@ class Forward:
         """Buffers that a layer has filled for later ones."""
 
     def another(self) -> "Forward":
-        """A pass over the same rows, with a hidden state and buffers of its own."""
+        """A drafter's pass over the same rows, with a hidden state and buffers of its own."""
         parts = self.rank, self.weights, self.rotations, self.places
         return Forward(*parts, self.batch, self._outputs, self._width)
 
@@ -231,11 +234,9 @@ class Forward:
     def embed(
         self, table: Linear, out: Sharded, scale: float, positions: torch.Tensor | None = None
     ) -> Iterator[Op]:
-        """The ranks divide the table's tokens."""
-        first, matrix = (
-            self.rank.share(table.projections[0].outputs).start,
-            self.weights.matrices[table],
-        )
+        """Vocabulary-parallel: each rank looks up the tokens in its own part of the table."""
+        first = self.rank.share(table.projections[0].outputs).start
+        matrix = self.weights.matrices[table]
         yield Embed(self.batch, matrix, out.whole, first, scale, positions)
         yield from out.merge
 

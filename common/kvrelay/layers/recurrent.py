@@ -53,11 +53,9 @@ class _Scanning(Layer):
         if min(heads) < 1 or heads.total % heads.key_heads:
             raise ValueError(f"{module} has {heads}, whose key heads must divide its heads")
         shape, channels = shape_of(config), 2 * heads.keys + heads.values
-        self.heads, self._shares, shares = (
-            heads,
-            Shares(shape, heads.total),
-            Shares(shape, channels),
-        )
+        self.heads = heads
+        self._shares = Shares(shape, heads.total)
+        shares = Shares(shape, channels)
         names, parts = [f"{module}.{name}" for name, _ in stored], [part for _, part in stored]
         to_convolve = Projection(channels, shares.of, part_of=parts[0])
         to_gate = Projection(heads.values, self._columns, part_of=parts[1])
@@ -83,11 +81,9 @@ class _Scanning(Layer):
         self, forward: Forward, residual: ResidualLayer, **options: Any
     ) -> Generator[Op, None, Sharded]:
         """Returns the heads' outputs, not yet gathered. The options are `Scan`'s."""
-        heads, channels, offset = (
-            self.heads,
-            self.convolution.shares.of,
-            forward.places.states[self],
-        )
+        heads = self.heads
+        channels = self.convolution.shares.of
+        offset = forward.places.states[self]
         x = forward.buffer("to convolve", len(channels(forward.rank)))
         convolved = forward.sharded("convolved", channels)
         gates = forward.buffer("gates", len(self.gates.projections) * heads.total)

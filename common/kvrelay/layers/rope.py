@@ -51,7 +51,7 @@ class Rope(BaseModel, frozen=True):
     ) -> "Rope":
         """Only with `partial` does `partial_rotary_factor` count, as in transformers.
 
-        Some configs have settings for each type of layer, or for each `kind` of something else.
+        If `rope_parameters` has several sets, the key is `kind`, or else the layer's type.
         """
         given, context = config.rope_parameters, config.max_position_embeddings
         if kind or "full_attention" in given:
@@ -70,12 +70,12 @@ class Rope(BaseModel, frozen=True):
 
     @property
     def yarn_context(self) -> int:
-        """The context that YaRN gives, or 0. Users add YaRN and leave the length as it was."""
+        """The context that YaRN gives, or 0. It may exceed `max_position_embeddings`."""
         return int(self.factor * self.trained_on) if self.rope_type == "yarn" else 0
 
     @property
     def score_gain(self) -> float:
-        """The factor by which DeepSeek's form of YaRN keeps attention as sharp."""
+        """The factor on the softmax scale in DeepSeek's form of YaRN: mscale squared."""
         stretch = math.log(max(self.factor, 1)) if self.rope_type != "default" else 0
         return (1 + 0.1 * self.mscale_all_dim * stretch) ** 2
 
@@ -109,7 +109,7 @@ NO_ROPE = Rope.model_validate({"partial_rotary_factor": 0, **_ANY_CONTEXT})
 
 
 class QueryScaling(NamedTuple):
-    """Sharpens attention late in a long context: by 1 + beta * ln(1 + the periods so far)."""
+    """Multiplies each query by 1 + beta * ln(1 + position // period)."""
 
     beta: float
     period: int
@@ -187,7 +187,7 @@ def _frequencies(rope: Rope, dims: int, short: bool) -> NDArray[np.float64]:
 
 
 def _gain(rope: Rope) -> float:
-    """The factor on queries and keys by which YaRN and LongRoPE keep attention as sharp."""
+    """The attention factor (mscale) of YaRN and LongRoPE, which multiplies cosines and sines."""
     if rope.rope_type not in ("yarn", "longrope"):
         return 1
     stretch = math.log(max(rope.factor, 1))

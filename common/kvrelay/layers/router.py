@@ -55,10 +55,8 @@ class Router:
     ) -> Generator[Op, None, Routes]:
         batch, weights, count, top_k = forward.batch, forward.weights, self.count, self.top_k
         key = "routes", self._linear.modules[0], count, top_k
-        routes, scores = (
-            forward.once(key, lambda: Routes(batch, count, top_k)),
-            forward.buffer("scores", count),
-        )
+        routes = forward.once(key, lambda: Routes(batch, count, top_k))
+        scores = forward.buffer("scores", count)
         residual = residual._replace(input_norm=self._norm or residual.input_norm)
         yield forward.project(self._linear, residual, scores, scale=self._score_scale)
         yield Route(

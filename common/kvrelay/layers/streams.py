@@ -7,19 +7,18 @@ from typing import Any
 import torch
 
 from kvrelay.layers.layer import Connection, Forward, Layer, ResidualLayer
-from kvrelay.layers.weights import (
-    FloatTensor,
-    NormWeights,
-    present,
-    whole_linear,
-)
+from kvrelay.layers.weights import FloatTensor, NormWeights, present, whole_linear
 from kvrelay_kernels.ops import MOST_STREAMS, CopyColumns, Matmul, Op, ReadStreams, WriteStreams
 
 STREAMS, _MIXES = "streams", "mixes"  # In `Forward.kept`.
 
 
 class _Mixes:
-    """Logits from all of a token's streams, in sections that each have a scale."""
+    """Projects a token's streams to the logits of their mixing weights.
+
+    `sections` has the number of logits for reading the streams and, in a hyper-connection, for
+    writing to them and for mixing them with each other. Each section has a learned scale.
+    """
 
     def __init__(self, config: Any, name: str, sections: list[int]) -> None:
         width, count, self._sections = config.hc_mult * config.hidden_size, sum(sections), sections
@@ -79,6 +78,7 @@ class JoinStreams(Layer):
     floats_per_row = 0
 
     def __init__(self, config: Any, name: str = "") -> None:
+        """`name` is the prefix of the learned mix's weights. Without it, the mean is taken."""
         self._count: int = config.hc_mult
         self._mixes = _Mixes(config, name, [self._count]) if name else None
         self.weights = self._mixes.weights if self._mixes else []

@@ -133,7 +133,7 @@ class LoadedWeights:
 
 
 def whole_linear(module: str, inputs: int, outputs: int, **options: Any) -> Linear:
-    """A small one that every rank computes whole. Rounding it would save little, and cost much."""
+    """A small matrix that every rank replicates. It is not quantized, which would save little."""
     rows = Projection(outputs, Rank.everything(outputs))
     return Linear([module], inputs, [rows], quantizable=False, **options)
 

@@ -43,6 +43,7 @@ class Precision(NamedTuple):
 class Size(NamedTuple):
     bytes: int
     dtype_name: str
+    """It ends in "+codes" if some weights stay quantized as the checkpoint stores them."""
 
 
 def measure(weight_map: WeightMap, precision: Precision) -> Size:

@@ -2,13 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    Field,
-    PositiveInt,
-    ValidationError,
-)
+from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, ValidationError
 
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.runtime.errors import StartupError, first_reason

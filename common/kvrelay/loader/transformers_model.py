@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import transformers
 
-from kvrelay.layers.shape import Shape, shape_of
+from kvrelay.layers.attention import window_of
+from kvrelay.layers.shape import Shape, declares, shape_of
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.config import check_heads, unsupported
 from kvrelay.loader.unused import log_left_out
@@ -139,10 +140,9 @@ class _PagedAttention:
         if options.get("s_aux") is not None:
             raise ValueError("its attention has sinks")
         # Some models put their window only in the mask, and do not pass it here.
-        config, kinds = self._config, getattr(self._config, "layer_types", None)
-        kind_slides = not kinds or kinds[self.layer] == "sliding_attention"
-        slides = hasattr(type(config), "sliding_window") and kind_slides
-        window = options.get("sliding_window", slides and config.sliding_window) or 0
+        slides = declares(self._config, "sliding_window")
+        configured = window_of(self._config, self.layer) if slides else 0
+        window = options.get("sliding_window", configured) or 0
         scale = options.get("scaling") or self._shape.head_dim**-0.5
         heads = self._batch, CacheLayer(0, self.layer), self._shape.query_heads, self._qkv
         attend = Attend(*heads, scale, self._out, window, options.get("softcap") or 0)

@@ -56,7 +56,7 @@ class WeightMap:
     def _slices(
         self, linear: Linear, names: Sequence[str], interleaved: bool = False
     ) -> list[TensorSlice]:
-        """Those of one expert. A tensor holds one of its projections, or all of them."""
+        """The rank's slice of each projection. `names` has a tensor for each, or one for all."""
         sizes, slices = [part.outputs for part in linear.projections], []
         wholes = split_rows(*sizes) if len(names) == 1 else [Part(n, range(n)) for n in sizes]
         if interleaved:

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import DeepseekV3Config
 
-from kvrelay.drafters.mtp import Predictor, predictor_in
+from kvrelay.drafters.mtp import Predictor
 from kvrelay.layers.blocks import BlockForm
 from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.experts import Experts, SharedExpert
@@ -44,8 +44,8 @@ def deepseek(
         return [mixer(number), experts() if sparse else Mlp(config, bias=bias, limit=limit)]
 
     def predictor() -> Predictor:
-        number, form = config.num_hidden_layers, BlockForm(rms_norm(config))
-        layers = mixer(number), experts()
-        return predictor_in(f"layers.{number}", config, layers, form, "shared_head.norm")
+        name, form = f"layers.{config.num_hidden_layers}", BlockForm(rms_norm(config))
+        blocks = {name: [mixer(config.num_hidden_layers), experts()]}
+        return Predictor(config, blocks, form, module=name, final_norm=f"{name}.shared_head.norm")
 
     return Decoder(config, block, predictor=predictor, **decoder_options)

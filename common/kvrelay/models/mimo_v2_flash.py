@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import MiMoV2FlashConfig
 
-from kvrelay.drafters.mtp import Predictor, predictor_in
+from kvrelay.drafters.mtp import Predictor
 from kvrelay.layers.attention import Attention, window_of
 from kvrelay.layers.blocks import BlockForm
 from kvrelay.layers.decoder import Decoder
@@ -29,9 +29,8 @@ def build(config: MiMoV2FlashConfig) -> Decoder:
     def predictor() -> Predictor:
         attention = _attention(config, mixers.index("sliding_attention"))
         form = BlockForm(rms_norm(config), ("input_layernorm", "pre_mlp_layernorm"))
-        return predictor_in(
-            "mtp.layers.0", config, [attention, Mlp(config)], form, "final_layernorm"
-        )
+        blocks = {(name := "mtp.layers.0"): [attention, Mlp(config)]}
+        return Predictor(config, blocks, form, module=name, final_norm=f"{name}.final_layernorm")
 
     return Decoder(config, block, other_names={"attention_sink_bias": "sinks"}, predictor=predictor)
 

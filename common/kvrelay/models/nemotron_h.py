@@ -24,10 +24,8 @@ def build(config: NemotronHConfig) -> Decoder:
             f"mtp.layers.{n}": [_layer(config, kind)]
             for n, kind in enumerate(config.mtp_layers_block_type or ())
         }
-        names = {"embedding_norm": "enorm", "hidden_norm": "hnorm", "join": "eh_proj"}
-        names = {role: f"mtp.layers.0.{name}" for role, name in names.items()}
-        last = f"mtp.layers.{len(blocks) - 1}.final_layernorm"
-        return Predictor(config, blocks, BlockForm(norm, ["norm"]), final_norm=last, **names)
+        form, last = BlockForm(norm, ["norm"]), f"mtp.layers.{len(blocks) - 1}.final_layernorm"
+        return Predictor(config, blocks, form, module="mtp.layers.0", final_norm=last)
 
     return Decoder(
         config,

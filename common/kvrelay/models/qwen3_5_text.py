@@ -39,9 +39,10 @@ def hybrid(config: Any, feed_forward: Callable[[int], Layer], *, fused: bool = F
             config,
             {"mtp.layers.0": [attention(), feed_forward(0)]},
             BlockForm(norm),
-            embedding_norm="mtp.pre_fc_norm_embedding",
-            hidden_norm="mtp.pre_fc_norm_hidden",
-            join="mtp.fc",
+            module="mtp",
+            embedding_norm="pre_fc_norm_embedding",
+            hidden_norm="pre_fc_norm_hidden",
+            join="fc",
             final_norm="mtp.norm",
         )
 

@@ -188,10 +188,8 @@ def _gather_columns(
     COUNT: tl.constexpr,
     OUT_COUNT: tl.constexpr,
 ) -> None:
-    row, column = (
-        tl.program_id(0).to(tl.int64),
-        tl.program_id(1) * GATHERED + tl.arange(0, GATHERED),
-    )
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * GATHERED + tl.arange(0, GATHERED)
     if row >= count_rows(counts):
         return
     source = tl.load(sources + column, column < OUT_COUNT, -1.0).to(tl.int32)

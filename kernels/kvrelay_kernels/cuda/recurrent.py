@@ -28,6 +28,16 @@ STRIP, CHANNELS = tl.constexpr(ops.STRIP), tl.constexpr(128)
 _Recurrent = ops.Compress | ops.Convolve | ops.Scan
 
 
+class States(NamedTuple):
+    """Each row's cells (state slots) and block table, through which its state is found."""
+
+    source_cells: torch.Tensor
+    target_cells: torch.Tensor
+    table_starts: torch.Tensor
+    blocks: torch.Tensor
+    pool: torch.Tensor
+
+
 class Shares(NamedTuple):
     """How states lie in the pool. `struct state_layer` in cpu/csrc/api.h has the same sizes."""
 
@@ -40,12 +50,9 @@ class Shares(NamedTuple):
 
 def run_convolve(op: ops.Convolve, step: Step) -> None:
     taps, channels = op.weights.shape
-    launch(
-        _convolve,
-        (step.rows, cdiv(channels, CHANNELS.value)),
-        *_state_of(op, step),
+    _launch(
+        *(_convolve, (step.rows, cdiv(channels, CHANNELS.value)), op, step),
         *(op.x, op.weights, op.bias, op.out),
-        SHARES=_shares_of(op),
         WIDTH=channels,
         TAPS=taps,
         ACTIVATION=op.activation.name,
@@ -55,12 +62,9 @@ def run_convolve(op: ops.Convolve, step: Step) -> None:
 
 def run_compress(op: ops.Compress, step: Step) -> None:
     (rate, width), channels = op.bias.shape, op.sizes["channels"]
-    launch(
-        _compress,
-        (step.rows, cdiv(channels, CHANNELS.value)),
-        *_state_of(op, step),
+    _launch(
+        *(_compress, (step.rows, cdiv(channels, CHANNELS.value)), op, step),
         *(step.batch.positions, op.x, op.gates, op.bias, op.out),
-        SHARES=_shares_of(op),
         HALVES=width // channels,
         RATE=rate,
         num_warps=1,
@@ -68,13 +72,10 @@ def run_compress(op: ops.Compress, step: Step) -> None:
 
 
 def run_scan(op: ops.Scan, step: Step) -> None:
-    launch(
-        _scan,
-        (step.rows, op.heads, cdiv(op.value_dim, ops.STRIP)),
-        *_state_of(op, step),
+    _launch(
+        *(_scan, (step.rows, op.heads, cdiv(op.value_dim, ops.STRIP)), op, step),
         *(op.x[0, op.queries_at :], op.x[0, op.keys_at :], op.x[0, op.values_at :], op.gates),
         *(op.log_rates, op.step_bias, op.skip, op.out, float(op.least_step), float(op.most_step)),
-        SHARES=_shares_of(op),
         WIDTH=op.x.shape[1],
         KEY_DIM=op.key_dim,
         VALUE_DIM=op.value_dim,
@@ -89,28 +90,29 @@ def run_scan(op: ops.Scan, step: Step) -> None:
     )
 
 
-def _state_of(op: _Recurrent, step: Step) -> tuple[torch.Tensor | int, ...]:
-    """The arguments that all of these kernels begin with."""
-    batch, tables = step.batch, op.batch.tables
-    by_row = batch.source_cells, batch.target_cells, batch.table_starts
-    pool = (
-        batch.blocks[(tables.groups - 1) * tables.width :],
-        tables.cache.memory.view(torch.float32),
-    )
-    return batch.counts, *by_row, *pool, op.state.offset
-
-
-def _shares_of(op: _Recurrent) -> Shares:
-    layout, state_blocks = op.batch.cache.layout, op.batch.tables.state_blocks
-    piece_floats = layout.share_floats // layout.layers
-    return Shares(layout.layers, layout.heads, piece_floats, state_blocks, op.state.per_share)
+def _launch(
+    function: object,
+    grid: tuple[int, ...],
+    op: _Recurrent,
+    step: Step,
+    *rest: object,
+    **options: object,
+) -> None:
+    """Adds the arguments that all of these kernels take."""
+    batch, tables, layout = step.batch, op.batch.tables, op.batch.cache.layout
+    blocks = batch.blocks[(tables.groups - 1) * tables.width :]
+    pool = tables.cache.memory.view(torch.float32)
+    states = States(batch.source_cells, batch.target_cells, batch.table_starts, blocks, pool)
+    piece = layout.share_floats // layout.layers
+    shares = Shares(layout.layers, layout.heads, piece, tables.state_blocks, op.state.per_share)
+    launch(function, grid, batch.counts, states, op.state.offset, *rest, SHARES=shares, **options)
 
 
 @kernel
 def _locate(
     table: Pointer, cell: Block, share: Block, at: Block, wanted: Block, SHARES: tl.constexpr
 ) -> Block:
-    """Where in the pool the floats `at` are, of a share of the state in a cell."""
+    """Maps offsets `at` in one KV head's share of the state in `cell` to offsets in the pool."""
     piece = at // SHARES.piece_floats
     block = tl.load(table + cell * SHARES.state_blocks + piece // SHARES.layers, wanted, 0)
     layer = block.to(tl.int64) * SHARES.layers + piece % SHARES.layers
@@ -118,18 +120,19 @@ def _locate(
 
 
 @kernel
-def _goes_on(source_cells: Pointer, row: Block, rows: Block) -> Block:
-    return tl.load(source_cells + row, row < rows, NO_CELL) == SAME_SEQUENCE
+def _table_of(states: Blocks, row: Block) -> Pointer:
+    return states.blocks + tl.load(states.table_starts + row)
+
+
+@kernel
+def _goes_on(states: Blocks, row: Block, rows: Block) -> Block:
+    return tl.load(states.source_cells + row, row < rows, NO_CELL) == SAME_SEQUENCE
 
 
 @kernel
 def _convolve(
     counts: Pointer,
-    source_cells: Pointer,
-    target_cells: Pointer,
-    table_starts: Pointer,
-    blocks: Pointer,
-    pool: Pointer,
+    states: Blocks,
     offset: int,
     x: Pointer,
     weights: Pointer,
@@ -141,11 +144,11 @@ def _convolve(
     ACTIVATION: tl.constexpr,
 ) -> None:
     row, rows = tl.program_id(0).to(tl.int64), count_rows(counts)
-    source = tl.load(source_cells + row, row < rows, SAME_SEQUENCE)
+    source = tl.load(states.source_cells + row, row < rows, SAME_SEQUENCE)
     if source == SAME_SEQUENCE:
         return
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    table, inside = blocks + tl.load(table_starts + row), channel < WIDTH
+    pool, table, inside = states.pool, _table_of(states, row), channel < WIDTH
     share, at = channel // SHARES.per_share, offset + channel % SHARES.per_share
     history: Blocks = ()
     for tap in tl.static_range(TAPS - 1):
@@ -162,23 +165,19 @@ def _convolve(
         for tap in tl.static_range(TAPS):
             sums = tl.fma(tl.load(weights + tap * WIDTH + channel, inside, 0.0), inputs[tap], sums)
         tl.store(out + row * WIDTH + channel, activate(sums, ACTIVATION), inside)
-        history, target = inputs[1:], tl.load(target_cells + row)
+        history, target = inputs[1:], tl.load(states.target_cells + row)
         if target != NO_CELL:
             for tap in tl.static_range(TAPS - 1):
                 stored = _locate(table, target, share, at + tap * SHARES.per_share, inside, SHARES)
                 tl.store(pool + stored, history[tap], inside)
         row += 1
-        going = _goes_on(source_cells, row, rows)
+        going = _goes_on(states, row, rows)
 
 
 @kernel
 def _compress(
     counts: Pointer,
-    source_cells: Pointer,
-    target_cells: Pointer,
-    table_starts: Pointer,
-    blocks: Pointer,
-    pool: Pointer,
+    states: Blocks,
     offset: int,
     positions: Pointer,
     x: Pointer,
@@ -190,15 +189,13 @@ def _compress(
     RATE: tl.constexpr,
 ) -> None:
     row, rows = tl.program_id(0).to(tl.int64), count_rows(counts)
-    source = tl.load(source_cells + row, row < rows, SAME_SEQUENCE)
+    source = tl.load(states.source_cells + row, row < rows, SAME_SEQUENCE)
     if source == SAME_SEQUENCE:
         return
     channels: tl.constexpr = SHARES.per_share
-    half, channel = (
-        tl.arange(0, HALVES)[:, None],
-        tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS),
-    )
-    table, column = blocks + tl.load(table_starts + row), half * channels + channel[None, :]
+    half = tl.arange(0, HALVES)[:, None]
+    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    pool, table, column = states.pool, _table_of(states, row), half * channels + channel[None, :]
     at, inside = offset + column + 2 * half * channels, (channel[None, :] < channels) & (half >= 0)
     wanted = inside & (source != NO_CELL)
     top = tl.load(pool + _locate(table, source, 0, at, wanted, SHARES), wanted, 0.0)
@@ -222,7 +219,7 @@ def _compress(
             sums / total,
             inside & (half == HALVES - 1),
         )
-        target = tl.load(target_cells + row)
+        target = tl.load(states.target_cells + row)
         if target != NO_CELL:
             tl.store(pool + _locate(table, target, 0, at, inside, SHARES), top, inside)
             tl.store(pool + _locate(table, target, 0, at + channels, inside, SHARES), total, inside)
@@ -230,7 +227,7 @@ def _compress(
                 pool + _locate(table, target, 0, at + 2 * channels, inside, SHARES), sums, inside
             )
         row += 1
-        going = _goes_on(source_cells, row, rows)
+        going = _goes_on(states, row, rows)
 
 
 @kernel
@@ -242,11 +239,7 @@ def _moved_on(halves: Block, half: Block) -> Block:
 @kernel
 def _scan(
     counts: Pointer,
-    source_cells: Pointer,
-    target_cells: Pointer,
-    table_starts: Pointer,
-    blocks: Pointer,
-    pool: Pointer,
+    states: Blocks,
     offset: int,
     queries: Pointer,
     keys: Pointer,
@@ -271,12 +264,12 @@ def _scan(
     DELTA_RULE: tl.constexpr,
 ) -> None:
     row, rows = tl.program_id(0).to(tl.int64), count_rows(counts)
-    source = tl.load(source_cells + row, row < rows, SAME_SEQUENCE)
+    source = tl.load(states.source_cells + row, row < rows, SAME_SEQUENCE)
     if source == SAME_SEQUENCE:
         return
     own, strip, k = tl.program_id(1), tl.program_id(2), tl.arange(0, next_power_of_2(KEY_DIM))
     head, column = FIRST_HEAD + own, strip * STRIP + tl.arange(0, STRIP)
-    table, share = blocks + tl.load(table_starts + row), own // SHARES.per_share
+    pool, table, share = states.pool, _table_of(states, row), own // SHARES.per_share
     first = (own % SHARES.per_share * tl.num_programs(2) + strip) * KEY_DIM
     at = offset + (first + k)[:, None] * STRIP + tl.arange(0, STRIP)[None, :]
     inside = tl.broadcast_to((k < KEY_DIM)[:, None], at.shape)
@@ -288,10 +281,8 @@ def _scan(
     going = source != SAME_SEQUENCE
     while going:
         dims = row * WIDTH + head // HEADS_PER_KEY * KEY_DIM + k
-        query, key = (
-            tl.load(queries + dims, k < KEY_DIM, 0.0),
-            tl.load(keys + dims, k < KEY_DIM, 0.0),
-        )
+        query = tl.load(queries + dims, k < KEY_DIM, 0.0)
+        key = tl.load(keys + dims, k < KEY_DIM, 0.0)
         value = tl.load(values + row * WIDTH + head * VALUE_DIM + column, column < VALUE_DIM, 0.0)
         of_row = gates + row * (ALL_GATES + ALL_HEADS if DELTA_RULE else ALL_GATES)
         step = tl.minimum(
@@ -314,8 +305,8 @@ def _scan(
         if skip is not None:
             result += value * tl.load(skip + head)
         tl.store(out + (row * HEADS + own) * VALUE_DIM + column, result, column < VALUE_DIM)
-        target = tl.load(target_cells + row)
+        target = tl.load(states.target_cells + row)
         if target != NO_CELL:
             tl.store(pool + _locate(table, target, share, at, inside, SHARES), matrix, inside)
         row += 1
-        going = _goes_on(source_cells, row, rows)
+        going = _goes_on(states, row, rows)

@@ -90,10 +90,8 @@ def _write_streams(
         if turn > 0:
             matrix = tl.where(exists, matrix / (tl.sum(matrix, 1, keep_dims=True) + epsilon), 0.0)
         matrix = tl.where(exists, matrix / (tl.sum(matrix, 0, keep_dims=True) + epsilon), 0.0)
-    target, inside = (
-        out + (row * STREAMS + i) * WIDTH + k[None, :],
-        (i < STREAMS) & (k[None, :] < WIDTH),
-    )
+    target = out + (row * STREAMS + i) * WIDTH + k[None, :]
+    inside = (i < STREAMS) & (k[None, :] < WIDTH)
     mixed = tl.sum(matrix[:, :, None] * tl.load(target, inside, 0.0)[:, None, :], 0)
     of_x = 2 * activate(_logits(mixes, scales, bias, STREAMS + i, i < STREAMS), "SIGMOID")
     mixed += of_x * tl.load(x + row * WIDTH + k, k < WIDTH, 0.0)[None, :]

@@ -13,15 +13,17 @@ MOST_BLOCK_ROWS = 128
 
 
 class Sight(IntEnum):
-    """Where a row's window starts, and whether the row sees past itself."""
+    """The kind of attention mask: where a row's window starts, and whether it is causal."""
 
     SLIDING = 0
     CHUNKED = 1
-    """At the latest multiple of its size."""
+    """The window starts at the latest multiple of its size."""
     BLOCK = 2
-    """As for the first of its sequence's rows in the step, which are at most MOST_BLOCK_ROWS."""
+    """For DFlash: a sequence's rows in the step, at most MOST_BLOCK_ROWS, start where the first's
+    window does.
+    """
     WHOLE_BLOCK = 3
-    """The same, and it sees the later ones of those too."""
+    """Like BLOCK, but each of those rows also sees the later ones."""
 
 
 class Rotate(Compute):
@@ -123,7 +125,7 @@ class Attend(_OverHeads):
     selected: Annotated[Tensor | None, ROWS, "list_width"] = None
     """A row sees only the positions that `SelectKeys` has listed here. With none, it gets zeros."""
     log_totals: Annotated[Tensor | None, ROWS, "query_heads"] = None
-    """Receives the logarithm of what each softmax divides by, for `MergeAttended`."""
+    """Receives each softmax's log-sum-exp, for `MergeAttended`."""
 
     def check(self) -> None:
         heads, kv_heads = self.query_heads, self.kv_heads

@@ -57,8 +57,8 @@ class CacheLayer(NamedTuple):
     """Where a layer's keys and values are.
 
     All of a block's layers have one shape. A layer of the model with more heads than that, or with
-    wider ones, takes several in a row. Its KV heads are cut into pieces, and each of the block's
-    heads holds the next `span` of those, one in each layer.
+    wider ones, takes `span` consecutive ones. Its KV heads are cut into pieces of the block's head
+    size, and piece p is stored in the block's head p // span, in layer index + p % span.
     """
 
     group: int

@@ -86,6 +86,7 @@ class Scan(_Recurrent):
 
     For each row: step = softplus(gate + step_bias), within its limits, and S *= exp(-rate * step).
     Then S += outer(key, update), and out = query @ S + skip * value.
+    Mamba 2 calls step, log_rates and skip dt, A_log and D.
 
     In Mamba 2, update = step * value. With `delta_rule`, it is sigmoid(a second gate) * (value -
     key @ S), keys are scaled to length 1, and queries to length key_dim ** -0.5. In Kimi's form of
@@ -96,7 +97,7 @@ class Scan(_Recurrent):
 
     x: Annotated[Tensor, ROWS, "width"]
     queries_at: int
-    """The column of x at which the model's first query is. The next two are alike."""
+    """The column of x at which the queries start. `keys_at` and `values_at` are alike."""
     keys_at: int
     values_at: int
     key_dim: int

@@ -27,10 +27,8 @@ def run_compress(op: ops.Compress, rows: int) -> None:
         means, place = state[0].view(-1, 3, channels), op.batch.positions[row] % len(op.bias)
         if not place:
             means[-1], means[0] = means[0].clone(), 0
-        (old, total, sums), gates = (
-            means.unbind(1),
-            (op.gates[row] + op.bias[place]).view(-1, channels),
-        )
+        old, total, sums = means.unbind(1)
+        gates = (op.gates[row] + op.bias[place]).view(-1, channels)
         top = torch.maximum(old := old.where(total > 0, gates), gates)
         kept, weight, x = (old - top).exp(), (gates - top).exp(), op.x[row].view(-1, channels)
         means[:] = torch.stack([top, total * kept + weight, sums * kept + x * weight], 1)

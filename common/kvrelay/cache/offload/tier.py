@@ -41,6 +41,7 @@ class _Write:
     """The store has a copy already, which is replaced only if it is bad."""
     evicted: bool = False
     store_was_lost: bool = False
+    """The store had been deleted, with all of its blocks, and this write recreated it."""
     written: bool = False
 
 

@@ -1,5 +1,6 @@
 """Batches on real services."""
 
+import contextlib
 import signal
 
 from tests.support.cluster import wait_until
@@ -28,33 +29,34 @@ def test_no_line_is_lost_or_repeated_through_kills(fleet, files, start_batch):
     def count():
         return files.output.read_bytes().count(b"\n") if files.output.exists() else 0
 
-    def start():
-        return start_batch(client.url, "--concurrency", 2)
-
-    def hold_after_a_result():
-        """Freezes the gateway, so that the run cannot end before it is interrupted."""
+    @contextlib.contextmanager
+    def run_under_way():
+        """Adds lines, so that this run has some to answer however far the last one got."""
+        for number in range(len(bodies), len(bodies) + 20):
+            bodies[f"{number:02}"] = options | {"prompt": f"{number}", "max_tokens": 8}
+        files.write(*(files.line(name, **body) for name, body in bodies.items()))
         before = count()
-        wait_until(lambda: count() > before)
-        fleet["gateway"].signal(signal.SIGSTOP)
+        with start_batch(client.url, "--concurrency", 4) as process:
+            wait_until(lambda: count() > before)
+            yield process
+        assert "Traceback" not in process.output()
 
-    client, names = fleet.start(), [f"{number:03}" for number in range(150)]
-    options = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
-    files.write(*(files.line(name, prompt=name, **options) for name in names))
+    client, options = fleet.start(), {"temperature": 0, "ignore_eos": True}
+    bodies = {"00": options | {"prompt": "long", "max_tokens": 60}}
+    client.hold.touch()  # The long answer cannot finish, so no run ends before it is interrupted.
     for number, status in ((signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)):
-        with start() as process:
-            hold_after_a_result()
+        with run_under_way() as process:
             process.popen.send_signal(number)
             assert process.popen.wait(60) == status
-        assert "Traceback" not in process.output()
-        fleet["gateway"].signal(signal.SIGCONT)
-    with start() as process:
-        hold_after_a_result()
+    with run_under_way() as process:
         fleet["gateway"].signal(signal.SIGKILL)
         wait_until(lambda: "Retrying" in process.output())
+        client.hold.unlink()
         fleet["gateway"].exit_code()
         fleet["gateway"].start()
         assert process.popen.wait(200) == 0
-    assert sorted(each["custom_id"] for each in files.results()) == files.answered() == names
-    for result in files.results()[::15]:
+    assert len(files.results()) == 61
+    assert files.answered() == list(bodies)
+    for result in files.results()[::10]:
         [choice] = result["response"]["body"]["choices"]
-        assert choice["text"] == client.choice(result["custom_id"], **options)["text"]
+        assert choice["text"] == client.choice(**bodies[result["custom_id"]])["text"]

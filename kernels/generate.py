@@ -22,7 +22,7 @@ C_FIELDS: dict[object, str] = {
 
 
 def header() -> str:
-    lines = ["/* Written by kernels/generate.py from ops.py. Do not edit. */", "#pragma once"]
+    lines = ["/* Written by kernels/generate.py from ops/. Do not edit. */", "#pragma once"]
     lines += ['#include "api.h"', "", "enum op_kind {"]
     lines += [*(f"    {op.name.upper()}," for op in ops.OPS), "    OP_KINDS", "};", ""]
     lines += ["#define OP_FUNCTIONS \\", ", \\\n".join(f"    run_{op.name}" for op in ops.OPS)]

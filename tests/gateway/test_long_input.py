@@ -3,6 +3,7 @@
 import random
 import re
 import shutil
+from array import array
 from types import SimpleNamespace
 
 import pytest
@@ -26,7 +27,7 @@ from kvrelay_gateway.requests.prompts import PromptTokenizer
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.chat import ChatTemplate
 from kvrelay_gateway.text.tokenizer import Tokenizer as ModelTokenizer
-from kvrelay_gateway.text.tokenizer import encode_with
+from kvrelay_gateway.text.tokenizer import encode_at_once, special_tokens_around
 from tests.support.models import BOS, EOS, TURN
 
 WORDS = [
@@ -72,13 +73,14 @@ def backend(request):
 def test_pieces_give_the_tokens_of_the_whole(backend, seed, most):
     from kvrelay_gateway.text import pieces
 
-    text = some_text(seed, 1000)
+    text, encode = some_text(seed, 1000), lambda piece: array("I", encode_at_once(backend, piece))
     whole = backend.encode(text, add_special_tokens=False).ids
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "PIECE_CHARACTERS", 400)
-        assert encode_with(backend, text, True) == backend.encode(text).ids
+        before, after = special_tokens_around(backend)
+        assert [*before, *pieces.encode_in_pieces(encode, text), *after] == backend.encode(text).ids
         with pieces.stopping_after(most, from_end=True) as limit:
-            end = encode_with(backend, text, False)
+            end = pieces.encode_in_pieces(encode, text).tolist()
     assert limit.reached
     assert most < len(end) < len(whole)
     assert end[-most:] == whole[-most:]
@@ -91,7 +93,7 @@ def test_a_long_text_costs_little_more_than_once_and_in_bounded_calls(backend):
 
     def encode(piece):
         sizes.append(len(piece))
-        return backend.encode(piece, add_special_tokens=False).ids
+        return array("I", encode_at_once(backend, piece))
 
     pieces.encode_in_pieces(encode, text)
     assert max(sizes) < 2 * pieces.PIECE_CHARACTERS < len(text) / 3

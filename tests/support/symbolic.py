@@ -134,7 +134,7 @@ class ShreddingPool(BlockPool):
     def release(self, blocks):
         super().release(blocks)
         for block in blocks:
-            if not self._holders[block] and block not in self._idle:
+            if not self._holders[block] and block not in self._keys:
                 self._shred(block)
 
     def allocate(self):

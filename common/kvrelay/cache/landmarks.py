@@ -1,4 +1,4 @@
-"""Counts the landmarks (see `landmark_of`) in a worker's cache tiers, to report to gateways."""
+"""Counts the landmarks (short hashes of some prefixes) in a worker's tiers, to route by them."""
 
 from collections import Counter
 

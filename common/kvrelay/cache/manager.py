@@ -21,6 +21,7 @@ TableUpdate = tuple[int, int, int, Sequence[int]]
 
 class Slotted(Protocol):
     slot: int
+    retention: int
 
     def table_updates(self) -> Iterable[TableUpdate]:
         """All of its entries."""
@@ -60,8 +61,13 @@ class CacheManager:
     def stepping(self) -> bool:
         return bool(self._released_mid_step)
 
-    def release(self, blocks: Sequence[int]) -> None:
-        """Steps that are under way may still use the blocks, which are freed when those end."""
+    def release(self, blocks: Sequence[int], retention: int = 0) -> None:
+        """Steps that are under way may still use the blocks, which are freed when those end.
+
+        Those that are cached are retained for `retention` ticks.
+        """
+        if retention:
+            self.pool.retain(blocks, retention)
         if self._released_mid_step:
             self._released_mid_step[-1] += blocks
         else:

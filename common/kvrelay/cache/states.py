@@ -233,7 +233,7 @@ class States:
             self._free(self._spare.pop())
 
     def _free(self, cell: int) -> None:
-        self._cache.release(self._cells.pop(cell))
+        self._cache.release(self._cells.pop(cell), self._table.retention)
         self._shared.discard(cell)
 
     def _set(self, cell: int, blocks: list[int]) -> None:

@@ -24,6 +24,8 @@ class BlockTable:
         self._size = cache.capacity.block_size
         self.groups: list[list[int]] = [[] for _ in self._specs]
         self.slot = NO_SLOT
+        self.retention = 0
+        """For how many ticks the blocks that it releases are evicted after others."""
         self.room = 0
         """The position up to which it has blocks, and so can be computed."""
         self.first_released = [0] * len(self._specs)
@@ -114,7 +116,7 @@ class BlockTable:
         forked = BlockTable(self._cache, self.branch_points)
         parts = zip(self.groups, ranges, strict=True)
         forked.adopt([r.start for r in ranges], (blocks[r.start : r.stop] for blocks, r in parts))
-        forked.first_whole = self.first_whole
+        forked.first_whole, forked.retention = self.first_whole, self.retention
         if forked.states and self.states:
             forked.states.continue_from(self.states, takes_over=takes_over)
         return forked
@@ -139,7 +141,7 @@ class BlockTable:
                 if (block := blocks[index]) != HOLE:
                     if not self._is_worth_keeping(spec, index):
                         self._cache.pool.evict_first(block)
-                    self._cache.release([block])
+                    self._cache.release([block], self.retention)
                     blocks[index] = HOLE
                 self.first_released[group] = index + 1
 
@@ -156,7 +158,7 @@ class BlockTable:
         if self.states:
             self.states.release(for_replay=bool(count))
             self.room = 0
-        self._cache.release(self._held(count))
+        self._cache.release(self._held(count), self.retention)
         self._cache.free_slot(self)
         self.groups = [blocks[:count] for blocks in self.groups]
         self.first_released = [min(first, count) for first in self.first_released]

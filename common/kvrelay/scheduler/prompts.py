@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvrelay.scheduler.output import SCORED_PER_STEP, Chunk
 from kvrelay.scheduler.state import RequestState
 
-MOST_STEPS_PASSED_OVER = 3  # Then the first in rank goes first, however long it is.
+MOST_STEPS_PASSED_OVER = 3  # Then the first in the queue goes first, however long it is.
 
 
 class PromptChunker:
@@ -16,7 +16,7 @@ class PromptChunker:
     def chunks(
         self, prompts: Sequence[RequestState], waiting: Sequence[RequestState], budget: int
     ) -> list[Chunk]:
-        """For running requests with prompts to compute, in order of rank."""
+        """`prompts` are the running requests that have prompt tokens left, in queue order."""
         chunks: list[Chunk] = []
         scores, ends_a_prompt = SCORED_PER_STEP, False
         for state in self._in_turn([each for each in prompts if not each.paused], waiting):
@@ -35,7 +35,8 @@ class PromptChunker:
     def _in_turn(
         self, prompts: list[RequestState], waiting: Sequence[RequestState]
     ) -> list[RequestState]:
-        """The shortest go first within a priority, but the first in rank is never kept waiting.
+        """Shortest first within a priority. The first in the queue is passed over for a few steps
+        at most.
 
         A prompt whose prefix others wait for is as urgent as the most urgent of them.
         """

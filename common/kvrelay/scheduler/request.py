@@ -68,13 +68,15 @@ class EngineRequest:
     """What its blocks' keys start from. With none, it neither uses the cache nor adds to it."""
     caches_answer: bool = True
     """Whether generated KV has the bits that it would have as part of a prompt."""
+    retention: int = 0
+    """For how many ticks of the pool its cached blocks are evicted after others."""
     computes_from: int = 0
     """The first position that this worker may compute. KV before it comes from another worker."""
     paused: bool = False
     """Once admitted, it computes nothing until `proceed`, so that KV can be fetched first."""
 
     @cached_property
-    def rank(self) -> int:
+    def queue_order(self) -> int:
         """Its place in every queue. The lowest is admitted first, and is never preempted.
 
         It is the arrival time, moved by a minute for each doubling of the priority. So a request

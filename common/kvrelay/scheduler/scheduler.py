@@ -64,7 +64,7 @@ class Scheduler(ABC, Generic[State]):
         self.context, self.cache = context, context.cache
         self.capacity, self.pool = context.cache.capacity, context.cache.pool
         self.events: list[EngineEvent] = []
-        self.waiting: list[State] = []  # Both are in order of rank.
+        self.waiting: list[State] = []  # Both are in queue order.
         self.running: list[State] = []
         self.states: dict[EngineRequest, State] = {}
         self._chunker = PromptChunker(context.options.most_per_prompt)
@@ -75,7 +75,7 @@ class Scheduler(ABC, Generic[State]):
     def submit(self, request: EngineRequest) -> None:
         """The request must fit the empty pool, by `longest_request`, or it would wait for ever."""
         state = self.states[request] = self._new_state(request)
-        bisect.insort(self.waiting, state, key=_rank)
+        bisect.insort(self.waiting, state, key=_queue_order)
         self._changes += 1
         self.admit()
 
@@ -162,7 +162,7 @@ class Scheduler(ABC, Generic[State]):
         self.admit()
 
     def admit(self) -> None:
-        """In order of rank. One that does not fit is overtaken by at most its own size in all."""
+        """In queue order. One that does not fit is overtaken by at most its own size in all."""
         # Looking up a prompt is slow, so it is repeated only if the answer may have changed.
         if self.waiting and (self._changes, self.pool.free) > self._at_admission:
             self._admit_into(self._unclaimed_seats())
@@ -208,7 +208,7 @@ class Scheduler(ABC, Generic[State]):
             seats -= self._seats_claimed(state)
             self._changes += 1
             self.waiting.remove(state)
-            bisect.insort(self.running, state, key=_rank)
+            bisect.insort(self.running, state, key=_queue_order)
             for each in skipped:
                 each.overtaken_by += state.size
             self.events.append(Admitted(state.request, state.prompt))
@@ -264,7 +264,7 @@ class Scheduler(ABC, Generic[State]):
         return self.cache.reclaim() or self._preempt_for(state)
 
     def _preempt_for(self, state: State) -> bool:
-        """Ends the running request that is last in rank, unless that is this one.
+        """Ends the running request that is last in the queue, unless that is this one.
 
         Its gateway then submits it again, here or elsewhere.
         """
@@ -329,5 +329,5 @@ class Scheduler(ABC, Generic[State]):
         self._changes += 1
 
 
-def _rank(state: RequestState) -> int:
-    return state.request.rank
+def _queue_order(state: RequestState) -> int:
+    return state.request.queue_order

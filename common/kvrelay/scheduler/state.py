@@ -16,6 +16,7 @@ class RequestState:
         self.prompt = PromptBlocks(
             cache, request.prompt, request.cache_root, request.reusable, request.computes_from
         )
+        self.prompt.table.retention = request.retention
         self.prompt_left = len(request.prompt) - request.computes_from
         """How many prompt tokens are yet to be computed here."""
         indices = request.choices if request.sampling.max_tokens else ()

@@ -31,9 +31,12 @@ class Attempt:
     number: int
     request_id: str
     lend_kv: bool
+    """Whether to keep the KV under a lease, for another worker to pull."""
     pull_back: pb.Lease
+    """A decode worker's lease on the start of this prompt's KV, for prefill to pull."""
     request: EngineRequest
     stays_on_drain: bool = False
+    """On a drain it keeps running, and the gateway is asked to move it if it can."""
     record: "Record" = field(default_factory=lambda: Record())
     cancel_fetch: Callable[[], object] | None = None
     """Cancels the load from a lower tier, or the pull, that may be writing to its blocks."""

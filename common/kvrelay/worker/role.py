@@ -62,6 +62,7 @@ class Role:
     def tick(self) -> None:
         self.tombstones.tick()
         self.context.leases.tick()
+        self.scheduler.pool.tick()
         self._report_cache_changes()
 
     def announce(self, state: pb.Condition.State.ValueType) -> None:

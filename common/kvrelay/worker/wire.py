@@ -1,14 +1,15 @@
 """Converts between the protocol's messages and the engine's types, and validates requests."""
 
 import math
-from array import array
 from collections.abc import Sequence
 
 from kvrelay.cache.keys import root_of
 from kvrelay.cache.proto import capacity_of
 from kvrelay.cache.specs import blocks_for
+from kvrelay.runtime.keepalive import periods_in
 from kvrelay.scheduler.events import Scored
 from kvrelay.scheduler.request import EngineRequest, Finish, SamplingParams
+from kvrelay.worker.prompt_field import highest_token_of, prompt_of
 from kvrelay_kernels.sampled import Logprobs
 from kvrelay_proto.v1 import inference_pb2
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -31,7 +32,7 @@ def request_from(start: pb.Start, info: pb.WorkerInfo, computes_from: int) -> En
     cached = info.cache_space and not start.skip_cache
     short_rope = len(start.prompt) + asked.max_tokens <= info.short_context
     request = EngineRequest(
-        array("I", start.prompt),  # A list would take ten times the memory.
+        prompt_of(start),
         SamplingParams(
             **{name: getattr(asked, name) for name in _SAME_FIELDS},
             stop_tokens=frozenset(asked.stop_tokens),
@@ -48,6 +49,7 @@ def request_from(start: pb.Start, info: pb.WorkerInfo, computes_from: int) -> En
         start.priority,
         root_of(info.cache_space, origin, start.cache_salt, short_rope) if cached else b"",
         caches_answer=origin == info.numerics_id,
+        retention=periods_in(start.retention_seconds),
         computes_from=computes_from,
         paused=True,
     )
@@ -61,7 +63,8 @@ def request_from(start: pb.Start, info: pb.WorkerInfo, computes_from: int) -> En
     _at_most("top_logprobs", max(asked.top_logprobs, asked.top_prompt_logprobs), vocabulary)
     in_sampling = asked.stop_tokens, asked.logit_bias, asked.grammar_prefix
     sequences_in_sampling = (each.ids for each in (*asked.given, *asked.bad_sequences))
-    for tokens in (request.prompt, *in_sampling, *request.choices.values(), *sequences_in_sampling):
+    highest = [highest_token_of(start)]
+    for tokens in (highest, *in_sampling, *request.choices.values(), *sequences_in_sampling):
         _at_most("a token id", max(tokens, default=0), vocabulary - 1)
     _check_sampling(request)
     return request

@@ -1,4 +1,4 @@
-/* Written by kernels/generate.py from ops.py. Do not edit. */
+/* Written by kernels/generate.py from ops/. Do not edit. */
 #pragma once
 #include "api.h"
 

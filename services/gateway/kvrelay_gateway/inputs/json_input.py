@@ -34,6 +34,8 @@ def read_json_object(data: bytes | bytearray) -> dict[str, Any]:
 
 
 def _check_parts(data: bytes | bytearray) -> None:
+    if len(data) < MAX_STRINGS and data.count(b"{") + data.count(b"[") <= MAX_DEPTH:
+        return  # As for most calls' arguments, of which a chat has hundreds.
     escape = b""  # A backslash that ended the previous piece.
     quotes = values = containers = depth = 0
     for at in range(0, len(data), _PIECE_BYTES):

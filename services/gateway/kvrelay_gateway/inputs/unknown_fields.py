@@ -65,8 +65,6 @@ def known_fields(
     """Returns those of `fields` that are ours and not null, or raises a FieldError."""
     if len(fields) > MAX_FIELDS:
         raise FieldError("", f"has {len(fields)} fields, above the limit of {MAX_FIELDS}")
-    if fields.keys() <= ours and None not in fields.values():  # As in nearly every message.
-        return dict(fields)
     known, unknown = {}, []
     for name, value in fields.items():
         if value is None:

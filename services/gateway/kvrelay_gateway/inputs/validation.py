@@ -53,7 +53,9 @@ class RequestModel(BaseModel):
     def _keep_known(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             return fields
-        return known_fields(fields, _names_of(cls), cls.unsupported)
+        if (ours := _names_of(cls)).issuperset(fields) and None not in fields.values():
+            return fields  # As with nearly every message of a long chat.
+        return known_fields(fields, ours, cls.unsupported)
 
 
 def type_of(value: object) -> object:

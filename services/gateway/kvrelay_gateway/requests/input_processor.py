@@ -7,6 +7,8 @@ import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kvrelay.cache.keys import digest
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.runtime.clock import steady_unix_ns
@@ -19,6 +21,7 @@ from kvrelay_gateway.requests.prompts import PromptTokenizer, TokenizedPrompt, c
 from kvrelay_gateway.routing.limits import Limits
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.chat import ChatTemplate
+from kvrelay_gateway.text.pieces import caching_for
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -43,8 +46,9 @@ class ProcessedRequest(NamedTuple):
 
     def start(self, index: int) -> pb.Start:
         ids, seed = self.prompts[index].ids, self.options.seed
-        start = pb.Start(prompt=ids, arrival_unix_ns=steady_unix_ns())
+        start = _start_with_prompt(ids)
         start.MergeFrom(self.shared)
+        start.arrival_unix_ns = steady_unix_ns()
         start.score_from = int(_top_scored(self.options) is not None and len(ids) > 1)
         start.sampling.max_tokens = self.max_tokens[index]
         start.sampling.seed = secrets.randbits(64) if seed is None or seed == -1 else seed % 2**64
@@ -63,7 +67,9 @@ class InputProcessor:
         _check_options(request, limits)
         unset = self._defaults.keys() - request.options.model_fields_set
         options = request.options.model_copy(update={name: self._defaults[name] for name in unset})
-        prompts, sampling = self.prompts.encode(request, limits)
+        salt = tenant + (options.cache_salt or "")  # Every tenant id has the same length.
+        with caching_for(salt):
+            prompts, sampling = self.prompts.encode(request, limits)
         _check_prompts(options, prompts, sampling)
         max_tokens = [self._max_tokens(request, len(p.ids), sampling, limits) for p in prompts]
         sampling.MergeFrom(self._sampling(options, limits))
@@ -71,13 +77,13 @@ class InputProcessor:
         shared = pb.Start(
             choices=[pb.Start.Choice(index=index) for index in range(options.n)],
             sampling=sampling,
-            cache_salt=tenant + (options.cache_salt or ""),  # Every tenant id has the same length.
+            cache_salt=salt,
             priority=options.priority,
             open_ended=_is_open_ended(request),
             retention_seconds=seconds_of(options.prompt_cache_retention),
         )
         if key := options.prompt_cache_key:
-            shared.routing_key = digest(shared.cache_salt.encode(), key.encode())
+            shared.routing_key = digest(salt.encode(), key.encode())
         return ProcessedRequest(options, prompts, max_tokens, shared)
 
     def _sampling(self, options: Options, limits: Limits) -> pb.Sampling:
@@ -123,6 +129,19 @@ class InputProcessor:
         if options.max_tokens is None and length + least <= limits.short_context:
             left = limits.short_context - length
         return max(min(options.max_tokens or self._default_max_tokens, left, pool_room), least)
+
+
+def _start_with_prompt(ids: Sequence[int]) -> pb.Start:
+    """Parses the field from its wire form, since setting it takes a Python call for each token.
+
+    Protobuf lets a varint be longer than it needs to be, so each takes 4 bytes of 7 bits.
+    """
+    tag = pb.Start.PROMPT_FIELD_NUMBER << 3 | 2  # Packed: a length, and then the values.
+    values = np.concatenate([np.array([4 * len(ids)], "<u4"), np.asarray(ids, "<u4")])
+    varints = np.full_like(values, 0x00808080)
+    for byte in range(4):
+        varints |= values << byte & 0x7F << 8 * byte
+    return pb.Start.FromString(bytes([tag]) + varints.tobytes())
 
 
 def _is_open_ended(request: Request) -> bool:

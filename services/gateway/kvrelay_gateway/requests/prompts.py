@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from kvrelay_gateway.errors import CONTEXT_EXCEEDED, ApiError, at_most, beyond_context, invalid
 from kvrelay_gateway.inputs.request import Chat, Options, Prompt, Request
 from kvrelay_gateway.routing.limits import Limits
@@ -64,7 +66,7 @@ class PromptTokenizer:
             _check_ids(_field_of(prompt), ids, limits)
             form = self._grammars.form_under(options.structured_outputs, form)
             # An array takes a ninth of a list's memory, but cannot be written as JSON.
-            ids = ids if options.return_token_ids else array("I", ids)
+            ids = list(ids) if options.return_token_ids else array("I", ids)
             echo = self._echo(prompt) if options.echo else ""
             hidden = self._hidden_ids(prompt, form) if options.skip_special_tokens else frozenset()
             prompts.append(TokenizedPrompt(ids, echo, form, hidden))
@@ -96,7 +98,7 @@ class PromptTokenizer:
             ids = self._tokenize(prompt, request.options)[0]
         if limit.reached or len(ids) > most:
             raise invalid(field, f"has more tokens than the limit of {most} ({because})")
-        return ids
+        return list(ids)
 
     def detokenize(self, ids: Sequence[int], limits: Limits) -> str:
         most = max(MAX_DETOKENIZED_TOKENS, limits.context)
@@ -114,7 +116,7 @@ class PromptTokenizer:
         return self._whole(prompt, options, limits)
 
     def _whole(self, prompt: Prompt, options: Options, limits: Limits) -> _Tokenized:
-        with stopping_after(_enough(prompt, limits.context)) as limit:
+        with stopping_after(limits.context) as limit:
             ids, form = self._tokenize(prompt, options)
         if limit.reached:
             complaint = f"has at least {len(ids)} tokens, above the limit of {limits.context}"
@@ -131,7 +133,7 @@ class PromptTokenizer:
                 characters //= 2
                 prompt = truncation.with_last_characters(prompt, characters)
             _check_chat(prompt, most, limits)
-        with stopping_after(_enough(prompt, keep), from_end=True):
+        with stopping_after(keep, from_end=True):
             ids, form = self._tokenize(prompt, options)
         if len(ids) <= keep:
             return prompt, ids, form
@@ -199,11 +201,6 @@ def _field_of(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
-def _enough(prompt: Prompt, tokens: int) -> int:
-    """Allows for a chat's separator tokens, up to a third of all, which are removed later."""
-    return tokens * 3 // 2 + 1 if isinstance(prompt, Chat) else tokens
-
-
 def _most_truncated(limits: Limits) -> int:
     return max(_most_characters(limits), MAX_TRUNCATED_CHARACTERS)
 
@@ -238,7 +235,8 @@ def _check_ids(name: str, ids: Sequence[int], limits: Limits) -> None:
     if not ids:
         raise invalid(name, "is empty")
     _check_size(name, ids, limits)
-    check_token_ids(name, ids, limits.vocabulary)
+    # A tokenizer's array has no negative id, and NumPy finds its largest far sooner.
+    check_token_ids(name, [int(np.max(ids))] if isinstance(ids, array) else ids, limits.vocabulary)
 
 
 def check_token_ids(name: str, ids: Sequence[int], vocabulary: int) -> None:

@@ -1,9 +1,11 @@
 """Picks the best of the workers that can serve a request, by cache, load and speed. No I/O."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+
+from xxhash import xxh3_64_intdigest
 
 from kvrelay_gateway.routing.cache_index import CacheIndex
 from kvrelay_gateway.routing.request import RoutingRequest
@@ -14,8 +16,12 @@ SHORTLIST = 8  # In a large fleet, only this many cache holders and this many ot
 SAME_SPEED = 1.5  # Speeds within this ratio count as equal, or noise would send all to one worker.
 # A decode worker with the whole prompt is preferred until it has 1.5 times another's load, plus 2.
 OVERLAP_DISCOUNT, BASE_LOAD = 1 / 3, 4
-# An idle decode worker less slow than this still gets requests, to measure it again.
+# An idle decode worker up to this many times slower than the fastest still gets requests, so that
+# its speed is measured again.
 FAR_SLOWER = 3
+# Unless another is known to have more of a prompt, the worker that its prompt_cache_key picks is
+# taken to have this share of the rest: other gateways' requests may be on their way there.
+KEY_SHARE = 1 / 2
 
 Eligible = Callable[[Worker], bool]
 
@@ -85,7 +91,10 @@ class Placement:
     def decode(
         self, group: WorkerGroup, eligible: Eligible, request: RoutingRequest, origin: str | None
     ) -> Worker | None:
-        """Prefers a decode worker with free KV, then compares load, speed and cached prefix."""
+        """Prefers a decode worker with free KV, then compares load, speed and cached prefix.
+
+        `origin` is the prefill worker's numerics id, if the request is split.
+        """
         overlaps = self._shortlist(group, eligible, request, origin)
         fastest = max((w.status.answer_tokens_per_second for w in overlaps), default=0)
 
@@ -150,7 +159,12 @@ class Placement:
                 listed += (each for each in holders if each in group.members and eligible(each))
         if not self._compares(group):
             return dict.fromkeys(listed, 0)
-        return {each: index.overlap(each, request.marks(each.info, origin)) for each in listed}
+        favourite = _favourite(filter(eligible, workers), request.key) if request.key else None
+        listed += [favourite] if favourite else []
+        overlaps = {each: index.overlap(each, request.marks(each.info, origin)) for each in listed}
+        if favourite and overlaps[favourite] == max(overlaps.values()):
+            overlaps[favourite] += int(KEY_SHARE * (request.length - overlaps[favourite]))
+        return overlaps
 
     def _best(
         self,
@@ -167,6 +181,11 @@ class Placement:
         if best:
             best.last_turn = next(self._turns)
         return best
+
+
+def _favourite(workers: Iterable[Worker], key: bytes) -> Worker | None:
+    """Rendezvous hashing: every gateway picks the same, and a worker's loss moves only its keys."""
+    return max(workers, key=lambda w: xxh3_64_intdigest(key + w.info.id.encode()), default=None)
 
 
 def _slowness(speed: float, fastest: float) -> float:

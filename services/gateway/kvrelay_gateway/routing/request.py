@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kvrelay.cache.keys import landmarks, packed, root_of, snapshot_landmark
+from kvrelay.worker.prompt_field import prompt_of
 from kvrelay_gateway.routing.cache_index import Marks
 from kvrelay_gateway.routing.limits import room_on
 from kvrelay_gateway.routing.worker import Worker
@@ -40,6 +41,7 @@ class RoutingRequest:
         """The workers on which it has just failed, once for each failure."""
         self.length = len(start.prompt)
         self.priority = start.priority
+        self.key = start.routing_key
         self.answers = start.sampling.max_tokens > 1
         """Whether it needs a decode worker, which is so if it may have more than one token."""
         self._start = start
@@ -83,7 +85,7 @@ class RoutingRequest:
 
     @cached_property
     def _reusable(self) -> memoryview:
-        return packed(self._start.prompt[: (self._start.score_from or self.length) - 1])
+        return packed(prompt_of(self._start)[: (self._start.score_from or self.length) - 1])
 
 
 def _with_snapshots(found: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:

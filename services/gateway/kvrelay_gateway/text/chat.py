@@ -6,6 +6,8 @@ import json
 import logging
 import re
 import reprlib
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from kvrelay.runtime.errors import StartupError
@@ -74,7 +76,7 @@ class ChatTemplate:
             *("self", "messages", "conversations"),
         } - {"documents"}
 
-    def encode(self, chat: Chat, structured: bool = False) -> tuple[list[int], ReplyForm]:
+    def encode(self, chat: Chat, structured: bool = False) -> tuple[Sequence[int], ReplyForm]:
         if not self._source:
             raise invalid(
                 "messages",
@@ -89,12 +91,8 @@ class ChatTemplate:
         ]
         tools = self.markers.escaped(tools, hidden, self._reply_markers)
         variables = self.markers.escaped(self._variables(chat), hidden)
-        rendered = self._template.render(messages, tools, variables)
-        try:
-            ids = self.markers.encode(rendered, hidden)
-        except (ValueError, IndexError, TypeError):
-            complaint = "do not suit the model's chat template, which garbles their text"
-            raise invalid("messages", complaint) from None
+        tokenize = partial(self._tokenized, hidden)
+        rendered, ids = self._template.render(messages, tools, variables, tokenize)
         named = isinstance(chat.tool_choice, NamedTool)
         continued, end = _continued_text(chat), rendered.rstrip()
         # A template may know nothing of thinking, and its model or the caller may still open it.
@@ -117,29 +115,35 @@ class ChatTemplate:
             reasoning=self._reasoning,
         )
 
+    def _tokenized(self, placeholder: str, rendered: str) -> tuple[str, Sequence[int]]:
+        try:
+            return rendered, self.markers.encode(rendered, placeholder)
+        except (ValueError, IndexError, TypeError):
+            complaint = "do not suit the model's chat template, which garbles their text"
+            raise invalid("messages", complaint) from None
+
     def _message(self, message: Message, placeholder: str) -> dict[str, Any]:
+        escaped = partial(self.markers.escaped, placeholder=placeholder)
         role = "system" if message.role == "developer" else message.role
-        fields: dict[str, Any] = {
-            "name": message.name,
-            "tool_call_id": message.tool_call_id and self._call_id(message.tool_call_id),
-            "tool_calls": [
-                {
-                    "id": self._call_id(call.id),
-                    "type": "function",
-                    "function": {
-                        "name": call.function.name,
-                        "arguments": _as_object(call.function.arguments),
-                    },
-                }
-                for call in message.tool_calls
-            ],
-        }
-        fields = self.markers.escaped({k: v for k, v in fields.items() if v}, placeholder)
-        if reasoning := message.reasoning or message.reasoning_content:
-            fields |= dict.fromkeys(REASONING_KEYS, self.markers.escaped(reasoning, placeholder))
         spare = () if role in ("user", "tool") else self._reply_markers
-        content = self.markers.escaped(message.content, placeholder, spare)
-        return {"role": role, "content": content, **fields}
+        fields = {"role": role, "content": escaped(message.content, spare=spare)}
+        if message.name:
+            fields["name"] = escaped(message.name)
+        if message.tool_call_id:
+            fields["tool_call_id"] = escaped(self._call_id(message.tool_call_id))
+        for call in message.tool_calls:
+            given = [
+                self._call_id(call.id),
+                call.function.name,
+                _as_object(call.function.arguments),
+            ]
+            id_, name, arguments = escaped(given)
+            function = {"name": name, "arguments": arguments}
+            written = {"id": id_, "type": "function", "function": function}
+            fields.setdefault("tool_calls", []).append(written)
+        if reasoning := message.reasoning or message.reasoning_content:
+            fields |= dict.fromkeys(REASONING_KEYS, escaped(reasoning))
+        return fields
 
     def _call_id(self, given: str) -> str:
         """A history may have come from another server, with ids that the template refuses."""

@@ -6,8 +6,10 @@ find every habit, so each chat is checked too, and rewritten further until nothi
 
 import secrets
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from enum import Flag, auto
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from kvrelay_gateway.errors import invalid
 from kvrelay_gateway.text import fitting
@@ -17,6 +19,9 @@ from kvrelay_gateway.text.fitting import Messages, Tools
 from kvrelay_gateway.text.renderer import Renderer, TemplateBrokenError, TemplateRefusedError
 from kvrelay_gateway.text.tags import TaggedChat
 
+LONG_CHAT = 32  # Messages. From here on, a chat is checked while it is rendered, and not before.
+
+T = TypeVar("T")
 Rewrite = Callable[[Messages], Messages]
 
 
@@ -114,24 +119,47 @@ class FittedTemplate:
             as_text = _Parts.TOOLS if written and written == chosen else _Parts.ALL
         self._fits = self._find_fits(_Fit(as_text=as_text))
 
-    def render(self, messages: Messages, tools: Tools, variables: dict[str, Any]) -> str:
+    def render(
+        self, messages: Messages, tools: Tools, variables: dict[str, Any], then: Callable[[str], T]
+    ) -> T:
+        """Returns what `then` makes of the text. For a long chat it may be called before the text
+        is known to be whole, and again for another text.
+        """
         if variables.get("continue_final_message") and not messages[-1]["content"].strip():
             messages = [*messages[:-1], messages[-1] | {"continued": True}]  # It must stay empty.
-        tagged, tried, complaint = TaggedChat(messages, tools), None, ""
+        tried, complaint = None, ""
         for fit in self._fits:
-            if (fitted := self._fitted(fit, tagged.messages, tagged.tools)) == tried:
+            if (fitted := self._fitted(fit, messages, tools)) == tried:
                 continue
-            tried = fitted
+            tried, check = fitted, partial(self._check, fit, messages, tools, variables)
             try:
-                if not (lost := tagged.lost_in(self._render(*fitted, variables))):
-                    return self._render(*self._fitted(fit, messages, tools), variables)
-                complaint = f"it would drop or move text of {lost}"
+                if len(messages) < LONG_CHAT:
+                    check()
+                    return then(self._render(*fitted, variables))
+                with ThreadPoolExecutor(1, "check") as thread:  # It mostly waits for a process.
+                    checked = thread.submit(check)
+                    try:
+                        return then(self._render(*fitted, variables))
+                    finally:
+                        checked.result()
             except TemplateRefusedError as error:
-                complaint = tagged.without_tags(str(error))
+                complaint = str(error)
             except TemplateBrokenError as error:
                 complaint = f"it {error}"
                 break
         raise invalid("messages", f"do not suit the model's chat template: {complaint}")
+
+    def _check(
+        self, fit: _Fit, messages: Messages, tools: Tools, variables: dict[str, Any]
+    ) -> None:
+        """Raises TemplateRefusedError unless all of the chat would be written."""
+        tagged = TaggedChat(messages, tools)
+        try:
+            rendered = self._render(*self._fitted(fit, tagged.messages, tagged.tools), variables)
+        except TemplateRefusedError as error:
+            raise TemplateRefusedError(tagged.without_tags(str(error))) from None
+        if lost := tagged.lost_in(rendered):
+            raise TemplateRefusedError(f"it would drop or move text of {lost}")
 
     def _written_format(self, calling: str) -> str | None:
         def render(spelt: ToolFormat) -> str:

@@ -8,12 +8,14 @@ import itertools
 import json
 import re
 import secrets
+from array import array
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import tokenizers
 
-from kvrelay_gateway.text.tokenizer import encode_with
+from kvrelay_gateway.text.pieces import encode_in_pieces
+from kvrelay_gateway.text.tokenizer import encode_at_once
 
 # Markers that some templates write although no token stands for them.
 _MARKER_SHAPE = re.compile(r"<\|[^\s<>|'\"]+\|>|\[/?[A-Z_]{4,}\]|<</?SYS>>")
@@ -35,8 +37,8 @@ class Markers:
         markers = {*self.ids, *known}
         # With these hidden too, no marker can form where a template cuts or joins texts.
         openers = {m[0] for m in markers if not (m[0].isalnum() or m[0].isspace())}
-        self._indices = {text: index for index, text in enumerate(markers | openers)}
-        self._any = _any_of(self._indices)
+        self._indices = {text: f"{n:0{_INDEX_DIGITS}}" for n, text in enumerate(markers | openers)}
+        self._any = re.compile(f"({_any_of(self._indices).pattern})")
         self._token = _any_of(self.ids)
 
         described = json.loads(backend.to_str())
@@ -70,32 +72,33 @@ class Markers:
 
     def escaped(self, value: Any, placeholder: str, spare: Collection[str] = ()) -> Any:
         """Replaces each marker in a JSON value's strings with a placeholder, unless in `spare`."""
+        if isinstance(value, str):
+            if not self._any.search(value):
+                return value
+            pieces, indices = self._any.split(value), self._indices
+            pieces[1::2] = [m if m in spare else placeholder + indices[m] for m in pieces[1::2]]
+            return "".join(pieces)
+        if isinstance(value, dict):
+            return {
+                self.escaped(key, placeholder, spare): self.escaped(each, placeholder, spare)
+                for key, each in value.items()
+            }
+        if isinstance(value, list):
+            return [self.escaped(each, placeholder, spare) for each in value]
+        return value
 
-        def hide(marker: re.Match[str]) -> str:
-            hidden = f"{placeholder}{self._indices[marker[0]]:0{_INDEX_DIGITS}}"
-            return marker[0] if marker[0] in spare else hidden
-
-        def walk(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {walk(key): walk(each) for key, each in value.items()}
-            if isinstance(value, list):
-                return list(map(walk, value))
-            return self._any.sub(hide, value) if isinstance(value, str) else value
-
-        return walk(value)
-
-    def encode(self, rendered: str, placeholder: str) -> list[int]:
+    def encode(self, rendered: str, placeholder: str) -> "array[int]":
         first, *rest = self._token.sub(lambda m: self._aliases[m[0]], rendered).split(placeholder)
         mentions = (self._spellings[int(s[:_INDEX_DIGITS])] + s[_INDEX_DIGITS:] for s in rest)
-        return self._encode(first + "".join(mentions))
+        return encode_in_pieces(self._encode_piece, first + "".join(mentions))
 
     def encode_continuation(self, text: str) -> list[int]:
         """As plain text, and without the space that some tokenizers put at the start of one."""
-        return self._encode(self._seam + text)
+        return encode_in_pieces(self._encode_piece, self._seam + text).tolist()
 
-    def _encode(self, text: str) -> list[int]:
-        ids = encode_with(self._plain, text, add_special_tokens=False)
-        return [self._real.get(id_, id_) for id_ in ids if id_ != self._seam_id]
+    def _encode_piece(self, text: str) -> "array[int]":
+        ids = encode_at_once(self._plain, text)
+        return array("I", [self._real.get(id_, id_) for id_ in ids if id_ != self._seam_id])
 
 
 def _any_of(markers: Iterable[str]) -> re.Pattern[str]:

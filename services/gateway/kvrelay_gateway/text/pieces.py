@@ -1,30 +1,35 @@
 """Tokenizes a long text piece by piece, with the same result as in one call.
 
 The tokenizer takes about 200 bytes of memory for each token of a call, and cannot be interrupted.
-In pieces its memory is constant, and it can stop as soon as there are enough tokens.
+In pieces its memory is constant, and it can stop as soon as there are enough tokens. Where a text
+is cut depends only on what comes before, so a chat's next turn finds its history's pieces cached.
 """
 
 import contextlib
+import hashlib
 import itertools
 import math
 import re
 import threading
+from array import array
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from kvrelay.runtime.expiring import ExpiringCache
 from kvrelay_gateway.errors import at_most
 
-PIECE_CHARACTERS = 1 << 15
+PIECE_CHARACTERS = 1 << 13
 CONTEXT_CHARACTERS = 192  # On each side of a cut. It is longer than any token.
 MAX_UNBROKEN_BYTES = 1 << 20
+CACHE_BYTES, CACHE_SECONDS = 64 << 20, 3600  # About 120 conversations of 128,000 tokens.
 
 _CUTS_TRIED = 8
 _TOKENS_PER_FORCED_CUT = 16  # Far more than a cut in the middle of a word can add.
 _END_OF_WORD = re.compile(r"(?<=\w)\W|(?<=\S)\s")
 _one_unbroken_run = threading.Lock()  # Each may take 200 MB.
 
-Encode = Callable[[str], list[int]]
+Encode = Callable[[str], "array[int]"]
 
 
 @dataclass
@@ -36,6 +41,10 @@ class TokenLimit:
 
 
 _limit = ContextVar[TokenLimit | None]("limit", default=None)
+_owner = ContextVar[bytes]("owner", default=b"")
+_cache: ExpiringCache["array[int]"] = ExpiringCache(
+    CACHE_BYTES, CACHE_SECONDS, lambda ids: ids.itemsize * len(ids)
+)
 
 
 @contextlib.contextmanager
@@ -48,11 +57,22 @@ def stopping_after(most: int, *, from_end: bool = False) -> Iterator[TokenLimit]
         _limit.reset(token)
 
 
-def encode_in_pieces(encode: Encode, text: str) -> list[int]:
+@contextlib.contextmanager
+def caching_for(owner: str) -> Iterator[None]:
+    """Within this block, pieces are cached. Owners share none, since a hit shows in the timing."""
+    token = _owner.set(hashlib.sha256(owner.encode()).digest())
+    try:
+        yield
+    finally:
+        _owner.reset(token)
+
+
+def encode_in_pieces(encode: Encode, text: str) -> "array[int]":
+    """Cached pieces are found only by an `encode` that is equal to the one that made them."""
     if len(text) <= PIECE_CHARACTERS:
         return encode(text)
     limit = _limit.get() or TokenLimit()
-    pieces: list[list[int]] = []
+    pieces: list[array[int]] = []
     room = limit.most
     for start, end in _spans(encode, text, limit.from_end):
         if room < 0:
@@ -63,7 +83,7 @@ def encode_in_pieces(encode: Encode, text: str) -> list[int]:
         else:
             pieces.append(_encode_span(encode, text, start, end))
         room -= len(pieces[-1])
-    return list(itertools.chain.from_iterable(reversed(pieces) if limit.from_end else pieces))
+    return array("I", b"".join(reversed(pieces) if limit.from_end else pieces))
 
 
 def _spans(encode: Encode, text: str, from_end: bool) -> Iterator[list[int]]:
@@ -74,29 +94,38 @@ def _spans(encode: Encode, text: str, from_end: bool) -> Iterator[list[int]]:
     return map(sorted, itertools.pairwise(itertools.chain([first], cuts, [last])))
 
 
+def _cached(encode: Encode, text: str) -> "array[int]":
+    if not (owner := _owner.get()):
+        return encode(text)
+    key = encode, hashlib.sha256(owner + text.encode()).digest()
+    if (ids := _cache.get(key)) is None:
+        _cache.put(key, ids := encode(text))
+    return ids
+
+
 def _cut_after(encode: Encode, text: str, place: int) -> int | None:
     """The end of a word, where what follows does not change the tokens that come before."""
     ends = _END_OF_WORD.finditer(text, place, place + PIECE_CHARACTERS)
     for match in itertools.islice(ends, _CUTS_TRIED):
         cut = match.start()
-        before = encode(text[cut - CONTEXT_CHARACTERS : cut])
-        around = encode(text[cut - CONTEXT_CHARACTERS : cut + CONTEXT_CHARACTERS])
+        before = _cached(encode, text[cut - CONTEXT_CHARACTERS : cut])
+        around = _cached(encode, text[cut - CONTEXT_CHARACTERS : cut + CONTEXT_CHARACTERS])
         if around[: len(before)] == before:
             return cut
     return None
 
 
-def _encode_span(encode: Encode, text: str, start: int, end: int) -> list[int]:
+def _encode_span(encode: Encode, text: str, start: int, end: int) -> "array[int]":
     """Some tokenizers treat the start of a text specially, so the span goes after its context."""
     context = text[max(start - CONTEXT_CHARACTERS, 0) : start]
-    return encode(context + text[start:end])[len(encode(context)) :]
+    return _cached(encode, context + text[start:end])[len(_cached(encode, context)) :]
 
 
 def _encode_unbroken(
     encode: Encode, text: str, start: int, end: int, room: float, limit: TokenLimit
-) -> list[int]:
+) -> "array[int]":
     """A span with no place for a cut. Forced cuts first tell how much of it is needed."""
-    rough: list[int] = []
+    rough = array("I")
     for size in range(PIECE_CHARACTERS, end - start, PIECE_CHARACTERS) if room < math.inf else ():
         at = end - size if limit.from_end else start + size - PIECE_CHARACTERS
         rough += encode(text[at : at + PIECE_CHARACTERS])[_TOKENS_PER_FORCED_CUT:]

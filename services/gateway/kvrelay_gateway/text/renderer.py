@@ -4,7 +4,7 @@ A thread could not be stopped, and would compete with every stream for the inter
 """
 
 import contextlib
-import json
+import marshal
 import queue
 import signal
 import subprocess
@@ -18,6 +18,10 @@ SECONDS, SECONDS_PER_MESSAGE, SECONDS_PER_BYTE = 2, 0.015, 1e-6
 MAX_SECONDS = 30
 CHARACTERS, CHARACTERS_PER_BYTE = 1 << 20, 8
 MEMORY, MEMORY_PER_BYTE = 256 << 20, 32
+
+# The version of marshal's format that writes a repeated value in full, as JSON would, so that its
+# size is the chat's. JSON itself takes ten times as long. Only the sandbox ever reads this format.
+UNSHARED = 2
 
 IDLE_PROCESSES = 2
 WAIT_SECONDS = 0.1  # For a process to become idle. Starting another takes about as long.
@@ -39,7 +43,7 @@ class Renderer:
         self._processes = weakref.WeakSet[_Process]()
 
     def render(self, source: str, variables: dict[str, Any]) -> str:
-        given = json.dumps(variables).encode()
+        given = marshal.dumps(variables, UNSHARED)
         size, messages = len(given), len(variables["messages"])
         seconds = SECONDS + SECONDS_PER_MESSAGE * messages + SECONDS_PER_BYTE * size
         job = {
@@ -48,25 +52,25 @@ class Renderer:
             "characters": CHARACTERS + CHARACTERS_PER_BYTE * size,
             "memory": MEMORY + MEMORY_PER_BYTE * size,
         }
-        match self._run(json.dumps(job).encode(), given):
-            case {"text": str(text)}:
+        match self._run(marshal.dumps(job), given):
+            case "text", text:
                 return text
-            case {"raised": reason}:
+            case "raised", reason:
                 raise TemplateRefusedError(reason)
-            case {"malformed": complaint}:
+            case "malformed", complaint:
                 raise TemplateBrokenError(complaint)
-            case {"exceeded": "characters"}:
+            case "exceeded", "characters":
                 limit = f"{job['characters']} characters of output"
-            case {"exceeded": "memory"}:
+            case "exceeded", "memory":
                 limit = f"{job['memory']} bytes of memory"
             case _:
                 limit = f"{job['seconds']:.1f} s of processor time"
         raise TemplateBrokenError(f"passed its limit of {limit}")
 
-    def _run(self, *lines: bytes) -> dict[str, str]:
+    def _run(self, *values: bytes) -> tuple[str, str]:
         process = self._take()
-        result = process.run(*lines)
-        if "exceeded" not in result:
+        result = process.run(*values)
+        if result[0] != "exceeded":
             with contextlib.suppress(queue.Full):
                 self._idle.put_nowait(process)
                 return result
@@ -74,7 +78,7 @@ class Renderer:
         return result
 
     def _take(self) -> "_Process":
-        wait = WAIT_SECONDS if self._processes else 0
+        wait = WAIT_SECONDS if len(self._processes) >= IDLE_PROCESSES else 0
         with contextlib.suppress(queue.Empty):
             while not (process := self._idle.get(timeout=wait)).alive:
                 process.close()
@@ -95,18 +99,20 @@ class _Process:
     def alive(self) -> bool:
         return self._child.poll() is None
 
-    def run(self, *lines: bytes) -> dict[str, str]:
+    def run(self, *values: bytes) -> tuple[str, str]:
         child = self._child
         assert child.stdin
         assert child.stdout
         with contextlib.suppress(BrokenPipeError):
-            for line in lines:
-                child.stdin.writelines((line, b"\n"))
+            for value in values:
+                child.stdin.writelines((b"%d\n" % len(value), value))
             child.stdin.flush()
         if (line := child.stdout.readline()).endswith(b"\n"):
-            return dict(json.loads(line))
+            outcome, size = line.split()
+            if len(data := child.stdout.read(int(size))) == int(size):
+                return outcome.decode(), data.decode(errors="surrogatepass")
         if child.wait() == -signal.SIGPROF:
-            return {"exceeded": "seconds"}
+            return "exceeded", "seconds"
         raise ChildProcessError(f"the chat template's process ended with status {child.returncode}")
 
 

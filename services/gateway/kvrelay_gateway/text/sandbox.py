@@ -1,12 +1,15 @@
 """A process that renders chat templates, in the Jinja dialect that transformers defines.
 
-It reads a job and its variables as two lines of JSON, and answers with one. The kernel enforces
-a job's limits on time and memory, so they hold even inside one operation such as `9 ** (9 ** 9)`.
+It reads a job and its variables. It answers with a line that has the outcome and a length, and then
+a text, so nothing else comes back from where a template ran. The kernel enforces a job's limits on
+time and memory, so they hold even inside one operation such as `9 ** (9 ** 9)`.
 It imports nothing but Jinja, which keeps it small and quick to start.
 """
 
 import functools
+import itertools
 import json
+import marshal
 import resource
 import signal
 import sys
@@ -17,8 +20,11 @@ import jinja2
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class _GenerationTag(Extension):
@@ -35,15 +41,19 @@ class _GenerationTag(Extension):
 class _Namespace(Namespace):
     """Refuses private names, with which it could pose as an object that Python or Jinja trusts."""
 
+    __getattribute__ = object.__getattribute__  # Jinja's own is a slow Python function.
+
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
         for name, value in dict(*args, **kwargs).items():
             self[name] = value
 
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
             raise SecurityError(f"the name {name!r} is unsafe in a namespace")
-        super().__setitem__(name, value)
+        vars(self)[name] = value
+
+    def __repr__(self) -> str:
+        return f"<Namespace {vars(self)!r}>"
 
 
 class _DictMaker:
@@ -53,6 +63,31 @@ class _DictMaker:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
         return dict(*args, **kwargs)
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    """The same sandbox, with its commonest decisions made once. They took most of its time."""
+
+    def __init__(self) -> None:
+        extensions = [_GenerationTag, loopcontrols]
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        self._safe: set[tuple[type, str]] = set()
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if (kind := type(obj)) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if (kind, attribute) in self._safe:
+            return getattr(obj, attribute)
+        if kind is _Namespace and attribute in vars(obj):
+            return vars(obj)[attribute]
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """For these types it goes by the name alone, but `str.format` must always be wrapped."""
+        safe = super().is_safe_attribute(obj, attr, value)
+        if safe and type(obj) in (str, dict, LoopContext) and not attr.startswith("format"):
+            self._safe.add((type(obj), attr))
+        return safe
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -74,9 +109,7 @@ def _to_json(
 
 @functools.lru_cache
 def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
+    environment = _Environment()
     environment.filters["tojson"] = _to_json
     environment.globals.update(
         raise_exception=_raise_exception,
@@ -87,24 +120,24 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _run(job: dict[str, Any], variables: dict[str, Any]) -> dict[str, str]:
+def _run(job: dict[str, Any], variables: dict[str, Any]) -> tuple[str, str]:
     _, most = resource.getrlimit(resource.RLIMIT_AS)
     memory = job["memory"] if most == resource.RLIM_INFINITY else min(job["memory"], most)
     resource.setrlimit(resource.RLIMIT_AS, (memory, most))
     signal.setitimer(signal.ITIMER_PROF, job["seconds"])  # Its signal ends the process.
     try:
-        pieces, length = [], 0
-        for piece in _compile(job["source"]).generate(variables):
-            pieces.append(piece)
-            if (length := length + len(piece)) > job["characters"]:
-                return {"exceeded": "characters"}
-        return {"text": "".join(pieces)}
+        generated, pieces, length = _compile(job["source"]).generate(variables), [], 0
+        while some := list(itertools.islice(generated, 64)):
+            pieces += some
+            if (length := length + sum(map(len, some))) > job["characters"]:
+                return "exceeded", "characters"
+        return "text", "".join(pieces)
     except MemoryError:
-        return {"exceeded": "memory"}
+        return "exceeded", "memory"
     except jinja2.TemplateSyntaxError as error:
-        return {"malformed": f"has an error on line {error.lineno}: {error.message}"}
+        return "malformed", f"has an error on line {error.lineno}: {error.message}"
     except Exception as error:  # A template is a program, and can raise anything.
-        return {"raised": str(error).partition("\n")[0][:300]}
+        return "raised", str(error).partition("\n")[0][:300]
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         resource.setrlimit(resource.RLIMIT_AS, (most, most))
@@ -116,9 +149,11 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    lines = map(json.loads, sys.stdin.buffer)
-    for result in map(_run, lines, lines):
-        print(json.dumps(result), flush=True)
+    given = (marshal.loads(sys.stdin.buffer.read(int(size))) for size in sys.stdin.buffer)
+    for outcome, text in map(_run, given, given):
+        data = text.encode(errors="surrogatepass")
+        sys.stdout.buffer.writelines((f"{outcome} {len(data)}\n".encode(), data))
+        sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

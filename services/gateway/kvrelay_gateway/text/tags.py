@@ -38,8 +38,9 @@ class TaggedChat:
     def lost_in(self, rendered: str) -> str | None:
         """The first field that is missing from the rendered copy, or out of order in it."""
         positions = defaultdict[int, list[int]](list)
-        for tag in re.finditer(rf"{self._secret}(\d{{{_INDEX_DIGITS}}})", rendered):
-            positions[int(tag[1])].append(tag.start())
+        for order, after in enumerate(rendered.split(self._secret)[1:]):
+            if (digits := after[:_INDEX_DIGITS]).isdecimal():
+                positions[int(digits)].append(order)
         end = 0
         for place, parts in itertools.groupby(enumerate(self._parts), lambda part: part[1][0]):
             start = end

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,22 +40,21 @@ class Tokenizer:
         self.bytes_of: Callable[[int], bytes] = self._bytes.__getitem__
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return encode_with(self.backend, text, add_special_tokens)
+        """Inside `stopping_after`, it may give only the first or last tokens of a long text."""
+        before, after = special_tokens_around(self.backend) if add_special_tokens else ([], [])
+        return [*before, *encode_in_pieces(self._encode_piece, text), *after]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._bytes.text_of(ids)
 
+    def _encode_piece(self, text: str) -> "array[int]":
+        return array("I", encode_at_once(self.backend, text))
 
-def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    """Inside `stopping_after`, it may give only the start or the end of a long text's tokens."""
 
-    def encode(piece: str) -> list[int]:
-        # Unlike `encode`, the batch form releases the GIL.
-        [encoding] = backend.encode_batch_fast([piece], add_special_tokens=False)
-        return list(encoding.ids)
-
-    before, after = special_tokens_around(backend) if add_special_tokens else ([], [])
-    return before + encode_in_pieces(encode, text) + after
+def encode_at_once(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+    # Unlike `encode`, the batch form releases the GIL.
+    [encoding] = backend.encode_batch_fast([text], add_special_tokens=False)
+    return list(encoding.ids)
 
 
 @functools.lru_cache(maxsize=4)

@@ -104,7 +104,7 @@ class Turn(RequestModel):
                 yield _message(kind, list(group), describe)
                 continue
             for result in group:
-                assert isinstance(result, _ToolResult)
+                assert result.type == "tool_result"
                 # Templates have no place for `is_error`, so the text says it.
                 text = "Error: " * result.is_error + joined(result.content, describe)
                 yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
@@ -128,7 +128,7 @@ def _message(role: str, blocks: Sequence[_Block], describe: Describe) -> Json:
             calls.append({"id": block.id, "function": function})
         elif block.type == "thinking":
             thoughts.append(block.thinking)
-        elif isinstance(block, _Textual):
+        elif block.type != "redacted_thinking" and block.type != "tool_result":
             texts.append(block)
-    message = {"role": role, "content": joined(texts, describe), "reasoning": "\n".join(thoughts)}
-    return message | {"tool_calls": calls}
+    text, reasoning = joined(texts, describe), "\n".join(thoughts)
+    return {"role": role, "content": text, "reasoning": reasoning, "tool_calls": calls}

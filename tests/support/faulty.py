@@ -1,6 +1,7 @@
 """Runs a real service with switches for the faults that no signal can cause.
 
 A switch is a file in a folder: `<service name>.<fault>`. The product knows nothing of them.
+The file `replies` there scripts what every worker says: see replies.py.
 """
 
 import asyncio
@@ -47,6 +48,7 @@ from kvrelay_decode.speculation import speculator
 from kvrelay_gateway.cluster import balancer, link
 from kvrelay_gateway.routing import placement
 from kvrelay_gateway.text.stops import TextStream
+from tests.support.replies import Replies
 from tests.support.symbolic import not_finite, spans_of
 
 with contextlib.suppress(ImportError):
@@ -118,6 +120,8 @@ def run_service(name, arguments, folder, env, namespace):
         clock._EPOCH_NS -= 3600 * 10**9
     if is_on("counts_objects"):
         _count_objects(Path(folder, f"{name}.objects"))
+    if "--model" in arguments:
+        Replies(folder).replace_samples(Runner, arguments[arguments.index("--model") + 1])
     _break_gateway(is_on, take)
     _break_steps(is_on, take, Path(folder, "hold"))
     _break_prompts(take)

@@ -8,6 +8,7 @@ LIBRARY := kernels/kvrelay_kernels/cpu/*.so
 # Much of a test's time is waiting, so there are more processes than a small machine has cores.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 BREAKING := $(BIN)/buf breaking proto --against proto/promised.binpb
+AGENTS := build/tools/agents
 
 .PHONY: run install test test-all lint format bench gpu-check chaos soak simulate rollout image \
 	proto docs clean
@@ -21,7 +22,7 @@ install: .venv/installed
 test: .venv/installed-dev
 	$(PYTEST) -m 'not thorough' $(ARGS)
 
-test-all: .venv/installed-dev
+test-all: .venv/installed-dev $(AGENTS)/installed
 	$(PYTEST) $(ARGS)
 
 lint: .venv/installed-dev
@@ -75,6 +76,12 @@ docs: .venv/installed-dev
 
 clean:
 	rm -rf .venv build *.egg-info $(LIBRARY)
+
+# The coding agents that tests/agents runs. Without npm, those tests skip.
+$(AGENTS)/installed: tests/agents/package.json
+	@mkdir -p $(AGENTS) && cp $< $(AGENTS)
+	if command -v npm >/dev/null; then \
+		npm install --prefix $(AGENTS) --ignore-scripts --no-audit --no-fund --no-update-notifier && touch $@; fi
 
 $(BIN)/pip:
 	$(if $(PYTHON),,$(error kvrelay needs Python 3.11 to 3.14: install it, or set PYTHON))

@@ -229,6 +229,7 @@ class TestOpenAiAgents:
         assert [each.text for each in replies.prompts()] == prompts
 
 
+@pytest.mark.filterwarnings("ignore:.*`ReadOnly` qualifier", "ignore:Accessing the 'model_")
 class TestLiteLlm:
     @either_way
     @pytest.mark.parametrize(("provider", "path"), [("openai", "/v1"), ("anthropic", "")])

@@ -86,7 +86,7 @@ class TestAnthropic:
 
     @pytest.fixture
     def client(self, anthropic, cluster):
-        """It sends its key as x-api-key, and checks each answer against the SDK's types."""
+        """It checks each answer against the SDK's types."""
         with anthropic.Anthropic(
             base_url=cluster.client.url,
             api_key=KEY,
@@ -157,12 +157,6 @@ class TestAnthropic:
         [
             ({"model": "other"}, "NotFoundError", "not_found_error", "other"),
             ({"max_tokens": -1}, "BadRequestError", "invalid_request_error", "max_tokens"),
-            (
-                {"extra_headers": {"X-Api-Key": "wrong"}},
-                "AuthenticationError",
-                "authentication_error",
-                "key",
-            ),
             (  # Claude Code shortens its history when it reads these words.
                 {"system": "word " * 2 * CONTEXT},
                 "BadRequestError",
@@ -170,12 +164,25 @@ class TestAnthropic:
                 r"prompt is too long: \d+ tokens > \d+",
             ),
         ],
-        ids=["model", "max_tokens", "key", "too long"],
+        ids=["model", "max_tokens", "too long"],
     )
     def test_errors_have_their_types(self, anthropic, ask, changes, error, kind, text):
         with pytest.raises(getattr(anthropic, error), match=text) as raised:
             ask(**changes)
         assert (raised.value.body["type"], raised.value.body["error"]["type"]) == ("error", kind)
+
+    def test_the_key_may_come_as_x_api_key(self, anthropic, client):
+        """The SDK itself sends a bearer token, which is left out here."""
+
+        def ask(key):
+            headers = {"X-Api-Key": key, "Authorization": anthropic.omit}
+            return client.messages.create(**HELLO, extra_headers=headers)
+
+        assert ask(KEY).stop_reason == "end_turn"
+        with pytest.raises(anthropic.AuthenticationError) as raised:
+            ask("wrong")
+        assert raised.value.body["type"] == "error"
+        assert raised.value.body["error"]["type"] == "authentication_error"
 
 
 class TestOpenAiAgents:
@@ -236,6 +243,11 @@ class TestLiteLlm:
     def test_a_call_and_its_result(self, cluster, replies, provider, path, streamed):
         import litellm
 
+        options = {"stream_options": {"include_usage": True}} if streamed else {}
+        if provider == "anthropic":  # That API shows thinking only to those who ask for it.
+            options["thinking"] = {"type": "enabled", "budget_tokens": 1024}
+            options["allowed_openai_params"] = ["thinking"]
+
         def ask(messages):
             answer = litellm.completion(
                 f"{provider}/{MODEL}",
@@ -243,10 +255,10 @@ class TestLiteLlm:
                 api_base=cluster.client.url + path,
                 api_key=KEY,
                 tools=[{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}],
-                max_tokens=200,
+                max_tokens=1100,
                 max_retries=0,
                 stream=streamed,
-                **{"stream_options": {"include_usage": True}} if streamed else {},
+                **options,
             )
             return litellm.stream_chunk_builder(list(answer)) if streamed else answer
 

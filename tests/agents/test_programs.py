@@ -41,7 +41,7 @@ NO_TELEMETRY_OR_DOWNLOADS = (
     "OPENCODE_DISABLE_MODELS_FETCH",
     "OPENCODE_DISABLE_AUTOUPDATE",
 )
-KEY = "the-key"
+KEY, BLOCK_SIZE = "the-key", 16
 
 TASK, NOTE = "Do what todo.txt asks.", "Translate the greeting in greet.py."
 OLD, NEW = '    return "Hello, " + name', '    # <"Grüß"> & \\n\n    return "Hallo, " + name'
@@ -125,6 +125,8 @@ class Agent:
         shares = [min(now.cached / old.tokens, 1) for old, now in itertools.pairwise(turns)]
         print("prompts", [each.tokens for each in turns], "cached", [f"{s:.1%}" for s in shares])
         assert min(shares) >= 0.9
+        # The program's own prompt is most of each, and alone would give that share.
+        assert all(old.tokens - now.cached < BLOCK_SIZE for old, now in itertools.pairwise(turns))
         assert self._fleet.client.total("prompt_tokens_computed", "prefill") >= turns[0].tokens - 1
         return turns
 

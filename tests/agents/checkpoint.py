@@ -7,8 +7,17 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from tests.support.models import random_model
+from tests.support.templates import _template
 
 CONTEXT = 131_072
+# The form of Qwen3-Coder, in which an argument has no type and a string has no quotes.
+XML = _template(
+    "<tool_call>\n<function={{ c.function.name }}>\n"
+    "{% for key, value in c.function.arguments | items %}<parameter={{ key }}>\n"
+    "{{ value if value is string else value | tojson }}\n</parameter>\n"
+    "{% endfor %}</function>\n</tool_call>",
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}",
+)
 
 
 def save(folder, template):
@@ -42,3 +51,9 @@ def save(folder, template):
 def hermes_call(name, **arguments):
     call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
     return f"<tool_call>\n{call}\n</tool_call>"
+
+
+def xml_call(name, **arguments):
+    texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in arguments.items()}
+    body = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"

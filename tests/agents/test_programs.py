@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from tests.agents import checkpoint
-from tests.agents.checkpoint import hermes_call
+from tests.agents.checkpoint import hermes_call, xml_call
 from tests.chaos.network import can_make_namespaces
 from tests.helm.control_plane import inside
 from tests.support import templates
@@ -166,9 +166,9 @@ def claude_does_the_task(claude, call):
     )
 
 
-def test_claude_code(agent):
-    (claude := agent("claude")).configure("Claude Code")
-    turns = claude_does_the_task(claude, hermes_call)
+def test_claude_code_with_calls_in_xml(agent):
+    (claude := agent("claude", checkpoint.XML)).configure("Claude Code")
+    turns = claude_does_the_task(claude, xml_call)
     assert not any("x-anthropic-billing-header" in each.text for each in turns)
     assert "ToolSearch" not in turns[0].text.partition("</s>")[0]
 

@@ -55,7 +55,7 @@ def load(tmp_path):
 
         def encode(messages=HELLO, **fields):
             ids, form = chat_template.encode(Chat(messages=messages, **fields))
-            return ids, tokenizer.decode(ids), form
+            return list(ids), tokenizer.decode(ids), form
 
         return encode
 
@@ -70,7 +70,7 @@ def test_chats_are_tokenized_as_transformers_does(real, options):
     messages = [{"role": "system", "content": "Be brief.\n"}, {"role": "user", "content": " é 😀 "}]
     spelt_out = {"add_generation_prompt": not options} | options
     expected = theirs.apply_chat_template(messages, **spelt_out)["input_ids"]
-    assert ours.encode(Chat(messages=messages, **options))[0] == expected
+    assert list(ours.encode(Chat(messages=messages, **options))[0]) == expected
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -117,7 +117,7 @@ def test_the_longest_marker_wins_among_many_that_begin_alike():
     backend = Backend(BPE({letter: id_ for id_, letter in enumerate("<>0123456789")}, []))
     backend.add_special_tokens([f"<{n}>" for n in range(300)] + ["<1>2", "<1>23"])
     text = "<1><1>2<1>23<1>24<299><300><"
-    assert Markers(backend, "", ()).encode(text, "unused") == backend.encode(text).ids
+    assert Markers(backend, "", ()).encode(text, "unused").tolist() == backend.encode(text).ids
 
 
 def test_a_marker_that_is_no_token_is_split_unlike_the_templates_own(real):
@@ -125,7 +125,7 @@ def test_a_marker_that_is_no_token_is_split_unlike_the_templates_own(real):
     markers, disguise = Markers(backend, "[INST] {{ m }} [/INST]", ()), Markers.new_placeholder()
     ids = markers.encode(markers.escaped("[/INST]", disguise), disguise)
     assert backend.decode(ids) == "[/INST]"
-    assert ids != markers.encode("[/INST]", disguise) == backend.encode("[/INST]").ids
+    assert list(ids) != list(markers.encode("[/INST]", disguise)) == backend.encode("[/INST]").ids
 
 
 def test_markers_keep_their_habits_and_normalizing_cannot_make_one():
@@ -134,7 +134,7 @@ def test_markers_keep_their_habits_and_normalizing_cannot_make_one():
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     backend.add_special_tokens([AddedToken("<e>", rstrip=True, normalized=True, special=True)])
     markers, disguise, wide = Markers(backend, "", ()), Markers.new_placeholder(), "\uff1ce\uff1e"
-    assert markers.encode("a<e>  a<e>a", disguise) == backend.encode("a<e>  a<e>a").ids
+    assert list(markers.encode("a<e>  a<e>a", disguise)) == backend.encode("a<e>  a<e>a").ids
     assert 5 in backend.encode(wide).ids
     assert 5 not in markers.encode(markers.escaped(wide, disguise), disguise)
     assert markers.encode_continuation("a") == [3]

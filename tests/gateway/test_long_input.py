@@ -1,5 +1,6 @@
 """Long prompts: tokenizing in pieces, early refusals, and truncation."""
 
+import itertools
 import random
 import re
 import shutil
@@ -25,6 +26,7 @@ from kvrelay_gateway.api.http.bodies import read_completion
 from kvrelay_gateway.api.http.responses.body import read_responses
 from kvrelay_gateway.requests.prompts import PromptTokenizer
 from kvrelay_gateway.settings import GatewaySettings
+from kvrelay_gateway.text import pieces
 from kvrelay_gateway.text.chat import ChatTemplate
 from kvrelay_gateway.text.tokenizer import Tokenizer as ModelTokenizer
 from kvrelay_gateway.text.tokenizer import encode_at_once, special_tokens_around
@@ -71,8 +73,6 @@ def backend(request):
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(seed=st.integers(0, 10**6), most=st.integers(1, 500))
 def test_pieces_give_the_tokens_of_the_whole(backend, seed, most):
-    from kvrelay_gateway.text import pieces
-
     text, encode = some_text(seed, 1000), lambda piece: array("I", encode_at_once(backend, piece))
     whole = backend.encode(text, add_special_tokens=False).ids
     with pytest.MonkeyPatch.context() as patch:
@@ -86,9 +86,15 @@ def test_pieces_give_the_tokens_of_the_whole(backend, seed, most):
     assert end[-most:] == whole[-most:]
 
 
-def test_a_long_text_costs_little_more_than_once_and_in_bounded_calls(backend):
-    from kvrelay_gateway.text import pieces
+def test_a_cut_is_not_judged_from_inside_a_long_run(backend, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 400)
+    for first, second in itertools.product(WORDS[:5], WORDS[:24]):
+        text = f"{'the ' * 24}<mask>{' ' * 298}{first}{second}{' relay' * 9}"
+        found = pieces.encode_in_pieces(lambda t: array("I", encode_at_once(backend, t)), text)
+        assert list(found) == encode_at_once(backend, text)
 
+
+def test_a_long_text_costs_little_more_than_once_and_in_bounded_calls(backend):
     sizes, text = [], some_text(0, 45_000)
 
     def encode(piece):

@@ -128,3 +128,18 @@ def test_the_index_is_bounded_at_the_cost_of_the_fullest_workers_oldest(monkeypa
         assert fleet.router.placement.index_entries <= 200
     assert {fleet.pair_for([*PREFIX, 1])[0] for _ in range(2)} == {"prefill1"}
     assert {fleet.pair_for([*fresh(49), 1])[0] for _ in range(2)} == {"prefill0"}
+
+
+@pytest.mark.parametrize("size", [3, 40])
+def test_a_cache_key_picks_the_same_pair_on_every_gateway_unless_another_is_better_placed(size):
+    fleet, other_gateway = SimulatedFleet(size, size), SimulatedFleet(size, size)
+    keys = [bytes([number]) for number in range(12)]
+    pairs = [fleet.pair_for(PREFIX, routing_key=key) for key in keys]
+    assert [other_gateway.pair_for(PREFIX, routing_key=key) for key in keys[::-1]] == pairs[::-1]
+    assert len(set(pairs)) > 3
+
+    holder = next(name for name in ("prefill0", "prefill1") if name != pairs[0][0])
+    other_gateway.holds(holder, PREFIX[:200])
+    assert other_gateway.pair_for(PREFIX, routing_key=keys[0])[0] == holder
+    burst = [fleet.pair_for(fresh(n), keep=True, routing_key=keys[0]) for n in range(6)]
+    assert all(len(set(role)) > 2 for role in zip(*burst, strict=True))

@@ -132,6 +132,7 @@ class World:
             arrival_unix_ns=len(self.callers) + 1,
             priority=rng.choice([0, 0, 0, -1]),
             cache_salt=rng.choice(["", "", "", "", "salt"]),
+            retention_seconds=len(self.callers) % 3,
             prompt=prompt,
             choices=[pb.Start.Choice(index=index) for index in range(n)],
             sampling=pb.Sampling(max_tokens=most),

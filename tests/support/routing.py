@@ -30,7 +30,7 @@ class SimulatedFleet:
             for index in range(count):
                 worker = self.router.workers[f"{name}{index}"] = Worker(f"{name}{index}")
                 info = pb.WorkerInfo(role=role, fingerprint=MODEL, cache_space=b"space", **SIZES)
-                info.state_blocks = state_blocks
+                info.id, info.state_blocks = worker.address, state_blocks
                 worker.attach(info, self.commands.append)
                 worker.state = pb.Condition.STATE_READY
                 self.router.placement.update_cache(worker, pb.CacheNews(whole=True))

@@ -19,7 +19,7 @@ def claim(state: AnswerState, seats: int) -> int:
 
 
 def choose(running: Sequence[AnswerState], ready: set[Stream], seats: int) -> list[Stream]:
-    """In order of rank, each request gets one seat, then its claim, then all that it can use.
+    """In queue order, each request gets one seat, then its claim, then all that it can use.
 
     Within a request, choices take turns of some tokens, since one that joins a slot is costly.
     """

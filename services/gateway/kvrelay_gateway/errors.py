@@ -57,9 +57,9 @@ class ApiError(Exception):
 
     def renamed(self, names: Mapping[str, str]) -> "ApiError":
         """`names` maps a field to what the caller called it, where that differs."""
-        if not (self.field and self.field in names):
+        if not self.field or (outer := self.field.partition(".")[0]) not in names:
             return self
-        name = names[self.field]
+        name = names[outer] + self.field.removeprefix(outer)
         message = name + str(self).removeprefix(self.field)
         return ApiError(self.problem, message, name, self.code, self.overflow)
 

@@ -1,6 +1,6 @@
 """Signals when a queued prompt is about to be computed, so that decode reserves blocks only then.
 
-A prompt's turn comes when little work is left on the prompts that rank ahead of it. Prompts that
+A prompt's turn comes when little work is left on the prompts that are ahead of it. Prompts that
 are much longer do not count, since the scheduler takes the shortest first.
 """
 
@@ -17,7 +17,7 @@ class Turns:
     def __init__(self, scheduler: PrefillScheduler) -> None:
         self._scheduler = scheduler
         self._tokens: dict[EngineRequest, int] = {}
-        self._queues = defaultdict[int, list[EngineRequest]](list)  # By size class, sorted by rank.
+        self._queues = defaultdict[int, list[EngineRequest]](list)  # By size class, in queue order.
         # These have had their turn. They count as work until the gateway starts the real attempt.
         self._called: set[EngineRequest] = set()
 
@@ -34,7 +34,7 @@ class Turns:
 
     def add(self, request: EngineRequest) -> None:
         tokens = self._tokens[request] = self._scheduler.uncached_tokens(request)
-        bisect.insort(self._queues[_size_class(tokens)], request, key=lambda each: each.rank)
+        bisect.insort(self._queues[_size_class(tokens)], request, key=lambda each: each.queue_order)
 
     def remove(self, request: EngineRequest) -> None:
         if request in self._called:
@@ -53,7 +53,7 @@ class Turns:
         return called
 
     def _is_due(self, request: EngineRequest, size_class: int) -> bool:
-        scheduler, rank = self._scheduler, request.rank
+        scheduler, order = self._scheduler, request.queue_order
         step = scheduler.capacity.chunk_tokens
         each_takes = min(scheduler.context.options.most_per_prompt or step, step)
         under_way = [(s.request, s.prompt_left) for s in (*scheduler.running, *scheduler.waiting)]
@@ -61,7 +61,7 @@ class Turns:
         ahead = sum(
             min(tokens, STEPS_AHEAD * each_takes)
             for other, tokens in under_way
-            if _size_class(tokens) <= size_class + 1 and other.rank <= rank
+            if _size_class(tokens) <= size_class + 1 and other.queue_order <= order
         )
         return ahead < STEPS_AHEAD * step
 

@@ -13,14 +13,16 @@ async def test_each_route_is_answered(scripted, files, batch):
         files.line("chat", "/v1/chat/completions", messages=chat, max_tokens=3, **greedy),
         files.line("response", "/v1/responses", input="hi", max_output_tokens=3, **greedy),
         files.line("long", prompt="a", max_tokens=10**6),
+        files.line("message", "/v1/messages", messages=chat, max_tokens=3, **greedy),
     )
     await batch(f"--url {scripted.url} --concurrency 1")
-    text, chat, response, long = (each["response"] for each in files.results())
+    text, chat, response, long, message = (each["response"] for each in files.results())
     assert text["body"]["choices"][0]["text"] == "bcd"
     assert text["body"]["id"].endswith(text["request_id"])
     assert text["request_id"]
     assert chat["body"]["choices"][0]["message"]["content"] == "abc"
     assert response["body"]["output"][0]["content"][0]["text"] == "abc"
+    assert message["body"]["content"][0]["text"] == "abc"
     assert long["status_code"] == 400
     assert files.results()[3]["error"]["code"] == "context_length_exceeded"
 

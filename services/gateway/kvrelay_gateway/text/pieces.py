@@ -6,6 +6,7 @@ is cut depends only on what comes before, so a chat's next turn finds its histor
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import math
@@ -25,6 +26,7 @@ MAX_UNBROKEN_BYTES = 1 << 20
 CACHE_BYTES, CACHE_SECONDS = 64 << 20, 3600  # About 120 conversations of 128,000 tokens.
 
 _CUTS_TRIED = 8
+_MOST_KINDS_IN_A_RUN = 4  # Of characters.
 _TOKENS_PER_FORCED_CUT = 16  # Far more than a cut in the middle of a word can add.
 _END_OF_WORD = re.compile(r"(?<=\w)\W|(?<=\S)\s")
 _one_unbroken_run = threading.Lock()  # Each may take 200 MB.
@@ -71,6 +73,7 @@ def encode_in_pieces(encode: Encode, text: str) -> "array[int]":
     """Cached pieces are found only by an `encode` that is equal to the one that made them."""
     if len(text) <= PIECE_CHARACTERS:
         return encode(text)
+    encode = functools.lru_cache(32)(functools.partial(_cached, encode))  # Contexts come twice.
     limit = _limit.get() or TokenLimit()
     pieces: list[array[int]] = []
     room = limit.most
@@ -106,19 +109,26 @@ def _cached(encode: Encode, text: str) -> "array[int]":
 def _cut_after(encode: Encode, text: str, place: int) -> int | None:
     """The end of a word, where what follows does not change the tokens that come before."""
     ends = _END_OF_WORD.finditer(text, place, place + PIECE_CHARACTERS)
-    for match in itertools.islice(ends, _CUTS_TRIED):
-        cut = match.start()
-        before = _cached(encode, text[cut - CONTEXT_CHARACTERS : cut])
-        around = _cached(encode, text[cut - CONTEXT_CHARACTERS : cut + CONTEXT_CHARACTERS])
+    cuts = (end.start() for end in ends)
+    clear = (cut for cut in cuts if not _is_in_a_run(text[cut - CONTEXT_CHARACTERS : cut]))
+    for cut in itertools.islice(clear, _CUTS_TRIED):
+        before = encode(text[cut - CONTEXT_CHARACTERS : cut])
+        around = encode(text[cut - CONTEXT_CHARACTERS : cut + CONTEXT_CHARACTERS])
         if around[: len(before)] == before:
             return cut
     return None
 
 
+def _is_in_a_run(context: str) -> bool:
+    """The tokens of a long run, such as of spaces, depend on its start, which is out of sight."""
+    half = context[: len(context) // 2]
+    return not _END_OF_WORD.search(half) and len(set(half)) <= _MOST_KINDS_IN_A_RUN
+
+
 def _encode_span(encode: Encode, text: str, start: int, end: int) -> "array[int]":
     """Some tokenizers treat the start of a text specially, so the span goes after its context."""
     context = text[max(start - CONTEXT_CHARACTERS, 0) : start]
-    return _cached(encode, context + text[start:end])[len(_cached(encode, context)) :]
+    return encode(context + text[start:end])[len(encode(context)) :]
 
 
 def _encode_unbroken(

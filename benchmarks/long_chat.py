@@ -38,7 +38,7 @@ class Conversation:
         self.tools = [self._tool(number) for number in range(TOOLS)]
         fixed = len(tokenizer.encode(self.system + json.dumps(self.tools)))
         per_token = 50_000 / len(tokenizer.encode(self._code[:50_000]))
-        self._result_characters = int(per_token * (2 * (TOKENS - fixed) / MESSAGES - 160))
+        self._result_characters = int(per_token * (2 * (TOKENS - fixed) / MESSAGES - 135))
         self.turns = []
         for _ in range(MESSAGES // 2 - TURNS // 2):
             self.grow()

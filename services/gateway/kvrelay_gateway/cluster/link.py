@@ -137,7 +137,10 @@ class WorkerLink:
         async def send() -> None:
             await call.write(pb.AttachRequest(protocol=protocol.OURS))
             while True:
-                commands = await outbox.take(COMMANDS_PER_MESSAGE)
-                await call.write(pb.AttachRequest(commands=commands, sent_unix_ns=steady_unix_ns()))
+                message = pb.AttachRequest()
+                for command in await outbox.take(COMMANDS_PER_MESSAGE):
+                    message.commands.add().CopyFrom(command)  # Quicker than `append` for a prompt.
+                message.sent_unix_ns = steady_unix_ns()
+                await call.write(message)
 
         await first_of(receive(), send(), keepalive.run(outbox.wake))

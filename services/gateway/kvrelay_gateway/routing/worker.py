@@ -79,7 +79,9 @@ class Worker:
     def start(self, start: pb.Start, listener: Listener) -> "Attempt":
         leg, start.generation = Attempt(self, next(self._numbers)), self.info.generation
         self._listeners[leg.attempt] = listener
-        leg.send(start=start)
+        command = pb.Command(attempt=leg.attempt)
+        command.start.CopyFrom(start)  # The constructor would encode a long prompt and parse it.
+        self.send(command)
         return leg
 
     def _lose(self, attempt: int) -> None:

@@ -5,7 +5,7 @@ find every habit, so each chat is checked too, and rewritten further until nothi
 """
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from enum import Flag, auto
 from functools import partial
@@ -96,7 +96,7 @@ class FittedTemplate:
         `unless_written` names the model's format for calls, if the template writes none.
         """
         self._sources, self._special_tokens = sources, special_tokens
-        self._renderer = Renderer()
+        self._renderer, self._overlapping = Renderer(), threading.Lock()
         self.tool_format = TOOL_FORMATS["hermes"]
         self._roles_with_parts: set[str] = set()
         self._find_roles_with_parts()
@@ -133,21 +133,31 @@ class FittedTemplate:
                 continue
             tried, check = fitted, partial(self._check, fit, messages, tools, variables)
             try:
-                if len(messages) < LONG_CHAT:
-                    check()
+                with self._checking(check, may_overlap=len(messages) >= LONG_CHAT):
                     return then(self._render(*fitted, variables))
-                with ThreadPoolExecutor(1, "check") as thread:  # It mostly waits for a process.
-                    checked = thread.submit(check)
-                    try:
-                        return then(self._render(*fitted, variables))
-                    finally:
-                        checked.result()
             except TemplateRefusedError as error:
                 complaint = str(error)
             except TemplateBrokenError as error:
                 complaint = f"it {error}"
                 break
         raise invalid("messages", f"do not suit the model's chat template: {complaint}")
+
+    @contextlib.contextmanager
+    def _checking(self, check: Callable[[], None], may_overlap: bool) -> Iterator[None]:
+        """Checks before the block, or during it. One check at a time may take that extra process."""
+        if not (may_overlap and self._overlapping.acquire(blocking=False)):
+            check()
+            yield
+            return
+        try:
+            with ThreadPoolExecutor(1, "check") as thread:
+                checked = thread.submit(check)
+                try:
+                    yield
+                finally:
+                    checked.result()
+        finally:
+            self._overlapping.release()
 
     def _check(
         self, fit: _Fit, messages: Messages, tools: Tools, variables: dict[str, Any]

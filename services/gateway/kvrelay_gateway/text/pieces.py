@@ -7,10 +7,10 @@ is cut depends only on what comes before, so a chat's next turn finds its histor
 
 import contextlib
 import functools
-import hashlib
 import itertools
 import math
 import re
+import sys
 import threading
 from array import array
 from collections.abc import Callable, Iterator
@@ -20,10 +20,10 @@ from dataclasses import dataclass
 from kvrelay.runtime.expiring import ExpiringCache
 from kvrelay_gateway.errors import at_most
 
-PIECE_CHARACTERS = 1 << 13
+PIECE_CHARACTERS = 10 << 10
 CONTEXT_CHARACTERS = 192  # On each side of a cut. It is longer than any token.
 MAX_UNBROKEN_BYTES = 1 << 20
-CACHE_BYTES, CACHE_SECONDS = 64 << 20, 3600  # About 120 conversations of 128,000 tokens.
+CACHE_BYTES, CACHE_SECONDS = 128 << 20, 3600  # About 100 conversations of 128,000 tokens.
 
 _CUTS_TRIED = 8
 _MOST_KINDS_IN_A_RUN = 4  # Of characters.
@@ -43,9 +43,9 @@ class TokenLimit:
 
 
 _limit = ContextVar[TokenLimit | None]("limit", default=None)
-_owner = ContextVar[bytes]("owner", default=b"")
-_cache: ExpiringCache["array[int]"] = ExpiringCache(
-    CACHE_BYTES, CACHE_SECONDS, lambda ids: ids.itemsize * len(ids)
+_owner = ContextVar[str | None]("owner", default=None)
+_cache: ExpiringCache[tuple[str, str, "array[int]"]] = ExpiringCache(
+    CACHE_BYTES, CACHE_SECONDS, lambda entry: sum(map(sys.getsizeof, entry))
 )
 
 
@@ -62,7 +62,7 @@ def stopping_after(most: int, *, from_end: bool = False) -> Iterator[TokenLimit]
 @contextlib.contextmanager
 def caching_for(owner: str) -> Iterator[None]:
     """Within this block, pieces are cached. Owners share none, since a hit shows in the timing."""
-    token = _owner.set(hashlib.sha256(owner.encode()).digest())
+    token = _owner.set(owner)
     try:
         yield
     finally:
@@ -98,12 +98,11 @@ def _spans(encode: Encode, text: str, from_end: bool) -> Iterator[list[int]]:
 
 
 def _cached(encode: Encode, text: str) -> "array[int]":
-    if not (owner := _owner.get()):
+    if (owner := _owner.get()) is None:
         return encode(text)
-    key = encode, hashlib.sha256(owner + text.encode()).digest()
-    if (ids := _cache.get(key)) is None:
-        _cache.put(key, ids := encode(text))
-    return ids
+    if not (found := _cache.get(key := (encode, owner, text))):
+        _cache.put(key, found := (owner, text, encode(text)))
+    return found[-1]
 
 
 def _cut_after(encode: Encode, text: str, place: int) -> int | None:

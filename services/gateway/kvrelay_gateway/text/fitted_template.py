@@ -4,7 +4,9 @@ Small chats are rendered at start, to learn which rewrites the template needs. N
 find every habit, so each chat is checked too, and rewritten further until nothing of it is lost.
 """
 
+import contextlib
 import secrets
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from enum import Flag, auto
@@ -144,7 +146,7 @@ class FittedTemplate:
 
     @contextlib.contextmanager
     def _checking(self, check: Callable[[], None], may_overlap: bool) -> Iterator[None]:
-        """Checks before the block, or during it. One check at a time may take that extra process."""
+        """Checks before the block, or during it. Only one at a time may take an extra process."""
         if not (may_overlap and self._overlapping.acquire(blocking=False)):
             check()
             yield

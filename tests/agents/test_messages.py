@@ -99,7 +99,7 @@ def test_a_tool_that_a_search_finds_is_described_there_and_can_be_called(ask, sa
     found["content"] = [{"type": "tool_reference", "tool_name": "read"}]
     turns = [*HI, {"role": "assistant", "content": [use]}, {"role": "user", "content": [found]}]
     prompt = says(hermes_call("read", p=1))
-    reply = ask(turns, tools=[search, deferred], tool_choice={"type": "tool", "name": "read"})
+    reply = ask(turns, tools=[search, deferred], tool_choice={"type": "any"})
     assert ('"read"' in first, prompt().startswith(first), '"read"' in prompt()) == (
         False,
         True,
@@ -107,6 +107,8 @@ def test_a_tool_that_a_search_finds_is_described_there_and_can_be_called(ask, sa
     )
     assert (reply["content"][0]["input"], reply["stop_reason"]) == ({"p": 1}, "tool_use")
 
+    chosen = ask(tools=[search, deferred], tool_choice={"type": "tool", "name": "read"})
+    assert chosen["stop_reason"] == "tool_use"
     ask(tools=[{"type": "tool_search_tool_regex_20251119", "name": "s"}, deferred])
     assert '"read"' in prompt()
 

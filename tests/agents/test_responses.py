@@ -56,7 +56,7 @@ def sdk(keyed_cluster, says):
         (
             {"type": "shell"},
             "shell",
-            {"oops": 1},
+            {"commands": "ls"},
             {"type": "function_call", "name": "shell"},
             "done",
         ),
@@ -105,7 +105,11 @@ def test_an_id_stands_for_what_was_stored_without_its_instructions(sdk, says):
     third = sdk.responses.create(model="m", input="three", previous_response_id=second.id)
     by_id = prompt()
     assert third.previous_response_id == second.id
-    for spell in (lambda item: item, lambda item: {"type": "item_reference", "id": item.id}):
+    for spell in (
+        lambda item: item,
+        lambda item: {"type": "item_reference", "id": item.id},
+        lambda item: {"id": item.id},
+    ):
         one, two, three = ({"role": "user", "content": text} for text in ("one", "two", "three"))
         history = [one, *map(spell, first.output), two, *map(spell, second.output), three]
         prompt = says("ok")

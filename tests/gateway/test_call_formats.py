@@ -1,5 +1,6 @@
 """Each format of tool calls: what it spells is parsed back, and what it enforces fits."""
 
+import itertools
 import json
 import random
 import re
@@ -22,6 +23,7 @@ from kvrelay_gateway.text.calls.formats import TOOL_FORMATS
 from kvrelay_gateway.text.calls.string_formats import STRING_FORMATS
 from kvrelay_gateway.text.grammar import GrammarCompiler
 from kvrelay_gateway.text.reply_form import REASONING_FORMATS, THINK, ReplyForm, Thinking
+from kvrelay_gateway.text.scanner import Scanner
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from tests.gateway.test_reply_parser import at_every_split, parse
 from tests.support import models
@@ -159,6 +161,29 @@ WIDE = str.maketrans("|~", "\uff5c\u2581")
         ("qwen3_coder", qwen("<parameter=-n>\nmany\n</parameter>\n"), edit(**{"-n": "many"})),
         ("qwen3_coder", qwen("<parameter=new>\n[1]\n</parameter>\n"), edit(new=[1])),
         ("qwen3_coder", qwen("").removeprefix("<tool_call>"), edit()),
+        (
+            "qwen3_coder",
+            qwen("<parameter=code>\na\n<parameter=on>\nTRUE\n"),
+            edit(code="a", on=True),
+        ),
+        ("qwen3_coder", qwen("<parameter=code>\n\n<parameter=x>\n"), edit(code="\n<parameter=x>")),
+        (
+            "qwen3_coder",
+            qwen("<parameter=code>\na\n</parameter>\n").replace("</function>\n", "") * 2,
+            edit(code="a") * 2,
+        ),
+        (
+            "pythonic",
+            r'[edit(code=r"\d\n", list=[.5, 1_000])]',
+            edit(code=r"\d\n", list=[0.5, 1000]),
+        ),
+        (
+            "kimi_k2",
+            "<|tool_calls_section_begin|><|tool_call_begin|>edit:0<|tool_call_argument_begin|>"
+            "<|tool_call_end|><|tool_calls_section_end|>",
+            edit(),
+        ),
+        ("harmony", "<|channel|>commentary to=edit json<|message|>{}", edit()),
         ("mimo", qwen("<parameter=code>\na\n</parameter>"), edit(code="\na\n")),
         (
             "glm47",
@@ -230,6 +255,14 @@ def test_calls_as_models_write_them(name, text, expected):
             "harmony",
             f"{ANALYSIS}<|channel|>final<|message|>to=functions.x",
             ("hm", "to=functions.x", 0),
+        ),
+        ("harmony", "<|channel|>final <|constrain|>JSON<|message|>{}", ("", "{}", 0)),
+        ("harmony", "<|channel|>commentary to=python code<|message|>f(1)", ("", "f(1)", 0)),
+        (
+            "harmony",
+            "<|channel|>commentary<|message|>to=functions.edit soon.<|end|><|start|>assistant"
+            "<|channel|>final<|message|> So",
+            ("", "to=functions.edit soon. So", 0),
         ),
         ("harmony", f"{ANALYSIS * 2}<|channel|>final<|message|>so", ("hmhm", "so", 0)),
         (
@@ -351,6 +384,35 @@ def test_whatever_the_grammar_allows_is_parsed_to_arguments_that_fit(enforcers, 
             assert (content, called) == ("", True), text
             for _, arguments in loaded(parsed):
                 jsonschema.validate(arguments, STRICT, format_checker=FORMATS)
+
+
+@each_format
+def test_a_string_with_a_large_bound_is_guided_to_its_end(enforcers, name):
+    parameters = {"properties": {"code": {"type": "string", "minLength": 1, "maxLength": 2000}}}
+    tools = [Function(name="edit", parameters=parameters, strict=True)]
+    matcher = enforcers[0].matcher(form_of(name, tools, must_call=True))
+    taken = [enforcers[0].takes(matcher, reply(name, edit(code="a\n" * n))) for n in (0, 999, 1001)]
+    assert taken == [False, True, False]
+    for token in enforcers[0].tokenizer.encode(reply(name, edit(code="a <\n" * 20)), False):
+        matcher.compute_bitmask()
+        assert matcher.consume_token(token), matcher.get_error()
+
+
+def test_no_call_can_hide_from_the_grammar_in_the_reasoning(enforcers):
+    matcher = enforcers[1].matcher(form_of("glm47", must_call=True))
+    hidden = reply("glm47", edit(unlisted=1))
+    assert not enforcers[1].takes(matcher, reply("glm47", edit(), thought=hidden))
+
+
+@each_format
+def test_a_reply_that_repeats_the_start_of_a_call_is_read_in_few_steps(name, monkeypatch):
+    spelt, real, steps = TOOL_FORMATS[name], Scanner.ahead, itertools.count()
+    monkeypatch.setattr(Scanner, "ahead", lambda *given: next(steps) is None or real(*given))
+    for head in (spelt.before + spelt.head, *spelt.other_heads):
+        for text in (head * 100, f"{head}edit" * 100):
+            before = next(steps)
+            parse(form_of(name), text)
+            assert next(steps) - before < 60 * len(text), head
 
 
 @each_format

@@ -159,7 +159,10 @@ class _Writer:
             replies.append(self._calls(after_prose))
         thought = ""
         if form.thinking is not Thinking.NEVER:
-            thought = f"{self._up_to(form.reasoning.closer)} {literal(AFTER_THINKING)}?"
+            # The parser would take a call that begins there, and it would not be enforced.
+            spelt = form.tool_format
+            calls = spelt.markers[: bool(form.tools) and not spelt.is_json_object]
+            thought = f"{self._up_to(form.reasoning.closer, *calls)} {literal(AFTER_THINKING)}?"
         if form.thinking is Thinking.MAY_OPEN:
             thought = f"({self._markers.spelt(form.reasoning.opener)} {thought})?"
         lines = [f"start: {thought} ({' | '.join(replies)})", *self._rules]

@@ -24,6 +24,10 @@ class MarkerRules:
         pieces = filter(None, self._any.split(text))
         return " ".join(self._tokens.get(piece) or literal(piece) for piece in pieces)
 
+    def is_plain(self, text: str) -> bool:
+        """Whether it has no marker that is a token."""
+        return not self._any.search(text)
+
     def ending_with(self, closer: str, text: str = ANY_TEXT, *banned: str) -> tuple[str, str]:
         """For a text that lasts until `closer`: a terminal, and the symbols that follow it.
 

@@ -18,12 +18,15 @@ class ReasoningFormat:
     """Thinking is a channel, to which a reply may turn at any point."""
     before_answer: str = ""
     """What begins the content, in a format whose markers also begin and end a chat's turns."""
+    header: tuple[str, ...] = ()
+    """The markers around any other channel's name, such as that of a remark before a call."""
     others: tuple[str, ...] = ()
-    """More that a model may write, and that is neither reasoning nor content."""
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.opener, self.closer, self.before_answer, *self.others)))
+        return tuple(
+            filter(None, (self.opener, self.closer, self.before_answer, *self.header, *self.others))
+        )
 
 
 THINK = ReasoningFormat("<think>", "</think>")
@@ -36,11 +39,8 @@ REASONING_FORMATS = {
         "<|end|><|start|>assistant",
         reopens=True,
         before_answer="<|channel|>final<|message|>",
-        others=(
-            "<|channel|>final <|constrain|>json<|message|>",
-            "<|channel|>commentary<|message|>",  # What it tells the user before a call.
-            *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
-        ),
+        header=("<|channel|>", "<|message|>"),
+        others=("<|start|>", "<|constrain|>", "<|end|>"),
     ),
 }
 

@@ -11,6 +11,8 @@ from kvrelay_gateway.text.calls.reader import CallPiece, ObjectReader, PatternRe
 from kvrelay_gateway.text.reply_form import AFTER_THINKING, ReplyForm, Thinking
 from kvrelay_gateway.text.scanner import Add, Reading, Scanner
 
+MOST_HEADER_CHARACTERS = 100
+
 
 @dataclass
 class Parsed:
@@ -134,14 +136,29 @@ class ReplyParser:
                 if scanner.cut and scanner.skip_cut_marker(begun):
                     self._space.clear()
                     continue
-                if scanner.skip(len(marker)):
+                if (yield from self._skip_header()) or scanner.skip(len(marker)):
                     continue
             (self._space.append if character.isspace() else add)(scanner.skip(1))
         return ""
 
+    def _skip_header(self) -> Reading[bool]:
+        """Skips a channel's name and what goes with it, if they come next."""
+        scanner, header = self._scanner, self._form.reasoning.header
+        if header and header[0] in self._markers and (yield from scanner.sees(header[:1])):
+            for at in range(len(header[0]), MOST_HEADER_CHARACTERS):
+                if (yield from scanner.sees(header[1:], at)):
+                    return bool(scanner.skip(at + len(header[1])))
+        return False
+
     def _parse_calls(self, add: Add, announced: bool) -> Reading[None]:
         """`add` takes what turns out not to be a call."""
+        scanner, start = self._scanner, self._scanner.position
         rest = yield from self._calls.read(announced, self._markers)
+        if scanner.position == start:  # What looked like their start began no call.
+            is_marker = (yield from self._skip_header()) or (
+                yield from scanner.accept(self._markers)
+            )
+            rest = "" if is_marker else scanner.skip(1)
         if rest is None:
             self._space.clear()
         elif rest.strip():

@@ -24,6 +24,8 @@ class Scanner:
         self.ended = False
         self.cut = False
         """A limit on length ended the text."""
+        self.position = 0
+        """How many characters have been taken."""
         self._text, self._at = "", 0
 
     def feed(self, text: str, *, last: bool, cut: bool = False) -> None:
@@ -45,11 +47,8 @@ class Scanner:
 
     def skip(self, count: int) -> str:
         skipped = self.ahead(0, count)
-        self._at += len(skipped)
+        self._at, self.position = self._at + len(skipped), self.position + len(skipped)
         return skipped
-
-    def take(self) -> Reading[str]:
-        return self.skip(len((yield from self.peek())))
 
     def take_run(self, stops: str) -> Reading[str]:
         """The next character, and what has arrived after it up to any of these characters."""
@@ -85,7 +84,7 @@ class Scanner:
             while offset < furthest and (yield from self.peek(offset)).isspace():
                 offset += 1
             if not (yield from self.sees([word], offset)):
-                return self.unread if or_end and self._ends_in(word, offset) else None
+                return self.unread if or_end and self.ends_in(word, offset) else None
             offset += len(word)
         return offset
 
@@ -96,11 +95,12 @@ class Scanner:
 
     def skip_cut_marker(self, markers: Iterable[str]) -> bool:
         """Skips the rest of an ended text, if that is the start of one of the markers."""
-        if found := bool(self.unread) and any(self._ends_in(marker, 0) for marker in markers):
-            self._at = len(self._text)
+        if found := bool(self.unread) and any(self.ends_in(marker, 0) for marker in markers):
+            self.skip(self.unread)
         return found
 
-    def _ends_in(self, word: str, offset: int) -> bool:
+    def ends_in(self, word: str, offset: int) -> bool:
+        """Whether the text has ended in the middle of a word that would begin at the offset."""
         short = self.ended and self.unread - offset < len(word)
         return short and word.startswith(self.ahead(offset, self.unread))
 

@@ -26,6 +26,7 @@ from kvrelay_gateway.api.input_pool import Body
 from kvrelay_gateway.cluster.status import status_of
 from kvrelay_gateway.inputs.request import Request
 from kvrelay_gateway.inputs.validation import validate
+from kvrelay_gateway.text.pieces import caching_for
 
 T = TypeVar("T")
 E = TypeVar("E", bound=bodies.ResponseOptions)
@@ -81,7 +82,8 @@ class Routes:
         def count(fields: Json) -> Json:
             asked, _ = read_messages(fields)
             self._frontend.check_model(asked.model)
-            return {"input_tokens": len(processor.prompts.tokenize(asked, limits()))}
+            with caching_for(request[TENANT] + (asked.options.cache_salt or "")):
+                return {"input_tokens": len(processor.prompts.tokenize(asked, limits()))}
 
         return await self._answer(request, count)
 

@@ -25,6 +25,7 @@ _FIRST_CHARACTERS = {
     "array": "[",
     "object": "{",
 }
+_ALIASES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
 TYPE_NAMES = {
     type(None): "null",
     bool: "boolean",
@@ -57,8 +58,8 @@ class ArgumentType(NamedTuple):
         """The text stays a string unless it spells another of the types, or no string may be."""
         bare, may_be_string = text.strip(), "string" in self.types
         bare = PYTHON_CONSTANTS.get(bare, bare)
-        if not may_be_string and bare[:1] in ("[", "{") and json_value(bare) is NotImplemented:
-            bare = _from_python(bare)
+        if not may_be_string and json_value(bare) is NotImplemented:
+            bare = bare.lower() if bare.lower() in PYTHON_CONSTANTS.values() else _from_python(bare)
         kind = TYPE_NAMES.get(type(json_value(bare)), "string")
         is_other = kind != "string" and (kind in self.types or not may_be_string)
         return bare if is_other and text not in self.strings else orjson.dumps(text).decode()
@@ -113,7 +114,8 @@ class _Finder:
         return [target]
 
     def _own_types(self, node: Schema) -> Types:
-        found = {name for name in types_of(node) if isinstance(name, str)}
+        named = (_ALIASES.get(n.lower(), n.lower()) for n in types_of(node) if isinstance(n, str))
+        found = set(named)
         found |= {"integer"} if "number" in found else set()
         found |= {"null"} if node.get("nullable") is True else set()
         if values := ([node["const"]] if "const" in node else _list(node, "enum"))[:MOST_VALUES]:

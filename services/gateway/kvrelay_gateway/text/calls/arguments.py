@@ -3,15 +3,20 @@
 Each reader returns whether the arguments were complete.
 """
 
+import itertools
 import re
 import sys
 
 import orjson
 
 from kvrelay_gateway.inputs.json_input import MAX_DEPTH
-from kvrelay_gateway.text.calls.argument_types import NOT_STRING, STRING, ArgumentType, json_value
+from kvrelay_gateway.text.calls.argument_types import (
+    MOST_NODES_READ,
+    NOT_STRING,
+    STRING,
+    ArgumentType,
+)
 from kvrelay_gateway.text.calls.formats import (
-    PYTHON_CONSTANTS,
     LiteralArguments,
     TaggedArguments,
     ToolFormat,
@@ -19,7 +24,7 @@ from kvrelay_gateway.text.calls.formats import (
 from kvrelay_gateway.text.scanner import Add, Reading, Scanner, Words, words_of
 from kvrelay_gateway.text.schema_tree import Schema
 
-MAX_NAME_CHARACTERS = 1024  # Of a function or an argument, with what may follow it in a header.
+MAX_NAME_CHARACTERS = 320  # Of a function or an argument, with what may follow it in a header.
 
 _QUOTES = ('"""', "'''", '"', "'")
 _ESCAPED = dict(zip("ntrbfva0\\'\"", "\n\t\r\b\f\v\a\0\\'\"", strict=True)) | {"\n": ""}
@@ -53,12 +58,20 @@ class TaggedReader:
         self._closer = closing.strip()
         self._padding = closing[: closing.index(self._closer)]
         """A newline that belongs to the tag, at each end of a value. Any other space is its own."""
-        # A call's tail may be two tags, of which the first ends the arguments.
+        # A call's tail may be two tags. The first ends the arguments, but may be left out.
+        self._last = self._words(tool_format.tail.split()[-1])
         self._end = self._words(tool_format.tail.split()[0])
         self.first_words = [self._lead, self._end]
+        self._unseen: list[str] = []
+        """How a line begins that has one of the listed arguments which have not come yet."""
+        self._around_key = self._padding + lead, self._inner[0].strip()
 
     def read(self, add: Add, parameters: Schema) -> Reading[bool]:
-        scanner, before = self._scanner, "{"
+        scanner, before, listed = self._scanner, "{", parameters.get("properties")
+        if self._padding and isinstance(listed, dict):
+            self._unseen = [
+                k.join(self._around_key) for k in itertools.islice(listed, MOST_NODES_READ)
+            ]
         while (yield from scanner.accept_words(self._lead)):
             fields = []
             for inner in self._inner:
@@ -66,13 +79,16 @@ class TaggedReader:
                     return False
                 fields.append(field)
             key, *is_string = fields
+            self._unseen = [each for each in self._unseen if each != key.join(self._around_key)]
             told = STRING if is_string == ["true"] else NOT_STRING
             kind = told if is_string else ArgumentType.of(parameters, key)
             add(f'{before}"{_escaped(key)}": ')
             before = ", "
             if not (yield from self._value(add, kind)):
                 return False
-        closed = (yield from scanner.match(self._end)) is not None
+        closed = bool(
+            (yield from scanner.match(self._end)) or (yield from scanner.match(self._last))
+        )
         if not closed and not scanner.cut:  # The model may have stopped before the call's tail.
             closed = (yield from scanner.match(self._end, or_end=True)) is not None
         if closed:
@@ -104,13 +120,17 @@ class TaggedReader:
         """The length of the closing tag, if the value ends here.
 
         Code may mention that tag, so it counts only before another argument or the call's end.
-        Models also leave it out before the call's end.
+        Models also leave it out, before the call's end or a line with another listed argument.
         """
         scanner, padded = self._scanner, self._padding + self._closer
         if closer := (yield from scanner.sees([padded, self._closer])):
-            for words in self.first_words:
+            for words in (*self.first_words, self._last):
                 if (yield from scanner.match(words, len(closer), or_end=True)) is not None:
                     return len(closer)
+        if (yield from scanner.sees([self._padding + self._lead[0]])) and (
+            yield from scanner.sees(self._unseen)
+        ):
+            return 0
         padding = yield from scanner.sees([self._padding])
         if (yield from scanner.sees(self._tail[:1], len(padding))) and (
             yield from scanner.match(self._tail)
@@ -174,9 +194,10 @@ class LiteralReader:
     def _value(self, add: Add, depth: int) -> Reading[bool]:
         scanner = self._scanner
         yield from scanner.take_space()
+        raw = scanner.skip(bool((yield from scanner.sees(('r"', "r'")))))
         if quote := (yield from scanner.accept(self._quotes)):
             add('"')
-            add('"' * (closed := (yield from self._string(add, quote))))
+            add('"' * (closed := (yield from self._string(add, quote, raw=bool(raw)))))
             return closed
         if opener := (yield from scanner.accept(_CLOSERS)):
             assign = ":" if opener == "{" else ""
@@ -186,8 +207,7 @@ class LiteralReader:
             scanner.skip_cut_marker(self._quotes[:1])
         word = yield from self._bare("")
         if whole := bool(word and (yield from scanner.peek())):
-            word = PYTHON_CONSTANTS.get(word, word)
-            add(word if json_value(word) is not NotImplemented else f'"{_escaped(word)}"')
+            add(NOT_STRING.as_json(word))
         return whole
 
     def _bare(self, stop: str) -> Reading[str]:
@@ -196,11 +216,11 @@ class LiteralReader:
             characters.append(self._scanner.skip(1))
         return "".join(characters).strip()
 
-    def _string(self, add: Add, quote: str) -> Reading[bool]:
+    def _string(self, add: Add, quote: str, raw: bool = False) -> Reading[bool]:
         """Passes on what is between the quotes."""
-        scanner, is_python = self._scanner, quote in _QUOTES
+        scanner, has_escapes = self._scanner, quote in _QUOTES and not raw
         while not (yield from self._closes(quote)):
-            if is_python and (yield from scanner.accept("\\")):
+            if has_escapes and (yield from scanner.accept("\\")):
                 add((yield from self._escape()))
             elif scanner.cut and scanner.skip_cut_marker([quote]):
                 return False

@@ -81,7 +81,7 @@ class ToolFormat:
     between: str = ""
     after: str = ""
     other_heads: tuple[str, ...] = ()
-    """What else models write before the first call's name."""
+    """What else models write before a call's name."""
     one_call: bool = False
     """The model's turn ends with its call."""
     id_length: int | None = None
@@ -222,6 +222,7 @@ TOOL_FORMATS = {
         "<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
         before=_KIMI[0],
         after=_KIMI[1],
+        other_heads=("<|tool_call_begin|>",),
         id_pattern="functions.$name:$number",
     ),
     "gemma4": ToolFormat(
@@ -248,7 +249,11 @@ TOOL_FORMATS = {
     "harmony": ToolFormat(
         ("<|channel|>commentary to=functions.", "<|channel|>", "<|constrain|>", "<|message|>"),
         "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>$arguments",
-        other_heads=("<|channel|>analysis to=functions.", "to=functions."),
+        other_heads=(
+            "<|channel|>analysis to=functions.",
+            "to=functions.",
+            "<|channel|>commentary to=",
+        ),
         one_call=True,
     ),
 }

@@ -153,14 +153,19 @@ class PatternReader(CallReader):
 
     def read(self, announced: bool, markers: Sequence[str]) -> Reading[str | None]:
         scanner, spelt = self._scanner, self._format
-        heads, first = [spelt.before + spelt.head, *spelt.other_heads], self.count
-        optional = not spelt.opener and (yield from scanner.accept(spelt.markers[:1]))
+        heads, first = (
+            [spelt.before + head for head in (spelt.head, *spelt.other_heads)],
+            self.count,
+        )
+        heads += spelt.other_heads if spelt.before else ()
+        if not spelt.opener:
+            yield from scanner.accept(spelt.markers[:1])
         while not self.done and (found := (yield from self._find_name(heads, announced))):
             name, end = found
             if not name:
                 scanner.skip(end)
                 return None
-            header = scanner.skip(end)
+            header = re.sub("|".join(map(re.escape, markers)), "", scanner.skip(end))
             count = self.count
             if not (yield from self._read_arguments(name)):
                 if scanner.cut:
@@ -171,10 +176,8 @@ class PatternReader(CallReader):
             self.done, announced = self._one_call, True
             if not self.done:
                 yield from scanner.accept_words(self._words(spelt.tail), or_end=True)
-            heads = list(filter(None, [spelt.between + spelt.head, spelt.head]))
-        if self.count == first and not optional:  # What looked like their start began no call.
-            return "" if (yield from scanner.accept(markers)) else (yield from scanner.take())
-        if not self.done:
+            heads = list(filter(None, [spelt.between + spelt.head, spelt.head, *spelt.other_heads]))
+        if self.count > first and not self.done:
             yield from scanner.accept_words(self._words(spelt.after), or_end=True)
         return ""
 
@@ -192,6 +195,8 @@ class PatternReader(CallReader):
             return None
         while start < MAX_NAME_CHARACTERS and (yield from scanner.peek(start)).isspace():
             start += 1
+        if not (announced or (yield from scanner.sees([t.name for t in self._tools], start))):
+            return None
         for at in range(start, start + MAX_NAME_CHARACTERS):
             for words in [ending] if ending else self._arguments_reader().first_words:
                 if at > start and (end := (yield from scanner.match(words, at))):
@@ -203,7 +208,17 @@ class PatternReader(CallReader):
             character = yield from scanner.peek(at)
             if not character or (character.isspace() and not has_extras):
                 return None
+            if character in "<[" and not (yield from scanner.sees(self._inside_headers, at)):
+                is_cut = scanner.cut and any(scanner.ends_in(m, at) for m in self._inside_headers)
+                return ("", scanner.unread) if announced and is_cut else None
+            if (yield from scanner.sees(self._format.other_heads, at)):
+                return None
         return None
+
+    @property
+    def _inside_headers(self) -> Sequence[str]:
+        """Harmony's channel and Mistral's id may follow a name. No other tag does."""
+        return self._format.markers[1:]
 
     def _header_ending(self) -> tuple[Words, bool]:
         """What ends a call's header, and whether more than a name may come before that.
@@ -241,7 +256,11 @@ class PatternReader(CallReader):
             whole = yield from self._arguments_reader().read(add, (tool and tool.parameters) or {})
         else:
             yield from scanner.take_space()
-            whole = (yield from scanner.peek()) == "{" and (yield from read_json(scanner, add))
+            if self._format.tail and (yield from scanner.match(self._words(self._format.tail))):
+                add("{}")
+                whole = True
+            else:
+                whole = (yield from scanner.peek()) == "{" and (yield from read_json(scanner, add))
         if whole:
             pass_on("".join(held))
             self.called = True

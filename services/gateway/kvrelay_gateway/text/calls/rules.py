@@ -24,6 +24,7 @@ from kvrelay_gateway.text.marker_rules import ANY_TEXT, MarkerRules
 from kvrelay_gateway.text.schema_tree import Schema, target_of, types_of
 
 _ALL, _ONE = "x-all-arguments", "x-one-argument"
+_MOST_COUNTED = 64
 _BARE_NAME = r"/[A-Za-z0-9_$@.-]+/"
 _PYTHON_SPELLINGS = {json: python for python, json in PYTHON_CONSTANTS.items()}
 _CONSTANTS = {"boolean": ("true", "false"), "null": ("null",)}
@@ -80,6 +81,15 @@ class _Writer(JsonRuleWriter):
         elif "format" in node and not self._options.get("lenient"):
             raise self._cannot_write(f"a string of the format {node['format']!r}")
         parts += [f"~({unlike})"] if unlike else []
+        if most != "" and most > _MOST_COUNTED and self._markers.is_plain(closer):
+            # Counting so far while watching for the closer is too much for llguidance's lexer. A
+            # lazy terminal stops at the first closer instead, which only must not come too soon.
+            soon = f"/(?s:.{{0,{min(least, _MOST_COUNTED)}}})/ {literal(closer.strip())} {ANY_TEXT}"
+            text = self._define("TEXT", " & ".join([*parts, f"~({soon})"] if least else parts))
+            self._rules.append(
+                f"{(name := f'text_{len(self._rules)}')}[lazy]: {text} {literal(closer)}"
+            )
+            return name
         terminal, rest = self._markers.ending_with(closer, " & ".join(parts), *banned)
         return f"{self._define('TEXT', terminal)} {rest}"
 
@@ -99,7 +109,7 @@ class _TagWriter(_Writer):
     ) -> None:
         super().__init__(schema, markers)
         self._lead, self._inner, self._closer = re.split(r"\$key|\$value", syntax.pattern)
-        self._tail = tail
+        self._other_ends = [tail, *[f"\n{self._lead}"] * self._closer.startswith("\n")]
 
     def _punctuation(self, node: Schema) -> tuple[str, str, str]:
         return ("", "", "") if _ALL in node else super()._punctuation(node)
@@ -149,7 +159,7 @@ class _TagWriter(_Writer):
         if name != "string":
             value = self._as_json(node | {"type": name})
             return value and f"{self._opening(False)} {value} {self._markers.spelt(self._closer)}"
-        text = self._bare_text(node, self._closer, self._tail, unlike=node[_ONE])
+        text = self._bare_text(node, self._closer, *self._other_ends, unlike=node[_ONE])
         return f"{self._opening(True)} {text}"
 
     def _listed(self, values: list[Any], rest: Schema) -> str | None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from kvrelay_gateway.api.http.writer import Json
+from kvrelay_gateway.inputs.request import Content
 from kvrelay_gateway.inputs.validation import RequestModel, by_type
 
 Describe = Callable[[str], str]
@@ -25,9 +26,29 @@ class _PlainSource(RequestModel):
     media_type: str = "text/plain"
 
 
+class _BlocksSource(RequestModel):
+    type: Literal["content"]
+    content: Content
+
+    @property
+    def data(self) -> str:
+        return self.content
+
+
+class _SearchResult(RequestModel):
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: Content
+
+    @property
+    def text(self) -> str:
+        return "\n".join((self.title, self.source, self.content))
+
+
 class _Document(RequestModel):
     type: Literal["document"]
-    source: _PlainSource
+    source: Annotated[_PlainSource | _BlocksSource, by_type(_PlainSource | _BlocksSource)]
     title: str = ""
     context: str = ""
 
@@ -47,7 +68,7 @@ def _as_blocks(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-_Textual = _Text | _Document | _ToolReference
+_Textual = _Text | _Document | _SearchResult | _ToolReference
 Texts = Annotated[
     list[Annotated[_Textual, by_type(_Textual)]],
     Field(fail_fast=True),
@@ -115,9 +136,9 @@ class Turn(RequestModel):
         return "assistant" if block.type == "tool_use" else self.role
 
 
-def joined(blocks: Sequence[_Textual], describe: Describe) -> str:
+def joined(blocks: Sequence[_Textual], describe: Describe, between: str = "\n") -> str:
     texts = [describe(b.tool_name) if b.type == "tool_reference" else b.text for b in blocks]
-    return "\n".join(texts)
+    return between.join(texts)
 
 
 def _message(role: str, blocks: Sequence[_Block], describe: Describe) -> Json:
@@ -130,5 +151,7 @@ def _message(role: str, blocks: Sequence[_Block], describe: Describe) -> Json:
             thoughts.append(block.thinking)
         elif block.type != "redacted_thinking" and block.type != "tool_result":
             texts.append(block)
-    text, reasoning = joined(texts, describe), "\n".join(thoughts)
+    # An assistant's blocks are parts of one text, which citations have cut up.
+    text = joined(texts, describe, between="" if role == "assistant" else "\n")
+    reasoning = "\n".join(thoughts)
     return {"role": role, "content": text, "reasoning": reasoning, "tool_calls": calls}

@@ -57,9 +57,10 @@ class _Tool(FunctionName):
 class _Tools:
     """A deferred tool is described where a search finds it, so the prompt's start stays cached."""
 
-    def __init__(self, tools: Sequence[_Tool], client_searches: bool) -> None:
+    def __init__(self, tools: Sequence[_Tool], chosen: str | None, client_searches: bool) -> None:
         self._tools = tools
-        self._deferred = {t.name: t for t in tools if t.defer_loading and client_searches}
+        deferred = (tool for tool in tools if tool.defer_loading and tool.name != chosen)
+        self._deferred = {tool.name: tool for tool in deferred if client_searches}
         self._found: set[str] = set()
 
     def describe(self, name: str) -> str:
@@ -159,7 +160,7 @@ def read_messages(fields: Json) -> tuple[Request, MessageContext]:
     thinks = own.thinking.type != "disabled"
     # Anthropic's own search for tools is left out, and then nothing would find a deferred one.
     hosted_search = any(str(type_of(tool)).startswith("tool_search") for tool in given)
-    chat = _chat(own, _Tools(own.tools, client_searches=not hosted_search), thinks)
+    chat = _chat(own, _Tools(own.tools, own.tool_choice.name, not hosted_search), thinks)
     request = Request(envelope.model, [chat], options, names=_NAMES, lowers_max_tokens=True)
     return request, MessageContext(**dict(envelope), shows_thinking=thinks)
 

@@ -19,6 +19,11 @@ class ClientTool(NamedTuple):
     constants: Json | None = None
     """What that field must have besides."""
 
+    def takes(self, arguments: Json) -> bool:
+        """Whether the required arguments are there, each as a text or a list as it should be."""
+        kinds = {name: list if "items" in each else str for name, each in self.required.items()}
+        return all(isinstance(arguments.get(name), kind) for name, kind in kinds.items())
+
     def function(self, name: str) -> Json:
         listed = {"properties": self.required | self.optional, "required": list(self.required)}
         parameters = {"type": "object", **listed}

@@ -20,6 +20,7 @@ HOW_TO_DO_WITHOUT = (
     "Have the client send the whole history as input: set store to false (AI SDK, LangChain), or "
     "pass result.to_input_list() or a session instead of an id (Agents SDK)"
 )
+_UNTYPED_REFERENCE = re.compile(rb'"id": ?"[^"]*"\s*(\}|,\s*"type": ?null)')
 
 
 class _Stored(NamedTuple):
@@ -46,7 +47,13 @@ def item_id(prefix: str, request_id: str, index: int) -> str:
 def may_refer(body: bytearray) -> bool:
     """Tells without parsing. A letter that is spelt as an escape could be part of either name."""
     named = b'"previous_response_id"' in body or b'"item_reference"' in body
-    return named or bool(re.search(rb"\\u00[5-7]", body))
+    return named or bool(re.search(rb"\\u00[5-7]", body) or _UNTYPED_REFERENCE.search(body))
+
+
+def _is_reference(item: object) -> bool:
+    """Its type may be left out."""
+    given = [name for name, value in item.items() if value] if isinstance(item, dict) else []
+    return given == ["id"] or type_of(item) == "item_reference"
 
 
 class ResponseStore:
@@ -70,7 +77,7 @@ class ResponseStore:
         if not isinstance(given, list):
             return orjson.dumps(fields)
         for index, item in enumerate(given):
-            refers = type_of(item) == "item_reference"
+            refers = _is_reference(item)
             items.append(self._item(item.get("id"), index) if refers else orjson.dumps(item))
             size, counted = size + len(items[-1]), "has a size in bytes of at least"
             at_most("input", size, MAX_REQUEST_BYTES, "with what it refers to", of=counted)

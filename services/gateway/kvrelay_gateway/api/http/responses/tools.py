@@ -110,7 +110,7 @@ class Callee(NamedTuple):
             text = given.get(CUSTOM_ARGUMENT)
             text = text if isinstance(text, str) else arguments
             return {"type": "custom_tool_call", **self.names, "input": text}
-        if (tool := CLIENT_TOOLS.get(self.type)) and given.keys() >= tool.required.keys():
+        if (tool := CLIENT_TOOLS.get(self.type)) and tool.takes(given):
             return {
                 "type": f"{self.type}_call",
                 tool.arguments_field: given | (tool.constants or {}),

@@ -118,8 +118,10 @@ def test_a_garbled_reply_is_parsed_alike_however_it_is_split(name, data, cut, mu
 def test_a_required_call_that_is_cut_anywhere_leaks_nothing_and_never_looks_whole(name):
     arguments = {"code": "a b", "-n": 12, "list": ["x"]}
     text = reply(name, [("edit", arguments)] * (2 - TOOL_FORMATS[name].one_call), "hm")
+    form = form_of(name, must_call=True)
     for at in range(len(text)):
-        reasoning, content, parsed, _ = parse(form_of(name, must_call=True), text[:at], cut=True)
+        whole = reasoning, content, parsed, _ = parse(form, text[:at], cut=True)
+        assert parse(form, text[:at], "", cut=True) == whole
         assert (content, "hm".startswith(reasoning.strip())) == ("", True), text[:at]
         for _, written in parsed:
             assert json.dumps(arguments).startswith(written), text[:at]
@@ -295,7 +297,7 @@ def test_transformers_reads_what_we_spell(tiny_model, name, family):
 STRICT = {
     "type": "object",
     "properties": {
-        "path": {"type": "string", "pattern": "^/[a-z]{1,3}$"},
+        "path": {"type": "string", "allOf": [{"pattern": "^/[a-z]{1,3}$"}, {"pattern": "a"}]},
         "note": {"type": "string", "minLength": 1, "maxLength": 3},
         "day": {"type": "string", "format": "date"},
         "mode": {"enum": ["a", "1", 2, None]},
@@ -317,7 +319,14 @@ STRICT = {
 }
 FITS = {"path": "/ab", "note": " \n", "day": "2028-02-29", "mode": "1", "size": 7, "on": True}
 FITS |= {"rows": [{"k": "é", "c": [1, "x"]}]}
-MISFITS = [{"path": "ab"}, {"note": "long"}, {"day": "2027-02-30"}, {"mode": 3}, {"other": 1}]
+MISFITS = [
+    {"path": "ab"},
+    {"path": "/b"},
+    {"note": "long"},
+    {"day": "2027-02-30"},
+    {"mode": 3},
+    {"other": 1},
+]
 MISFITS += [{"rows": [{}]}, {"rows": [{"k": 1}]}, {"size": 100}]
 
 
@@ -460,11 +469,16 @@ def test_the_regex_of_a_string_format_takes_only_valid_strings(kind, data):
     assert len(text) > 253 or FORMATS.conforms(text, kind)
 
 
-def test_a_strict_tool_that_a_format_cannot_hold_is_refused_by_name(enforcers):
-    parameters = {"properties": {"p": {"type": "string", "format": "ipv6"}}}
+@pytest.mark.parametrize(
+    ("schema", "what"),
+    [
+        ({"format": "ipv6"}, "a string of the format 'ipv6'"),
+        ({"allOf": [{"multipleOf": 2}, {"multipleOf": 3}]}, "subschemas .* own multipleOf"),
+    ],
+)
+def test_what_a_format_cannot_hold_is_refused_only_in_a_strict_tool(enforcers, schema, what):
+    parameters = {"properties": {"p": schema}}
     tool = Function(name="edit", parameters=parameters)
     enforcers[0].matcher(form_of("mimo", [tool], must_call=True))
-    with pytest.raises(
-        ApiError, match=r"function 'edit'.*cannot hold a string of the format 'ipv6'"
-    ):
+    with pytest.raises(ApiError, match=f"function 'edit'.*cannot hold {what}"):
         enforcers[0].matcher(form_of("mimo", [tool.model_copy(update={"strict": True})]))

@@ -13,7 +13,6 @@ from llguidance import regex_to_lark
 from kvrelay_gateway.text import numbers
 from kvrelay_gateway.text.lark import (
     MAX_GRAMMAR_BYTES,
-    FormatError,
     check_size,
     complaint_about,
     derivable,
@@ -26,13 +25,15 @@ from kvrelay_gateway.text.schema_tree import (
     nodes_in,
     target_of,
     targets_in,
+    transformed,
     types_of,
 )
 
 _MOST_BYTES_READ = 16 * MAX_GRAMMAR_BYTES  # Combining subschemas can multiply them.
 NOTHING = r"/[^\s\S]/"
 _OTHER_NAME = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"/'
-_STRING_KEYWORDS = ("type", "minLength", "maxLength", "pattern", "format")
+MORE_PATTERNS = "x-more-patterns"  # Those beyond the first, where subschemas have been merged.
+_STRING_KEYWORDS = ("type", "minLength", "maxLength", "pattern", MORE_PATTERNS, "format")
 _OBJECT_KEYWORDS = ("properties", "additionalProperties")
 _ARRAY_KEYWORDS = ("prefixItems", "items", "additionalItems")
 _NOT_WRITTEN = ("patternProperties", "minProperties", "maxProperties")
@@ -43,8 +44,13 @@ def json_rule(schema: Schema) -> str:
         return numbers.as_json_rule(schema)
     try:
         return JsonRuleWriter(schema).write()
-    except RecursionError:
-        raise _cannot_keep("references that nest so deeply") from None
+    except UnwritableError as where:
+        reason = f"a number beyond 2^53, or of over 15 digits, cannot be exact in {where}"
+        raise unenforceable(reason) from None
+
+
+class UnwritableError(Exception):
+    """Its message names the part of a schema that only llguidance's own `%json` can enforce."""
 
 
 class JsonRuleWriter:
@@ -68,7 +74,11 @@ class JsonRuleWriter:
         self._exact_definitions = derivable(productions)
 
     def write(self) -> str:
-        if not (start := self._value(self._root)):
+        try:
+            start = self._value(self._root)
+        except RecursionError:
+            raise UnwritableError("references that nest so deeply") from None
+        if not start:
             raise unenforceable("no value fits the schema")
         # With the same blanks as the `%json` rules, llguidance reads all of them with one lexer.
         flexible = r"[\x20\x0A\x0D\x09]+" if self._options["whitespace_flexible"] else ""
@@ -101,6 +111,7 @@ class JsonRuleWriter:
             if (name := pending.pop()) not in used:
                 used[name] = self._definitions[name]
                 pending += targets_in(used[name])
+        node = transformed(node, _with_patterns_in_subschemas)
         rule = numbers.as_json_rule(node | self._settings | {"$defs": used})
         return None if "Unsatisfiable" in complaint_about(rule) else rule
 
@@ -149,7 +160,7 @@ class JsonRuleWriter:
 
     def _object(self, node: Schema) -> str | None:
         if not self._options.get("lenient") and (beside := _only(node, *_NOT_WRITTEN)):
-            raise self._cannot_write(f"an object with {min(beside)}")
+            raise UnwritableError(f"an object with {min(beside)}")
         required = dict.fromkeys(node.get("required", ()))
         names = list(node.get("properties", {}) | required)
         # `first` is what may follow the opening brace, and `later` what may follow a member.
@@ -213,11 +224,8 @@ class JsonRuleWriter:
     def _read(self, node: Schema) -> str:
         self._bytes_read += len(text := json.dumps(node))
         if self._bytes_read > _MOST_BYTES_READ:
-            raise _cannot_keep("so many combinations of subschemas")
+            raise UnwritableError("so many combinations of subschemas")
         return text
-
-    def _cannot_write(self, what: str) -> FormatError:
-        return _cannot_keep(what)
 
 
 def _merged(one: Any, other: Any) -> Any:
@@ -229,16 +237,19 @@ def _merged(one: Any, other: Any) -> Any:
     merged = one | other
     for keyword in one.keys() & other.keys():
         mine, theirs = one[keyword], other[keyword]
-        if keyword in ("required", "allOf"):
+        if keyword in ("required", "allOf", MORE_PATTERNS):
             merged[keyword] = mine + theirs
         elif keyword == "type":
             merged[keyword] = _common_types(types_of(one), types_of(other))
         elif keyword.lower().endswith(("minimum", "maximum")) or keyword[:3] in ("min", "max"):
             merged[keyword] = (max if "min" in keyword.lower() else min)(mine, theirs)
         elif (
-            keyword not in ("const", "enum", *_OBJECT_KEYWORDS, *_ARRAY_KEYWORDS) and mine != theirs
+            keyword not in ("const", "enum", "pattern", *_OBJECT_KEYWORDS, *_ARRAY_KEYWORDS)
+            and mine != theirs
         ):
-            raise _cannot_keep(f"subschemas that each have their own {keyword}")
+            raise UnwritableError(f"subschemas that each have their own {keyword}")
+    if one.get("pattern", merged.get("pattern")) != merged.get("pattern"):
+        merged[MORE_PATTERNS] = [*merged.get(MORE_PATTERNS, ()), one["pattern"]]
     if _only(one, "const", "enum") and _only(other, "const", "enum"):
         allowed = set(map(json.dumps, _values_of(other)))
         values = [value for value in _values_of(one) if json.dumps(value) in allowed]
@@ -257,6 +268,11 @@ def _merged(one: Any, other: Any) -> Any:
         merged = _but(merged, *_ARRAY_KEYWORDS)
         merged |= {"items": first, "additionalItems": _merged(my_rest, their_rest)}
     return merged
+
+
+def _with_patterns_in_subschemas(node: Schema) -> Schema:
+    more = [{"pattern": pattern} for pattern in node.get(MORE_PATTERNS, ())]
+    return _but(node, MORE_PATTERNS) | {"allOf": [*node.get("allOf", ()), *more]} if more else node
 
 
 def _common_types(mine: list[str], theirs: list[str]) -> list[str]:
@@ -294,7 +310,3 @@ def _but(node: Schema, *keywords: str) -> Schema:
 
 def _either(bodies: list[str | None]) -> str | None:
     return " | ".join(filter(None, bodies)) or None
-
-
-def _cannot_keep(where: str) -> FormatError:
-    return unenforceable(f"a number beyond 2^53, or of over 15 digits, cannot be exact in {where}")

@@ -7,7 +7,9 @@ where the text was split, and its time is linear.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvrelay_gateway.text.calls.reader import CallPiece, ObjectReader, PatternReader
+from kvrelay_gateway.text.calls.object_reader import ObjectReader
+from kvrelay_gateway.text.calls.pattern_reader import PatternReader
+from kvrelay_gateway.text.calls.reader import CallPiece
 from kvrelay_gateway.text.reply_form import AFTER_THINKING, ReplyForm, Thinking
 from kvrelay_gateway.text.scanner import Add, Reading, Scanner
 

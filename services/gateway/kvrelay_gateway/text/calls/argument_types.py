@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from kvrelay_gateway.text.calls.formats import PYTHON_CONSTANTS
+from kvrelay_gateway.text.calls.json_values import json_value
 from kvrelay_gateway.text.schema_tree import Schema, types_of
 
 ANY_TYPE = frozenset([*types_of({}), "integer"])
@@ -66,14 +67,6 @@ class ArgumentType(NamedTuple):
 
 
 STRING, NOT_STRING = ArgumentType(frozenset(["string"])), ArgumentType(ANY_TYPE - {"string"})
-
-
-def json_value(text: str) -> object:
-    """What the JSON stands for, or NotImplemented if it is broken."""
-    try:
-        return orjson.loads(text)
-    except ValueError:
-        return NotImplemented
 
 
 def _from_python(text: str) -> str:

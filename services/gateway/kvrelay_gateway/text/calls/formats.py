@@ -1,7 +1,8 @@
 """The formats in which models write tool calls.
 
-A format is only a description. From it, `spell` writes calls, reader.py parses them, and rules.py
-makes the grammar that enforces them. In its patterns, $name and the like stand for what varies.
+A format is only a description. From it, `spell` writes calls, the readers parse them, and
+rules.py makes the grammar that enforces them. In its patterns, $name and the like stand for
+what varies.
 """
 
 import json

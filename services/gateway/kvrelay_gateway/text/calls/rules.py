@@ -18,8 +18,8 @@ from kvrelay_gateway.text.calls.formats import (
     ToolFormat,
 )
 from kvrelay_gateway.text.calls.string_formats import STRING_FORMATS
-from kvrelay_gateway.text.json_rules import NOTHING, JsonRuleWriter
-from kvrelay_gateway.text.lark import FormatError, complaint_about, literal, unenforceable
+from kvrelay_gateway.text.json_rules import MORE_PATTERNS, NOTHING, JsonRuleWriter, UnwritableError
+from kvrelay_gateway.text.lark import complaint_about, literal, unenforceable
 from kvrelay_gateway.text.marker_rules import ANY_TEXT, MarkerRules
 from kvrelay_gateway.text.schema_tree import Schema, target_of, types_of
 
@@ -31,15 +31,19 @@ _CONSTANTS = {"boolean": ("true", "false"), "null": ("null",)}
 
 
 def arguments_rule(schema: Schema, tool_format: ToolFormat, markers: MarkerRules) -> str:
-    """`schema` has been prepared by `enforceable`."""
+    """`schema` has been prepared by `enforceable`. If lenient and unwritable, it allows all."""
     syntax, marked = tool_format.arguments, schema | {_ALL: True}
     try:
         if isinstance(syntax, TaggedArguments):
             return _TagWriter(marked, markers, syntax, tool_format.tail).write()
         assert isinstance(syntax, LiteralArguments)
         return (_QuotedWriter if syntax.quote else _PythonWriter)(marked, markers, syntax).write()
-    except RecursionError:
-        raise unenforceable("its references nest too deeply") from None
+    except UnwritableError as what:
+        if not schema["x-guidance"].get("lenient"):
+            raise unenforceable(f"this model's format for calls cannot hold {what}") from None
+    return arguments_rule(
+        {"type": "object", "x-guidance": schema["x-guidance"]}, tool_format, markers
+    )
 
 
 class _Writer(JsonRuleWriter):
@@ -49,9 +53,6 @@ class _Writer(JsonRuleWriter):
 
     def _needs_writing(self, node: Schema) -> bool:
         return _ALL in node or _ONE in node or super()._needs_writing(node)
-
-    def _cannot_write(self, what: str) -> FormatError:
-        return unenforceable(f"this model's format for calls cannot hold {what}")
 
     def _as_json(self, node: Schema) -> str | None:
         """With Python's spellings of the constants, which is how many templates write them."""
@@ -74,12 +75,12 @@ class _Writer(JsonRuleWriter):
         parts = [f"/(?s:.{{{least},{most}}})/" if least or most != "" else ANY_TEXT]
         if "enum" in node:
             parts.append(f"({' | '.join(map(literal, node['enum']))})")
-        if "pattern" in node:
-            parts += self._searching(node["pattern"])
+        for pattern in [node["pattern"], *node.get(MORE_PATTERNS, ())] if "pattern" in node else ():
+            parts += self._searching(pattern)
         if regex := STRING_FORMATS.get(node.get("format", "")):
             parts.append(f"/{regex}/")
         elif "format" in node and not self._options.get("lenient"):
-            raise self._cannot_write(f"a string of the format {node['format']!r}")
+            raise UnwritableError(f"a string of the format {node['format']!r}")
         parts += [f"~({unlike})"] if unlike else []
         if most != "" and most > _MOST_COUNTED and self._markers.is_plain(closer):
             # Counting so far while watching for the closer is too much for llguidance's lexer. A
@@ -100,7 +101,7 @@ class _Writer(JsonRuleWriter):
             return [terminal]
         if self._options.get("lenient"):
             return []
-        raise self._cannot_write("a pattern with an anchor in its middle")
+        raise UnwritableError("a pattern with an anchor in its middle")
 
 
 class _TagWriter(_Writer):

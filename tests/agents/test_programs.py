@@ -166,11 +166,17 @@ def claude_does_the_task(claude, call):
     )
 
 
-def test_claude_code_with_calls_in_xml(agent):
+def test_claude_code_with_calls_in_xml_and_a_search_for_a_tool(agent):
     (claude := agent("claude", checkpoint.XML)).configure("Claude Code")
-    turns = claude_does_the_task(claude, xml_call)
+
+    def call(name, **arguments):
+        searches = arguments["file_path"].endswith("todo.txt")
+        search = xml_call("ToolSearch", query="select:WebFetch", max_results=1) + "\n"
+        return search * searches + xml_call(name, **arguments)
+
+    turns = claude_does_the_task(claude, call)
     assert not any("x-anthropic-billing-header" in each.text for each in turns)
-    assert "ToolSearch" not in turns[0].text.partition("</s>")[0]
+    assert ['"name": "WebFetch"' in each.text for each in turns] == [False] + [True] * 4
 
 
 def test_claude_code_that_is_told_only_the_address_and_key(agent):

@@ -67,8 +67,7 @@ class InputProcessor:
         _check_options(request, limits)
         unset = self._defaults.keys() - request.options.model_fields_set
         options = request.options.model_copy(update={name: self._defaults[name] for name in unset})
-        salt = tenant + (options.cache_salt or "")  # Every tenant id has the same length.
-        with caching_for(salt):
+        with caching_for(salt := _salt_of(request, tenant)):
             prompts, sampling = self.prompts.encode(request, limits)
         _check_prompts(options, prompts, sampling)
         max_tokens = [self._max_tokens(request, len(p.ids), sampling, limits) for p in prompts]
@@ -85,6 +84,10 @@ class InputProcessor:
         if key := options.prompt_cache_key:
             shared.routing_key = digest(salt.encode(), key.encode())
         return ProcessedRequest(options, prompts, max_tokens, shared)
+
+    def count_tokens(self, request: Request, limits: Limits, tenant: str) -> int:
+        with caching_for(_salt_of(request, tenant)):
+            return len(self.prompts.tokenize(request, limits))
 
     def _sampling(self, options: Options, limits: Limits) -> pb.Sampling:
         eos = () if options.ignore_eos else self.tokenizer.eos_ids
@@ -129,6 +132,10 @@ class InputProcessor:
         if options.max_tokens is None and length + least <= limits.short_context:
             left = limits.short_context - length
         return max(min(options.max_tokens or self._default_max_tokens, left, pool_room), least)
+
+
+def _salt_of(request: Request, tenant: str) -> str:
+    return tenant + (request.options.cache_salt or "")  # Every tenant id has the same length.
 
 
 def _start_with_prompt(ids: Sequence[int]) -> pb.Start:

@@ -33,6 +33,9 @@ from kvrelay_gateway.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _BILLING_HEADER = "x-anthropic-billing-header:"
+_READS_THINKING = re.compile(
+    r"\bthinking is (un)?defined"
+)  # As DeepSeek's and Kimi's templates do.
 
 
 class ChatTemplate:
@@ -160,9 +163,7 @@ class ChatTemplate:
                 variables.setdefault("reasoning_effort", effort)
             elif "enable_thinking" in self._source:
                 variables.setdefault("enable_thinking", effort != "none")
-            elif re.search(
-                r"\bthinking is (un)?defined", self._source
-            ):  # As DeepSeek's and Kimi's.
+            elif _READS_THINKING.search(self._source):
                 variables.setdefault("thinking", effort != "none")
         continues = chat.continue_final_message
         if continues and chat.add_generation_prompt:

@@ -117,19 +117,19 @@ class JsonRuleWriter:
 
     def _body(self, node: Schema) -> str | None:
         if "$ref" in node:
-            return self._value(_merged(_but(node, "$ref"), self._definitions[target_of(node)]))
+            return self._value(_merged(but(node, "$ref"), self._definitions[target_of(node)]))
         if "allOf" in node:
-            merged = _but(node, "allOf")
+            merged = but(node, "allOf")
             for inner in node["allOf"]:
                 merged = _merged(merged, inner)
             return self._value(merged)
         for keyword in ("anyOf", "oneOf"):  # A oneOf comes here only if it may be read as anyOf.
             if keyword in node:
-                rest = _but(node, keyword)
-                return _either([self._value(_merged(rest, inner)) for inner in node[keyword]])
+                rest = but(node, keyword)
+                return either([self._value(_merged(rest, inner)) for inner in node[keyword]])
         if "const" in node or "enum" in node:
-            return self._listed(_values_of(node), _but(node, "const", "enum"))
-        return _either([self._of_type(name, node) for name in types_of(node)])
+            return self._listed(_values_of(node), but(node, "const", "enum"))
+        return either([self._of_type(name, node) for name in types_of(node)])
 
     def _listed(self, values: list[Any], rest: Schema) -> str | None:
         bodies, spellings, others = list[str | None](), list[str | None](), []
@@ -142,10 +142,10 @@ class JsonRuleWriter:
             else:
                 others.append(value)
         if any(spellings):  # As one terminal, they take one place in the parser.
-            bodies.append(self._define("NUMBER", str(_either(spellings))))
+            bodies.append(self._define("NUMBER", str(either(spellings))))
         if others:
             bodies.append(self._value(_only(rest, *_STRING_KEYWORDS) | {"enum": others}))
-        return _either(bodies)
+        return either(bodies)
 
     def _of_type(self, name: str, node: Schema) -> str | None:
         if name == "object":
@@ -253,7 +253,7 @@ def _merged(one: Any, other: Any) -> Any:
     if _only(one, "const", "enum") and _only(other, "const", "enum"):
         allowed = set(map(json.dumps, _values_of(other)))
         values = [value for value in _values_of(one) if json.dumps(value) in allowed]
-        merged = _but(merged, "const") | {"enum": values}
+        merged = but(merged, "const") | {"enum": values}
     if _only(one, *_OBJECT_KEYWORDS) and _only(other, *_OBJECT_KEYWORDS):
         names = one.get("properties", {}) | other.get("properties", {})
         merged["properties"] = {n: _merged(_property(one, n), _property(other, n)) for n in names}
@@ -265,14 +265,14 @@ def _merged(one: Any, other: Any) -> Any:
             theirs + [their_rest] * len(mine),
         )
         first = [_merged(*pair) for pair in zip(mine, theirs, strict=False)]
-        merged = _but(merged, *_ARRAY_KEYWORDS)
+        merged = but(merged, *_ARRAY_KEYWORDS)
         merged |= {"items": first, "additionalItems": _merged(my_rest, their_rest)}
     return merged
 
 
 def _with_patterns_in_subschemas(node: Schema) -> Schema:
     more = [{"pattern": pattern} for pattern in node.get(MORE_PATTERNS, ())]
-    return _but(node, MORE_PATTERNS) | {"allOf": [*node.get("allOf", ()), *more]} if more else node
+    return but(node, MORE_PATTERNS) | {"allOf": [*node.get("allOf", ()), *more]} if more else node
 
 
 def _common_types(mine: list[str], theirs: list[str]) -> list[str]:
@@ -304,9 +304,9 @@ def _only(node: Schema, *keywords: str) -> Schema:
     return {keyword: value for keyword, value in node.items() if keyword in keywords}
 
 
-def _but(node: Schema, *keywords: str) -> Schema:
+def but(node: Schema, *keywords: str) -> Schema:
     return {keyword: value for keyword, value in node.items() if keyword not in keywords}
 
 
-def _either(bodies: list[str | None]) -> str | None:
+def either(bodies: list[str | None]) -> str | None:
     return " | ".join(filter(None, bodies)) or None

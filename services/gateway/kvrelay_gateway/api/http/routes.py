@@ -26,7 +26,6 @@ from kvrelay_gateway.api.input_pool import Body
 from kvrelay_gateway.cluster.status import status_of
 from kvrelay_gateway.inputs.request import Request
 from kvrelay_gateway.inputs.validation import validate
-from kvrelay_gateway.text.pieces import caching_for
 
 T = TypeVar("T")
 E = TypeVar("E", bound=bodies.ResponseOptions)
@@ -82,8 +81,7 @@ class Routes:
         def count(fields: Json) -> Json:
             asked, _ = read_messages(fields)
             self._frontend.check_model(asked.model)
-            with caching_for(request[TENANT] + (asked.options.cache_salt or "")):
-                return {"input_tokens": len(processor.prompts.tokenize(asked, limits()))}
+            return {"input_tokens": processor.count_tokens(asked, limits(), request[TENANT])}
 
         return await self._answer(request, count)
 

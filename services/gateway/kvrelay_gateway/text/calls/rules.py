@@ -18,13 +18,20 @@ from kvrelay_gateway.text.calls.formats import (
     ToolFormat,
 )
 from kvrelay_gateway.text.calls.string_formats import STRING_FORMATS
-from kvrelay_gateway.text.json_rules import MORE_PATTERNS, NOTHING, JsonRuleWriter, UnwritableError
+from kvrelay_gateway.text.json_rules import (
+    MORE_PATTERNS,
+    NOTHING,
+    JsonRuleWriter,
+    UnwritableError,
+    but,
+    either,
+)
 from kvrelay_gateway.text.lark import complaint_about, literal, unenforceable
 from kvrelay_gateway.text.marker_rules import ANY_TEXT, MarkerRules
 from kvrelay_gateway.text.schema_tree import Schema, target_of, types_of
 
 _ALL, _ONE = "x-all-arguments", "x-one-argument"
-_MOST_COUNTED = 64
+_MOST_COUNTED = 64  # The longest maxLength that is counted while watching for a closing tag.
 _BARE_NAME = r"/[A-Za-z0-9_$@.-]+/"
 _PYTHON_SPELLINGS = {json: python for python, json in PYTHON_CONSTANTS.items()}
 _CONSTANTS = {"boolean": ("true", "false"), "null": ("null",)}
@@ -56,7 +63,7 @@ class _Writer(JsonRuleWriter):
 
     def _as_json(self, node: Schema) -> str | None:
         """With Python's spellings of the constants, which is how many templates write them."""
-        plain = {keyword: value for keyword, value in node.items() if keyword != _ONE}
+        plain = but(node, _ONE)
         if not (rule := self._value(plain)):
             return None
         names = (
@@ -170,7 +177,7 @@ class _TagWriter(_Writer):
             self._of_type(name, rest | {_ONE: "", "enum": own})
             for name, own in _by_type(values, rest).items()
         ]
-        return " | ".join(filter(None, bodies)) or None
+        return either(bodies)
 
     def _opening(self, is_string: bool) -> str:
         return self._markers.spelt(self._inner.replace("$is_string", str(is_string).lower()))
@@ -253,7 +260,7 @@ class _QuotedWriter(_PythonWriter):
             else JsonRuleWriter._listed(self, own, rest | {"type": name})
             for name, own in _by_type(values, rest).items()
         ]
-        return " | ".join(filter(None, bodies)) or None
+        return either(bodies)
 
 
 def _by_type(values: list[Any], node: Schema) -> dict[str, list[Any]]:

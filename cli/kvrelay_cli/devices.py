@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvrelay.runtime.errors import StartupError
-from kvrelay.worker.settings import WorkerSettings
+from kvrelay.worker.settings import ServingSettings, WorkerSettings
 from kvrelay_cli.services import usable_backend
 from kvrelay_kernels.backends import CUDA
 
@@ -18,13 +18,15 @@ class DeviceAssignment(NamedTuple):
     """How many workers its memory is divided among."""
 
 
-def assign_devices(workers: Sequence[WorkerSettings]) -> list[DeviceAssignment]:
+def assign_devices(workers: Sequence[ServingSettings]) -> list[DeviceAssignment]:
     """A worker on `cuda` with no number gets the GPUs that the fewest others have."""
-    for port, count in Counter(worker.dist_port for worker in workers).items():
+    for port, count in Counter(
+        w.dist_port for w in workers if isinstance(w, WorkerSettings)
+    ).items():
         if port and count > 1:
             raise StartupError(f"--dist-port is {port} for {count} workers, but each needs its own")
     spans = [
-        range(w.first_gpu, w.first_gpu + w.tensor_parallel) if usable_backend(w) == CUDA else _CPU
+        range(w.first_gpu, w.first_gpu + w.ranks) if usable_backend(w) == CUDA else _CPU
         for w in workers
     ]
     unplaced = [

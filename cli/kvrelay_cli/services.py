@@ -11,7 +11,7 @@ from typing import Any
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.flags import ServiceSettings
 from kvrelay.telemetry.logs import start_logging
-from kvrelay.worker.settings import WorkerSettings
+from kvrelay.worker.settings import ServingSettings, WorkerSettings
 from kvrelay_cli.options import SettingsCommand
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_kernels.backends import REFERENCE, choose_backend
@@ -28,6 +28,15 @@ def run_gateway(settings: GatewaySettings) -> None:
     _serve("gateway", None, settings, lambda: serve_gateway(settings))
 
 
+def run_encode(settings: ServingSettings) -> None:
+    """Run a worker that encodes images and video, and lends their embeddings."""
+    _begin_loading()
+    backend = _required_backend(settings)
+    from kvrelay_encode.server import serve_encode
+
+    _serve("encode", settings.worker_id, settings, lambda: serve_encode(settings, backend))
+
+
 def run_prefill(settings: WorkerSettings) -> None:
     """Run a worker that computes prompts and lends their KV."""
     _run_worker("prefill", settings)
@@ -38,7 +47,7 @@ def run_decode(settings: WorkerSettings) -> None:
     _run_worker("decode", settings)
 
 
-def usable_backend(settings: WorkerSettings) -> str:
+def usable_backend(settings: ServingSettings) -> str:
     try:
         return choose_backend(settings.device)
     except BackendUnavailableError as error:
@@ -51,11 +60,16 @@ def _begin_loading() -> None:
     gc.disable()  # Collections would take a fifth of the imports' time, and find little.
 
 
-def _run_worker(name: str, settings: WorkerSettings) -> None:
-    _begin_loading()
+def _required_backend(settings: ServingSettings) -> str:
     backend = usable_backend(settings)
     if backend == REFERENCE and settings.no_reference_kernels:
         raise StartupError(f"--no-reference-kernels refuses the reference backend: {REFERENCE_FIX}")
+    return backend
+
+
+def _run_worker(name: str, settings: WorkerSettings) -> None:
+    _begin_loading()
+    backend = _required_backend(settings)
     from kvrelay.engine.engine import Engine
     from kvrelay.worker.context import WorkerContext
     from kvrelay.worker.role import Role
@@ -105,6 +119,7 @@ def _serve(
 
 SERVICES = {
     "gateway": SettingsCommand("gateway", GatewaySettings, run_gateway),
+    "encode": SettingsCommand("encode", ServingSettings, run_encode),
     "prefill": SettingsCommand("prefill", WorkerSettings, run_prefill),
     "decode": SettingsCommand("decode", WorkerSettings, run_decode),
 }

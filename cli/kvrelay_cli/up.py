@@ -15,6 +15,7 @@ from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.flags import MAX_PORT
 from kvrelay.runtime.network import join_address, listen, listen_on_spare_port
 from kvrelay.worker import exposure
+from kvrelay.worker.settings import WorkerSettings
 from kvrelay_cli.devices import assign_devices
 from kvrelay_cli.http_client import call, trusting
 from kvrelay_cli.options import flag_name
@@ -44,7 +45,8 @@ def run_up(settings: UpSettings, given: Given) -> None:
         needs = {(w.settings.model, w.settings.revision, w.settings.reads_weights) for w in workers}
         for model, revision, weights in needs:
             _download(model, revision, weights, "--model")
-        for model, weights in {(w.settings.draft_model, w.settings.reads_weights) for w in workers}:
+        drafting = [w.settings for w in workers if isinstance(w.settings, WorkerSettings)]
+        for model, weights in {(each.draft_model, each.reads_weights) for each in drafting}:
             if model:
                 _download(model, None, weights, "--speculate")
 
@@ -87,7 +89,7 @@ def _download(model: str, revision: str | None, weights: bool, named_by: str) ->
 
 def _plan_gateway(settings: UpSettings, given: Given) -> Child:
     defaults = {
-        "min_workers": settings.prefill + settings.decode,
+        "min_workers": sum(settings.counts.values()),
         "no_request_log": bool(settings.ask),  # Logs would interleave with the answer.
     }
     withheld = {"api_key": None, "workers": None}  # These two reach the gateway in other ways.
@@ -102,10 +104,10 @@ def _plan_gateway(settings: UpSettings, given: Given) -> Child:
 
 
 def _plan_workers(settings: UpSettings, given: Given) -> list[Child]:
-    if settings.prefill_args and not settings.prefill:
-        raise StartupError("--prefill-args has no worker to apply to, since --prefill is 0")
-    names = [("prefill", index) for index in range(settings.prefill)]
-    names += [("decode", index) for index in range(settings.decode)]
+    for role, count in settings.counts.items():
+        if getattr(settings, f"{role}_args") and not count:
+            raise StartupError(f"--{role}-args has no worker to apply to, since --{role} is 0")
+    names = [(role, index) for role, count in settings.counts.items() for index in range(count)]
     own = [
         {**given, **_own_flags(settings, f"{role}-{index}", number)}
         for number, (role, index) in enumerate(names)
@@ -130,7 +132,7 @@ def _plan_workers(settings: UpSettings, given: Given) -> list[Child]:
 def _own_flags(settings: UpSettings, name: str, number: int) -> Given:
     """The flags that a worker does not share with the others, or with the gateway."""
     if settings.worker_id:
-        alone = settings.prefill + settings.decode == 1
+        alone = sum(settings.counts.values()) == 1
         name = settings.worker_id if alone else f"{settings.worker_id}-{name}"
     # Only the gateway listens on --host, since workers take no API key.
     own: dict[str, object] = {"worker_id": name, "host": "127.0.0.1"}

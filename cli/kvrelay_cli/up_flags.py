@@ -24,9 +24,13 @@ def _first_port(what: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class UpSettings:
+    encode: int = flag(
+        0, "Encode workers. With 0, whoever computes a prompt encodes its images.", low=0, high=64
+    )
     prefill: int = flag(1, "Prefill workers. With 0, decode computes prompts too.", low=0, high=64)
     decode: int = flag(1, "Decode workers.", low=1, high=64)
     gateway_args: str = flag("", "Flags for the gateway alone, as one quoted string.")
+    encode_args: str = flag("", "Flags for the encode workers alone.")
     prefill_args: str = flag("", "Flags for the prefill workers alone.")
     decode_args: str = flag("", "Flags for the decode workers alone.")
     ask: str | None = flag(None, "A question to stream an answer to, once ready.", kind=str)
@@ -62,6 +66,11 @@ class UpSettings:
         low=0,
         high=DAY_SECONDS,
     )
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many workers each role gets."""
+        return {"prefill": self.prefill, "decode": self.decode, "encode": self.encode}
 
 
 class UpCommand(SettingsCommand):

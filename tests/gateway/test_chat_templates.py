@@ -54,7 +54,7 @@ def load(tmp_path):
         chat_template = ChatTemplate(tokenizer, GatewaySettings(**flags))
 
         def encode(messages=HELLO, **fields):
-            ids, form = chat_template.encode(Chat(messages=messages, **fields))
+            ids, form, _ = chat_template.encode(Chat(messages=messages, **fields))
             return list(ids), tokenizer.decode(ids), form
 
         return encode

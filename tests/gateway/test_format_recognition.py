@@ -31,7 +31,7 @@ def encode(tmp_path):
         models.edit_json(tmp_path / "tokenizer_config.json", **config or {})
         tokenizer = Tokenizer(Checkpoint(tmp_path, {"model_type": "llama"}))
         chat = Chat(messages=messages, tools=[ADD])
-        ids, form = ChatTemplate(tokenizer, GatewaySettings(**flags)).encode(chat)
+        ids, form, _ = ChatTemplate(tokenizer, GatewaySettings(**flags)).encode(chat)
         return tokenizer.decode(ids), form, [id_ for id_ in ids if id_ > models.TURN]
 
     return encode

@@ -79,7 +79,7 @@ def test_a_template_that_never_ends_stops_the_start(load, program):
 
 def test_the_longest_chat_is_within_the_limits(load, tokenizer):
     messages = [{"role": "user", "content": "§"}] * MAX_MESSAGES
-    ids, _ = load(HABITS["takes anything"]).encode(Chat(messages=messages))
+    ids, *_ = load(HABITS["takes anything"]).encode(Chat(messages=messages))
     assert tokenizer.decode(ids).count("§") == MAX_MESSAGES
 
 

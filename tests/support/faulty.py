@@ -25,6 +25,7 @@ import uvloop  # noqa: F401
 
 import kvrelay.worker.server  # noqa: F401
 import kvrelay_decode.speculation.setup  # noqa: F401
+import kvrelay_encode.server  # noqa: F401
 import kvrelay_gateway.server  # noqa: F401
 from kvrelay.cache import leases
 from kvrelay.cache.leases import Leases
@@ -42,6 +43,7 @@ from kvrelay.runtime import clock, tasks
 from kvrelay.runtime.keepalive import LEASE_PERIODS, periods_in
 from kvrelay.runtime.protocol import OURS
 from kvrelay.scheduler.state import RequestState
+from kvrelay.vision.embedder import Embedder
 from kvrelay.worker.role import Role
 from kvrelay_cli.main import main
 from kvrelay_decode.speculation import speculator
@@ -125,11 +127,23 @@ def run_service(name, arguments, folder, env, namespace):
     _break_gateway(is_on, take)
     _break_steps(is_on, take, Path(folder, "hold"))
     _break_prompts(take)
+    _hold_tower(is_on)
     _break_grammars(is_on)
     _break_disk(is_on)
     _break_transfers(is_on, take)
     _resolve_from(Path(folder, "dns"))
     main(arguments)
+
+
+def _hold_tower(is_on):
+    real = Embedder.embed
+
+    async def embed(self, medium, file):
+        print("encoding a medium", flush=True)
+        await tasks.until(lambda: not is_on("tower_held"))
+        return await real(self, medium, file)
+
+    Embedder.embed = embed
 
 
 def _break_steps(is_on, take, hold):

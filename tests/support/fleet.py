@@ -79,9 +79,8 @@ class Fleet:
         port = port or free_ports(1)[0]
         self.addresses[name] = f"{host}:{port}"
         command = f"{name.rstrip('-0123456789')} --worker-id {name} --host {host} --port {port}"
-        self._add(
-            name, f"{command} --threads 1 --kv-tokens 4096 {PATIENT_WORKER} {flags}", **placement
-        )
+        pool = "--media-cache-gib 0" if name.startswith("encode") else "--kv-tokens 4096"
+        self._add(name, f"{command} --threads 1 {pool} {PATIENT_WORKER} {flags}", **placement)
 
     def add_gateway(self, name="gateway", flags="", wait=True, env=None, **access):
         """Returns its client, once every worker so far is ready."""
@@ -96,8 +95,19 @@ class Fleet:
         wait_until(client.is_ready if wait else self[name].switch("log").exists)
         return client
 
-    def start(self, prefill=1, decode=1, *, prefill_flags="", decode_flags="", gateway_flags=""):
+    def start(
+        self,
+        prefill=1,
+        decode=1,
+        *,
+        encode=0,
+        encode_flags="",
+        prefill_flags="",
+        decode_flags="",
+        gateway_flags="",
+    ):
         for role, count, flags in (
+            ("encode", encode, encode_flags),
             ("prefill", prefill, prefill_flags),
             ("decode", decode, decode_flags),
         ):

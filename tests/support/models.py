@@ -45,13 +45,13 @@ DELTA_NET = {"linear_num_key_heads": 2, "linear_key_head_dim": 12}
 DELTA_NET |= {"linear_num_value_heads": 6, "linear_value_head_dim": 40}
 
 
-def save_tokenizer(folder, words=(), template=TEMPLATE, numbers=0):
+def save_tokenizer(folder, words=(), template=TEMPLATE, numbers=0, special=()):
     vocabulary = {character: byte for byte, character in bytes_to_unicode().items()}
     vocabulary |= {str(token): token for token in range(256, 256 + numbers)}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>", "<|turn|>"])
+    tokenizer.add_special_tokens(["<s>", "</s>", "<|turn|>", *special])
     tokenizer.add_tokens(list(words))
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template
@@ -78,9 +78,12 @@ def tiny_config(kind, **overrides):
 
 
 def random_model(kind="llama", seed=0, **overrides):
-    """The weights are large enough that attention is sharp, so a wrong position shows."""
     torch.manual_seed(seed)
-    model = model_for(config := tiny_config(kind, **overrides))
+    return roughened(model_for(tiny_config(kind, **overrides)))
+
+
+def roughened(model):
+    """The weights are large enough that attention is sharp, so a wrong position shows."""
     for name, parameter in model.named_parameters():
         if name.endswith("bias") or "norm" in name or "ln_" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
@@ -100,7 +103,7 @@ def random_model(kind="llama", seed=0, **overrides):
         if name.endswith(("bias", "layer_scalar")) and "attn" not in name:
             buffer += 0.2 * torch.randn_like(buffer)
         if name.endswith("tid2eid"):
-            buffer += torch.rand(len(buffer), config.n_routed_experts).argsort()[
+            buffer += torch.rand(len(buffer), model.config.n_routed_experts).argsort()[
                 :, : buffer.shape[1]
             ]
     return model

@@ -1,17 +1,22 @@
 """Block hashes for the prefix cache. Two blocks have the same key only if their KV is identical.
 
 A key is the block's 1-based index, and a SHA-256 of a root and every token up to the block's end.
+Before the tokens of the block in which an image or a video starts, it also covers that medium.
 Keys name files on disk, so a change here needs a new version of that format.
 """
 
 import copy
 import hashlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 KEY_BYTES = 32
 _DEPTH_BYTES, _LANDMARK_END = 4, 12
 _TOKEN_BYTES = 4
+_NO_TOKEN = b"\xff" * _TOKEN_BYTES
+
+MediaKeys = Iterable[tuple[int, bytes]]
+"""The position at which each of a prompt's media starts, and its `medium_key`."""
 
 
 def digest(*parts: bytes) -> bytes:
@@ -25,6 +30,11 @@ def root_of(space: bytes, origin: str, salt: str, short_rope: bool = False) -> b
     `short_rope` marks a request that uses LongRoPE's short factors on a worker that has both sets.
     """
     return digest(space, origin.encode(), salt.encode(), *[b"short"] * short_rope)
+
+
+def medium_key(file_digest: bytes, encoder: str) -> bytes:
+    """Equal keys mean equal embeddings. `encoder` is the numerics id of the tower."""
+    return digest(file_digest, encoder.encode())
 
 
 def group_key(key: bytes, group: int) -> bytes:
@@ -55,7 +65,8 @@ def packed(tokens: Sequence[int]) -> memoryview:
 class Chain:
     """Computes the block keys of one sequence incrementally."""
 
-    def __init__(self, root: bytes, block_size: int) -> None:
+    def __init__(self, root: bytes, block_size: int, media: MediaKeys = ()) -> None:
+        self._media = _by_block(media, block_size)
         self.depth = 0
         """How many blocks are full."""
         self._hash = hashlib.sha256(root)
@@ -77,6 +88,8 @@ class Chain:
         self._rest.extend(tokens)
         rest, size, keys = self._rest, self._block_size, []
         for end in range(size, len(rest) + 1, size):
+            if self.depth in self._media:
+                self._hash.update(self._media[self.depth])
             self._hash.update(rest[end - size : end])
             self.depth += 1
             keys.append((self.depth.to_bytes(_DEPTH_BYTES) + self._hash.digest())[:KEY_BYTES])
@@ -90,13 +103,29 @@ def landmark_of(key: bytes) -> int | None:
     return None if depth % _spacing(depth) else int.from_bytes(key[_DEPTH_BYTES:_LANDMARK_END])
 
 
-def landmarks(root: bytes, block_size: int, prompt: memoryview) -> Iterator[tuple[int, int]]:
+def landmarks(
+    root: bytes, block_size: int, prompt: memoryview, media: MediaKeys = ()
+) -> Iterator[tuple[int, int]]:
     """Yields each landmark of a packed prompt as (the length of its prefix, its hash)."""
     running, size, hashed, depth = hashlib.sha256(root), block_size * _TOKEN_BYTES, 0, 1
+    pending = sorted(_by_block(media, block_size).items(), reverse=True)
     while (end := depth * size) <= len(prompt):
+        while pending and pending[-1][0] < depth:
+            block, keys = pending.pop()
+            running.update(prompt[hashed : (hashed := block * size)])
+            running.update(keys)
         running.update(prompt[hashed:end])
         yield depth * block_size, int.from_bytes(running.digest()[:8])
         hashed, depth = end, depth + _spacing(depth)
+
+
+def _by_block(media: MediaKeys, block_size: int) -> Mapping[int, bytes]:
+    """What is hashed before each block. No token's id looks like its start, so no text can."""
+    found: dict[int, bytes] = {}
+    for position, key in media:
+        block = position // block_size
+        found[block] = found.get(block, b"") + _NO_TOKEN + position.to_bytes(_TOKEN_BYTES) + key
+    return found
 
 
 def _spacing(depth: int) -> int:

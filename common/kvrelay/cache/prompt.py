@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
-from kvrelay.cache.keys import Chain, group_key, snapshot_keys
+from kvrelay.cache.keys import Chain, MediaKeys, group_key, snapshot_keys
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.specs import blocks_for
 from kvrelay.cache.table import BlockTable
@@ -25,12 +25,13 @@ class PromptBlocks:
         root: bytes,
         reusable: int,
         computes_from: int,
+        media: MediaKeys = (),
     ) -> None:
         """Only the first `reusable` tokens may get their KV without being computed."""
         self._cache, self._size = cache, cache.capacity.block_size
         self._computes_from = computes_from
         self.length, self.reusable = len(tokens), reusable
-        self.chain = Chain(root, self._size)
+        self.chain = Chain(root, self._size, media)
         self.keys = self.chain.extend(tokens) if root else []
         self.table = BlockTable(cache)
         if states := self.table.states:

@@ -21,6 +21,7 @@ from kvrelay.distributed.collectives import join_ranks, start_store
 from kvrelay.engine.memory_profile import MemoryProfile
 from kvrelay.engine.runner import Step
 from kvrelay.engine.settings import EngineSettings
+from kvrelay.layers.media import MEDIA_FIELDS
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay_kernels.batch import FIELDS
 from kvrelay_kernels.kv_cache import KvCache
@@ -89,12 +90,11 @@ class Followers:
 
 
 def receive_step(connection: Connection) -> Step:
-    heights = np.array([2, 2, FIELDS, FIELDS, 2])  # The row count of each array in `Step`.
-    message = np.frombuffer(connection.recv_bytes(), np.int32)
+    heights = np.array([2, 2, FIELDS, FIELDS, 2, MEDIA_FIELDS, 1])  # Of each array in `Step`.
+    message = np.frombuffer(bytearray(connection.recv_bytes()), np.int32)
     [drafts], widths, rest = np.split(message, [1, 1 + len(heights)])
     flat = np.split(rest, (heights * widths).cumsum()[:-1])
-    copies, updates, rows, outputs, cells = map(np.reshape, flat, zip(heights, widths, strict=True))
-    return Step(copies, updates, rows, outputs, cells, bool(drafts))
+    return Step._make([*map(np.reshape, flat, zip(heights, widths, strict=True)), bool(drafts)])
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -76,7 +77,8 @@ class Engine:
             settings.mixed_prefill,
             gap_seconds=settings.target_gap_ms / 1000,
             interleave=settings.decode_interleave_every,
-            most_per_prompt=settings.long_prefill_token_threshold,
+            # Steps may be larger than --chunk-tokens, for the sake of a tile that cannot be cut.
+            most_per_prompt=settings.long_prefill_token_threshold or settings.chunk_tokens,
         )
         self.context = SchedulerContext(CacheManager(capacity), options)
         self.speculator: Speculation | None = None
@@ -95,7 +97,8 @@ class Engine:
         with self._guard():
             self.thread.submit(self.runner.warm_up).result()
         self._changed = asyncio.Event()
-        self._drafting = False
+        self._working_aside = False
+        self._side_work = deque[tuple[Callable[[], None], asyncio.Future[None]]]()
         self.step_ns = (0, 0)
         """When the latest step began and ended."""
 
@@ -104,7 +107,14 @@ class Engine:
         self._changed.set()
 
     def is_busy(self) -> bool:
-        return self._drafting or self.context.cache.stepping
+        return self._working_aside or self.context.cache.stepping
+
+    async def between_steps(self, work: Callable[[], None]) -> None:
+        """Runs other work on the kernels, such as part of a tower. It takes turns with steps."""
+        done = asyncio.get_running_loop().create_future()
+        self._side_work.append((work, done))
+        self.wake()
+        await done
 
     def speed(self, tokens: int) -> float:
         """Tokens a second in steps of that size. Zero if it is unknown or out of date."""
@@ -121,7 +131,7 @@ class Engine:
                 scheduler, output = await self._next_step(current)
                 started = time.time_ns()
             ahead = self._schedules_ahead and not (
-                self.speculator and self.speculator.is_worthwhile
+                self._side_work or (self.speculator and self.speculator.is_worthwhile)
             )
             following = scheduler.schedule_ahead(output) if ahead else None
             self._lending.before_step(any(chunk.choice is None for chunk in output.chunks))
@@ -145,6 +155,7 @@ class Engine:
         self, current: Callable[[], Scheduler[Any]]
     ) -> tuple[Scheduler[Any], SchedulerOutput]:
         while True:
+            await self._work_aside()
             await self._draft()
             await self._grammars.catch_up(current())
             self._changed.clear()
@@ -153,17 +164,29 @@ class Engine:
             self._publish()
             if output:
                 return scheduler, output
-            self._lending.rest()
-            await self._changed.wait()
+            if not self._side_work:
+                self._lending.rest()
+                await self._changed.wait()
 
     def _after_masks(self) -> None:
         """A failed grammar has freed its blocks, so any fetch into them must stop at once."""
         self._publish()
         self.wake()
 
+    async def _work_aside(self) -> None:
+        if not self._side_work:
+            return
+        work, done = self._side_work.popleft()
+        self._lending.before_step(has_prompt=True)
+        self._working_aside, running = True, asyncio.wrap_future(self.thread.submit(work))
+        await asyncio.wait([running])
+        self._working_aside, error = False, running.exception()
+        if not done.cancelled():
+            done.set_exception(error) if error else done.set_result(None)
+
     async def _draft(self) -> None:
         if (speculator := self.speculator) and (wanted := speculator.wanted()):
-            began, self._drafting = time.perf_counter(), True
+            began, self._working_aside = time.perf_counter(), True
             drafts = await asyncio.wrap_future(self.thread.submit(speculator.draft, wanted))
-            self._drafting = False
+            self._working_aside = False
             speculator.offer(drafts, time.perf_counter() - began)

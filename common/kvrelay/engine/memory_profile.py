@@ -67,6 +67,9 @@ class MemoryProfile:
         if draft := self.draft:
             block_bytes += math.ceil(draft.layout.block_bytes * self.draft_blocks_per_block)
             weights += draft.weights_bytes
+        tower = self.loader.tower
+        if tower and self.on_gpu:  # Only the first image loads it, but by then the pool is fixed.
+            weights += tower.weights_bytes + tower.working_bytes
         # The context is at most what the pool will hold.
         per_token = block_bytes * self.groups.count(FULL) // self.layout.block_size
         per_token += 4 * self.loader.floats_per_position
@@ -83,6 +86,7 @@ class MemoryProfile:
             working_bytes=self.gpu_working_bytes(context) if self.on_gpu else 0,
             groups=self.groups,
             state_blocks=self.state_blocks,
+            least_chunk=tower.largest_tile if tower and tower.tower.spec.bidirectional else 0,
         )
 
     @property

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from kvrelay.cache.manager import CacheManager, TableUpdate
 from kvrelay.cache.specs import Capacity
 from kvrelay.cache.table import BlockTable
+from kvrelay.engine.media_rows import NO_MEDIA, place_media, positions_saved
 from kvrelay.engine.sampler import Sampler
 from kvrelay.loader.loaders import Model
 from kvrelay.scheduler.output import SCORED_PER_STEP, Chunk, Decodes, Sample, SchedulerOutput
@@ -38,6 +39,9 @@ class Step(NamedTuple):
     """Those of the rows whose logits are wanted."""
     cells: NDArray[np.int32]
     """As `Batch.take_cells` has them, if the model has recurrent state."""
+    media: NDArray[np.int32] = NO_MEDIA[0]
+    embeddings: NDArray[np.int32] = NO_MEDIA[1]
+    """These two are as `place_media` gives them."""
     drafts: bool = False
     """Whether it runs only the attached drafter."""
 
@@ -53,6 +57,8 @@ class Runner:
         slots = capacity.max_sequences
         rows = capacity.chunk_tokens + slots
         output_rows = min(SCORED_PER_STEP, capacity.chunk_tokens) + slots
+        self._media = model.media
+        self._has_mrope = bool(model.media and model.media.rope_sections)
         self._tables = BlockTables(
             cache,
             slots=slots,
@@ -66,12 +72,13 @@ class Runner:
                 vocabulary=self.vocabulary,
                 max_rows=max_rows,
                 max_source_rows=rows,
-                more_rotations=model.short_context,
+                more_rotations=model.short_context + rows * self._has_mrope,
             )
             for max_rows in (rows, output_rows)
         )
         self.logits = resident_zeros((output_rows, self.vocabulary), torch.float32, kernels.device)
         self._programs = model.record(self._batch, self._outputs, self.logits)
+        self._media_inputs = model.media_inputs
         self._sampler = Sampler(slots, self.vocabulary, kernels.device)
         self._rope_offsets = np.zeros(slots, np.int32)
         self.tell_followers: Callable[[Step], None] | None = None
@@ -112,6 +119,8 @@ class Runner:
         self._outputs.take(step.outputs)
         if step.cells.size:
             (self._outputs if step.drafts else self._batch).take_cells(step.cells)
+        if self._media_inputs:
+            self._media_inputs.load(step.media, step.embeddings.view(np.float32))
         self._programs[step.drafts]()
 
     def warm_up(self) -> None:
@@ -138,15 +147,24 @@ class Runner:
             row_slots.extend([slot] * len(chunk.tokens))
         rope_rows = self._rope_offsets[row_slots] + positions
         rows = np.array([tokens, positions, rope_rows, row_slots, np.arange(len(tokens))], np.int32)
+        media = NO_MEDIA
+        if self._media and any(chunk.request.media for chunk in chunks):
+            media = place_media(
+                self._media, chunks, rows, self._batch.rotations - self._batch.max_rows
+            )
         outputs = rows[:, [*range(count), *sources]] if chunks else rows
         block_pairs = np.array(copies, np.int32).reshape(-1, 2).T
-        return Step(block_pairs, self._flattened(updates), rows, outputs, _cells_by_row(output))
+        return Step(
+            block_pairs, self._flattened(updates), rows, outputs, _cells_by_row(output), *media
+        )
 
     def _join(self, slot: int, request: EngineRequest, choice: int) -> None:
         """Fills a slot for its new sequence."""
         # A request keeps one set of LongRoPE factors throughout, since its KV cannot change.
         is_short = len(request.prompt) + request.sampling.max_tokens <= self.short_context
         self._rope_offsets[slot] = self._tables.max_context if is_short else 0
+        if self._has_mrope:
+            self._rope_offsets[slot] -= positions_saved(request.media, len(request.prompt))
         self._sampler.join(slot, request, choice)
 
     def _flattened(self, updates: Sequence[TableUpdate]) -> NDArray[np.int32]:

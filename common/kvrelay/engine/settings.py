@@ -1,10 +1,12 @@
 import re
 from dataclasses import dataclass
 
+from kvrelay.media.limits import MAX_MEDIUM_TOKENS
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.flags import ServiceSettings, flag, one_of, port_flag
 
 MAX_BLOCK_SIZE = 4096
+LEAST_IMAGE_TOKENS = 16
 NGRAM, MTP, DRAFT_TOKENS = "ngram", "mtp", 16
 DTYPES = one_of("auto", "bf16", "fp16", "fp32") | {
     "bfloat16": "bf16",
@@ -16,18 +18,12 @@ DTYPES = one_of("auto", "bf16", "fp16", "fp32") | {
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineSettings(ServiceSettings):
+class ComputeSettings(ServiceSettings):
+    """Those of every worker, whether it runs a language model or only a vision tower."""
+
     device: str | None = flag(
         None, "Where the model runs: cpu, cuda, or cuda:N for GPU N. [default: cpu]"
     )
-    tensor_parallel: int = flag(
-        1,
-        "Shard the model across this many processes on this host. They share the worker's threads, "
-        "or take one GPU each, counting up from --device.",
-        low=1,
-        high=64,
-    )
-    dist_port: int = port_flag(0, "the tensor-parallel rendezvous, on loopback")
     load_format: str = flag(
         "auto",
         "random uses random weights, for benchmarks.",
@@ -45,6 +41,63 @@ class EngineSettings(ServiceSettings):
         "auto keeps the checkpoint's. int8, fp8 and int4 quantize its float weights at load.",
         choices=DTYPES | one_of("int8", "fp8", "int4"),
     )
+    workers_on_host: int = flag(
+        1,
+        "How many workers share the host, or its GPU: they divide the default threads and pool.",
+        low=1,
+    )
+    cores_file: str | None = flag(
+        None,
+        "Workers that are given the same file, such as /dev/shm/kvrelay, borrow each other's "
+        "idle cores. --workers-on-host says which share is their own.",
+    )
+    no_borrow_cores: bool = flag(
+        False, "Use only this worker's share of the cores, even if others are idle."
+    )
+    max_image_tokens: int = flag(
+        4096,
+        "Most tokens for one image; a larger one is scaled down. 0 serves only text.",
+        low=0,
+        high=MAX_MEDIUM_TOKENS,
+    )
+    media_cache_gib: float = flag(
+        1.0, "The most host memory for the embeddings of recent images.", low=0, high=1 << 20
+    )
+
+    def __post_init__(self) -> None:
+        if self.device is not None:
+            if not re.fullmatch(r"cpu|cuda(:[0-9]{1,3})?", device := self.device.strip().lower()):
+                raise StartupError(f"--device is {self.device!r}, not cpu, cuda or cuda:N")
+            object.__setattr__(self, "device", device)
+        if 0 < self.max_image_tokens < LEAST_IMAGE_TOKENS:
+            raise StartupError(
+                f"--max-image-tokens is {self.max_image_tokens}, "
+                f"not 0 or at least {LEAST_IMAGE_TOKENS}"
+            )
+
+    @property
+    def ranks(self) -> int:
+        return 1
+
+    @property
+    def first_gpu(self) -> int:
+        return int((self.device or "").partition(":")[2] or 0)
+
+    @property
+    def reads_weights(self) -> bool:
+        return self.load_format != "random"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(ComputeSettings):
+    tensor_parallel: int = flag(
+        1,
+        "Shard the model across this many processes on this host. They share the worker's threads, "
+        "or take one GPU each, counting up from --device.",
+        low=1,
+        high=64,
+    )
+    dist_port: int = port_flag(0, "the tensor-parallel rendezvous, on loopback")
     lora: str | None = flag(
         None, "The folder of a PEFT adapter, which is merged at load. [default: none]"
     )
@@ -80,19 +133,6 @@ class EngineSettings(ServiceSettings):
         kind=int,
         low=1,
         high=1 << 17,
-    )
-    workers_on_host: int = flag(
-        1,
-        "How many workers share the host, or its GPU: they divide the default threads and pool.",
-        low=1,
-    )
-    cores_file: str | None = flag(
-        None,
-        "Workers that are given the same file, such as /dev/shm/kvrelay, borrow each other's "
-        "idle cores. --workers-on-host says which share is their own.",
-    )
-    no_borrow_cores: bool = flag(
-        False, "Use only this worker's share of the cores, even if others are idle."
     )
     pace_ms: float = flag(
         40.0,
@@ -132,6 +172,7 @@ class EngineSettings(ServiceSettings):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         mixed = self.mixed_prefill.strip().lower()
         if not re.fullmatch(r"skip|shared|fair|[1-9][0-9]{0,8}", mixed):
             raise StartupError(
@@ -139,10 +180,6 @@ class EngineSettings(ServiceSettings):
                 "or a number of tokens from 1"
             )
         object.__setattr__(self, "mixed_prefill", mixed)
-        if self.device is not None:
-            if not re.fullmatch(r"cpu|cuda(:[0-9]{1,3})?", device := self.device.strip().lower()):
-                raise StartupError(f"--device is {self.device!r}, not cpu, cuda or cuda:N")
-            object.__setattr__(self, "device", device)
         if self.dist_port and self.tensor_parallel == 1:
             raise StartupError(f"--dist-port is {self.dist_port}, but --tensor-parallel is 1")
         words = {NGRAM: NGRAM, MTP: MTP, "n-gram": NGRAM, "off": None, "none": None, "": None}
@@ -156,9 +193,5 @@ class EngineSettings(ServiceSettings):
         return None if self.speculate in (NGRAM, MTP) else self.speculate
 
     @property
-    def first_gpu(self) -> int:
-        return int((self.device or "").partition(":")[2] or 0)
-
-    @property
-    def reads_weights(self) -> bool:
-        return self.load_format != "random"
+    def ranks(self) -> int:
+        return self.tensor_parallel

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kvrelay.cache.specs import FULL, CacheSpec, Capacity
-from kvrelay.engine.settings import EngineSettings
+from kvrelay.engine.settings import ComputeSettings, EngineSettings
 from kvrelay.runtime.errors import StartupError
 from kvrelay_kernels.cores import Cores, CoreSlot
 
@@ -29,8 +29,12 @@ def size_engine(
     working_bytes: int = 0,
     groups: tuple[CacheSpec, ...] = (FULL,),
     state_blocks: int = 0,
+    least_chunk: int = 0,
 ) -> Capacity:
-    """`working_bytes` is what a worker on a GPU needs beyond its weights and pool."""
+    """`working_bytes` is what a worker on a GPU needs beyond its weights and pool.
+
+    A step must have room for `least_chunk` tokens, whatever --chunk-tokens is.
+    """
     context = settings.max_model_len or model_context
     if context > model_context:
         raise StartupError(f"--max-model-len is {context}, above the model's {model_context}")
@@ -43,6 +47,7 @@ def size_engine(
             "try a quantized checkpoint, --weights-dtype int8, or more devices"
         )
     chunk_tokens = settings.chunk_tokens or (GPU_CHUNK_TOKENS if on_gpu else HOST_CHUNK_TOKENS)
+    chunk_tokens = max(chunk_tokens, least_chunk)
     sizes = settings.block_size, context, settings.max_num_seqs, chunk_tokens
     sized = Capacity(0, *sizes, groups, state_blocks)
     room = (free_memory - weights_bytes - working_bytes) // block_bytes
@@ -90,14 +95,14 @@ def size_engine(
     return replace(sized, blocks=blocks, max_context=tokens, chunk_tokens=chunk_tokens)
 
 
-def share_cores(settings: EngineSettings, cores: int) -> Cores:
+def share_cores(settings: ComputeSettings, cores: int) -> Cores:
     """One rank's cores. Even if it borrows none, it takes a slot, so others see when it is busy."""
     try:
         slot = CoreSlot(settings.cores_file) if settings.cores_file else None
     except OSError as error:
         raise StartupError(f"cannot use --cores-file {settings.cores_file}: {error}") from error
     own = settings.threads or max(cores // settings.workers_on_host, 1)
-    own, alone = max(own // settings.tensor_parallel, 1), settings.tensor_parallel == 1
+    own, alone = max(own // settings.ranks, 1), settings.ranks == 1
     borrows = slot and alone and not settings.threads and not settings.no_borrow_cores
     return Cores(own, cores if borrows else own, slot)
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from kvrelay.cache.specs import CacheSpec
+from kvrelay.distributed.collectives import Sharded
 from kvrelay.distributed.rank import Heads, Rank, times
-from kvrelay.layers.layer import Forward, KvLayer, Layer, ResidualLayer
+from kvrelay.layers.layer import AHEAD, Forward, KvLayer, Layer, ResidualLayer
 from kvrelay.layers.rope import QueryScaling, Rope
 from kvrelay.layers.shape import KvHeads, Shape, kv_heads_of, shape_of
 from kvrelay.layers.weights import FloatTensor, Linear, NormWeights, Projection, present, split_rows
@@ -36,6 +37,7 @@ class Attention(KvLayer):
         blocks_of: Shape | None = None,
         window: int = 0,
         sight: Sight = Sight.SLIDING,
+        sees_ahead: bool = False,
         scale: float | None = None,
         query_scaling: QueryScaling | None = None,
         cap: float | None = None,
@@ -55,7 +57,8 @@ class Attention(KvLayer):
 
         `head_norms` name a norm like `head_norm` for each query and key head, and perhaps a third
         for values. If `gated`, each stored query head is followed by a gate, whose sigmoid scales
-        its output. `value_scale` needs an output projection with no bias.
+        its output. `value_scale` needs an output projection with no bias. With `sees_ahead`, an
+        image's tokens attend to each other both ways.
         """
         shape = self.shape = (blocks_of or shape_of(config))._replace(
             query_heads=config.num_attention_heads
@@ -65,6 +68,7 @@ class Attention(KvLayer):
         if heads % kv.total:
             raise ValueError(f"{kv.total} KV heads do not divide {heads} query heads")
         self.rope, self._query_scaling, self._value_scale = rope, query_scaling, value_scale
+        self._sees_ahead = sees_ahead
         self._scale = kv.key_dim**-0.5 if scale is None else scale
         self._options: dict[str, Any] = {"window": window, "sight": sight, "cap": cap or 0}
         # A chunk is kept as a window of its size, which always covers it.
@@ -127,6 +131,7 @@ class Attention(KvLayer):
             skips_first=self.skips_first,
             sinks=None if sinks is None else sinks[heads.start : heads.stop],
             query_scales=forward.once(scaling, lambda: scaling.table(batch)) if scaling else None,
+            ahead=forward.kept.get(AHEAD) if self._sees_ahead else None,
             **self._options,
         )
         if self.gate:
@@ -134,7 +139,12 @@ class Attention(KvLayer):
                 self.gate, residual, attended.own, activation=Activation.SIGMOID, multiply=True
             )
         scaled = residual._replace(scale=residual.scale * self._value_scale)
-        yield from forward.add_output(attended, self.out, scaled)
+        yield from self._project_out(forward, scaled, attended)
+
+    def _project_out(
+        self, forward: Forward, residual: ResidualLayer, attended: Sharded
+    ) -> Iterator[Op]:
+        yield from forward.add_output(attended, self.out, residual)
 
     def _qkv(self, forward: Forward) -> torch.Tensor:
         parts = self._query_dims, self._key_dims, self._value_dims

@@ -11,6 +11,7 @@ import torch
 from kvrelay.cache.specs import group_layers
 from kvrelay.layers.blocks import Block, BlockForm, residuals_of
 from kvrelay.layers.layer import CachePlaces, Forward, Layer, ModelPart, ResidualLayer
+from kvrelay.layers.media import MediaInputs
 from kvrelay.layers.rope import NO_ROPE
 from kvrelay.layers.shape import shape_of
 from kvrelay.layers.weights import (
@@ -86,7 +87,7 @@ class Decoder:
         self.embeddings = Linear([embeddings], shape.hidden, vocabulary)
         self.head = Linear([head], shape.hidden, vocabulary)
         self.other_names = other_names or {}
-        self.tied: bool = config.tie_word_embeddings
+        self.tied: bool = getattr(config, "tie_word_embeddings", False)
         self.final_norm = kind.named(final_norm)
         self.positions = (
             FloatTensor(f"{positions}.weight", (shape.context, shape.hidden)) if positions else None
@@ -117,11 +118,15 @@ class Decoder:
         residuals = *self.residuals, *residuals_of(drafter.blocks)
         self._place_caches([*(each.layer for each in residuals), drafter])
 
-    def ops(self, forward: Forward, logits: torch.Tensor) -> Iterator[Op]:
+    def ops(
+        self, forward: Forward, logits: torch.Tensor, media: MediaInputs | None = None
+    ) -> Iterator[Op]:
         """One rank's step."""
         yield from self.embed(forward)
         stages = self._before, *(block.residuals for block in self.blocks), self._after
         for number, residuals in enumerate(stages, -1):
+            if media and number:  # The embeddings went in ahead of the layers before block 0.
+                yield from media.ops(forward, max(number, 0))
             yield from self._tap(forward, number)
             for residual in residuals:
                 yield from residual.ops(forward)

@@ -34,6 +34,8 @@ from kvrelay_kernels.ops import (
 
 T = TypeVar("T")
 
+AHEAD = "ahead"  # In `Forward.kept`, if the model has images whose tokens see later ones.
+
 
 class UnsupportedLayerError(Exception):
     """The config asks for something that the kernels lack, so transformers' own code must run."""

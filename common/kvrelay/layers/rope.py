@@ -1,6 +1,5 @@
 """Rotary position embeddings: their settings, and a table with the same bits on every machine."""
 
-import functools
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -126,26 +125,40 @@ class Rotations:
     """A model's tables of cosines and sines, each made once."""
 
     def __init__(
-        self, context: int, short_context: int, always_short: bool, device: torch.device
+        self,
+        context: int,
+        short_context: int,
+        always_short: bool,
+        device: torch.device,
+        spare: int = 0,
     ) -> None:
         """A table has `context` rows, with LongRoPE's long factors unless `always_short` is set.
 
-        Then come the first `short_context` positions again, with the short factors.
+        Then come the first `short_context` positions again, with the short factors. Last come
+        `spare` rows, which each step may fill for its tokens that have more than one coordinate.
         """
         self._parts = [(context, always_short), (short_context, True)]
-        self._device = device
-        self.table = functools.cache(self._make)
+        self._device, self._spare = device, spare
+        self.tables: dict[tuple[Rope, int], torch.Tensor] = {}
+
+    def table(self, rope: Rope, head_dim: int) -> torch.Tensor:
+        if (rope, head_dim) not in self.tables:
+            self.tables[rope, head_dim] = self._make(rope, head_dim)
+        return self.tables[rope, head_dim]
 
     def table_or_none(self, rope: Rope, head_dim: int) -> torch.Tensor | None:
         """None for a layer without RoPE, whose table would hold only ones and zeros."""
         return None if rope is NO_ROPE else self.table(rope, head_dim)
 
     def _make(self, rope: Rope, head_dim: int) -> torch.Tensor:
-        tables = [_table(rope, head_dim, rows, short) for rows, short in self._parts if rows]
+        tables = [
+            rotation_table(rope, head_dim, rows, short) for rows, short in self._parts if rows
+        ]
+        tables += [torch.zeros(self._spare, head_dim)] if self._spare else []
         return (torch.cat(tables) if tables[1:] else tables[0]).to(self._device)
 
 
-def _table(rope: Rope, head_dim: int, positions: int, short: bool) -> torch.Tensor:
+def rotation_table(rope: Rope, head_dim: int, positions: int, short: bool = False) -> torch.Tensor:
     """For each position, head_dim / 2 cosines and then as many sines."""
     frequencies = _frequencies(rope, rope.rotated_dims(head_dim), short).astype(np.float32)
     table = np.zeros((positions, 2, head_dim // 2), np.float32)

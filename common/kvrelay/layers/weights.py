@@ -45,8 +45,8 @@ class Stacked(NamedTuple):
     """One tensor for all experts, as [experts, outputs, inputs]."""
 
     name: str
-    transposed: bool = False
-    """Unless it is quantized, it is [experts, inputs, outputs]."""
+    transposed: bool | None = False
+    """Unless it is quantized, it is [experts, inputs, outputs]. With None, its shape tells."""
     interleaved: bool = False
     """The outputs of the gate and of the up projection take turns."""
 
@@ -76,6 +76,8 @@ class Linear:
     """If not 0, each so many rows are one head's own matrix, which is loaded as an expert is."""
     inverts: bool = False
     """Each head's matrix is loaded transposed, and in floats."""
+    kernel: tuple[int, ...] = ()
+    """For a convolution whose stride is its size: the shape in which its inputs are stored."""
 
 
 @dataclass(frozen=True, eq=False)

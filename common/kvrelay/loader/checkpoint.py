@@ -20,6 +20,7 @@ _TEXT_FILES = [
     *VOCABULARY_FILES,
     *("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"),
     *("merges.txt", "added_tokens.json", "special_tokens_map.json", _MODELOPT_FILE),
+    *("preprocessor_config.json", "processor_config.json", "chat_template.json"),
 ]
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -31,7 +32,7 @@ _ONLY_NATIVE = (
     *("compressed_sparse_attention", "heavily_compressed_attention"),
 )
 _OTHER_NAMES = {"kimi_k2": "deepseek_v3"}
-_WITH_ANY_TEXT_MODEL = ("kimi_k25", "mistral3")
+_WITH_ANY_TEXT_MODEL = ("idefics3", "kimi_k25", "mistral3", "smolvlm")
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,23 @@ class Checkpoint:
             return self.config
         tied = {"tie_word_embeddings": True} if self.config.get("tie_word_embeddings") else {}
         return nested | tied | {"model_type": kind}
+
+    def whole_config(self) -> Any:
+        """As transformers' config class reads it, with the text model's config nested in it."""
+        from transformers import AutoConfig
+
+        try:
+            return AutoConfig.for_model(**with_infinities(self.config))
+        except Exception as error:  # Config classes validate with error types of their own.
+            raise self.invalid(" ".join(str(error).split())) from error
+
+    def image_processor_config(self) -> dict[str, Any] | None:
+        """Newer checkpoints nest it in the processor's, and older ones keep it apart."""
+        nested, apart = (
+            self.folder / f"{name}_config.json" for name in ("processor", "preprocessor")
+        )
+        fields = read_json(nested).get("image_processor") if nested.exists() else None
+        return fields or (read_json(apart) if apart.exists() else None)
 
     @property
     def is_drafter(self) -> bool:

@@ -13,6 +13,7 @@ from kvrelay.distributed.rank import Rank, check_divisible
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.layer import Forward
+from kvrelay.layers.media import MediaInputs, MediaSpec
 from kvrelay.layers.rope import Rotations
 from kvrelay.layers.weights import LoadedWeights
 from kvrelay.loader.checkpoint import Checkpoint
@@ -24,6 +25,7 @@ from kvrelay.loader.quantization import read_quantization
 from kvrelay.loader.random import RandomWeights
 from kvrelay.loader.source import DTYPE_NAMES, DTYPES, WEIGHT_DTYPES, Weights
 from kvrelay.loader.stored import StoredWeights
+from kvrelay.loader.tower import TEXT_ONLY, tower_loader
 from kvrelay.loader.transformers_model import TransformersModel, fallback_shape
 from kvrelay.loader.weight_map import WeightMap
 from kvrelay.runtime.errors import StartupError
@@ -53,6 +55,9 @@ class NativeModel:
     """The longest request that gets LongRoPE's short factors, if longer ones are served. Else 0."""
     numerics: str = ""
     """A suffix of the numerics id, for whatever other than the kernels decides its results."""
+    media: MediaSpec | None = None
+    media_inputs: MediaInputs | None = None
+    """Those of the latest recording."""
 
     def record(
         self, batch: Batch, outputs: Batch, logits: torch.Tensor
@@ -65,7 +70,10 @@ class NativeModel:
 
     def programs(self, batch: Batch, outputs: Batch, logits: torch.Tensor) -> list[Iterator[Op]]:
         decoder, always_short = self.decoder, not self.short_context
-        rotations = Rotations(batch.max_context, self.short_context, always_short, batch.device)
+        spare = batch.rotations - batch.max_context - self.short_context
+        rotations = Rotations(
+            batch.max_context, self.short_context, always_short, batch.device, spare
+        )
 
         def forward(rows: Batch) -> Forward:
             parts = self.rank, self.weights, rotations, decoder.places
@@ -73,7 +81,9 @@ class NativeModel:
 
         drafter = decoder.drafter
         drafts = [drafter.draft(decoder, forward(outputs), logits)] if drafter else []
-        return [decoder.ops(forward(batch), logits), *drafts]
+        own = forward(batch)
+        self.media_inputs = MediaInputs(self.media, own) if self.media else None
+        return [decoder.ops(own, logits, self.media_inputs), *drafts]
 
 
 Model = NativeModel | TransformersModel
@@ -101,9 +111,16 @@ class NativeLoader:
         self.state_floats, self.floats_per_row = decoder.state_floats, decoder.floats_per_row
         self.floats_per_position = decoder.floats_per_position
         self._decoder, self.drafter = decoder, decoder.drafter
+        self.tower = tower_loader(checkpoint, settings)
+        if self.tower:
+            self.floats_per_row += self.tower.tower.spec.width
         if settings.lora:
             folder = Path(settings.lora).expanduser()
             weights = Adapted(weights, folder, tied=decoder.tied, widens=bool(chosen))
+            if self.tower and weights.changes_tower:
+                raise StartupError(
+                    f"--lora changes the vision tower, which is not served; {TEXT_ONLY}"
+                )
         self.floats = DTYPES.get(settings.weights_dtype, weights.dtype)
         self._weights, self._precision = weights, Precision(self.floats, chosen)
         ranks = Rank(0, settings.tensor_parallel).all()
@@ -122,7 +139,8 @@ class NativeLoader:
     def load(self, kernels: Kernels, rank: Rank) -> Model:
         decoder, weights = self._decoder, load_weights(self._maps[rank], kernels, self._precision)
         short_context = 0 if self._always_short else decoder.short_context
-        return NativeModel(decoder, rank, weights, kernels, self.shape.vocabulary, short_context)
+        media, vocabulary = self.tower.tower.spec if self.tower else None, self.shape.vocabulary
+        return NativeModel(decoder, rank, weights, kernels, vocabulary, short_context, media=media)
 
     def digest(self) -> str:
         """Call it after `load`. The prefix keeps KV of LongRoPE's short and long factors apart."""
@@ -132,7 +150,7 @@ class NativeLoader:
 class TransformersLoader:
     """Only a run shows which layers have a window, so the cache keeps every position of each."""
 
-    state_floats, floats_per_position, drafter = 0, 0, None
+    state_floats, floats_per_position, drafter, tower = 0, 0, None, None
 
     def __init__(self, checkpoint: Checkpoint, config: Any, settings: EngineSettings) -> None:
         self._checkpoint, shape = checkpoint, fallback_shape(checkpoint, config)

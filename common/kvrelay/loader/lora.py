@@ -76,6 +76,10 @@ class Adapted:
             )
         return None if name or pair else quantized_bytes
 
+    @property
+    def changes_tower(self) -> bool:
+        return any(map(FOR_IMAGES.fullmatch, self._shards.headers))
+
     def refuse_unchecked(self) -> None:
         self._base.refuse_unchecked()
         for name in sorted(filterfalse(FOR_IMAGES.fullmatch, self._shards.unchecked)):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.weights import FloatTensor, Linear, LoadedWeights, NormWeights
 from kvrelay.loader.source import DTYPE_NAMES, TensorSlice, Weights
 from kvrelay.loader.weight_map import WeightMap
@@ -67,7 +68,7 @@ def measure(weight_map: WeightMap, precision: Precision) -> Size:
 
 
 def load_weights(weight_map: WeightMap, kernels: Kernels, precision: Precision) -> LoadedWeights:
-    weights, decoder = weight_map.stored, weight_map.decoder
+    weights, model = weight_map.stored, weight_map.model
 
     def floats(tensor: TensorSlice) -> torch.Tensor:
         read = weights.read(tensor)
@@ -76,6 +77,8 @@ def load_weights(weight_map: WeightMap, kernels: Kernels, precision: Precision) 
 
     def matrix(linear: Linear) -> Matrix:
         weight = _stacked(linear, weight_map.matrices[linear], weights, precision)
+        if linear.kernel and isinstance(weight, torch.Tensor):
+            weight = weight.flatten(1)
         biases = weight_map.floats.get(linear)
         bias = _stacked(linear, biases, weights, precision) if biases else None
         assert not isinstance(bias, Quantized)
@@ -89,9 +92,10 @@ def load_weights(weight_map: WeightMap, kernels: Kernels, precision: Precision) 
 
     loaded = LoadedWeights(weights.dtype)
     for linear in weight_map.matrices:
-        if linear is not decoder.head or not _repeats_embeddings(weight_map):
+        if not _repeats_embeddings(weight_map, linear):
             loaded.matrices[linear] = matrix(linear)
-    loaded.matrices.setdefault(decoder.head, loaded.matrices[decoder.embeddings])
+    if isinstance(model, Decoder):
+        loaded.matrices.setdefault(model.head, loaded.matrices[model.embeddings])
     for spec, tensors in weight_map.floats.items():
         if isinstance(spec, NormWeights):
             stored = [floats(each)[list(spec.order or range(spec.width))] for each in tensors]
@@ -102,9 +106,10 @@ def load_weights(weight_map: WeightMap, kernels: Kernels, precision: Precision) 
     return loaded
 
 
-def _repeats_embeddings(weight_map: WeightMap) -> bool:
-    """Whether a checkpoint with tied weights stores them twice, as embeddings and as LM head."""
-    if not (decoder := weight_map.decoder).tied:
+def _repeats_embeddings(weight_map: WeightMap, linear: Linear) -> bool:
+    """Whether it is the LM head of a checkpoint that stores its tied weights twice."""
+    decoder = weight_map.model
+    if not (isinstance(decoder, Decoder) and linear is decoder.head and decoder.tied):
         return False
     tables = decoder.head, decoder.embeddings
     a, b = (weight_map.stored.read(weight_map.matrices[table][0]) for table in tables)

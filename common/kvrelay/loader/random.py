@@ -33,6 +33,8 @@ class RandomWeights:
         name, shape, rows, *_ = wanted
         if wanted.indices:
             return torch.arange(shape[-1] * (len(shape) - 1) or 1).expand(shape)
+        if not shape:  # The bound of a clamp.
+            return torch.tensor([-1e4 if name.endswith("min") else 1e4])
         if len(shape) == 1:
             return torch.full(
                 [len(rows)], float(name.endswith(("weight", "scale", "scalar"))), dtype=self.dtype

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 PROGRESS_SECONDS = 2.0
-_WRAPPERS = re.compile(r"^((backbone|base_model|language_model|model|transformer)\.)*")
+_WRAPPERS = re.compile(r"^((backbone|base_model|language_model|model|text_model|transformer)\.)*")
 
 
 class Header(NamedTuple):

@@ -46,7 +46,7 @@ class TensorSlice(NamedTuple):
         return slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else list(rows)
 
     def take(self, stored: torch.Tensor) -> torch.Tensor:
-        own = stored[self.expert] if self.experts else stored
+        own = stored[self.expert] if self.experts else torch.atleast_1d(stored)
         return (own.T if self.transposed else own)[self.row_index]
 
 

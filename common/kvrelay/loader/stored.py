@@ -23,7 +23,8 @@ _CONSTANTS = re.compile(
     r"|_extra_state)"
 )
 FOR_IMAGES = re.compile(
-    r"((vision|audio)_tower|vision_model|visual|(multi_modal|mm)_projector|embed_(vision|audio))\..*"
+    r"((vision|audio)_tower|vision_model|visual|connector|(multi_modal|mm)_projector"
+    r"|embed_(vision|audio))\..*"
 )
 _FOR_ACTIVATIONS = re.compile(
     r".*(\.(q|k|v|kv)|[._](input|output|activation))(_global)?_(scale|zero_point)"
@@ -68,8 +69,6 @@ class StoredWeights:
         return wanted.take(self.shards.read(wanted.name))
 
     def finish(self) -> str:
-        if any(map(FOR_IMAGES.fullmatch, self.shards.unchecked)):
-            log.info("only the text model is served: the checkpoint's image encoder is not loaded")
         if any(map(_FOR_ACTIVATIONS.fullmatch, self.shards.unchecked)):
             log.info("the checkpoint's scales for activations are unused: they are not quantized")
         unused = self._separate & self.shards.unchecked
@@ -78,6 +77,12 @@ class StoredWeights:
             log.info("the checkpoint's MTP layer is not loaded: see --speculate mtp")
         log_left_out([self.shards.headers[name].stored_name for name in unused])
         return self.shards.digest(without=self._separate)  # An MTP layer cannot change the output.
+
+    def checked_digest(self) -> str:
+        """The digest of the tensors that have been checked, which it reads if nothing else has."""
+        for name in self.shards.headers.keys() - self.shards.unchecked:
+            self.shards.read(name)
+        return self.shards.digest()
 
     def _layout(self, wanted: TensorSlice) -> Layout | None:
         return None if wanted.indices else find_layout(self.shards, self._quantization, wanted)

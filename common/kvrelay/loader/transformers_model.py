@@ -52,7 +52,7 @@ def fallback_shape(checkpoint: Checkpoint, config: Any) -> Shape:
 
 
 class TransformersModel:
-    short_context = 0
+    short_context, media, media_inputs = 0, None, None
     numerics = f"+transformers-{transformers.__version__}"
 
     def __init__(

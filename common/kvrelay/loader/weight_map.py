@@ -9,23 +9,19 @@ from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.weights import FloatTensor, Linear, NormWeights, Part, split_rows
 from kvrelay.loader.source import TensorSlice, Weights
 from kvrelay.runtime.errors import StartupError
+from kvrelay.vision.tower import Tower
 
 
 class WeightMap:
-    def __init__(self, decoder: Decoder, rank: Rank, stored: Weights) -> None:
-        self.decoder, self.rank, self.stored = decoder, rank, stored
+    def __init__(self, model: Decoder | Tower, rank: Rank, stored: Weights) -> None:
+        self.model, self.rank, self.stored = model, rank, stored
         self.matrices: dict[Linear, list[TensorSlice]] = {}
         """The large embeddings and LM head come first, to be converted while memory is free."""
         self.floats: dict[Linear | NormWeights | FloatTensor, list[TensorSlice]] = {}
         """A linear's biases; a norm's weight and its bias, if it has them; or a plain tensor."""
-        embeddings, head = decoder.embeddings, decoder.head
-        for table in (embeddings, head):
-            self._add_linear(table, "")
-        if decoder.tied and self.matrices[head][0].name not in stored:
-            del self.matrices[head]
-        elif decoder.tied and self.matrices[embeddings][0].name not in stored:
-            self.matrices[embeddings] = self.matrices.pop(head)
-        for spec, prefix in decoder.weights.items():
+        if isinstance(model, Decoder):
+            self._add_tables(model)
+        for spec, prefix in model.weights.items():
             if isinstance(spec, Linear):
                 self._add_linear(spec, prefix)
             elif isinstance(spec, NormWeights):
@@ -35,8 +31,17 @@ class WeightMap:
                 whole = _whole(self._name(prefix + spec.name), *spec.shape)
                 self.floats[spec] = [whole._replace(indices=spec.indices)]
 
+    def _add_tables(self, decoder: Decoder) -> None:
+        embeddings, head = decoder.embeddings, decoder.head
+        for table in (embeddings, head):
+            self._add_linear(table, "")
+        if decoder.tied and self.matrices[head][0].name not in self.stored:
+            del self.matrices[head]
+        elif decoder.tied and self.matrices[embeddings][0].name not in self.stored:
+            self.matrices[embeddings] = self.matrices.pop(head)
+
     def _name(self, usual: str) -> str:
-        others = (usual.replace(*pair) for pair in self.decoder.other_names.items())
+        others = (usual.replace(*pair) for pair in self.model.other_names.items())
         return next((name for name in (usual, *others) if name in self.stored), usual)
 
     def _add_linear(self, linear: Linear, prefix: str) -> None:
@@ -44,6 +49,8 @@ class WeightMap:
         if stacked and (whole := self._name(prefix + stacked.name)) in self.stored:
             each = self._slices(linear, [whole], stacked.interleaved)
             form: dict[str, Any] = {"transposed": stacked.transposed, "experts": linear.experts}
+            if stacked.transposed is None:
+                form["transposed"] = not self._fits(each[0]._replace(experts=linear.experts))
             slices = [s._replace(expert=n, **form) for n in range(linear.experts) for s in each]
         else:
             names = [self._name(f"{prefix}{module}{linear.suffix}") for module in linear.modules]
@@ -52,6 +59,13 @@ class WeightMap:
         self.matrices[linear] = slices
         if linear.bias:
             self.floats[linear] = list(map(_bias_of, slices))
+
+    def _fits(self, wanted: TensorSlice) -> bool:
+        try:
+            self.stored.check(wanted)
+        except StartupError:
+            return False
+        return True
 
     def _slices(
         self, linear: Linear, names: Sequence[str], interleaved: bool = False
@@ -70,13 +84,13 @@ class WeightMap:
                 raise StartupError(
                     f"--tensor-parallel is {self.rank.of}, which leaves a rank no part of {name}"
                 )
-            shape = stored_rows, linear.inputs
+            shape = stored_rows, *(linear.kernel or [linear.inputs])
             slices.append(TensorSlice(name, shape, rows[own.start : own.stop], linear.transposed))
         return slices
 
 
 def _whole(name: str, *shape: int) -> TensorSlice:
-    return TensorSlice(name, shape, range(shape[0]))
+    return TensorSlice(name, shape, range(shape[0] if shape else 1))
 
 
 def _bias_of(weight: TensorSlice) -> TensorSlice:

@@ -8,4 +8,4 @@ from kvrelay.models.gemma2 import gemma
 
 
 def build(config: Gemma3TextConfig) -> Decoder:
-    return gemma(config, head_norm=rms_norm(config, offset=1))
+    return gemma(config, head_norm=rms_norm(config, offset=1), sees_ahead=True)

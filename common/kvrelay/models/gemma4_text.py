@@ -52,6 +52,7 @@ def _attention_options(config: Any, number: int) -> dict[str, Any]:
     return {
         "kv": kv_heads_of(config.per_layer_config[number]),
         "window": window_of(config, number),
+        "sees_ahead": config.layer_types[number] == "sliding_attention",
         "scale": 1,
         "bias": config.attention_bias,
         "head_norm": rms_norm(config),

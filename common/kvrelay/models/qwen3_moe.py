@@ -1,6 +1,8 @@
 """Qwen 3 with a mixture of experts in most blocks."""
 
-from transformers import Qwen3MoeConfig, Qwen3NextConfig
+from typing import Any
+
+from transformers import Qwen3MoeConfig
 
 from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.experts import Experts
@@ -20,6 +22,6 @@ def build(config: Qwen3MoeConfig) -> Decoder:
     return Decoder(config, lambda number: [qwen3.attention(config, number), feed_forward(number)])
 
 
-def is_dense(config: Qwen3MoeConfig | Qwen3NextConfig, number: int) -> bool:
+def is_dense(config: Any, number: int) -> bool:
     skipped = number in (config.mlp_only_layers or ()) or (number + 1) % config.decoder_sparse_step
     return bool(skipped or not config.num_experts)

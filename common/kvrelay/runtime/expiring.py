@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 from cachetools import TTLCache
@@ -27,5 +28,6 @@ class ExpiringCache(Generic[V]):
             return value
 
     def put(self, key: Hashable, value: V) -> None:
-        with self._lock:
+        """A value that is larger than the whole cache is not kept."""
+        with self._lock, suppress(ValueError):
             self._values[key] = value

@@ -16,7 +16,8 @@ def system_fingerprint(prefill: WorkerInfo, decode: WorkerInfo) -> str:
     """Hashes all that decides the output, other than the request. The two may be one worker."""
     model = decode.fingerprint
     parts = model.weights, model.config, model.tokenizer, prefill.numerics_id, decode.numerics_id
-    return "fp_" + hashlib.sha256("\n".join(parts).encode()).hexdigest()[:12]
+    of_images = [model.tower] if model.tower else []
+    return "fp_" + hashlib.sha256("\n".join([*parts, *of_images]).encode()).hexdigest()[:12]
 
 
 def differences(ours: Fingerprint, theirs: Fingerprint) -> str:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from kvrelay.cache.manager import CacheChanges, CacheManager
 from kvrelay.cache.states import StepCells
 from kvrelay.cache.table import BlockTable
+from kvrelay.scheduler.media import Embeddings, PlacedTile
 from kvrelay.scheduler.request import EngineRequest
 
 SCORED_PER_STEP = 64  # Each scored prompt token, or drafted token, takes a row of logits.
@@ -65,6 +66,8 @@ class Chunk(NamedTuple):
     """Prompt positions whose tokens are scored, each by the logits of the one before it."""
     drafts: int = 0
     """So many of the last tokens are guesses."""
+    tiles: Sequence[tuple[PlacedTile, Embeddings]] = ()
+    """Those that it has any tokens of, each with all of its embeddings."""
 
     @property
     def sample_rows(self) -> int:

@@ -14,21 +14,28 @@ class PromptChunker:
         self._passed_over = 0
 
     def chunks(
-        self, prompts: Sequence[RequestState], waiting: Sequence[RequestState], budget: int
+        self,
+        prompts: Sequence[RequestState],
+        waiting: Sequence[RequestState],
+        budget: int,
+        rows: int,
     ) -> list[Chunk]:
-        """`prompts` are the running requests that have prompt tokens left, in queue order."""
+        """`prompts` are the running requests that have prompt tokens left, in queue order.
+
+        `rows` is the most that the step can take, which may be more than its budget.
+        """
         chunks: list[Chunk] = []
         scores, ends_a_prompt = SCORED_PER_STEP, False
-        for state in self._in_turn([each for each in prompts if not each.paused], waiting):
-            if not (
-                chunk := state.prompt_chunk(min(budget, self._most_per_prompt or budget), scores)
-            ):
+        ready = [each for each in prompts if each.computable and not each.paused]
+        for state in self._in_turn(ready, waiting):
+            own = min(budget, self._most_per_prompt or budget)
+            if not (chunk := state.prompt_chunk(own, scores, rows)):
                 continue
             # Once the step has a first token to give, it is not lengthened by unfinished prompts.
             if (is_last := len(chunk.tokens) == state.prompt_left) or not ends_a_prompt:
                 chunks.append(chunk)
                 ends_a_prompt |= is_last
-                budget -= len(chunk.tokens)
+                budget, rows = budget - len(chunk.tokens), rows - len(chunk.tokens)
                 scores -= len(chunk.scored)
         return chunks
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 
+from kvrelay.scheduler.media import Medium
+
 PRIORITY_STEP_NS = 60 * 10**9
 
 
@@ -74,6 +76,7 @@ class EngineRequest:
     """The first position that this worker may compute. KV before it comes from another worker."""
     paused: bool = False
     """Once admitted, it computes nothing until `proceed`, so that KV can be fetched first."""
+    media: Sequence[Medium] = ()
 
     @cached_property
     def queue_order(self) -> int:

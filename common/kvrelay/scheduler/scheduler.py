@@ -24,6 +24,7 @@ from kvrelay.scheduler.events import (
     Sampled,
     Scored,
 )
+from kvrelay.scheduler.media import Embeddings
 from kvrelay.scheduler.output import Choice, Chunk, Decodes, SchedulerOutput
 from kvrelay.scheduler.prompts import PromptChunker
 from kvrelay.scheduler.request import EngineRequest
@@ -104,6 +105,15 @@ class Scheduler(ABC, Generic[State]):
         if state := self.states.get(request):
             state.paused = False
 
+    def media_needed(self, request: EngineRequest) -> list[int]:
+        """The indices of those whose tokens will be computed here, and so need `receive_media`."""
+        state = self.states.get(request)
+        return state.media.needed() if state and state.prompt_left else []
+
+    def receive_media(self, request: EngineRequest, index: int, embeddings: Embeddings) -> None:
+        if state := self.states.get(request):
+            state.media.receive(index, embeddings)
+
     def awaiting_masks(self) -> Iterator[tuple[EngineRequest, dict[int, Choice]]]:
         """The choices that need `receive_masks`."""
         for state in [each for each in self.running if each.constrained]:
@@ -131,6 +141,8 @@ class Scheduler(ABC, Generic[State]):
             return "its KV to be read"
         if state.blocks_wanted():
             return "a free block"
+        if state.prompt_left and not state.computable:
+            return "an image's embeddings"
         if not state.has_prompt:
             return (
                 f"prompt token {state.prompt.computed}" if state.prompt_left else "its prompt's KV"
@@ -257,7 +269,7 @@ class Scheduler(ABC, Generic[State]):
             prompt, table = state.prompt, state.prompt.table
             while state.request in self.states and table.room < prompt.length:
                 grown = table.grow(prompt.computed, prompt.length, self.pool.free)
-                if grown or table.room > prompt.computed or not self._free_blocks_for(state):
+                if grown or state.can_step or not self._free_blocks_for(state):
                     break
 
     def _free_blocks_for(self, state: State) -> bool:

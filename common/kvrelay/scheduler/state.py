@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.prompt import PromptBlocks
+from kvrelay.scheduler.media import PromptMedia
 from kvrelay.scheduler.output import Choice, Chunk
 from kvrelay.scheduler.request import EngineRequest
 
@@ -13,9 +14,18 @@ class RequestState:
 
     def __init__(self, request: EngineRequest, cache: CacheManager) -> None:
         self.request = request
+        media_keys = [(each.tiles[0].start, each.key) for each in request.media]
         self.prompt = PromptBlocks(
-            cache, request.prompt, request.cache_root, request.reusable, request.computes_from
+            cache,
+            request.prompt,
+            request.cache_root,
+            request.reusable,
+            request.computes_from,
+            media_keys,
         )
+        # The next request may well ask another question about the same pictures.
+        self.prompt.table.branch_points.update(each.tiles[-1].end for each in request.media[-1:])
+        self.media = PromptMedia(request.media)
         self.prompt.table.retention = request.retention
         self.prompt_left = len(request.prompt) - request.computes_from
         """How many prompt tokens are yet to be computed here."""
@@ -33,6 +43,18 @@ class RequestState:
         return self.prompt.computed == self.prompt.length
 
     @property
+    def computable(self) -> int:
+        """How many of `prompt_left` come before the first medium that it is waiting for."""
+        waiting = self.prompt.length - self.media.computable(self.prompt.length)
+        return max(self.prompt_left - waiting, 0)
+
+    @property
+    def can_step(self) -> bool:
+        """Whether it has the blocks for its shortest next chunk."""
+        start = self.prompt.computed
+        return self.prompt.table.room >= start + self.media.shortest_chunk(start)
+
+    @property
     def size(self) -> int:
         """About how many tokens it will hold."""
         return self.prompt.length
@@ -44,6 +66,7 @@ class RequestState:
     def advance(self, tokens: int) -> None:
         """The prompt's first `tokens` have their KV."""
         self.prompt.advance(tokens)
+        self.media.advance(tokens)
         self.prompt_left = self.prompt.length - max(tokens, self.request.computes_from)
 
     def blocks_wanted(self) -> int:
@@ -63,14 +86,20 @@ class RequestState:
     def release(self) -> None:
         self.prompt.table.truncate()
 
-    def prompt_chunk(self, budget: int, scores: int) -> Chunk | None:
-        """The next, if the budgets for tokens and for scored tokens allow one."""
+    def prompt_chunk(self, budget: int, scores: int, rows: int) -> Chunk | None:
+        """The next, if the budgets for tokens and for scored tokens allow one.
+
+        A tile that cannot be cut may exceed the budget, up to the `rows` that the step has left.
+        """
         request, prompt = self.request, self.prompt
         start, scored = prompt.computed, range(0)
         unstarted = [choice for choice in self.choices.values() if not choice.generated]
         # The last token is left until the masks have come, since its logits are sampled from.
         ready = prompt.length - any(choice.masks is None for choice in unstarted)
-        end = min(start + budget, ready, prompt.table.room)
+        if budget > 0:
+            budget = min(max(budget, self.media.shortest_chunk(start)), rows)
+        end = min(start + min(budget, self.computable), ready, prompt.table.room)
+        end = self.media.chunk_end(end)
         if request.score_from is not None:
             first = max(request.score_from, start + 1)
             end = min(end, first - 1 + scores)
@@ -78,4 +107,5 @@ class RequestState:
         if start >= end:
             return None
         samples = [choice.sample() for choice in unstarted] if end == prompt.length else []
-        return Chunk(request, None, request.prompt[start:end], start, prompt.table, samples, scored)
+        tokens, tiles = request.prompt[start:end], self.media.before(end)
+        return Chunk(request, None, tokens, start, prompt.table, samples, scored, tiles=tiles)

@@ -11,7 +11,7 @@ from kvrelay.loader.checkpoint import (
     TIKTOKEN,
     VOCABULARY_FILES,
     Checkpoint,
-    with_infinities,
+    read_json,
 )
 from kvrelay.runtime.errors import StartupError
 
@@ -30,13 +30,9 @@ _KIMI_PIECES = (
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoTokenizer
 
-    folder = checkpoint.folder
-    try:
-        config = AutoConfig.for_model(**with_infinities(checkpoint.config))
-    except Exception as error:  # Config classes validate with error types of their own.
-        raise checkpoint.invalid(" ".join(str(error).split())) from error
+    folder, config = checkpoint.folder, checkpoint.whole_config()
     files = [name for name in VOCABULARY_FILES if (folder / name).exists()]
     try:
         if files[:1] == [TIKTOKEN]:
@@ -52,6 +48,11 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         ) from error
     if not hasattr(loaded, "backend_tokenizer"):
         raise StartupError(f"the tokenizer in {folder} has no tokenizer.json form")
+    # The processor of a model that takes images once kept its template in a file of its own.
+    if (of_processor := folder / "chat_template.json").exists() and not (
+        folder / "chat_template.jinja"
+    ).exists():
+        loaded.chat_template = read_json(of_processor).get("chat_template") or loaded.chat_template
     return loaded
 
 

@@ -60,6 +60,12 @@ class Record:
     def on_transfer_failed(self, detail: str) -> None:
         """Called for a real failure only, not for a transfer that was cancelled."""
 
+    def on_media_wanted(self) -> None:
+        """The attempt has asked the gateway for media."""
+
+    def on_media_arrived(self) -> None:
+        """It now has the embeddings of all of those."""
+
     def on_turn(self) -> None:
         """The attempt only held a place in prefill's queue, and has reached the front."""
 

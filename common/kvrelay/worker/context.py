@@ -6,7 +6,8 @@ from typing import Protocol
 
 from kvrelay.cache.landmarks import Landmarks
 from kvrelay.cache.leases import Leases
-from kvrelay.cache.transfer.pull import OnPulled, Pull
+from kvrelay.cache.transfer.pull import OnPulled, Pull, Transfer
+from kvrelay.scheduler.media import Embeddings, Medium
 from kvrelay.scheduler.scheduler import SchedulerContext
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -23,6 +24,32 @@ class Offload(Protocol):
     def is_writing(self) -> bool: ...
 
 
+OnEmbeddings = Callable[[Embeddings | pb.Ended], None]
+"""Is given a medium's embeddings, or else how its attempt must end."""
+
+
+class MediaSources(Protocol):
+    """The methods of `EmbeddingSources`. Each start returns a function that cancels it."""
+
+    @property
+    def media_encoded(self) -> int: ...
+
+    def cached(self, medium: Medium) -> Embeddings | None: ...
+
+    def start_encoding(
+        self, medium: Medium, file: bytes, done: OnEmbeddings
+    ) -> Callable[[], object]: ...
+
+    def start_pull(
+        self,
+        medium: Medium,
+        peer: pb.Peer,
+        lease_id: str,
+        report: Callable[[Transfer], None],
+        done: OnEmbeddings,
+    ) -> Callable[[], object]: ...
+
+
 @dataclass(frozen=True)
 class WorkerContext:
     """The mechanisms that every worker has. A role decides when to use them."""
@@ -36,3 +63,5 @@ class WorkerContext:
     wake: Callable[[], None]
     """Wakes the engine's loop, which then schedules a step and calls `Role.publish`."""
     max_waiting: int
+    media: MediaSources | None = None
+    """None if the worker takes no images."""

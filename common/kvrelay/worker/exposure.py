@@ -3,10 +3,10 @@
 from importlib.util import find_spec
 
 from kvrelay.runtime.network import refuse_if_exposed
-from kvrelay.worker.settings import WorkerSettings
+from kvrelay.worker.settings import ServingSettings
 
 
-def check_exposure(settings: WorkerSettings) -> None:
+def check_exposure(settings: ServingSettings) -> None:
     """Call it before any port is opened, UCX's included."""
     gaps = {}
     if not settings.cluster_cert:

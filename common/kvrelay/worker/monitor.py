@@ -48,6 +48,7 @@ class WorkerMetrics(Metrics):
             ("prompt_tokens_cached_total", "Prompt tokens from a cache.", "prompt_tokens_cached"),
             ("kv_blocks_cached", "Cached blocks that no request holds.", "kv_blocks_cached"),
             ("tokens_generated_total", "Tokens sampled.", "tokens_generated"),
+            ("media_encoded_total", "Images and videos encoded.", "media_encoded"),
         ):
             self.watch(f"kvrelay_{name}", meaning, field(source))
         for name, meaning, source in (

@@ -8,7 +8,9 @@ STATES = {
     pb.Condition.STATE_SWITCHING: "switching",
     pb.Condition.STATE_STALLED: "stalled",
 }
-ROLES = {pb.ROLE_PREFILL: "prefill", pb.ROLE_DECODE: "decode"}
+ROLES = {pb.ROLE_ENCODE: "encode", pb.ROLE_PREFILL: "prefill", pb.ROLE_DECODE: "decode"}
+SWITCHING_ROLES = (pb.ROLE_PREFILL, pb.ROLE_DECODE)
+"""A worker that has one of these can take the other."""
 
 
 def state_name(state: pb.Condition.State.ValueType) -> str:

@@ -33,6 +33,7 @@ class AttemptRecord(Record):
         self._queued = True
         self._prefill: Span | None = None
         self._prefill_ns = self._decode_ns = 0  # When each began.
+        self._wanted_ns = self._media_ns = 0  # When it asked for media, and when it had them all.
         self._known = self._computed = self._generated = 0
 
     def on_token(self) -> None:
@@ -46,7 +47,7 @@ class AttemptRecord(Record):
             self._on_chunk(event.tokens)
         elif isinstance(event, Reused):
             self._known = event.tokens
-        elif isinstance(event, Admitted) and self._part == pb.PART_ANSWER:
+        elif isinstance(event, Admitted) and self._part in (pb.PART_ANSWER, pb.PART_ENCODE):
             self._leave_queue(time.time_ns())
 
     def on_transfer(self, transfer: Transfer) -> None:
@@ -60,6 +61,19 @@ class AttemptRecord(Record):
     def on_transfer_failed(self, detail: str) -> None:
         self._metrics.transfer_failures.inc()
         log.warning("a transfer failed: %s", detail, extra=self._log_fields())
+
+    def on_media_wanted(self) -> None:
+        self._wanted_ns = time.time_ns()
+        if self._queued:
+            self._begin_prefill(self._wanted_ns)
+
+    def on_media_arrived(self) -> None:
+        self._media_ns = time.time_ns()
+        tokens = sum(each.tokens for each in self._request.media)
+        name = "tower" if self._part == pb.PART_ENCODE else "encode"
+        self._span(
+            name, self._wanted_ns, self._media_ns, media=len(self._request.media), tokens=tokens
+        )
 
     def on_turn(self) -> None:
         self._leave_queue(time.time_ns(), traced=False)  # The gateway records this wait's span.
@@ -83,10 +97,7 @@ class AttemptRecord(Record):
     def _on_chunk(self, known: int) -> None:
         began, ended = self._latest_step()
         if self._queued:
-            self._leave_queue(began)
-            self._prefill_ns = began
-            if self._parent.trace_id:
-                self._prefill = self._parent.begin("prefill", began)
+            self._begin_prefill(began)
         if self._prefill:
             tokens = known - self._known
             self._prefill.record("prefill_chunk", began, ended, start=self._known, tokens=tokens)
@@ -95,18 +106,27 @@ class AttemptRecord(Record):
             return
         cached = known - self._computed
         queue = max(self._prefill_ns - self._arrived_ns, 0)
-        compute = max(ended - self._prefill_ns, 0)
-        prefilled = pb.Event.Prefilled(queue_ns=queue, compute_ns=compute, cached_tokens=cached)
+        encode = max(self._media_ns - self._wanted_ns, 0)
+        compute = max(ended - self._prefill_ns - encode, 0)
+        prefilled = pb.Event.Prefilled(
+            queue_ns=queue, encode_ns=encode, compute_ns=compute, cached_tokens=cached
+        )
         self._send(pb.Event(attempt=self._number, prefilled=prefilled))
         if self._prefill:
             self._prefill.end(ended, tokens=self._computed, cached_tokens=cached, outcome="done")
         self._prefill = None
 
+    def _begin_prefill(self, now: int) -> None:
+        self._leave_queue(now)
+        self._prefill_ns = now
+        if self._parent.trace_id:
+            self._prefill = self._parent.begin("prefill", now)
+
     def _leave_queue(self, now: int, outcome: str | None = None, *, traced: bool = True) -> None:
         self._queued = False
         self._metrics.queue_seconds.observe((now - self._arrived_ns) / 1e9)
         if traced:  # Decode's wait lies within the gateway's `reserve` span, so it is not `queue`.
-            name = "admit" if self._part == pb.PART_ANSWER else "queue"
+            name = "admit" if self._part in (pb.PART_ANSWER, pb.PART_ENCODE) else "queue"
             self._span(name, self._arrived_ns, now, outcome=outcome)
 
     def _span(self, name: str, start_ns: int, end_ns: int, **own: object) -> None:

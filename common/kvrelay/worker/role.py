@@ -1,7 +1,7 @@
 """The base of every role: handles gateways' commands and scheduler events, without any I/O."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from kvrelay.cache.leases import Lease
@@ -10,10 +10,12 @@ from kvrelay.cache.table import BlockTable
 from kvrelay.cache.transfer.pull import OnPulled, Pull, TransferError
 from kvrelay.runtime.tombstones import Tombstones
 from kvrelay.scheduler.events import Admitted, Computed, Ended, Outcome, Reused, Sampled, Scored
+from kvrelay.scheduler.media import Embeddings
 from kvrelay.scheduler.request import EngineRequest
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.worker.attempt import Attempt, Link, Reason, Record
 from kvrelay.worker.context import WorkerContext
+from kvrelay.worker.media_fetch import MediaFetch
 from kvrelay.worker.wire import request_from, sampled_from, scored_from
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -41,6 +43,7 @@ class Role:
         self.on_switch_asked: Callable[[], None] = lambda: None
         self._links: list[Link] = []
         self._cache_sequence = 0
+        self._media_fetches: dict[Attempt, MediaFetch] = {}
 
     def give_way_to(self, successor: "Role") -> None:
         """Passes the gateways and the state to the next role. No attempts may be left."""
@@ -79,6 +82,8 @@ class Role:
                 self.on_lease(attempt, command.lease)
             case "first_token" if attempt:
                 self.on_first_token(attempt, command.first_token)
+            case "supply" if attempt in self._media_fetches:
+                self._media_fetches[attempt].on_supply(command.supply)
             case "stop_choice" if attempt:
                 self.scheduler.stop_choice(attempt.request, command.stop_choice.choice)
             case "cancel" if attempt:
@@ -126,10 +131,10 @@ class Role:
                         self.end(attempt, _REASONS[event.outcome], event.detail)
         self._report_cache_changes()
 
-    def end(self, attempt: Attempt, reason: Reason, detail: str = "") -> None:
+    def end(self, attempt: Attempt, reason: Reason, detail: str = "", medium: int = 0) -> None:
         if attempt.request in self.attempts:
             self._drop(attempt, reason)
-            attempt.tell(ended=pb.Ended(reason=reason, detail=detail))
+            attempt.tell(ended=pb.Ended(reason=reason, detail=detail, medium=medium))
 
     def pull(
         self,
@@ -153,6 +158,22 @@ class Role:
         blocks, positions = prompt.table.to_transfer(tokens), range(prompt.computed, tokens)
         pull = Pull(peer, lease_id, blocks, positions, attempt.record.on_transfer)
         attempt.cancel_fetch = self.context.start_pull(pull, pulled)
+
+    def fetch_media(self, attempt: Attempt, indices: Sequence[int]) -> None:
+        """Calls `on_embeddings` for each, or else ends the attempt."""
+
+        def done(index: int, outcome: Embeddings | pb.Ended) -> None:
+            if not isinstance(outcome, pb.Ended):
+                self.on_embeddings(attempt, index, outcome)
+            else:
+                if outcome.reason == pb.Ended.REASON_EMBEDDINGS_LOST:
+                    attempt.record.on_transfer_failed(outcome.detail)
+                self.end(attempt, outcome.reason, outcome.detail, index)
+            self.context.wake()
+
+        if indices and (sources := self.context.media):
+            self._media_fetches[attempt] = MediaFetch(attempt, sources, done)
+            self._media_fetches[attempt].begin(indices)
 
     def lend(self, table: BlockTable, tokens: int, on_end: Callable[[bool], None]) -> Lease:
         """Grants a lease on the table's blocks, and releases them when it ends."""
@@ -182,9 +203,9 @@ class Role:
     def queued_tokens(self) -> int:
         return self.scheduler.queued_tokens()
 
-    def computes_from(self, start: pb.Start) -> int:
-        """The request's `EngineRequest.computes_from`."""
-        return 0
+    def read_request(self, start: pb.Start) -> EngineRequest:
+        """Raises ValueError for one that cannot be served here."""
+        return request_from(start, self.context.info, 0)
 
     def on_started(self, attempt: Attempt, start: pb.Start) -> None:
         self.scheduler.submit(attempt.request)
@@ -195,7 +216,11 @@ class Role:
     def on_lookup_done(self, attempt: Attempt, prompt: PromptBlocks) -> None:
         """Called when the local caches have been read. The request is paused until `proceed`."""
         self.scheduler.proceed(attempt.request)
+        self.fetch_media(attempt, self.scheduler.media_needed(attempt.request))
         self.context.wake()
+
+    def on_embeddings(self, attempt: Attempt, index: int, embeddings: Embeddings) -> None:
+        self.scheduler.receive_media(attempt.request, index, embeddings)
 
     def on_lease(self, attempt: Attempt, lease: pb.Lease) -> None:
         """Another worker is computing the attempt's prompt."""
@@ -216,7 +241,7 @@ class Role:
     def _start(self, link: Link, number: int, start: pb.Start) -> None:
         try:
             if not (ended := self._refusal(start)):
-                request = request_from(start, self.context.info, self.computes_from(start))
+                request = self.read_request(start)
         except ValueError as error:
             ended = pb.Ended(reason=pb.Ended.REASON_REFUSED, detail=str(error))
         if ended:
@@ -305,6 +330,8 @@ class Role:
         if attempt.cancel_fetch:
             attempt.cancel_fetch()
             attempt.cancel_fetch = None  # The cancelled task refers back to the attempt.
+        if fetch := self._media_fetches.pop(attempt, None):
+            fetch.cancel()
         self.scheduler.cancel(attempt.request)
         attempt.record.on_dropped(reason)
         self.on_dropped(attempt)

@@ -12,7 +12,7 @@ from kvrelay.runtime.rpc import Context, quiet_on_hangup
 from kvrelay.runtime.tasks import Keepalive, Outbox, first_of, until
 from kvrelay.worker.attempt import Link
 from kvrelay.worker.lifecycle import WorkerLifecycle
-from kvrelay.worker.names import ROLES
+from kvrelay.worker.names import SWITCHING_ROLES
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 # Parsing a long prompt blocks the event loop for milliseconds. A pause after each one lets steps,
@@ -47,8 +47,12 @@ class WorkerService:
 
     @quiet_on_hangup
     async def TakeRole(self, request: pb.TakeRoleRequest, context: Context) -> Any:
-        if request.role not in ROLES:
+        if request.role not in SWITCHING_ROLES:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "role is not prefill or decode")
+        if self.info.role not in SWITCHING_ROLES:
+            await context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION, "an encode worker keeps its role"
+            )
         await until(lambda: not self.lifecycle.switching)
         await self._refuse_if_shutting_down(context)
         if request.role != self.info.role:

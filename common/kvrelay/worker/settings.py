@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from kvrelay.cache.transfer.lanes import LANES
-from kvrelay.engine.settings import EngineSettings
+from kvrelay.engine.settings import ComputeSettings, EngineSettings
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.flags import DAY_SECONDS, flag, one_of, port_flag
 
@@ -9,7 +9,9 @@ DISK_GIB = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerSettings(EngineSettings):
+class ServingSettings(ComputeSettings):
+    """Those of a worker of any role."""
+
     port: int = port_flag(0, "gateways and other workers")
     metrics_port: int = port_flag(0, "/metrics, /health and /ready")
     worker_id: str | None = flag(
@@ -44,6 +46,12 @@ class WorkerSettings(EngineSettings):
         high=DAY_SECONDS,
     )
     max_waiting: int = flag(2048, "Most requests queued; more are refused.", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(ServingSettings, EngineSettings):
+    """Those of a prefill or decode worker."""
+
     kv_host_gib: float | None = flag(
         None,
         "Size of a KV cache in host memory, for a worker whose pool is on a GPU. [default: none]",

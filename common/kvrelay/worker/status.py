@@ -56,6 +56,7 @@ class StatusTaker:
             if speculator
             else None,
             pressure=self._pressure(),
+            media_encoded=role.context.media.media_encoded if role.context.media else 0,
             tiers=[tier.status() for tier in self._lower.tiers],
         )
 

@@ -9,13 +9,13 @@ from kvrelay.cache.transfer.lanes import rdma_devices
 from kvrelay.cache.transfer.transport import Transport
 from kvrelay.cache.transfer.ucx_transport import UcxTransport
 from kvrelay.runtime.errors import StartupError
-from kvrelay.worker.settings import WorkerSettings
+from kvrelay.worker.settings import ServingSettings
 from kvrelay_kernels.backends import CUDA
 
 log = logging.getLogger(__name__)
 
 
-def check_lanes(settings: WorkerSettings, transport: Transport) -> None:
+def check_lanes(settings: ServingSettings, transport: Transport) -> None:
     possible = ["grpc"]  # Every worker can read over gRPC, as it does from a source with no UCX.
     if transport.name == "ucx":
         possible = ["rdma"] * bool(rdma_devices()) + ["shm", "tcp", *possible]
@@ -26,7 +26,7 @@ def check_lanes(settings: WorkerSettings, transport: Transport) -> None:
         )
 
 
-def open_transport(settings: WorkerSettings, agent_name: str, backend: str) -> Transport:
+def open_transport(settings: ServingSettings, agent_name: str, backend: str) -> Transport:
     if settings.transport == "grpc":
         return GrpcTransport()
     on_gpu = backend == CUDA and settings.first_gpu < torch.cuda.device_count()

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from kvrelay.cache.keys import root_of
+from kvrelay.cache.keys import medium_key, root_of
 from kvrelay.cache.proto import capacity_of
 from kvrelay.cache.specs import blocks_for
+from kvrelay.media.limits import MAX_MEDIUM_TOKENS
 from kvrelay.runtime.keepalive import periods_in
 from kvrelay.scheduler.events import Scored
+from kvrelay.scheduler.media import Medium, PlacedTile
 from kvrelay.scheduler.request import EngineRequest, Finish, SamplingParams
 from kvrelay.worker.prompt_field import highest_token_of, prompt_of
 from kvrelay_kernels.sampled import Logprobs
@@ -52,6 +54,7 @@ def request_from(start: pb.Start, info: pb.WorkerInfo, computes_from: int) -> En
         retention=periods_in(start.retention_seconds),
         computes_from=computes_from,
         paused=True,
+        media=media_from(start, info),
     )
     answers = start.part != pb.PART_PROMPT and asked.max_tokens
     length, sequences = len(request.prompt), len(request.choices) if answers else 1
@@ -60,6 +63,9 @@ def request_from(start: pb.Start, info: pb.WorkerInfo, computes_from: int) -> En
     _at_most("the number of choices", sequences, info.max_sequences)
     _at_most("max_tokens", asked.max_tokens, capacity_of(info).longest_request(sequences) - length)
     _at_most("score_from", start.score_from, length - 1)
+    for medium in request.media[-1:]:
+        _at_most("the end of a medium", medium.tiles[-1].end, length - 1)
+        _at_most("score_from, with media,", start.score_from, 0)
     _at_most("top_logprobs", max(asked.top_logprobs, asked.top_prompt_logprobs), vocabulary)
     in_sampling = asked.stop_tokens, asked.logit_bias, asked.grammar_prefix
     sequences_in_sampling = (each.ids for each in (*asked.given, *asked.bad_sequences))
@@ -68,6 +74,25 @@ def request_from(start: pb.Start, info: pb.WorkerInfo, computes_from: int) -> En
         _at_most("a token id", max(tokens, default=0), vocabulary - 1)
     _check_sampling(request)
     return request
+
+
+def media_from(start: pb.Start, info: pb.WorkerInfo) -> list[Medium]:
+    """Raises ValueError for any that the worker's tower or steps could not take."""
+    media, end, vision = [], 0, info.vision
+    for given in start.media:
+        tiles = [PlacedTile(tile.start, tile.rows, tile.columns) for tile in given.tiles]
+        for tile in tiles:
+            _at_most("a tile's number of tokens", tile.tokens, vision.max_tile_tokens)
+            if tile.start < end or not tile.tokens:
+                raise ValueError("a tile is empty, or out of order")
+            end = tile.end
+        if not tiles:
+            raise ValueError("a medium has no tile")
+        media.append(
+            Medium(medium_key(given.digest, start.encoder_numerics_id), tiles, vision.bidirectional)
+        )
+        _at_most("a medium's number of tokens", media[-1].tokens, MAX_MEDIUM_TOKENS)
+    return media
 
 
 def sampled_from(

@@ -67,7 +67,8 @@ def run_attend(op: ops.Attend, step: Step) -> None:
     seen = {"WINDOW": op.window, "SIGHT": op.sight.name, "LIST": op.sizes["list_width"]}
     launch(
         *(_attend, (programs, splits), batch.counts, batch.tile_starts, batch.positions),
-        *(*pages.tables_of(op, batch), queries, latent, op.query_scales, op.selected, op.sinks),
+        *(*pages.tables_of(op, batch), queries, latent, op.query_scales),
+        *(op.selected, op.ahead, op.sinks),
         *(
             pages.elements_of(op),
             *pages.lookups_of(op),
@@ -94,7 +95,7 @@ def run_attend(op: ops.Attend, step: Step) -> None:
     if split:
         launch(
             *(_merge_segments, (rows, op.query_heads), batch.counts, batch.positions),
-            *(batch.table_starts, op.selected, partials, op.sinks, op.out, op.log_totals),
+            *(batch.table_starts, op.selected, op.ahead, partials, op.sinks, op.out, op.log_totals),
             QUERY_HEADS=op.query_heads,
             DIMS=op.value_dim,
             PADDED=pages.tile_columns(op, values),
@@ -161,6 +162,7 @@ def _visible(
     positions: Pointer,
     table_starts: Pointer,
     selected: Pointer,
+    ahead: Pointer,
     first: Block,
     row: Block,
     WINDOW: tl.constexpr,
@@ -170,6 +172,8 @@ def _visible(
     """The oldest and the latest entry that rows of the same sequence as `first` see."""
     start = tl.load(positions + row)
     latest = tl.load(selected + row.to(tl.int64) * LIST).to(tl.int32) - 1 if LIST else start
+    if ahead is not None:
+        latest += tl.load(ahead + row).to(tl.int32)
     if SIGHT == "BLOCK" or SIGHT == "WHOLE_BLOCK":
         near = first - BLOCK_ROWS + tl.arange(0, 2 * BLOCK_ROWS)
         near = tl.minimum(tl.maximum(near, 0), tl.load(counts) - 1)
@@ -212,6 +216,7 @@ def _attend(
     all_latent_queries: Pointer,
     query_scales: Pointer,
     selected: Pointer,
+    ahead: Pointer,
     sinks: Pointer,
     layer: Pointer,
     key_lookup: Pointer,
@@ -259,7 +264,7 @@ def _attend(
         latent_queries = _load_queries(heads, factor, live, value_lookup, KV, OF_VALUES, floats)
     own_row, table = tl.minimum(row, end - 1), blocks + tl.load(table_starts + first)
     own_oldest, latest = _visible(
-        counts, positions, table_starts, selected, first, own_row, WINDOW, SIGHT, LIST
+        counts, positions, table_starts, selected, ahead, first, own_row, WINDOW, SIGHT, LIST
     )
     oldest, lowest, length = tl.min(own_oldest), tl.min(latest), tl.max(latest) + 1
 
@@ -317,6 +322,7 @@ def _merge_segments(
     positions: Pointer,
     table_starts: Pointer,
     selected: Pointer,
+    ahead: Pointer,
     partials: Pointer,
     sinks: Pointer,
     out: Pointer,
@@ -337,7 +343,7 @@ def _merge_segments(
     top = tl.full((1,), NO_SCORE, tl.float32)
     total, sums = tl.zeros((1,), tl.float32), tl.zeros((1, PADDED), tl.float32)
     oldest, latest = _visible(
-        counts, positions, table_starts, selected, row, row, WINDOW, SIGHT, LIST
+        counts, positions, table_starts, selected, ahead, row, row, WINDOW, SIGHT, LIST
     )
     for segment in range(oldest // SEGMENT, (latest + SEGMENT) // SEGMENT):
         partial = partials + (query * SEGMENTS + segment) * (PADDED + 4)

@@ -7,11 +7,19 @@ import triton.language as tl
 from triton import cdiv, next_power_of_2
 
 from kvrelay_kernels import ops
-from kvrelay_kernels.cuda.language import Pointer, count_rows, kernel, narrow, token_of, widen
+from kvrelay_kernels.cuda.language import (
+    Pointer,
+    activate,
+    count_rows,
+    kernel,
+    narrow,
+    token_of,
+    widen,
+)
 from kvrelay_kernels.cuda.launch import Step, launch
 from kvrelay_kernels.cuda.weights import CODE_SLAB, FLOAT_SLAB, decode, form_of
 
-GATHERED = tl.constexpr(2048)  # The columns that a program gathers.
+GATHERED = tl.constexpr(2048)  # The columns that a program gathers or maps.
 
 
 def over_a_row(count: int) -> dict[str, int]:
@@ -58,6 +66,24 @@ def run_norm_groups(op: ops.NormGroups, step: Step) -> None:
 
 def run_copy_columns(op: ops.CopyColumns, step: Step) -> None:
     copy_rows(step, op.x, op.out[:, op.at : op.at + op.count], op.norm, FIRST=op.first)
+
+
+def run_map_columns(op: ops.MapColumns, step: Step) -> None:
+    launch(
+        *(_map_columns, (step.rows, cdiv(op.count, GATHERED.value)), step.batch.counts),
+        *(
+            op.x[:, op.first :],
+            op.only,
+            op.out[:, op.at :],
+            *map(float, (op.scale, op.low, op.high)),
+        ),
+        STRIDE=op.sizes["width"],
+        OUT_STRIDE=op.sizes["out_width"],
+        COUNT=op.count,
+        ACTIVATION=op.activation.name,
+        ADD=op.accumulate,
+        MULTIPLY=op.multiply,
+    )
 
 
 def run_gather_columns(op: ops.GatherColumns, step: Step) -> None:
@@ -176,6 +202,38 @@ def _copy_rows(
     if ADD:
         values = (values + tl.load(target, wanted)) * SCALE
     tl.store(target, narrow(values, out.dtype.element_ty), wanted)
+
+
+@kernel
+def _map_columns(
+    counts: Pointer,
+    x: Pointer,
+    only: Pointer,
+    out: Pointer,
+    scale: float,
+    low: float,
+    high: float,
+    STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    COUNT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ADD: tl.constexpr,
+    MULTIPLY: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * GATHERED + tl.arange(0, GATHERED)
+    if row >= count_rows(counts):
+        return
+    wanted, target = column < COUNT, out + row * OUT_STRIDE + column
+    if only is not None:
+        wanted &= tl.load(only + row) != 0
+    y = tl.load(x + row * STRIDE + column, wanted, 0.0) * scale
+    y = activate(tl.where(y > high, high, tl.where(y < low, low, y)), ACTIVATION)
+    if ADD:
+        y += tl.load(target, wanted, 0.0)
+    if MULTIPLY:
+        y *= tl.load(target, wanted, 0.0)
+    tl.store(target, y, wanted)
 
 
 @kernel

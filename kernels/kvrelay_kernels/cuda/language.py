@@ -36,6 +36,8 @@ def activate(x: Block, ACTIVATION: tl.constexpr) -> Block:
         x /= 1 + tl.exp(-x)
     elif ACTIVATION == "GELU":
         x /= 1 + tl.exp(-x * (1.5957691216 + 0.0713548163 * x * x))
+    elif ACTIVATION == "EXACT_GELU":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067812)
     elif ACTIVATION == "QUICK_GELU":
         x /= 1 + tl.exp(-1.702 * x)
     elif ACTIVATION == "SIGMOID":

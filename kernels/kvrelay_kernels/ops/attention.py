@@ -126,6 +126,11 @@ class Attend(_OverHeads):
     """A row sees only the positions that `SelectKeys` has listed here. With none, it gets zeros."""
     log_totals: Annotated[Tensor | None, ROWS, "query_heads"] = None
     """Receives each softmax's log-sum-exp, for `MergeAttended`."""
+    ahead: Annotated[Tensor | None, ROWS, "one"] = None
+    """A row also sees so many later rows of its sequence, as the tokens of one image may.
+
+    No row may see further than the next row of its sequence does.
+    """
 
     def check(self) -> None:
         heads, kv_heads = self.query_heads, self.kv_heads
@@ -136,6 +141,7 @@ class Attend(_OverHeads):
         require(min(self.window, self.cap) >= 0, "a window or a cap is negative")
         plain = not self.window and self.sight is Sight.SLIDING
         require(self.selected is None or plain, "selected positions have no window")
+        require(self.selected is None or self.ahead is None, "selected positions are causal")
         require(self.selected is not None or self.layer.rate == 1, "entries must be selected")
 
 

@@ -28,6 +28,8 @@ class Compute(Frozen):
     operands: ClassVar[dict[str, tuple[object, tuple[str, ...]]]] = {"batch": (Batch, ())}
     """Each operand's type and shape."""
     size_names: ClassVar[list[str]]
+    one: ClassVar[int] = 1
+    """The width of an operand that has one number for each row."""
     batch: Batch
     sizes: dict[str, int] = field(init=False, default_factory=dict)
 

@@ -1,5 +1,6 @@
 """Embeddings, matmuls, norms and copies."""
 
+import math
 from typing import Annotated
 
 from torch import Tensor
@@ -115,6 +116,34 @@ class CopyColumns(Compute):
     norm: Annotated[Norm | None, "width"] = None
 
     def check(self) -> None:
-        require(self.count > 0, f"count is {self.count}, not positive")
-        for name, rows, start in (("x", self.x, self.first), ("out", self.out, self.at)):
-            require_indices(f"{name}'s column", (start, start + self.count - 1), rows.shape[1])
+        _check_columns(self)
+
+
+class MapColumns(Compute):
+    """out[:, at : at + count] = activation(x[:, first : first + count] * scale), once clamped."""
+
+    x: Annotated[Tensor, ROWS, "width"]
+    out: Annotated[Tensor, ROWS, "out_width"]
+    first: int
+    count: int
+    at: int = 0
+    scale: float = 1
+    low: float = -math.inf
+    high: float = math.inf
+    """The activation's input is clamped to these."""
+    activation: Activation = Activation.NONE
+    accumulate: bool = False
+    multiply: bool = False
+    """These two are as in `Matmul`."""
+    only: Annotated[Tensor | None, ROWS, "one"] = None
+    """Rows where this is zero are left as they are."""
+
+    def check(self) -> None:
+        _check_columns(self)
+        require(not (self.accumulate and self.multiply), "it cannot both add and multiply")
+
+
+def _check_columns(op: CopyColumns | MapColumns) -> None:
+    require(op.count > 0, f"count is {op.count}, not positive")
+    for name, rows, start in (("x", op.x, op.first), ("out", op.out, op.at)):
+        require_indices(f"{name}'s column", (start, start + op.count - 1), rows.shape[1])

@@ -22,6 +22,7 @@ class Activation(IntEnum):
     SQUARED_RELU = 4
     QUICK_GELU = 5
     """x * sigmoid(1.702 * x)."""
+    EXACT_GELU = 6
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))

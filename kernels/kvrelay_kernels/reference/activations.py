@@ -15,6 +15,7 @@ ACTIVATIONS: dict[ops.Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     ops.Activation.SIGMOID: torch.sigmoid,
     ops.Activation.SQUARED_RELU: lambda x: x.relu().square(),
     ops.Activation.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
+    ops.Activation.EXACT_GELU: functional.gelu,
 }
 _LARGEST_INPUT = dict.fromkeys((WeightQuant.INT8, WeightQuant.INT4), 32767)
 _LARGEST_INPUT |= dict.fromkeys(FP4, 21845)  # As in csrc/tile_quantized.h.

@@ -48,8 +48,9 @@ def run_attend(op: ops.Attend, rows: int) -> None:
     for span, own in _by_span(op):
         keys, values = _read(op, span)
         position, seen = torch.arange(span.start, len(keys))[:, None], torch.arange(len(keys))
+        latest = position if op.ahead is None else position + op.ahead[own]
         visible = (seen >= _oldest(op, position).clamp(min=op.skips_first)) & (
-            (seen <= position) | (op.sight is ops.Sight.WHOLE_BLOCK)
+            (seen <= latest) | (op.sight is ops.Sight.WHOLE_BLOCK)
         )
         for row, listed in enumerate(() if op.selected is None else op.selected[own].long()):
             visible[row] &= torch.isin(seen, listed[1 : 1 + listed[0]])

@@ -96,6 +96,13 @@ def run_copy_columns(op: ops.CopyColumns, rows: int) -> None:
     op.out[:rows, op.at : op.at + op.count] = columns
 
 
+def run_map_columns(op: ops.MapColumns, rows: int) -> None:
+    x, out = op.x[:rows, op.first : op.first + op.count], op.out[:rows, op.at : op.at + op.count]
+    y = ACTIVATIONS[op.activation]((x * op.scale).clamp(op.low, op.high))
+    y = y + out if op.accumulate else y * out if op.multiply else y
+    out[:] = y if op.only is None else y.where(op.only[:rows] != 0, out)
+
+
 def run_gather_columns(op: ops.GatherColumns, rows: int) -> None:
     op.out[:rows] = op.x[:rows, op.sources.clamp(min=0).long()].where(op.sources >= 0, op.missing)
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13kvrelay/v1/kv.proto\x12\nkvrelay.v1\"A\n\x0b\x46ingerprint\x12\x0f\n\x07weights\x18\x01 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\x12\x11\n\ttokenizer\x18\x03 \x01(\t\"+\n\x08Protocol\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0e\n\x06oldest\x18\x02 \x01(\r\"\xe6\x02\n\x0bPullRequest\x12,\n\x04open\x18\x01 \x01(\x0b\x32\x1c.kvrelay.v1.PullRequest.OpenH\x00\x12.\n\x05renew\x18\x02 \x01(\x0b\x32\x1d.kvrelay.v1.PullRequest.RenewH\x00\x12\x32\n\x07release\x18\x03 \x01(\x0b\x32\x1f.kvrelay.v1.PullRequest.ReleaseH\x00\x1a\xa5\x01\n\x04Open\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12,\n\x0b\x66ingerprint\x18\x02 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\r\n\x05start\x18\x03 \x01(\r\x12&\n\x08protocol\x18\x04 \x01(\x0b\x32\x14.kvrelay.v1.Protocol\x12&\n\x06groups\x18\x05 \x03(\x0b\x32\x16.kvrelay.v1.CacheGroup\x1a\x07\n\x05Renew\x1a\t\n\x07ReleaseB\t\n\x07message\"a\n\x0cPullResponse\x12\"\n\x05offer\x18\x01 \x01(\x0b\x32\x11.kvrelay.v1.OfferH\x00\x12\"\n\x05range\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.RangeH\x00\x42\t\n\x07message\"\xee\x01\n\x05Offer\x12$\n\x06layout\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.KvLayout\x12\x10\n\x08lease_ms\x18\x02 \x01(\r\x12!\n\x03ucx\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.UcxAgent\x12\x0f\n\x07\x62oot_id\x18\x04 \x01(\t\x12,\n\x0b\x66ingerprint\x18\x05 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\x14\n\x0c\x62locks_total\x18\x06 \x01(\r\x12!\n\x06slices\x18\x07 \x03(\x0b\x32\x11.kvrelay.v1.Slice\x12\x12\n\ngeneration\x18\x08 \x01(\r\"A\n\x05Slice\x12\r\n\x05heads\x18\x01 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"\xab\x01\n\x08KvLayout\x12\x0e\n\x06layers\x18\x01 \x01(\r\x12\r\n\x05heads\x18\x02 \x01(\r\x12\x10\n\x08head_dim\x18\x03 \x01(\r\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x10\n\x08\x62y_token\x18\x06 \x01(\x08\x12&\n\x06groups\x18\x07 \x03(\x0b\x32\x16.kvrelay.v1.CacheGroup\x12\x11\n\tvalue_dim\x18\x08 \x01(\r\"2\n\nCacheGroup\x12\x0e\n\x06window\x18\x01 \x01(\r\x12\x14\n\x0cstate_floats\x18\x02 \x01(\x04\"M\n\x08UcxAgent\x12\x12\n\nagent_name\x18\x01 \x01(\t\x12\x16\n\x0e\x61gent_metadata\x18\x02 \x01(\x0c\x12\x15\n\rprocess_space\x18\x03 \x01(\t\"U\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\x12\x11\n\tchecksums\x18\x04 \x03(\x06\x12\r\n\x05group\x18\x05 \x01(\r\">\n\x0bReadRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\r\n\x05slice\x18\x03 \x01(\r\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\x86\x01\n\x08KvSource\x12=\n\x04Pull\x12\x17.kvrelay.v1.PullRequest\x1a\x18.kvrelay.v1.PullResponse(\x01\x30\x01\x12;\n\x04Read\x12\x17.kvrelay.v1.ReadRequest\x1a\x18.kvrelay.v1.ReadResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13kvrelay/v1/kv.proto\x12\nkvrelay.v1\"P\n\x0b\x46ingerprint\x12\x0f\n\x07weights\x18\x01 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\x12\x11\n\ttokenizer\x18\x03 \x01(\t\x12\r\n\x05tower\x18\x04 \x01(\t\"+\n\x08Protocol\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0e\n\x06oldest\x18\x02 \x01(\r\"\xe6\x02\n\x0bPullRequest\x12,\n\x04open\x18\x01 \x01(\x0b\x32\x1c.kvrelay.v1.PullRequest.OpenH\x00\x12.\n\x05renew\x18\x02 \x01(\x0b\x32\x1d.kvrelay.v1.PullRequest.RenewH\x00\x12\x32\n\x07release\x18\x03 \x01(\x0b\x32\x1f.kvrelay.v1.PullRequest.ReleaseH\x00\x1a\xa5\x01\n\x04Open\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12,\n\x0b\x66ingerprint\x18\x02 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\r\n\x05start\x18\x03 \x01(\r\x12&\n\x08protocol\x18\x04 \x01(\x0b\x32\x14.kvrelay.v1.Protocol\x12&\n\x06groups\x18\x05 \x03(\x0b\x32\x16.kvrelay.v1.CacheGroup\x1a\x07\n\x05Renew\x1a\t\n\x07ReleaseB\t\n\x07message\"a\n\x0cPullResponse\x12\"\n\x05offer\x18\x01 \x01(\x0b\x32\x11.kvrelay.v1.OfferH\x00\x12\"\n\x05range\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.RangeH\x00\x42\t\n\x07message\"\xee\x01\n\x05Offer\x12$\n\x06layout\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.KvLayout\x12\x10\n\x08lease_ms\x18\x02 \x01(\r\x12!\n\x03ucx\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.UcxAgent\x12\x0f\n\x07\x62oot_id\x18\x04 \x01(\t\x12,\n\x0b\x66ingerprint\x18\x05 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\x14\n\x0c\x62locks_total\x18\x06 \x01(\r\x12!\n\x06slices\x18\x07 \x03(\x0b\x32\x11.kvrelay.v1.Slice\x12\x12\n\ngeneration\x18\x08 \x01(\r\"A\n\x05Slice\x12\r\n\x05heads\x18\x01 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"\xab\x01\n\x08KvLayout\x12\x0e\n\x06layers\x18\x01 \x01(\r\x12\r\n\x05heads\x18\x02 \x01(\r\x12\x10\n\x08head_dim\x18\x03 \x01(\r\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x10\n\x08\x62y_token\x18\x06 \x01(\x08\x12&\n\x06groups\x18\x07 \x03(\x0b\x32\x16.kvrelay.v1.CacheGroup\x12\x11\n\tvalue_dim\x18\x08 \x01(\r\"2\n\nCacheGroup\x12\x0e\n\x06window\x18\x01 \x01(\r\x12\x14\n\x0cstate_floats\x18\x02 \x01(\x04\"M\n\x08UcxAgent\x12\x12\n\nagent_name\x18\x01 \x01(\t\x12\x16\n\x0e\x61gent_metadata\x18\x02 \x01(\x0c\x12\x15\n\rprocess_space\x18\x03 \x01(\t\"U\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\x12\x11\n\tchecksums\x18\x04 \x03(\x06\x12\r\n\x05group\x18\x05 \x01(\r\">\n\x0bReadRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\r\n\x05slice\x18\x03 \x01(\r\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\x86\x01\n\x08KvSource\x12=\n\x04Pull\x12\x17.kvrelay.v1.PullRequest\x1a\x18.kvrelay.v1.PullResponse(\x01\x30\x01\x12;\n\x04Read\x12\x17.kvrelay.v1.ReadRequest\x1a\x18.kvrelay.v1.ReadResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,35 +32,35 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay_proto.v1.kv_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FINGERPRINT']._serialized_start=35
-  _globals['_FINGERPRINT']._serialized_end=100
-  _globals['_PROTOCOL']._serialized_start=102
-  _globals['_PROTOCOL']._serialized_end=145
-  _globals['_PULLREQUEST']._serialized_start=148
-  _globals['_PULLREQUEST']._serialized_end=506
-  _globals['_PULLREQUEST_OPEN']._serialized_start=310
-  _globals['_PULLREQUEST_OPEN']._serialized_end=475
-  _globals['_PULLREQUEST_RENEW']._serialized_start=477
-  _globals['_PULLREQUEST_RENEW']._serialized_end=484
-  _globals['_PULLREQUEST_RELEASE']._serialized_start=486
-  _globals['_PULLREQUEST_RELEASE']._serialized_end=495
-  _globals['_PULLRESPONSE']._serialized_start=508
-  _globals['_PULLRESPONSE']._serialized_end=605
-  _globals['_OFFER']._serialized_start=608
-  _globals['_OFFER']._serialized_end=846
-  _globals['_SLICE']._serialized_start=848
-  _globals['_SLICE']._serialized_end=913
-  _globals['_KVLAYOUT']._serialized_start=916
-  _globals['_KVLAYOUT']._serialized_end=1087
-  _globals['_CACHEGROUP']._serialized_start=1089
-  _globals['_CACHEGROUP']._serialized_end=1139
-  _globals['_UCXAGENT']._serialized_start=1141
-  _globals['_UCXAGENT']._serialized_end=1218
-  _globals['_RANGE']._serialized_start=1220
-  _globals['_RANGE']._serialized_end=1305
-  _globals['_READREQUEST']._serialized_start=1307
-  _globals['_READREQUEST']._serialized_end=1369
-  _globals['_READRESPONSE']._serialized_start=1371
-  _globals['_READRESPONSE']._serialized_end=1399
-  _globals['_KVSOURCE']._serialized_start=1402
-  _globals['_KVSOURCE']._serialized_end=1536
+  _globals['_FINGERPRINT']._serialized_end=115
+  _globals['_PROTOCOL']._serialized_start=117
+  _globals['_PROTOCOL']._serialized_end=160
+  _globals['_PULLREQUEST']._serialized_start=163
+  _globals['_PULLREQUEST']._serialized_end=521
+  _globals['_PULLREQUEST_OPEN']._serialized_start=325
+  _globals['_PULLREQUEST_OPEN']._serialized_end=490
+  _globals['_PULLREQUEST_RENEW']._serialized_start=492
+  _globals['_PULLREQUEST_RENEW']._serialized_end=499
+  _globals['_PULLREQUEST_RELEASE']._serialized_start=501
+  _globals['_PULLREQUEST_RELEASE']._serialized_end=510
+  _globals['_PULLRESPONSE']._serialized_start=523
+  _globals['_PULLRESPONSE']._serialized_end=620
+  _globals['_OFFER']._serialized_start=623
+  _globals['_OFFER']._serialized_end=861
+  _globals['_SLICE']._serialized_start=863
+  _globals['_SLICE']._serialized_end=928
+  _globals['_KVLAYOUT']._serialized_start=931
+  _globals['_KVLAYOUT']._serialized_end=1102
+  _globals['_CACHEGROUP']._serialized_start=1104
+  _globals['_CACHEGROUP']._serialized_end=1154
+  _globals['_UCXAGENT']._serialized_start=1156
+  _globals['_UCXAGENT']._serialized_end=1233
+  _globals['_RANGE']._serialized_start=1235
+  _globals['_RANGE']._serialized_end=1320
+  _globals['_READREQUEST']._serialized_start=1322
+  _globals['_READREQUEST']._serialized_end=1384
+  _globals['_READRESPONSE']._serialized_start=1386
+  _globals['_READRESPONSE']._serialized_end=1414
+  _globals['_KVSOURCE']._serialized_start=1417
+  _globals['_KVSOURCE']._serialized_end=1551
 # @@protoc_insertion_point(module_scope)

@@ -27,19 +27,25 @@ class Fingerprint(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     CONFIG_FIELD_NUMBER: _builtins.int
     TOKENIZER_FIELD_NUMBER: _builtins.int
+    TOWER_FIELD_NUMBER: _builtins.int
     weights: _builtins.str
     config: _builtins.str
     tokenizer: _builtins.str
+    tower: _builtins.str
+    """The vision tower's weights and the image processor's settings, if the worker takes images.
+    An encode worker has this in place of `weights`, and pairs with any that has its other parts.
+    """
     def __init__(
         self,
         *,
         weights: _builtins.str = ...,
         config: _builtins.str = ...,
         tokenizer: _builtins.str = ...,
+        tower: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "tokenizer", b"tokenizer", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "tokenizer", b"tokenizer", "tower", b"tower", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,6 +27,7 @@ if _version_not_supported:
 
 class KvSourceStub:
     """Lends KV blocks to another worker. Control goes over gRPC; bytes go over a transport.
+    An encode worker lends embeddings the same way: a token's key and value together are its floats.
 
     A lease is the source's hold on one prompt's blocks. It starts when the prompt is admitted and
     outlives the computing of it. It ends, for good, when the reader releases it, when its Pull
@@ -55,6 +56,7 @@ class KvSourceStub:
 
 class KvSourceServicer:
     """Lends KV blocks to another worker. Control goes over gRPC; bytes go over a transport.
+    An encode worker lends embeddings the same way: a token's key and value together are its floats.
 
     A lease is the source's hold on one prompt's blocks. It starts when the prompt is admitted and
     outlives the computing of it. It ends, for good, when the reader releases it, when its Pull
@@ -105,6 +107,7 @@ def add_KvSourceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class KvSource:
     """Lends KV blocks to another worker. Control goes over gRPC; bytes go over a transport.
+    An encode worker lends embeddings the same way: a token's key and value together are its floats.
 
     A lease is the source's hold on one prompt's blocks. It starts when the prompt is admitted and
     outlives the computing of it. It ends, for good, when the reader releases it, when its Pull

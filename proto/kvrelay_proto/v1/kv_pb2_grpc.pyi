@@ -28,6 +28,7 @@ GRPC_VERSION: str
 
 class KvSourceStub:
     """Lends KV blocks to another worker. Control goes over gRPC; bytes go over a transport.
+    An encode worker lends embeddings the same way: a token's key and value together are its floats.
 
     A lease is the source's hold on one prompt's blocks. It starts when the prompt is admitted and
     outlives the computing of it. It ends, for good, when the reader releases it, when its Pull
@@ -54,6 +55,7 @@ class KvSourceStub:
 @_typing.type_check_only
 class KvSourceAsyncStub(KvSourceStub):
     """Lends KV blocks to another worker. Control goes over gRPC; bytes go over a transport.
+    An encode worker lends embeddings the same way: a token's key and value together are its floats.
 
     A lease is the source's hold on one prompt's blocks. It starts when the prompt is admitted and
     outlives the computing of it. It ends, for good, when the reader releases it, when its Pull
@@ -76,6 +78,7 @@ class KvSourceAsyncStub(KvSourceStub):
 
 class KvSourceServicer(metaclass=_abc_1.ABCMeta):
     """Lends KV blocks to another worker. Control goes over gRPC; bytes go over a transport.
+    An encode worker lends embeddings the same way: a token's key and value together are its floats.
 
     A lease is the source's hold on one prompt's blocks. It starts when the prompt is admitted and
     outlives the computing of it. It ends, for good, when the reader releases it, when its Pull

@@ -33,6 +33,8 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     """Takes PART_PROMPT."""
     ROLE_DECODE: _Role.ValueType  # 2
     """Takes PART_ANSWER and PART_WHOLE."""
+    ROLE_ENCODE: _Role.ValueType  # 3
+    """Takes PART_ENCODE. It never changes its role, and its pool holds embeddings instead of KV."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper): ...
 
@@ -42,6 +44,8 @@ ROLE_PREFILL: Role.ValueType  # 1
 """Takes PART_PROMPT."""
 ROLE_DECODE: Role.ValueType  # 2
 """Takes PART_ANSWER and PART_WHOLE."""
+ROLE_ENCODE: Role.ValueType  # 3
+"""Takes PART_ENCODE. It never changes its role, and its pool holds embeddings instead of KV."""
 Global___Role: _TypeAlias = Role  # noqa: Y015
 
 class _Part:
@@ -58,6 +62,8 @@ class _PartEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Part.ValueType],
     """Reserve blocks, pull the prompt's KV, and step each choice once it has a token."""
     PART_WHOLE: _Part.ValueType  # 3
     """Both, on one worker."""
+    PART_ENCODE: _Part.ValueType  # 4
+    """Lend the embeddings of the one medium. Such a Start has no prompt, choices or sampling."""
 
 class Part(_Part, metaclass=_PartEnumTypeWrapper): ...
 
@@ -69,6 +75,8 @@ PART_ANSWER: Part.ValueType  # 2
 """Reserve blocks, pull the prompt's KV, and step each choice once it has a token."""
 PART_WHOLE: Part.ValueType  # 3
 """Both, on one worker."""
+PART_ENCODE: Part.ValueType  # 4
+"""Lend the embeddings of the one medium. Such a Start has no prompt, choices or sampling."""
 Global___Part: _TypeAlias = Part  # noqa: Y015
 
 @_typing.final
@@ -348,6 +356,7 @@ class WorkerInfo(_message.Message):
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     CHUNK_TOKENS_FIELD_NUMBER: _builtins.int
     STATE_BLOCKS_FIELD_NUMBER: _builtins.int
+    VISION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     boot_id: _builtins.str
     """New at each start, which tells a restarted worker from its predecessor at the same address."""
@@ -397,6 +406,10 @@ class WorkerInfo(_message.Message):
     def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[_kv_pb2.CacheGroup]:
         """As in KvLayout. KV moves only between workers with the same groups, which all share the pool."""
 
+    @_builtins.property
+    def vision(self) -> Global___Vision:
+        """Unset if it takes no images."""
+
     def __init__(
         self,
         *,
@@ -427,14 +440,46 @@ class WorkerInfo(_message.Message):
         cache_groups: _abc.Iterable[_kv_pb2.CacheGroup] | None = ...,
         chunk_tokens: _builtins.int = ...,
         state_blocks: _builtins.int = ...,
+        vision: Global___Vision | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "protocol", b"protocol"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "protocol", b"protocol", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "block_size", b"block_size", "boot_id", b"boot_id", "cache_groups", b"cache_groups", "cache_space", b"cache_space", "chunk_tokens", b"chunk_tokens", "device", b"device", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "model", b"model", "numerics_id", b"numerics_id", "pid", b"pid", "protocol", b"protocol", "role", b"role", "short_context", b"short_context", "speculation", b"speculation", "state_blocks", b"state_blocks", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "block_size", b"block_size", "boot_id", b"boot_id", "cache_groups", b"cache_groups", "cache_space", b"cache_space", "chunk_tokens", b"chunk_tokens", "device", b"device", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "model", b"model", "numerics_id", b"numerics_id", "pid", b"pid", "protocol", b"protocol", "role", b"role", "short_context", b"short_context", "speculation", b"speculation", "state_blocks", b"state_blocks", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vision", b"vision", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class Vision(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMERICS_ID_FIELD_NUMBER: _builtins.int
+    MAX_IMAGE_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_TILE_TOKENS_FIELD_NUMBER: _builtins.int
+    BIDIRECTIONAL_FIELD_NUMBER: _builtins.int
+    numerics_id: _builtins.str
+    """The tower's kernel version and dtype. Equal ids give equal embeddings."""
+    max_image_tokens: _builtins.int
+    """What a gateway scales an image down to, as far as the model allows."""
+    max_tile_tokens: _builtins.int
+    bidirectional: _builtins.bool
+    """A tile's tokens attend to each other both ways, so no step ends inside a tile."""
+    def __init__(
+        self,
+        *,
+        numerics_id: _builtins.str = ...,
+        max_image_tokens: _builtins.int = ...,
+        max_tile_tokens: _builtins.int = ...,
+        bidirectional: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bidirectional", b"bidirectional", "max_image_tokens", b"max_image_tokens", "max_tile_tokens", b"max_tile_tokens", "numerics_id", b"numerics_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Vision: _TypeAlias = Vision  # noqa: Y015
 
 @_typing.final
 class WorkerStatus(_message.Message):
@@ -459,6 +504,7 @@ class WorkerStatus(_message.Message):
     ANSWER_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     ACCEPTANCE_FIELD_NUMBER: _builtins.int
     PRESSURE_FIELD_NUMBER: _builtins.int
+    MEDIA_ENCODED_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_held: _builtins.int
@@ -483,6 +529,8 @@ class WorkerStatus(_message.Message):
     """In full steps, as lately measured. Zero if it is not known."""
     answer_tokens_per_second: _builtins.float
     """The same, for a step of eight streams."""
+    media_encoded: _builtins.int
+    """The images and videos that it has run its tower on, from its start."""
     @_builtins.property
     def condition(self) -> Global___Condition: ...
     @_builtins.property
@@ -519,10 +567,11 @@ class WorkerStatus(_message.Message):
         answer_tokens_per_second: _builtins.float = ...,
         acceptance: Global___Acceptance | None = ...,
         pressure: Global___Pressure | None = ...,
+        media_encoded: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "condition", b"condition", "pressure", b"pressure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "answer_tokens_per_second", b"answer_tokens_per_second", "condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "pressure", b"pressure", "progress", b"progress", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens", "running", b"running", "sources", b"sources", "threads", b"threads", "tiers", b"tiers", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "answer_tokens_per_second", b"answer_tokens_per_second", "condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "media_encoded", b"media_encoded", "pressure", b"pressure", "progress", b"progress", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens", "running", b"running", "sources", b"sources", "threads", b"threads", "tiers", b"tiers", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -757,6 +806,37 @@ class Command(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Supply(_message.Message):
+        """Answers MediaWanted, with a lease on the medium's embeddings or with its file."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        MEDIUM_FIELD_NUMBER: _builtins.int
+        LEASE_FIELD_NUMBER: _builtins.int
+        PIECE_FIELD_NUMBER: _builtins.int
+        IS_LAST_PIECE_FIELD_NUMBER: _builtins.int
+        medium: _builtins.int
+        """An index into Start.media."""
+        piece: _builtins.bytes
+        """With no lease: the next part of a serialized MediaFile."""
+        is_last_piece: _builtins.bool
+        @_builtins.property
+        def lease(self) -> Global___Lease: ...
+        def __init__(
+            self,
+            *,
+            medium: _builtins.int = ...,
+            lease: Global___Lease | None = ...,
+            piece: _builtins.bytes = ...,
+            is_last_piece: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["is_last_piece", b"is_last_piece", "lease", b"lease", "medium", b"medium", "piece", b"piece"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ATTEMPT_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
@@ -767,8 +847,9 @@ class Command(_message.Message):
     PAIR_FIELD_NUMBER: _builtins.int
     REPORT_CACHE_FIELD_NUMBER: _builtins.int
     SWITCH_ROLE_FIELD_NUMBER: _builtins.int
+    SUPPLY_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
-    """Chosen by the gateway, higher for each Start on a stream. Zero with the last four commands."""
+    """Chosen by the gateway, higher for each Start on a stream. Zero from abort to switch_role."""
     @_builtins.property
     def start(self) -> Global___Start: ...
     @_builtins.property
@@ -787,6 +868,8 @@ class Command(_message.Message):
     def report_cache(self) -> Global___Command.ReportCache: ...
     @_builtins.property
     def switch_role(self) -> Global___Command.SwitchRole: ...
+    @_builtins.property
+    def supply(self) -> Global___Command.Supply: ...
     def __init__(
         self,
         *,
@@ -800,12 +883,13 @@ class Command(_message.Message):
         pair: Global___Pair | None = ...,
         report_cache: Global___Command.ReportCache | None = ...,
         switch_role: Global___Command.SwitchRole | None = ...,
+        supply: Global___Command.Supply | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice", "switch_role", b"switch_role"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice", "supply", b"supply", "switch_role", b"switch_role"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "attempt", b"attempt", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice", "switch_role", b"switch_role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "attempt", b"attempt", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice", "supply", b"supply", "switch_role", b"switch_role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "lease", "first_token", "stop_choice", "cancel", "abort", "pair", "report_cache", "switch_role"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "lease", "first_token", "stop_choice", "cancel", "abort", "pair", "report_cache", "switch_role", "supply"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
@@ -885,6 +969,98 @@ class Abort(_message.Message):
 Global___Abort: _TypeAlias = Abort  # noqa: Y015
 
 @_typing.final
+class Medium(_message.Message):
+    """An image or a video in a prompt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Tile(_message.Message):
+        """Adjacent placeholder tokens, row after row, which the tower encodes together."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        START_FIELD_NUMBER: _builtins.int
+        ROWS_FIELD_NUMBER: _builtins.int
+        COLUMNS_FIELD_NUMBER: _builtins.int
+        start: _builtins.int
+        rows: _builtins.int
+        columns: _builtins.int
+        def __init__(
+            self,
+            *,
+            start: _builtins.int = ...,
+            rows: _builtins.int = ...,
+            columns: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "rows", b"rows", "start", b"start"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    TILES_FIELD_NUMBER: _builtins.int
+    digest: _builtins.bytes
+    """SHA-256 over the cache salt and all of its MediaFile. The keys of KV blocks cover it, and the
+    encoder's numerics id, from its first token on.
+    """
+    @_builtins.property
+    def tiles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Medium.Tile]:
+        """In order. There may be text between them."""
+
+    def __init__(
+        self,
+        *,
+        digest: _builtins.bytes = ...,
+        tiles: _abc.Iterable[Global___Medium.Tile] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "tiles", b"tiles"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Medium: _TypeAlias = Medium  # noqa: Y015
+
+@_typing.final
+class MediaFile(_message.Message):
+    """What a medium's tiles are made from."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: _builtins.int
+    IS_VIDEO_FILE_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    is_video_file: _builtins.bool
+    budget: _builtins.int
+    """The resolution, in the family's own measure."""
+    @_builtins.property
+    def files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """One picture, one video, or a picture for each frame."""
+
+    @_builtins.property
+    def frames(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Empty for an image. Otherwise the index of each chosen frame, in the video or among the files."""
+
+    def __init__(
+        self,
+        *,
+        files: _abc.Iterable[_builtins.bytes] | None = ...,
+        is_video_file: _builtins.bool = ...,
+        frames: _abc.Iterable[_builtins.int] | None = ...,
+        budget: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "files", b"files", "frames", b"frames", "is_video_file", b"is_video_file"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MediaFile: _TypeAlias = MediaFile  # noqa: Y015
+
+@_typing.final
 class Start(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -952,6 +1128,8 @@ class Start(_message.Message):
     OPEN_ENDED_FIELD_NUMBER: _builtins.int
     RETENTION_SECONDS_FIELD_NUMBER: _builtins.int
     ROUTING_KEY_FIELD_NUMBER: _builtins.int
+    MEDIA_FIELD_NUMBER: _builtins.int
+    ENCODER_NUMERICS_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     part: Global___Part.ValueType
     lend_kv: _builtins.bool
@@ -994,6 +1172,8 @@ class Start(_message.Message):
     """For so long after the attempt, its cached blocks are evicted after others."""
     routing_key: _builtins.bytes
     """A digest of cache_salt and the caller's prompt_cache_key. Only gateways read it."""
+    encoder_numerics_id: _builtins.str
+    """With media: the numerics id of the tower that gives their embeddings in this attempt."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1011,6 +1191,10 @@ class Start(_message.Message):
         """With PART_PROMPT: the start of the prompt's KV, to be pulled where the worker lacks it.
         If that fails, the worker computes it.
         """
+
+    @_builtins.property
+    def media(self) -> _containers.RepeatedCompositeFieldContainer[Global___Medium]:
+        """In the order of their tokens."""
 
     def __init__(
         self,
@@ -1036,10 +1220,12 @@ class Start(_message.Message):
         open_ended: _builtins.bool = ...,
         retention_seconds: _builtins.int = ...,
         routing_key: _builtins.bytes = ...,
+        media: _abc.Iterable[Global___Medium] | None = ...,
+        encoder_numerics_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pull_back", b"pull_back", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "cache_salt", b"cache_salt", "choices", b"choices", "generation", b"generation", "lend_kv", b"lend_kv", "open_ended", b"open_ended", "part", b"part", "priority", b"priority", "prompt", b"prompt", "prompt_numerics_id", b"prompt_numerics_id", "pull_back", b"pull_back", "request_id", b"request_id", "resumed", b"resumed", "retention_seconds", b"retention_seconds", "routing_key", b"routing_key", "sampling", b"sampling", "score_from", b"score_from", "skip_cache", b"skip_cache", "stays_on_drain", b"stays_on_drain", "trace_context", b"trace_context", "wait_for_turn", b"wait_for_turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "cache_salt", b"cache_salt", "choices", b"choices", "encoder_numerics_id", b"encoder_numerics_id", "generation", b"generation", "lend_kv", b"lend_kv", "media", b"media", "open_ended", b"open_ended", "part", b"part", "priority", b"priority", "prompt", b"prompt", "prompt_numerics_id", b"prompt_numerics_id", "pull_back", b"pull_back", "request_id", b"request_id", "resumed", b"resumed", "retention_seconds", b"retention_seconds", "routing_key", b"routing_key", "sampling", b"sampling", "score_from", b"score_from", "skip_cache", b"skip_cache", "stays_on_drain", b"stays_on_drain", "trace_context", b"trace_context", "wait_for_turn", b"wait_for_turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1266,22 +1452,48 @@ class Event(_message.Message):
         QUEUE_NS_FIELD_NUMBER: _builtins.int
         COMPUTE_NS_FIELD_NUMBER: _builtins.int
         CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+        ENCODE_NS_FIELD_NUMBER: _builtins.int
         queue_ns: _builtins.int
-        """From the Start to the first step that computed any of the prompt."""
+        """From the Start to the first step that computed any of the prompt, or to MediaWanted."""
         compute_ns: _builtins.int
-        """From then to the end of the last."""
+        """From then to the end of the last step, less encode_ns."""
         cached_tokens: _builtins.int
         """Those of the prompt that were not computed for this attempt."""
+        encode_ns: _builtins.int
+        """From MediaWanted until it had all of the embeddings."""
         def __init__(
             self,
             *,
             queue_ns: _builtins.int = ...,
             compute_ns: _builtins.int = ...,
             cached_tokens: _builtins.int = ...,
+            encode_ns: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "compute_ns", b"compute_ns", "queue_ns", b"queue_ns"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "compute_ns", b"compute_ns", "encode_ns", b"encode_ns", "queue_ns", b"queue_ns"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class MediaWanted(_message.Message):
+        """At most once in an attempt. Each needs a Supply."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        MEDIA_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def media(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """Indices into Start.media."""
+
+        def __init__(
+            self,
+            *,
+            media: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["media", b"media"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1344,6 +1556,7 @@ class Event(_message.Message):
     TURN_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
+    MEDIA_WANTED_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Zero with condition, aborted, cache and info."""
     @_builtins.property
@@ -1378,6 +1591,8 @@ class Event(_message.Message):
     def waiting(self) -> Global___Event.Waiting: ...
     @_builtins.property
     def leaving(self) -> Global___Event.Leaving: ...
+    @_builtins.property
+    def media_wanted(self) -> Global___Event.MediaWanted: ...
     def __init__(
         self,
         *,
@@ -1395,12 +1610,13 @@ class Event(_message.Message):
         turn: Global___Event.Turn | None = ...,
         waiting: Global___Event.Waiting | None = ...,
         leaving: Global___Event.Leaving | None = ...,
+        media_wanted: Global___Event.MediaWanted | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "leaving", b"leaving", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token", "turn", b"turn", "waiting", b"waiting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "leaving", b"leaving", "media_wanted", b"media_wanted", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token", "turn", b"turn", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "attempt", b"attempt", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "leaving", b"leaving", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token", "turn", b"turn", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "attempt", b"attempt", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "leaving", b"leaving", "media_wanted", b"media_wanted", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token", "turn", b"turn", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted", "scored", "prefilled", "cache", "info", "turn", "waiting", "leaving"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted", "scored", "prefilled", "cache", "info", "turn", "waiting", "leaving", "media_wanted"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -1490,6 +1706,10 @@ class Ended(_message.Message):
         """The grammar does not compile, or has outgrown its limits. No other worker would do better.
         The detail may quote the grammar, so it goes to the caller and not to a log.
         """
+        REASON_BAD_MEDIA: Ended._Reason.ValueType  # 12
+        """A medium's file cannot be decoded. The detail is for the caller, after the part's name."""
+        REASON_EMBEDDINGS_LOST: Ended._Reason.ValueType  # 13
+        """A medium's embeddings could not be pulled. A new attempt may succeed."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     REASON_UNSPECIFIED: Ended.Reason.ValueType  # 0
@@ -1522,21 +1742,29 @@ class Ended(_message.Message):
     """The grammar does not compile, or has outgrown its limits. No other worker would do better.
     The detail may quote the grammar, so it goes to the caller and not to a log.
     """
+    REASON_BAD_MEDIA: Ended.Reason.ValueType  # 12
+    """A medium's file cannot be decoded. The detail is for the caller, after the part's name."""
+    REASON_EMBEDDINGS_LOST: Ended.Reason.ValueType  # 13
+    """A medium's embeddings could not be pulled. A new attempt may succeed."""
 
     REASON_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    MEDIUM_FIELD_NUMBER: _builtins.int
     reason: Global___Ended.Reason.ValueType
     detail: _builtins.str
     """For logs and error messages. Never holds any of the prompt."""
+    medium: _builtins.int
+    """With the last two reasons: an index into Start.media."""
     def __init__(
         self,
         *,
         reason: Global___Ended.Reason.ValueType = ...,
         detail: _builtins.str = ...,
+        medium: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "medium", b"medium", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class WorkerStub:
-    """What a gateway asks of a prefill or decode worker. Workers see token ids only.
+    """What a gateway asks of a worker. Workers see token ids and media, and never text.
 
     A split request, in order:
     1. gateway -> decode   Start (PART_ANSWER)
@@ -41,6 +41,15 @@ class WorkerStub:
 
     If prefill has other prompts to compute, step 1 waits until the request's turn has come there
     (Start.wait_for_turn), so that a prompt which waits for prefill holds no blocks on decode.
+
+    If a prompt has an image or a video that is not in the caches of the worker that computes it:
+    a. that worker -> gateway   MediaWanted; it computes the text before the medium meanwhile
+    b. gateway -> encode        Start (PART_ENCODE), for each medium
+    c. encode -> gateway        MediaWanted, unless it has the embeddings cached; the gateway
+    answers with the file, in Supply commands
+    d. encode -> gateway        Leased, once it has the embeddings
+    e. gateway -> that worker   Supply with the same Lease; it pulls them (KvSource)
+    With no encode worker, the gateway answers step a with the file, and that worker encodes it.
     """
 
     def __init__(self, channel):
@@ -72,7 +81,7 @@ class WorkerStub:
 
 
 class WorkerServicer:
-    """What a gateway asks of a prefill or decode worker. Workers see token ids only.
+    """What a gateway asks of a worker. Workers see token ids and media, and never text.
 
     A split request, in order:
     1. gateway -> decode   Start (PART_ANSWER)
@@ -87,6 +96,15 @@ class WorkerServicer:
 
     If prefill has other prompts to compute, step 1 waits until the request's turn has come there
     (Start.wait_for_turn), so that a prompt which waits for prefill holds no blocks on decode.
+
+    If a prompt has an image or a video that is not in the caches of the worker that computes it:
+    a. that worker -> gateway   MediaWanted; it computes the text before the medium meanwhile
+    b. gateway -> encode        Start (PART_ENCODE), for each medium
+    c. encode -> gateway        MediaWanted, unless it has the embeddings cached; the gateway
+    answers with the file, in Supply commands
+    d. encode -> gateway        Leased, once it has the embeddings
+    e. gateway -> that worker   Supply with the same Lease; it pulls them (KvSource)
+    With no encode worker, the gateway answers step a with the file, and that worker encodes it.
     """
 
     def Attach(self, request_iterator, context):
@@ -120,7 +138,7 @@ class WorkerServicer:
 
     def TakeRole(self, request, context):
         """For operators: see SwitchRole. It returns once the worker has the role.
-        FAILED_PRECONDITION: the worker is shutting down.
+        FAILED_PRECONDITION: the worker is shutting down, or is an encode worker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -158,7 +176,7 @@ def add_WorkerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Worker:
-    """What a gateway asks of a prefill or decode worker. Workers see token ids only.
+    """What a gateway asks of a worker. Workers see token ids and media, and never text.
 
     A split request, in order:
     1. gateway -> decode   Start (PART_ANSWER)
@@ -173,6 +191,15 @@ class Worker:
 
     If prefill has other prompts to compute, step 1 waits until the request's turn has come there
     (Start.wait_for_turn), so that a prompt which waits for prefill holds no blocks on decode.
+
+    If a prompt has an image or a video that is not in the caches of the worker that computes it:
+    a. that worker -> gateway   MediaWanted; it computes the text before the medium meanwhile
+    b. gateway -> encode        Start (PART_ENCODE), for each medium
+    c. encode -> gateway        MediaWanted, unless it has the embeddings cached; the gateway
+    answers with the file, in Supply commands
+    d. encode -> gateway        Leased, once it has the embeddings
+    e. gateway -> that worker   Supply with the same Lease; it pulls them (KvSource)
+    With no encode worker, the gateway answers step a with the file, and that worker encodes it.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class WorkerStub:
-    """What a gateway asks of a prefill or decode worker. Workers see token ids only.
+    """What a gateway asks of a worker. Workers see token ids and media, and never text.
 
     A split request, in order:
       1. gateway -> decode   Start (PART_ANSWER)
@@ -42,6 +42,15 @@ class WorkerStub:
 
     If prefill has other prompts to compute, step 1 waits until the request's turn has come there
     (Start.wait_for_turn), so that a prompt which waits for prefill holds no blocks on decode.
+
+    If a prompt has an image or a video that is not in the caches of the worker that computes it:
+      a. that worker -> gateway   MediaWanted; it computes the text before the medium meanwhile
+      b. gateway -> encode        Start (PART_ENCODE), for each medium
+      c. encode -> gateway        MediaWanted, unless it has the embeddings cached; the gateway
+                                  answers with the file, in Supply commands
+      d. encode -> gateway        Leased, once it has the embeddings
+      e. gateway -> that worker   Supply with the same Lease; it pulls them (KvSource)
+    With no encode worker, the gateway answers step a with the file, and that worker encodes it.
     """
 
     @_typing.overload
@@ -66,12 +75,12 @@ class WorkerStub:
     """
     TakeRole: _grpc.UnaryUnaryMultiCallable[_worker_pb2.TakeRoleRequest, _worker_pb2.TakeRoleResponse]
     """For operators: see SwitchRole. It returns once the worker has the role.
-    FAILED_PRECONDITION: the worker is shutting down.
+    FAILED_PRECONDITION: the worker is shutting down, or is an encode worker.
     """
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
-    """What a gateway asks of a prefill or decode worker. Workers see token ids only.
+    """What a gateway asks of a worker. Workers see token ids and media, and never text.
 
     A split request, in order:
       1. gateway -> decode   Start (PART_ANSWER)
@@ -86,6 +95,15 @@ class WorkerAsyncStub(WorkerStub):
 
     If prefill has other prompts to compute, step 1 waits until the request's turn has come there
     (Start.wait_for_turn), so that a prompt which waits for prefill holds no blocks on decode.
+
+    If a prompt has an image or a video that is not in the caches of the worker that computes it:
+      a. that worker -> gateway   MediaWanted; it computes the text before the medium meanwhile
+      b. gateway -> encode        Start (PART_ENCODE), for each medium
+      c. encode -> gateway        MediaWanted, unless it has the embeddings cached; the gateway
+                                  answers with the file, in Supply commands
+      d. encode -> gateway        Leased, once it has the embeddings
+      e. gateway -> that worker   Supply with the same Lease; it pulls them (KvSource)
+    With no encode worker, the gateway answers step a with the file, and that worker encodes it.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -107,11 +125,11 @@ class WorkerAsyncStub(WorkerStub):
     """
     TakeRole: _aio.UnaryUnaryMultiCallable[_worker_pb2.TakeRoleRequest, _worker_pb2.TakeRoleResponse]  # type: ignore[assignment]
     """For operators: see SwitchRole. It returns once the worker has the role.
-    FAILED_PRECONDITION: the worker is shutting down.
+    FAILED_PRECONDITION: the worker is shutting down, or is an encode worker.
     """
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
-    """What a gateway asks of a prefill or decode worker. Workers see token ids only.
+    """What a gateway asks of a worker. Workers see token ids and media, and never text.
 
     A split request, in order:
       1. gateway -> decode   Start (PART_ANSWER)
@@ -126,6 +144,15 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
 
     If prefill has other prompts to compute, step 1 waits until the request's turn has come there
     (Start.wait_for_turn), so that a prompt which waits for prefill holds no blocks on decode.
+
+    If a prompt has an image or a video that is not in the caches of the worker that computes it:
+      a. that worker -> gateway   MediaWanted; it computes the text before the medium meanwhile
+      b. gateway -> encode        Start (PART_ENCODE), for each medium
+      c. encode -> gateway        MediaWanted, unless it has the embeddings cached; the gateway
+                                  answers with the file, in Supply commands
+      d. encode -> gateway        Leased, once it has the embeddings
+      e. gateway -> that worker   Supply with the same Lease; it pulls them (KvSource)
+    With no encode worker, the gateway answers step a with the file, and that worker encodes it.
     """
 
     @_abc_1.abstractmethod
@@ -169,7 +196,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.TakeRoleResponse, _abc.Awaitable[_worker_pb2.TakeRoleResponse]]:
         """For operators: see SwitchRole. It returns once the worker has the role.
-        FAILED_PRECONDITION: the worker is shutting down.
+        FAILED_PRECONDITION: the worker is shutting down, or is an encode worker.
         """
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -3,9 +3,11 @@
 from kvrelay.cache.leases import Lease
 from kvrelay.cache.prompt import PromptBlocks
 from kvrelay.cache.transfer.pull import LeaseEndedError, TransferError
+from kvrelay.scheduler.request import EngineRequest
 from kvrelay.worker.attempt import Attempt
 from kvrelay.worker.context import WorkerContext
 from kvrelay.worker.role import Role
+from kvrelay.worker.wire import request_from
 from kvrelay_decode.scheduler import DecodeScheduler
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -38,8 +40,9 @@ class DecodeRole(Role):
                 pressure.prompt_tokens += state.prompt.length
                 pressure.answer_tokens += sum(len(c.generated) for c in state.choices.values())
 
-    def computes_from(self, start: pb.Start) -> int:
-        return len(start.prompt) if start.part == pb.PART_ANSWER else 0
+    def read_request(self, start: pb.Start) -> EngineRequest:
+        computes_from = len(start.prompt) if start.part == pb.PART_ANSWER else 0
+        return request_from(start, self.context.info, computes_from)
 
     def on_started(self, attempt: Attempt, start: pb.Start) -> None:
         super().on_started(attempt, start)

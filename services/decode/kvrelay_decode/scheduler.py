@@ -171,12 +171,17 @@ class DecodeScheduler(Scheduler[AnswerState]):
             ready = seats.choose(self.running, set(ready), capacity.max_sequences)
         decoding = [each for each in ready if each.length == each.position + 1]
         budget, chunks = mixing.budget(len(decoding), capacity.chunk_tokens), list[Chunk]()
+        beyond_budget = capacity.chunk_tokens - budget
         for stream in ready if len(decoding) < len(ready) else ():
             if not stream.is_decoding:
                 chunks.append(stream.replay_chunk(budget))
                 budget -= len(chunks[-1].tokens) - 1
         due = prompts and not (ready and mixing.is_streams_turn)
-        of_prompts = self._chunker.chunks(prompts, self.waiting, budget) if due else []
+        of_prompts = (
+            self._chunker.chunks(prompts, self.waiting, budget, budget + beyond_budget)
+            if due
+            else []
+        )
         mixing.note_step(bool(of_prompts and ready))
         if of_prompts and mixing.excludes_streams:
             return Decodes(), of_prompts

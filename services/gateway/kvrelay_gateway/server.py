@@ -16,8 +16,9 @@ from kvrelay.runtime.network import allow_sockets, is_loopback, join_address, li
 from kvrelay.runtime.rpc import Health
 from kvrelay.runtime.tasks import StopSignals, every_period, first_of, until
 from kvrelay.runtime.tls import read_identity
+from kvrelay.runtime.without_torch import keep_torch_out
 from kvrelay_gateway.api import timeline
-from kvrelay_gateway.api.frontend import Frontend
+from kvrelay_gateway.api.frontend import Frontend, most_request_bytes
 from kvrelay_gateway.api.grpc.inference import INFERENCE, InferenceService
 from kvrelay_gateway.api.grpc.kserve import KSERVE, KserveService
 from kvrelay_gateway.api.grpc.middleware import GrpcMiddleware
@@ -29,7 +30,6 @@ from kvrelay_gateway.api.keys import ApiKeys, check_exposure
 from kvrelay_gateway.cluster.cluster import Cluster
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.settings import GatewaySettings
-from kvrelay_gateway.text.tokenizer import keep_torch_out
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +47,13 @@ async def serve_gateway(settings: GatewaySettings) -> None:
     app = HttpMiddleware(keys, settings.allowed_origins).application()
     most_connections = _most_connections(settings)
     http_socket = listen(settings.host, settings.http_port, "--http-port")
-    rpc, grpc_port = public_server(settings, identity, most_connections)
+    listen(settings.host, settings.grpc_port, "--grpc-port").close()  # Before any download.
     if keys and not (identity or settings.trusted_network or is_loopback(settings.host)):
         log.warning("with no TLS on %s, keys are not encrypted: see --tls-cert", settings.host)
     checkpoint = open_checkpoint(settings.model, settings.revision)
+    rpc, grpc_port = public_server(
+        settings, identity, most_connections, most_request_bytes(checkpoint)
+    )
     cluster = Cluster(settings, fingerprint_of(checkpoint))
     frontend = Frontend(settings, checkpoint, cluster)
 

@@ -66,6 +66,17 @@ class GatewaySettings(ServiceSettings):
     default_max_tokens: int = flag(
         65536, "max_tokens for a request that gives none, if the context has room for it.", low=1
     )
+    max_media: int = flag(256, "Most images and videos in one request.", low=1, high=10_000)
+    max_video_frames: int = flag(
+        32, "Most frames taken from one video, at even times.", low=1, high=1024
+    )
+    allowed_media_domains: tuple[str, ...] | None = flag(
+        None,
+        "Hosts from which the URLs of images and videos are fetched, each as host, host:port or "
+        "*.domain. [default: none]",
+        kind=str,
+        many=True,
+    )
     min_workers: int = flag(1, "How many workers must be ready before /ready first is.", low=1)
     # Shorter than the stream keep-alive, whose first write fixes the HTTP status at 200.
     worker_wait_seconds: float = flag(

@@ -16,7 +16,8 @@ class PrefillScheduler(Scheduler[RequestState]):
         return RequestState(request, self.cache)
 
     def _select(self, prompts: list[RequestState]) -> tuple[Decodes, list[Chunk]]:
-        return Decodes(), self._chunker.chunks(prompts, self.waiting, self.capacity.chunk_tokens)
+        rows = self.capacity.chunk_tokens
+        return Decodes(), self._chunker.chunks(prompts, self.waiting, rows, rows)
 
     def _is_done(self, state: RequestState) -> bool:
         return state.has_prompt

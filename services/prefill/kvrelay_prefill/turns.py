@@ -56,7 +56,7 @@ class Turns:
         scheduler, order = self._scheduler, request.queue_order
         step = scheduler.capacity.chunk_tokens
         each_takes = min(scheduler.context.options.most_per_prompt or step, step)
-        under_way = [(s.request, s.prompt_left) for s in (*scheduler.running, *scheduler.waiting)]
+        under_way = [(s.request, s.computable) for s in (*scheduler.running, *scheduler.waiting)]
         under_way += [(other, self._tokens[other]) for other in self._called]
         ahead = sum(
             min(tokens, STEPS_AHEAD * each_takes)

@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
 from kvrelay.cache.proto import describe_groups
-from kvrelay.cache.specs import CacheSpec, blocks_for
+from kvrelay.cache.specs import FULL, CacheSpec, blocks_for
+from kvrelay.cache.transfer.embeddings import EmbeddingBlocks
 from kvrelay.cache.transfer.grpc_transport import GrpcTransport
 from kvrelay.cache.transfer.layout import convertible_layout, first_sent
 from kvrelay.cache.transfer.pull import LeaseEndedError, OnPulled, Pull, Transfer, TransferError
@@ -43,6 +44,16 @@ _Copy = tuple[Sequence[int], Callable[[], None]]
 
 class ChecksumError(TransferError):
     """The bytes that arrived are not those that the source announced."""
+
+
+class Destination(NamedTuple):
+    """Where pulled blocks go, and what their source must be."""
+
+    cache: ShardedKvCache | EmbeddingBlocks
+    writer: PoolWriter | EmbeddingBlocks
+    fingerprint: pb.Fingerprint
+    groups: Sequence[CacheSpec] = (FULL,)
+    state_floats: int = 0
 
 
 class _Connection:
@@ -142,7 +153,9 @@ class KvReader:
 
     def __post_init__(self) -> None:
         self._staging = Staging(self.transport, self.cache.parts[0])
-        self._described = describe_groups(self.groups, self.state_floats)
+        self._pool = Destination(
+            self.cache, self.writer, self.fingerprint, self.groups, self.state_floats
+        )
         self._peers: dict[str, _Connection] = {}
 
     def start_pull(self, pull: Pull, done: OnPulled) -> Callable[[], object]:
@@ -164,8 +177,10 @@ class KvReader:
 
         return spawn(run())
 
-    async def pull(self, pull: Pull) -> None:
-        """Copies the KV into our pool. If this raises, none of what it wrote may be used."""
+    async def pull(self, pull: Pull, into: Destination | None = None) -> None:
+        """Copies the KV, by default into our pool. If this raises, none of it may be used."""
+        into = into or self._pool
+        described = describe_groups(into.groups, into.state_floats)
         address, length = pull.peer.address, pull.positions.stop
         if address not in self._peers:
             self._peers[address] = _Connection(address, self.tls)
@@ -175,7 +190,7 @@ class KvReader:
             fingerprint=self.fingerprint,
             start=pull.positions.start,
             protocol=protocol.OURS,
-            groups=self._described,
+            groups=described,
         )
         stream = _PullStream(peer, opening)
         peer.pulls += 1
@@ -183,20 +198,20 @@ class KvReader:
             offer = await stream.receive_offer()
             if (offer.boot_id, offer.generation) != (pull.peer.boot_id, pull.peer.generation):
                 raise TransferError("the source is not the worker that was paired at its address")
-            if differing := differences(self.fingerprint, offer.fingerprint):
+            if differing := differences(into.fingerprint, offer.fingerprint):
                 raise TransferError(f"the two workers differ in {differing}")
-            layout = convertible_layout(offer, self.cache.layout, self._described)
+            layout = convertible_layout(offer, into.cache.layout, described)
             source = Source(address, peer.stub, pull.lease_id, offer)
             transport = self.transport if self.transport.reaches(offer) else GrpcTransport()
             transport.connect(source)
-            stored = [first_sent(spec, pull.positions, layout.block_size) for spec in self.groups]
-            stored += [0] * bool(self.state_floats)
+            stored = [first_sent(spec, pull.positions, layout.block_size) for spec in into.groups]
+            stored += [0] * bool(into.state_floats)
             while (least := min(stored)) < length:
                 if (response := await stream.receive()) is None:
                     raise TransferError(f"the source stopped after {least} of {length} tokens")
                 if response.HasField("range"):
-                    self._check_range(ready := response.range, stored, length, layout, offer)
-                    await self._store(pull, transport, source, layout, ready)
+                    _check_range(into, ready := response.range, stored, length, layout, offer)
+                    await self._store(pull, into, transport, source, layout, ready)
                     stored[ready.group] = ready.end
             await stream.release()
         except ChecksumError as mismatch:
@@ -221,13 +236,19 @@ class KvReader:
                 self.transport.forget(address)
 
     async def _store(
-        self, pull: Pull, transport: Transport, source: Source, layout: KvLayout, ready: pb.Range
+        self,
+        pull: Pull,
+        into: Destination,
+        transport: Transport,
+        source: Source,
+        layout: KvLayout,
+        ready: pb.Range,
     ) -> None:
         """Reads an announced range through the staging slots, verifies it, and copies it in."""
         peer, count, slices = self._peers[source.address], len(ready.blocks), source.offer.slices
         widest = layout.with_heads(max(each.heads for each in slices))
         at_once = max(self._staging.slot_bytes // widest.block_bytes, 1)
-        copy_of = self._state_copy if ready.group == len(self.groups) else self._kv_copy
+        copy_of = _state_copy if ready.group == len(into.groups) else _kv_copy
         for first, index in itertools.product(range(0, count, at_once), range(len(slices))):
             theirs, began = ready.blocks[first : first + at_once], time.time_ns()
             source = replace(source, slice=index)
@@ -242,49 +263,53 @@ class KvReader:
                     raise TransferError(f"it came over {lane}, but --require-lane is {required}")
                 at = index * count + first
                 checksums = ready.checksums[at : at + len(theirs)]
-                blocks, copy = copy_of(pull, ready, first, staged)
-                await self.writer.write(blocks, partial(_if_intact, staged, checksums, copy))
+                blocks, copy = copy_of(pull, into, ready, first, staged)
+                await into.writer.write(blocks, partial(_if_intact, staged, checksums, copy))
 
-    def _kv_copy(self, pull: Pull, ready: pb.Range, first: int, staged: KvCache) -> _Copy:
-        """For the range's blocks from index `first` on, which are in `staged`."""
-        ours, our_size = pull.blocks[ready.group], self.cache.layout.block_size
-        # Earlier positions are in blocks that we have not allocated, or that other requests share.
-        needed = first_sent(self.groups[ready.group], pull.positions, our_size)
-        arrived = ready.start + first * staged.layout.block_size
-        start = max(needed, pull.positions.start, arrived)
-        end = min(arrived + staged.block_count * staged.layout.block_size, ready.end)
-        copy = partial(self.cache.fill, ours, range(start, end), staged, start - arrived)
-        return ours[start // our_size : blocks_for(end, our_size)], copy
 
-    def _state_copy(self, pull: Pull, ready: pb.Range, first: int, staged: KvCache) -> _Copy:
-        ours, each = pull.blocks[ready.group], staged.layout.share_floats
-        floats = range(self.state_floats)[first * each : (first + staged.block_count) * each]
-        return ours, partial(self.cache.fill_state, ours, floats, staged)
+def _kv_copy(pull: Pull, into: Destination, ready: pb.Range, first: int, staged: KvCache) -> _Copy:
+    """For the range's blocks from index `first` on, which are in `staged`."""
+    ours, our_size = pull.blocks[ready.group], into.cache.layout.block_size
+    # Earlier positions are in blocks that we have not allocated, or that other requests share.
+    needed = first_sent(into.groups[ready.group], pull.positions, our_size)
+    arrived = ready.start + first * staged.layout.block_size
+    start = max(needed, pull.positions.start, arrived)
+    end = min(arrived + staged.block_count * staged.layout.block_size, ready.end)
+    copy = partial(into.cache.fill, ours, range(start, end), staged, start - arrived)
+    return ours[start // our_size : blocks_for(end, our_size)], copy
 
-    def _check_range(
-        self,
-        ready: pb.Range,
-        by_group: Sequence[int],
-        length: int,
-        layout: KvLayout,
-        offer: pb.Offer,
-    ) -> None:
-        if ready.group >= len(by_group):
-            raise TransferError(f"the source announced group {ready.group} of {len(by_group)}")
-        stored, tokens, size = by_group[ready.group], ready.end - ready.start, layout.block_size
-        if ready.group == len(self.groups):
-            whole, count = ready.end == length, layout.state_blocks(self.state_floats)
-        else:
-            whole, count = ready.end == length or not tokens % size, blocks_for(tokens, size)
-        if not (
-            stored == ready.start < ready.end <= length and whole and len(ready.blocks) == count
-        ):
-            raise TransferError(
-                f"after {stored} of {length} tokens, the source announced "
-                f"{ready.start}..{ready.end} in {len(ready.blocks)} blocks of {size}"
-            )
-        if (last := max(ready.blocks)) >= (total := offer.blocks_total):
-            raise TransferError(f"the source announced block {last} of a pool of {total}")
+
+def _state_copy(
+    pull: Pull, into: Destination, ready: pb.Range, first: int, staged: KvCache
+) -> _Copy:
+    assert isinstance(into.cache, ShardedKvCache)
+    ours, each = pull.blocks[ready.group], staged.layout.share_floats
+    floats = range(into.state_floats)[first * each : (first + staged.block_count) * each]
+    return ours, partial(into.cache.fill_state, ours, floats, staged)
+
+
+def _check_range(
+    into: Destination,
+    ready: pb.Range,
+    by_group: Sequence[int],
+    length: int,
+    layout: KvLayout,
+    offer: pb.Offer,
+) -> None:
+    if ready.group >= len(by_group):
+        raise TransferError(f"the source announced group {ready.group} of {len(by_group)}")
+    stored, tokens, size = by_group[ready.group], ready.end - ready.start, layout.block_size
+    if ready.group == len(into.groups):
+        whole, count = ready.end == length, layout.state_blocks(into.state_floats)
+    else:
+        whole, count = ready.end == length or not tokens % size, blocks_for(tokens, size)
+    if not (stored == ready.start < ready.end <= length and whole and len(ready.blocks) == count):
+        raise TransferError(
+            f"after {stored} of {length} tokens, the source announced "
+            f"{ready.start}..{ready.end} in {len(ready.blocks)} blocks of {size}"
+        )
+    if (last := max(ready.blocks)) >= (total := offer.blocks_total):
+        raise TransferError(f"the source announced block {last} of a pool of {total}")
 
 
 def _if_intact(staged: KvCache, checksums: list[int], copy: Callable[[], None]) -> None:

@@ -61,6 +61,8 @@ INLINE struct visible visible_to(const struct attend *op, int64_t row) {
         if (found.end <= position || op->layer.rate > 1) found.selected = list + 1; /* Not all. */
     }
     if (op->sight == WHOLE_BLOCK) found.end = end_of_block(&op->batch, row, 1) + 1;
+    if (op->ahead && op->ahead[row] > 0) /* The bound keeps even a wrong one inside the table. */
+        found.end = fminf(found.end + op->ahead[row], op->batch.max_context);
     const int64_t from = op->sight >= BLOCK ? end_of_block(&op->batch, row, -1) : position;
     if (window && from >= window)
         found.oldest = op->sight == CHUNKED ? from - from % window : from - window + 1;
@@ -75,6 +77,7 @@ INLINE void softmax(int dtype, const struct attend *op, float *scores, int64_t f
                     int64_t length, const float *value_scales, struct softmax_state *state) {
     const float scale = op->scale, cap = op->cap / scale;
     length = round_up(length, GROUP);
+    if (end <= 0) first = end = length; /* Only a later row, which sees ahead, gets this far. */
     for (int64_t i = 0; cap && i < length; i += LANES)
         store(scores + i, soft_cap(load(scores + i), cap));
     for (int64_t i = 0; i < smaller_of(first, length); i++) scores[i] = -INFINITY;

@@ -75,7 +75,18 @@ INLINE vec times_sigmoid(vec x, vec of) {
 
 INLINE float sigmoid(float x) { return times_sigmoid(splat(1), splat(x))[0]; }
 
+/* x times the normal distribution's CDF, by formula 26.2.17 of Abramowitz and Stegun, to 1e-7. */
+INLINE vec exact_gelu(vec x) {
+    const vec t = 1 / fused((vec)((uvec)x & 0x7fffffff), splat(0.2316419f), splat(1));
+    vec p = fused(t, splat(0.530702714f), splat(-0.726576014f));
+    p = fused(fused(fused(p, t, splat(0.710706871f)), t, splat(-0.142248368f)), t,
+              splat(0.127414796f));
+    const vec tail = p * t * exp_negative(x * x * -0.5f);
+    return x * choose(x < splat(0), tail, 1 - tail);
+}
+
 INLINE vec activate(int64_t activation, vec x) {
+    if (activation == EXACT_GELU) return exact_gelu(x);
     if (activation == SIGMOID) return times_sigmoid(splat(1), x);
     if (activation == SQUARED_RELU) return choose(x < splat(0), splat(0), x * x);
     if (activation == GELU) return times_sigmoid(x, x * (x * x * 0.0713548163f + 1.59576912f));

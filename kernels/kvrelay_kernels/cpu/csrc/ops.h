@@ -9,6 +9,7 @@ enum op_kind {
     ADD_NORMED,
     NORM_GROUPS,
     COPY_COLUMNS,
+    MAP_COLUMNS,
     ROUTE,
     ROUTE_TO_ALL,
     COMBINE,
@@ -33,6 +34,7 @@ enum op_kind {
     run_add_normed, \
     run_norm_groups, \
     run_copy_columns, \
+    run_map_columns, \
     run_route, \
     run_route_to_all, \
     run_combine, \
@@ -110,6 +112,24 @@ struct copy_columns {
     int64_t count;
     int64_t at;
     struct norm norm;
+    int64_t width;
+    int64_t out_width;
+};
+
+struct map_columns {
+    struct batch batch;
+    float *x;
+    float *out;
+    int64_t first;
+    int64_t count;
+    int64_t at;
+    float scale;
+    float low;
+    float high;
+    int64_t activation;
+    int64_t accumulate;
+    int64_t multiply;
+    float *only;
     int64_t width;
     int64_t out_width;
 };
@@ -222,6 +242,7 @@ struct attend {
     float *latent_queries;
     float *selected;
     float *log_totals;
+    float *ahead;
     int64_t stride;
     int64_t list_width;
 };

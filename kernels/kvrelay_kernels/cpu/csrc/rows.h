@@ -1,4 +1,4 @@
-/* The ops that only copy rows or columns. */
+/* The ops that copy rows or columns, or change each number on its own. */
 #pragma once
 
 /* The table is a packed matrix with a column per token, so tied embeddings need no second copy. */
@@ -53,6 +53,26 @@ KERNEL bool run_select_rows(struct runtime *runtime, const void *arguments) {
     for (int64_t row = 0; row < *op->batch.rows; row++)
         memcpy(op->out + row * op->width, op->x + op->batch.sources[row] * op->width,
                op->width * sizeof(float));
+    return true;
+}
+
+KERNEL void map_row(const void *context, int64_t row, int thread) {
+    const struct map_columns *op = context;
+    if (op->only && !op->only[row]) return;
+    const float *x = op->x + row * op->width + op->first;
+    float *out = op->out + row * op->out_width + op->at;
+    for (int64_t k = 0; k < op->count; k += LANES) {
+        vec y = at_most(load_some(x + k, op->count - k) * op->scale, op->high);
+        y = activate(op->activation, choose(y < splat(op->low), splat(op->low), y));
+        if (op->accumulate) y += load_some(out + k, op->count - k);
+        if (op->multiply) y *= load_some(out + k, op->count - k);
+        store_some(out + k, y, op->count - k);
+    }
+}
+
+KERNEL bool run_map_columns(struct runtime *runtime, const void *arguments) {
+    const struct map_columns *op = arguments;
+    parallel_for(runtime->pool, map_row, op, *op->batch.rows);
     return true;
 }
 

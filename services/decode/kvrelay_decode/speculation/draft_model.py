@@ -27,7 +27,8 @@ class _Sequence:
     def __init__(self, stream: Stream, cache: CacheManager, vocabulary: int) -> None:
         self._cache, self._vocabulary, request = cache, vocabulary, stream.request
         sampling = _within_vocabulary(request.sampling, vocabulary)
-        self.request = replace(request, prompt=self._clamped(request.prompt), sampling=sampling)
+        prompt = self._clamped(request.prompt)  # It sees an image only as its placeholders.
+        self.request = replace(request, prompt=prompt, sampling=sampling, media=())
         self._generated = self._clamped(stream.generated)
         self._tokens = [*self.request.prompt, *self._generated]
         self.blocks = PromptBlocks(

@@ -159,7 +159,7 @@ class Answer:
             if not (start.sampling.max_tokens or start.score_from):  # No worker is needed.
                 output.on_end(None)
                 continue
-            lifecycle = self._dispatcher.submit(start, output)
+            lifecycle = self._dispatcher.submit(start, output, self.prompts[index].media)
             if index in self._running:  # It may have ended already.
                 self._running[index] = lifecycle
 

@@ -8,21 +8,29 @@ from functools import partial
 from typing import NoReturn, TypeVar
 
 from kvrelay.loader.checkpoint import Checkpoint
+from kvrelay.media.format import takes_images
 from kvrelay.runtime.keepalive import periods_in
 from kvrelay_gateway.api.answer import Answer
-from kvrelay_gateway.api.input_pool import InputPool
+from kvrelay_gateway.api.input_pool import Body, InputPool
+from kvrelay_gateway.api.media_urls import MediaUrls
 from kvrelay_gateway.api.metrics import GatewayMetrics
 from kvrelay_gateway.api.timeline import Timeline
 from kvrelay_gateway.cluster.cluster import Cluster
-from kvrelay_gateway.errors import ApiError, Problem, invalid
-from kvrelay_gateway.inputs.request import Chat, Request
+from kvrelay_gateway.errors import ApiError, Problem, at_most, invalid
+from kvrelay_gateway.inputs.request import MAX_MEDIA_REQUEST_BYTES, MAX_REQUEST_BYTES, Chat, Request
 from kvrelay_gateway.requests.input_processor import InputProcessor, ProcessedRequest
 from kvrelay_gateway.routing.limits import Limits
 from kvrelay_gateway.settings import GatewaySettings
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 INLINE_BYTES = 2000  # For a plain prompt up to this size, a thread costs more than the work.
+MAX_HELD_MEDIA_BYTES = 2 << 30  # An open request keeps its files, since a resume may need them.
+
+
+def most_request_bytes(checkpoint: Checkpoint) -> int:
+    return MAX_MEDIA_REQUEST_BYTES if takes_images(checkpoint) else MAX_REQUEST_BYTES
 
 
 class Frontend:
@@ -33,7 +41,9 @@ class Frontend:
         self.processor = InputProcessor(settings, checkpoint)
         self.answers: dict[str, Answer] = {}
         """The open answers, by request id."""
-        self.input_pool = InputPool()
+        self.input_pool = InputPool(most_request_bytes(checkpoint))
+        self._urls = MediaUrls(settings.allowed_media_domains or ())
+        self._media_bytes = 0
         self._preparing = 0
         self._unread = 0  # Answers with a write that has been blocked for --slow-client-seconds.
         self.metrics = GatewayMetrics(cluster, lambda: self.open_requests)
@@ -73,6 +83,42 @@ class Frontend:
         finally:
             self._preparing -= 1
 
+    async def prepare_request(
+        self, read: Callable[[], tuple[Request, T]], work: Callable[[Request, T], R], size: int
+    ) -> R:
+        """Reads a request and works on it in one job, unless URLs must be fetched in between."""
+        limits_now, unfetched = self.limits_now(), list[tuple[Request, T]]()
+
+        def read_and_work() -> list[R]:
+            request, extra = read()
+            if not any(isinstance(s, str) for each in request.attachments for s in each.sources):
+                return [work(request, extra)]
+            self.processor.check_media(request, limits_now())
+            unfetched.append((request, extra))
+            return []
+
+        if done := await self.prepare(read_and_work, size):
+            return done[0]
+        with Body(self.input_pool) as files:
+
+            def count(more: int) -> None:
+                total, most = size + files.size + more, files.most_bytes
+                at_most(
+                    "the request",
+                    total,
+                    most,
+                    "with its URLs' files",
+                    of="has a size in bytes of at least",
+                )
+                files.count(more)
+
+            self._preparing += 1
+            try:
+                await self._urls.fetch(unfetched[0][0].attachments, count)
+            finally:
+                self._preparing -= 1
+            return await self.prepare(partial(work, *unfetched.pop()), size + files.size)
+
     def timeline(self, operation: str, headers: Mapping[str, str]) -> Timeline:
         return Timeline(self.metrics, operation, self.model_names[0], headers)
 
@@ -96,19 +142,30 @@ class Frontend:
                 raise error.renamed(request.names) from None
 
         if size > INLINE_BYTES:
-            processed, extra = await self.prepare(lambda: process(*read()), size)
+            processed, extra = await self.prepare_request(read, process, size)
         elif _is_quick((asked := read())[0]):
             self._check_capacity()
             processed, extra = process(*asked)
         else:
-            processed, extra = await self.prepare(partial(process, *asked), size)
+            processed, extra = await self.prepare_request(lambda: asked, process, size)
         timeline.mark("tokenize")
         if (request_id := timeline.fields["request_id"]) in self.answers:
             raise invalid("request_id", "belongs to a request that is still running")
+        held = sum(len(each.file) for prompt in processed.prompts for each in prompt.media)
+        if held and self._media_bytes + held > MAX_HELD_MEDIA_BYTES:
+            limit = f"{MAX_HELD_MEDIA_BYTES >> 30} GiB of images and video"
+            raise ApiError(
+                Problem.OVERLOADED, f"the gateway is at capacity: open requests hold {limit}"
+            )
         answer = Answer(processed, self.processor.tokenizer, timeline, self.cluster.dispatcher)
         self.answers[request_id] = answer
-        answer.on_close = lambda: self.answers.__delitem__(request_id)
+        self._media_bytes += held
+        answer.on_close = partial(self._forget, request_id, held)
         return answer, extra
+
+    def _forget(self, request_id: str, media_bytes: int) -> None:
+        del self.answers[request_id]
+        self._media_bytes -= media_bytes
 
     def _check_capacity(self) -> None:
         """Up to --max-requests unread answers do not count, so at most twice as many are open."""

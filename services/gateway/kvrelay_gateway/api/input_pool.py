@@ -6,6 +6,7 @@ fixed number of threads, which also keeps a small request from waiting behind la
 """
 
 import asyncio
+import sys
 from collections.abc import Callable
 from typing import Self, TypeVar
 
@@ -16,7 +17,7 @@ from kvrelay_gateway.inputs.request import MAX_REQUEST_BYTES
 
 T = TypeVar("T")
 
-MAX_WAITING_BYTES = 192 << 20
+WAITING_BODIES = 12  # All that wait may take as much as so many of the largest.
 HEADROOM = 3  # A body must leave this many times its size free, so smaller ones still get in.
 LARGE_BYTES = 1 << 20
 
@@ -38,11 +39,13 @@ class _ThreadGroup:
 
 
 class InputPool:
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int = MAX_REQUEST_BYTES) -> None:
+        self.most_bytes = most_bytes
+        """Of one body."""
         self.waiting_bytes = 0
         # The largest body of each group, and its threads. Large jobs get at most half the cores.
         counts = {16 << 10: 8, 128 << 10: 2, LARGE_BYTES: 1 + min(usable_cores() // 4, 2)}
-        counts[MAX_REQUEST_BYTES] = 1
+        counts[sys.maxsize] = 1
         self._lanes = {size: _ThreadGroup(count) for size, count in counts.items()}
 
     async def run(self, work: Callable[[], T], size: int) -> T:
@@ -68,7 +71,7 @@ class Body:
 
     def __init__(self, input_pool: InputPool) -> None:
         self.size = 0
-        self._input_pool = input_pool
+        self._input_pool, self.most_bytes = input_pool, input_pool.most_bytes
         self.data = bytearray()
 
     def __enter__(self) -> Self:
@@ -79,16 +82,20 @@ class Body:
 
     def add(self, piece: bytes) -> None:
         """Refuses the request if there is no room for it."""
-        size = self.size + len(piece)
-        waiting = self._input_pool.waiting_bytes + len(piece)
-        if waiting + HEADROOM * size > MAX_WAITING_BYTES:
+        self.count(len(piece))
+        self.data += piece
+
+    def count(self, more: int) -> None:
+        """The same for bytes that are kept elsewhere."""
+        size, most = self.size + more, WAITING_BODIES * self.most_bytes
+        waiting = self._input_pool.waiting_bytes + more
+        if waiting + HEADROOM * size > most:
             message = (
                 f"the gateway is at capacity: {waiting >> 20} MiB of requests are waiting to be "
-                f"tokenized, and the limit of {MAX_WAITING_BYTES >> 20} leaves no room for this one"
+                f"tokenized, and the limit of {most >> 20} leaves no room for this one"
             )
             raise ApiError(Problem.OVERLOADED, message)
         self._input_pool.waiting_bytes, self.size = waiting, size
-        self.data += piece
 
     def take(self) -> bytearray:
         """Hands over the bytes and keeps no copy. It may run on any thread."""

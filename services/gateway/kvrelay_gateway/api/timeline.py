@@ -25,7 +25,17 @@ from kvrelay_proto.v1.inference_pb2 import Timing
 
 log = logging.getLogger(__name__)
 
-STAGES = ("receive", "tokenize", "route", "reserve", "retry", "queue", "prefill", "first_token")
+STAGES = (
+    "receive",
+    "tokenize",
+    "route",
+    "reserve",
+    "retry",
+    "queue",
+    "encode",
+    "prefill",
+    "first_token",
+)
 DISCONNECTED = Problem.ABORTED, "the caller left", None, "disconnected"
 
 
@@ -164,11 +174,14 @@ class PromptTimeline:
         self._end_resume(now)
 
     def _on_first_token(self, now: int) -> None:
-        """Time that the worker reports as neither queue nor prefill counts as `first_token`."""
-        queue = min(self._prefilled.queue_ns, now - self._since)
-        prefill = min(self._prefilled.compute_ns, now - self._since - queue)
-        self._stages.update(queue=queue, prefill=prefill)
-        self._stage, self._since = "first_token", self._since + queue + prefill
+        """Time that the worker reports as no stage of its own counts as `first_token`."""
+        told = self._prefilled
+        reported = {"queue": told.queue_ns, "encode": told.encode_ns, "prefill": told.compute_ns}
+        for stage, took in reported.items():
+            if took or stage != "encode":
+                self._stages[stage] += (took := min(took, now - self._since))
+                self._since += took
+        self._stage = "first_token"
         self._next_stage(None, now)
         self._request.on_first_token(now, self._stages)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from kvrelay.cache.proto import capacity_of
-from kvrelay.worker.names import ROLES, role_name
+from kvrelay.worker.names import SWITCHING_ROLES, role_name
 from kvrelay_gateway.routing.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -91,7 +91,7 @@ class Balancer:
         reports = {worker: Reports(worker.info, then, now) for worker, then, now in ends}
         if not all(each.rise("elapsed_seconds") > 0 for each in reports.values()):
             return None
-        teams = {role: [w for w in ready if w.info.role == role] for role in ROLES}
+        teams = {role: [w for w in ready if w.info.role == role] for role in SWITCHING_ROLES}
         if empty := next((role for role, team in teams.items() if not team), None):
             # Its last worker has died, or has restarted in its first role.
             busy = any(each.rise("steps") for each in reports.values())
@@ -101,7 +101,7 @@ class Balancer:
             role: sum(_pressure(reports[worker]) for worker in team) / len(team)
             for role, team in teams.items()
         }
-        spare, needy = sorted(ROLES, key=pressure.__getitem__)
+        spare, needy = sorted(SWITCHING_ROLES, key=pressure.__getitem__)
         givers, takers = len(teams[spare]), len(teams[needy])
         if givers < 2 or pressure[needy] < HIGH_PRESSURE:
             return None

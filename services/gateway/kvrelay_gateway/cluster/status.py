@@ -63,6 +63,8 @@ def _describe(worker: Worker, status: pb.WorkerStatus | None) -> dict[str, Any]:
         **_fields(counts, "kv_blocks_held kv_blocks_cached kv_bytes_received"),
         **_fields(counts, "threads progress running waiting queued_tokens"),
         **_fields(counts, "prompt_tokens_computed prompt_tokens_cached tokens_generated"),
+        **_fields(counts, "media_encoded"),
+        "max_image_tokens": info.vision.max_image_tokens,
         "prompt_tokens_per_second": round(counts.prompt_tokens_per_second) or None,
         "answer_tokens_per_second": round(counts.answer_tokens_per_second) or None,
         "speculation": info.speculation or None,

@@ -7,15 +7,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, InstanceOf, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from kvrelay_gateway.errors import invalid
 from kvrelay_gateway.inputs import foreign_fields
 from kvrelay_gateway.inputs.cache_control import RETENTION
-from kvrelay_gateway.inputs.unknown_fields import FieldError, known_fields
+from kvrelay_gateway.inputs.content import Attachment, MessageText, pieces_of, text_and_media
+from kvrelay_gateway.inputs.unknown_fields import FieldError
 from kvrelay_gateway.inputs.validation import Integer, JsonObject, RequestModel, as_list
 
 MAX_REQUEST_BYTES = 16 << 20
+MAX_MEDIA_REQUEST_BYTES = 64 << 20  # For a model that takes images.
 MAX_PROMPTS = 2048
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
@@ -24,38 +27,12 @@ MAX_TOOL_CALLS = 10_000  # In a whole chat.
 TokenId = Annotated[int, Field(ge=0)]
 Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
 _Stop = Annotated[str, Field(max_length=1024)]
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
-_PART_FIELDS = frozenset(("type", "text", "logprobs"))
-
-
-def _joined(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    for number, part in enumerate(content):
-        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        if kind not in _TEXT_PARTS:
-            raise ValueError(f"has a {reprlib.repr(kind)} part at {number}; only text is served")
-        try:
-            known_fields(part, _PART_FIELDS, {})
-        except FieldError as error:
-            raise FieldError(f"{number}.{error.name}".rstrip("."), str(error)) from None
-        if not isinstance(part.get("text"), str):
-            raise ValueError(f"has no text in its part at {number}")
-    return "\n".join(part["text"] for part in content)
 
 
 def _stop_strings(given: object) -> object:
     """An empty string is how some clients say that there is none."""
     stops = as_list(given)
     return [each for each in stops if each != ""] if isinstance(stops, list) else stops
-
-
-class _TextPart(RequestModel):
-    type: Literal["text"]
-    text: str
-
-
-Content = Annotated[str, BeforeValidator(_joined, json_schema_input_type=str | list[_TextPart])]
 
 
 class StructuredOutputs(RequestModel):
@@ -160,12 +137,31 @@ class Message(RequestModel):
     unsupported = foreign_fields.OF_MESSAGES
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = ""
+    content: MessageText = ""
+    media: SkipJsonSchema[tuple[InstanceOf[Attachment], ...]] = Field((), exclude=True)
+    """Taken out of the content as it was given."""
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_out_media(cls, fields: object) -> object:
+        if not (isinstance(fields, dict) and isinstance(fields.get("content"), list)):
+            return fields
+        try:
+            content = pieces_of(fields["content"])
+        except ValueError as error:
+            raise FieldError(
+                f"content.{getattr(error, 'name', '')}".rstrip("."), str(error)
+            ) from None
+        text, media = text_and_media(content) if isinstance(content, list) else (content, [])
+        if media and (role := fields.get("role")) not in ("user", "tool"):
+            complaint = f"has media, which only a user or a tool can send, not {reprlib.repr(role)}"
+            raise FieldError("content", complaint)
+        return fields | {"content": text} | ({"media": media} if media else {})
 
 
 class Chat(RequestModel):
@@ -206,6 +202,17 @@ class Request:
     """Whether a chat that does not fit loses its oldest messages instead of being refused."""
     lowers_max_tokens: bool = False
     """Whether a `max_tokens` that does not fit is lowered instead of being refused."""
+
+    @property
+    def attachments(self) -> dict[Attachment, str]:
+        """Each image and video, and the name of its part."""
+        return {
+            each: f"{each.owner or f'messages.{index}.content'}.{each.part}"
+            for chat in self.prompts
+            if isinstance(chat, Chat)
+            for index, message in enumerate(chat.messages)
+            for each in message.media
+        }
 
 
 BEYOND_ONE_CHOICE = ("n", "echo", "logprobs", "prompt_logprobs", "return_token_ids")

@@ -1,7 +1,8 @@
 """A gateway's requests: when each gets an attempt, and which are aborted. No I/O or clock."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
+from kvrelay.runtime.fingerprint import differences
 from kvrelay.runtime.tombstones import Tombstones
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.requests.events import OutputHandler
@@ -9,6 +10,7 @@ from kvrelay_gateway.requests.lifecycle import ABORTED, MAX_LOSSES_IN_A_ROW, Lif
 from kvrelay_gateway.requests.pair_probes import PairProbes
 from kvrelay_gateway.routing.router import Router
 from kvrelay_gateway.routing.worker import Worker
+from kvrelay_gateway.text.placed_medium import PlacedMedium
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 RESUMES_AT_ONCE = 16
@@ -33,10 +35,12 @@ class Dispatcher:
         self._tombstones = Tombstones()
         self._probes = PairProbes(router)
 
-    def submit(self, start: pb.Start, output: OutputHandler) -> Lifecycle:
+    def submit(
+        self, start: pb.Start, output: OutputHandler, media: Sequence[PlacedMedium] = ()
+    ) -> Lifecycle:
         if start.request_id in self._tombstones:
             raise ApiError(*ABORTED)
-        request = Lifecycle(start, output, self._router, self)
+        request = Lifecycle(start, output, self._router, self, media)
         self.requests.setdefault(start.request_id, []).append(request)
         self.on_interrupted(request)
         return request
@@ -109,15 +113,18 @@ class Dispatcher:
         self._pass_on_turn(request)
 
     def _pair(self, changed: Worker) -> None:
-        """Tells each worker which peers it may pull KV from: its model's, in the other role."""
-        model, role = changed.info.fingerprint, changed.info.role
+        """Tells a worker which peers it may pull from, and those that may pull from it."""
         attached = [worker for worker in self._router.workers.values() if worker.attached]
-        alike = [worker for worker in attached if worker.info.fingerprint == model]
-        others = [worker for worker in alike if worker.info.role != role]
-        changed.send(_pair_with(others))
-        command = _pair_with(worker for worker in alike if worker.info.role == role)
-        for other in others:
-            other.send(command)
+        readers = [
+            each for each in attached if each is changed or _may_read(each.info, changed.info)
+        ]
+        commands: dict[tuple[int, bytes], pb.Command] = {}
+        for reader in readers:
+            if (
+                kind := (reader.info.role, reader.info.fingerprint.SerializeToString())
+            ) not in commands:
+                commands[kind] = _pair_with(w for w in attached if _may_read(reader.info, w.info))
+            reader.send(commands[kind])
 
     def _pass_on_turn(self, request: Lifecycle) -> None:
         had_turn = self._resuming.pop(request, None) is not None
@@ -148,6 +155,14 @@ class Dispatcher:
 
 def _is_last_chance(request: Lifecycle) -> bool:
     return request.losses_in_a_row == MAX_LOSSES_IN_A_ROW - 1
+
+
+def _may_read(reader: pb.WorkerInfo, source: pb.WorkerInfo) -> bool:
+    if reader.role in (source.role, pb.ROLE_ENCODE):
+        return False
+    if source.role == pb.ROLE_ENCODE:
+        return not differences(source.fingerprint, reader.fingerprint)
+    return source.fingerprint == reader.fingerprint
 
 
 def _pair_with(sources: Iterable[Worker]) -> pb.Command:

@@ -11,6 +11,7 @@ import numpy as np
 
 from kvrelay.cache.keys import digest
 from kvrelay.loader.checkpoint import Checkpoint
+from kvrelay.media.format import format_of
 from kvrelay.runtime.clock import steady_unix_ns
 from kvrelay.runtime.errors import StartupError
 from kvrelay_gateway.errors import ApiError, at_most, beyond_context, invalid
@@ -21,6 +22,7 @@ from kvrelay_gateway.requests.prompts import PromptTokenizer, TokenizedPrompt, c
 from kvrelay_gateway.routing.limits import Limits
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.chat import ChatTemplate
+from kvrelay_gateway.text.media import MediaPlanner, Plans
 from kvrelay_gateway.text.pieces import caching_for
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -48,6 +50,7 @@ class ProcessedRequest(NamedTuple):
         ids, seed = self.prompts[index].ids, self.options.seed
         start = _start_with_prompt(ids)
         start.MergeFrom(self.shared)
+        start.media.extend(each.described for each in self.prompts[index].media)
         start.arrival_unix_ns = steady_unix_ns()
         start.score_from = int(_top_scored(self.options) is not None and len(ids) > 1)
         start.sampling.max_tokens = self.max_tokens[index]
@@ -58,7 +61,10 @@ class ProcessedRequest(NamedTuple):
 class InputProcessor:
     def __init__(self, settings: GatewaySettings, checkpoint: Checkpoint) -> None:
         self.tokenizer = Tokenizer(checkpoint)
-        self.prompts = PromptTokenizer(self.tokenizer, ChatTemplate(self.tokenizer, settings))
+        form = format_of(checkpoint)
+        self._planner = MediaPlanner(checkpoint, form, settings.max_video_frames) if form else None
+        self._most_media = settings.max_media
+        self.prompts = PromptTokenizer(self.tokenizer, ChatTemplate(self.tokenizer, settings, form))
         self._default_max_tokens = settings.default_max_tokens
         self._defaults = _model_defaults(checkpoint) if settings.generation_config == "auto" else {}
 
@@ -68,7 +74,9 @@ class InputProcessor:
         unset = self._defaults.keys() - request.options.model_fields_set
         options = request.options.model_copy(update={name: self._defaults[name] for name in unset})
         with caching_for(salt := _salt_of(request, tenant)):
-            prompts, sampling = self.prompts.encode(request, limits)
+            prompts, sampling = self.prompts.encode(
+                request, limits, self._plans(request, limits, salt)
+            )
         _check_prompts(options, prompts, sampling)
         max_tokens = [self._max_tokens(request, len(p.ids), sampling, limits) for p in prompts]
         sampling.MergeFrom(self._sampling(options, limits))
@@ -85,9 +93,37 @@ class InputProcessor:
             shared.routing_key = digest(salt.encode(), key.encode())
         return ProcessedRequest(options, prompts, max_tokens, shared)
 
-    def count_tokens(self, request: Request, limits: Limits, tenant: str) -> int:
-        with caching_for(_salt_of(request, tenant)):
-            return len(self.prompts.tokenize(request, limits))
+    def tokenize(self, request: Request, limits: Limits, tenant: str) -> Sequence[int]:
+        with caching_for(salt := _salt_of(request, tenant)):
+            return self.prompts.tokenize(request, limits, self._plans(request, limits, salt))
+
+    def check_media(self, request: Request, limits: Limits) -> None:
+        """Refuses what can be refused before any file is fetched or opened."""
+        if not (fields := list(request.attachments.values())):
+            return
+        if not (self._planner and limits.image_tokens):
+            why = "a worker has no vision tower" if self._planner else "the model takes none"
+            raise invalid(fields[0], f"is an image or a video, but only text is served: {why}")
+        at_most(
+            "messages",
+            len(fields),
+            self._most_media,
+            "--max-media",
+            of="has images and videos in a number of",
+        )
+        if _top_scored(request.options) is not None:
+            raise invalid(
+                "prompt_logprobs", "cannot go with images or video, which have no tokens to score"
+            )
+
+    def _plans(self, request: Request, limits: Limits, salt: str) -> Plans:
+        self.check_media(request, limits)
+        if not (planner := self._planner):
+            return {}
+        return {
+            each: planner.plan(each, field, limits.image_tokens, salt)
+            for each, field in request.attachments.items()
+        }
 
     def _sampling(self, options: Options, limits: Limits) -> pb.Sampling:
         eos = () if options.ignore_eos else self.tokenizer.eos_ids

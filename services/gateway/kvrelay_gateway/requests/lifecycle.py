@@ -4,6 +4,7 @@ Resume is the one recovery mechanism: whatever interrupts an attempt, the reques
 with the tokens that it has delivered.
 """
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from functools import partial
 from typing import Protocol
@@ -19,10 +20,12 @@ from kvrelay_gateway.requests.events import (
     Served,
     Started,
 )
+from kvrelay_gateway.requests.media_supply import MediaSupply
 from kvrelay_gateway.routing.placement import Booking
 from kvrelay_gateway.routing.request import ANY_NUMERICS, Numerics, RoutingRequest
 from kvrelay_gateway.routing.router import Route, Router
 from kvrelay_gateway.routing.worker import Attempt, Listener, Worker
+from kvrelay_gateway.text.placed_medium import PlacedMedium
 from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.kv_pb2 import Fingerprint
 
@@ -81,7 +84,12 @@ class LifecycleOwner(Protocol):
 
 class Lifecycle:
     def __init__(
-        self, start: pb.Start, output: OutputHandler, router: Router, owner: LifecycleOwner
+        self,
+        start: pb.Start,
+        output: OutputHandler,
+        router: Router,
+        owner: LifecycleOwner,
+        media: Sequence[PlacedMedium] = (),
     ) -> None:
         self.phase = Phase.QUEUED
         self.start = start
@@ -105,9 +113,15 @@ class Lifecycle:
         self._blamed: list[Worker] = []  # The workers involved in the failures in a row.
         self._transfer_failure: str | None = None
         self._transfer_proven = False
+        self._media = (
+            MediaSupply(start, media, router, self._on_event, self._on_attempt_ended)
+            if media
+            else None
+        )
 
     def try_route(self) -> bool:
         """Starts an attempt, if there are workers for one."""
+        self._choose_encoder(None)
         route = self._find_route()
         if not route and self._shorten_to_fit():
             route = self._find_route()
@@ -115,6 +129,7 @@ class Lifecycle:
             return False
         decode, self._booking = route
         self._origin = route.booking.info
+        self._choose_encoder(self._origin)
         if decode is None:
             self._await_turn(route.booking.worker)
         else:
@@ -125,6 +140,9 @@ class Lifecycle:
         if self.phase is not Phase.ENDED:
             self._move(Move.END)
             self._cancel_attempts()
+            self._media = (
+                None  # It refers back to this, and would keep its files until a collection.
+            )
             self._output.on_end(error)
             self._owner.on_settled(self)
 
@@ -140,6 +158,18 @@ class Lifecycle:
             if self._model and (route := router.last_resort(self._routing)):
                 return route
         return None
+
+    def _choose_encoder(self, origin: pb.WorkerInfo | None) -> None:
+        """Routing needs a first guess, since the cache's keys cover the encoder's numerics."""
+        if self._media:
+            request = RoutingRequest(self.start, blamed=self._blamed)
+            self.start.encoder_numerics_id = self._media.choose_numerics(
+                request, origin, self._numerics.media
+            )
+
+    def _on_media_wanted(self, asker: Attempt, wanted: pb.Event.MediaWanted) -> None:
+        if self._media and not self._media.supply(asker, wanted.media, self._routing):
+            self._interrupt(Interruption("drained"))
 
     def _shorten_to_fit(self) -> bool:
         """Lowers a default max_tokens if the workers that remain have less room for it."""
@@ -250,6 +280,8 @@ class Lifecycle:
             self._deliver_scored(event.scored, decode)
         elif event and event.HasField("prefilled"):
             self._on_prefilled(event.prefilled)
+        elif event and event.HasField("media_wanted"):
+            self._on_media_wanted(self._decode, event.media_wanted)
         elif event and event.ended.reason == pb.Ended.REASON_TRANSFER_FAILED and self._prefill:
             self._transfer_failure = event.ended.detail
             self._judge_transfer()
@@ -268,6 +300,8 @@ class Lifecycle:
             self._judge_transfer()
         elif event is None or event.HasField("ended"):
             self._on_attempt_ended(self._prefill.worker, event)
+        elif event.HasField("media_wanted"):
+            self._on_media_wanted(self._prefill, event.media_wanted)
         elif event.HasField("leased") and self._decode:
             lease = pb.Lease(id=event.leased.id, address=self._prefill.worker.address)
             self._decode.send(lease=lease)
@@ -329,11 +363,11 @@ class Lifecycle:
         if self._unannounced:
             self._output.on_progress(self._unannounced)
             self._unannounced = None
-        new = Numerics(self._origin.numerics_id, answer_numerics_id)
+        new = Numerics(self._origin.numerics_id, answer_numerics_id, self.start.encoder_numerics_id)
         if (old := self._numerics) != new:
             if not old.admits(new):
                 self._output.on_progress(NumericsChanged(old, new))
-            self._numerics = Numerics(new.prompt, new.answer or old.answer)
+            self._numerics = new._replace(answer=new.answer or old.answer)
 
     def _on_attempt_ended(self, worker: Worker, event: pb.Event | None) -> None:
         name, ended = worker.info.id, event.ended if event else pb.Ended()
@@ -342,6 +376,11 @@ class Lifecycle:
                 self.end(ApiError(*ABORTED))
             case pb.Ended.REASON_BAD_GRAMMAR:
                 self.end(invalid("structured_outputs", f"cannot be enforced: {ended.detail}"))
+            case pb.Ended.REASON_BAD_MEDIA if self._media:
+                self.end(invalid(self._media.field_of(ended.medium), ended.detail))
+            case pb.Ended.REASON_EMBEDDINGS_LOST if self._media:
+                self._blamed.append(self._media.encoder_of(ended.medium) or worker)
+                self._fail("transfer", f"{name} did not get an image's embeddings: {ended.detail}")
             case pb.Ended.REASON_QUEUE_FULL:
                 self.end(ApiError(Problem.OVERLOADED, f"{name} is at capacity: {ended.detail}"))
             case pb.Ended.REASON_PREEMPTED:
@@ -390,6 +429,8 @@ class Lifecycle:
         for leg in (self._turn, self._decode, self._prefill):
             if leg:
                 leg.cancel()
+        if self._media:
+            self._media.cancel()
         self._turn = self._decode = self._prefill = self._transfer_failure = None
         self._transfer_proven = self._lost_turn = False
         self._release_booking()

@@ -10,9 +10,11 @@ from kvrelay_gateway.errors import CONTEXT_EXCEEDED, ApiError, at_most, beyond_c
 from kvrelay_gateway.inputs.request import Chat, Options, Prompt, Request
 from kvrelay_gateway.routing.limits import Limits
 from kvrelay_gateway.text import truncation
-from kvrelay_gateway.text.chat import ChatTemplate
+from kvrelay_gateway.text.chat import ChatTemplate, EncodedPrompt
 from kvrelay_gateway.text.grammar import GrammarCompiler
+from kvrelay_gateway.text.media import Plans
 from kvrelay_gateway.text.pieces import stopping_after
+from kvrelay_gateway.text.placed_medium import PlacedMedium
 from kvrelay_gateway.text.reply_form import ReplyForm
 from kvrelay_gateway.text.stops import TextStream
 from kvrelay_gateway.text.tokenizer import Tokenizer, special_tokens_around
@@ -28,8 +30,8 @@ MAX_TOKENIZED_CHARACTERS = 1 << 20
 MAX_TOKENIZED_TOKENS = 1 << 22
 MAX_DETOKENIZED_TOKENS = 1 << 18
 
-_Tokenized = tuple[Prompt, Sequence[int], ReplyForm]
-"""A prompt after any truncation, its tokens, and the form of its reply."""
+_Tokenized = tuple[Prompt, EncodedPrompt]
+"""A prompt after any truncation, and its tokens."""
 
 
 class TokenizedPrompt(NamedTuple):
@@ -39,6 +41,7 @@ class TokenizedPrompt(NamedTuple):
     form: ReplyForm
     hidden_ids: frozenset[int]
     """Tokens that add nothing to a choice's text."""
+    media: Sequence[PlacedMedium] = ()
 
 
 class PromptTokenizer:
@@ -47,7 +50,9 @@ class PromptTokenizer:
         self._template = template
         self._grammars = GrammarCompiler(tokenizer, template.markers.ids)
 
-    def encode(self, request: Request, limits: Limits) -> tuple[list[TokenizedPrompt], Sampling]:
+    def encode(
+        self, request: Request, limits: Limits, plans: Plans
+    ) -> tuple[list[TokenizedPrompt], Sampling]:
         """Also returns the sampling parameters that needed the tokenizer, which all prompts share.
 
         A chat, or a prompt with candidates, is always the only prompt of its request.
@@ -62,30 +67,32 @@ class PromptTokenizer:
             spaces = ""  # Trailing spaces move to the candidates, whose first tokens include them.
             if isinstance(prompt, str) and request.candidates and (bare := prompt.rstrip(" ")):
                 prompt, spaces = bare, prompt[len(bare) :]
-            prompt, ids, form = self._fit(prompt, request, limits)
+            prompt, (ids, form, media) = self._fit(prompt, request, limits, plans)
             _check_ids(_field_of(prompt), ids, limits)
             form = self._grammars.form_under(options.structured_outputs, form)
             # An array takes a ninth of a list's memory, but cannot be written as JSON.
             ids = list(ids) if options.return_token_ids else array("I", ids)
             echo = self._echo(prompt) if options.echo else ""
             hidden = self._hidden_ids(prompt, form) if options.skip_special_tokens else frozenset()
-            prompts.append(TokenizedPrompt(ids, echo, form, hidden))
+            prompts.append(TokenizedPrompt(ids, echo, form, hidden, media))
         sampling.grammar, prefix = self._grammars.compile(options.structured_outputs, form)
         sampling.grammar_prefix.extend(prefix)
         for text in request.candidates:
             sampling.given.add(ids=self._candidate(spaces + text, limits))
         return prompts, sampling
 
-    def _tokenize(self, prompt: Prompt, options: Options) -> tuple[Sequence[int], ReplyForm]:
+    def _tokenize(self, prompt: Prompt, options: Options, plans: Plans) -> EncodedPrompt:
         if isinstance(prompt, Chat):
             if options.add_special_tokens and "add_special_tokens" in options.model_fields_set:
                 raise invalid("add_special_tokens", "is for text: a chat's template writes its own")
-            return self._template.encode(prompt, structured=bool(options.structured_outputs))
+            return self._template.encode(prompt, bool(options.structured_outputs), plans)
         if isinstance(prompt, str):
-            return self._tokenizer.encode(prompt, options.add_special_tokens), ReplyForm()
-        return prompt, ReplyForm()
+            return EncodedPrompt(
+                self._tokenizer.encode(prompt, options.add_special_tokens), ReplyForm()
+            )
+        return EncodedPrompt(prompt, ReplyForm())
 
-    def tokenize(self, request: Request, limits: Limits) -> Sequence[int]:
+    def tokenize(self, request: Request, limits: Limits, plans: Plans) -> Sequence[int]:
         """For /tokenize. The prompt need not fit the context: callers ask to find that out."""
         [prompt], because = request.prompts, "the most that is tokenized"
         most, field = max(MAX_TOKENIZED_CHARACTERS, _most_characters(limits)), _field_of(prompt)
@@ -95,7 +102,7 @@ class PromptTokenizer:
             _check_chat(prompt, most, limits)
         most = max(MAX_TOKENIZED_TOKENS, limits.context)
         with stopping_after(most) as limit:
-            ids = self._tokenize(prompt, request.options)[0]
+            ids = self._tokenize(prompt, request.options, plans).ids
         if limit.reached or len(ids) > most:
             raise invalid(field, f"has more tokens than the limit of {most} ({because})")
         return list(ids)
@@ -106,22 +113,26 @@ class PromptTokenizer:
         check_token_ids("tokens", ids, limits.vocabulary)
         return self._tokenizer.decode(ids)
 
-    def _fit(self, prompt: Prompt, request: Request, limits: Limits) -> _Tokenized:
+    def _fit(self, prompt: Prompt, request: Request, limits: Limits, plans: Plans) -> _Tokenized:
         """Truncates the prompt if the request asks for that, and otherwise refuses a long one."""
         options = request.options
         if (keep := truncation.tokens_to_keep(options, limits.context)) is not None:
+            if plans:
+                raise invalid(
+                    "truncate_prompt_tokens", "cannot go with images or video, which it would cut"
+                )
             return self._last_tokens(prompt, options, keep, limits)
         if request.drops_old_turns and isinstance(prompt, Chat):
-            return self._last_turns(prompt, options, limits)
-        return self._whole(prompt, options, limits)
+            return self._last_turns(prompt, options, limits, plans)
+        return self._whole(prompt, options, limits, plans)
 
-    def _whole(self, prompt: Prompt, options: Options, limits: Limits) -> _Tokenized:
+    def _whole(self, prompt: Prompt, options: Options, limits: Limits, plans: Plans) -> _Tokenized:
         with stopping_after(limits.context) as limit:
-            ids, form = self._tokenize(prompt, options)
+            ids = (encoded := self._tokenize(prompt, options, plans)).ids
         if limit.reached:
             complaint = f"has at least {len(ids)} tokens, above the limit of {limits.context}"
             raise beyond_context(_field_of(prompt), complaint, limits.context, len(ids))
-        return prompt, ids, form
+        return prompt, encoded
 
     def _last_tokens(
         self, prompt: Prompt, options: Options, keep: int, limits: Limits
@@ -134,20 +145,20 @@ class PromptTokenizer:
                 prompt = truncation.with_last_characters(prompt, characters)
             _check_chat(prompt, most, limits)
         with stopping_after(keep, from_end=True):
-            ids, form = self._tokenize(prompt, options)
+            ids, form, _ = encoded = self._tokenize(prompt, options, {})
         if len(ids) <= keep:
-            return prompt, ids, form
+            return prompt, encoded
         adds = isinstance(prompt, str) and options.add_special_tokens
         first = special_tokens_around(self._tokenizer.backend)[0] if adds else []
         first = first if len(first) < keep else []
         rest = ids[len(ids) - keep + len(first) :]
-        return prompt if isinstance(prompt, Chat) else rest, [*first, *rest], form
+        return prompt if isinstance(prompt, Chat) else rest, EncodedPrompt([*first, *rest], form)
 
-    def _last_turns(self, chat: Chat, options: Options, limits: Limits) -> _Tokenized:
+    def _last_turns(self, chat: Chat, options: Options, limits: Limits, plans: Plans) -> _Tokenized:
         most = truncation.longest_prompt(options, limits.context)
         try:
             _check_size("messages", chat, limits)
-            if len((whole := self._whole(chat, options, limits))[1]) <= most:
+            if len((whole := self._whole(chat, options, limits, plans))[1].ids) <= most:
                 return whole
         except ApiError as error:
             if error.code != CONTEXT_EXCEEDED:
@@ -156,13 +167,13 @@ class PromptTokenizer:
         def length_of(tried: Chat) -> int:
             _check_chat(tried, _most_truncated(limits), limits)
             with stopping_after(4 * limits.context):
-                return len(self._tokenize(tried, options)[0])
+                return len(self._tokenize(tried, options, plans).ids)
 
         if options.max_tokens is None:
             room = min(limits.context // 8, truncation.MOST_ROOM_FOR_ANSWER)
             most = min(most, limits.context - room)
-        fitted = truncation.TurnDropper(self._tokenizer, length_of, chat).fitted(most)
-        return self._whole(fitted, options, limits)
+        fitted = truncation.TurnDropper(self._tokenizer, length_of, chat, plans).fitted(most)
+        return self._whole(fitted, options, limits, plans)
 
     def _candidate(self, text: str, limits: Limits) -> Sequence[int]:
         _check_size("candidates", text, limits)

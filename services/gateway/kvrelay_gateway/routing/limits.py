@@ -15,12 +15,15 @@ def room_on(info: pb.WorkerInfo, prompt: int, choices: int) -> int:
 class Limits:
     """What every worker can serve, so that a request can be resumed on any of them."""
 
-    def __init__(self, workers: Sequence[pb.WorkerInfo]) -> None:
+    def __init__(self, everyone: Sequence[pb.WorkerInfo]) -> None:
+        workers = [info for info in everyone if info.role != pb.ROLE_ENCODE]
         decoders = [info for info in workers if info.role == pb.ROLE_DECODE]
         self.vocabulary = min(info.vocabulary for info in workers)
         self.context = min(info.max_context for info in workers)
         self.short_context = min(info.short_context or info.max_context for info in workers)
         """Above this length a LongRoPE model uses its long factors. Otherwise it is `context`."""
+        self.image_tokens = min(info.vision.max_image_tokens for info in everyone)
+        """The most for one image. It is 0 if any worker takes none."""
         self.choices = min(info.max_sequences for info in decoders)
         self._kinds = {(capacity_of(info), info.protocol.version): info for info in decoders}
 

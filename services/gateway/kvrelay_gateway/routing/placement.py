@@ -7,6 +7,7 @@ from functools import cached_property
 
 from xxhash import xxh3_64_intdigest
 
+from kvrelay.worker.names import ROLES
 from kvrelay_gateway.routing.cache_index import CacheIndex
 from kvrelay_gateway.routing.request import RoutingRequest
 from kvrelay_gateway.routing.worker import Worker
@@ -54,7 +55,7 @@ class Booking:
 class Placement:
     def __init__(self, *, round_robin: bool) -> None:
         self._round_robin = round_robin
-        self._indexes = {role: CacheIndex() for role in (pb.ROLE_PREFILL, pb.ROLE_DECODE)}
+        self._indexes = {role: CacheIndex() for role in ROLES}
         self._cursors = {role: itertools.count(0, SHORTLIST) for role in self._indexes}
         self._turns = itertools.count(1)
 
@@ -105,6 +106,11 @@ class Placement:
             return worker.status.waiting > 0, burden * (1 - discount)
 
         return self._best(overlaps, cost, request.blamed)
+
+    def encode(self, workers: Sequence[Worker], digest: bytes) -> Worker | None:
+        """The least loaded, and of those the one that is likeliest to have the medium cached."""
+        least = min((worker.load for worker in workers), default=0)
+        return _favourite((worker for worker in workers if worker.load == least), digest)
 
     def may_hold(
         self, group: WorkerGroup, request: RoutingRequest, origin: str, tokens: int

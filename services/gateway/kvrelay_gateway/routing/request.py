@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from kvrelay.cache.keys import landmarks, packed, root_of, snapshot_landmark
+from kvrelay.cache.keys import landmarks, medium_key, packed, root_of, snapshot_landmark
 from kvrelay.worker.prompt_field import prompt_of
 from kvrelay_gateway.routing.cache_index import Marks
 from kvrelay_gateway.routing.limits import room_on
@@ -14,10 +14,11 @@ from kvrelay_proto.v1.kv_pb2 import Fingerprint
 
 
 class Numerics(NamedTuple):
-    """The numerics ids of the workers for the prompt and the answer. An empty id matches any."""
+    """The numerics ids for the prompt, the answer and media. An empty id matches any."""
 
     prompt: str = ""
     answer: str = ""
+    media: str = ""
 
     def admits(self, other: "Numerics") -> bool:
         return all(a == b or not (a and b) for a, b in zip(self, other, strict=True))
@@ -51,11 +52,17 @@ class RoutingRequest:
         # A worker of protocol 1 would ignore these, and give a wrong answer.
         newer = asked.grammar_prefix or asked.bad_sequences or asked.allowed_tokens
         self._protocol = 2 if newer else 0
+        tiles = (tile.rows * tile.columns for each in start.media for tile in each.tiles)
+        self._tile_tokens = max(tiles, default=0)
         self._marks: dict[tuple[bytes, str], Marks] = {}
 
     def fits(self, worker: Worker) -> bool:
         """A worker that joined after a request was accepted may be too small for it."""
         info = worker.info
+        if self._tile_tokens > info.vision.max_tile_tokens:
+            return False
+        if info.role == pb.ROLE_ENCODE:
+            return True
         if self.length + self._most > info.max_context or info.protocol.version < self._protocol:
             return False
         if info.role != pb.ROLE_DECODE:
@@ -79,7 +86,9 @@ class RoutingRequest:
         if kind not in self._marks:
             short_rope = self.length + self._most <= info.short_context
             root = root_of(space, origin, self._start.cache_salt, short_rope)
-            found = landmarks(root, info.block_size, self._reusable) if space else ()
+            encoder = self._start.encoder_numerics_id or info.vision.numerics_id
+            media = [(m.tiles[0].start, medium_key(m.digest, encoder)) for m in self._start.media]
+            found = landmarks(root, info.block_size, self._reusable, media) if space else ()
             self._marks[kind] = sorted(_with_snapshots(found) if info.state_blocks else found)[::-1]
         return self._marks[kind]
 

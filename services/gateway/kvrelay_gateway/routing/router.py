@@ -97,6 +97,14 @@ class Router:
         origin = prefill.info.numerics_id
         return self.placement.decode(self._partners(prefill), eligible, request, origin)
 
+    def encoders(self, request: RoutingRequest, model: Fingerprint | None = None) -> list[Worker]:
+        """Those that have not just failed the request, and that have the tower of this model."""
+        ready = self._ready(pb.ROLE_ENCODE, self._fingerprint).workers
+        usable = [each for each in ready if request.fits(each) and each not in request.blamed]
+        return [
+            each for each in usable if not (model and differences(each.info.fingerprint, model))
+        ]
+
     def decoders(self) -> list[Worker]:
         """The decode workers that have a prefill partner, or else all that may serve colocated."""
         if self._decoders is None:
@@ -157,6 +165,10 @@ class Router:
             if (prefill.role, decode.role) == (pb.ROLE_PREFILL, pb.ROLE_DECODE)
             and any(models[_model_of(each.fingerprint)] == 1 for each in (prefill, decode))
         ]
+        decodes = [info for info in ready.values() if info.role == pb.ROLE_DECODE]
+        for encode in (info for info in ready.values() if info.role == pb.ROLE_ENCODE):
+            if all(differences(encode.fingerprint, each.fingerprint) for each in decodes):
+                pairs += [(encode.id, encode.fingerprint, each) for each in decodes]
         for name, fingerprint, other in pairs:
             if differing := differences(fingerprint, other.fingerprint):
                 return f"{name} and {other.id} refuse to pair: they differ in {differing}"

@@ -6,13 +6,15 @@ import json
 import logging
 import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from kvrelay.media.format import MediaFormat
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.files import read_text
 from kvrelay_gateway.errors import invalid
+from kvrelay_gateway.inputs.content import Attachment
 from kvrelay_gateway.inputs.json_input import read_json_object
 from kvrelay_gateway.inputs.request import Chat, Function, Message, NamedTool, UnlistedFunction
 from kvrelay_gateway.settings import GatewaySettings
@@ -20,6 +22,8 @@ from kvrelay_gateway.text.calls.recognition import format_parsed_by, format_with
 from kvrelay_gateway.text.fitted_template import FittedTemplate
 from kvrelay_gateway.text.fitting import REASONING_KEYS, RESULT_MARKERS
 from kvrelay_gateway.text.markers import Markers
+from kvrelay_gateway.text.media import MediaMarkers, PlannedMedium, Plans, place
+from kvrelay_gateway.text.placed_medium import PlacedMedium
 from kvrelay_gateway.text.renderer import TemplateBrokenError
 from kvrelay_gateway.text.reply_form import (
     REASONING_FORMATS,
@@ -38,17 +42,26 @@ _READS_THINKING = re.compile(
 )  # As DeepSeek's and Kimi's templates do.
 
 
+class EncodedPrompt(NamedTuple):
+    ids: Sequence[int]
+    form: ReplyForm
+    media: Sequence[PlacedMedium] = ()
+
+
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, settings: GatewaySettings) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, settings: GatewaySettings, media: MediaFormat | None = None
+    ) -> None:
         loaded = tokenizer.loaded
         given = settings.chat_template
         saved = _read_template(given) if given else loaded.chat_template or ""
         sources = saved if isinstance(saved, dict) else {"default": saved.removeprefix("\ufeff")}
         self._source = "\n".join(sources.values())
         hinted = format_parsed_by(loaded) or format_with_token(loaded.get_added_vocab())
+        self._media = MediaMarkers(media)
         try:
             self._template = FittedTemplate(
-                sources, loaded.special_tokens_map, settings.tool_call_parser, hinted
+                sources, loaded.special_tokens_map, settings.tool_call_parser, hinted, self._media
             )
         except TemplateBrokenError as error:
             message = f"the chat template {error}; --chat-template can replace it"
@@ -69,7 +82,11 @@ class ChatTemplate:
         starts_turns = parsed & set(REASONING_FORMATS["harmony"].markers)
         self._reply_markers = set() if starts_turns else parsed
         written = self._source + self._template.sample
-        self.markers = Markers(tokenizer.backend, written, parsed)
+        self.markers = Markers(tokenizer.backend, written, parsed | self._media.tokens)
+        if lacking := set(self._media.placeholders) - self.markers.ids.keys():
+            raise StartupError(
+                f"the tokenizer lacks the token {min(lacking)}, which stands for an image"
+            )
         in_replies = self.markers.ids_in(self._reply_markers)
         self.turn_ids = tokenizer.special_ids | (set(self.markers.ids.values()) - in_replies)
         """The tokens that are never part of a reply's text."""
@@ -79,14 +96,19 @@ class ChatTemplate:
             *("self", "messages", "conversations"),
         } - {"documents"}
 
-    def encode(self, chat: Chat, structured: bool = False) -> tuple[Sequence[int], ReplyForm]:
+    def encode(
+        self, chat: Chat, structured: bool = False, plans: Plans | None = None
+    ) -> EncodedPrompt:
         if not self._source:
             raise invalid(
                 "messages",
                 "need a chat template: the model has none (--chat-template), so send a prompt",
             )
         callable_, hidden = _callable_tools(chat), self.markers.new_placeholder()
-        messages = [self._message(each, hidden) for each in _without_billing_header(chat.messages)]
+        numbers = {each: n for n, each in enumerate(a for m in chat.messages for a in m.media)}
+        messages = [
+            self._message(each, hidden, numbers) for each in _without_billing_header(chat.messages)
+        ]
         tools = [
             {"type": "function", "function": _described(tool.function)}
             for tool in (chat.tools if callable_ else ())
@@ -94,8 +116,8 @@ class ChatTemplate:
         ]
         tools = self.markers.escaped(tools, hidden, self._reply_markers)
         variables = self.markers.escaped(self._variables(chat), hidden)
-        tokenize = partial(self._tokenized, hidden)
-        rendered, ids = self._template.render(messages, tools, variables, tokenize)
+        tokenize = partial(self._tokenized, hidden, [(plans or {})[each] for each in numbers])
+        rendered, ids, placed = self._template.render(messages, tools, variables, tokenize)
         named = isinstance(chat.tool_choice, NamedTool)
         continued, end = _continued_text(chat), rendered.rstrip()
         # A template may know nothing of thinking, and its model or the caller may still open it.
@@ -106,7 +128,7 @@ class ChatTemplate:
         thinking = _thinking(self._reasoning, continued, end) if thinks else Thinking.NEVER
         if thinks and self._reasoning.closer in continued:
             continued = continued.rpartition(self._reasoning.closer)[2].lstrip()
-        return ids, ReplyForm(
+        form = ReplyForm(
             thinking,
             self._tool_format,
             callable_,
@@ -117,19 +139,36 @@ class ChatTemplate:
             may_think_unprompted=self._parses_thinking and not (thinks or structured or continued),
             reasoning=self._reasoning,
         )
+        return EncodedPrompt(ids, form, placed)
 
-    def _tokenized(self, placeholder: str, rendered: str) -> tuple[str, Sequence[int]]:
+    def _tokenized(
+        self, placeholder: str, plans: list[PlannedMedium], rendered: str
+    ) -> tuple[str, Sequence[int], list[PlacedMedium]]:
+        if plans:
+            rendered, plans = self._media.expanded(rendered, plans)
         try:
-            return rendered, self.markers.encode(rendered, placeholder)
+            ids = self.markers.encode(rendered, placeholder)
         except (ValueError, IndexError, TypeError):
             complaint = "do not suit the model's chat template, which garbles their text"
             raise invalid("messages", complaint) from None
+        placeholders = [self.markers.ids[each] for each in self._media.placeholders]
+        return (rendered, *place(ids, placeholders, plans)) if plans else (rendered, ids, [])
 
-    def _message(self, message: Message, placeholder: str) -> dict[str, Any]:
+    def _message(
+        self, message: Message, placeholder: str, numbers: Mapping[Attachment, int]
+    ) -> dict[str, Any]:
         escaped = partial(self.markers.escaped, placeholder=placeholder)
         role = "system" if message.role == "developer" else message.role
         spare = () if role in ("user", "tool") else self._reply_markers
-        fields = {"role": role, "content": escaped(message.content, spare=spare)}
+        text, pieces, start = message.content, list[str](), 0
+        for each in message.media:
+            end = max(len(text) - each.after, 0)  # Truncation may have cut the text's start.
+            pieces += escaped(text[start:end]), self._media.marker(each.kind, numbers[each])
+            start = end
+        fields: dict[str, Any] = {
+            "role": role,
+            "content": "".join([*pieces, escaped(text[start:], spare=spare)]),
+        }
         if message.name:
             fields["name"] = escaped(message.name)
         if message.tool_call_id:

@@ -18,6 +18,7 @@ from kvrelay_gateway.text import fitting
 from kvrelay_gateway.text.calls.formats import TOOL_FORMATS, ToolFormat
 from kvrelay_gateway.text.calls.recognition import PROBE_ARGUMENTS, PROBE_NAME, format_written
 from kvrelay_gateway.text.fitting import Messages, Tools
+from kvrelay_gateway.text.media import MediaMarkers
 from kvrelay_gateway.text.renderer import Renderer, TemplateBrokenError, TemplateRefusedError
 from kvrelay_gateway.text.tags import TaggedChat
 
@@ -92,6 +93,7 @@ class FittedTemplate:
         special_tokens: Mapping[str, Any],
         tool_call_parser: str,
         unless_written: str | None,
+        media: MediaMarkers,
     ) -> None:
         """`sources` has the template named "default", and perhaps one named "tool_use".
 
@@ -101,7 +103,9 @@ class FittedTemplate:
         self._renderer, self._overlapping = Renderer(), threading.Lock()
         self.tool_format = TOOL_FORMATS["hermes"]
         self._roles_with_parts: set[str] = set()
+        self._media, self._media_parts = media, dict[tuple[str, str], str]()
         self._find_roles_with_parts()
+        self._find_media_parts()
         self.sample = self._probe([_SYSTEM, _USER, _ASSISTANT], [])
         """What the template writes for a plain chat."""
         calling = self._probe([_USER, _CALL, _RESULT], _TOOLS)
@@ -195,6 +199,18 @@ class FittedTemplate:
             if not self._keeps(_Fit(), chat):
                 self._roles_with_parts.add(role)
 
+    def _find_media_parts(self) -> None:
+        """Where a template would drop or move an image, its marker stays in the message's text."""
+        for kind, marker in self._media.of_kind.items():
+            content = f"before{self._media.marker(kind, 0)}after"
+            for chat in ([_USER], [_USER, _CALL, _RESULT]):
+                self._media_parts[place := (chat[-1]["role"], marker)] = kind
+                rendered = self._probe(
+                    [*chat[:-1], chat[-1] | {"content": content}], _TOOLS if chat[1:] else []
+                )
+                if content not in "".join(rendered.split()):
+                    del self._media_parts[place]
+
     def _find_fits(self, least: _Fit) -> list[_Fit]:
         """Lists the fits, least invasive first. A chat uses the first that loses nothing."""
         if not self._keeps(_Fit(), [_SYSTEM, _SYSTEM, _USER]):
@@ -254,6 +270,7 @@ class FittedTemplate:
             end, final = f"{10**15 + secrets.randbelow(10**15)} ", messages[-1]
             messages = [*messages[:-1], final | {"content": final["content"] + end}]
         messages = fitting.with_content_as_parts(messages, self._roles_with_parts)
+        messages = fitting.with_media_as_parts(messages, self._media.numbered, self._media_parts)
         given = {"documents": None, **variables, "messages": messages, "tools": tools or None}
         rendered = self._renderer.render(self._sources[name], {**self._special_tokens, **given})
         if not end:

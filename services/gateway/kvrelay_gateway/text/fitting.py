@@ -6,7 +6,8 @@ chat that grows keeps the start of its prompt, which the prefix cache needs.
 
 import itertools
 import json
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
 from string import Template
 from typing import Any
 
@@ -124,11 +125,34 @@ def with_no_empty_turns(messages: Messages) -> Messages:
 
 def with_content_as_parts(messages: Messages, roles: Collection[str]) -> Messages:
     return [
-        each | {"content": [{"type": "text", "text": each["content"]}]}
-        if each["role"] in roles
-        else each
+        each | {"content": [_text_part(each["content"])]} if each["role"] in roles else each
         for each in messages
     ]
+
+
+def with_media_as_parts(
+    messages: Messages, numbered: re.Pattern[str], kinds: Mapping[tuple[str, str], str]
+) -> Messages:
+    """Lets the template write a medium's marker itself, with its own habits around it.
+
+    `kinds` has the type of part for each role and marker for which the template does that.
+    """
+
+    def split(message: dict[str, Any]) -> dict[str, Any]:
+        content = message["content"]
+        text, parts, end = content if isinstance(content, str) else content[0]["text"], [], 0
+        for found in numbered.finditer(text):
+            if kind := kinds.get((message["role"], found[1])):
+                parts += [
+                    _text_part(text[end : found.start()]),
+                    {"type": kind},
+                    _text_part(found[3]),
+                ]
+                end = found.end()
+        parts = [each for each in (*parts, _text_part(text[end:])) if each.get("text") != ""]
+        return message | {"content": parts} if end else message
+
+    return list(map(split, messages)) if kinds else messages
 
 
 def with_ids_of_pattern(messages: Messages, pattern: str) -> Messages:
@@ -178,6 +202,10 @@ def with_tools_described(messages: Messages, tools: Tools, tool_format: ToolForm
     system = messages[0] if has_system else {"role": "system", "content": ""}
     content = "\n".join(filter(None, (system["content"], text)))
     return [system | {"content": content}, *messages[has_system:]]
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
 
 
 def _split_opening(messages: Messages) -> tuple[Messages, Messages]:

@@ -1,17 +1,9 @@
-"""Renders chat templates in sandbox processes, within limits on time, memory and output.
+"""Renders chat templates in sandbox processes, within limits on time, memory and output."""
 
-A thread could not be stopped, and would compete with every stream for the interpreter's lock.
-"""
-
-import contextlib
 import marshal
-import queue
-import signal
-import subprocess
-import sys
-import weakref
-from pathlib import Path
 from typing import Any
+
+from kvrelay.runtime.sandboxes import Sandboxes
 
 # Each limit is a base, and a share that grows with the chat.
 SECONDS, SECONDS_PER_MESSAGE, SECONDS_PER_BYTE = 2, 0.015, 1e-6
@@ -23,9 +15,6 @@ MEMORY, MEMORY_PER_BYTE = 256 << 20, 32
 # size is the chat's. JSON itself takes ten times as long. Only the sandbox ever reads this format.
 UNSHARED = 2
 
-IDLE_PROCESSES = 2
-WAIT_SECONDS = 0.1  # For a process to become idle. Starting another takes about as long.
-
 
 class TemplateRefusedError(Exception):
     """The template raised an error for this chat."""
@@ -36,11 +25,10 @@ class TemplateBrokenError(Exception):
 
 
 class Renderer:
-    """For use from any thread. It has at most one process for each thread that is rendering."""
+    """For use from any thread."""
 
     def __init__(self) -> None:
-        self._idle = queue.Queue[_Process](IDLE_PROCESSES)
-        self._processes = weakref.WeakSet[_Process]()
+        self._sandboxes = Sandboxes("kvrelay_gateway.text.sandbox")
 
     def render(self, source: str, variables: dict[str, Any]) -> str:
         given = marshal.dumps(variables, UNSHARED)
@@ -52,7 +40,8 @@ class Renderer:
             "characters": CHARACTERS + CHARACTERS_PER_BYTE * size,
             "memory": MEMORY + MEMORY_PER_BYTE * size,
         }
-        match self._run(marshal.dumps(job), given):
+        outcome, data = self._sandboxes.run(marshal.dumps(job), given)
+        match outcome, data.decode(errors="surrogatepass"):
             case "text", text:
                 return text
             case "raised", reason:
@@ -66,56 +55,3 @@ class Renderer:
             case _:
                 limit = f"{job['seconds']:.1f} s of processor time"
         raise TemplateBrokenError(f"passed its limit of {limit}")
-
-    def _run(self, *values: bytes) -> tuple[str, str]:
-        process = self._take()
-        result = process.run(*values)
-        if result[0] != "exceeded":
-            with contextlib.suppress(queue.Full):
-                self._idle.put_nowait(process)
-                return result
-        process.close()
-        return result
-
-    def _take(self) -> "_Process":
-        wait = WAIT_SECONDS if len(self._processes) >= IDLE_PROCESSES else 0
-        with contextlib.suppress(queue.Empty):
-            while not (process := self._idle.get(timeout=wait)).alive:
-                process.close()
-            return process
-        self._processes.add(process := _Process())
-        return process
-
-
-class _Process:
-    def __init__(self) -> None:
-        command = [sys.executable, "-P", str(Path(__file__).with_name("sandbox.py"))]
-        self._child = child = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-        )
-        self.close = weakref.finalize(self, _end, child)
-
-    @property
-    def alive(self) -> bool:
-        return self._child.poll() is None
-
-    def run(self, *values: bytes) -> tuple[str, str]:
-        child = self._child
-        assert child.stdin
-        assert child.stdout
-        with contextlib.suppress(BrokenPipeError):
-            for value in values:
-                child.stdin.writelines((b"%d\n" % len(value), value))
-            child.stdin.flush()
-        if (line := child.stdout.readline()).endswith(b"\n"):
-            outcome, size = line.split()
-            if len(data := child.stdout.read(int(size))) == int(size):
-                return outcome.decode(), data.decode(errors="surrogatepass")
-        if child.wait() == -signal.SIGPROF:
-            return "exceeded", "seconds"
-        raise ChildProcessError(f"the chat template's process ended with status {child.returncode}")
-
-
-def _end(child: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(BrokenPipeError), child:  # Closes its pipes, and waits for it.
-        child.kill()

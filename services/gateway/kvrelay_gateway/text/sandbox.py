@@ -1,18 +1,12 @@
 """A process that renders chat templates, in the Jinja dialect that transformers defines.
 
-It reads a job and its variables. It answers with a line that has the outcome and a length, and then
-a text, so nothing else comes back from where a template ran. The kernel enforces a job's limits on
-time and memory, so they hold even inside one operation such as `9 ** (9 ** 9)`.
-It imports nothing but Jinja, which keeps it small and quick to start.
+It imports little but Jinja, which keeps it small and quick to start.
 """
 
 import functools
 import itertools
 import json
 import marshal
-import resource
-import signal
-import sys
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -23,6 +17,8 @@ from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+
+from kvrelay.runtime.sandboxed import serve
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
@@ -120,11 +116,12 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _run(job: dict[str, Any], variables: dict[str, Any]) -> tuple[str, str]:
-    _, most = resource.getrlimit(resource.RLIMIT_AS)
-    memory = job["memory"] if most == resource.RLIM_INFINITY else min(job["memory"], most)
-    resource.setrlimit(resource.RLIMIT_AS, (memory, most))
-    signal.setitimer(signal.ITIMER_PROF, job["seconds"])  # Its signal ends the process.
+def _run(job: dict[str, Any], given: bytes) -> tuple[str, bytes]:
+    outcome, text = _render(job, marshal.loads(given))
+    return outcome, text.encode(errors="surrogatepass")
+
+
+def _render(job: dict[str, Any], variables: dict[str, Any]) -> tuple[str, str]:
     try:
         generated, pieces, length = _compile(job["source"]).generate(variables), [], 0
         while some := list(itertools.islice(generated, 64)):
@@ -133,28 +130,12 @@ def _run(job: dict[str, Any], variables: dict[str, Any]) -> tuple[str, str]:
                 return "exceeded", "characters"
         return "text", "".join(pieces)
     except MemoryError:
-        return "exceeded", "memory"
+        raise
     except jinja2.TemplateSyntaxError as error:
         return "malformed", f"has an error on line {error.lineno}: {error.message}"
     except Exception as error:  # A template is a program, and can raise anything.
         return "raised", str(error).partition("\n")[0][:300]
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        resource.setrlimit(resource.RLIMIT_AS, (most, most))
-
-
-def main() -> None:
-    # A signal that is sent to the whole service is for the gateway, which may still be draining.
-    # This process ends when its input does.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    given = (marshal.loads(sys.stdin.buffer.read(int(size))) for size in sys.stdin.buffer)
-    for outcome, text in map(_run, given, given):
-        data = text.encode(errors="surrogatepass")
-        sys.stdout.buffer.writelines((f"{outcome} {len(data)}\n".encode(), data))
-        sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":
-    main()
+    serve(_run)

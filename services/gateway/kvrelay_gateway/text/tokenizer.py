@@ -1,11 +1,8 @@
 """The model's tokenizer."""
 
 import functools
-import os
-import sys
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tokenizers
 
@@ -14,17 +11,6 @@ from kvrelay.runtime.errors import StartupError
 from kvrelay.text.token_bytes import TokenBytes
 from kvrelay.text.tokenizer_files import load_tokenizer
 from kvrelay_gateway.text.pieces import encode_in_pieces
-
-
-def keep_torch_out() -> None:
-    """transformers imports torch wherever it can, at a cost of seconds and hundreds of MB.
-
-    This makes the process look as if torch were not installed.
-    """
-    modules: dict[str, Any] = sys.modules
-    modules.setdefault("torch", None)
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Leaves the cores to the workers.
 
 
 class Tokenizer:

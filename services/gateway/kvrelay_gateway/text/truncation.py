@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from kvrelay_gateway.inputs.request import Chat, FunctionCall, Message, Options, ToolCall
+from kvrelay_gateway.text.media import Plans
 from kvrelay_gateway.text.pieces import stopping_after
 from kvrelay_gateway.text.tokenizer import Tokenizer
 
@@ -57,7 +58,10 @@ class TurnDropper:
     beginning.
     """
 
-    def __init__(self, tokenizer: Tokenizer, length_of: Callable[[Chat], int], chat: Chat) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, length_of: Callable[[Chat], int], chat: Chat, plans: Plans
+    ) -> None:
+        self._plans = plans
         self._tokenizer = tokenizer
         self._length_of = length_of
         self._chat = chat
@@ -74,6 +78,7 @@ class TurnDropper:
         room = most - fixed
         for turn in reversed(turns):
             size = 1 + sum(len(self._end_of(text, max(room, 0))) for text in _texts_of(turn))
+            size += sum(self._plans[each].tokens for message in turn for each in message.media)
             if (room := room - size) < 0:
                 break
             sizes.append(size)

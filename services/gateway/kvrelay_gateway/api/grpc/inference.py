@@ -134,16 +134,30 @@ def _chat(chat: pb.Chat) -> Chat:
     fields = _set_fields(chat)
     for name, most in length_limits(Chat).items():
         check_length(name, fields.get(name), most)
-    fields["messages"] = [
-        _set_fields(message) | {"tool_calls": list(map(_tool_call, message.tool_calls))}
-        for message in chat.messages
-    ]
+    fields["messages"] = list(map(_message, chat.messages))
     size = sum(len(tool.parameters) for tool in chat.tools)
     at_most("tools", size, MAX_PARAMETERS_CHARACTERS, "characters", of="has parameters of length")
     fields["tools"] = [{"function": _function(tool)} for tool in chat.tools]
     if "tool_name" in fields:
         fields["tool_choice"] = {"function": {"name": fields.pop("tool_name")}}
     return validate(Chat, fields)
+
+
+def _message(message: pb.ChatMessage) -> dict[str, Any]:
+    fields = _set_fields(message) | {"tool_calls": list(map(_tool_call, message.tool_calls))}
+    if fields.pop("parts", None):
+        if message.content:
+            raise invalid("messages", "has one with both content and parts: give one of them")
+        fields["content"] = list(map(_part, message.parts))
+    return fields
+
+
+def _part(part: pb.ContentPart) -> dict[str, Any]:
+    """As the chat API spells it."""
+    fields: dict[str, Any] = _set_fields(part) | {"type": part.WhichOneof("part")}
+    if frames := fields.pop("frames", None):
+        fields |= {"type": "video", "video": frames.images[:], "fps": frames.per_second or None}
+    return fields
 
 
 def _function(tool: pb.Tool) -> dict[str, Any]:

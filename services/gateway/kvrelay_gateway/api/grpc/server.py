@@ -8,7 +8,6 @@ import psutil
 from kvrelay.runtime.rpc import grpc_server
 from kvrelay.runtime.tls import Identity
 from kvrelay_gateway.api.grpc.read_gate import WINDOW_BYTES
-from kvrelay_gateway.inputs.request import MAX_REQUEST_BYTES
 from kvrelay_gateway.settings import GatewaySettings
 
 PING_TIMEOUT_SECONDS = 900  # A ping waits behind all that a slow reader has yet to receive.
@@ -16,11 +15,11 @@ UNSENT_BYTES = 128 << 10
 
 
 def public_server(
-    settings: GatewaySettings, identity: Identity | None, most_connections: int
+    settings: GatewaySettings, identity: Identity | None, most_connections: int, most_bytes: int
 ) -> tuple[grpc.aio.Server, int]:
     """Returns the server, which has not started, and its port."""
     options = {
-        "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+        "grpc.max_receive_message_length": most_bytes,
         "grpc.max_allowed_incoming_connections": most_connections,
         "grpc.max_concurrent_streams": settings.max_requests + 64,  # So that an Abort gets in.
         "grpc.server_handshake_timeout_ms": int(1000 * settings.receive_seconds),

@@ -13,7 +13,6 @@ from kvrelay_gateway.api.http.writer import Json
 from kvrelay_gateway.api.input_pool import Body
 from kvrelay_gateway.errors import ApiError, Problem, invalid, too_slow
 from kvrelay_gateway.inputs.json_input import TooMuchJsonError, read_json_object
-from kvrelay_gateway.inputs.request import MAX_REQUEST_BYTES
 
 ENCODINGS = "gzip, deflate"
 PIECE_BYTES = 64 << 10
@@ -21,12 +20,12 @@ _MEDIA_PART = re.compile(rb'"type": ?"((?:input_)?(?:image|audio|video|file)(?:_
 
 
 async def receive(request: web.Request, body: Body, seconds: float) -> None:
-    _check_size(request.content_length or 0)
-    encoding, pieces = _encoding_of(request), _pieces(request)
+    _check_size(request.content_length or 0, body)
+    encoding, pieces = _encoding_of(request), _pieces(request, body)
     try:
         async with asyncio.timeout(seconds):
             async for piece in _inflated(pieces, encoding) if encoding else pieces:
-                _check_size(body.size + len(piece))
+                _check_size(body.size + len(piece), body)
                 body.add(piece)
     except TimeoutError:
         raise too_slow(seconds) from None
@@ -40,7 +39,11 @@ def parse(body: Body) -> Json:
     except TooMuchJsonError as error:
         media = _MEDIA_PART.search(data, 0, 1 << 20)
         hint = "messages, prompt, stop and the like have lower limits of their own"
-        hint = f"it has {media[1].decode()!r} parts, and only text is served" if media else hint
+        hint = (
+            f"it has {media[1].decode()!r} parts: send a file in base64, not as numbers"
+            if media
+            else hint
+        )
         raise invalid("the body", f"{error} ({hint})") from None
     except ValueError as error:
         raise invalid("the body", str(error)) from None
@@ -57,9 +60,9 @@ def _encoding_of(request: web.Request) -> str:
     return encoding
 
 
-async def _pieces(request: web.Request) -> AsyncIterator[bytes]:
+async def _pieces(request: web.Request, body: Body) -> AsyncIterator[bytes]:
     async for piece in request.content.iter_any():
-        _check_size(request.content.total_bytes)
+        _check_size(request.content.total_bytes, body)
         yield piece
 
 
@@ -78,7 +81,7 @@ async def _inflated(pieces: AsyncIterator[bytes], encoding: str) -> AsyncIterato
             await asyncio.sleep(0)  # A few bytes can inflate to megabytes.
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_REQUEST_BYTES:
-        message = f"the body has {size} bytes or more, above the limit of {MAX_REQUEST_BYTES}"
+def _check_size(size: int, body: Body) -> None:
+    if size > body.most_bytes:
+        message = f"the body has {size} bytes or more, above the limit of {body.most_bytes}"
         raise ApiError(Problem.TOO_LARGE, message)

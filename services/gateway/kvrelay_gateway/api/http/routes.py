@@ -1,7 +1,7 @@
 """The HTTP routes: OpenAI's, Anthropic's, vLLM's for tokens, and those for operators."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
 from functools import cache, partial
 from typing import TypeVar
@@ -63,7 +63,9 @@ class Routes:
             app.add_routes([route(path, handler), route(f"{path}/", handler)])
 
     async def _respond(self, request: web.Request) -> web.StreamResponse:
-        own = store.ResponseStore(self._responses, request[TENANT])
+        own = store.ResponseStore(
+            self._responses, request[TENANT], self._frontend.input_pool.most_bytes
+        )
 
         async def expand(body: Body) -> None:
             """From here on, stored items count toward every limit as if they had been sent."""
@@ -76,28 +78,19 @@ class Routes:
         return await self._generate("chat", read_responses, writer, request, expand)
 
     async def _count_tokens(self, request: web.Request) -> web.StreamResponse:
-        processor, limits = self._frontend.processor, self._frontend.limits_now()
-
-        def count(fields: Json) -> Json:
-            asked, _ = read_messages(fields)
-            self._frontend.check_model(asked.model)
-            return {"input_tokens": processor.count_tokens(asked, limits(), request[TENANT])}
-
-        return await self._answer(request, count)
+        return await self._answer_by_tokens(
+            request, read_messages, lambda ids, _: {"input_tokens": len(ids)}
+        )
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
-        processor, limits = self._frontend.processor, self._frontend.limits_now()
+        tokenizer, limits = self._frontend.processor.tokenizer, self._frontend.limits_now()
 
-        def tokenize(fields: Json) -> Json:
-            asked, with_strings = bodies.read_tokenize(fields)
-            self._frontend.check_model(asked.model)
-            ids, strings = processor.prompts.tokenize(asked, limits()), None
-            if with_strings:
-                strings = list(map(cache(processor.tokenizer.backend.id_to_token), ids))
+        def describe(ids: Sequence[int], with_strings: bool) -> Json:
+            strings = list(map(cache(tokenizer.backend.id_to_token), ids)) if with_strings else None
             counts = {"count": len(ids), "max_model_len": limits().context}
             return counts | {"tokens": ids, "token_strs": strings}
 
-        return await self._answer(request, tokenize)
+        return await self._answer_by_tokens(request, bodies.read_tokenize, describe)
 
     async def _detokenize(self, request: web.Request) -> web.StreamResponse:
         processor, limits = self._frontend.processor, self._frontend.limits_now()
@@ -147,6 +140,24 @@ class Routes:
 
     async def _answer(self, request: web.Request, work: Callable[[Json], Json]) -> web.Response:
         text = await self._read(request, lambda fields: orjson.dumps(work(fields)))
+        return web.Response(body=text, content_type="application/json")
+
+    async def _answer_by_tokens(
+        self,
+        request: web.Request,
+        read: Callable[[Json], tuple[Request, T]],
+        describe: Callable[[Sequence[int], T], Json],
+    ) -> web.Response:
+        frontend, limits = self._frontend, self._frontend.limits_now()
+
+        def work(asked: Request, extra: T) -> bytes:
+            frontend.check_model(asked.model)
+            ids = frontend.processor.tokenize(asked, limits(), request[TENANT])
+            return orjson.dumps(describe(ids, extra))
+
+        with Body(frontend.input_pool) as body:
+            await receive(request, body, frontend.settings.receive_seconds)
+            text = await frontend.prepare_request(lambda: read(parse(body)), work, body.size)
         return web.Response(body=text, content_type="application/json")
 
     async def _generate(

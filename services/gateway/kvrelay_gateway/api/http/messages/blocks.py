@@ -1,13 +1,21 @@
 """Reads Anthropic's messages, which are lists of blocks, as the messages of a chat."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from kvrelay_gateway.api.http.writer import Json
-from kvrelay_gateway.inputs.request import Content
+from kvrelay_gateway.inputs.content import (
+    SEND_BYTES,
+    Attachment,
+    Content,
+    Pieces,
+    attachment,
+    joined_pieces,
+)
 from kvrelay_gateway.inputs.validation import RequestModel, by_type
 
 Describe = Callable[[str], str]
@@ -64,11 +72,26 @@ class _ToolReference(RequestModel):
     tool_name: str
 
 
+def _picture_in(source: object) -> Attachment:
+    match source:
+        case {"type": "base64", "data": given} | {"type": "url", "url": given}:
+            return attachment("image", given)
+    raise ValueError(f"has neither base64 data nor a URL: {SEND_BYTES}")
+
+
+class _Image(RequestModel):
+    type: Literal["image"]
+    source: Annotated[
+        Attachment, PlainValidator(_picture_in, json_schema_input_type=dict[str, str])
+    ]
+
+
 def _as_blocks(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 _Textual = _Text | _Document | _SearchResult | _ToolReference
+_Shown = _Textual | _Image
 Texts = Annotated[
     list[Annotated[_Textual, by_type(_Textual)]],
     Field(fail_fast=True),
@@ -100,11 +123,15 @@ class _ToolUse(RequestModel):
 class _ToolResult(RequestModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts = Field([])
+    content: Annotated[
+        list[Annotated[_Shown, by_type(_Shown)]],
+        Field(fail_fast=True),
+        BeforeValidator(_as_blocks, json_schema_input_type=str | list[_Shown]),
+    ] = Field([])
     is_error: bool = False
 
 
-_Block = _Textual | _Thinking | _RedactedThinking | _ToolUse | _ToolResult
+_Block = _Shown | _Thinking | _RedactedThinking | _ToolUse | _ToolResult
 
 
 class Turn(RequestModel):
@@ -116,19 +143,30 @@ class Turn(RequestModel):
     ]
     output_config: dict[str, Any] | None = None
 
-    def as_messages(self, describe: Describe) -> Iterator[Json]:
-        """Each result is a message of its own in a chat."""
+    def as_messages(self, field: str, describe: Describe) -> Iterator[Json]:
+        """Each result is a message of its own in a chat. `field` names the turn's content."""
         if not self.content:
             yield {"role": self.role}
-        for kind, group in itertools.groupby(self.content, self._role_of):
+        for kind, group in itertools.groupby(
+            enumerate(self.content), lambda each: self._role_of(each[1])
+        ):
             if kind != "tool":
-                yield _message(kind, list(group), describe)
+                yield _message(kind, field, group, describe)
                 continue
-            for result in group:
+            for number, result in group:
                 assert result.type == "tool_result"
-                # Templates have no place for `is_error`, so the text says it.
-                text = "Error: " * result.is_error + joined(result.content, describe)
-                yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
+                owner = f"{field}.{number}.content"
+                pieces = [
+                    _piece(each, owner, at, describe) for at, each in enumerate(result.content)
+                ]
+                if result.is_error:  # Templates have no place for this, so the text says it.
+                    first = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
+                    pieces.insert(0, f"Error: {first}")
+                yield {
+                    "role": "tool",
+                    "tool_call_id": result.tool_use_id,
+                    "content": joined_pieces(pieces),
+                }
 
     def _role_of(self, block: _Block) -> str:
         if block.type == "tool_result":
@@ -136,22 +174,34 @@ class Turn(RequestModel):
         return "assistant" if block.type == "tool_use" else self.role
 
 
-def joined(blocks: Sequence[_Textual], describe: Describe, between: str = "\n") -> str:
-    texts = [describe(b.tool_name) if b.type == "tool_reference" else b.text for b in blocks]
-    return between.join(texts)
+def joined(blocks: Sequence[_Textual], describe: Describe) -> str:
+    return "\n".join(_text(block, describe) for block in blocks)
 
 
-def _message(role: str, blocks: Sequence[_Block], describe: Describe) -> Json:
-    texts, thoughts, calls = [], [], []
-    for block in blocks:
+def _text(block: _Textual, describe: Describe) -> str:
+    return describe(block.tool_name) if block.type == "tool_reference" else block.text
+
+
+def _piece(block: _Shown, owner: str, part: int, describe: Describe) -> str | Attachment:
+    if block.type == "image":
+        return replace(block.source, owner=owner, part=part)
+    return _text(block, describe)
+
+
+def _message(
+    role: str, field: str, blocks: Iterable[tuple[int, _Block]], describe: Describe
+) -> Json:
+    pieces: Pieces = []
+    thoughts, calls = [], []
+    for number, block in blocks:
         if block.type == "tool_use":
             function = {"name": block.name, "arguments": block.input}
             calls.append({"id": block.id, "function": function})
         elif block.type == "thinking":
             thoughts.append(block.thinking)
         elif block.type != "redacted_thinking" and block.type != "tool_result":
-            texts.append(block)
+            pieces.append(_piece(block, field, number, describe))
     # An assistant's blocks are parts of one text, which citations have cut up.
-    text = joined(texts, describe, between="" if role == "assistant" else "\n")
+    text = joined_pieces(pieces, between="" if role == "assistant" else "\n")
     reasoning = "\n".join(thoughts)
     return {"role": role, "content": text, "reasoning": reasoning, "tool_calls": calls}

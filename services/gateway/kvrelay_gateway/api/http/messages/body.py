@@ -168,8 +168,8 @@ def read_messages(fields: Json) -> tuple[Request, MessageContext]:
 def _chat(own: MessagesFields, tools: _Tools, thinks: bool) -> Chat:
     system = joined(own.system, tools.describe)
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
-    for turn in own.messages:
-        messages += turn.as_messages(tools.describe)
+    for index, turn in enumerate(own.messages):
+        messages += turn.as_messages(f"messages.{index}.content", tools.describe)
     final = messages[-1]
     switches = dict.fromkeys(("enable_thinking", "thinking"), thinks)  # Templates read either.
     chat = {

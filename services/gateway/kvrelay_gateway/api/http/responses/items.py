@@ -12,7 +12,8 @@ from kvrelay_gateway.api.http.responses.client_tools import CLIENT_TOOLS
 from kvrelay_gateway.api.http.responses.tools import CUSTOM_ARGUMENT, OfferedTools, Tool, Tools
 from kvrelay_gateway.api.http.writer import Json
 from kvrelay_gateway.inputs import foreign_fields
-from kvrelay_gateway.inputs.request import MAX_MESSAGES, Content
+from kvrelay_gateway.inputs.content import Content, MixedContent, owned_by
+from kvrelay_gateway.inputs.request import MAX_MESSAGES
 from kvrelay_gateway.inputs.validation import RequestModel, by_type
 
 _OUR_REASONING = "kvrelay:"
@@ -28,7 +29,7 @@ class _Message(RequestModel):
 
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content = ""
+    content: MixedContent = ""
     phase: str | None = None
 
 
@@ -73,11 +74,7 @@ class _ClientToolCall(RequestModel):
 class _Result(RequestModel):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Content
-
-    @property
-    def text(self) -> str:
-        return self.output
+    output: MixedContent
 
 
 class _ClientToolResult(RequestModel):
@@ -144,12 +141,14 @@ def as_messages(items: Sequence[_Item], tools: OfferedTools) -> list[Json]:
             messages.append({"role": "assistant"})
         return messages[-1]
 
-    for item in items:
+    for index, item in enumerate(items):
         match item:
             case _Message(role="assistant"):
                 turn(["content", "tool_calls"])["content"] = item.content
             case _Message():
-                messages.append({"role": item.role, "content": item.content})
+                messages.append(
+                    {"role": item.role, "content": owned_by(f"input.{index}.content", item.content)}
+                )
             case _Thought():
                 turn(["reasoning", "content", "tool_calls"])["reasoning"] = item.text
             case _Call() | _CustomCall() | _ClientToolCall():
@@ -157,6 +156,7 @@ def as_messages(items: Sequence[_Item], tools: OfferedTools) -> list[Json]:
                 call = {"id": item.call_id, "function": {"name": name, "arguments": item.arguments}}
                 turn([]).setdefault("tool_calls", []).append(call)
             case _Result() | _ClientToolResult():
-                result = {"tool_call_id": item.call_id, "content": item.text}
-                messages.append({"role": "tool", **result})
+                output = item.output if isinstance(item, _Result) else item.text
+                content = owned_by(f"input.{index}.output", output)
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
     return messages

@@ -59,12 +59,14 @@ def _is_reference(item: object) -> bool:
 class ResponseStore:
     """One tenant's view of the cache."""
 
-    def __init__(self, cache: ExpiringCache[_Stored], tenant: str) -> None:
-        self._cache, self._tenant = cache, tenant
+    def __init__(
+        self, cache: ExpiringCache[_Stored], tenant: str, most_bytes: int = MAX_REQUEST_BYTES
+    ) -> None:
+        self._cache, self._tenant, self._most_bytes = cache, tenant, most_bytes
 
     def add(self, request_id: str, input_json: bytes, output: Sequence[Json]) -> None:
         stored = _Stored(input_json[1:-1], list(map(orjson.dumps, output)))
-        if stored.size <= MAX_REQUEST_BYTES:  # No request could hold a larger one.
+        if stored.size <= self._most_bytes:  # No request could hold a larger one.
             self._cache.put((self._tenant, request_id), stored)
 
     def expanded(self, fields: Json) -> bytes:
@@ -80,7 +82,7 @@ class ResponseStore:
             refers = _is_reference(item)
             items.append(self._item(item.get("id"), index) if refers else orjson.dumps(item))
             size, counted = size + len(items[-1]), "has a size in bytes of at least"
-            at_most("input", size, MAX_REQUEST_BYTES, "with what it refers to", of=counted)
+            at_most("input", size, self._most_bytes, "with what it refers to", of=counted)
         return orjson.dumps(fields | {"input": orjson.Fragment(b"[%b]" % b",".join(items))})
 
     def _item(self, id_: object, index: int) -> bytes:

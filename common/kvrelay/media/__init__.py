@@ -1,0 +1,1 @@
+"""Images and video, up to their pixels and their place in a prompt. Nothing here imports torch."""

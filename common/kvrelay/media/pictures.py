@@ -1,0 +1,65 @@
+"""Decodes pictures with Pillow. Call this only in a sandbox process."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from kvrelay.media.limits import MAX_PIXELS, BadMediaError
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+
+Image.MAX_IMAGE_PIXELS = None  # Our own limit takes the place of Pillow's.
+_TURN = Image.Transpose
+# What makes a picture upright, by its EXIF orientation. From 5 on, that swaps its sides.
+_UPRIGHT = {2: _TURN.FLIP_LEFT_RIGHT, 3: _TURN.ROTATE_180, 4: _TURN.FLIP_TOP_BOTTOM}
+_UPRIGHT |= {5: _TURN.TRANSPOSE, 6: _TURN.ROTATE_270, 7: _TURN.TRANSVERSE, 8: _TURN.ROTATE_90}
+
+
+def picture_size(data: bytes) -> tuple[int, int]:
+    """Its height and width when upright. Only its header is read."""
+    with _opened(data) as picture:
+        swaps = _orientation(picture) >= 5
+        return (picture.width, picture.height) if swaps else (picture.height, picture.width)
+
+
+def read_picture(data: bytes) -> Image.Image:
+    """Upright, in RGB, and white where it is transparent. An animation gives its first frame."""
+    with _opened(data) as picture:
+        orientation = _orientation(picture)
+        rgb = _in_rgb(picture)
+    return rgb.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else rgb
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    try:
+        picture = Image.open(io.BytesIO(data), formats=FORMATS)
+        if picture.width * picture.height > MAX_PIXELS:
+            size = f"{picture.width} x {picture.height}"
+            raise BadMediaError(f"has {size} pixels, above the limit of {MAX_PIXELS}")
+        yield picture
+    except UnidentifiedImageError:
+        raise BadMediaError("is not a PNG, JPEG, WebP or GIF file, or is damaged") from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:  # Pillow raises all of these.
+        raise BadMediaError("is a damaged or incomplete image") from error
+
+
+def _orientation(picture: Image.Image) -> int:
+    # The PNG class's own method would decode the picture, to look for EXIF data behind it.
+    given = Image.Image.getexif(picture).get(ExifTags.Base.Orientation)
+    return int(given) if given in _UPRIGHT else 1
+
+
+def _in_rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode.startswith("I"):  # Grey of 16 bits, which `convert` would clip and not scale.
+        levels = np.array(picture)
+        levels[levels == picture.info.get("transparency", -1)] = 0xFFFF
+        picture = Image.fromarray((levels >> 8).astype(np.uint8))
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    white, rgba = Image.new("RGB", picture.size, "white"), picture.convert("RGBA")
+    white.paste(rgba, mask=rgba)
+    return white

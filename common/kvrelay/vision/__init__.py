@@ -1,0 +1,1 @@
+"""Vision towers: the models that turn an image's patches into embeddings."""

@@ -1,0 +1,1 @@
+"""The encode service: turns images and video into embeddings, and lends them."""

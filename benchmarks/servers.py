@@ -100,10 +100,10 @@ class Server:
                 send(process)
 
 
-def ours(name, model, worker_flags="", *, prefill=1, gateway_flags="", env=None):
+def ours(name, model, worker_flags="", *, encode=0, prefill=1, gateway_flags="", env=None):
     variables = ["env", *(f"{key}={value}" for key, value in env.items())] if env else []
     command = [*variables, *KVRELAY, "up", "--model", model, "--prefill", str(prefill)]
     command += ["--http-port", "{port}", "--grpc-port", "0", "--gateway-args", gateway_flags]
-    command += ["--decode-args", worker_flags]
+    command += ["--encode", str(encode), "--decode-args", worker_flags]
     command += ["--prefill-args", worker_flags] if prefill else []
     return Server(name, shlex.join(command))

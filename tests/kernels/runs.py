@@ -439,3 +439,40 @@ def route_by_sigmoid(kernels, renormalize, groups):
     )
     kernels.record([route, ops.Combine(batch, x, routes, out, accumulate=False)])()
     return torch.cat([out.cpu(), routes.chosen.view(20, 3).cpu()], 1)
+
+
+MAPPINGS = [
+    {"activation": ops.Activation.EXACT_GELU, "scale": 3.0},
+    {"low": -0.5, "high": 0.25, "multiply": True},
+    {"accumulate": True, "only": torch.tensor([[1.0], [0], [1]])},
+]
+
+
+def map_columns(kernels, mapping):
+    seed(0)
+    x, out = (torch.randn(3, width).to(kernels.device) for width in (70, 50))
+    options = {k: v.to(x) if torch.is_tensor(v) else v for k, v in MAPPINGS[mapping].items()}
+    kernels.record([ops.MapColumns(batch_of(3, device=x.device), x, out, 20, 33, 5, **options)])()
+    return out.cpu()
+
+
+def attend_ahead(kernels, dtype, window, steps):
+    """Positions 250 to 262 see each other, across a segment's end, and so do 505 to 515."""
+    cache = cache_for(kernels, 34, 1, 2, 24, 16, dtype)
+    blocks, device, results = list(range(34)), kernels.device, []
+    seed(0)
+    cache.write(blocks, range(530), torch.randn(2, 530, 1, 2, 24))
+    queries, ahead = 3 * torch.randn(530, 48), torch.zeros(530, 1)
+    for tile in (range(250, 263), range(505, 516)):
+        ahead[tile, 0] = torch.arange(len(tile) - 1.0, -1, -1)
+    for step in steps:
+        batch, out = batch_over(cache, len(step), 530), torch.zeros(len(step), 48, device=device)
+        batch.load([Span([0] * len(step), step.start, blocks)])
+        own, sees = queries[step].to(device), ahead[step].to(device)
+        kernels.record([ops.Attend(batch, FIRST, 2, own, 0.2, out, window, ahead=sees)])()
+        results.append(out.cpu())
+    return torch.cat(results)
+
+
+WHOLE_STEPS = range(244, 270), range(500, 520)
+CUT_STEPS = range(244, 250), range(250, 263), range(263, 270), range(500, 505), range(505, 520)

@@ -259,3 +259,18 @@ def test_kv_from_a_cpu_is_scattered_as_a_cpu_would(cuda, reference, ours, theirs
         results.append(torch.stack(cache.read([3, 0, 2, 1], range(16))).cpu())
     assert_close(*results, torch.float32, roundings=KvQuant.TURBO3 in (ours, theirs))
     assert results[0].any(dim=(0, 2, 3, 4)).nonzero().flatten().tolist() == list(range(3, 9))
+
+
+@pytest.mark.parametrize("mapping", range(len(runs.MAPPINGS)))
+def test_map_columns(cuda, reference, mapping):
+    assert_close(*(runs.map_columns(each, mapping) for each in (cuda, reference)), torch.float32)
+
+
+@pytest.mark.parametrize("window", [thorough(0), 9])
+def test_rows_that_see_ahead(cuda, reference, window):
+    whole, expected = (
+        runs.attend_ahead(each, torch.bfloat16, window, runs.WHOLE_STEPS)
+        for each in (cuda, reference)
+    )
+    assert_close(whole, expected, torch.bfloat16, roundings=3)
+    assert torch.equal(runs.attend_ahead(cuda, torch.bfloat16, window, runs.CUT_STEPS), whole)

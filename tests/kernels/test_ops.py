@@ -179,6 +179,23 @@ def test_each_cache_group_has_its_own_block_table(kernels, reference):
     assert torch.equal(*runs.attend_in_groups(reference))
 
 
+@pytest.mark.parametrize("mapping", range(len(runs.MAPPINGS)))
+def test_map_columns(kernels, portable, reference, mapping):
+    ours = runs.map_columns(kernels, mapping)
+    assert torch.equal(ours, runs.map_columns(portable, mapping))
+    torch.testing.assert_close(ours, runs.map_columns(reference, mapping), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("window", [0, 9])
+def test_rows_that_see_ahead(kernels, portable, reference, dtype, window):
+    simplest = yardstick(runs.attend_ahead, portable, dtype, window, runs.WHOLE_STEPS)
+    expected = yardstick(runs.attend_ahead, reference, dtype, window, runs.WHOLE_STEPS)
+    assert_close(simplest, expected, dtype, roundings=3)
+    for steps in (runs.WHOLE_STEPS, runs.CUT_STEPS):
+        assert torch.equal(runs.attend_ahead(kernels, dtype, window, steps), simplest)
+
+
 @pytest.mark.parametrize("normed", [False, True])
 def test_copy_columns(kernels, reference, normed):
     assert_close(*runs.copy_columns(kernels, normed), torch.float32)

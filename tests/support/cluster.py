@@ -135,13 +135,23 @@ def _completion(prompt, options):
 
 
 @contextlib.contextmanager
-def up(model, *, prefill=1, decode=1, prefill_args="", decode_args="", gateway_args="", env=None):
+def up(
+    model,
+    *,
+    encode=0,
+    prefill=1,
+    decode=1,
+    prefill_args="",
+    decode_args="",
+    gateway_args="",
+    env=None,
+):
     """`kvrelay up`, once ready. Yields a client, which has the launcher as `process`."""
     http_port, grpc_port = free_ports(2)
     arguments = shlex.split(
         f"up --prefill {prefill} --decode {decode} --http-port {http_port} --grpc-port {grpc_port}"
     )
-    arguments += ["--model", model, "--prefill-args", prefill_args]
+    arguments += ["--encode", encode, "--model", model, "--prefill-args", prefill_args]
     arguments += ["--decode-args", decode_args, "--gateway-args", gateway_args]
     with Process(*arguments, env={"KVRELAY_KV_TOKENS": "8192"} | (env or {})) as process:
         client = Client(http_port, grpc_port)

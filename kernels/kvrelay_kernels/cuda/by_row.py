@@ -224,9 +224,10 @@ def _map_columns(
     column = tl.program_id(1) * GATHERED + tl.arange(0, GATHERED)
     if row >= count_rows(counts):
         return
+    if only is not None:  # noqa: SIM102 (the first condition is decided at compile time)
+        if tl.load(only + row) == 0:
+            return
     wanted, target = column < COUNT, out + row * OUT_STRIDE + column
-    if only is not None:
-        wanted &= tl.load(only + row) != 0
     y = tl.load(x + row * STRIDE + column, wanted, 0.0) * scale
     y = activate(tl.where(y > high, high, tl.where(y < low, low, y)), ACTIVATION)
     if ADD:

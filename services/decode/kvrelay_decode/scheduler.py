@@ -136,10 +136,13 @@ class DecodeScheduler(Scheduler[AnswerState]):
 
     def _would_follow(self, state: AnswerState, leader: AnswerState, common: int) -> bool:
         """A transfer is usable only once it has ended. So it is waited for only if it brings at
-        least a chunk of the common prefix, and at most a chunk of other tokens.
+        least a chunk of the common prefix, and at most a chunk of other tokens. Those
+        must not be an image's, which may take long to encode.
         """
         if state.prompt_left or leader.prompt_left:
             return super()._would_follow(state, leader, common)
+        if any(each.tiles[0].start >= common for each in leader.request.media):
+            return False
         least, prompt = self.capacity.chunk_tokens, leader.prompt
         as_urgent = leader.request.priority <= state.request.priority
         return as_urgent and common >= max(prompt.computed + least, prompt.length - least)

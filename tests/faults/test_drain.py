@@ -1,5 +1,6 @@
 import signal
 import subprocess
+import time
 
 from kvrelay_gateway.settings import GatewaySettings
 from tests.support.cluster import KVRELAY, free_ports, transcript, wait_until
@@ -104,6 +105,8 @@ def test_a_stream_with_nowhere_to_go_stays_until_another_worker_can_take_it(flee
     def drain():
         fleet["decode0"].signal(signal.SIGTERM)
         fleet.wait_for("decode0", "draining")
+        time.sleep(2)  # Longer than a worker that gave the stream up would keep it.
+        assert fleet.status("decode0")["running"] == 1
         fleet.add_worker("decode1", port=port)
         wait_until(lambda: fleet.status("decode1").get("running"))
 

@@ -12,7 +12,9 @@ from kvrelay_cli.doctor.cluster import _queue
 from kvrelay_cli.main import main
 from kvrelay_proto.v1 import inference_pb2 as pb
 from kvrelay_proto.v1.inference_pb2_grpc import InferenceStub
+from tests.support import models
 from tests.support.cluster import wait_until
+from tests.support.fleet import Fleet
 from tests.support.streams import PROMPT, calm, in_background
 
 ENDLESS = {"max_tokens": 3700, "ignore_eos": True}
@@ -142,6 +144,25 @@ def test_a_gateway_with_a_slow_clock_does_not_go_first(fleet):
     earlier.result()
     assert client.total("running") == 1, "the earlier one had to wait for the later one's end"
     later.close()
+
+
+def test_a_burst_of_long_prompts_neither_pauses_a_stream_nor_loses_the_worker(tmp_path):
+    """Taking in the whole burst lasts longer than a worker may be silent."""
+    model = models.random_model(max_position_embeddings=32_768).bfloat16()
+    with Fleet(models.save(model, tmp_path)) as fleet:
+        client, worker = fleet.start(prefill=0, decode_flags="--kv-tokens 65536"), fleet["decode0"]
+        client.complete(prefix := [1] * 5000, max_tokens=1)
+        next(stream := client.stream(PROMPT, max_tokens=30_000, ignore_eos=True))
+        worker.switch("slow_intake").touch()
+        burst = in_background(client.complete, [[*prefix, n] for n in range(64)], max_tokens=2)
+        taken_in = set()  # How far the worker was into the burst, at each of the stream's tokens.
+        while not burst.done():
+            assert "error" not in next(stream)
+            taken_in.add(worker.output().count("took in a prompt"))
+        assert len(taken_in & set(range(1, 64))) > 8
+        assert "lost decode0" not in fleet["gateway"].output()
+        assert len(burst.result()["choices"]) == 64
+        stream.close()
 
 
 def alive(service, *names):

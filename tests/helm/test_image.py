@@ -11,6 +11,7 @@ import pytest
 
 from tests.helm import chart
 from tests.helm.chart import ROOT, container, render, run
+from tests.support.cluster import Process, free_ports, wait_until
 
 RDMA_SCRIPT = "helm/image/use-system-rdma.sh"
 
@@ -62,6 +63,15 @@ def test_an_image_has_rdma_core_and_does_not_trust_the_network(target):
     assert any(re.search("apt-get install.* ibverbs-providers", step) for step in steps)
     assert any(re.search(r"pip install.*kvrelay-.*&& sh \S+/use-system-rdma", s) for s in steps)
     assert not any(re.search("trusted.network", step, re.I) for step in steps)
+
+
+@pytest.mark.parametrize("command", ["up", "gateway --workers 127.0.0.1:{}", "prefill", "decode"])
+def test_a_container_with_no_protection_stops_and_names_the_way_out(tiny_model, command):
+    env = {name: value for name, value in variables("cpu").items() if name.startswith("KVRELAY_")}
+    arguments = command.format(*free_ports(1)).split()
+    with Process(*arguments, "--model", tiny_model, env=env) as process:
+        wait_until(lambda: process.popen.poll() is not None)
+        assert (process.popen.returncode, "--trusted-network" in process.output()) == (1, True)
 
 
 @pytest.mark.parametrize("complete", [True, False])

@@ -62,6 +62,7 @@ SLOWDOWN, SLOWEST_STEP_SECONDS = 20, 1
 HELD_AFTER_TOKENS = 30  # While the file `hold` exists, no stream gets further on any worker.
 STUCK_AFTER_TOKENS = 128
 LONG_STEP_SECONDS = 6
+INTAKE_SECONDS = 0.1
 CLONE_NEWNET = 0x40000000
 
 
@@ -128,6 +129,7 @@ def run_service(name, arguments, folder, env, namespace):
     _break_steps(is_on, take, Path(folder, "hold"))
     _break_prompts(take)
     _hold_tower(is_on)
+    _break_intake(is_on)
     _break_grammars(is_on)
     _break_disk(is_on)
     _break_transfers(is_on, take)
@@ -211,6 +213,19 @@ def _break_prompts(take):
         return None if self in stuck else real(self, *limits)
 
     RequestState.prompt_chunk = prompt_chunk
+
+
+def _break_intake(is_on):
+    """Each new request blocks the event loop, as a very long prompt does."""
+    real = Role.obey
+
+    def obey(self, link, command):
+        if command.HasField("start") and is_on("slow_intake"):
+            time.sleep(INTAKE_SECONDS)
+            print("took in a prompt", flush=True)
+        real(self, link, command)
+
+    Role.obey = obey
 
 
 def _break_grammars(is_on):

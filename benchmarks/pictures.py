@@ -114,12 +114,11 @@ async def compare(servers, options):
         ratio = f", {medians[name] / medians[OURS]:.2f} times ours (target {target})" * (
             name != OURS
         )
-        print(
-            f"{name}: {', '.join(f'{took:.1f}' for took, _ in runs)} s for {runs[0][1]} tokens{ratio}"
-        )
+        print(f"{name}: {[round(took, 1) for took, _ in runs]} s for {runs[0][1]} tokens{ratio}")
     second = statistics.median(seconds)
     print(
-        f"A second question: {second:.3f} s, {second / medians[OURS]:.3f} of the first (target {TARGETS['second']})"
+        f"A second question: {second:.3f} s, {second / medians[OURS]:.3f} of the first "
+        f"(target {TARGETS['second']})"
     )
 
     def long_prompt():

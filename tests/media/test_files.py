@@ -121,6 +121,8 @@ def bars(count):
 VIDEOS = {
     "h264": {},
     "h264 with many keyframes": {"g": "7"},
+    "open groups of pictures": {"x264-params": "open-gop=1:keyint=8:bframes=3:b-adapt=0"},
+    "h265": {"codec": "libx265", "x265-params": "keyint=8:log-level=none"},
     "fragmented": {"muxer": {"movflags": "frag_keyframe+empty_moov"}, "g": "10"},
     "quicktime": {"container": "mov", "codec": "mpeg4"},
     "vp9": {"container": "webm", "codec": "libvpx-vp9", "g": "12"},

@@ -228,6 +228,12 @@ CASES = {
         },
         GEMMA,
     ),
+    "qwen3-vl": Case("qwen3_vl_text", {"attention_bias": True}, {"head_dim": 16}),
+    "qwen3-vl-moe": Case(
+        "qwen3_vl_moe_text",
+        {"num_experts_per_tok": 2},
+        {"head_dim": 16, "num_experts": 6, "moe_intermediate_size": 24, "mlp_only_layers": [0]},
+    ),
     "gemma3": Case(
         "gemma3_text",
         WINDOW
@@ -264,6 +270,8 @@ PUBLISHED = {
     "qwen2": "Qwen 2 and 2.5",
     "qwen3": "Qwen 3",
     "qwen3_moe": "Qwen 3",
+    "qwen3_vl_text": "Qwen3-VL",
+    "qwen3_vl_moe_text": "Qwen3-VL",
     "qwen3_next": "Qwen3-Next",
     "qwen3_5_text": "Qwen 3.5 and later",
     "qwen3_5_moe_text": "Qwen 3.5 and later",

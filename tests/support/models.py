@@ -5,13 +5,11 @@ import json
 from types import SimpleNamespace
 
 import torch
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
-    Glm5NextPreTrainedModel,
-    Glm5NextTextConfig,
-    Glm5NextTextModel,
     Mistral4ForCausalLM,
     PreTrainedTokenizerFast,
 )
@@ -109,24 +107,35 @@ def roughened(model):
     return model
 
 
-class Glm5NextForCausalLM(Glm5NextPreTrainedModel):
-    """transformers has this model only together with its image encoder."""
+def _with_head(text_model):
+    """For the models that transformers has only together with their image encoders."""
 
-    config: Glm5NextTextConfig
+    class TextForCausalLM(text_model.__base__):
+        config_class = text_model.config_class
 
-    def __init__(self, config):
-        super().__init__(config)
-        self.model = Glm5NextTextModel(config)
-        self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        self.post_init()
+        def __init__(self, config):
+            super().__init__(config)
+            self.model = text_model(config)
+            self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+            self.post_init()
 
-    def forward(self, *inputs, **options):
-        return SimpleNamespace(logits=self.lm_head(self.model(*inputs, **options)[0]))
+        def forward(self, *inputs, **options):
+            return SimpleNamespace(logits=self.lm_head(self.model(*inputs, **options)[0]))
+
+    return TextForCausalLM
+
+
+_TEXT_MODELS = {
+    "glm5_next_text": "Glm5Next",
+    "qwen3_vl_text": "Qwen3VL",
+    "qwen3_vl_moe_text": "Qwen3VLMoe",
+}
 
 
 def model_for(config):
-    if config.model_type == "glm5_next_text":
-        return Glm5NextForCausalLM._from_config(config, attn_implementation="eager").eval()
+    if name := _TEXT_MODELS.get(config.model_type):
+        whole = _with_head(getattr(transformers, f"{name}TextModel"))
+        return whole._from_config(config, attn_implementation="eager").eval()
     if config.model_type == "mistral4":  # transformers maps it to no language model.
         return Mistral4ForCausalLM._from_config(config, attn_implementation="eager").eval()
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()

@@ -4,6 +4,8 @@ import bisect
 import contextlib
 import io
 import itertools
+import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -53,22 +55,35 @@ def sample_video(data: bytes, per_second: float, most: int) -> Sampling:
 
 
 def read_frames(data: bytes, indices: Sequence[int]) -> Iterator[Image.Image]:
-    """The indices must not fall. It skips to the keyframe before a frame, if that is ahead."""
+    """The indices must not fall. Only what follows each frame's keyframe is decoded."""
     with _opened(data) as (container, stream):
         stamps, keyframes = _timestamps(container, stream)
+    wanted = deque(stamps[index] for index in indices)
+    latest_key, skipping = -math.inf, False
     with _opened(data) as (container, stream):
-        frames, frame, now = container.decode(stream), None, stamps[0]
-        for stamp in map(stamps.__getitem__, indices):
-            if bisect.bisect(keyframes, stamp) > bisect.bisect(keyframes, now):
-                container.seek(stamp, stream=stream)
-                frames = container.decode(stream)
-            while frame is None or now < stamp:
-                if (frame := next(frames, None)) is None:
-                    raise BadMediaError("is a damaged or incomplete video")
-                now = now if frame.pts is None else frame.pts
-            _check_size(frame.width, frame.height)
-            rgb = frame.reformat(format="rgb24", interpolation=_EXACTLY).to_ndarray()
-            yield Image.fromarray(rgb).rotate(frame.rotation // 90 * 90, expand=True)
+        # Packets are skipped, since a seek shifts the timestamps of a fragmented MP4.
+        for packet in container.demux(stream):
+            if packet.is_keyframe and packet.pts is not None:
+                latest_key = packet.pts
+            if bisect.bisect(keyframes, wanted[0]) > bisect.bisect(keyframes, latest_key):
+                skipping = True
+                continue
+            if skipping:
+                stream.codec_context.flush_buffers()
+                skipping = False
+            for frame in stream.decode(packet):
+                while frame.pts is not None and frame.pts >= wanted[0]:
+                    yield _upright(frame)
+                    wanted.popleft()
+                    if not wanted:
+                        return
+    raise BadMediaError("is a damaged or incomplete video")
+
+
+def _upright(frame: av.VideoFrame) -> Image.Image:
+    _check_size(frame.width, frame.height)
+    rgb = frame.reformat(format="rgb24", interpolation=_EXACTLY).to_ndarray()
+    return Image.fromarray(rgb).rotate(frame.rotation // 90 * 90, expand=True)
 
 
 @contextlib.contextmanager

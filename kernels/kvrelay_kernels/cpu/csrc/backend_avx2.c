@@ -8,6 +8,7 @@
 #define LANES 8
 #define REGISTERS 16
 #define TILE_ROWS 6
+#define WIDENS_PANELS 1
 #include "vector.h"
 
 INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }

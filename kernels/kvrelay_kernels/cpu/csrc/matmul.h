@@ -4,6 +4,10 @@
 /* So many rows of input stay in the L2 cache while the weights stream past. */
 enum { ROWS_PER_BLOCK = 96 };
 
+/* With no BF16 dot product, each tile would widen the weights to floats again. For a block of at
+ * least so many rows it is quicker to widen a panel once, if that fits in the L2 cache or nearly. */
+enum { FEWEST_ROWS_TO_WIDEN = 36, MOST_INPUTS_TO_WIDEN = 3072 };
+
 /* Adjacent rows of the prepared input, which is sorted by expert. */
 struct row_block {
     int64_t expert, first, end;
@@ -16,6 +20,7 @@ struct matmul_job {
     struct row_block *blocks;
     float *units; /* With quantized weights: the scale of each row of left. */
     int64_t left_stride;
+    int64_t widened_rows; /* The rows before this one are multiplied by widened panels. */
 };
 
 INLINE int64_t matrix_steps(const struct matrix *m) {
@@ -54,6 +59,26 @@ KERNEL void prepare_row(const void *context, int64_t row, int thread) {
     for (int64_t k = 0; k < depth; k += LANES)
         store_left(dtype, left, k, load_some(x + k, depth - k) * weight);
     if (is_quantized(dtype)) job->units[row] = quantize_input(&op->weights, left);
+    for (int64_t k = 0; row < job->widened_rows && k < depth; k += 2) { /* See widen_panel. */
+        float *pair = (float *)left + k, even = pair[0];
+        pair[0] = pair[1], pair[1] = even;
+    }
+}
+
+/* Turns a BF16 panel into one of floats. The odd term of each pair goes first, so the sums keep
+ * their order and their bits. */
+INLINE void widen_panel(struct slab *slab, float *room) {
+    for (int g = 0; g < PANEL_GROUPS; g++) {
+        const char *wide = (char *)room;
+        for (int64_t step = 0; step < slab->steps; step++)
+            for (int term = 1; term >= 0; term--)
+                UNROLLED (v, GROUP_VECS) {
+                    store(room, load_right(BF16, slab->group + g, step * 4 * GROUP, v, term));
+                    room += LANES;
+                }
+        slab->group[g] = wide;
+    }
+    slab->steps *= 2;
 }
 
 /* A gated panel holds 32 columns of the gate, then the matching 32 of the up projection. */
@@ -108,6 +133,8 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
     for (int s = 0; s < STREAMS; s++)
         ahead.stream[s] = slab.group[s / 2] + group_bytes + s % 2 * group_bytes / 2;
     if (count <= TILE_ROWS && groups_at_once(count) == PANEL_GROUPS) panel.ahead = NULL;
+    const bool widens = block.first < job->widened_rows;
+    if (widens) widen_panel(&slab, (float *)job->per_thread[thread].data);
 
     /* A tile's bias and activation are applied while its sums are in the L1 cache. Its outputs are
      * prefetched first. */
@@ -119,7 +146,7 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
             for (int64_t c = index * width; c < (index + 1) * width; c += GROUP)
                 __builtin_prefetch(op->out + assignment_of(op, i) * weights->outputs + c, 1);
         struct rows rows = {job->left + row * job->left_stride, sums[0], job->left_stride, PANEL};
-        multiply(weights->dtype, rows, height, panel);
+        multiply(widens ? F32 : weights->dtype, rows, height, panel);
         for (int64_t i = 0; i < height; i++)
             finish_row(job, sums[i], row + i, index, among_all * PANEL);
         if (WIDE) ahead.turn += PANEL_GROUPS * slab.steps;
@@ -138,8 +165,13 @@ KERNEL bool run_matmul(struct runtime *runtime, const void *arguments) {
                              .left_stride = padded * left_bytes(weights->dtype) | 64};
     const int64_t shared =
         most_rows * (job.left_stride + sizeof(float)) + most_blocks * sizeof *job.blocks;
-    if (!reserve_scratch(runtime, shared, 2 * weights->inputs * sizeof(float))) return false;
+    const bool may_widen = WIDENS_PANELS && weights->dtype == BF16 && !op->routes.order &&
+                           weights->inputs <= MOST_INPUTS_TO_WIDEN;
+    const int64_t own = may_widen ? padded * PANEL : 2 * weights->inputs;
+    if (!reserve_scratch(runtime, shared, own * sizeof(float))) return false;
     const int32_t rows = *op->batch.rows * op->routes.top_k, one_expert[] = {0, rows};
+    const int64_t rest = rows % ROWS_PER_BLOCK;
+    if (may_widen) job.widened_rows = rest < FEWEST_ROWS_TO_WIDEN ? rows - rest : rows;
     job.left = runtime->shared.data;
     job.blocks = (struct row_block *)(job.left + rows * job.left_stride);
     job.units = (float *)(job.blocks + most_blocks);

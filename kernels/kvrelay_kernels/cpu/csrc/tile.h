@@ -9,6 +9,9 @@
 #ifndef HAS_DOT_PAIRS
 #define HAS_DOT_PAIRS 0
 #endif
+#ifndef WIDENS_PANELS /* See matmul.h. */
+#define WIDENS_PANELS 0
+#endif
 #if defined(fused_exact)
 #elif defined(__x86_64__) && !defined(EMULATED_VECTORS)
 /* In assembly, because GCC otherwise moves sums between registers and spills them, at half speed.

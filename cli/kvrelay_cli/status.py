@@ -11,7 +11,7 @@ import click
 
 from kvrelay.runtime.flags import flag
 from kvrelay_cli.http_client import ClientSettings, NoAnswerError, ask_gateway
-from kvrelay_cli.kinds import describe, kinds_among
+from kvrelay_cli.kinds import describe, encoder_kinds_among, kinds_among, unusable_encoders
 
 WATCH_SECONDS = 1.0
 _COLUMNS = ("id", "role", "state", "kernels", "transport", "running", "waiting", "queued_tokens")
@@ -47,19 +47,26 @@ def _report(settings: StatusSettings) -> str:
     status = ask_gateway(settings)
     if settings.json:
         return json.dumps(status, indent=2)
+    takes_images = any(worker.get("max_image_tokens") for worker in status["workers"])
+    columns = (*_COLUMNS, "media_encoded") if takes_images else _COLUMNS
     workers = [
         [
-            *(worker[name] for name in _COLUMNS),
+            *(worker[name] for name in columns),
             "{kv_blocks_held}/{kv_blocks_total}".format(**worker),
         ]
         for worker in status["workers"]
     ]
-    lines = _table([*_COLUMNS, "kv_blocks"], workers)
+    lines = _table([*columns, "kv_blocks"], workers)
     if pairs := [[p["prefill"], p["decode"], p["lane"], speed_of(p)] for p in status["pairs"]]:
-        lines += ["", *_table(["prefill", "decode", "lane", "speed"], pairs)]
-    if len(kinds := kinds_among(status["workers"])) > 1:
-        lines += ["", f"The workers are of {len(kinds)} kinds, whose answers differ:"]
-        lines += [f"  {line}" for line in describe(kinds)]
+        lines += ["", *_table(["from", "to", "lane", "speed"], pairs)]
+    for group, who, what in (
+        (kinds_among, "workers", "answers"),
+        (encoder_kinds_among, "encode workers", "embeddings"),
+    ):
+        if len(kinds := group(status["workers"])) > 1:
+            lines += ["", f"The {who} are of {len(kinds)} kinds, whose {what} differ:"]
+            lines += [f"  {line}" for line in describe(kinds)]
+    lines += unusable_encoders(status["workers"])
     lines += [f"KV does not get from {pair[0]} to {pair[1]}" for pair in status["broken_pairs"]]
     lines += [f"Not ready: {status['not_ready']}"] if status["not_ready"] else []
     lost = (worker for worker in status["workers"] if worker["connection_error"])

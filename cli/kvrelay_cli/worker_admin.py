@@ -48,6 +48,10 @@ def run_role(settings: RoleSettings) -> None:
     if not settings.force:
         workers = ask_gateway(settings)["workers"]
         own = _find(settings.worker, workers)
+        if own["role"] == "encode":
+            raise click.ClickException(
+                f"{own['id']} is an encode worker, which has no language model and keeps its role"
+            )
         address, left = own["address"], own["role"] if own["role"] != role else None
         if left and not _has_another(left, address, workers):
             raise click.ClickException(

@@ -10,15 +10,16 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct # On the hub, or a folder in one of `volumes`.
   revision: "" # Pin a commit, or pods that start at different times may load different weights.
 
-# Named pools of workers. Each has a `role`, prefill or decode, and any key of `common` or
-# `workers`, or `image`. With none, there is one pool of each role.
+# Named pools of workers. Each has a `role` (encode, prefill or decode), and any key of `common` or
+# `workers`, or `image`. Unless a prefill or decode pool is named, there is one of each. An encode
+# pool, for images and video, exists only if it is named: {encode: {role: encode}}.
 pools: {}
 
 # For every pod. A pool is `common`, then `workers`, then its own keys; the gateway is `common`,
 # then `gateway`. Lists are joined and maps merged, except that a later resources, affinity,
 # strategy or modelCache replaces an earlier one whole.
 common:
-  args: [] # Flags, as in `kvrelay decode --help`.
+  args: [] # Flags, as in `kvrelay decode --help`. An encode pool inherits only those that it has.
   env: [] # An entry replaces an earlier one of its name, the chart's included.
   envFrom: []
   labels: {} # Both go on the Deployment and on its pods.
@@ -70,8 +71,8 @@ common:
     enabled: false
     minReplicas: 1
     maxReplicas: 4
-    # `target` is the average for a pod: by default 2048 queued tokens for prefill, 0.7 of the KV
-    # pool for decode, and 256 open requests for the gateway.
+    # `target` is the average for a pod: by default 4096 queued tokens for encode, 2048 for
+    # prefill, 0.7 of the KV pool for decode, and 256 open requests for the gateway.
     metrics: [] # In place of that one.
     behavior: {}
 

@@ -31,7 +31,9 @@ def test_every_api_has_the_same_options():
 
 
 def test_it_imports_without_torch():
-    script = "import sys; sys.modules['torch'] = sys.modules['numpy'] = None; import kvrelay.client"
+    script = (
+        "import sys; sys.modules.update(torch=None, numpy=None, PIL=None); import kvrelay.client"
+    )
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

@@ -43,6 +43,8 @@ workers:
   args: [--kv-tokens, 2000000]
 
 pools:
+  pictures:
+    role: encode
   prompts:
     role: prefill
     strategy: {type: Recreate}

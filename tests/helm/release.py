@@ -92,7 +92,8 @@ class Release:
     def wait_for_rollout(self):
         def is_over():
             path = f"/apis/apps/v1/namespaces/{self.node.namespace}/deployments"
-            deployments, live = self.plane.items(path), self.pods("gateway", "prefill", "decode")
+            deployments = self.plane.items(path)
+            live = self.pods("gateway", "encode", "prefill", "decode")
             return len(live) == sum(each["spec"]["replicas"] for each in deployments) and all(
                 each["status"].get("observedGeneration") == each["metadata"]["generation"]
                 and each["status"].get(count, 0) == each["spec"]["replicas"]

@@ -158,6 +158,7 @@ def test_autoscalers_own_the_replicas(everything):
         [metric] = (each["pods"] for each in scaler["spec"]["metrics"])
         targets[name] = metric["metric"]["name"], metric["target"]["averageValue"]
     assert targets == {
+        "kvrelay-pictures": ("kvrelay_queued_tokens", "4096"),
         "kvrelay-prompts": ("kvrelay_queued_tokens", "2048"),
         "kvrelay-answers": ("kvrelay_kv_usage_ratio", "0.7"),
         "kvrelay-gateway": ("kvrelay_requests_open", "256"),

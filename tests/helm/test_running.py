@@ -144,6 +144,7 @@ def test_queries_and_autoscalers_name_metrics_that_the_pods_have(release):
             for name, kind in re.findall(r"^# TYPE (\S+) (\S+)", text, re.MULTILINE)
             for suffix in (("_bucket", "_sum", "_count") if kind == "histogram" else ("",))
         }
+    declared["encode"] = declared["prefill"]  # Workers of every role declare the same ones.
 
     rendered = chart.render(file=chart.EVERYTHING)
     for query in chart.dashboard_queries(rendered) + [a["expr"] for a in chart.alerts(rendered)]:

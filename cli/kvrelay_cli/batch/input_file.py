@@ -19,7 +19,7 @@ from kvrelay_cli.batch.lines import (
     shown,
 )
 
-MAX_LINE_CHARACTERS = 32 << 20  # Twice the largest body that a gateway takes.
+MAX_LINE_CHARACTERS = 128 << 20  # Twice the largest body that a gateway takes, with images.
 _ONE_A_LINE = "a batch file has one whole request on each line"
 
 

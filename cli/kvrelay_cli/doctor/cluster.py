@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from kvrelay_cli.doctor import images
 from kvrelay_cli.doctor.findings import DoctorSettings, Finding
 from kvrelay_cli.doctor.speculation import judge
 from kvrelay_cli.http_client import NoAnswerError, ask_gateway
@@ -37,6 +38,7 @@ def check(settings: DoctorSettings, status: dict[str, Any]) -> Iterator[Finding]
     yield from map(_worker, workers)
     yield from (judge(w) for w in workers if w["role"] == "decode" and w.get("speculation"))
     yield from _kinds(workers)
+    yield from images.check(workers)
     yield from filter(None, map(_queue, workers))
     prefills, decodes = (
         [worker for worker in workers if (worker["role"], worker["state"]) == (role, "ready")]

@@ -11,6 +11,7 @@ from kvrelay.engine.sizing import GPU_CHUNK_TOKENS, GPU_SHARE
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.loaders import NativeLoader
 from kvrelay.loader.source import DTYPE_NAMES
+from kvrelay.media.format import FAMILIES
 from kvrelay.runtime.errors import StartupError
 from kvrelay_cli.doctor.findings import DoctorSettings, Finding
 from kvrelay_gateway.settings import GatewaySettings
@@ -32,6 +33,7 @@ def describe(
         yield Finding("warn", "model", text)
     yield Finding("ok", "context", _cache_needs(profile))
     yield _tools(files)
+    yield _vision(settings, files, profile)
     if native:
         yield _devices(settings, profile)
 
@@ -65,6 +67,25 @@ def _tools(files: Checkpoint) -> Finding:
     return Finding("ok", "tools", text)
 
 
+def _vision(settings: DoctorSettings, files: Checkpoint, profile: MemoryProfile) -> Finding:
+    if tower := profile.loader.tower:
+        served = (
+            "images and video are" if "video" in tower.format.markers else "images but no video are"
+        )
+        text = f"{served} served, by a tower with {_size(tower.weights_bytes)} of weights"
+        return Finding("ok", "vision", text)
+    kind = files.config["model_type"]
+    if not files.config.get("vision_config"):
+        return Finding("skip", "vision", "the model takes only text")
+    if not settings.max_image_tokens:
+        return Finding("skip", "vision", "only text is served, since --max-image-tokens is 0")
+    if kind in FAMILIES:
+        text = "only text is served, since the checkpoint lacks its tower or its image processor"
+        return Finding("warn", "vision", text, "for images, use a checkpoint that has both")
+    text = f"only text is served, since kvrelay lacks the tower of {kind}"
+    return Finding("warn", "vision", text, f"for images, use one of {', '.join(FAMILIES)}")
+
+
 def _devices(settings: DoctorSettings, profile: MemoryProfile) -> Finding:
     """The fewest ranks of which the last, whose shares are the largest, fits."""
     context, size = settings.max_model_len or profile.shape.context, settings.device_gib
@@ -72,6 +93,8 @@ def _devices(settings: DoctorSettings, profile: MemoryProfile) -> Finding:
     one_context = Capacity(0, *sizes, profile.groups, profile.state_blocks)
     one_context = replace(one_context, blocks=one_context.blocks_needed(context))
     room = min(GPU_SHARE * size * 2**30, size * 2**30 - profile.gpu_working_bytes(context))
+    if tower := profile.loader.tower:  # A worker keeps room for it, even beside encode workers.
+        room -= tower.weights_bytes + tower.working_bytes
     least = math.ceil(profile.loader.size(Rank()).bytes / room) if room > 0 else math.inf
     for count in (n for n in range(1, profile.shape.query_heads + 1) if n >= least):
         rank = Rank(count - 1, count)

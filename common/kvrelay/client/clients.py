@@ -148,7 +148,11 @@ class _Client(Generic[StreamType]):
         timeout: float | None = None,
         **options: Unpack[ChatOptions],
     ) -> StreamType:
-        """Generates the next message of a chat, given in OpenAI's format."""
+        """Generates the next message of a chat, given in OpenAI's format.
+
+        A part of a message may hold a file's bytes, as {"type": "image", "image": BYTES} or
+        {"type": "video", "video": BYTES}. A video may also be a list of frames, with "fps".
+        """
         return self._stream(requests.chat_request(messages, options), timeout)
 
     def _stream(self, request: pb.GenerateRequest, timeout: float | None) -> StreamType:

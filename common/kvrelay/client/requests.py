@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
+from kvrelay.client.content import content_fields
 from kvrelay.client.errors import InvalidRequestError
 from kvrelay_proto.v1 import inference_pb2 as pb
 
@@ -120,15 +121,14 @@ def _chat(messages: Sequence[Json], options: Json) -> dict[str, Any]:
     chat["tools"] = [_with_text(tool, "parameters") for tool in tools]
     if not all(isinstance(message, Mapping) for message in messages):
         raise InvalidRequestError('messages is not a list such as [{"role": …, "content": …}]')
-    return chat | {"messages": list(map(_message, messages))}
+    return chat | {"messages": [_message(each, index) for index, each in enumerate(messages)]}
 
 
-def _message(given: Json) -> dict[str, Any]:
+def _message(given: Json, index: int) -> dict[str, Any]:
     fields = {name: value for name, value in given.items() if value not in (None, [])}
-    if isinstance(parts := fields.get("content"), list):
-        if not all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in parts):
-            raise InvalidRequestError("messages has a part that is not text; only text is served")
-        fields["content"] = "\n".join(part["text"] for part in parts)
+    if isinstance(fields.get("content"), list):
+        parts = fields.pop("content")
+        fields |= content_fields(parts, f"messages.{index}.content")
     if "reasoning_content" in fields:
         fields["reasoning"] = fields.pop("reasoning_content")
     return fields | {"tool_calls": list(map(_call, fields.get("tool_calls", ())))}

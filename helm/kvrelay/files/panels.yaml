@@ -1,4 +1,6 @@
 # The dashboard, three panels to a row. A query's key is its legend, where <name> is a label.
+# On an encode worker, the metrics of queued tokens and of the KV pool describe images. So
+# kvrelay_worker_info, which is always 1, picks the pods for each panel that reads them.
 - title: Time to first token
   unit: s
   queries:
@@ -34,7 +36,9 @@
 - title: Queued prompt tokens
   unit: short
   queries:
-    <pod>: sum by (pod) (kvrelay_queued_tokens{RELEASE})
+    <pod>: >-
+      sum by (pod) (kvrelay_queued_tokens{RELEASE})
+      unless max by (pod) (kvrelay_worker_info{RELEASE, role='encode'})
 - title: Time in a worker's queue, p95
   unit: s
   queries:
@@ -42,12 +46,14 @@
 - title: KV pool in use
   unit: percentunit
   queries:
-    <pod>: max by (pod) (kvrelay_kv_usage_ratio{RELEASE})
+    <pod>: >-
+      max by (pod) (kvrelay_kv_usage_ratio{RELEASE})
+      unless max by (pod) (kvrelay_worker_info{RELEASE, role='encode'})
 - title: Transfer time, p95
   unit: s
   queries:
     <lane>: histogram_quantile(0.95, sum by (lane, le) (rate(kvrelay_transfer_seconds_bucket{RELEASE}[$__rate_interval])))
-- title: KV transferred
+- title: KV and embeddings transferred
   unit: Bps
   queries:
     <lane>: sum by (lane) (rate(kvrelay_transfer_bytes_total{RELEASE}[$__rate_interval]))
@@ -70,3 +76,19 @@
   unit: ops
   queries:
     <reason>: sum by (reason) (rate(kvrelay_aborts_total{RELEASE}[$__rate_interval]))
+- title: Images and videos encoded
+  unit: ops
+  queries:
+    <pool>: sum by (pool) (rate(kvrelay_media_encoded_total{RELEASE}[$__rate_interval]))
+- title: Queued image tokens on encode workers
+  unit: short
+  queries:
+    <pod>: >-
+      sum by (pod) (kvrelay_queued_tokens{RELEASE})
+      * max by (pod) (kvrelay_worker_info{RELEASE, role='encode'})
+- title: Pool of embeddings in use
+  unit: percentunit
+  queries:
+    <pod>: >-
+      max by (pod) (kvrelay_kv_usage_ratio{RELEASE})
+      * max by (pod) (kvrelay_worker_info{RELEASE, role='encode'})

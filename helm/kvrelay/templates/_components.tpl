@@ -28,13 +28,15 @@ metadata:
 {{- define "kvrelay.components" -}}
 {{- $shared := list (pick .Values "image") .Values.common }}
 {{- $layers := dict "gateway" (concat $shared (list .Values.gateway (dict "role" "gateway"))) }}
+{{- $pools := dict "prefill" (dict "role" "prefill") "decode" (dict "role" "decode") }}
+{{- range .Values.pools }}{{ if ne .role "encode" }}{{ $pools = dict }}{{ end }}{{ end }}
 {{- $roles := list }}
-{{- range $name, $pool := .Values.pools | default (dict "prefill" (dict "role" "prefill") "decode" (dict "role" "decode")) }}
+{{- range $name, $pool := mergeOverwrite $pools (.Values.pools | default dict) }}
   {{- $_ := set $layers $name (concat $shared (list $.Values.workers $pool)) }}
   {{- $roles = append $roles $pool.role }}
 {{- end }}
 {{- if not (has "decode" $roles) }}
-  {{- fail "pools has none whose role is decode: naming any pool replaces both default ones" }}
+  {{- fail "pools has none whose role is decode: naming a prefill or decode pool replaces both default ones" }}
 {{- end }}
 
 {{- $step := include "kvrelay.tlsStep" . | int }}
@@ -52,6 +54,7 @@ metadata:
     {{- end }}
   {{- end }}
   {{- $_ := set $c "pool" $name }}
+  {{- if eq $c.role "encode" }}{{ include "kvrelay.fitToEncode" (list $c (last $each)) }}{{ end }}
   {{- $_ = set $c "given" (include "kvrelay.given" $c | fromJson) }}
   {{- include "kvrelay.refuseOverrides" $c }}
   {{- $_ = set $components $name $c }}

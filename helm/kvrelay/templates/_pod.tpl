@@ -33,8 +33,9 @@
 {{- else }}
   {{- $set = mergeOverwrite $set (dict
     "KVRELAY_WORKER_ID" "$(POD_NAME)" "KVRELAY_PORT" $c.ports.grpc "KVRELAY_METRICS_PORT" $c.ports.metrics
-    "KVRELAY_TENSOR_PARALLEL" $c.tensorParallel "KVRELAY_MAX_DRAIN_SECONDS" $c.maxDrainSeconds
+    "KVRELAY_MAX_DRAIN_SECONDS" $c.maxDrainSeconds
     "UCX_TCP_PORT_RANGE" (printf "%v-%v" $c.ports.ucx $c.lastUcxPort) "KVRELAY_NO_REFERENCE_KERNELS" true) }}
+  {{- with $c.tensorParallel }}{{ $_ := set $set "KVRELAY_TENSOR_PARALLEL" . }}{{ end }}
   {{- if $c.cuda }}{{ $_ := set $set "KVRELAY_DEVICE" "cuda" }}{{ end }}
   {{- if include "kvrelay.trustsNetwork" . }}{{ $_ := set $set "KVRELAY_TRUSTED_NETWORK" true }}{{ end }}
 {{- end }}

@@ -1,7 +1,11 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $release := include "kvrelay.selector" . }}
 {{- $anyPod := .Values.serviceMonitor.enabled | ternary (list (dict "namespaceSelector" dict)) list }}
-{{- range $c := omit (include "kvrelay.components" . | fromJson) "gateway" }}
+{{- $pools := omit (include "kvrelay.components" . | fromJson) "gateway" }}
+{{- /* An encode worker calls no one by gRPC. UCX opens its own connections, so all workers get those ports. */}}
+{{- $ucxPeers := "prefill, decode" }}
+{{- range $pools }}{{ if eq .role "encode" }}{{ $ucxPeers = "encode, prefill, decode" }}{{ end }}{{ end }}
+{{- range $c := $pools }}
 {{- if not $c.isCopy }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -27,7 +31,7 @@ spec:
         - podSelector:
             matchLabels: {{ $release }}
             matchExpressions:
-              - {key: app.kubernetes.io/component, operator: In, values: [prefill, decode]}
+              - {key: app.kubernetes.io/component, operator: In, values: [{{ $ucxPeers }}]}
     {{- with $.Values.networkPolicy.metricsFrom | default $anyPod }}
     - ports: [{port: {{ $c.ports.metrics }}}]
       from: {{- toYaml . | nindent 8 }}

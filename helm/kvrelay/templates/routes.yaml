@@ -7,7 +7,7 @@
 {{- if and $ingress.enabled (or $host (eq $api "http")) }}
 {{- $annotations := dict }}
 {{- range $key, $value := dict
-  "proxy-buffering" "off" "proxy-request-buffering" "off" "proxy-body-size" "16m"
+  "proxy-buffering" "off" "proxy-request-buffering" "off" "proxy-body-size" "64m"
   "proxy-read-timeout" "3600" "proxy-send-timeout" "3600"
   "backend-protocol" (print (upper $api) (empty $.Values.secrets.tls.name | ternary "" "S")) }}
   {{- $_ := set $annotations (print "nginx.ingress.kubernetes.io/" $key) $value }}

@@ -1,4 +1,5 @@
 {{- $signals := dict
+  "encode" (list "kvrelay_queued_tokens" 4096)
   "prefill" (list "kvrelay_queued_tokens" 2048)
   "decode" (list "kvrelay_kv_usage_ratio" 0.7)
   "gateway" (list "kvrelay_requests_open" 256) }}

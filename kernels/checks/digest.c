@@ -207,8 +207,8 @@ static void run_recurrent(struct runtime *runtime, int64_t delta_rule) {
     scan.all_gates = HEADS, scan.gates_width = 2 * HEADS, scan.out_width = HEADS * VALUE;
     struct norm_groups norm = {
         batch, scanned, {values(F32, VALUE), NULL, 1e-5f}, VALUE, normed, HEADS * VALUE, VALUE};
-    struct compress compress = {batch,   tails,   convolved, convolve.x, convolve.weights,
-                                scanned, 2 * KEY, 4,         KEY};
+    struct compress compress = {batch,   tails, convolved, convolve.x, convolve.weights,
+                                scanned, 0,     2 * KEY,   4,          KEY};
     compress.batch.positions = positions, compress.state.per_share = KEY;
     struct op ops[] = {
         {CONVOLVE, &convolve}, {SCAN, &scan}, {COMPRESS, &compress}, {NORM_GROUPS, &norm}};

@@ -1,6 +1,7 @@
 """`--speculate mtp` against a plain torch version of each published layer."""
 
 import pytest
+import torch
 
 from kvrelay.runtime.errors import StartupError
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
@@ -27,16 +28,15 @@ LARGE = "glm4-moe", "mimo-v2", "deepseek-v3", "deepseek-v3.2", "glm-5", "glm5-ne
     ("name", "backend"),
     [
         *((name, C_BACKENDS[0]) for name in (*FAMILIES, *LARGE)),
-        ("qwen3.5", "reference"),
-        pytest.param("qwen3.5", CUDA, marks=pytest.mark.thorough),
+        *((name, "reference") for name in ("qwen3.5", "glm5-next")),
+        *(pytest.param(n, CUDA, marks=pytest.mark.thorough) for n in ("qwen3.5", "glm5-next")),
     ],
 )
 def test_drafts_have_the_published_layers_logits_cold_and_after_a_prefix_hit(
     tmp_path, name, backend
 ):
     case, length = CASES[name], 70 if backend == CUDA else 90
-    if name == "glm5-next":  # The published layer's groups of keys start a token later.
-        case = case._replace(features=case.features | {"index_topk": 128})
+    assert case.features.get("index_topk", 0) < length / 4
     mtp = Mtp(case.model())
     engine = load_engine(
         mtp.save(tmp_path), backend, speculate="mtp", chunk_tokens=30, max_num_seqs=1
@@ -57,15 +57,29 @@ def test_drafts_have_the_published_layers_logits_cold_and_after_a_prefix_hit(
     assert not engine.scheduler.pool.held
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["deepseek-v3", "glm4-moe"])
+@torch.no_grad()
+def test_where_transformers_runs_the_layer_it_agrees_with_the_plain_version(tmp_path, name):
+    from transformers.modeling_layers import MtpModel
+
+    mtp, tokens = Mtp(CASES[name].model()), torch.tensor([prompt_of(40)])
+    model = type(mtp.model).from_pretrained(mtp.save(tmp_path), attn_implementation="eager")
+    # It finds the layer by the number that it has in the real model.
+    model._keys_to_ignore_on_load_unexpected = [rf"layers\.{model.config.num_hidden_layers}\."]
+    hidden, positions = model.model(tokens[:, :-1]).last_hidden_state, torch.arange(1, 40)[None]
+    _, logits, _ = MtpModel.from_pretrained(model)(tokens[:, 1:], hidden, None, positions, None)
+    assert (logits[0] - mtp.draft_logits(tokens[0].tolist(), 1)).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    "name", [*FAMILIES, *(pytest.param(name, marks=pytest.mark.thorough) for name in LARGE)]
+)
 async def test_drafts_are_accepted_and_rejected_and_change_no_bit(tmp_path, drafting, name):
     folder = Mtp(CASES[name].model()).save(tmp_path)
     sampling = SamplingParams(80, temperature=2, top_logprobs=1, logit_bias={7: 20, 8: 20, 9: 20})
     requests = [EngineRequest(prompt_of(n), sampling, {0: (), 1: ()}) for n in (1, 40)]
-    plain, engine = (
-        load_engine(folder),
-        load_engine(folder, speculate="MTP", speculate_tokens=3, block_size=5),
-    )
+    plain, size = load_engine(folder), 5 * CASES[name].block_multiple
+    engine = load_engine(folder, speculate="MTP", speculate_tokens=3, block_size=size)
     engine.speculator.drafter = StepwiseDrafter(engine.runner, engine.context.cache)
     assert await generate_in_loop(engine, *requests) == generate(plain, *requests)
     accepted, drafted = engine.speculator.accepted, engine.speculator.drafted

@@ -128,3 +128,40 @@ def test_on_triton(reference, name, dtype):
     result = attend(cuda, form, dtype, 16, steps)
     assert_near_the_reference(result, reference, form, dtype, steps)
     assert torch.equal(result, attend(cuda, form, dtype, 7, (range(35, 36), range(36, 39))))
+
+
+def assert_groups_start_after_position_0(kernels, dtype):
+    """A step may end after any token, and touches no block before its own."""
+    rate, length, dims, device = 4, 19, 32, kernels.device
+    cache = cache_for(kernels, 5, 1, 1, dims, rate, dtype)
+    batch, place = batch_over(cache, length, length), ops.CacheLayer(0, 0, rate=rate, lead=rate - 1)
+    keys, out = (torch.zeros(length, n, device=device) for n in (2 * dims, 4 * rate))
+    queries, weights = (torch.ones(length, n, device=device) for n in (dims, 1))
+    select = ops.SelectKeys(batch, place, 1, queries, weights, 3, out, True, True)
+    run = kernels.record([ops.RopeStore(batch, place, 0, keys, None), select])
+    scores = torch.full([length, 1], 100.0)
+    scores[::rate, 0] = torch.tensor([1.0, 16, 2, 8, 4])
+    for step in (range(1), range(1, 4), range(4, 14), range(14, 16), range(16, length)):
+        batch.load([Span([0] * len(step), step.start, range(5))])
+        keys[: len(step)], before = scores[step], cache.memory[: step.start // rate].clone()
+        run()
+        assert torch.equal(cache.memory[: len(before)], before)
+        for position, (count, *listed) in zip(step, out.long().tolist(), strict=False):
+            left_out = (
+                range(5, 9) if position >= 12 else (),
+                range(13, 17) if position >= 16 else (),
+            )
+            assert listed[:count] == sorted(set(range(position + 1)).difference(*left_out))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, KvQuant.FP8], ids=str)
+def test_groups_that_start_after_position_0(kernels, reference, dtype):
+    for each in (kernels, reference):
+        assert_groups_start_after_position_0(each, dtype)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", [torch.float32, KvQuant.FP8], ids=str)
+def test_groups_that_start_after_position_0_on_triton(dtype):
+    pytest.importorskip("triton")
+    assert_groups_start_after_position_0(open_kernels(CUDA, Cores.exactly(1)), dtype)

@@ -1,6 +1,6 @@
 """Multi-token prediction in plain torch, as each family publishes it.
 
-transformers drops those weights, so only the blocks inside are its own.
+transformers runs it for only a few of them, so only the blocks inside are its own.
 """
 
 import copy

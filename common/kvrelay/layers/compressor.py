@@ -37,12 +37,13 @@ class _Lanes(ModelPart):
 class Entries(ModelPart):
     """A layer's place for one vector for each `rate` tokens. It is cached as a value."""
 
-    def __init__(self, lanes: _Lanes, rate: int, dims: int, key_dims: int) -> None:
-        self.parts, self.rate, self.dims = [lanes], rate, dims
+    def __init__(self, lanes: _Lanes, rate: int, dims: int, key_dims: int, lead: int) -> None:
+        self.parts, self.rate, self.dims, self.lead = [lanes], rate, dims, lead
         self._lane, self._key_dims = lanes.take(), key_dims
 
     def place(self, forward: Forward) -> CacheLayer:
-        return forward.places.kv[self.parts[0]]._replace(rate=self.rate, lane=self._lane)
+        shared = forward.places.kv[self.parts[0]]
+        return shared._replace(rate=self.rate, lane=self._lane, lead=self.lead)
 
     def store(self, forward: Forward, x: torch.Tensor) -> Iterator[Op]:
         """Of each `rate` tokens, only the last one's row of x is stored."""
@@ -64,23 +65,31 @@ class EntryPlaces:
     def __init__(self, config: Any) -> None:
         self._shape, self._open = shape_of(config), dict[tuple[str, int], _Lanes]()
 
-    def take(self, kind: str, rate: int, dims: int) -> Entries:
+    def take(self, kind: str, rate: int, dims: int, *, first_alone: bool = False) -> Entries:
+        """If `first_alone`, the groups start at position 1. A group may then end on a block's first
+        slot, before which there is no lane, so the layer shares none.
+        """
         if rate < 1:
             raise ValueError(f"it has one {kind} for every {rate} tokens")
         pieces, lanes = dims // self._shape.value_dim, self._open.get((kind, rate))
-        if not lanes or lanes.used == lanes.room:
+        if first_alone:
+            lanes = _Lanes(pieces, 1)
+        elif not lanes or lanes.used == lanes.room:
             lanes = self._open[kind, rate] = _Lanes(pieces, math.gcd(rate, MOST_LANES))
-        return Entries(lanes, rate, dims, pieces * self._shape.head_dim)
+        return Entries(lanes, rate, dims, pieces * self._shape.head_dim, (rate - 1) * first_alone)
 
 
 class Compressor(ModelPart):
     """Makes the entries, as `Compress` describes. The one that is under way is recurrent state."""
 
-    def __init__(self, bias: str, rate: int, dims: int, *, overlaps: bool = False) -> None:
-        self._dims, self.width = dims, dims * (1 + overlaps)
+    def __init__(
+        self, bias: str, rate: int, dims: int, *, overlaps: bool = False, lead: int = 0
+    ) -> None:
+        self._dims, self.width, self._lead = dims, dims * (1 + overlaps), lead
         self._bias = FloatTensor(bias, (rate, self.width))
         self.weights, self.state_floats = [self._bias], 3 * self.width
 
     def op(self, forward: Forward, x: torch.Tensor, gates: torch.Tensor, out: torch.Tensor) -> Op:
         state = StateLayer(forward.places.states[self], self._dims)
-        return Compress(forward.batch, state, x, gates, forward.weights.tensors[self._bias], out)
+        bias = forward.weights.tensors[self._bias]
+        return Compress(forward.batch, state, x, gates, bias, out, self._lead)

@@ -67,12 +67,18 @@ class TokenIndexer(Indexer):
     whole_groups = True
 
     def __init__(
-        self, config: Any, places: EntryPlaces, rope: Rope | None, pooled: int = 0
+        self,
+        config: Any,
+        places: EntryPlaces,
+        rope: Rope | None,
+        pooled: int = 0,
+        *,
+        first_alone: bool = False,
     ) -> None:
+        """`first_alone` is for a layer that skips position 0, and so pools from position 1 on."""
         module, dims, rate = "self_attn.indexer", config.index_head_dim, max(pooled, 1)
-        super().__init__(
-            config, module, places.take("index key", rate, dims), config.index_topk // rate
-        )
+        keys = places.take("index key", rate, dims, first_alone=first_alone)
+        super().__init__(config, module, keys, config.index_topk // rate)
         self._rope, self._rotated_dims = rope, config.qk_rope_head_dim
         self._key = whole_linear(f"{module}.wk", config.hidden_size, dims)
         self._norm = NormWeights(dims, 1e-6, bias=True, module=f"{module}.k_norm")
@@ -80,7 +86,8 @@ class TokenIndexer(Indexer):
         if pooled:
             name = f"{module}.index_kpool_compress"
             gate = whole_linear(f"{name}_gate", config.hidden_size, dims, suffix="")
-            self._pooling = gate, (compressor := Compressor(f"{name}_ape", rate, dims))
+            compressor = Compressor(f"{name}_ape", rate, dims, lead=keys.lead)
+            self._pooling = gate, compressor
             self.weights += [gate, *compressor.weights]
             self.parts = [*self.parts, compressor]
 

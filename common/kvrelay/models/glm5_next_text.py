@@ -24,8 +24,9 @@ def build(config: Glm5NextTextConfig) -> Decoder:
         if kinds[number : number + 1] == ["linear_attention"]:
             shape, bound = (config.linear_num_heads,), config.linear_lower_bound or 0
             return DeltaAttention(config, rates_shape=shape, least_log_decay=bound)
-        shares = glm_moe_dsa.shares_choice(config, number)
-        indexer = None if shares else TokenIndexer(config, places, None, config.index_kpool)
+        indexer, is_mtp = None, number == config.num_hidden_layers
+        if not glm_moe_dsa.shares_choice(config, number):
+            indexer = TokenIndexer(config, places, None, config.index_kpool, first_alone=is_mtp)
         return LatentAttention(
             config, NO_ROPE, indexer=indexer, sparse=True, epsilon=config.rms_norm_eps
         )

@@ -73,7 +73,7 @@ def _rank(
 ) -> None:
     """Writes each entry's score as an integer that orders as it does."""
     row, head = (first_row + tl.program_id(0)).to(tl.int64), tl.arange(0, LANES)[:, None]
-    length = (tl.load(positions + row, row < count_rows(counts), 0) + 1) // KV.rate
+    length = (tl.load(positions + row, row < count_rows(counts), 0) + 1 + KV.lead) // KV.rate
     if length <= TOP_K:
         return
     floats: tl.constexpr = layer.dtype.element_ty if lookup is None else tl.bfloat16
@@ -84,7 +84,7 @@ def _rank(
     table = blocks + tl.load(table_starts + row)
     for start in range(tl.program_id(1) * KEYS, length, tl.num_programs(1) * KEYS):
         at = start + tl.arange(0, KEYS)
-        stored = tl.minimum(at + 1, length) * KV.rate - 1 - KV.lane
+        stored = tl.minimum(at + 1, length) * KV.rate - 1 - KV.lead - KV.lane
         keys = load_tile(layer, table, stored, 0, lookup, KV, HALF)
         scores = dot(queries, tl.trans(keys), tl.zeros((LANES, KEYS), tl.float32))
         score = tl.sum(tl.maximum(scores, 0.0) * weights, 0)
@@ -133,21 +133,22 @@ def _select(
     row = (first_row + tl.program_id(0)).to(tl.int64)
     if row >= count_rows(counts):
         return
-    tokens, out = tl.load(positions + row) + 1, out + row * ((TOP_K + 1) * GROUP)
+    tokens, out = tl.load(positions + row) + 1 + KV.lead, out + row * ((TOP_K + 1) * GROUP)
     length, ranks = tokens // KV.rate, ranks + tl.program_id(0).to(tl.int64) * CONTEXT
     scored = tl.where(length > TOP_K, length, 0)
     lowest, ties = _lowest_chosen(ranks, scored, TOP_K)
-    written = tl.zeros((), tl.int32)
+    written = tl.full((), -KV.lead if GROUP > 1 else 0, tl.int32)
     for start in range(0, length, SCORES):
         at = start + tl.arange(0, SCORES)
         rank = tl.load(ranks + at, at < scored, 0x7FFFFFFF)
         tied = ((at < length) & (rank == lowest)).to(tl.int32)
         chosen = ((at < length) & (rank > lowest)) | ((tied > 0) & (tl.cumsum(tied, 0) <= ties))
         place = 1 + written + (tl.cumsum(chosen.to(tl.int32), 0) - 1) * GROUP
-        first = at * GROUP if GROUP > 1 else (at + 1) * KV.rate - 1 - KV.lane
+        first = (at * GROUP if GROUP > 1 else (at + 1) * KV.rate - 1 - KV.lane) - KV.lead
         for offset in range(GROUP):
-            tl.store(out + place + offset, (first + offset).to(tl.float32), chosen)
+            position = first + offset
+            tl.store(out + place + offset, position.to(tl.float32), chosen & (position >= 0))
         ties, written = ties - tl.sum(tied), written + tl.sum(chosen.to(tl.int32)) * GROUP
     tail, rest = tl.arange(0, next_power_of_2(GROUP)), tokens % GROUP
-    tl.store(out + 1 + written + tail, (tokens - rest + tail).to(tl.float32), tail < rest)
+    tl.store(out + 1 + written + tail, (tokens - KV.lead - rest + tail).to(tl.float32), tail < rest)
     tl.store(out, (written + rest).to(tl.float32))

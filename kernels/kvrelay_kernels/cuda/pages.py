@@ -38,6 +38,7 @@ class Layer(NamedTuple):
     head_stride: int
     rate: int
     lane: int
+    lead: int
 
 
 def layer_of(op: OverHeads) -> Layer:
@@ -52,6 +53,7 @@ def layer_of(op: OverHeads) -> Layer:
         *strides,
         op.layer.rate,
         op.layer.lane,
+        op.layer.lead,
     )
 
 

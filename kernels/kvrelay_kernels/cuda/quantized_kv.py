@@ -42,6 +42,7 @@ class Pages(NamedTuple):
     layer_stride: int = 0
     rate: int = 1
     lane: int = 0
+    lead: int = 0
 
 
 @functools.cache
@@ -147,6 +148,7 @@ def _encode(
     layer_stride: int,
     rate: int,
     lane: int,
+    lead: int,
     magnitudes: Pointer,
     bounds: Pointer,
     heads: int,
@@ -190,7 +192,7 @@ def _encode(
         packed |= tl.where(present, code << tl.minimum(shift, 16) + 7 >> 7, 0)
 
     position = tl.load(positions + row, live, 0).to(tl.int64)
-    live, position = live & ((position + 1) % rate == 0), position - lane
+    live, position = live & ((position + 1 + lead) % rate == 0), position - lane
     block = tl.load(blocks + tl.load(table_starts + row, live, 0) + position // block_size, live, 0)
     target = first_head + block.to(tl.int64) * block_stride + head // span * head_stride
     target += head % span * layer_stride + position % block_size * width

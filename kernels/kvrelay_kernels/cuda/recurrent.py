@@ -67,6 +67,7 @@ def run_compress(op: ops.Compress, step: Step) -> None:
         *(step.batch.positions, op.x, op.gates, op.bias, op.out),
         HALVES=width // channels,
         RATE=rate,
+        LEAD=op.lead,
         num_warps=1,
     )
 
@@ -187,6 +188,7 @@ def _compress(
     SHARES: tl.constexpr,
     HALVES: tl.constexpr,
     RATE: tl.constexpr,
+    LEAD: tl.constexpr,
 ) -> None:
     row, rows = tl.program_id(0).to(tl.int64), count_rows(counts)
     source = tl.load(states.source_cells + row, row < rows, SAME_SEQUENCE)
@@ -204,7 +206,7 @@ def _compress(
     tl.debug_barrier()  # The state may be stored where it was loaded from.
     going = source != SAME_SEQUENCE
     while going:
-        place = tl.load(positions + row) % RATE
+        place = (tl.load(positions + row) + LEAD) % RATE
         if place == 0:
             top, total, sums = _moved_on(top, half), _moved_on(total, half), _moved_on(sums, half)
         own = row * HALVES * channels + column

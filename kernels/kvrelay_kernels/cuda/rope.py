@@ -54,6 +54,7 @@ def run_rope_store(op: ops.RopeStore, step: Step) -> None:
             layer.layer_stride,
             layer.rate,
             layer.lane,
+            layer.lead,
         )
         first = pages.elements_of(op)[halves[index].start :]
         quantized_kv.encode(code, vectors, Pages(*tables, first, layer.block_size, *strides))
@@ -169,7 +170,7 @@ def _rope_store(
     key_dim: tl.constexpr = KV.pieces * KEYS.dims
     value_dim: tl.constexpr = KV.pieces * VALUES.dims
     rotated: tl.constexpr = QUERY_HEADS + KV.heads
-    if (tl.load(positions + row) + 1) % KV.rate != 0:
+    if (tl.load(positions + row) + 1 + KV.lead) % KV.rate != 0:
         return
     position, table = tl.load(positions + row) - KV.lane, blocks + tl.load(table_starts + row)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]

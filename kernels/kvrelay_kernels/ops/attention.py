@@ -175,9 +175,11 @@ class SelectKeys(_OverHeads):
 
     def check(self) -> None:
         rate, context = self.layer.rate, self.batch.max_context
+        entries = (context + self.layer.lead) // rate
         scores = self.queries is not None and self.weights is not None and self.query_heads > 0
-        require(scores or self.top_k >= context // rate, "a choice needs queries")
+        require(scores or self.top_k >= entries, "a choice needs queries")
         require(self.kv_heads == 1 and self.top_k > 0, "an indexer chooses by one key head")
+        require(self.keeps_first or not self.layer.lead, "a lone first entry must be kept")
         width = self.width_for(self.top_k, rate if self.whole_groups else 1)
         require(self.sizes["list_width"] == width, f"the lists must be {width} wide")
         require(context <= 1 << 24, "a float32 cannot hold every position")

@@ -68,6 +68,8 @@ class Compute(Frozen):
                 require(0 < value.pieces <= min(value.span, MOST_PIECES), f"{value} is not valid")
                 aligned = math.gcd(value.rate, self.batch.cache.layout.block_size)
                 require(value.rate > 0 and 0 <= value.lane < aligned, f"{value} leaves its block")
+                alone = value.lead == value.rate - 1 and not value.lane
+                require(alone or not value.lead, f"{value} has no entry at position 0")
                 ends = value.index, value.index + value.span - 1
                 require_indices("layer", ends, self.batch.cache.layout.layers)
             case Norm() | tuple():

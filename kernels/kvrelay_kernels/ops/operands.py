@@ -76,6 +76,8 @@ class CacheLayer(NamedTuple):
 
     The block size must keep it in that token's block, since a full block never changes.
     """
+    lead: int = 0
+    """If rate - 1, position 0 has an entry to itself, and the groups of tokens start after it."""
 
     @property
     def span(self) -> int:

@@ -71,8 +71,11 @@ class Compress(_Recurrent):
     bias: Annotated[Tensor, "rate", "width"]
     """Is added to the gates, by the token's place in its group."""
     out: Annotated[Tensor, ROWS, "channels"]
+    lead: int = 0
+    """The place of position 0 in its group. See `CacheLayer`."""
 
     def check(self) -> None:
+        require(self.lead >= 0, f"lead is {self.lead}")
         width, channels = self.sizes["width"], self.sizes["channels"]
         fits = width in (channels, 2 * channels) and self.state.per_share == channels
         require(

@@ -35,7 +35,8 @@ def run_rope_store(op: ops.RopeStore, rows: int) -> None:
     cache, shape = op.batch.cache, (rows, len(op.batch.cache.heads), op.layer.span, -1)
     halves = [half.reshape(shape).transpose(1, 2) for half in (keys, values)]
     for span, own in _by_span(op):
-        rate, lane, skipped = op.layer.rate, op.layer.lane, (-1 - span.start) % op.layer.rate
+        rate, lane = op.layer.rate, op.layer.lane
+        skipped = (-1 - span.start - op.layer.lead) % rate
         positions = range(span.start - lane, span.start - lane + len(span.tokens))[skipped::rate]
         if positions:
             cache.write(
@@ -81,19 +82,20 @@ def run_merge_attended(op: ops.MergeAttended, rows: int) -> None:
 
 
 def run_select_keys(op: ops.SelectKeys, rows: int) -> None:
-    rate, floats = op.layer.rate, op.batch.cache.layout.floats
+    rate, lead, floats = op.layer.rate, op.layer.lead, op.batch.cache.layout.floats
     for span, own in _by_span(op):
         keys = _read(op, span)[1][:, 0]
-        for end, row in enumerate(range(rows)[own], span.start + 1):
-            chosen = torch.arange(1, end // rate + 1) * rate - 1 - op.layer.lane
+        for end, row in enumerate(range(rows)[own], span.start + 1 + lead):
+            chosen = torch.arange(1, end // rate + 1) * rate - 1 - op.layer.lane - lead
             if op.queries is not None and op.weights is not None:
                 queries = as_left_of(op.queries[row], floats).view(op.query_heads, -1)
                 scores = op.weights[row] @ (queries @ keys[chosen].T).relu()
                 scores[: op.keeps_first] = torch.inf
                 chosen = chosen[scores.argsort(descending=True, stable=True)[: op.top_k].sort()[0]]
             if op.whole_groups:
-                groups = (chosen - chosen % rate)[:, None] + torch.arange(rate)
+                groups = ((chosen + lead) // rate * rate)[:, None] + torch.arange(rate)
                 chosen = torch.cat([groups.flatten(), torch.arange(end - end % rate, end)])
+                chosen = chosen[lead:] - lead
             op.out[row, 0], op.out[row, 1 : 1 + len(chosen)] = len(chosen), chosen
 
 

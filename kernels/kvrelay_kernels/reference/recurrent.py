@@ -24,7 +24,8 @@ def run_convolve(op: ops.Convolve, rows: int) -> None:
 def run_compress(op: ops.Compress, rows: int) -> None:
     channels = op.sizes["channels"]
     for row, state in _rows_with_state(op, rows, 3 * op.sizes["width"] // channels):
-        means, place = state[0].view(-1, 3, channels), op.batch.positions[row] % len(op.bias)
+        means = state[0].view(-1, 3, channels)
+        place = (op.batch.positions[row] + op.lead) % len(op.bias)
         if not place:
             means[-1], means[0] = means[0].clone(), 0
         old, total, sums = means.unbind(1)

@@ -72,7 +72,7 @@ struct kv_layer {
     char *data;
     int64_t dtype, block_bytes, block_size, slots, heads;
     int64_t head_dim, value_dim; /* Of one piece. */
-    int64_t pieces, span, layer_bytes, rate, lane;
+    int64_t pieces, span, layer_bytes, rate, lane, lead;
     const int32_t *tables; /* The block table of the layer's group, for the sequence in slot 0. */
     int64_t table_stride;
     const struct code *codes[2]; /* For quantized keys and values, or NULL. With them, dtype is BF16

@@ -44,7 +44,7 @@ KERNEL void compress_channels(const void *context, int64_t item, int thread) {
         load_state(&op->state, &op->batch, rows[0], 0, i * op->channels + channel, state.parts[i],
                    count);
     for (int64_t row = rows[0]; row < rows[1]; row++) {
-        const int64_t place = op->batch.positions[row] % op->rate;
+        const int64_t place = (op->batch.positions[row] + op->lead) % op->rate;
         if (!place) {
             if (halves > 1) *own = means[0];
             memset(means, 0, sizeof *means);

@@ -16,7 +16,7 @@ INLINE uvec as_ordered(vec score) {
 }
 
 INLINE int64_t entries_before(const struct select_keys *op, int64_t row) {
-    return (op->batch.positions[row] + 1) / op->layer.rate;
+    return (op->batch.positions[row] + 1 + op->layer.lead) / op->layer.rate;
 }
 
 INLINE struct queries indexer_queries(const struct select_keys *op) {
@@ -78,6 +78,7 @@ KERNEL void select_row(const void *context, int64_t index, int thread) {
     const struct select_keys *op = job->op;
     const int64_t row = job->first_row + index, count = entries_before(op, row);
     const int64_t rate = op->layer.rate, tokens = op->batch.positions[row] + 1;
+    const int64_t lead = op->layer.lead;
     const bool all = count <= op->top_k;
     uint32_t *ranks = job->ranks + index * job->segments * SEGMENT;
     if (!all && op->keeps_first) ranks[0] = UINT32_MAX;
@@ -87,9 +88,10 @@ KERNEL void select_row(const void *context, int64_t index, int thread) {
     for (int64_t i = 0; i < count; i++) {
         if (!(all || ranks[i] > lowest || (ranks[i] == lowest && ties-- > 0))) continue;
         if (!op->whole_groups) list[++length] = position_of_entry(&op->layer, i);
-        for (int64_t k = 0; op->whole_groups && k < rate; k++) list[++length] = i * rate + k;
+        for (int64_t k = i ? 0 : lead; op->whole_groups && k < rate; k++)
+            list[++length] = i * rate + k - lead;
     }
-    for (int64_t k = count * rate; op->whole_groups && k < tokens; k++) list[++length] = k;
+    for (int64_t k = count * rate - lead; op->whole_groups && k < tokens; k++) list[++length] = k;
     list[0] = length;
 }
 

@@ -105,7 +105,7 @@ INLINE void store_quantized(const struct kv_layer *kv, const int32_t *table, int
 INLINE void rope_store_row_as(int dtype, const struct rope_store *op, int64_t row) {
     const struct kv_layer *kv = &op->layer;
     const int64_t key_dim = kv->pieces * kv->head_dim, value_dim = kv->pieces * kv->value_dim;
-    if ((op->batch.positions[row] + 1) % kv->rate) return;
+    if ((op->batch.positions[row] + 1 + kv->lead) % kv->rate) return;
     const int64_t position = op->batch.positions[row] - kv->lane, slot = position % kv->block_size;
     const int32_t *table = table_of(kv, &op->batch, row);
     const float *rotation =

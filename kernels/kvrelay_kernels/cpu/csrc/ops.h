@@ -268,6 +268,7 @@ struct compress {
     float *gates;
     float *bias;
     float *out;
+    int64_t lead;
     int64_t width;
     int64_t rate;
     int64_t channels;

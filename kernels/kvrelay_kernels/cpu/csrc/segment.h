@@ -21,7 +21,7 @@ struct segment {
 };
 
 INLINE int64_t position_of_entry(const struct kv_layer *kv, int64_t entry) {
-    return (entry + 1) * kv->rate - 1 - kv->lane;
+    return (entry + 1) * kv->rate - 1 - kv->lead - kv->lane;
 }
 
 INLINE int64_t padded_dims(const struct kv_layer *kv, bool values) {

@@ -7,6 +7,7 @@ from kvrelay.runtime.errors import StartupError
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from kvrelay_kernels.backends import CUDA
 from tests.support import models
+from tests.support.architectures import CASES
 from tests.support.drafters import DRAFTERS, Drafter, saved
 from tests.support.engines import (
     C_BACKENDS,
@@ -31,7 +32,40 @@ from tests.support.engines import (
     ],
 )
 def test_drafts_have_the_librarys_logits_cold_and_after_a_prefix_hit(tmp_path, name, backend):
-    (drafter, model, folder), length = saved(tmp_path, name), 40 if backend == CUDA else 90
+    assert_the_librarys_logits(*saved(tmp_path, name), backend)
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "backend"),
+    [
+        ("eagle", "deepseek-v3", C_BACKENDS[0]),
+        ("dflash", "deepseek-v3.2", C_BACKENDS[0]),
+        *(
+            pytest.param(*case, marks=pytest.mark.thorough)
+            for case in (
+                ("eagle-normed", "kimi-linear", C_BACKENDS[0]),
+                ("eagle-3.1", "glm-5", "reference"),
+                ("dflash-anchor", "mistral4", C_BACKENDS[-1]),
+                ("dflash", "mimo-v2", C_BACKENDS[0]),
+                ("dflash", "deepseek-v2", CUDA),
+            )
+        ),
+    ],
+)
+def test_also_where_the_models_blocks_have_another_shape(tmp_path, name, family, backend):
+    assert_the_librarys_logits(*saved(tmp_path, name, CASES[family].model()), backend)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kv_heads", [1, 4])
+def test_also_with_narrower_heads_than_the_models(tmp_path, kv_heads):
+    model = models.random_model(head_dim=32, num_key_value_heads=1)
+    own = {"head_dim": 20, "num_key_value_heads": kv_heads}
+    assert_the_librarys_logits(*saved(tmp_path, "dflash", model, **own), C_BACKENDS[0])
+
+
+def assert_the_librarys_logits(drafter, model, folder, backend):
+    length = 40 if backend == CUDA else 90
     engine = load_engine(model, backend, speculate=folder, chunk_tokens=30, max_num_seqs=1)
     for prompt in (prompt_of(length), prompt_of(length)[:-5], prompt_of(2)):
         request = EngineRequest(prompt, SamplingParams(20), cache_root=b"r")
@@ -53,13 +87,22 @@ def test_drafts_have_the_librarys_logits_cold_and_after_a_prefix_hit(tmp_path, n
 
 
 @pytest.mark.parametrize("name", ["eagle-normed", "dflash"])
-@pytest.mark.parametrize("new_model", [models.random_model, models.hybrid_model])
-async def test_a_drafter_changes_no_bits(tmp_path, drafting, name, new_model):
+@pytest.mark.parametrize(
+    ("new_model", "kv_dtype"),
+    [
+        (models.random_model, "auto"),
+        (models.hybrid_model, "auto"),
+        pytest.param(CASES["deepseek-v3"].model, "bf16", id="latent"),
+        pytest.param(CASES["deepseek-v3.2"].model, "fp8", id="sparse", marks=pytest.mark.thorough),
+    ],
+)
+async def test_a_drafter_changes_no_bits(tmp_path, drafting, name, new_model, kv_dtype):
     _, model, folder = saved(tmp_path, name, new_model())
     sampling = SamplingParams(max_tokens=40, temperature=1, seed=3, top_logprobs=2)
     requests = [EngineRequest(prompt_of(n, n), sampling, cache_root=b"r") for n in (5, 70)]
-    engine = load_engine(model, speculate=folder, block_size=5, chunk_tokens=20)
-    assert await generate_in_loop(engine, *requests) == generate(load_engine(model), *requests)
+    plain = load_engine(model, kv_dtype=kv_dtype)
+    engine = load_engine(model, speculate=folder, block_size=5, chunk_tokens=20, kv_dtype=kv_dtype)
+    assert await generate_in_loop(engine, *requests) == generate(plain, *requests)
     assert engine.speculator.drafted[0]
 
 
@@ -101,5 +144,19 @@ def test_a_drafter_that_does_not_fit_is_refused(tmp_path, change, message):
     with pytest.raises(StartupError, match="a drafter: give it as --speculate"):
         load_engine(folder)
     models.edit_json(tmp_path / "drafter/config.json", **change)
+    with pytest.raises(StartupError, match=message):
+        load_engine(model, speculate=folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "layers", "message"),
+    [
+        ("deepseek-v3.2", {"head_dim": 256}, "heads of 256 dims are too wide"),
+        ("mimo-v2", {"num_key_value_heads": 1}, "no multiple of 2 heads"),
+        ("deepseek-v4", {}, "no plain hidden states"),
+    ],
+)
+def test_a_drafter_that_the_model_has_no_place_for_is_refused(tmp_path, family, layers, message):
+    _, model, folder = saved(tmp_path, "eagle", CASES[family].model(), **layers)
     with pytest.raises(StartupError, match=message):
         load_engine(model, speculate=folder)

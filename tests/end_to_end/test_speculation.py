@@ -128,13 +128,20 @@ def test_a_model_that_cannot_draft_is_refused(tiny_model, tmp_path):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", ["dflash", "eagle", "deepseek-v3.2", "mimo-v2", "deepseek-v4"])
-def test_a_drafters_cache_crosses_the_split_between_unlike_workers(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        *((name, None) for name in ("dflash", "eagle")),
+        *((name, "deepseek-v3") for name in ("dflash", "eagle")),
+        *(("mtp", each) for each in ("deepseek-v3.2", "mimo-v2", "glm5-next", "deepseek-v4")),
+    ],
+)
+def test_a_drafters_cache_crosses_the_split_between_unlike_workers(tmp_path, name, family):
     """The drafter's logits are those that it has alone, and the answer is that of no drafts."""
     if name in DRAFTERS:
-        _, model, speculate = saved(tmp_path, name)
+        _, model, speculate = saved(tmp_path, name, family and CASES[family].model())
     else:
-        model, speculate = Mtp(CASES[name].model()).save(tmp_path), "mtp"
+        model, speculate = Mtp(CASES[family].model()).save(tmp_path), name
     flag, answers, drafts = f"--speculate {speculate} --speculate-tokens 3", [], []
     sampled = {"max_tokens": 60, "ignore_eos": True, "logprobs": 2, "temperature": 2, "seed": 1}
     for prefill, decode in ((0, ""), (0, flag), (1, f"{flag} --tensor-parallel 2")):

@@ -128,9 +128,9 @@ DRAFTERS = {
 }
 
 
-def saved(tmp_path, name, model=None):
+def saved(tmp_path, name, model=None, **own_layers):
     kind, layers, settings = DRAFTERS[name]
-    drafter = Drafter(kind, model or models.random_model(), layers, **settings)
+    drafter = Drafter(kind, model or models.random_model(), layers | own_layers, **settings)
     return (
         drafter,
         models.save(drafter.model, tmp_path / "model"),

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from pydantic import Field, NonNegativeInt
 
-from kvrelay.drafters.trained import PREFIX, Taps, Trained, TrainedDrafter, attention_options
-from kvrelay.layers.attention import Attention
+from kvrelay.drafters.attention import DrafterAttention, window_in
+from kvrelay.drafters.trained import PREFIX, Taps, Trained, TrainedDrafter
 from kvrelay.layers.blocks import BlockForm, residuals_of
 from kvrelay.layers.decoder import TAPPED, Decoder
 from kvrelay.layers.feed_forward import Mlp
@@ -39,11 +39,14 @@ class DFlash(TrainedDrafter):
         self.about = about
 
         def block(number: int) -> list[Layer]:
-            options = attention_options(config, number, model)
-            causal = options["window"] and not about.sliding_window_non_causal
-            options["window"] += bool(options["window"])  # It does not count the block's first row.
+            window = window_in(config, number)
+            causal = window and not about.sliding_window_non_causal
+            window += bool(window)  # It does not count the block's first row.
             sight = Sight.BLOCK if causal else Sight.WHOLE_BLOCK
-            return [Attention(config, sight=sight, head_norm=self.norm, **options), Mlp(config)]
+            attention = DrafterAttention(
+                config, model.shape, window=window, sight=sight, head_norm=self.norm
+            )
+            return [attention, Mlp(config)]
 
         every = {f"{PREFIX}layers.{n}": block(n) for n in range(config.num_hidden_layers)}
         self.blocks = BlockForm(self.norm).blocks(every)

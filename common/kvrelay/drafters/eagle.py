@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from kvrelay.drafters.attention import DrafterAttention, window_in
 from kvrelay.drafters.previous import Previous, only_attention
-from kvrelay.drafters.trained import PREFIX, Taps, Trained, TrainedDrafter, attention_options
-from kvrelay.layers.attention import Attention
+from kvrelay.drafters.trained import PREFIX, Taps, Trained, TrainedDrafter
 from kvrelay.layers.blocks import BlockForm
 from kvrelay.layers.decoder import TAPPED, Decoder
 from kvrelay.layers.feed_forward import Mlp
 from kvrelay.layers.layer import Forward, ResidualLayer
+from kvrelay.layers.shape import Shape
 from kvrelay.layers.weights import present, rms_norm
 from kvrelay_kernels.ops import CopyColumns, Matmul, Op
 
@@ -28,12 +29,12 @@ class About(Trained):
     embed_requires_grad: bool = False
 
 
-class _WideAttention(Attention):
+class _WideAttention(DrafterAttention):
     """Its input is the embedding and the hidden state, side by side."""
 
-    def __init__(self, config: Any, **options: Any) -> None:
+    def __init__(self, config: Any, pool: Shape) -> None:
         norm = rms_norm(config) if config.model_type == "qwen3" else None
-        super().__init__(config, head_norm=norm, **options)
+        super().__init__(config, pool, window=window_in(config, 0), head_norm=norm)
         self.qkv = replace(self.qkv, inputs=2 * config.hidden_size)
         self.weights = [self.qkv, self.out, *self.head_norms]
 
@@ -53,7 +54,7 @@ class Eagle(TrainedDrafter):
         usual = [2, model.shape.layers // 2, max(model.shape.layers - 3, 0)]
         super().__init__(about, config, about.eagle_aux_hidden_state_layer_ids or usual, model, has)
         module, named, self._about = f"{PREFIX}layers.0", self.norm.named, about
-        layers = _WideAttention(config, **attention_options(config, 0, model)), Mlp(config)
+        layers = _WideAttention(config, model.shape), Mlp(config)
         self.blocks = BlockForm(self.norm, ("", "post_attention_layernorm")).blocks(
             {module: layers}
         )

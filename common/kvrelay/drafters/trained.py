@@ -6,10 +6,8 @@ from typing import Annotated, Any
 import torch
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
-from kvrelay.layers.attention import window_of
 from kvrelay.layers.decoder import AttachedDrafter, Decoder
 from kvrelay.layers.layer import Forward
-from kvrelay.layers.rope import Rope
 from kvrelay.layers.weights import FloatTensor, Linear, NormWeights, Projection, present, rms_norm
 from kvrelay_kernels.ops import GatherColumns, Matmul, Op
 
@@ -75,14 +73,3 @@ class TrainedDrafter(AttachedDrafter):
             self._head, self.final_norm, few := forward.buffer("few", len(own))
         )
         yield GatherColumns(forward.batch, few, sources, out, UNKNOWN)
-
-
-def attention_options(config: Any, number: int, model: Decoder) -> dict[str, Any]:
-    """Its KV must fit the model's blocks."""
-    slides = getattr(config, "layer_types", None)
-    return {
-        "rope": Rope.from_config(config, partial=True),
-        "blocks_of": model.shape,
-        "window": window_of(config, number) if slides else 0,
-        "bias": config.attention_bias,
-    }

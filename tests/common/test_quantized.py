@@ -43,6 +43,7 @@ LAYOUTS = {
     "ct-nvfp4": partial(compressed_fp4, preset="NVFP4A16"),
     "ct-mxfp4": partial(compressed_fp4, preset="MXFP4A16"),
     "modelopt-nvfp4": partial(modelopt, recipe="NVFP4_DEFAULT_CFG"),
+    "modelopt-mxfp4": partial(modelopt, recipe="MXFP4_DEFAULT_CFG"),
     "modelopt-fp8": partial(modelopt, recipe="FP8_DEFAULT_CFG"),
     "fp8": fp8,
     "fp8-exponents": partial(fp8, scale_fmt="ue8m0"),
@@ -108,9 +109,16 @@ def test_biases_experts_fused_projections_and_reordered_dims(tmp_path, name):
     assert distance(load_engine(awq(oracle, tmp_path, 32)), oracle) < 3 * IN_16_BITS
 
 
+def assert_only_rounded(read, model):
+    """So transformers reads the layout as it was written."""
+    for name, parameter in model.named_parameters():
+        assert (read.get_parameter(name) - parameter).norm() <= 0.2 * parameter.norm(), name
+
+
 def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
-    folder = gpt_oss_mxfp4(oracle := CASES["gpt-oss"].model(), tmp_path)
-    compact, widened = load_engine(folder), load_engine(folder, weights_dtype="fp32")
+    oracle = gpt_oss_mxfp4(model := CASES["gpt-oss"].model(), tmp_path)
+    assert_only_rounded(oracle, model)
+    compact, widened = load_engine(tmp_path), load_engine(tmp_path, weights_dtype="fp32")
     assert distance(widened, oracle) < WIDENED
     assert distance(compact, oracle) < IN_16_BITS
     in_experts = sum(p.numel() for name, p in oracle.named_parameters() if name.endswith("_proj"))
@@ -140,11 +148,22 @@ def test_latent_attention_and_checkpoints_with_only_their_experts_quantized(
 
 
 def test_deepseek_v4_keeps_its_experts_in_mxfp4(tmp_path):
-    oracle = deepseek_mxfp4(CASES["deepseek-v4"].model(), tmp_path)
+    oracle = deepseek_mxfp4(model := CASES["deepseek-v4"].model(), tmp_path)
+    assert_only_rounded(oracle, model)
     compact, widened = load_engine(tmp_path), load_engine(tmp_path, weights_dtype="fp32")
     assert distance(widened, oracle) < WIDENED
     assert distance(compact, oracle) < IN_16_BITS
     assert compact.weights_bytes < 0.7 * widened.weights_bytes
+
+
+def test_deepseek_v4_with_its_other_matrices_in_fp8(tmp_path):
+    case = CASES["deepseek-v4"]
+    model = case._replace(settings=case.settings | {"o_lora_rank": 32}).model()
+    assert_only_rounded(oracle := deepseek_mxfp4(model, tmp_path, (32, 32)), model)
+    compact, widened = load_engine(tmp_path), load_engine(tmp_path, weights_dtype="fp32")
+    assert distance(widened, oracle) < WIDENED
+    assert distance(compact, oracle) < IN_16_BITS
+    assert compact.weights_bytes < 0.45 * widened.weights_bytes
 
 
 @pytest.mark.thorough
@@ -164,23 +183,34 @@ def test_modelopts_stacked_experts(tmp_path, name, layout):
     assert compact.weights_bytes < 0.45 * widened.weights_bytes
 
 
+@pytest.mark.thorough
+def test_modelopts_mxfp4_for_the_weights_of_feed_forwards_alone(tmp_path):
+    oracle = models.random_model(**SIZES)
+    folder = modelopt(oracle, tmp_path, "MXFP4_MLP_WEIGHT_ONLY_CFG")
+    compact, widened = load_engine(folder), load_engine(folder, weights_dtype="fp32")
+    assert distance(widened, oracle) < WIDENED
+    assert distance(compact, oracle) < IN_16_BITS
+    assert compact.weights_bytes < 0.6 * widened.weights_bytes
+
+
 def test_mimos_blocks_of_fp8_that_hold_both_keys_and_values(tmp_path):
-    """Its heads of 48 and 32 are to blocks of 32 as the real ones are to 128."""
+    """Each rank's keys and values were quantized as one matrix. A rank has one head of a full
+    layer, and two of a window's. These heads are to blocks of 32 as the real ones are to 128.
+    """
     folder = models.save(oracle := CASES["mimo-v2"].model(), tmp_path)
     about = {"quant_method": "fp8", "weight_block_size": [32, 64]}
     models.edit_json(folder / "config.json", quantization_config=about)
-    tensors, attention = load_file(path := folder / "model.safetensors"), "model.layers.1.self_attn"
-    codes = (40 * torch.randn(2, 48 + 32, 96)).to(torch.float8_e4m3fn)
-    scales = (torch.rand(2, 3, 2) / 100).bfloat16().float()
-    floats = codes.float() * scales[:, torch.arange(80) // 32][..., torch.arange(96) // 64]
-    parts = codes.split(48, 1), scales.split(2, 1), floats.split(48, 1)
-    for name, own_codes, own_scales, own in zip("kv", *parts, strict=True):
-        module = f"{attention}.{name}_proj.weight"
-        tensors[module], tensors[f"{module}_scale_inv"] = (
-            own_codes.flatten(0, 1),
-            own_scales.flatten(0, 1),
-        )
-        oracle.get_parameter(module).data = own.flatten(0, 1)
+    tensors = load_file(path := folder / "model.safetensors")
+    for layer, heads, key_blocks, blocks in ((0, 2, 3, 5), (1, 1, 2, 3)):
+        codes = (40 * torch.randn(2, rows := heads * (48 + 32), 96)).to(torch.float8_e4m3fn)
+        scales = (torch.rand(2, blocks, 2) / 100).bfloat16().float()
+        floats = codes.float() * scales[:, torch.arange(rows) // 32][..., torch.arange(96) // 64]
+        parts = codes.split(heads * 48, 1), scales.split(key_blocks, 1), floats.split(heads * 48, 1)
+        for name, own_codes, own_scales, own in zip("kv", *parts, strict=True):
+            module = f"model.layers.{layer}.self_attn.{name}_proj.weight"
+            tensors[module] = own_codes.flatten(0, 1)
+            tensors[f"{module}_scale_inv"] = own_scales.flatten(0, 1)
+            oracle.get_parameter(module).data = own.flatten(0, 1)
     save_file({name: each.clone() for name, each in tensors.items()}, path)
     assert distance(load_engine(folder, weights_dtype="fp32"), oracle) < WIDENED
 

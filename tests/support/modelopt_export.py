@@ -8,7 +8,7 @@ import sys
 import modelopt.torch.quantization as quantization
 import torch
 from modelopt.torch.export import export_hf_checkpoint
-from modelopt.torch.quantization.qtensor import NVFP4QTensor
+from modelopt.torch.quantization.qtensor import MXFP4QTensor, NVFP4QTensor
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -16,7 +16,9 @@ from transformers import AutoModelForCausalLM
 def main(source, target, recipe):
     model = AutoModelForCausalLM.from_pretrained(source)
     config = copy.deepcopy(getattr(quantization, recipe))
-    quantization.quantize(model, config, lambda model: model(torch.arange(64)[None]))
+    # MXFP4 needs no calibration, and running a model in it would need a GPU.
+    calibrate = None if "MXFP4" in recipe else lambda model: model(torch.arange(64)[None])
+    quantization.quantize(model, config, calibrate)
     export_hf_checkpoint(model, export_dir=target)
     floats, stored = (load_file(f"{folder}/model.safetensors") for folder in (source, target))
     for name, tensor in floats.items():
@@ -24,12 +26,14 @@ def main(source, target, recipe):
         prefix = f"{name}_weight" if stacked else name
         if (scale := stored.get(f"{prefix}_scale")) is None:
             continue
-        if (second := stored.get(f"{prefix}_scale_2")) is None:
+        second = stored.get(f"{prefix}_scale_2")
+        if stored[name].dtype != torch.uint8:
             floats[name] = stored[name].float() * scale
             continue
         codes, scale = (each.mT.contiguous() if stacked else each for each in (stored[name], scale))
-        packed = NVFP4QTensor((tensor.mT if stacked else tensor).shape, torch.float32, codes)
-        unpacked = packed.dequantize(scale=scale, double_scale=second, block_sizes={-1: 16})
+        kind, group = (MXFP4QTensor, 32) if second is None else (NVFP4QTensor, 16)
+        packed = kind((tensor.mT if stacked else tensor).shape, torch.float32, codes)
+        unpacked = packed.dequantize(scale=scale, double_scale=second, block_sizes={-1: group})
         floats[name] = (unpacked.mT if stacked else unpacked).contiguous()
     save_file({name: each.clone() for name, each in floats.items()}, f"{source}/model.safetensors")
 

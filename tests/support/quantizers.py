@@ -7,6 +7,7 @@ import contextlib
 import copy
 import importlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -53,9 +54,12 @@ def compressed_tensors(model, folder, preset, **changes):
     return folder
 
 
-@torch.no_grad()
 def compressed_fp4(model, folder, preset, only=""):
     """It works on the stored tensors whose names contain `only`, such as the experts'."""
+    return _save(model, folder, *_fp4_packer(preset), only)
+
+
+def _fp4_packer(preset):
     from compressed_tensors import quantization
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
@@ -80,46 +84,71 @@ def compressed_fp4(model, folder, preset, only=""):
         return packed
 
     config = quantization.QuantizationConfig(config_groups={"all": scheme}, format=kind)
-    return _save(model, folder, pack, config.model_dump(mode="json"), only)
+    return pack, config.model_dump(mode="json")
 
 
-@torch.no_grad()
 def gpt_oss_mxfp4(model, folder):
-    """Random codes, since transformers packs only on a GPU. It unpacks them here."""
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+    """Returns transformers' reading of the folder."""
+    from transformers import Mxfp4Config
 
     tensors = load_file(path := models.save(model, folder) / "model.safetensors")
     for name in [name for name in tensors if name.endswith("_proj")]:
-        experts, inputs, outputs = tensors.pop(name).shape
-        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
-        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        model.get_parameter(name).copy_(convert_moe_packed_tensors(blocks, scales))
+        stacked = tensors.pop(name).mT
+        codes, scales = _mxfp4(stacked.flatten(0, 1))
+        tensors[f"{name}_blocks"] = codes.view(*stacked.shape[:2], -1, 16)
+        tensors[f"{name}_scales"] = scales.view(*stacked.shape[:2], -1)
     save_file({name: each.clone() for name, each in tensors.items()}, path)
     models.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
-    return folder
+    return _read_back(model, folder, Mxfp4Config(dequantize=True))
 
 
-def deepseek_mxfp4(model, folder):
-    """As DeepSeek V4 has its experts. Returns transformers' reading of the random codes."""
-    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+def deepseek_mxfp4(model, folder, block=()):
+    """As DeepSeek V4 is published: its experts, and with a `block` its other large matrices in FP8.
 
-    tensors = load_file(path := models.save(model, folder) / "model.safetensors")
-    packed, unpack = {}, Fp8Dequantize(None)._dequantize_one
-    for name in [name for name in tensors if ".experts." in name]:
-        outputs, inputs = tensors[name].shape
-        codes = torch.randint(-128, 128, (outputs, inputs // 2), dtype=torch.int8)
-        exponents = torch.randint(120, 124, (outputs, inputs // 32), dtype=torch.uint8)
-        scales = exponents.view(torch.float8_e8m0fnu)
-        packed |= {name: codes, name.replace(".weight", ".scale"): scales}
-        tensors[name] = unpack(codes, scales, torch.float32)
-    save_file(tensors := {name: each.clone() for name, each in tensors.items()}, path)
-    unpacked = type(model).from_pretrained(folder, attn_implementation="eager")
-    path.unlink()
-    save_file(tensors | packed, path)
-    about = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    Returns transformers' reading of the folder.
+    """
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    about = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": block or (128, 128)}
+    to_fp8 = Fp8Quantize(SimpleNamespace(quantization_config=FineGrainedFP8Config(**about)))
+    tensors, packed = load_file(path := models.save(model, folder) / "model.safetensors"), {}
+    for name, tensor in tensors.items():
+        name = name.removeprefix("model.").replace("embed_tokens", "embed")
+        name = name.replace("attn.norm", "attn.kv_norm").replace("hc_head.hc_", "hc_head_")
+        if ".experts." in name:
+            codes, scales = _mxfp4(tensor)
+            codes = codes.view(torch.int8)
+        elif block and re.search(r"(attn\.wkv|w[qo]_[ab]|shared_experts\.w\d)\.weight", name):
+            codes, scales = to_fp8.convert({"a.weight": [tensor]}).values()
+        else:
+            packed[name] = tensor.clone()
+            continue
+        packed |= {
+            name: codes,
+            name.replace(".weight", ".scale"): scales.view(torch.float8_e8m0fnu),
+        }
+    save_file(packed, path)
     models.edit_json(folder / "config.json", quantization_config=about, expert_dtype="fp4")
-    return unpacked
+    return _read_back(model, folder, FineGrainedFP8Config(**about, dequantize=True))
+
+
+def _read_back(model, folder, quantization):
+    read, report = type(model).from_pretrained(
+        folder,
+        quantization_config=quantization,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not any(report.values())
+    return read.float()  # Some versions unpack to bf16, which holds these numbers exactly.
+
+
+def _mxfp4(weight):
+    """transformers packs it only on a GPU. The codes and scales are the same in every layout."""
+    packed = _fp4_packer("MXFP4A16")[0](weight.contiguous())
+    return packed["weight_packed"], packed["weight_scale"]
 
 
 def modelopt(model, folder, recipe):

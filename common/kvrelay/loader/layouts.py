@@ -231,7 +231,8 @@ class _Scaled(_Grouped):
 
 class _JointKv(_Grouped):
     """MiMo V2's block FP8. Each head's keys and then its values were quantized as one matrix, so a
-    block may hold both. Its scale is with the keys.
+    block may hold both. Its scale is with the keys. Windows' heads were quantized in pairs, which
+    makes the usual blocks.
     """
 
     @staticmethod

@@ -60,7 +60,7 @@ class Fp8(Quantization):
 
 
 class ModelOpt(Quantization):
-    quant_algo: Literal["FP8", "NVFP4", "W4A16_NVFP4", "MXFP4", "MIXED_PRECISION"]
+    quant_algo: Literal["FP8", "NVFP4", "W4A16_NVFP4", "MXFP4", "W4A16_MXFP4", "MIXED_PRECISION"]
 
 
 class _Numbers(BaseModel):

@@ -415,6 +415,15 @@ def recurrent(kernels, delta_rule, layout, chunk, lengths=(1, 2, 23), dims=(12, 
     return torch.cat([piece for pieces in results for piece in pieces])
 
 
+def experts_among_equals(kernels, scoring):
+    """Of four groups of three, the last three tie. So do two experts in each."""
+    batch = batch_of(1, device=kernels.device)
+    scores = torch.tensor([[0.0, 0, 0, 0, 1, 1, 1, 0, 1, 1, 1, 0]], device=kernels.device)
+    routes = ops.Routes(batch, 12, 3)
+    kernels.record([ops.Route(batch, scores, routes, True, 1, scoring, None, 4, 2)])()
+    return routes.chosen.tolist()
+
+
 def route_by_sigmoid(kernels, renormalize, groups):
     """Returns the sums of each row's chosen vectors, times their weights."""
     seed(0)

@@ -107,6 +107,11 @@ def test_routing_by_sigmoid(cuda, reference, renormalize, groups):
     assert_close(runs.route_by_sigmoid(cuda, renormalize, groups), expected, torch.float32)
 
 
+@pytest.mark.parametrize("scoring", ops.Scoring)
+def test_the_lower_group_and_expert_win_a_tie(cuda, scoring):
+    assert runs.experts_among_equals(cuda, scoring) == [4, 5, 6]
+
+
 @pytest.mark.parametrize("block_size", [4, 7])
 def test_a_state_from_a_cpu_arrives_whole_in_any_blocks(cuda, reference, block_size):
     source = runs.cache_for(reference, 3, 2, 3, 16, 4, torch.float32)

@@ -94,6 +94,12 @@ def test_routing_by_sigmoid(kernels, portable, reference, renormalize, groups):
     assert torch.equal(result, runs.route_by_sigmoid(portable, renormalize, groups))
 
 
+@pytest.mark.parametrize("scoring", ops.Scoring)
+def test_the_lower_group_and_expert_win_a_tie(kernels, reference, scoring):
+    for each in (kernels, reference):
+        assert runs.experts_among_equals(each, scoring) == [4, 5, 6]
+
+
 def test_int8_weights_are_within_half_a_step_of_their_own_run(kernels):
     torch.manual_seed(0)
     table = torch.randn(300, 150)

@@ -270,9 +270,22 @@ static void run_sparse(struct runtime *runtime, int64_t dtype) {
                                   3,     streams, WIDTH, MIXES, 3 * WIDTH};
     struct read_streams read = {batch, streams, mixes,     mixes, mixes,
                                 1e-6f, out,     3 * WIDTH, MIXES, WIDTH};
-    struct map_columns map = {batch, queries, out, 1, WIDTH - 3, 2, 3, -2, 2, EXACT_GELU, .accumulate = 1, .width = WIDTH, .out_width = WIDTH};
+    struct map_columns map = {batch,
+                              queries,
+                              out,
+                              1,
+                              WIDTH - 3,
+                              2,
+                              3,
+                              -2,
+                              2,
+                              EXACT_GELU,
+                              .accumulate = 1,
+                              .width = WIDTH,
+                              .out_width = WIDTH};
     struct op ops[] = {{ROTATE, &rotate},        {SELECT_KEYS, &select},  {ATTEND, &attend},
-                       {MERGE_ATTENDED, &merge}, {WRITE_STREAMS, &write}, {READ_STREAMS, &read}, {MAP_COLUMNS, &map}};
+                       {MERGE_ATTENDED, &merge}, {WRITE_STREAMS, &write}, {READ_STREAMS, &read},
+                       {MAP_COLUMNS, &map}};
     if (kvk_run(runtime, ops, sizeof ops / sizeof *ops)) exit(1);
     absorb(out, ROWS * WIDTH * sizeof *out);
 }

@@ -194,8 +194,8 @@ def test_a_failure_in_a_stream_is_an_error_event(keyed_cluster, says):
     ("fields", "message"),
     [
         (
-            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
-            "content.0.type is 'image'",
+            {"messages": [{"role": "user", "content": [{"type": "audio"}]}]},
+            "content.0.type is 'audio'",
         ),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools.0."),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name is required"),

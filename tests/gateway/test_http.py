@@ -235,7 +235,7 @@ def test_bad_completions_are_refused_before_any_event(scripted, change, status, 
         ({"messages": []}, "messages is []"),
         ({"messages": [{"tool_calls": [{}] * 6000}] * 2}, "12000 tool calls, above the limit"),
         ({"messages": [{"role": "king", "content": "x"}]}, "messages.0.role is 'king'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url' part"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "0 has no file"),
         ({"messages": [{"role": "user"}], "top_logprobs": 2}, "needs logprobs"),
         ({"messages": [{"role": "user"}], "tools": [{}]}, "tools.0.function is required"),
         (

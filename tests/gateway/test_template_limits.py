@@ -30,7 +30,7 @@ def if_asked(program):
 
 def sandboxes():
     children = psutil.Process().children()
-    return {child for child in children if "sandbox.py" in " ".join(child.cmdline())}
+    return {child for child in children if "kvrelay_gateway.text.sandbox" in child.cmdline()}
 
 
 @pytest.fixture(scope="module")

@@ -264,7 +264,7 @@ def test_a_refusal_names_the_part(client, hosts):
         (saved(noise(300, 300), "JPEG")[:5000], "is a damaged or incomplete image"),
         (noise(900, 3), "has 900 x 3 pixels, which the model cannot take"),
         (video_part(FILE), "is not an MP4 or WebM"),
-        ([PICTURE, b"nothing"], "is not a PNG"),
+        ([PICTURE, b"nothing"], "is not a PNG, JPEG, WebP or GIF file, or is damaged (frame 1)"),
         (by_url("data:image/png;base64,!!"), "is neither a URL nor valid base64"),
         (by_url("picture.png"), "is neither a URL nor valid base64: send its bytes"),
         (by_url("file:///picture.png"), "is a 'file' URL, which is never opened: send its bytes"),

@@ -1,9 +1,13 @@
 """Towers, and the decoder's part in an image, on every backend."""
 
+import asyncio
+import itertools
+
 import numpy as np
 import pytest
 import torch
 
+from kvrelay.runtime.tasks import first_of, until
 from kvrelay.scheduler.media import Medium, PlacedTile
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from kvrelay_kernels.backends import CUDA, REFERENCE
@@ -56,3 +60,22 @@ def test_the_other_backends_agree(checkpoint, name, backend):
     torch.testing.assert_close(
         results(folder, backend), results(folder, C_BACKENDS[0]), rtol=0, atol=2e-4
     )
+
+
+async def test_a_tower_takes_turns_with_steps_by_time_and_stops_when_cancelled(tiny_model):
+    engine, turns = load_engine(tiny_model, chunk_tokens=8), []
+    engine.scheduler.submit(EngineRequest(prompt_of(4000), SamplingParams(1)))
+
+    def note():
+        turns.append(engine.context.cost.steps)
+
+    async def work():
+        await engine.between_steps(iter([note] * 1000))
+        endless = asyncio.ensure_future(engine.between_steps(itertools.repeat(note)))
+        await until(lambda: turns[-1] > turns[999] + 3)
+        endless.cancel()
+        with pytest.raises(ZeroDivisionError):
+            await engine.between_steps(iter([lambda: 1 / 0]))
+
+    await first_of(engine.run(lambda: engine.scheduler, lambda: None), work())
+    assert len(set(turns[:1000])) < 100  # Many short stages share a turn.

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from PIL.ImageOps import exif_transpose
+from PIL.PngImagePlugin import PngInfo
 
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.media import decoder as limits
@@ -31,6 +32,11 @@ def distance(a, b):
     return np.abs(np.int16(a.convert("RGB")) - np.int16(b.convert("RGB"))).mean()
 
 
+def long_history():
+    (info := PngInfo()).add_itxt("XML:com.adobe.xmp", "x" * (3 << 20), zip=True)
+    return info
+
+
 def exif(orientation):
     (tags := Image.Exif())[0x0112] = orientation
     return tags
@@ -48,6 +54,12 @@ def exif(orientation):
         (saved(GREY, "JPEG"), GREY),
         (saved(GREY.convert("1", dither=0)), GREY.convert("1", dither=0)),
         (saved(Image.fromarray(np.uint16(GREY) * 257)), GREY),
+        *(
+            (saved(CORNERS, form, exif=b"Exif\0\0" + bad), CORNERS)
+            for form in ("PNG", "WEBP")
+            for bad in (b"II*\0", b"nonsense")
+        ),
+        (saved(CORNERS, pnginfo=long_history()), CORNERS),
         (saved(CORNERS) + b"trailing bytes", CORNERS),
     ],
     ids=lambda each: "",
@@ -147,6 +159,11 @@ def test_a_phones_video_is_turned_upright(degrees):
     file, upright = filmed([CORNERS] * 3, rotation=degrees), CORNERS.rotate(degrees, expand=True)
     assert sample_video(file, 2, 8)[:2] == (upright.height, upright.width)
     assert distance(next(read_frames(file, [1])), upright) < 8
+
+
+def test_pixels_that_are_not_square_are_stretched():
+    file = filmed([CORNERS] * 3, **{"x264-params": "sar=2/1"})
+    assert sample_video(file, 2, 8)[:2] == (64, 192)
 
 
 def test_a_video_that_cannot_be_used_is_refused():

@@ -5,8 +5,12 @@ import random
 import pytest
 
 from kvrelay.cache.keys import Chain, landmark_of, landmarks, packed
+from kvrelay.cache.specs import Capacity
 from kvrelay.scheduler.media import Medium, PlacedTile
-from tests.support.symbolic import SymbolicEngine, groups_of
+from kvrelay.scheduler.request import EngineRequest, SamplingParams
+from kvrelay_prefill.scheduler import PrefillScheduler
+from kvrelay_prefill.turns import Turns
+from tests.support.symbolic import SymbolicEngine, context_for, groups_of
 
 
 def medium(key, *tiles, bidirectional=False):
@@ -50,6 +54,38 @@ def test_the_text_before_an_image_is_computed_while_it_is_encoded_and_others_go_
     engine.scheduler.receive_media(seeing, 0, rows_of(picture))
     assert engine.finish() == 10
     assert engine.scheduler.media_needed(engine.submit([1] * 20, media=[picture])) == []
+
+
+@pytest.mark.parametrize("limit", [{"sequences": 4}, {"blocks": 20}], ids=str)
+def test_requests_that_wait_for_images_leave_room_for_text(limit):
+    engine = SymbolicEngine(**limit)
+    media = [medium(bytes([n]), (1, 14)) for n in range(6)]
+    seeing = [engine.submit([1] * 16, media=[each]) for each in media]
+    plain = engine.submit([2] * 16)
+    while engine.step():
+        pass
+    assert (len(engine.answers[plain]), len(engine.scheduler.running)) == (1, 2)
+    for request, each in zip(seeing, media, strict=True):
+        engine.scheduler.receive_media(request, 0, rows_of(each))
+    engine.finish()
+
+
+def test_so_do_those_that_wait_for_their_turn_on_prefill():
+    scheduler = PrefillScheduler(context_for(Capacity(1000, 4, 10**6, 4, 64)))
+    turns, sampling = Turns(scheduler), SamplingParams(2)
+    seeing = [
+        EngineRequest([1] * 16, sampling, arrival=n, media=[medium(bytes([n]), (1, 14))])
+        for n in range(4)
+    ]
+    for request in (*seeing, plain := EngineRequest([2] * 16, sampling, arrival=9)):
+        turns.add(request)
+    assert set(turns.call()) == {plain, *seeing[:2]}
+    for request in seeing[:2]:
+        turns.remove(request)
+        scheduler.submit(request)
+    assert turns.call() == []
+    scheduler.receive_media(seeing[0], 0, rows_of(seeing[0].media[0]))
+    assert turns.call() == [seeing[2]]
 
 
 def test_a_prompt_does_not_wait_to_share_kv_with_one_whose_image_is_being_encoded():

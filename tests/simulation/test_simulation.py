@@ -11,7 +11,7 @@ from kvrelay.cache.states import States
 from kvrelay.cache.table import BlockTable
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.worker.lifecycle import WorkerLifecycle
-from kvrelay.worker.names import ROLES
+from kvrelay.worker.names import SWITCHING_ROLES
 from kvrelay_decode.role import DecodeRole
 from kvrelay_decode.state import Stream
 from kvrelay_gateway.requests.lifecycle import NEXT, Lifecycle, Phase
@@ -33,10 +33,10 @@ def test_schedules_hold_every_invariant_and_make_every_move_of_the_life_cycle(mo
     monkeypatch.setattr(Lifecycle, "_move", lambda s, m: (made.add((s.phase, m)), move(s, m)))
     endings = simulate(SEEDS, reuses := Counter())
     assert min(reuses[way] for way in ("load", "pull back", "pull the rest", "draft")) > 20, reuses
-    assert min(reuses["state", role] for role in ROLES) > 20, reuses
+    assert min(reuses["state", role] for role in SWITCHING_ROLES) > 20, reuses
     assert made == set(NEXT)
     stages = "unnoticed", "finishing", "unannounced", "done"
-    assert [met for met in product(ROLES, stages, Phase) if not reuses[met]] == []
+    assert [met for met in product(SWITCHING_ROLES, stages, Phase) if not reuses[met]] == []
     assert endings["FINISHED"] > 0.8 * endings.total()
 
 

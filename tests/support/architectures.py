@@ -228,7 +228,7 @@ CASES = {
         },
         GEMMA,
     ),
-    "qwen3-vl": Case("qwen3_vl_text", {"attention_bias": True}, {"head_dim": 16}),
+    "qwen3-vl": Case("qwen3_vl_text", {}, {"head_dim": 16, "attention_bias": True}),
     "qwen3-vl-moe": Case(
         "qwen3_vl_moe_text",
         {"num_experts_per_tok": 2},

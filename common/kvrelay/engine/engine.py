@@ -18,6 +18,7 @@ from kvrelay.engine.memory_profile import MemoryProfile
 from kvrelay.engine.runner import Runner
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import share_cores
+from kvrelay.engine.stages import Stages, run_for
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.loaders import NativeModel
 from kvrelay.runtime import host
@@ -98,7 +99,7 @@ class Engine:
             self.thread.submit(self.runner.warm_up).result()
         self._changed = asyncio.Event()
         self._working_aside = False
-        self._side_work = deque[tuple[Callable[[], None], asyncio.Future[None]]]()
+        self._side_work = deque[tuple[Stages, asyncio.Future[None]]]()
         self.step_ns = (0, 0)
         """When the latest step began and ended."""
 
@@ -109,8 +110,8 @@ class Engine:
     def is_busy(self) -> bool:
         return self._working_aside or self.context.cache.stepping
 
-    async def between_steps(self, work: Callable[[], None]) -> None:
-        """Runs other work on the kernels, such as part of a tower. It takes turns with steps."""
+    async def between_steps(self, work: Stages) -> None:
+        """Runs other work on the kernels. Each of its turns is about as long as the last step."""
         done = asyncio.get_running_loop().create_future()
         self._side_work.append((work, done))
         self.wake()
@@ -174,15 +175,21 @@ class Engine:
         self.wake()
 
     async def _work_aside(self) -> None:
+        while self._side_work and self._side_work[0][1].done():  # It has ended, or was cancelled.
+            self._side_work.popleft()
         if not self._side_work:
             return
-        work, done = self._side_work.popleft()
+        (work, done), seconds = self._side_work[0], (self.step_ns[1] - self.step_ns[0]) / 1e9
         self._lending.before_step(has_prompt=True)
-        self._working_aside, running = True, asyncio.wrap_future(self.thread.submit(work))
-        await asyncio.wait([running])
-        self._working_aside, error = False, running.exception()
-        if not done.cancelled():
-            done.set_exception(error) if error else done.set_result(None)
+        self._working_aside = True
+        await asyncio.wait(
+            [turn := asyncio.wrap_future(self.thread.submit(run_for, work, seconds))]
+        )
+        self._working_aside = False
+        if (error := turn.exception()) and not done.done():
+            done.set_exception(error)
+        elif not done.done() and turn.result():
+            done.set_result(None)
 
     async def _draft(self) -> None:
         if (speculator := self.speculator) and (wanted := speculator.wanted()):

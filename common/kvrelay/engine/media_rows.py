@@ -38,9 +38,7 @@ def place_media(
                 media, len(chunk.request.prompt)
             ) - positions_saved(media, chunk.start)
         for tile, own in chunk.tiles:
-            at = (
-                first + tile.start - chunk.start
-            )  # The row of its first token, if the chunk has it.
+            at = first + tile.start - chunk.start  # Its first token's row, perhaps before `first`.
             inner = np.arange(max(first - at, 0), min(end - at, tile.tokens))
             origin = np.full_like(inner, tile.start - positions_saved(media, tile.start))
             row, column = np.divmod(inner, tile.columns)

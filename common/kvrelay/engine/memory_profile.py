@@ -68,7 +68,7 @@ class MemoryProfile:
             block_bytes += math.ceil(draft.layout.block_bytes * self.draft_blocks_per_block)
             weights += draft.weights_bytes
         tower = self.loader.tower
-        if tower and self.on_gpu:  # Only the first image loads it, but by then the pool is fixed.
+        if tower:  # Only the first image loads it, but by then the pool is fixed.
             weights += tower.weights_bytes + tower.working_bytes
         # The context is at most what the pool will hold.
         per_token = block_bytes * self.groups.count(FULL) // self.layout.block_size

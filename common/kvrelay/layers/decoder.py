@@ -123,10 +123,10 @@ class Decoder:
     ) -> Iterator[Op]:
         """One rank's step."""
         yield from self.embed(forward)
+        yield from media.ops(forward, depth=0) if media else ()
         stages = self._before, *(block.residuals for block in self.blocks), self._after
         for number, residuals in enumerate(stages, -1):
-            if media and number:  # The embeddings went in ahead of the layers before block 0.
-                yield from media.ops(forward, max(number, 0))
+            yield from media.ops(forward, depth=number) if media and number > 0 else ()
             yield from self._tap(forward, number)
             for residual in residuals:
                 yield from residual.ops(forward)

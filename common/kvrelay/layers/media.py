@@ -51,7 +51,7 @@ class MediaInputs:
         forward.kept |= self._buffers
 
     def ops(self, forward: Forward, depth: int) -> Iterator[Op]:
-        """Comes before block `depth`."""
+        """Depth 0 follows the token embeddings, and depth n comes before block n."""
         if depth >= self._spec.depths:
             return
         x, only, hidden = forward.kept[_EMBEDDINGS], forward.kept[_IS_MEDIA], forward.hidden

@@ -25,9 +25,10 @@ from kvrelay.loader.quantization import read_quantization
 from kvrelay.loader.random import RandomWeights
 from kvrelay.loader.source import DTYPE_NAMES, DTYPES, WEIGHT_DTYPES, Weights
 from kvrelay.loader.stored import StoredWeights
-from kvrelay.loader.tower import TEXT_ONLY, tower_loader
+from kvrelay.loader.tower import tower_loader
 from kvrelay.loader.transformers_model import TransformersModel, fallback_shape
 from kvrelay.loader.weight_map import WeightMap
+from kvrelay.media.format import TEXT_ONLY
 from kvrelay.runtime.errors import StartupError
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.ops import Kernels, Op

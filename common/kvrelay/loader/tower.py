@@ -15,15 +15,13 @@ from kvrelay.loader.random import RandomWeights
 from kvrelay.loader.source import DTYPE_NAMES, DTYPES, Weights
 from kvrelay.loader.stored import FOR_IMAGES, StoredWeights
 from kvrelay.loader.weight_map import WeightMap
-from kvrelay.media.format import FAMILIES, MediaFormat, format_of
+from kvrelay.media.format import FAMILIES, TEXT_ONLY, MediaFormat, format_of
 from kvrelay.runtime.errors import StartupError
 from kvrelay.vision.runner import TowerRunner
 from kvrelay.vision.tower import Tower
 from kvrelay_kernels.ops import Kernels
 
 log = logging.getLogger(__name__)
-
-TEXT_ONLY = "--max-image-tokens 0 serves the text model alone"
 
 
 class TowerLoader:

@@ -45,10 +45,9 @@ class MediaDecoder:
         self, work: str, given: bytes, seconds: int, **options: float
     ) -> tuple[Any, memoryview]:
         job = marshal.dumps({"work": work, "seconds": seconds, "memory": MEMORY, **options})
-        try:
-            outcome, data = self._sandboxes.run(job, given)
-        except ChildProcessError as error:
-            raise BadMediaError(f"could not be decoded: {error}") from error
+        outcome, data = self._sandboxes.run(job, given)
+        if outcome == "crashed":
+            raise BadMediaError("is damaged in a way that crashed its decoder")
         if outcome == "refused":
             raise BadMediaError(data.decode())
         if outcome == "exceeded":

@@ -20,6 +20,7 @@ FAMILIES = {
     **{name: name for name in ("gemma3", "gemma4", "glm5_next")},
 }
 """Each `model_type` that takes images, and its file in `formats/` and in `vision/towers/`."""
+TEXT_ONLY = "to serve only text, give workers --max-image-tokens 0 and gateways --max-media 0"
 LOW_DETAIL_PIXELS = 512 * 512  # As at OpenAI.
 
 
@@ -146,7 +147,7 @@ def format_of(checkpoint: Checkpoint) -> MediaFormat | None:
         )
     except (ValueError, TypeError, LookupError) as error:
         raise StartupError(
-            f"the image processor in {checkpoint.folder} is not valid: {error}"
+            f"the image processor in {checkpoint.folder} is not valid ({error}); {TEXT_ONLY}"
         ) from error
     return found
 

@@ -2,16 +2,18 @@
 
 import contextlib
 import io
+import struct
 from collections.abc import Iterator
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from kvrelay.media.limits import MAX_PIXELS, BadMediaError
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 Image.MAX_IMAGE_PIXELS = None  # Our own limit takes the place of Pillow's.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Editors write long histories.
 _TURN = Image.Transpose
 # What makes a picture upright, by its EXIF orientation. From 5 on, that swaps its sides.
 _UPRIGHT = {2: _TURN.FLIP_LEFT_RIGHT, 3: _TURN.ROTATE_180, 4: _TURN.FLIP_TOP_BOTTOM}
@@ -43,13 +45,16 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         yield picture
     except UnidentifiedImageError:
         raise BadMediaError("is not a PNG, JPEG, WebP or GIF file, or is damaged") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:  # Pillow raises all of these.
+    except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:  # All from Pillow.
         raise BadMediaError("is a damaged or incomplete image") from error
 
 
 def _orientation(picture: Image.Image) -> int:
     # The PNG class's own method would decode the picture, to look for EXIF data behind it.
-    given = Image.Image.getexif(picture).get(ExifTags.Base.Orientation)
+    try:
+        given = Image.Image.getexif(picture).get(ExifTags.Base.Orientation)
+    except Exception:  # Bad metadata raises many kinds of error, and does the pixels no harm.
+        return 1
     return int(given) if given in _UPRIGHT else 1
 
 

@@ -15,6 +15,8 @@ from kvrelay.runtime.without_torch import keep_torch_out
 from kvrelay_proto.v1.worker_pb2 import MediaFile
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from kvrelay.media.format import MediaFormat, Tile
 
 # Each job imports what it needs, so a gateway's process never loads transformers.
@@ -43,11 +45,20 @@ def _tiles(file: MediaFile) -> Iterator["Tile"]:
 
         frames = read_frames(file.files[0], file.frames)
     else:
-        frames = (read_picture(file.files[index]) for index in file.frames)
+        frames = (_frame(file, index) for index in file.frames)
     size = (first := next(frames)).size
     alike = (each.resize(size) for each in itertools.chain([first], frames))
     tiles = (form.cut(each, budget)[0] for each in alike)
     yield from map(form.join_frames, zip(*[tiles] * form.frames_per_tile, strict=True))
+
+
+def _frame(file: MediaFile, index: int) -> "Image":
+    from kvrelay.media.pictures import read_picture
+
+    try:
+        return read_picture(file.files[index])
+    except BadMediaError as error:
+        raise BadMediaError(f"{error} (frame {index})") from None
 
 
 def _answer(job: dict[str, Any], given: bytes) -> bytes:

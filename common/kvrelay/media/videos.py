@@ -73,17 +73,19 @@ def read_frames(data: bytes, indices: Sequence[int]) -> Iterator[Image.Image]:
                 skipping = False
             for frame in stream.decode(packet):
                 while frame.pts is not None and frame.pts >= wanted[0]:
-                    yield _upright(frame)
+                    yield _upright(frame, float(stream.sample_aspect_ratio or 1))
                     wanted.popleft()
                     if not wanted:
                         return
     raise BadMediaError("is a damaged or incomplete video")
 
 
-def _upright(frame: av.VideoFrame) -> Image.Image:
-    _check_size(frame.width, frame.height)
+def _upright(frame: av.VideoFrame, pixel_aspect: float) -> Image.Image:
+    width = max(round(frame.width * pixel_aspect), 1)
+    _check_size(max(width, frame.width), frame.height)
     rgb = frame.reformat(format="rgb24", interpolation=_EXACTLY).to_ndarray()
-    return Image.fromarray(rgb).rotate(frame.rotation // 90 * 90, expand=True)
+    shown = Image.fromarray(rgb).resize((width, frame.height))
+    return shown.rotate(frame.rotation // 90 * 90, expand=True)
 
 
 @contextlib.contextmanager

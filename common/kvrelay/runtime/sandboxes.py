@@ -12,6 +12,7 @@ import sys
 import weakref
 
 IDLE_PROCESSES = 2
+_CRASHES = signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE
 WAIT_SECONDS = 0.1  # For a process to become idle. Starting another takes about as long.
 
 
@@ -25,11 +26,12 @@ class Sandboxes:
 
     def run(self, job: bytes, given: bytes) -> tuple[str, bytes]:
         """Returns the outcome and its data. For a job that passed a limit, those are "exceeded"
-        and the limit's name. Raises ChildProcessError if the process crashed.
+        and the limit's name. One that "crashed" has no data. If the process ended in any other
+        way, which is not the input's fault, it raises ChildProcessError.
         """
         process = self._take()
         result = process.run(job, given)
-        if result[0] != "exceeded":
+        if result[0] not in ("exceeded", "crashed"):
             with contextlib.suppress(queue.Full):
                 self._idle.put_nowait(process)
                 return result
@@ -71,6 +73,8 @@ class _Process:
                 return outcome.decode(), data
         if child.wait() == -signal.SIGPROF:
             return "exceeded", b"seconds"
+        if -child.returncode in _CRASHES:
+            return "crashed", b""
         raise ChildProcessError(f"a sandbox process ended with status {child.returncode}")
 
 

@@ -113,6 +113,18 @@ class Scheduler(ABC, Generic[State]):
     def receive_media(self, request: EngineRequest, index: int, embeddings: Embeddings) -> None:
         if state := self.states.get(request):
             state.media.receive(index, embeddings)
+            self._changes += 1
+
+    def may_await_media(self, request: EngineRequest, coming: Sequence[EngineRequest] = ()) -> bool:
+        """Requests that wait for embeddings get half of the seats and of the pool at most.
+
+        The rest is left for prompts that can be computed. `coming` count as admitted.
+        """
+        others = [*coming, *(s.request for s in self.running if s.computable < s.prompt_left)]
+        seats, tokens = len(others) + 1, sum(len(each.prompt) for each in (request, *others))
+        return not others or (
+            2 * seats <= self.capacity.max_sequences and 2 * tokens <= self.capacity.tokens
+        )
 
     def awaiting_masks(self) -> Iterator[tuple[EngineRequest, dict[int, Choice]]]:
         """The choices that need `receive_masks`."""
@@ -212,6 +224,10 @@ class Scheduler(ABC, Generic[State]):
             if seats <= 0 or len(skipped) == MOST_SKIPPED:
                 break
             if self._is_following(state) or self._find_leader(state, hit := state.prompt.find()):
+                continue
+            if state.misses_media(hit * self.capacity.block_size) and not self.may_await_media(
+                state.request
+            ):
                 continue
             may_pass = all(each.overtaken_by + state.size < each.size for each in skipped)
             if not (may_pass and self._take_blocks(state, hit, wanted)):

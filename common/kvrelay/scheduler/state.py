@@ -48,6 +48,12 @@ class RequestState:
         waiting = self.prompt.length - self.media.computable(self.prompt.length)
         return max(self.prompt_left - waiting, 0)
 
+    def misses_media(self, hit: int) -> bool:
+        """Whether, after a hit of so many tokens, it would compute a medium from its start."""
+        return bool(self.prompt_left) and any(
+            m.tiles[0].start >= hit for m in self.request.media[-1:]
+        )
+
     @property
     def can_step(self) -> bool:
         """Whether it has the blocks for its shortest next chunk."""

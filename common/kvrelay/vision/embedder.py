@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
+from kvrelay.engine.stages import Stages
 from kvrelay.loader.tower import TowerLoader
 from kvrelay.media.decoder import MediaDecoder
 from kvrelay.media.format import Tile
@@ -29,9 +30,9 @@ class Embedder:
         self,
         loader: TowerLoader,
         kernels: Kernels,
-        compute: Callable[[Callable[[], None]], Awaitable[None]],
+        compute: Callable[[Stages], Awaitable[None]],
     ) -> None:
-        """`compute` runs a function on the thread that owns the kernels."""
+        """`compute` runs stages on the thread that owns the kernels."""
         self.media_encoded = 0
         self._loader, self._kernels, self._compute = loader, kernels, compute
         self._decoder, self._threads = (
@@ -55,8 +56,9 @@ class Embedder:
             embeddings = np.empty((medium.tokens, self._loader.tower.spec.width), np.float32)
             for tile in tiles:
                 async with self._tower_turn:  # A long video must not hold up every picture.
-                    for stage in runner.stages(tile, embeddings[first : first + tile.grid.tokens]):
-                        await self._compute(stage)
+                    await self._compute(
+                        runner.stages(tile, embeddings[first : first + tile.grid.tokens])
+                    )
                 first += tile.grid.tokens
         self.media_encoded += 1
         return embeddings

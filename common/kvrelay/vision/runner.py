@@ -1,6 +1,5 @@
 """Runs a tower on the kernels, one tile at a time."""
 
-from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvrelay.distributed.rank import Rank
+from kvrelay.engine.stages import Stages
 from kvrelay.layers.layer import AHEAD, CachePlaces, Forward
 from kvrelay.layers.rope import Rotations
 from kvrelay.layers.weights import LoadedWeights
@@ -21,8 +21,6 @@ from kvrelay_kernels.memory import upload
 from kvrelay_kernels.ops import CacheLayer, Kernels
 
 BLOCK_SIZE = 16
-
-Stage = Callable[[], None]
 
 
 class TowerRunner:
@@ -40,11 +38,8 @@ class TowerRunner:
         self._form = form
         self._recording: _Recording | None = None
 
-    def stages(self, tile: Tile, out: NDArray[np.float32]) -> Iterator[Stage]:
-        """The work that fills `out`, in short parts. Run each before taking the next.
-
-        Other steps may run between them, but no other tile's.
-        """
+    def stages(self, tile: Tile, out: NDArray[np.float32]) -> Stages:
+        """The work that fills `out`, with which no other tile's may be mixed."""
         yield partial(self._begin, tile)
         assert self._recording
         yield from self._recording.stages

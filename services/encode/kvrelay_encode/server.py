@@ -1,8 +1,7 @@
 """Starts an encode worker: loads the vision tower alone, and makes a pool for embeddings."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import NoReturn
 
 import torch
@@ -13,10 +12,8 @@ from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.specs import Capacity
 from kvrelay.cache.transfer.embeddings import BLOCK_TOKENS, EmbeddingBlocks
 from kvrelay.cache.transfer.source import KvSource
-from kvrelay.engine.lending import CoreLending
-from kvrelay.engine.sizing import share_cores
 from kvrelay.loader.checkpoint import open_checkpoint
-from kvrelay.loader.tower import TowerLoader, tower_loader
+from kvrelay.loader.tower import tower_loader
 from kvrelay.media.format import FAMILIES
 from kvrelay.media.limits import MAX_MEDIUM_TOKENS
 from kvrelay.runtime import host
@@ -29,45 +26,11 @@ from kvrelay.worker.embeddings import EmbeddingSources
 from kvrelay.worker.process import WorkerProcess
 from kvrelay.worker.settings import ServingSettings
 from kvrelay_encode.role import EncodeRole
-from kvrelay_kernels.backends import CUDA, devices_for, open_kernels
-from kvrelay_kernels.cores import Cores
-from kvrelay_kernels.errors import BackendUnavailableError
-from kvrelay_kernels.kv_layout import KvLayout
+from kvrelay_encode.tower_thread import TowerThread
 from kvrelay_kernels.sharded_cache import ShardedKvCache
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 MEDIA_AT_ONCE = 32  # So many may have their files here. The others wait in the queue.
-
-
-class _TowerThread:
-    """Runs the tower's stages, and lends the worker's cores to others while there are none."""
-
-    def __init__(self, loader: TowerLoader, settings: ServingSettings, backend: str) -> None:
-        sizes = loader.tower.sizes
-        layout = KvLayout(1, sizes.num_key_value_heads, sizes.head_dim, 1, torch.float32, True)
-        try:
-            [device] = devices_for(backend, settings.first_gpu, 1, layout)
-        except BackendUnavailableError as error:
-            raise StartupError(str(error)) from error
-        cores = Cores.exactly(1) if backend == CUDA else share_cores(settings, host.usable_cores())
-        self.kernels = open_kernels(backend, cores, device)
-        self.stages = 0
-        self._lending = CoreLending(self.kernels, cores, 0)
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="tower")
-
-    async def compute(self, stage: Callable[[], None]) -> None:
-        loop = asyncio.get_running_loop()
-        self._lending.before_step(has_prompt=True)
-        self.stages += 1
-        running = loop.run_in_executor(self._thread, stage)
-        # This comes after its caller has had the chance to begin the next stage.
-        running.add_done_callback(lambda _: loop.call_later(0.001, self._on_stage_done))
-        await asyncio.shield(running)
-
-    def _on_stage_done(self) -> None:
-        self.stages -= 1
-        if not self.stages:
-            self._lending.rest()
 
 
 class _PoolAlone:
@@ -95,7 +58,7 @@ async def serve_encode(settings: ServingSettings, backend: str) -> None:
             f"images need one of {', '.join(FAMILIES)}, and --max-image-tokens above 0"
         )
     torch.set_num_threads(1)  # Its threads would compete with the kernels' own.
-    tower = _TowerThread(loader, settings, backend)
+    tower = TowerThread(loader, settings, backend)
     embedder = Embedder(loader, tower.kernels, tower.compute)
     await embedder.warm_up()
     host.return_freed_memory()
@@ -127,7 +90,7 @@ async def serve_encode(settings: ServingSettings, backend: str) -> None:
         EmbeddingSources(loader, embedder, None, 0),
     )
     role = EncodeRole(context, blocks.store)
-    lifecycle = process.lifecycle(role, role, tower.kernels, lambda: tower.stages > 0)
+    lifecycle = process.lifecycle(role, role, tower.kernels, tower.is_busy)
 
     def status() -> pb.WorkerStatus:
         return pb.WorkerStatus(

@@ -66,7 +66,9 @@ class GatewaySettings(ServiceSettings):
     default_max_tokens: int = flag(
         65536, "max_tokens for a request that gives none, if the context has room for it.", low=1
     )
-    max_media: int = flag(256, "Most images and videos in one request.", low=1, high=10_000)
+    max_media: int = flag(
+        256, "Most images and videos in one request. 0 serves only text.", low=0, high=10_000
+    )
     max_video_frames: int = flag(
         32, "Most frames taken from one video, at even times.", low=1, high=1024
     )

@@ -7,10 +7,13 @@ from kvrelay.scheduler.state import RequestState
 
 
 class PrefillScheduler(Scheduler[RequestState]):
-    def uncached_tokens(self, request: EngineRequest) -> int:
-        """How many prompt tokens miss the prefix cache. The request need not be submitted."""
-        cached_blocks = self._new_state(request).prompt.find()
-        return len(request.prompt) - cached_blocks * self.capacity.block_size
+    def uncached(self, request: EngineRequest) -> tuple[int, bool]:
+        """How many prompt tokens miss the prefix cache, and whether a whole medium is among them.
+
+        The request need not be submitted.
+        """
+        hit = (state := self._new_state(request)).prompt.find() * self.capacity.block_size
+        return len(request.prompt) - hit, state.misses_media(hit)
 
     def _new_state(self, request: EngineRequest) -> RequestState:
         return RequestState(request, self.cache)

@@ -17,7 +17,9 @@ class Turns:
     def __init__(self, scheduler: PrefillScheduler) -> None:
         self._scheduler = scheduler
         self._tokens: dict[EngineRequest, int] = {}
-        self._queues = defaultdict[int, list[EngineRequest]](list)  # By size class, in queue order.
+        self._with_media: set[EngineRequest] = set()
+        # In queue order. Prompts with media to encode are apart, so that they hold up no others.
+        self._queues = defaultdict[tuple[int, bool], list[EngineRequest]](list)
         # These have had their turn. They count as work until the gateway starts the real attempt.
         self._called: set[EngineRequest] = set()
 
@@ -33,27 +35,37 @@ class Turns:
         return sum(self._tokens.values())
 
     def add(self, request: EngineRequest) -> None:
-        tokens = self._tokens[request] = self._scheduler.uncached_tokens(request)
-        bisect.insort(self._queues[_size_class(tokens)], request, key=lambda each: each.queue_order)
+        self._tokens[request], misses_media = self._scheduler.uncached(request)
+        if misses_media:
+            self._with_media.add(request)
+        bisect.insort(self._queue_of(request), request, key=lambda each: each.queue_order)
 
     def remove(self, request: EngineRequest) -> None:
         if request in self._called:
             self._called.remove(request)
         elif request in self._tokens:
-            self._queues[_size_class(self._tokens[request])].remove(request)
+            self._queue_of(request).remove(request)
+        self._with_media.discard(request)
         self._tokens.pop(request, None)
 
     def call(self) -> list[EngineRequest]:
         """The requests whose turn has just come."""
         called = []
-        for size_class, queue in sorted(self._queues.items()):
+        for (size_class, _), queue in sorted(self._queues.items()):
             while queue and self._is_due(queue[0], size_class):
                 called.append(queue.pop(0))
                 self._called.add(called[-1])
         return called
 
+    def _queue_of(self, request: EngineRequest) -> list[EngineRequest]:
+        return self._queues[_size_class(self._tokens[request]), request in self._with_media]
+
     def _is_due(self, request: EngineRequest, size_class: int) -> bool:
         scheduler, order = self._scheduler, request.queue_order
+        if request in self._with_media:
+            coming = [s.request for s in scheduler.waiting if s.request.media]
+            if not scheduler.may_await_media(request, [*coming, *self._called & self._with_media]):
+                return False
         step = scheduler.capacity.chunk_tokens
         each_takes = min(scheduler.context.options.most_per_prompt or step, step)
         under_way = [(s.request, s.computable) for s in (*scheduler.running, *scheduler.waiting)]

@@ -36,9 +36,7 @@ class EmbeddingBlocks:
         if source.layout != self.layout:
             raise ValueError(f"embeddings came as {source.layout}, not {self.layout}")
         arrived = source.memory.cpu().numpy().view(np.float32).reshape(-1, self.rows.shape[1])
-        own = self.rows[
-            positions.start : positions.stop
-        ]  # A lease also covers the last block's rest.
+        own = self.rows[positions.start : positions.stop]  # Without the last block's padding.
         own[:] = arrived[skip : skip + len(own)]
 
     async def write(self, blocks: Sequence[int], work: Callable[[], None]) -> None:

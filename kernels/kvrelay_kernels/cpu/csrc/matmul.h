@@ -5,7 +5,8 @@
 enum { ROWS_PER_BLOCK = 96 };
 
 /* With no BF16 dot product, each tile would widen the weights to floats again. For a block of at
- * least so many rows it is quicker to widen a panel once, if that fits in the L2 cache or nearly. */
+ * least so many rows it is quicker to widen a panel once, if that fits in the L2 cache or nearly.
+ */
 enum { FEWEST_ROWS_TO_WIDEN = 36, MOST_INPUTS_TO_WIDEN = 3072 };
 
 /* Adjacent rows of the prepared input, which is sorted by expert. */

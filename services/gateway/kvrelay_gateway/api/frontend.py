@@ -74,24 +74,25 @@ class Frontend:
             return partial(_raise, error.copy())
         return lambda: limits
 
-    async def prepare(self, work: Callable[[], T], size: int) -> T:
+    async def prepare(self, work: Callable[[], T], size: int, *, has_video: bool = False) -> T:
         """Runs work on a body of `size` bytes off the event loop, so that streams go on."""
         self._check_capacity()
         self._preparing += 1
         try:
-            return await self.input_pool.run(work, size)
+            return await self.input_pool.run(work, size, has_video=has_video)
         finally:
             self._preparing -= 1
 
     async def prepare_request(
         self, read: Callable[[], tuple[Request, T]], work: Callable[[Request, T], R], size: int
     ) -> R:
-        """Reads a request and works on it in one job, unless URLs must be fetched in between."""
+        """Reads a request and works on it in one job, unless it has URLs to fetch or videos."""
         limits_now, unfetched = self.limits_now(), list[tuple[Request, T]]()
 
         def read_and_work() -> list[R]:
             request, extra = read()
-            if not any(isinstance(s, str) for each in request.attachments for s in each.sources):
+            sources = (source for each in request.attachments for source in each.sources)
+            if not (_has_video(request) or any(isinstance(each, str) for each in sources)):
                 return [work(request, extra)]
             self.processor.check_media(request, limits_now())
             unfetched.append((request, extra))
@@ -117,7 +118,10 @@ class Frontend:
                 await self._urls.fetch(unfetched[0][0].attachments, count)
             finally:
                 self._preparing -= 1
-            return await self.prepare(partial(work, *unfetched.pop()), size + files.size)
+            has_video = _has_video(unfetched[0][0])
+            return await self.prepare(
+                partial(work, *unfetched.pop()), size + files.size, has_video=has_video
+            )
 
     def timeline(self, operation: str, headers: Mapping[str, str]) -> Timeline:
         return Timeline(self.metrics, operation, self.model_names[0], headers)
@@ -180,6 +184,10 @@ def _is_quick(request: Request) -> bool:
     [first, *others], options = request.prompts, request.options
     constrained = options.structured_outputs or options.bad_words or options.allowed_token_ids
     return not (others or request.candidates or constrained or isinstance(first, Chat))
+
+
+def _has_video(request: Request) -> bool:
+    return any(each.kind == "video" for each in request.attachments)
 
 
 def _raise(error: ApiError) -> NoReturn:

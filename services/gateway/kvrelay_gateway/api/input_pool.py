@@ -47,9 +47,10 @@ class InputPool:
         counts = {16 << 10: 8, 128 << 10: 2, LARGE_BYTES: 1 + min(usable_cores() // 4, 2)}
         counts[sys.maxsize] = 1
         self._lanes = {size: _ThreadGroup(count) for size, count in counts.items()}
+        self._for_videos = _ThreadGroup(2)  # Even a small one can take seconds to open.
 
-    async def run(self, work: Callable[[], T], size: int) -> T:
-        """Runs `work` on a thread of the group for a body of `size` bytes."""
+    async def run(self, work: Callable[[], T], size: int, *, has_video: bool = False) -> T:
+        """Runs `work` on a thread for bodies of `size` bytes, or on one for videos."""
 
         def job() -> T | ApiError:
             try:
@@ -61,6 +62,7 @@ class InputPool:
                     return_freed_memory()
 
         lane = next(lane for most, lane in self._lanes.items() if size <= most)
+        lane = self._for_videos if has_video else lane
         if isinstance(outcome := await lane.run(job), ApiError):
             raise outcome.copy()  # This frame refers to `outcome`, which would make a cycle.
         return outcome

@@ -23,6 +23,7 @@ async def status_of(cluster: Cluster) -> dict[str, Any]:
         if status and link.worker.info.role == pb.ROLE_DECODE
         for pulled in status.sources
         if (source := cluster.router.workers.get(pulled.address))
+        if source.info.role != pb.ROLE_ENCODE
     ]
     return {
         "mode": "split" if cluster.is_split() else colocated,

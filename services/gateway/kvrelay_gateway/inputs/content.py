@@ -36,10 +36,11 @@ class Attachment:
     frames_per_second: float = 0
     """If not 0, the sources are frames."""
     part: int = 0
-    owner: str = ""
-    """The field that it is a part of, unless that is the content of its message in the chat."""
-    after: int = 0
-    """How many characters of its message's text follow it."""
+    field: str = ""
+    """The one that it is a part of, unless that is the content of its message in the chat."""
+    role: str = ""
+    characters_after: int = 0
+    """These two are of its message. Its place is counted from the end, which truncation keeps."""
 
 
 Pieces = list[str | Attachment]
@@ -85,21 +86,21 @@ def joined_pieces(pieces: Iterable[str | Attachment], between: str = "\n") -> "s
     return _Read([*joined, between.join(run)]) if joined else between.join(run)
 
 
-def owned_by(owner: str, content: "str | Pieces") -> "str | Pieces":
+def in_field(field: str, content: "str | Pieces") -> "str | Pieces":
     """Notes where its media were in a request that is not spelt as a chat."""
     if isinstance(content, str):
         return content
-    return _Read(each if isinstance(each, str) else replace(each, owner=owner) for each in content)
+    return _Read(each if isinstance(each, str) else replace(each, field=field) for each in content)
 
 
-def text_and_media(pieces: Pieces) -> tuple[str, list[Attachment]]:
+def text_and_media(pieces: Pieces, role: str) -> tuple[str, list[Attachment]]:
     text, media = "".join(each for each in pieces if isinstance(each, str)), []
     after = len(text)
     for piece in pieces:
         if isinstance(piece, str):
             after -= len(piece)
         else:
-            media.append(replace(piece, after=after))
+            media.append(replace(piece, role=role, characters_after=after))
     return text, media
 
 

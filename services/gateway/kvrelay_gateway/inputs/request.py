@@ -157,11 +157,10 @@ class Message(RequestModel):
             raise FieldError(
                 f"content.{getattr(error, 'name', '')}".rstrip("."), str(error)
             ) from None
-        text, media = text_and_media(content) if isinstance(content, list) else (content, [])
-        if media and (role := fields.get("role")) not in ("user", "tool"):
-            complaint = f"has media, which only a user or a tool can send, not {reprlib.repr(role)}"
-            raise FieldError("content", complaint)
-        return fields | {"content": text} | ({"media": media} if media else {})
+        if not isinstance(content, list):
+            return fields | {"content": content}
+        text, media = text_and_media(content, str(fields.get("role")))
+        return fields | {"content": text, "media": media}
 
 
 class Chat(RequestModel):
@@ -207,7 +206,7 @@ class Request:
     def attachments(self) -> dict[Attachment, str]:
         """Each image and video, and the name of its part."""
         return {
-            each: f"{each.owner or f'messages.{index}.content'}.{each.part}"
+            each: f"{each.field or f'messages.{index}.content'}.{each.part}"
             for chat in self.prompts
             if isinstance(chat, Chat)
             for index, message in enumerate(chat.messages)

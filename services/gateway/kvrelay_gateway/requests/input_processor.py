@@ -4,6 +4,7 @@ This is where the gateway applies defaults, and checks that a request fits every
 """
 
 import secrets
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 
 MAX_CHOICES = 4096  # Over all of a request's prompts.
 MAX_PROMPT_ENTRIES = 4_000_000  # Prompt tokens and their top logprobs, over all choices.
+MOST_PLANNING_SECONDS = 30
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _CHOSEN_BY_A_FORMAT = {
     "min_tokens": "where to end",
@@ -61,7 +63,7 @@ class ProcessedRequest(NamedTuple):
 class InputProcessor:
     def __init__(self, settings: GatewaySettings, checkpoint: Checkpoint) -> None:
         self.tokenizer = Tokenizer(checkpoint)
-        form = format_of(checkpoint)
+        form = format_of(checkpoint) if settings.max_media else None
         self._planner = MediaPlanner(checkpoint, form, settings.max_video_frames) if form else None
         self._most_media = settings.max_media
         self.prompts = PromptTokenizer(self.tokenizer, ChatTemplate(self.tokenizer, settings, form))
@@ -75,7 +77,9 @@ class InputProcessor:
         options = request.options.model_copy(update={name: self._defaults[name] for name in unset})
         with caching_for(salt := _salt_of(request, tenant)):
             prompts, sampling = self.prompts.encode(
-                request, limits, self._plans(request, limits, salt)
+                request,
+                limits,
+                self._plans(request, limits, salt, must_fit=not request.drops_old_turns),
             )
         _check_prompts(options, prompts, sampling)
         max_tokens = [self._max_tokens(request, len(p.ids), sampling, limits) for p in prompts]
@@ -95,15 +99,21 @@ class InputProcessor:
 
     def tokenize(self, request: Request, limits: Limits, tenant: str) -> Sequence[int]:
         with caching_for(salt := _salt_of(request, tenant)):
-            return self.prompts.tokenize(request, limits, self._plans(request, limits, salt))
+            return self.prompts.tokenize(
+                request, limits, self._plans(request, limits, salt, must_fit=False)
+            )
 
     def check_media(self, request: Request, limits: Limits) -> None:
         """Refuses what can be refused before any file is fetched or opened."""
-        if not (fields := list(request.attachments.values())):
+        if not (fields := request.attachments):
             return
         if not (self._planner and limits.image_tokens):
-            why = "a worker has no vision tower" if self._planner else "the model takes none"
-            raise invalid(fields[0], f"is an image or a video, but only text is served: {why}")
+            why = "the model takes none" if self._most_media else "--max-media is 0"
+            why = "a worker has no vision tower" if self._planner else why
+            raise invalid(
+                next(iter(fields.values())),
+                f"is an image or a video, but only text is served: {why}",
+            )
         at_most(
             "messages",
             len(fields),
@@ -111,19 +121,30 @@ class InputProcessor:
             "--max-media",
             of="has images and videos in a number of",
         )
+        for each, field in fields.items():
+            if each.role not in ("user", "tool"):
+                raise invalid(
+                    field, f"is media, which only a user or a tool can send, not {each.role!r}"
+                )
         if _top_scored(request.options) is not None:
             raise invalid(
                 "prompt_logprobs", "cannot go with images or video, which have no tokens to score"
             )
 
-    def _plans(self, request: Request, limits: Limits, salt: str) -> Plans:
+    def _plans(self, request: Request, limits: Limits, salt: str, *, must_fit: bool) -> Plans:
         self.check_media(request, limits)
-        if not (planner := self._planner):
-            return {}
-        return {
-            each: planner.plan(each, field, limits.image_tokens, salt)
-            for each, field in request.attachments.items()
-        }
+        plans, tokens, deadline = {}, 0, time.monotonic() + MOST_PLANNING_SECONDS
+        for each, field in request.attachments.items():
+            assert self._planner
+            if must_fit and tokens > limits.context:
+                complaint = f"has at least {tokens} tokens, above the limit of {limits.context}"
+                raise beyond_context("messages", complaint, limits.context, tokens)
+            if time.monotonic() > deadline:
+                limit = f"the limit of {MOST_PLANNING_SECONDS} s for opening a request's files"
+                raise invalid(field, f"was not reached within {limit}")
+            plans[each] = self._planner.plan(each, field, limits.image_tokens, limits.context, salt)
+            tokens += plans[each].tokens
+        return plans
 
     def _sampling(self, options: Options, limits: Limits) -> pb.Sampling:
         eos = () if options.ignore_eos else self.tokenizer.eos_ids

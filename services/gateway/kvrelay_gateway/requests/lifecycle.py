@@ -140,9 +140,7 @@ class Lifecycle:
         if self.phase is not Phase.ENDED:
             self._move(Move.END)
             self._cancel_attempts()
-            self._media = (
-                None  # It refers back to this, and would keep its files until a collection.
-            )
+            self._media = None  # A cycle with it would keep the files in memory.
             self._output.on_end(error)
             self._owner.on_settled(self)
 

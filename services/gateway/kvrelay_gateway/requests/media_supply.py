@@ -9,7 +9,7 @@ from kvrelay_gateway.routing.worker import Attempt, Listener, Worker
 from kvrelay_gateway.text.placed_medium import PlacedMedium
 from kvrelay_proto.v1 import worker_pb2 as pb
 
-PIECE_BYTES = 128 << 10  # A file is sent in pieces, so that keepalives pass between them.
+PIECE_BYTES = 128 << 10  # So that even a message full of pieces arrives within the keepalive.
 _ORDINARY_ENDS = (pb.Ended.REASON_DONE, pb.Ended.REASON_LEASE_LOST)  # The reader reports a loss.
 
 
@@ -73,7 +73,7 @@ class MediaSupply:
             part=pb.PART_ENCODE,
             arrival_unix_ns=start.arrival_unix_ns,
             priority=start.priority,
-            resumed=start.resumed,
+            resumed=True,  # Prefill has admitted the request, so a full queue must not refuse it.
             trace_context=start.trace_context,
             media=[start.media[index]],
             encoder_numerics_id=start.encoder_numerics_id,

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from kvrelay.media.format import MediaFormat
+from kvrelay.media.format import TEXT_ONLY, MediaFormat
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.files import read_text
 from kvrelay_gateway.errors import invalid
@@ -84,9 +84,7 @@ class ChatTemplate:
         written = self._source + self._template.sample
         self.markers = Markers(tokenizer.backend, written, parsed | self._media.tokens)
         if lacking := set(self._media.placeholders) - self.markers.ids.keys():
-            raise StartupError(
-                f"the tokenizer lacks the token {min(lacking)}, which stands for an image"
-            )
+            raise StartupError(f"the tokenizer lacks the image token {min(lacking)}; {TEXT_ONLY}")
         in_replies = self.markers.ids_in(self._reply_markers)
         self.turn_ids = tokenizer.special_ids | (set(self.markers.ids.values()) - in_replies)
         """The tokens that are never part of a reply's text."""
@@ -162,7 +160,9 @@ class ChatTemplate:
         spare = () if role in ("user", "tool") else self._reply_markers
         text, pieces, start = message.content, list[str](), 0
         for each in message.media:
-            end = max(len(text) - each.after, 0)  # Truncation may have cut the text's start.
+            end = max(
+                len(text) - each.characters_after, 0
+            )  # Truncation may have cut the text's start.
             pieces += escaped(text[start:end]), self._media.marker(each.kind, numbers[each])
             start = end
         fields: dict[str, Any] = {

@@ -53,10 +53,10 @@ class MediaPlanner:
         self._headers = ExpiringCache[Any](
             HEADERS_BYTES, HEADERS_SECONDS, lambda found: len(str(found)) * 4
         )
-        context = form.config.get_text_config().max_position_embeddings
-        self._video_tokens: int = min(context // 2, MAX_MEDIUM_TOKENS)
 
-    def plan(self, given: Attachment, field: str, most_tokens: int, salt: str) -> PlannedMedium:
+    def plan(
+        self, given: Attachment, field: str, most_tokens: int, context: int, salt: str
+    ) -> PlannedMedium:
         """It blocks. `salt` keeps the caches of one tenant apart from another's."""
         form, files = self._format, [each for each in given.sources if isinstance(each, bytes)]
         if given.kind not in form.markers:
@@ -70,11 +70,15 @@ class MediaPlanner:
             "of one medium",
             of="has a size in bytes of",
         )
+        room = min(context // 2, MAX_MEDIUM_TOKENS)  # The text and the answer need some too.
+        most_tokens = max(min(most_tokens, room), 1)
         most_tokens = min(most_tokens, form.low_detail_tokens) if given.low_detail else most_tokens
         of_files = digest(salt.encode(), *files)
         try:
-            plan = self._plan_video if given.kind == "video" else self._plan_picture
-            file, text, grids = plan(given, files, of_files, most_tokens)
+            if given.kind == "video":
+                file, text, grids = self._plan_video(given, files, of_files, most_tokens, room)
+            else:
+                file, text, grids = self._plan_picture(files, of_files, most_tokens)
         except BadMediaError as error:
             raise invalid(field, str(error)) from None
         of_all = digest(of_files, file.SerializeToString())
@@ -82,18 +86,18 @@ class MediaPlanner:
         return PlannedMedium(field, text, grids, of_all, file.SerializeToString())
 
     def _plan_picture(
-        self, given: Attachment, files: list[bytes], key: bytes, most_tokens: int
+        self, files: list[bytes], key: bytes, most_tokens: int
     ) -> tuple[pb.MediaFile, str, list[Grid]]:
         height, width = self._cached((key, "size"), lambda: self._decoder.picture_size(files[0]))
         budget, grids = self._format.fit(height, width, most_tokens)
         return pb.MediaFile(budget=budget), self._format.picture_text(height, width, budget), grids
 
     def _plan_video(
-        self, given: Attachment, files: list[bytes], key: bytes, most_tokens: int
+        self, given: Attachment, files: list[bytes], key: bytes, most_tokens: int, room: int
     ) -> tuple[pb.MediaFile, str, list[Grid]]:
         form, rate = self._format, given.frames_per_second
         least = max(form.largest_tile(1), LEAST_FRAME_TOKENS)
-        most = min(self._most_frames, max(self._video_tokens // least, 1) * form.frames_per_tile)
+        most = min(self._most_frames, max(room // least, 1) * form.frames_per_tile)
         if rate:
             if (seconds := len(files) / rate) > MAX_VIDEO_SECONDS:
                 raise BadMediaError(
@@ -108,13 +112,13 @@ class MediaPlanner:
             times = [index / rate for index in frames]
         else:
             height, width, seconds, frames, times = self._cached(
-                (key, "frames"),
+                (key, f"{most} frames"),
                 lambda: self._decoder.sample_video(files[0], form.frames_per_second, most),
             )
         tiles = math.ceil(len(frames) / form.frames_per_tile)
         repeats = tiles * form.frames_per_tile - len(frames)
         budget, grids = form.fit(
-            height, width, min(most_tokens, form.frame_tokens, self._video_tokens // tiles)
+            height, width, min(most_tokens, form.frame_tokens, room // tiles or 1)
         )
         file = pb.MediaFile(
             is_video_file=not rate, frames=frames + frames[-1:] * repeats, budget=budget

@@ -48,6 +48,8 @@ class Renderer:
                 raise TemplateRefusedError(reason)
             case "malformed", complaint:
                 raise TemplateBrokenError(complaint)
+            case "crashed", _:
+                raise TemplateBrokenError("crashed its process")
             case "exceeded", "characters":
                 limit = f"{job['characters']} characters of output"
             case "exceeded", "memory":

@@ -155,9 +155,9 @@ class Turn(RequestModel):
                 continue
             for number, result in group:
                 assert result.type == "tool_result"
-                owner = f"{field}.{number}.content"
+                inner = f"{field}.{number}.content"
                 pieces = [
-                    _piece(each, owner, at, describe) for at, each in enumerate(result.content)
+                    _piece(each, inner, at, describe) for at, each in enumerate(result.content)
                 ]
                 if result.is_error:  # Templates have no place for this, so the text says it.
                     first = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
@@ -182,9 +182,9 @@ def _text(block: _Textual, describe: Describe) -> str:
     return describe(block.tool_name) if block.type == "tool_reference" else block.text
 
 
-def _piece(block: _Shown, owner: str, part: int, describe: Describe) -> str | Attachment:
+def _piece(block: _Shown, field: str, part: int, describe: Describe) -> str | Attachment:
     if block.type == "image":
-        return replace(block.source, owner=owner, part=part)
+        return replace(block.source, field=field, part=part)
     return _text(block, describe)
 
 

@@ -12,7 +12,7 @@ from kvrelay_gateway.api.http.responses.client_tools import CLIENT_TOOLS
 from kvrelay_gateway.api.http.responses.tools import CUSTOM_ARGUMENT, OfferedTools, Tool, Tools
 from kvrelay_gateway.api.http.writer import Json
 from kvrelay_gateway.inputs import foreign_fields
-from kvrelay_gateway.inputs.content import Content, MixedContent, owned_by
+from kvrelay_gateway.inputs.content import Content, MixedContent, in_field
 from kvrelay_gateway.inputs.request import MAX_MESSAGES
 from kvrelay_gateway.inputs.validation import RequestModel, by_type
 
@@ -144,10 +144,12 @@ def as_messages(items: Sequence[_Item], tools: OfferedTools) -> list[Json]:
     for index, item in enumerate(items):
         match item:
             case _Message(role="assistant"):
-                turn(["content", "tool_calls"])["content"] = item.content
+                turn(["content", "tool_calls"])["content"] = in_field(
+                    f"input.{index}.content", item.content
+                )
             case _Message():
                 messages.append(
-                    {"role": item.role, "content": owned_by(f"input.{index}.content", item.content)}
+                    {"role": item.role, "content": in_field(f"input.{index}.content", item.content)}
                 )
             case _Thought():
                 turn(["reasoning", "content", "tool_calls"])["reasoning"] = item.text
@@ -157,6 +159,6 @@ def as_messages(items: Sequence[_Item], tools: OfferedTools) -> list[Json]:
                 turn([]).setdefault("tool_calls", []).append(call)
             case _Result() | _ClientToolResult():
                 output = item.output if isinstance(item, _Result) else item.text
-                content = owned_by(f"input.{index}.output", output)
+                content = in_field(f"input.{index}.output", output)
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
     return messages

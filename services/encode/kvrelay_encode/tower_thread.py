@@ -1,0 +1,56 @@
+"""An encode worker's kernels, and the thread that owns them."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from kvrelay.engine.lending import CoreLending
+from kvrelay.engine.sizing import share_cores
+from kvrelay.engine.stages import Stages, run_for
+from kvrelay.loader.tower import TowerLoader
+from kvrelay.runtime import host
+from kvrelay.runtime.errors import StartupError
+from kvrelay.worker.settings import ServingSettings
+from kvrelay_kernels.backends import CUDA, devices_for, open_kernels
+from kvrelay_kernels.cores import Cores
+from kvrelay_kernels.errors import BackendUnavailableError
+from kvrelay_kernels.kv_layout import KvLayout
+
+
+class TowerThread:
+    """Runs the tower's stages, and lends the worker's cores to others while there are none."""
+
+    def __init__(self, loader: TowerLoader, settings: ServingSettings, backend: str) -> None:
+        sizes = loader.tower.sizes
+        layout = KvLayout(1, sizes.num_key_value_heads, sizes.head_dim, 1, torch.float32, True)
+        try:
+            [device] = devices_for(backend, settings.first_gpu, 1, layout)
+        except BackendUnavailableError as error:
+            raise StartupError(str(error)) from error
+        cores = Cores.exactly(1) if backend == CUDA else share_cores(settings, host.usable_cores())
+        self.kernels = open_kernels(backend, cores, device)
+        self._turns = 0
+        self._lending = CoreLending(self.kernels, cores, 0)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="tower")
+
+    def is_busy(self) -> bool:
+        return self._turns > 0
+
+    async def compute(self, stages: Stages) -> None:
+        """In short turns, so that a cancel takes effect soon."""
+        self._thread.submit(self._lending.before_step, has_prompt=True)
+        try:
+            while not await asyncio.shield(self._start_turn(stages)):
+                pass
+        finally:
+            self._thread.submit(self._lending.rest)
+
+    def _start_turn(self, stages: Stages) -> asyncio.Future[bool]:
+        self._turns += 1
+        turn = asyncio.wrap_future(self._thread.submit(run_for, stages))
+        turn.add_done_callback(self._end_turn)
+        return turn
+
+    def _end_turn(self, _: object) -> None:
+        self._turns -= 1

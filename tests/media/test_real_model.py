@@ -57,6 +57,6 @@ def test_a_picture_in_full_detail_has_the_prompt_and_the_logprobs_of_transformer
             choice["logprobs"]["content"], theirs, choice["token_ids"], strict=True
         )
     ]
-    print("errors", errors)
+    print(f"the worst logprob is {max(errors):.4f} from that of transformers")
     assert max(errors) < 0.1
     assert cached(ask(client, picture, "What colour is it?")) > len(prompt) - 32

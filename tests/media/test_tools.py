@@ -232,7 +232,7 @@ def test_doctor_says_what_a_model_takes(checkpoint, tiny_model, tmp_path, monkey
 
 @pytest.mark.thorough
 def test_up_runs_an_encode_worker(checkpoint):
-    with up(checkpoint("qwen3-vl"), env={"KVRELAY_ENCODE": "1"}) as client:
+    with up(checkpoint("qwen3-vl"), encode=1) as client:
         pictures.ask(client, PICTURE, "What?")
         encoded = {worker["id"]: worker["media_encoded"] for worker in client.workers()}
     assert encoded == {"encode-0": 1, "prefill-0": 0, "decode-0": 0}

@@ -48,16 +48,16 @@ def build(config: Gemma4TextConfig) -> Decoder:
 
 
 def _attention_options(config: Any, number: int) -> dict[str, Any]:
-    keys_are_values = config.attention_k_eq_v and config.layer_types[number] == "full_attention"
+    slides = config.layer_types[number] == "sliding_attention"
     return {
         "kv": kv_heads_of(config.per_layer_config[number]),
         "window": window_of(config, number),
-        "sees_ahead": config.layer_types[number] == "sliding_attention",
+        "sees_ahead": slides,
         "scale": 1,
         "bias": config.attention_bias,
         "head_norm": rms_norm(config),
         "head_norms": (*QK_NORMS, ""),
-        "qkv": (*QKV[:2], QKV[1]) if keys_are_values else QKV,
+        "qkv": (*QKV[:2], QKV[1]) if config.attention_k_eq_v and not slides else QKV,
     }
 
 
@@ -74,7 +74,6 @@ def _with_experts(config: Any, mlp: Mlp) -> Layer:
     )
     inner, activation = config.moe_intermediate_size, config.hidden_activation
     experts = Experts(config, router, inner=inner, activation=activation, module="experts")
-    return SideBySide(
-        (norm(BEFORE_MLP), mlp, norm(f"{AFTER_MLP}_1")),
-        (norm(f"{BEFORE_MLP}_2"), experts, norm(f"{AFTER_MLP}_2")),
-    )
+    dense = norm(BEFORE_MLP), mlp, norm(f"{AFTER_MLP}_1")
+    sparse = norm(f"{BEFORE_MLP}_2"), experts, norm(f"{AFTER_MLP}_2")
+    return SideBySide(dense, sparse)

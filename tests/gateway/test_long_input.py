@@ -166,7 +166,7 @@ def encode(scripted_model, tmp_path_factory):
     limits = SimpleNamespace(context=400, vocabulary=261)
 
     def encode_(read, body):
-        [prompt], _ = encoder.encode(read(body)[0], limits)
+        [prompt], _ = encoder.encode(read(body)[0], limits, {})
         return tokenizer.decode(list(prompt.ids))
 
     return encode_

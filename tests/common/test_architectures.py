@@ -101,9 +101,11 @@ def test_without_any_one_of_its_features_they_would_not(saved, tmp_path):
         del config[feature]
         (shutil.copytree(folder, tmp_path / feature) / "config.json").write_text(json.dumps(config))
         assert distance(load_engine(tmp_path / feature), oracle) > FAR, feature
-    engine, usual = load_engine(folder), dict(models.random_model().named_parameters())
+    engine, tried = load_engine(folder), set(dict(models.random_model().named_parameters()))
     for name, parameter in oracle.named_parameters():
-        if name not in usual and re.search(r"\.0\.|wpe", name):
+        # A kind of tensor is removed from the first layer that has one, whichever layer that is.
+        if (kind := re.sub(r"\.\d+\.", ".0.", name)) not in tried:
+            tried.add(kind)
             kept, parameter.data = parameter.data, torch.full_like(parameter, "norm" in name)
             changed, parameter.data = distance(engine, oracle, count=1), kept
             assert changed > FAR, name

@@ -207,7 +207,9 @@ def test_one_request_mends_the_disk_and_a_deleted_folder_comes_back(fleet):
         path.write_bytes(b"torn")
     assert cached_after_eviction() == 0
     wait_for(files)
-    shutil.rmtree(folder)
+    # The worker may still be writing through its open folder, so one rmtree can find new files.
+    trash = folder.rename(folder.with_name("trash"))
+    wait_until(lambda: shutil.rmtree(trash, ignore_errors=True) or not trash.exists())
     assert cached_after_eviction() == 0
     wait_for(files)
 

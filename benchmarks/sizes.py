@@ -11,7 +11,7 @@ from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.loader.config import read_config
 from kvrelay.runtime.host import usable_cores
 from kvrelay_kernels.backends import choose_backend
-from kvrelay_kernels.quantized import OWN_RUN, WeightQuant
+from kvrelay_kernels.quantized import USUAL_RUN, WeightQuant
 from tests.support.models import save_tokenizer
 from tests.support.shapes import save_shape
 
@@ -54,7 +54,7 @@ async def _measure(client, shape, limits, in_int8):
     peak, bandwidth = max(peak, limits.operations(in_int8)), limits.bytes()
     gap = (await works.alone(client, 8, ANSWER)).mean_gap
     bandwidth = max(bandwidth, limits.bytes())
-    read = weights_in_a_step(shape) * (WeightQuant.INT8.bytes_per_weight(OWN_RUN) if in_int8 else 2)
+    read = weights_in_a_step(shape) * (WeightQuant.INT8.bytes_per_weight(USUAL_RUN) if in_int8 else 2)
     return {
         "By size: prefill, tokens/s": PROMPT / seconds,
         "By size: prefill, % of peak": 100 * prefill_operations(shape, PROMPT) / seconds / peak,

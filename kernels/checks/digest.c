@@ -31,11 +31,17 @@ static void absorb(const void *data, int64_t bytes) {
 /* Random floats' bits also serve as quantized codes and their scales. */
 static struct matrix matrix(int64_t dtype, int64_t outputs, int64_t depth, int gated, int experts) {
     const int64_t panels = (outputs * (1 + gated) + 63) / 64, columns = experts * panels * 64;
+    const int fp4 = dtype == MXFP4 || dtype == NVFP4, k_quant = dtype >= Q4K;
     const int64_t run = dtype < INT8    ? 0
-                        : dtype < MXFP4 ? 32 << next() % 3
-                                        : 128 >> (dtype - MXFP4);
-    char *data = values(run ? F32 : dtype, columns * (depth + 128));
-    for (int64_t at = 0; dtype >= MXFP4 && at < columns * (depth + 128); at += 64 + 8 * run)
+                        : fp4           ? 128 >> (dtype - MXFP4)
+                        : k_quant       ? 128 << next() % 2
+                        : dtype == INT5 ? 32
+                                        : 32 << next() % 3;
+    const int zeros = dtype == Q4K || dtype == Q5K || (!fp4 && next() % 2);
+    const int64_t words = 1 + (k_quant ? run / (dtype == Q6K ? 64 : 128) * (1 + zeros) : 0);
+    const int64_t bits = k_quant ? 4 + dtype - Q4K : 4, bytes = columns * (depth + 256);
+    char *data = values(run ? F32 : dtype, bytes);
+    for (int64_t at = 0; (fp4 || k_quant) && at < 2 * bytes; at += 64 * words + 2 * bits * run)
         for (int i = 0; i < 64; i++) /* Scales of a likely size. */
             data[at + i] = (dtype == MXFP4 ? 118 : 4) + next() % 8;
     return (struct matrix){data,
@@ -49,7 +55,8 @@ static struct matrix matrix(int64_t dtype, int64_t outputs, int64_t depth, int g
                            gated,
                            run,
                            run ? (depth + run - 1) / run : 0,
-                           dtype < MXFP4 && next() % 2,
+                           words,
+                           zeros,
                            dtype == NVFP4 ? values(F32, columns) : NULL};
 }
 
@@ -120,7 +127,8 @@ static void run_layer(struct runtime *runtime, int64_t weights, int64_t dims, in
     struct routes routes = {chosen, order, expert_starts, values(F32, ASSIGNMENTS), EXPERTS, TOP_K};
     const struct routes dense = {.experts = 1, .top_k = 1};
 
-    const struct matrix table = matrix(weights % MXFP4, VOCABULARY, HIDDEN, 0, 1);
+    const struct matrix table =
+        matrix(weights == MXFP4 || weights == NVFP4 ? F32 : weights, VOCABULARY, HIDDEN, 0, 1);
     struct embed embed = {batch, table, hidden, 0, 0.3f, values(F32, CONTEXT * HIDDEN)};
     const struct matmul plain = {batch,      hidden,         .norm = norm,    .routes = dense,
                                  .scale = 1, .x_rows = ROWS, .out_rows = ROWS};
@@ -296,8 +304,8 @@ int main(void) {
         struct sharing sharing = {.own_threads = 1 + backend, .most_threads = 1 + backend};
         struct runtime *runtime = kvk_open(kvk_backend(backend), &sharing);
         state = digest = 1;
-        for (int round = 0; round < 40; round++)
-            run_layer(runtime, round % 8, shapes[round % 5][0], shapes[round % 5][1], 0);
+        for (int round = 0; round < 60; round++)
+            run_layer(runtime, round % 12, shapes[round % 5][0], shapes[round % 5][1], 0);
         for (int round = 0; round < 9; round++)
             run_layer(runtime, BF16, (int[]){64, 80, 32}[round % 3], round % 2 ? 7 : 16,
                       (int[]){3, 4, 8}[round / 3]);

@@ -33,10 +33,27 @@ EMULATION __m512 emulated_dpbf16(__m512 sum, __m512bh a, __m512bh b) {
     return emulated_fmadd((__m512)(x << 16), (__m512)(y << 16), sum);
 }
 
-EMULATION __m512i emulated_dpwssd(__m512i sum, __m512i a, __m512i b) {
+EMULATION __m512i emulated_dpbusd(__m512i sum, __m512i a, __m512i b) {
     __v16si out = (__v16si)sum;
-    for (int i = 0; i < 32; i++) out[i / 2] += ((__v32hi)a)[i] * ((__v32hi)b)[i];
+    for (int i = 0; i < 64; i++) out[i / 4] += ((__v64qu)a)[i] * (int8_t)((__v64qu)b)[i];
     return (__m512i)out;
+}
+
+/* The rest are AVX2's instructions, on each half. */
+union emulated_halves {
+    __m512i whole;
+    __m256i half[2];
+};
+#define ON_HALVES(instruction, a, b)                                               \
+    ({                                                                             \
+        union emulated_halves x = {a}, y = {b};                                    \
+        for (int i = 0; i < 2; i++) x.half[i] = instruction(x.half[i], y.half[i]); \
+        x.whole;                                                                   \
+    })
+
+EMULATION __m512i emulated_broadcast(__m128i quarter) {
+    const __m256i half = _mm256_broadcastsi128_si256(quarter);
+    return (union emulated_halves){.half = {half, half}}.whole;
 }
 
 EMULATION __m512i emulated_permute(__m512i index, __m512i table) {
@@ -46,8 +63,11 @@ EMULATION __m512i emulated_permute(__m512i index, __m512i table) {
 }
 
 #define _mm512_permutexvar_epi16 emulated_permute
-#define _mm512_dpwssd_epi32 emulated_dpwssd
-#define _mm512_madd_epi16(a, b) emulated_dpwssd((__m512i){0}, a, b)
+#define _mm512_dpbusd_epi32 emulated_dpbusd
+#define _mm512_madd_epi16(a, b) ON_HALVES(_mm256_madd_epi16, a, b)
+#define _mm512_maddubs_epi16(a, b) ON_HALVES(_mm256_maddubs_epi16, a, b)
+#define _mm512_shuffle_epi8(a, b) ON_HALVES(_mm256_shuffle_epi8, a, b)
+#define _mm512_broadcast_i32x4 emulated_broadcast
 #define _mm512_fmadd_ps emulated_fmadd
 #define _mm512_max_ps emulated_max
 #define _mm512_cvtph_ps emulated_cvtph

@@ -8,7 +8,8 @@ import torch
 
 from kvrelay_kernels.checks import require
 from kvrelay_kernels.memory import HOST
-from kvrelay_kernels.quantized import Quantized, Weight, WeightDtype, convert
+from kvrelay_kernels.quantized import Quantized, Weight, WeightDtype
+from kvrelay_kernels.quantizing import convert
 
 
 class Unpacked(NamedTuple):
@@ -37,6 +38,12 @@ class Matrix:
     headers: torch.Tensor | None = None
     factors: torch.Tensor | None = None
     has_zeros: bool = False
+
+    @property
+    def header_words(self) -> int:
+        if isinstance(self.dtype, torch.dtype):
+            return 0
+        return self.dtype.header_words(self.run, mins=self.has_zeros)
 
     def columns(self, panel: int) -> int:
         """The columns of one expert, padded to a multiple of `panel`."""

@@ -16,11 +16,18 @@ from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.matrix import Unpacked
 from kvrelay_kernels.memory import HOST
-from kvrelay_kernels.quantized import FP4, Quantized, WeightQuant, stack
+from kvrelay_kernels.quantized import FP4, K_QUANTS, KScales, Quantized, WeightQuant, stack
 from kvrelay_kernels.sampling import Constraints, SamplingMetadata, TokenCounts, default_params
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-WEIGHT_DTYPES = [*DTYPES, *(each for each in WeightQuant if each not in FP4)]
+WEIGHT_DTYPES = [*DTYPES, WeightQuant.INT8, WeightQuant.FP8, *K_QUANTS]
+K_STACKS = {
+    "q4k": [(WeightQuant.Q4K, 256)],
+    "q5k": [(WeightQuant.Q5K, 128)],
+    "q6k": [(WeightQuant.Q6K, 256, False)],
+    "q4k-q5k": [(WeightQuant.Q4K, 256), (WeightQuant.Q5K, 256)],
+    "q5k-q6k": [(WeightQuant.Q5K, 128), (WeightQuant.Q6K, 128, False)],
+}
 FORMS = [
     "plain",
     "residual",
@@ -63,11 +70,9 @@ def batch_of(rows, vocabulary=1, tokens=None, device=HOST):
 def assert_close(actual, expected, dtype, roundings=1):
     # In BF16 a sum's last float32 bit can tip the next rounding, by one part in 256.
     # Softmax rounds every weight, so several may tip at once.
-    tolerance = roundings * {
-        torch.bfloat16: 4e-3,
-        WeightQuant.INT8: 5e-4,
-        WeightQuant.INT4: 5e-4,
-    }.get(dtype, 2e-5)
+    # An input that is rounded to 8 bits can tip in the same way.
+    tips = dtype in (torch.bfloat16, WeightQuant.INT8, *K_QUANTS)
+    tolerance = roundings * (4e-3 if tips else 2e-5)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
@@ -100,18 +105,52 @@ def matmul(kernels, dtype, shape, form, only_row=None):
     return out.cpu()
 
 
+def in_8_bits(rows, inputs):
+    """Inputs that rounding leaves as they are. The first row's are the largest, for overflows."""
+    terms = torch.randint(-127, 128, (rows, inputs)).float()
+    terms[0], terms[:, ::16] = 127, 127
+    return terms * 2.0 ** torch.randint(-8, -5, (rows, inputs))[:, torch.arange(inputs) // 64]
+
+
+def multiplied(kernels, x, weight):
+    out = torch.zeros(len(x), weight.shape[0], device=kernels.device)
+    batch = batch_of(len(x), device=kernels.device)
+    kernels.record([ops.Matmul(batch, x.to(kernels.device), kernels.pack(Unpacked(weight)), out)])()
+    return out.cpu()
+
+
 def grouped_matmul(kernels, coding, group, inputs):
     """With zeros and reordered inputs, as from GPTQ. Returns it, and what exact sums would give."""
     seed(0)
     half, groups = 2 ** (coding.bits - 1), -(-inputs // group)
     codes, zeros = (torch.randint(-half, half, (70, n), dtype=torch.int8) for n in (inputs, groups))
     scales, order = (torch.rand(70, groups) / half / inputs**0.5).half(), torch.randperm(inputs)
+    codes[0], codes[1] = -half, half - 1
     weight = Quantized.from_groups(coding, codes, group, scales, zeros, order)
-    x, out = torch.randn(3, inputs), torch.zeros(3, 70, device=kernels.device)
-    batch = batch_of(3, device=kernels.device)
-    kernels.record([ops.Matmul(batch, x.to(kernels.device), kernels.pack(Unpacked(weight)), out)])()
-    own = torch.arange(inputs) // group
-    return out.cpu(), x[:, order] @ ((codes.float() - zeros[:, own]) * scales[:, own]).T
+    x, own = in_8_bits(7, inputs), torch.arange(inputs) // group
+    exact = x @ ((codes.float() - zeros[:, own]) * scales[:, own]).T
+    return multiplied(kernels, x[:, order.argsort()], weight), exact
+
+
+def k_quant(coding, run, mins=True):
+    """70 outputs of 512 inputs, and the floats that they stand for."""
+    low, size = -32 if coding is WeightQuant.Q6K else 0, K_QUANTS[coding]
+    codes = torch.randint(low, low + 2**coding.bits, (70, 512 // run, run), dtype=torch.int8)
+    codes[0], codes[1] = low, low + 2**coding.bits - 1
+    scales = (torch.rand(2, 70, 512 // run, 1) / 2**coding.bits / 2000).half()  # Denormals too.
+    bytes_ = torch.randint(-128, 128, (2, 70, 512 // run, run // size), dtype=torch.int8)
+    steps, depths = (scales.double() * bytes_).repeat_interleave(size, dim=-1)
+    parts = scales[0, ..., 0], bytes_[0], scales[1, ..., 0], bytes_[1]
+    weight = Quantized.from_k_quant(coding, codes, KScales(*parts[: 2 + 2 * mins]), 512)
+    return weight, (codes * steps - mins * depths).flatten(1).float()
+
+
+def k_quant_matmul(kernels, forms, rows):
+    """Returns it for a stack of those forms, and what exact sums would give."""
+    seed(0)
+    weights, floats = zip(*(k_quant(*form) for form in forms), strict=True)
+    x = in_8_bits(rows, 512)
+    return multiplied(kernels, x, stack(weights)), x @ torch.cat(floats).T
 
 
 def fp4_matmul(kernels, coding, rows, inputs):
@@ -121,13 +160,10 @@ def fp4_matmul(kernels, coding, rows, inputs):
     # For NVFP4 these include zero and denormals.
     bounds = (0, 40) if coding is WeightQuant.NVFP4 else (119, 125)
     scales = torch.randint(*bounds, (70, inputs // FP4[coding]), dtype=torch.uint8)
-    x, out = torch.randn(rows, inputs), torch.zeros(rows, 70, device=kernels.device)
-    packed[0], x[0] = 0x77, 1
+    x, packed[0], packed[1] = in_8_bits(rows, inputs), 0x77, 0xFF
     halves = zip(packed.chunk(2), scales.chunk(2), (0.3, 0.1), strict=True)
     weight = stack([Quantized.from_fp4(coding, *half) for half in halves])
-    batch = batch_of(rows, device=kernels.device)
-    kernels.record([ops.Matmul(batch, x.to(kernels.device), kernels.pack(Unpacked(weight)), out)])()
-    return out.cpu(), x @ weight.floats().T
+    return multiplied(kernels, x, weight), x @ weight.floats().T
 
 
 def embed(kernels, dtype):

@@ -16,7 +16,7 @@ from kvrelay_kernels.batch import Span
 from kvrelay_kernels.checksum import host_checksums, reference_checksum
 from kvrelay_kernels.cores import Cores
 from kvrelay_kernels.matrix import Unpacked
-from kvrelay_kernels.quantized import FP4, WeightQuant
+from kvrelay_kernels.quantized import FP4, INTEGERS, WeightQuant
 from kvrelay_kernels.quantized_kv.code import KvQuant
 from tests.kernels import runs
 from tests.kernels.runs import DTYPES, WEIGHT_DTYPES, assert_close, attend, attend_late, matmul
@@ -52,10 +52,15 @@ def test_matmul(cuda, reference, dtype, form):
     assert torch.equal(result[-1:], matmul(cuda, dtype, shape, form, only_row=-1))
 
 
-@pytest.mark.parametrize("coding", [WeightQuant.INT4, WeightQuant.INT8], ids=str)
+@pytest.mark.parametrize("coding", INTEGERS, ids=str)
 @pytest.mark.parametrize(("group", "inputs"), [(32, 96), (256, 512)])
 def test_matmul_by_groups(cuda, coding, group, inputs):
     assert_close(*runs.grouped_matmul(cuda, coding, group, inputs), torch.bfloat16, roundings=3)
+
+
+@pytest.mark.parametrize("forms", runs.K_STACKS.values(), ids=runs.K_STACKS)
+def test_matmul_of_k_quants(cuda, forms):
+    assert_close(*runs.k_quant_matmul(cuda, forms, 3), torch.bfloat16, roundings=3)
 
 
 @pytest.mark.parametrize("coding", FP4, ids=str)
@@ -63,7 +68,7 @@ def test_matmul_of_4_bit_floats(cuda, coding):
     assert_close(*runs.fp4_matmul(cuda, coding, 3, 224), torch.bfloat16, roundings=3)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, WeightQuant.INT4], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, WeightQuant.Q4K], ids=str)
 def test_every_tile_gives_the_same_bits(cuda, monkeypatch, dtype):
     from kvrelay_kernels.cuda import matmul as module
 
@@ -75,7 +80,7 @@ def test_every_tile_gives_the_same_bits(cuda, monkeypatch, dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "renormalize"), [(torch.bfloat16, True), (WeightQuant.INT4, False)], ids=str
+    ("dtype", "renormalize"), [(torch.bfloat16, True), (WeightQuant.Q4K, False)], ids=str
 )
 def test_experts(cuda, reference, dtype, renormalize):
     result = runs.experts(cuda, dtype, range(40), renormalize)

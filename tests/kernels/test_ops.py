@@ -8,8 +8,9 @@ from kvrelay_kernels.batch import Span
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.matrix import Unpacked
-from kvrelay_kernels.quantized import FP4, WeightQuant
+from kvrelay_kernels.quantized import FP4, INTEGERS, WeightQuant
 from kvrelay_kernels.quantized_kv.code import KvQuant
+from kvrelay_kernels.quantizing import quantize
 from tests.kernels import runs
 from tests.kernels.runs import (
     DTYPES,
@@ -34,24 +35,43 @@ def test_matmul(kernels, portable, reference, dtype, form):
         assert torch.equal(result[-1:], matmul(kernels, dtype, shape, form, only_row=-1))
 
 
-@pytest.mark.parametrize("coding", [WeightQuant.INT4, WeightQuant.INT8], ids=str)
+@pytest.mark.parametrize("coding", INTEGERS, ids=str)
 @pytest.mark.parametrize(("group", "inputs"), [(32, 96), (64, 200), (256, 512), (999, 130)])
 def test_matmul_by_groups(kernels, portable, coding, group, inputs):
     result, exact = runs.grouped_matmul(kernels, coding, group, inputs)
-    assert_close(result, exact, coding)
+    assert_close(result, exact, torch.float32)
     assert torch.equal(result, runs.grouped_matmul(portable, coding, group, inputs)[0])
+
+
+@pytest.mark.parametrize("forms", runs.K_STACKS.values(), ids=runs.K_STACKS)
+def test_matmul_of_k_quants(kernels, portable, reference, forms):
+    for rows in (1, 2, 13):
+        result, exact = runs.k_quant_matmul(kernels, forms, rows)
+        assert_close(result, exact, torch.float32)
+        assert_close(runs.k_quant_matmul(reference, forms, rows)[0], exact, torch.float32)
+        assert torch.equal(result, runs.k_quant_matmul(portable, forms, rows)[0])
+
+
+@pytest.mark.parametrize("coding", [WeightQuant.INT8, WeightQuant.Q4K], ids=str)
+def test_an_outlier_coarsens_only_its_neighbours(kernels, coding):
+    torch.manual_seed(0)
+    x, weight = torch.randn(4, 1024), torch.randn(70, 1024)
+    x[:, 5], weight[:, :256] = 1e4, 0
+    rounded = quantize(weight, coding)
+    exact = x @ rounded.floats().T
+    assert (runs.multiplied(kernels, x, rounded) - exact).norm() < exact.norm() / 120
 
 
 @pytest.mark.parametrize("coding", FP4, ids=str)
 @pytest.mark.parametrize(("rows", "inputs"), [(1, 32), (3, 224), (13, 256)])
 def test_matmul_of_4_bit_floats(kernels, portable, coding, rows, inputs):
     result, exact = runs.fp4_matmul(kernels, coding, rows, inputs)
-    assert_close(result, exact, WeightQuant.INT4)
+    assert_close(result, exact, torch.float32)
     assert torch.equal(result, runs.fp4_matmul(portable, coding, rows, inputs)[0])
 
 
 @pytest.mark.parametrize(
-    ("dtype", "renormalize"), [(torch.float32, True), (WeightQuant.INT4, False)], ids=str
+    ("dtype", "renormalize"), [(torch.float32, True), (WeightQuant.Q4K, False)], ids=str
 )
 def test_experts(kernels, portable, reference, dtype, renormalize):
     result = runs.experts(kernels, dtype, range(40), renormalize)

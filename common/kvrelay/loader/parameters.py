@@ -14,15 +14,8 @@ from kvrelay.loader.weight_map import WeightMap
 from kvrelay.runtime.errors import StartupError
 from kvrelay_kernels.matrix import Matrix, Unpacked
 from kvrelay_kernels.ops import Kernels, Norm
-from kvrelay_kernels.quantized import (
-    OWN_RUN,
-    Quantized,
-    Weight,
-    WeightDtype,
-    WeightQuant,
-    convert,
-    stack,
-)
+from kvrelay_kernels.quantized import Quantized, Weight, WeightDtype, WeightQuant, stack
+from kvrelay_kernels.quantizing import convert, own_run
 
 
 class Precision(NamedTuple):
@@ -55,7 +48,7 @@ def measure(weight_map: WeightMap, precision: Precision) -> Size:
         total += 4 * _count(tensor)
     for linear, tensors in weight_map.matrices.items():
         dtype = precision.target(linear)
-        each = dtype.bytes_per_weight(OWN_RUN) if isinstance(dtype, WeightQuant) else dtype.itemsize
+        each = _bytes_per_weight(dtype, linear.inputs)
         stored = list(map(weight_map.stored.check, tensors))
         widened = precision.dequantizes or linear.inverts or (precision.chosen and None in stored)
         for tensor, quantized_bytes in zip(tensors, stored, strict=True):
@@ -135,6 +128,13 @@ def _stacked(
             f"{tensors[0].name} to {tensors[-1].name} are multiplied together, but {error}: "
             "--weights-dtype bf16 would hold them as floats"
         ) from error
+
+
+def _bytes_per_weight(dtype: WeightDtype, inputs: int) -> float:
+    if isinstance(dtype, torch.dtype):
+        return dtype.itemsize
+    run = own_run(dtype, inputs)
+    return dtype.bytes_per_weight(run) * (inputs + -inputs % run) / inputs
 
 
 def _count(tensor: TensorSlice) -> int:

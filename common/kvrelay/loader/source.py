@@ -6,13 +6,15 @@ from typing import NamedTuple, Protocol
 import torch
 
 from kvrelay_kernels.kv_layout import KvDtype
-from kvrelay_kernels.quantized import FP4, Weight, WeightDtype, WeightQuant
+from kvrelay_kernels.quantized import Weight, WeightDtype, WeightQuant
 from kvrelay_kernels.quantized_kv.code import KvQuant
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 WEIGHT_DTYPES: dict[str, WeightDtype] = {
     **DTYPES,
-    **{q.value: q for q in WeightQuant if q not in FP4},
+    "int8": WeightQuant.INT8,
+    "fp8": WeightQuant.FP8,
+    "int4": WeightQuant.Q4K,
 }
 KV_DTYPES: dict[str, KvDtype] = {**DTYPES, **{each.name.lower(): each for each in KvQuant}}
 DTYPE_NAMES = {dtype: name for names in (WEIGHT_DTYPES, KV_DTYPES) for name, dtype in names.items()}

@@ -1,12 +1,13 @@
-"""Lays weights out as csrc/api.h and csrc/tile_quantized.h describe."""
+"""Lays weights out as csrc/api.h and csrc/codes.h describe."""
 
 import torch
 from torch.nn import functional
 
+from kvrelay_kernels.bit_planes import high_words, unsigned_codes
 from kvrelay_kernels.checks import pair_of
 from kvrelay_kernels.matrix import Matrix, Packing, Unpacked
 from kvrelay_kernels.memory import Arena
-from kvrelay_kernels.quantized import Quantized, Weight, WeightQuant
+from kvrelay_kernels.quantized import K_QUANTS, Quantized, Weight, WeightQuant
 
 GROUP, PANEL = 16, 64  # As in csrc/tile.h.
 ARENA_BYTES = 64 << 20
@@ -35,7 +36,8 @@ class Packer:
 
 def packed_shape(matrix: Matrix) -> tuple[int, ...]:
     if isinstance(matrix.dtype, WeightQuant):
-        steps = -(-matrix.inputs // matrix.run) * (1 + matrix.run * matrix.dtype.bits // 32)
+        in_a_run = matrix.header_words + matrix.run * matrix.dtype.bits // 32
+        steps = -(-matrix.inputs // matrix.run) * in_a_run
     else:
         steps = -(-matrix.inputs // pair_of(matrix.dtype))
     return PANEL // GROUP, matrix.experts * matrix.columns(PANEL) // PANEL, steps, GROUP
@@ -48,23 +50,35 @@ def _in_panels(rows: Weight) -> torch.Tensor:
             rows = functional.pad(rows, (0, 1))
         words = torch.int16 if rows.dtype == torch.float16 else torch.int32
         return _by_group(rows.contiguous().view(words))
-    codes = _by_group(_in_words(rows))
+    runs = torch.cat([rows.headers, _in_words(rows)], dim=2)
+    steps = _by_group(runs.flatten(1)).contiguous()
+    by_run = steps.unflatten(2, runs.shape[1:])
     if rows.coding is WeightQuant.FP8:
-        pairs = codes.contiguous().view(torch.int16).unflatten(-1, (GROUP, 2))
-        codes = pairs.transpose(-1, -2).flatten(-2).view(torch.int32)
-    runs = codes.unflatten(2, (rows.headers.shape[1], -1))
-    return torch.cat([_by_group(rows.headers)[:, :, :, None], runs], dim=3).flatten(2, 3)
+        _separate_halves(by_run[:, :, :, 1:])
+    elif rows.coding in K_QUANTS:
+        _separate_halves(by_run[:, :, :, 0])
+    return steps
 
 
 def _by_group(steps: torch.Tensor) -> torch.Tensor:
     return torch.unflatten(steps, 0, (-1, PANEL // GROUP, GROUP)).permute(1, 0, 3, 2)
 
 
+def _separate_halves(steps: torch.Tensor) -> None:
+    """Puts the low 16 bits of each of a step's columns before all of the high ones."""
+    pairs = steps.view(torch.int16).unflatten(-1, (GROUP, 2))
+    steps[:] = pairs.transpose(-1, -2).flatten(-2).view(torch.int32)
+
+
 def _in_words(rows: Quantized) -> torch.Tensor:
-    codes = rows.codes.flatten(1)
-    if rows.coding.bits == 4:  # A byte holds terms i and i + 2.
-        terms = codes.unflatten(1, (-1, 2, 2))
-        codes = (terms[:, :, 0] & 15 | terms[:, :, 1] << 4).flatten(1)
-    if rows.coding is not WeightQuant.FP8:
-        codes = codes.unflatten(1, (-1, 2, 2)).transpose(-1, -2).flatten(1)
-    return codes.contiguous().view(torch.int32)
+    """As [output][run][word]."""
+    codes, bits = unsigned_codes(rows).contiguous(), rows.coding.bits
+    if bits == 8:
+        return codes.view(torch.int32)
+    quads = codes.view(torch.int32) & 0x0F0F0F0F
+    words = quads[..., ::2] | quads[..., 1::2] << 4  # A byte holds terms i and i + 4.
+    if bits == 4:
+        return words
+    highs = high_words(codes, bits)
+    blocks = words.unflatten(-1, (highs.shape[-1], -1)), highs[..., None]
+    return torch.cat(blocks, dim=-1).flatten(-2)

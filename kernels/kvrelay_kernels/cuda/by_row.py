@@ -117,7 +117,9 @@ def _embed(
     TOKENS: tl.constexpr,
     INPUTS: tl.constexpr,
     CODING: tl.constexpr,
+    BITS: tl.constexpr,
     RUN: tl.constexpr,
+    WORDS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -127,12 +129,15 @@ def _embed(
     token, k = token_of(tokens, sampled, row) - FIRST, tl.arange(0, WIDTH)
     held = (k < INPUTS) & (token >= 0) & (token < TOKENS)
     width: tl.constexpr = FLOAT_SLAB if CODING is None else CODE_SLAB
-    slab = k // (2 * width if CODING == "int4" else width)
+    in_nibbles: tl.constexpr = BITS > 0 and BITS < 8
+    slab = k // (2 * width if in_nibbles else width)
     values = tl.load(table + (slab * COLUMNS + token) * width + k % width, held, 0.0)
-    if CODING == "int4":
+    if in_nibbles:
         values = values >> k // width % 2 * 4 & 15
     if CODING is not None:
-        values = decode(values, tl.load(headers + k // RUN * COLUMNS + token, held, 0), CODING)
+        own, start = headers + tl.where(held, token, 0), tl.where(held, k - k % width, 0)
+        values = decode(values, own, start, k % width, CODING, BITS, RUN, WORDS, COLUMNS)
+        values = tl.where(held, values, 0.0)
     values = widen(values) * scale
     if by_position is not None:
         values += tl.load(by_position + tl.load(positions + row) * INPUTS + k, held, 0.0)

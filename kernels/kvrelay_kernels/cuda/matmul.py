@@ -29,7 +29,6 @@ from kvrelay_kernels.cuda.weights import (
     CODE_SLAB,
     FLOAT_SLAB,
     decode,
-    decode_fp4,
     form_of,
     padded_inputs,
 )
@@ -140,7 +139,9 @@ def _multiply(
     starts: Pointer,
     out: Pointer,
     CODING: tl.constexpr,
+    BITS: tl.constexpr,
     RUN: tl.constexpr,
+    WORDS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PADDED: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -167,7 +168,7 @@ def _multiply(
     first_column = expert * (COLUMNS // EXPERTS) + tl.program_id(1) * TILE_COLUMNS
     column = first_column + tl.arange(0, TILE_COLUMNS)[:, None]
     width: tl.constexpr = FLOAT_SLAB if CODING is None else CODE_SLAB
-    parts: tl.constexpr = 2 if CODING == "int4" or factors is not None else 1
+    parts: tl.constexpr = 2 if BITS > 0 and BITS < 8 else 1
     k, live = tl.arange(0, width)[None, :], row < end
     if not BY_TMA:
         inputs, weights = inputs + row * PADDED + k, weights + column * width + k
@@ -181,13 +182,8 @@ def _multiply(
             start, tile = (slab * parts + part) * width, stored
             if CODING is not None:
                 codes = stored >> 4 * part & 15 if parts == 2 else stored
-                run = (slab * parts * width if 2 * width <= RUN else start) // RUN
-                header = tl.load(headers + run * COLUMNS + column)
-                if factors is None:
-                    tile = narrow(decode(codes, header, CODING), tl.bfloat16)
-                else:
-                    quarter = (start + k) % RUN // (RUN // 4)
-                    tile = narrow(decode_fp4(codes, header >> 8 * quarter, CODING), tl.bfloat16)
+                tile = decode(codes, headers + column, start, k, CODING, BITS, RUN, WORDS, COLUMNS)
+                tile = narrow(tile, tl.bfloat16)
             x = inputs.load([first, start]) if BY_TMA else tl.load(inputs + start, live, 0.0)
             sums = dot(tile, tl.trans(x), sums)
     if factors is not None:

@@ -1,6 +1,7 @@
 """Weights on a GPU: [slab][column][inputs], where a slab is the inputs of one step along K.
 
-A slab of quantized weights is 32 bytes wide. With 4 bits, a byte holds inputs i and i + 32.
+A slab of quantized weights is 32 bytes wide. With under 8 bits, a byte holds the low 4 bits of
+inputs i and i + 32, and any higher bits follow each run's header.
 """
 
 import torch
@@ -8,8 +9,9 @@ import triton.language as tl
 from torch.nn import functional
 from triton import cdiv
 
+from kvrelay_kernels.bit_planes import high_words, unsigned_codes
 from kvrelay_kernels.checks import require
-from kvrelay_kernels.cuda.language import Block, kernel
+from kvrelay_kernels.cuda.language import Block, Pointer, kernel
 from kvrelay_kernels.matrix import Matrix, Packing, Unpacked
 from kvrelay_kernels.quantized import Quantized, Weight, WeightQuant
 
@@ -42,43 +44,111 @@ def padded_inputs(matrix: Matrix) -> int:
 
 
 def form_of(matrix: Matrix) -> dict[str, object]:
-    coding = matrix.dtype.value if isinstance(matrix.dtype, WeightQuant) else None
-    return {"CODING": coding, "RUN": matrix.run, "COLUMNS": matrix.data.shape[1]}
+    """WORDS counts a run's header, and BITS is 0 for floats."""
+    coding = matrix.dtype if isinstance(matrix.dtype, WeightQuant) else None
+    return {
+        "CODING": coding and coding.value,
+        "BITS": coding.bits if coding else 0,
+        "RUN": matrix.run,
+        "WORDS": matrix.header_words,
+        "COLUMNS": matrix.data.shape[1],
+    }
 
 
 def _in_slabs(rows: Weight) -> list[torch.Tensor]:
-    """Returns the slabs, and for quantized weights also the headers, as [run][column]."""
-    numbers = rows.codes.flatten(1) if isinstance(rows, Quantized) else rows
+    """Returns the slabs, and for quantized weights also the headers, as [run][word][column]."""
+    numbers = unsigned_codes(rows).flatten(1) if isinstance(rows, Quantized) else rows
     slabs = functional.pad(numbers, (0, -numbers.shape[1] % FLOAT_SLAB.value))
     slabs = slabs.unflatten(1, (-1, FLOAT_SLAB.value))
     if not isinstance(rows, Quantized):
         return [slabs.transpose(0, 1)]
-    if rows.coding in (WeightQuant.INT8, WeightQuant.INT4):
-        slabs = slabs.view(torch.uint8) + 2 ** (rows.coding.bits - 1)
-    halves = slabs.view(torch.uint8).unflatten(2, (2, -1))
-    codes = halves.flatten(1, 2)
-    if rows.coding.bits == 4:
-        codes = halves[:, :, 0] | halves[:, :, 1] << 4
-    missing_runs = slabs[0].numel() // rows.run - rows.headers.shape[1]
-    headers = functional.pad(rows.headers, (0, missing_runs))
-    return [codes.transpose(0, 1), headers.T]
+    halves, headers, bits = slabs.unflatten(2, (2, -1)), rows.headers, rows.coding.bits
+    codes = halves.flatten(1, 2) if bits == 8 else halves[:, :, 0] & 15 | halves[:, :, 1] << 4
+    if 4 < bits < 8:
+        headers = torch.cat([headers, high_words(numbers.view_as(rows.codes), bits)], dim=2)
+    missing_runs = slabs[0].numel() // rows.run - headers.shape[1]
+    return [codes.transpose(0, 1), functional.pad(headers, (0, 0, 0, missing_runs)).flatten(1).T]
 
 
 @kernel
-def decode(codes: Block, headers: Block, CODING: tl.constexpr) -> Block:
-    """Dequantizes to float32 by placing each code in a float's bits, which beats a conversion."""
+def decode(
+    codes: Block,
+    headers: Pointer,
+    start: Block,
+    k: Block,
+    CODING: tl.constexpr,
+    BITS: tl.constexpr,
+    RUN: tl.constexpr,
+    WORDS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> Block:
+    """Dequantizes to float32. `headers` points at the column's first word, and `codes` are those of
+    the inputs start + k, where start is a multiple of 32 and k is below 32.
+    """
+    extra: tl.constexpr = BITS % 4
+    header = headers + start // RUN * (WORDS + RUN * extra // 32) * COLUMNS
+    word, place = tl.load(header), start % RUN
+    if extra:
+        highs = header + (WORDS + place * extra // 32) * COLUMNS
+        high = tl.load(highs)
+        if extra == 2:
+            high = tl.where(k < 16, high, tl.load(highs + COLUMNS))
+        high = high >> k % 4 * 8 + k // 4 * extra % 8 & (1 << extra) - 1
+        codes = codes.to(tl.int32) | high << 4
+    if WORDS > 1:
+        return _decode_k_quant(codes, header, word, place, k, BITS, RUN, WORDS, COLUMNS)
+    elif CODING == "mxfp4" or CODING == "nvfp4":  # noqa: RET505 (Triton would compile what follows)
+        return _decode_fp4(codes, word >> 8 * ((place + k) // (RUN // 4)), CODING)
+    else:
+        return _decode_run(codes, word, CODING, BITS)
+
+
+@kernel
+def _decode_run(codes: Block, headers: Block, CODING: tl.constexpr, BITS: tl.constexpr) -> Block:
+    """Places each code in a float's bits, which beats a conversion."""
     scales, zeros = (headers & -256).to(tl.float32, bitcast=True), headers << 24 >> 24
     if CODING == "fp8":
         halves = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4080
         return halves.to(tl.float16, bitcast=True).to(tl.float32) * (scales * 256)
     else:  # noqa: RET505 (Triton would compile what follows a return)
-        bits: tl.constexpr = 4 if CODING == "int4" else 8
-        raised = (codes.to(tl.int32) << 23 - bits | 127 + bits << 23).to(tl.float32, bitcast=True)
-        return tl.fma(raised, scales, (-(3 << bits - 1) - zeros).to(tl.float32) * scales)
+        return tl.fma(_raised(codes, BITS), scales, (-(3 << BITS - 1) - zeros).to(tl.float32) * scales)
 
 
 @kernel
-def decode_fp4(codes: Block, scales: Block, CODING: tl.constexpr) -> Block:
+def _raised(codes: Block, BITS: tl.constexpr) -> Block:
+    """2**BITS plus the unsigned code, as a float."""
+    return (codes.to(tl.int32) << 23 - BITS | 127 + BITS << 23).to(tl.float32, bitcast=True)
+
+
+@kernel
+def _decode_k_quant(
+    codes: Block,
+    header: Pointer,
+    halves: Block,
+    place: Block,
+    k: Block,
+    BITS: tl.constexpr,
+    RUN: tl.constexpr,
+    WORDS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> Block:
+    size: tl.constexpr = 16 if BITS == 6 else 32
+    per_field: tl.constexpr = RUN // size // 4
+    multipliers = header + (1 + place // size // 4) * COLUMNS
+    shift = 24 - 8 * (place // size % 4)
+    if size == 16:
+        shift -= 8 * (k // size)
+    scale = halves.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    scale *= (tl.load(multipliers) << shift >> 24).to(tl.float32)
+    values = (_raised(codes, BITS) - (96 if BITS == 6 else 1 << BITS)) * scale
+    if 1 + per_field < WORDS:
+        mins = (tl.load(multipliers + per_field * COLUMNS) << shift >> 24).to(tl.float32)
+        values -= (halves >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * mins
+    return values
+
+
+@kernel
+def _decode_fp4(codes: Block, scales: Block, CODING: tl.constexpr) -> Block:
     """`scales` are bytes. In float16's bits an E2M1 number is too small by 2**14."""
     codes, scales = codes.to(tl.int32), scales & 255
     halves = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.int16)

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from kvrelay_kernels import ops
-from kvrelay_kernels.quantized import FP4, WeightDtype, WeightQuant
+from kvrelay_kernels.quantized import WeightDtype, WeightQuant, inputs_per_scale
 
 ACTIVATIONS: dict[ops.Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     ops.Activation.NONE: lambda x: x,
@@ -17,15 +17,15 @@ ACTIVATIONS: dict[ops.Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     ops.Activation.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
     ops.Activation.EXACT_GELU: functional.gelu,
 }
-_LARGEST_INPUT = dict.fromkeys((WeightQuant.INT8, WeightQuant.INT4), 32767)
-_LARGEST_INPUT |= dict.fromkeys(FP4, 21845)  # As in csrc/tile_quantized.h.
 
 
-def as_left_of(x: torch.Tensor, dtype: WeightDtype) -> torch.Tensor:
-    """x as it is rounded for a product with that dtype."""
-    if isinstance(dtype, WeightQuant) and dtype in _LARGEST_INPUT:
-        unit = x.abs().amax(-1, keepdim=True).clamp(min=2**-100) / _LARGEST_INPUT[dtype]
-        return (x / unit).round() * unit
+def as_left_of(x: torch.Tensor, dtype: WeightDtype, run: int = 0) -> torch.Tensor:
+    """x as it is rounded for a product with that dtype. `run` is that of quantized weights."""
+    if isinstance(dtype, WeightQuant) and dtype is not WeightQuant.FP8:
+        size = inputs_per_scale(dtype, run)
+        groups = functional.pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (-1, size))
+        tops = groups.abs().amax(-1, keepdim=True).clamp(min=2**-100)
+        return ((groups * (127 / tops)).round() * (tops / 127)).flatten(-2)[..., : x.shape[-1]]
     return x.bfloat16().float() if dtype == torch.bfloat16 else x
 
 

@@ -142,7 +142,10 @@ def run_matmul(op: ops.Matmul, rows: int) -> None:
     x = x.repeat_interleave(op.assignments_per_input, dim=0)
     if op.routes and op.weighs_inputs:
         x = x * op.routes.weights[:count, None]
-    x = as_left_of(x, weights.dtype)
+    if weights.order is None:
+        x = as_left_of(x, weights.dtype, weights.run)
+    else:  # Inputs share a scale with their neighbours in the weights' order.
+        x[:, weights.order] = as_left_of(x[:, weights.order], weights.dtype, weights.run)
     chosen = op.routes.chosen[:count] if op.routes else torch.zeros(rows, dtype=torch.int32)
     for expert in chosen.unique():
         assignments = (chosen == expert).nonzero().flatten()

@@ -6,7 +6,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 /* From INT8 on, they are for quantized weights only. */
-enum dtype { F32, F16, BF16, INT8, INT4, FP8, MXFP4, NVFP4 };
+enum dtype { F32, F16, BF16, INT8, INT5, INT4, FP8, MXFP4, NVFP4, Q4K, Q5K, Q6K };
 enum scoring { BY_SOFTMAX, BY_SIGMOID, BY_ROOT_SOFTPLUS };
 enum sight { SLIDING, CHUNKED, BLOCK, WHOLE_BLOCK };
 enum activation { NO_ACTIVATION, SILU, GELU, SIGMOID, SQUARED_RELU, QUICK_GELU, EXACT_GELU };
@@ -23,14 +23,14 @@ enum { NO_CELL = -1, SAME_SEQUENCE = -2, STRIP = 32 };
 
 /* Weights as [4 groups][panel][inputs / pair][16 columns][pair]. A panel is 64 output columns, so
  * reading panel after panel makes four sequential streams. pair is 2 for BF16 and 1 otherwise. Each
- * expert's columns are padded to whole panels, and the inputs to a whole pair. tile_quantized.h
- * describes how quantized weights differ. */
+ * expert's columns are padded to whole panels, and the inputs to a whole pair. codes.h describes
+ * how quantized weights differ. */
 struct matrix {
     const char *data;
     const float *bias;    /* NULL, or padded like the columns. */
     const int32_t *order; /* NULL, or the input that each k stands for (GPTQ's act-order). */
     int64_t dtype, experts, panels /* Of one expert. */, inputs, outputs, gated;
-    int64_t run, runs, has_zeros;
+    int64_t run, runs, header_words, has_zeros;
     const float *factors; /* NULL, or one more scale for each column, padded like them. */
 };
 

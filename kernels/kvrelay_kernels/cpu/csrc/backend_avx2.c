@@ -27,8 +27,10 @@ INLINE shorts look_up(const uint16_t levels[32], shorts codes, int bits) {
     return bits == 5 ? found | codes >> 4 << 15 : found;
 }
 
-#define look_up_bytes(table, indices) \
-    (shorts) _mm256_shuffle_epi8((__m256i)load(table), (__m256i)(indices))
+INLINE uvec look_up_bytes(const uint8_t table[16], uvec indices) {
+    const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (uvec)_mm256_shuffle_epi8(twice, (__m256i)indices);
+}
 
 /* In assembly, for the same reason as fused_exact in tile.h. */
 INLINE ivec dot_shorts(ivec a, ivec b, ivec sum) {
@@ -37,6 +39,19 @@ INLINE ivec dot_shorts(ivec a, ivec b, ivec sum) {
                      : "+x"(sum), "=&x"(products)
                      : "x"(a), "x"(b));
     return sum;
+}
+
+#define HAS_DOT_BYTE_PAIRS
+INLINE ivec dot_byte_pairs(ivec codes, ivec terms, ivec sum) {
+    ivec products;
+    __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+                     : "+x"(sum), "=&x"(products)
+                     : "x"(codes), "x"(terms));
+    return sum;
+}
+
+INLINE ivec add_short_pairs(ivec x) {
+    return (ivec)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
 }
 
 #include "body.h"

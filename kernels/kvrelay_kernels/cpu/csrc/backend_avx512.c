@@ -9,5 +9,12 @@ INLINE ivec dot_shorts(ivec a, ivec b, ivec sum) {
     return sum + (ivec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 
+#define HAS_DOT_BYTE_PAIRS
+INLINE ivec dot_byte_pairs(ivec codes, ivec terms, ivec sum) {
+    return (ivec)((shorts)sum + (shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)terms));
+}
+
+INLINE ivec add_short_pairs(ivec x) { return dot_shorts(x, (ivec){0} + 0x10001, (ivec){0}); }
+
 #include "body.h"
 #endif

@@ -12,8 +12,9 @@ INLINE vec dot_pairs(uvec a, uvec b, vec c) {
     return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
 }
 
-INLINE ivec dot_shorts(ivec a, ivec b, ivec sum) {
-    return (ivec)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#define HAS_DOT_BYTES
+INLINE ivec dot_bytes(ivec codes, ivec terms, ivec sum) {
+    return (ivec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)terms);
 }
 
 #include "body.h"

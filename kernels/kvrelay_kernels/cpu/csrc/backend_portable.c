@@ -34,6 +34,13 @@ INLINE shorts look_up(const uint16_t levels[32], shorts codes, int bits) {
     return codes;
 }
 
+INLINE uvec look_up_bytes(const uint8_t table[16], uvec indices) {
+    typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
+    bytes found = (bytes)indices;
+    for (int i = 0; i < 4 * LANES; i++) found[i] = table[found[i]];
+    return (uvec)found;
+}
+
 /* Each lane holds two 16-bit integers. */
 INLINE ivec dot_shorts(ivec a, ivec b, ivec sum) {
     return sum + (a >> 16) * (b >> 16) +

@@ -3,8 +3,11 @@
 #include "numerics.h"
 #include "tile.h"
 
-#ifndef PRIMITIVES_ONLY /* The benchmarks' probes need no more than the above. */
+#include "codes.h"
+#include "quantized_input.h"
 #include "tile_quantized.h"
+
+#ifndef PRIMITIVES_ONLY /* The benchmarks' probes need no more than the above. */
 #include "tiles.h"
 
 #include "quantized_kv.h"

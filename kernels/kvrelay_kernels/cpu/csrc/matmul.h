@@ -19,13 +19,12 @@ struct matmul_job {
     const struct scratch *per_thread;
     char *left;
     struct row_block *blocks;
-    float *units; /* With quantized weights: the scale of each row of left. */
     int64_t left_stride;
     int64_t widened_rows; /* The rows before this one are multiplied by widened panels. */
 };
 
 INLINE int64_t matrix_steps(const struct matrix *m) {
-    if (is_quantized(m->dtype)) return m->runs * (1 + m->run / terms_in_step(m->dtype));
+    if (is_quantized(m->dtype)) return m->runs * steps_in_run(m);
     return divide_up(m->inputs, pair_of(m->dtype));
 }
 INLINE int64_t matrix_step_bytes(const struct matrix *m) {
@@ -57,9 +56,11 @@ KERNEL void prepare_row(const void *context, int64_t row, int thread) {
     }
     char *left = job->left + row * job->left_stride;
     const float weight = op->weighs_inputs ? op->routes.weights[assignment_of(op, row)] : 1;
+    float *weighed = ordered + depth;
+    char *floats = is_quantized(dtype) ? (char *)weighed : left;
     for (int64_t k = 0; k < depth; k += LANES)
-        store_left(dtype, left, k, load_some(x + k, depth - k) * weight);
-    if (is_quantized(dtype)) job->units[row] = quantize_input(&op->weights, left);
+        store_left(dtype, floats, k, load_some(x + k, depth - k) * weight);
+    if (is_quantized(dtype)) quantize_input(&op->weights, weighed, left);
     for (int64_t k = 0; row < job->widened_rows && k < depth; k += 2) { /* See widen_panel. */
         float *pair = (float *)left + k, even = pair[0];
         pair[0] = pair[1], pair[1] = even;
@@ -89,9 +90,9 @@ INLINE void finish_row(const struct matmul_job *job, float *sums, int64_t row, i
                        int64_t first_column) {
     const struct matmul *op = job->op;
     const struct matrix *weights = &op->weights;
-    if (is_quantized(weights->dtype))
+    if (weights->dtype == FP8)
         UNROLLED (v, PANEL / LANES)
-            store(sums + v * LANES, load(sums + v * LANES) * job->units[row]);
+            store(sums + v * LANES, load(sums + v * LANES) * (float)FP8_UNIT);
     if (weights->factors)
         for (int c = 0; c < PANEL; c++) sums[c] *= weights->factors[first_column + c];
     if (weights->bias)
@@ -164,18 +165,16 @@ KERNEL bool run_matmul(struct runtime *runtime, const void *arguments) {
     const int64_t padded = round_up(weights->inputs, weights->run > PANEL ? weights->run : PANEL);
     struct matmul_job job = {op, runtime->per_thread,
                              .left_stride = padded * left_bytes(weights->dtype) | 64};
-    const int64_t shared =
-        most_rows * (job.left_stride + sizeof(float)) + most_blocks * sizeof *job.blocks;
+    const int64_t shared = most_rows * job.left_stride + most_blocks * sizeof *job.blocks;
     const bool may_widen = WIDENS_PANELS && weights->dtype == BF16 && !op->routes.order &&
                            weights->inputs <= MOST_INPUTS_TO_WIDEN;
-    const int64_t own = may_widen ? padded * PANEL : 2 * weights->inputs;
+    const int64_t own = may_widen ? padded * PANEL : 3 * padded;
     if (!reserve_scratch(runtime, shared, own * sizeof(float))) return false;
     const int32_t rows = *op->batch.rows * op->routes.top_k, one_expert[] = {0, rows};
     const int64_t rest = rows % ROWS_PER_BLOCK;
     if (may_widen) job.widened_rows = rest < FEWEST_ROWS_TO_WIDEN ? rows - rest : rows;
     job.left = runtime->shared.data;
     job.blocks = (struct row_block *)(job.left + rows * job.left_stride);
-    job.units = (float *)(job.blocks + most_blocks);
 
     const int32_t *starts = op->routes.order ? op->routes.starts : one_expert;
     int64_t blocks = 0;

@@ -9,19 +9,24 @@ INLINE void read_floats(int dtype, const struct matrix *m, const char *group, in
         out[k] = load_element(dtype, group, (k / pair * GROUP + column) * pair + k % pair);
 }
 
-INLINE void read_codes(const struct matrix *m, const char *step, int column, float *out) {
-    const int terms = terms_in_step(m->dtype), v = column / LANES, lane = column % LANES;
-    for (int64_t k = 0; k < m->inputs;) {
-        const vec headers = load(step + v * sizeof(vec));
-        const float scale = scales_of(headers)[lane], zero = zeros_of(headers)[lane];
-        step += QUANTIZED_STEP_BYTES;
-        for (const int64_t end = k + m->run; k < end; k += terms, step += QUANTIZED_STEP_BYTES)
-            for (int i = 0; i < smaller_of(terms, m->inputs - k); i++) {
-                const vec part = load_part(m->dtype, step, v, m->dtype == FP8 ? i : i / 2);
-                const float code = m->dtype == FP8 ? part[lane] * FP8_UNIT
-                                                   : ((signed_shorts)part)[2 * lane + i % 2];
-                out[k + i] = (code - zero) * scale;
+INLINE void read_codes(const struct matrix *m, const char *run, int column, float *out) {
+    const int dtype = m->dtype, v = column / LANES, lane = column % LANES;
+    const int size = inputs_in_block(dtype), span = size * blocks_in_span(dtype, m->run);
+    for (int64_t k = 0; k < m->inputs; run += steps_in_run(m) * QUANTIZED_STEP_BYTES) {
+        const char *block = run + m->header_words * QUANTIZED_STEP_BYTES;
+        for (int first = 0; first < m->run; first += size) {
+            const struct line line = line_of(dtype, m, run, v, first / span);
+            for (int i = 0; i < size && k < m->inputs; i++, k++) {
+                const uint32_t quad = load_quad(dtype, block + v * sizeof(vec), i / 4)[lane];
+                const float code =
+                    dtype == FP8
+                        ? load_fp8(block + i / 4 * QUANTIZED_STEP_BYTES, v, i % 4)[lane] * FP8_UNIT
+                        : (uint8_t)(quad >> i % 4 * 8) - middle_code(dtype);
+                out[k] = code * line.scale[lane];
+                if (m->has_zeros) out[k] += line.offset[lane];
             }
+            block += steps_in_block(dtype) * QUANTIZED_STEP_BYTES;
+        }
     }
 }
 

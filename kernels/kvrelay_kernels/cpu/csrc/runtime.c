@@ -6,6 +6,15 @@
 
 #include "float_mode.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+static bool has_dot_product(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(__aarch64__) && defined(__APPLE__)
+static bool has_dot_product(void) { return true; }
+#elif defined(__aarch64__)
+static bool has_dot_product(void) { return false; }
+#endif
+
 static const struct backend *usable_backend(int index) {
     const struct backend *backends[4];
     int count = 0;
@@ -21,6 +30,7 @@ static const struct backend *usable_backend(int index) {
     if (avx512) backends[count++] = &backend_avx512;
     if (avx2) backends[count++] = &backend_avx2;
 #elif defined(__aarch64__)
+    if (has_dot_product()) backends[count++] = &backend_neon_dot;
     backends[count++] = &backend_neon;
 #endif
     backends[count++] = &backend_portable;

@@ -21,8 +21,8 @@ struct backend {
     void (*decode)(const struct code *, const uint16_t *units, float *vectors, int64_t count);
 };
 
-extern const struct backend backend_avx512_bf16, backend_avx512, backend_avx2, backend_neon,
-    backend_portable;
+extern const struct backend backend_avx512_bf16, backend_avx512, backend_avx2, backend_neon_dot,
+    backend_neon, backend_portable;
 
 struct scratch {
     char *data;

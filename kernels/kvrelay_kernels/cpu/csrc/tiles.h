@@ -8,24 +8,18 @@ typedef void (*tile_fn)(const struct rows *, const struct panel *);
 #define DEFINE_TILE(dtype, height)                                                            \
     KERNEL void tile_##dtype##_##height(const struct rows *rows, const struct panel *panel) { \
         if (height > TILE_ROWS) return;                                                       \
-        if (is_quantized(dtype)) multiply_quantized_tile(dtype, height, rows, panel);         \
+        if (dtype == FP8) multiply_fp8_tile(height, rows, panel);                             \
+        else if (is_quantized(dtype)) multiply_integer_tile(dtype, height, rows, panel);      \
         else multiply_tile(dtype, height, rows, panel);                                       \
     }
 #define NAME_TILE(dtype, height) tile_##dtype##_##height,
-EACH_HEIGHT(DEFINE_TILE, F32)
-EACH_HEIGHT(DEFINE_TILE, F16)
-EACH_HEIGHT(DEFINE_TILE, BF16)
-EACH_HEIGHT(DEFINE_TILE, INT8)
-EACH_HEIGHT(DEFINE_TILE, INT4)
-EACH_HEIGHT(DEFINE_TILE, FP8)
-EACH_HEIGHT(DEFINE_TILE, MXFP4)
-EACH_HEIGHT(DEFINE_TILE, NVFP4)
-static const tile_fn TILES[][6] = {
-    [F32] = {EACH_HEIGHT(NAME_TILE, F32)},     [F16] = {EACH_HEIGHT(NAME_TILE, F16)},
-    [BF16] = {EACH_HEIGHT(NAME_TILE, BF16)},   [INT8] = {EACH_HEIGHT(NAME_TILE, INT8)},
-    [INT4] = {EACH_HEIGHT(NAME_TILE, INT4)},   [FP8] = {EACH_HEIGHT(NAME_TILE, FP8)},
-    [MXFP4] = {EACH_HEIGHT(NAME_TILE, MXFP4)}, [NVFP4] = {EACH_HEIGHT(NAME_TILE, NVFP4)},
-};
+#define EACH_DTYPE(apply)                                                                         \
+    apply(F32) apply(F16) apply(BF16) apply(INT8) apply(INT5) apply(INT4) apply(FP8) apply(MXFP4) \
+        apply(NVFP4) apply(Q4K) apply(Q5K) apply(Q6K)
+#define DEFINE_TILES(dtype) EACH_HEIGHT(DEFINE_TILE, dtype)
+#define NAME_TILES(dtype) [dtype] = {EACH_HEIGHT(NAME_TILE, dtype)},
+EACH_DTYPE(DEFINE_TILES)
+static const tile_fn TILES[][6] = {EACH_DTYPE(NAME_TILES)};
 
 /* At the end, two tiles of half height are faster than a full one and a very short one. */
 INLINE int next_height(int rows_left) {

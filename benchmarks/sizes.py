@@ -54,7 +54,9 @@ async def _measure(client, shape, limits, in_int8):
     peak, bandwidth = max(peak, limits.operations(in_int8)), limits.bytes()
     gap = (await works.alone(client, 8, ANSWER)).mean_gap
     bandwidth = max(bandwidth, limits.bytes())
-    read = weights_in_a_step(shape) * (WeightQuant.INT8.bytes_per_weight(USUAL_RUN) if in_int8 else 2)
+    read = weights_in_a_step(shape) * (
+        WeightQuant.INT8.bytes_per_weight(USUAL_RUN) if in_int8 else 2
+    )
     return {
         "By size: prefill, tokens/s": PROMPT / seconds,
         "By size: prefill, % of peak": 100 * prefill_operations(shape, PROMPT) / seconds / peak,

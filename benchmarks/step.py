@@ -21,7 +21,9 @@ class Step:
         torch.set_num_threads(1)
         checkpoint = open_checkpoint(model)
         loader = loader_for(
-            checkpoint, EngineSettings(weights_dtype=DTYPE_NAMES[dtype]), digest=False
+            checkpoint,
+            EngineSettings(weights_dtype=DTYPE_NAMES.get(dtype, "auto"), weights_cache="off"),
+            digest=False,
         )
         shape = loader.shape
         layout = KvLayout(shape.layers, shape.kv_heads, shape.head_dim, BLOCK_SIZE, kv_dtype)

@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import signal
 
 import pytest
@@ -22,6 +23,14 @@ gc.set_threshold(50_000)  # The simulations and Triton's interpreter make millio
 def pytest_collection_modifyitems(items):
     """The kernels' files take longest, and would leave the other processes idle at the end."""
     items.sort(key=lambda item: item.path.parent.name != "kernels")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def weights_cache(tmp_path_factory):
+    """Keeps the tests' models out of the user's own cache."""
+    os.environ["KVRELAY_WEIGHTS_CACHE"] = str(folder := tmp_path_factory.mktemp("packed"))
+    yield folder
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")

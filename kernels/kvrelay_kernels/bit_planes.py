@@ -8,7 +8,7 @@ from kvrelay_kernels.quantized import INTEGERS, Quantized, WeightQuant
 def unsigned_codes(rows: Quantized) -> torch.Tensor:
     """uint8, as [output][run][input]. Signed codes are raised by half of their range."""
     signed = rows.coding in INTEGERS or rows.coding is WeightQuant.Q6K
-    return rows.codes.view(torch.uint8) + signed * 2 ** (rows.coding.bits - 1)
+    return rows.codes.view(torch.uint8) + (signed << rows.coding.bits - 1)
 
 
 def high_words(codes: torch.Tensor, bits: int) -> torch.Tensor:
@@ -17,7 +17,7 @@ def high_words(codes: torch.Tensor, bits: int) -> torch.Tensor:
     Its byte j has those of the codes j, j + 4, j + 8 and so on, lowest first.
     """
     extra = bits - 4
-    quads = (codes >> 4).unflatten(-1, (-1, 8 // extra, 4))
+    quads = torch.unflatten(codes >> 4, -1, (-1, 8 // extra, 4))
     words = quads.view(torch.int32)[..., 0]
     shifts = torch.arange(0, 8, extra, dtype=torch.int32, device=codes.device)
     return (words << shifts).sum(-1, dtype=torch.int32)

@@ -8,23 +8,26 @@ from dataclasses import dataclass
 SLOTS = 255  # These two are as in cpu/csrc/cores.c, which records who is busy.
 _CLAIMS_BYTES = 64 * (SLOTS + 1)
 TABLE_BYTES = _CLAIMS_BYTES + SLOTS  # Then a byte for each slot, which `ask_for_time` sets.
+_TABLE_STRIDE = 1 << 16  # A mapping starts at a page, and none is larger than this.
 
 
 class CoreSlot:
     """This process's slot in the table of cores, a file that all workers on a host map.
 
     A slot is a lock on one byte, so it is free again as soon as its process dies.
+    On a host with several NUMA domains the slots go to each in turn, and each has its own table.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, domains: int = 1) -> None:
         """Raises OSError if the file cannot be used."""
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        if (size := os.fstat(descriptor).st_size) not in (0, TABLE_BYTES):
+        if (size := os.fstat(descriptor).st_size) and size % _TABLE_STRIDE != TABLE_BYTES:
             os.close(descriptor)
             raise OSError(f"it holds {size} bytes of something else")
-        os.ftruncate(descriptor, TABLE_BYTES)
-        self.number = _lock_a_free_byte(descriptor)
-        self.table = mmap.mmap(descriptor, TABLE_BYTES)
+        # Writing only ever lengthens the file, so no other worker's table is cut off.
+        os.pwrite(descriptor, b"\0", (domains - 1) * _TABLE_STRIDE + TABLE_BYTES - 1)
+        self.number, self.domain = divmod(_lock_a_free_byte(descriptor), domains)
+        self.table = mmap.mmap(descriptor, TABLE_BYTES, offset=self.domain * _TABLE_STRIDE)
 
     def ask_for_time(self, asking: bool) -> None:
         self.table[_CLAIMS_BYTES + self.number] = asking

@@ -86,11 +86,14 @@ class Packing:
 
     def chunks(self, size: int) -> Iterator[tuple[int, Weight]]:
         """Yields each chunk's first column and its rows. Converting in chunks saves memory."""
-        for first in range(0, self.columns, size):
-            part = self._weight[self._rows[first : first + size]]
-            rows = convert(part.to(self._device), self._dtype)
-            self._has_zeros |= isinstance(rows, Quantized) and rows.has_zeros
-            yield first, rows
+        return ((first, self.chunk(first, size)) for first in range(0, self.columns, size))
+
+    def chunk(self, first: int, size: int) -> Weight:
+        """Several threads may call this at once."""
+        rows = convert(self._weight[self._rows[first : first + size]].to(self._device), self._dtype)
+        if isinstance(rows, Quantized) and rows.has_zeros:
+            self._has_zeros = True
+        return rows
 
     def finish(self, data: torch.Tensor, headers: torch.Tensor | None = None) -> Matrix:
         small = self._bias, self._form.order, self._factors

@@ -4,7 +4,7 @@ import contextlib
 import math
 import mmap
 import sys
-from typing import Any
+from typing import Any, Self
 
 import torch
 from numpy.typing import NDArray
@@ -33,22 +33,27 @@ def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     return pinned(array, device).to(device, non_blocking=True)
 
 
-class Arena:
-    """Cuts tensors from one mapping, so that small ones share huge pages too."""
+class Arena(mmap.mmap):
+    """Cuts tensors from one mapping, so that small ones share huge pages too. They keep it alive."""
+
+    def __new__(cls, size: int) -> Self:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANON
+        return super().__new__(cls, -1, size + HUGE_PAGE_BYTES, flags=flags)
 
     def __init__(self, size: int) -> None:
-        region = mmap.mmap(-1, size + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON)
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
-                region.madvise(mmap.MADV_HUGEPAGE)
-        whole = torch.frombuffer(region, dtype=torch.uint8)
-        self._rest = whole[-whole.data_ptr() % HUGE_PAGE_BYTES :][:size]
-
-    @property
-    def bytes_left(self) -> int:
-        return len(self._rest)
+        ask_for_huge_pages(self)
+        self._next = -torch.frombuffer(self, dtype=torch.uint8).data_ptr() % HUGE_PAGE_BYTES
+        self.bytes_left = size
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
-        taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+        taken = torch.frombuffer(self, dtype=torch.uint8, count=size, offset=self._next)
+        self._next += size + -size % 64
+        self.bytes_left -= size + -size % 64
         return taken.zero_().view(dtype).view(shape)
+
+
+def ask_for_huge_pages(region: mmap.mmap) -> None:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
+            region.madvise(mmap.MADV_HUGEPAGE)

@@ -193,8 +193,9 @@ class Quantized:
     def _fp4_floats(self) -> torch.Tensor:
         kind = torch.float8_e4m3fn if self.coding is WeightQuant.NVFP4 else torch.float8_e8m0fnu
         scales = self.headers.contiguous().view(kind).flatten(1).float()
-        values = _E2M1.to(scales.device)[self.codes.int()].view(*scales.shape, -1)
-        return values.mul_(scales[..., None]).flatten(1)
+        values: torch.Tensor = _E2M1.to(scales.device)[self.codes.int()].view(*scales.shape, -1)
+        values *= scales[..., None]
+        return values.flatten(1)
 
     def _k_scales(self) -> KScales:
         headers, groups = self.headers.contiguous(), self.run // K_QUANTS[self.coding]
@@ -204,7 +205,7 @@ class Quantized:
 
     def _k_quant_floats(self) -> torch.Tensor:
         scales, multipliers, min_scales, mins = self._k_scales()
-        values = self.codes.unflatten(2, (multipliers.shape[2], -1)).float()
+        values = torch.unflatten(self.codes, 2, (multipliers.shape[2], -1)).float()
         values *= (scales.float()[..., None] * multipliers)[..., None]
         if min_scales is not None and mins is not None:
             values -= (min_scales.float()[..., None] * mins)[..., None]

@@ -18,8 +18,11 @@ from kvrelay_kernels.quantized import (
 )
 
 GRID = 4095  # A group is fitted as whole numbers up to this, so that float32 sums it exactly.
-STRETCHES = (-0.4, 0.2, 0.8)
-"""A group's range is first spread over the codes' range plus each of these, in turn."""
+MARGINS = (0.2, 0.0), (-0.2, 0.4), (0.4, -0.2), (0.0, 0.2)
+"""The fits to try: how many steps a group's weights reach past the lowest and the highest code.
+
+A search over random groups found these four to be the best together.
+"""
 LARGEST_MULTIPLIER = 127
 
 
@@ -63,17 +66,17 @@ def _symmetric(groups: torch.Tensor) -> tuple[torch.Tensor, KScales]:
 
 
 def _fitted(groups: torch.Tensor, coding: WeightQuant) -> tuple[torch.Tensor, KScales]:
-    """Q4K and Q5K. Each stretch gives codes, and least squares the step and offset that suit them.
+    """Q4K and Q5K. Each pair of margins gives codes, and least squares their step and offset.
 
-    The stretch with the least error wins.
+    The pair with the least error wins.
     """
     top, count = 2**coding.bits - 1, groups.shape[-1]
     lowest, highest = groups.amin(-1), groups.amax(-1)
     unit = (highest - lowest).clamp_(min=2**-100) * (1 / GRID)
     grid = (groups - lowest[..., None]).div_(unit[..., None]).round_()
     total, fits = grid.sum(-1), []
-    for stretch in STRETCHES:
-        codes = (grid * ((top + stretch) / GRID)).sub_(stretch / 2).round_().clamp_(0, top)
+    for below, above in MARGINS:  # None is half a step, so every code is in range.
+        codes = (grid * ((top + below + above) / GRID)).sub_(below).round_()
         sums = codes.sum(-1)
         variance = (count * (codes * codes).sum(-1) - sums * sums).clamp_(min=1)
         covariance = count * codes.mul_(grid).sum(-1) - sums * total

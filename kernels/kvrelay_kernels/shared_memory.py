@@ -16,6 +16,7 @@ class MemoryHandle(NamedTuple):
 
 
 def shared_zeros(size: int, device: torch.device) -> tuple[torch.Tensor, MemoryHandle]:
+    """Host pages are left untouched, so that they come from the child's NUMA node."""
     if device.type == "cuda":
         memory = torch.zeros(size, dtype=torch.uint8, device=device)
         torch.cuda.synchronize(device)
@@ -29,7 +30,7 @@ def shared_zeros(size: int, device: torch.device) -> tuple[torch.Tensor, MemoryH
             descriptor = os.dup(file.fileno())
     os.ftruncate(descriptor, size)
     handle = MemoryHandle([descriptor], [])
-    return open_shared(handle).zero_(), handle
+    return open_shared(handle), handle
 
 
 def open_shared(handle: MemoryHandle) -> torch.Tensor:

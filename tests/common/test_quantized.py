@@ -13,7 +13,14 @@ from kvrelay_kernels.backends import open_kernels
 from kvrelay_kernels.cores import Cores
 from tests.support import models
 from tests.support.architectures import CASES
-from tests.support.engines import distance, generate, load_engine, prompt_of
+from tests.support.engines import (
+    WITH_8_BIT_INPUTS,
+    compact_distance,
+    distance,
+    generate,
+    load_engine,
+    prompt_of,
+)
 from tests.support.quantizers import (
     awq,
     compressed_fp4,
@@ -31,7 +38,7 @@ SIZES = {
     "num_attention_heads": 8,
     "initializer_range": 0.08,
 }
-WIDENED, IN_16_BITS = 2e-4, 1e-2  # Against integer codes, the input is rounded too.
+WIDENED, COMPACT = 2e-4, 1e-2
 LAYOUTS = {
     "ct-4": partial(compressed_tensors, preset="W4A16"),
     "ct-4-zeros": partial(compressed_tensors, preset="W4A16_ASYM", group_size=32),
@@ -64,9 +71,9 @@ def test_logits_agree_and_the_weights_stay_compact(tmp_path, layout):
     assert distance(widened, oracle) < (
         2e-3 if layout in ("fp8", "modelopt-fp8") else WIDENED
     )  # Scales keep 16 bits.
-    assert (
-        distance(compact, oracle) < IN_16_BITS < distance(compact, models.random_model(**SIZES)) / 4
-    )
+    unquantized = models.random_model(**SIZES)
+    assert compact_distance(folder, oracle) < COMPACT < compact_distance(folder, unquantized) / 4
+    assert distance(compact, oracle) < WITH_8_BIT_INPUTS
     assert compact.weights_bytes < 0.45 * widened.weights_bytes
     request = EngineRequest(prompt_of(30), SamplingParams(max_tokens=5, top_logprobs=2))
     assert generate(load_engine(folder, "portable", chunk_tokens=7), request) == generate(
@@ -97,7 +104,8 @@ def test_recurrent_layers_take_their_rows_from_quantized_projections(tmp_path, n
     folder = LAYOUTS[layout](oracle, tmp_path)
     compact, widened = load_engine(folder), load_engine(folder, weights_dtype="fp32")
     assert distance(widened, oracle) < (1e-2 if layout == "fp8" else 5 * WIDENED)
-    assert distance(compact, oracle) < 5 * IN_16_BITS
+    assert compact_distance(folder, oracle) < 5 * COMPACT
+    assert distance(compact, oracle) < WITH_8_BIT_INPUTS
     assert compact.weights_bytes < 0.6 * widened.weights_bytes
 
 
@@ -106,7 +114,8 @@ def test_biases_experts_fused_projections_and_reordered_dims(tmp_path, name):
     case = CASES[name]
     sizes = {"intermediate_size": 64, "moe_intermediate_size": 32, "num_experts": 4}
     oracle = models.random_model(case.kind, **(case.settings or {}) | case.features | sizes)
-    assert distance(load_engine(awq(oracle, tmp_path, 32)), oracle) < 3 * IN_16_BITS
+    assert compact_distance(awq(oracle, tmp_path, 32), oracle) < 3 * COMPACT
+    assert distance(load_engine(tmp_path), oracle) < WITH_8_BIT_INPUTS
 
 
 def assert_only_rounded(read, model):
@@ -120,7 +129,8 @@ def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
     assert_only_rounded(oracle, model)
     compact, widened = load_engine(tmp_path), load_engine(tmp_path, weights_dtype="fp32")
     assert distance(widened, oracle) < WIDENED
-    assert distance(compact, oracle) < IN_16_BITS
+    assert compact_distance(tmp_path, oracle) < COMPACT
+    assert distance(compact, oracle) < WITH_8_BIT_INPUTS
     in_experts = sum(p.numel() for name, p in oracle.named_parameters() if name.endswith("_proj"))
     assert widened.weights_bytes - compact.weights_bytes == in_experts * (4 - 4.25 / 8)
 
@@ -143,7 +153,8 @@ def test_latent_attention_and_checkpoints_with_only_their_experts_quantized(
     folder = quantize(oracle, tmp_path)
     compact, widened = load_engine(folder), load_engine(folder, weights_dtype="fp32")
     assert distance(widened, oracle) < WIDENED
-    assert distance(compact, oracle) < IN_16_BITS
+    assert compact_distance(folder, oracle) < COMPACT
+    assert distance(compact, oracle) < WITH_8_BIT_INPUTS
     assert compact.weights_bytes < 0.7 * widened.weights_bytes
 
 
@@ -152,7 +163,8 @@ def test_deepseek_v4_keeps_its_experts_in_mxfp4(tmp_path):
     assert_only_rounded(oracle, model)
     compact, widened = load_engine(tmp_path), load_engine(tmp_path, weights_dtype="fp32")
     assert distance(widened, oracle) < WIDENED
-    assert distance(compact, oracle) < IN_16_BITS
+    assert compact_distance(tmp_path, oracle) < COMPACT
+    assert distance(compact, oracle) < WITH_8_BIT_INPUTS
     assert compact.weights_bytes < 0.7 * widened.weights_bytes
 
 
@@ -162,7 +174,8 @@ def test_deepseek_v4_with_its_other_matrices_in_fp8(tmp_path):
     assert_only_rounded(oracle := deepseek_mxfp4(model, tmp_path, (32, 32)), model)
     compact, widened = load_engine(tmp_path), load_engine(tmp_path, weights_dtype="fp32")
     assert distance(widened, oracle) < WIDENED
-    assert distance(compact, oracle) < IN_16_BITS
+    assert compact_distance(tmp_path, oracle) < COMPACT
+    assert distance(compact, oracle) < WITH_8_BIT_INPUTS
     assert compact.weights_bytes < 0.45 * widened.weights_bytes
 
 
@@ -179,7 +192,8 @@ def test_modelopts_stacked_experts(tmp_path, name, layout):
     folder = LAYOUTS[layout](oracle, tmp_path)
     compact, widened = load_engine(folder), load_engine(folder, weights_dtype="fp32")
     assert distance(widened, oracle) < 2e-3
-    assert distance(compact, oracle) < IN_16_BITS
+    assert compact_distance(folder, oracle) < COMPACT
+    assert distance(compact, oracle) < WITH_8_BIT_INPUTS
     assert compact.weights_bytes < 0.45 * widened.weights_bytes
 
 
@@ -189,7 +203,8 @@ def test_modelopts_mxfp4_for_the_weights_of_feed_forwards_alone(tmp_path):
     folder = modelopt(oracle, tmp_path, "MXFP4_MLP_WEIGHT_ONLY_CFG")
     compact, widened = load_engine(folder), load_engine(folder, weights_dtype="fp32")
     assert distance(widened, oracle) < WIDENED
-    assert distance(compact, oracle) < IN_16_BITS
+    assert compact_distance(folder, oracle) < COMPACT
+    assert distance(compact, oracle) < WITH_8_BIT_INPUTS
     assert compact.weights_bytes < 0.6 * widened.weights_bytes
 
 

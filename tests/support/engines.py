@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
@@ -20,6 +21,8 @@ from kvrelay_decode.speculation.setup import speculator_for
 from kvrelay_kernels.backends import available_backends
 
 C_BACKENDS = available_backends()[:-1]
+WITH_8_BIT_INPUTS = 0.35
+"""A bound on `distance` for quantized weights. The tiny models magnify any rounding."""
 
 
 class Pick(NamedTuple):
@@ -31,7 +34,7 @@ class Pick(NamedTuple):
 
 def load_engine(model, backend=C_BACKENDS[0], **flags):
     """With a decode worker's scheduler, which serves whole requests."""
-    settings = EngineSettings(**{"threads": 1, "kv_tokens": 4096} | flags)
+    settings = EngineSettings(**{"threads": 1, "kv_tokens": 4096, "weights_cache": "off"} | flags)
     engine = Engine(open_checkpoint(str(model)), settings, backend)
     engine.scheduler = DecodeScheduler(engine.context)
     engine.speculator = speculator_for(engine, engine.scheduler, settings)
@@ -120,3 +123,12 @@ def writer_for(blocks):
     for _ in range(blocks):
         cache.pool.allocate()
     return PoolWriter(cache, list)
+
+
+def compact_distance(model, oracle):
+    """With quantized weights held as they are served, but with no matmul's input rounded to 8 bits.
+
+    That rounding would hide small errors in the weights. The kernels' own tests hold it exactly.
+    """
+    with mock.patch("kvrelay_kernels.reference.backend.as_left_of", lambda x, *_: x):
+        return distance(load_engine(model, "reference"), oracle)

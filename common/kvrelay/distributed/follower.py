@@ -33,7 +33,7 @@ def follow(leader: Connection) -> None:
     kernels = open_kernels(setup["backend"], share_cores(settings, host.usable_cores()), device)
     model = profile.loader.load(kernels, rank)
     host.return_freed_memory()
-    cache = profile.cache_over(open_shared(MemoryHandle(*setup["memory"])), rank)
+    cache = profile.cache_over(open_shared(MemoryHandle(*setup["memory"])).zero_(), rank)
     capacity = Capacity(**setup["capacity"] | {"groups": profile.loader.cache_groups.specs})
     runner = Runner(model, kernels, cache, capacity)
     gc.freeze()  # A full collection would scan torch's objects, and every rank would wait for it.

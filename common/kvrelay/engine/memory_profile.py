@@ -13,7 +13,7 @@ from kvrelay.loader.checkpoint import Checkpoint, open_checkpoint
 from kvrelay.loader.config import build_decoder, read_config
 from kvrelay.loader.loaders import loader_for
 from kvrelay.loader.source import KV_DTYPES
-from kvrelay.runtime import host
+from kvrelay.runtime import host, numa
 from kvrelay.runtime.errors import StartupError
 from kvrelay.scheduler.output import SCORED_PER_STEP
 from kvrelay.text.vocabulary import vocabulary_difference
@@ -64,6 +64,7 @@ class MemoryProfile:
         kv_heads = together(len(rank.heads(self.shape).kv) for rank in self.ranks)
         block_bytes = self.layout.with_heads(kv_heads).block_bytes
         weights = together(self.loader.size(rank).bytes for rank in self.ranks)
+        shared = self.weights_bytes if self._shares_weights() else 0
         if draft := self.draft:
             block_bytes += math.ceil(draft.layout.block_bytes * self.draft_blocks_per_block)
             weights += draft.weights_bytes
@@ -87,6 +88,7 @@ class MemoryProfile:
             groups=self.groups,
             state_blocks=self.state_blocks,
             least_chunk=tower.largest_tile if tower and tower.tower.spec.bidirectional else 0,
+            shared_bytes=shared,
         )
 
     @property
@@ -107,6 +109,10 @@ class MemoryProfile:
 
     def gpu_working_bytes(self, context: int) -> int:
         return GPU_FIXED_BYTES + self._step_bytes() + 4 * context * self.loader.floats_per_position
+
+    def _shares_weights(self) -> bool:
+        cache = self.loader.cache
+        return bool(cache and len(numa.own_nodes()) <= 1 and cache.has_room(self.weights_bytes))
 
     def _step_bytes(self) -> int:
         """A step's activations and logits, with their scratch copies, and the token counts."""

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from kvrelay.cache.specs import FULL, CacheSpec, Capacity
 from kvrelay.engine.settings import ComputeSettings, EngineSettings
+from kvrelay.runtime import numa
 from kvrelay.runtime.errors import StartupError
 from kvrelay_kernels.cores import Cores, CoreSlot
 
@@ -30,9 +31,11 @@ def size_engine(
     groups: tuple[CacheSpec, ...] = (FULL,),
     state_blocks: int = 0,
     least_chunk: int = 0,
+    shared_bytes: int = 0,
 ) -> Capacity:
     """`working_bytes` is what a worker on a GPU needs beyond its weights and pool.
 
+    `shared_bytes` is the part of the weights that the host's workers hold only once.
     A step must have room for `least_chunk` tokens, whatever --chunk-tokens is.
     """
     context = settings.max_model_len or model_context
@@ -68,7 +71,8 @@ def size_engine(
         blocks = int((budget - weights_bytes) // block_bytes)
     else:
         sized_by = f"the free memory ({_gib(free_memory)} for {settings.workers_on_host} workers)"
-        spare = (free_memory / settings.workers_on_host - weights_bytes) / block_bytes
+        share = (free_memory - shared_bytes) / settings.workers_on_host
+        spare = (share - (weights_bytes - shared_bytes)) / block_bytes
         one_context = sized.blocks_needed(context)
         blocks = max(int(spare * USUAL_SHARE), min(one_context, int(spare * LARGEST_SHARE)))
         ample = max(AMPLE_BYTES // block_bytes, AMPLE_CONTEXTS * one_context)
@@ -96,13 +100,23 @@ def size_engine(
 
 
 def share_cores(settings: ComputeSettings, cores: int) -> Cores:
-    """One rank's cores. Even if it borrows none, it takes a slot, so others see when it is busy."""
+    """One rank's cores. Even if it borrows none, it takes a slot, so others see when it is busy.
+
+    Where a host's ranks can divide its NUMA nodes among them, this process moves to its own.
+    """
+    processes = settings.workers_on_host * settings.ranks
+    domains = [] if settings.threads else numa.domains(processes)
     try:
-        slot = CoreSlot(settings.cores_file) if settings.cores_file else None
+        slot = CoreSlot(settings.cores_file, len(domains) or 1) if settings.cores_file else None
     except OSError as error:
         raise StartupError(f"cannot use --cores-file {settings.cores_file}: {error}") from error
     own = settings.threads or max(cores // settings.workers_on_host, 1)
     own, alone = max(own // settings.ranks, 1), settings.ranks == 1
+    if slot and len(domains) > 1:
+        numa.stay_on(domains[slot.domain])
+        # A container's CPU limit may allow fewer than the domain has.
+        cores = max(cores * len(domains[slot.domain]) // sum(map(len, domains)), 1)
+        own = max(cores // len(range(slot.domain, processes, len(domains))), 1)
     borrows = slot and alone and not settings.threads and not settings.no_borrow_cores
     return Cores(own, cores if borrows else own, slot)
 

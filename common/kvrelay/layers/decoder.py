@@ -84,10 +84,11 @@ class Decoder:
             [ResidualLayer(layer)] if layer else [] for layer in (before_blocks, after_blocks)
         )
         vocabulary = [Projection(shape.vocabulary)]
-        self.embeddings = Linear([embeddings], shape.hidden, vocabulary)
-        self.head = Linear([head], shape.hidden, vocabulary)
-        self.other_names = other_names or {}
         self.tied: bool = getattr(config, "tie_word_embeddings", False)
+        bits = 6 if self.tied else 4
+        self.embeddings = Linear([embeddings], shape.hidden, vocabulary, int4_bits=bits)
+        self.head = Linear([head], shape.hidden, vocabulary, int4_bits=6)
+        self.other_names = other_names or {}
         self.final_norm = kind.named(final_norm)
         self.positions = (
             FloatTensor(f"{positions}.weight", (shape.context, shape.hidden)) if positions else None

@@ -70,6 +70,8 @@ class Linear:
     """The checkpoint stores it as [inputs, outputs]."""
     quantizable: bool = True
     """Whether --weights-dtype may round it to a few bits."""
+    int4_bits: int = 4
+    """What --weights-dtype int4 gives it: 5 or 6 where rounding costs the most quality."""
     stacked: Stacked | None = None
     """What some checkpoints have in place of `modules`."""
     head_rows: int = 0

@@ -1,7 +1,8 @@
 """Attaches the drafter that --speculate names to a model, if it is one that reads hidden states."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -32,6 +33,7 @@ class WithDrafter:
 
     def __init__(self, model: Weights, drafter: Weights) -> None:
         self._model, self._drafter, self.dtype = model, drafter, model.dtype
+        self.files: Sequence[Path] = [*model.files, *drafter.files]
 
     def __contains__(self, name: str) -> bool:
         return name.removeprefix(PREFIX) in self._owner(name)

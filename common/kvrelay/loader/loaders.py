@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,14 @@ from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.config import build_decoder, read_config
 from kvrelay.loader.drafters import attach_drafter
 from kvrelay.loader.lora import Adapted
-from kvrelay.loader.parameters import Precision, Size, load_weights, measure
+from kvrelay.loader.parameters import (
+    Precision,
+    Size,
+    add_matrices,
+    load_floats,
+    measure,
+    pack_matrices,
+)
 from kvrelay.loader.quantization import read_quantization
 from kvrelay.loader.random import RandomWeights
 from kvrelay.loader.source import DTYPE_NAMES, DTYPES, WEIGHT_DTYPES, Weights
@@ -28,10 +36,14 @@ from kvrelay.loader.stored import StoredWeights
 from kvrelay.loader.tower import tower_loader
 from kvrelay.loader.transformers_model import TransformersModel, fallback_shape
 from kvrelay.loader.weight_map import WeightMap
+from kvrelay.loader.weights_cache import WeightsCache, key_of
 from kvrelay.media.format import TEXT_ONLY
+from kvrelay.runtime import numa
 from kvrelay.runtime.errors import StartupError
+from kvrelay_kernels.backends import CUDA
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.ops import Kernels, Op
+from kvrelay_kernels.quantized import K_QUANTS, WeightQuant
 
 
 def check_config(checkpoint: Checkpoint) -> None:
@@ -128,6 +140,9 @@ class NativeLoader:
         self._maps = {rank: WeightMap(decoder, rank, weights) for rank in ranks}
         self._sizes = {rank: measure(self._maps[rank], self._precision) for rank in ranks}
         weights.refuse_unchecked()
+        self._digests, self._digest = digest, ""
+        self.cache = (place := settings.weights_cache_folder) and WeightsCache(place)
+        self._choices = checkpoint.config, self._precision, settings.load_format, digest
 
     def size(self, rank: Rank) -> Size:
         """Any rank of any number."""
@@ -138,20 +153,41 @@ class NativeLoader:
         return self._sizes[rank]
 
     def load(self, kernels: Kernels, rank: Rank) -> Model:
-        decoder, weights = self._decoder, load_weights(self._maps[rank], kernels, self._precision)
+        decoder, weight_map = self._decoder, self._maps[rank]
+        weights = load_floats(weight_map, kernels.device)
+        pack = partial(pack_matrices, weight_map, kernels, self._precision)
+        packed, finish = None, cache(lambda: self._weights.finish() if self._digests else "")
+        if self.cache and kernels.device.type == "cpu":
+            # Each NUMA node gets a copy of its own, in its own memory.
+            choices = *self._choices, kernels.numerics, list(numa.own_nodes()), rank
+            key = key_of(self._weights.files, *choices, list(weight_map.matrices.values()))
+            packed = self.cache.load(key, self.size(rank).bytes, pack, finish)
+        add_matrices(weights, weight_map, packed.matrices if packed else pack())
+        of_what_was_read = finish()  # This also logs what the checkpoint has that is not used.
+        self._digest = packed.digest if packed else of_what_was_read
         short_context = 0 if self._always_short else decoder.short_context
         media, vocabulary = self.tower.tower.spec if self.tower else None, self.shape.vocabulary
-        return NativeModel(decoder, rank, weights, kernels, vocabulary, short_context, media=media)
+        numerics = _numerics_of(weights, kernels)
+        return NativeModel(
+            decoder, rank, weights, kernels, vocabulary, short_context, numerics, media
+        )
 
     def digest(self) -> str:
         """Call it after `load`. The prefix keeps KV of LongRoPE's short and long factors apart."""
-        return "short-" * self._always_short + self._weights.finish()
+        return "short-" * self._always_short + self._digest
+
+
+def _numerics_of(weights: LoadedWeights, kernels: Kernels) -> str:
+    """Quantized weights' arithmetic has a version of its own, so other models keep their caches."""
+    codings = {each.dtype for each in weights.matrices.values() if each.run} - {WeightQuant.FP8}
+    on_gpu = kernels.backend == CUDA
+    return "+q2" if (codings & set(K_QUANTS) if on_gpu else codings) else ""
 
 
 class TransformersLoader:
     """Only a run shows which layers have a window, so the cache keeps every position of each."""
 
-    state_floats, floats_per_position, drafter, tower = 0, 0, None, None
+    state_floats, floats_per_position, drafter, tower, cache = 0, 0, None, None, None
 
     def __init__(self, checkpoint: Checkpoint, config: Any, settings: EngineSettings) -> None:
         self._checkpoint, shape = checkpoint, fallback_shape(checkpoint, config)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from itertools import filterfalse
 from pathlib import Path
 from typing import Literal
@@ -53,6 +54,7 @@ class Adapted:
         except ValidationError as error:
             raise StartupError(f"--lora cannot merge {path}: {first_reason(error)}") from error
         self._shards = Shards([folder / "adapter_model.safetensors"])
+        self.files: Sequence[Path] = [*base.files, path, folder / "adapter_model.safetensors"]
         self._scales: dict[str, float] = {}
 
     def __contains__(self, name: str) -> bool:

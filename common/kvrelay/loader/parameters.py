@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from kvrelay.loader.weight_map import WeightMap
 from kvrelay.runtime.errors import StartupError
 from kvrelay_kernels.matrix import Matrix, Unpacked
 from kvrelay_kernels.ops import Kernels, Norm
-from kvrelay_kernels.quantized import Quantized, Weight, WeightDtype, WeightQuant, stack
+from kvrelay_kernels.quantized import K_QUANTS, Quantized, Weight, WeightDtype, WeightQuant, stack
 from kvrelay_kernels.quantizing import convert, own_run
 
 
@@ -31,7 +31,11 @@ class Precision(NamedTuple):
         """The dtype in which to hold a weight that is stored as floats."""
         if linear.exact:
             return torch.float32
-        return (self.chosen or self.floats) if linear.quantizable else self.floats
+        if not (self.chosen and linear.quantizable):
+            return self.floats
+        if self.chosen is WeightQuant.Q4K:
+            return next(each for each in K_QUANTS if each.bits == linear.int4_bits)
+        return self.chosen
 
 
 class Size(NamedTuple):
@@ -53,20 +57,18 @@ def measure(weight_map: WeightMap, precision: Precision) -> Size:
         widened = precision.dequantizes or linear.inverts or (precision.chosen and None in stored)
         for tensor, quantized_bytes in zip(tensors, stored, strict=True):
             if quantized_bytes and not widened:
-                total += quantized_bytes * _count(tensor)
+                total += max(filter(None, stored)) * _count(tensor)  # Stacking widens the others.
                 name = name.removesuffix("+codes") + "+codes"
             else:
                 total += each * _count(tensor)
     return Size(int(total), name)
 
 
-def load_weights(weight_map: WeightMap, kernels: Kernels, precision: Precision) -> LoadedWeights:
-    weights, model = weight_map.stored, weight_map.model
-
-    def floats(tensor: TensorSlice) -> torch.Tensor:
-        read = weights.read(tensor)
-        widened = read.floats() if isinstance(read, Quantized) else read
-        return widened.to(kernels.device, torch.float32, copy=True)
+def pack_matrices(
+    weight_map: WeightMap, kernels: Kernels, precision: Precision
+) -> Iterator[Matrix | None]:
+    """One for each of the map's matrices, in order. None is an LM head that shares the table."""
+    weights = weight_map.stored
 
     def matrix(linear: Linear) -> Matrix:
         weight = _stacked(linear, weight_map.matrices[linear], weights, precision)
@@ -83,20 +85,36 @@ def load_weights(weight_map: WeightMap, kernels: Kernels, precision: Precision) 
         dtype = None if kept else precision.target(linear)
         return kernels.pack(Unpacked(weight, bias, linear.gated, experts, dtype))
 
-    loaded = LoadedWeights(weights.dtype)
     for linear in weight_map.matrices:
-        if not _repeats_embeddings(weight_map, linear):
-            loaded.matrices[linear] = matrix(linear)
-    if isinstance(model, Decoder):
-        loaded.matrices.setdefault(model.head, loaded.matrices[model.embeddings])
+        yield None if _repeats_embeddings(weight_map, linear) else matrix(linear)
+
+
+def load_floats(weight_map: WeightMap, device: torch.device) -> LoadedWeights:
+    """All but the matrices, which `add_matrices` takes."""
+
+    def floats(tensor: TensorSlice) -> torch.Tensor:
+        read = weight_map.stored.read(tensor)
+        widened = read.floats() if isinstance(read, Quantized) else read
+        return widened.to(device, torch.float32, copy=True)
+
+    loaded = LoadedWeights(weight_map.stored.dtype)
     for spec, tensors in weight_map.floats.items():
         if isinstance(spec, NormWeights):
             stored = [floats(each)[list(spec.order or range(spec.width))] for each in tensors]
-            scales, *bias = stored or [torch.ones(spec.width, device=kernels.device)]
+            scales, *bias = stored or [torch.ones(spec.width, device=device)]
             loaded.norms[spec] = Norm(scales + spec.offset, spec.epsilon, *bias)
         elif isinstance(spec, FloatTensor):
             loaded.tensors[spec] = floats(tensors[0])
     return loaded
+
+
+def add_matrices(
+    loaded: LoadedWeights, weight_map: WeightMap, matrices: Iterable[Matrix | None]
+) -> None:
+    pairs = zip(weight_map.matrices, matrices, strict=True)
+    loaded.matrices = {linear: matrix for linear, matrix in pairs if matrix}
+    if isinstance(model := weight_map.model, Decoder):
+        loaded.matrices.setdefault(model.head, loaded.matrices[model.embeddings])
 
 
 def _repeats_embeddings(weight_map: WeightMap, linear: Linear) -> bool:

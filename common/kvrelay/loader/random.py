@@ -1,6 +1,8 @@
 """Random weights for benchmarks. They are the same on every machine and rank."""
 
 import math
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ class RandomWeights:
     def __init__(self, config: dict[str, Any]) -> None:
         named = config.get("dtype") or config.get("torch_dtype")
         self.dtype = _CONFIG_DTYPES.get(str(named), torch.bfloat16)
+        self.files: Sequence[Path] = []
         self._vectors: dict[int, torch.Tensor] = {}
 
     def __contains__(self, name: str) -> bool:

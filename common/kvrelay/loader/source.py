@@ -1,6 +1,7 @@
 """The interface to a source of weights, and the names of the dtypes for weights and KV."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
@@ -55,6 +56,8 @@ class TensorSlice(NamedTuple):
 class Weights(Protocol):
     dtype: torch.dtype
     """The dtype of most of the float weights."""
+    files: Sequence[Path]
+    """Those that decide the weights, beside the model's config."""
 
     def __contains__(self, name: str) -> bool: ...
 

@@ -2,8 +2,10 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.hub import tensor_headers
@@ -39,6 +41,8 @@ class StoredWeights:
         self._separate = {name for name in separate if not FOR_IMAGES.fullmatch(name)}
         self._mtp_modules = mtp_modules(checkpoint.text_config)
         self.dtype = self.shards.usual_floats(without=self._separate)
+        paths = {header.path for header in self.shards.headers.values()}
+        self.files: Sequence[Path] = sorted([*paths, *checkpoint.folder.glob("config.json")])
 
     def __contains__(self, name: str) -> bool:
         forms = name, f"{name}_packed", f"{name}_blocks", name.replace(".weight", ".qweight")

@@ -10,7 +10,7 @@ from kvrelay.distributed.rank import Rank
 from kvrelay.engine.settings import ComputeSettings
 from kvrelay.layers.layer import UnsupportedLayerError
 from kvrelay.loader.checkpoint import Checkpoint
-from kvrelay.loader.parameters import Precision, load_weights, measure
+from kvrelay.loader.parameters import Precision, add_matrices, load_floats, measure, pack_matrices
 from kvrelay.loader.random import RandomWeights
 from kvrelay.loader.source import DTYPE_NAMES, DTYPES, Weights
 from kvrelay.loader.stored import FOR_IMAGES, StoredWeights
@@ -54,7 +54,8 @@ class TowerLoader:
     def load(self, kernels: Kernels) -> TowerRunner:
         """This may come long after the start, so it checks that the files are still the same."""
         weight_map, precision, _ = self._open()
-        weights = load_weights(weight_map, kernels, precision)
+        weights = load_floats(weight_map, kernels.device)
+        add_matrices(weights, weight_map, pack_matrices(weight_map, kernels, precision))
         found = self._digest_of(weight_map.stored)
         if self._digest not in ("", found):
             raise StartupError(f"the tower in {self.checkpoint.folder} has changed since the start")

@@ -40,7 +40,7 @@ class CpuKernels:
             raise MemoryError(f"cannot start {cores.most} kernel threads")
         # At exit another thread may still be inside a step.
         weakref.finalize(self, _close, library, self._runtime, cores).atexit = False
-        self._packer = Packer()
+        self._packer = Packer(cores.most)
 
     def pack(self, source: Unpacked, /) -> Matrix:
         return self._packer.pack(source)

@@ -1,5 +1,9 @@
 """Lays weights out as csrc/api.h and csrc/codes.h describe."""
 
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 from torch.nn import functional
 
@@ -12,26 +16,32 @@ from kvrelay_kernels.quantized import K_QUANTS, Quantized, Weight, WeightQuant
 GROUP, PANEL = 16, 64  # As in csrc/tile.h.
 ARENA_BYTES = 64 << 20
 CHUNK_ROWS = 2 * PANEL  # The rows converted at once. So few stay in the CPU's cache.
+MOST_THREADS = 16  # More would only wait for the GIL.
 
 
 class Packer:
-    def __init__(self) -> None:
-        self._arena: Arena | None = None
+    def __init__(self, threads: int) -> None:
+        self._threads = min(threads, MOST_THREADS)
+        self._arena: Callable[[], Arena | None] = lambda: None
+        """A weak reference, so that the memory is freed with the last matrix in it."""
 
     def pack(self, source: Unpacked) -> Matrix:
-        packing, data = Packing(source, PANEL, PANEL // (1 + source.gated)), None
-        for first, rows in packing.chunks(CHUNK_ROWS):
-            panels = _in_panels(rows)
-            if data is None:
-                data = self._take(packing.columns // PANEL, panels[:, :1])
+        packing = Packing(source, PANEL, PANEL // (1 + source.gated))
+        leading = _in_panels(packing.chunk(0, CHUNK_ROWS))
+        data = self._take(packing.columns // PANEL, leading[:, :1])
+
+        def fill(first: int) -> None:
+            panels = _in_panels(packing.chunk(first, CHUNK_ROWS)) if first else leading
             data[:, first // PANEL : (first + CHUNK_ROWS) // PANEL] = panels
-        assert data is not None
+
+        with ThreadPoolExecutor(self._threads, "packing") as pool:
+            list(pool.map(fill, range(0, packing.columns, CHUNK_ROWS)))
         return packing.finish(data)
 
     def _take(self, count: int, panel: torch.Tensor) -> torch.Tensor:
-        if self._arena is None or self._arena.bytes_left < count * panel.nbytes:
-            self._arena = Arena(max(ARENA_BYTES, count * panel.nbytes))
-        return self._arena.take((len(panel), count, *panel.shape[2:]), panel.dtype)
+        if (arena := self._arena()) is None or arena.bytes_left < count * panel.nbytes:
+            self._arena = weakref.ref(arena := Arena(max(ARENA_BYTES, count * panel.nbytes)))
+        return arena.take((len(panel), count, *panel.shape[2:]), panel.dtype)
 
 
 def packed_shape(matrix: Matrix) -> tuple[int, ...]:

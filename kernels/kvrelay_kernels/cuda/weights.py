@@ -111,7 +111,9 @@ def _decode_run(codes: Block, headers: Block, CODING: tl.constexpr, BITS: tl.con
         halves = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4080
         return halves.to(tl.float16, bitcast=True).to(tl.float32) * (scales * 256)
     else:  # noqa: RET505 (Triton would compile what follows a return)
-        return tl.fma(_raised(codes, BITS), scales, (-(3 << BITS - 1) - zeros).to(tl.float32) * scales)
+        return tl.fma(
+            _raised(codes, BITS), scales, (-(3 << BITS - 1) - zeros).to(tl.float32) * scales
+        )
 
 
 @kernel

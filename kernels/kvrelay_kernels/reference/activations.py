@@ -23,9 +23,11 @@ def as_left_of(x: torch.Tensor, dtype: WeightDtype, run: int = 0) -> torch.Tenso
     """x as it is rounded for a product with that dtype. `run` is that of quantized weights."""
     if isinstance(dtype, WeightQuant) and dtype is not WeightQuant.FP8:
         size = inputs_per_scale(dtype, run)
-        groups = functional.pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (-1, size))
+        groups = torch.unflatten(functional.pad(x, (0, -x.shape[-1] % size)), -1, (-1, size))
         tops = groups.abs().amax(-1, keepdim=True).clamp(min=2**-100)
-        return ((groups * (127 / tops)).round() * (tops / 127)).flatten(-2)[..., : x.shape[-1]]
+        return ((groups * (torch.tensor(127.0) / tops)).round() * (tops / 127)).flatten(-2)[
+            ..., : x.shape[-1]
+        ]
     return x.bfloat16().float() if dtype == torch.bfloat16 else x
 
 

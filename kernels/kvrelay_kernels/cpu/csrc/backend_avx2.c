@@ -37,7 +37,7 @@ INLINE ivec dot_shorts(ivec a, ivec b, ivec sum) {
     ivec products;
     __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
                      : "+x"(sum), "=&x"(products)
-                     : "x"(a), "x"(b));
+                     : "x"(a), "xm"(b));
     return sum;
 }
 
@@ -46,7 +46,7 @@ INLINE ivec dot_byte_pairs(ivec codes, ivec terms, ivec sum) {
     ivec products;
     __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
                      : "+x"(sum), "=&x"(products)
-                     : "x"(codes), "x"(terms));
+                     : "x"(codes), "xm"(terms));
     return sum;
 }
 

@@ -34,7 +34,8 @@ INLINE shorts look_up(const uint16_t levels[32], shorts codes, int bits) {
     return codes;
 }
 
-INLINE uvec look_up_bytes(const uint8_t table[16], uvec indices) {
+/* Not inlined, since hundreds of copies would take long to compile. */
+static __attribute__((noinline)) uvec look_up_bytes(const uint8_t table[16], uvec indices) {
     typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
     bytes found = (bytes)indices;
     for (int i = 0; i < 4 * LANES; i++) found[i] = table[found[i]];

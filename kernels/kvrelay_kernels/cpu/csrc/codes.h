@@ -41,32 +41,31 @@ INLINE int middle_code(int64_t dtype) {
     return dtype == Q4K ? 0 : is_fp4(dtype) ? 12 : 1 << (bits_in_code(dtype) - 1);
 }
 
-/* Loaded at each use: a register kept for it would spill a sum. */
-#define IN_EACH_BYTE(value)                             \
-    ({                                                  \
-        static const volatile union {                   \
-            uint8_t bytes[4 * LANES];                   \
-            uvec all;                                   \
-        } constant = {{[0 ... 4 * LANES - 1] = value}}; \
-        constant.all;                                   \
+/* A mask for each byte. If registers are `scarce` it is loaded at each use, so no sum is spilled. */
+#define BYTE_MASK(value, scarce) \
+    ({ \
+        static const volatile union { \
+            uint8_t bytes[4 * LANES]; \
+            uvec all; \
+        } in_memory = {{[0 ... 4 * LANES - 1] = value}}; \
+        scarce ? in_memory.all : (uvec){0} + value * 0x01010101u; \
     })
 
 /* The unsigned codes of a block's quad, one in each byte. An FP4 number x becomes 2x + 12. */
-INLINE uvec load_quad(int dtype, const char *block, int quad) {
+INLINE uvec load_quad(int dtype, const char *block, int quad, bool scarce) {
     const int bits = bits_in_code(dtype);
     if (bits == 8) return (uvec)load(block + quad * QUANTIZED_STEP_BYTES);
     const uvec nibbles = (uvec)load(block + quad / 2 * QUANTIZED_STEP_BYTES);
-    const uvec low = nibbles >> quad % 2 * 4 & IN_EACH_BYTE(0x0f);
+    const uvec low = nibbles >> quad % 2 * 4 & BYTE_MASK(0x0f, scarce);
     if (is_fp4(dtype)) {
-        static const uint8_t numbers[16] = {12, 13, 14, 15, 16, 18, 20, 24,
-                                            12, 11, 10, 9,  8,  6,  4,  0};
+        static const uint8_t numbers[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
         return look_up_bytes(numbers, low);
     }
     if (bits == 4) return low;
     const uvec highs = (uvec)load(block + (steps_in_block(dtype) - 1) * QUANTIZED_STEP_BYTES);
     const int place = quad * (bits - 4);
     const uvec moved = place < 4 ? highs << (4 - place) : highs >> (place - 4);
-    return low | (moved & (bits == 5 ? IN_EACH_BYTE(0x10) : IN_EACH_BYTE(0x30)));
+    return low | (moved & (bits == 5 ? BYTE_MASK(0x10, scarce) : BYTE_MASK(0x30, scarce)));
 }
 
 INLINE vec floats_of(ivec integers) { return __builtin_convertvector(integers, vec); }
@@ -96,13 +95,13 @@ INLINE struct line line_of(int dtype, const struct matrix *m, const char *run, i
     if (is_fp4(dtype)) return (struct line){fp4_scales(dtype, (uvec)load(header) >> 8 * span)};
     if (!is_k_quant(dtype)) {
         const vec scale = (vec)((uvec)load(header) & ~0xffu);
-        return (struct line){scale, floats_of((ivec)((uvec)load(header) << 24) >> 24) * -scale};
+        return (struct line){scale, -(floats_of((ivec)((uvec)load(header) << 24) >> 24) * scale)};
     }
     const char *halves = run + v * 2 * LANES;
     struct line line = {load_f16(halves) * floats_of(header_byte(header, 4 + span))};
     if (dtype == Q6K && !m->has_zeros) return line;
     const ivec mins = header_byte(header, 4 + m->run / inputs_in_block(dtype) + span);
-    line.offset = load_f16(halves + 2 * GROUP) * -floats_of(mins);
+    line.offset = -(load_f16(halves + 2 * GROUP) * floats_of(mins));
     if (dtype == Q5K) line.offset = fused(line.scale, splat(middle_code(Q5K)), line.offset);
     return line;
 }

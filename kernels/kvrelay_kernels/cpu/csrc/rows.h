@@ -17,7 +17,7 @@ INLINE void read_codes(const struct matrix *m, const char *run, int column, floa
         for (int first = 0; first < m->run; first += size) {
             const struct line line = line_of(dtype, m, run, v, first / span);
             for (int i = 0; i < size && k < m->inputs; i++, k++) {
-                const uint32_t quad = load_quad(dtype, block + v * sizeof(vec), i / 4)[lane];
+                const uint32_t quad = load_quad(dtype, block + v * sizeof(vec), i / 4, false)[lane];
                 const float code =
                     dtype == FP8
                         ? load_fp8(block + i / 4 * QUANTIZED_STEP_BYTES, v, i % 4)[lane] * FP8_UNIT

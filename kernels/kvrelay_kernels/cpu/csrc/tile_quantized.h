@@ -14,8 +14,8 @@ INLINE ivec splat_word(const char *p) {
 #define SPAN_FIELD(left, field) splat_word(left + offsetof(struct input_span, field))
 
 /* For AS_SHORTS a quad is two parts, its even bytes and its odd ones. Otherwise it is one. */
-INLINE ivec load_part(int dtype, const char *block, int quad, int part) {
-    const uvec codes = load_quad(dtype, block, quad);
+INLINE ivec load_part(int dtype, const char *block, int quad, int part, bool scarce) {
+    const uvec codes = load_quad(dtype, block, quad, scarce);
 #ifdef DOT_BYTES_IS_SIGNED
     if (dtype == INT8) return (ivec)(codes ^ 0x80808080);
 #endif
@@ -64,23 +64,30 @@ INLINE void add_block(int dtype, int rows, ivec sums[][PANEL / LANES], const cha
     const int quads = inputs_in_block(dtype) / 4, parts = quad_bytes(dtype) / 4;
     UNROLLED (step, steps_in_block(dtype))
         prefetch_at(at, groups, offset + step * QUANTIZED_STEP_BYTES);
-#define PART(v) \
-    load_part(dtype, at->group[v / GROUP_VECS] + offset + v % GROUP_VECS * sizeof(vec), quad, part)
+#define BLOCK(v) at->group[v / GROUP_VECS] + offset + v % GROUP_VECS * sizeof(vec)
+#define TERM(row) splat_word(terms + row * left_stride + 4 * (parts * quad + part))
+    if (rows == 1) { /* The inputs stay in registers, and each word of codes is loaded once. */
+        UNROLLED (v, vecs)
+            UNROLLED (quad, quads)
+                UNROLLED (part, parts) {
+                    const ivec right = load_part(dtype, BLOCK(v), quad, part, false);
+                    sums[0][v] = add_products(dtype, right, TERM(0), sums[0][v]);
+                }
+        return;
+    }
+    const bool scarce = (rows + 1) * vecs + 4 > REGISTERS;
     UNROLLED (quad, quads)
         UNROLLED (part, parts) {
             ivec right[PANEL / LANES];
             __asm__ volatile("" : "+r"(offset)); /* As in multiply_tile. */
-            if (rows > 1)
-                UNROLLED (v, vecs) right[v] = PART(v);
+            UNROLLED (v, vecs) right[v] = load_part(dtype, BLOCK(v), quad, part, scarce);
             UNROLLED (row, rows) {
-                const ivec term = splat_word(terms + row * left_stride + 4 * (parts * quad + part));
-                UNROLLED (v, vecs) {
-                    if (rows == 1) right[v] = PART(v);
-                    sums[row][v] = add_products(dtype, right[v], term, sums[row][v]);
-                }
+                const ivec term = TERM(row);
+                UNROLLED (v, vecs) sums[row][v] = add_products(dtype, right[v], term, sums[row][v]);
             }
         }
-#undef PART
+#undef BLOCK
+#undef TERM
 }
 
 INLINE void multiply_integer_tile(int dtype, int rows, const struct rows *tile,

@@ -81,8 +81,8 @@ async def by_weights(options):
             "4-bit, table too": (packed, "int4"),
         }
         forms |= {f"bf16 to {dtype}": (floats, dtype) for dtype in ("int4", "int8", "fp8")}
-        # With this multiplier a Granite computes what a Llama does, but it is not listed.
-        unlisted = {"model_type": "granite", "attention_multiplier": 0.125}
+        # Ernie 4.5 has a Llama's sizes and tensors, but is not served natively.
+        unlisted = {"model_type": "ernie4_5", "head_dim": 64, "architectures": None}
         forms["bf16, on transformers' code"] = write(Path(scratch, "other"), **unlisted), "auto"
         servers, held = [], {}
         for name, (folder, dtype) in forms.items():

@@ -15,6 +15,7 @@ import uvloop
 
 from benchmarks import (
     checkpoints,
+    headline,
     hybrid,
     input_cost,
     kernel_table,
@@ -238,10 +239,16 @@ class Comparison:
                 await works.warm_up(client)
 
     def _save(self):
-        title = f"# {self.options.model} on {usable_cores()} CPU cores, {choose_backend()} kernels"
-        parts = [title] + [
-            table(self.figures)
-            for table in (tables.targets_table, tables.bounds_table, tables.figures_table)
+        options, figures = self.options, self.figures
+        model, targets, bounds = options.model, tables.TARGETS, tables.BOUNDS
+        if options.shape:
+            model = options.weights or f"A {options.shape} Llama in {options.precision}"
+            targets, bounds = tables.HEADLINE_TARGETS, tables.HEADLINE_BOUNDS
+        parts = [
+            f"# {model} on {usable_cores()} CPU cores, {choose_backend()} kernels",
+            tables.targets_table(figures, targets),
+            tables.bounds_table(figures, bounds),
+            tables.figures_table(figures),
         ]
         (self.options.out / "report.md").write_text("\n\n".join([*parts, self.kernel_tables]))
         saved = {"version": 1, "figures": self.figures}
@@ -259,6 +266,7 @@ SELF_CONTAINED = (
 SIDE_BY_SIDE = ("prefill", "stream", "long", "batch", "mixed", "split", "goodput")
 PARTS = ("start", "gateway", "input", "tracing", "perplexity", "kernels")
 PARTS += (*SELF_CONTAINED, *SIDE_BY_SIDE)
+SELF_CONTAINED["headline"] = headline.beside_peers  # --shape asks for it, and for nothing else.
 PEER_HELP = """NAME=URL, or NAME=COMMAND with {port} in it. For the targets, a name starts with vllm
 or llama, and has "small" in it for small chunks or "q8" for q8_0. The best of each kind counts."""
 
@@ -273,6 +281,11 @@ def peer(text):
 def main():
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     add, tiers = parser.add_argument, kernel_table.c_tiers()
+    add("--shape", choices=["1b", "8b"], help="run the headline works on a Llama of this size")
+    add("--precision", choices=["int4", "int8", "bf16"], default="int4", help="for --shape")
+    add("--weights", help="for --shape: a model, such as a peer's GGUF, in place of random weights")
+    add("--works", nargs="+", choices=headline.WORKS, help="for --shape: only these")
+    add("--steady-seconds", type=float, default=120, help="for --shape: each load for goodput")
     add("--model", default=DEFAULT_MODEL)
     add("--larger-model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="to draft for")
     add("--peer", type=peer, action="append", default=[], help=PEER_HELP)
@@ -289,6 +302,7 @@ def main():
     add("--searches", type=int, default=1, help="rounds of the goodput search")
     add("--out", type=Path, default=Path("build/bench"))
     options = parser.parse_args()
+    options.only = ["headline"] if options.shape else options.only
     options.peers_on = {shape: getattr(options, shape) for shape in shapes}
     if not tiers:
         parser.error("it needs the C kernels: install a compiler, then `make clean bench`")
@@ -297,6 +311,7 @@ def main():
         parser.error(f"two servers have one name, among {', '.join(names)}")
     for number in (signal.SIGTERM, signal.SIGHUP):  # Frozen servers must be thawed and stopped.
         signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     try:
         trace = read_trace(options.trace)[: options.requests] if options.trace else []
         options.shapes = workload.scaled(trace, length=options.length_scale)

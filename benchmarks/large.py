@@ -37,10 +37,10 @@ def to_mxfp4(experts):
         experts.register_buffer(f"{name}_scales", torch.full_like(blocks[..., 0], 120))
 
 
-def save_layers(shape, folder):
-    """Saves random weights as they are published. Returns how many bytes a token reads."""
+def random_model(shape, **changes):
+    """Its weights are in the form in which they are published."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**SHAPES[shape] | {"num_hidden_layers": LAYERS})
+    config = AutoConfig.for_model(**SHAPES[shape] | changes)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     model = model.to_empty(device="cpu").requires_grad_(False)
@@ -48,7 +48,15 @@ def save_layers(shape, folder):
         to_mxfp4(layer.mlp.experts)
     for name, weight in model.named_parameters():
         fill(weight, torch.ones if "norm" in name else lambda size: torch.randn(size) / 50)
+    model.tie_weights()
+    return model
+
+
+def save_layers(shape, folder):
+    """Returns how many bytes a token reads."""
+    model = random_model(shape, num_hidden_layers=LAYERS)
     model.save_pretrained(folder, max_shard_size="1GB")
+    config = model.config
     return sum(
         tensor.nbytes * (config.num_experts_per_tok / len(tensor) if ".experts." in name else 1)
         for name, tensor in model.state_dict().items()

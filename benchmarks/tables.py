@@ -57,6 +57,34 @@ TARGETS = [
     (figures_of(HYBRID).stream, OURS, (VLLM, LLAMA), 1.25),
     *((figures_of(shape).prefill, OURS, (LLAMA,), 1.25) for shape in LARGE),
 ]
+READ, LATENCY_SCALES, ANY_PEER = "Lone stream, % of bandwidth", (3, 10), ()
+
+
+def streams(count):
+    return f"{count} streams, tokens/s"
+
+
+def stream_at(context):
+    return f"Stream at {context:,}, tokens/s"
+
+
+def steady_goodput(scale):
+    return f"Steady goodput within {scale} times the best lone latencies, requests/s"
+
+
+HEADLINE_TARGETS = [
+    (figure, OURS, ANY_PEER, least)
+    for figure, least in {
+        "Prefill of 512, tokens/s": 1.25,
+        "Prefill of 4,096, tokens/s": 1.25,
+        "Lone stream, tokens/s": 1.1,
+        **dict.fromkeys((streams(4), streams(16), stream_at(16_384)), 1.5),
+        GAP: 10,
+        TTFT: 1 / 1.25,
+        **dict.fromkeys(map(steady_goodput, LATENCY_SCALES), 2),
+    }.items()
+]
+HEADLINE_BOUNDS = [(READ, OURS, "at least", 90)]
 NEXT_TURN, FROM_DISK = "A chat's next turn, % of cold", "The same after a restart, % of cold"
 HITS, UPKEEP = "Hits, % of one cache's", "Time that the cache adds with no reuse, %"
 ROUTING = "Routing over 1,000 workers, ms"
@@ -117,23 +145,25 @@ def times_better(figure, ours, theirs):
     return [a / b for a, b in pairs]
 
 
-def targets_table(figures):
+def targets_table(figures, targets=TARGETS):
     rows = []
-    for figure, form, kinds, least in TARGETS:
+    for figure, form, kinds, least in targets:
         by_server = figures.get(figure, {})
-        peers = [server for server in by_server if kind_of(server) in kinds]
+        peers = [s for s in by_server if (kind_of(s) in kinds if kinds else s != form)]
         best = max(peers, key=lambda server: merit(figure, by_server[server]), default=None)
         ratios = times_better(figure, by_server.get(form, ()), by_server.get(best, ()))
         verdict = ["unavailable", ""]
         if ratios:
             verdict = [with_range(ratios), "yes" if statistics.median(ratios) >= least else "no"]
-        rows.append([figure, form, best or " or ".join(kinds), f"{least:.3g}", *verdict])
+        rows.append(
+            [figure, form, best or " or ".join(kinds) or "any peer", f"{least:.3g}", *verdict]
+        )
     return table(["Figure", "Form", "Against", "Target", "Times better", "Met"], rows)
 
 
-def bounds_table(figures):
+def bounds_table(figures, bounds=BOUNDS):
     rows = []
-    for figure, form, word, bound in BOUNDS:
+    for figure, form, word, bound in bounds:
         verdict = ["unavailable", ""]
         if values := figures.get(figure, {}).get(form):
             value = statistics.median(values)

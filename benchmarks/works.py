@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import statistics
+from functools import partial
 
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.tasks import first_of, until
@@ -88,23 +89,31 @@ async def mixed(client, timelines):
     }
 
 
-async def goodput(client, shapes, curves):
-    """Starts from a guess: the rate at which lone requests would keep the server busy."""
-    points = curves[client.server.name] = []
+async def highest_rate(client, shapes_at, target):
+    """Returns the rates between which the target is missed, and each rate's summary.
+
+    It starts from a guess: the rate at which lone requests would keep the server busy.
+    """
+    points = []
 
     async def probe(rate):
-        specs = workload.with_prompts(workload.at_rate(shapes, rate))
-        run = checked(client, await run_open_loop(client, specs, give_up_on=GOOD, skip_idle=True))
+        specs = workload.with_prompts(shapes_at(rate))
+        run = checked(client, await run_open_loop(client, specs, give_up_on=target, skip_idle=True))
         await alone(client, 4, 2)
-        points.append((rate, summary := summarize(run, GOOD)))
+        points.append((rate, summary := summarize(run, target)))
         print(
             f"    {rate:.3g} requests/s: {'met' if summary.passed else 'missed'}", *summary.warnings
         )
         return summary
 
-    sizes = ((shape.prompt_tokens, shape.output_tokens) for shape in shapes)
+    sizes = ((shape.prompt_tokens, shape.output_tokens) for shape in shapes_at(1))
     typical = await alone(client, *(round(statistics.mean(n)) for n in zip(*sizes, strict=True)))
-    bracket = await search_rate(probe, 1 / (typical.ended - typical.due), resolution=0.2)
+    return await search_rate(probe, 1 / (typical.ended - typical.due), resolution=0.2), points
+
+
+async def goodput(client, shapes, curves):
+    at_rate = partial(workload.at_rate, shapes)
+    bracket, curves[client.server.name] = await highest_rate(client, at_rate, GOOD)
     return {
         "Goodput, requests/s": bracket.highest_passed,
         "Lowest rate that missed, requests/s": bracket.lowest_failed,

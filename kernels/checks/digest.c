@@ -57,6 +57,7 @@ static struct matrix matrix(int64_t dtype, int64_t outputs, int64_t depth, int g
                            run ? (depth + run - 1) / run : 0,
                            words,
                            zeros,
+                           run >= 64 && (dtype == INT8 || k_quant) && next() % 2,
                            dtype == NVFP4 ? values(F32, columns) : NULL};
 }
 

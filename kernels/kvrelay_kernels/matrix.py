@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 
 from kvrelay_kernels.checks import require
+from kvrelay_kernels.hadamard import rotate_exactly
 from kvrelay_kernels.memory import HOST
-from kvrelay_kernels.quantized import Quantized, Weight, WeightDtype
+from kvrelay_kernels.quantized import Quantized, Weight, WeightDtype, WeightQuant
 from kvrelay_kernels.quantizing import convert
 
 
@@ -38,6 +39,8 @@ class Matrix:
     headers: torch.Tensor | None = None
     factors: torch.Tensor | None = None
     has_zeros: bool = False
+    rotated: bool = False
+    """As hadamard.py describes."""
 
     @property
     def header_words(self) -> int:
@@ -56,8 +59,15 @@ class Packing:
     """
 
     def __init__(
-        self, source: Unpacked, panel: int, stripe: int, device: torch.device = HOST
+        self,
+        source: Unpacked,
+        panel: int,
+        stripe: int,
+        device: torch.device = HOST,
+        *,
+        rotates: bool = False,
     ) -> None:
+        """With `rotates`, floats that become integers are rotated first."""
         self._device = device
         weight, bias, gated, experts, self._dtype = source
         shape, parts = tuple(weight.shape), experts * (1 + gated)
@@ -70,7 +80,14 @@ class Packing:
         sizes = shape[1], shape[0] // parts, gated, experts
         if isinstance(sample, Quantized):
             order = None if sample.order is None else sample.order.int()
-            self._form = Matrix(sample.codes, sample.coding, *sizes, run=sample.run, order=order)
+            rotated = (
+                rotates
+                and isinstance(weight, torch.Tensor)
+                and sample.coding is not WeightQuant.FP8
+            )
+            self._form = Matrix(
+                sample.codes, sample.coding, *sizes, run=sample.run, order=order, rotated=rotated
+            )
         else:
             self._form = Matrix(sample, sample.dtype, *sizes)
         # Padding repeats the last row, and its sums are never stored.
@@ -90,7 +107,10 @@ class Packing:
 
     def chunk(self, first: int, size: int) -> Weight:
         """Several threads may call this at once."""
-        rows = convert(self._weight[self._rows[first : first + size]].to(self._device), self._dtype)
+        rows = self._weight[self._rows[first : first + size]].to(self._device)
+        if self._form.rotated and isinstance(rows, torch.Tensor):
+            rows = rotate_exactly(rows)
+        rows = convert(rows, self._dtype)
         if isinstance(rows, Quantized) and rows.has_zeros:
             self._has_zeros = True
         return rows

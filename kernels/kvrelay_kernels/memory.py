@@ -34,7 +34,7 @@ def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
 
 
 class Arena(mmap.mmap):
-    """Cuts tensors from one mapping, so that small ones share huge pages too. They keep it alive."""
+    """Cuts tensors from one mapping, which they keep alive. So small ones share huge pages."""
 
     def __new__(cls, size: int) -> Self:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANON

@@ -222,11 +222,6 @@ def run_for(group: int, inputs: int) -> int:
     return math.gcd(group, LONGEST_RUN)
 
 
-def inputs_per_scale(coding: WeightQuant, run: int) -> int:
-    """On a CPU, how many of a matmul's inputs are rounded to 8 bits under one scale."""
-    return (FP4 | K_QUANTS).get(coding) or min(run, 64)
-
-
 def stack(parts: Sequence[Weight]) -> Weight:
     """Concatenates weights along their outputs. Narrower codes are widened, which is exact."""
     if len(parts) == 1:

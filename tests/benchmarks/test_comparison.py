@@ -1,17 +1,20 @@
 """The comparison's own logic. Nothing here asserts a speed."""
 
 import math
+import tempfile
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from benchmarks import gpu, tables, works
+from benchmarks import gpu, headline, tables, works
 from benchmarks.servers import ours
 from kvrelay.runtime.errors import StartupError
 from kvrelay_cli.bench import workload
 from tests.support.cluster import wait_until
 from tests.support.engines import C_BACKENDS
-from tests.support.shapes import SHAPES
+from tests.support.models import save_tokenizer
+from tests.support.shapes import SHAPES, save_shape
 
 
 def test_a_target_is_held_against_the_best_setting_of_a_peer_round_by_round():
@@ -78,3 +81,35 @@ def test_the_gpu_checks_comparison_of_bits_sees_a_difference(monkeypatch):
         gpu, "load", lambda *a, **flags: load(*a, kv_dtype="fp32" if flags else "auto")
     )
     assert not gpu.has_the_same_bits(config, 300)
+
+
+@pytest.mark.thorough
+async def test_the_headline_measures_every_server_for_every_target(monkeypatch):
+    small = {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "vocab_size": 10240,
+    }
+    monkeypatch.setitem(SHAPES, "1b", SHAPES["1b"] | small | {"head_dim": 2})
+    with tempfile.TemporaryDirectory() as folder:
+        save_shape(folder, "1b", max_position_embeddings=headline.CONTEXT)
+        save_tokenizer(folder, numbers=10240 - 259)
+        peer = ours("another", folder, "--load-format random --kv-tokens 20000", prefill=0)
+        given = {"precision": "int4", "weights": None, "works": None, "steady_seconds": 0.5}
+        options, figures = SimpleNamespace(shape="1b", peer=[peer], rounds=1, **given), {}
+        monkeypatch.setattr(works, "PAUSE_SECONDS", 0)
+        async for server, found in headline.beside_peers(options):
+            for figure, value in found.items():
+                figures.setdefault(figure, {})[server] = [value]
+    for figure, *_ in tables.HEADLINE_TARGETS:
+        assert set(figures[figure]) == {"kvrelay", "another"}, figure
+    assert figures[tables.READ]["kvrelay"][0] > 0
+
+
+def test_a_headline_target_is_held_against_the_best_peer_of_any_kind():
+    speeds = {"kvrelay": [30], "vllm": [10], "openvino": [25], "llama": [20]}
+    lines = tables.targets_table({tables.streams(4): speeds}, tables.HEADLINE_TARGETS).splitlines()
+    assert [line for line in lines[2:] if "unavailable" not in line] == [
+        "| 4 streams, tokens/s | kvrelay | openvino | 1.5 | 1.2 | no |"
+    ]

@@ -102,5 +102,5 @@ def test_arm_gives_the_bits_that_x86_gives(tmp_path):
         for command in ([native], ["qemu-aarch64", arm])
         for line in subprocess.check_output(command, text=True).splitlines()
     ]
-    assert "neon" in dict(lines)
+    assert {"neon", "neon-dot"} <= set(dict(lines))
     assert len({digest for _, digest in lines}) == 1, lines

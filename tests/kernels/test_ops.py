@@ -62,6 +62,16 @@ def test_an_outlier_coarsens_only_its_neighbours(kernels, coding):
     assert (runs.multiplied(kernels, x, rounded) - exact).norm() < exact.norm() / 120
 
 
+@pytest.mark.parametrize("shift", [0, 5], ids=["outliers", "and a large mean"])
+def test_weights_that_are_quantized_at_load_lose_little_to_outliers_in_every_span(kernels, shift):
+    torch.manual_seed(0)
+    x, weight, out = torch.randn(4, 1000) + shift, torch.randn(70, 1000), torch.zeros(4, 70)
+    x[:, 5::64] = 60
+    packed = kernels.pack(Unpacked(weight, dtype=WeightQuant.INT8))
+    kernels.record([ops.Matmul(batch_of(4), x, packed, out)])()
+    assert (out - x @ weight.T).norm() < (x @ weight.T).norm() / 130
+
+
 @pytest.mark.parametrize("coding", FP4, ids=str)
 @pytest.mark.parametrize(("rows", "inputs"), [(1, 32), (3, 224), (13, 256)])
 def test_matmul_of_4_bit_floats(kernels, portable, coding, rows, inputs):
@@ -120,7 +130,7 @@ def test_the_lower_group_and_expert_win_a_tie(kernels, reference, scoring):
         assert runs.experts_among_equals(each, scoring) == [4, 5, 6]
 
 
-def test_int8_weights_are_within_half_a_step_of_their_own_run(kernels):
+def test_int8_weights_are_rounded_within_their_own_run(kernels):
     torch.manual_seed(0)
     table = torch.randn(300, 150)
     table[:, 64:128] *= 1000
@@ -128,7 +138,7 @@ def test_int8_weights_are_within_half_a_step_of_their_own_run(kernels):
     out, packed = torch.ones(300, 150), kernels.pack(Unpacked(table, dtype=WeightQuant.INT8))
     kernels.record([ops.Embed(batch_of(300, 300, list(range(300))), packed, out)])()
     for exact, rounded in zip(table.split(64, 1), out.split(64, 1), strict=True):
-        assert ((exact - rounded).abs() <= exact.abs().amax(1, keepdim=True) / 252).all()
+        assert ((exact - rounded).norm(dim=1) <= exact.norm(dim=1) / 100).all()
 
 
 def test_int8_sums_hold_the_extremes_and_pass_on_what_is_not_finite(kernels):

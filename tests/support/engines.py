@@ -130,5 +130,5 @@ def compact_distance(model, oracle):
 
     That rounding would hide small errors in the weights. The kernels' own tests hold it exactly.
     """
-    with mock.patch("kvrelay_kernels.reference.backend.as_left_of", lambda x, *_: x):
+    with mock.patch("kvrelay_kernels.reference.backend.as_input_of", lambda x, _: x):
         return distance(load_engine(model, "reference"), oracle)

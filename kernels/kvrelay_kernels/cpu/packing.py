@@ -26,7 +26,7 @@ class Packer:
         """A weak reference, so that the memory is freed with the last matrix in it."""
 
     def pack(self, source: Unpacked) -> Matrix:
-        packing = Packing(source, PANEL, PANEL // (1 + source.gated))
+        packing = Packing(source, PANEL, PANEL // (1 + source.gated), rotates=True)
         leading = _in_panels(packing.chunk(0, CHUNK_ROWS))
         data = self._take(packing.columns // PANEL, leading[:, :1])
 

@@ -8,11 +8,12 @@ import torch
 from torch.nn import functional
 
 from kvrelay_kernels import ops
+from kvrelay_kernels.hadamard import rotate_back
 from kvrelay_kernels.matrix import Matrix, Packing, Unpacked
 from kvrelay_kernels.memory import HOST
 from kvrelay_kernels.quantized import Quantized, WeightQuant, stack
 from kvrelay_kernels.reference import attention, recurrent
-from kvrelay_kernels.reference.activations import ACTIVATIONS, as_left_of, capped, normed
+from kvrelay_kernels.reference.activations import ACTIVATIONS, as_input_of, capped, normed
 from kvrelay_kernels.sampled import Logprobs, SamplerOutput
 from kvrelay_kernels.sampling import IN_PROMPT, Constraints, FlatSampling, SamplingMetadata
 
@@ -29,7 +30,7 @@ class ReferenceKernels(ops.Kernels):
         self._ops_done = 0
 
     def pack(self, source: Unpacked, /) -> Matrix:
-        packing = Packing(source, 1, 1)
+        packing = Packing(source, 1, 1, rotates=True)
         whole = stack([rows for _, rows in packing.chunks(CHUNK_ROWS)])
         if isinstance(whole, Quantized):
             return packing.finish(whole.codes, whole.headers)
@@ -131,8 +132,10 @@ def run_combine(op: ops.Combine, rows: int) -> None:
 
 def _floats(matrix: Matrix, rows: torch.Tensor) -> torch.Tensor:
     if isinstance(matrix.dtype, WeightQuant) and matrix.headers is not None:
-        parts = matrix.data, matrix.headers, matrix.inputs, matrix.order, matrix.factors
-        return Quantized(matrix.dtype, *parts)[rows].floats()
+        inputs = matrix.data[0].numel() if matrix.rotated else matrix.inputs
+        parts = matrix.data, matrix.headers, inputs, matrix.order, matrix.factors
+        floats = Quantized(matrix.dtype, *parts)[rows].floats()
+        return rotate_back(floats)[:, : matrix.inputs] if matrix.rotated else floats
     return matrix.data[rows].float()
 
 
@@ -142,10 +145,7 @@ def run_matmul(op: ops.Matmul, rows: int) -> None:
     x = x.repeat_interleave(op.assignments_per_input, dim=0)
     if op.routes and op.weighs_inputs:
         x = x * op.routes.weights[:count, None]
-    if weights.order is None:
-        x = as_left_of(x, weights.dtype, weights.run)
-    else:  # Inputs share a scale with their neighbours in the weights' order.
-        x[:, weights.order] = as_left_of(x[:, weights.order], weights.dtype, weights.run)
+    x = as_input_of(x, weights)
     chosen = op.routes.chosen[:count] if op.routes else torch.zeros(rows, dtype=torch.int32)
     for expert in chosen.unique():
         assignments = (chosen == expert).nonzero().flatten()

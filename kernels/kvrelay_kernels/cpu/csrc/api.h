@@ -30,7 +30,7 @@ struct matrix {
     const float *bias;    /* NULL, or padded like the columns. */
     const int32_t *order; /* NULL, or the input that each k stands for (GPTQ's act-order). */
     int64_t dtype, experts, panels /* Of one expert. */, inputs, outputs, gated;
-    int64_t run, runs, header_words, has_zeros;
+    int64_t run, runs, header_words, has_zeros, rotated;
     const float *factors; /* NULL, or one more scale for each column, padded like them. */
 };
 

@@ -30,9 +30,10 @@ INLINE int steps_in_block(int64_t dtype) {
     return inputs_in_block(dtype) * bits_in_code(dtype) / 32;
 }
 
-/* A span is the inputs that are summed as integers: one or two blocks with the same scale. */
-INLINE int blocks_in_span(int64_t dtype, int64_t run) {
-    return (dtype == INT8 || dtype == INT4) && run > 32 ? 2 : 1;
+/* A span is the inputs that are summed as integers, and have one scale. It is a block, except that
+ * rotated inputs have no outliers to keep apart. */
+INLINE int blocks_in_span(int64_t dtype, const struct matrix *m) {
+    return dtype == INT8 && m->rotated ? 2 : 1;
 }
 
 /* Products are summed as if this were subtracted from each unpacked code. With it, half of a span's
@@ -41,13 +42,14 @@ INLINE int middle_code(int64_t dtype) {
     return dtype == Q4K ? 0 : is_fp4(dtype) ? 12 : 1 << (bits_in_code(dtype) - 1);
 }
 
-/* A mask for each byte. If registers are `scarce` it is loaded at each use, so no sum is spilled. */
-#define BYTE_MASK(value, scarce) \
-    ({ \
-        static const volatile union { \
-            uint8_t bytes[4 * LANES]; \
-            uvec all; \
-        } in_memory = {{[0 ... 4 * LANES - 1] = value}}; \
+/* A mask for each byte. If registers are `scarce` it is loaded at each use, so no sum is spilled.
+ */
+#define BYTE_MASK(value, scarce)                                  \
+    ({                                                            \
+        static const volatile union {                             \
+            uint8_t bytes[4 * LANES];                             \
+            uvec all;                                             \
+        } in_memory = {{[0 ... 4 * LANES - 1] = value}};          \
         scarce ? in_memory.all : (uvec){0} + value * 0x01010101u; \
     })
 
@@ -58,7 +60,8 @@ INLINE uvec load_quad(int dtype, const char *block, int quad, bool scarce) {
     const uvec nibbles = (uvec)load(block + quad / 2 * QUANTIZED_STEP_BYTES);
     const uvec low = nibbles >> quad % 2 * 4 & BYTE_MASK(0x0f, scarce);
     if (is_fp4(dtype)) {
-        static const uint8_t numbers[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+        static const uint8_t numbers[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                            12, 11, 10, 9,  8,  6,  4,  0};
         return look_up_bytes(numbers, low);
     }
     if (bits == 4) return low;

@@ -64,11 +64,41 @@ INLINE char *quantize_span(int64_t dtype, const float *x, int count, char *out) 
     return out + count / 4 * quad_bytes(dtype);
 }
 
+/* The rotation of ../../hadamard.py, in place: signs, and then six levels of sums and differences.
+ */
+enum { ROTATED = 64 };
+INLINE void rotate_block(float *x, bool back) {
+    vec block[ROTATED / LANES], signs[ROTATED / LANES];
+    UNROLLED (v, ROTATED / LANES) {
+        UNROLLED (lane, LANES) {
+            const int k = v * LANES + lane;
+            signs[v][lane] = __builtin_parity(k & k >> 3) ? -0.125f : 0.125f;
+        }
+        block[v] = back ? load(x + v * LANES) : load(x + v * LANES) * signs[v];
+    }
+    UNROLLED (level, 6)
+        UNROLLED (v, ROTATED / LANES) {
+            const int stride = 1 << level, other = v ^ stride / LANES;
+            const vec own = block[v];
+            if (stride < LANES) {
+                vec partners, sign;
+                UNROLLED (lane, LANES)
+                    partners[lane] = own[(lane ^ stride) % LANES],
+                    sign[lane] = lane & stride ? -1 : 1;
+                block[v] = own * sign + partners;
+            } else if (v < other) {
+                block[v] = own + block[other], block[other] = own - block[other];
+            }
+        }
+    UNROLLED (v, ROTATED / LANES) store(x + v * LANES, back ? block[v] * signs[v] : block[v]);
+}
+
 /* x has m's inputs, and room to be padded to whole runs. */
 INLINE void quantize_input(const struct matrix *m, float *x, char *left) {
     const int64_t padded = m->runs * m->run, dtype = m->dtype;
-    const int count = inputs_in_block(dtype) * blocks_in_span(dtype, m->run);
+    const int count = inputs_in_block(dtype) * blocks_in_span(dtype, m);
     memset(x + m->inputs, 0, (padded - m->inputs) * sizeof *x);
+    for (int64_t k = 0; m->rotated && k < padded; k += ROTATED) rotate_block(x + k, false);
     for (int64_t k = 0; dtype == FP8 && k < padded; k += LANES) store(left + 4 * k, load(x + k));
     for (int64_t k = 0; dtype != FP8 && k < padded; k += count)
         left = count == 16   ? quantize_span(dtype, x + k, 16, left)

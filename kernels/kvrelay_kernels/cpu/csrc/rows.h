@@ -11,22 +11,26 @@ INLINE void read_floats(int dtype, const struct matrix *m, const char *group, in
 
 INLINE void read_codes(const struct matrix *m, const char *run, int column, float *out) {
     const int dtype = m->dtype, v = column / LANES, lane = column % LANES;
-    const int size = inputs_in_block(dtype), span = size * blocks_in_span(dtype, m->run);
-    for (int64_t k = 0; k < m->inputs; run += steps_in_run(m) * QUANTIZED_STEP_BYTES) {
+    const int size = inputs_in_block(dtype);
+    float row[256]; /* The longest run. */
+    for (int64_t k = 0; k < m->inputs; k += m->run, run += steps_in_run(m) * QUANTIZED_STEP_BYTES) {
         const char *block = run + m->header_words * QUANTIZED_STEP_BYTES;
         for (int first = 0; first < m->run; first += size) {
-            const struct line line = line_of(dtype, m, run, v, first / span);
-            for (int i = 0; i < size && k < m->inputs; i++, k++) {
+            const struct line line = line_of(dtype, m, run, v, first / size);
+            for (int i = 0; i < size; i++) {
                 const uint32_t quad = load_quad(dtype, block + v * sizeof(vec), i / 4, false)[lane];
                 const float code =
                     dtype == FP8
                         ? load_fp8(block + i / 4 * QUANTIZED_STEP_BYTES, v, i % 4)[lane] * FP8_UNIT
                         : (uint8_t)(quad >> i % 4 * 8) - middle_code(dtype);
-                out[k] = code * line.scale[lane];
-                if (m->has_zeros) out[k] += line.offset[lane];
+                row[first + i] = code * line.scale[lane];
+                if (m->has_zeros) row[first + i] += line.offset[lane];
             }
             block += steps_in_block(dtype) * QUANTIZED_STEP_BYTES;
         }
+        for (int first = 0; m->rotated && first < m->run; first += ROTATED)
+            rotate_block(row + first, true);
+        memcpy(out + k, row, smaller_of(m->run, m->inputs - k) * sizeof *out);
     }
 }
 

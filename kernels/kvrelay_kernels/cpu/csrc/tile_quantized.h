@@ -58,6 +58,13 @@ INLINE void prefetch_at(struct cursor *at, int groups, int64_t offset) {
     at->turn += groups;
 }
 
+/* Without a dot product of bytes, unrolled blocks take long to compile and gain little. */
+#if defined(HAS_DOT_BYTES) || defined(HAS_DOT_BYTE_PAIRS)
+#define EACH_QUAD UNROLLED
+#else
+#define EACH_QUAD(i, count) _Pragma("GCC unroll 1") for (int i = 0; i < count; i++)
+#endif
+
 INLINE void add_block(int dtype, int rows, ivec sums[][PANEL / LANES], const char *terms,
                       int64_t left_stride, struct cursor *at, int64_t offset) {
     const int groups = groups_at_once(rows), vecs = groups * GROUP_VECS;
@@ -68,7 +75,7 @@ INLINE void add_block(int dtype, int rows, ivec sums[][PANEL / LANES], const cha
 #define TERM(row) splat_word(terms + row * left_stride + 4 * (parts * quad + part))
     if (rows == 1) { /* The inputs stay in registers, and each word of codes is loaded once. */
         UNROLLED (v, vecs)
-            UNROLLED (quad, quads)
+            EACH_QUAD (quad, quads)
                 UNROLLED (part, parts) {
                     const ivec right = load_part(dtype, BLOCK(v), quad, part, false);
                     sums[0][v] = add_products(dtype, right, TERM(0), sums[0][v]);
@@ -76,7 +83,7 @@ INLINE void add_block(int dtype, int rows, ivec sums[][PANEL / LANES], const cha
         return;
     }
     const bool scarce = (rows + 1) * vecs + 4 > REGISTERS;
-    UNROLLED (quad, quads)
+    EACH_QUAD (quad, quads)
         UNROLLED (part, parts) {
             ivec right[PANEL / LANES];
             __asm__ volatile("" : "+r"(offset)); /* As in multiply_tile. */
@@ -95,8 +102,7 @@ INLINE void multiply_integer_tile(int dtype, int rows, const struct rows *tile,
     const int groups = groups_at_once(rows), vecs = groups * GROUP_VECS;
     const int64_t left_stride = tile->left_stride, out_stride = tile->out_stride;
     const struct matrix m = *panel->weights;
-    const int blocks = blocks_in_span(dtype, m.run),
-              spans = m.run / inputs_in_block(dtype) / blocks;
+    const int blocks = blocks_in_span(dtype, &m), spans = m.run / inputs_in_block(dtype) / blocks;
     const bool has_offsets = dtype == Q4K || dtype == Q5K || (!is_fp4(dtype) && m.has_zeros);
     struct cursor at = {.ahead = panel->ahead,
                         .turn = WIDE && panel->ahead ? panel->ahead->turn : 0};

@@ -195,6 +195,16 @@ def test_shares_of_the_cores(tmp_path, flags, own, most):
     assert (cores.own, cores.most) == (own, most)
 
 
+def test_weights_that_the_workers_share_leave_each_a_larger_pool():
+    def blocks(shared):
+        sizes = {"weights_bytes": 600 << 20, "total_memory": 4 << 30, "free_memory": 2600 << 20}
+        settings = EngineSettings(workers_on_host=2)
+        given = {"on_gpu": False, "model_context": 512, "shared_bytes": shared}
+        return size_engine(settings, 1 << 20, **sizes, **given).blocks
+
+    assert (blocks(0), blocks(600 << 20)) == (700 // 5, 1000 // 5)
+
+
 def test_a_cores_file_that_holds_something_else_is_left_alone(tmp_path):
     (notes := tmp_path / "notes").write_text("mine")
     with pytest.raises(StartupError, match=r"--cores-file .*notes: it holds 4 bytes"):

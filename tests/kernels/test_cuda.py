@@ -15,9 +15,11 @@ from kvrelay_kernels.backends import CUDA, open_kernels
 from kvrelay_kernels.batch import Span
 from kvrelay_kernels.checksum import host_checksums, reference_checksum
 from kvrelay_kernels.cores import Cores
-from kvrelay_kernels.matrix import Unpacked
+from kvrelay_kernels.matrix import Packing, Unpacked
 from kvrelay_kernels.quantized import FP4, INTEGERS, WeightQuant
 from kvrelay_kernels.quantized_kv.code import KvQuant
+from kvrelay_kernels.reference import backend as reference_backend
+from kvrelay_kernels.reference.activations import as_left_of
 from tests.kernels import runs
 from tests.kernels.runs import DTYPES, WEIGHT_DTYPES, assert_close, attend, attend_late, matmul
 
@@ -28,6 +30,13 @@ thorough = partial(pytest.param, marks=pytest.mark.thorough)
 @pytest.fixture(scope="module")
 def cuda():
     return open_kernels(CUDA, Cores.exactly(1))
+
+
+@pytest.fixture(autouse=True)
+def _as_on_a_gpu(monkeypatch):
+    """Only a CPU rounds a quantized matmul's input to 8 bits, and rotates its weights for that."""
+    monkeypatch.setattr(reference_backend, "Packing", lambda *given, rotates: Packing(*given))
+    monkeypatch.setattr(reference_backend, "as_input_of", lambda x, m: as_left_of(x, m.dtype))
 
 
 def rounding_of(dtype):

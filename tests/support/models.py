@@ -87,6 +87,8 @@ def roughened(model):
             parameter.data += 0.2 * torch.randn_like(parameter)
         if name.endswith(("A_log", "dt_bias", ".D")):  # A state lasts for tens of tokens, or more.
             parameter.data = torch.randn_like(parameter) / 2 - 4 * name.endswith("A_log")
+        if name.endswith("A_log") and getattr(model.config, "linear_lower_bound", None):
+            parameter.data += 5  # The bound keeps its decay slow, and this only scales a sigmoid.
         if name.endswith(("sinks", "router.scale", "per_expert_scale")):
             parameter.data = 1 + torch.randn_like(parameter) / 2 + 2 * name.endswith("sinks")
         if name.endswith(("hc.base", "hc.scale", "hc_base", "hc_scale", "_ape", "position_bias")):

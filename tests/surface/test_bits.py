@@ -26,3 +26,11 @@ def test_tokens_and_logprobs_are_those_of_the_release(tmp_path, name):
         [picks] = generate(engine, EngineRequest(prompt_of(270), sampling))
         digest = hashlib.sha256(json.dumps(picks[0]).encode()).hexdigest()[:16]
         assert digest == RELEASED[name]["digest"], backend
+
+
+@pytest.mark.parametrize(
+    ("dtype", "numerics"),
+    [("bf16", "cpu-2"), ("fp8", "cpu-2"), ("int8", "cpu-2+q2"), ("int4", "cpu-2+q2")],
+)
+def test_only_integer_weights_have_another_numerics_id_than_released(tiny_model, dtype, numerics):
+    assert load_engine(tiny_model, weights_dtype=dtype).runner.numerics == numerics

@@ -84,7 +84,9 @@ class Attention(KvLayer):
             gates = Projection(heads * kv.value_dim, self._output_dims, part_of=of_gates)
             self.gate = Linear(qkv[:1], shape.hidden, [gates], bias)
             queries = queries._replace(part_of=of_queries)
-        self.qkv = Linear(qkv, shape.hidden, [queries, keys, values], bias, transposed=transposed)
+        self.qkv = Linear(
+            qkv, shape.hidden, [queries, keys, values], bias, transposed=transposed, int4_bits=5
+        )
         out_bias = bias if out_bias is None else out_bias
         self.out = Linear(
             [out], heads * kv.value_dim, [Projection(shape.hidden)], out_bias, transposed=transposed

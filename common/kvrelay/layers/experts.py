@@ -1,6 +1,7 @@
 """A mixture of experts: a router sends each token to its best few MLPs, and weighs the outputs."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kvrelay.layers.feed_forward import Mlp, activation_named
@@ -55,7 +56,7 @@ class Experts(Layer):
             return Linear(modules, inputs, parts, bias, gated, count, stacked=whole)
 
         self.up = of_each(up, width, inner, stacked[0])
-        self.down = of_each([down], inner, width, stacked[1])
+        self.down = replace(of_each([down], inner, width, stacked[1]), int4_bits=5)
         self.weights = present(*router.weights, self.up, self.down, *(latent or ()))
         self.floats_per_row = router.top_k * (width + inner)
         if shared:

@@ -35,7 +35,9 @@ class Mlp(Layer):
         self._limit = limit
         halves = [Projection(inner)] * (1 + gated)
         self.up = Linear(up, hidden, halves, bias, gated, transposed=transposed)
-        self.down = Linear([down], inner, [Projection(hidden)], bias, transposed=transposed)
+        self.down = Linear(
+            [down], inner, [Projection(hidden)], bias, transposed=transposed, int4_bits=5
+        )
         self.weights, self.floats_per_row = [self.up, self.down], inner
 
     def ops(self, forward: Forward, residual: ResidualLayer) -> Iterator[Op]:

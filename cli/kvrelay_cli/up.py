@@ -80,7 +80,10 @@ def _download(model: str, revision: str | None, weights: bool, named_by: str) ->
     """Downloads the model once for all workers, showing progress."""
     checkpoint = open_checkpoint(model, revision, flag=named_by)
     if weights and checkpoint.hub_name:
-        if not any(checkpoint.folder.glob("*.safetensors")):  # The check takes seconds to import.
+        files = (
+            checkpoint.gguf.paths if checkpoint.gguf else checkpoint.folder.glob("*.safetensors")
+        )
+        if not any(path.exists() for path in files):  # The check takes seconds to import.
             from kvrelay.loader.loaders import check_config
 
             check_config(checkpoint)

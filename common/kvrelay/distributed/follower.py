@@ -17,7 +17,7 @@ from kvrelay.engine.memory_profile import MemoryProfile
 from kvrelay.engine.runner import Runner
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import share_cores
-from kvrelay.loader.checkpoint import Checkpoint, read_json
+from kvrelay.loader.checkpoint import Checkpoint, open_checkpoint, read_json
 from kvrelay.runtime import host
 from kvrelay_kernels.backends import open_kernels
 from kvrelay_kernels.shared_memory import MemoryHandle, open_shared
@@ -26,7 +26,10 @@ from kvrelay_kernels.shared_memory import MemoryHandle, open_shared
 def follow(leader: Connection) -> None:
     setup = orjson.loads(leader.recv_bytes())
     folder, settings = Path(setup["folder"]), EngineSettings(**setup["settings"])
-    checkpoint = Checkpoint(folder, read_json(folder / "config.json"))
+    if setup["gguf"]:
+        checkpoint = open_checkpoint(setup["gguf"])
+    else:
+        checkpoint = Checkpoint(folder, read_json(folder / "config.json"))
     profile = MemoryProfile(checkpoint, settings, setup["backend"], leads=False)
     rank, device = profile.ranks[setup["rank"]], profile.devices[setup["rank"]]
     torch.set_num_threads(1)

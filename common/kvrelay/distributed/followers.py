@@ -49,6 +49,7 @@ class Followers:
         self._connections: list[Connection] = []
         setup = {
             "folder": str(checkpoint.folder),
+            "gguf": checkpoint.gguf and checkpoint.weight_files()[0],
             "settings": {f.name: getattr(settings, f.name) for f in fields(EngineSettings)},
             "backend": backend,
             "capacity": capacity,

@@ -8,7 +8,8 @@ from typing import Any
 
 import xxhash
 
-from kvrelay.loader.hub import download
+from kvrelay.loader.gguf.files import GgufFiles, find_gguf
+from kvrelay.loader.hub import download, file_names
 from kvrelay.runtime.errors import StartupError
 
 FAMILIES = sorted(path.stem for path in Path(__file__).parents[1].glob("models/[a-z]*.py"))
@@ -42,6 +43,8 @@ class Checkpoint:
     hub_name: str | None = None
     only_headers: bool = False
     """Its weights are only to be checked and sized, so they are not downloaded."""
+    gguf: GgufFiles | None = None
+    """If set, these files have the weights, and `folder` may have only the tokenizer's."""
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -75,8 +78,15 @@ class Checkpoint:
         """Whether it is no model, but a drafter for one, in the speculators library's format."""
         return "speculators_model_type" in self.config
 
+    @property
+    def is_derived(self) -> bool:
+        """Whether its config and tokenizer come from a GGUF file's metadata."""
+        return self.gguf is not None and self.folder != self.gguf.paths[0].parent
+
     def fetch_weights(self) -> None:
-        if self.hub_name:  # A snapshot's folder is named by its commit.
+        if self.gguf:
+            self.gguf.fetch()
+        elif self.hub_name:  # A snapshot's folder is named by its commit.
             download(self.hub_name, self.folder.name, [_SINGLE, _INDEX], "the model")
             download(self.hub_name, self.folder.name, self.weight_files(), "the model")
 
@@ -86,6 +96,9 @@ class Checkpoint:
         return self.weight_files() if (self.folder / _INDEX).exists() else [_SINGLE]
 
     def weight_files(self) -> list[str]:
+        """Each is relative to `folder`, or absolute."""
+        if self.gguf:
+            return list(map(str, self.gguf.paths))
         if (self.folder / _SINGLE).exists():
             return [_SINGLE]
         if (index := self.folder / _INDEX).exists():
@@ -95,9 +108,7 @@ class Checkpoint:
                 raise StartupError(f"{index} has no weight_map from tensors to files")
             return sorted(set(files))
         hint = "for a benchmark, --load-format random needs no weights"
-        if others := [
-            p.name for p in self.folder.iterdir() if p.suffix in (".bin", ".gguf", ".pt")
-        ]:
+        if others := [p.name for p in self.folder.iterdir() if p.suffix in (".bin", ".pt")]:
             hint = f"{min(others)} is in a format that kvrelay does not read"
         raise StartupError(f"{self.folder} has neither {_SINGLE} nor {_INDEX} ({hint})")
 
@@ -112,7 +123,10 @@ class Checkpoint:
                 )
 
     def invalid(self, reason: str) -> StartupError:
-        return StartupError(f"{self.folder / 'config.json'} is not valid: {reason}")
+        source = str(self.folder / "config.json")
+        if self.is_derived:
+            source = f"the config in {self.weight_files()[0]}"
+        return StartupError(f"{source} is not valid: {reason}")
 
     def generation_config(self) -> dict[str, Any]:
         """With no such file, transformers derives one from the model's config."""
@@ -136,6 +150,8 @@ def open_checkpoint(
     model: str, revision: str | None = None, *, flag: str = "--model"
 ) -> Checkpoint:
     """Downloads what is missing, except for the weights."""
+    if gguf := find_gguf(model, revision, flag, _TEXT_FILES):
+        return _open_gguf(gguf)
     folder = Path(model).expanduser()
     local = folder.is_dir()
     if local and revision:
@@ -144,6 +160,11 @@ def open_checkpoint(
         if model.startswith(("/", ".", "~")) or folder.exists():
             raise StartupError(f"{flag} is {model!r}, which is not a folder")
         folder = download(model, revision, _TEXT_FILES, flag)
+        whole = (folder / "config.json").exists() and _has_tokenizer(folder)
+        if not whole and any(n.endswith(".gguf") for n in file_names(model, folder.name) or ()):
+            raise StartupError(
+                f"{flag} is {model!r}, which has GGUF files: choose one, as in {model}:Q4_K_M"
+            )
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise StartupError(
             f"{flag} is {model!r}, an adapter: give it as --lora (KVRELAY_LORA), with its base"
@@ -171,6 +192,28 @@ def open_checkpoint(
     text = checkpoint.text_config
     refuse_features(text, native=text["model_type"] in FAMILIES)
     return checkpoint
+
+
+def _open_gguf(files: GgufFiles) -> Checkpoint:
+    # These import the gguf library and numpy, which nothing else here needs.
+    from kvrelay.loader.gguf.architectures import adapt_config, derive_config
+    from kvrelay.loader.gguf.derived import tokenizer_folder
+    from kvrelay.loader.gguf.header import read_header
+
+    header, folder = read_header(files), files.paths[0].parent
+    # Many GGUF repositories have a config.json alone, which names little but the model_type.
+    if (folder / "config.json").exists() and _has_tokenizer(folder):
+        given = Checkpoint(folder, read_json(folder / "config.json"))
+        if not isinstance(given.config.get("model_type"), str):
+            raise given.invalid("it has no model_type")
+        config = adapt_config(header, given.text_config)
+    else:
+        config, folder = derive_config(header), tokenizer_folder(header)
+    return Checkpoint(folder, config, files.hub_name, gguf=files)
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in VOCABULARY_FILES)
 
 
 def with_infinities(config: dict[str, Any]) -> Any:

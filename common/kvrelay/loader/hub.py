@@ -1,10 +1,13 @@
 """Downloads a model's files from the hub, or says in one sentence why it cannot."""
 
 import errno
+import io
 import os
 import re
 import warnings
+from http import HTTPStatus
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import huggingface_hub as hub  # It imports its submodules only when they are first used.
 
@@ -12,6 +15,7 @@ from kvrelay.runtime.errors import StartupError
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+_FETCHED_AT_ONCE = 4 << 20
 
 
 def download(model: str, revision: str | None, files: list[str], flag: str) -> Path:
@@ -31,6 +35,62 @@ def tensor_headers(model: str, commit: str, file: str) -> dict[str, tuple[str, t
     except Exception as error:  # As in `download`.
         raise StartupError(f"the model is {model!r}, {_why_not(error, model, commit)}") from error
     return {name: (each.dtype, tuple(each.shape)) for name, each in tensors.items()}
+
+
+def file_names(model: str, commit: str) -> list[str] | None:
+    """None if the hub cannot be asked."""
+    try:
+        return [each.rfilename for each in hub.model_info(model, revision=commit).siblings or ()]
+    except Exception:  # As in `download`.
+        return None
+
+
+def open_remote(model: str, commit: str, file: str) -> BinaryIO:
+    """A file on the hub, of which only the parts that are read are fetched."""
+    return io.BufferedReader(_RemoteFile(model, commit, file), _FETCHED_AT_ONCE)
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, model: str, commit: str, file: str) -> None:
+        self._model, self._commit, self._at = model, commit, 0
+        self._url = hub.hf_hub_url(model, file, revision=commit)
+        try:
+            self._size = hub.get_hf_file_metadata(self._url).size or 0
+        except Exception as error:  # As in `download`.
+            raise self._failure(error) from error
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._at, os.SEEK_END: self._size}[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        if (count := min(len(buffer), self._size - self._at)) <= 0:
+            return 0
+        headers = build_hf_headers() | {"Range": f"bytes={self._at}-{self._at + count - 1}"}
+        try:
+            with hub.get_session().stream(
+                "GET", self._url, headers=headers, timeout=60
+            ) as response:
+                hub.hf_raise_for_status(response)
+                if response.status_code != HTTPStatus.PARTIAL_CONTENT and count < self._size:
+                    raise OSError("it does not serve parts of files, so download the file first")
+                buffer[:count] = response.read()
+        except Exception as error:  # As in `download`.
+            raise self._failure(error) from error
+        self._at += count
+        return count
+
+    def _failure(self, error: Exception) -> StartupError:
+        reason = _why_not(error, self._model, self._commit)
+        return StartupError(f"the model is {self._model!r}, {reason}")
 
 
 def _served_commit(model: str, revision: str | None) -> str | None:

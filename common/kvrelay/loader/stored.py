@@ -4,6 +4,7 @@ import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.hub import tensor_headers
@@ -32,6 +33,16 @@ _FOR_ACTIVATIONS = re.compile(
 
 
 class StoredWeights:
+    def __new__(cls, checkpoint: Checkpoint, *, digest: bool = True) -> Any:
+        """GGUF has a source of its own. This class reads safetensors."""
+        if not checkpoint.gguf:
+            return super().__new__(cls)
+        from kvrelay.loader.gguf.weights import GgufWeights
+
+        if not checkpoint.only_headers:
+            checkpoint.fetch_weights()
+        return GgufWeights(checkpoint.gguf, digest=digest)
+
     def __init__(self, checkpoint: Checkpoint, *, digest: bool = True) -> None:
         self._quantization = read_quantization(checkpoint)
         self.shards = _shards_of(checkpoint, digest)

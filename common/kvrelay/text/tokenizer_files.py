@@ -30,13 +30,15 @@ _KIMI_PIECES = (
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, TokenizersBackend
 
     folder, config = checkpoint.folder, checkpoint.whole_config()
     files = [name for name in VOCABULARY_FILES if (folder / name).exists()]
     try:
         if files[:1] == [TIKTOKEN]:
             return _kimi_tokenizer(checkpoint)
+        if checkpoint.is_derived:  # A family's own class would replace the pre-tokenizer.
+            return TokenizersBackend.from_pretrained(folder)
         implied = _MISTRAL if files[:1] == [TEKKEN] else {}
         loaded = AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=False, mistral_format=False, **implied

@@ -195,7 +195,7 @@ def open_checkpoint(
 
 
 def _open_gguf(files: GgufFiles) -> Checkpoint:
-    # These import the gguf library and numpy, which nothing else here needs.
+    # These import the gguf library, which nothing else here needs.
     from kvrelay.loader.gguf.architectures import adapt_config, derive_config
     from kvrelay.loader.gguf.derived import tokenizer_folder
     from kvrelay.loader.gguf.header import read_header

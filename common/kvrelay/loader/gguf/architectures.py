@@ -9,8 +9,11 @@ from kvrelay.loader.gguf.config import Fields
 from kvrelay.loader.gguf.header import Header
 from kvrelay.loader.gguf.metadata import WAY_OUT, Metadata
 
-# GGUF's name for each module of a block, by transformers' name. A * is an expert's number.
+# GGUF's name for each module, by transformers' name within its block. A * is an expert's number.
 _MODULES = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "lm_head": "output",
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "ffn_norm",
     **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
@@ -20,19 +23,39 @@ _MODULES = {
     **{f"mlp.experts.*.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "down")},
     "mlp.gate": "ffn_gate_inp",
 }
+_NUMBERED = {"w1": "gate", "w2": "down", "w3": "up"}
 _MIXTRAL = _MODULES | {
     "block_sparse_moe.gate": "ffn_gate_inp",
-    "block_sparse_moe.experts.*.w1": "ffn_gate_exps",
-    "block_sparse_moe.experts.*.w2": "ffn_down_exps",
-    "block_sparse_moe.experts.*.w3": "ffn_up_exps",
+    **{f"block_sparse_moe.experts.*.{n}": f"ffn_{part}_exps" for n, part in _NUMBERED.items()},
 }
 _PHI = _MODULES | {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}
 _POST_NORM = _MODULES | {"post_attention_layernorm": "post_attention_norm"}
-_GEMMA = _POST_NORM | {
+_BOTH_NORMS = _POST_NORM | {
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
 }
 _GPT_OSS = _POST_NORM | {"mlp.router": "ffn_gate_inp", "self_attn.sinks": "attn_sinks.weight"}
+_GLM = _MODULES | {
+    "mlp.gate_up_proj": "ffn_up",
+    "post_self_attn_layernorm": "post_attention_norm",
+    "post_mlp_layernorm": "post_ffw_norm",
+}
+_GLM_MOE = _POST_NORM | {
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    **{f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+}
+_LFM = _MODULES | {
+    "embedding_norm": "token_embd_norm",
+    "operator_norm": "attn_norm",
+    "ffn_norm": "ffn_norm",
+    **{f"conv.{part}": f"shortconv.{part}" for part in ("conv", "in_proj", "out_proj")},
+    **{f"self_attn.{part}_layernorm": f"attn_{part}_norm" for part in "qk"},
+    "self_attn.out_proj": "attn_output",
+    **{f"feed_forward.{number}": f"ffn_{part}" for number, part in _NUMBERED.items()},
+    **{f"feed_forward.experts.*.{n}": f"ffn_{part}_exps" for n, part in _NUMBERED.items()},
+    "feed_forward.gate": "ffn_gate_inp",
+    "feed_forward.expert_bias": "exp_probs_b.bias",
+}
 _QWEN3_5 = _POST_NORM | {
     "linear_attn.in_proj_qkv": "attn_qkv",
     "linear_attn.in_proj_z": "attn_gate",
@@ -71,12 +94,19 @@ ARCHITECTURES = {
     "qwen2": Architecture(("qwen2",)),
     "qwen3": Architecture(("qwen3",)),
     "qwen3moe": Architecture(("qwen3_moe",), config.qwen3_moe),
+    "qwen3vl": Architecture(("qwen3_vl_text",), config.qwen3_vl),
+    "qwen3vlmoe": Architecture(("qwen3_vl_moe_text",), config.qwen3_vl_moe),
     "qwen35": _with_delta_nets(("qwen3_5_text",), config.qwen3_5),
     "qwen35moe": _with_delta_nets(("qwen3_5_moe_text",), config.qwen3_5_moe),
-    "gemma2": Architecture(("gemma2",), config.gemma2, _GEMMA, norms_plus_one=True),
-    "gemma3": Architecture(("gemma3_text",), config.gemma3, _GEMMA, norms_plus_one=True),
+    "gemma2": Architecture(("gemma2",), config.gemma2, _BOTH_NORMS, norms_plus_one=True),
+    "gemma3": Architecture(("gemma3_text",), config.gemma3, _BOTH_NORMS, norms_plus_one=True),
     "phi3": Architecture(("phi3",), config.phi3, _PHI),
     "gpt-oss": Architecture(("gpt_oss",), config.gpt_oss, _GPT_OSS),
+    "olmo2": Architecture(("olmo3",), config.olmo3, _BOTH_NORMS),
+    "glm4": Architecture(("glm4",), config.glm4, _GLM),
+    "glm4moe": Architecture(("glm4_moe",), config.glm4_moe, _GLM_MOE),
+    "lfm2": Architecture(("lfm2",), config.lfm2, _LFM),
+    "lfm2moe": Architecture(("lfm2_moe",), config.lfm2_moe, _LFM),
 }
 
 

@@ -111,7 +111,7 @@ def _q8_0(blocks: Bytes) -> Quantized:
 def _mxfp4(blocks: Bytes) -> Quantized:
     codes = _fields(blocks[..., 1:], 4, 16).flatten(1)
     pairs = codes[:, ::2] | codes[:, 1::2] << 4
-    return Quantized.from_fp4(WeightQuant.MXFP4, pairs, blocks[..., 0].contiguous())
+    return Quantized.from_fp4(WeightQuant.MXFP4, pairs, blocks[..., 0].contiguous(), 1.0)
 
 
 def _q2_k(blocks: Bytes) -> Quantized:

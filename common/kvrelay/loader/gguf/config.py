@@ -6,6 +6,8 @@ Where the file leaves a setting out, it has the value that the family's publishe
 import math
 from typing import Any
 
+from gguf import ExpertGatingFuncType
+
 from kvrelay.loader.gguf.metadata import Metadata
 
 Fields = dict[str, Any]
@@ -16,6 +18,9 @@ _YARN = {"attention_factor": "attn_factor"} | {n: n for n in ("beta_fast", "beta
 
 def common(file: Metadata) -> Fields:
     heads = file.count("attention.head_count")
+    kv_heads = file.get("attention.head_count_kv", heads)
+    if isinstance(kv_heads, list) and len(set(kv_heads) - {0}) == 1:  # 0 is for no attention.
+        kv_heads = max(kv_heads)
     file.expect("attention.value_length", file.head_dim)
     file.expect("attention.causal", True)
     file.get("vocab_size", None)  # The embeddings give it.
@@ -24,7 +29,7 @@ def common(file: Metadata) -> Fields:
         "num_hidden_layers": file.layers,
         "hidden_size": file.count("embedding_length"),
         "num_attention_heads": heads,
-        "num_key_value_heads": file.count("attention.head_count_kv", heads),
+        "num_key_value_heads": kv_heads,
         "head_dim": file.head_dim,
         "max_position_embeddings": file.count("context_length"),
         "rms_norm_eps": file.get("attention.layer_norm_rms_epsilon"),
@@ -78,10 +83,49 @@ def gemma2(file: Metadata) -> Fields:
 
 
 def gemma3(file: Metadata) -> Fields:
-    fields = _gemma(file, period=6, layers_of_27b=62)
-    local = {"rope_type": "default", "rope_theta": file.get("rope.freq_base_swa", 10000.0)}
-    ropes = {"full_attention": fields["rope_parameters"], "sliding_attention": local}
-    return fields | {"rope_parameters": ropes}
+    return _gemma(file, period=6, layers_of_27b=62) | _two_ropes(file, 10000.0)
+
+
+def olmo3(file: Metadata) -> Fields:
+    return dense(file) | _windows(file, period=4) | _two_ropes(file, file.get("rope.freq_base"))
+
+
+def glm4(file: Metadata) -> Fields:
+    return dense(file, partial=True) | {
+        "attention_bias": file.has_tensor("attn_q.bias", "attn_qkv.bias")
+    }
+
+
+def glm4_moe(file: Metadata) -> Fields:
+    return {
+        **glm4(file),
+        **_sigmoid_experts(file, "n_routed_experts"),
+        "first_k_dense_replace": file.get("leading_dense_block_count", 0),
+        "n_shared_experts": file.count("expert_shared_count"),
+        "n_group": file.count("expert_group_count", 1),
+        "topk_group": file.count("expert_group_used_count", 1),
+        "norm_topk_prob": file.get("expert_weights_norm", False),
+        "use_qk_norm": file.has_tensor("attn_q_norm.weight"),
+    }
+
+
+def lfm2(file: Metadata) -> Fields:
+    attends = file.get("attention.head_count_kv")
+    return dense(file) | {
+        "layer_types": ["full_attention" if each else "conv" for each in attends],
+        "conv_L_cache": file.count("shortconv.l_cache"),
+        "norm_eps": file.get("attention.layer_norm_rms_epsilon"),
+        "block_auto_adjust_ff_dim": False,  # The file has the adjusted size.
+    }
+
+
+def lfm2_moe(file: Metadata) -> Fields:
+    return {
+        **lfm2(file),
+        **_sigmoid_experts(file, "num_experts"),
+        "num_dense_layers": file.get("leading_dense_block_count", 0),
+        "use_expert_bias": file.has_tensor("exp_probs_b.bias"),
+    }
 
 
 def gpt_oss(file: Metadata) -> Fields:
@@ -100,6 +144,16 @@ def qwen3_moe(file: Metadata) -> Fields:
     }
 
 
+def qwen3_vl(file: Metadata) -> Fields:
+    _skip_images(file)
+    return dense(file)
+
+
+def qwen3_vl_moe(file: Metadata) -> Fields:
+    _skip_images(file)
+    return qwen3_moe(file)
+
+
 def qwen3_5(file: Metadata) -> Fields:
     return _delta_nets(file) | {"intermediate_size": file.count("feed_forward_length")}
 
@@ -114,8 +168,13 @@ def qwen3_5_moe(file: Metadata) -> Fields:
     }
 
 
+def _skip_images(file: Metadata) -> None:
+    for key in ("rope.dimension_sections", "n_deepstack_layers"):
+        file.get(key, None)
+
+
 def _delta_nets(file: Metadata) -> Fields:
-    file.get("rope.dimension_sections", None)  # They matter only for images.
+    _skip_images(file)
     usual = _all_but_each(file.count("full_attention_interval", 4), file.layers)
     recurrent = file.get("attention.recurrent_layers", usual)[: file.layers]
     heads = file.count("ssm.time_step_rank")
@@ -159,6 +218,20 @@ def _all_but_each(period: int, layers: int) -> list[bool]:
 def _experts(file: Metadata, count_field: str) -> Fields:
     count, used = file.count("expert_count"), file.count("expert_used_count")
     return {count_field: count, "num_experts_per_tok": used}
+
+
+def _sigmoid_experts(file: Metadata, count_field: str) -> Fields:
+    file.expect("expert_gating_func", ExpertGatingFuncType.SIGMOID)
+    return _experts(file, count_field) | {
+        "moe_intermediate_size": file.count("expert_feed_forward_length"),
+        "routed_scaling_factor": file.get("expert_weights_scale", 1.0),
+    }
+
+
+def _two_ropes(file: Metadata, usual_theta: float) -> Fields:
+    """The layers with a window have a RoPE of their own, which is never scaled."""
+    local = {"rope_type": "default", "rope_theta": file.get("rope.freq_base_swa", usual_theta)}
+    return {"rope_parameters": {"full_attention": _rope(file, False), "sliding_attention": local}}
 
 
 def _rope(file: Metadata, partial: bool) -> Fields:

@@ -7,14 +7,13 @@ large vocabulary, and it needs the whole file on disk.
 import math
 import os
 import struct
+from array import array
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
 import xxhash
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
-from gguf.gguf_reader import GGUFReader
 
 from kvrelay.loader.gguf.files import MAGIC, GgufFiles
 from kvrelay.runtime.errors import StartupError
@@ -22,8 +21,19 @@ from kvrelay.runtime.errors import StartupError
 _VERSIONS = 2, 3
 _LENGTH = struct.Struct("<Q")
 _NUMBERS = {
-    kind: np.dtype(dtype).newbyteorder("<") for kind, dtype in GGUFReader.gguf_scalar_to_np.items()
+    "UINT8": "B",
+    "INT8": "b",
+    "UINT16": "H",
+    "INT16": "h",
+    "UINT32": "I",
+    "INT32": "i",
+    "UINT64": "Q",
+    "INT64": "q",
+    "FLOAT32": "f",
+    "FLOAT64": "d",
+    "BOOL": "?",
 }
+"""The code in `struct` for each type of value."""
 
 
 class Tensor(NamedTuple):
@@ -62,7 +72,7 @@ class Header:
             raise self.unsupported(f"its {name} is {tensor.kind.name}, not F32")
         with self.files.open(tensor.path) as file:
             file.seek(tensor.offset)
-            return [float(each) for each in np.frombuffer(file.read(tensor.size), "<f4")]
+            return [each for (each,) in struct.iter_unpack("<f", file.read(tensor.size))]
 
     def unsupported(self, reason: str) -> StartupError:
         return StartupError(f"unsupported model: {self.path} cannot be served, since {reason}")
@@ -129,12 +139,12 @@ class _Reader:
         if kind is GGUFValueType.STRING:
             return self._string()
         if kind is not GGUFValueType.ARRAY:
-            number = np.frombuffer(self._take(_NUMBERS[kind].itemsize), _NUMBERS[kind])[0]
-            # The shortest decimal that rounds to a float32 is the one that the config had.
-            return float(str(number)) if kind is GGUFValueType.FLOAT32 else number.item()
+            [number] = self._unpack(f"<{_NUMBERS[kind.name]}")
+            return _shortest(number) if kind is GGUFValueType.FLOAT32 else number
         kind, count = self._kind(), self._unpack("<Q")[0]
-        if (dtype := _NUMBERS.get(kind)) is not None:
-            return np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist()
+        if code := _NUMBERS.get(kind.name):
+            data = self._take(count * struct.calcsize(f"<{code}"))
+            return list(struct.unpack(f"<{count}{code}", data))
         if kind is GGUFValueType.STRING and not self._vocabulary:
             for _ in range(count):
                 self._take(*_LENGTH.unpack(self._take(8)))
@@ -147,7 +157,7 @@ class _Reader:
     def _string(self) -> str:
         return self._take(*_LENGTH.unpack(self._take(8))).decode(errors="replace")
 
-    def _unpack(self, form: str) -> tuple[int, ...]:
+    def _unpack(self, form: str) -> tuple[Any, ...]:
         return struct.unpack(form, self._take(struct.calcsize(form)))
 
     def _take(self, count: int) -> bytes:
@@ -156,3 +166,9 @@ class _Reader:
             raise EOFError
         self._hash.update(data := self._file.read(count))
         return data
+
+
+def _shortest(number: float) -> float:
+    """The shortest decimal that rounds to this float32, which is the one that the config had."""
+    decimals = (float(f"{number:.{digits}g}") for digits in range(1, 10))
+    return next((each for each in decimals if array("f", [each])[0] == number), number)

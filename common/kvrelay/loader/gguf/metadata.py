@@ -36,8 +36,8 @@ class Metadata:
         if (value := self.get(key, usual)) != usual:
             raise self.header.unsupported(f"{self.prefix}{key} is {value}, not {usual}")
 
-    def has_tensor(self, ending: str) -> bool:
-        return any(name.endswith(ending) for name in self.header.tensors)
+    def has_tensor(self, *endings: str) -> bool:
+        return any(name.endswith(endings) for name in self.header.tensors)
 
     @property
     def layers(self) -> int:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,6 @@ from kvrelay.runtime.errors import StartupError
 
 Indices = NDArray[np.int64]
 
-_OUTSIDE = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
 _IN_BLOCK = re.compile(r"layers\.(\d+)\.(.+)")
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 _FUSED = {
@@ -118,11 +116,9 @@ class Places:
         return heads.reshape(-1, self._file.count("ssm.group_count")).T.flatten()
 
     def _name(self, wanted: str) -> Name | None:
-        block, expert = "", _EXPERT.search(wanted)
-        modules: Mapping[str, str] = _OUTSIDE
+        block, modules, expert = "", self.architecture.modules, _EXPERT.search(wanted)
         if inside := _IN_BLOCK.fullmatch(wanted):
             block, wanted = f"blk.{inside[1]}.", _EXPERT.sub("*", inside[2])
-            modules = self.architecture.modules
         module, _, suffix = wanted.rpartition(".")
         if wanted in modules:  # A parameter with no module of its own.
             return Name(block, *_split_suffix(modules[wanted]))

@@ -45,7 +45,10 @@ class _Splitting(NamedTuple):
 _SPLITTINGS = {
     "gpt-2": _Splitting("", then_as_gpt2=True),
     **dict.fromkeys(("smollm", "refact"), _Splitting(_ONE_DIGIT, then_as_gpt2=True)),
-    "llama-bpe": _Splitting(_words(_THREE_DIGITS), whole_pieces=True, adds_bos=True),
+    **dict.fromkeys(
+        ("llama-bpe", "lfm2"), _Splitting(_words(_THREE_DIGITS), whole_pieces=True, adds_bos=True)
+    ),
+    "glm4": _Splitting(_words(_THREE_DIGITS), whole_pieces=True),
     **dict.fromkeys(("smaug-bpe", "dbrx"), _Splitting(_words(_THREE_DIGITS))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(_words(_ONE_DIGIT), nfc=True)),
     "qwen35": _Splitting(_words(_ONE_DIGIT, r"\p{L}\p{M}"), nfc=True),
@@ -55,7 +58,7 @@ _SPLITTINGS = {
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _ENDS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
-    *("<eos>", "<end_of_turn>", "<|return|>", "<|call|>"),
+    *("<eos>", "<end_of_turn>", "<|return|>", "<|call|>", "<|observation|>"),
 }
 """The file lacks the generation config's list of EOS tokens, so they are known by their text."""
 _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}

@@ -14,7 +14,7 @@ from kvrelay.loader.weight_map import WeightMap
 from kvrelay.runtime.errors import StartupError
 from kvrelay_kernels.matrix import Matrix, Unpacked
 from kvrelay_kernels.ops import Kernels, Norm
-from kvrelay_kernels.quantized import Quantized, Weight, WeightDtype, stack
+from kvrelay_kernels.quantized import Quantized, Weight, WeightDtype, WeightQuant, stack
 from kvrelay_kernels.quantizing import convert, own_run
 
 

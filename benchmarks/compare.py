@@ -202,11 +202,15 @@ class Comparison:
                 self.note(OURS, figures)
 
     async def perplexity(self):
-        exact, int8 = (
-            perplexity(self.options.model, d, 32) for d in (torch.bfloat16, WeightQuant.INT8)
-        )
+        model, given = self.options.larger_model, self.options.weights
+        exact = perplexity(model, torch.bfloat16, 32)
         self.note(OURS, {"Perplexity": exact})
-        self.note(INT8, {"Perplexity": int8, "Perplexity, % above bf16": 100 * (int8 / exact - 1)})
+        forms = {INT8: (model, WeightQuant.INT8), "int4": (model, WeightQuant.Q4K)}
+        for name, form in (forms | ({Path(given).name: (given, None)} if given else {})).items():
+            value = perplexity(*form, 32)
+            self.note(
+                name, {"Perplexity": value, "Perplexity, % above bf16": 100 * (value / exact - 1)}
+            )
 
     async def kernels(self):
         self.kernel_tables = kernel_table.report(self.options.model, self.options.tiers)
@@ -283,11 +287,15 @@ def main():
     add, tiers = parser.add_argument, kernel_table.c_tiers()
     add("--shape", choices=["1b", "8b"], help="run the headline works on a Llama of this size")
     add("--precision", choices=["int4", "int8", "bf16"], default="int4", help="for --shape")
-    add("--weights", help="for --shape: a model, such as a peer's GGUF, in place of random weights")
+    add("--weights", help="a peer's GGUF, to serve for --shape, or to compare in perplexity")
     add("--works", nargs="+", choices=headline.WORKS, help="for --shape: only these")
     add("--steady-seconds", type=float, default=120, help="for --shape: each load for goodput")
     add("--model", default=DEFAULT_MODEL)
-    add("--larger-model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="to draft for")
+    add(
+        "--larger-model",
+        default="HuggingFaceTB/SmolLM2-360M-Instruct",
+        help="to draft for, and to quantize",
+    )
     add("--peer", type=peer, action="append", default=[], help=PEER_HELP)
     shapes = tables.HYBRID, *tables.LARGE
     for shape in shapes:

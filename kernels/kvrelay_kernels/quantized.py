@@ -123,7 +123,7 @@ class Quantized:
         packed = functional.pad(packed, (0, -inputs % run // 2))
         codes = torch.stack([packed & 15, packed >> 4], dim=-1).view(torch.int8)
         headers = functional.pad(scales, (0, -scales.shape[1] % 4)).clone().view(torch.int32)
-        factors = torch.full([len(codes)], factor)
+        factors = torch.full([len(codes)], factor, dtype=torch.float32)
         runs = codes.view(len(codes), -1, run)
         return cls(coding, runs, headers[..., None], inputs, None, factors)
 

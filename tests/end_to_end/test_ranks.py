@@ -5,7 +5,10 @@ import signal
 import psutil
 import pytest
 
+from tests.support import models
+from tests.support.architectures import CASES
 from tests.support.cluster import free_ports, wait_until
+from tests.support.fleet import Fleet
 from tests.support.streams import calm, cold
 
 BRIEF = {"max_tokens": 12, "min_tokens": 12}
@@ -30,6 +33,15 @@ def test_ranks_that_divide_nothing_evenly_give_the_same_bits(fleet, weights):
     client = fleet.add_gateway()
     assert cold(client, **BRIEF) == cold(client, **BRIEF)
     assert all(worker["tokens_generated"] for worker in client.workers())
+
+
+def test_followers_read_the_config_as_their_leader_does(tmp_path):
+    """Kimi K2 is a DeepSeek V3 under another model_type."""
+    folder = models.save(CASES["deepseek-v3"].model().bfloat16(), tmp_path)
+    models.edit_json(folder / "config.json", model_type="kimi_k2")
+    with Fleet(folder) as fleet:
+        client = fleet.start(prefill=0, decode_flags="--tensor-parallel 2")
+        assert client.complete([1, 2, 3], **BRIEF)["usage"]["completion_tokens"] == 12
 
 
 def test_ranks_meet_on_loopback_and_a_death_ends_the_worker_with_its_cause(fleet):

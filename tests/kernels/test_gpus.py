@@ -33,6 +33,7 @@ thorough = partial(pytest.param, marks=pytest.mark.thorough)
         thorough("89 --model kimi --weights auto --experts nvfp4", 99, "mma.sync"),
         thorough("100 --kv turbo4", 227, "tcgen05.mma"),
         thorough("120 --weights int8", 99, "mma.sync"),
+        thorough("90 --weights int4", 227, "wgmma.mma_async"),
     ],
 )
 def test_every_kernel_compiles_within_the_shared_memory(gpu, most_kib, instruction):

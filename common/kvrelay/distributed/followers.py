@@ -48,7 +48,7 @@ class Followers:
         self._store = start_store(settings.dist_port)
         self._connections: list[Connection] = []
         setup = {
-            "folder": str(checkpoint.folder),
+            "model": str(checkpoint.gguf.paths[0] if checkpoint.gguf else checkpoint.folder),
             "settings": {f.name: getattr(settings, f.name) for f in fields(EngineSettings)},
             "backend": backend,
             "capacity": capacity,

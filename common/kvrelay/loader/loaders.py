@@ -32,7 +32,7 @@ from kvrelay.loader.parameters import (
 from kvrelay.loader.quantization import read_quantization
 from kvrelay.loader.random import RandomWeights
 from kvrelay.loader.source import DTYPE_NAMES, DTYPES, WEIGHT_DTYPES, Weights
-from kvrelay.loader.stored import StoredWeights
+from kvrelay.loader.stored import StoredWeights, stored_weights
 from kvrelay.loader.tower import tower_loader
 from kvrelay.loader.transformers_model import TransformersModel, fallback_shape
 from kvrelay.loader.weight_map import WeightMap
@@ -110,7 +110,7 @@ class NativeLoader:
         self._always_short = served <= decoder.short_context
         chosen = WEIGHT_DTYPES.get(settings.weights_dtype)
         weights: Weights = (
-            StoredWeights(checkpoint, digest=digest)
+            stored_weights(checkpoint, digest=digest)
             if settings.reads_weights
             else RandomWeights(checkpoint.config)
         )
@@ -197,6 +197,7 @@ class TransformersLoader:
         quantizes = settings.weights_dtype not in ("auto", *DTYPES)
         for what, given in {
             "--tensor-parallel": settings.tensor_parallel > 1,
+            "GGUF": checkpoint.gguf,
             "--lora": settings.lora,
             "--load-format random": not settings.reads_weights,
             f"--weights-dtype {settings.weights_dtype}": quantizes,

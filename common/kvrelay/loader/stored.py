@@ -1,4 +1,4 @@
-"""A checkpoint's weights, in floats or in any quantized layout."""
+"""A checkpoint's safetensors, in floats or in any quantized layout."""
 
 import logging
 import re
@@ -12,7 +12,7 @@ from kvrelay.loader.hub import tensor_headers
 from kvrelay.loader.layouts import Layout, find_layout
 from kvrelay.loader.quantization import read_quantization
 from kvrelay.loader.shards import FLOATS, Header, Shards
-from kvrelay.loader.source import TensorSlice
+from kvrelay.loader.source import TensorSlice, Weights
 from kvrelay.loader.unused import log_left_out, mtp_modules, separate_modules
 from kvrelay.runtime.errors import StartupError
 from kvrelay_kernels.quantized import Weight
@@ -90,6 +90,17 @@ class StoredWeights:
 
     def _layout(self, wanted: TensorSlice) -> Layout | None:
         return None if wanted.indices else find_layout(self.shards, self._quantization, wanted)
+
+
+def stored_weights(checkpoint: Checkpoint, *, digest: bool = True) -> Weights:
+    """From safetensors or from GGUF."""
+    if not checkpoint.gguf:
+        return StoredWeights(checkpoint, digest=digest)
+    from kvrelay.loader.gguf.weights import GgufWeights  # Only this needs the gguf library.
+
+    if not checkpoint.only_headers:
+        checkpoint.fetch_weights()
+    return GgufWeights(checkpoint.gguf, digest=digest)
 
 
 def _shards_of(checkpoint: Checkpoint, digest: bool) -> Shards:

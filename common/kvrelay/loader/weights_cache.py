@@ -30,7 +30,7 @@ MOST_UNUSED_BYTES = 32 << 30
 SPARED_SHARE, MOST_SPARED_BYTES = 0.15, 64 << 30  # Kubernetes evicts pods with a tenth left.
 STALL_SECONDS = 120.0  # The longest wait for another worker's file to grow.
 POLL_SECONDS = 0.05
-_LIBRARIES = "torch", "transformers"
+_LIBRARIES = "gguf", "torch", "transformers"
 
 
 class UnusableError(OSError):

@@ -51,7 +51,7 @@ class ClusterSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ServiceSettings(ClusterSettings):
-    model: str = flag(DEFAULT_MODEL, "A name on the Hugging Face hub, or a folder.")
+    model: str = flag(DEFAULT_MODEL, "A name on the Hugging Face hub, a folder, or a GGUF file.")
     revision: str | None = flag(None, "The hub branch, tag or commit. [default: main]")
     host: str = flag("127.0.0.1", "Address to listen on.")
     trusted_network: bool = flag(

@@ -26,7 +26,8 @@ class CoreSlot:
             raise OSError(f"it holds {size} bytes of something else")
         # Writing only ever lengthens the file, so no other worker's table is cut off.
         os.pwrite(descriptor, b"\0", (domains - 1) * _TABLE_STRIDE + TABLE_BYTES - 1)
-        self.number, self.domain = divmod(_lock_a_free_byte(descriptor), domains)
+        self.number = _lock_a_free_byte(descriptor)
+        self.domain = self.number % domains
         self.table = mmap.mmap(descriptor, TABLE_BYTES, offset=self.domain * _TABLE_STRIDE)
 
     def ask_for_time(self, asking: bool) -> None:

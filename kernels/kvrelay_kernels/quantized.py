@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from kvrelay_kernels.checks import require
 
-SHORTEST_RUN, LONGEST_RUN = 32, 128
+SHORTEST_RUN, LONGEST_PLAIN_RUN = 32, 128  # A K-quant's may be 256.
 USUAL_RUN = 64  # Where the weights leave a choice. One scale for a whole row doubled the error.
 
 
@@ -217,9 +217,9 @@ Weight = torch.Tensor | Quantized
 
 def run_for(group: int, inputs: int) -> int:
     if group >= inputs:
-        return USUAL_RUN if inputs % LONGEST_RUN else LONGEST_RUN
+        return USUAL_RUN if inputs % LONGEST_PLAIN_RUN else LONGEST_PLAIN_RUN
     require(group % SHORTEST_RUN == 0, f"its groups of {group} are no multiple of {SHORTEST_RUN}")
-    return math.gcd(group, LONGEST_RUN)
+    return math.gcd(group, LONGEST_PLAIN_RUN)
 
 
 def stack(parts: Sequence[Weight]) -> Weight:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from kvrelay.engine.memory_profile import MemoryProfile
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import share_cores, size_engine
 from kvrelay.loader.checkpoint import open_checkpoint
@@ -195,14 +196,18 @@ def test_shares_of_the_cores(tmp_path, flags, own, most):
     assert (cores.own, cores.most) == (own, most)
 
 
-def test_weights_that_the_workers_share_leave_each_a_larger_pool():
-    def blocks(shared):
-        sizes = {"weights_bytes": 600 << 20, "total_memory": 4 << 30, "free_memory": 2600 << 20}
-        settings = EngineSettings(workers_on_host=2)
-        given = {"on_gpu": False, "model_context": 512, "shared_bytes": shared}
-        return size_engine(settings, 1 << 20, **sizes, **given).blocks
+def test_a_split_of_a_model_that_fits_only_once_starts_if_its_weights_are_shared(
+    tiny_model, tmp_path
+):
+    def capacity(cache, times_the_weights):
+        settings = EngineSettings(workers_on_host=2, weights_cache=str(cache))
+        profile = MemoryProfile(open_checkpoint(str(tiny_model)), settings, "reference")
+        return profile.capacity(1 << 30, int(times_the_weights * profile.weights_bytes))
 
-    assert (blocks(0), blocks(600 << 20)) == (700 // 5, 1000 // 5)
+    assert capacity(tmp_path, 1.9).max_context > 0
+    with pytest.raises(StartupError, match="leaves room for"):
+        capacity("off", 1.9)
+    assert capacity(tmp_path, 1000) == capacity("off", 1000)
 
 
 def test_a_cores_file_that_holds_something_else_is_left_alone(tmp_path):

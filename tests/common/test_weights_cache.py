@@ -2,6 +2,7 @@
 
 import fcntl
 import gc
+import itertools
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -17,6 +19,7 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay.loader import loaders, weights_cache
 from kvrelay.loader.weights_cache import WeightsCache
+from kvrelay.runtime.errors import StartupError
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from kvrelay_kernels.matrix import Matrix
 from tests.common.test_lora import adapt
@@ -98,6 +101,36 @@ def test_whatever_changes_the_weights_misses(tmp_path, tiny_model):
     check(lora=str(adapter))
 
 
+@pytest.mark.parametrize("cached", [False, True])
+def test_files_that_change_during_a_load_stop_it_and_nothing_of_it_is_kept(
+    tmp_path, tiny_model, monkeypatch, cached
+):
+    model, cache = shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "cache"
+    if cached:
+        outcome(model, cache)
+
+    def load_and_replace(*arguments, load_floats=loaders.load_floats):
+        Path(shutil.copy(model / "model.safetensors", model / "new")).rename(
+            model / "model.safetensors"
+        )
+        return load_floats(*arguments)
+
+    monkeypatch.setattr(loaders, "load_floats", load_and_replace)
+    with pytest.raises(StartupError, match="files changed while they were loaded"):
+        outcome(model, cache)
+    assert len(names_in(cache)) == cached
+
+
+@pytest.mark.parametrize(("kind", "used"), [("ext4", True), ("tmpfs", False), ("nfs4", False)])
+def test_the_default_folder_is_used_only_on_a_local_disk(tmp_path, monkeypatch, kind, used):
+    mounts = [SimpleNamespace(mountpoint=p, fstype=k) for p, k in [(tmp_path, kind), ("/", "xfs")]]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda **_: mounts)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cache = weights_cache.open_cache(None)
+    assert (cache and cache.folder) == (tmp_path / "kvrelay/weights" if used else None)
+    assert weights_cache.open_cache(str(tmp_path)).folder == tmp_path
+
+
 @pytest.mark.parametrize("place", [0, 500, -30, -10, -1, "cut", "empty"])
 def test_a_damaged_file_is_packed_again(tmp_path, caplog, place):
     load(cache := WeightsCache(tmp_path), "a")
@@ -162,7 +195,9 @@ def test_only_unused_files_go_and_the_least_recently_used_first(tmp_path, monkey
     assert torch.equal(in_use.matrices[0].data, matrices()[0].data)
 
 
-@pytest.mark.parametrize("trouble", ["full", "not a folder", "fails midway", "another's"])
+@pytest.mark.parametrize(
+    "trouble", ["full", "fills up", "not a folder", "fails midway", "another's"]
+)
 def test_a_worker_starts_without_a_cache_that_it_cannot_use(
     tmp_path, tiny_model, monkeypatch, caplog, trouble
 ):
@@ -173,6 +208,9 @@ def test_a_worker_starts_without_a_cache_that_it_cannot_use(
     expected, folder = outcome(tiny_model), tmp_path / "cache"
     if trouble == "full":
         monkeypatch.setattr(weights_cache, "_spare_bytes", lambda _: 100)
+    elif trouble == "fills up":
+        spare = itertools.chain([1e9] * 4, itertools.repeat(0))
+        monkeypatch.setattr(weights_cache, "_spare_bytes", lambda _: next(spare))
     elif trouble == "not a folder":
         folder.write_text("")
     elif trouble == "fails midway":

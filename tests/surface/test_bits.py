@@ -17,15 +17,21 @@ RELEASED = json.loads(Path(__file__).with_name("samples").joinpath("bits-cpu-2.j
 PENALTIES = {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "presence_penalty": 0.2}
 
 
-@pytest.mark.parametrize("name", RELEASED)
-def test_tokens_and_logprobs_are_those_of_the_release(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "dtype", "expected"),
+    [
+        *((name, "bf16", each["digest"]) for name, each in RELEASED.items()),
+        ("gemma2", "fp8", "a848dec889d2a41f"),
+    ],
+)
+def test_tokens_and_logprobs_are_those_of_the_release(tmp_path, name, dtype, expected):
     (tmp_path / "config.json").write_text(json.dumps(RELEASED[name]["config"]))
     sampling = SamplingParams(12, temperature=0.9, logit_bias={7: 2.1}, top_logprobs=2, **PENALTIES)
     for backend in C_BACKENDS:
-        engine = load_engine(tmp_path, backend, load_format="random", weights_dtype="bf16")
+        engine = load_engine(tmp_path, backend, load_format="random", weights_dtype=dtype)
         [picks] = generate(engine, EngineRequest(prompt_of(270), sampling))
         digest = hashlib.sha256(json.dumps(picks[0]).encode()).hexdigest()[:16]
-        assert digest == RELEASED[name]["digest"], backend
+        assert digest == expected, backend
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
-import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from kvrelay.media.limits import MAX_MEDIUM_TOKENS
 from kvrelay.runtime.errors import StartupError
@@ -106,7 +104,7 @@ class EngineSettings(ComputeSettings):
     weights_cache: str | None = flag(
         None,
         "A folder for packed weights, so that the CPU workers on a host share one copy and restart "
-        "quickly, or off. [default: ~/.cache/kvrelay/weights]",
+        "quickly, or off. [default: ~/.cache/kvrelay/weights, if that is on a local disk]",
     )
     kv_dtype: str = flag(
         "auto",
@@ -194,13 +192,6 @@ class EngineSettings(ComputeSettings):
         object.__setattr__(self, "speculate", speculate)
         if self.speculate_tokens and not self.speculate:
             raise StartupError("--speculate-tokens needs --speculate")
-
-    @property
-    def weights_cache_folder(self) -> Path | None:
-        if (given := (self.weights_cache or "").strip()).lower() == "off":
-            return None
-        home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        return Path(os.path.expanduser(given or f"{home}/kvrelay/weights"))
 
     @property
     def draft_model(self) -> str | None:

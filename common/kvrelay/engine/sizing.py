@@ -35,7 +35,7 @@ def size_engine(
 ) -> Capacity:
     """`working_bytes` is what a worker on a GPU needs beyond its weights and pool.
 
-    `shared_bytes` is the part of the weights that the host's workers hold only once.
+    `shared_bytes` is the part of the weights that the host's workers are likely to hold only once.
     A step must have room for `least_chunk` tokens, whatever --chunk-tokens is.
     """
     context = settings.max_model_len or model_context
@@ -71,10 +71,13 @@ def size_engine(
         blocks = int((budget - weights_bytes) // block_bytes)
     else:
         sized_by = f"the free memory ({_gib(free_memory)} for {settings.workers_on_host} workers)"
-        share = (free_memory - shared_bytes) / settings.workers_on_host
-        spare = (share - (weights_bytes - shared_bytes)) / block_bytes
+        spare = (free_memory / settings.workers_on_host - weights_bytes) / block_bytes
+        # The other workers may have other weights, so only one context's room counts on sharing.
+        saved = shared_bytes * (1 - 1 / settings.workers_on_host) / block_bytes
         one_context = sized.blocks_needed(context)
-        blocks = max(int(spare * USUAL_SHARE), min(one_context, int(spare * LARGEST_SHARE)))
+        blocks = max(
+            int(spare * USUAL_SHARE), min(one_context, int((spare + saved) * LARGEST_SHARE))
+        )
         ample = max(AMPLE_BYTES // block_bytes, AMPLE_CONTEXTS * one_context)
         ample += AMPLE_STATES * state_blocks
         blocks = min(

@@ -11,6 +11,7 @@ import torch
 
 from kvrelay.cache.specs import FULL, group_layers
 from kvrelay.distributed.rank import Rank, check_divisible
+from kvrelay.drafters.trained import PREFIX
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.layer import Forward
@@ -36,7 +37,7 @@ from kvrelay.loader.stored import StoredWeights, stored_weights
 from kvrelay.loader.tower import tower_loader
 from kvrelay.loader.transformers_model import TransformersModel, fallback_shape
 from kvrelay.loader.weight_map import WeightMap
-from kvrelay.loader.weights_cache import WeightsCache, key_of
+from kvrelay.loader.weights_cache import identities, open_cache
 from kvrelay.media.format import TEXT_ONLY
 from kvrelay.runtime import numa
 from kvrelay.runtime.errors import StartupError
@@ -106,6 +107,7 @@ class NativeLoader:
     def __init__(
         self, checkpoint: Checkpoint, decoder: Decoder, settings: EngineSettings, digest: bool
     ) -> None:
+        self.cache = open_cache(settings.weights_cache)
         served = settings.max_model_len or decoder.shape.context
         self._always_short = served <= decoder.short_context
         chosen = WEIGHT_DTYPES.get(settings.weights_dtype)
@@ -141,7 +143,6 @@ class NativeLoader:
         self._sizes = {rank: measure(self._maps[rank], self._precision) for rank in ranks}
         weights.refuse_unchecked()
         self._digests, self._digest = digest, ""
-        self.cache = (place := settings.weights_cache_folder) and WeightsCache(place)
         self._choices = checkpoint.config, self._precision, settings.load_format, digest
 
     def size(self, rank: Rank) -> Size:
@@ -153,21 +154,10 @@ class NativeLoader:
         return self._sizes[rank]
 
     def load(self, kernels: Kernels, rank: Rank) -> Model:
-        decoder, weight_map = self._decoder, self._maps[rank]
-        weights = load_floats(weight_map, kernels.device)
-        pack = partial(pack_matrices, weight_map, kernels, self._precision)
-        packed, finish = None, cache(lambda: self._weights.finish() if self._digests else "")
-        if self.cache and kernels.device.type == "cpu":
-            # Each NUMA node gets a copy of its own, in its own memory.
-            choices = *self._choices, kernels.numerics, list(numa.own_nodes()), rank
-            key = key_of(self._weights.files, *choices, list(weight_map.matrices.values()))
-            packed = self.cache.load(key, self.size(rank).bytes, pack, finish)
-        add_matrices(weights, weight_map, packed.matrices if packed else pack())
-        of_what_was_read = finish()  # This also logs what the checkpoint has that is not used.
-        self._digest = packed.digest if packed else of_what_was_read
+        decoder, weights = self._decoder, self._load_weights(kernels, rank)
         short_context = 0 if self._always_short else decoder.short_context
         media, vocabulary = self.tower.tower.spec if self.tower else None, self.shape.vocabulary
-        numerics = _numerics_of(weights, kernels)
+        numerics = _numerics_of(weights, self._maps[rank], kernels)
         return NativeModel(
             decoder, rank, weights, kernels, vocabulary, short_context, numerics, media
         )
@@ -176,10 +166,37 @@ class NativeLoader:
         """Call it after `load`. The prefix keeps KV of LongRoPE's short and long factors apart."""
         return "short-" * self._always_short + self._digest
 
+    def _load_weights(self, kernels: Kernels, rank: Rank) -> LoadedWeights:
+        weight_map, files = self._maps[rank], identities(self._weights.files)
 
-def _numerics_of(weights: LoadedWeights, kernels: Kernels) -> str:
+        @cache
+        def finish() -> str:
+            """The digest of the tensors that were read. It also logs which are not used."""
+            if identities(self._weights.files) != files:
+                raise StartupError("the model's files changed while they were loaded: start again")
+            return self._weights.finish() if self._digests else ""
+
+        weights, packed = load_floats(weight_map, kernels.device), None
+        pack = partial(pack_matrices, weight_map, kernels, self._precision)
+        if self.cache and kernels.device.type == "cpu":
+            # Each NUMA node gets a copy of its own, in its own memory.
+            choices = *self._choices, kernels.numerics, list(numa.own_nodes()), rank
+            key = self.cache.key_of(files, choices, list(weight_map.matrices.values()))
+            packed = self.cache.load(key, self.size(rank).bytes, pack, finish)
+        add_matrices(weights, weight_map, packed.matrices if packed else pack())
+        of_what_was_read = finish()
+        self._digest = packed.digest if packed else of_what_was_read
+        return weights
+
+
+def _numerics_of(weights: LoadedWeights, weight_map: WeightMap, kernels: Kernels) -> str:
     """Quantized weights' arithmetic has a version of its own, so other models keep their caches."""
-    codings = {each.dtype for each in weights.matrices.values() if each.run} - {WeightQuant.FP8}
+    own = (
+        weights.matrices[linear]
+        for linear, tensors in weight_map.matrices.items()
+        if not tensors[0].name.startswith(PREFIX)  # A drafter cannot change the output.
+    )
+    codings = {each.dtype for each in own if each.run} - {WeightQuant.FP8}
     on_gpu = kernels.backend == CUDA
     return "+q2" if (codings & set(K_QUANTS) if on_gpu else codings) else ""
 

@@ -61,7 +61,7 @@ def write_packed(
 def map_packed(file: BinaryIO) -> Packed:
     """The mapping keeps the file open, and so any lock on it, for as long as a matrix lives.
 
-    Verifying the checksum also brings every page into memory, so that no step waits for one.
+    Verifying the checksum also brings every page into memory, so the first step waits for none.
     """
     if file.seek(0, 2) < 2 * _WORD.size:
         raise DamagedError

@@ -74,7 +74,7 @@ class StoredWeights:
 
     def finish(self) -> str:
         if any(map(_FOR_ACTIVATIONS.fullmatch, self.shards.unchecked)):
-            log.info("the checkpoint's scales for activations are unused: they are not quantized")
+            log.info("the checkpoint's scales for activations are not used")
         unused = self._separate & self.shards.unchecked
         drafts = {name for name in unused if name.startswith(self._mtp_modules)}
         if drafts and unused == self._separate:

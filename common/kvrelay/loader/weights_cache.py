@@ -9,15 +9,18 @@ after any trouble with it, a worker packs the weights into its own memory.
 import contextlib
 import fcntl
 import functools
-import importlib.metadata
 import logging
 import os
+import re
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
+import psutil
+import torch
+import transformers
 import xxhash
 
 import kvrelay_kernels
@@ -30,23 +33,42 @@ MOST_UNUSED_BYTES = 32 << 30
 SPARED_SHARE, MOST_SPARED_BYTES = 0.15, 64 << 30  # Kubernetes evicts pods with a tenth left.
 STALL_SECONDS = 120.0  # The longest wait for another worker's file to grow.
 POLL_SECONDS = 0.05
-_LIBRARIES = "gguf", "torch", "transformers"
+_NO_LOCAL_DISK = re.compile(r"tmpfs|ramfs|nfs.*|cifs|smb.*|fuse.*|lustre|ceph|gpfs|9p|virtiofs")
 
 
 class UnusableError(OSError):
     pass
 
 
-def key_of(files: Iterable[Path], *choices: object) -> str:
+def open_cache(setting: str | None) -> "WeightsCache | None":
+    """From --weights-cache. The default folder is used only if it is on a local disk.
+
+    In memory, unused files would crowd out the workers. Over a network, another host could delete
+    one that is mapped.
+    """
+    if (given := (setting or "").strip()).lower() == "off":
+        return None
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = Path(os.path.expanduser(given or f"{home}/kvrelay/weights"))
+    if not given and _NO_LOCAL_DISK.fullmatch(kind := _file_system(folder)):
+        log.info("the weights are not shared, since %s is on %s: see --weights-cache", folder, kind)
+        return None
+    return WeightsCache(folder)
+
+
+def identities(files: Iterable[Path]) -> list[object]:
     """A file is known by its place, size and times, as git knows one, since reading it is slow."""
-    stats = ((path.resolve(), path.stat()) for path in files)
-    known = [(path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
-    return xxhash.xxh3_128_hexdigest(repr((_code_digest(), known, choices)).encode())
+    stats = ((path.resolve(), path.stat()) for path in files if path.exists())
+    return [(path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
 
 
 class WeightsCache:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._code = _code_digest()  # Now, since an upgrade may come during a long download.
+
+    def key_of(self, *choices: object) -> str:
+        return xxhash.xxh3_128_hexdigest(repr((self._code, choices)).encode())
 
     def load(
         self,
@@ -66,7 +88,7 @@ class WeightsCache:
                     if packed := _map(path):
                         return packed
                     self._make_room(size)
-                    write_packed(file, pack(), digest)
+                    write_packed(file, self._while_there_is_room(pack()), digest)
                     packed = map_packed(file)
                     partial.rename(path)
                     fcntl.flock(file, fcntl.LOCK_SH)  # Not before: this unlocks it for a moment.
@@ -82,10 +104,17 @@ class WeightsCache:
         """Whether weights of that size are likely to be shared. It writes nothing."""
         try:
             nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
-            held = sum(path.stat().st_size for path in self.folder.glob("*.pa*"))
+            held = sum(path.stat().st_size for path in self.folder.glob("*.packed"))
             return os.access(nearest, os.W_OK) and size <= held + _spare_bytes(nearest)
         except OSError:
             return False
+
+    def _while_there_is_room(self, matrices: Iterable[Matrix | None]) -> Iterator[Matrix | None]:
+        """Other workers may be filling the same disk with other weights."""
+        for matrix in matrices:
+            if matrix and _spare_bytes(self.folder) < matrix.data.nbytes:
+                raise UnusableError("its disk has become too full")
+            yield matrix
 
     def _make_room(self, size: int) -> None:
         """Deletes unused files, the least recently mapped first, until the rest leave room."""
@@ -105,6 +134,12 @@ class WeightsCache:
                 if held > allowed or not is_whole:
                     path.unlink(missing_ok=True)
                     held -= own_size
+
+
+def _file_system(folder: Path) -> str:
+    kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    real = Path(os.path.realpath(folder))
+    return next((kinds[path] for path in (real, *real.parents) if path in kinds), "")
 
 
 def _spare_bytes(folder: Path) -> float:
@@ -138,6 +173,8 @@ def _locked(partial: Path) -> BinaryIO:
             if _is_at(file, partial):  # Its last holder may have just renamed it.
                 file.seek(file.truncate(0))
                 return file
+        if size < 0:
+            log.info("another worker is packing these weights, so this one waits for it")
         with file:
             if (grown := file.seek(0, os.SEEK_END)) != size:
                 size, deadline = grown, time.monotonic() + STALL_SECONDS
@@ -170,5 +207,5 @@ def _code_digest() -> str:
     """Any change to the code may change what is packed, so it starts the cache afresh."""
     packages = Path(__file__).parents[1], *map(Path, kvrelay_kernels.__path__)
     sources = (path.read_bytes() for each in packages for path in sorted(each.rglob("*.py")))
-    versions = repr(list(map(importlib.metadata.version, _LIBRARIES))).encode()
+    versions = f"{torch.__version__} {transformers.__version__}".encode()
     return xxhash.xxh3_128_hexdigest(b"".join([*sources, versions]))

@@ -18,6 +18,8 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 from kvrelay.loader.gguf.files import MAGIC, GgufFiles
 from kvrelay.runtime.errors import StartupError
 
+MOST_HEADER_BYTES = 64 << 20  # The largest vocabularies take about 15 MiB.
+MOST_DIMS, MOST_FLOATS = 4, 1 << 16
 _VERSIONS = 2, 3
 _LENGTH = struct.Struct("<Q")
 _NUMBERS = {
@@ -70,6 +72,8 @@ class Header:
         tensor = self.tensors[name]
         if tensor.kind is not GGMLQuantizationType.F32:
             raise self.unsupported(f"its {name} is {tensor.kind.name}, not F32")
+        if (count := math.prod(tensor.shape)) > MOST_FLOATS:
+            raise self.unsupported(f"its {name} has {count} values, above {MOST_FLOATS}")
         with self.files.open(tensor.path) as file:
             file.seek(tensor.offset)
             return [each for (each,) in struct.iter_unpack("<f", file.read(tensor.size))]
@@ -124,7 +128,9 @@ class _Reader:
 
     def _tensor(self) -> Tensor:
         name = self._string()
-        *shape, number, offset = self._unpack(f"<{self._unpack('<I')[0]}QIQ")
+        if (dims := self._unpack("<I")[0]) > MOST_DIMS:
+            raise ValueError(f"{name} has {dims} dimensions, above {MOST_DIMS}")
+        *shape, number, offset = self._unpack(f"<{dims}QIQ")
         if number not in GGML_QUANT_SIZES:
             raise ValueError(
                 f"{name} is of type {number}, which the gguf library lacks; "
@@ -164,6 +170,8 @@ class _Reader:
         self._left -= count
         if self._left < 0:
             raise EOFError
+        if self._size - self._left > MOST_HEADER_BYTES:
+            raise ValueError(f"its header is over {MOST_HEADER_BYTES >> 20} MiB; download it again")
         self._hash.update(data := self._file.read(count))
         return data
 

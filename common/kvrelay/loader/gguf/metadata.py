@@ -5,6 +5,7 @@ from typing import Any
 from kvrelay.loader.gguf.header import Header
 
 WAY_OUT = "put the original model's config.json and tokenizer files beside it"
+MOST_LAYERS = 4096
 _REQUIRED: Any = object()
 
 
@@ -42,7 +43,11 @@ class Metadata:
     @property
     def layers(self) -> int:
         """Without the layers for multi-token prediction, which come last."""
-        return self.count("block_count") - int(self.get("nextn_predict_layers", 0))
+        if (blocks := self.count("block_count")) > MOST_LAYERS:
+            raise self.header.unsupported(
+                f"{self.prefix}block_count is {blocks}, above {MOST_LAYERS}"
+            )
+        return blocks - int(self.get("nextn_predict_layers", 0))
 
     @property
     def head_dim(self) -> int:

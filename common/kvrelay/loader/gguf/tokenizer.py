@@ -99,7 +99,7 @@ class _Vocabulary:
         self._header, self._architecture = header, header.metadata.get("general.architecture")
         self._tokens: list[str] = self._get("tokens", [])
         self._types: list[int] = self._get("token_type", [TokenType.NORMAL] * len(self._tokens))
-        if not self._tokens or len(self._types) != len(self._tokens):
+        if set(self._types) <= {TokenType.UNUSED} or len(self._types) != len(self._tokens):
             raise header.unsupported(f"it has no whole vocabulary: {WAY_OUT}")
         # Unused tokens at the end only pad the vocabulary to the size of the embeddings.
         used = 1 + max(id_ for id_, kind in enumerate(self._types) if kind != TokenType.UNUSED)

@@ -19,15 +19,15 @@ KERNEL double probe_floats(int64_t rounds) {
     return (double)rounds * CHAINS * LANES * (HAS_DOT_PAIRS ? 4 : 2);
 }
 
-/* As for 4-bit weights. Each chain feeds its own product, or the compiler would compute one for all
+/* As for 8-bit weights. Each chain feeds its own product, or the compiler would compute one for all
  * of them. */
 KERNEL double probe_integers(int64_t rounds) {
     ivec sums[CHAINS], b = (ivec)splat(probe_sink);
     UNROLLED (i, CHAINS) sums[i] = (ivec)splat(probe_sink);
     for (int64_t round = 0; round < rounds; round++)
-        UNROLLED (i, CHAINS) sums[i] = add_products(Q4K, sums[i], b, sums[i]);
+        UNROLLED (i, CHAINS) sums[i] = add_products(INT8, sums[i], b, sums[i]);
     UNROLLED (i, CHAINS) probe_sink = sums[i][0];
-    return (double)rounds * CHAINS * LANES * (dot_for(Q4K) == AS_SHORTS ? 4 : 8);
+    return (double)rounds * CHAINS * LANES * (dot_for(INT8) == AS_SHORTS ? 4 : 8);
 }
 
 EXPORT TARGET double probe_multiply_add(int64_t rounds, bool integers) {

@@ -68,7 +68,7 @@ INLINE char *quantize_span(int64_t dtype, const float *x, int count, char *out) 
  */
 enum { ROTATED = 64 };
 INLINE void rotate_block(float *x, bool back) {
-    vec block[ROTATED / LANES], signs[ROTATED / LANES];
+    vec block[ROTATED / LANES], signs[ROTATED / LANES] = {0};
     UNROLLED (v, ROTATED / LANES) {
         UNROLLED (lane, LANES) {
             const int k = v * LANES + lane;
@@ -81,7 +81,7 @@ INLINE void rotate_block(float *x, bool back) {
             const int stride = 1 << level, other = v ^ stride / LANES;
             const vec own = block[v];
             if (stride < LANES) {
-                vec partners, sign;
+                vec partners = {0}, sign = {0};
                 UNROLLED (lane, LANES)
                     partners[lane] = own[(lane ^ stride) % LANES],
                     sign[lane] = lane & stride ? -1 : 1;

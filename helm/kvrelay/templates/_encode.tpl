@@ -6,7 +6,7 @@
   "--block-size" "--chunk-tokens" "--decode-interleave-every" "--dist-port" "--gpu-memory-utilization"
   "--kv-disk-dir" "--kv-disk-gib" "--kv-dtype" "--kv-host-gib" "--kv-tokens" "--long-prefill-token-threshold"
   "--lora" "--max-model-len" "--max-num-seqs" "--mixed-prefill" "--no-prefix-cache" "--pace-ms" "--speculate"
-  "--speculate-tokens" "--target-gap-ms" "--tensor-parallel" }}
+  "--speculate-tokens" "--target-gap-ms" "--weights-cache" "--tensor-parallel" }}
 {{- $kept := list }}
 {{- $keeping := true }}
 {{- range . }}

@@ -20,13 +20,17 @@ class DeviceAssignment(NamedTuple):
 
 def assign_devices(workers: Sequence[ServingSettings]) -> list[DeviceAssignment]:
     """A worker on `cuda` with no number gets the GPUs that the fewest others have."""
-    for port, count in Counter(
-        w.dist_port for w in workers if isinstance(w, WorkerSettings)
-    ).items():
+    engines = [w for w in workers if isinstance(w, WorkerSettings)]
+    if nodes := [w.nnodes for w in engines if w.nnodes > 1]:
+        raise StartupError(
+            f"--nnodes is {nodes[0]}, but kvrelay up runs one host: "
+            "run kvrelay prefill or kvrelay decode on each"
+        )
+    for port, count in Counter(w.meeting_place[1] for w in engines).items():
         if port and count > 1:
             raise StartupError(f"--dist-port is {port} for {count} workers, but each needs its own")
     spans = [
-        range(w.first_gpu, w.first_gpu + w.ranks) if usable_backend(w) == CUDA else _CPU
+        range(w.first_gpu, w.first_gpu + w.ranks_per_node) if usable_backend(w) == CUDA else _CPU
         for w in workers
     ]
     unplaced = [

@@ -86,7 +86,7 @@ def _run_worker(name: str, settings: WorkerSettings) -> None:
 
     _serve(
         name,
-        settings.worker_id,
+        settings.log_name(name) if settings.node_rank else settings.worker_id,
         settings,
         lambda: serve_worker(settings, name, backend, make_roles),
     )

@@ -39,7 +39,7 @@ class UpSettings:
     host: str = flag("127.0.0.1", "Address for the gateway to listen on. Workers stay on loopback.")
     port: int | None = _first_port("the gateway and other workers")
     metrics_port: int | None = _first_port("/metrics, /health and /ready")
-    dist_port: int | None = _first_port("its --tensor-parallel processes")
+    dist_port: int | None = _first_port("its ranks to meet at")
     worker_id: str | None = flag(
         None, "The worker's name, or with several, the start of each one's.", kind=str
     )

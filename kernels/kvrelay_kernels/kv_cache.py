@@ -17,13 +17,14 @@ ALL = slice(None)
 
 
 class Region(NamedTuple):
-    """Some heads of some tokens in one cache."""
+    """Some layers and heads of some tokens in one cache."""
 
     cache: "KvCache"
     blocks: Sequence[int]
     """The blocks that hold the tokens, in order."""
     offset: int
     """The first token's slot in the first block."""
+    layers: slice
     heads: slice
 
 
@@ -66,6 +67,16 @@ class KvCache:
         require_indices("block", blocks, self.block_count)
         return self._checksums(blocks)
 
+    def cut(self, blocks: Sequence[int], layers: range, heads: range) -> "KvCache":
+        """A copy of these layers and heads of some blocks. The heads count from its own first."""
+        layout = self.layout
+        require_indices("block", blocks, self.block_count)
+        require_indices("layer", (layers.start, layers.stop - 1), layout.layers)
+        require_indices("head", (heads.start, heads.stop - 1), layout.heads)
+        cells = self.memory.view(self.block_count, layout.layers, layout.heads, -1)
+        copy = self._gather(cells[:, _slice(layers), _slice(heads)], blocks)
+        return type(self)(layout.with_size(len(layers), len(heads)), copy, self.heads[heads.start])
+
     def read(
         self, blocks: Sequence[int], positions: range, layers: slice = ALL
     ) -> list[torch.Tensor]:
@@ -89,19 +100,27 @@ class KvCache:
         self.memory[target] = self.memory[source]
 
     def fill(
-        self, blocks: Sequence[int], positions: range, source: "KvCache", skip: int = 0
+        self,
+        blocks: Sequence[int],
+        positions: range,
+        source: "KvCache",
+        skip: int = 0,
+        layers: tuple[range, range] | None = None,
     ) -> None:
         """Stores these positions from `source`, in which the first of them is token `skip`.
 
-        This is the one place where KV changes block size, dtype, order or slice of heads.
+        `layers` are the source's and those that they become here, if not all. This is the one place
+        where KV changes block size, dtype, order or slice of heads.
         """
         low, high = max(self.heads[0], source.heads[0]), min(self.heads[-1], source.heads[-1])
         if low <= high and positions:
-            arrived = range(skip, skip + len(positions))
+            tokens = range(0, positions[-1] + 1 - positions.start, positions.step)
+            theirs, ours = layers or (range(self.layout.layers),) * 2
+            arrived, heads = range(source.block_count), range(low, high + 1)
             self._move(
-                source._region(range(source.block_count), arrived, low, high + 1),
-                self._region(blocks, positions, low, high + 1),
-                len(positions),
+                source._region(arrived, skip, tokens, theirs, heads),
+                self._region(blocks, positions.start, tokens, ours, heads),
+                tokens,
             )
 
     def read_state(self, blocks: Sequence[int], floats: range, heads: slice = ALL) -> torch.Tensor:
@@ -119,19 +138,26 @@ class KvCache:
         by_block = whole.unflatten(1, (len(covering), self.layout.layers, -1))
         self._shares()[covering, :, heads] = by_block.permute(1, 2, 0, 3)
 
-    def fill_state(self, blocks: Sequence[int], floats: range, source: "KvCache") -> None:
-        """Stores this part of a recurrent state, which begins at the start of `source`."""
+    def fill_state(
+        self, blocks: Sequence[int], floats: range, source: "KvCache", skip: int = 0
+    ) -> None:
+        """Stores this part of a recurrent state, which begins at float `skip` of `source`."""
         low, high = max(self.heads[0], source.heads[0]), min(self.heads[-1], source.heads[-1])
-        if low > high:
+        if low > high or not floats:
             return
         ours, theirs = (slice(low - c.heads[0], high + 1 - c.heads[0]) for c in (self, source))
-        if source.layout.share_floats == self.layout.share_floats:
-            shares, arrived = self._shares(), source._shares()
-            for block, content in zip(self._state_blocks(blocks, floats)[0], arrived, strict=True):
+        each, done = self.layout.share_floats, 0
+        alike = (source.layout.share_floats, source.layout.layers) == (each, self.layout.layers)
+        if alike and not (skip % each or floats.start % each):
+            shares, arrived, done = self._shares(), source._shares(), len(floats) // each * each
+            whole = self._state_blocks(blocks, floats[:done])[0]
+            for block, content in zip(whole, arrived[skip // each :], strict=False):
                 shares[block, :, ours] = content[:, theirs]
-        else:
-            arrived = source.read_state(range(source.block_count), range(len(floats)), theirs)
-            self.write_state(blocks, floats, arrived, ours)
+        if rest := floats[done:]:
+            wanted = range(skip + done, skip + len(floats))
+            self.write_state(
+                blocks, rest, source.read_state(range(source.block_count), wanted, theirs), ours
+            )
 
     def _shares(self) -> torch.Tensor:
         """The memory as [block][layer][head][float], whatever the dtype of its KV."""
@@ -148,26 +174,31 @@ class KvCache:
     def _checksums(self, blocks: Sequence[int]) -> list[int]:
         return host_checksums(self.memory, blocks)
 
-    def _move(self, source: Region, target: Region, tokens: int) -> None:
+    def _gather(self, cells: torch.Tensor, blocks: Sequence[int]) -> torch.Tensor:
+        return torch.stack([cells[block] for block in blocks])
+
+    def _move(self, source: Region, target: Region, tokens: range) -> None:
+        """`tokens` count from each region's offset."""
         theirs, layout = source.cache, self.layout
-        if theirs.layout.with_heads(layout.heads) == layout and source.offset == target.offset == 0:
+        alike = theirs.layout.with_size(layout.layers, layout.heads) == layout
+        if alike and source.offset == target.offset == 0 and tokens.step == 1:
             ours, others = (
-                each.memory.numpy().reshape(each.block_count, layout.layers, len(each.heads), -1)
-                for each in (self, theirs)
+                c.memory.numpy().reshape(c.block_count, c.layout.layers, len(c.heads), -1)
+                for c in (self, theirs)
             )
             for into, block in zip(target.blocks, source.blocks, strict=True):
-                ours[into, :, target.heads] = others[block, :, source.heads]
+                ours[into, target.layers, target.heads] = others[block, source.layers, source.heads]
             return
         self._convert(source, target, tokens)
 
-    def _convert(self, source: Region, target: Region, tokens: int) -> None:
+    def _convert(self, source: Region, target: Region, tokens: range) -> None:
         theirs, ours = source.cache.layout, self.layout
-        old, new = (range(each.offset, each.offset + tokens) for each in (source, target))
-        halves = source.cache._read_elements(source.blocks, old, ALL, source.heads)
+        old, new = (range(r.offset, r.offset + tokens.stop, tokens.step) for r in (source, target))
+        halves = source.cache._read_elements(source.blocks, old, source.layers, source.heads)
         if theirs.dtype != ours.dtype:
             floats = _recoded(halves, theirs.codes, self._decode)
             halves = _recoded(floats, ours.codes, self._encode)
-        self._write_elements(target.blocks, new, halves, ALL, target.heads)
+        self._write_elements(target.blocks, new, halves, target.layers, target.heads)
 
     def _encode(self, code: Code, vectors: torch.Tensor) -> torch.Tensor:
         return quantized_kv.encode(code, vectors.float())
@@ -188,12 +219,16 @@ class KvCache:
         for target, source in zip(self.halves, new, strict=True):
             target[index] = source.to(target).unflatten(-1, target.shape[-2:])
 
-    def _region(self, table: Sequence[int], positions: range, low: int, high: int) -> Region:
-        first, offset = divmod(positions.start, self.layout.block_size)
-        end = self.layout.blocks_for(positions.stop)
-        require(end <= len(table), f"{positions.stop} tokens need {end} blocks, not {len(table)}")
+    def _region(
+        self, table: Sequence[int], start: int, tokens: range, layers: range, heads: range
+    ) -> Region:
+        first, offset = divmod(start, self.layout.block_size)
+        end = self.layout.blocks_for(stop := start + tokens.stop)
+        require(end <= len(table), f"{stop} tokens need {end} blocks, not {len(table)}")
         require_indices("block", blocks := table[first:end], self.block_count)
-        return Region(self, blocks, offset, slice(low - self.heads[0], high - self.heads[0]))
+        require_indices("layer", (layers.start, layers.stop - 1), self.layout.layers)
+        own = slice(heads.start - self.heads[0], heads.stop - self.heads[0])
+        return Region(self, blocks, offset, _slice(layers), own)
 
     def _locate(
         self, blocks: Sequence[int], positions: range, *within: slice
@@ -203,6 +238,10 @@ class KvCache:
         slot, pair = at % self.layout.block_size, self.layout.pair
         block = torch.tensor(blocks)[at // self.layout.block_size]
         return block, slot // pair, slot % pair, *within
+
+
+def _slice(span: range) -> slice:
+    return slice(span.start, span.stop)
 
 
 def _recoded(

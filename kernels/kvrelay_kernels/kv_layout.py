@@ -79,6 +79,11 @@ class KvLayout:
         return self.block_elements * self.element.itemsize
 
     @property
+    def layer_floats(self) -> int:
+        """How many floats fit in one head of one layer."""
+        return self.share_floats // self.layers
+
+    @property
     def share_floats(self) -> int:
         """How many floats of recurrent state fit in one head's bytes of a block."""
         return self.block_bytes // self.heads // 4
@@ -90,5 +95,6 @@ class KvLayout:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def with_heads(self, heads: int) -> "KvLayout":
-        return self if heads == self.heads else replace(self, heads=heads)
+    def with_size(self, layers: int, heads: int) -> "KvLayout":
+        same = (layers, heads) == (self.layers, self.heads)
+        return self if same else replace(self, layers=layers, heads=heads)

@@ -33,8 +33,8 @@ def results(folder, backend, threads=1):
     for size in [(90, 60), (33, 17)][backend == CUDA :]:
         [tile] = form.cut(noise(*size), form.fit(size[1], size[0], 70)[0])
         embeddings = np.empty((tile.grid.tokens, loader.tower.spec.width), np.float32)
-        for stage in runner.stages(tile, embeddings):
-            stage()
+        for piece in runner.pieces(tile, embeddings):
+            piece()
     medium = Medium(b"", [PlacedTile(3, *tile.grid)], loader.tower.spec.bidirectional)
     request = EngineRequest(prompt_of(medium.tokens + 6), SamplingParams(2), media=[medium])
     engine.scheduler.submit(request)
@@ -78,4 +78,4 @@ async def test_a_tower_takes_turns_with_steps_by_time_and_stops_when_cancelled(t
             await engine.between_steps(iter([lambda: 1 / 0]))
 
     await first_of(engine.run(lambda: engine.scheduler, lambda: None), work())
-    assert len(set(turns[:1000])) < 100  # Many short stages share a turn.
+    assert len(set(turns[:1000])) < 100  # Many short pieces share a turn.

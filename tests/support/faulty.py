@@ -36,6 +36,7 @@ from kvrelay.cache.specs import FULL
 from kvrelay.cache.transfer import grpc_transport, reader, source, staging, ucx_transport
 from kvrelay.cache.transfer.grpc_transport import GrpcTransport
 from kvrelay.cache.transfer.ucx_transport import UcxTransport
+from kvrelay.distributed import link as rank_link
 from kvrelay.engine.grammars import _Guide
 from kvrelay.engine.runner import Runner
 from kvrelay.layers import attention
@@ -113,6 +114,7 @@ def run_service(name, arguments, folder, env, namespace):
         balancer.WINDOW_PERIODS, balancer.WINDOWS_IN_A_ROW = 4, 2
     if not is_on("real_timing"):  # Or a moment's starvation could change what a test sees.
         staging.TIMEOUT_SECONDS = tier.MIN_READ_TIMEOUT_SECONDS = link.STATUS_TIMEOUT_SECONDS = 600
+        rank_link.SILENT_PERIODS = periods_in(600)
         placement._slowness = lambda speed, fastest: 1
     if is_on("tolerates_silence"):
         tasks.SILENT_PERIODS = periods_in(600)

@@ -78,9 +78,28 @@ class Fleet:
     def add_worker(self, name, flags="", host="127.0.0.1", port=None, **placement):
         port = port or free_ports(1)[0]
         self.addresses[name] = f"{host}:{port}"
-        command = f"{name.rstrip('-0123456789')} --worker-id {name} --host {host} --port {port}"
+        command = f"{name.rstrip('-.0123456789')} --worker-id {name} --host {host} --port {port}"
         pool = "--media-cache-gib 0" if name.startswith("encode") else "--kv-tokens 4096"
         self._add(name, f"{command} --threads 1 {pool} {PATIENT_WORKER} {flags}", **placement)
+
+    def add_hosts(self, name, nodes, flags="", hosts=None, own_flags=()):
+        """One worker, whose other hosts are named `decode0.1` and on. The last is started first.
+
+        `hosts` has an address and a placement for each, unless all are on loopback.
+        """
+        hosts = hosts or [("127.0.0.1", {})] * nodes
+        port, meeting = free_ports(2)
+        for node, (host, placement) in reversed(list(enumerate(hosts))):
+            own = f"--nnodes {nodes} --node-rank {node} --dist-address {hosts[0][0]}:{meeting}"
+            own += f" {flags} {dict(own_flags).get(node, '')}"
+            self.add_worker(
+                part := f"{name}.{node}" if node else name, own, host, port, **placement
+            )
+            if node:
+                del self.addresses[part]
+
+    def hosts_of(self, name):
+        return [each for own, each in self.services.items() if own.partition(".")[0] == name]
 
     def add_gateway(self, name="gateway", flags="", wait=True, env=None, **access):
         """Returns its client, once every worker so far is ready."""
@@ -123,8 +142,10 @@ class Fleet:
         wait_until(lambda: self.status(name).get("state") == state)
 
     def restart(self, name):
-        self[name].exit_code()
-        self[name].start()
+        for each in (hosts := self.hosts_of(name)):
+            each.exit_code()
+        for each in hosts:
+            each.start()
         wait_until(lambda: self.status(name)["pid"] == self[name].process.pid)
         self.wait_for(name, "ready")
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from kvrelay_cli.doctor import images
+from kvrelay_cli.doctor import images, links
 from kvrelay_cli.doctor.findings import DoctorSettings, Finding
 from kvrelay_cli.doctor.speculation import judge
 from kvrelay_cli.http_client import NoAnswerError, ask_gateway
@@ -40,6 +40,9 @@ def check(settings: DoctorSettings, status: dict[str, Any]) -> Iterator[Finding]
     yield from _kinds(workers)
     yield from images.check(workers)
     yield from filter(None, map(_queue, workers))
+    for worker in workers:
+        if worker["state"] == "ready" and worker.get("ranks"):
+            yield from links.check(settings, worker)
     prefills, decodes = (
         [worker for worker in workers if (worker["role"], worker["state"]) == (role, "ready")]
         for role in ("prefill", "decode")

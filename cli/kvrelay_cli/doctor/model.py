@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from kvrelay.cache.specs import Capacity
 from kvrelay.distributed.rank import Rank
@@ -23,7 +22,7 @@ def describe(
     settings: DoctorSettings, files: Checkpoint, profile: MemoryProfile
 ) -> Iterator[Finding]:
     kind, native = files.text_config["model_type"], isinstance(profile.loader, NativeLoader)
-    weights = f"{_size(profile.weights_bytes)} of weights"
+    weights = f"{_size(profile.weights_bytes)} of weights" + " on this host" * (settings.nnodes > 1)
     if native:
         yield Finding("ok", "model", f"{kind} is served, with {weights}")
     else:
@@ -91,14 +90,14 @@ def _devices(settings: DoctorSettings, profile: MemoryProfile) -> Finding:
     context, size = settings.max_model_len or profile.shape.context, settings.device_gib
     sizes = settings.block_size, context, 1, settings.chunk_tokens or GPU_CHUNK_TOKENS
     one_context = Capacity(0, *sizes, profile.groups, profile.state_blocks)
-    one_context = replace(one_context, blocks=one_context.blocks_needed(context))
+    blocks = one_context.blocks_needed(context)
     room = min(GPU_SHARE * size * 2**30, size * 2**30 - profile.gpu_working_bytes(context))
     if tower := profile.loader.tower:  # A worker keeps room for it, even beside encode workers.
         room -= tower.weights_bytes + tower.working_bytes
     least = math.ceil(profile.loader.size(Rank()).bytes / room) if room > 0 else math.inf
     for count in (n for n in range(1, profile.shape.query_heads + 1) if n >= least):
         rank = Rank(count - 1, count)
-        if profile.loader.size(rank).bytes + profile.pool_bytes(rank, one_context) <= room:
+        if profile.loader.size(rank).bytes + blocks * profile.block_bytes(rank) <= room:
             text = f"{count} of {size:g} GiB hold it with a context of {context:,}"
             return Finding("ok", "devices", text + f" (--tensor-parallel {count})" * (count > 1))
     text = f"no number of {size:g} GiB holds it with a context of {context:,}"

@@ -51,6 +51,8 @@ class CacheManager:
         """The sequences that may hold recurrent states which they could do without."""
         self.is_short = False
         """Whether a request is waiting for blocks, so that none should be taken for such states."""
+        self.uses: dict[int, int | Sequence[int]] = {}
+        """What each block was last allocated for: a group's KV, or the state with these blocks."""
         self.copies: list[tuple[int, int]] = []
         self.table_updates: list[TableUpdate] = []
         self._free_slots = list(reversed(range(capacity.max_sequences)))
@@ -60,6 +62,15 @@ class CacheManager:
     @property
     def stepping(self) -> bool:
         return bool(self._released_mid_step)
+
+    def allocate(self, group: int) -> int:
+        self.uses[block := self.pool.allocate()] = group
+        return block
+
+    def allocate_state(self) -> list[int]:
+        blocks = [self.pool.allocate() for _ in range(self.capacity.state_blocks)]
+        self.uses.update(dict.fromkeys(blocks, blocks))
+        return blocks
 
     def release(self, blocks: Sequence[int], retention: int = 0) -> None:
         """Steps that are under way may still use the blocks, which are freed when those end.

@@ -7,6 +7,7 @@ of its own, which are in states.py.
 
 import bisect
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,19 +52,29 @@ def group_layers(layers: Sequence[CacheSpec], spans: Sequence[int] = ()) -> Cach
     """Layers with equal specs are cut into groups of one size, so any block can serve any group.
 
     `spans` says how many of a block's layers each takes, if not one. Full attention comes first,
-    so a model that has nothing else is a single group 0.
+    so a model that has nothing else is a single group 0. Layers are dealt to their spec's groups in
+    turn, so that a pipeline stage has about as many layers of each group.
     """
     spans = spans or [1] * len(layers)
     totals = Counter[CacheSpec]()
     for spec, span in zip(layers, spans, strict=True):
         totals[spec] += span
 
+    def dealt(spec: CacheSpec, groups: int) -> tuple[dict[int, tuple[int, int]], int]:
+        """Each layer's place among so many groups, and the size of the fullest."""
+        places, used = {}, [0] * groups
+        for number in (n for n, each in enumerate(layers) if each == spec):
+            group = used.index(min(used))
+            places[number], used[group] = (group, used[group]), used[group] + spans[number]
+        return places, max(used)
+
     def grouped(size: int) -> CacheGroups:
-        specs, places, used = list[CacheSpec](), [(0, 0)] * len(layers), size
-        for number in sorted(range(len(layers)), key=layers.__getitem__):
-            if used + spans[number] > size or specs[-1] != layers[number]:
-                specs, used = [*specs, layers[number]], 0
-            places[number], used = (len(specs) - 1, used), used + spans[number]
+        specs, places = list[CacheSpec](), [(0, 0)] * len(layers)
+        for spec, total in sorted(totals.items()):
+            count = next(n for n in itertools.count(-(-total // size)) if dealt(spec, n)[1] <= size)
+            for number, (group, index) in dealt(spec, count)[0].items():
+                places[number] = len(specs) + group, index
+            specs += [spec] * count
         return CacheGroups(tuple(specs), size, places)
 
     def cost(groups: CacheGroups) -> tuple[float, int, int]:

@@ -55,7 +55,7 @@ class States:
 
     def allocate(self) -> None:
         if self.lacking:
-            self._set(LIVE, [self._pool.allocate() for _ in range(self._count)])
+            self._set(LIVE, self._cache.allocate_state())
 
     def adopt(self, position: int, blocks: Sequence[int]) -> None:
         """Makes it go on from a state that others hold too."""
@@ -210,7 +210,7 @@ class States:
             return self._spare.pop()
         if self._pool.free < self._count or len(self._cells) >= STATE_CELLS - 1:
             return None
-        self._set(cell := self._unused_cell(), [self._pool.allocate() for _ in range(self._count)])
+        self._set(cell := self._unused_cell(), self._cache.allocate_state())
         self._cache.reclaimable[self] = None
         return cell
 

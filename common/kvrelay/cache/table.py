@@ -78,7 +78,7 @@ class BlockTable:
         for group, index in holes:
             blocks = self.groups[group]
             blocks += [HOLE] * (index + 1 - len(blocks))
-            blocks[index] = self._cache.pool.allocate()
+            blocks[index] = self._cache.allocate(group)
             if self.slot != NO_SLOT:
                 self._cache.table_updates.append((self.slot, group, index, [blocks[index]]))
         return True

@@ -1,29 +1,43 @@
 """Writes fetched KV into the pool from a thread, so that the event loop is not blocked."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 from kvrelay.cache.manager import CacheManager
 
+T = TypeVar("T")
 
-class PoolWriter:
-    def __init__(self, cache: CacheManager, wake: Callable[[], None]) -> None:
-        self._cache, self._wake = cache, wake
+
+class Writer:
+    """For blocks that nothing else can be given meanwhile."""
 
     async def write(self, blocks: Sequence[int], work: Callable[[], None]) -> None:
-        """A thread cannot be cancelled, so the blocks stay allocated until `work` has ended.
+        await self.hold(blocks, asyncio.to_thread(work))
 
-        Otherwise a cancelled request's bytes could overwrite another request's blocks.
-        """
-        held = self._cache.pool.share(blocks)
-        working = asyncio.ensure_future(asyncio.to_thread(work))
+    async def hold(self, blocks: Sequence[int], writing: Awaitable[T]) -> T:
+        """A thread or another rank cannot be cancelled, so this returns only once it has ended."""
+        working = asyncio.ensure_future(writing)
         try:
-            await asyncio.shield(working)
+            return await asyncio.shield(working)
         finally:
             while not working.done():
                 with suppress(asyncio.CancelledError):  # The first one is already propagating.
                     await asyncio.wait([working])
-            del working  # It holds any error, whose traceback holds this frame.
+            del working, writing  # They hold any error, whose traceback holds this frame.
+
+
+class PoolWriter(Writer):
+    """Keeps the blocks allocated, or a cancelled request's bytes could overwrite another's KV."""
+
+    def __init__(self, cache: CacheManager, wake: Callable[[], None]) -> None:
+        self._cache, self._wake = cache, wake
+
+    async def hold(self, blocks: Sequence[int], writing: Awaitable[T]) -> T:
+        held = self._cache.pool.share(blocks)
+        try:
+            return await super().hold(blocks, writing)
+        finally:
             self._cache.release(held)
             self._wake()  # If their request has gone, the blocks are now free for another.

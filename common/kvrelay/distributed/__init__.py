@@ -1,1 +1,1 @@
-"""Tensor parallelism: the ranks of one worker, and their collectives."""
+"""The ranks of one worker: how they divide a model, meet, and exchange activations."""

@@ -1,46 +1,30 @@
-"""Sets up a worker's process group, and gathers the ranks' slices of an activation."""
+"""Gathers the slices of an activation that the ranks of one stage have computed."""
 
-import os
-import sys
+import functools
 from collections.abc import Sequence
-from datetime import timedelta
 
 import torch
 from torch import distributed
-from torch._C._distributed_c10d import TCPStore  # torch.distributed has it, but without its type.
 
 from kvrelay.distributed.rank import Rank
-from kvrelay.runtime.network import listen
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.memory import resident_zeros
 from kvrelay_kernels.ops import Collective, Op
 
-LOOPBACK = "127.0.0.1"
-# Long, since a rank may be slow to load. Dead and stalled ranks are detected by other means.
-TIMEOUT = timedelta(hours=1)
 # torch 2.13 renamed this function.
 _all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
 
 
-def start_store(port: int) -> TCPStore:
-    """Starts the rendezvous store on a loopback socket. torch's would listen on every interface."""
-    listening = listen(LOOPBACK, port, "--dist-port")
-    port, descriptor = listening.getsockname()[1], listening.detach()
-    return TCPStore(LOOPBACK, port, is_master=True, timeout=TIMEOUT, master_listen_fd=descriptor)
+@functools.cache
+def neighbours(count: int) -> distributed.ProcessGroup | None:
+    """The process group of so many adjacent ranks that this one is among. None is all ranks.
 
-
-def join_ranks(port: int, rank: Rank, device: torch.device) -> None:
-    """Joins the process group through the store at that port, and waits for the other ranks."""
-    interface, on_gpu = "lo" if sys.platform == "linux" else "lo0", device.type == "cuda"
-    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
-    distributed.init_process_group(
-        "nccl" if on_gpu else "gloo",
-        store=TCPStore(LOOPBACK, port, timeout=TIMEOUT),
-        rank=rank.number,
-        world_size=rank.of,
-        timeout=TIMEOUT,
-        device_id=device if on_gpu else None,
-    )
+    The first call for each count is a collective of the whole worker.
+    """
+    if count == distributed.get_world_size():
+        return None
+    own: distributed.ProcessGroup = distributed.new_subgroups(count)[0]
+    return own
 
 
 class Sharded:
@@ -68,7 +52,7 @@ class Sharded:
         """Ops that all-reduce `whole`, whose rows are each non-zero on one rank, and fill `own`."""
         if rank.of == 1:
             return
-        self._per_row = per_row
+        self._per_row, self._group = per_row, neighbours(rank.of)
         self._columns, self._widths = columns[rank.number], list(map(len, columns))
         self._distinct = [columns.index(each) for each in dict.fromkeys(columns)]
         self.own, widest = zeros(len(self._columns)), max(self._widths)
@@ -82,10 +66,11 @@ class Sharded:
         if self._sent is not self.own:
             self._sent[:rows, : len(self._columns)] = self.own[:rows]
         received = self._received[: len(self._widths) * rows]
-        _all_gather(received, self._sent[:rows])
+        _all_gather(received, self._sent[:rows], self._group)
         pieces = [received[r * rows : (r + 1) * rows, : self._widths[r]] for r in self._distinct]
         torch.cat(pieces, dim=1, out=self.whole[:rows])
 
     def _merge(self, rows: int) -> None:
-        distributed.all_reduce(self.whole[:rows].view(torch.int32))  # As floats, -0 would be lost.
+        bits = self.whole[:rows].view(torch.int32)  # As floats, -0 would be lost.
+        distributed.all_reduce(bits, group=self._group)
         self.own[:rows] = self.whole[:rows, self._columns.start : self._columns.stop]

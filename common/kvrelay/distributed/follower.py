@@ -1,58 +1,101 @@
-"""The main program of a follower: a rank other than rank 0, which is the leader."""
+"""A follower is any rank but the leader. This joins one to its worker, and runs what it is sent."""
 
-import gc
+import asyncio
+import logging
 import os
-import sys
-import threading
-from multiprocessing.connection import Connection
+import queue
+import socket
+import time
+from typing import NoReturn
 
-import orjson
-import torch
-
-from kvrelay.cache.specs import Capacity
-from kvrelay.distributed.collectives import join_ranks
-from kvrelay.distributed.followers import receive_step, waiting_for_the_cause
-from kvrelay.engine.memory_profile import MemoryProfile
-from kvrelay.engine.runner import Runner
+from kvrelay.distributed.echo import echo
+from kvrelay.distributed.link import Link, LinkError
+from kvrelay.distributed.member import JOIN_LOG_SECONDS, JOIN_SECONDS, Member, in_background
+from kvrelay.distributed.rendezvous import Rendezvous
+from kvrelay.engine.runner import Runner, Step
 from kvrelay.engine.settings import EngineSettings
-from kvrelay.engine.sizing import share_cores
-from kvrelay.loader.checkpoint import open_checkpoint
-from kvrelay.runtime import host
-from kvrelay_kernels.backends import open_kernels
-from kvrelay_kernels.shared_memory import MemoryHandle, open_shared
+from kvrelay.loader.loaders import first_rank
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.network import join_address
+from kvrelay_proto.v1.ranks_pb2 import RankMessage
+
+log = logging.getLogger(__name__)
+
+CONNECT_SECONDS, RETRY_SECONDS = 2.0, 0.1
 
 
-def follow(leader: Connection) -> None:
-    setup = orjson.loads(leader.recv_bytes())
-    checkpoint, settings = open_checkpoint(setup["model"]), EngineSettings(**setup["settings"])
-    profile = MemoryProfile(checkpoint, settings, setup["backend"], leads=False)
-    rank, device = profile.ranks[setup["rank"]], profile.devices[setup["rank"]]
-    torch.set_num_threads(1)
-    kernels = open_kernels(setup["backend"], share_cores(settings, host.usable_cores()), device)
-    model = profile.loader.load(kernels, rank)
-    host.return_freed_memory()
-    cache = profile.cache_over(open_shared(MemoryHandle(*setup["memory"])).zero_(), rank)
-    capacity = Capacity(**setup["capacity"] | {"groups": profile.loader.cache_groups.specs})
-    runner = Runner(model, kernels, cache, capacity)
-    gc.freeze()  # A full collection would scan torch's objects, and every rank would wait for it.
-    with waiting_for_the_cause():
-        join_ranks(setup["port"], rank, device)
+class Follower(Member):
+    def __init__(self, settings: EngineSettings, rank: int) -> None:
+        super().__init__(rank)
+        self._settings, self._rank = settings, rank
+        self._work = queue.SimpleQueue[RankMessage]()  # The leader has only a few steps under way.
+        self._runner: Runner | None = None
+        self.lease_id = ""
+
+    async def join(self, traits: dict[str, str]) -> Rendezvous:
+        """Waits for the leader, and then for every other rank."""
+        settings, began, logged = self._settings, time.monotonic(), 0.0
+        address = join_address(*settings.meeting_place)
         while True:
-            runner.launch(receive_step(leader))
-            kernels.release_cores()
+            try:
+                link, answer = await asyncio.to_thread(self._greet, traits)
+                break
+            except (OSError, LinkError, UnicodeError) as error:
+                if (now := time.monotonic()) > began + JOIN_SECONDS:
+                    message = f"rank 0 did not answer at {address} in {JOIN_SECONDS} s: {error}"
+                    raise StartupError(message) from error
+                if now > logged + JOIN_LOG_SECONDS:
+                    logged = now
+                    log.info("waiting for rank 0 at %s: %s", address, error)
+                await asyncio.sleep(RETRY_SECONDS)
+        if not answer.HasField("welcome"):
+            self.end(answer.end.cause or f"what answers at {address} is no kvrelay rank")
+        self._links[0], welcome = link, answer.welcome
+        link.silent_periods, self.lease_id = welcome.silent_periods, welcome.lease_id
+        ours, theirs = link.socket.getsockname()[0], link.socket.getpeername()[0]
+        in_background(self._follow, f"rank 0 (at {address})", link, self._beat, self._take)
+        rank = first_rank(settings).world()[self._rank]
+        place = theirs, welcome.store_port, rank, settings.ranks_per_node, ours
+        return await asyncio.to_thread(Rendezvous, *place)
 
+    def start_steps(self, runner: Runner) -> None:
+        self._runner = runner
+        in_background(self._run, runner)
 
-def _end_with_leader() -> None:
-    os.read(0, 1)  # Nothing is ever written, so this returns when the leader's end closes.
-    os._exit(0)
+    def ask_to_drain(self, *, hurry: bool) -> None:
+        self._links[0].send(RankMessage(drain=RankMessage.Drain(hurry=hurry)))
 
+    def _greet(self, traits: dict[str, str]) -> tuple[Link, RankMessage]:
+        link = Link(socket.create_connection(self._settings.meeting_place, CONNECT_SECONDS))
+        host, pid = socket.gethostname(), os.getpid()
+        hello = RankMessage.Hello(rank=self._rank, host=host, pid=pid, traits=traits)
+        link.send(RankMessage(hello=hello))
+        try:
+            return link, link.receive()
+        except LinkError:
+            link.socket.close()
+            raise
 
-if __name__ == "__main__":
-    threading.Thread(target=_end_with_leader, daemon=True).start()
-    connection = Connection(int(sys.argv[1]))
-    try:
-        follow(connection)
-    except Exception as error:
-        connection.send_bytes(f"{type(error).__name__}: {error}".encode(errors="replace"))
-    finally:
-        os._exit(1)
+    def _beat(self) -> RankMessage.Beat:
+        if not self._runner:
+            return RankMessage.Beat()
+        kernels = self._runner.kernels
+        return RankMessage.Beat(progress=kernels.progress(), threads=kernels.threads())
+
+    def _take(self, message: RankMessage) -> None:
+        if not message.HasField("beat"):
+            self._work.put(message)
+
+    def _run(self, runner: Runner) -> NoReturn:
+        try:
+            while True:
+                if (message := self._work.get()).HasField("step"):
+                    runner.launch(Step.from_bytes(message.step))
+                    runner.kernels.release_cores()
+                    continue
+                asked = message.echo
+                asked.seconds = echo(asked.first, asked.second, asked.bytes, runner.kernels.device)
+                if asked.first == self._rank:
+                    self._links[0].send(message)
+        except Exception as error:
+            self.fail(error)

@@ -17,9 +17,36 @@ class Rank(NamedTuple):
 
     number: int = 0
     of: int = 1
+    """These two count the ranks of its pipeline stage."""
+    stage: int = 0
+    stages: int = 1
+    expert_groups: int = 1
+    """A stage's ranks form so many groups of neighbours, each with experts of its own."""
+
+    @property
+    def index(self) -> int:  # type: ignore[override]  # It hides tuple.index.
+        """Its number in the whole worker. The last stage comes first, so rank 0 has the logits."""
+        return (self.stages - 1 - self.stage) * self.of + self.number
 
     def all(self) -> list["Rank"]:
-        return [Rank(number, self.of) for number in range(self.of)]
+        """Those of its stage."""
+        return [self._replace(number=number) for number in range(self.of)]
+
+    def world(self) -> list["Rank"]:
+        """Those of every stage, in order of `index`."""
+        stages = (self._replace(stage=stage) for stage in reversed(range(self.stages)))
+        return [rank for each in stages for rank in each.all()]
+
+    @property
+    def expert_group(self) -> "Rank":
+        """Its group, as one rank among the groups. Its `share` of the experts is the group's."""
+        return Rank(self.number * self.expert_groups // self.of, self.expert_groups)
+
+    @property
+    def in_expert_group(self) -> "Rank":
+        """Itself within its group, whose ranks divide each expert as they would a dense layer."""
+        size = self.of // self.expert_groups
+        return Rank(self.number % size, size)
 
     def share(self, total: int) -> range:
         return range(total * self.number // self.of, total * (self.number + 1) // self.of)
@@ -46,8 +73,10 @@ def times(heads: range, each: int) -> range:
     return range(heads.start * each, heads.stop * each)
 
 
-def check_divisible(config: Any, ranks: int) -> None:
+def check_divisible(config: Any, rank: Rank) -> None:
+    ranks = rank.of
+    flag = "--expert-parallel" if rank.expert_groups == ranks else "--tensor-parallel"
     sizes = "hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size"
     for name in ("num_attention_heads", *sizes):
         if ranks > (size := getattr(config, name, None) or 0) > 0:
-            raise StartupError(f"--tensor-parallel is {ranks}, above the model's {name} of {size}")
+            raise StartupError(f"{flag} is {ranks}, above the model's {name} of {size}")

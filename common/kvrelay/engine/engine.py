@@ -5,29 +5,23 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
-import torch
-
 from kvrelay.cache.manager import CacheManager
-from kvrelay.distributed.followers import Followers, waiting_for_the_cause
+from kvrelay.distributed.rendezvous import Rendezvous
 from kvrelay.engine.grammars import Grammars
 from kvrelay.engine.lending import CoreLending
+from kvrelay.engine.loading import load_rank
 from kvrelay.engine.memory_profile import MemoryProfile
-from kvrelay.engine.runner import Runner
+from kvrelay.engine.runner import Step
 from kvrelay.engine.settings import EngineSettings
-from kvrelay.engine.sizing import share_cores
-from kvrelay.engine.stages import Stages, run_for
+from kvrelay.engine.side_work import SideWork, run_for
 from kvrelay.loader.checkpoint import Checkpoint
-from kvrelay.loader.loaders import NativeModel
-from kvrelay.runtime import host
+from kvrelay.loader.loaders import NativeLoader
 from kvrelay.scheduler.output import SchedulerOutput
 from kvrelay.scheduler.scheduler import Scheduler, SchedulerContext, SchedulerOptions
-from kvrelay_kernels.backends import CUDA, open_kernels
-from kvrelay_kernels.cores import Cores
+from kvrelay_kernels.backends import CUDA
 from kvrelay_kernels.sampled import SamplerOutput
-from kvrelay_kernels.sharded_cache import ShardedKvCache
 
 # A measured speed is reported once it rests on so many steps, and until it is this old.
 STEPS_FOR_A_SPEED, SPEED_LASTS_NS = 8, 60 * 10**9
@@ -56,50 +50,42 @@ class Speculation(Protocol):
 class Engine:
     """The event loop owns the schedulers, so they need no lock. Steps run on `thread`."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, backend: str) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: EngineSettings,
+        backend: str,
+        others: Rendezvous | None = None,
+        tell_followers: Callable[[Step], None] | None = None,
+    ) -> None:
+        """The last two are for a worker with several ranks, of which this is the first."""
         profile = self.profile = MemoryProfile(checkpoint, settings, backend)
-        loader, rank = profile.loader, profile.ranks[0]
-        self.weights_dtype, self.weights_bytes = loader.size(rank).dtype_name, profile.weights_bytes
-        capacity = self.capacity = profile.capacity(*profile.memory_bytes())
-
-        torch.set_num_threads(1)  # Its threads would compete with the kernels' own.
-        followers = (
-            Followers(checkpoint, settings, backend, profile, capacity) if rank.of > 1 else None
-        )
-        # A worker on a GPU needs one core, and neither lends nor borrows any.
-        cores = Cores.exactly(1) if backend == CUDA else share_cores(settings, host.usable_cores())
-        kernels = open_kernels(backend, cores, profile.devices[0])
-        self._lending = CoreLending(kernels, cores, settings.pace_ms / 1000)
-        model = loader.load(kernels, rank)
+        self.weights_dtype, self.weights_bytes = profile.weights_dtype, profile.weights_bytes
+        loaded = load_rank(profile, settings, backend, others)
+        self.runner, self.capacity, cores, self.weights_digest = loaded
+        self.runner.tell_followers = tell_followers
+        self._lending = CoreLending(self.runner.kernels, cores, settings.pace_ms / 1000)
+        self._stages = settings.pipeline_parallel
         # Only where the kernels queue their work is the host free during a step.
-        self._schedules_ahead = backend == CUDA and isinstance(model, NativeModel)
-        self.weights_digest = loader.digest()
+        queues = backend == CUDA and isinstance(profile.loader, NativeLoader)
+        self._schedules_ahead = queues and self._stages == 1
         options = SchedulerOptions(
             settings.mixed_prefill,
             gap_seconds=settings.target_gap_ms / 1000,
             interleave=settings.decode_interleave_every,
             # Steps may be larger than --chunk-tokens, for the sake of a tile that cannot be cut.
             most_per_prompt=settings.long_prefill_token_threshold or settings.chunk_tokens,
+            stages=self._stages,
         )
-        self.context = SchedulerContext(CacheManager(capacity), options)
+        self.context = SchedulerContext(CacheManager(self.capacity), options)
         self.speculator: Speculation | None = None
-        self._grammars = Grammars(checkpoint, model.vocabulary, self._after_masks)
+        self._grammars = Grammars(checkpoint, self.runner.vocabulary, self._after_masks)
         self._publish: Callable[[], None] = lambda: None
-        host.return_freed_memory()
-        self.runner = Runner(model, kernels, profile.new_cache(rank, capacity), capacity)
-        self.cache = ShardedKvCache([self.runner.cache, *(followers.caches if followers else ())])
-        self._guard: Callable[[], AbstractContextManager[None]] = (
-            waiting_for_the_cause if followers else nullcontext
-        )
-        if followers:
-            followers.join()
-            self.runner.tell_followers = followers.send
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="step")
-        with self._guard():
-            self.thread.submit(self.runner.warm_up).result()
+        self.thread.submit(self.runner.warm_up).result()
         self._changed = asyncio.Event()
         self._working_aside = False
-        self._side_work = deque[tuple[Stages, asyncio.Future[None]]]()
+        self._side_work = deque[tuple[SideWork, asyncio.Future[None]]]()
         self.step_ns = (0, 0)
         """When the latest step began and ended."""
 
@@ -110,7 +96,7 @@ class Engine:
     def is_busy(self) -> bool:
         return self._working_aside or self.context.cache.stepping
 
-    async def between_steps(self, work: Stages) -> None:
+    async def between_steps(self, work: SideWork) -> None:
         """Runs other work on the kernels. Each of its turns is about as long as the last step."""
         done = asyncio.get_running_loop().create_future()
         self._side_work.append((work, done))
@@ -125,21 +111,20 @@ class Engine:
 
     async def run(self, current: Callable[[], Scheduler[Any]], publish: Callable[[], None]) -> None:
         """`current` gives the scheduler of the worker's role, and `publish` takes its events."""
-        loop, output, self._publish = asyncio.get_running_loop(), None, publish
+        loop, self._publish = asyncio.get_running_loop(), publish
+        under_way = deque[SchedulerOutput]()  # The oldest first.
         while True:
             started = self.step_ns[1]
-            if output is None:
-                scheduler, output = await self._next_step(current)
+            if not under_way:
+                scheduler, first = await self._next_step(current)
                 started = time.time_ns()
-            ahead = self._schedules_ahead and not (
-                self._side_work or (self.speculator and self.speculator.is_worthwhile)
-            )
+                await self._start(first, under_way)
+            await self._fill_pipeline(scheduler, under_way)
+            output, ahead = under_way.popleft(), self._schedules_ahead and self._may_overlap()
             following = scheduler.schedule_ahead(output) if ahead else None
+            under_way.extend([following] if following else [])
             self._lending.before_step(any(chunk.choice is None for chunk in output.chunks))
-            with self._guard():
-                sampled = await loop.run_in_executor(
-                    self.thread, self.runner.run, output, following
-                )
+            sampled = await loop.run_in_executor(self.thread, self.runner.run, output, following)
             self.step_ns = started, time.time_ns()
             seconds = (self.step_ns[1] - started) / 1e9
             self.context.cost.observe(output.token_count, seconds)
@@ -147,10 +132,34 @@ class Engine:
                 self.speculator.learn(output, sampled)
             scheduler.update(output, sampled)
             publish()
-            output = following
             if pause := self._lending.pause_after(seconds):
                 self._lending.rest()
                 await asyncio.sleep(pause)
+
+    def _may_overlap(self) -> bool:
+        """Drafting and other work on the kernels need all steps to have ended."""
+        return not (self._side_work or (self.speculator and self.speculator.is_worthwhile))
+
+    async def _start(self, output: SchedulerOutput, under_way: deque[SchedulerOutput]) -> None:
+        under_way.append(output)
+        if self._stages > 1:
+            await asyncio.wrap_future(self.thread.submit(self.runner.send_ahead, output))
+
+    async def _fill_pipeline(
+        self, scheduler: Scheduler[Any], under_way: deque[SchedulerOutput]
+    ) -> None:
+        """With one step more than there are stages, the first never waits for the scheduler."""
+        while self._stages > 1 and len(under_way) <= self._stages and self._may_overlap():
+            await self._grammars.catch_up(scheduler)
+            if not (output := self._schedule(scheduler)):
+                return
+            await self._start(output, under_way)
+
+    def _schedule(self, scheduler: Scheduler[Any]) -> SchedulerOutput | None:
+        output = scheduler.schedule(self._stages if self._stages > 1 and self._may_overlap() else 1)
+        self._grammars.start(scheduler)  # For the requests that were just admitted.
+        self._publish()
+        return output
 
     async def _next_step(
         self, current: Callable[[], Scheduler[Any]]
@@ -160,10 +169,7 @@ class Engine:
             await self._draft()
             await self._grammars.catch_up(current())
             self._changed.clear()
-            output = (scheduler := current()).schedule()
-            self._grammars.start(scheduler)  # For the requests that were just admitted.
-            self._publish()
-            if output:
+            if output := self._schedule(scheduler := current()):
                 return scheduler, output
             if not self._side_work:
                 self._lending.rest()

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import torch
 
-from kvrelay.cache.specs import FULL, Capacity
+from kvrelay.cache.shares import Share
+from kvrelay.cache.specs import FULL, Capacity, blocks_for
 from kvrelay.distributed.rank import Rank
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import GPU_CHUNK_TOKENS, size_engine
 from kvrelay.loader.checkpoint import Checkpoint, open_checkpoint
 from kvrelay.loader.config import build_decoder, read_config
-from kvrelay.loader.loaders import loader_for
+from kvrelay.loader.loaders import first_rank, loader_for
 from kvrelay.loader.source import KV_DTYPES
 from kvrelay.runtime import host, numa
 from kvrelay.runtime.errors import StartupError
@@ -28,13 +29,23 @@ GPU_FIXED_BYTES = 1 << 30  # For the CUDA context, graphs, and the staging slots
 
 class MemoryProfile:
     def __init__(
-        self, checkpoint: Checkpoint, settings: EngineSettings, backend: str, *, leads: bool = True
+        self,
+        checkpoint: Checkpoint,
+        settings: EngineSettings,
+        backend: str,
+        *,
+        local_rank: int = 0,
+        digest: bool = True,
     ) -> None:
+        """As one of this host's ranks sees it."""
         self._settings, self._backend = settings, backend
-        self.loader = loader = loader_for(checkpoint, settings, digest=leads)
+        self.loader = loader = loader_for(checkpoint, settings, digest=digest)
         self.shape = shape = loader.shape
-        self.ranks = Rank(0, settings.tensor_parallel).all()
-        self.weights_bytes = sum(loader.size(rank).bytes for rank in self.ranks)
+        self.ranks, per_node = first_rank(settings).world(), settings.ranks_per_node
+        self._on_host = self.ranks[settings.node_rank * per_node :][:per_node]
+        self.rank = self._on_host[local_rank]
+        self.weights_bytes = sum(loader.size(rank).bytes for rank in self._on_host)
+        """Those on this host."""
         self.groups, layers = loader.cache_groups.specs, loader.cache_groups.layers_per_block
         sizes = layers, shape.kv_heads, shape.head_dim, settings.block_size
         dtype = KV_DTYPES.get(settings.kv_dtype, loader.floats)
@@ -44,32 +55,36 @@ class MemoryProfile:
             raise StartupError(f"--kv-dtype {error}") from error
         self.state_blocks = layout.state_blocks(loader.state_floats)
         try:
-            self.devices = devices_for(backend, settings.first_gpu, len(self.ranks), layout)
+            self.device = devices_for(backend, settings.first_gpu, per_node, layout)[local_rank]
         except BackendUnavailableError as error:
             raise StartupError(str(error)) from error
-        self.on_gpu = self.devices[0].type == "cuda"
-        self.draft = self._of_draft_model(checkpoint) if leads else None
+        self.on_gpu = self.device.type == "cuda"
+        self.draft = None if self.rank.index else self._of_draft_model(checkpoint)
         """The draft model is not sharded: rank 0 holds all of it."""
 
+    @property
+    def weights_dtype(self) -> str:
+        """The longest name is that of any rank with weights that stay quantized."""
+        return max((self.loader.size(rank).dtype_name for rank in self.ranks), key=len)
+
     def memory_bytes(self) -> tuple[int, int]:
-        """Total and free memory: the host's, or that of the GPU with the least free."""
+        """Total and free memory: the host's, or that of this rank's GPU."""
         if not self.on_gpu:
             return host.memory_bytes()
-        free, total = min(map(torch.cuda.mem_get_info, self.devices))
+        free, total = torch.cuda.mem_get_info(self.device)
         return total, free
 
     def capacity(self, total_memory: int, free_memory: int) -> Capacity:
-        """Ranks share the host's memory, but each has a GPU to itself."""
-        together = max if self.on_gpu else sum
-        kv_heads = together(len(rank.heads(self.shape).kv) for rank in self.ranks)
-        block_bytes = self.layout.with_heads(kv_heads).block_bytes
-        weights = together(self.loader.size(rank).bytes for rank in self.ranks)
+        """What this rank has room for. Ranks share a host's memory, but each has its own GPU."""
+        together = [self.rank] if self.on_gpu else self._on_host
+        block_bytes = sum(map(self.block_bytes, together))
+        weights = sum(self.loader.size(rank).bytes for rank in together)
         shared = self.weights_bytes if self._shares_weights() else 0
         if draft := self.draft:
             block_bytes += math.ceil(draft.layout.block_bytes * self.draft_blocks_per_block)
             weights += draft.weights_bytes
         tower = self.loader.tower
-        if tower:  # Only the first image loads it, but by then the pool is fixed.
+        if tower and not self.rank.index:  # Only the first image loads it, but the pool is fixed.
             weights += tower.weights_bytes + tower.working_bytes
         # The context is at most what the pool will hold.
         per_token = block_bytes * self.groups.count(FULL) // self.layout.block_size
@@ -96,16 +111,22 @@ class MemoryProfile:
         """The draft model's pool holds as many tokens as ours."""
         return max(len(self.draft.groups), 1) / max(len(self.groups), 1) if self.draft else 0
 
-    def pool_bytes(self, rank: Rank, capacity: Capacity) -> int:
-        return capacity.blocks * self.layout.with_heads(len(rank.heads(self.shape).kv)).block_bytes
+    def share(self, rank: Rank) -> Share:
+        """Its blocks are as deep as its layers of any one group, or its recurrent state, need."""
+        runs, floats = self.loader.cached_by(rank)
+        of_state = blocks_for(len(floats), self.state_blocks * self.layout.layer_floats or 1)
+        depth = max(1, of_state, *(own[-1].places.stop for own in runs if own))
+        return Share(rank.heads(self.shape).kv, depth, runs, floats)
 
-    def new_cache(self, rank: Rank, capacity: Capacity) -> KvCache:
-        size, device = self.pool_bytes(rank, capacity), self.devices[rank.number]
-        return self.cache_over(resident_zeros((size,), torch.uint8, device), rank)
+    def block_bytes(self, rank: Rank) -> int:
+        share = self.share(rank)
+        return self.layout.with_size(share.depth, len(share.heads)).block_bytes
 
-    def cache_over(self, memory: torch.Tensor, rank: Rank) -> KvCache:
-        heads = rank.heads(self.shape).kv
-        return cache_type(self._backend)(self.layout.with_heads(len(heads)), memory, heads.start)
+    def new_cache(self, capacity: Capacity) -> KvCache:
+        heads, depth, *_ = self.share(self.rank)
+        layout = self.layout.with_size(depth, len(heads))
+        memory = resident_zeros((capacity.blocks * layout.block_bytes,), torch.uint8, self.device)
+        return cache_type(self._backend)(layout, memory, heads.start)
 
     def gpu_working_bytes(self, context: int) -> int:
         return GPU_FIXED_BYTES + self._step_bytes() + 4 * context * self.loader.floats_per_position
@@ -134,13 +155,17 @@ class MemoryProfile:
             self._settings,
             weights_dtype=dtype,
             tensor_parallel=1,
+            pipeline_parallel=1,
+            expert_parallel=1,
+            nnodes=1,
+            dist_address=None,
             dist_port=0,
             speculate=None,
             speculate_tokens=None,
             lora=None,
         )
         try:
-            draft = MemoryProfile(files, draft_settings, self._backend, leads=False)
+            draft = MemoryProfile(files, draft_settings, self._backend, digest=False)
         except StartupError as error:
             raise StartupError(f"--speculate is {name!r}, for which: {error}") from error
         if difference := vocabulary_difference(files, checkpoint):

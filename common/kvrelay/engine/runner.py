@@ -1,22 +1,25 @@
 """Executes the scheduler's steps on the kernels."""
 
 from array import array
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import distributed
 
 from kvrelay.cache.manager import CacheManager, TableUpdate
 from kvrelay.cache.specs import Capacity
 from kvrelay.cache.table import BlockTable
 from kvrelay.engine.media_rows import NO_MEDIA, place_media, positions_saved
 from kvrelay.engine.sampler import Sampler
-from kvrelay.loader.loaders import Model
+from kvrelay.layers.media import MEDIA_FIELDS
+from kvrelay.loader.loaders import Model, NativeModel
 from kvrelay.scheduler.output import SCORED_PER_STEP, Chunk, Decodes, Sample, SchedulerOutput
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
-from kvrelay_kernels.batch import Batch, BlockTables
+from kvrelay_kernels.batch import FIELDS, Batch, BlockTables
 from kvrelay_kernels.cells import NO_CELL, SAME_SEQUENCE
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.memory import resident_zeros
@@ -44,6 +47,19 @@ class Step(NamedTuple):
     """These two are as `place_media` gives them."""
     drafts: bool = False
     """Whether it runs only the attached drafter."""
+
+    def to_bytes(self) -> bytes:
+        arrays = self[:-1]
+        header = [self.drafts, *(each.shape[1] for each in arrays)]
+        return np.concatenate([header, *(each.ravel() for each in arrays)], dtype="i").tobytes()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Step":
+        heights = np.array([2, 2, FIELDS, FIELDS, 2, MEDIA_FIELDS, 1])  # Of each array.
+        message = np.frombuffer(bytearray(data), np.int32)
+        [drafts], widths, rest = np.split(message, [1, 1 + len(heights)])
+        flat = np.split(rest, (heights * widths).cumsum()[:-1])
+        return cls._make([*map(np.reshape, flat, zip(heights, widths, strict=True)), bool(drafts)])
 
 
 class Runner:
@@ -83,6 +99,12 @@ class Runner:
         self._rope_offsets = np.zeros(slots, np.int32)
         self.tell_followers: Callable[[Step], None] | None = None
         self._launched: Step | None = None
+        self._sent_ahead = deque[Step]()
+        self._has_stages = isinstance(model, NativeModel) and model.rank.stages > 1
+
+    def send_ahead(self, output: SchedulerOutput) -> None:
+        """Starts a step on the earlier stages. `run` must be given such steps first, in order."""
+        self._sent_ahead.append(self._told(self._prepare(output)))
 
     def run(
         self, output: SchedulerOutput, following: SchedulerOutput | None = None
@@ -90,7 +112,8 @@ class Runner:
         """`following` needs `QueuingKernels`. It is under way on return, so run it next."""
         step, self._launched = self._launched, None
         if step is None:
-            self.launch(step := self._prepare(output))
+            ahead = self._sent_ahead
+            self.launch(step := ahead.popleft() if ahead else self._told(self._prepare(output)))
         metadata = self._sampler.metadata(output, step.rows)
         if following is None:
             return self.kernels.sample(self.logits, metadata)
@@ -101,19 +124,20 @@ class Runner:
         sampled, tokens = wait(), step.rows[0]  # Each ~i there now becomes its real token.
         tokens[tokens < 0] = np.maximum(sampled.tokens, 0)[~tokens[tokens < 0]]
         if self.tell_followers:
-            self.launch(step)
+            self.launch(self._told(step))
         return sampled
 
     def draft(self, output: SchedulerOutput) -> SamplerOutput:
         """Runs a step of the attached drafter alone. Every row must be among its outputs."""
-        self.launch(step := self._prepare(output)._replace(drafts=True))
+        self.launch(step := self._told(self._prepare(output)._replace(drafts=True)))
         return self.kernels.sample(self.logits, self._sampler.metadata(output, step.rows))
 
     def launch(self, step: Step) -> None:
-        if self.tell_followers:
-            self.tell_followers(step)
+        """Runs this rank's part of a step."""
         for source, target in zip(*step.copies.tolist(), strict=True):
             self.cache.copy_block(source, target)
+        if step.drafts and step.copies.size and self._has_stages:
+            distributed.barrier()  # Or the last stage, which alone drafts, would not wait for them.
         self._tables.update(*step.table_updates)
         self._batch.take(step.rows)
         self._outputs.take(step.outputs)
@@ -121,7 +145,8 @@ class Runner:
             (self._outputs if step.drafts else self._batch).take_cells(step.cells)
         if self._media_inputs:
             self._media_inputs.load(step.media, step.embeddings.view(np.float32))
-        self._programs[step.drafts]()
+        for program in self._programs[step.drafts :][:1]:
+            program()
 
     def warm_up(self) -> None:
         """One short step is enough: on its first run each op takes the scratch for its largest."""
@@ -133,10 +158,15 @@ class Runner:
         if self._programs[1:]:
             self.draft(output)
 
+    def _told(self, step: Step) -> Step:
+        if self.tell_followers:
+            self.tell_followers(step)
+        return step
+
     def _prepare(self, output: SchedulerOutput) -> Step:
         (copies, updates), decodes, chunks, slots, joined, _ = output
-        for slot, request, choice in joined:
-            self._join(slot, request, choice)
+        for slot, request, _ in joined:
+            self._join(slot, request)
         count, sources = len(decodes.choices), list[int]()
         tokens, positions = array("i", decodes.tokens), array("i", decodes.positions)
         row_slots = array("i", slots[:count])
@@ -158,14 +188,13 @@ class Runner:
             block_pairs, self._flattened(updates), rows, outputs, _cells_by_row(output), *media
         )
 
-    def _join(self, slot: int, request: EngineRequest, choice: int) -> None:
+    def _join(self, slot: int, request: EngineRequest) -> None:
         """Fills a slot for its new sequence."""
         # A request keeps one set of LongRoPE factors throughout, since its KV cannot change.
         is_short = len(request.prompt) + request.sampling.max_tokens <= self.short_context
         self._rope_offsets[slot] = self._tables.max_context if is_short else 0
         if self._has_mrope:
             self._rope_offsets[slot] -= positions_saved(request.media, len(request.prompt))
-        self._sampler.join(slot, request, choice)
 
     def _flattened(self, updates: Sequence[TableUpdate]) -> NDArray[np.int32]:
         indices, blocks, tables = array("i"), array("i"), self._tables

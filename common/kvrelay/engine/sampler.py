@@ -34,7 +34,7 @@ class Sampler:
         """The position up to which each slot's tokens are in the counts."""
         self._has_constraints = np.zeros(slots, np.bool_)
 
-    def join(self, slot: int, request: EngineRequest, choice: int) -> None:
+    def _join(self, slot: int, request: EngineRequest, choice: int) -> None:
         sampling, params = request.sampling, self._params[slot]
         for name in (*_OPTIONS, *_PENALTIES):
             params[name] = getattr(sampling, name)
@@ -50,6 +50,8 @@ class Sampler:
 
     def metadata(self, output: SchedulerOutput, rows: NDArray[np.int32]) -> SamplingMetadata:
         """`rows` are the step's rows as `Batch.take` has them, with the decodes' real tokens."""
+        for joined in output.joined:
+            self._join(*joined)
         decoding = output.decodes.choices
         tokens, positions, _, slots, _ = rows[:, : len(decoding)]
         params, positions = self._params.take(slots), positions + 1

@@ -3,9 +3,10 @@ from dataclasses import dataclass
 
 from kvrelay.media.limits import MAX_MEDIUM_TOKENS
 from kvrelay.runtime.errors import StartupError
-from kvrelay.runtime.flags import ServiceSettings, flag, one_of, port_flag
+from kvrelay.runtime.flags import MAX_PORT, ServiceSettings, flag, one_of, port_flag
 
-MAX_BLOCK_SIZE = 4096
+MAX_BLOCK_SIZE, MAX_RANKS = 4096, 256
+_ADDRESS = re.compile(r"(tcp://)?(?P<host>\[[\w:.%]+\]|[\w.-]+):(?P<port>[0-9]{1,5})")
 LEAST_IMAGE_TOKENS = 16
 NGRAM, MTP, DRAFT_TOKENS = "ngram", "mtp", 16
 DTYPES = one_of("auto", "bf16", "fp16", "fp32") | {
@@ -80,6 +81,10 @@ class ComputeSettings(ServiceSettings):
         return 1
 
     @property
+    def ranks_per_node(self) -> int:
+        return 1
+
+    @property
     def first_gpu(self) -> int:
         return int((self.device or "").partition(":")[2] or 0)
 
@@ -92,12 +97,29 @@ class ComputeSettings(ServiceSettings):
 class EngineSettings(ComputeSettings):
     tensor_parallel: int = flag(
         1,
-        "Shard the model across this many processes on this host. They share the worker's threads, "
-        "or take one GPU each, counting up from --device.",
+        "Shard every layer across this many ranks. A host's ranks share the worker's threads, or "
+        "take one GPU each, counting up from --device.",
         low=1,
         high=64,
     )
-    dist_port: int = port_flag(0, "the tensor-parallel rendezvous, on loopback")
+    pipeline_parallel: int = flag(
+        1, "Divide the layers among this many stages, each with ranks of its own.", low=1, high=64
+    )
+    expert_parallel: int = flag(
+        1,
+        "Divide the experts among this many groups of a stage's ranks. A stage has as many ranks "
+        "as the larger of this and --tensor-parallel.",
+        low=1,
+        high=64,
+    )
+    nnodes: int = flag(1, "How many hosts the ranks are divided among.", low=1, high=MAX_RANKS)
+    node_rank: int = flag(
+        0, "Which of those hosts this is. Gateways talk to number 0.", low=0, high=MAX_RANKS - 1
+    )
+    dist_address: str | None = flag(
+        None, "HOST:PORT at which host 0 listens for the other ranks. [default: on loopback]"
+    )
+    dist_port: int = port_flag(0, "the ranks of one host to meet at, on loopback")
     lora: str | None = flag(
         None, "The folder of a PEFT adapter, which is merged at load. [default: none]"
     )
@@ -185,8 +207,7 @@ class EngineSettings(ComputeSettings):
                 "or a number of tokens from 1"
             )
         object.__setattr__(self, "mixed_prefill", mixed)
-        if self.dist_port and self.tensor_parallel == 1:
-            raise StartupError(f"--dist-port is {self.dist_port}, but --tensor-parallel is 1")
+        self._check_ranks()
         words = {NGRAM: NGRAM, MTP: MTP, "n-gram": NGRAM, "off": None, "none": None, "": None}
         speculate = words.get((self.speculate or "").strip().lower(), self.speculate)
         object.__setattr__(self, "speculate", speculate)
@@ -199,4 +220,45 @@ class EngineSettings(ComputeSettings):
 
     @property
     def ranks(self) -> int:
-        return self.tensor_parallel
+        return max(self.tensor_parallel, self.expert_parallel) * self.pipeline_parallel
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.ranks // self.nnodes
+
+    @property
+    def meeting_place(self) -> tuple[str, int]:
+        if not self.dist_address:
+            return "127.0.0.1", self.dist_port
+        found = _ADDRESS.fullmatch(self.dist_address.strip())
+        if not (found and 0 < int(found["port"]) <= MAX_PORT):
+            raise StartupError(
+                f"--dist-address is {self.dist_address!r}, not HOST:PORT with a port of 1 to "
+                f"{MAX_PORT}"
+            )
+        return found["host"].strip("[]"), int(found["port"])
+
+    def _check_ranks(self) -> None:
+        tensor, experts, nodes = self.tensor_parallel, self.expert_parallel, self.nnodes
+        layout = (
+            f"--tensor-parallel {tensor}, --expert-parallel {experts} and --pipeline-parallel "
+            f"{self.pipeline_parallel} make {self.ranks} rank{'s' * (self.ranks > 1)}"
+        )
+        if max(tensor, experts) % min(tensor, experts):
+            raise StartupError(
+                f"--tensor-parallel is {tensor} and --expert-parallel {experts}, "
+                "but one must divide the other"
+            )
+        if self.ranks > MAX_RANKS:
+            raise StartupError(f"{layout}, above the limit of {MAX_RANKS}")
+        if self.ranks % nodes:
+            raise StartupError(f"{layout}, which --nnodes {nodes} does not divide")
+        if self.node_rank >= nodes:
+            raise StartupError(f"--node-rank is {self.node_rank}, not below --nnodes {nodes}")
+        if nodes > 1 and not self.dist_address:
+            raise StartupError(f"--nnodes {nodes} needs --dist-address, with host 0's address")
+        if self.dist_address and self.dist_port:
+            raise StartupError("--dist-address and --dist-port both give the port: give one")
+        if (port := self.meeting_place[1]) and self.ranks == 1:
+            given = f"--dist-address is {self.dist_address}" if self.dist_address else ""
+            raise StartupError(f"{given or f'--dist-port is {port}'}, but {layout}")

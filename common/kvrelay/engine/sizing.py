@@ -107,14 +107,14 @@ def share_cores(settings: ComputeSettings, cores: int) -> Cores:
 
     Where a host's ranks can divide its NUMA nodes among them, this process moves to its own.
     """
-    processes = settings.workers_on_host * settings.ranks
+    processes = settings.workers_on_host * settings.ranks_per_node
     domains = [] if settings.threads else numa.domains(processes)
     try:
         slot = CoreSlot(settings.cores_file, len(domains) or 1) if settings.cores_file else None
     except OSError as error:
         raise StartupError(f"cannot use --cores-file {settings.cores_file}: {error}") from error
     own = settings.threads or max(cores // settings.workers_on_host, 1)
-    own, alone = max(own // settings.ranks, 1), settings.ranks == 1
+    own, alone = max(own // settings.ranks_per_node, 1), settings.ranks_per_node == 1
     if slot and len(domains) > 1:
         numa.stay_on(domains[slot.domain])
         # A container's CPU limit may allow fewer than the domain has.

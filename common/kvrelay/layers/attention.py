@@ -185,7 +185,8 @@ class SharedKvAttention(Attention):
 
     def __init__(self, config: Any, rope: Rope, source: Attention, **options: Any) -> None:
         super().__init__(config, rope, **options)
-        self._source, self.cache_spec = source, None
+        self.reads_cache_of = self._source = source
+        self.cache_spec = None
         self._queries = Linear(QKV[:1], self.shape.hidden, self.qkv.projections[:1], self.qkv.bias)
         self.weights = [self._queries, self.out, self.head_norms[0]]
 

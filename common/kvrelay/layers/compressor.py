@@ -39,11 +39,12 @@ class Entries(ModelPart):
 
     def __init__(self, lanes: _Lanes, rate: int, dims: int, key_dims: int, lead: int) -> None:
         self.parts, self.rate, self.dims, self.lead = [lanes], rate, dims, lead
-        self._lane, self._key_dims = lanes.take(), key_dims
+        self.lane: int = lanes.take()
+        self._key_dims = key_dims
 
     def place(self, forward: Forward) -> CacheLayer:
         shared = forward.places.kv[self.parts[0]]
-        return shared._replace(rate=self.rate, lane=self._lane, lead=self.lead)
+        return shared._replace(rate=self.rate, lane=self.lane, lead=self.lead)
 
     def store(self, forward: Forward, x: torch.Tensor) -> Iterator[Op]:
         """Of each `rate` tokens, only the last one's row of x is stored."""

@@ -80,7 +80,7 @@ class Decoder:
         shape, kind = shape_of(config), norm or rms_norm(config)
         every = {f"{blocks}.{number}": block(number) for number in range(shape.layers)}
         self.blocks = BlockForm(kind, **form).blocks(every)
-        self._before, self._after = (
+        self.before, self.after = (
             [ResidualLayer(layer)] if layer else [] for layer in (before_blocks, after_blocks)
         )
         vocabulary = [Projection(shape.vocabulary)]
@@ -95,12 +95,12 @@ class Decoder:
         )
         self.weights: dict[WeightSpec, str] = {}
         """Each weight but the two tables, and the prefix of its modules' names."""
-        outside = [each for residual in self._before + self._after for each in residual.weights]
+        outside = [each for residual in self.before + self.after for each in residual.weights]
         self._add_weights(self.blocks, [*outside, *present(self.final_norm, self.positions)])
         self._embedding_scale = embedding_scale
         self._logit_options = {"scale": logit_scale, "cap": logit_cap or 0}
 
-        self.residuals = [*self._before, *residuals_of(self.blocks), *self._after]
+        self.residuals = [*self.before, *residuals_of(self.blocks), *self.after]
         ropes = [each.layer.rope for each in self.residuals if each.layer.rope]
         self.shape = shape._replace(context=max([shape.context, *(r.yarn_context for r in ropes)]))
         self.short_context = max((rope.short_context for rope in ropes), default=0)
@@ -120,17 +120,29 @@ class Decoder:
         self._place_caches([*(each.layer for each in residuals), drafter])
 
     def ops(
-        self, forward: Forward, logits: torch.Tensor, media: MediaInputs | None = None
+        self,
+        forward: Forward,
+        blocks: range,
+        logits: torch.Tensor,
+        media: MediaInputs | None = None,
     ) -> Iterator[Op]:
-        """One rank's step."""
-        yield from self.embed(forward)
-        yield from media.ops(forward, depth=0) if media else ()
-        stages = self._before, *(block.residuals for block in self.blocks), self._after
-        for number, residuals in enumerate(stages, -1):
-            yield from media.ops(forward, depth=number) if media and number > 0 else ()
+        """One rank's step, in a pipeline stage that has these blocks."""
+        everywhere = set(forward.kept)  # Every stage is given a step's images.
+        if blocks.start:
+            yield from forward.receive()
+        else:
+            yield from self.embed(forward)
+            yield from media.ops(forward, depth=0) if media else ()
+            yield from (op for residual in self.before for op in residual.ops(forward))
+        is_last = blocks.stop == len(self.blocks)
+        for number in range(blocks.start, blocks.stop + is_last):
+            yield from media.ops(forward, depth=number) if media and number else ()
             yield from self._tap(forward, number)
-            for residual in residuals:
+            for residual in self.blocks[number].residuals if number in blocks else self.after:
                 yield from residual.ops(forward)
+        if not is_last:
+            yield forward.send_onward(without=everywhere)
+            return
         if self.drafter:
             yield from self.drafter.fill(self, forward)
             forward.kept.clear()
@@ -163,7 +175,7 @@ class Decoder:
         self.weights |= dict.fromkeys(outside, "")
 
     def _place_caches(self, layers: Sequence[ModelPart]) -> None:
-        parts = list(dict.fromkeys(each for layer in layers for each in _with_parts(layer)))
+        parts = list(dict.fromkeys(each for layer in layers for each in with_parts(layer)))
         specs = {each: each.cache_spec for each in parts if each.cache_spec}
         spans = [math.prod(each.cache_multiples) for each in specs]
         self.cache_groups = group_layers(list(specs.values()), spans)
@@ -183,5 +195,5 @@ class Decoder:
         self.floats_per_row = 2 * self.shape.hidden + sum(by_type.values())
 
 
-def _with_parts(whole: ModelPart) -> list[ModelPart]:
-    return [*(each for part in whole.parts for each in _with_parts(part)), whole]
+def with_parts(whole: ModelPart) -> list[ModelPart]:
+    return [*(each for part in whole.parts for each in with_parts(part)), whole]

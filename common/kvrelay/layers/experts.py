@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from kvrelay.distributed.experts import ExpertOutputs
 from kvrelay.layers.feed_forward import Mlp, activation_named
 from kvrelay.layers.layer import Forward, Layer, ResidualLayer
 from kvrelay.layers.router import Router
 from kvrelay.layers.weights import Linear, Projection, Stacked, present
-from kvrelay_kernels.ops import Combine, Matmul, Op, Routes
+from kvrelay_kernels.ops import Collective, Combine, Matmul, Op, Routes
 
 STACKED = Stacked("gate_up_proj"), Stacked("down_proj")
 
@@ -88,14 +89,22 @@ class Experts(Layer):
             yield forward.project(self.latent[0], residual, x.own)
             yield from x.gather
             norm = None
-        inner = forward.sharded("expert inner", self.down.inputs, routes.top_k)
-        outputs = forward.buffer("expert outputs", out.own.shape[1], routes.top_k)
+        rank, own = forward.rank, routes.only_to(forward.rank.expert_group.share(routes.experts))
+        inner = forward.sharded("expert inner", self.down.inputs, own.top_k, rank.in_expert_group)
         up = Matmul(
-            batch, x.whole, matrices[self.up], inner.own, norm, routes=routes, **self._up_options
+            batch, x.whole, matrices[self.up], inner.own, norm, routes=own, **self._up_options
         )
         yield up
         yield from inner.gather
-        yield Matmul(batch, inner.whole, matrices[self.down], outputs, routes=routes)
+        if rank.expert_groups == 1:
+            outputs = forward.buffer("expert outputs", out.own.shape[1], own.top_k)
+            yield Matmul(batch, inner.whole, matrices[self.down], outputs, routes=own)
+        else:
+            width = self.up.inputs
+            spread = forward.once((routes, width), lambda: ExpertOutputs(rank, routes, width))
+            yield Matmul(batch, inner.whole, matrices[self.down], spread.computed, routes=own)
+            yield Collective(batch, spread.all_to_all)
+            outputs = spread.gathered
         yield Combine(batch, outputs, routes, out.own, out is forward.hidden, not up.weighs_inputs)
         if self.latent:
             yield from forward.add_output(out, self.latent[1], residual)

@@ -1,12 +1,13 @@
 """What every layer says about itself, and what it has to work with while its ops are recorded."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from kvrelay.cache.specs import CacheSpec
+from kvrelay.distributed import pipeline
 from kvrelay.distributed.collectives import Sharded
 from kvrelay.distributed.rank import Rank
 from kvrelay.layers.rope import Rope, Rotations
@@ -35,6 +36,7 @@ from kvrelay_kernels.ops import (
 T = TypeVar("T")
 
 AHEAD = "ahead"  # In `Forward.kept`, if the model has images whose tokens see later ones.
+_HIDDEN = "hidden state of the stage before"
 
 
 class UnsupportedLayerError(Exception):
@@ -56,12 +58,16 @@ class ModelPart:
     """The size of its recurrent state, divided by the pool's KV heads. See `StateLayer`."""
     parts: Sequence["ModelPart"] = ()
     """Those of its parts that have a place in the cache of their own."""
+    lane: int | None = None
+    """If it shares its one part's place with other layers, which of the lanes there is its own."""
 
 
 class Layer(ModelPart, ABC):
     """A mixer, such as attention, or a feed-forward."""
 
     rope: Rope | None = None
+    reads_cache_of: "Layer | None" = None
+    """An earlier layer whose KV it attends to, and which so must be in its pipeline stage."""
 
     @abstractmethod
     def ops(self, forward: "Forward", residual: "ResidualLayer") -> Iterator[Op]:
@@ -173,15 +179,35 @@ class Forward:
         shape, device = (per_row * self.batch.max_rows, width), self.batch.device
         return self.once((name, shape), lambda: resident_zeros(shape, torch.float32, device))
 
-    def sharded(self, name: str, width: int | Callable[[Rank], range], per_row: int = 1) -> Sharded:
-        """A buffer whose columns the ranks divide: evenly, or as a function of the rank says."""
-        columns = tuple(
-            r.share(width) if isinstance(width, int) else width(r) for r in self.rank.all()
-        )
+    def sharded(
+        self,
+        name: str,
+        width: int | Callable[[Rank], range],
+        per_row: int = 1,
+        rank: Rank | None = None,
+    ) -> Sharded:
+        """A buffer whose columns the ranks divide: evenly, or as a function of the rank says.
+
+        Those are the stage's ranks, unless `rank` is this one's place in a smaller group.
+        """
+        own = rank or self.rank
+        columns = tuple(r.share(width) if isinstance(width, int) else width(r) for r in own.all())
         return self.once(
-            (name, columns, per_row),
-            lambda: Sharded(self.batch, self.rank, columns, per_row=per_row),
+            (name, columns, per_row), lambda: Sharded(self.batch, own, columns, per_row=per_row)
         )
+
+    def send_onward(self, without: Collection[str]) -> Op:
+        """Ends a stage: the next gets the hidden state and `kept`, but for what it has itself."""
+        kept = {name: each for name, each in self.kept.items() if name not in without}
+        return pipeline.send_onward(self.batch, self.rank, {_HIDDEN: self.hidden.whole} | kept)
+
+    def receive(self) -> Iterator[Op]:
+        """Begins a stage with what the one before has sent onward."""
+        widths = pipeline.coming_widths(self.batch, self.rank)
+        buffers = {name: self.buffer(name, width) for name, width in widths.items()}
+        yield from pipeline.receive(self.batch, self.rank, list(buffers.values()))
+        yield from self.set_hidden(buffers.pop(_HIDDEN))
+        self.kept |= buffers
 
     def project(
         self, linear: Linear, residual: ResidualLayer, out: torch.Tensor, **options: Any

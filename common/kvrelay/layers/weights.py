@@ -73,13 +73,17 @@ class Linear:
     int4_bits: int = 4
     """What --weights-dtype int4 gives it: 5 or 6 where rounding costs the most quality."""
     stacked: Stacked | None = None
-    """What some checkpoints have in place of `modules`."""
+    """Only for experts: what some checkpoints have in place of `modules`."""
     head_rows: int = 0
     """If not 0, each so many rows are one head's own matrix, which is loaded as an expert is."""
     inverts: bool = False
     """Each head's matrix is loaded transposed, and in floats."""
     kernel: tuple[int, ...] = ()
     """For a convolution whose stride is its size: the shape in which its inputs are stored."""
+
+    @property
+    def size(self) -> int:
+        return self.experts * self.inputs * sum(each.outputs for each in self.projections)
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,6 +34,7 @@ class WithDrafter:
     def __init__(self, model: Weights, drafter: Weights) -> None:
         self._model, self._drafter, self.dtype = model, drafter, model.dtype
         self.files: Sequence[Path] = [*model.files, *drafter.files]
+        self.hashes = model.hashes
 
     def __contains__(self, name: str) -> bool:
         return name.removeprefix(PREFIX) in self._owner(name)

@@ -1,14 +1,16 @@
 """Loaders check and size a model, then load it: as a native family, or through transformers."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import orjson
 import torch
 
+from kvrelay.cache.shares import Run
 from kvrelay.cache.specs import FULL, group_layers
 from kvrelay.distributed.rank import Rank, check_divisible
 from kvrelay.drafters.trained import PREFIX
@@ -17,6 +19,7 @@ from kvrelay.layers.decoder import Decoder
 from kvrelay.layers.layer import Forward
 from kvrelay.layers.media import MediaInputs, MediaSpec
 from kvrelay.layers.rope import Rotations
+from kvrelay.layers.stages import Stage, stages_of
 from kvrelay.layers.weights import LoadedWeights
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.config import build_decoder, read_config
@@ -32,6 +35,7 @@ from kvrelay.loader.parameters import (
 )
 from kvrelay.loader.quantization import read_quantization
 from kvrelay.loader.random import RandomWeights
+from kvrelay.loader.shared_hashing import Report, hash_share, merged
 from kvrelay.loader.source import DTYPE_NAMES, DTYPES, WEIGHT_DTYPES, Weights
 from kvrelay.loader.stored import StoredWeights, stored_weights
 from kvrelay.loader.tower import tower_loader
@@ -62,6 +66,7 @@ class NativeModel:
 
     decoder: Decoder
     rank: Rank
+    stage: Stage
     weights: LoadedWeights
     kernels: Kernels
     vocabulary: int
@@ -90,14 +95,14 @@ class NativeModel:
         )
 
         def forward(rows: Batch) -> Forward:
-            parts = self.rank, self.weights, rotations, decoder.places
+            parts = self.rank, self.weights, rotations, self.stage.places
             return Forward(*parts, rows, outputs, decoder.shape.hidden)
 
-        drafter = decoder.drafter
+        drafter = decoder.drafter if self.stage.is_last else None
         drafts = [drafter.draft(decoder, forward(outputs), logits)] if drafter else []
         own = forward(batch)
         self.media_inputs = MediaInputs(self.media, own) if self.media else None
-        return [decoder.ops(own, logits, self.media_inputs), *drafts]
+        return [decoder.ops(own, self.stage.blocks, logits, self.media_inputs), *drafts]
 
 
 Model = NativeModel | TransformersModel
@@ -138,54 +143,75 @@ class NativeLoader:
                 )
         self.floats = DTYPES.get(settings.weights_dtype, weights.dtype)
         self._weights, self._precision = weights, Precision(self.floats, chosen)
-        ranks = Rank(0, settings.tensor_parallel).all()
-        self._maps = {rank: WeightMap(decoder, rank, weights) for rank in ranks}
+        ranks, self._per_node = first_rank(settings).world(), settings.ranks_per_node
+        self._stages = cache(partial(stages_of, decoder))
+        self._maps = {rank: self._map(rank) for rank in ranks}
         self._sizes = {rank: measure(self._maps[rank], self._precision) for rank in ranks}
         weights.refuse_unchecked()
-        self._digests, self._digest = digest, ""
+        self._hashes = digest and settings.reads_weights
+        self.report = Report(tensors={}, slices={})
+        """What the latest `load` has hashed, for `digest`."""
         self._choices = checkpoint.config, self._precision, settings.load_format, digest
 
     def size(self, rank: Rank) -> Size:
         """Any rank of any number."""
         if rank not in self._sizes:
-            self._sizes[rank] = measure(
-                WeightMap(self._decoder, rank, self._weights), self._precision
-            )
+            self._sizes[rank] = measure(self._map(rank), self._precision)
         return self._sizes[rank]
+
+    def stage(self, rank: Rank) -> Stage:
+        return self._stages(rank.stages)[rank.stage]
+
+    def cached_by(self, rank: Rank) -> tuple[tuple[tuple[Run, ...], ...], range]:
+        """The `runs` and `floats` of its share of the pool."""
+        return (stage := self.stage(rank)).runs, stage.floats
 
     def load(self, kernels: Kernels, rank: Rank) -> Model:
         decoder, weights = self._decoder, self._load_weights(kernels, rank)
         short_context = 0 if self._always_short else decoder.short_context
         media, vocabulary = self.tower.tower.spec if self.tower else None, self.shape.vocabulary
         numerics = _numerics_of(weights, self._maps[rank], kernels)
-        return NativeModel(
-            decoder, rank, weights, kernels, vocabulary, short_context, numerics, media
-        )
+        parts = decoder, rank, self.stage(rank), weights, kernels
+        return NativeModel(*parts, vocabulary, short_context, numerics, media)
 
-    def digest(self) -> str:
-        """Call it after `load`. The prefix keeps KV of LongRoPE's short and long factors apart."""
-        return "short-" * self._always_short + self._digest
+    def digest(self, reports: Sequence[Report], names: Sequence[str]) -> str:
+        """From every rank's `report` and name. It also logs which tensors are not used.
+
+        The prefix keeps KV of LongRoPE's short and long factors apart.
+        """
+        self._weights.hashes.digests |= merged(reports, names)
+        return "short-" * self._always_short + self._weights.finish()
+
+    def _map(self, rank: Rank) -> WeightMap:
+        return WeightMap(self._decoder, rank, self._weights, self.stage(rank))
 
     def _load_weights(self, kernels: Kernels, rank: Rank) -> LoadedWeights:
         weight_map, files = self._maps[rank], identities(self._weights.files)
+        self._weights.hashes.enabled &= len(self._maps) == 1
 
-        @cache
-        def finish() -> str:
-            """The digest of the tensors that were read. It also logs which are not used."""
+        def check_files() -> None:
             if identities(self._weights.files) != files:
                 raise StartupError("the model's files changed while they were loaded: start again")
-            return self._weights.finish() if self._digests else ""
+
+        def report() -> str:
+            maps = list(self._maps.values())
+            hashed = hash_share(maps, rank.index, self._per_node) if self._hashes else self.report
+            check_files()
+            return orjson.dumps(hashed).decode()
 
         weights, packed = load_floats(weight_map, kernels.device), None
         pack = partial(pack_matrices, weight_map, kernels, self._precision)
         if self.cache and kernels.device.type == "cpu":
             # Each NUMA node gets a copy of its own, in its own memory.
-            choices = *self._choices, kernels.numerics, list(numa.own_nodes()), rank
-            key = self.cache.key_of(files, choices, list(weight_map.matrices.values()))
-            packed = self.cache.load(key, self.size(rank).bytes, pack, finish)
+            place = list(numa.own_nodes()), rank, self._per_node
+            choices = *self._choices, kernels.numerics, *place
+            # What a rank hashes depends on what the others load.
+            loaded = [list(each.matrices.values()) for each in self._maps.values()]
+            key = self.cache.key_of(files, choices, loaded)
+            packed = self.cache.load(key, self.size(rank).bytes, pack, report)
         add_matrices(weights, weight_map, packed.matrices if packed else pack())
-        of_what_was_read = finish()
-        self._digest = packed.digest if packed else of_what_was_read
+        self.report = orjson.loads(packed.digest if packed else report())
+        check_files()
         return weights
 
 
@@ -205,6 +231,7 @@ class TransformersLoader:
     """Only a run shows which layers have a window, so the cache keeps every position of each."""
 
     state_floats, floats_per_position, drafter, tower, cache = 0, 0, None, None, None
+    report = Report(tensors={}, slices={})
 
     def __init__(self, checkpoint: Checkpoint, config: Any, settings: EngineSettings) -> None:
         self._checkpoint, shape = checkpoint, fallback_shape(checkpoint, config)
@@ -214,6 +241,8 @@ class TransformersLoader:
         quantizes = settings.weights_dtype not in ("auto", *DTYPES)
         for what, given in {
             "--tensor-parallel": settings.tensor_parallel > 1,
+            "--pipeline-parallel": settings.pipeline_parallel > 1,
+            "--expert-parallel": settings.expert_parallel > 1,
             "GGUF": checkpoint.gguf,
             "--lora": settings.lora,
             "--load-format random": not settings.reads_weights,
@@ -237,8 +266,16 @@ class TransformersLoader:
             self._shards.read(name)  # Reading a tensor adds it to the digest.
         return TransformersModel(self._checkpoint, self.shape, kernels, self.floats)
 
-    def digest(self) -> str:
+    def cached_by(self, rank: Rank) -> tuple[tuple[tuple[Run, ...], ...], range]:
+        return ((Run(range(self.shape.layers), 0),),), range(0)
+
+    def digest(self, reports: Sequence[Report], names: Sequence[str]) -> str:
         return self._shards.digest()
+
+
+def first_rank(settings: EngineSettings) -> Rank:
+    stages = settings.pipeline_parallel
+    return Rank(0, settings.ranks // stages, stages - 1, stages, settings.expert_parallel)
 
 
 def loader_for(
@@ -246,6 +283,6 @@ def loader_for(
 ) -> NativeLoader | TransformersLoader:
     config = read_config(checkpoint)
     if decoder := build_decoder(checkpoint, config):
-        check_divisible(config, settings.tensor_parallel)
+        check_divisible(config, first_rank(settings))
         return NativeLoader(checkpoint, decoder, settings, digest)
     return TransformersLoader(checkpoint, config, settings)

@@ -55,6 +55,7 @@ class Adapted:
             raise StartupError(f"--lora cannot merge {path}: {first_reason(error)}") from error
         self._shards = Shards([folder / "adapter_model.safetensors"])
         self.files: Sequence[Path] = [*base.files, path, folder / "adapter_model.safetensors"]
+        self.hashes = base.hashes
         self._scales: dict[str, float] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -105,6 +106,7 @@ class Adapted:
         return merged
 
     def finish(self) -> str:
+        self._shards.hash_checked()  # A rank may have read only some of them.
         parts = self._base.finish(), self._shards.digest(), sorted(self._scales.items())
         return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 

@@ -25,7 +25,7 @@ _WORD = struct.Struct("<Q")
 class Packed(NamedTuple):
     matrices: list[Matrix | None]
     digest: str
-    """That of the checkpoint's tensors."""
+    """What this rank hashed of the checkpoint's tensors."""
 
 
 class DamagedError(Exception):

@@ -1,7 +1,9 @@
 """Measures and loads one rank's shard of a model's weights."""
 
 import itertools
+import logging
 import math
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +18,10 @@ from kvrelay_kernels.matrix import Matrix, Unpacked
 from kvrelay_kernels.ops import Kernels, Norm
 from kvrelay_kernels.quantized import K_QUANTS, Quantized, Weight, WeightDtype, WeightQuant, stack
 from kvrelay_kernels.quantizing import convert, own_run
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 2.0
 
 
 class Precision(NamedTuple):
@@ -77,7 +83,8 @@ def pack_matrices(
         biases = weight_map.floats.get(linear)
         bias = _stacked(linear, biases, weights, precision) if biases else None
         assert not isinstance(bias, Quantized)
-        experts = weight.shape[0] // linear.head_rows if linear.head_rows else linear.experts
+        experts = len(weight_map.matrices[linear]) // len(linear.projections)
+        experts = weight.shape[0] // linear.head_rows if linear.head_rows else experts
         if linear.inverts:
             plain = weight.floats() if isinstance(weight, Quantized) else weight
             weight = plain.view(experts, linear.head_rows, -1).transpose(1, 2).flatten(0, 1)
@@ -85,8 +92,14 @@ def pack_matrices(
         dtype = None if kept else precision.target(linear)
         return kernels.pack(Unpacked(weight, bias, linear.gated, experts, dtype))
 
+    done, total = 0, sum(linear.size for linear in weight_map.matrices)
+    reported = time.monotonic()
     for linear in weight_map.matrices:
         yield None if _repeats_embeddings(weight_map, linear) else matrix(linear)
+        done += linear.size
+        if time.monotonic() - reported >= PROGRESS_SECONDS:
+            reported = time.monotonic()
+            log.info("loading: %.0f%% of the weights", 100 * done / total)
 
 
 def load_floats(weight_map: WeightMap, device: torch.device) -> LoadedWeights:
@@ -113,7 +126,7 @@ def add_matrices(
 ) -> None:
     pairs = zip(weight_map.matrices, matrices, strict=True)
     loaded.matrices = {linear: matrix for linear, matrix in pairs if matrix}
-    if isinstance(model := weight_map.model, Decoder):
+    if isinstance(model := weight_map.model, Decoder) and model.embeddings in loaded.matrices:
         loaded.matrices.setdefault(model.head, loaded.matrices[model.embeddings])
 
 
@@ -121,6 +134,8 @@ def _repeats_embeddings(weight_map: WeightMap, linear: Linear) -> bool:
     """Whether it is the LM head of a checkpoint that stores its tied weights twice."""
     decoder = weight_map.model
     if not (isinstance(decoder, Decoder) and linear is decoder.head and decoder.tied):
+        return False
+    if decoder.embeddings not in weight_map.matrices:
         return False
     tables = decoder.head, decoder.embeddings
     a, b = (weight_map.stored.read(weight_map.matrices[table][0]) for table in tables)
@@ -131,7 +146,7 @@ def _stacked(
     linear: Linear, tensors: Sequence[TensorSlice], weights: Weights, precision: Precision
 ) -> Weight:
     parts = list(map(weights.read, tensors))
-    for index, projection in enumerate(list(linear.projections) * linear.experts):
+    for index, projection in zip(range(len(parts)), itertools.cycle(linear.projections)):
         if order := projection.order:
             starts = torch.arange(0, parts[index].shape[0], len(order))
             parts[index] = parts[index][(starts[:, None] + torch.tensor(order)).flatten()]

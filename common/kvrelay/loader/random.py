@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
+from kvrelay.loader.hashes import TensorHashes
 from kvrelay.loader.source import TensorSlice
 
 VERSION = 1
@@ -21,6 +22,7 @@ class RandomWeights:
         named = config.get("dtype") or config.get("torch_dtype")
         self.dtype = _CONFIG_DTYPES.get(str(named), torch.bfloat16)
         self.files: Sequence[Path] = []
+        self.hashes = TensorHashes(enabled=False)
         self._vectors: dict[int, torch.Tensor] = {}
 
     def __contains__(self, name: str) -> bool:

@@ -1,9 +1,7 @@
 """Reads tensors from safetensors files, one at a time, and hashes those that it has read."""
 
-import logging
 import math
 import re
-import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,12 +13,10 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
+from kvrelay.loader.hashes import TensorHashes
 from kvrelay.runtime.errors import StartupError
 
-log = logging.getLogger(__name__)
-
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-PROGRESS_SECONDS = 2.0
 _WRAPPERS = re.compile(r"^((backbone|base_model|language_model|model|text_model|transformer)\.)*")
 
 
@@ -39,12 +35,10 @@ class Shards:
 
         With `known` headers the files need not be there, until a tensor is read.
         """
-        self.folder, self._paths, self._digest = paths[0].parent, paths, digest
+        self.folder, self.hashes = paths[0].parent, TensorHashes(digest)
         every = chain.from_iterable(map(_headers_in, paths)) if known is None else known
         self.headers = {_short_name(each.stored_name): each for each in every}
         self.unchecked = set(self.headers)
-        self._digests: dict[str, bytes] = {}
-        self._bytes_read, self._reported = 0, 0.0
 
     def usual_floats(self, without: Collection[str] = ()) -> torch.dtype:
         counts = Counter[str]()
@@ -78,26 +72,19 @@ class Shards:
         header = self.headers[name]
         with _open(header.path) as shard:
             tensor: torch.Tensor = shard.get_tensor(header.stored_name)
-        if self._digest and name not in self._digests:
+        if self.hashes.lacks(name):
             data = tensor.flatten().view(torch.uint8).numpy().data
-            self._digests[name] = xxhash.xxh3_128_digest(data)
-            self._report(tensor.nbytes, header.path)
+            self.hashes.digests[name] = xxhash.xxh3_128_digest(data)
         return tensor
 
-    def digest(self, without: Collection[str] = ()) -> str:
-        kept = sorted(self._digests.keys() - without)
-        named = (name.encode() + self._digests[name] for name in kept)
-        return xxhash.xxh3_128_hexdigest(b"".join(named))
+    def hash_checked(self) -> None:
+        for name in filter(self.hashes.lacks, self.headers.keys() - self.unchecked):
+            self.read(name)
 
-    def _report(self, size: int, path: Path) -> None:
-        now = time.monotonic()
-        self._bytes_read, self._reported = self._bytes_read + size, self._reported or now
-        if now - self._reported >= PROGRESS_SECONDS:
-            self._reported = now
-            total = sum(each.stat().st_size for each in self._paths)
-            done = f"{self._bytes_read / total:.0%} of {total / 2**30:.1f} GiB"
-            number = self._paths.index(path) + 1
-            log.info("loading: %s, shard %d of %d", done, number, len(self._paths))
+    def digest(self, without: Collection[str] = ()) -> str:
+        digests = self.hashes.digests
+        named = (name.encode() + digests[name] for name in sorted(digests.keys() - without))
+        return xxhash.xxh3_128_hexdigest(b"".join(named))
 
 
 def _short_name(stored: str) -> str:

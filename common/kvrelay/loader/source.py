@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from kvrelay.loader.hashes import TensorHashes
 from kvrelay_kernels.kv_layout import KvDtype
 from kvrelay_kernels.quantized import Weight, WeightDtype, WeightQuant
 from kvrelay_kernels.quantized_kv.code import KvQuant
@@ -58,6 +59,7 @@ class Weights(Protocol):
     """The dtype of most of the float weights."""
     files: Sequence[Path]
     """Those that decide the weights, beside the model's config."""
+    hashes: TensorHashes
 
     def __contains__(self, name: str) -> bool: ...
 
@@ -70,4 +72,4 @@ class Weights(Protocol):
         """The result may map its file until it is dropped, so callers should keep only a copy."""
 
     def finish(self) -> str:
-        """Returns a digest of all the weights, independent of the files and of the rows read."""
+        """Returns a digest of all of `hashes`, independent of the files and of the rows read."""

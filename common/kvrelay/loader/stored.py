@@ -37,6 +37,7 @@ class StoredWeights:
     def __init__(self, checkpoint: Checkpoint, *, digest: bool = True) -> None:
         self._quantization = read_quantization(checkpoint)
         self.shards = _shards_of(checkpoint, digest)
+        self.hashes = self.shards.hashes
         separate = separate_modules(self.shards.headers, checkpoint.text_config)
         self._separate = {name for name in separate if not FOR_IMAGES.fullmatch(name)}
         self._mtp_modules = mtp_modules(checkpoint.text_config)
@@ -84,8 +85,7 @@ class StoredWeights:
 
     def checked_digest(self) -> str:
         """The digest of the tensors that have been checked, which it reads if nothing else has."""
-        for name in self.shards.headers.keys() - self.shards.unchecked:
-            self.shards.read(name)
+        self.shards.hash_checked()
         return self.shards.digest()
 
     def _layout(self, wanted: TensorSlice) -> Layout | None:

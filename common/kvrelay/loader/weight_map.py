@@ -6,6 +6,7 @@ from typing import Any
 
 from kvrelay.distributed.rank import Rank
 from kvrelay.layers.decoder import Decoder
+from kvrelay.layers.stages import Stage
 from kvrelay.layers.weights import FloatTensor, Linear, NormWeights, Part, split_rows
 from kvrelay.loader.source import TensorSlice, Weights
 from kvrelay.runtime.errors import StartupError
@@ -13,7 +14,10 @@ from kvrelay.vision.tower import Tower
 
 
 class WeightMap:
-    def __init__(self, model: Decoder | Tower, rank: Rank, stored: Weights) -> None:
+    def __init__(
+        self, model: Decoder | Tower, rank: Rank, stored: Weights, stage: Stage | None = None
+    ) -> None:
+        """Without a stage, it is of all the model's layers."""
         self.model, self.rank, self.stored = model, rank, stored
         self.matrices: dict[Linear, list[TensorSlice]] = {}
         """The large embeddings and LM head come first, to be converted while memory is free."""
@@ -21,7 +25,9 @@ class WeightMap:
         """A linear's biases; a norm's weight and its bias, if it has them; or a plain tensor."""
         if isinstance(model, Decoder):
             self._add_tables(model)
-        for spec, prefix in model.weights.items():
+            if stage:
+                self._drop_unused_tables(model, stage)
+        for spec, prefix in (stage or model).weights.items():
             if isinstance(spec, Linear):
                 self._add_linear(spec, prefix)
             elif isinstance(spec, NormWeights):
@@ -40,20 +46,33 @@ class WeightMap:
         elif decoder.tied and self.matrices[embeddings][0].name not in self.stored:
             self.matrices[embeddings] = self.matrices.pop(head)
 
+    def _drop_unused_tables(self, decoder: Decoder, stage: Stage) -> None:
+        embeds_too = decoder.drafter or decoder.head not in self.matrices
+        if stage.blocks.start and not (stage.is_last and embeds_too):
+            del self.matrices[decoder.embeddings]
+        if not stage.is_last:
+            self.matrices.pop(decoder.head, None)
+
     def _name(self, usual: str) -> str:
         others = (usual.replace(*pair) for pair in self.model.other_names.items())
         return next((name for name in (usual, *others) if name in self.stored), usual)
 
     def _add_linear(self, linear: Linear, prefix: str) -> None:
         stacked, count = linear.stacked, len(linear.projections)
+        experts = self.rank.expert_group.share(linear.experts) if stacked else range(1)
+        if stacked and linear.experts < (groups := self.rank.expert_groups):
+            raise StartupError(
+                f"--expert-parallel is {groups}, above the model's {linear.experts} experts"
+            )
         if stacked and (whole := self._name(prefix + stacked.name)) in self.stored:
             each = self._slices(linear, [whole], stacked.interleaved)
             form: dict[str, Any] = {"transposed": stacked.transposed, "experts": linear.experts}
             if stacked.transposed is None:
                 form["transposed"] = not self._fits(each[0]._replace(experts=linear.experts))
-            slices = [s._replace(expert=n, **form) for n in range(linear.experts) for s in each]
+            slices = [s._replace(expert=n, **form) for n in experts for s in each]
         else:
-            names = [self._name(f"{prefix}{module}{linear.suffix}") for module in linear.modules]
+            modules = linear.modules[experts.start * count : experts.stop * count]
+            names = [self._name(f"{prefix}{module}{linear.suffix}") for module in modules]
             by_expert = (names[at : at + count] for at in range(0, len(names), count))
             slices = [each for own in by_expert for each in self._slices(linear, own)]
         self.matrices[linear] = slices
@@ -77,9 +96,10 @@ class WeightMap:
             wholes = [
                 Part(sum(sizes), range(at, sum(sizes), len(sizes))) for at in range(len(sizes))
             ]
+        rank = self.rank.in_expert_group if linear.stacked else self.rank
         for part, whole, name in zip(linear.projections, wholes, cycle(names)):
             stored_rows, rows = part.part_of or whole
-            own = part.rows_of(self.rank) if part.rows_of else self.rank.share(part.outputs)
+            own = part.rows_of(rank) if part.rows_of else rank.share(part.outputs)
             if not own:
                 raise StartupError(
                     f"--tensor-parallel is {self.rank.of}, which leaves a rank no part of {name}"

@@ -65,7 +65,7 @@ def identities(files: Iterable[Path]) -> list[object]:
 class WeightsCache:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._code = _code_digest()  # Now, since an upgrade may come during a long download.
+        self._code = code_digest()  # Now, since an upgrade may come during a long download.
 
     def key_of(self, *choices: object) -> str:
         return xxhash.xxh3_128_hexdigest(repr((self._code, choices)).encode())
@@ -203,8 +203,8 @@ def _is_at(file: BinaryIO, path: Path) -> bool:
 
 
 @functools.cache
-def _code_digest() -> str:
-    """Any change to the code may change what is packed, so it starts the cache afresh."""
+def code_digest() -> str:
+    """Of our code and its libraries, since any change there may change what is packed."""
     packages = Path(__file__).parents[1], *map(Path, kvrelay_kernels.__path__)
     sources = (path.read_bytes() for each in packages for path in sorted(each.rglob("*.py")))
     versions = f"{torch.__version__} {transformers.__version__}".encode()

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from kvrelay.runtime.keepalive import PERIOD_SECONDS, SILENT_PERIODS
 
@@ -44,13 +44,21 @@ class StopSignals:
     def __init__(self) -> None:
         self.drain = asyncio.Event()
         self.hurry = asyncio.Event()
+        self._signalled = False
+
+    def listen(self) -> Self:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        return self
+
+    def ask(self, hurry: bool) -> None:
+        self.drain.set()
+        if hurry:
+            self.hurry.set()
 
     def _on_signal(self, number: int) -> None:
-        if number == signal.SIGINT or self.drain.is_set():
-            self.hurry.set()
-        self.drain.set()
+        self.ask(hurry=number == signal.SIGINT or self._signalled)
+        self._signalled = True
 
 
 async def until(condition: Callable[[], object]) -> None:

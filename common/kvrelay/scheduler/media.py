@@ -65,8 +65,10 @@ class PromptMedia:
         return next((tile.start for tile, own in self._ahead.items() if own is None), length)
 
     def shortest_chunk(self, start: int) -> int:
-        """How many tokens a chunk from the first position that is not computed must have."""
-        tile = next(iter(self._ahead), None) if self._bidirectional else None
+        """How many tokens a chunk from this position must have."""
+        tile = (
+            next((t for t in self._ahead if t.end > start), None) if self._bidirectional else None
+        )
         return tile.end - start if tile and tile.start <= start else 1
 
     def chunk_end(self, wanted: int) -> int:
@@ -74,6 +76,7 @@ class PromptMedia:
         cut = (tile.start for tile in self._ahead if tile.start < wanted < tile.end)
         return next(cut, wanted) if self._bidirectional else wanted
 
-    def before(self, end: int) -> list[tuple[PlacedTile, Embeddings]]:
-        """The tiles that the next chunk has any tokens of."""
-        return list(itertools.takewhile(lambda each: each[0].start < end, self._ahead.items()))
+    def between(self, start: int, end: int) -> list[tuple[PlacedTile, Embeddings]]:
+        """The tiles that a chunk has any tokens of."""
+        begun = itertools.takewhile(lambda each: each[0].start < end, self._ahead.items())
+        return [each for each in begun if each[0].end > start]

@@ -26,13 +26,14 @@ class PromptChunker:
         """
         chunks: list[Chunk] = []
         scores, ends_a_prompt = SCORED_PER_STEP, False
-        ready = [each for each in prompts if each.computable and not each.paused]
+        ready = [each for each in prompts if each.computable > each.in_flight and not each.paused]
         for state in self._in_turn(ready, waiting):
             own = min(budget, self._most_per_prompt or budget)
             if not (chunk := state.prompt_chunk(own, scores, rows)):
                 continue
             # Once the step has a first token to give, it is not lengthened by unfinished prompts.
-            if (is_last := len(chunk.tokens) == state.prompt_left) or not ends_a_prompt:
+            is_last = len(chunk.tokens) == state.prompt_left - state.in_flight
+            if is_last or not ends_a_prompt:
                 chunks.append(chunk)
                 ends_a_prompt |= is_last
                 budget, rows = budget - len(chunk.tokens), rows - len(chunk.tokens)

@@ -2,7 +2,8 @@
 
 A request waits, is admitted with its blocks, and gets its prompt's KV from the cache, from another
 worker or by computing it. Each `schedule` is followed by an `update`, and any other call may come
-between the two. What happened is left in `events`.
+between the two. With pipeline stages, that may be another `schedule`. What happened is left in
+`events`.
 """
 
 import bisect
@@ -46,6 +47,7 @@ class SchedulerOptions:
     gap_seconds: float = 0
     interleave: int | None = None
     most_per_prompt: int | None = None
+    stages: int = 1
 
 
 @dataclass
@@ -72,6 +74,7 @@ class Scheduler(ABC, Generic[State]):
         # Rises when a request or a choice comes, goes, or gets on with its prompt.
         self._changes = 0
         self._at_admission = 0, 0  # That count, and the free blocks, at the last admission.
+        self._must_drain = False  # Blocks are to be taken from a request that may be in a step.
 
     def submit(self, request: EngineRequest) -> None:
         """The request must fit the empty pool, by `longest_request`, or it would wait for ever."""
@@ -162,13 +165,24 @@ class Scheduler(ABC, Generic[State]):
         started = any(choice.generated for choice in state.choices.values())
         return "a decode step" if started else "its first token"
 
-    def schedule(self) -> SchedulerOutput | None:
-        """The next step, or None while there is nothing to compute."""
+    def schedule(self, batches: int = 1) -> SchedulerOutput | None:
+        """The next step, or None while there is nothing to compute.
+
+        To fill a pipeline, call it while steps are under way. A prompt then goes on from its last
+        chunk, and the streams take turns in so many `batches`.
+        """
+        self._must_drain = False
         self._grow()
         self.admit()
-        decodes, chunks = self._select([state for state in self.running if state.prompt_left])
+        if self._must_drain:
+            return None
+        prompts = [state for state in self.running if state.prompt_left]
+        decodes, chunks = self._select(prompts, batches)
         if not (decodes.choices or chunks or self.cache.copies):
             return None
+        for chunk in chunks:
+            if chunk.choice is None:
+                self.states[chunk.request].in_flight += len(chunk.tokens)
         return SchedulerOutput.begin(self.cache, decodes, chunks)
 
     def schedule_ahead(self, current: SchedulerOutput) -> SchedulerOutput | None:
@@ -197,7 +211,7 @@ class Scheduler(ABC, Generic[State]):
     def _new_state(self, request: EngineRequest) -> State: ...
 
     @abstractmethod
-    def _select(self, prompts: list[State]) -> tuple[Decodes, list[Chunk]]:
+    def _select(self, prompts: list[State], batches: int) -> tuple[Decodes, list[Chunk]]:
         """What the next step computes. `prompts` are the running requests that have one left."""
 
     @abstractmethod
@@ -284,12 +298,17 @@ class Scheduler(ABC, Generic[State]):
         for state in [each for each in self.running if each.prompt_left]:
             prompt, table = state.prompt, state.prompt.table
             while state.request in self.states and table.room < prompt.length:
-                grown = table.grow(prompt.computed, prompt.length, self.pool.free)
+                grown = table.grow(state.next_position, prompt.length, self.pool.free)
                 if grown or state.can_step or not self._free_blocks_for(state):
                     break
 
     def _free_blocks_for(self, state: State) -> bool:
-        return self.cache.reclaim() or self._preempt_for(state)
+        return self.cache.reclaim() or (self._is_drained() and self._preempt_for(state))
+
+    def _is_drained(self) -> bool:
+        """Whether no step is under way. If one is, no other is scheduled until it has ended."""
+        self._must_drain |= self.cache.stepping
+        return not self._must_drain
 
     def _preempt_for(self, state: State) -> bool:
         """Ends the running request that is last in the queue, unless that is this one.
@@ -309,6 +328,7 @@ class Scheduler(ABC, Generic[State]):
             return
         request, end = state.request, chunk.start + len(chunk.tokens)
         self.events.append(Computed(request, end))
+        state.in_flight -= len(chunk.tokens)
         state.advance(end)
         self._changes += 1
         for position, index in zip(chunk.scored, indices, strict=False):

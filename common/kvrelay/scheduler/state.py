@@ -29,6 +29,8 @@ class RequestState:
         self.prompt.table.retention = request.retention
         self.prompt_left = len(request.prompt) - request.computes_from
         """How many prompt tokens are yet to be computed here."""
+        self.in_flight = 0
+        """How many of those are in steps that are under way."""
         indices = request.choices if request.sampling.max_tokens else ()
         self.choices: Mapping[int, Choice] = {index: Choice(request, index) for index in indices}
         self.constrained = bool(request.sampling.grammar)
@@ -41,6 +43,11 @@ class RequestState:
     @property
     def has_prompt(self) -> bool:
         return self.prompt.computed == self.prompt.length
+
+    @property
+    def next_position(self) -> int:
+        """Where its next chunk begins."""
+        return self.prompt.computed + self.in_flight
 
     @property
     def computable(self) -> int:
@@ -57,7 +64,7 @@ class RequestState:
     @property
     def can_step(self) -> bool:
         """Whether it has the blocks for its shortest next chunk."""
-        start = self.prompt.computed
+        start = self.next_position
         return self.prompt.table.room >= start + self.media.shortest_chunk(start)
 
     @property
@@ -98,13 +105,13 @@ class RequestState:
         A tile that cannot be cut may exceed the budget, up to the `rows` that the step has left.
         """
         request, prompt = self.request, self.prompt
-        start, scored = prompt.computed, range(0)
+        start, scored = self.next_position, range(0)
         unstarted = [choice for choice in self.choices.values() if not choice.generated]
         # The last token is left until the masks have come, since its logits are sampled from.
         ready = prompt.length - any(choice.masks is None for choice in unstarted)
         if budget > 0:
             budget = min(max(budget, self.media.shortest_chunk(start)), rows)
-        end = min(start + min(budget, self.computable), ready, prompt.table.room)
+        end = min(start + min(budget, self.computable - self.in_flight), ready, prompt.table.room)
         end = self.media.chunk_end(end)
         if request.score_from is not None:
             first = max(request.score_from, start + 1)
@@ -113,5 +120,5 @@ class RequestState:
         if start >= end:
             return None
         samples = [choice.sample() for choice in unstarted] if end == prompt.length else []
-        tokens, tiles = request.prompt[start:end], self.media.before(end)
+        tokens, tiles = request.prompt[start:end], self.media.between(start, end)
         return Chunk(request, None, tokens, start, prompt.table, samples, scored, tiles=tiles)

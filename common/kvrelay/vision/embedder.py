@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay.engine.stages import Stages
+from kvrelay.engine.side_work import SideWork
 from kvrelay.loader.tower import TowerLoader
 from kvrelay.media.decoder import MediaDecoder
 from kvrelay.media.format import Tile
@@ -30,9 +30,9 @@ class Embedder:
         self,
         loader: TowerLoader,
         kernels: Kernels,
-        compute: Callable[[Stages], Awaitable[None]],
+        compute: Callable[[SideWork], Awaitable[None]],
     ) -> None:
-        """`compute` runs stages on the thread that owns the kernels."""
+        """`compute` runs pieces on the thread that owns the kernels."""
         self.media_encoded = 0
         self._loader, self._kernels, self._compute = loader, kernels, compute
         self._decoder, self._threads = (
@@ -57,7 +57,7 @@ class Embedder:
             for tile in tiles:
                 async with self._tower_turn:  # A long video must not hold up every picture.
                     await self._compute(
-                        runner.stages(tile, embeddings[first : first + tile.grid.tokens])
+                        runner.pieces(tile, embeddings[first : first + tile.grid.tokens])
                     )
                 first += tile.grid.tokens
         self.media_encoded += 1

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvrelay.distributed.rank import Rank
-from kvrelay.engine.stages import Stages
+from kvrelay.engine.side_work import SideWork
 from kvrelay.layers.layer import AHEAD, CachePlaces, Forward
 from kvrelay.layers.rope import Rotations
 from kvrelay.layers.weights import LoadedWeights
@@ -38,11 +38,11 @@ class TowerRunner:
         self._form = form
         self._recording: _Recording | None = None
 
-    def stages(self, tile: Tile, out: NDArray[np.float32]) -> Stages:
+    def pieces(self, tile: Tile, out: NDArray[np.float32]) -> SideWork:
         """The work that fills `out`, with which no other tile's may be mixed."""
         yield partial(self._begin, tile)
         assert self._recording
-        yield from self._recording.stages
+        yield from self._recording.pieces
         yield partial(self._recording.read, out)
 
     def _begin(self, tile: Tile) -> None:
@@ -96,7 +96,7 @@ class _Recording:
         ]
         ops = list(tower.ops(patches, tokens, self._pixels, self._outs))
         # A GPU is quick enough to take a tile whole, and each recording has a scratch space there.
-        self.stages = [kernels.record(ops)] if on_gpu else [kernels.record([op]) for op in ops]
+        self.pieces = [kernels.record(ops)] if on_gpu else [kernels.record([op]) for op in ops]
 
     def load(self, tile: Tile, pixels: NDArray[np.float32]) -> None:
         tower, patches, count, device = self._tower, self._patches, len(pixels), self._device

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Awaitable, Callable
 
-from kvrelay.cache.specs import blocks_for
 from kvrelay.cache.transfer.embeddings import BLOCK_TOKENS, EmbeddingBlocks
 from kvrelay.cache.transfer.pull import Pull, Transfer, TransferError
+from kvrelay.cache.transfer.rank_pool import LocalRankPool
 from kvrelay.cache.transfer.reader import Destination, KvReader
+from kvrelay.cache.transfer.worker_pool import WorkerPool
+from kvrelay.cache.writer import Writer
 from kvrelay.loader.tower import TowerLoader
 from kvrelay.media.limits import BadMediaError
 from kvrelay.runtime.expiring import ExpiringCache
@@ -54,14 +56,16 @@ class EmbeddingSources:
     ) -> Callable[[], object]:
         async def pull() -> Embeddings:
             assert self._reader
-            ours, blocks = self._reader.fingerprint, range(blocks_for(medium.tokens, BLOCK_TOKENS))
+            ours, into = self._reader.own.fingerprint, EmbeddingBlocks(self._width, medium.tokens)
             theirs = Fingerprint(config=ours.config, tokenizer=ours.tokenizer, tower=ours.tower)
-            into, positions = (
-                EmbeddingBlocks(self._width, medium.tokens),
-                range(len(blocks) * BLOCK_TOKENS),
+            (share, cache), fetcher = into.shard, self._reader.fetcher
+            pool = WorkerPool(
+                [LocalRankPool(into.shard, share, fetcher)], cache.layout, cache.block_count
             )
+            blocks, positions = range(cache.block_count), range(cache.block_count * BLOCK_TOKENS)
             await self._reader.pull(
-                Pull(peer, lease_id, [blocks], positions, report), Destination(into, into, theirs)
+                Pull(peer, lease_id, [blocks], positions, report),
+                Destination(pool, Writer(), theirs),
             )
             return into.rows
 

@@ -81,7 +81,9 @@ class WorkerMetrics(Metrics):
 
 
 async def start_monitor(
-    listening: socket.socket, metrics: Metrics, state: Callable[[], pb.Condition.State.ValueType]
+    listening: socket.socket,
+    metrics: Metrics | None,
+    state: Callable[[], pb.Condition.State.ValueType],
 ) -> None:
     """Serves on the worker's event loop, so that the probes fail if that loop is blocked."""
 
@@ -93,8 +95,8 @@ async def start_monitor(
         return web.json_response({"status": name}, status=200 if passes else 503)
 
     app = web.Application()
-    for path, handler in (("/health", probe), ("/ready", probe), ("/metrics", metrics.serve)):
-        app.router.add_get(path, handler)
+    app.add_routes([web.get("/health", probe), web.get("/ready", probe)])
+    app.add_routes([web.get("/metrics", metrics.serve)] if metrics else [])
     runner = web.AppRunner(app, access_log=None, keepalive_timeout=75)
     await runner.setup()
     await web.SockSite(runner, listening).start()

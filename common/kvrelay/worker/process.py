@@ -55,10 +55,12 @@ class WorkerProcess:
             pid=os.getpid(),
             kernels=backend,
             transport=self.transport.name,
-            tensor_parallel=settings.ranks,
+            tensor_parallel=1,
             model=settings.model,
         )
         """Its role adds the rest."""
+        self.signals = StopSignals()
+        self.measure_links: Callable[[pb.MeasureLinksResponse], Awaitable[None]] | None = None
         self.on_change: Callable[[], None] = lambda: None
         self.before_exit: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
 
@@ -75,11 +77,16 @@ class WorkerProcess:
         )
 
     def lifecycle(
-        self, role: Role, other_role: Role, kernels: Kernels, is_busy: Callable[[], bool]
+        self,
+        role: Role,
+        other_role: Role,
+        kernels: Kernels,
+        progress: Callable[[], int],
+        is_busy: Callable[[], bool],
     ) -> WorkerLifecycle:
         self.info.role, self.info.device = role.kind, str(kernels.device)
         periods = periods_in(self._settings.stall_seconds), periods_in(self._settings.drain_seconds)
-        return WorkerLifecycle(role, other_role, kernels.progress, is_busy, *periods)
+        return WorkerLifecycle(role, other_role, progress, is_busy, *periods)
 
     async def serve(
         self,
@@ -98,7 +105,7 @@ class WorkerProcess:
         metrics = WorkerMetrics(info, status)
         for each in (lifecycle.role, lifecycle.other_role):
             each.new_record = partial(AttemptRecord, metrics, latest_step)
-        worker_service: Any = WorkerService(lifecycle, info, status)
+        worker_service: Any = WorkerService(lifecycle, info, status, self.measure_links)
         source_service: Any = source
         worker_pb2_grpc.add_WorkerServicer_to_server(worker_service, server)
         kv_pb2_grpc.add_KvSourceServicer_to_server(source_service, server)
@@ -113,7 +120,7 @@ class WorkerProcess:
 
         gc.freeze()  # Otherwise each full collection scans torch's objects, and delays a token.
         gc.enable()
-        signals = StopSignals()
+        signals = self.signals.listen()
         await server.start()
         await start_monitor(monitor_socket, metrics, lambda: lifecycle.role.state)
         address = join_address(settings.host, self._port)

@@ -1,6 +1,8 @@
 """Starts a prefill or decode worker: loads its engine, and puts its parts together."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 
 import torch
 
@@ -11,9 +13,14 @@ from kvrelay.cache.offload.disk import DiskStore
 from kvrelay.cache.offload.store import HostStore, Store
 from kvrelay.cache.offload.tiers import LowerTiers
 from kvrelay.cache.proto import describe_groups
-from kvrelay.cache.transfer.reader import KvReader
+from kvrelay.cache.transfer.fetcher import Fetcher
+from kvrelay.cache.transfer.rank_pool import RankPool
+from kvrelay.cache.transfer.reader import Destination, KvReader
 from kvrelay.cache.transfer.source import KvSource
+from kvrelay.cache.transfer.worker_pool import WorkerPool
 from kvrelay.cache.writer import PoolWriter
+from kvrelay.distributed.leader import Leader
+from kvrelay.distributed.traits import traits_of
 from kvrelay.engine.engine import Engine
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.loader.source import DTYPE_NAMES
@@ -23,6 +30,8 @@ from kvrelay.runtime.tasks import every_period, first_of
 from kvrelay.vision.embedder import Embedder
 from kvrelay.worker.context import WorkerContext
 from kvrelay.worker.embeddings import EmbeddingSources
+from kvrelay.worker.follower import serve_follower
+from kvrelay.worker.pools import followers_pools, own_pool, serve_pool
 from kvrelay.worker.process import WorkerProcess
 from kvrelay.worker.role import Role
 from kvrelay.worker.settings import DISK_GIB, WorkerSettings
@@ -37,33 +46,66 @@ async def serve_worker(
     make_roles: Callable[[Engine, WorkerContext], list[Role]],
 ) -> None:
     """`name` is the role to start in. `make_roles` gives that role, and then the other."""
+    if settings.node_rank:
+        await serve_follower(settings, name, backend)
+        return
     process = WorkerProcess(settings, name, backend)
-    info, transport = process.info, process.transport
+    leader = Leader(settings, process.signals) if settings.ranks > 1 else None
     disk = DiskStore(settings.kv_disk_dir, name) if settings.kv_disk_dir else None
     checkpoint = open_checkpoint(settings.model, settings.revision)
-    info.fingerprint.CopyFrom(fingerprint_of(checkpoint))
-    try:
-        engine = Engine(checkpoint, settings, backend)
-    except torch.OutOfMemoryError as error:
-        raise StartupError(f"lower --kv-tokens or --chunk-tokens: {error}") from error
-    runner, capacity, groups = engine.runner, engine.capacity, engine.capacity.groups
+    process.info.fingerprint.CopyFrom(fingerprint_of(checkpoint))
+    with leader or nullcontext():
+        others = None
+        if leader:
+            leader.start_local_ranks(leader.settings_to_join, name, backend, checkpoint)
+            others = await leader.gather(traits_of(settings, name, backend, checkpoint))
+        try:
+            engine = Engine(checkpoint, settings, backend, others, leader.send if leader else None)
+        except torch.OutOfMemoryError as error:
+            raise StartupError(f"lower --kv-tokens or --chunk-tokens: {error}") from error
+        profile, cache = engine.profile, engine.runner.cache
+        own, fetcher = own_pool(profile, cache, settings, process.transport, process.tls)
+        ranks: list[RankPool] = [own]
+        if leader and others:
+            _server = await serve_pool(own, profile, others, leader.lease_id)  # It must be kept.
+            ranks += followers_pools(leader, others, own.whole)
+        pool = WorkerPool(
+            ranks,
+            profile.layout,
+            cache.block_count,
+            profile.groups,
+            profile.loader.state_floats,
+            per_node=settings.ranks_per_node,
+            lease_id=leader.lease_id if leader else "",
+        )
+        await _serve(process, settings, engine, pool, fetcher, disk, leader, make_roles)
+
+
+async def _serve(
+    process: WorkerProcess,
+    settings: WorkerSettings,
+    engine: Engine,
+    pool: WorkerPool,
+    fetcher: Fetcher,
+    disk: DiskStore | None,
+    leader: Leader | None,
+    make_roles: Callable[[Engine, WorkerContext], list[Role]],
+) -> None:
+    info, runner, capacity = process.info, engine.runner, engine.capacity
     if tower := engine.profile.loader.tower:
         process.describe_tower(tower, runner.kernels)
     dtypes = engine.weights_dtype, DTYPE_NAMES[runner.cache.layout.dtype]
     _describe_engine(info, engine, settings, "/".join((runner.numerics, *dtypes)))
 
     leases, fingerprint = Leases(capacity.block_size), info.fingerprint
-    writer, lanes = PoolWriter(engine.context.cache, engine.wake), settings.require_lane or ()
-    state = engine.profile.loader.state_floats
-    reader = KvReader(
-        engine.cache, groups, writer, fingerprint, transport, process.tls, lanes, state
-    )
+    writer = PoolWriter(engine.context.cache, engine.wake)
+    reader = KvReader(Destination(pool, writer, fingerprint), fetcher, process.tls)
     engine.context.cache.pool.watchers.append(landmarks := Landmarks())
     gibs: dict[Store, float] = {HostStore(): settings.kv_host_gib} if settings.kv_host_gib else {}
     if disk:
         disk.label(info.cache_space)
         gibs[disk] = DISK_GIB if settings.kv_disk_gib is None else settings.kv_disk_gib
-    lower, media = LowerTiers(engine, landmarks, gibs), None
+    lower, media = LowerTiers(engine, pool, landmarks, gibs), None
     if tower:
         embedder = Embedder(tower, runner.kernels, engine.between_steps)
         cache_bytes = 0 if settings.no_prefix_cache else int(settings.media_cache_gib * 2**30)
@@ -73,10 +115,25 @@ async def serve_worker(
         info, engine.context, *cache_parts, engine.wake, settings.max_waiting, media
     )
     role, other_role = make_roles(engine, context)
-    lifecycle = process.lifecycle(role, other_role, runner.kernels, engine.is_busy)
-    status = StatusTaker(engine, lifecycle, reader, lower)
-    process.on_change, process.before_exit = status.note_state, lower.flush
-    source = KvSource(engine.cache, groups, leases, fingerprint, info.boot_id, transport, state)
+
+    def progress() -> int:
+        return runner.kernels.progress() + (leader.progress() if leader else 0)
+
+    def on_change() -> None:
+        status.note_state()
+        if leader and lifecycle.role.state == pb.Condition.STATE_STALLED:
+            # Its other ranks would wait in a collective for as long as the stall lasts.
+            seconds = f"{settings.stall_seconds:g} s (--stall-seconds)"
+            leader.end(f"no rank has made progress in a step for {seconds}, so this worker ends")
+
+    lifecycle = process.lifecycle(role, other_role, runner.kernels, progress, engine.is_busy)
+    status = StatusTaker(engine, lifecycle, reader, lower, leader)
+    process.on_change, process.before_exit = on_change, lower.flush
+    if leader:
+        _describe_ranks(info, engine, leader, settings.ranks_per_node)
+        measure = partial(leader.measure_links, runner.kernels.device)
+        process.measure_links = lambda into: engine.between_steps(measure(into))
+    source = KvSource(pool, leases, fingerprint, info.boot_id)
 
     async def work() -> None:
         steps = engine.run(lambda: lifecycle.role.scheduler, lifecycle.publish)
@@ -84,6 +141,14 @@ async def serve_worker(
 
     holdings = f"{dtypes[0]} weights, {dtypes[1]} KV for {capacity.tokens} tokens"
     await process.serve(lifecycle, status, source, lambda: engine.step_ns, holdings, work)
+
+
+def _describe_ranks(info: pb.WorkerInfo, engine: Engine, leader: Leader, per_node: int) -> None:
+    _, info.tensor_parallel, _, info.pipeline_parallel, info.expert_parallel = engine.profile.rank
+    for index, rank in enumerate(engine.profile.ranks):
+        hello, size = leader.hellos[index], engine.profile.loader.size(rank).bytes
+        place = {"node": index // per_node, "host": hello.host, "pid": hello.pid}
+        info.ranks.add(stage=rank.stage, weights_bytes=size, **place)
 
 
 def _describe_engine(
@@ -111,5 +176,10 @@ def _describe_engine(
     if not settings.no_prefix_cache:
         weights = engine.weights_digest + fingerprint.tower
         model = weights, fingerprint.config, fingerprint.tokenizer, numerics_id
-        layout = info.block_size, *(each.state_floats or each.window for each in info.cache_groups)
+        layout: tuple[object, ...] = (
+            info.block_size,
+            *(each.state_floats or each.window for each in info.cache_groups),
+        )
+        if len(set(capacity.groups)) < len(capacity.groups):  # Which layers each has matters too.
+            layout += (engine.profile.loader.cache_groups.places,)
         info.cache_space = digest(*(str(part).encode() for part in (*model, *layout)))

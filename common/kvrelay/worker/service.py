@@ -1,7 +1,7 @@
 """The Worker gRPC service: carries a role's commands and events, and keeps the stream alive."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,8 @@ class WorkerService:
     lifecycle: WorkerLifecycle
     info: pb.WorkerInfo
     status: Callable[[], pb.WorkerStatus]
+    measure_links: Callable[[pb.MeasureLinksResponse], Awaitable[None]] | None = None
+    _measuring: asyncio.Lock = field(default_factory=asyncio.Lock)
     _closing: bool = False
     _outboxes: set[Outbox[pb.Event]] = field(default_factory=set)
 
@@ -60,6 +62,14 @@ class WorkerService:
             self.lifecycle.switch()
             await until(lambda: self.info.generation > generation)
         return pb.TakeRoleResponse(info=self.info, status=self.status())
+
+    @quiet_on_hangup
+    async def MeasureLinks(self, request: pb.MeasureLinksRequest, context: Context) -> Any:
+        response = pb.MeasureLinksResponse()
+        if self.measure_links:
+            async with self._measuring:  # So that an image waits behind one of these at most.
+                await self.measure_links(response)
+        return response
 
     @quiet_on_hangup
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Context) -> None:

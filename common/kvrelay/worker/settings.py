@@ -78,3 +78,7 @@ class WorkerSettings(ServingSettings, EngineSettings):
             )
         if self.kv_disk_gib is not None and not self.kv_disk_dir:
             raise StartupError("--kv-disk-gib needs --kv-disk-dir")
+
+    def log_name(self, role: str, local_rank: int = 0) -> str:
+        rank = self.node_rank * self.ranks_per_node + local_rank
+        return (self.worker_id or role) + f"-rank{rank}" * bool(rank)

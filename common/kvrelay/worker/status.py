@@ -4,6 +4,7 @@ import time
 
 from kvrelay.cache.offload.tiers import LowerTiers
 from kvrelay.cache.transfer.reader import KvReader
+from kvrelay.distributed.leader import Leader
 from kvrelay.engine.engine import Engine
 from kvrelay.worker.lifecycle import WorkerLifecycle
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -13,8 +14,14 @@ STREAMS_FOR_A_SPEED = 8  # The decode speed is reported for a batch of this size
 
 class StatusTaker:
     def __init__(
-        self, engine: Engine, lifecycle: WorkerLifecycle, reader: KvReader, lower: LowerTiers
+        self,
+        engine: Engine,
+        lifecycle: WorkerLifecycle,
+        reader: KvReader,
+        lower: LowerTiers,
+        leader: Leader | None,
     ) -> None:
+        self._leader = leader
         self._engine, self._lifecycle, self._reader, self._lower = engine, lifecycle, reader, lower
         self._started = time.monotonic()
         self._switch_began: float | None = None
@@ -39,8 +46,8 @@ class StatusTaker:
             prompt_tokens_computed=counts.prompt_tokens_computed,
             tokens_generated=counts.tokens_generated,
             kv_bytes_received=self._reader.bytes_received,
-            progress=kernels.progress(),
-            threads=kernels.threads() * role.context.info.tensor_parallel,
+            progress=self._lifecycle.progress(),
+            threads=kernels.threads() + (self._leader.threads() if self._leader else 0),
             condition=pb.Condition(state=role.state),
             queued_tokens=role.queued_tokens(),
             sources=self._reader.sources(),

@@ -9,6 +9,7 @@ from kvrelay.cache.transfer.lanes import rdma_devices
 from kvrelay.cache.transfer.transport import Transport
 from kvrelay.cache.transfer.ucx_transport import UcxTransport
 from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.network import is_loopback
 from kvrelay.worker.settings import ServingSettings
 from kvrelay_kernels.backends import CUDA
 
@@ -26,13 +27,18 @@ def check_lanes(settings: ServingSettings, transport: Transport) -> None:
         )
 
 
-def open_transport(settings: ServingSettings, agent_name: str, backend: str) -> Transport:
+def open_transport(
+    settings: ServingSettings, agent_name: str, backend: str, address: str = "", local_rank: int = 0
+) -> Transport:
+    """`address` is the one at which a follower's own worker reaches it."""
     if settings.transport == "grpc":
         return GrpcTransport()
-    on_gpu = backend == CUDA and settings.first_gpu < torch.cuda.device_count()
+    host = address if address and is_loopback(settings.host) else settings.host
+    gpu = settings.first_gpu + local_rank
+    on_gpu = backend == CUDA and gpu < torch.cuda.device_count()
     lanes = settings.require_lane or ()
     try:
-        transport = UcxTransport(agent_name, settings.host, on_gpu=on_gpu, lanes=lanes)
+        transport = UcxTransport(agent_name, host, on_gpu=on_gpu, lanes=lanes)
     except ImportError as error:
         lack = f"NIXL is missing ({error})"
     except Exception as error:  # NIXL's errors have no common base.
@@ -42,7 +48,7 @@ def open_transport(settings: ServingSettings, agent_name: str, backend: str) -> 
             fix += "and has its driver from rdma-core"
         raise StartupError(f"UCX did not start ({error}); {fix}") from error
     else:
-        if not on_gpu or transport.can_register_on(torch.device("cuda", settings.first_gpu)):
+        if not on_gpu or transport.can_register_on(torch.device("cuda", gpu)):
             return transport
         lack = "UCX cannot use GPU memory (see that UCX_TLS allows cuda)"
     if settings.transport == "ucx":

@@ -71,7 +71,7 @@ def _computed_fields(kind: Any, value: object, batch: Batch) -> dict[str, Any]:
                 "data": pointer(batch.cache.memory),
                 "layers": layout.layers,
                 "heads": layout.heads,
-                "piece_floats": layout.share_floats // layout.layers,
+                "piece_floats": layout.layer_floats,
                 "tables": pointer(tables.blocks[(tables.groups - 1) * tables.width :]),
                 "table_stride": tables.groups * tables.width,
                 "state_blocks": tables.state_blocks,

@@ -36,7 +36,7 @@ def suitable_devices(first: int, count: int, layout: KvLayout) -> list[torch.dev
     if (present := torch.cuda.device_count()) < first + count:
         wanted = f"GPU {first}" if count == 1 else f"GPUs {first} to {first + count - 1}"
         raise BackendUnavailableError(
-            f"--device and --tensor-parallel ask for {wanted}, but {present} are visible"
+            f"--device and this host's ranks ask for {wanted}, but {present} are visible"
         )
     devices = [torch.device("cuda", index) for index in range(first, first + count)]
     capabilities = {describe(device).capability for device in devices}

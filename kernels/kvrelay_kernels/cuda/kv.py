@@ -1,7 +1,8 @@
 """A KV cache whose checksums, copies and conversions run on its own GPU."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -26,11 +27,15 @@ WORDS, ELEMENTS = tl.constexpr(4096), tl.constexpr(1024)  # What a program takes
 class CudaKvCache(KvCache):
     """Calls are synchronous, on a stream of their own, so they do not wait for a running step."""
 
-    def fill_state(self, blocks: Sequence[int], floats: range, source: KvCache) -> None:
-        with torch.cuda.stream(stream := _transfer_stream(self.memory.device)):
-            super().fill_state(blocks, floats, source)
-            if stream:
-                stream.synchronize()
+    def fill_state(
+        self, blocks: Sequence[int], floats: range, source: KvCache, skip: int = 0
+    ) -> None:
+        with self._transferring():
+            super().fill_state(blocks, floats, source, skip)
+
+    def _gather(self, cells: torch.Tensor, blocks: Sequence[int]) -> torch.Tensor:
+        with self._transferring():
+            return super()._gather(cells, blocks)
 
     def _checksums(self, blocks: Sequence[int]) -> list[int]:
         words, device = self.memory.view(torch.int64), self.memory.device
@@ -41,19 +46,23 @@ class CudaKvCache(KvCache):
             launch(_checksum, grid, words, table, sums, words.shape[1])
             return list(map(int, sums.cpu().numpy().view(np.uint64)))
 
-    def _move(self, source: Region, target: Region, tokens: int) -> None:
-        theirs, device, layout = source.cache, self.memory.device, self.layout
-        with torch.cuda.stream(stream := _transfer_stream(device)):
-            if theirs.memory.device != device:  # It was staged on the first rank's GPU.
-                source = source._replace(cache=KvCache(theirs.layout, theirs.memory.to(device)))
-            if theirs.layout.dtype != layout.dtype and (theirs.layout.codes or layout.codes):
+    def _move(self, source: Region, target: Region, tokens: range) -> None:
+        theirs, layout = source.cache.layout, self.layout
+        recodes = theirs.dtype != layout.dtype and (theirs.codes or layout.codes)
+        with self._transferring():
+            if recodes or tokens.step > 1:
                 self._convert(source, target, tokens)
-            else:
-                heads = target.heads.stop - target.heads.start
-                for half, width in enumerate(layout.widths):
-                    places = *_place(source, half), *_place(target, half)
-                    grid = tokens, layout.layers, cdiv(heads * width, ELEMENTS.value)
-                    launch(_move_tokens, grid, *places, heads, width)
+                return
+            layers, heads = (each.stop - each.start for each in (target.layers, target.heads))
+            for half, width in enumerate(layout.widths):
+                places = *_place(source, half), *_place(target, half)
+                grid = len(tokens), layers, cdiv(heads * width, ELEMENTS.value)
+                launch(_move_tokens, grid, *places, heads, width)
+
+    @contextmanager
+    def _transferring(self) -> Iterator[None]:
+        with torch.cuda.stream(stream := _transfer_stream(self.memory.device)):
+            yield
             if stream:
                 stream.synchronize()
 
@@ -80,7 +89,7 @@ def _transfer_stream(device: torch.device) -> torch.cuda.Stream | None:
 def _place(region: Region, half: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The cache's elements, and the numbers by which `_locate` finds those of the region."""
     cache = region.cache
-    layout, view = cache.layout, cache.halves[half][:, :, :, :, region.heads]
+    layout, view = cache.layout, cache.halves[half][:, :, :, region.layers, region.heads]
     start = (view.data_ptr() - cache.memory.data_ptr()) // layout.element.itemsize
     sizes = layout.block_size, layout.pair, view.shape[-1]
     numbers = [start, region.offset, *sizes, *view.stride(), *region.blocks]

@@ -1,5 +1,6 @@
 """The operands, other than tensors and matrices, that several kinds of op take."""
 
+import copy
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple, dataclass_transform
@@ -52,6 +53,14 @@ class Routes:
             for size in (self.max_assignments, self.max_assignments, experts + 1)
         )
         """Each assignment's expert, the assignments sorted by expert, and each expert's start."""
+        self.first_expert = 0
+
+    def only_to(self, experts: range) -> "Routes":
+        """A view for a matmul whose matrix has only these experts. It leaves other rows alone."""
+        view = copy.copy(self)
+        view.first_expert, view.experts = experts.start, len(experts)
+        view.starts = self.starts[experts.start : experts.stop + 1]
+        return view
 
 
 class CacheLayer(NamedTuple):

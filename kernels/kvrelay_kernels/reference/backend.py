@@ -147,7 +147,8 @@ def run_matmul(op: ops.Matmul, rows: int) -> None:
         x = x * op.routes.weights[:count, None]
     x = as_input_of(x, weights)
     chosen = op.routes.chosen[:count] if op.routes else torch.zeros(rows, dtype=torch.int32)
-    for expert in chosen.unique():
+    chosen = chosen - (op.routes.first_expert if op.routes else 0)
+    for expert in chosen[(chosen >= 0) & (chosen < weights.experts)].unique():
         assignments = (chosen == expert).nonzero().flatten()
         columns = torch.arange(weights.columns(1)) + expert * weights.columns(1)
         left = x[assignments]

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13kvrelay/v1/kv.proto\x12\nkvrelay.v1\"P\n\x0b\x46ingerprint\x12\x0f\n\x07weights\x18\x01 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\x12\x11\n\ttokenizer\x18\x03 \x01(\t\x12\r\n\x05tower\x18\x04 \x01(\t\"+\n\x08Protocol\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0e\n\x06oldest\x18\x02 \x01(\r\"\xe6\x02\n\x0bPullRequest\x12,\n\x04open\x18\x01 \x01(\x0b\x32\x1c.kvrelay.v1.PullRequest.OpenH\x00\x12.\n\x05renew\x18\x02 \x01(\x0b\x32\x1d.kvrelay.v1.PullRequest.RenewH\x00\x12\x32\n\x07release\x18\x03 \x01(\x0b\x32\x1f.kvrelay.v1.PullRequest.ReleaseH\x00\x1a\xa5\x01\n\x04Open\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12,\n\x0b\x66ingerprint\x18\x02 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\r\n\x05start\x18\x03 \x01(\r\x12&\n\x08protocol\x18\x04 \x01(\x0b\x32\x14.kvrelay.v1.Protocol\x12&\n\x06groups\x18\x05 \x03(\x0b\x32\x16.kvrelay.v1.CacheGroup\x1a\x07\n\x05Renew\x1a\t\n\x07ReleaseB\t\n\x07message\"a\n\x0cPullResponse\x12\"\n\x05offer\x18\x01 \x01(\x0b\x32\x11.kvrelay.v1.OfferH\x00\x12\"\n\x05range\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.RangeH\x00\x42\t\n\x07message\"\xee\x01\n\x05Offer\x12$\n\x06layout\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.KvLayout\x12\x10\n\x08lease_ms\x18\x02 \x01(\r\x12!\n\x03ucx\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.UcxAgent\x12\x0f\n\x07\x62oot_id\x18\x04 \x01(\t\x12,\n\x0b\x66ingerprint\x18\x05 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\x14\n\x0c\x62locks_total\x18\x06 \x01(\r\x12!\n\x06slices\x18\x07 \x03(\x0b\x32\x11.kvrelay.v1.Slice\x12\x12\n\ngeneration\x18\x08 \x01(\r\"A\n\x05Slice\x12\r\n\x05heads\x18\x01 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"\xab\x01\n\x08KvLayout\x12\x0e\n\x06layers\x18\x01 \x01(\r\x12\r\n\x05heads\x18\x02 \x01(\r\x12\x10\n\x08head_dim\x18\x03 \x01(\r\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x10\n\x08\x62y_token\x18\x06 \x01(\x08\x12&\n\x06groups\x18\x07 \x03(\x0b\x32\x16.kvrelay.v1.CacheGroup\x12\x11\n\tvalue_dim\x18\x08 \x01(\r\"2\n\nCacheGroup\x12\x0e\n\x06window\x18\x01 \x01(\r\x12\x14\n\x0cstate_floats\x18\x02 \x01(\x04\"M\n\x08UcxAgent\x12\x12\n\nagent_name\x18\x01 \x01(\t\x12\x16\n\x0e\x61gent_metadata\x18\x02 \x01(\x0c\x12\x15\n\rprocess_space\x18\x03 \x01(\t\"U\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\x12\x11\n\tchecksums\x18\x04 \x03(\x06\x12\r\n\x05group\x18\x05 \x01(\r\">\n\x0bReadRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\r\n\x05slice\x18\x03 \x01(\r\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\x86\x01\n\x08KvSource\x12=\n\x04Pull\x12\x17.kvrelay.v1.PullRequest\x1a\x18.kvrelay.v1.PullResponse(\x01\x30\x01\x12;\n\x04Read\x12\x17.kvrelay.v1.ReadRequest\x1a\x18.kvrelay.v1.ReadResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13kvrelay/v1/kv.proto\x12\nkvrelay.v1\"P\n\x0b\x46ingerprint\x12\x0f\n\x07weights\x18\x01 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\x12\x11\n\ttokenizer\x18\x03 \x01(\t\x12\r\n\x05tower\x18\x04 \x01(\t\"+\n\x08Protocol\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0e\n\x06oldest\x18\x02 \x01(\r\"\x89\x03\n\x0bPullRequest\x12,\n\x04open\x18\x01 \x01(\x0b\x32\x1c.kvrelay.v1.PullRequest.OpenH\x00\x12.\n\x05renew\x18\x02 \x01(\x0b\x32\x1d.kvrelay.v1.PullRequest.RenewH\x00\x12\x32\n\x07release\x18\x03 \x01(\x0b\x32\x1f.kvrelay.v1.PullRequest.ReleaseH\x00\x1a\xc8\x01\n\x04Open\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12,\n\x0b\x66ingerprint\x18\x02 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\r\n\x05start\x18\x03 \x01(\r\x12&\n\x08protocol\x18\x04 \x01(\x0b\x32\x14.kvrelay.v1.Protocol\x12&\n\x06groups\x18\x05 \x03(\x0b\x32\x16.kvrelay.v1.CacheGroup\x12!\n\x06shares\x18\x06 \x03(\x0b\x32\x11.kvrelay.v1.Share\x1a\x07\n\x05Renew\x1a\t\n\x07ReleaseB\t\n\x07message\"a\n\x0cPullResponse\x12\"\n\x05offer\x18\x01 \x01(\x0b\x32\x11.kvrelay.v1.OfferH\x00\x12\"\n\x05range\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.RangeH\x00\x42\t\n\x07message\"\x84\x02\n\x05Offer\x12$\n\x06layout\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.KvLayout\x12\x10\n\x08lease_ms\x18\x02 \x01(\r\x12!\n\x03ucx\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.UcxAgent\x12\x0f\n\x07\x62oot_id\x18\x04 \x01(\t\x12,\n\x0b\x66ingerprint\x18\x05 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\x12\x14\n\x0c\x62locks_total\x18\x06 \x01(\r\x12!\n\x06slices\x18\x07 \x03(\x0b\x32\x11.kvrelay.v1.Slice\x12\x12\n\ngeneration\x18\x08 \x01(\r\x12\x14\n\x0cheeds_shares\x18\t \x01(\x08\"\x86\x01\n\x05Slice\x12\r\n\x05heads\x18\x01 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x12 \n\x05share\x18\x04 \x01(\x0b\x32\x11.kvrelay.v1.Share\x12!\n\x03ucx\x18\x05 \x01(\x0b\x32\x14.kvrelay.v1.UcxAgentB\x06\n\x04_gpu\"\"\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\x04\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x04\"\xf3\x01\n\x05Share\x12\x1f\n\x05heads\x18\x01 \x01(\x0b\x32\x10.kvrelay.v1.Span\x12\r\n\x05\x64\x65pth\x18\x02 \x01(\r\x12#\n\x04runs\x18\x03 \x03(\x0b\x32\x15.kvrelay.v1.Share.Run\x12 \n\x06\x66loats\x18\x04 \x01(\x0b\x32\x10.kvrelay.v1.Span\x1as\n\x03Run\x12\r\n\x05group\x18\x01 \x01(\r\x12 \n\x06layers\x18\x02 \x01(\x0b\x32\x10.kvrelay.v1.Span\x12\n\n\x02\x61t\x18\x03 \x01(\r\x12\x1f\n\x05slots\x18\x04 \x01(\x0b\x32\x10.kvrelay.v1.Span\x12\x0e\n\x06period\x18\x05 \x01(\r\"\xab\x01\n\x08KvLayout\x12\x0e\n\x06layers\x18\x01 \x01(\r\x12\r\n\x05heads\x18\x02 \x01(\r\x12\x10\n\x08head_dim\x18\x03 \x01(\r\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x10\n\x08\x62y_token\x18\x06 \x01(\x08\x12&\n\x06groups\x18\x07 \x03(\x0b\x32\x16.kvrelay.v1.CacheGroup\x12\x11\n\tvalue_dim\x18\x08 \x01(\r\"2\n\nCacheGroup\x12\x0e\n\x06window\x18\x01 \x01(\r\x12\x14\n\x0cstate_floats\x18\x02 \x01(\x04\"M\n\x08UcxAgent\x12\x12\n\nagent_name\x18\x01 \x01(\t\x12\x16\n\x0e\x61gent_metadata\x18\x02 \x01(\x0c\x12\x15\n\rprocess_space\x18\x03 \x01(\t\"U\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\x12\x11\n\tchecksums\x18\x04 \x03(\x06\x12\r\n\x05group\x18\x05 \x01(\r\"\x81\x01\n\x0bReadRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\r\n\x05slice\x18\x03 \x01(\r\x12 \n\x06layers\x18\x04 \x01(\x0b\x32\x10.kvrelay.v1.Span\x12\x1f\n\x05heads\x18\x05 \x01(\x0b\x32\x10.kvrelay.v1.Span\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\x86\x01\n\x08KvSource\x12=\n\x04Pull\x12\x17.kvrelay.v1.PullRequest\x1a\x18.kvrelay.v1.PullResponse(\x01\x30\x01\x12;\n\x04Read\x12\x17.kvrelay.v1.ReadRequest\x1a\x18.kvrelay.v1.ReadResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,31 +36,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROTOCOL']._serialized_start=117
   _globals['_PROTOCOL']._serialized_end=160
   _globals['_PULLREQUEST']._serialized_start=163
-  _globals['_PULLREQUEST']._serialized_end=521
+  _globals['_PULLREQUEST']._serialized_end=556
   _globals['_PULLREQUEST_OPEN']._serialized_start=325
-  _globals['_PULLREQUEST_OPEN']._serialized_end=490
-  _globals['_PULLREQUEST_RENEW']._serialized_start=492
-  _globals['_PULLREQUEST_RENEW']._serialized_end=499
-  _globals['_PULLREQUEST_RELEASE']._serialized_start=501
-  _globals['_PULLREQUEST_RELEASE']._serialized_end=510
-  _globals['_PULLRESPONSE']._serialized_start=523
-  _globals['_PULLRESPONSE']._serialized_end=620
-  _globals['_OFFER']._serialized_start=623
-  _globals['_OFFER']._serialized_end=861
-  _globals['_SLICE']._serialized_start=863
-  _globals['_SLICE']._serialized_end=928
-  _globals['_KVLAYOUT']._serialized_start=931
-  _globals['_KVLAYOUT']._serialized_end=1102
-  _globals['_CACHEGROUP']._serialized_start=1104
-  _globals['_CACHEGROUP']._serialized_end=1154
-  _globals['_UCXAGENT']._serialized_start=1156
-  _globals['_UCXAGENT']._serialized_end=1233
-  _globals['_RANGE']._serialized_start=1235
-  _globals['_RANGE']._serialized_end=1320
-  _globals['_READREQUEST']._serialized_start=1322
-  _globals['_READREQUEST']._serialized_end=1384
-  _globals['_READRESPONSE']._serialized_start=1386
-  _globals['_READRESPONSE']._serialized_end=1414
-  _globals['_KVSOURCE']._serialized_start=1417
-  _globals['_KVSOURCE']._serialized_end=1551
+  _globals['_PULLREQUEST_OPEN']._serialized_end=525
+  _globals['_PULLREQUEST_RENEW']._serialized_start=527
+  _globals['_PULLREQUEST_RENEW']._serialized_end=534
+  _globals['_PULLREQUEST_RELEASE']._serialized_start=536
+  _globals['_PULLREQUEST_RELEASE']._serialized_end=545
+  _globals['_PULLRESPONSE']._serialized_start=558
+  _globals['_PULLRESPONSE']._serialized_end=655
+  _globals['_OFFER']._serialized_start=658
+  _globals['_OFFER']._serialized_end=918
+  _globals['_SLICE']._serialized_start=921
+  _globals['_SLICE']._serialized_end=1055
+  _globals['_SPAN']._serialized_start=1057
+  _globals['_SPAN']._serialized_end=1091
+  _globals['_SHARE']._serialized_start=1094
+  _globals['_SHARE']._serialized_end=1337
+  _globals['_SHARE_RUN']._serialized_start=1222
+  _globals['_SHARE_RUN']._serialized_end=1337
+  _globals['_KVLAYOUT']._serialized_start=1340
+  _globals['_KVLAYOUT']._serialized_end=1511
+  _globals['_CACHEGROUP']._serialized_start=1513
+  _globals['_CACHEGROUP']._serialized_end=1563
+  _globals['_UCXAGENT']._serialized_start=1565
+  _globals['_UCXAGENT']._serialized_end=1642
+  _globals['_RANGE']._serialized_start=1644
+  _globals['_RANGE']._serialized_end=1729
+  _globals['_READREQUEST']._serialized_start=1732
+  _globals['_READREQUEST']._serialized_end=1861
+  _globals['_READRESPONSE']._serialized_start=1863
+  _globals['_READRESPONSE']._serialized_end=1891
+  _globals['_KVSOURCE']._serialized_start=1894
+  _globals['_KVSOURCE']._serialized_end=2028
 # @@protoc_insertion_point(module_scope)

@@ -88,6 +88,7 @@ class PullRequest(_message.Message):
         START_FIELD_NUMBER: _builtins.int
         PROTOCOL_FIELD_NUMBER: _builtins.int
         GROUPS_FIELD_NUMBER: _builtins.int
+        SHARES_FIELD_NUMBER: _builtins.int
         lease_id: _builtins.str
         start: _builtins.int
         """The reader has the tokens before this one. Each group's ranges begin with the block that
@@ -101,6 +102,10 @@ class PullRequest(_message.Message):
         def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
             """The reader's, as in KvLayout. The source refuses any but its own."""
 
+        @_builtins.property
+        def shares(self) -> _containers.RepeatedCompositeFieldContainer[Global___Share]:
+            """What the reader's ranks hold, without duplicates. Empty stands for one that holds everything."""
+
         def __init__(
             self,
             *,
@@ -109,10 +114,11 @@ class PullRequest(_message.Message):
             start: _builtins.int = ...,
             protocol: Global___Protocol | None = ...,
             groups: _abc.Iterable[Global___CacheGroup] | None = ...,
+            shares: _abc.Iterable[Global___Share] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "protocol", b"protocol"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "groups", b"groups", "lease_id", b"lease_id", "protocol", b"protocol", "start", b"start"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "groups", b"groups", "lease_id", b"lease_id", "protocol", b"protocol", "shares", b"shares", "start", b"start"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -212,6 +218,7 @@ class Offer(_message.Message):
     BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     SLICES_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
+    HEEDS_SHARES_FIELD_NUMBER: _builtins.int
     lease_ms: _builtins.int
     boot_id: _builtins.str
     """The reader goes on only if these are of the peer that it was paired with, and of its own model."""
@@ -219,17 +226,19 @@ class Offer(_message.Message):
     """Every block that is announced must be below this."""
     generation: _builtins.int
     """The reader checks it as it does boot_id."""
+    heeds_shares: _builtins.bool
+    """Whether it heeds the Open's shares. If not, each of the reader's ranks reads whole slices."""
     @_builtins.property
     def layout(self) -> Global___KvLayout: ...
     @_builtins.property
     def ucx(self) -> Global___UcxAgent:
-        """Unset if the source offers only Read."""
+        """That of a worker with one rank, unless it offers only Read. Otherwise each slice has its own."""
 
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint: ...
     @_builtins.property
     def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slice]:
-        """The layout's heads, divided in order. A worker with one rank has one slice."""
+        """Its ranks' parts of the pool, without duplicates. A worker with one rank has one slice."""
 
     def __init__(
         self,
@@ -242,10 +251,11 @@ class Offer(_message.Message):
         blocks_total: _builtins.int = ...,
         slices: _abc.Iterable[Global___Slice] | None = ...,
         generation: _builtins.int = ...,
+        heeds_shares: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "layout", b"layout", "ucx", b"ucx"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_total", b"blocks_total", "boot_id", b"boot_id", "fingerprint", b"fingerprint", "generation", b"generation", "layout", b"layout", "lease_ms", b"lease_ms", "slices", b"slices", "ucx", b"ucx"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_total", b"blocks_total", "boot_id", b"boot_id", "fingerprint", b"fingerprint", "generation", b"generation", "heeds_shares", b"heeds_shares", "layout", b"layout", "lease_ms", b"lease_ms", "slices", b"slices", "ucx", b"ucx"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -253,33 +263,137 @@ Global___Offer: _TypeAlias = Offer  # noqa: Y015
 
 @_typing.final
 class Slice(_message.Message):
-    """A pool of its own, in the offer's layout but for the number of heads."""
+    """A pool of its own, in the offer's layout but for the numbers of layers and heads."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     HEADS_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    UCX_FIELD_NUMBER: _builtins.int
     heads: _builtins.int
     address: _builtins.int
     """For UCX: block i lies at address + i * the size of a block, in host memory or on this GPU."""
     gpu: _builtins.int
+    @_builtins.property
+    def share(self) -> Global___Share:
+        """If unset, it has every layer of the heads that follow those of the slice before."""
+
+    @_builtins.property
+    def ucx(self) -> Global___UcxAgent: ...
     def __init__(
         self,
         *,
         heads: _builtins.int = ...,
         address: _builtins.int = ...,
         gpu: _builtins.int | None = ...,
+        share: Global___Share | None = ...,
+        ucx: Global___UcxAgent | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "gpu", b"gpu", "share", b"share", "ucx", b"ucx"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "address", b"address", "gpu", b"gpu", "heads", b"heads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "address", b"address", "gpu", b"gpu", "heads", b"heads", "share", b"share", "ucx", b"ucx"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
     _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu) -> _WhichOneofReturnType__gpu | None: ...
 
 Global___Slice: _TypeAlias = Slice  # noqa: Y015
+
+@_typing.final
+class Span(_message.Message):
+    """From start up to, but not including, end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    end: _builtins.int
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        end: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Span: _TypeAlias = Span  # noqa: Y015
+
+@_typing.final
+class Share(_message.Message):
+    """What one rank holds of each block."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Run(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        GROUP_FIELD_NUMBER: _builtins.int
+        LAYERS_FIELD_NUMBER: _builtins.int
+        AT_FIELD_NUMBER: _builtins.int
+        SLOTS_FIELD_NUMBER: _builtins.int
+        PERIOD_FIELD_NUMBER: _builtins.int
+        group: _builtins.int
+        at: _builtins.int
+        """The place of the first of them in the rank's own block."""
+        period: _builtins.int
+        @_builtins.property
+        def layers(self) -> Global___Span: ...
+        @_builtins.property
+        def slots(self) -> Global___Span:
+            """It holds these of every `period` slots. Where stages do not share a layer, that is 1 of 1."""
+
+        def __init__(
+            self,
+            *,
+            group: _builtins.int = ...,
+            layers: Global___Span | None = ...,
+            at: _builtins.int = ...,
+            slots: Global___Span | None = ...,
+            period: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "slots", b"slots"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "group", b"group", "layers", b"layers", "period", b"period", "slots", b"slots"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    HEADS_FIELD_NUMBER: _builtins.int
+    DEPTH_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
+    FLOATS_FIELD_NUMBER: _builtins.int
+    depth: _builtins.int
+    """How many layers its own blocks have."""
+    @_builtins.property
+    def heads(self) -> Global___Span: ...
+    @_builtins.property
+    def runs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Share.Run]: ...
+    @_builtins.property
+    def floats(self) -> Global___Span:
+        """Its part of each head's recurrent state. The first of these floats begins its first block."""
+
+    def __init__(
+        self,
+        *,
+        heads: Global___Span | None = ...,
+        depth: _builtins.int = ...,
+        runs: _abc.Iterable[Global___Share.Run] | None = ...,
+        floats: Global___Span | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["floats", b"floats", "heads", b"heads"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth", b"depth", "floats", b"floats", "heads", b"heads", "runs", b"runs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Share: _TypeAlias = Share  # noqa: Y015
 
 @_typing.final
 class KvLayout(_message.Message):
@@ -415,7 +529,10 @@ class Range(_message.Message):
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Of each whole block, slice after slice. Modulo 2^64, little-endian word i (from 1) adds
+        """For each slice, and for each of the reader's shares that needs any of it: those of that part of
+        each block. A part is the heads that both have, in the slice's layers from the first to the
+        last that both have. Of a recurrent state, it is those heads in the blocks that both need.
+        Modulo 2^64, little-endian word i (from 1) of a part adds
         fold(fold(word + i * 0x1E3779B97F4A7C15) * 0x3F58476D1CE4E5B9), where fold(x) = x ^ (x >> 32).
         """
 
@@ -443,21 +560,31 @@ class ReadRequest(_message.Message):
     LEASE_ID_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     SLICE_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    HEADS_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     slice: _builtins.int
     """An index into the offer's slices."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def layers(self) -> Global___Span:
+        """Only these layers and heads of each block, counted from the slice's first. Unset for all."""
+
+    @_builtins.property
+    def heads(self) -> Global___Span: ...
     def __init__(
         self,
         *,
         lease_id: _builtins.str = ...,
         blocks: _abc.Iterable[_builtins.int] | None = ...,
         slice: _builtins.int = ...,
+        layers: Global___Span | None = ...,
+        heads: Global___Span | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "lease_id", b"lease_id", "slice", b"slice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "heads", b"heads", "layers", b"layers", "lease_id", b"lease_id", "slice", b"slice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

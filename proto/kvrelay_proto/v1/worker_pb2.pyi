@@ -80,6 +80,67 @@ PART_ENCODE: Part.ValueType  # 4
 Global___Part: _TypeAlias = Part  # noqa: Y015
 
 @_typing.final
+class MeasureLinksRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasureLinksRequest: _TypeAlias = MeasureLinksRequest  # noqa: Y015
+
+@_typing.final
+class MeasureLinksResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Link(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        FIRST_FIELD_NUMBER: _builtins.int
+        SECOND_FIELD_NUMBER: _builtins.int
+        ROUND_TRIP_SECONDS_FIELD_NUMBER: _builtins.int
+        BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+        first: _builtins.int
+        second: _builtins.int
+        round_trip_seconds: _builtins.float
+        bytes_per_second: _builtins.float
+        def __init__(
+            self,
+            *,
+            first: _builtins.int = ...,
+            second: _builtins.int = ...,
+            round_trip_seconds: _builtins.float = ...,
+            bytes_per_second: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_second", b"bytes_per_second", "first", b"first", "round_trip_seconds", b"round_trip_seconds", "second", b"second"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LINKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___MeasureLinksResponse.Link]: ...
+    def __init__(
+        self,
+        *,
+        links: _abc.Iterable[Global___MeasureLinksResponse.Link] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["links", b"links"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasureLinksResponse: _TypeAlias = MeasureLinksResponse  # noqa: Y015
+
+@_typing.final
 class AttachRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -357,6 +418,9 @@ class WorkerInfo(_message.Message):
     CHUNK_TOKENS_FIELD_NUMBER: _builtins.int
     STATE_BLOCKS_FIELD_NUMBER: _builtins.int
     VISION_FIELD_NUMBER: _builtins.int
+    PIPELINE_PARALLEL_FIELD_NUMBER: _builtins.int
+    EXPERT_PARALLEL_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     boot_id: _builtins.str
     """New at each start, which tells a restarted worker from its predecessor at the same address."""
@@ -398,6 +462,9 @@ class WorkerInfo(_message.Message):
     """The most prompt tokens in a step, which decides how many blocks a window holds."""
     state_blocks: _builtins.int
     """How many of the pool's blocks one recurrent state takes. Zero if the model has none."""
+    pipeline_parallel: _builtins.int
+    """Zero stands for 1. tensor_parallel is the number of ranks in each stage."""
+    expert_parallel: _builtins.int
     @_builtins.property
     def fingerprint(self) -> _kv_pb2.Fingerprint: ...
     @_builtins.property
@@ -409,6 +476,10 @@ class WorkerInfo(_message.Message):
     @_builtins.property
     def vision(self) -> Global___Vision:
         """Unset if it takes no images."""
+
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankInfo]:
+        """In order. Empty if it has only one."""
 
     def __init__(
         self,
@@ -441,14 +512,48 @@ class WorkerInfo(_message.Message):
         chunk_tokens: _builtins.int = ...,
         state_blocks: _builtins.int = ...,
         vision: Global___Vision | None = ...,
+        pipeline_parallel: _builtins.int = ...,
+        expert_parallel: _builtins.int = ...,
+        ranks: _abc.Iterable[Global___RankInfo] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "protocol", b"protocol", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "block_size", b"block_size", "boot_id", b"boot_id", "cache_groups", b"cache_groups", "cache_space", b"cache_space", "chunk_tokens", b"chunk_tokens", "device", b"device", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "model", b"model", "numerics_id", b"numerics_id", "pid", b"pid", "protocol", b"protocol", "role", b"role", "short_context", b"short_context", "speculation", b"speculation", "state_blocks", b"state_blocks", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vision", b"vision", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "block_size", b"block_size", "boot_id", b"boot_id", "cache_groups", b"cache_groups", "cache_space", b"cache_space", "chunk_tokens", b"chunk_tokens", "device", b"device", "expert_parallel", b"expert_parallel", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "model", b"model", "numerics_id", b"numerics_id", "pid", b"pid", "pipeline_parallel", b"pipeline_parallel", "protocol", b"protocol", "ranks", b"ranks", "role", b"role", "short_context", b"short_context", "speculation", b"speculation", "state_blocks", b"state_blocks", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vision", b"vision", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class RankInfo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    WEIGHTS_BYTES_FIELD_NUMBER: _builtins.int
+    node: _builtins.int
+    host: _builtins.str
+    pid: _builtins.int
+    stage: _builtins.int
+    weights_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        node: _builtins.int = ...,
+        host: _builtins.str = ...,
+        pid: _builtins.int = ...,
+        stage: _builtins.int = ...,
+        weights_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "node", b"node", "pid", b"pid", "stage", b"stage", "weights_bytes", b"weights_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankInfo: _TypeAlias = RankInfo  # noqa: Y015
 
 @_typing.final
 class Vision(_message.Message):

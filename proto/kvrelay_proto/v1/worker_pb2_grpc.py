@@ -78,6 +78,11 @@ class WorkerStub:
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.TakeRoleRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.TakeRoleResponse.FromString,
                 _registered_method=True)
+        self.MeasureLinks = channel.unary_unary(
+                '/kvrelay.v1.Worker/MeasureLinks',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.MeasureLinksRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.MeasureLinksResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -144,6 +149,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MeasureLinks(self, request, context):
+        """For operators: times each link between its ranks that steps use. Steps go on between two links.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -166,6 +178,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.TakeRole,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.TakeRoleRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.TakeRoleResponse.SerializeToString,
+            ),
+            'MeasureLinks': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeasureLinks,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.MeasureLinksRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.MeasureLinksResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -300,6 +317,33 @@ class Worker:
             '/kvrelay.v1.Worker/TakeRole',
             kvrelay_dot_v1_dot_worker__pb2.TakeRoleRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.TakeRoleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MeasureLinks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Worker/MeasureLinks',
+            kvrelay_dot_v1_dot_worker__pb2.MeasureLinksRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.MeasureLinksResponse.FromString,
             options,
             channel_credentials,
             insecure,

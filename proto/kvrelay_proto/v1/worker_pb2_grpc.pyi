@@ -77,6 +77,8 @@ class WorkerStub:
     """For operators: see SwitchRole. It returns once the worker has the role.
     FAILED_PRECONDITION: the worker is shutting down, or is an encode worker.
     """
+    MeasureLinks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.MeasureLinksRequest, _worker_pb2.MeasureLinksResponse]
+    """For operators: times each link between its ranks that steps use. Steps go on between two links."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -127,6 +129,8 @@ class WorkerAsyncStub(WorkerStub):
     """For operators: see SwitchRole. It returns once the worker has the role.
     FAILED_PRECONDITION: the worker is shutting down, or is an encode worker.
     """
+    MeasureLinks: _aio.UnaryUnaryMultiCallable[_worker_pb2.MeasureLinksRequest, _worker_pb2.MeasureLinksResponse]  # type: ignore[assignment]
+    """For operators: times each link between its ranks that steps use. Steps go on between two links."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """What a gateway asks of a worker. Workers see token ids and media, and never text.
@@ -198,5 +202,13 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         """For operators: see SwitchRole. It returns once the worker has the role.
         FAILED_PRECONDITION: the worker is shutting down, or is an encode worker.
         """
+
+    @_abc_1.abstractmethod
+    def MeasureLinks(
+        self,
+        request: _worker_pb2.MeasureLinksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.MeasureLinksResponse, _abc.Awaitable[_worker_pb2.MeasureLinksResponse]]:
+        """For operators: times each link between its ranks that steps use. Steps go on between two links."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -7,11 +7,12 @@ The loops over streams run for each token of each of them, so they read only pla
 leave all else to the step in which a block fills or a stream ends.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from typing import cast
 
 from kvrelay.scheduler.events import Sampled
-from kvrelay.scheduler.output import SCORED_PER_STEP, Chunk, Decodes, SchedulerOutput
+from kvrelay.scheduler.output import SCORED_PER_STEP, Choice, Chunk, Decodes, SchedulerOutput
 from kvrelay.scheduler.request import EngineRequest
 from kvrelay.scheduler.scheduler import Scheduler, SchedulerContext
 from kvrelay_decode import seats
@@ -26,6 +27,8 @@ class DecodeScheduler(Scheduler[AnswerState]):
         self._mixing = Mixing(context.options, context.cost)
         self._steady: tuple[int, SchedulerOutput] | None = None
         """A count of `_changes`, and the step that is next for as long as that count stands."""
+        self._in_flight = deque[set[Choice]]()
+        """With pipeline stages: the streams of each step that is under way."""
 
     def streams(self) -> list[Stream]:
         return [stream for state in self.running for stream in state.streams]
@@ -49,11 +52,16 @@ class DecodeScheduler(Scheduler[AnswerState]):
             stream.table.grow(stream.position, stream.length + drafts, spare)
         return max(min(drafts, stream.table.room - stream.length), 0)
 
-    def schedule(self) -> SchedulerOutput | None:
+    def schedule(self, batches: int = 1) -> SchedulerOutput | None:
         """While the same streams only decode, each step is the last one moved on by a token."""
         if self._steady and self._steady[0] == self._changes:
             return self._steady[1].begin_again(self.cache)
-        self._steady, output = None, super().schedule()
+        self._steady, output = None, super().schedule(batches)
+        if output and self.context.options.stages > 1:
+            own = ((self.states[c.request], c.choice) for c in output.chunks)
+            chunked = (state.choices[index] for state, index in own if index is not None)
+            self._in_flight.append({*output.decodes.choices, *chunked})
+            return output
         may_park = self.waiting and any(state.may_park for state in self.running)
         whole = output and 0 < len(output.slots) == len(self.streams())
         if output and whole and self._only_decodes(output) and not may_park:
@@ -81,6 +89,8 @@ class DecodeScheduler(Scheduler[AnswerState]):
         return SchedulerOutput.begin(self.cache, decodes, []) if going else None
 
     def update(self, output: SchedulerOutput, sampled: SamplerOutput) -> None:
+        if self._in_flight:
+            self._in_flight.popleft()
         if streams := cast(Sequence[Stream], output.decodes.choices):
             positions = [position + 1 for position in output.decodes.positions]
             event = Sampled(streams, positions, sampled.tokens[: len(streams)], sampled.logprobs)
@@ -151,7 +161,7 @@ class DecodeScheduler(Scheduler[AnswerState]):
         """Also allocates a block for each stream whose newest token has none."""
         super()._grow()
         for state in [each for each in self.running if each.may_park]:
-            if self.waiting and state.holds_too_much():
+            if self.waiting and state.holds_too_much() and self._is_drained():
                 state.park_last()
             state.unpark_first(0 if self.waiting else self.pool.free)
         for stream in [each for each in self.streams() if each.length > each.table.room]:
@@ -167,14 +177,16 @@ class DecodeScheduler(Scheduler[AnswerState]):
             return True
         return super()._preempt_for(state)
 
-    def _select(self, prompts: list[AnswerState]) -> tuple[Decodes, list[Chunk]]:
+    def _select(self, prompts: list[AnswerState], batches: int) -> tuple[Decodes, list[Chunk]]:
         mixing, capacity = self._mixing, self.capacity
         ready = [s for s in self.streams() if s.masks is not None and s.position < s.table.room]
+        if (busy := set[Choice]().union(*self._in_flight)) or batches > 1:
+            ready = [each for each in ready if each not in busy][: -(-len(ready) // batches)]
         if len(ready) + len(prompts) > capacity.max_sequences:
             ready = seats.choose(self.running, set(ready), capacity.max_sequences)
         decoding = [each for each in ready if each.length == each.position + 1]
-        budget, chunks = mixing.budget(len(decoding), capacity.chunk_tokens), list[Chunk]()
-        beyond_budget = capacity.chunk_tokens - budget
+        budget = mixing.budget(len(decoding) or len(busy), capacity.chunk_tokens)
+        chunks, beyond_budget = list[Chunk](), capacity.chunk_tokens - budget
         for stream in ready if len(decoding) < len(ready) else ():
             if not stream.is_decoding:
                 chunks.append(stream.replay_chunk(budget))

@@ -28,7 +28,7 @@ class EncodeScheduler(Scheduler[RequestState]):
     def _new_state(self, request: EngineRequest) -> RequestState:
         return RequestState(request, self.cache)
 
-    def _select(self, prompts: list[RequestState]) -> tuple[Decodes, list[Chunk]]:
+    def _select(self, prompts: list[RequestState], batches: int) -> tuple[Decodes, list[Chunk]]:
         return Decodes(), []
 
     def _is_done(self, state: RequestState) -> bool:

@@ -11,7 +11,9 @@ from kvrelay.cache.leases import Leases
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.specs import Capacity
 from kvrelay.cache.transfer.embeddings import BLOCK_TOKENS, EmbeddingBlocks
+from kvrelay.cache.transfer.rank_pool import LocalRankPool
 from kvrelay.cache.transfer.source import KvSource
+from kvrelay.cache.transfer.worker_pool import WorkerPool
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.loader.tower import tower_loader
 from kvrelay.media.format import FAMILIES
@@ -27,7 +29,6 @@ from kvrelay.worker.process import WorkerProcess
 from kvrelay.worker.settings import ServingSettings
 from kvrelay_encode.role import EncodeRole
 from kvrelay_encode.tower_thread import TowerThread
-from kvrelay_kernels.sharded_cache import ShardedKvCache
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 MEDIA_AT_ONCE = 32  # So many may have their files here. The others wait in the queue.
@@ -66,7 +67,7 @@ async def serve_encode(settings: ServingSettings, backend: str) -> None:
     width = loader.tower.spec.width
     tokens = max(int(settings.media_cache_gib * 2**30) // (4 * width), MAX_MEDIUM_TOKENS)
     blocks = EmbeddingBlocks(width, tokens)
-    pool = blocks.as_pool()
+    share, pool = blocks.shard
     capacity = Capacity(pool.block_count, BLOCK_TOKENS, MAX_MEDIUM_TOKENS, MEDIA_AT_ONCE, 1)
     info.fingerprint.CopyFrom(fingerprint_of(checkpoint))
     process.describe_tower(loader, tower.kernels)
@@ -90,7 +91,7 @@ async def serve_encode(settings: ServingSettings, backend: str) -> None:
         EmbeddingSources(loader, embedder, None, 0),
     )
     role = EncodeRole(context, blocks.store)
-    lifecycle = process.lifecycle(role, role, tower.kernels, tower.is_busy)
+    lifecycle = process.lifecycle(role, role, tower.kernels, tower.kernels.progress, tower.is_busy)
 
     def status() -> pb.WorkerStatus:
         return pb.WorkerStatus(
@@ -111,8 +112,9 @@ async def serve_encode(settings: ServingSettings, backend: str) -> None:
             role.scheduler.admit()
             lifecycle.publish()
 
-    lent = ShardedKvCache([pool]), capacity.groups, leases, info.fingerprint
-    source = KvSource(*lent, info.boot_id, process.transport)
+    ranks = [LocalRankPool(blocks.shard, share).expose(process.transport)]
+    lent = WorkerPool(ranks, pool.layout, pool.block_count)
+    source = KvSource(lent, leases, info.fingerprint, info.boot_id)
     await process.serve(
         lifecycle, status, source, lambda: (0, 0), f"embeddings for {tokens} tokens", admit
     )

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from kvrelay.engine.lending import CoreLending
+from kvrelay.engine.side_work import SideWork, run_for
 from kvrelay.engine.sizing import share_cores
-from kvrelay.engine.stages import Stages, run_for
 from kvrelay.loader.tower import TowerLoader
 from kvrelay.runtime import host
 from kvrelay.runtime.errors import StartupError
@@ -19,7 +19,7 @@ from kvrelay_kernels.kv_layout import KvLayout
 
 
 class TowerThread:
-    """Runs the tower's stages, and lends the worker's cores to others while there are none."""
+    """Runs the tower's pieces, and lends the worker's cores to others while there are none."""
 
     def __init__(self, loader: TowerLoader, settings: ServingSettings, backend: str) -> None:
         sizes = loader.tower.sizes
@@ -37,18 +37,18 @@ class TowerThread:
     def is_busy(self) -> bool:
         return self._turns > 0
 
-    async def compute(self, stages: Stages) -> None:
+    async def compute(self, pieces: SideWork) -> None:
         """In short turns, so that a cancel takes effect soon."""
         self._thread.submit(self._lending.before_step, has_prompt=True)
         try:
-            while not await asyncio.shield(self._start_turn(stages)):
+            while not await asyncio.shield(self._start_turn(pieces)):
                 pass
         finally:
             self._thread.submit(self._lending.rest)
 
-    def _start_turn(self, stages: Stages) -> asyncio.Future[bool]:
+    def _start_turn(self, pieces: SideWork) -> asyncio.Future[bool]:
         self._turns += 1
-        turn = asyncio.wrap_future(self._thread.submit(run_for, stages))
+        turn = asyncio.wrap_future(self._thread.submit(run_for, pieces))
         turn.add_done_callback(self._end_turn)
         return turn
 

@@ -89,7 +89,7 @@ async def serve_gateway(settings: GatewaySettings) -> None:
 
     gc.freeze()
     gc.enable()
-    signals = StopSignals()
+    signals = StopSignals().listen()
     await rpc.start()
     await http.setup()
     assert http.server

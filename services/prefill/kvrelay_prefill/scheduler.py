@@ -18,7 +18,7 @@ class PrefillScheduler(Scheduler[RequestState]):
     def _new_state(self, request: EngineRequest) -> RequestState:
         return RequestState(request, self.cache)
 
-    def _select(self, prompts: list[RequestState]) -> tuple[Decodes, list[Chunk]]:
+    def _select(self, prompts: list[RequestState], batches: int) -> tuple[Decodes, list[Chunk]]:
         rows = self.capacity.chunk_tokens
         return Decodes(), self._chunker.chunks(prompts, self.waiting, rows, rows)
 

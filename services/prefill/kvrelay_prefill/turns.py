@@ -70,12 +70,13 @@ class Turns:
         each_takes = min(scheduler.context.options.most_per_prompt or step, step)
         under_way = [(s.request, s.computable) for s in (*scheduler.running, *scheduler.waiting)]
         under_way += [(other, self._tokens[other]) for other in self._called]
+        steps = STEPS_AHEAD + scheduler.context.options.stages - 1
         ahead = sum(
-            min(tokens, STEPS_AHEAD * each_takes)
+            min(tokens, steps * each_takes)
             for other, tokens in under_way
             if _size_class(tokens) <= size_class + 1 and other.queue_order <= order
         )
-        return ahead < STEPS_AHEAD * step
+        return ahead < steps * step
 
 
 def _size_class(tokens: int) -> int:

@@ -20,9 +20,9 @@ from functools import partial
 
 from kvrelay.cache.landmarks import Landmarks
 from kvrelay.cache.offload.store import Store, UnusableError
+from kvrelay.cache.offload.whole_blocks import WholeBlocks
 from kvrelay.cache.pool import Watcher
 from kvrelay.cache.writer import PoolWriter
-from kvrelay_kernels.sharded_cache import ShardedKvCache
 from kvrelay_proto.v1.worker_pb2 import TierStatus
 
 log = logging.getLogger(__name__)
@@ -46,9 +46,7 @@ class _Write:
 
 
 class Tier(Watcher):
-    def __init__(
-        self, store: Store, limit: int, pool: ShardedKvCache, landmarks: Landmarks
-    ) -> None:
+    def __init__(self, store: Store, limit: int, pool: WholeBlocks, landmarks: Landmarks) -> None:
         self.name = store.name
         self.limit = limit
         self.blocks_written = self.blocks_loaded = 0
@@ -56,7 +54,7 @@ class Tier(Watcher):
         """The writes that are queued or under way."""
         self._store = store
         self._pool = pool
-        self._block_bytes = pool.layout.block_bytes
+        self._block_bytes = pool.block_bytes
         self._landmarks = landmarks
         self._sizes = OrderedDict(store.contents())  # The least recently used first.
         self._verified: set[bytes] = set()  # Blocks written or read since the last damaged one.
@@ -120,7 +118,8 @@ class Tier(Watcher):
                 break
             found = await self._timed_read(wanted, MIN_READ_TIMEOUT_SECONDS + budget * len(wanted))
             targets = blocks[loaded : loaded + len(found)]
-            await writer.write(targets, partial(self._import, targets, found))
+            store = partial(self._pool.import_blocks, targets, found)
+            await writer.write(self._pool.touched_by(targets), store)
             loaded += len(found)
             if len(found) < len(wanted):
                 break
@@ -144,10 +143,6 @@ class Tier(Watcher):
         self._seconds_per_block = (each + (self._seconds_per_block or each)) / 2
         return found
 
-    def _import(self, blocks: Sequence[int], contents: Sequence[bytes]) -> None:
-        for block, data in zip(blocks, contents, strict=True):
-            self._pool.import_block(block, data)
-
     def _read(self, keys: Sequence[bytes]) -> tuple[list[bytes], Exception | None]:
         found = []
         for key in keys:
@@ -165,8 +160,8 @@ class Tier(Watcher):
         write.store_was_lost = self._store.restore()
         if write.repairs and self._read([key])[0]:
             return True
-        data = b"" if write.evicted else self._pool.export_block(write.block)
-        if write.evicted:
+        data = None if write.evicted else self._pool.export_block(write.block)
+        if write.evicted or data is None:
             return False
         self._store.write(key, data)
         write.written = True

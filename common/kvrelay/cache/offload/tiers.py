@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from kvrelay.cache.landmarks import Landmarks
 from kvrelay.cache.offload.store import HostStore, Store
 from kvrelay.cache.offload.tier import Tier
+from kvrelay.cache.offload.whole_blocks import WholeBlocks
+from kvrelay.cache.transfer.worker_pool import WorkerPool
 from kvrelay.cache.writer import PoolWriter
 from kvrelay.engine.engine import Engine
 from kvrelay.runtime import host
@@ -19,13 +21,16 @@ FLUSH_SECONDS = 5.0
 
 
 class LowerTiers:
-    def __init__(self, engine: Engine, landmarks: Landmarks, gibs: Mapping[Store, float]) -> None:
+    def __init__(
+        self, engine: Engine, pool: WorkerPool, landmarks: Landmarks, gibs: Mapping[Store, float]
+    ) -> None:
         """`gibs` has each store with its size, the fastest first."""
-        self._context, pool, stores = engine.context, engine.cache, gibs.items()
+        self._context, stores = engine.context, gibs.items()
         self._writer = PoolWriter(engine.context.cache, engine.wake)
         for store, gib in stores:
             _check_size(store, gib, pool.block_count, pool.layout.block_bytes)
-        self.tiers = [Tier(store, int(gib * 2**30), pool, landmarks) for store, gib in stores]
+        blocks = WholeBlocks(pool, engine.context.cache)
+        self.tiers = [Tier(store, int(gib * 2**30), blocks, landmarks) for store, gib in stores]
         self._context.cache.pool.watchers += self.tiers
 
     def holds(self, key: bytes) -> bool:

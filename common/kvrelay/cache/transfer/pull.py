@@ -14,6 +14,10 @@ class LeaseEndedError(TransferError):
     """The source has ended the lease, and may have reused its blocks."""
 
 
+class ChecksumError(TransferError):
+    """The bytes that arrived are not those that the source announced."""
+
+
 OnPulled = Callable[[TransferError | None], None]
 
 

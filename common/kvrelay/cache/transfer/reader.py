@@ -1,66 +1,63 @@
-"""The pulling side of a transfer: follows a lease, verifies what arrives and stores it."""
+"""The pulling side of a transfer: follows a lease, and has the ranks fetch what it announces."""
 
 import asyncio
-import itertools
 import logging
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import grpc
 
-from kvrelay.cache.proto import describe_groups
-from kvrelay.cache.specs import FULL, CacheSpec, blocks_for
-from kvrelay.cache.transfer.embeddings import EmbeddingBlocks
-from kvrelay.cache.transfer.grpc_transport import GrpcTransport
-from kvrelay.cache.transfer.layout import convertible_layout, first_sent
-from kvrelay.cache.transfer.pull import LeaseEndedError, OnPulled, Pull, Transfer, TransferError
-from kvrelay.cache.transfer.staging import Allowance, Staging
-from kvrelay.cache.transfer.transport import Source, Transport, error_from
-from kvrelay.cache.writer import PoolWriter
+from kvrelay.cache.shares import Placement, covers
+from kvrelay.cache.specs import blocks_for
+from kvrelay.cache.transfer.fetcher import IDLE_PEER_PERIODS, Fetcher
+from kvrelay.cache.transfer.layout import (
+    complete_slices,
+    convertible_layout,
+    describe_share,
+    first_sent,
+    shares_from,
+)
+from kvrelay.cache.transfer.pull import (
+    ChecksumError,
+    LeaseEndedError,
+    OnPulled,
+    Pull,
+    Transfer,
+    TransferError,
+)
+from kvrelay.cache.transfer.transport import error_from
+from kvrelay.cache.transfer.worker_pool import Lent, WorkerPool
+from kvrelay.cache.writer import Writer
 from kvrelay.runtime import protocol
 from kvrelay.runtime.fingerprint import differences
 from kvrelay.runtime.keepalive import LEASE_PERIODS, PERIOD_SECONDS
 from kvrelay.runtime.rpc import connection_error, grpc_channel
 from kvrelay.runtime.tasks import spawn
 from kvrelay.runtime.tls import ClusterTls
-from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
-from kvrelay_kernels.sharded_cache import ShardedKvCache
 from kvrelay_proto.v1 import kv_pb2 as pb
 from kvrelay_proto.v1.kv_pb2_grpc import KvSourceStub
+from kvrelay_proto.v1.ranks_pb2 import Lender
 from kvrelay_proto.v1.worker_pb2 import SourceStatus
 
 log = logging.getLogger(__name__)
 
-IDLE_PEER_PERIODS = 1200  # Ten minutes, after which a peer's connections are dropped.
 LEASE_MS = range(100, 60_001)  # The lease times that a source may offer. They are our timeout too.
-
-_Copy = tuple[Sequence[int], Callable[[], None]]
-"""Some of our blocks, and a function that writes staged bytes to them."""
-
-
-class ChecksumError(TransferError):
-    """The bytes that arrived are not those that the source announced."""
 
 
 class Destination(NamedTuple):
     """Where pulled blocks go, and what their source must be."""
 
-    cache: ShardedKvCache | EmbeddingBlocks
-    writer: PoolWriter | EmbeddingBlocks
+    pool: WorkerPool
+    writer: Writer
     fingerprint: pb.Fingerprint
-    groups: Sequence[CacheSpec] = (FULL,)
-    state_floats: int = 0
 
 
 class _Connection:
     def __init__(self, address: str, tls: ClusterTls | None) -> None:
         self.channel = grpc_channel(address, tls)
         self.stub = KvSourceStub(self.channel)
-        self.slots = Allowance()
         self.pulls = 0
         self.idle_periods = 0
         self.lane = ""
@@ -141,21 +138,13 @@ class _PullStream:
 
 @dataclass
 class KvReader:
-    cache: ShardedKvCache
-    groups: Sequence[CacheSpec]
-    writer: PoolWriter
-    fingerprint: pb.Fingerprint
-    transport: Transport
+    own: Destination
+    fetcher: Fetcher
+    """That of this rank."""
     tls: ClusterTls | None = None
-    required_lanes: Sequence[str] = ()
-    state_floats: int = 0
     bytes_received: int = 0
 
     def __post_init__(self) -> None:
-        self._staging = Staging(self.transport, self.cache.parts[0])
-        self._pool = Destination(
-            self.cache, self.writer, self.fingerprint, self.groups, self.state_floats
-        )
         self._peers: dict[str, _Connection] = {}
 
     def start_pull(self, pull: Pull, done: OnPulled) -> Callable[[], object]:
@@ -179,39 +168,47 @@ class KvReader:
 
     async def pull(self, pull: Pull, into: Destination | None = None) -> None:
         """Copies the KV, by default into our pool. If this raises, none of it may be used."""
-        into = into or self._pool
-        described = describe_groups(into.groups, into.state_floats)
+        pool, writer, fingerprint = into or self.own
         address, length = pull.peer.address, pull.positions.stop
         if address not in self._peers:
             self._peers[address] = _Connection(address, self.tls)
         peer = self._peers[address]
         opening = pb.PullRequest.Open(
             lease_id=pull.lease_id,
-            fingerprint=self.fingerprint,
+            fingerprint=self.own.fingerprint,
             start=pull.positions.start,
             protocol=protocol.OURS,
-            groups=described,
+            groups=pool.described.groups,
+            shares=map(describe_share, pool.holders),
         )
+
+        def report(read: Transfer) -> None:
+            self.bytes_received += read.size
+            peer.count(read)
+            pull.report(read)
+
         stream = _PullStream(peer, opening)
         peer.pulls += 1
         try:
             offer = await stream.receive_offer()
             if (offer.boot_id, offer.generation) != (pull.peer.boot_id, pull.peer.generation):
                 raise TransferError("the source is not the worker that was paired at its address")
-            if differing := differences(into.fingerprint, offer.fingerprint):
+            if differing := differences(fingerprint, offer.fingerprint):
                 raise TransferError(f"the two workers differ in {differing}")
-            layout = convertible_layout(offer, into.cache.layout, described)
-            source = Source(address, peer.stub, pull.lease_id, offer)
-            transport = self.transport if self.transport.reaches(offer) else GrpcTransport()
-            transport.connect(source)
-            stored = [first_sent(spec, pull.positions, layout.block_size) for spec in into.groups]
-            stored += [0] * bool(into.state_floats)
+            lent = _lent(pull, offer, pool)
+            for index, share in enumerate(lent.shares):
+                if any(share.common_size(pool.ranks[0].share, g) for g in range(len(pull.blocks))):
+                    self.fetcher.connect(lent.lender, index, lent.slices[index])
+            size = lent.layout.block_size
+            stored = [first_sent(spec, pull.positions, size) for spec in pool.groups]
+            stored += [0] * bool(pool.state_floats)
             while (least := min(stored)) < length:
                 if (response := await stream.receive()) is None:
                     raise TransferError(f"the source stopped after {least} of {length} tokens")
                 if response.HasField("range"):
-                    _check_range(into, ready := response.range, stored, length, layout, offer)
-                    await self._store(pull, into, transport, source, layout, ready)
+                    _check_range(pool, ready := response.range, stored, length, lent.layout, offer)
+                    if (to := _placement(pull, pool, ready)).blocks:
+                        await pool.receive(lent, ready, to, writer, report)
                     stored[ready.group] = ready.end
             await stream.release()
         except ChecksumError as mismatch:
@@ -233,63 +230,32 @@ class KvReader:
             peer.idle_periods += not peer.pulls
             if peer.idle_periods > IDLE_PEER_PERIODS and not peer.pulls:
                 del self._peers[address]  # Its channel closes with it.
-                self.transport.forget(address)
-
-    async def _store(
-        self,
-        pull: Pull,
-        into: Destination,
-        transport: Transport,
-        source: Source,
-        layout: KvLayout,
-        ready: pb.Range,
-    ) -> None:
-        """Reads an announced range through the staging slots, verifies it, and copies it in."""
-        peer, count, slices = self._peers[source.address], len(ready.blocks), source.offer.slices
-        widest = layout.with_heads(max(each.heads for each in slices))
-        at_once = max(self._staging.slot_bytes // widest.block_bytes, 1)
-        copy_of = _state_copy if ready.group == len(into.groups) else _kv_copy
-        for first, index in itertools.product(range(0, count, at_once), range(len(slices))):
-            theirs, began = ready.blocks[first : first + at_once], time.time_ns()
-            source = replace(source, slice=index)
-            async with self._staging.read(transport, source, layout, theirs, peer.slots) as staged:
-                lane, size = transport.lane(source.address), staged.memory.nbytes
-                read = Transfer(source.address, transport.name, lane, size, began, time.time_ns())
-                self.bytes_received += size
-                peer.count(read)
-                pull.report(read)
-                if self.required_lanes and lane not in self.required_lanes:
-                    required = ",".join(self.required_lanes)
-                    raise TransferError(f"it came over {lane}, but --require-lane is {required}")
-                at = index * count + first
-                checksums = ready.checksums[at : at + len(theirs)]
-                blocks, copy = copy_of(pull, into, ready, first, staged)
-                await into.writer.write(blocks, partial(_if_intact, staged, checksums, copy))
+        self.fetcher.tick()
 
 
-def _kv_copy(pull: Pull, into: Destination, ready: pb.Range, first: int, staged: KvCache) -> _Copy:
-    """For the range's blocks from index `first` on, which are in `staged`."""
-    ours, our_size = pull.blocks[ready.group], into.cache.layout.block_size
+def _lent(pull: Pull, offer: pb.Offer, pool: WorkerPool) -> Lent:
+    layout = convertible_layout(offer.layout, pool.layout, pool.described.groups)
+    complete_slices(offer, pool.whole)
+    shares = shares_from([each.share for each in offer.slices], pool.whole)
+    if not all(covers(shares, ours) for ours in pool.holders):
+        raise TransferError("the source's slices do not hold each head of each layer once")
+    lender = Lender(address=pull.peer.address, lease_id=pull.lease_id, layout=offer.layout)
+    readers = list(pool.holders) if offer.heeds_shares else [pool.whole]
+    return Lent(lender, layout, offer.slices, shares, readers)
+
+
+def _placement(pull: Pull, pool: WorkerPool, ready: pb.Range) -> Placement:
+    ours, size = pull.blocks[ready.group], pool.layout.block_size
+    if pool.whole.is_state(ready.group):
+        return Placement(ready.group, ours)
     # Earlier positions are in blocks that we have not allocated, or that other requests share.
-    needed = first_sent(into.groups[ready.group], pull.positions, our_size)
-    arrived = ready.start + first * staged.layout.block_size
-    start = max(needed, pull.positions.start, arrived)
-    end = min(arrived + staged.block_count * staged.layout.block_size, ready.end)
-    copy = partial(into.cache.fill, ours, range(start, end), staged, start - arrived)
-    return ours[start // our_size : blocks_for(end, our_size)], copy
-
-
-def _state_copy(
-    pull: Pull, into: Destination, ready: pb.Range, first: int, staged: KvCache
-) -> _Copy:
-    assert isinstance(into.cache, ShardedKvCache)
-    ours, each = pull.blocks[ready.group], staged.layout.share_floats
-    floats = range(into.state_floats)[first * each : (first + staged.block_count) * each]
-    return ours, partial(into.cache.fill_state, ours, floats, staged)
+    needed = first_sent(pool.groups[ready.group], pull.positions, size)
+    positions = range(max(needed, pull.positions.start), pull.positions.stop)
+    return Placement(ready.group, ours, positions).of_tokens(range(ready.start, ready.end), size)
 
 
 def _check_range(
-    into: Destination,
+    pool: WorkerPool,
     ready: pb.Range,
     by_group: Sequence[int],
     length: int,
@@ -299,8 +265,8 @@ def _check_range(
     if ready.group >= len(by_group):
         raise TransferError(f"the source announced group {ready.group} of {len(by_group)}")
     stored, tokens, size = by_group[ready.group], ready.end - ready.start, layout.block_size
-    if ready.group == len(into.groups):
-        whole, count = ready.end == length, layout.state_blocks(into.state_floats)
+    if ready.group == len(pool.groups):
+        whole, count = ready.end == length, layout.state_blocks(pool.state_floats)
     else:
         whole, count = ready.end == length or not tokens % size, blocks_for(tokens, size)
     if not (stored == ready.start < ready.end <= length and whole and len(ready.blocks) == count):
@@ -310,12 +276,6 @@ def _check_range(
         )
     if (last := max(ready.blocks)) >= (total := offer.blocks_total):
         raise TransferError(f"the source announced block {last} of a pool of {total}")
-
-
-def _if_intact(staged: KvCache, checksums: list[int], copy: Callable[[], None]) -> None:
-    if staged.checksums(range(len(checksums))) != checksums:
-        raise ChecksumError("a block does not match its checksum")
-    copy()
 
 
 def _is_cancelling() -> bool:

@@ -7,43 +7,40 @@ from dataclasses import dataclass
 import grpc
 
 from kvrelay.cache.leases import Lease, Leases
-from kvrelay.cache.proto import describe_groups
-from kvrelay.cache.specs import CacheSpec, blocks_for
-from kvrelay.cache.transfer.layout import describe_layout, first_sent
-from kvrelay.cache.transfer.transport import Transport
+from kvrelay.cache.shares import Share
+from kvrelay.cache.specs import blocks_for
+from kvrelay.cache.transfer.layout import first_sent, shares_from
+from kvrelay.cache.transfer.pull import TransferError
+from kvrelay.cache.transfer.rank_pool import cut_from, stream_blocks
+from kvrelay.cache.transfer.worker_pool import WorkerPool
 from kvrelay.runtime import protocol
 from kvrelay.runtime.fingerprint import differences
 from kvrelay.runtime.keepalive import LEASE_PERIODS, PERIOD_SECONDS
 from kvrelay.runtime.rpc import Context, quiet_on_hangup
 from kvrelay.runtime.tasks import first_of
-from kvrelay_kernels.sharded_cache import ShardedKvCache
 from kvrelay_proto.v1 import kv_pb2 as pb
-
-READ_PIECE_BYTES = 1 << 20
 
 
 @dataclass
 class KvSource:
-    cache: ShardedKvCache
-    groups: Sequence[CacheSpec]
+    pool: WorkerPool
     leases: Leases
     fingerprint: pb.Fingerprint
     boot_id: str
-    transport: Transport
-    state_floats: int = 0
 
     def __post_init__(self) -> None:
-        self.offer = pb.Offer(
-            layout=describe_layout(
-                self.cache.layout, describe_groups(self.groups, self.state_floats)
-            ),
+        offer = self.offer = pb.Offer(
+            layout=self.pool.described,
             lease_ms=int(1000 * LEASE_PERIODS * PERIOD_SECONDS),
             boot_id=self.boot_id,
             fingerprint=self.fingerprint,
-            blocks_total=self.cache.block_count,
-            slices=[pb.Slice(heads=len(each.heads)) for each in self.cache.slices],
+            blocks_total=self.pool.block_count,
+            slices=[rank.offer.slice for rank in self.pool.holders.values()],
+            heeds_shares=True,
         )
-        self.transport.expose([each.memory for each in self.cache.slices], self.offer)
+        if len(offer.slices) == 1 and offer.slices[0].HasField("ucx"):
+            offer.ucx.CopyFrom(offer.slices[0].ucx)
+            offer.slices[0].ClearField("ucx")
 
     @quiet_on_hangup
     async def Pull(self, requests: AsyncIterator[pb.PullRequest], context: Context) -> None:
@@ -58,6 +55,10 @@ class KvSource:
                 "the two workers differ in their cache groups, as by version or --speculate mtp"
             )
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
+        try:
+            readers = shares_from(opening.shares, self.pool.whole) or (self.pool.whole,)
+        except TransferError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         lease = self.leases.get(opening.lease_id)
         if lease is None or lease.on_change:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the lease has ended or has a reader")
@@ -77,7 +78,9 @@ class KvSource:
 
         try:
             self.leases.renew(lease)
-            await first_of(listen(), self._announce(lease, opening.start, changed, context))
+            await first_of(
+                listen(), self._announce(lease, opening.start, readers, changed, context)
+            )
         finally:
             self.leases.end(lease)
         if not delivered:
@@ -89,20 +92,29 @@ class KvSource:
         leased = {block for table in lease.blocks for block in table} if lease else set()
         if not 0 < len(request.blocks) <= len(leased) or not set(request.blocks) <= leased:
             await context.abort(grpc.StatusCode.NOT_FOUND, "those blocks are not under that lease")
-        if request.slice >= len(self.cache.slices):
+        if request.slice >= len(holders := list(self.pool.holders.values())):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the pool has no such slice")
-        for block in request.blocks:
-            for piece in self.cache.slices[request.slice].memory[block].split(READ_PIECE_BYTES):
-                await context.write(pb.ReadResponse(data=piece.cpu().numpy().tobytes()))
+        try:
+            cut = cut_from(request, (rank := holders[request.slice]).share)
+        except ValueError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        await stream_blocks(
+            rank, request.blocks[:], cut, 4 * self.pool.layout.layer_floats, context
+        )
 
     async def _announce(
-        self, lease: Lease, first: int, changed: asyncio.Event, context: Context
+        self,
+        lease: Lease,
+        first: int,
+        readers: Sequence[Share],
+        changed: asyncio.Event,
+        context: Context,
     ) -> None:
         """Writes a response for each change and each renewal, until the lease ends."""
         await context.write(pb.PullResponse(offer=self.offer))
-        wanted, size = range(first, lease.length), self.cache.layout.block_size
-        announced = [first_sent(spec, wanted, size) for spec in self.groups]
-        state = lease.blocks[len(self.groups) :]
+        wanted, size = range(first, lease.length), self.pool.layout.block_size
+        announced = [first_sent(spec, wanted, size) for spec in self.pool.groups]
+        state = lease.blocks[len(announced) :]
         while self.leases.get(lease.id):
             changed.clear()
             ranges = []
@@ -112,15 +124,10 @@ class KvSource:
                     ranges.append(pb.Range(start=start, end=end, blocks=blocks, group=group))
                     announced[group] = end
             if state and lease.ready == lease.length:
-                ranges.append(pb.Range(end=lease.length, blocks=state[0], group=len(self.groups)))
+                ranges.append(pb.Range(end=lease.length, blocks=state[0], group=len(announced)))
                 state = ()
             if ranges:
-                await asyncio.to_thread(self._add_checksums, ranges)
+                await self.pool.add_checksums(ranges, readers)
             for response in [pb.PullResponse(range=each) for each in ranges] or [pb.PullResponse()]:
                 await context.write(response)
             await changed.wait()
-
-    def _add_checksums(self, ranges: Sequence[pb.Range]) -> None:
-        for each in ranges:
-            for part in self.cache.slices:
-                each.checksums.extend(part.checksums(list(each.blocks)))

@@ -60,10 +60,9 @@ class Staging:
         layout: KvLayout,
         blocks: Sequence[int],
         allowance: Allowance,
+        first_head: int = 0,
     ) -> AsyncIterator[KvCache]:
-        """Reads blocks of the source's slice into a slot, which is held until the context exits."""
-        *earlier, heads = (each.heads for each in source.offer.slices[: source.slice + 1])
-        layout = layout.with_heads(heads)
+        """Reads blocks into a slot, held until the context exits. `layout` is that of the cut."""
         size = len(blocks) * layout.block_bytes
         with ExitStack() as taken:
             for permits in (allowance, self._everyone):
@@ -71,7 +70,7 @@ class Staging:
                 taken.callback(permits.slots.release)
             slot = self._take_spare(size)
             taken.callback(self._spare.append, slot)
-            staged = type(self._pool)(layout, slot[:size], sum(earlier))
+            staged = type(self._pool)(layout, slot[:size], first_head)
             reading = asyncio.ensure_future(transport.read(source, blocks, staged.memory))
             held = taken.pop_all()
 

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 import grpc
 import torch
 
+from kvrelay.cache.shares import Cut
 from kvrelay.cache.transfer.pull import LeaseEndedError, TransferError
-from kvrelay_proto.v1.kv_pb2 import Offer
+from kvrelay_proto.v1.kv_pb2 import Slice
 
 if TYPE_CHECKING:
     from kvrelay_proto.v1.kv_pb2_grpc import KvSourceAsyncStub
+    from kvrelay_proto.v1.ranks_pb2_grpc import RankPoolAsyncStub
 
 READ_TIMEOUT_SECONDS = 5.0
 
@@ -24,13 +26,14 @@ def error_from(status: grpc.aio.AioRpcError) -> TransferError:
 
 @dataclass(frozen=True)
 class Source:
-    """The worker that granted a lease, and the slice (head shard) of its pool being read."""
+    """One slice of the pool of the worker that granted a lease, and what is read of its blocks."""
 
     address: str
-    stub: "KvSourceAsyncStub"
+    stub: "KvSourceAsyncStub | RankPoolAsyncStub"
     lease_id: str
-    offer: Offer
-    slice: int = 0
+    index: int
+    slice: Slice
+    cut: Cut
 
 
 class Transport(ABC):
@@ -38,8 +41,9 @@ class Transport(ABC):
 
     name: str
 
-    def expose(self, slices: Sequence[torch.Tensor], offer: Offer) -> None:  # noqa: B027
-        """Lets peers read the pool's slices, and adds to `offer` what they need for that."""
+    def expose(self, memory: torch.Tensor) -> Slice:
+        """Lets peers read a rank's blocks, and returns what they need for that."""
+        return Slice()
 
     def register(self, slot: torch.Tensor) -> None:  # noqa: B027
         """Prepares memory that reads will write to."""
@@ -47,7 +51,7 @@ class Transport(ABC):
     def unregister(self, slot: torch.Tensor) -> None:  # noqa: B027
         """Undoes `register`, so that the memory can be freed."""
 
-    def reaches(self, offer: Offer) -> bool:
+    def reaches(self, offered: Slice) -> bool:
         return True
 
     def connect(self, source: Source) -> None:  # noqa: B027
@@ -55,14 +59,14 @@ class Transport(ABC):
 
     @abstractmethod
     async def read(self, source: Source, blocks: Sequence[int], into: torch.Tensor) -> None:
-        """Copies each block into a row of `into`, or raises TransferError within the timeout.
+        """Copies each block's cut into a row of `into`, or raises TransferError in time.
 
         Once this has returned or raised, nothing more is written to `into`. Do not cancel it.
         """
 
-    def lane(self, address: str) -> str:
-        """The lane of the latest read from that address."""
+    def lane(self, source: Source) -> str:
+        """The lane of the latest read from there."""
         return self.name
 
     def forget(self, address: str) -> None:  # noqa: B027
-        """Closes the connection to the peer at that address."""
+        """Closes the connections to the ranks at that address."""

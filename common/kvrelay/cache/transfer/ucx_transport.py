@@ -5,7 +5,7 @@ import contextlib
 import importlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,7 +15,7 @@ from kvrelay.cache.transfer.lanes import LaneWatch, process_space, restrict_ucx
 from kvrelay.cache.transfer.pull import TransferError
 from kvrelay.cache.transfer.transport import READ_TIMEOUT_SECONDS, Source, Transport
 from kvrelay.runtime.network import is_loopback
-from kvrelay_proto.v1.kv_pb2 import Offer, Slice, UcxAgent
+from kvrelay_proto.v1.kv_pb2 import Slice, UcxAgent
 
 IDLE_POLL_MICROSECONDS = 100_000  # At NIXL's default of 0, its progress thread spins a whole core.
 
@@ -45,15 +45,15 @@ class UcxTransport(Transport):
         self._name = agent_name
         self._agent = self._nixl.nixlAgent(agent_name, config)
         self._agent.createBackend("UCX", {})
-        self._peers: dict[str, _Peer] = {}
+        self._peers: dict[tuple[str, int], _Peer] = {}  # By worker and slice.
 
-    def expose(self, slices: Sequence[torch.Tensor], offer: Offer) -> None:
-        for memory, offered in zip(slices, offer.slices, strict=True):
-            self.register(memory)
-            offered.MergeFrom(_place_of(memory))
-        offer.ucx.agent_name = self._name
-        offer.ucx.agent_metadata = self._agent.getLocalMD()
-        offer.ucx.process_space = process_space()
+    def expose(self, memory: torch.Tensor) -> Slice:
+        self.register(memory)
+        offered = _place_of(memory)
+        offered.ucx.agent_name = self._name
+        offered.ucx.agent_metadata = self._agent.getLocalMD()
+        offered.ucx.process_space = process_space()
+        return offered
 
     def register(self, slot: torch.Tensor) -> None:
         self._agent.registerMem(self._region_of(slot))
@@ -69,8 +69,8 @@ class UcxTransport(Transport):
             return False
         return True
 
-    def reaches(self, offer: Offer) -> bool:
-        return offer.HasField("ucx")
+    def reaches(self, offered: Slice) -> bool:
+        return offered.HasField("ucx")
 
     def connect(self, source: Source) -> None:
         self._peer(source)
@@ -78,14 +78,14 @@ class UcxTransport(Transport):
     async def read(self, source: Source, blocks: Sequence[int], into: torch.Tensor) -> None:
         peer = self._peer(source)
         deadline = time.monotonic() + READ_TIMEOUT_SECONDS
-        place = source.offer.slices[source.slice]
-        await asyncio.wrap_future(peer.thread.submit(peer.read, place, blocks, into, deadline))
+        await asyncio.wrap_future(peer.thread.submit(peer.read, source, blocks, into, deadline))
 
-    def lane(self, address: str) -> str:
-        return peer.watch.lane if (peer := self._peers.get(address)) else "unknown"
+    def lane(self, source: Source) -> str:
+        peer = self._peers.get((source.address, source.index))
+        return peer.watch.lane if peer else "unknown"
 
     def forget(self, address: str) -> None:
-        if peer := self._peers.pop(address, None):
+        for peer in [self._peers.pop(key) for key in list(self._peers) if key[0] == address]:
             peer.thread.submit(peer.disconnect)
             peer.thread.shutdown(wait=False)
 
@@ -95,11 +95,11 @@ class UcxTransport(Transport):
         return self._nixl.nixlRegDList(_segment(self._nixl, place), [region])
 
     def _peer(self, source: Source) -> "_Peer":
-        peer = self._peers.get(source.address)
-        if peer is None or peer.remote.agent_name != source.offer.ucx.agent_name:
-            self.forget(source.address)  # It restarted, so the old endpoint is dead.
-            peer = _Peer(self._nixl, self._agent, source.offer.ucx, self._only)
-            self._peers[source.address] = peer
+        remote, key = source.slice.ucx, (source.address, source.index)
+        if (known := self._peers.get(key)) and known.remote.agent_name != remote.agent_name:
+            self.forget(source.address)  # It restarted, so the old endpoints are dead.
+        if (peer := self._peers.get(key)) is None:
+            peer = self._peers[key] = _Peer(self._nixl, self._agent, remote, self._only)
             peer.thread.submit(peer.connect)  # If this fails, the first read reports the error.
         return peer
 
@@ -128,27 +128,28 @@ class _Peer:
                 self._agent.invalidateRemoteMD(self.remote.agent_name)
 
     def read(
-        self, place: Slice, blocks: Sequence[int], into: torch.Tensor, deadline: float
+        self, source: Source, blocks: Sequence[int], into: torch.Tensor, deadline: float
     ) -> None:
-        nixl, size = self._nixl, into.shape[1]
+        nixl, (offsets, size, stride) = self._nixl, _pieces(source, into.shape[1])
 
-        def descriptors(of: Slice, rows: Sequence[int]) -> Any:
-            pieces = [(of.address + row * size, size, of.gpu) for row in rows]
+        def descriptors(of: Slice, starts: Iterable[int]) -> Any:
+            pieces = [(of.address + start, size, of.gpu) for start in starts]
             return nixl.nixlXferDList(_segment(nixl, of), pieces)
 
         handle = None
         try:
             self.connect()
             self.watch.before_read()
-            lists = descriptors(_place_of(into), range(len(blocks))), descriptors(place, blocks)
-            handle = self._agent.createXferReq(nixl.NIXL_READ, *lists, self.remote.agent_name)
+            ours = descriptors(_place_of(into), range(0, into.nbytes, size))
+            theirs = descriptors(source.slice, (b * stride + at for b in blocks for at in offsets))
+            handle = self._agent.createXferReq(nixl.NIXL_READ, ours, theirs, self.remote.agent_name)
             started, status = time.monotonic(), self._agent.postXferReq(handle)
             while status == nixl.NIXL_IN_PROG:
                 if (now := time.monotonic()) > deadline:
                     raise TimeoutError(f"no answer in {READ_TIMEOUT_SECONDS:g} s")
                 time.sleep(min((now - started) / 16, 0.01))  # Polls less often as time passes.
                 status = self._agent.getXferStatus(handle)
-            self.watch.after_read(size * len(blocks))
+            self.watch.after_read(into.nbytes)
         except Exception as error:  # NIXL's errors have no common base.
             self.disconnect()  # UCX cannot cancel a read, short of destroying its endpoint.
             raise TransferError(f"the UCX read failed: {error}") from error
@@ -156,6 +157,17 @@ class _Peer:
             if handle is not None:
                 with contextlib.suppress(Exception):
                     self._agent.releaseXferReq(handle)
+
+
+def _pieces(source: Source, cut_bytes: int) -> tuple[range, int, int]:
+    """Where in a block the cut's contiguous pieces begin, their size, and the block's size."""
+    (layers, heads), share = source.cut, source.slice.share
+    cell = cut_bytes // (len(layers) * len(heads))
+    layer = (share.heads.end - share.heads.start) * cell
+    starts = range(layers.start * layer + heads.start * cell, layers.stop * layer, layer)
+    if len(heads) * cell == layer:
+        return starts[:1], cut_bytes, share.depth * layer
+    return starts, len(heads) * cell, share.depth * layer
 
 
 def _place_of(memory: torch.Tensor) -> Slice:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -19,7 +18,7 @@ from kvrelay.loader.gguf.files import GgufFiles
 from kvrelay.loader.gguf.header import Tensor, read_header
 from kvrelay.loader.gguf.metadata import Metadata
 from kvrelay.loader.gguf.places import Indices, Name, Place, Places
-from kvrelay.loader.shards import PROGRESS_SECONDS
+from kvrelay.loader.hashes import TensorHashes
 from kvrelay.loader.source import TensorSlice
 from kvrelay.runtime.errors import StartupError
 from kvrelay_kernels.quantized import FP4, K_QUANTS, SHORTEST_RUN, Quantized, Weight
@@ -32,7 +31,7 @@ _HASHED_AT_ONCE = 1 << 20
 
 class GgufWeights:
     def __init__(self, files: GgufFiles, *, digest: bool = True) -> None:
-        self._header, self._digest = read_header(files), digest
+        self._header, self.hashes = read_header(files), TensorHashes(digest)
         self._places, file = Places(self._header), Metadata(self._header)
         mtp = tuple(f"blk.{n}." for n in range(file.layers, file.count("block_count")))
         self._tensors = {
@@ -51,8 +50,6 @@ class GgufWeights:
         self._checked = defaultdict[str, dict[Name, int]](dict)
         """For each tensor, the parts of it that were asked for, and their numbers of weights."""
         self._widened: set[str] = set()
-        self._digests: dict[str, bytes] = {}
-        self._reported = 0.0
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -96,7 +93,7 @@ class GgufWeights:
                 len(self._widened),
                 ", ".join(kinds),
             )
-        return xxhash.xxh3_128_hexdigest(b"".join(sorted(self._digests.values())))
+        return xxhash.xxh3_128_hexdigest(b"".join(sorted(self.hashes.digests.values())))
 
     def _form(self, place: Place, wanted: TensorSlice) -> Form | None:
         """None if it is read as floats."""
@@ -130,23 +127,14 @@ class GgufWeights:
 
     def _hash(self, tensor: Tensor) -> None:
         """Adds all of it to the digest, which also brings it into the page cache."""
-        if not self._digest or tensor.name in self._digests:
+        if not self.hashes.lacks(tensor.name):
             return
         digest = xxhash.xxh3_128(f"{tensor.name} {tensor.kind.name} {tensor.shape}".encode())
         with self._header.files.open(tensor.path) as file:
             file.seek(tensor.offset)
             for done in range(0, tensor.size, _HASHED_AT_ONCE):
                 digest.update(file.read(min(_HASHED_AT_ONCE, tensor.size - done)))
-        self._digests[tensor.name] = digest.digest()
-        self._report()
-
-    def _report(self) -> None:
-        now = time.monotonic()
-        self._reported = self._reported or now
-        if now - self._reported >= PROGRESS_SECONDS:
-            self._reported, total = now, sum(each.size for each in self._tensors.values())
-            done = sum(self._tensors[name].size for name in self._digests)
-            log.info("loading: %.0f%% of %.1f GiB", 100 * done / total, total / 2**30)
+        self.hashes.digests[tensor.name] = digest.digest()
 
 
 def _usual_floats(tensors: Iterable[Tensor]) -> torch.dtype:

@@ -89,9 +89,8 @@ class ModelDrafter(Drafter):
             groups=profile.groups,
             state_blocks=profile.state_blocks,
         )
-        [rank], kernels = profile.ranks, target.kernels
-        model = profile.loader.load(kernels, rank)
-        self.runner = Runner(model, kernels, profile.new_cache(rank, capacity), capacity)
+        model = profile.loader.load(target.kernels, profile.rank)
+        self.runner = Runner(model, target.kernels, profile.new_cache(capacity), capacity)
         self._cache, self._cost = CacheManager(capacity), StepCost()
         self._target_vocabulary, self._target_cost = target.vocabulary, context.cost
         self._sequences = weakref.WeakKeyDictionary[Stream, _Sequence]()

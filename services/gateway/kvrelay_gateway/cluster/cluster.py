@@ -120,6 +120,20 @@ class Cluster:
                 probe.request.end(ApiError(Problem.ABORTED, "no longer needed"))
         return {"error": probe.failure or None}
 
+    async def measure_links(self, worker_id: str) -> dict[str, Any]:
+        found = [e for e in self.links() if e.worker.attached and e.worker.info.id == worker_id]
+        if not found:
+            raise invalid("worker", f"is {reprlib.repr(worker_id)}, which is no worker's id")
+        if self._probing.locked():
+            raise ApiError(Problem.OVERLOADED, "another probe is running")
+        async with self._probing:
+            measured = await found[0].measure_links(PROBE_SECONDS)
+        if measured is None:
+            message = f"{worker_id} was lost, or did not answer in {PROBE_SECONDS} s"
+            raise ApiError(Problem.UNAVAILABLE, message)
+        names = [each.name for each in pb.MeasureLinksResponse.Link.DESCRIPTOR.fields]
+        return {"links": [{name: getattr(each, name) for name in names} for each in measured.links]}
+
     def _take_role(self, worker: Worker, role: pb.Role.ValueType) -> None:
         link, _ = self._links[worker.address]
         self._tasks.create_task(link.take_role(role))

@@ -84,6 +84,11 @@ class WorkerLink:
         [answer] = await asyncio.gather(asked, return_exceptions=True)
         return None if isinstance(answer, BaseException) else answer.status
 
+    async def measure_links(self, seconds: float) -> pb.MeasureLinksResponse | None:
+        asked = self._stub.MeasureLinks(pb.MeasureLinksRequest(), timeout=seconds)
+        [answer] = await asyncio.gather(asked, return_exceptions=True)
+        return None if isinstance(answer, BaseException) else answer
+
     async def take_role(self, role: pb.Role.ValueType) -> None:
         """The call that `kvrelay role` makes. If it fails, the balancer decides again later."""
         with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):

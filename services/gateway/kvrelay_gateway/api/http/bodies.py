@@ -119,6 +119,12 @@ class Detokenizing(ModelField):
     tokens: Annotated[Sequence[int], PlainValidator(_ids, json_schema_input_type=list[TokenId])]
 
 
+class OneWorker(RequestModel):
+    """A worker's id."""
+
+    worker: str
+
+
 class Pair(RequestModel):
     """Two workers' ids."""
 

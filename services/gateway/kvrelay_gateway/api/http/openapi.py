@@ -127,6 +127,11 @@ def document() -> Json:
         "/status/probe": _operation(
             "Send KV between two workers", _object(error=_or_null("string")), body([bodies.Pair])
         ),
+        "/status/links": _operation(
+            "Time the links between a worker's ranks",
+            _object(links=_list(_object(first=_INTEGER, second=_INTEGER))),
+            body([bodies.OneWorker]),
+        ),
         "/metrics": _operation("Metrics, for Prometheus", _TEXT, media="text/plain"),
     }
     name = {"name": "model", "in": "path", "required": True, "schema": _TEXT}

@@ -58,6 +58,7 @@ class Routes:
             (web.get, "/ready", self._ready),
             (web.get, "/status", self._status),
             (web.post, "/status/probe", self._probe),
+            (web.post, "/status/links", self._links),
             (web.get, "/metrics", self._frontend.metrics.serve),
         ):
             app.add_routes([route(path, handler), route(f"{path}/", handler)])
@@ -132,6 +133,10 @@ class Routes:
     async def _probe(self, request: web.Request) -> web.StreamResponse:
         pair = await self._read(request, partial(validate, bodies.Pair))
         return json_response(await self._frontend.cluster.probe(pair.prefill, pair.decode))
+
+    async def _links(self, request: web.Request) -> web.StreamResponse:
+        named = await self._read(request, partial(validate, bodies.OneWorker))
+        return json_response(await self._frontend.cluster.measure_links(named.worker))
 
     async def _read(self, request: web.Request, read: Callable[[Json], T]) -> T:
         with Body(self._frontend.input_pool) as body:

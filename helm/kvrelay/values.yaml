@@ -22,7 +22,7 @@ common:
   args: [] # Flags, as in `kvrelay decode --help`. An encode pool inherits only those that it has.
   env: [] # An entry replaces an earlier one of its name, the chart's included.
   envFrom: []
-  labels: {} # Both go on the Deployment and on its pods.
+  labels: {} # Both go on the Deployment or LeaderWorkerSet, and on its pods.
   annotations: {}
   modelCache: {} # A volume source, such as {persistentVolumeClaim: {claimName: models}}. Else an emptyDir.
   sharedMemory: 256Mi # What is used of it counts toward the memory limit.
@@ -78,7 +78,12 @@ common:
 
 workers:
   replicas: 1
-  tensorParallel: 1 # Processes that divide the model in each pod. On GPUs, ask for as many below.
+  # A worker has max(tensorParallel, expertParallel) * pipelineParallel ranks, which are processes that
+  # divide the model. Its pods share them evenly. On GPUs, ask below for one for each rank of a pod.
+  tensorParallel: 1
+  expertParallel: 1 # This or tensorParallel must divide the other.
+  pipelineParallel: 1
+  nodes: 1 # Pods for each worker. Above 1, the pool is a LeaderWorkerSet, and needs that controller.
   # Threads and the KV pool follow these limits. Without them a worker takes the node as its own.
   # A pool that asks for an NVIDIA GPU computes on it.
   resources:
@@ -87,9 +92,10 @@ workers:
   maxDrainSeconds: 86400 # A stream that no other worker can take stays, for up to this long in all.
   minReadySeconds: 60 # After a change of model, the gateways are replaced within this time.
   # Says that whoever can reach these pods is trusted. A pool that no NetworkPolicy covers needs this,
-  # or else `--transport grpc`.
+  # or else `--transport grpc` and one node.
   trustedNetwork: false
-  ports: {grpc: 8100, metrics: 8101, ucx: 8110} # UCX takes the 32 from there.
+  # A worker's nodes meet on dist. UCX takes 32 ports from ucx on, for each rank of a pod.
+  ports: {grpc: 8100, metrics: 8101, dist: 8102, ucx: 8110}
 
 gateway:
   replicas: 2

@@ -42,7 +42,7 @@ KvrelayNoPrefill:
 KvrelayWorkerDown:
   summary: A worker has been down or stalled for longer than a start may take.
   severity: warning
-  for: 30m
+  for: 30m # monitoring.yaml raises this for pools of several nodes.
   expr: max(kvrelay_workers{RELEASE, state=~'down|stalled'}) > 0
 KvrelayBrokenPair:
   summary: KV cannot cross between a prefill and a decode worker.

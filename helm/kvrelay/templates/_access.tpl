@@ -86,9 +86,14 @@ it is on a second network ({{ first $networks }})
 {{- $c := last . }}
 {{- $ucx := get $c.given "KVRELAY_TRANSPORT" | lower | ne "grpc" }}
 {{- $tls := or $c.clusterTls.name (hasKey $c.given "KVRELAY_CLUSTER_CERT") }}
-{{- if or $ucx (not $tls) }}
+{{- if or $c.isGroup $ucx (not $tls) }}
   {{- $why := include "kvrelay.whyUncovered" . }}
-  {{- if and $why (not $c.trustedNetwork) }}
+  {{- if and $why (not $c.trustedNetwork) $c.isGroup }}
+    {{- fail (printf `No NetworkPolicy covers the pool %s, because %s, and with nodes %v its ranks talk with no authentication or encryption, even under mutual TLS. Do one of these:
+  - If only trusted parties can reach these pods, say so: set trustedNetwork to true on the pool, or in workers.
+  - Keep the pool on the pod network alone, with networkPolicy.enabled.`
+      $c.pool $why $c.nodes) }}
+  {{- else if and $why (not $c.trustedNetwork) }}
     {{- fail (printf `No NetworkPolicy covers the pool %s, because %s, and %s. Do one of these:
   - If only trusted parties can reach these pods, say so: set trustedNetwork to true on the pool, or in workers.
   - Send KV over mutual TLS: add [--transport, grpc] to workers.args%s.

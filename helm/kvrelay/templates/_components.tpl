@@ -59,8 +59,8 @@ metadata:
   {{- include "kvrelay.refuseOverrides" $c }}
   {{- $_ = set $components $name $c }}
   {{- if ne $name "gateway" }}
+    {{- include "kvrelay.resolveRanks" $c }}
     {{- include "kvrelay.resolveDevices" $c }}
-    {{- $_ = set $c "lastUcxPort" (add $c.ports.ucx 31) }}
     {{- $_ = set $c "maxDrainSeconds" (dig "maxDrainSeconds" 86400 $c | max $c.drainSeconds) }}
     {{- $copy := print $name "-tls" }}
     {{- if or (gt (len $copy) 20) (hasKey $layers $copy) }}{{ $copy = printf "%.8s-tls" (sha256sum $name) }}{{ end }}
@@ -76,6 +76,7 @@ metadata:
   {{- $selector := set (include "kvrelay.selector" $ | fromJson) "kvrelay/pool" $name }}
   {{- $_ := set $c "name" (printf "%s-%s" (include "kvrelay.fullname" $) $name) }}
   {{- $_ = set $c "selector" $selector }}
+  {{- if $c.isGroup }}{{ $_ = set $c "groupName" (include "kvrelay.groupName" (list $components $c)) }}{{ end }}
   {{- $_ = set $c "labels" (merge (dict "app.kubernetes.io/component" $c.role) $selector ($c.labels | default dict)) }}
   {{- $hasTls := or $c.isCopy (ge $step (eq $name "gateway" | ternary 2 3)) }}
   {{- $_ = set $c "clusterTls" ($hasTls | ternary $tls dict) }}
@@ -95,8 +96,8 @@ metadata:
 {{- range $name, $amount := $devices }}
   {{- /* Whole, time-sliced and MIG devices, and the shares that other schedulers hand out. */}}
   {{- if regexMatch "^nvidia\\.com/(.*gpu|mig-)|^(aliyun\\.com|volcano\\.sh)/v?gpu" $name }}{{ $device = "cuda" }}{{ end }}
-  {{- if and (regexMatch "^nvidia\\.com/gpu(\\.shared)?$" $name) (lt (int $amount) (int $c.tensorParallel)) }}
-    {{- fail (printf "%s has tensorParallel %v, but its %s limit is %v" $c.pool $c.tensorParallel $name $amount) }}
+  {{- if and (regexMatch "^nvidia\\.com/gpu(\\.shared)?$" $name) (lt (int $amount) $c.podRanks) }}
+    {{- fail (printf "%s has %s, but its %s limit is %v: each pod needs %d" $c.pool $c.layout $name $amount $c.podRanks) }}
   {{- end }}
 {{- end }}
 {{- $_ := set $c "devices" $devices }}
@@ -110,6 +111,8 @@ metadata:
   "KVRELAY_METRICS_PORT" "ports.metrics" "UCX_TCP_PORT_RANGE" "ports.ucx" "KVRELAY_TLS_CERT" "secrets.tls"
   "KVRELAY_DRAIN_SECONDS" "drainSeconds" "KVRELAY_MAX_DRAIN_SECONDS" "maxDrainSeconds"
   "KVRELAY_PRE_STOP_SECONDS" "preStopSeconds" "KVRELAY_TENSOR_PARALLEL" "tensorParallel"
+  "KVRELAY_PIPELINE_PARALLEL" "pipelineParallel" "KVRELAY_EXPERT_PARALLEL" "expertParallel"
+  "KVRELAY_NNODES" "nodes" "KVRELAY_NODE_RANK" "nodes" "KVRELAY_DIST_ADDRESS" "nodes"
   "KVRELAY_TRUSTED_NETWORK" (eq .role "gateway" | ternary "secrets.apiKeys.required" "trustedNetwork") }}
 {{- range $variable, $_ := .given }}
   {{- with get $owners $variable }}

@@ -6,7 +6,8 @@
   "--block-size" "--chunk-tokens" "--decode-interleave-every" "--dist-port" "--gpu-memory-utilization"
   "--kv-disk-dir" "--kv-disk-gib" "--kv-dtype" "--kv-host-gib" "--kv-tokens" "--long-prefill-token-threshold"
   "--lora" "--max-model-len" "--max-num-seqs" "--mixed-prefill" "--no-prefix-cache" "--pace-ms" "--speculate"
-  "--speculate-tokens" "--target-gap-ms" "--weights-cache" "--tensor-parallel" }}
+  "--speculate-tokens" "--target-gap-ms" "--weights-cache" "--tensor-parallel"
+  "--dist-address" "--expert-parallel" "--nnodes" "--node-rank" "--pipeline-parallel" }}
 {{- $kept := list }}
 {{- $keeping := true }}
 {{- range . }}
@@ -27,9 +28,12 @@
     {{- fail (printf "%s is an encode pool, and kvrelay encode has no flag %s" $c.pool .) }}
   {{- end }}
 {{- end }}
-{{- if gt (int (last .).tensorParallel) 1 }}
-  {{- fail (printf "%s is an encode pool, so its tensorParallel must be 1: raise its replicas instead" $c.pool) }}
+{{- $values := last . }}
+{{- range $key := list "nodes" "tensorParallel" "pipelineParallel" "expertParallel" }}
+  {{- if gt (get $values $key | int) 1 }}
+    {{- fail (printf "%s is an encode pool, so its %s must be 1, not %v: raise its replicas instead" $c.pool $key (get $values $key)) }}
+  {{- end }}
+  {{- $_ := unset $c $key }}
 {{- end }}
 {{- $_ := set $c "args" (include "kvrelay.encodeArgs" $c.args | fromJsonArray) }}
-{{- $_ = unset $c "tensorParallel" }}
 {{- end }}

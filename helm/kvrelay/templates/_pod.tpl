@@ -36,6 +36,16 @@
     "KVRELAY_MAX_DRAIN_SECONDS" $c.maxDrainSeconds
     "UCX_TCP_PORT_RANGE" (printf "%v-%v" $c.ports.ucx $c.lastUcxPort) "KVRELAY_NO_REFERENCE_KERNELS" true) }}
   {{- with $c.tensorParallel }}{{ $_ := set $set "KVRELAY_TENSOR_PARALLEL" . }}{{ end }}
+  {{- range $name, $count := dict "KVRELAY_PIPELINE_PARALLEL" $c.pipelineParallel "KVRELAY_EXPERT_PARALLEL" $c.expertParallel }}
+    {{- if gt (int $count) 1 }}{{ $_ := set $set $name $count }}{{ end }}
+  {{- end }}
+  {{- if $c.isGroup }}
+    {{- /* The controller puts its LWS_ variables first. All of a worker's pods take the leader's name as their ID. */}}
+    {{- $set = mergeOverwrite $set (dict
+      "KVRELAY_NNODES" $c.nodes "KVRELAY_NODE_RANK" "$(LWS_WORKER_INDEX)"
+      "KVRELAY_DIST_ADDRESS" (printf "$(LWS_LEADER_ADDRESS):%v" $c.ports.dist)
+      "KVRELAY_WORKER_ID" (print $c.groupName "-$(GROUP_INDEX)")) }}
+  {{- end }}
   {{- if $c.cuda }}{{ $_ := set $set "KVRELAY_DEVICE" "cuda" }}{{ end }}
   {{- if include "kvrelay.trustsNetwork" . }}{{ $_ := set $set "KVRELAY_TRUSTED_NETWORK" true }}{{ end }}
 {{- end }}
@@ -52,6 +62,10 @@
 {{- end }}
 
 {{- $all := list (dict "name" "POD_NAME" "valueFrom" (dict "fieldRef" (dict "fieldPath" "metadata.name"))) }}
+{{- if $c.isGroup }}
+  {{- $label := dict "fieldPath" "metadata.labels['leaderworkerset.sigs.k8s.io/group-index']" }}
+  {{- $all = append $all (dict "name" "GROUP_INDEX" "valueFrom" (dict "fieldRef" $label)) }}
+{{- end }}
 {{- range $name, $value := $set }}
   {{- $all = append $all (dict "name" $name "value" (toString $value)) }}
 {{- end }}
@@ -87,6 +101,16 @@ securityContext: {{- toYaml $c.podSecurityContext | nindent 2 }}
 {{ dict $key $value | toYaml }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{- define "kvrelay.podTemplate" -}}
+{{- $c := last . -}}
+metadata:
+  labels: {{- toYaml $c.labels | nindent 4 }}
+  {{- with $c.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec: {{- include "kvrelay.pod" . | nindent 2 }}
 {{- end }}
 
 {{- define "kvrelay.pod" -}}

@@ -32,7 +32,15 @@ spec:
   {{- $_ := unset $rules . }}
 {{- end }}
 {{- $roles := list }}
-{{- range include "kvrelay.components" $ | fromJson }}{{ $roles = append $roles .role }}{{ end }}
+{{- $startMinutes := 30 }}
+{{- range include "kvrelay.components" $ | fromJson }}
+  {{- $roles = append $roles .role }}
+  {{- if .isGroup }}
+    {{- $startMinutes = divf (mul .startupProbe.periodSeconds .startupProbe.failureThreshold) 60 | ceil | max $startMinutes }}
+  {{- end }}
+{{- end }}
+{{- /* Gateways see a worker as down while it waits for its hosts and loads. */}}
+{{- with $rules.KvrelayWorkerDown }}{{ $_ := set . "for" (printf "%dm" $startMinutes) }}{{ end }}
 {{- if not (has "prefill" $roles) }}{{ $_ := unset $rules "KvrelayNoPrefill" }}{{ end }}
 ---
 apiVersion: monitoring.coreos.com/v1

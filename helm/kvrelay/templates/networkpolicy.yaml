@@ -32,6 +32,14 @@ spec:
             matchLabels: {{ $release }}
             matchExpressions:
               - {key: app.kubernetes.io/component, operator: In, values: [{{ $ucxPeers }}]}
+    {{- if $c.isGroup }}
+    # A worker's ranks listen for each other on any port.
+    - from:
+        - podSelector:
+            matchLabels: {{ $release }}
+            matchExpressions:
+              - {key: kvrelay/pool, operator: In, values: {{ list $c.pool $c.copy | toJson }}}
+    {{- end }}
     {{- with $.Values.networkPolicy.metricsFrom | default $anyPod }}
     - ports: [{port: {{ $c.ports.metrics }}}]
       from: {{- toYaml . | nindent 8 }}

@@ -30,6 +30,10 @@ spec:
   # ready, however stale DNS is.
   publishNotReadyAddresses: true
   selector: {{- toYaml .selector | nindent 4 }}
+    {{- if .isGroup }}
+    # Only the leader takes calls and has metrics.
+    leaderworkerset.sigs.k8s.io/worker-index: "0"
+    {{- end }}
   ports:
     - {name: grpc, port: {{ .ports.grpc }}, targetPort: grpc}
     - {name: metrics, port: {{ .ports.metrics }}, targetPort: metrics}

@@ -2,6 +2,23 @@
 {{- $namespace := .Release.Namespace }}
 {{- $components := include "kvrelay.components" . | fromJson }}
 {{- $gateway := $components.gateway }}
+
+{{- /* Helm deletes a workload of the old kind at once, long before the new one's pods have loaded. */}}
+{{- range $c := omit $components "gateway" }}
+  {{- with lookup "v1" "Service" $namespace $c.name }}
+    {{- $wasGroup := hasKey (.spec.selector | default dict) "leaderworkerset.sigs.k8s.io/worker-index" }}
+    {{- $old := dict }}
+    {{- if and $c.isGroup (not $wasGroup) }}
+      {{- $old = lookup "apps/v1" "Deployment" $namespace $c.name }}
+    {{- else if and $wasGroup (not $c.isGroup) }}
+      {{- $old = lookup "leaderworkerset.x-k8s.io/v1" "LeaderWorkerSet" $namespace (include "kvrelay.groupName" (list $components $c)) }}
+    {{- end }}
+    {{- if dig "spec" "replicas" 0 $old }}
+      {{- fail (printf "%s runs as a %s, and nodes %v would stop all its workers before a new one is ready, so nothing was changed. Add a pool of another name, and remove this one once that serves. Or scale this one to 0 first." $c.pool $old.kind ($c.nodes | default 1)) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
 {{- with $live := lookup "apps/v1" "Deployment" $namespace $gateway.name }}
 {{- $running := dict }}
 {{- range .spec.template.spec.containers }}
@@ -47,12 +64,18 @@ If callers already send keys, name the Secret that holds them in secrets.apiKeys
 {{- else if and $from (gt $to $from) }}
   {{- $unfinished := list }}
   {{- range $components }}
-    {{- with lookup "apps/v1" "Deployment" $namespace .name }}
-      {{- $counts := list .spec.replicas .status.replicas .status.updatedReplicas .status.availableReplicas }}
+    {{- $workload := lookup "apps/v1" "Deployment" $namespace .name }}
+    {{- if .isGroup }}{{ $workload = lookup "leaderworkerset.x-k8s.io/v1" "LeaderWorkerSet" $namespace .groupName }}{{ end }}
+    {{- with $workload }}
+      {{- $status := .status | default dict }}
+      {{- $serving := eq .kind "Deployment" | ternary $status.availableReplicas $status.readyReplicas }}
+      {{- $counts := list .spec.replicas $status.replicas $status.updatedReplicas $serving }}
+      {{- /* Older LeaderWorkerSet controllers report no generation. */}}
+      {{- $observed := $status.observedGeneration | default (eq .kind "Deployment" | ternary 0 .metadata.generation) }}
       {{- $distinct := dict }}
       {{- range $counts }}{{ $_ := set $distinct (int . | toString) true }}{{ end }}
-      {{- if or (gt (len $distinct) 1) (lt (int .status.observedGeneration) (int .metadata.generation)) }}
-        {{- $unfinished = append $unfinished (printf "deployment/%s is still rolling out" .metadata.name) }}
+      {{- if or (gt (len $distinct) 1) (lt (int $observed) (int .metadata.generation)) }}
+        {{- $unfinished = append $unfinished (printf "%s/%s is still rolling out" (lower .kind) .metadata.name) }}
       {{- end }}
     {{- end }}
   {{- end }}

@@ -9,27 +9,30 @@
   {{- /* upgrade-check.yaml reads this at the next upgrade. */}}
   {{- $metadata = merge (dict "annotations" (dict "kvrelay/tls-step" (include "kvrelay.tlsStep" $))) $metadata }}
 {{- end }}
+{{- $workload := dict "apiVersion" "apps/v1" "kind" "Deployment" "name" $c.name }}
+{{- if $c.isGroup }}
+  {{- $workload = dict "apiVersion" "leaderworkerset.x-k8s.io/v1" "kind" "LeaderWorkerSet" "name" $c.groupName }}
+{{- end }}
+{{- $_ := set $metadata "name" $workload.name }}
 ---
-apiVersion: apps/v1
-kind: Deployment
+apiVersion: {{ $workload.apiVersion }}
+kind: {{ $workload.kind }}
 {{ include "kvrelay.metadata" (list $ $metadata) }}
 spec:
   {{- if not $c.autoscaling.enabled }}
   replicas: {{ $c.replicas }}
   {{- end }}
+  {{- if $c.isGroup }}
+  {{- include "kvrelay.groupSpec" (list $ $c) | nindent 2 }}
+  {{- else }}
   minReadySeconds: {{ $c.minReadySeconds }}
   # A slow start that the probe allows is no failed rollout, nor is pulling the image.
   progressDeadlineSeconds: {{ mul $c.startupProbe.periodSeconds $c.startupProbe.failureThreshold | add $c.minReadySeconds 600 }}
   strategy: {{- eq ($c.strategy.type | default "") "Recreate" | ternary (pick $c.strategy "type") $c.strategy | toYaml | nindent 4 }}
   selector:
     matchLabels: {{- toYaml $c.selector | nindent 6 }}
-  template:
-    metadata:
-      labels: {{- toYaml $c.labels | nindent 8 }}
-      {{- with $c.annotations }}
-      annotations: {{- toYaml . | nindent 8 }}
-      {{- end }}
-    spec: {{- include "kvrelay.pod" (list $ $c) | nindent 6 }}
+  template: {{- include "kvrelay.podTemplate" (list $ $c) | nindent 4 }}
+  {{- end }}
 
 {{- with $c.disruptionBudget }}
 {{- if .enabled }}
@@ -53,7 +56,7 @@ apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 {{ include "kvrelay.metadata" (list $ (pick $c "name" "labels")) }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $c.name }}}
+  scaleTargetRef: {apiVersion: {{ $workload.apiVersion }}, kind: {{ $workload.kind }}, name: {{ $workload.name }}}
   minReplicas: {{ .minReplicas }}
   maxReplicas: {{ .maxReplicas }}
   {{- with .behavior }}

@@ -52,6 +52,8 @@ def render(values=None, file=VALUES_FILES["defaults"], release="kvrelay", flags=
 
 
 def pod(rendered, pool):
+    if group := rendered.get("LeaderWorkerSet", {}).get(f"kvrelay-{pool}-group"):
+        return group["spec"]["leaderWorkerTemplate"]["workerTemplate"]
     return rendered["Deployment"][f"kvrelay-{pool}"]["spec"]["template"]
 
 

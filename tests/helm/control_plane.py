@@ -21,6 +21,13 @@ CLONE_NEWNET = 0x40000000
 SERVER = "https://127.0.0.1:6443"
 SERVICE_ADDRESSES = "10.77.0.128/25"  # The half of the hub's network that no pod reaches up to.
 CONTROLLERS = "deployment,replicaset,endpointslice,serviceaccount,garbagecollector,disruption"
+OTHERS_KINDS = {
+    "ServiceMonitor": "monitoring.coreos.com",
+    "PrometheusRule": "monitoring.coreos.com",
+    "HTTPRoute": "gateway.networking.k8s.io",
+    "LeaderWorkerSet": "leaderworkerset.x-k8s.io",
+}
+GROUPS = "/apis/leaderworkerset.x-k8s.io/v1"
 
 
 @contextlib.contextmanager
@@ -93,11 +100,28 @@ class ControlPlane:
                 return self._send("GET", "/readyz") == b"ok"
 
         wait_until(is_ready)
+        self._declare_others_kinds()
         self._start(
             "kube-controller-manager",
             "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=200 "
             f"--controllers={CONTROLLERS}",
         )
+
+    def _declare_others_kinds(self):
+        """Without their schemas."""
+        anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+        schema = {"openAPIV3Schema": anything}
+        version = {"name": "v1", "served": True, "storage": True, "schema": schema}
+        approval = {"api-approved.kubernetes.io": "unapproved"}
+        for kind, group in OTHERS_KINDS.items():
+            names = {"kind": kind, "plural": f"{kind.lower()}s"}
+            name = f"{names['plural']}.{group}"
+            self.create(
+                "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
+                name,
+                metadata={"name": name, "annotations": approval},
+                spec={"group": group, "scope": "Namespaced", "names": names, "versions": [version]},
+            )
 
     def _start(self, name, flags):
         with open(self._folder / f"{name}.log", "w") as log:

@@ -10,6 +10,9 @@ from tests.helm import chart
 from tests.helm.chart import FailedError, container, env, pod, render, run
 
 ENCODE = {"role": "encode"}
+# The chart sets these from values, and refuses them in any pool's args.
+LAYOUT_FLAGS = ["--nnodes", "--node-rank", "--dist-address"]
+LAYOUT_FLAGS += [f"--{way}-parallel" for way in ("tensor", "pipeline", "expert")]
 
 
 @pytest.fixture(scope="module")
@@ -40,13 +43,13 @@ def test_each_service_of_the_example_takes_its_arguments(example):
 
 def test_it_inherits_only_the_flags_that_it_has():
     own, decodes = ({each.opts[0] for each in SERVICES[n].params} for n in ("encode", "decode"))
-    lacking = sorted(decodes - own - {"--tensor-parallel"})
+    lacking = sorted(decodes - own - set(LAYOUT_FLAGS))
     given = [word for flag in lacking for word in (flag, 1, f"{flag}=1")]
     given += ["--no-prefix-cache", "--threads", 3, "--transport=grpc"]
     one_gpu = {"resources": {"limits": {"nvidia.com/gpu": 1}}}
-    rendered = render(
-        {"workers": {"args": given, "tensorParallel": 2}, "pools": {"encode": ENCODE | one_gpu}}
-    )
+    layout = dict.fromkeys(("nodes", "tensorParallel", "pipelineParallel", "expertParallel"), 2)
+    pools = {"encode": ENCODE | one_gpu, "decode": {"role": "decode", "nodes": 1}}
+    rendered = render({"workers": {"args": given} | layout, "pools": pools})
     assert container(rendered, "encode")["args"] == ["--threads", "3", "--transport=grpc"]
     assert container(rendered, "decode")["args"] == list(map(str, given))
     variables = {name for name in env(rendered, "encode") if name.startswith("KVRELAY_")}
@@ -58,6 +61,8 @@ def test_it_inherits_only_the_flags_that_it_has():
     [
         ({"args": ["--kv-tokens", 5]}, "kvrelay encode has no flag --kv-tokens"),
         ({"tensorParallel": 2}, "its tensorParallel must be 1"),
+        ({"nodes": 2}, "its nodes must be 1, not 2"),
+        *(({"args": [flag, 2]}, f"kvrelay encode has no flag {flag}") for flag in LAYOUT_FLAGS),
     ],
 )
 def test_a_setting_of_its_own_that_it_lacks_is_refused(own, complaint):

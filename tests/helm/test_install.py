@@ -3,29 +3,12 @@
 import pytest
 
 from tests.helm.chart import CHART, VALUES_FILES, FailedError
+from tests.helm.control_plane import GROUPS
 from tests.support.cluster import wait_until
-
-OTHERS_KINDS = {
-    "ServiceMonitor": "monitoring.coreos.com",
-    "PrometheusRule": "monitoring.coreos.com",
-    "HTTPRoute": "gateway.networking.k8s.io",
-}
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _what_a_cluster_would_have(plane):
-    """Other projects' kinds are declared without their schemas."""
-    schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-    version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
-    for kind, group in OTHERS_KINDS.items():
-        names = {"kind": kind, "plural": f"{kind.lower()}s"}
-        name = f"{names['plural']}.{group}"
-        plane.create(
-            "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
-            name,
-            metadata={"name": name, "annotations": {"api-approved.kubernetes.io": "unapproved"}},
-            spec={"group": group, "scope": "Namespaced", "names": names, "versions": [version]},
-        )
     plane.create("/apis/scheduling.k8s.io/v1/priorityclasses", "serving", value=1)
     plane.create("/apis/node.k8s.io/v1/runtimeclasses", "sandbox", handler="sandbox")
 
@@ -47,7 +30,8 @@ def refusals(plane, namespace):
         return [each["message"] for each in conditions if each["type"] == "ReplicaFailure"]
 
     [deployments] = wait_until(settled)
-    assert len(deployments) >= 3
+    groups = plane.items(f"{GROUPS}/namespaces/{namespace}/leaderworkersets")
+    assert len(deployments + groups) >= 3
     return [message for each in deployments for message in why(each)]
 
 

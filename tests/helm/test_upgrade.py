@@ -8,6 +8,7 @@ from urllib.error import HTTPError
 import pytest
 
 from tests.helm.chart import CHART, FIRST_CHART, FailedError
+from tests.helm.control_plane import GROUPS
 from tests.support.cluster import wait_until
 
 NO_WAITS = {"gateway": {"minReadySeconds": 0, "replicas": 1}, "workers": {"minReadySeconds": 0}}
@@ -135,4 +136,32 @@ def test_a_release_needs_only_the_steps_for_what_it_lacks(plane, own, missing):
         assert "TRUSTED" not in json.dumps(specs["gateway"])
         assert specs["decode"]["template"]["spec"]["terminationGracePeriodSeconds"] > 86400
         assert not space.secrets()
+    space.helm("uninstall")
+
+
+def test_a_pool_changes_its_kind_of_workload_only_while_it_is_empty(plane):
+    space = Namespace(plane, "kinds")
+    space.helm("install", CHART, values={"workers": {"tensorParallel": 2}})
+    for kind, nodes in (("Deployment", 2), ("LeaderWorkerSet", 1)):
+        with pytest.raises(FailedError, match=f"runs as a {kind}, and nodes {nodes} would stop"):
+            space.upgrade("--set", f"workers.nodes={nodes}")
+        space.upgrade("--set", "workers.replicas=0")
+        space.upgrade("--set", f"workers.nodes={nodes},workers.replicas=1")
+    space.helm("uninstall")
+
+
+def test_a_step_to_tls_waits_for_workers_of_several_nodes(plane):
+    space = Namespace(plane, "groups")
+    values = {"pools": {"a": {"role": "decode", "nodes": 2, "tensorParallel": 2}}}
+    space.helm(
+        "install", CHART, values=NO_WAITS | values | {"secrets": {"clusterTls": {"step": 1}}}
+    )
+    space.finish_rollout()
+    for name, ready in (("a", 1), ("a-tls", 0), ("a-tls", 1)):
+        with pytest.raises(FailedError, match="leaderworkerset/kvrelay-a-tls-group is still"):
+            space.upgrade("--set", "secrets.clusterTls.step=2")
+        path = f"{GROUPS}/namespaces/groups/leaderworkersets/kvrelay-{name}-group"
+        status = {"replicas": 1, "updatedReplicas": 1, "readyReplicas": ready}
+        plane.call("PATCH", path, {"status": status})
+    space.upgrade("--set", "secrets.clusterTls.step=2")
     space.helm("uninstall")

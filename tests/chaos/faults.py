@@ -15,9 +15,10 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 
-from tests.chaos.network import Network, can_make_namespaces, enter_own_network
+from tests.chaos.network import OVER_TCP, Network, can_make_namespaces, enter_own_network
 from tests.support import models
 from tests.support.cluster import KVRELAY, wait_until
 from tests.support.fleet import Fleet
@@ -28,9 +29,18 @@ FLAGS = "--chunk-tokens 32 --drain-seconds 0 --stall-seconds 2"
 # Each tier holds a part of the load's KV, so that blocks keep moving between them.
 HOST_GIB, DISK_GIB = 0.0002, 0.0004
 CLIENTS = 4
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+EXPERTS |= {"shared_expert_intermediate_size": 16}
 # Each with the size of its KV, relative to the first's, and the tokens in a pool.
 MODELS = {"full": (models.random_model, 1, 512), "windows": (models.windowed_model, 9, 512)}
 MODELS["hybrid"] = models.hybrid_model, 9, 1280  # Its state is as large as 260 tokens' KV.
+
+MODELS["hosts"] = partial(models.hybrid_model, "qwen3_5_moe_text", **EXPERTS), 9, 1280
+LAYOUTS = {
+    **dict.fromkeys(("prefill0", "decode0"), "--pipeline-parallel 2"),
+    **dict.fromkeys(("prefill1", "decode1"), "--expert-parallel 2"),
+    "decode2": "--tensor-parallel 2",
+}
 
 # Two faults run at once, on different workers: one of each table. With two from the first, a
 # request could lose three workers in a row, and would rightly be failed.
@@ -42,20 +52,14 @@ NUISANCES |= {"role": 8}
 class Chaos:
     def __init__(self, fleet, network, seed, scale, tokens):
         self.fleet, self.network, self.seed = fleet, network, seed
-        fleet.start_with("real_timing", *PREFILLS, *DECODES)
         for name in (*PREFILLS, *DECODES):
-            host, namespace = network.add_host(name)
-            # Shared memory would carry KV straight past a partition. A transport that an earlier
-            # test opened on loopback may have left its choice of devices in the environment.
-            env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "all"}
-            flags = (
-                f"{FLAGS} --kv-tokens {tokens} --trusted-network --kv-disk-dir {fleet.folder}/kv"
-            )
-            flags += f" --kv-host-gib {HOST_GIB * scale} --kv-disk-gib {DISK_GIB * scale}"
-            fleet.add_worker(name, flags, host, 7000, namespace=namespace, env=env)
+            flags = f"{FLAGS} --kv-tokens {tokens} --trusted-network"
+            tiers = f"--kv-disk-dir {fleet.folder}/kv --kv-host-gib {HOST_GIB * scale}"
+            self.add_worker(name, flags, f"{tiers} --kv-disk-gib {DISK_GIB * scale}")
         self.gateways = [fleet.add_gateway(name) for name in ("gateway0", "gateway1")]
         fleet.client = self.gateways[0]
         self.faults, self.streams, self.done = Counter(), 0, threading.Event()
+        self.struck_hosts = Counter()
         self._struck, self._lock = set(), threading.Lock()
 
         rng = random.Random(seed)
@@ -70,6 +74,13 @@ class Chaos:
             options |= {"n": rng.choice([1, 1, 2]), "temperature": rng.choice([0, 1, 1])}
             cold = calm(fleet.client, prompt, **options, cache_salt=str(index))
             self.expected.append((prompt, options, cold))
+
+    def add_worker(self, name, flags, tiers):
+        self.fleet.start_with("real_timing", name)
+        host, namespace = self.network.add_host(name)
+        self.fleet.add_worker(
+            name, f"{flags} {tiers}", host, 7000, namespace=namespace, env=OVER_TCP
+        )
 
     def run(self, count):
         with ThreadPoolExecutor(CLIENTS + 2) as pool:
@@ -105,12 +116,18 @@ class Chaos:
             wait_until(lambda served=served: self.streams > served or self.done.is_set())
 
     @contextlib.contextmanager
-    def _victim(self, rng, names=PREFILLS + DECODES):
-        """A worker that the other fault is not using. Both gateways have it back afterwards."""
+    def _victim(self, rng, names=PREFILLS + DECODES, *, leads=False):
+        """A host of a worker that the other fault is not using, and if `leads`, its first.
+
+        Both gateways have the worker back afterwards.
+        """
         with self._lock:
             name = rng.choice([name for name in names if name not in self._struck])
             self._struck.add(name)
-        yield self.fleet[name]
+        hosts = self.fleet.hosts_of(name)
+        victim = self.fleet[name] if leads or not hosts[1:] else rng.choice(hosts)
+        self.struck_hosts[victim.name == name] += 1
+        yield victim
         pid = self.fleet[name].process.pid
         for gateway in self.gateways:
             wait_until(
@@ -121,23 +138,26 @@ class Chaos:
     def kill(self, rng):
         with self._victim(rng) as worker:
             worker.signal(signal.SIGKILL)
-            self.fleet.restart(worker.name)
+            self.restart(worker)
 
     def drain(self, rng):
         with self._victim(rng) as worker:
             worker.signal(signal.SIGTERM)
-            assert worker.exit_code() == 0
-            self.fleet.restart(worker.name)
+            assert not any(self.fleet.wait_for_end(worker.worker))
+            self.restart(worker)
+
+    def restart(self, host):
+        self.fleet.restart(host.worker)
 
     def cordon(self, rng):
-        with self._victim(rng) as worker:
+        with self._victim(rng, leads=True) as worker:
             for command in ("cordon", "uncordon"):
                 address = self.fleet.addresses[worker.name]
                 subprocess.run([*KVRELAY, command, address], check=True, capture_output=True)
 
     def role(self, rng):
         """There and back, since the other faults know a worker's role by its name."""
-        with self._victim(rng) as worker:
+        with self._victim(rng, leads=True) as worker:
             command = [*KVRELAY, "role", "--url", self.fleet.client.url, "--force", worker.name]
             for role in ("decode", "prefill")[:: 1 if worker.name in PREFILLS else -1]:
                 subprocess.run([*command, role], check=True, capture_output=True)
@@ -151,16 +171,16 @@ class Chaos:
             worker.signal(signal.SIGCONT)
 
     def hiccup(self, rng):
-        self.freeze(rng, rng.uniform(0.05, 0.6))
+        Chaos.freeze(self, rng, rng.uniform(0.05, 0.6))
 
     def engine_freeze(self, rng, switch="frozen", state="stalled"):
-        with self._victim(rng) as worker:
+        with self._victim(rng, leads=True) as worker:
             worker.switch(switch).touch()
             self.fleet.wait_for(worker.name, state)
             worker.switch(switch).unlink()
 
     def bad_logits(self, rng):
-        self.engine_freeze(rng, "nan", "down")
+        Chaos.engine_freeze(self, rng, "nan", "down")
 
     def partition(self, rng):
         with self._victim(rng) as worker:
@@ -213,6 +233,50 @@ class Chaos:
         )
 
 
+class TwoHostChaos(Chaos):
+    """Each worker has two hosts. An outage of either must end both, and each must say why."""
+
+    def add_worker(self, name, flags, tiers):
+        self.fleet.start_with("real_timing", name, f"{name}.1")
+        hosts = map(self.network.add_host, (name, f"{name}.1"))
+        placed = [(host, {"namespace": namespace, "env": OVER_TCP}) for host, namespace in hosts]
+        flags += f" {LAYOUTS[name]} --stall-seconds 6"
+        self.fleet.add_hosts(name, 2, flags, placed, {0: tiers})
+
+    def restart(self, host):
+        hosts = self.fleet.hosts_of(host.worker)
+        for each, code in zip(hosts, self.fleet.wait_for_end(host.worker), strict=True):
+            assert code in (0, -signal.SIGKILL) or "so this worker ends" in each.output()[-300:]
+        super().restart(host)
+
+    def freeze(self, rng):
+        with self._victim(rng) as host:
+            host.signal(signal.SIGSTOP)
+            self._other_ends(host)
+            host.signal(signal.SIGCONT)
+            self.restart(host)
+
+    def engine_freeze(self, rng):
+        with self._victim(rng) as host:
+            host.switch("frozen_rank").touch()
+            wait_until(lambda: host.process.exitcode or self.done.is_set())
+            host.switch("frozen_rank").unlink()
+            if host.process.exitcode:
+                self.restart(host)
+
+    def partition(self, rng):
+        with self._victim(rng) as host:
+            self.network.unplug(host.name, True)
+            self._other_ends(host)
+            assert host.exit_code() == 1
+            self.network.unplug(host.name, False)
+            self.restart(host)
+
+    def _other_ends(self, host):
+        [other] = [each for each in self.fleet.hosts_of(host.worker) if each is not host]
+        assert other.exit_code() == 1
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
@@ -228,14 +292,16 @@ def main():
     network = Network()
     for name in (names := arguments.model or MODELS):
         print(f"the model: {name}", flush=True)
-        strike(*MODELS[name], network, arguments, arguments.faults // len(names))
+        # Workers of one host divide their count among the models.
+        count = arguments.faults // (1 if name == "hosts" else len(set(names) - {"hosts"}))
+        strike(TwoHostChaos if name == "hosts" else Chaos, *MODELS[name], network, arguments, count)
 
 
-def strike(new_model, scale, tokens, network, arguments, faults):
+def strike(kind, new_model, scale, tokens, network, arguments, faults):
     with tempfile.TemporaryDirectory() as folder:
         model = models.save(new_model().bfloat16(), Path(folder))
         with Fleet(model) as fleet:
-            chaos = Chaos(fleet, network, arguments.seed, scale, tokens)
+            chaos = kind(fleet, network, arguments.seed, scale, tokens)
             for name, number in (("kill", signal.SIGKILL), ("freeze", signal.SIGSTOP)):
                 if arguments.pauses:
                     print(
@@ -248,6 +314,8 @@ def strike(new_model, scale, tokens, network, arguments, faults):
             assert loaded, "the lower tiers were not used"
             resumes = sum(fleet[f"gateway{index}"].output().count("resuming:") for index in (0, 1))
     print(f"{chaos.faults.total()} faults: {dict(chaos.faults)}")
+    if followers := chaos.struck_hosts[False]:
+        print(f"{followers} of {chaos.struck_hosts.total()} struck a rank that is not the first")
     print(f"{chaos.streams} streams equal the calm run's, after {resumes} failed attempts")
     print("no block is held")
 

@@ -11,6 +11,9 @@ from tests.support.cluster import wait_until
 UNSHARE = (
     ["unshare", "--net"] if os.geteuid() == 0 else ["unshare", "--user", "--map-root-user", "--net"]
 )
+# Shared memory would carry KV straight past a partition. A transport that an earlier test opened on
+# loopback may have left its choice of devices in the environment.
+OVER_TCP = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "all"}
 _INSIDE = "CHAOS_IN_OWN_NETWORK"
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.chaos.layouts import MODELS
 from tests.chaos.network import can_make_namespaces
 
 
@@ -16,11 +17,27 @@ def run(module, *arguments):
 
 @pytest.mark.skipif(not can_make_namespaces(), reason="needs network namespaces")
 @pytest.mark.parametrize(
-    "model", ["hybrid", *(pytest.param(m, marks=pytest.mark.thorough) for m in ("full", "windows"))]
+    "model",
+    [
+        "hybrid",
+        *(pytest.param(m, marks=pytest.mark.thorough) for m in ("full", "windows", "hosts")),
+    ],
 )
 def test_chaos(model):
     options = "--faults", "12", "--pauses", "0", "--seed", "1", "--model", model
     assert "no block is held" in run("faults", *options)
+
+
+@pytest.mark.skipif(not can_make_namespaces(), reason="needs network namespaces")
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--model hybrid --pair stages --pair grpc",
+        *(pytest.param(f"--model {m}", marks=pytest.mark.thorough) for m in MODELS),
+    ],
+)
+def test_layouts_across_hosts(options):
+    assert "every layout has the bits of one rank" in run("layouts", *options.split())
 
 
 @pytest.mark.thorough

@@ -17,6 +17,7 @@ from tests.support.symbolic import (
     SymbolicRunner,
     context_for,
     groups_of,
+    spans_of,
     speculate,
     true_answer,
 )
@@ -76,18 +77,21 @@ def test_choices_that_outnumber_the_seats_seldom_change_slots():
     assert joins <= 1 + 4 * 128 // 32
 
 
-@pytest.mark.parametrize("seed", range(300))
-def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(seed):
+@pytest.mark.parametrize(
+    ("stages", "seed"), [*((1, n) for n in range(300)), *((2 + n % 3, n) for n in range(150))]
+)
+def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(stages, seed):
     rng = random.Random(seed)
     groups = groups_of(*rng.choice([[0], [0], [0], [3], [0, 2], [0, 7, 7]]))
     size = rng.choice([1, 3, 4])
     context = size * rng.randint(8, 24) * (2 if groups[-1].window else 1)
     capacity = Capacity(0, size, context, rng.randint(3, 8), rng.randint(1, 9), groups)
+    capacity = replace(capacity, state_blocks=rng.choice([0, 2]) if stages > 1 else 0)
     capacity = replace(capacity, blocks=capacity.blocks_needed(context))
     options = {"mixed": rng.choice(["skip", "shared", "2", "fair"])}
     options |= {"interleave": rng.choice([None, 1]), "most_per_prompt": rng.choice([None, 3])}
     runner = SymbolicRunner(capacity)
-    scheduler = DecodeScheduler(context_for(capacity, runner, **options))
+    scheduler = DecodeScheduler(context_for(capacity, runner, stages=stages, **options))
     speculator = Speculator(scheduler, Oracle(rng, 0.8), 5) if seed % 3 else None
     scheduler.context.cost.observe(1, 1)
     live, unsent = {}, []
@@ -128,13 +132,20 @@ def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(seed):
                 case Ended():
                     assert live.pop(event.request) == {}
 
-    following = None
+    following, under_way = None, []
     for _ in range(20_000):
         if unsent and rng.random() < 0.4:
             submit(unsent.pop(0))
-        speculate(not following and speculator)
-        output = following or scheduler.schedule()
-        following = scheduler.schedule_ahead(output) if output and seed % 2 else None
+        speculate(not (following or under_way) and speculator)
+        while stages > 1 and len(under_way) <= stages and not (under_way and rng.random() < 0.2):
+            if not (another := scheduler.schedule(rng.choice([1, stages, stages]))):
+                break
+            under_way.append(another)
+        if stages > 1:
+            output = under_way.pop(0) if under_way else None
+        else:
+            output = following or scheduler.schedule()
+            following = scheduler.schedule_ahead(output) if output and seed % 2 else None
         read_events()
         assert output or not live or scheduler.running, "work is waiting, but none was admitted"
         if live and rng.random() < 0.02:
@@ -151,3 +162,21 @@ def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(seed):
     assert not live
     assert scheduler.pool.held == 0
     scheduler.pool.check()
+
+
+def test_a_pipeline_is_filled_with_a_prompts_next_chunks_and_with_batches_of_streams():
+    engine = SymbolicEngine(stages=2)
+    scheduler, long = engine.scheduler, engine.submit(range(20))
+
+    def fill():
+        outputs = list(iter(lambda: scheduler.schedule(2), None))
+        for output in outputs:
+            scheduler.update(output, engine.runner.run(output))
+        return [[(start, count) for _, _, start, count in spans_of(each)] for each in outputs]
+
+    assert fill() == [[(0, 8)], [(8, 8)], [(16, 4)]]
+    assert long not in scheduler.states
+    for length in range(1, 6):
+        engine.submit([length] * length, tokens=5)
+    fill()
+    assert fill() == [[(1, 1), (2, 1), (3, 1)], [(4, 1), (5, 1)]]

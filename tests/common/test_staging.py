@@ -12,7 +12,6 @@ from kvrelay.cache.transfer.staging import Allowance, Staging
 from kvrelay.runtime.tasks import until
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
-from kvrelay_proto.v1.kv_pb2 import Offer
 
 LAYOUT = KvLayout(1, 1, 8, 16, torch.bfloat16)
 
@@ -43,10 +42,10 @@ class Rig:
 
 
 def new_peer(stuck=False):
-    gate, offer = asyncio.Event(), Offer(slices=[{"heads": 1}])
+    gate = asyncio.Event()
     if not stuck:
         gate.set()
-    return SimpleNamespace(gate=gate, offer=offer, slice=0, allowance=Allowance())
+    return SimpleNamespace(gate=gate, allowance=Allowance())
 
 
 @pytest.fixture

@@ -18,12 +18,13 @@ from kvrelay.cache.offload.disk import HEADER, DiskStore
 from kvrelay.cache.offload.store import HostStore
 from kvrelay.cache.offload.tier import Tier
 from kvrelay.cache.offload.tiers import LowerTiers
+from kvrelay.cache.offload.whole_blocks import WholeBlocks
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.tasks import until
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
-from kvrelay_kernels.sharded_cache import ShardedKvCache
 from tests.support.engines import load_engine, writer_for
+from tests.support.pools import pool_over
 
 SIZE = 8
 KEYS = Chain(root_of(b"space", "cpu", "salt"), 2).extend(range(8))
@@ -47,9 +48,8 @@ class Rig:
         self.store, self.pool, self.landmarks = store, cache.memory.numpy(), Landmarks()
         self.pool[:4] = np.arange(1, 5)[:, None]
         self.writer = writer_for(8)
-        self.tier = Tier(
-            store, blocks * (SIZE + store.overhead), ShardedKvCache([cache]), self.landmarks
-        )
+        whole = WholeBlocks(pool_over(cache)[0], self.writer._cache)
+        self.tier = Tier(store, blocks * (SIZE + store.overhead), whole, self.landmarks)
 
     def cache(self, *blocks):
         for block in blocks or range(4):
@@ -224,11 +224,11 @@ def test_a_folder_that_cannot_be_ours_is_refused(tmp_path, monkeypatch):
 
 def test_a_size_that_adds_no_room_or_does_not_fit_is_named(tiny_model, disk, caplog):
     engine = load_engine(tiny_model, "portable")
-    pool_gib = engine.runner.cache.memory.nbytes / 2**30
+    pool_gib, (pool, _) = engine.runner.cache.memory.nbytes / 2**30, pool_over(engine.runner.cache)
     for gib, said in [(1e-9, "below one block"), (pool_gib, "copy of the pool"), (1e6, "is free")]:
         with pytest.raises(StartupError, match=f"--kv-host-gib is .*{said}"):
-            LowerTiers(engine, Landmarks(), {HostStore(): gib})
-    LowerTiers(engine, Landmarks(), {HostStore(): 2 * pool_gib, disk: pool_gib})
+            LowerTiers(engine, pool, Landmarks(), {HostStore(): gib})
+    LowerTiers(engine, pool, Landmarks(), {HostStore(): 2 * pool_gib, disk: pool_gib})
     assert caplog.text.count("helps only after a restart") == 1
 
 

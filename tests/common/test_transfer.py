@@ -13,20 +13,22 @@ from kvrelay.cache.leases import Leases
 from kvrelay.cache.specs import FULL, CacheSpec
 from kvrelay.cache.transfer.grpc_transport import GrpcTransport
 from kvrelay.cache.transfer.pull import Pull, TransferError
-from kvrelay.cache.transfer.reader import KvReader
+from kvrelay.cache.transfer.reader import Destination, KvReader
 from kvrelay.cache.transfer.source import KvSource
 from kvrelay.cache.transfer.ucx_transport import UcxTransport
 from kvrelay.runtime.keepalive import LEASE_PERIODS
 from kvrelay.runtime.rpc import grpc_server
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
-from kvrelay_kernels.sharded_cache import ShardedKvCache
 from kvrelay_proto.v1 import kv_pb2_grpc, worker_pb2
 from kvrelay_proto.v1.kv_pb2 import Fingerprint, Offer
 from tests.support.engines import writer_for
+from tests.support.pools import pool_over
 
 MODEL = Fingerprint(weights="w1", config="c", tokenizer="t")
 LENGTH, THEIR_BLOCKS = 53, [5, 0, 3, 2]
+FIRST = {"end": 1}
+ONE_LAYER = {"heads": FIRST, "depth": 1, "runs": [{"layers": FIRST, "slots": FIRST, "period": 1}]}
 
 
 def layout(block_size=16, dtype=torch.bfloat16):
@@ -54,7 +56,7 @@ async def source(new_transport, groups):
     cache.write(THEIR_BLOCKS, range(LENGTH), kv)
     server, port = grpc_server("127.0.0.1", 0, "--port")
     transport = new_transport()
-    service = KvSource(ShardedKvCache([cache]), groups, leases, MODEL, "boot", transport)
+    service = KvSource(pool_over(cache, groups, transport)[0], leases, MODEL, "boot")
     kv_pb2_grpc.add_KvSourceServicer_to_server(service, server)
     await server.start()
     lease = leases.grant([THEIR_BLOCKS] * len(groups), LENGTH, endings.append)
@@ -68,7 +70,8 @@ def reader_with(transport, our_layout=None, model=MODEL, around_read=None, group
         read = transport.read
         transport.read = lambda *arguments: around_read(read(*arguments))
     cache = KvCache.allocate(our_layout or layout(), 60)
-    reader = KvReader(ShardedKvCache([cache]), groups, writer_for(60), model, transport)
+    pool, fetcher = pool_over(cache, groups, transport)
+    reader = KvReader(Destination(pool, writer_for(60), model), fetcher)
     return reader, cache, list(range(59, 0, -1))
 
 
@@ -232,7 +235,9 @@ async def test_other_weights_are_refused_by_name(source, new_transport):
         ({"blocks_total": 5}, "block 5 of a pool of 5"),
         ({"layout": {"block_size": 2**20}}, "cannot convert"),
         ({"layout": {"groups": [{"window": 9}]}}, "differ in their cache groups"),
-        ({"slices": [{"heads": 1}]}, r"slices have \[2, 1\] of 2 heads"),
+        ({"slices": [{"heads": 1}]}, "share is no part of the pool"),
+        ({"slices": [{"share": {"heads": {"end": 1}, "depth": 4}}]}, "share is no part of"),
+        ({"slices": [{"share": ONE_LAYER}]}, "do not hold each head of each layer once"),
         ({"layout": {"block_size": 8}}, "in 4 blocks of 8"),
     ],
 )

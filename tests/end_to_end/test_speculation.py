@@ -144,12 +144,17 @@ def test_a_drafters_cache_crosses_the_split_between_unlike_workers(tmp_path, nam
         model, speculate = Mtp(CASES[family].model()).save(tmp_path), name
     flag, answers, drafts = f"--speculate {speculate} --speculate-tokens 3", [], []
     sampled = {"max_tokens": 60, "ignore_eos": True, "logprobs": 2, "temperature": 2, "seed": 1}
-    for prefill, decode in ((0, ""), (0, flag), (1, f"{flag} --tensor-parallel 2")):
+    ranks = "--tensor-parallel 2 --pipeline-parallel 2"
+    for prefill, decode in ((0, ""), (0, flag), (1, f"{flag} {ranks}")):
         with Fleet(model) as fleet:
             fleet.start_with("always_drafts", "decode0")
             fleet.start_with("prints_drafts", "decode0")
-            prefill_flags = f"{flag} --block-size 6"
-            client = fleet.start(prefill=prefill, prefill_flags=prefill_flags, decode_flags=decode)
+            client = fleet.start(
+                prefill=prefill,
+                prefill_flags=f"{flag} --block-size 6",
+                decode_flags=decode,
+                decode_hosts=4 if prefill else 1,
+            )
             answers.append(answer(client, sampled))
             drafts.append(dict(re.findall(r"drafted (.*) at (.*)", fleet["decode0"].output())))
             assert bool(client.total("kv_bytes_received")) == prefill

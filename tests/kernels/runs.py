@@ -178,23 +178,31 @@ def embed(kernels, dtype):
     return out.cpu()
 
 
-def experts(kernels, dtype, rows, renormalize):
-    """`rows` are some of the same 40. Each goes to three of five experts, then through a norm."""
+SPREAD = range(2), range(2, 3), range(3, 5)
+
+
+def experts(kernels, dtype, rows, renormalize, parts=(range(5),)):
+    """`rows` are some of the same 40. Each goes to three of five experts, then through a norm.
+
+    Each of `parts` has matrices of its own, as a rank has under expert parallelism.
+    """
     seed(0)
     device, count = kernels.device, len(rows)
-    up = kernels.pack(Unpacked(torch.randn(5 * 2 * 20, 24) / 5, None, True, 5, dtype))
-    down = kernels.pack(Unpacked(torch.randn(5 * 24, 20) / 5, None, False, 5, dtype))
+    ups, downs = torch.randn(5, 2 * 20, 24) / 5, torch.randn(5, 24, 20) / 5
     x, scores = torch.randn(40, 24)[rows].to(device), torch.randn(40, 5).round()[rows].to(device)
     norm, batch = ops.Norm(torch.randn(24).to(device), 0.1), batch_of(count, device=device)
     inner, outputs = (torch.zeros(3 * count, width, device=device) for width in (20, 24))
     routes, mixed = ops.Routes(batch, 5, 3), x.clone()
-    step = [
-        ops.Route(batch, scores, routes, renormalize),
-        ops.Matmul(batch, x, up, inner, activation=ops.Activation.SILU, routes=routes),
-        ops.Matmul(batch, inner, down, outputs, routes=routes),
-        ops.Combine(batch, outputs, routes, mixed),
-        ops.AddNormed(batch, mixed, norm, x),
-    ]
+    step = [ops.Route(batch, scores, routes, renormalize)]
+    for part in parts:
+        up, down = (
+            kernels.pack(Unpacked(each[part].flatten(0, 1), None, each is ups, len(part), dtype))
+            for each in (ups, downs)
+        )
+        own = routes.only_to(part)
+        step.append(ops.Matmul(batch, x, up, inner, activation=ops.Activation.SILU, routes=own))
+        step.append(ops.Matmul(batch, inner, down, outputs, routes=own))
+    step += [ops.Combine(batch, outputs, routes, mixed), ops.AddNormed(batch, mixed, norm, x)]
     kernels.record(step)()
     return x.cpu()
 

@@ -97,6 +97,7 @@ def test_experts(cuda, reference, dtype, renormalize):
         result, runs.experts(reference, dtype, range(40), renormalize), *rounding_of(dtype)
     )
     assert torch.equal(result[7:8], runs.experts(cuda, dtype, range(7, 8), renormalize))
+    assert torch.equal(result, runs.experts(cuda, dtype, range(40), renormalize, runs.SPREAD))
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
@@ -278,6 +279,22 @@ def test_kv_from_a_cpu_is_scattered_as_a_cpu_would(cuda, reference, ours, theirs
         results.append(torch.stack(cache.read([3, 0, 2, 1], range(16))).cpu())
     assert_close(*results, torch.float32, roundings=KvQuant.TURBO3 in (ours, theirs))
     assert results[0].any(dim=(0, 2, 3, 4)).nonzero().flatten().tolist() == list(range(3, 9))
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_some_layers_and_slots_of_a_cut_are_stored_as_on_a_cpu(cuda, reference, step):
+    results = []
+    for kernels in (cuda, reference):
+        source, cache = (runs.cache_for(kernels, 3, 4, 3, 16, n, torch.bfloat16) for n in (7, 4))
+        torch.manual_seed(0)
+        source.write([2, 0], range(14), torch.randn(2, 14, 4, 3, 16))
+        cut = source.cut([2, 0], range(1, 4), range(1, 3))
+        cache.fill([1, 0, 2], range(3, 12, step), cut, 4, (range(1, 3), range(2)))
+        results.append(torch.stack(cache.read([1, 0, 2], range(12))).cpu())
+        expected = torch.zeros_like(results[-1])
+        sent = torch.stack(source.read([2, 0], range(4, 13, step)))
+        expected[:, 3::step, :2, 1:] = sent[:, :, 2:, 1:]
+        assert torch.equal(results[-1], expected)
 
 
 @pytest.mark.parametrize("mapping", range(len(runs.MAPPINGS)))

@@ -87,6 +87,8 @@ def test_experts(kernels, portable, reference, dtype, renormalize):
     result = runs.experts(kernels, dtype, range(40), renormalize)
     assert_close(result, runs.experts(reference, dtype, range(40), renormalize), dtype)
     assert torch.equal(result[7:8], runs.experts(portable, dtype, range(7, 8), renormalize))
+    assert torch.equal(result, runs.experts(kernels, dtype, range(40), renormalize, runs.SPREAD))
+    assert_close(result, runs.experts(reference, dtype, range(40), renormalize, runs.SPREAD), dtype)
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)

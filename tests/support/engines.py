@@ -121,7 +121,7 @@ def writer_for(blocks):
     """Over a pool in which every block has a holder."""
     cache = CacheManager(Capacity(blocks, 1, 1, 1, 1))
     for _ in range(blocks):
-        cache.pool.allocate()
+        cache.allocate(0)
     return PoolWriter(cache, list)
 
 

@@ -36,6 +36,7 @@ from kvrelay.cache.specs import FULL
 from kvrelay.cache.transfer import grpc_transport, reader, source, staging, ucx_transport
 from kvrelay.cache.transfer.grpc_transport import GrpcTransport
 from kvrelay.cache.transfer.ucx_transport import UcxTransport
+from kvrelay.distributed import experts, traits
 from kvrelay.distributed import link as rank_link
 from kvrelay.engine.grammars import _Guide
 from kvrelay.engine.runner import Runner
@@ -64,7 +65,8 @@ HELD_AFTER_TOKENS = 30  # While the file `hold` exists, no stream gets further o
 STUCK_AFTER_TOKENS = 128
 LONG_STEP_SECONDS = 6
 INTAKE_SECONDS = 0.1
-CLONE_NEWNET = 0x40000000
+CLONE_NEWNS, CLONE_NEWIPC, CLONE_NEWUTS, CLONE_NEWNET = 0x20000, 0x8000000, 0x4000000, 0x40000000
+MS_REC, MS_PRIVATE = 0x4000, 0x40000
 
 
 def run_service(name, arguments, folder, env, namespace):
@@ -74,7 +76,7 @@ def run_service(name, arguments, folder, env, namespace):
     # UCX spins for 0.4 s as it hooks mmap. The tests of `kvrelay up` leave that on.
     os.environ.update({"UCX_MEM_EVENTS": "n"} | env)
     if namespace:
-        assert ctypes.CDLL(None).setns(os.open(namespace, os.O_RDONLY), CLONE_NEWNET) == 0
+        _become_a_host(name, namespace)
 
     def is_on(fault):
         return Path(folder, f"{name}.{fault}").exists()
@@ -106,6 +108,10 @@ def run_service(name, arguments, folder, env, namespace):
             return sampled
 
         Runner.draft = printing
+    if is_on("fixed_sizes"):  # As inside a CUDA graph.
+        experts._in_graph = lambda tensor: True
+    if is_on("other_version"):
+        traits.code_digest = lambda: "0" * 32
     if is_on("keeps_every_position"):  # As workers did before there were cache groups.
         attention.CacheSpec = lambda window: FULL
     if is_on("protocol"):
@@ -137,6 +143,17 @@ def run_service(name, arguments, folder, env, namespace):
     _break_transfers(is_on, take)
     _resolve_from(Path(folder, "dns"))
     main(arguments)
+
+
+def _become_a_host(name, namespace):
+    """It gets that network, and a name, shared memory, scratch files and caches of its own."""
+    libc = ctypes.CDLL(None)
+    assert libc.setns(os.open(namespace, os.O_RDONLY), CLONE_NEWNET) == 0
+    assert libc.unshare(CLONE_NEWNS | CLONE_NEWIPC | CLONE_NEWUTS) == 0
+    assert libc.mount(None, b"/", None, MS_REC | MS_PRIVATE, None) == 0
+    assert libc.mount(b"own", b"/dev/shm", b"tmpfs", 0, None) == 0
+    socket.sethostname(name)
+    os.environ.update(TMPDIR="/dev/shm", KVRELAY_WEIGHTS_CACHE="off")
 
 
 def _hold_tower(is_on):
@@ -173,7 +190,13 @@ def _break_steps(is_on, take, hold):
                 time.sleep(0.05)
         return not_finite(sampled) if is_on("nan") else sampled
 
-    Runner.run = run
+    def launch(self, step):
+        """A follower calls only this."""
+        while is_on("frozen_rank"):
+            time.sleep(0.01)
+        real_launch(self, step)
+
+    real_launch, Runner.run, Runner.launch = Runner.launch, run, launch
 
 
 def _count_objects(path):

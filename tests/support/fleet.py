@@ -20,6 +20,7 @@ PATIENT_GATEWAY = "--worker-wait-seconds 200 --resume-wait-seconds 200"
 class Service:
     def __init__(self, fleet, name, arguments, env=None, namespace=None):
         self.name, self._folder = name, fleet.folder
+        self.worker = name.partition(".")[0]
         self._recipe = (name, arguments, fleet.folder, env or {}, namespace)
         self.start()
 
@@ -98,8 +99,12 @@ class Fleet:
             if node:
                 del self.addresses[part]
 
+    def wait_for_end(self, name):
+        """Returns each host's exit code, once they all have ended."""
+        return [each.exit_code() for each in self.hosts_of(name)]
+
     def hosts_of(self, name):
-        return [each for own, each in self.services.items() if own.partition(".")[0] == name]
+        return [each for each in self.services.values() if each.worker == name]
 
     def add_gateway(self, name="gateway", flags="", wait=True, env=None, **access):
         """Returns its client, once every worker so far is ready."""
@@ -124,14 +129,19 @@ class Fleet:
         prefill_flags="",
         decode_flags="",
         gateway_flags="",
+        **hosts,
     ):
+        """`prefill_hosts` and `decode_hosts` give each worker of a role several."""
         for role, count, flags in (
             ("encode", encode, encode_flags),
             ("prefill", prefill, prefill_flags),
             ("decode", decode, decode_flags),
         ):
             for index in range(count):
-                self.add_worker(f"{role}{index}", flags)
+                if (nodes := hosts.get(f"{role}_hosts", 1)) > 1:
+                    self.add_hosts(f"{role}{index}", nodes, flags)
+                else:
+                    self.add_worker(f"{role}{index}", flags)
         self.client = self.add_gateway(flags=gateway_flags)
         return self.client
 
@@ -142,9 +152,8 @@ class Fleet:
         wait_until(lambda: self.status(name).get("state") == state)
 
     def restart(self, name):
-        for each in (hosts := self.hosts_of(name)):
-            each.exit_code()
-        for each in hosts:
+        self.wait_for_end(name)
+        for each in self.hosts_of(name):
             each.start()
         wait_until(lambda: self.status(name)["pid"] == self[name].process.pid)
         self.wait_for(name, "ready")

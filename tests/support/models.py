@@ -143,10 +143,10 @@ def model_for(config):
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
-def hybrid_model(**overrides):
+def hybrid_model(kind="qwen3_5_text", **overrides):
     """Three gated delta nets and one attention, with heads that divide among up to four ranks."""
     sizes = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 32, "num_hidden_layers": 4}
-    return random_model("qwen3_5_text", **sizes | DELTA_NET | overrides)
+    return random_model(kind, **sizes | DELTA_NET | overrides)
 
 
 def windowed_model():

@@ -42,7 +42,7 @@ def _divide(decoder: Decoder, count: int) -> list[range]:
         shared = "" if len(cuts) + 1 == len(sizes) else ", some of which share their KV,"
         raise StartupError(
             f"--pipeline-parallel is {count}, but the model's {len(sizes)} layers{shared} "
-            f"make at most {len(cuts) + 1} stages"
+            f"allow at most {len(cuts) + 1}"
         )
 
     @functools.cache

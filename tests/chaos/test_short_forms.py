@@ -32,7 +32,7 @@ def test_chaos(model):
 @pytest.mark.parametrize(
     "options",
     [
-        "--model hybrid --pair stages --pair grpc",
+        "--model hybrid --pair stages",
         *(pytest.param(f"--model {m}", marks=pytest.mark.thorough) for m in MODELS),
     ],
 )

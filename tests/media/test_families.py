@@ -60,6 +60,7 @@ def test_logprobs_match_transformers_through_all_three_roles(name, tmp_path):
 def test_the_bits_do_not_depend_on_how_it_is_served(name, checkpoint):
     parts, options = parts_for(vision.FAMILIES[name]), {"temperature": 1, "seed": 5, "n": 2}
     other_question, stages = [*parts[:-1], "Why?"], 1 if name == "gemma4" else 2  # It shares KV.
+    ranks = f"--tensor-parallel 2 --pipeline-parallel {stages}"
     with Fleet(checkpoint(name)) as fleet:
         client = fleet.start(prefill=0, decode_flags="--no-prefix-cache --chunk-tokens 1000")
         expected = [bits(ask(client, *each, **options)) for each in (parts, other_question)]
@@ -67,7 +68,7 @@ def test_the_bits_do_not_depend_on_how_it_is_served(name, checkpoint):
         client = fleet.start(
             encode=2,
             encode_flags="--threads 3",
-            prefill_flags=f"--chunk-tokens 7 --block-size 6 --tensor-parallel 2 --pipeline-parallel {stages}",
+            prefill_flags=f"--chunk-tokens 7 --block-size 6 {ranks}",
             prefill_hosts=2 * stages,
             decode_flags="--speculate ngram",
         )

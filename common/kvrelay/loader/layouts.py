@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import torch
 
+from kvrelay.loader.paging import take_rows
 from kvrelay.loader.quantization import Awq, Fp8, Gptq, ModelOpt, Quantization
 from kvrelay.loader.shards import FLOATS, Header, Shards
 from kvrelay.loader.source import TensorSlice
@@ -96,7 +97,7 @@ class _Fp4(Layout):
 
     def read(self) -> Quantized:
         codes, scales = (
-            self._read(part).view(torch.uint8)[self._rows].contiguous()
+            take_rows(self._read(part).view(torch.uint8), self._rows).contiguous()
             for part in (self._codes, self._scales)
         )
         factor = float(self._read(self._factor)) if self.quant is WeightQuant.NVFP4 else 1.0
@@ -214,9 +215,9 @@ class _Scaled(_Grouped):
 
     def read(self) -> Quantized:
         if self._has("weight_packed"):
-            codes = self._unpack(self._read("weight_packed")[self._rows], self._inputs)
+            codes = self._unpack(take_rows(self._read("weight_packed"), self._rows), self._inputs)
         else:
-            codes = self._read("weight").view(torch.int8)[self._rows].contiguous()
+            codes = take_rows(self._read("weight").view(torch.int8), self._rows).contiguous()
         rows, zeros = torch.arange(self._outputs)[self._rows] // self._block_rows, None
         if self._has("weight_zero_point") and self.quant is not WeightQuant.FP8:
             zeros = torch.atleast_2d(self._read("weight_zero_point"))
@@ -270,7 +271,7 @@ class _JointKv(_Grouped):
         scales = torch.cat([each.unflatten(0, (self._heads, -1)) for each in halves], dim=1)
         first = self._key_rows if self._wanted.name.endswith("v_proj.weight") else 0
         blocks = (first + torch.arange(self._outputs // self._heads)) // self._config.groups[0]
-        codes = self._read("weight").view(torch.int8)[self._rows]
+        codes = take_rows(self._read("weight").view(torch.int8), self._rows)
         return self._sorted_by_group(codes, scales[:, blocks].flatten(0, 1)[self._rows], None)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from kvrelay.loader.hashes import TensorHashes
+from kvrelay.loader.paging import take_rows
 from kvrelay_kernels.kv_layout import KvDtype
 from kvrelay_kernels.quantized import Weight, WeightDtype, WeightQuant
 from kvrelay_kernels.quantized_kv.code import KvQuant
@@ -51,7 +52,7 @@ class TensorSlice(NamedTuple):
 
     def take(self, stored: torch.Tensor) -> torch.Tensor:
         own = stored[self.expert] if self.experts else torch.atleast_1d(stored)
-        return (own.T if self.transposed else own)[self.row_index]
+        return take_rows(own.T if self.transposed else own, self.row_index)
 
 
 class Weights(Protocol):

@@ -19,6 +19,7 @@ from kvrelay.loader.gguf.header import Tensor, read_header
 from kvrelay.loader.gguf.metadata import Metadata
 from kvrelay.loader.gguf.places import Indices, Name, Place, Places
 from kvrelay.loader.hashes import TensorHashes
+from kvrelay.loader.paging import read_ahead
 from kvrelay.loader.source import TensorSlice
 from kvrelay.runtime.errors import StartupError
 from kvrelay_kernels.quantized import FP4, K_QUANTS, SHORTEST_RUN, Quantized, Weight
@@ -152,6 +153,8 @@ def _read_rows(tensor: Tensor, width: int, rows: Indices) -> torch.Tensor:
         mapped = np.memmap(tensor.path, np.uint8, "r", tensor.offset, shape)
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read {tensor.name} from {tensor.path}: {error}") from error
+    span = mapped[rows.min() : rows.max() + 1]
+    read_ahead(span.ctypes.data, span.nbytes)
     return torch.from_numpy(np.asarray(mapped)[rows])
 
 

@@ -1,0 +1,1 @@
+"""Workers of several hosts. Each module is a program: `python -m benchmarks.hosts.pipeline`."""

@@ -21,7 +21,7 @@ from pathlib import Path
 from tests.chaos.network import OVER_TCP, Network, can_make_namespaces, enter_own_network
 from tests.support import models
 from tests.support.cluster import KVRELAY, wait_until
-from tests.support.fleet import Fleet
+from tests.support.fleet import Fleet, preload_program
 from tests.support.streams import calm, longest_pause
 
 PREFILLS, DECODES = ("prefill0", "prefill1"), ("decode0", "decode1", "decode2")
@@ -287,6 +287,7 @@ def main():
     if not can_make_namespaces():
         sys.exit("This needs Linux, iproute2, and leave to make network namespaces.")
     enter_own_network("tests.chaos.faults")
+    preload_program("tests.support.models")
 
     print(f"seed {arguments.seed}", flush=True)
     network = Network()

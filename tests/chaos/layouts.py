@@ -14,7 +14,7 @@ from tests.chaos.network import OVER_TCP, Network, can_make_namespaces, enter_ow
 from tests.support import models
 from tests.support.architectures import CASES
 from tests.support.engines import prompt_of
-from tests.support.fleet import Fleet
+from tests.support.fleet import Fleet, preload_program
 from tests.support.mtp import Mtp
 from tests.support.streams import calm, cold, in_background
 
@@ -90,6 +90,7 @@ def main():
     if not can_make_namespaces():
         sys.exit("This needs Linux, iproute2, and leave to make network namespaces.")
     enter_own_network("tests.chaos.layouts")
+    preload_program("tests.support.mtp", "tests.support.engines")
     network = Network()
     for name in arguments.model or MODELS:
         print(f"the model: {name}", flush=True)

@@ -10,11 +10,17 @@ from tests.support.cluster import Client, free_ports, wait_until
 from tests.support.faulty import run_service
 
 _FORK = multiprocessing.get_context("forkserver")
-_FORK.set_forkserver_preload(["tests.support.faulty"])
+_PRELOAD = ["tests.support.faulty"]
+_FORK.set_forkserver_preload(_PRELOAD)
 
 # So that a busy machine fails no test. Those that are about these limits give their own.
 PATIENT_WORKER = "--stall-seconds 600"
 PATIENT_GATEWAY = "--worker-wait-seconds 200 --resume-wait-seconds 200"
+
+
+def preload_program(*modules):
+    """For a program that is run with -m, whose slow imports each service would otherwise repeat."""
+    _FORK.set_forkserver_preload([*_PRELOAD, *modules])
 
 
 class Service:

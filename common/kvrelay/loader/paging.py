@@ -2,6 +2,9 @@
 
 import ctypes
 import mmap
+import os
+import sys
+from pathlib import Path
 
 import torch
 
@@ -26,3 +29,10 @@ def read_ahead(address: int, size: int) -> None:
     end = address + size
     for start in range(address - address % mmap.PAGESIZE, end, _ADVICE_BYTES):
         _madvise(start, min(_ADVICE_BYTES, end - start), mmap.MADV_WILLNEED)
+
+
+def read_page(path: Path, offset: int) -> None:
+    """Caches the page at that offset alone, so that a fault on it reads nothing more."""
+    if sys.platform == "linux":
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), offset, 1, os.POSIX_FADV_WILLNEED)

@@ -9,11 +9,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import orjson
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
 from kvrelay.loader.hashes import TensorHashes
+from kvrelay.loader.paging import read_page
 from kvrelay.runtime.errors import StartupError
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -39,6 +41,7 @@ class Shards:
         every = chain.from_iterable(map(_headers_in, paths)) if known is None else known
         self.headers = {_short_name(each.stored_name): each for each in every}
         self.unchecked = set(self.headers)
+        self._starts: dict[Path, dict[str, int]] = {}
 
     def usual_floats(self, without: Collection[str] = ()) -> torch.dtype:
         counts = Counter[str]()
@@ -71,6 +74,10 @@ class Shards:
     def read(self, name: str) -> torch.Tensor:
         header = self.headers[name]
         with _open(header.path) as shard:
+            if header.path not in self._starts:
+                self._starts[header.path] = _starts_in(header.path)
+            # safetensors touches a tensor's first byte, whichever of its rows we want.
+            read_page(header.path, self._starts[header.path][header.stored_name])
             tensor: torch.Tensor = shard.get_tensor(header.stored_name)
         if self.hashes.lacks(name):
             data = tensor.flatten().view(torch.uint8).numpy().data
@@ -97,6 +104,14 @@ def _headers_in(path: Path) -> Iterator[Header]:
         for name in shard.keys():  # noqa: SIM118 (not a mapping)
             part = shard.get_slice(name)
             yield Header(name, path, part.get_dtype(), tuple(part.get_shape()))
+
+
+def _starts_in(path: Path) -> dict[str, int]:
+    """Each tensor's offset in a file that safetensors has checked, since it does not tell them."""
+    with path.open("rb") as file:
+        index = orjson.loads(file.read(int.from_bytes(file.read(8), "little")))
+        index.pop("__metadata__", None)
+        return {name: file.tell() + each["data_offsets"][0] for name, each in index.items()}
 
 
 @contextmanager

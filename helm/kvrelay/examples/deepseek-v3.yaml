@@ -12,7 +12,6 @@ common:
 workers:
   args: [--max-model-len, 32768]
   tensorParallel: 8
-  expertParallel: 8
   sharedMemory: 16Gi
   resources:
     limits: {nvidia.com/gpu: 8, cpu: 64, memory: 512Gi} # For each pod.
@@ -26,6 +25,7 @@ pools:
     role: prefill
     nodes: 2
     pipelineParallel: 2
+    expertParallel: 8 # It saves traffic only in prefill's large steps.
     nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
     autoscaling: {enabled: true, minReplicas: 1, maxReplicas: 3}
   # Eight H200s hold 1,128 GB, so a worker is one host, and no decode step crosses the network.

@@ -1,5 +1,6 @@
 """The scheduler over a pool of labels, where every slot says whose KV it holds."""
 
+import itertools
 import random
 from dataclasses import replace
 
@@ -180,3 +181,14 @@ def test_a_pipeline_is_filled_with_a_prompts_next_chunks_and_with_batches_of_str
         engine.submit([length] * length, tokens=5)
     fill()
     assert fill() == [[(1, 1), (2, 1), (3, 1)], [(4, 1), (5, 1)]]
+
+
+def test_many_choices_in_a_pipeline_leave_a_later_request_its_seat():
+    engine = SymbolicEngine(sequences=4, stages=2)
+    scheduler, choices = engine.scheduler, dict.fromkeys(range(40), ())
+    scheduler.submit(EngineRequest([1], SamplingParams(20), choices))
+    scheduler.submit(later := EngineRequest([2], SamplingParams(5), arrival=1))
+    for _ in range(8):
+        for output in list(itertools.islice(iter(lambda: scheduler.schedule(2), None), 3)):
+            scheduler.update(output, engine.runner.run(output))
+    assert later not in scheduler.states

@@ -19,7 +19,7 @@ from kvrelay.cache.specs import FULL, Capacity
 from kvrelay.cache.transfer import staging
 from kvrelay.cache.transfer.fetcher import Fetcher
 from kvrelay.cache.transfer.grpc_transport import GrpcTransport
-from kvrelay.cache.transfer.pull import Pull
+from kvrelay.cache.transfer.pull import Pull, TransferError
 from kvrelay.cache.transfer.rank_pool import LocalRankPool
 from kvrelay.cache.transfer.rank_service import RankPoolService, RemoteRankPool
 from kvrelay.cache.transfer.reader import Destination, KvReader
@@ -213,6 +213,12 @@ async def test_only_its_own_worker_may_call_a_rank(new_worker):
     )
     assert await asyncio.to_thread(stranger.read, [0], Cut(range(1), range(1))) is None
     assert reasons == ["a call to it failed: only its own worker may call"]
+
+
+async def test_an_error_on_another_rank_fails_only_that_call(new_worker):
+    worker = await new_worker(CONFIGS["full"]().to_dict(), block_size=4, tensor_parallel=2)
+    with pytest.raises(TransferError, match="a rank failed"):
+        await asyncio.to_thread(worker.pool.ranks[1].read, [9999], Cut(range(1), range(1)))
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,7 @@ def test_of_workers_that_start_together_only_one_packs(tmp_path):
 
     def start(_):
         everyone.wait()
-        return load(WeightsCache(tmp_path), "a", pack).digest
+        return load(WeightsCache(tmp_path), "a", pack).hashed
 
     with ThreadPoolExecutor(6) as pool:
         assert set(pool.map(start, range(6))) == {"digest of a"}
@@ -173,7 +173,7 @@ def test_a_frozen_packer_is_given_up_on_and_a_dead_ones_file_is_taken_over(
         held.write("half")
         assert load(cache := WeightsCache(tmp_path), "a") is None
     assert "has added nothing" in caplog.text
-    assert load(cache, "a").digest == "digest of a"
+    assert load(cache, "a").hashed == "digest of a"
     assert names_in(tmp_path) == ["a.packed"]
 
 

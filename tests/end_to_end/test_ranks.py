@@ -99,7 +99,15 @@ def test_a_stream_outlives_a_host_and_every_rank_gives_the_cause(fleet, fault):
         assert f"on {HOST}) is lost, so this worker ends: it" in fleet["decode0"].output()
     else:
         for each in fleet.hosts_of("decode0"):
-            assert "no rank has made progress in a step for 3 s" in each.output()
+            assert "no rank is making progress in a step" in each.output()
+
+
+@pytest.mark.thorough
+def test_a_host_waits_for_a_leader_that_is_slow_to_open_its_model(fleet):
+    fleet.start_with("real_timing", "decode0", "decode0.1")
+    fleet.start_with("slow_start", "decode0")
+    fleet.add_hosts("decode0", 2, STAGES)
+    assert calm(fleet.add_gateway(), **BRIEF)
 
 
 def test_sigterm_on_every_host_is_one_drain_and_strangers_change_nothing(fleet):

@@ -61,7 +61,7 @@ def test_its_nodes_differ_only_in_their_rank(example):
     meeting = {"NNODES": "2", "DIST_ADDRESS": "leader:8102", "WORKER_ID": "kvrelay-h100-group-3"}
     assert first.items() >= (layout | meeting).items()
     alone = expanded(example, "h200", 0)
-    assert (alone["EXPERT_PARALLEL"], alone.get("NNODES")) == ("8", None)
+    assert (alone["TENSOR_PARALLEL"], alone.get("NNODES")) == ("8", None)
 
 
 def test_gateways_find_only_leaders_and_the_budget_covers_every_pod(example):

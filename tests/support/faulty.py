@@ -23,7 +23,7 @@ import transformers.models.gemma3.configuration_gemma3
 import transformers.models.llama.configuration_llama  # noqa: F401
 import uvloop  # noqa: F401
 
-import kvrelay.worker.server  # noqa: F401
+import kvrelay.worker.server
 import kvrelay_decode.speculation.setup  # noqa: F401
 import kvrelay_encode.server  # noqa: F401
 import kvrelay_gateway.server  # noqa: F401
@@ -108,6 +108,10 @@ def run_service(name, arguments, folder, env, namespace):
             return sampled
 
         Runner.draft = printing
+    kvrelay.worker.server.MOST_STALLED_SECONDS = 1
+    if is_on("slow_start"):  # As while a model's files are downloaded.
+        real_open = kvrelay.worker.server.open_checkpoint
+        kvrelay.worker.server.open_checkpoint = lambda *a: time.sleep(5) or real_open(*a)
     if is_on("fixed_sizes"):  # As inside a CUDA graph.
         experts._in_graph = lambda tensor: True
     if is_on("other_version"):

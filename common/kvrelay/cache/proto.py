@@ -10,7 +10,7 @@ from kvrelay_proto.v1.worker_pb2 import WorkerInfo
 
 def describe_groups(specs: Sequence[CacheSpec], state_floats: int = 0) -> list[CacheGroup]:
     """One group of full attention is described as none, as by a worker that knows no groups."""
-    groups = [CacheGroup(window=spec.window) for spec in specs]
+    groups = [CacheGroup(window=spec.window, takes_turns=specs.count(spec) > 1) for spec in specs]
     if state_floats:
         return [*groups, CacheGroup(state_floats=state_floats)]
     return [] if list(specs) == [FULL] else groups

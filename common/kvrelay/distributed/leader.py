@@ -21,15 +21,16 @@ from kvrelay.distributed.member import (
     JOIN_LOG_SECONDS,
     JOIN_SECONDS,
     Member,
-    check_exposure,
+    check_meeting_place,
     in_background,
     is_loopback_literal,
     rank_name,
 )
 from kvrelay.distributed.rendezvous import Rendezvous, start_store
-from kvrelay.distributed.traits import difference
+from kvrelay.distributed.traits import difference, traits_of
 from kvrelay.engine.runner import Step
 from kvrelay.engine.settings import EngineSettings
+from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.loaders import first_rank
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.network import is_loopback, join_address, listen
@@ -45,9 +46,9 @@ _EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 class Leader(Member):
     def __init__(self, settings: EngineSettings, signals: StopSignals) -> None:
-        """It binds its port, but accepts no one before `gather`."""
+        """It only checks its port. A rank that connected before `gather` would wait in vain."""
         super().__init__(0)
-        check_exposure(settings)
+        check_meeting_place(settings)
         host, port = settings.meeting_place
         if settings.nnodes > 1 and not is_loopback_literal(host):
             if is_loopback(settings.host):
@@ -58,29 +59,26 @@ class Leader(Member):
             # Our own name may not resolve yet, or may stand for loopback here.
             host = settings.host if settings.host in _EVERYWHERE else host
         flag = "--dist-address" if settings.dist_address else "--dist-port"
-        self._listening, self._store = listen(host, port, flag), start_store(host)
+        self._listen = partial(listen, host, port, flag)
+        self._listen().close()
+        self._store = start_store(host)
         self._host, self._settings, self._signals = _EVERYWHERE.get(host, host), settings, signals
         self.lease_id = secrets.token_hex(16)
         self.hellos = {0: RankMessage.Hello(host=socket.gethostname(), pid=os.getpid())}
         self._beats: dict[int, RankMessage.Beat] = {}
         self._admitting, self._greetings = threading.Lock(), threading.Semaphore(MOST_GREETINGS)
         self._echoes, self._echoed = queue.SimpleQueue[float](), 0
+        self.is_echoing = False
         self._loop = asyncio.get_running_loop()
 
-    @property
-    def settings_to_join(self) -> EngineSettings:
-        """With the port that it was given, if it asked for any free one."""
-        port = self._listening.getsockname()[1]
-        return (
-            self._settings
-            if self._settings.dist_address
-            else replace(self._settings, dist_port=port)
-        )
-
-    async def gather(self, traits: dict[str, str]) -> Rendezvous:
-        """Returns once every rank has joined."""
+    async def gather(self, role: str, backend: str, checkpoint: Checkpoint) -> Rendezvous:
+        """Starts this host's other ranks, and returns once every rank has joined."""
         settings, deadline = self._settings, time.monotonic() + JOIN_SECONDS
-        in_background(self._accept, traits)
+        traits, listening = traits_of(settings, role, backend, checkpoint), self._listen()
+        in_background(self._accept, listening, traits)
+        if not settings.dist_address:
+            settings = replace(settings, dist_port=listening.getsockname()[1])
+        self.start_local_ranks(settings, role, backend, checkpoint)
         while missing := ", ".join(str(n) for n in range(settings.ranks) if n not in self.hellos):
             if time.monotonic() > deadline:
                 raise StartupError(f"these ranks did not join in {JOIN_SECONDS} s: {missing}")
@@ -133,12 +131,15 @@ class Leader(Member):
         asked = RankMessage.Echo(first=first, second=second, bytes=size)
         for rank in {first, second} - {0}:
             self._links[rank].send(RankMessage(echo=asked))
-        return self._echoes.get() if first else echo.echo(first, second, size, device)
+        self.is_echoing = True
+        seconds = self._echoes.get() if first else echo.echo(first, second, size, device)
+        self.is_echoing = False
+        return seconds
 
-    def _accept(self, traits: dict[str, str]) -> None:
+    def _accept(self, listening: socket.socket, traits: dict[str, str]) -> None:
         while self._greetings.acquire():
             try:
-                connection, _ = self._listening.accept()
+                connection, _ = listening.accept()
             except OSError:  # It was reset as it waited, or we have no descriptor to spare.
                 time.sleep(0.1)
                 self._greetings.release()

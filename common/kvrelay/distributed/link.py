@@ -74,9 +74,9 @@ class Link:
             seconds = self.silent_periods * PERIOD_SECONDS
             raise LinkError(f"it was silent for {seconds:g} s, so it is frozen or cut off")
         # This thread must never block. If another is sending, the peer hears that instead.
-        if beat and self._sending.acquire(blocking=False):
+        if beat and (message := RankMessage(beat=beat())) and self._sending.acquire(blocking=False):
             if self._is_ready(select.POLLOUT, 0):
-                self._write(RankMessage(beat=beat()))
+                self._write(message)
             self._sending.release()
 
     def _write(self, message: RankMessage) -> None:

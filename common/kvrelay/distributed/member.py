@@ -35,7 +35,7 @@ def rank_name(rank: int, pid: int, host: str) -> str:
     return f"rank {rank} (pid {pid} on {host})"
 
 
-def check_exposure(settings: EngineSettings) -> None:
+def check_meeting_place(settings: EngineSettings) -> None:
     """A name may not resolve yet, or only on some hosts, so any but localhost counts as exposed."""
     host = settings.meeting_place[0]
     if not (settings.trusted_network or is_loopback_literal(host)):
@@ -120,6 +120,8 @@ class Member:
                 handle(message)
         except LinkError as error:
             self.lose(name, error)
+        except Exception as error:  # A beat asks the GPU, which may have failed.
+            self.fail(error)
         self.end(message.end.cause)
 
     def _leave(self, cause: str, bug: BaseException | None = None) -> None:

@@ -210,7 +210,7 @@ class NativeLoader:
             key = self.cache.key_of(files, choices, loaded)
             packed = self.cache.load(key, self.size(rank).bytes, pack, report)
         add_matrices(weights, weight_map, packed.matrices if packed else pack())
-        self.report = orjson.loads(packed.digest if packed else report())
+        self.report = orjson.loads(packed.hashed if packed else report())
         check_files()
         return weights
 

@@ -24,7 +24,7 @@ _WORD = struct.Struct("<Q")
 
 class Packed(NamedTuple):
     matrices: list[Matrix | None]
-    digest: str
+    hashed: str
     """What this rank hashed of the checkpoint's tensors."""
 
 
@@ -33,9 +33,9 @@ class DamagedError(Exception):
 
 
 def write_packed(
-    file: BinaryIO, matrices: Iterable[Matrix | None], digest: Callable[[], str]
+    file: BinaryIO, matrices: Iterable[Matrix | None], hashed: Callable[[], str]
 ) -> None:
-    """Holds one matrix at a time. `digest` is called after the last."""
+    """Holds one matrix at a time. `hashed` is called after the last."""
     checksum = xxhash.xxh3_64()
 
     def append(data: bytes | memoryview) -> int:
@@ -52,7 +52,7 @@ def write_packed(
         return str(value) if isinstance(value, torch.dtype | WeightQuant) else value
 
     index = [each and {k: described(v) for k, v in vars(each).items()} for each in matrices]
-    index_start = append(orjson.dumps({"matrices": index, "digest": digest()}))
+    index_start = append(orjson.dumps({"matrices": index, "hashed": hashed()}))
     append(_WORD.pack(index_start))
     file.write(_WORD.pack(checksum.intdigest()))
     file.flush()
@@ -67,8 +67,8 @@ def map_packed(file: BinaryIO) -> Packed:
         raise DamagedError
     region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     ask_for_huge_pages(region)
-    checksum = xxhash.xxh3_64_intdigest(memoryview(region)[: -_WORD.size])
-    if _WORD.pack(checksum) != region[-_WORD.size :]:
+    (checksum := xxhash.xxh3_64()).update(memoryview(region)[: -_WORD.size])
+    if _WORD.pack(checksum.intdigest()) != region[-_WORD.size :]:
         raise DamagedError
     with warnings.catch_warnings(action="ignore"):  # That the buffer is read-only.
         whole = torch.frombuffer(region, dtype=torch.uint8)
@@ -82,7 +82,7 @@ def map_packed(file: BinaryIO) -> Packed:
     [start] = _WORD.unpack(region[-2 * _WORD.size : -_WORD.size])
     index = orjson.loads(region[start : -2 * _WORD.size])
     fields = (each and {k: restored(v) for k, v in each.items()} for each in index["matrices"])
-    return Packed([Matrix(**each) if each else None for each in fields], index["digest"])
+    return Packed([Matrix(**each) if each else None for each in fields], index["hashed"])
 
 
 def _dtype(name: str) -> Any:

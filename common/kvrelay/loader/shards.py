@@ -81,7 +81,8 @@ class Shards:
             tensor: torch.Tensor = shard.get_tensor(header.stored_name)
         if self.hashes.lacks(name):
             data = tensor.flatten().view(torch.uint8).numpy().data
-            self.hashes.digests[name] = xxhash.xxh3_128_digest(data)
+            (digest := xxhash.xxh3_128()).update(data)  # Only `update` is sure to release the GIL.
+            self.hashes.digests[name] = digest.digest()
         return tensor
 
     def hash_checked(self) -> None:

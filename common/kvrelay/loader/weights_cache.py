@@ -75,9 +75,9 @@ class WeightsCache:
         key: str,
         size: int,
         pack: Callable[[], Iterable[Matrix | None]],
-        digest: Callable[[], str],
+        hashed: Callable[[], str],
     ) -> Packed | None:
-        """Calls `pack` and then `digest` unless the cache has them. None if it cannot be used."""
+        """Calls `pack` and then `hashed` unless the cache has them. None if it cannot be used."""
         path = self.folder / f"{key}.packed"
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -88,7 +88,7 @@ class WeightsCache:
                     if packed := _map(path):
                         return packed
                     self._make_room(size)
-                    write_packed(file, self._while_there_is_room(pack()), digest)
+                    write_packed(file, self._while_there_is_room(pack()), hashed)
                     packed = map_packed(file)
                     partial.rename(path)
                     fcntl.flock(file, fcntl.LOCK_SH)  # Not before: this unlocks it for a moment.

@@ -5,8 +5,8 @@ import gc
 import logging
 import secrets
 
-from kvrelay.distributed import member
 from kvrelay.distributed.follower import Follower
+from kvrelay.distributed.member import check_meeting_place
 from kvrelay.distributed.traits import traits_of
 from kvrelay.engine.loading import load_rank
 from kvrelay.engine.memory_profile import MemoryProfile
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 async def serve_follower(settings: WorkerSettings, role: str, backend: str, local: int = 0) -> None:
     """`local` is its number on this host. The first there starts the others, and answers probes."""
-    member.check_exposure(settings)
+    check_meeting_place(settings)
     check_exposure(settings)
     tls = cluster_tls(settings)
     if not local:

@@ -1,5 +1,6 @@
 """Starts a prefill or decode worker: loads its engine, and puts its parts together."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -20,12 +21,12 @@ from kvrelay.cache.transfer.source import KvSource
 from kvrelay.cache.transfer.worker_pool import WorkerPool
 from kvrelay.cache.writer import PoolWriter
 from kvrelay.distributed.leader import Leader
-from kvrelay.distributed.traits import traits_of
 from kvrelay.engine.engine import Engine
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.loader.source import DTYPE_NAMES
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.fingerprint import fingerprint_of
+from kvrelay.runtime.keepalive import periods_in
 from kvrelay.runtime.tasks import every_period, first_of
 from kvrelay.vision.embedder import Embedder
 from kvrelay.worker.context import WorkerContext
@@ -37,6 +38,8 @@ from kvrelay.worker.role import Role
 from kvrelay.worker.settings import DISK_GIB, WorkerSettings
 from kvrelay.worker.status import StatusTaker
 from kvrelay_proto.v1 import worker_pb2 as pb
+
+MOST_STALLED_SECONDS = 30.0  # For a worker with several ranks. A GPU may be compiling a kernel.
 
 
 async def serve_worker(
@@ -55,10 +58,7 @@ async def serve_worker(
     checkpoint = open_checkpoint(settings.model, settings.revision)
     process.info.fingerprint.CopyFrom(fingerprint_of(checkpoint))
     with leader or nullcontext():
-        others = None
-        if leader:
-            leader.start_local_ranks(leader.settings_to_join, name, backend, checkpoint)
-            others = await leader.gather(traits_of(settings, name, backend, checkpoint))
+        others = await leader.gather(name, backend, checkpoint) if leader else None
         try:
             engine = Engine(checkpoint, settings, backend, others, leader.send if leader else None)
         except torch.OutOfMemoryError as error:
@@ -79,6 +79,8 @@ async def serve_worker(
             lease_id=leader.lease_id if leader else "",
         )
         await _serve(process, settings, engine, pool, fetcher, disk, leader, make_roles)
+        if leader:  # A thread may be in a call to another rank, which is about to be ended.
+            await asyncio.get_running_loop().shutdown_default_executor()
 
 
 async def _serve(
@@ -119,16 +121,23 @@ async def _serve(
     def progress() -> int:
         return runner.kernels.progress() + (leader.progress() if leader else 0)
 
-    def on_change() -> None:
-        status.note_state()
-        if leader and lifecycle.role.state == pb.Condition.STATE_STALLED:
-            # Its other ranks would wait in a collective for as long as the stall lasts.
-            seconds = f"{settings.stall_seconds:g} s (--stall-seconds)"
-            leader.end(f"no rank has made progress in a step for {seconds}, so this worker ends")
+    stalled_periods = 0
+
+    def end_if_stuck() -> None:
+        """Other ranks wait in a collective for as long as a stall in a step lasts."""
+        nonlocal stalled_periods
+        stalled = lifecycle.role.state == pb.Condition.STATE_STALLED
+        stalled_periods = stalled_periods + 1 if stalled else 0
+        if (
+            leader
+            and stalled_periods > periods_in(MOST_STALLED_SECONDS)
+            and (engine.context.cache.stepping or leader.is_echoing)
+        ):
+            leader.end("no rank is making progress in a step, so this worker ends")
 
     lifecycle = process.lifecycle(role, other_role, runner.kernels, progress, engine.is_busy)
     status = StatusTaker(engine, lifecycle, reader, lower, leader)
-    process.on_change, process.before_exit = on_change, lower.flush
+    process.on_change, process.before_exit = status.note_state, lower.flush
     if leader:
         _describe_ranks(info, engine, leader, settings.ranks_per_node)
         measure = partial(leader.measure_links, runner.kernels.device)
@@ -137,7 +146,7 @@ async def _serve(
 
     async def work() -> None:
         steps = engine.run(lambda: lifecycle.role.scheduler, lifecycle.publish)
-        await first_of(steps, every_period(reader.tick))
+        await first_of(steps, every_period(reader.tick, end_if_stuck))
 
     holdings = f"{dtypes[0]} weights, {dtypes[1]} KV for {capacity.tokens} tokens"
     await process.serve(lifecycle, status, source, lambda: engine.step_ns, holdings, work)
@@ -176,10 +185,7 @@ def _describe_engine(
     if not settings.no_prefix_cache:
         weights = engine.weights_digest + fingerprint.tower
         model = weights, fingerprint.config, fingerprint.tokenizer, numerics_id
-        layout: tuple[object, ...] = (
-            info.block_size,
-            *(each.state_floats or each.window for each in info.cache_groups),
-        )
-        if len(set(capacity.groups)) < len(capacity.groups):  # Which layers each has matters too.
-            layout += (engine.profile.loader.cache_groups.places,)
+        groups = info.cache_groups
+        layout = [info.block_size, *(each.state_floats or each.window for each in groups)]
+        layout += [each.takes_turns for each in groups if each.takes_turns]
         info.cache_space = digest(*(str(part).encode() for part in (*model, *layout)))

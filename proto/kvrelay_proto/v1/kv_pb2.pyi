@@ -458,6 +458,7 @@ class CacheGroup(_message.Message):
 
     WINDOW_FIELD_NUMBER: _builtins.int
     STATE_FLOATS_FIELD_NUMBER: _builtins.int
+    TAKES_TURNS_FIELD_NUMBER: _builtins.int
     window: _builtins.int
     """A token attends to only so many positions, its own among them. Zero for full attention."""
     state_floats: _builtins.int
@@ -465,15 +466,18 @@ class CacheGroup(_message.Message):
     has so many float32 for each of the layout's heads. They fill that head's bytes of one layer
     after another, and of one block after another, whatever the layout's dtype.
     """
+    takes_turns: _builtins.bool
+    """Other groups have the same window, and such layers are dealt to those groups in turn."""
     def __init__(
         self,
         *,
         window: _builtins.int = ...,
         state_floats: _builtins.int = ...,
+        takes_turns: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["state_floats", b"state_floats", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["state_floats", b"state_floats", "takes_turns", b"takes_turns", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -180,10 +180,11 @@ class DecodeScheduler(Scheduler[AnswerState]):
     def _select(self, prompts: list[AnswerState], batches: int) -> tuple[Decodes, list[Chunk]]:
         mixing, capacity = self._mixing, self.capacity
         ready = [s for s in self.streams() if s.masks is not None and s.position < s.table.room]
-        if (busy := set[Choice]().union(*self._in_flight)) or batches > 1:
-            ready = [each for each in ready if each not in busy][: -(-len(ready) // batches)]
+        in_a_batch, busy = -(-len(ready) // batches), set[Choice]().union(*self._in_flight)
+        ready = [each for each in ready if each not in busy] if busy else ready
         if len(ready) + len(prompts) > capacity.max_sequences:
             ready = seats.choose(self.running, set(ready), capacity.max_sequences)
+        del ready[in_a_batch:]
         decoding = [each for each in ready if each.length == each.position + 1]
         budget = mixing.budget(len(decoding) or len(busy), capacity.chunk_tokens)
         chunks, beyond_budget = list[Chunk](), capacity.chunk_tokens - budget

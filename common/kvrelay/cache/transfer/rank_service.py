@@ -70,7 +70,7 @@ class RankPoolService:
         response, transfers = pb.FetchResponse(), list[Transfer]()
         try:
             await self.pool.fetch(request, Writer(), transfers.append)
-        except (TransferError, ValueError) as error:
+        except TransferError as error:
             response.error_kind, response.error = type(error).__name__, str(error)
         now = time.time_ns()
         for _, transport, lane, size, began, ended in transfers:
@@ -136,10 +136,12 @@ class RemoteRankPool(RankPool):
 
     @contextmanager
     def _or_end(self) -> Iterator[None]:
-        """After a call fails, the rank may still be writing, so its blocks can never be reused."""
+        """Unless the rank itself gave the error, it may still be writing to the call's blocks."""
         try:
             yield
         except grpc.RpcError as error:
+            if error.code() is grpc.StatusCode.UNKNOWN:  # As gRPC reports a handler's exception.
+                raise TransferError(f"a rank failed: {error.details()}") from error
             self._lost(f"a call to it failed: {error.details()}")
 
 

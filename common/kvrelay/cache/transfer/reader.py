@@ -150,7 +150,8 @@ class KvReader:
     def start_pull(self, pull: Pull, done: OnPulled) -> Callable[[], object]:
         """Pulls in the background, then calls `done` with the failure or None.
 
-        Returns a function that cancels the pull, after which there is no callback or new write.
+        Returns a function that cancels the pull, after which there is no callback. Other ranks may
+        still write to its blocks, which they keep allocated, so those must be given up.
         """
 
         async def run() -> None:

@@ -70,7 +70,7 @@ _WORKER = _object(id=_TEXT, state={"enum": [*STATES.values(), "down"]})
 @functools.cache
 def document() -> Json:
     groups: list[Sequence[type[BaseModel]]] = [*bodies.TOKENIZE_MODELS, [bodies.Detokenizing]]
-    groups += [[bodies.Pair]]
+    groups += [[bodies.Pair, bodies.OneWorker]]
     groups += [bodies.COMPLETION_MODELS, bodies.CHAT_MODELS, RESPONSES_MODELS, MESSAGES_MODELS]
     references, described = models_json_schema(
         [(model, "validation") for group in groups for model in group],

@@ -9,11 +9,12 @@ from kvrelay.engine.settings import EngineSettings
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay_kernels.backends import open_kernels
 from kvrelay_kernels.cores import Cores
+from tests.common.test_gguf import derived_files  # noqa: F401 (a fixture)
 from tests.common.test_lora import TABLES, adapt
 from tests.support import models, quantizers
 from tests.support.architectures import CASES
 from tests.support.engines import C_BACKENDS
-from tests.support.gguf_files import convert
+from tests.support.gguf_files import FAMILIES, convert
 from tests.support.mtp import Mtp
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -36,8 +37,8 @@ def gptq(folder):
 
 
 def gguf(folder):
-    contents = convert("qwen3moe", CASES["qwen3-moe"].model())
-    return contents.write(folder / "model.gguf"), {}
+    architecture, case = FAMILIES["qwen3-moe"]
+    return convert(architecture, case.model()).write(folder / "model.gguf"), {}
 
 
 def with_mtp(folder):

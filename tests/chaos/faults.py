@@ -42,8 +42,8 @@ LAYOUTS = {
     "decode2": "--tensor-parallel 2",
 }
 
-# Two faults run at once, on different workers: one of each table. With two from the first, a
-# request could lose three workers in a row, and would rightly be failed.
+# Two faults run at once, on different workers: one of each table. No request meets more than two
+# outages, since one that loses three workers is rightly failed.
 OUTAGES = {"kill": 76, "freeze": 8, "engine_freeze": 5, "partition": 7, "bad_logits": 4}
 NUISANCES = {"damage": 30, "drain": 22, "late": 12, "hiccup": 22, "cordon": 11, "pair_partition": 3}
 NUISANCES |= {"role": 8}
@@ -60,6 +60,7 @@ class Chaos:
         fleet.client = self.gateways[0]
         self.faults, self.streams, self.done = Counter(), 0, threading.Event()
         self.struck_hosts = Counter()
+        self._outages, self._began_after = 0, [0] * CLIENTS  # Each client's open request.
         self._struck, self._lock = set(), threading.Lock()
 
         rng = random.Random(seed)
@@ -99,6 +100,7 @@ class Chaos:
         rng = random.Random(self.seed + index)
         while not self.done.is_set():
             prompt, options, expected = rng.choice(self.expected)
+            self._began_after[index] = self._outages
             assert calm(self.gateways[index % 2], prompt, **options) == expected
             with self._lock:
                 self.streams += 1
@@ -112,6 +114,11 @@ class Chaos:
             self.faults[fault] += 1
             if self.faults.total() % 50 == 0:
                 print(f"{self.faults.total()} faults, {self.streams} streams", flush=True)
+            if table is OUTAGES:
+                self._outages += 1
+                wait_until(
+                    lambda: min(self._began_after) >= self._outages - 1 or self.done.is_set()
+                )
             served = self.streams
             wait_until(lambda served=served: self.streams > served or self.done.is_set())
 

@@ -11,8 +11,11 @@ import torch
 from kvrelay.client import Client
 from kvrelay.loader.source import KV_DTYPES
 from kvrelay_kernels.kv_layout import KvLayout
+from tests.support import models
+from tests.support.architectures import CASES
 from tests.support.cluster import transcript, wait_until
 from tests.support.engines import C_BACKENDS
+from tests.support.fleet import Fleet
 from tests.support.streams import OPTIONS, PROMPT, calm, cold, with_decode_killed
 
 IDENTICAL, LOGPROB_TOLERANCE = 0, 0.1
@@ -129,6 +132,21 @@ def test_triton_gives_the_same_bits_split_resumed_and_colocated(fleet):
     fleet["prefill0"].signal(signal.SIGKILL)
     wait_until(lambda: client.workers("prefill")[0]["state"] == "down")
     assert cold(client, **ON_TRITON) == resumed
+
+
+@needs_triton
+@pytest.mark.thorough
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each rank")
+def test_triton_gives_the_same_bits_with_experts_apart_and_in_stages(tmp_path):
+    with Fleet(models.save(CASES["mixtral"].model().bfloat16(), tmp_path)) as fleet:
+        tolerate_silence(fleet)
+        fleet.add_worker("prefill0", "--device cuda --expert-parallel 2")
+        fleet.add_worker("decode0", "--device cuda --pipeline-parallel 2 --block-size 7")
+        split = cold(client := fleet.add_gateway(), **ON_TRITON)
+        assert client.prompt_tokens("decode") == 0
+        fleet.addresses.clear()
+        fleet.add_worker("decode1", "--device cuda")
+        assert cold(fleet.add_gateway("gateway1"), **ON_TRITON) == split
 
 
 def test_a_resume_prefers_its_numerics_and_says_when_they_are_gone(fleet, tiny):

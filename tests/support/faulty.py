@@ -46,6 +46,7 @@ from kvrelay.runtime.keepalive import LEASE_PERIODS, periods_in
 from kvrelay.runtime.protocol import OURS
 from kvrelay.scheduler.state import RequestState
 from kvrelay.vision.embedder import Embedder
+from kvrelay.worker import leading
 from kvrelay.worker.role import Role
 from kvrelay_cli.main import main
 from kvrelay_decode.speculation import speculator
@@ -108,7 +109,7 @@ def run_service(name, arguments, folder, env, namespace):
             return sampled
 
         Runner.draft = printing
-    kvrelay.worker.server.MOST_STALLED_SECONDS = 1
+    leading.MOST_STALLED_SECONDS = 1
     if is_on("slow_start"):  # As while a model's files are downloaded.
         real_open = kvrelay.worker.server.open_checkpoint
         kvrelay.worker.server.open_checkpoint = lambda *a: time.sleep(5) or real_open(*a)

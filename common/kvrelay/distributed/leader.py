@@ -24,8 +24,8 @@ from kvrelay.distributed.member import (
     check_meeting_place,
     in_background,
     is_loopback_literal,
-    rank_name,
 )
+from kvrelay.distributed.rank import rank_name
 from kvrelay.distributed.rendezvous import Rendezvous, start_store
 from kvrelay.distributed.traits import difference, traits_of
 from kvrelay.engine.runner import Step

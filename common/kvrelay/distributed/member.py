@@ -17,6 +17,7 @@ from typing import NoReturn, Self
 import orjson
 
 from kvrelay.distributed.link import Link, LinkError
+from kvrelay.distributed.rank import rank_name
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.runtime.errors import StartupError
@@ -29,10 +30,6 @@ JOIN_SECONDS, JOIN_LOG_SECONDS = 3600, 30
 # that knows the cause report it.
 CLOSED_WAIT_SECONDS, ERROR_WAIT_SECONDS = 0.2, 2.0
 PARTING_SECONDS = 0.5
-
-
-def rank_name(rank: int, pid: int, host: str) -> str:
-    return f"rank {rank} (pid {pid} on {host})"
 
 
 def check_meeting_place(settings: EngineSettings) -> None:

@@ -68,6 +68,10 @@ class Rank(NamedTuple):
         return Heads(range(first + own.start, first + own.stop), range(head, head + 1))
 
 
+def rank_name(index: int, pid: int, host: str) -> str:
+    return f"rank {index} (pid {pid} on {host})"
+
+
 def times(heads: range, each: int) -> range:
     """The dims of some heads, or the like."""
     return range(heads.start * each, heads.stop * each)

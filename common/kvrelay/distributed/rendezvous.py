@@ -14,7 +14,7 @@ from torch import distributed
 from torch._C._distributed_c10d import PrefixStore, TCPStore  # Only here do they have types.
 
 from kvrelay.distributed.collectives import neighbours
-from kvrelay.distributed.rank import Rank
+from kvrelay.distributed.rank import Rank, rank_name
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.network import listen
 
@@ -40,8 +40,9 @@ class Rendezvous:
     def __init__(self, host: str, port: int, rank: Rank, per_node: int, reached_by: str) -> None:
         """`host` and `port` are the store's. `reached_by` is this rank's address towards it."""
         self._store, self._rank = TCPStore(host, port, timeout=COLLECTIVE_TIMEOUT), rank
-        every = self.exchange("hello", [f"pid {os.getpid()} on {socket.gethostname()}", host])
-        self.names = [f"rank {index} ({name})" for index, (name, _) in enumerate(every)]
+        own_name = rank_name(rank.index, os.getpid(), socket.gethostname())
+        every = self.exchange("hello", [own_name, host])
+        self.names: list[str] = [name for name, _ in every]
         # The leader's name may stand for loopback on its own host, so ask a rank on another.
         is_asked = rank.index < per_node < len(every)
         self.address: str = every[per_node][1] if is_asked else reached_by

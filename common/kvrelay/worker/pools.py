@@ -10,10 +10,13 @@ from kvrelay.cache.transfer.fetcher import Fetcher
 from kvrelay.cache.transfer.rank_pool import LocalRankPool, RankPool
 from kvrelay.cache.transfer.rank_service import RankPoolService, RemoteRankPool
 from kvrelay.cache.transfer.transport import Transport
+from kvrelay.cache.transfer.worker_pool import WorkerPool
 from kvrelay.distributed.leader import Leader
 from kvrelay.distributed.rendezvous import Rendezvous
+from kvrelay.engine.engine import Engine
 from kvrelay.engine.memory_profile import MemoryProfile
 from kvrelay.runtime.tls import ClusterTls
+from kvrelay.worker.process import WorkerProcess
 from kvrelay.worker.settings import WorkerSettings
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_proto.v1.ranks_pb2 import RankOffer
@@ -46,9 +49,29 @@ async def serve_pool(
     return server
 
 
-def followers_pools(leader: Leader, others: Rendezvous, whole: Share) -> list[RankPool]:
-    offers = list(enumerate(map(RankOffer.FromString, others.collect(_TOPIC))))
-    return [
-        RemoteRankPool(offer, whole, leader.lease_id, partial(leader.lose, leader.name_of(rank)))
-        for rank, offer in offers[1:]
-    ]
+async def whole_pool(
+    engine: Engine,
+    settings: WorkerSettings,
+    process: WorkerProcess,
+    leader: Leader | None,
+    others: Rendezvous | None,
+) -> tuple[WorkerPool, Fetcher, grpc.aio.Server | None]:
+    """For the first rank, whose fetcher it returns too, and any server from `serve_pool`."""
+    profile, cache, server = engine.profile, engine.runner.cache, None
+    own, fetcher = own_pool(profile, cache, settings, process.transport, process.tls)
+    ranks: list[RankPool] = [own]
+    if leader and others:
+        server = await serve_pool(own, profile, others, leader.lease_id)
+        for rank, offer in enumerate(map(RankOffer.FromString, others.collect(_TOPIC)[1:]), 1):
+            lost = partial(leader.lose, leader.name_of(rank))
+            ranks.append(RemoteRankPool(offer, own.whole, leader.lease_id, lost))
+    pool = WorkerPool(
+        ranks,
+        profile.layout,
+        cache.block_count,
+        profile.groups,
+        profile.loader.state_floats,
+        per_node=settings.ranks_per_node,
+        lease_id=leader.lease_id if leader else "",
+    )
+    return pool, fetcher, server

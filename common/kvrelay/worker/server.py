@@ -15,7 +15,6 @@ from kvrelay.cache.offload.store import HostStore, Store
 from kvrelay.cache.offload.tiers import LowerTiers
 from kvrelay.cache.proto import describe_groups
 from kvrelay.cache.transfer.fetcher import Fetcher
-from kvrelay.cache.transfer.rank_pool import RankPool
 from kvrelay.cache.transfer.reader import Destination, KvReader
 from kvrelay.cache.transfer.source import KvSource
 from kvrelay.cache.transfer.worker_pool import WorkerPool
@@ -26,20 +25,18 @@ from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.loader.source import DTYPE_NAMES
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.fingerprint import fingerprint_of
-from kvrelay.runtime.keepalive import periods_in
 from kvrelay.runtime.tasks import every_period, first_of
 from kvrelay.vision.embedder import Embedder
 from kvrelay.worker.context import WorkerContext
 from kvrelay.worker.embeddings import EmbeddingSources
 from kvrelay.worker.follower import serve_follower
-from kvrelay.worker.pools import followers_pools, own_pool, serve_pool
+from kvrelay.worker.leading import StuckWatch, describe_ranks
+from kvrelay.worker.pools import whole_pool
 from kvrelay.worker.process import WorkerProcess
 from kvrelay.worker.role import Role
 from kvrelay.worker.settings import DISK_GIB, WorkerSettings
 from kvrelay.worker.status import StatusTaker
 from kvrelay_proto.v1 import worker_pb2 as pb
-
-MOST_STALLED_SECONDS = 30.0  # For a worker with several ranks. A GPU may be compiling a kernel.
 
 
 async def serve_worker(
@@ -63,21 +60,7 @@ async def serve_worker(
             engine = Engine(checkpoint, settings, backend, others, leader.send if leader else None)
         except torch.OutOfMemoryError as error:
             raise StartupError(f"lower --kv-tokens or --chunk-tokens: {error}") from error
-        profile, cache = engine.profile, engine.runner.cache
-        own, fetcher = own_pool(profile, cache, settings, process.transport, process.tls)
-        ranks: list[RankPool] = [own]
-        if leader and others:
-            _server = await serve_pool(own, profile, others, leader.lease_id)  # It must be kept.
-            ranks += followers_pools(leader, others, own.whole)
-        pool = WorkerPool(
-            ranks,
-            profile.layout,
-            cache.block_count,
-            profile.groups,
-            profile.loader.state_floats,
-            per_node=settings.ranks_per_node,
-            lease_id=leader.lease_id if leader else "",
-        )
+        pool, fetcher, _server = await whole_pool(engine, settings, process, leader, others)
         await _serve(process, settings, engine, pool, fetcher, disk, leader, make_roles)
         if leader:  # A thread may be in a call to another rank, which is about to be ended.
             await asyncio.get_running_loop().shutdown_default_executor()
@@ -121,43 +104,23 @@ async def _serve(
     def progress() -> int:
         return runner.kernels.progress() + (leader.progress() if leader else 0)
 
-    stalled_periods = 0
-
-    def end_if_stuck() -> None:
-        """Other ranks wait in a collective for as long as a stall in a step lasts."""
-        nonlocal stalled_periods
-        stalled = lifecycle.role.state == pb.Condition.STATE_STALLED
-        stalled_periods = stalled_periods + 1 if stalled else 0
-        if (
-            leader
-            and stalled_periods > periods_in(MOST_STALLED_SECONDS)
-            and (engine.context.cache.stepping or leader.is_echoing)
-        ):
-            leader.end("no rank is making progress in a step, so this worker ends")
-
     lifecycle = process.lifecycle(role, other_role, runner.kernels, progress, engine.is_busy)
     status = StatusTaker(engine, lifecycle, reader, lower, leader)
     process.on_change, process.before_exit = status.note_state, lower.flush
+    ticks = [reader.tick]
     if leader:
-        _describe_ranks(info, engine, leader, settings.ranks_per_node)
+        describe_ranks(info, engine, leader, settings.ranks_per_node)
+        ticks.append(StuckWatch(leader, lifecycle, engine).tick)
         measure = partial(leader.measure_links, runner.kernels.device)
         process.measure_links = lambda into: engine.between_steps(measure(into))
     source = KvSource(pool, leases, fingerprint, info.boot_id)
 
     async def work() -> None:
         steps = engine.run(lambda: lifecycle.role.scheduler, lifecycle.publish)
-        await first_of(steps, every_period(reader.tick, end_if_stuck))
+        await first_of(steps, every_period(*ticks))
 
     holdings = f"{dtypes[0]} weights, {dtypes[1]} KV for {capacity.tokens} tokens"
     await process.serve(lifecycle, status, source, lambda: engine.step_ns, holdings, work)
-
-
-def _describe_ranks(info: pb.WorkerInfo, engine: Engine, leader: Leader, per_node: int) -> None:
-    _, info.tensor_parallel, _, info.pipeline_parallel, info.expert_parallel = engine.profile.rank
-    for index, rank in enumerate(engine.profile.ranks):
-        hello, size = leader.hellos[index], engine.profile.loader.size(rank).bytes
-        place = {"node": index // per_node, "host": hello.host, "pid": hello.pid}
-        info.ranks.add(stage=rank.stage, weights_bytes=size, **place)
 
 
 def _describe_engine(

@@ -101,7 +101,7 @@ def test_a_gpus_pool_leaves_room_for_the_rotations_of_a_very_long_context(tmp_pa
     profile = MemoryProfile(Checkpoint(tmp_path, config), settings, C_BACKENDS[0])
     profile.on_gpu, rank, memory = True, profile.ranks[0], 80 << 30
     capacity = profile.capacity(memory, memory)
-    held = profile.loader.size(rank).bytes + profile.pool_bytes(rank, capacity)
+    held = profile.loader.size(rank).bytes + capacity.blocks * profile.block_bytes(rank)
     assert profile.loader.floats_per_position == 128  # Its layers without RoPE have no table.
     rotations = 4 * 128 * capacity.max_context
     assert 0.9 * memory < held + rotations < memory - profile.gpu_working_bytes(0)

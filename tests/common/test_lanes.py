@@ -18,19 +18,20 @@ pytest.importorskip("nixl_cu13")
 # Each of two agents reads from the other. UCX reads its variables once, hence a new process.
 BOTH_WAYS = """
 import asyncio, os, torch
+from kvrelay.cache.shares import Cut
 from kvrelay.cache.transfer.transport import Source
 from kvrelay.cache.transfer.ucx_transport import UcxTransport
-from kvrelay_proto.v1.kv_pb2 import Offer
 
 ends = []
 for name in "ab":
-    transport, offer = UcxTransport(name, "127.0.0.1"), Offer(slices=[{}])
-    transport.expose([memory := torch.zeros(1, 1 << 20, dtype=torch.uint8)], offer)
-    offer.ucx.process_space = "another host/another namespace"
-    ends.append((transport, memory, Source(name, None, "", offer)))
+    transport = UcxTransport(name, "127.0.0.1")
+    offered = transport.expose(memory := torch.zeros(1, 1 << 20, dtype=torch.uint8))
+    offered.ucx.process_space = "another host/another namespace"
+    offered.share.heads.end = offered.share.depth = 1
+    ends.append((transport, memory, Source(name, None, "", 0, offered, Cut(range(1), range(1)))))
 for (transport, memory, _), (_, _, source) in (ends, ends[::-1]):
     asyncio.run(transport.read(source, [0], memory))
-    print(transport.lane(source.address), flush=True)
+    print(transport.lane(source), flush=True)
 os._exit(0)
 """
 

@@ -32,7 +32,8 @@ def test_only_the_last_window_crosses_the_split_and_a_pool_below_every_layers_kv
         flags = "--kv-tokens 512 --chunk-tokens 32"
         client = fleet.start(prefill_flags=flags, decode_flags=flags)
         assert calm(client, PROMPT, **SHORT) == expected[0]
-        assert client.total("kv_bytes_received", "decode") == (63 + 2 * 2) * BLOCK_BYTES
+        of_windows = 2 * 5 * BLOCK_BYTES // 3  # Two blocks of five layers. The sixth is padding.
+        assert client.total("kv_bytes_received", "decode") == 63 * BLOCK_BYTES + of_windows
         assert client.prompt_tokens("decode") == 0
         client.wait_until_idle()
 

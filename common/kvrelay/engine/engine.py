@@ -116,9 +116,9 @@ class Engine:
         while True:
             started = self.step_ns[1]
             if not under_way:
-                scheduler, first = await self._next_step(current)
+                scheduler, output = await self._next_step(current)
                 started = time.time_ns()
-                await self._start(first, under_way)
+                await self._start(output, under_way)
             await self._fill_pipeline(scheduler, under_way)
             output, ahead = under_way.popleft(), self._schedules_ahead and self._may_overlap()
             following = scheduler.schedule_ahead(output) if ahead else None
@@ -132,6 +132,7 @@ class Engine:
                 self.speculator.learn(output, sampled)
             scheduler.update(output, sampled)
             publish()
+            del output  # It would keep finished requests in memory while the worker is idle.
             if pause := self._lending.pause_after(seconds):
                 self._lending.rest()
                 await asyncio.sleep(pause)

@@ -90,8 +90,11 @@ class WorkerPool:
         for rank in self.ranks:
             if jobs[rank.share].parts:
                 tasks[rank] = asyncio.ensure_future(store(rank))
-        for failure in filter(None, await asyncio.gather(*tasks.values(), return_exceptions=True)):
-            raise failure
+        try:
+            await asyncio.gather(*tasks.values(), return_exceptions=True)
+            await asyncio.gather(*tasks.values())  # All have ended. This raises the first failure.
+        finally:
+            tasks.clear()  # A task holds its error, whose traceback holds this frame.
 
     def _jobs(self, lent: Lent, ready: kv_pb2.Range) -> dict[Share, pb.FetchRequest]:
         jobs = {s: pb.FetchRequest(lender=lent.lender, blocks=ready.blocks) for s in self.holders}

@@ -80,7 +80,7 @@ class Worker:
             self.shards.append(Shard.over(share, layout, own.memory))
             fetcher = Fetcher(transport := new_transport(), own)
             rank = LocalRankPool(self.shards[-1], whole, fetcher).expose(transport)
-            service = RankPoolService(rank, 4 * layout.layer_floats, "secret")
+            service = RankPoolService(rank, layout, "secret")
             self.servers.append(await service.start("127.0.0.1"))
             ranks.append(
                 RemoteRankPool(rank.offer, whole, "secret", pytest.fail) if ranks else rank

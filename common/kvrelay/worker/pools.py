@@ -43,7 +43,7 @@ async def serve_pool(
     pool: LocalRankPool, profile: MemoryProfile, others: Rendezvous, lease_id: str
 ) -> grpc.aio.Server:
     """Lets the other ranks use it, for as long as the server that this returns is kept."""
-    service = RankPoolService(pool, 4 * profile.layout.layer_floats, lease_id)
+    service = RankPoolService(pool, profile.layout, lease_id)
     server = await service.start(others.address)
     others.publish(_TOPIC, pool.offer.SerializeToString())
     return server

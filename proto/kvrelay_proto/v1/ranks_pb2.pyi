@@ -413,7 +413,6 @@ class Lender(_message.Message):
     LEASE_ID_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
     address: _builtins.str
-    """Of a KvSource or, for a rank of the same worker, of its RankPool."""
     same_worker: _builtins.bool
     lease_id: _builtins.str
     @_builtins.property

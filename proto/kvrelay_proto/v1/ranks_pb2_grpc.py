@@ -3,7 +3,6 @@
 import grpc
 import warnings
 
-from kvrelay_proto.v1 import kv_pb2 as kvrelay_dot_v1_dot_kv__pb2
 from kvrelay_proto.v1 import ranks_pb2 as kvrelay_dot_v1_dot_ranks__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -28,6 +27,7 @@ if _version_not_supported:
 
 class RankPoolStub:
     """One rank's part of the pool. The leader keeps the blocks of each call allocated until it returns.
+    The same port serves KvSource's Read, for any block.
     """
 
     def __init__(self, channel):
@@ -40,11 +40,6 @@ class RankPoolStub:
                 '/kvrelay.v1.RankPool/Checksums',
                 request_serializer=kvrelay_dot_v1_dot_ranks__pb2.ChecksumsRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_ranks__pb2.ChecksumsResponse.FromString,
-                _registered_method=True)
-        self.Read = channel.unary_stream(
-                '/kvrelay.v1.RankPool/Read',
-                request_serializer=kvrelay_dot_v1_dot_kv__pb2.ReadRequest.SerializeToString,
-                response_deserializer=kvrelay_dot_v1_dot_kv__pb2.ReadResponse.FromString,
                 _registered_method=True)
         self.Write = channel.unary_unary(
                 '/kvrelay.v1.RankPool/Write',
@@ -60,16 +55,11 @@ class RankPoolStub:
 
 class RankPoolServicer:
     """One rank's part of the pool. The leader keeps the blocks of each call allocated until it returns.
+    The same port serves KvSource's Read, for any block.
     """
 
     def Checksums(self, request, context):
-        """Missing associated documentation comment in .proto file."""
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Read(self, request, context):
-        """As in KvSource.
+        """Of the blocks that the leader is about to announce.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -97,11 +87,6 @@ def add_RankPoolServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_ranks__pb2.ChecksumsRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_ranks__pb2.ChecksumsResponse.SerializeToString,
             ),
-            'Read': grpc.unary_stream_rpc_method_handler(
-                    servicer.Read,
-                    request_deserializer=kvrelay_dot_v1_dot_kv__pb2.ReadRequest.FromString,
-                    response_serializer=kvrelay_dot_v1_dot_kv__pb2.ReadResponse.SerializeToString,
-            ),
             'Write': grpc.unary_unary_rpc_method_handler(
                     servicer.Write,
                     request_deserializer=kvrelay_dot_v1_dot_ranks__pb2.WriteRequest.FromString,
@@ -122,6 +107,7 @@ def add_RankPoolServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class RankPool:
     """One rank's part of the pool. The leader keeps the blocks of each call allocated until it returns.
+    The same port serves KvSource's Read, for any block.
     """
 
     @staticmethod
@@ -141,33 +127,6 @@ class RankPool:
             '/kvrelay.v1.RankPool/Checksums',
             kvrelay_dot_v1_dot_ranks__pb2.ChecksumsRequest.SerializeToString,
             kvrelay_dot_v1_dot_ranks__pb2.ChecksumsResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Read(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
-            target,
-            '/kvrelay.v1.RankPool/Read',
-            kvrelay_dot_v1_dot_kv__pb2.ReadRequest.SerializeToString,
-            kvrelay_dot_v1_dot_kv__pb2.ReadResponse.FromString,
             options,
             channel_credentials,
             insecure,

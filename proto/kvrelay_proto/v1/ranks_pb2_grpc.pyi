@@ -5,7 +5,6 @@ isort:skip_file
 
 from collections import abc as _abc
 from grpc import aio as _aio
-from kvrelay_proto.v1 import kv_pb2 as _kv_pb2
 from kvrelay_proto.v1 import ranks_pb2 as _ranks_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -28,15 +27,16 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class RankPoolStub:
-    """One rank's part of the pool. The leader keeps the blocks of each call allocated until it returns."""
+    """One rank's part of the pool. The leader keeps the blocks of each call allocated until it returns.
+    The same port serves KvSource's Read, for any block.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> RankPoolAsyncStub: ...
     Checksums: _grpc.UnaryUnaryMultiCallable[_ranks_pb2.ChecksumsRequest, _ranks_pb2.ChecksumsResponse]
-    Read: _grpc.UnaryStreamMultiCallable[_kv_pb2.ReadRequest, _kv_pb2.ReadResponse]
-    """As in KvSource."""
+    """Of the blocks that the leader is about to announce."""
     Write: _grpc.UnaryUnaryMultiCallable[_ranks_pb2.WriteRequest, _ranks_pb2.WriteResponse]
     """Stores blocks from a lower tier."""
     Fetch: _grpc.UnaryUnaryMultiCallable[_ranks_pb2.FetchRequest, _ranks_pb2.FetchResponse]
@@ -44,34 +44,30 @@ class RankPoolStub:
 
 @_typing.type_check_only
 class RankPoolAsyncStub(RankPoolStub):
-    """One rank's part of the pool. The leader keeps the blocks of each call allocated until it returns."""
+    """One rank's part of the pool. The leader keeps the blocks of each call allocated until it returns.
+    The same port serves KvSource's Read, for any block.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Checksums: _aio.UnaryUnaryMultiCallable[_ranks_pb2.ChecksumsRequest, _ranks_pb2.ChecksumsResponse]  # type: ignore[assignment]
-    Read: _aio.UnaryStreamMultiCallable[_kv_pb2.ReadRequest, _kv_pb2.ReadResponse]  # type: ignore[assignment]
-    """As in KvSource."""
+    """Of the blocks that the leader is about to announce."""
     Write: _aio.UnaryUnaryMultiCallable[_ranks_pb2.WriteRequest, _ranks_pb2.WriteResponse]  # type: ignore[assignment]
     """Stores blocks from a lower tier."""
     Fetch: _aio.UnaryUnaryMultiCallable[_ranks_pb2.FetchRequest, _ranks_pb2.FetchResponse]  # type: ignore[assignment]
     """Reads KV from another rank, of any worker, and stores it once its checksums match."""
 
 class RankPoolServicer(metaclass=_abc_1.ABCMeta):
-    """One rank's part of the pool. The leader keeps the blocks of each call allocated until it returns."""
+    """One rank's part of the pool. The leader keeps the blocks of each call allocated until it returns.
+    The same port serves KvSource's Read, for any block.
+    """
 
     @_abc_1.abstractmethod
     def Checksums(
         self,
         request: _ranks_pb2.ChecksumsRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_ranks_pb2.ChecksumsResponse, _abc.Awaitable[_ranks_pb2.ChecksumsResponse]]: ...
-
-    @_abc_1.abstractmethod
-    def Read(
-        self,
-        request: _kv_pb2.ReadRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_kv_pb2.ReadResponse], _abc.AsyncIterator[_kv_pb2.ReadResponse]]:
-        """As in KvSource."""
+    ) -> _typing.Union[_ranks_pb2.ChecksumsResponse, _abc.Awaitable[_ranks_pb2.ChecksumsResponse]]:
+        """Of the blocks that the leader is about to announce."""
 
     @_abc_1.abstractmethod
     def Write(

@@ -18,7 +18,6 @@ from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_proto.v1 import ranks_pb2 as pb
 from kvrelay_proto.v1.kv_pb2 import Slice
 from kvrelay_proto.v1.kv_pb2_grpc import KvSourceStub
-from kvrelay_proto.v1.ranks_pb2_grpc import RankPoolStub
 
 IDLE_PEER_PERIODS = 1200  # Ten minutes, after which a peer's connections are dropped.
 
@@ -37,7 +36,7 @@ def placement_from(given: pb.Placement) -> Placement:
 class _Peer:
     def __init__(self, lender: pb.Lender, tls: ClusterTls | None) -> None:
         self.channel = grpc_channel(lender.address, None if lender.same_worker else tls)
-        self.stub = (RankPoolStub if lender.same_worker else KvSourceStub)(self.channel)
+        self.stub = KvSourceStub(self.channel)
         self.slots = Allowance()
         self.idle_periods = 0
 

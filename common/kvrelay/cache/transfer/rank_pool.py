@@ -14,6 +14,7 @@ from kvrelay.cache.transfer.layout import describe_share, span_from
 from kvrelay.cache.transfer.transport import Transport
 from kvrelay.cache.writer import Writer
 from kvrelay.runtime.rpc import Context
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_proto.v1.kv_pb2 import ReadRequest, ReadResponse
 from kvrelay_proto.v1.ranks_pb2 import FetchRequest, RankOffer
 
@@ -92,10 +93,10 @@ def cut_from(request: ReadRequest, share: Share) -> Cut:
 
 
 async def stream_blocks(
-    pool: RankPool, blocks: Sequence[int], cut: Cut, cell_bytes: int, context: Context
+    pool: RankPool, blocks: Sequence[int], cut: Cut, layout: KvLayout, context: Context
 ) -> None:
-    """Answers a Read. `cell_bytes` is the size of one head of one layer of a block."""
-    step = max(READ_PIECE_BYTES // (cell_bytes * len(cut.layers) * len(cut.heads)), 1)
+    """Answers a Read."""
+    step = max(READ_PIECE_BYTES // layout.with_size(*map(len, cut)).block_bytes, 1)
     for first in range(0, len(blocks), step):
         data = await asyncio.to_thread(pool.read, blocks[first : first + step], cut)
         for piece in data.flatten().split(READ_PIECE_BYTES):

@@ -20,8 +20,13 @@ from kvrelay.cache.transfer.rank_pool import LocalRankPool, Piece, RankPool, cut
 from kvrelay.cache.writer import Writer
 from kvrelay.runtime.network import join_address
 from kvrelay.runtime.rpc import CHANNEL_OPTIONS, Context, grpc_server, quiet_on_hangup
+from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_proto.v1 import ranks_pb2 as pb
 from kvrelay_proto.v1.kv_pb2 import ReadRequest
+from kvrelay_proto.v1.kv_pb2_grpc import (
+    KvSourceStub,
+    add_KvSourceServicer_to_server,
+)
 from kvrelay_proto.v1.ranks_pb2_grpc import RankPoolStub, add_RankPoolServicer_to_server
 
 _ERRORS = {kind.__name__: kind for kind in (ChecksumError, LeaseEndedError)}
@@ -30,7 +35,7 @@ _ERRORS = {kind.__name__: kind for kind in (ChecksumError, LeaseEndedError)}
 @dataclass
 class RankPoolService:
     pool: LocalRankPool
-    cell_bytes: int
+    layout: KvLayout
     lease_id: str
 
     async def start(self, host: str) -> grpc.aio.Server:
@@ -39,6 +44,7 @@ class RankPoolService:
         server, port = grpc_server(host, 0, "--dist-address", options=no_limit)
         service: Any = self
         add_RankPoolServicer_to_server(service, server)
+        add_KvSourceServicer_to_server(service, server)
         await server.start()
         self.pool.offer.address = join_address(host, port)
         return server
@@ -52,7 +58,10 @@ class RankPoolService:
     async def Read(self, request: ReadRequest, context: Context) -> None:
         await self._admit(request.lease_id, context)
         cut = cut_from(request, self.pool.share)
-        await stream_blocks(self.pool, request.blocks[:], cut, self.cell_bytes, context)
+        await stream_blocks(self.pool, request.blocks[:], cut, self.layout, context)
+
+    async def Pull(self, requests: object, context: Context) -> None:
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "only a worker's first rank has leases")
 
     async def Write(self, request: pb.WriteRequest, context: Context) -> Any:
         await self._admit(request.lease_id, context)
@@ -92,7 +101,8 @@ class RemoteRankPool(RankPool):
         """`lost` ends the worker, and is given the reason."""
         self.offer, self.share = offer, share_from(offer.slice.share, whole)
         self._lease_id, self._lost = lease_id, lost
-        self._stub = RankPoolStub(grpc.insecure_channel(offer.address, CHANNEL_OPTIONS))
+        channel = grpc.insecure_channel(offer.address, CHANNEL_OPTIONS)
+        self._stub, self._source = RankPoolStub(channel), KvSourceStub(channel)
 
     def checksums(self, parts: Sequence[tuple[Sequence[int], Cut]]) -> Sequence[int]:
         wanted = [read_request("", *part) for part in parts]
@@ -102,7 +112,7 @@ class RemoteRankPool(RankPool):
 
     def read(self, blocks: Sequence[int], cut: Cut) -> torch.Tensor:
         with self._or_end():
-            pieces = self._stub.Read(read_request(self._lease_id, blocks, cut))
+            pieces = self._source.Read(read_request(self._lease_id, blocks, cut))
             return _tensor(b"".join(each.data for each in pieces))
 
     def write(self, pieces: Sequence[Piece]) -> None:

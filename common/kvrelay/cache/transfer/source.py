@@ -98,9 +98,7 @@ class KvSource:
             cut = cut_from(request, (rank := holders[request.slice]).share)
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        await stream_blocks(
-            rank, request.blocks[:], cut, 4 * self.pool.layout.layer_floats, context
-        )
+        await stream_blocks(rank, request.blocks[:], cut, self.pool.layout, context)
 
     async def _announce(
         self,

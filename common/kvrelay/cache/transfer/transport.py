@@ -14,7 +14,6 @@ from kvrelay_proto.v1.kv_pb2 import Slice
 
 if TYPE_CHECKING:
     from kvrelay_proto.v1.kv_pb2_grpc import KvSourceAsyncStub
-    from kvrelay_proto.v1.ranks_pb2_grpc import RankPoolAsyncStub
 
 READ_TIMEOUT_SECONDS = 5.0
 
@@ -29,7 +28,7 @@ class Source:
     """One slice of the pool of the worker that granted a lease, and what is read of its blocks."""
 
     address: str
-    stub: "KvSourceAsyncStub | RankPoolAsyncStub"
+    stub: "KvSourceAsyncStub"
     lease_id: str
     index: int
     slice: Slice

@@ -43,8 +43,8 @@ bench: install
 gpu-check: .venv/installed-dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
 	$(BIN)/pytest --numprocesses 4 tests/kernels/test_cuda.py tests/common/test_architectures.py \
-		tests/common/test_mtp.py tests/end_to_end/test_pairs.py tests/media/test_backends.py \
-		-k 'cuda or triton'
+		tests/common/test_adapters.py tests/common/test_mtp.py tests/end_to_end/test_pairs.py \
+		tests/media/test_backends.py -k 'cuda or triton'
 	$(BIN)/python -m benchmarks.gpu
 
 chaos: .venv/installed-dev

@@ -5,6 +5,7 @@ from torch import Tensor
 from kvrelay_kernels import ops
 from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.cpu.library import SOURCES
+from kvrelay_kernels.low_rank import LowRankTable
 from kvrelay_kernels.matrix import Matrix
 
 C_FIELDS: dict[object, str] = {
@@ -15,6 +16,7 @@ C_FIELDS: dict[object, str] = {
     float: "float {}",
     Batch: "struct batch {}",
     Matrix: "struct matrix {}",
+    LowRankTable: "struct low_rank_table {}",
     ops.CacheLayer: "struct kv_layer {}",
     ops.StateLayer: "struct state_layer {}",
     tuple[ops.Norm, ops.Norm] | None: "struct norm {}[2]",

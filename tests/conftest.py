@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.support", "tests.kernels.runs")
+pytest.register_assert_rewrite("tests.support", "tests.kernels.adapters", "tests.kernels.runs")
 if not torch.cuda.is_available():  # Triton reads this on import, and transformers imports it.
     os.environ["TRITON_INTERPRET"] = "1"
 

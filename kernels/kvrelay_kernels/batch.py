@@ -15,6 +15,7 @@ from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.memory import upload
 
 FIELDS = 5
+NO_ADAPTER, MOST_ADAPTERS = -1, 256
 
 
 class BlockTables:
@@ -79,7 +80,7 @@ class Span(NamedTuple):
 
 
 class Batch:
-    """The rows of one step. `take` and `take_cells` are the only ways in, and check every index."""
+    """The rows of one step. The `take` methods are the only ways in, and check every index."""
 
     def __init__(
         self,
@@ -102,6 +103,8 @@ class Batch:
         self._cell_ranges = Ranges(
             source_cell=range(SAME_SEQUENCE, STATE_CELLS), target_cell=range(NO_CELL, STATE_CELLS)
         )
+        self.adapters = np.full(max_rows, NO_ADAPTER, np.int32)
+        self._adapter_ranges = Ranges(adapter=range(NO_ADAPTER, MOST_ADAPTERS))
         self.accept_queued_samples(0)
 
     @property
@@ -139,6 +142,11 @@ class Batch:
         self._cell_ranges.check(cells)
         require(cells.shape[1] == self.rows and SAME_SEQUENCE not in cells[0, :1], "wrong cells")
         self.cells[:, : self.rows] = cells
+
+    def take_adapters(self, adapters: NDArray[np.int32]) -> None:
+        """`adapters` is (1, rows): each row's index into every `LowRankTable`, or NO_ADAPTER."""
+        self._adapter_ranges.check(adapters)
+        self.adapters[: self.rows] = adapters[0]
 
     def load(self, spans: Sequence[Span], sources: Sequence[int] = ()) -> None:
         """A convenience over `update` and `take`, which puts span i in slot i of group 0."""

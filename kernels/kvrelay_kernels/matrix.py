@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,6 +47,11 @@ class Matrix:
         if isinstance(self.dtype, torch.dtype):
             return 0
         return self.dtype.header_words(self.run, mins=self.has_zeros)
+
+    def to(self, device: torch.device) -> "Matrix":
+        tensors = {name: each for name, each in vars(self).items() if torch.is_tensor(each)}
+        moved: dict[str, Any] = {name: each.to(device) for name, each in tensors.items()}
+        return replace(self, **moved)
 
     def columns(self, panel: int) -> int:
         """The columns of one expert, padded to a multiple of `panel`."""

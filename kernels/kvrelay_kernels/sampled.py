@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 
 class Logprobs(NamedTuple):
-    """The model's own logprobs, before penalties, temperature and filters."""
+    """The model's own, before penalties, temperature and filters, unless they are `processed`."""
 
     logprob: float
     top: tuple[tuple[int, float], ...] = ()
     """The likeliest tokens with their logprobs, best first."""
     rank: int = 0
     """Only for a given token: 1 for the likeliest, with the lower id first among equals."""
+    experts: bytes = b""
+    """If asked for: the experts of the row whose logits these are. The runner adds them."""
 
 
 class SamplerOutput(NamedTuple):

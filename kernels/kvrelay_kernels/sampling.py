@@ -6,6 +6,7 @@ temperature, min-p and top-k, top-p.
 
 import functools
 import hashlib
+import math
 import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -34,6 +35,7 @@ _FIELDS = {
     "top_p": ("f4", 1),
     "min_p": ("f4", 0),
     "repetition_penalty": ("f4", 1),
+    "processed": ("i8", 0),  # Logprobs are of what a random token was drawn from, after all steps.
     "constraints_at": ("i8", 0),  # Private: a byte offset into `FlatSampling.constraints`.
 }
 PARAMS = np.dtype([(name, kind) for name, (kind, _) in _FIELDS.items()])
@@ -123,7 +125,8 @@ class FlatSampling:
             if tokens[index] >= 0:
                 words = results[index, : 3 + 2 * count]
                 integers, floats = words.tolist(), words.view(np.float32).tolist()
-                top = tuple(zip(integers[3::2], floats[4::2], strict=True))
+                listed = zip(integers[3::2], floats[4::2], strict=True)
+                top = tuple(each for each in listed if each[1] > -math.inf)  # Not filtered out.
                 logprobs[index] = Logprobs(floats[2], top, integers[1])
         return SamplerOutput(tokens, logprobs)
 

@@ -370,7 +370,8 @@ def _random_sample(rng, row, vocabulary):
     return {
         "row": row,
         "given": rng.choice([-1, -1, -1, rng.randrange(vocabulary)]),
-        "temperature": rng.choice([0, 0.01, 0.7, 1, 30]),
+        "temperature": (temperature := rng.choice([0, 0.01, 0.7, 1, 30])),
+        "processed": row % 2 == 0 and temperature != 0.01,  # There, weights underflow unequally.
         "uniform": rng.random(),
         "top_k": rng.choice([0, 0, 1, 5, vocabulary - 1, vocabulary + 9, 2**32 + 1]),
         "top_p": rng.choice([1, 1, 0, 0.3, 0.95]),

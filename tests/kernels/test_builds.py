@@ -40,7 +40,7 @@ def build(folder, output, *flags, compiler="gcc", sources=SOURCES, links=()):
 def run_op_tests(library, *selection, **environment):
     files = [
         Path(__file__).with_name(name)
-        for name in ("test_ops.py", "test_quantized_kv.py", "test_sampling.py")
+        for name in ("test_low_rank.py", "test_ops.py", "test_quantized_kv.py", "test_sampling.py")
     ]
     # Without the services' fixtures and the plugins, which take long to import.
     bare = ("--confcutdir", files[0].parent, "--disable-plugin-autoload", "-p", "no:cacheprovider")

@@ -21,6 +21,7 @@ from kvrelay_kernels.quantized_kv.code import KvQuant
 from kvrelay_kernels.reference import backend as reference_backend
 from kvrelay_kernels.reference.activations import as_left_of
 from tests.kernels import runs
+from tests.kernels.adapters import check_adapters, each_dtype, each_form
 from tests.kernels.runs import DTYPES, WEIGHT_DTYPES, assert_close, attend, attend_late, matmul
 
 pytest.importorskip("triton")
@@ -310,3 +311,9 @@ def test_rows_that_see_ahead(cuda, reference, window):
     )
     assert_close(whole, expected, torch.bfloat16, roundings=3)
     assert torch.equal(runs.attend_ahead(cuda, torch.bfloat16, window, runs.CUT_STEPS), whole)
+
+
+@each_dtype
+@each_form
+def test_each_row_gets_its_own_adapter(cuda, dtype, form):
+    check_adapters(cuda, dtype, form)

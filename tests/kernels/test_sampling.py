@@ -50,6 +50,11 @@ def test_distributions_worked_out_by_hand(kernels, settings, shares):
     samples = [{"uniform": (i + 0.5) / 630, "temperature": 1} | settings for i in range(630)]
     counts = Counter(sample(kernels, logits, samples).tokens)
     assert {token: count / 630 for token, count in counts.items()} == pytest.approx(shares)
+    if "given" not in settings:
+        output = sample(kernels, logits, [samples[0] | {"processed": 1, "top_logprobs": 4}])
+        [token], processed = output.tokens, output.logprobs[0]
+        assert {id_: math.exp(each) for id_, each in processed.top} == pytest.approx(shares, 1e-5)
+        assert math.exp(processed.logprob) == pytest.approx(shares[token], 1e-5)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])

@@ -8,6 +8,7 @@ from kvrelay_kernels.checks import FLOAT_DTYPES, require
 from kvrelay_kernels.cpu import quantized_kv
 from kvrelay_kernels.cpu.library import ffi, pointer
 from kvrelay_kernels.cpu.packing import PANEL, packed_shape
+from kvrelay_kernels.low_rank import LowRankTable
 from kvrelay_kernels.matrix import Matrix
 from kvrelay_kernels.quantized import WeightQuant
 
@@ -52,6 +53,8 @@ def _computed_fields(kind: Any, value: object, batch: Batch) -> dict[str, Any]:
                 "panels": value.columns(PANEL) // PANEL,
                 "runs": value.run and -(-value.inputs // value.run),
             }
+        case LowRankTable():
+            return {"dtype": DTYPES.index(value.dtype)}
         case ops.CacheLayer(group, index, heads):
             layout, tables = batch.cache.layout, batch.tables
             require(not layout.by_token, "the CPU kernels cannot read KV that lies by token")

@@ -16,6 +16,7 @@ from kvrelay_kernels.cuda import (
     by_row,
     experts,
     indexer,
+    low_rank,
     matmul,
     recurrent,
     rope,
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 NUMERICS_VERSION = 1
 MOST_SAMPLES = 1 << 16
 MOST_ROWS_IN_A_GRAPH = 512  # A larger step takes longer to compute than to queue.
-_WITH_OPS = attention, by_row, experts, indexer, matmul, recurrent, rope, streams
+_WITH_OPS = attention, by_row, experts, indexer, low_rank, matmul, recurrent, rope, streams
 REPLAY = ops.replay_table(ChainMap(*map(vars, _WITH_OPS)))
 
 

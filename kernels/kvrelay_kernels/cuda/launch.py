@@ -28,24 +28,25 @@ class DeviceBatch:
     def __init__(self, batch: Batch, tile_rows: int) -> None:
         """A tile is up to `tile_rows` rows of one sequence, which attend together."""
         self.batch, self._tile_rows, self.tiles = batch, tile_rows, 0
-        sizes = [2, batch.fields.size, batch.max_rows + 1, batch.cells.size]
+        sizes = [2, batch.fields.size, batch.max_rows + 1, batch.cells.size, batch.max_rows]
         self._host = np.zeros(sum(sizes), np.int32)
         self._parts = np.split(self._host, np.cumsum(sizes[:-1]))
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=batch.device)
-        self.counts, fields, self.tile_starts, cells = self._words.split_with_sizes(sizes)
+        parts = self._words.split_with_sizes(sizes)
+        self.counts, fields, self.tile_starts, cells, self.adapters = parts
         self.source_cells, self.target_cells = cells.view(2, -1)
         by_row = fields.view(FIELDS, -1)
         self.tokens, self.positions, self.rotation_rows, self.table_starts, self.sources = by_row
         self.blocks = batch.tables.mirror
 
     def upload(self) -> None:
-        batch, (counts, fields, tile_starts, cells) = self.batch, self._parts
+        batch, (counts, fields, tile_starts, cells, adapters) = self.batch, self._parts
         rows, starts = np.arange(batch.rows), batch.span_starts()
         within_span = rows - starts[starts.searchsorted(rows, "right") - 1]
         tiles = np.flatnonzero(within_span % self._tile_rows == 0)
         self.tiles = len(tiles)
         counts[:] = batch.rows, self.tiles
-        fields[:], cells[:] = batch.fields.ravel(), batch.cells.ravel()
+        fields[:], cells[:], adapters[:] = batch.fields.ravel(), batch.cells.ravel(), batch.adapters
         # The kernels take the start of each row's block tables in place of its slot.
         fields.reshape(FIELDS, -1)[3] *= batch.tables.groups * batch.tables.width
         tile_starts[: len(tiles)], tile_starts[len(tiles)] = tiles, batch.rows

@@ -101,7 +101,7 @@ def run_matmul(op: ops.Matmul, step: Step) -> None:
         )
     launch(
         *(_multiply, grid, batch.counts, *operands, weights.headers, weights.factors),
-        *(weights.bias, order, starts, op.out),
+        *(weights.bias, op.added, batch.adapters, order, starts, op.out),
         **form_of(weights),
         PADDED=padded,
         OUTPUTS=weights.outputs,
@@ -135,6 +135,8 @@ def _multiply(
     headers: Pointer,
     factors: Pointer,
     bias: Pointer,
+    added: Pointer,
+    adapters: Pointer,
     sorted_rows: Pointer,
     starts: Pointer,
     out: Pointer,
@@ -191,6 +193,12 @@ def _multiply(
     if bias is not None:
         sums += tl.load(bias + column)
     results = tl.trans(sums)
+    if added is not None:  # A gated matrix has the gate's and up's columns in turns.
+        halves: tl.constexpr = 2 if GATED else 1
+        place = first_column + tl.arange(0, TILE_COLUMNS)[None, :]
+        adapted = (tl.load(adapters + row, live, -1) >= 0) & (place < halves * OUTPUTS)
+        source = added + (row * halves + place % halves) * OUTPUTS + place // halves
+        results = tl.where(adapted, results + tl.load(source, adapted, 0.0), results)
     if GATED:
         gate, up = tl.split(tl.reshape(results, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
         if LIMIT > 0:

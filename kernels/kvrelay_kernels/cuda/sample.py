@@ -13,7 +13,7 @@ from kvrelay_kernels.memory import upload
 # Where each field is in a record of PARAMS, in 32-bit words.
 _WORDS = [tl.constexpr(field[1] // 4) for field in (sampling.PARAMS.fields or {}).values()]
 ROW, COUNTS_ROW, GIVEN, TOP_LOGPROBS, TOP_K, UNIFORM, FREQUENCY, PRESENCE = _WORDS[:8]
-TEMPERATURE, TOP_P, MIN_P, REPETITION, CONSTRAINTS_AT = _WORDS[8:]
+TEMPERATURE, TOP_P, MIN_P, REPETITION, PROCESSED, CONSTRAINTS_AT = _WORDS[8:]
 PARAMS_WORDS = tl.constexpr(sampling.PARAMS.itemsize // 4)
 IN_PROMPT = tl.constexpr(sampling.IN_PROMPT)
 MOST_LANES, SHORTLIST_LANES, GROUPS = 8192, 1024, 256
@@ -175,8 +175,11 @@ def _shortlist(
 @kernel
 def _pick_random(
     scores: Pointer, length: Block, rest: Block, top: Block, params: Pointer, LANES: tl.constexpr
-) -> Block:
-    """Applies top-k and top-p to the candidates, and returns the index of a random one."""
+) -> tuple[Block, Block, Block]:
+    """Applies top-k and top-p to the candidates.
+
+    Returns the index of a random one, how many it was drawn from, and their weight.
+    """
     lane = tl.arange(0, LANES)
     top_k, top_p = _field(params + TOP_K, tl.int64), _field(params + TOP_P)
     threshold = tl.full((), 0, tl.uint32)
@@ -201,14 +204,15 @@ def _pick_random(
             mass += tl.where(_ordered(weight) >= threshold, weight, 0.0)
     point = (_field(params + UNIFORM, tl.float64) * 2**31).to(tl.int32)
     remaining = (point.to(tl.float64) + 0.5) / 2**31 * tl.sum(mass)
-    picked = tl.zeros((LANES,), tl.int32)
+    picked, count = tl.zeros((LANES,), tl.int32), tl.zeros((LANES,), tl.int32)
     for start in range(0, length, LANES):
         weight = tl.load(scores + start + lane, start + lane < length, 0.0)
         kept = tl.where(_ordered(weight) >= threshold, weight, 0.0).to(tl.float64)
         reached = (kept > 0) & (tl.cumsum(kept, 0) - kept <= remaining)
         picked = tl.where(reached, start + lane, picked)
         remaining -= tl.sum(kept)
-    return tl.max(picked)
+        count += (kept > 0).to(tl.int32)
+    return tl.max(picked), tl.sum(count), tl.sum(mass)
 
 
 @kernel
@@ -244,31 +248,47 @@ def _sample(
 
     given, no_bar = tl.load(params + GIVEN), tl.full((), float("inf"), tl.float32)
     token, no_token = given, tl.full((), -1, tl.int32)
+    constraints = all_params + tl.num_programs(0) * PARAMS_WORDS
+    constraints += _field(params + CONSTRAINTS_AT, tl.int64) // 4
+    # Logprobs are of a softmax over the best `count` of the logits, with this top and total weight.
+    top, total = tl.max(tops), tl.zeros((), tl.float32)
+    count, temperature = tl.full((), VOCABULARY, tl.int32), tl.full((), 1, tl.float32)
     if given < 0:
-        constraints = all_params + tl.num_programs(0) * PARAMS_WORDS
-        constraints += _field(params + CONSTRAINTS_AT, tl.int64) // 4
         _adjust(logits, scores, token_counts, constraints, params, VOCABULARY, LANES)
-        top, token = _best_after(scores, no_bar, no_token, VOCABULARY, LANES)
-        if tl.abs(top) == float("inf"):
+        best, token = _best_after(scores, no_bar, no_token, VOCABULARY, LANES)
+        if tl.abs(best) == float("inf"):
             token = no_token
         elif _field(params + TEMPERATURE) > 0:
-            length, rest = _shortlist(scores, tokens, top, params, VOCABULARY, LANES, GROUPS)
-            token = tl.load(tokens + _pick_random(scores, length, rest, top, params, FEW_LANES))
+            length, rest = _shortlist(scores, tokens, best, params, VOCABULARY, LANES, GROUPS)
+            index, kept, weight = _pick_random(scores, length, rest, best, params, FEW_LANES)
+            token = tl.load(tokens + index)
+            if tl.load(params + PROCESSED) != 0:
+                top, total, count, temperature = best, weight, kept, _field(params + TEMPERATURE)
     tl.store(result, token)
     if (token < 0) | (tl.load(params + TOP_LOGPROBS) < 0):
         return
 
-    raw_top, own = tl.max(tops), tl.load(logits + token)
+    if total > 0:  # Picking has overwritten the scores, so they are worked out again.
+        tl.debug_barrier()
+        for start in range(0, VOCABULARY, LANES):
+            inside = start + lane < VOCABULARY
+            tl.store(scores + start + lane, tl.load(logits + start + lane, inside), inside)
+        tl.debug_barrier()
+        _adjust(logits, scores, token_counts, constraints, params, VOCABULARY, LANES)
+        logits = scores
+    own = tl.load(logits + token)
     mass, ahead = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.int32)
     for start in range(0, VOCABULARY, LANES):
         x = tl.load(logits + start + lane, start + lane < VOCABULARY, float("-inf"))
-        mass += tl.exp(x - raw_top)
+        mass += tl.exp(x - top)
         ahead += ((x > own) | ((x == own) & (start + lane < token))).to(tl.int32)
-    log_mass = tl.log(tl.sum(mass))
+    log_mass = tl.log(tl.where(total > 0, total, tl.sum(mass)))
     tl.store(result + 1, tl.where(given < 0, 0, tl.sum(ahead) + 1))
-    tl.store(result + 2, (own - raw_top - log_mass).to(tl.int32, bitcast=True))
+    tl.store(result + 2, (tl.div_rn(own - top, temperature) - log_mass).to(tl.int32, bitcast=True))
     bar, bar_token = no_bar, no_token
     for place in range(tl.load(params + TOP_LOGPROBS)):
         bar, bar_token = _best_after(logits, bar, bar_token, VOCABULARY, LANES)
+        logprob = tl.div_rn(bar - top, temperature) - log_mass
+        logprob = tl.where(place < count, logprob, float("-inf"))
         tl.store(result + 3 + 2 * place, bar_token)
-        tl.store(result + 4 + 2 * place, (bar - raw_top - log_mass).to(tl.int32, bitcast=True))
+        tl.store(result + 4 + 2 * place, logprob.to(tl.int32, bitcast=True))

@@ -6,6 +6,7 @@ from typing import Annotated
 from torch import Tensor
 
 from kvrelay_kernels.checks import require, require_indices
+from kvrelay_kernels.low_rank import LowRankTable
 from kvrelay_kernels.matrix import Matrix
 from kvrelay_kernels.ops.compute import ROWS, Compute
 from kvrelay_kernels.ops.operands import Activation, Norm, Routes
@@ -64,8 +65,13 @@ class Matmul(Compute):
     """With a limit, this is then added to up."""
     weighs_inputs: bool = False
     """Each assignment's normed input is multiplied by its weight in the routes."""
+    added: Annotated[Tensor | None, ROWS, "added_width"] = None
+    """Rows with an adapter add this after the bias. If gated: the gate's columns, then up's."""
 
     def check(self) -> None:
+        columns = self.weights.outputs * (1 + self.weights.gated)
+        adds_well = self.added is None or (self.added.shape[1] == columns and not self.routes)
+        require(adds_well, f"what is added must have {columns} columns, and no routes")
         require(bool(self.routes) or not self.weighs_inputs, "only routes have weights")
         experts, rows = self.routes.experts if self.routes else 1, self.batch.max_rows
         require(experts == self.weights.experts, "the routes do not fit the weights")
@@ -80,6 +86,17 @@ class Matmul(Compute):
     @property
     def assignments_per_input(self) -> int:
         return len(self.out) // len(self.x)
+
+
+class LowRank(Compute):
+    """out = x @ down.T @ up, by each row's own adapter. Rows with none are left as they are.
+
+    Nothing is rounded, and sums are float32.
+    """
+
+    x: Annotated[Tensor, ROWS, "table.inputs"]
+    table: LowRankTable
+    out: Annotated[Tensor, ROWS, "table.columns"]
 
 
 class AddNormed(Compute):

@@ -1,5 +1,6 @@
 """The reference backend, with every op that reads no cache."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 
@@ -54,12 +55,15 @@ class ReferenceKernels(ops.Kernels):
         for index, record in enumerate(metadata.params):
             params = SimpleNamespace(**{name: record[name].item() for name in record.dtype.names})
             row, constraints = logits[params.row], metadata.constraints.get(index, Constraints())
-            token = params.given
+            token, reported = params.given, row
             if token < 0:
-                token = _pick(_adjusted(row, params, constraints, metadata.counts.data), params)
+                scores = _adjusted(row, params, constraints, metadata.counts.data)
+                token, weights = _pick(scores, params)
+                if params.processed and weights is not None:
+                    reported = (scores / params.temperature).where(weights > 0, -torch.inf)
             output.tokens.append(token if row.isfinite().all() else -1)
             if output.tokens[-1] >= 0 and params.top_logprobs >= 0:
-                output.logprobs[index] = _logprobs(row, token, params)
+                output.logprobs[index] = _logprobs(reported, token, params)
         return output
 
     def progress(self) -> int:
@@ -157,12 +161,24 @@ def run_matmul(op: ops.Matmul, rows: int) -> None:
         )
         if weights.bias is not None:
             y += weights.bias[columns]
+        if op.added is not None:  # A gated matrix has the gate's and up's columns in turns.
+            added = op.added[:rows].unflatten(1, (1 + weights.gated, -1)).mT.flatten(1)
+            y = torch.where(torch.from_numpy(op.batch.adapters[:rows, None] < 0), y, y + added)
         activate = ACTIVATIONS[op.activation]
         if op.limit and weights.gated:
             y.clamp_(max=op.limit)[:, 1::2].clamp_(min=-op.limit).add_(op.up_offset)
         y = capped(activate(y[:, ::2]) * y[:, 1::2] if weights.gated else activate(y), op.cap)
         y = y * op.scale * (op.out[assignments] if op.multiply else 1)
         op.out[assignments] = op.out[assignments] + y if op.accumulate else y
+
+
+def run_low_rank(op: ops.LowRank, rows: int) -> None:
+    adapters = torch.from_numpy(op.batch.adapters[:rows])
+    for adapter in adapters[adapters >= 0].unique().tolist():
+        own, outs = adapters == adapter, op.out[:rows].split(list(op.table.widths), dim=1)
+        for out, factors in itertools.zip_longest(outs, op.table.held.get(adapter, ())):
+            x = op.x[:rows][own]
+            out[own] = x @ factors.down.float().T @ factors.up.float() if factors else 0
 
 
 def run_route(op: ops.Route, rows: int) -> None:
@@ -213,17 +229,18 @@ def _adjusted(
 def _logprobs(logits: torch.Tensor, token: int, params: SimpleNamespace) -> Logprobs:
     logprobs = logits.log_softmax(-1)
     ranked = logits.argsort(descending=True, stable=True)
-    best = ranked[: params.top_logprobs]
+    best = ranked[: min(params.top_logprobs, int(logprobs.isfinite().sum()))]
     top = tuple(zip(best.tolist(), logprobs[best].tolist(), strict=True))
     rank = 0 if params.given < 0 else 1 + int((ranked == token).nonzero())
     return Logprobs(float(logprobs[token]), top, rank)
 
 
-def _pick(scores: torch.Tensor, params: SimpleNamespace) -> int:
+def _pick(scores: torch.Tensor, params: SimpleNamespace) -> tuple[int, torch.Tensor | None]:
+    """Also returns the weights that a random token was drawn by."""
     if not scores.max().isfinite():
-        return -1
+        return -1, None
     if params.temperature == 0:
-        return int(scores.argmax())
+        return int(scores.argmax()), None
     weights = torch.exp((scores - scores.max()) / params.temperature)
     weights[weights < params.min_p] = 0
     if 0 < params.top_k < len(scores):
@@ -233,4 +250,4 @@ def _pick(scores: torch.Tensor, params: SimpleNamespace) -> int:
         mass = ranked.cumsum(0)
         weights[weights < ranked[torch.searchsorted(mass, params.top_p * mass[-1])]] = 0
     mass = weights.cumsum(0)
-    return int(torch.searchsorted(mass, params.uniform * mass[-1], right=True))
+    return int(torch.searchsorted(mass, params.uniform * mass[-1], right=True)), weights

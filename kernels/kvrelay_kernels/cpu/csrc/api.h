@@ -17,6 +17,7 @@ struct batch {
     const int32_t *tokens, *positions, *rotation_rows, *slots, *sources;
     int64_t max_rows, max_context;
     const int32_t *source_cells, *target_cells; /* As in Batch.take_cells. */
+    const int32_t *adapters;                    /* Negative for a row that has none. */
 };
 
 enum { NO_CELL = -1, SAME_SEQUENCE = -2, STRIP = 32 };
@@ -32,6 +33,20 @@ struct matrix {
     int64_t dtype, experts, panels /* Of one expert. */, inputs, outputs, gated;
     int64_t run, runs, header_words, has_zeros, rotated;
     const float *factors; /* NULL, or one more scale for each column, padded like them. */
+};
+
+/* As in ../../low_rank.py. */
+enum { MOST_ADAPTERS = 256 };
+
+struct factors {
+    const char *down, *up;
+    int64_t rank;
+};
+
+struct low_rank_table {
+    const struct factors *entries; /* [adapter][part] */
+    const int64_t *starts;
+    int64_t dtype, inputs, parts, columns;
 };
 
 struct norm {
@@ -102,7 +117,7 @@ struct sampling_params {
     int64_t top_k;
     double uniform, frequency_penalty, presence_penalty;
     float temperature, top_p, min_p, repetition_penalty;
-    int64_t constraints_at;
+    int64_t processed, constraints_at;
 };
 
 /* A token that has a bias, or that occurs in the sample's draft. */

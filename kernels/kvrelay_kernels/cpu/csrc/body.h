@@ -16,6 +16,7 @@
 #include "streams.h"
 
 #include "kv.h"
+#include "low_rank.h"
 #include "matmul.h"
 #include "rows.h"
 #include "segment.h"

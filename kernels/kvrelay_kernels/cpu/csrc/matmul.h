@@ -97,13 +97,21 @@ INLINE void finish_row(const struct matmul_job *job, float *sums, int64_t row, i
         for (int c = 0; c < PANEL; c++) sums[c] *= weights->factors[first_column + c];
     if (weights->bias)
         for (int c = 0; c < PANEL; c++) sums[c] += weights->bias[first_column + c];
+    const int64_t width = panel_outputs(weights), activation = op->activation;
+    const int64_t count = smaller_of(width, weights->outputs - index * width);
+    for (int half = 0; op->added && op->batch.adapters[row] >= 0 && half <= weights->gated;
+         half++) {
+        const float *added =
+            op->added + row * op->added_width + half * weights->outputs + index * width;
+        for (int64_t c = 0; c < count; c += LANES)
+            store(sums + half * width + c,
+                  load(sums + half * width + c) + load_some(added + c, count - c));
+    }
     for (int c = 0; op->limit && weights->gated && c < PANEL / 2; c += LANES) {
         const vec up = at_most(-at_most(-load(sums + PANEL / 2 + c), op->limit), op->limit);
         store(sums + c, at_most(load(sums + c), op->limit));
         store(sums + PANEL / 2 + c, up + op->up_offset);
     }
-    const int64_t width = panel_outputs(weights), activation = op->activation;
-    const int64_t count = smaller_of(width, weights->outputs - index * width);
     const bool gated = weights->gated, accumulate = op->accumulate, multiplies = op->multiply;
     const float cap = op->cap, scale = op->scale;
     float *out = op->out + assignment_of(op, row) * weights->outputs + index * width;

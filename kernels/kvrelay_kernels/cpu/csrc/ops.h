@@ -6,6 +6,7 @@ enum op_kind {
     EMBED,
     SELECT_ROWS,
     MATMUL,
+    LOW_RANK,
     ADD_NORMED,
     NORM_GROUPS,
     COPY_COLUMNS,
@@ -31,6 +32,7 @@ enum op_kind {
     run_embed, \
     run_select_rows, \
     run_matmul, \
+    run_low_rank, \
     run_add_normed, \
     run_norm_groups, \
     run_copy_columns, \
@@ -81,8 +83,17 @@ struct matmul {
     float limit;
     float up_offset;
     int64_t weighs_inputs;
+    float *added;
     int64_t x_rows;
     int64_t out_rows;
+    int64_t added_width;
+};
+
+struct low_rank {
+    struct batch batch;
+    float *x;
+    struct low_rank_table table;
+    float *out;
 };
 
 struct add_normed {

@@ -73,8 +73,22 @@ INLINE float top_p_threshold(const float *weights, int64_t padded, float wanted)
     return float_of(low);
 }
 
+/* A distribution: the softmax of scores / temperature, over the scores from `least` up. */
+struct softmax {
+    const float *scores;
+    float top, temperature, least;
+    double log_mass;
+};
+
+INLINE float logprob_of(const struct softmax *of, int32_t token) {
+    if (of->scores[token] < of->least) return -INFINITY;
+    return ((double)of->scores[token] - of->top) / of->temperature - of->log_mass;
+}
+
+/* For processed logprobs, it also describes what it sampled from. */
 INLINE int32_t pick_random(const struct sample_job *job, const struct sampling_params *params,
-                           const float *scores, float top, float *weights, int32_t *tokens) {
+                           const float *scores, float top, float *weights, int32_t *tokens,
+                           struct softmax *reported) {
     float score_floor = -INFINITY;
     if (params->top_k > 0 && params->top_k < job->vocabulary) {
         keep_best(scores, job->vocabulary, tokens, params->top_k);
@@ -97,7 +111,14 @@ INLINE int32_t pick_random(const struct sample_job *job, const struct sampling_p
     const float floor =
         params->top_p < 1 ? top_p_threshold(weights, padded, params->top_p * mass) : 0;
 
-    double remaining = params->uniform * mass_from(weights, padded, floor);
+    mass = mass_from(weights, padded, floor);
+    if (params->processed) {
+        *reported = (struct softmax){scores, top, params->temperature, top, natural_log(mass)};
+        for (int64_t i = 0; i < count; i++)
+            if (weights[i] >= floor && scores[tokens[i]] < reported->least)
+                reported->least = scores[tokens[i]];
+    }
+    double remaining = params->uniform * mass;
     int32_t picked = -1;
     for (int64_t i = 0; i < count && remaining >= 0; i++) {
         if (weights[i] < floor) continue;
@@ -107,12 +128,12 @@ INLINE int32_t pick_random(const struct sample_job *job, const struct sampling_p
     return picked;
 }
 
-INLINE void list_best(const float *logits, int64_t vocabulary, float top, double log_mass,
-                      int32_t *heap, struct token_logprob *best, int64_t count) {
-    keep_best(logits, vocabulary, heap, count);
+INLINE void list_best(const struct softmax *of, int64_t vocabulary, int32_t *heap,
+                      struct token_logprob *best, int64_t count) {
+    keep_best(of->scores, vocabulary, heap, count);
     for (int64_t size = count - 1; size >= 0; size--) {
-        best[size] = (struct token_logprob){heap[0], (double)logits[heap[0]] - top - log_mass};
-        sift_down(logits, heap, size, 0, heap[size]);
+        best[size] = (struct token_logprob){heap[0], logprob_of(of, heap[0])};
+        sift_down(of->scores, heap, size, 0, heap[size]);
     }
 }
 
@@ -162,11 +183,13 @@ INLINE void adjust(const struct sampling *batch, const struct sampling_params *p
 
 /* Returns -1 if no token is left. */
 INLINE int32_t pick(const struct sample_job *job, const struct sampling_params *params,
-                    const float *logits, float *scores, float *weights, int32_t *tokens) {
+                    const float *logits, float *scores, float *weights, int32_t *tokens,
+                    struct softmax *reported) {
     adjust(job->batch, params, logits, scores);
     const float top = largest(scores, job->padded);
     if (!isfinite(top)) return -1;
-    if (params->temperature > 0) return pick_random(job, params, scores, top, weights, tokens);
+    if (params->temperature > 0)
+        return pick_random(job, params, scores, top, weights, tokens, reported);
     int32_t token = 0;
     while (scores[token] != top) token++;
     return token;
@@ -189,23 +212,22 @@ KERNEL void sample_one(const void *context, int64_t item, int thread) {
     if (broken) return;
     for (int64_t i = vocabulary; i < padded; i++) scores[i] = -INFINITY;
 
-    /* Logprobs describe the model, so they come before penalties, temperature and filters. */
-    float raw_top = 0;
-    double log_mass = 0;
+    /* By default logprobs describe the model, before penalties, temperature and filters. */
+    struct softmax reported = {logits, 0, 1, -INFINITY, 0};
     if (params->top_logprobs >= 0) {
-        raw_top = largest(scores, padded);
-        log_mass = natural_log(weigh(scores, weights, padded, raw_top, 1, -INFINITY, 0));
-        if (params->top_logprobs)
-            list_best(logits, vocabulary, raw_top, log_mass, tokens, result->top,
-                      params->top_logprobs);
+        reported.top = largest(scores, padded);
+        reported.log_mass =
+            natural_log(weigh(scores, weights, padded, reported.top, 1, -INFINITY, 0));
     }
 
     const bool given = params->given >= 0;
     const int32_t token =
-        given ? params->given : pick(job, params, logits, scores, weights, tokens);
+        given ? params->given : pick(job, params, logits, scores, weights, tokens, &reported);
     result->token = token;
     result->rank = given ? rank_of(scores, vocabulary, token) : 0;
-    if (token >= 0) result->logprob = (double)logits[token] - raw_top - log_mass;
+    if (token >= 0) result->logprob = logprob_of(&reported, token);
+    if (params->top_logprobs > 0)
+        list_best(&reported, vocabulary, tokens, result->top, params->top_logprobs);
 }
 
 KERNEL bool run_sample(struct runtime *runtime, const struct sampling *batch) {

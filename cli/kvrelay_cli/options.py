@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, get_origin
 
@@ -42,10 +43,25 @@ class SettingsCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
-            return super().parse_args(ctx, args)
+            return super().parse_args(ctx, self._with_words_joined(args))
         except click.NoSuchOption as error:
             message = f"No such option: {error.option_name}.{self._hint(ctx, error.option_name)}"
             raise click.UsageError(message, ctx) from error
+
+    def _with_words_joined(self, args: list[str]) -> list[str]:
+        """click gives an option a fixed number of words, so those of a list are made one."""
+        in_words = [each.opts[0] for each in self.params if getattr(each, "in_words", False)]
+        lists, rest, taking = defaultdict[str, list[str]](list), [], None
+        for word in args:
+            flag, _, value = word.partition("=")
+            if flag in in_words:
+                (taking := lists[flag]).extend(filter(None, [value]))
+            elif taking is not None and not word.startswith("-"):
+                taking.append(word)
+            else:
+                rest.append(word)
+                taking = None
+        return [*(f"{flag}={','.join(words)}" for flag, words in lists.items()), *rest]
 
     def _hint(self, context: click.Context, unknown: str) -> str:
         """click's own hint counts the dashes as a likeness, and so suggests unrelated flags."""
@@ -95,6 +111,8 @@ def _flags_of(command: click.Command) -> list[str]:
 
 
 class _Option(click.Option):
+    in_words = False
+
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
         """For a Service called kvrelay, Kubernetes sets KVRELAY_PORT=tcp://… in every pod."""
         value = super().resolve_envvar_value(ctx)
@@ -147,7 +165,7 @@ def _option(field: "dataclasses.Field[Any]", short: str | None = None) -> click.
         bounded: Any = click.IntRange if about.kind is int else _Number
         kind = bounded(about.low, about.high)
     unset = field.default in (None, "") and "[default: " not in about.description
-    return _Option(
+    option = _Option(
         [flag_name(field.name), *([short] if short else [])],
         type=_Many(kind) if about.many else kind,
         is_flag=about.kind is bool,
@@ -156,3 +174,5 @@ def _option(field: "dataclasses.Field[Any]", short: str | None = None) -> click.
         envvar=f"KVRELAY_{field.name.upper()}" if about.from_variable else None,
         help=about.description + " [default: none]" * unset,
     )
+    option.in_words = about.in_words
+    return option

@@ -23,7 +23,7 @@ from kvrelay_cli.services import SERVICES
 from kvrelay_cli.supervisor import Child, Supervisor
 from kvrelay_cli.up_flags import WORKER_PORTS, Given, UpSettings, arguments_for
 from kvrelay_cli.welcome import ask, can_chat, show_usage
-from kvrelay_gateway.api.keys import check_exposure, read_keys
+from kvrelay_gateway.tenants.keys import check_exposure, read_callers
 
 _SAME_MACHINE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _KEY = "KVRELAY_API_KEY"  # It reaches the gateway as a variable, which ps does not show.
@@ -41,7 +41,7 @@ def run_up(settings: UpSettings, given: Given) -> None:
             gateway = _hold_port(gateway, name, held_ports)
         workers = [_hold_port(worker, "port", held_ports) for worker in workers]
         gateway = _with_workers(gateway, workers, settings.workers)
-        key = next(iter(read_keys(gateway.settings)), None)
+        key = next(iter(read_callers(gateway.settings)), None)
         needs = {(w.settings.model, w.settings.revision, w.settings.reads_weights) for w in workers}
         for model, revision, weights in needs:
             _download(model, revision, weights, "--model")

@@ -1,29 +1,15 @@
 """--lora against PEFT's own output."""
 
 import pytest
-import torch
-from peft import LoraConfig, get_peft_model
 
 from kvrelay.runtime.errors import StartupError
 from tests.support import models
+from tests.support.adapters import adapt
 from tests.support.architectures import CASES
 from tests.support.engines import distance, load_engine
 from tests.support.quantizers import compressed_tensors
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 TABLES = ["embed_tokens", "lm_head"]
-
-
-def adapt(model, folder, seed=0, **settings):
-    torch.manual_seed(seed)
-    adapted = get_peft_model(
-        model, LoraConfig(**{"r": 4, "target_modules": "all-linear"} | settings)
-    )
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.05 * torch.randn_like(parameter)
-    adapted.save_pretrained(folder)
-    return adapted.eval()
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ from kvrelay.runtime.flags import ClusterSettings
 from kvrelay.runtime.tls import cluster_tls
 from kvrelay_cli.http_client import trusting
 from kvrelay_cli.main import main
-from kvrelay_gateway.api.keys import read_keys
 from kvrelay_gateway.settings import GatewaySettings
+from kvrelay_gateway.tenants.keys import read_keys
 from kvrelay_proto.v1.worker_pb2 import GetStatusRequest
 from kvrelay_proto.v1.worker_pb2_grpc import WorkerStub
 from tests.support import cluster

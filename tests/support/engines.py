@@ -30,6 +30,7 @@ class Pick(NamedTuple):
     logprob: float | None = None
     top: tuple = ()
     rank: int = 0
+    experts: bytes = b""
 
 
 def load_engine(model, backend=C_BACKENDS[0], **flags):
@@ -80,8 +81,8 @@ def prompt_of(length, seed=0):
     return random.Random(seed).choices(range(256), k=length)
 
 
-def answer_logits(engine, prompt, count):
-    engine.scheduler.submit(EngineRequest(prompt, SamplingParams(max_tokens=count)))
+def answer_logits(engine, prompt, count, **request):
+    engine.scheduler.submit(EngineRequest(prompt, SamplingParams(max_tokens=count), **request))
     logits = []
     while output := step(engine):
         if output.decodes.choices or output.chunks[0].samples:
@@ -91,9 +92,9 @@ def answer_logits(engine, prompt, count):
 
 
 @torch.no_grad()
-def distance(engine, oracle, length=70, count=6):
+def distance(engine, oracle, length=70, count=6, **request):
     """The largest difference between their logits, along the engine's greedy answer."""
-    ours = answer_logits(engine, prompt := prompt_of(length), count)
+    ours = answer_logits(engine, prompt := prompt_of(length), count, **request)
     tokens = prompt + ours.argmax(-1).tolist()[:-1]
     return float(
         (ours - oracle(torch.tensor([tokens]), use_cache=False).logits[0, -count:]).abs().max()

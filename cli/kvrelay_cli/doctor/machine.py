@@ -16,8 +16,8 @@ from kvrelay.worker import exposure
 from kvrelay_cli.doctor.findings import DoctorSettings, Finding
 from kvrelay_cli.options import flag_name
 from kvrelay_cli.services import REFERENCE_FIX, usable_backend
-from kvrelay_gateway.api import keys
 from kvrelay_gateway.settings import GatewaySettings
+from kvrelay_gateway.tenants import keys
 from kvrelay_kernels.backends import CUDA, REFERENCE
 from kvrelay_kernels.errors import BackendUnavailableError
 

@@ -24,12 +24,21 @@ def digest(*parts: bytes) -> bytes:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
 
 
-def root_of(space: bytes, origin: str, salt: str, short_rope: bool = False) -> bytes:
+def root_of(
+    space: bytes, origin: str, salt: str, short_rope: bool = False, adapter: bytes = b""
+) -> bytes:
     """`space` is the worker's cache space, and `origin` the numerics id of the prompt's prefill.
 
     `short_rope` marks a request that uses LongRoPE's short factors on a worker that has both sets.
+    `adapter` is the digest of the request's, if it has one.
     """
-    return digest(space, origin.encode(), salt.encode(), *[b"short"] * short_rope)
+    optional = filter(None, [b"short" * short_rope, adapter])
+    return digest(space, origin.encode(), salt.encode(), *optional)
+
+
+def adapter_key(adapter: bytes) -> bytes:
+    """Workers report an adapter that they hold as if it were a first block with this key."""
+    return (1).to_bytes(_DEPTH_BYTES) + adapter
 
 
 def medium_key(file_digest: bytes, encoder: str) -> bytes:

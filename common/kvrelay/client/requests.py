@@ -59,6 +59,8 @@ class Options(SelectOptions, total=False):
     allowed_token_ids: Sequence[int]
     prompt_cache_key: str
     prompt_cache_retention: str
+    logprobs_mode: str
+    return_routed_experts: bool
 
 
 class ChatOptions(Options, total=False):

@@ -57,6 +57,8 @@ class Choice:
     finish_reason: FinishReason | None
     stop_reason: str | int | None
     """The request's own stop string or stop token, if one ended it."""
+    routed_experts: bytes = b""
+    """With `return_routed_experts`: int32 as [token][layer][top k], without the last token."""
 
     @property
     def message(self) -> dict[str, Any]:
@@ -88,6 +90,8 @@ class Result:
     """It resumed on workers with other numerics, so its later tokens may not be reproducible."""
     system_fingerprint: str = ""
     """Identifies the weights and numerics that produced it."""
+    weight_version: str = ""
+    """The name of the weights, if they came by an update."""
 
     @property
     def text(self) -> str:
@@ -112,6 +116,7 @@ class Selection:
     usage: Usage
     numerics_changed: bool = False
     system_fingerprint: str = ""
+    weight_version: str = ""
 
 
 def is_keepalive(response: pb.GenerateResponse) -> bool:
@@ -133,6 +138,7 @@ def choice_from(responses: Sequence[pb.GenerateResponse]) -> Choice:
         _logprobs(entry for response in responses for entry in response.prompt_logprobs),
         _FINISH_REASONS.get(responses[-1].finish_reason),
         stop and getattr(responses[-1], stop),
+        responses[-1].routed_experts,
     )
 
 
@@ -147,6 +153,7 @@ def result_from(responses: Sequence[pb.GenerateResponse]) -> Result:
         next(map(_timing, timings), None),
         last.numerics_changed,
         last.system_fingerprint,
+        last.weight_version,
     )
 
 
@@ -161,6 +168,7 @@ def selection_from(response: pb.SelectResponse, candidates: Sequence[str]) -> Se
         _usage(response.usage),
         response.numerics_changed,
         response.system_fingerprint,
+        response.weight_version,
     )
 
 

@@ -6,14 +6,16 @@ import os
 import queue
 import socket
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from kvrelay.distributed.echo import echo
 from kvrelay.distributed.link import Link, LinkError
 from kvrelay.distributed.member import JOIN_LOG_SECONDS, JOIN_SECONDS, Member, in_background
 from kvrelay.distributed.rendezvous import Rendezvous
-from kvrelay.engine.runner import Runner, Step
+from kvrelay.engine.runner import Runner
 from kvrelay.engine.settings import EngineSettings
+from kvrelay.engine.step import Step
 from kvrelay.loader.loaders import first_rank
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.network import join_address
@@ -58,9 +60,10 @@ class Follower(Member):
         place = theirs, welcome.store_port, rank, settings.ranks_per_node, ours
         return await asyncio.to_thread(Rendezvous, *place)
 
-    def start_steps(self, runner: Runner) -> None:
+    def start_steps(self, runner: Runner, on_change: Callable[[RankMessage], None]) -> None:
+        """`on_change` gets the messages about adapters and weights, in order with the steps."""
         self._runner = runner
-        in_background(self._run, runner)
+        in_background(self._run, runner, on_change)
 
     def ask_to_drain(self, *, hurry: bool) -> None:
         self._links[0].send(RankMessage(drain=RankMessage.Drain(hurry=hurry)))
@@ -86,16 +89,19 @@ class Follower(Member):
         if not message.HasField("beat"):
             self._work.put(message)
 
-    def _run(self, runner: Runner) -> NoReturn:
+    def _run(self, runner: Runner, on_change: Callable[[RankMessage], None]) -> NoReturn:
         try:
+            runner.capture()
             while True:
                 if (message := self._work.get()).HasField("step"):
                     runner.launch(Step.from_bytes(message.step))
                     runner.kernels.release_cores()
-                    continue
-                asked = message.echo
-                asked.seconds = echo(asked.first, asked.second, asked.bytes, runner.kernels.device)
-                if asked.first == self._rank:
-                    self._links[0].send(message)
+                elif message.HasField("echo"):
+                    asked, device = message.echo, runner.kernels.device
+                    asked.seconds = echo(asked.first, asked.second, asked.bytes, device)
+                    if asked.first == self._rank:
+                        self._links[0].send(message)
+                else:
+                    on_change(message)
         except Exception as error:
             self.fail(error)

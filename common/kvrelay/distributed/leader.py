@@ -28,8 +28,8 @@ from kvrelay.distributed.member import (
 from kvrelay.distributed.rank import rank_name
 from kvrelay.distributed.rendezvous import Rendezvous, start_store
 from kvrelay.distributed.traits import difference, traits_of
-from kvrelay.engine.runner import Step
 from kvrelay.engine.settings import EngineSettings
+from kvrelay.engine.step import Step
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.loaders import first_rank
 from kvrelay.runtime.errors import StartupError
@@ -94,8 +94,10 @@ class Leader(Member):
         return rank_name(rank, self.hellos[rank].pid, self.hellos[rank].host)
 
     def send(self, step: Step) -> None:
+        self.tell(RankMessage(step=step.to_bytes()))
+
+    def tell(self, message: RankMessage) -> None:
         """The first stage's ranks, which are the last in number, get it first."""
-        message = RankMessage(step=step.to_bytes())
         for rank in range(len(self._links), 0, -1):
             self._links[rank].send(message)
 

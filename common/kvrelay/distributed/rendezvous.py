@@ -52,6 +52,9 @@ class Rendezvous:
     def publish(self, topic: str, value: bytes) -> None:
         self._store.set(f"{topic}/{self._rank.index}", value)  # type: ignore[arg-type]
 
+    def withdraw(self, topic: str) -> None:
+        self._store.delete_key(f"{topic}/{self._rank.index}")
+
     def collect(self, topic: str) -> Sequence[bytes]:
         """Waits for every rank's value. It polls, so that signals are handled meanwhile."""
         keys = [f"{topic}/{each.index}" for each in self._rank.world()]

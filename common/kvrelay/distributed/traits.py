@@ -12,7 +12,7 @@ from kvrelay_kernels.backends import CUDA, REFERENCE
 _FLAGS = (
     "nnodes tensor_parallel pipeline_parallel expert_parallel load_format weights_dtype kv_dtype "
     "block_size kv_tokens gpu_memory_utilization max_model_len max_num_seqs chunk_tokens "
-    "max_image_tokens require_lane"
+    "max_image_tokens require_lane adapter_cache_gib"
 )
 
 

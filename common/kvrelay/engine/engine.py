@@ -13,14 +13,15 @@ from kvrelay.engine.grammars import Grammars
 from kvrelay.engine.lending import CoreLending
 from kvrelay.engine.loading import load_rank
 from kvrelay.engine.memory_profile import MemoryProfile
-from kvrelay.engine.runner import Step
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.side_work import SideWork, run_for
+from kvrelay.engine.step import Step
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.loaders import NativeLoader
 from kvrelay.scheduler.output import SchedulerOutput
 from kvrelay.scheduler.scheduler import Scheduler, SchedulerContext, SchedulerOptions
 from kvrelay_kernels.backends import CUDA
+from kvrelay_kernels.batch import MOST_ADAPTERS
 from kvrelay_kernels.sampled import SamplerOutput
 
 # A measured speed is reported once it rests on so many steps, and until it is this old.
@@ -76,12 +77,15 @@ class Engine:
             # Steps may be larger than --chunk-tokens, for the sake of a tile that cannot be cut.
             most_per_prompt=settings.long_prefill_token_threshold or settings.chunk_tokens,
             stages=self._stages,
+            adapters=MOST_ADAPTERS,
+            adapter_parameters=profile.adapter_parameters,
         )
         self.context = SchedulerContext(CacheManager(self.capacity), options)
         self.speculator: Speculation | None = None
         self._grammars = Grammars(checkpoint, self.runner.vocabulary, self._after_masks)
         self._publish: Callable[[], None] = lambda: None
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="step")
+        self.thread.submit(self.runner.capture).result()
         self.thread.submit(self.runner.warm_up).result()
         self._changed = asyncio.Event()
         self._working_aside = False

@@ -56,4 +56,6 @@ def load_rank(
     if others:
         others.connect(profile.device)
     runner = Runner(model, kernels, profile.new_cache(capacity), capacity)
+    if profile.adapter_parameters:
+        runner.allow_adapters()
     return LoadedRank(runner, capacity, cores, digest)

@@ -12,7 +12,8 @@ from kvrelay.engine.settings import EngineSettings
 from kvrelay.engine.sizing import GPU_CHUNK_TOKENS, size_engine
 from kvrelay.loader.checkpoint import Checkpoint, open_checkpoint
 from kvrelay.loader.config import build_decoder, read_config
-from kvrelay.loader.loaders import first_rank, loader_for
+from kvrelay.loader.factors import factors_dtype
+from kvrelay.loader.loaders import Loader, NativeLoader, first_rank, loader_for
 from kvrelay.loader.source import KV_DTYPES
 from kvrelay.runtime import host, numa
 from kvrelay.runtime.errors import StartupError
@@ -38,7 +39,7 @@ class MemoryProfile:
         digest: bool = True,
     ) -> None:
         """As one of this host's ranks sees it."""
-        self._settings, self._backend = settings, backend
+        self.checkpoint, self._settings, self._backend = checkpoint, settings, backend
         self.loader = loader = loader_for(checkpoint, settings, digest=digest)
         self.shape = shape = loader.shape
         self.ranks, per_node = first_rank(settings).world(), settings.ranks_per_node
@@ -64,8 +65,19 @@ class MemoryProfile:
 
     @property
     def weights_dtype(self) -> str:
+        return self.weights_dtype_of(self.loader)
+
+    def weights_dtype_of(self, loader: Loader) -> str:
         """The longest name is that of any rank with weights that stay quantized."""
-        return max((self.loader.size(rank).dtype_name for rank in self.ranks), key=len)
+        return max((loader.size(rank).dtype_name for rank in self.ranks), key=len)
+
+    @property
+    def adapter_parameters(self) -> int:
+        """How many the adapters in memory may have together."""
+        if not isinstance(self.loader, NativeLoader):
+            return 0
+        size = factors_dtype(self.loader.floats).itemsize
+        return int(self._settings.adapter_cache_gib * 2**30) // size
 
     def memory_bytes(self) -> tuple[int, int]:
         """Total and free memory: the host's, or that of this rank's GPU."""
@@ -129,7 +141,9 @@ class MemoryProfile:
         return cache_type(self._backend)(layout, memory, heads.start)
 
     def gpu_working_bytes(self, context: int) -> int:
-        return GPU_FIXED_BYTES + self._step_bytes() + 4 * context * self.loader.floats_per_position
+        rotations = 4 * context * self.loader.floats_per_position
+        adapters = int(self._settings.adapter_cache_gib * 2**30)
+        return GPU_FIXED_BYTES + self._step_bytes() + rotations + adapters
 
     def _shares_weights(self) -> bool:
         cache = self.loader.cache

@@ -3,7 +3,7 @@
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,53 +13,21 @@ from torch import distributed
 from kvrelay.cache.manager import CacheManager, TableUpdate
 from kvrelay.cache.specs import Capacity
 from kvrelay.cache.table import BlockTable
+from kvrelay.engine.adapters import ResidentAdapters
 from kvrelay.engine.media_rows import NO_MEDIA, place_media, positions_saved
 from kvrelay.engine.sampler import Sampler
-from kvrelay.layers.media import MEDIA_FIELDS
-from kvrelay.loader.loaders import Model, NativeModel
+from kvrelay.engine.step import NO_ADAPTERS, NO_CELLS, Step
+from kvrelay.loader.loaders import Model
+from kvrelay.loader.native_model import NativeModel
 from kvrelay.scheduler.output import SCORED_PER_STEP, Chunk, Decodes, Sample, SchedulerOutput
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
-from kvrelay_kernels.batch import FIELDS, Batch, BlockTables
+from kvrelay_kernels.batch import NO_ADAPTER, Batch, BlockTables
 from kvrelay_kernels.cells import NO_CELL, SAME_SEQUENCE
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.memory import resident_zeros
 from kvrelay_kernels.ops import Kernels, QueuingKernels
 from kvrelay_kernels.sampled import SamplerOutput
-
-_NO_CELLS = np.zeros((2, 0), np.int32)
-
-
-class Step(NamedTuple):
-    """What every rank needs of a step."""
-
-    copies: NDArray[np.int32]
-    """Source blocks, and target blocks."""
-    table_updates: NDArray[np.int32]
-    """Indices into the block tables, and their blocks."""
-    rows: NDArray[np.int32]
-    """As `Batch.take` has them."""
-    outputs: NDArray[np.int32]
-    """Those of the rows whose logits are wanted."""
-    cells: NDArray[np.int32]
-    """As `Batch.take_cells` has them, if the model has recurrent state."""
-    media: NDArray[np.int32] = NO_MEDIA[0]
-    embeddings: NDArray[np.int32] = NO_MEDIA[1]
-    """These two are as `place_media` gives them."""
-    drafts: bool = False
-    """Whether it runs only the attached drafter."""
-
-    def to_bytes(self) -> bytes:
-        arrays = self[:-1]
-        header = [self.drafts, *(each.shape[1] for each in arrays)]
-        return np.concatenate([header, *(each.ravel() for each in arrays)], dtype="i").tobytes()
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> "Step":
-        heights = np.array([2, 2, FIELDS, FIELDS, 2, MEDIA_FIELDS, 1])  # Of each array.
-        message = np.frombuffer(bytearray(data), np.int32)
-        [drafts], widths, rest = np.split(message, [1, 1 + len(heights)])
-        flat = np.split(rest, (heights * widths).cumsum()[:-1])
-        return cls._make([*map(np.reshape, flat, zip(heights, widths, strict=True)), bool(drafts)])
+from kvrelay_kernels.sampling import SamplingMetadata
 
 
 class Runner:
@@ -93,14 +61,36 @@ class Runner:
             for max_rows in (rows, output_rows)
         )
         self.logits = resident_zeros((output_rows, self.vocabulary), torch.float32, kernels.device)
+        self._model: Model | None = model
         self._programs = model.record(self._batch, self._outputs, self.logits)
-        self._media_inputs = model.media_inputs
+        self.adapters: ResidentAdapters | None = None
+        self._with_adapters: Callable[[], None] | None = None
+        self._slot_adapters = np.full(slots, NO_ADAPTER, np.int32)
         self._sampler = Sampler(slots, self.vocabulary, kernels.device)
         self._rope_offsets = np.zeros(slots, np.int32)
         self.tell_followers: Callable[[Step], None] | None = None
         self._launched: Step | None = None
         self._sent_ahead = deque[Step]()
         self._has_stages = isinstance(model, NativeModel) and model.rank.stages > 1
+
+    def allow_adapters(self) -> None:
+        if isinstance(self._model, NativeModel):
+            self.adapters = ResidentAdapters(self._model.factors, self.kernels.device)
+
+    def take_weights(self, model: Model) -> None:
+        """Between steps. The old ones are freed first, since a GPU has no room for both."""
+        self._model, self._programs, self._with_adapters = None, [], None
+        if isinstance(model, NativeModel):
+            model.move_to_device()
+        self._model, self._programs = model, model.record(self._batch, self._outputs, self.logits)
+        self.capture()
+
+    def capture(self) -> None:
+        """On a GPU, runs each program with no rows, so that no request waits for its graphs."""
+        if self.kernels.device.type == "cuda" and isinstance(self._model, NativeModel):
+            self._batch.count[0] = self._outputs.count[0] = 0
+            for program in (*self._programs, *([self._adapted()] if self.adapters else ())):
+                program()
 
     def send_ahead(self, output: SchedulerOutput) -> None:
         """Starts a step on the earlier stages. `run` must be given such steps first, in order."""
@@ -115,8 +105,9 @@ class Runner:
             ahead = self._sent_ahead
             self.launch(step := ahead.popleft() if ahead else self._told(self._prepare(output)))
         metadata = self._sampler.metadata(output, step.rows)
+        experts = self._experts_of(metadata)
         if following is None:
-            return self.kernels.sample(self.logits, metadata)
+            return _with_experts(self.kernels.sample(self.logits, metadata), experts)
         wait = cast(QueuingKernels, self.kernels).queue_sample(self.logits, metadata)
         step = self._launched = self._prepare(following)
         if not self.tell_followers:  # This rank's device knows the sampled tokens before the host.
@@ -125,7 +116,7 @@ class Runner:
         tokens[tokens < 0] = np.maximum(sampled.tokens, 0)[~tokens[tokens < 0]]
         if self.tell_followers:
             self.launch(self._told(step))
-        return sampled
+        return _with_experts(sampled, experts)
 
     def draft(self, output: SchedulerOutput) -> SamplerOutput:
         """Runs a step of the attached drafter alone. Every row must be among its outputs."""
@@ -143,8 +134,13 @@ class Runner:
         self._outputs.take(step.outputs)
         if step.cells.size:
             (self._outputs if step.drafts else self._batch).take_cells(step.cells)
-        if self._media_inputs:
-            self._media_inputs.load(step.media, step.embeddings.view(np.float32))
+        if self._model and (media := self._model.media_inputs):
+            media.load(step.media, step.embeddings.view(np.float32))
+        if step.adapters.size and not step.drafts:
+            self._batch.take_adapters(step.adapters)
+            self._outputs.take_adapters(step.adapters[:, step.outputs[-1]])
+            self._adapted()()
+            return
         for program in self._programs[step.drafts :][:1]:
             program()
 
@@ -157,6 +153,21 @@ class Runner:
         self.run(output := SchedulerOutput.begin(cache, Decodes(), [chunk]))
         if self._programs[1:]:
             self.draft(output)
+
+    def _adapted(self) -> Callable[[], None]:
+        assert self.adapters
+        assert isinstance(self._model, NativeModel)
+        self._with_adapters = self._with_adapters or self.adapters.record(self._model)
+        return self._with_adapters
+
+    def _experts_of(self, metadata: SamplingMetadata) -> dict[int, bytes]:
+        """For each sample that asks for them."""
+        if not (wanted := self._sampler.wants_experts):
+            return {}
+        assert isinstance(self._model, NativeModel)
+        assert self._model.routed is not None
+        rows = self._model.routed[metadata.params["row"][wanted].tolist()].cpu().numpy()
+        return {index: row.tobytes() for index, row in zip(wanted, rows, strict=True)}
 
     def _told(self, step: Step) -> Step:
         if self.tell_followers:
@@ -184,12 +195,17 @@ class Runner:
             )
         outputs = rows[:, [*range(count), *sources]] if chunks else rows
         block_pairs = np.array(copies, np.int32).reshape(-1, 2).T
-        return Step(
-            block_pairs, self._flattened(updates), rows, outputs, _cells_by_row(output), *media
-        )
+        adapters = self._slot_adapters[None, rows[3]]
+        adapters = adapters if adapters.max(initial=NO_ADAPTER) >= 0 else NO_ADAPTERS
+        cells = _cells_by_row(output)
+        return Step(block_pairs, self._flattened(updates), rows, outputs, cells, *media, adapters)
 
     def _join(self, slot: int, request: EngineRequest) -> None:
         """Fills a slot for its new sequence."""
+        indices = self.adapters.indices if self.adapters else {}
+        self._slot_adapters[slot] = (
+            indices[request.adapter.digest] if request.adapter else NO_ADAPTER
+        )
         # A request keeps one set of LongRoPE factors throughout, since its KV cannot change.
         is_short = len(request.prompt) + request.sampling.max_tokens <= self.short_context
         self._rope_offsets[slot] = self._tables.max_context if is_short else 0
@@ -206,9 +222,15 @@ class Runner:
         return np.maximum(np.frombuffer(indices + blocks, np.int32).reshape(2, -1), 0)
 
 
+def _with_experts(sampled: SamplerOutput, experts: dict[int, bytes]) -> SamplerOutput:
+    for index in experts.keys() & sampled.logprobs.keys() if experts else ():
+        sampled.logprobs[index] = sampled.logprobs[index]._replace(experts=experts[index])
+    return sampled
+
+
 def _cells_by_row(output: SchedulerOutput) -> NDArray[np.int32]:
     if not output.cells:
-        return _NO_CELLS
+        return NO_CELLS
     spans = [(position, 1) for position in output.decodes.positions]
     spans += [(chunk.start, len(chunk.tokens)) for chunk in output.chunks]
     sources, targets, row = [SAME_SEQUENCE] * (rows := output.token_count), [NO_CELL] * rows, 0

@@ -32,13 +32,17 @@ class Sampler:
         self._seeds, self._choices = np.zeros((2, slots), np.uint64)
         self._counted = np.zeros(slots, np.int32)
         """The position up to which each slot's tokens are in the counts."""
-        self._has_constraints = np.zeros(slots, np.bool_)
+        self._has_constraints, self._reports_experts = np.zeros((2, slots), np.bool_)
+        self.wants_experts: list[int] = []
+        """The indices of the latest metadata's samples that report their experts."""
 
     def _join(self, slot: int, request: EngineRequest, choice: int) -> None:
         sampling, params = request.sampling, self._params[slot]
         for name in (*_OPTIONS, *_PENALTIES):
             params[name] = getattr(sampling, name)
         params["top_logprobs"] = -1 if sampling.top_logprobs is None else sampling.top_logprobs
+        params["processed"] = sampling.processed_logprobs
+        self._reports_experts[slot] = sampling.routed_experts
         penalized = [getattr(sampling, name) for name in _PENALTIES] != [1, 0, 0]
         params["counts_row"] = slot if penalized else -1
         if penalized:
@@ -56,7 +60,7 @@ class Sampler:
         tokens, positions, _, slots, _ = rows[:, : len(decoding)]
         params, positions = self._params.take(slots), positions + 1
         params["row"] = np.arange(len(decoding))
-        constraints = {}
+        constraints, self.wants_experts = {}, self._reports_experts[slots].nonzero()[0].tolist()
         for index in self._has_constraints[slots].nonzero()[0].tolist():
             request, sample = decoding[index].request, decoding[index].sample()
             constraints[index] = _constrain(params[index], request.sampling, sample)
@@ -80,6 +84,7 @@ class Sampler:
         slots, ranges = output.slots[row:], output.sample_ranges()
         for chunk, slot, indices in zip(output.chunks, slots, ranges, strict=True):
             request, scored, samples = chunk.request, chunk.scored, chunk.samples
+            self.wants_experts += indices if request.sampling.routed_experts else ()
             records.append(params := default_params(len(scored)))
             params["row"] = range(row, row := row + len(scored))
             params["given"] = request.prompt[scored.start : scored.stop]

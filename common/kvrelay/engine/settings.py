@@ -123,6 +123,15 @@ class EngineSettings(ComputeSettings):
     lora: str | None = flag(
         None, "The folder of a PEFT adapter, which is merged at load. [default: none]"
     )
+    adapter_cache_gib: float = flag(
+        1.0,
+        "The most memory on each rank for the adapters that requests name. 0 serves none.",
+        low=0,
+        high=1 << 20,
+    )
+    weights_root: str | None = flag(
+        None, "The folder under which an admin key may have adapters and new weights loaded."
+    )
     weights_cache: str | None = flag(
         None,
         "A folder for packed weights, so that the CPU workers on a host share one copy and restart "

@@ -10,7 +10,7 @@ import torch
 
 from kvrelay.cache.specs import group_layers
 from kvrelay.layers.blocks import Block, BlockForm, residuals_of
-from kvrelay.layers.layer import CachePlaces, Forward, Layer, ModelPart, ResidualLayer
+from kvrelay.layers.layer import ROUTED, CachePlaces, Forward, Layer, ModelPart, ResidualLayer
 from kvrelay.layers.media import MediaInputs
 from kvrelay.layers.rope import NO_ROPE
 from kvrelay.layers.shape import shape_of
@@ -101,6 +101,7 @@ class Decoder:
         self._logit_options = {"scale": logit_scale, "cap": logit_cap or 0}
 
         self.residuals = [*self.before, *residuals_of(self.blocks), *self.after]
+        self.routers = [router for each in self.residuals for router in each.layer.routers]
         ropes = [each.layer.rope for each in self.residuals if each.layer.rope]
         self.shape = shape._replace(context=max([shape.context, *(r.yarn_context for r in ropes)]))
         self.short_context = max((rope.short_context for rope in ropes), default=0)
@@ -128,6 +129,7 @@ class Decoder:
     ) -> Iterator[Op]:
         """One rank's step, in a pipeline stage that has these blocks."""
         everywhere = set(forward.kept)  # Every stage is given a step's images.
+        forward.routers = self.routers
         if blocks.start:
             yield from forward.receive()
         else:
@@ -145,7 +147,7 @@ class Decoder:
             return
         if self.drafter:
             yield from self.drafter.fill(self, forward)
-            forward.kept.clear()
+            forward.kept = {name: each for name, each in forward.kept.items() if name == ROUTED}
         if not forward.places.last:
             yield from forward.narrow()
         yield from self.logits(forward, self.final_norm, logits)

@@ -45,6 +45,7 @@ class Experts(Layer):
         """
         hidden, count = config.hidden_size, router.count
         self.router, self.shared, self.latent = router, shared, latent
+        self.routers = [router]
         self._up_options: dict[str, Any] = up_options | {
             "activation": activation_named(activation or config.hidden_act)
         }
@@ -70,6 +71,7 @@ class Experts(Layer):
         routes = yield from self.router.route(
             forward, residual, 1 if self.latent else residual.scale
         )
+        yield from forward.keep_routes(self.router, routes)
         if shared:
             yield shared.mlp.project_up(forward, residual)
             if shared.gate:

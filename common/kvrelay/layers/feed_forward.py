@@ -71,6 +71,7 @@ class SideBySide(Layer):
 
     def __init__(self, *branches: tuple[NormWeights, Layer, NormWeights]) -> None:
         self._branches = branches
+        self.routers = [each for _, layer, _ in branches for each in layer.routers]
         self.weights = [each for a, layer, b in branches for each in (a, *layer.weights, b)]
         self.floats_per_row = sum(a.width + layer.floats_per_row for a, layer, _ in branches)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
@@ -33,9 +33,13 @@ from kvrelay_kernels.ops import (
     SelectRows,
 )
 
+if TYPE_CHECKING:
+    from kvrelay.layers.router import Router
+
 T = TypeVar("T")
 
 AHEAD = "ahead"  # In `Forward.kept`, if the model has images whose tokens see later ones.
+ROUTED = "routed"  # In `Forward.kept`: the experts that each row took, as the bits of int32.
 _HIDDEN = "hidden state of the stage before"
 
 
@@ -68,6 +72,8 @@ class Layer(ModelPart, ABC):
     rope: Rope | None = None
     reads_cache_of: "Layer | None" = None
     """An earlier layer whose KV it attends to, and which so must be in its pipeline stage."""
+    routers: Sequence["Router"] = ()
+    """Those that choose among its experts."""
 
     @abstractmethod
     def ops(self, forward: "Forward", residual: "ResidualLayer") -> Iterator[Op]:
@@ -162,6 +168,8 @@ class Forward:
         self.hidden = self.sharded("hidden", width)
         self.kept: dict[str, torch.Tensor] = {}
         """Buffers that a layer has filled for later ones."""
+        self.routers: Sequence[Router] = ()
+        """Those whose choices go into `kept`, in order."""
 
     def another(self) -> "Forward":
         """A drafter's pass over the same rows, with a hidden state and buffers of its own."""
@@ -195,6 +203,15 @@ class Forward:
         return self.once(
             (name, columns, per_row), lambda: Sharded(self.batch, own, columns, per_row=per_row)
         )
+
+    def keep_routes(self, router: "Router", routes: Routes) -> Iterator[Op]:
+        if router not in self.routers:
+            return
+        widths = [each.top_k for each in self.routers]
+        kept = self.kept[ROUTED] = self.buffer(ROUTED, sum(widths))
+        chosen = routes.chosen.view(torch.float32).view(-1, router.top_k)  # A copy keeps any bits.
+        at = sum(widths[: self.routers.index(router)])
+        yield CopyColumns(self.batch, chosen, kept, 0, router.top_k, at)
 
     def send_onward(self, without: Collection[str]) -> Op:
         """Ends a stage: the next gets the hidden state and `kept`, but for what it has itself."""

@@ -1,8 +1,8 @@
 """Loaders check and size a model, then load it: as a native family, or through transformers."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -16,15 +16,14 @@ from kvrelay.distributed.rank import Rank, check_divisible
 from kvrelay.drafters.trained import PREFIX
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.layers.decoder import Decoder
-from kvrelay.layers.layer import Forward
-from kvrelay.layers.media import MediaInputs, MediaSpec
-from kvrelay.layers.rope import Rotations
 from kvrelay.layers.stages import Stage, stages_of
 from kvrelay.layers.weights import LoadedWeights
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.config import build_decoder, read_config
 from kvrelay.loader.drafters import attach_drafter
+from kvrelay.loader.factors import FactorReader, targets_of
 from kvrelay.loader.lora import Adapted
+from kvrelay.loader.native_model import NativeModel
 from kvrelay.loader.parameters import (
     Precision,
     Size,
@@ -38,7 +37,7 @@ from kvrelay.loader.random import RandomWeights
 from kvrelay.loader.shared_hashing import Report, hash_share, merged
 from kvrelay.loader.source import DTYPE_NAMES, DTYPES, WEIGHT_DTYPES, Weights
 from kvrelay.loader.stored import StoredWeights, stored_weights
-from kvrelay.loader.tower import tower_loader
+from kvrelay.loader.tower import TowerLoader, tower_loader
 from kvrelay.loader.transformers_model import TransformersModel, fallback_shape
 from kvrelay.loader.weight_map import WeightMap
 from kvrelay.loader.weights_cache import identities, open_cache
@@ -46,9 +45,9 @@ from kvrelay.media.format import TEXT_ONLY
 from kvrelay.runtime import numa
 from kvrelay.runtime.errors import StartupError
 from kvrelay_kernels.backends import CUDA
-from kvrelay_kernels.batch import Batch
-from kvrelay_kernels.ops import Kernels, Op
-from kvrelay_kernels.quantized import K_QUANTS, WeightQuant
+from kvrelay_kernels.memory import HOST
+from kvrelay_kernels.ops import Kernels
+from kvrelay_kernels.quantized import K_QUANTS, Weight, WeightQuant
 
 
 def check_config(checkpoint: Checkpoint) -> None:
@@ -60,61 +59,23 @@ def check_config(checkpoint: Checkpoint) -> None:
         fallback_shape(checkpoint, config)
 
 
-@dataclass
-class NativeModel:
-    """One rank's shard of a model of a native family, which runs on our own kernels."""
-
-    decoder: Decoder
-    rank: Rank
-    stage: Stage
-    weights: LoadedWeights
-    kernels: Kernels
-    vocabulary: int
-    short_context: int
-    """The longest request that gets LongRoPE's short factors, if longer ones are served. Else 0."""
-    numerics: str = ""
-    """A suffix of the numerics id, for whatever other than the kernels decides its results."""
-    media: MediaSpec | None = None
-    media_inputs: MediaInputs | None = None
-    """Those of the latest recording."""
-
-    def record(
-        self, batch: Batch, outputs: Batch, logits: torch.Tensor
-    ) -> list[Callable[[], None]]:
-        """Returns a function that runs a step, and one for any attached drafter's step.
-
-        `outputs` has the rows whose logits are wanted.
-        """
-        return [self.kernels.record(list(ops)) for ops in self.programs(batch, outputs, logits)]
-
-    def programs(self, batch: Batch, outputs: Batch, logits: torch.Tensor) -> list[Iterator[Op]]:
-        decoder, always_short = self.decoder, not self.short_context
-        spare = batch.rotations - batch.max_context - self.short_context
-        rotations = Rotations(
-            batch.max_context, self.short_context, always_short, batch.device, spare
-        )
-
-        def forward(rows: Batch) -> Forward:
-            parts = self.rank, self.weights, rotations, self.stage.places
-            return Forward(*parts, rows, outputs, decoder.shape.hidden)
-
-        drafter = decoder.drafter if self.stage.is_last else None
-        drafts = [drafter.draft(decoder, forward(outputs), logits)] if drafter else []
-        own = forward(batch)
-        self.media_inputs = MediaInputs(self.media, own) if self.media else None
-        return [decoder.ops(own, self.stage.blocks, logits, self.media_inputs), *drafts]
-
-
 Model = NativeModel | TransformersModel
 
 
 class NativeLoader:
     def __init__(
-        self, checkpoint: Checkpoint, decoder: Decoder, settings: EngineSettings, digest: bool
+        self,
+        checkpoint: Checkpoint,
+        decoder: Decoder,
+        settings: EngineSettings,
+        digest: bool,
+        served: "Loader | None",
     ) -> None:
+        """`served` is the loader of the weights that these are to replace, if any."""
+        self._is_staged = served is not None
         self.cache = open_cache(settings.weights_cache)
-        served = settings.max_model_len or decoder.shape.context
-        self._always_short = served <= decoder.short_context
+        context = settings.max_model_len or decoder.shape.context
+        self._always_short = context <= decoder.short_context
         chosen = WEIGHT_DTYPES.get(settings.weights_dtype)
         weights: Weights = (
             stored_weights(checkpoint, digest=digest)
@@ -131,7 +92,10 @@ class NativeLoader:
         self.state_floats, self.floats_per_row = decoder.state_floats, decoder.floats_per_row
         self.floats_per_position = decoder.floats_per_position
         self._decoder, self.drafter = decoder, decoder.drafter
-        self.tower = tower_loader(checkpoint, settings)
+        self.experts_per_token = sum(router.top_k for router in decoder.routers)
+        self.tower: TowerLoader | None = (
+            served.tower if served else tower_loader(checkpoint, settings)
+        )
         if self.tower:
             self.floats_per_row += self.tower.tower.spec.width
         if settings.lora:
@@ -141,7 +105,8 @@ class NativeLoader:
                 raise StartupError(
                     f"--lora changes the vision tower, which is not served; {TEXT_ONLY}"
                 )
-        self.floats = DTYPES.get(settings.weights_dtype, weights.dtype)
+        own_floats = DTYPES.get(settings.weights_dtype, weights.dtype)
+        self.floats: torch.dtype = served.floats if served else own_floats
         self._weights, self._precision = weights, Precision(self.floats, chosen)
         ranks, self._per_node = first_rank(settings).world(), settings.ranks_per_node
         self._stages = cache(partial(stages_of, decoder))
@@ -172,7 +137,15 @@ class NativeLoader:
         media, vocabulary = self.tower.tower.spec if self.tower else None, self.shape.vocabulary
         numerics = _numerics_of(weights, self._maps[rank], kernels)
         parts = decoder, rank, self.stage(rank), weights, kernels
-        return NativeModel(*parts, vocabulary, short_context, numerics, media)
+        every = (target for each in self._maps.values() for target in targets_of(each))
+        factors = FactorReader(targets_of(self._maps[rank]), every, self.floats, bool(self.tower))
+        return NativeModel(*parts, vocabulary, short_context, factors, numerics, media)
+
+    def stored(self, rank: Rank) -> Iterator[tuple[str, Weight]]:
+        """The rank's part of each tensor, as the checkpoint has it."""
+        own = self._maps[rank]
+        for each in itertools.chain(*own.matrices.values(), *own.floats.values()):
+            yield each.name, self._weights.read(each)
 
     def digest(self, reports: Sequence[Report], names: Sequence[str]) -> str:
         """From every rank's `report` and name. It also logs which tensors are not used.
@@ -209,7 +182,10 @@ class NativeLoader:
             loaded = [list(each.matrices.values()) for each in self._maps.values()]
             key = self.cache.key_of(files, choices, loaded)
             packed = self.cache.load(key, self.size(rank).bytes, pack, report)
-        add_matrices(weights, weight_map, packed.matrices if packed else pack())
+        matrices = packed.matrices if packed else pack()
+        if self._is_staged:  # A GPU has no room for them beside those that it serves.
+            matrices = (each and each.to(HOST) for each in matrices)
+        add_matrices(weights, weight_map, matrices)
         self.report = orjson.loads(packed.hashed if packed else report())
         check_files()
         return weights
@@ -231,9 +207,11 @@ class TransformersLoader:
     """Only a run shows which layers have a window, so the cache keeps every position of each."""
 
     state_floats, floats_per_position, drafter, tower, cache = 0, 0, None, None, None
-    report = Report(tensors={}, slices={})
+    experts_per_token, report = 0, Report(tensors={}, slices={})
 
-    def __init__(self, checkpoint: Checkpoint, config: Any, settings: EngineSettings) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, config: Any, settings: EngineSettings, served: "Loader | None"
+    ) -> None:
         self._checkpoint, shape = checkpoint, fallback_shape(checkpoint, config)
         self.shape, self.cache_groups = shape, group_layers([FULL] * shape.layers)
         attention = 2 * (shape.query_heads + shape.kv_heads) * shape.head_dim
@@ -255,7 +233,8 @@ class TransformersLoader:
                     f"which rules out {what}"
                 )
         self._shards = StoredWeights(checkpoint).shards
-        self.floats = DTYPES.get(settings.weights_dtype, self._shards.usual_floats())
+        own_floats = DTYPES.get(settings.weights_dtype, self._shards.usual_floats())
+        self.floats: torch.dtype = served.floats if served else own_floats
 
     def size(self, rank: Rank) -> Size:
         count = sum(math.prod(header.shape) for header in self._shards.headers.values())
@@ -266,11 +245,17 @@ class TransformersLoader:
             self._shards.read(name)  # Reading a tensor adds it to the digest.
         return TransformersModel(self._checkpoint, self.shape, kernels, self.floats)
 
+    def stored(self, rank: Rank) -> Iterator[tuple[str, Weight]]:
+        return ((name, self._shards.read(name)) for name in self._shards.headers)
+
     def cached_by(self, rank: Rank) -> tuple[tuple[tuple[Run, ...], ...], range]:
         return ((Run(range(self.shape.layers), 0),),), range(0)
 
     def digest(self, reports: Sequence[Report], names: Sequence[str]) -> str:
         return self._shards.digest()
+
+
+Loader = NativeLoader | TransformersLoader
 
 
 def first_rank(settings: EngineSettings) -> Rank:
@@ -279,10 +264,10 @@ def first_rank(settings: EngineSettings) -> Rank:
 
 
 def loader_for(
-    checkpoint: Checkpoint, settings: EngineSettings, *, digest: bool
-) -> NativeLoader | TransformersLoader:
+    checkpoint: Checkpoint, settings: EngineSettings, *, digest: bool, served: Loader | None = None
+) -> Loader:
     config = read_config(checkpoint)
     if decoder := build_decoder(checkpoint, config):
         check_divisible(config, first_rank(settings))
-        return NativeLoader(checkpoint, decoder, settings, digest)
-    return TransformersLoader(checkpoint, config, settings)
+        return NativeLoader(checkpoint, decoder, settings, digest, served)
+    return TransformersLoader(checkpoint, config, settings, served)

@@ -1,46 +1,24 @@
 """Merges a PEFT adapter into weights as they are read, with the same bits on every machine."""
 
-import math
 import re
 from collections.abc import Sequence
 from itertools import filterfalse
 from pathlib import Path
-from typing import Literal
 
 import torch
 import xxhash
-from pydantic import BaseModel, ValidationError, field_validator
 
-from kvrelay.loader.checkpoint import read_json
+from kvrelay.loader.adapter_config import CONFIG_FILE, DOWN, TENSORS_FILE, UP, read_adapter_config
 from kvrelay.loader.shards import FLOATS, Shards
 from kvrelay.loader.source import TensorSlice, Weights
 from kvrelay.loader.stored import FOR_IMAGES
-from kvrelay.runtime.errors import StartupError, first_reason
+from kvrelay.runtime.errors import StartupError
 from kvrelay_kernels.quantized import Quantized, Weight
 
 MAX_RANK, FACTOR_BITS = 2048, 21  # 2048 products of 21-bit factors sum exactly in float64.
 ROWS_AT_ONCE = 256
-_PAIRS = (("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B"))
+_PAIRS = ((DOWN, UP), ("lora_embedding_A", "lora_embedding_B"))
 _TABLES = re.compile(r"(embed_tokens|wte|lm_head)\.")
-
-
-class _Config(BaseModel):
-    peft_type: Literal["LORA"]
-    lora_alpha: float = 8
-    alpha_pattern: dict[re.Pattern[str], float] = {}
-    use_rslora: bool = False
-    use_dora: Literal[False] = False
-    use_qalora: Literal[False] = False
-    alora_invocation_tokens: None = None
-    layer_replication: None = None
-    init_lora_weights: bool | str = True
-
-    @field_validator("init_lora_weights")
-    @classmethod
-    def _keeps_base_weights(cls, how: bool | str) -> bool | str:
-        if how not in (True, False, "gaussian", "eva", "orthogonal"):
-            raise ValueError(f"init_lora_weights is {how!r}, which changes the base model too")
-        return how
 
 
 class Adapted:
@@ -49,12 +27,8 @@ class Adapted:
         self._base, self._tied, self._widens, self.dtype = base, tied, widens, base.dtype
         if not folder.is_dir():
             raise StartupError(f"--lora is {str(folder)!r}, which is not a folder")
-        try:
-            self._config = _Config.model_validate(read_json(path := folder / "adapter_config.json"))
-        except ValidationError as error:
-            raise StartupError(f"--lora cannot merge {path}: {first_reason(error)}") from error
-        self._shards = Shards([folder / "adapter_model.safetensors"])
-        self.files: Sequence[Path] = [*base.files, path, folder / "adapter_model.safetensors"]
+        self._config, self._shards = read_adapter_config(folder), Shards([folder / TENSORS_FILE])
+        self.files: Sequence[Path] = [*base.files, folder / CONFIG_FILE, folder / TENSORS_FILE]
         self.hashes = base.hashes
         self._scales: dict[str, float] = {}
 
@@ -71,7 +45,8 @@ class Adapted:
             outputs, inputs = wanted.shape[:: -1 if "embedding" in pair[0] else 1]
             shards.expect(pair[0], FLOATS, (rank, inputs))
             shards.expect(pair[1], FLOATS, (outputs, rank))
-            self._scales[wanted.name] = self._scale(pair[0], rank)
+            stored_name = shards.headers[pair[0]].stored_name
+            self._scales[wanted.name] = self._config.scale(stored_name, rank)
         if quantized_bytes and (name or pair) and not self._widens:
             raise StartupError(
                 f"--lora changes {wanted.name}, which is quantized: give --weights-dtype, "
@@ -128,13 +103,6 @@ class Adapted:
             if any(name in self._shards.headers for name in names):
                 return names
         return None
-
-    def _scale(self, name: str, rank: int) -> float:
-        stored, config = self._shards.headers[name].stored_name, self._config
-        module = stored.removeprefix("base_model.model.").rpartition(".lora_")[0]
-        patterns = config.alpha_pattern.items()
-        own = (a for key, a in patterns if re.fullmatch(rf"(.*\.)?({key.pattern})", module))
-        return next(own, config.lora_alpha) / (math.sqrt(rank) if config.use_rslora else rank)
 
 
 def _fixed_point(rows: torch.Tensor) -> torch.Tensor:

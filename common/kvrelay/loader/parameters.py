@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -22,6 +22,8 @@ from kvrelay_kernels.quantizing import convert, own_run
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 2.0
+
+Rows = TypeVar("Rows", torch.Tensor, Weight)
 
 
 class Precision(NamedTuple):
@@ -130,6 +132,14 @@ def add_matrices(
         loaded.matrices.setdefault(model.head, loaded.matrices[model.embeddings])
 
 
+def in_order(rows: Rows, order: Sequence[int]) -> Rows:
+    """Applies a projection's `order`."""
+    if not order:
+        return rows
+    starts = torch.arange(0, rows.shape[0], len(order))
+    return rows[(starts[:, None] + torch.tensor(order)).flatten()]
+
+
 def _repeats_embeddings(weight_map: WeightMap, linear: Linear) -> bool:
     """Whether it is the LM head of a checkpoint that stores its tied weights twice."""
     decoder = weight_map.model
@@ -147,9 +157,7 @@ def _stacked(
 ) -> Weight:
     parts = list(map(weights.read, tensors))
     for index, projection in zip(range(len(parts)), itertools.cycle(linear.projections)):
-        if order := projection.order:
-            starts = torch.arange(0, parts[index].shape[0], len(order))
-            parts[index] = parts[index][(starts[:, None] + torch.tensor(order)).flatten()]
+        parts[index] = in_order(parts[index], projection.order)
     if precision.dequantizes and len(parts) > 1 and len(tensors[0].shape) > 1:
         parts = [convert(part, precision.chosen) for part in parts]
     elif precision.chosen and len({isinstance(part, Quantized) for part in parts}) > 1:

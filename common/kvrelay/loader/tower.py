@@ -51,6 +51,15 @@ class TowerLoader:
         self._digest = self._digest or self._digest_of(self._map.stored)
         return self._digest
 
+    def refuse_other(self, checkpoint: Checkpoint) -> None:
+        """New weights must keep the tower, since encode workers and cached embeddings do."""
+        own, other = self._map.stored, StoredWeights(checkpoint)
+        measure(WeightMap(self.tower, Rank(), other), self._precision)
+        if not isinstance(own, StoredWeights) or own.checked_digest() != other.checked_digest():
+            raise StartupError(
+                "its vision tower is not the one served, which only a restart changes"
+            )
+
     def load(self, kernels: Kernels) -> TowerRunner:
         """This may come long after the start, so it checks that the files are still the same."""
         weight_map, precision, _ = self._open()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import IO
 
 from kvrelay.runtime.errors import StartupError
 
@@ -35,3 +36,8 @@ def read_text(path: str, flag: str) -> str:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise StartupError(f"cannot read {flag} {path}: {reason}") from error
+
+
+def path_of(file: IO[bytes]) -> Path:
+    """For a library that takes only a path, when the file has no name."""
+    return Path(f"/dev/fd/{file.fileno()}")

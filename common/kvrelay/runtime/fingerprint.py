@@ -12,12 +12,12 @@ def fingerprint_of(checkpoint: Checkpoint) -> Fingerprint:
     return Fingerprint(config=checkpoint.config_digest(), tokenizer=checkpoint.tokenizer_digest())
 
 
-def system_fingerprint(prefill: WorkerInfo, decode: WorkerInfo) -> str:
+def system_fingerprint(prefill: WorkerInfo, decode: WorkerInfo, adapter: bytes = b"") -> str:
     """Hashes all that decides the output, other than the request. The two may be one worker."""
     model = decode.fingerprint
     parts = model.weights, model.config, model.tokenizer, prefill.numerics_id, decode.numerics_id
-    of_images = [model.tower] if model.tower else []
-    return "fp_" + hashlib.sha256("\n".join([*parts, *of_images]).encode()).hexdigest()[:12]
+    optional = filter(None, [model.tower, adapter.hex()])
+    return "fp_" + hashlib.sha256("\n".join([*parts, *optional]).encode()).hexdigest()[:12]
 
 
 def differences(ours: Fingerprint, theirs: Fingerprint) -> str:

@@ -19,6 +19,8 @@ class Flag:
     """Each accepted spelling, and the value that it stands for."""
     many: bool = False
     """The value is a tuple, written with commas."""
+    in_words: bool = False
+    """Such a tuple may also be written as several words, or by giving the flag again."""
     from_variable: bool = True
     """KVRELAY_<FLAG> sets it too."""
 

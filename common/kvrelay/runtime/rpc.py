@@ -64,6 +64,20 @@ def grpc_channel(address: str, tls: ClusterTls | None = None) -> grpc.aio.Channe
     return grpc.aio.secure_channel(address, tls.channel, [*CHANNEL_OPTIONS, *named])
 
 
+class LastingChannel:
+    """For a peer that is called for long: a new channel takes over once the certificates change."""
+
+    def __init__(self, address: str, tls: ClusterTls | None) -> None:
+        self._address, self._tls = address, tls
+        self._credentials, self._channel = tls and tls.channel, grpc_channel(address, tls)
+
+    def get(self) -> grpc.aio.Channel:
+        if self._tls and self._tls.channel is not self._credentials:
+            self._credentials = self._tls.channel
+            self._channel = grpc_channel(self._address, self._tls)
+        return self._channel
+
+
 async def connection_error(channel: grpc.aio.Channel) -> str:
     """Why the channel cannot connect, or "". A call with wait_for_ready never reports that."""
     if channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:

@@ -1,14 +1,17 @@
-"""Loads TLS certificates, and checks them at start-up so that a bad one is reported by name."""
+"""Loads TLS certificates, again whenever they change, and reports a bad one by name."""
 
 import ssl
 import tempfile
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import grpc
 
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.files import read_text
 from kvrelay.runtime.flags import ClusterSettings
+from kvrelay.runtime.reloading import Reloaded
 
 
 class Identity(NamedTuple):
@@ -26,12 +29,52 @@ class Identity(NamedTuple):
         return context
 
 
-class ClusterTls(NamedTuple):
+class PublicTls:
+    """The gateway's certificate. Each new connection gets the latest."""
+
+    def __init__(self, cert: str | None, key: str | None) -> None:
+        self.files = Reloaded([cert, key], lambda: read_identity(cert, key, "--tls"))
+
+    def __bool__(self) -> bool:
+        return bool(self.files.value)
+
+    def for_http(self) -> ssl.SSLContext:
+        context_of = lru_cache(1)(Identity.server_context)
+
+        def use_latest(connection: Any, *_: object) -> None:
+            connection.context = context_of(self.files.value)
+
+        (context := context_of(self.files.value)).sni_callback = use_latest
+        return context
+
+    def for_grpc(self) -> grpc.ServerCredentials:
+        return _server_credentials(lambda: (self.files.value, None))
+
+
+class ClusterTls:
     """Mutual TLS: each end must show a certificate from the cluster's authority."""
 
-    server: grpc.ServerCredentials
-    channel: grpc.ChannelCredentials
-    name: str | None
+    def __init__(self, settings: ClusterSettings) -> None:
+        def read() -> tuple[Identity, bytes, grpc.ChannelCredentials]:
+            identity = read_identity(settings.cluster_cert, settings.cluster_key, "--cluster")
+            if not identity or not settings.cluster_ca:
+                raise StartupError(
+                    "mutual TLS needs --cluster-cert, --cluster-key and --cluster-ca"
+                )
+            authority = read_authority(settings.cluster_ca, "--cluster-ca")
+            return identity, authority, grpc.ssl_channel_credentials(authority, *identity)
+
+        paths = settings.cluster_cert, settings.cluster_key, settings.cluster_ca
+        self.files, self.name = Reloaded(paths, read), settings.cluster_name
+
+    @property
+    def server(self) -> grpc.ServerCredentials:
+        return _server_credentials(lambda: self.files.value[:2], mutual=True)
+
+    @property
+    def channel(self) -> grpc.ChannelCredentials:
+        """Another object once the files have changed. A channel keeps those it was made with."""
+        return self.files.value[2]
 
 
 def read_identity(cert: str | None, key: str | None, prefix: str) -> Identity | None:
@@ -61,17 +104,25 @@ def read_authority(path: str, flag: str) -> bytes:
 
 
 def cluster_tls(settings: ClusterSettings) -> ClusterTls | None:
-    identity = read_identity(settings.cluster_cert, settings.cluster_key, "--cluster")
-    if not (identity or settings.cluster_ca or settings.cluster_name):
-        return None
-    if not identity or not settings.cluster_ca:
-        raise StartupError("mutual TLS needs --cluster-cert, --cluster-key and --cluster-ca")
-    authority = read_authority(settings.cluster_ca, "--cluster-ca")
-    return ClusterTls(
-        grpc.ssl_server_credentials([identity], authority, require_client_auth=True),
-        grpc.ssl_channel_credentials(authority, *identity),
-        settings.cluster_name,
-    )
+    given = settings.cluster_cert, settings.cluster_key, settings.cluster_ca, settings.cluster_name
+    return ClusterTls(settings) if any(given) else None
+
+
+def _server_credentials(
+    latest: Callable[[], tuple[Any, bytes | None]], *, mutual: bool = False
+) -> grpc.ServerCredentials:
+    """`latest` gives an identity, and the authority for clients. gRPC asks at each handshake."""
+    used = latest()
+
+    def configuration() -> Any:
+        return grpc.ssl_server_certificate_configuration([used[0]], used[1])
+
+    def if_changed() -> Any:
+        nonlocal used
+        before, used = used, latest()
+        return None if used == before else configuration()
+
+    return grpc.dynamic_ssl_server_credentials(configuration(), if_changed, mutual)
 
 
 def _read_pem(path: str, flag: str) -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
+from typing import NamedTuple
 
 from kvrelay.scheduler.media import Medium
 
@@ -14,6 +15,15 @@ PRIORITY_STEP_NS = 60 * 10**9
 class Finish(Enum):
     STOP_TOKEN = auto()
     LENGTH = auto()
+
+
+class Adapter(NamedTuple):
+    """As in worker.proto."""
+
+    digest: bytes
+    config: str = ""
+    file_bytes: int = 0
+    parameters: int = 0
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int | None = None
     top_prompt_logprobs: int = 0
+    processed_logprobs: bool = False
+    routed_experts: bool = False
     grammar: str = ""
     grammar_prefix: Sequence[int] = ()
     """Tokens that the grammar takes before each choice's own."""
@@ -77,10 +89,15 @@ class EngineRequest:
     paused: bool = False
     """Once admitted, it computes nothing until `proceed`, so that KV can be fetched first."""
     media: Sequence[Medium] = ()
+    adapter: Adapter | None = None
+    """It must be in the runner before the request proceeds."""
+    tenant: str = ""
+    weight: float = 1
+    """The tenant's."""
 
     @cached_property
     def queue_order(self) -> int:
-        """Its place in every queue. The lowest is admitted first, and is never preempted.
+        """Its place among its tenant's requests. The lowest is admitted first, and preempted last.
 
         It is the arrival time, moved by a minute for each doubling of the priority. So a request
         of low priority waits longer, but does not starve.

@@ -25,10 +25,11 @@ from kvrelay.scheduler.events import (
     Sampled,
     Scored,
 )
+from kvrelay.scheduler.fair_share import FairShare, first_to_give_way, in_the_way_of
 from kvrelay.scheduler.media import Embeddings
 from kvrelay.scheduler.output import Choice, Chunk, Decodes, SchedulerOutput
 from kvrelay.scheduler.prompts import PromptChunker
-from kvrelay.scheduler.request import EngineRequest
+from kvrelay.scheduler.request import Adapter, EngineRequest
 from kvrelay.scheduler.state import RequestState
 from kvrelay.scheduler.step_cost import StepCost
 from kvrelay_kernels.sampled import Logprobs, SamplerOutput
@@ -48,6 +49,9 @@ class SchedulerOptions:
     interleave: int | None = None
     most_per_prompt: int | None = None
     stages: int = 1
+    adapters: int = 0
+    adapter_parameters: int = 0
+    """The running requests' adapters must fit within these two."""
 
 
 @dataclass
@@ -70,7 +74,9 @@ class Scheduler(ABC, Generic[State]):
         self.waiting: list[State] = []  # Both are in queue order.
         self.running: list[State] = []
         self.states: dict[EngineRequest, State] = {}
-        self._chunker = PromptChunker(context.options.most_per_prompt)
+        self._shares = FairShare()
+        self._chunker = PromptChunker(context.options.most_per_prompt, self._shares)
+        self._blocked: State | None = None  # The first that the last admission had no room for.
         # Rises when a request or a choice comes, goes, or gets on with its prompt.
         self._changes = 0
         self._at_admission = 0, 0  # That count, and the free blocks, at the last admission.
@@ -78,6 +84,8 @@ class Scheduler(ABC, Generic[State]):
 
     def submit(self, request: EngineRequest) -> None:
         """The request must fit the empty pool, by `longest_request`, or it would wait for ever."""
+        backlog = *self.waiting, *(each for each in self.running if each.prompt_left)
+        self._shares.raise_floor({each.request.tenant for each in backlog})
         state = self.states[request] = self._new_state(request)
         bisect.insort(self.waiting, state, key=_queue_order)
         self._changes += 1
@@ -106,7 +114,8 @@ class Scheduler(ABC, Generic[State]):
     def proceed(self, request: EngineRequest) -> None:
         """Nothing more will be fetched for a paused request, which computes the rest."""
         if state := self.states.get(request):
-            state.paused = False
+            state.proceed()
+            self._changes += 1
 
     def media_needed(self, request: EngineRequest) -> list[int]:
         """The indices of those whose tokens will be computed here, and so need `receive_media`."""
@@ -147,6 +156,9 @@ class Scheduler(ABC, Generic[State]):
         """Prompt tokens that are yet to be computed here."""
         return sum([state.prompt_left for state in self.states.values()])
 
+    def adapters_in_use(self) -> set[Adapter]:
+        return {each.request.adapter for each in self.running if each.request.adapter}
+
     def is_waiting(self, request: EngineRequest) -> bool:
         return self.states.get(request) in self.waiting
 
@@ -174,6 +186,7 @@ class Scheduler(ABC, Generic[State]):
         self._must_drain = False
         self._grow()
         self.admit()
+        self._make_way()
         if self._must_drain:
             return None
         prompts = [state for state in self.running if state.prompt_left]
@@ -192,6 +205,7 @@ class Scheduler(ABC, Generic[State]):
     def update(self, output: SchedulerOutput, sampled: SamplerOutput) -> None:
         """Takes the results of the oldest step that is under way."""
         for chunk, indices in zip(output.chunks, output.sample_ranges(), strict=True):
+            self._shares.charge(chunk.request, len(chunk.tokens) - chunk.drafts)
             if chunk.choice is None:
                 self.context.prompt_tokens_computed += len(chunk.tokens)
             if state := self.states.get(chunk.request):
@@ -200,7 +214,7 @@ class Scheduler(ABC, Generic[State]):
         self.admit()
 
     def admit(self) -> None:
-        """In queue order. One that does not fit is overtaken by at most its own size in all."""
+        """By standing. One that does not fit is overtaken by at most its own size in all."""
         # Looking up a prompt is slow, so it is repeated only if the answer may have changed.
         if self.waiting and (self._changes, self.pool.free) > self._at_admission:
             self._admit_into(self._unclaimed_seats())
@@ -234,8 +248,10 @@ class Scheduler(ABC, Generic[State]):
 
     def _admit_into(self, seats: int) -> None:
         wanted, skipped = self._blocks_wanted() if seats > 0 else 0, list[State]()
-        for state in list(self.waiting):
+        self._blocked = None
+        for state in self._shares.admission_order(self.waiting, self.running):
             if seats <= 0 or len(skipped) == MOST_SKIPPED:
+                self._blocked = self._blocked or state
                 break
             if self._is_following(state) or self._find_leader(state, hit := state.prompt.find()):
                 continue
@@ -244,7 +260,10 @@ class Scheduler(ABC, Generic[State]):
             ):
                 continue
             may_pass = all(each.overtaken_by + state.size < each.size for each in skipped)
-            if not (may_pass and self._take_blocks(state, hit, wanted)):
+            if not (
+                may_pass and self._fits_adapter(state) and self._take_blocks(state, hit, wanted)
+            ):
+                self._blocked = self._blocked or state
                 skipped.append(state)
                 continue
             seats -= self._seats_claimed(state)
@@ -257,6 +276,27 @@ class Scheduler(ABC, Generic[State]):
             if hit:
                 self._reuse(state, 0, state.prompt.computed)
         self.cache.is_short = bool(skipped)
+
+    def _make_way(self) -> None:
+        """Preempts for a tenant that holds too little, since long answers would keep it out."""
+        while blocked := self._blocked:
+            if self._unclaimed_seats() <= 0:
+                seats = self.capacity.max_sequences
+                victim = in_the_way_of(blocked, self.running, self._seats_claimed, seats)
+            else:
+                tokens = sum(each.size for each in (*self.running, blocked))
+                victim = in_the_way_of(blocked, self.running, lambda each: each.size, tokens)
+            if not (victim and self._is_drained()):
+                return
+            self._end(victim, Outcome.PREEMPTED)
+            self.admit()
+
+    def _fits_adapter(self, state: State) -> bool:
+        if not state.request.adapter:
+            return True
+        adapters, options = self.adapters_in_use() | {state.request.adapter}, self.context.options
+        parameters = sum(each.parameters for each in adapters)
+        return len(adapters) <= options.adapters and parameters <= options.adapter_parameters
 
     def _take_blocks(self, state: State, hit: int, wanted: int) -> bool:
         """Unless that leaves fewer than `wanted`."""
@@ -311,13 +351,13 @@ class Scheduler(ABC, Generic[State]):
         return not self._must_drain
 
     def _preempt_for(self, state: State) -> bool:
-        """Ends the running request that is last in the queue, unless that is this one.
+        """Ends the running request that is first to give way, unless that is this one.
 
         Its gateway then submits it again, here or elsewhere.
         """
-        if preempts := self.running[-1] is not state:
-            self._end(self.running[-1], Outcome.PREEMPTED)
-        return preempts
+        if (victim := first_to_give_way(self.running)) is not state:
+            self._end(victim, Outcome.PREEMPTED)
+        return victim is not state
 
     def _update_chunk(
         self, state: State, chunk: Chunk, sampled: SamplerOutput, indices: range
@@ -374,6 +414,7 @@ class Scheduler(ABC, Generic[State]):
         del self.states[state.request]
         (self.running if state in self.running else self.waiting).remove(state)
         state.release()
+        self._blocked = None if self._blocked is state else self._blocked
         self._changes += 1
 
 

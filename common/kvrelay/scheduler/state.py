@@ -39,6 +39,8 @@ class RequestState:
         """Another request, and the length of their common prefix, which this one waits for."""
         self.overtaken_by = 0
         """The sizes of all that were admitted ahead of their turn while this waited."""
+        self.passed_over = 0
+        """For how many steps in a row shorter prompts went first, while it led its tenant's."""
 
     @property
     def has_prompt(self) -> bool:
@@ -72,9 +74,17 @@ class RequestState:
         """About how many tokens it will hold."""
         return self.prompt.length
 
+    @property
+    def tokens_left(self) -> int:
+        """About how many are yet to be computed for it here."""
+        return self.prompt_left
+
     def admit(self, hit: int, spare: int) -> bool:
         """Takes its blocks, unless that uses more than `spare`."""
         return self.prompt.admit(hit, spare)
+
+    def proceed(self) -> None:
+        self.paused = False
 
     def advance(self, tokens: int) -> None:
         """The prompt's first `tokens` have their KV."""

@@ -18,12 +18,13 @@ Values = float | Mapping[tuple[str, ...], float]
 
 
 class Metrics(Collector):
-    def __init__(self) -> None:
+    def __init__(self, *, of_process: bool = True) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._watched: list[tuple[str, str, Callable[[], Values], Sequence[str]]] = []
         self._registry = prometheus.CollectorRegistry()
         self._registry.register(self)
-        prometheus.ProcessCollector(registry=self._registry)
+        if of_process:
+            prometheus.ProcessCollector(registry=self._registry)
 
     def counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
         return prometheus.Counter(name, meaning, labels, registry=self._registry)
@@ -63,6 +64,7 @@ class Metrics(Collector):
                 family.add_metric(key, value)
             yield family
 
-    async def serve(self, request: web.Request) -> web.StreamResponse:
+    async def serve(self, request: web.Request, *others: "Metrics") -> web.StreamResponse:
         headers = {"Content-Type": prometheus.CONTENT_TYPE_PLAIN_0_0_4}
-        return web.Response(body=prometheus.generate_latest(self._registry), headers=headers)
+        texts = (prometheus.generate_latest(each._registry) for each in (self, *others))
+        return web.Response(body=b"".join(texts), headers=headers)

@@ -39,7 +39,7 @@ class Attempt:
     """On a drain it keeps running, and the gateway is asked to move it if it can."""
     record: "Record" = field(default_factory=lambda: Record())
     cancel_fetch: Callable[[], object] | None = None
-    """Cancels the load from a lower tier, or the pull, that may be writing to its blocks."""
+    """Cancels the load of its adapter, or the load or pull that may be writing to its blocks."""
 
     def tell(self, **event: Any) -> None:
         self.link.send(pb.Event(attempt=self.number, **event))

@@ -8,6 +8,7 @@ from kvrelay.cache.landmarks import Landmarks
 from kvrelay.cache.leases import Leases
 from kvrelay.cache.transfer.pull import OnPulled, Pull, Transfer
 from kvrelay.scheduler.media import Embeddings, Medium
+from kvrelay.scheduler.request import Adapter, EngineRequest
 from kvrelay.scheduler.scheduler import SchedulerContext
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -50,6 +51,18 @@ class MediaSources(Protocol):
     ) -> Callable[[], object]: ...
 
 
+class Adapters(Protocol):
+    """The methods of `AdapterCache` that roles call."""
+
+    def holds(self, adapter: Adapter) -> bool: ...
+
+    def start_load(
+        self, request: EngineRequest, ask: Callable[[pb.Event], None], done: Callable[[str], None]
+    ) -> Callable[[], object]: ...
+
+    def receive(self, piece: pb.Command.AdapterPiece) -> None: ...
+
+
 @dataclass(frozen=True)
 class WorkerContext:
     """The mechanisms that every worker has. A role decides when to use them."""
@@ -65,3 +78,4 @@ class WorkerContext:
     max_waiting: int
     media: MediaSources | None = None
     """None if the worker takes no images."""
+    adapters: Adapters | None = None

@@ -10,11 +10,13 @@ from kvrelay.distributed.member import check_meeting_place
 from kvrelay.distributed.traits import traits_of
 from kvrelay.engine.loading import load_rank
 from kvrelay.engine.memory_profile import MemoryProfile
+from kvrelay.engine.staging import Stager
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.runtime.network import listen
 from kvrelay.runtime.tasks import StopSignals, every_period, first_of
 from kvrelay.runtime.tls import cluster_tls
 from kvrelay.worker.exposure import check_exposure
+from kvrelay.worker.follower_changes import FollowerChanges
 from kvrelay.worker.monitor import start_monitor
 from kvrelay.worker.pools import own_pool, serve_pool
 from kvrelay.worker.settings import WorkerSettings
@@ -45,7 +47,9 @@ async def serve_follower(settings: WorkerSettings, role: str, backend: str, loca
         gc.freeze()  # A full collection would scan torch's objects, and every rank would wait.
         gc.enable()
         signals = StopSignals().listen()
-        follower.start_steps(runner)
+        follower.start_steps(
+            runner, FollowerChanges(Stager(profile, settings, runner, others)).obey
+        )
         if not local:
             probes = listen(settings.host, settings.metrics_port, "--metrics-port")
             await start_monitor(probes, None, lambda: Condition.STATE_READY)

@@ -1,4 +1,4 @@
-"""Takes a worker out of service and back, for a drain, a role change or a fault. It does no I/O."""
+"""Takes a worker out of service and back, for a drain, a new role or weights, or a fault."""
 
 import logging
 from collections.abc import Callable
@@ -32,6 +32,8 @@ class WorkerLifecycle:
     _unfit: bool = False
     """Logits were not finite, and no probe request has succeeded since."""
     _probe: EngineRequest | None = None
+    _lacks_weights: bool = False
+    _updating: bool = False
 
     def __post_init__(self) -> None:
         for each in (self.role, self.other_role):
@@ -62,6 +64,26 @@ class WorkerLifecycle:
     def uncordon(self) -> None:
         self._drain_left = None
         self._update()
+
+    def lack_weights(self) -> None:
+        self._lacks_weights = True
+        self._update()
+
+    def have_weights(self) -> None:
+        self._lacks_weights = False
+        self._update()
+
+    def begin_update(self) -> None:
+        """No gateway needs the old weights any more, so there is hardly an attempt to hand over."""
+        self._updating = True
+        self._update()
+        self.hand_over()
+
+    def end_update(self) -> None:
+        self._updating = self._lacks_weights = False
+        self._update()
+        self.role.give_way_to(self.role)
+        self.on_change()
 
     def hand_over(self) -> None:
         self._end(pb.Ended.REASON_HANDED_OVER)
@@ -140,12 +162,17 @@ class WorkerLifecycle:
             state, message = pb.Condition.STATE_STALLED, "stalled: a step is making no progress"
         elif self.switching:
             state, message = pb.Condition.STATE_SWITCHING, "changing its role"
+        elif self._updating:
+            state, message = pb.Condition.STATE_SWITCHING, "changing its weights"
         elif self._drain_left is not None:
             state, message = pb.Condition.STATE_DRAINING, "draining"
         elif self._unfit:
             state, message = pb.Condition.STATE_UNFIT, "out of service: logits were not finite"
+        elif self._lacks_weights:
+            state, message = pb.Condition.STATE_UNFIT, "loading the weights of the latest update"
         if state != self.role.state:
-            faulty = state in (pb.Condition.STATE_STALLED, pb.Condition.STATE_UNFIT)
+            unfit = self._unfit and state == pb.Condition.STATE_UNFIT
+            faulty = unfit or state == pb.Condition.STATE_STALLED
             log.log(logging.ERROR if faulty else logging.INFO, message)
             self.role.announce(state)
             self.on_change()

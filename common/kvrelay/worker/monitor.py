@@ -49,6 +49,8 @@ class WorkerMetrics(Metrics):
             ("kv_blocks_cached", "Cached blocks that no request holds.", "kv_blocks_cached"),
             ("tokens_generated_total", "Tokens sampled.", "tokens_generated"),
             ("media_encoded_total", "Images and videos encoded.", "media_encoded"),
+            ("adapters_resident", "Adapters in memory.", "adapters"),
+            ("adapter_cache_bytes", "Their size.", "adapter_bytes"),
         ):
             self.watch(f"kvrelay_{name}", meaning, field(source))
         for name, meaning, source in (

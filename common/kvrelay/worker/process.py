@@ -18,6 +18,7 @@ from kvrelay.runtime.network import join_address, listen
 from kvrelay.runtime.rpc import Health, grpc_server
 from kvrelay.runtime.tasks import StopSignals, every_period, first_of, until
 from kvrelay.runtime.tls import cluster_tls
+from kvrelay.worker.exchange import Exchange
 from kvrelay.worker.exposure import check_exposure
 from kvrelay.worker.lifecycle import WorkerLifecycle
 from kvrelay.worker.monitor import WorkerMetrics, start_monitor
@@ -57,9 +58,11 @@ class WorkerProcess:
             transport=self.transport.name,
             tensor_parallel=1,
             model=settings.model,
+            started_with=f"{settings.model}@{settings.revision or ''}",
         )
         """Its role adds the rest."""
-        self.signals = StopSignals()
+        self.signals, self.exchange = StopSignals(), Exchange()
+        self.stage_weights: Callable[[str], Awaitable[str]] | None = None
         self.measure_links: Callable[[pb.MeasureLinksResponse], Awaitable[None]] | None = None
         self.on_change: Callable[[], None] = lambda: None
         self.before_exit: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
@@ -105,7 +108,9 @@ class WorkerProcess:
         metrics = WorkerMetrics(info, status)
         for each in (lifecycle.role, lifecycle.other_role):
             each.new_record = partial(AttemptRecord, metrics, latest_step)
-        worker_service: Any = WorkerService(lifecycle, info, status, self.measure_links)
+        worker_service: Any = WorkerService(
+            lifecycle, info, status, self.exchange, self.stage_weights, self.measure_links
+        )
         source_service: Any = source
         worker_pb2_grpc.add_WorkerServicer_to_server(worker_service, server)
         kv_pb2_grpc.add_KvSourceServicer_to_server(source_service, server)
@@ -113,6 +118,7 @@ class WorkerProcess:
 
         def on_change() -> None:
             source.offer.generation = info.generation
+            source.offer.fingerprint.CopyFrom(info.fingerprint)
             self.on_change()
             health.refresh()
 

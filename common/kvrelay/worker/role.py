@@ -8,7 +8,8 @@ from kvrelay.cache.leases import Lease
 from kvrelay.cache.prompt import PromptBlocks
 from kvrelay.cache.table import BlockTable
 from kvrelay.cache.transfer.pull import OnPulled, Pull, TransferError
-from kvrelay.runtime.tombstones import Tombstones
+from kvrelay.runtime.aborts import Aborts, concerns
+from kvrelay.runtime.occupancy import Occupancy
 from kvrelay.scheduler.events import Admitted, Computed, Ended, Outcome, Reused, Sampled, Scored
 from kvrelay.scheduler.media import Embeddings
 from kvrelay.scheduler.request import EngineRequest
@@ -36,26 +37,30 @@ class Role:
         self.scheduler = scheduler
         self.attempts: dict[EngineRequest, Attempt] = {}
         self.state = pb.Condition.STATE_READY
-        self.tombstones = Tombstones()
+        self.aborts = Aborts()
         self.on_engine_ended: Callable[[Ended], None] = lambda event: None
         """Called for every request that the scheduler ends, before the role handles that."""
         self.new_record: Callable[[Attempt, pb.Start], Record] = lambda *_: Record()
         self.on_switch_asked: Callable[[], None] = lambda: None
         self._links: list[Link] = []
+        self._occupancy = Occupancy(context.max_waiting)
         self._cache_sequence = 0
         self._media_fetches: dict[Attempt, MediaFetch] = {}
 
     def give_way_to(self, successor: "Role") -> None:
-        """Passes the gateways and the state to the next role. No attempts may be left."""
+        """Passes the gateways and the state to the next role, or to itself with new weights.
+
+        No attempts may be left.
+        """
         info = self.context.info
         info.role, info.generation = successor.kind, info.generation + 1
-        successor.state, successor.tombstones = self.state, self.tombstones
+        successor.state, successor.aborts = self.state, self.aborts
         self._report_cache_changes()
-        for link in self._links:
+        links, self._links = self._links, []
+        for link in links:
             link.peers = {}
             link.send(pb.Event(info=info))
             successor.attach(link)
-        self._links = []
 
     def attach(self, link: Link) -> None:
         self._report_cache(link)
@@ -63,7 +68,7 @@ class Role:
         link.send(pb.Event(condition=pb.Condition(state=self.state)))
 
     def tick(self) -> None:
-        self.tombstones.tick()
+        self.aborts.tick()
         self.context.leases.tick()
         self.scheduler.pool.tick()
         self._report_cache_changes()
@@ -84,11 +89,13 @@ class Role:
                 self.on_first_token(attempt, command.first_token)
             case "supply" if attempt in self._media_fetches:
                 self._media_fetches[attempt].on_supply(command.supply)
+            case "adapter_piece" if self.context.adapters:
+                self.context.adapters.receive(command.adapter_piece)
             case "stop_choice" if attempt:
                 self.scheduler.stop_choice(attempt.request, command.stop_choice.choice)
             case "cancel" if attempt:
                 self._drop(attempt)
-            case "abort" if command.abort.request_id not in self.tombstones:
+            case "abort" if not self.aborts.cover(command.abort.request_id, command.abort.tenant):
                 self._abort(command.abort)
             case "pair":
                 link.peers = {peer.address: peer for peer in command.pair.peers}
@@ -122,7 +129,7 @@ class Role:
                         attempt.tell(scored=scored_from(event))
                     case Admitted() if event.request in self.scheduler.states:
                         self.on_admitted(attempt, event.prompt)
-                        self._load(attempt, event.prompt)
+                        self._load_adapter(attempt, event.prompt)
                     case Computed() | Reused():
                         self.on_computed(attempt, event.tokens)
                     case Ended(outcome=Outcome.DONE):
@@ -253,6 +260,7 @@ class Role:
         )
         attempt.record = self.new_record(attempt, start)
         self.attempts[request] = link.attempts[number] = attempt
+        self._occupancy.take(request.tenant, request.weight)
         self.on_started(attempt, start)
 
     def _send_tokens(self, event: Sampled) -> None:
@@ -260,6 +268,23 @@ class Role:
             if attempt := self.attempts.get(choice.request):
                 attempt.record.on_token()
                 attempt.tell(token=sampled_from(choice.index, position, token, logprobs, finish))
+
+    def _load_adapter(self, attempt: Attempt, prompt: PromptBlocks) -> None:
+        """Then it loads the prompt."""
+        adapters, request = self.context.adapters, attempt.request
+
+        def loaded(fault: str) -> None:
+            attempt.cancel_fetch = None
+            if fault:
+                self.end(attempt, pb.Ended.REASON_BAD_ADAPTER, fault)
+            elif request in self.scheduler.states:
+                self._load(attempt, prompt)
+            self.context.wake()
+
+        if adapters and request.adapter and not adapters.holds(request.adapter):
+            attempt.cancel_fetch = adapters.start_load(request, attempt.link.send, loaded)
+        else:
+            self._load(attempt, prompt)
 
     def _load(self, attempt: Attempt, prompt: PromptBlocks) -> None:
         """Loads what the lower tiers have of the prompt, and then calls `on_lookup_done`."""
@@ -301,7 +326,7 @@ class Role:
         return ready and generation == self.context.info.generation
 
     def _refusal(self, start: pb.Start) -> pb.Ended | None:
-        if start.request_id in self.tombstones:
+        if self.aborts.cover(start.request_id, start.tenant):
             return pb.Ended(reason=pb.Ended.REASON_ABORTED)
         # A gateway sends a resume to a draining worker only if no other worker can take it.
         last_resort = start.resumed and start.stays_on_drain
@@ -310,15 +335,17 @@ class Role:
         if start.part not in self.parts:
             detail = f"{pb.Role.Name(self.kind)} does not take that part"
             return pb.Ended(reason=pb.Ended.REASON_REFUSED, detail=detail)
-        if not start.resumed and self.waiting() >= self.context.max_waiting:
+        tenant = start.tenant, start.tenant_weight or 1
+        if not (start.resumed or self._occupancy.has_room(*tenant, used=self.waiting())):
             detail = f"{self.context.max_waiting} requests are waiting (--max-waiting)"
             return pb.Ended(reason=pb.Ended.REASON_QUEUE_FULL, detail=detail)
         return None
 
     def _abort(self, abort: pb.Abort) -> None:
-        self.tombstones.add(abort.request_id)
-        for attempt in [a for a in self.attempts.values() if a.request_id == abort.request_id]:
-            self.end(attempt, pb.Ended.REASON_ABORTED)
+        self.aborts.add(abort)
+        for attempt in list(self.attempts.values()):
+            if concerns(abort, attempt.request_id, attempt.request.tenant):
+                self.end(attempt, pb.Ended.REASON_ABORTED)
         self._broadcast(pb.Event(aborted=abort))
 
     def _broadcast(self, event: pb.Event) -> None:
@@ -327,6 +354,7 @@ class Role:
 
     def _drop(self, attempt: Attempt, reason: Reason | None = None) -> None:
         del self.attempts[attempt.request], attempt.link.attempts[attempt.number]
+        self._occupancy.give_back(attempt.request.tenant)
         if attempt.cancel_fetch:
             attempt.cancel_fetch()
             attempt.cancel_fetch = None  # The cancelled task refers back to the attempt.

@@ -21,12 +21,15 @@ from kvrelay.cache.transfer.worker_pool import WorkerPool
 from kvrelay.cache.writer import PoolWriter
 from kvrelay.distributed.leader import Leader
 from kvrelay.engine.engine import Engine
+from kvrelay.engine.staging import Stager
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.loader.source import DTYPE_NAMES
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.fingerprint import fingerprint_of
 from kvrelay.runtime.tasks import every_period, first_of
+from kvrelay.runtime.weights_root import check_root
 from kvrelay.vision.embedder import Embedder
+from kvrelay.worker.adapters import AdapterCache
 from kvrelay.worker.context import WorkerContext
 from kvrelay.worker.embeddings import EmbeddingSources
 from kvrelay.worker.follower import serve_follower
@@ -36,6 +39,7 @@ from kvrelay.worker.process import WorkerProcess
 from kvrelay.worker.role import Role
 from kvrelay.worker.settings import DISK_GIB, WorkerSettings
 from kvrelay.worker.status import StatusTaker
+from kvrelay.worker.weights import WeightsUpdater
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 
@@ -49,6 +53,7 @@ async def serve_worker(
     if settings.node_rank:
         await serve_follower(settings, name, backend)
         return
+    check_root(settings.weights_root)
     process = WorkerProcess(settings, name, backend)
     leader = Leader(settings, process.signals) if settings.ranks > 1 else None
     disk = DiskStore(settings.kv_disk_dir, name) if settings.kv_disk_dir else None
@@ -61,7 +66,8 @@ async def serve_worker(
         except torch.OutOfMemoryError as error:
             raise StartupError(f"lower --kv-tokens or --chunk-tokens: {error}") from error
         pool, fetcher, _server = await whole_pool(engine, settings, process, leader, others)
-        await _serve(process, settings, engine, pool, fetcher, disk, leader, make_roles)
+        stager = Stager(engine.profile, settings, engine.runner, others)
+        await _serve(process, settings, engine, stager, pool, fetcher, disk, leader, make_roles)
         if leader:  # A thread may be in a call to another rank, which is about to be ended.
             await asyncio.get_running_loop().shutdown_default_executor()
 
@@ -70,6 +76,7 @@ async def _serve(
     process: WorkerProcess,
     settings: WorkerSettings,
     engine: Engine,
+    stager: Stager,
     pool: WorkerPool,
     fetcher: Fetcher,
     disk: DiskStore | None,
@@ -96,8 +103,9 @@ async def _serve(
         cache_bytes = 0 if settings.no_prefix_cache else int(settings.media_cache_gib * 2**30)
         media = EmbeddingSources(tower, embedder, reader, cache_bytes)
     cache_parts = leases, landmarks, reader.start_pull, lower
+    adapters = AdapterCache(engine, runner.adapters, landmarks, leader) if runner.adapters else None
     context = WorkerContext(
-        info, engine.context, *cache_parts, engine.wake, settings.max_waiting, media
+        info, engine.context, *cache_parts, engine.wake, settings.max_waiting, media, adapters
     )
     role, other_role = make_roles(engine, context)
 
@@ -105,9 +113,14 @@ async def _serve(
         return runner.kernels.progress() + (leader.progress() if leader else 0)
 
     lifecycle = process.lifecycle(role, other_role, runner.kernels, progress, engine.is_busy)
-    status = StatusTaker(engine, lifecycle, reader, lower, leader)
+    if adapters:
+        adapters.in_use = lambda: lifecycle.role.scheduler.adapters_in_use()
+    describe = partial(_describe_weights, info, engine, settings)
+    updater = WeightsUpdater(engine, stager, lifecycle, process.exchange, leader, describe)
+    process.stage_weights = updater.stage
+    status = StatusTaker(engine, lifecycle, reader, lower, leader, adapters, updater)
     process.on_change, process.before_exit = status.note_state, lower.flush
-    ticks = [reader.tick]
+    ticks = [reader.tick, updater.tick]
     if leader:
         describe_ranks(info, engine, leader, settings.ranks_per_node)
         ticks.append(StuckWatch(leader, lifecycle, engine).tick)
@@ -117,7 +130,7 @@ async def _serve(
 
     async def work() -> None:
         steps = engine.run(lambda: lifecycle.role.scheduler, lifecycle.publish)
-        await first_of(steps, every_period(*ticks))
+        await first_of(steps, updater.run(), every_period(*ticks))
 
     holdings = f"{dtypes[0]} weights, {dtypes[1]} KV for {capacity.tokens} tokens"
     await process.serve(lifecycle, status, source, lambda: engine.step_ns, holdings, work)
@@ -126,9 +139,7 @@ async def _serve(
 def _describe_engine(
     info: pb.WorkerInfo, engine: Engine, settings: WorkerSettings, numerics_id: str
 ) -> None:
-    runner, capacity, fingerprint = engine.runner, engine.capacity, info.fingerprint
-    # A worker that picks LongRoPE's factors per request must not pair with one that does not.
-    fingerprint.weights = "both-" * bool(runner.short_context) + engine.weights_digest
+    runner, capacity = engine.runner, engine.capacity
     described = pb.WorkerInfo(
         numerics_id=numerics_id,
         vocabulary=runner.vocabulary,
@@ -142,12 +153,21 @@ def _describe_engine(
         chunk_tokens=capacity.chunk_tokens,
         target_gap_seconds=settings.target_gap_ms / 1000,
         adapter=settings.lora or "",
+        adapter_parameters=engine.profile.adapter_parameters,
+        experts_per_token=engine.profile.loader.experts_per_token,
         speculation="model" if settings.draft_model else settings.speculate or "",
     )
     info.MergeFrom(described)
+    _describe_weights(info, engine, settings)
+
+
+def _describe_weights(info: pb.WorkerInfo, engine: Engine, settings: WorkerSettings) -> None:
+    fingerprint = info.fingerprint
+    # A worker that picks LongRoPE's factors per request must not pair with one that does not.
+    fingerprint.weights = "both-" * bool(engine.runner.short_context) + engine.weights_digest
     if not settings.no_prefix_cache:
         weights = engine.weights_digest + fingerprint.tower
-        model = weights, fingerprint.config, fingerprint.tokenizer, numerics_id
+        model = weights, fingerprint.config, fingerprint.tokenizer, info.numerics_id
         groups = info.cache_groups
         layout = [info.block_size, *(each.state_floats or each.window for each in groups)]
         layout += [each.takes_turns for each in groups if each.takes_turns]

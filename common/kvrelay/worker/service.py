@@ -8,9 +8,11 @@ from typing import Any
 import grpc
 
 from kvrelay.runtime.clock import GatewayClock
+from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.rpc import Context, quiet_on_hangup
 from kvrelay.runtime.tasks import Keepalive, Outbox, first_of, until
 from kvrelay.worker.attempt import Link
+from kvrelay.worker.exchange import COMMANDS, Exchange
 from kvrelay.worker.lifecycle import WorkerLifecycle
 from kvrelay.worker.names import SWITCHING_ROLES
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -18,6 +20,7 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 # Parsing a long prompt blocks the event loop for milliseconds. A pause after each one lets steps,
 # tokens and keepalives go on during a burst of them.
 LONG_PROMPT_TOKENS, PAUSE_SECONDS = 4096, 0.002
+MOST_DETAIL = 1000  # Characters. A status travels in a header, whose size gRPC limits.
 
 
 @dataclass
@@ -25,6 +28,8 @@ class WorkerService:
     lifecycle: WorkerLifecycle
     info: pb.WorkerInfo
     status: Callable[[], pb.WorkerStatus]
+    exchange: Exchange
+    stage_weights: Callable[[str], Awaitable[str]] | None = None
     measure_links: Callable[[pb.MeasureLinksResponse], Awaitable[None]] | None = None
     _measuring: asyncio.Lock = field(default_factory=asyncio.Lock)
     _closing: bool = False
@@ -37,7 +42,9 @@ class WorkerService:
             outbox.wake()
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> Any:
-        return pb.GetStatusResponse(status=self.status())
+        status = self.status()
+        status.catalog_stamp = self.exchange.catalog_stamp
+        return pb.GetStatusResponse(status=status)
 
     async def Cordon(self, request: pb.CordonRequest, context: Context) -> Any:
         await self._refuse_if_shutting_down(context)
@@ -72,6 +79,15 @@ class WorkerService:
         return response
 
     @quiet_on_hangup
+    async def StageWeights(self, request: pb.StageWeightsRequest, context: Context) -> Any:
+        try:
+            if not self.stage_weights:
+                raise StartupError("an encode worker has no language model")
+            return pb.StageWeightsResponse(digest=await self.stage_weights(request.path))
+        except StartupError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:MOST_DETAIL])
+
+    @quiet_on_hangup
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Context) -> None:
         outbox = Outbox[pb.Event]()
         link = Link(outbox.put)
@@ -89,6 +105,9 @@ class WorkerService:
                 keepalive.heard()
                 clock.observe(request.sent_unix_ns)
                 for command in request.commands:
+                    if command.WhichOneof("command") in COMMANDS:
+                        self.exchange.obey(link, command)
+                        continue
                     if is_start := command.HasField("start"):
                         command.start.arrival_unix_ns += clock.behind_ns
                     self.lifecycle.role.obey(link, command)
@@ -112,12 +131,14 @@ class WorkerService:
             outbox.wake()
 
         first = pb.AttachResponse(info=self.info, status=status())  # Later changes are events.
+        self.exchange.attach(link)
         self.lifecycle.role.attach(link)
         self._outboxes.add(outbox)
         try:
             await first_of(receive(), send(), keepalive.run(beat))
         finally:
             self._outboxes.remove(outbox)
+            self.exchange.detach(link)
             self.lifecycle.role.detach(link)
             self.lifecycle.role.context.wake()
 

@@ -6,7 +6,9 @@ from kvrelay.cache.offload.tiers import LowerTiers
 from kvrelay.cache.transfer.reader import KvReader
 from kvrelay.distributed.leader import Leader
 from kvrelay.engine.engine import Engine
+from kvrelay.worker.adapters import AdapterCache
 from kvrelay.worker.lifecycle import WorkerLifecycle
+from kvrelay.worker.weights import WeightsUpdater
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 STREAMS_FOR_A_SPEED = 8  # The decode speed is reported for a batch of this size.
@@ -20,8 +22,10 @@ class StatusTaker:
         reader: KvReader,
         lower: LowerTiers,
         leader: Leader | None,
+        adapters: AdapterCache | None,
+        updater: WeightsUpdater,
     ) -> None:
-        self._leader = leader
+        self._leader, self._adapters, self._updater = leader, adapters, updater
         self._engine, self._lifecycle, self._reader, self._lower = engine, lifecycle, reader, lower
         self._started = time.monotonic()
         self._switch_began: float | None = None
@@ -64,6 +68,9 @@ class StatusTaker:
             else None,
             pressure=self._pressure(),
             media_encoded=role.context.media.media_encoded if role.context.media else 0,
+            adapters=len(self._adapters.held) if self._adapters else 0,
+            adapter_bytes=self._adapters.held_bytes if self._adapters else 0,
+            weights_error=self._updater.error,
             tiers=[tier.status() for tier in self._lower.tiers],
         )
 

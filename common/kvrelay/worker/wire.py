@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from kvrelay.cache.keys import medium_key, root_of
 from kvrelay.cache.proto import capacity_of
@@ -10,7 +11,7 @@ from kvrelay.media.limits import MAX_MEDIUM_TOKENS
 from kvrelay.runtime.keepalive import periods_in
 from kvrelay.scheduler.events import Scored
 from kvrelay.scheduler.media import Medium, PlacedTile
-from kvrelay.scheduler.request import EngineRequest, Finish, SamplingParams
+from kvrelay.scheduler.request import Adapter, EngineRequest, Finish, SamplingParams
 from kvrelay.worker.prompt_field import highest_token_of, prompt_of
 from kvrelay_kernels.sampled import Logprobs
 from kvrelay_proto.v1 import inference_pb2
@@ -24,7 +25,7 @@ _FINISH_REASONS = {
 # The fields that have the same name and value in pb.Sampling and in SamplingParams.
 _SAME_FIELDS = ["max_tokens", "min_tokens", "seed", "temperature", "top_k", "top_p", "min_p"]
 _SAME_FIELDS += ["repetition_penalty", "frequency_penalty", "presence_penalty"]
-_SAME_FIELDS += ["top_prompt_logprobs", "grammar"]
+_SAME_FIELDS += ["top_prompt_logprobs", "grammar", "processed_logprobs", "routed_experts"]
 
 
 def request_from(start: pb.Start, info: pb.WorkerInfo, computes_from: int) -> EngineRequest:
@@ -33,6 +34,7 @@ def request_from(start: pb.Start, info: pb.WorkerInfo, computes_from: int) -> En
     origin = start.prompt_numerics_id if computes_from else info.numerics_id
     cached = info.cache_space and not start.skip_cache
     short_rope = len(start.prompt) + asked.max_tokens <= info.short_context
+    root = root_of(info.cache_space, origin, start.cache_salt, short_rope, start.adapter.digest)
     request = EngineRequest(
         prompt_of(start),
         SamplingParams(
@@ -49,12 +51,14 @@ def request_from(start: pb.Start, info: pb.WorkerInfo, computes_from: int) -> En
         start.arrival_unix_ns,
         start.score_from or None,
         start.priority,
-        root_of(info.cache_space, origin, start.cache_salt, short_rope) if cached else b"",
+        root if cached else b"",
         caches_answer=origin == info.numerics_id,
         retention=periods_in(start.retention_seconds),
         computes_from=computes_from,
         paused=True,
         media=media_from(start, info),
+        adapter=_adapter_from(start.adapter, info) if start.HasField("adapter") else None,
+        **tenancy_of(start),
     )
     answers = start.part != pb.PART_PROMPT and asked.max_tokens
     length, sequences = len(request.prompt), len(request.choices) if answers else 1
@@ -72,8 +76,17 @@ def request_from(start: pb.Start, info: pb.WorkerInfo, computes_from: int) -> En
     highest = [highest_token_of(start)]
     for tokens in (highest, *in_sampling, *request.choices.values(), *sequences_in_sampling):
         _at_most("a token id", max(tokens, default=0), vocabulary - 1)
+    if asked.routed_experts and not info.experts_per_token:
+        raise ValueError("the model has no experts to report")
     _check_sampling(request)
     return request
+
+
+def tenancy_of(start: pb.Start) -> dict[str, Any]:
+    """The request's fields that name its tenant."""
+    if not 0 <= start.tenant_weight < math.inf:
+        raise ValueError(f"the tenant's weight is {start.tenant_weight}")
+    return {"tenant": start.tenant, "weight": start.tenant_weight or 1}
 
 
 def media_from(start: pb.Start, info: pb.WorkerInfo) -> list[Medium]:
@@ -110,10 +123,15 @@ def scored_from(event: Scored) -> pb.Token:
 def _token_from(position: int, token_id: int, logprobs: Logprobs | None) -> pb.Token:
     token = pb.Token(position=position, token_id=token_id)
     if logprobs:
-        token.logprob, top, token.rank = logprobs
+        token.logprob, top, token.rank, token.experts = logprobs
         for other, logprob in top:
             token.top_logprobs.add(token_id=other, logprob=logprob)
     return token
+
+
+def _adapter_from(given: pb.Adapter, info: pb.WorkerInfo) -> Adapter:
+    _at_most("the adapter's number of parameters", given.parameters or 1, info.adapter_parameters)
+    return Adapter(given.digest, given.config, given.file_bytes, given.parameters)
 
 
 def _banned_after(asked: pb.Sampling) -> dict[int, dict[tuple[int, ...], list[int]]]:

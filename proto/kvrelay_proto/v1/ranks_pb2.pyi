@@ -158,6 +158,78 @@ class RankMessage(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Adapter(_message.Message):
+        """A part of an adapter's file. After the last, the rank takes its share of the adapter."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PIECE_FIELD_NUMBER: _builtins.int
+        IS_LAST_PIECE_FIELD_NUMBER: _builtins.int
+        DIGEST_FIELD_NUMBER: _builtins.int
+        CONFIG_FIELD_NUMBER: _builtins.int
+        EVICTED_FIELD_NUMBER: _builtins.int
+        piece: _builtins.bytes
+        is_last_piece: _builtins.bool
+        digest: _builtins.bytes
+        """With the last: as in worker.proto's Adapter, and the digests of those that make way for it."""
+        config: _builtins.str
+        @_builtins.property
+        def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+        def __init__(
+            self,
+            *,
+            piece: _builtins.bytes = ...,
+            is_last_piece: _builtins.bool = ...,
+            digest: _builtins.bytes = ...,
+            config: _builtins.str = ...,
+            evicted: _abc.Iterable[_builtins.bytes] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "digest", b"digest", "evicted", b"evicted", "is_last_piece", b"is_last_piece", "piece", b"piece"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class StageWeights(_message.Message):
+        """The rank loads its share of a checkpoint while steps go on, and reports on torch.distributed's
+        store under this number. With no path, it only frees what it had staged.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PATH_FIELD_NUMBER: _builtins.int
+        NUMBER_FIELD_NUMBER: _builtins.int
+        path: _builtins.str
+        number: _builtins.int
+        def __init__(
+            self,
+            *,
+            path: _builtins.str = ...,
+            number: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "path", b"path"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class TakeWeights(_message.Message):
+        """The steps that follow use the staged weights."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Drain(_message.Message):
         """The rank was told to stop, so the leader drains the worker."""
 
@@ -201,8 +273,11 @@ class RankMessage(_message.Message):
     ECHO_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    STAGE_WEIGHTS_FIELD_NUMBER: _builtins.int
+    TAKE_WEIGHTS_FIELD_NUMBER: _builtins.int
     step: _builtins.bytes
-    """The rank runs each in order. See `Step` in engine/runner.py."""
+    """The rank runs each in order. See `Step` in engine/step.py."""
     @_builtins.property
     def hello(self) -> Global___RankMessage.Hello: ...
     @_builtins.property
@@ -215,6 +290,12 @@ class RankMessage(_message.Message):
     def drain(self) -> Global___RankMessage.Drain: ...
     @_builtins.property
     def end(self) -> Global___RankMessage.End: ...
+    @_builtins.property
+    def adapter(self) -> Global___RankMessage.Adapter: ...
+    @_builtins.property
+    def stage_weights(self) -> Global___RankMessage.StageWeights: ...
+    @_builtins.property
+    def take_weights(self) -> Global___RankMessage.TakeWeights: ...
     def __init__(
         self,
         *,
@@ -225,12 +306,15 @@ class RankMessage(_message.Message):
         echo: Global___RankMessage.Echo | None = ...,
         drain: Global___RankMessage.Drain | None = ...,
         end: Global___RankMessage.End | None = ...,
+        adapter: Global___RankMessage.Adapter | None = ...,
+        stage_weights: Global___RankMessage.StageWeights | None = ...,
+        take_weights: Global___RankMessage.TakeWeights | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["beat", b"beat", "drain", b"drain", "echo", b"echo", "end", b"end", "hello", b"hello", "message", b"message", "step", b"step", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "beat", b"beat", "drain", b"drain", "echo", b"echo", "end", b"end", "hello", b"hello", "message", b"message", "stage_weights", b"stage_weights", "step", b"step", "take_weights", b"take_weights", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beat", b"beat", "drain", b"drain", "echo", b"echo", "end", b"end", "hello", b"hello", "message", b"message", "step", b"step", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "beat", b"beat", "drain", b"drain", "echo", b"echo", "end", b"end", "hello", b"hello", "message", b"message", "stage_weights", b"stage_weights", "step", b"step", "take_weights", b"take_weights", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "welcome", "beat", "step", "echo", "drain", "end"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "welcome", "beat", "step", "echo", "drain", "end", "adapter", "stage_weights", "take_weights"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 

@@ -80,6 +80,220 @@ PART_ENCODE: Part.ValueType  # 4
 Global___Part: _TypeAlias = Part  # noqa: Y015
 
 @_typing.final
+class StageWeightsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """A folder under the worker's --weights-root. If empty, it only frees what it had staged."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageWeightsRequest: _TypeAlias = StageWeightsRequest  # noqa: Y015
+
+@_typing.final
+class StageWeightsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """Equal only for equal weights."""
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageWeightsResponse: _TypeAlias = StageWeightsResponse  # noqa: Y015
+
+@_typing.final
+class Catalog(_message.Message):
+    """What has been changed in a running cluster. Every gateway and worker keeps a copy, and tells the
+    others of any entry that is newer than theirs. So the catalog lasts while any of them does.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___NamedAdapter]: ...
+    @_builtins.property
+    def weights(self) -> Global___Weights: ...
+    def __init__(
+        self,
+        *,
+        adapters: _abc.Iterable[Global___NamedAdapter] | None = ...,
+        weights: Global___Weights | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Catalog: _TypeAlias = Catalog  # noqa: Y015
+
+@_typing.final
+class NamedAdapter(_message.Message):
+    """Of two entries with one name, one that is not from_flags wins, and then the higher stamp."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    STAMP_FIELD_NUMBER: _builtins.int
+    FROM_FLAGS_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    stamp: _builtins.int
+    """The time of the change in Unix nanoseconds, but higher than any stamp that its gateway knew."""
+    from_flags: _builtins.bool
+    path: _builtins.str
+    """The folder, as gateways see it."""
+    @_builtins.property
+    def adapter(self) -> Global___Adapter:
+        """Unset once it is unloaded."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        stamp: _builtins.int = ...,
+        from_flags: _builtins.bool = ...,
+        path: _builtins.str = ...,
+        adapter: Global___Adapter | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "from_flags", b"from_flags", "name", b"name", "path", b"path", "stamp", b"stamp"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NamedAdapter: _TypeAlias = NamedAdapter  # noqa: Y015
+
+@_typing.final
+class Adapter(_message.Message):
+    """A PEFT LoRA adapter. Workers get its safetensors file from a gateway: see AdapterWanted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    CONFIG_FIELD_NUMBER: _builtins.int
+    FILE_BYTES_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    digest: _builtins.bytes
+    """SHA-256 over the config and then the file. The keys of KV blocks cover it."""
+    config: _builtins.str
+    """What matters of its adapter_config.json."""
+    file_bytes: _builtins.int
+    parameters: _builtins.int
+    """How many numbers its tensors have, by which a worker plans its memory."""
+    def __init__(
+        self,
+        *,
+        digest: _builtins.bytes = ...,
+        config: _builtins.str = ...,
+        file_bytes: _builtins.int = ...,
+        parameters: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "digest", b"digest", "file_bytes", b"file_bytes", "parameters", b"parameters"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
+
+@_typing.final
+class Weights(_message.Message):
+    """A checkpoint that takes the place of the one that workers were started with."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STAMP_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    REPLACES_FIELD_NUMBER: _builtins.int
+    ABORTS_REQUESTS_FIELD_NUMBER: _builtins.int
+    stamp: _builtins.int
+    """As in NamedAdapter. Zero for those that a worker was started with."""
+    path: _builtins.str
+    digest: _builtins.str
+    """As StageWeights gave it."""
+    version: _builtins.str
+    """The caller's name for them."""
+    aborts_requests: _builtins.bool
+    """Requests on earlier weights are ended, instead of being waited for."""
+    @_builtins.property
+    def replaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """It applies only to the workers whose WorkerInfo.started_with is among these."""
+
+    def __init__(
+        self,
+        *,
+        stamp: _builtins.int = ...,
+        path: _builtins.str = ...,
+        digest: _builtins.str = ...,
+        version: _builtins.str = ...,
+        replaces: _abc.Iterable[_builtins.str] | None = ...,
+        aborts_requests: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborts_requests", b"aborts_requests", "digest", b"digest", "path", b"path", "replaces", b"replaces", "stamp", b"stamp", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Weights: _TypeAlias = Weights  # noqa: Y015
+
+@_typing.final
+class Tally(_message.Message):
+    """One tenant's use of its limits. Gateways add theirs up through one worker, which they all pick by
+    the tenant's id. A worker keeps the latest from each stream, and forgets it with the stream.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    requests: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens of each second of the last minute, the latest first."""
+
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        requests: _builtins.int = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests", "tenant", b"tenant", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tally: _TypeAlias = Tally  # noqa: Y015
+
+@_typing.final
 class MeasureLinksRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -347,9 +561,11 @@ class Condition(_message.Message):
         if the step moves.
         """
         STATE_UNFIT: Condition._State.ValueType  # 4
-        """It computed logits that were not finite, and has not yet passed a probe of its own."""
+        """It computed logits that were not finite, and has not yet passed a probe of its own. Or it has
+        yet to load the weights that its gateways ask for.
+        """
         STATE_SWITCHING: Condition._State.ValueType  # 5
-        """It is finishing its prompts and transfers, to take the other role."""
+        """It is finishing its prompts and transfers, to take the other role. Or it takes new weights."""
 
     class State(_State, metaclass=_StateEnumTypeWrapper): ...
     STATE_UNSPECIFIED: Condition.State.ValueType  # 0
@@ -365,9 +581,11 @@ class Condition(_message.Message):
     if the step moves.
     """
     STATE_UNFIT: Condition.State.ValueType  # 4
-    """It computed logits that were not finite, and has not yet passed a probe of its own."""
+    """It computed logits that were not finite, and has not yet passed a probe of its own. Or it has
+    yet to load the weights that its gateways ask for.
+    """
     STATE_SWITCHING: Condition.State.ValueType  # 5
-    """It is finishing its prompts and transfers, to take the other role."""
+    """It is finishing its prompts and transfers, to take the other role. Or it takes new weights."""
 
     STATE_FIELD_NUMBER: _builtins.int
     state: Global___Condition.State.ValueType
@@ -386,7 +604,7 @@ Global___Condition: _TypeAlias = Condition  # noqa: Y015
 
 @_typing.final
 class WorkerInfo(_message.Message):
-    """What does not change while a worker keeps its role."""
+    """What does not change while a worker keeps its role and its weights."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -421,6 +639,10 @@ class WorkerInfo(_message.Message):
     PIPELINE_PARALLEL_FIELD_NUMBER: _builtins.int
     EXPERT_PARALLEL_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
+    ADAPTER_PARAMETERS_FIELD_NUMBER: _builtins.int
+    STARTED_WITH_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    EXPERTS_PER_TOKEN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     boot_id: _builtins.str
     """New at each start, which tells a restarted worker from its predecessor at the same address."""
@@ -448,7 +670,7 @@ class WorkerInfo(_message.Message):
     speculation: _builtins.str
     """How it drafts tokens: "ngram", "model", or empty if it does not."""
     generation: _builtins.int
-    """How often it has changed its role since it started."""
+    """How often it has changed its role or its weights since it started."""
     target_gap_seconds: _builtins.float
     """The token gap that its streams should stay under."""
     short_context: _builtins.int
@@ -465,6 +687,12 @@ class WorkerInfo(_message.Message):
     pipeline_parallel: _builtins.int
     """Zero stands for 1. tensor_parallel is the number of ranks in each stage."""
     expert_parallel: _builtins.int
+    adapter_parameters: _builtins.int
+    """The most Adapter.parameters that it holds at once. Zero if it takes no adapter."""
+    started_with: _builtins.str
+    """Its --model and --revision."""
+    experts_per_token: _builtins.int
+    """How many experts a token takes in all of the model's layers. Zero unless it is a mixture."""
     @_builtins.property
     def fingerprint(self) -> _kv_pb2.Fingerprint: ...
     @_builtins.property
@@ -480,6 +708,10 @@ class WorkerInfo(_message.Message):
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankInfo]:
         """In order. Empty if it has only one."""
+
+    @_builtins.property
+    def weights(self) -> Global___Weights:
+        """Those that it serves, if they came by an update."""
 
     def __init__(
         self,
@@ -515,10 +747,14 @@ class WorkerInfo(_message.Message):
         pipeline_parallel: _builtins.int = ...,
         expert_parallel: _builtins.int = ...,
         ranks: _abc.Iterable[Global___RankInfo] | None = ...,
+        adapter_parameters: _builtins.int = ...,
+        started_with: _builtins.str = ...,
+        weights: Global___Weights | None = ...,
+        experts_per_token: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "protocol", b"protocol", "vision", b"vision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "protocol", b"protocol", "vision", b"vision", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "block_size", b"block_size", "boot_id", b"boot_id", "cache_groups", b"cache_groups", "cache_space", b"cache_space", "chunk_tokens", b"chunk_tokens", "device", b"device", "expert_parallel", b"expert_parallel", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "model", b"model", "numerics_id", b"numerics_id", "pid", b"pid", "pipeline_parallel", b"pipeline_parallel", "protocol", b"protocol", "ranks", b"ranks", "role", b"role", "short_context", b"short_context", "speculation", b"speculation", "state_blocks", b"state_blocks", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vision", b"vision", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_parameters", b"adapter_parameters", "block_size", b"block_size", "boot_id", b"boot_id", "cache_groups", b"cache_groups", "cache_space", b"cache_space", "chunk_tokens", b"chunk_tokens", "device", b"device", "expert_parallel", b"expert_parallel", "experts_per_token", b"experts_per_token", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "model", b"model", "numerics_id", b"numerics_id", "pid", b"pid", "pipeline_parallel", b"pipeline_parallel", "protocol", b"protocol", "ranks", b"ranks", "role", b"role", "short_context", b"short_context", "speculation", b"speculation", "started_with", b"started_with", "state_blocks", b"state_blocks", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vision", b"vision", "vocabulary", b"vocabulary", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -610,6 +846,10 @@ class WorkerStatus(_message.Message):
     ACCEPTANCE_FIELD_NUMBER: _builtins.int
     PRESSURE_FIELD_NUMBER: _builtins.int
     MEDIA_ENCODED_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    ADAPTER_BYTES_FIELD_NUMBER: _builtins.int
+    CATALOG_STAMP_FIELD_NUMBER: _builtins.int
+    WEIGHTS_ERROR_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_held: _builtins.int
@@ -636,6 +876,13 @@ class WorkerStatus(_message.Message):
     """The same, for a step of eight streams."""
     media_encoded: _builtins.int
     """The images and videos that it has run its tower on, from its start."""
+    adapters: _builtins.int
+    """The adapters in its memory, and their size."""
+    adapter_bytes: _builtins.int
+    catalog_stamp: _builtins.int
+    """From GetStatus: every attached gateway that keeps a catalog has had this stamp, or a higher one."""
+    weights_error: _builtins.str
+    """Why it cannot take the weights that it was told to."""
     @_builtins.property
     def condition(self) -> Global___Condition: ...
     @_builtins.property
@@ -673,10 +920,14 @@ class WorkerStatus(_message.Message):
         acceptance: Global___Acceptance | None = ...,
         pressure: Global___Pressure | None = ...,
         media_encoded: _builtins.int = ...,
+        adapters: _builtins.int = ...,
+        adapter_bytes: _builtins.int = ...,
+        catalog_stamp: _builtins.int = ...,
+        weights_error: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "condition", b"condition", "pressure", b"pressure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "answer_tokens_per_second", b"answer_tokens_per_second", "condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "media_encoded", b"media_encoded", "pressure", b"pressure", "progress", b"progress", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens", "running", b"running", "sources", b"sources", "threads", b"threads", "tiers", b"tiers", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "adapter_bytes", b"adapter_bytes", "adapters", b"adapters", "answer_tokens_per_second", b"answer_tokens_per_second", "catalog_stamp", b"catalog_stamp", "condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "media_encoded", b"media_encoded", "pressure", b"pressure", "progress", b"progress", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens", "running", b"running", "sources", b"sources", "threads", b"threads", "tiers", b"tiers", "tokens_generated", b"tokens_generated", "waiting", b"waiting", "weights_error", b"weights_error"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -942,6 +1193,31 @@ class Command(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AdapterPiece(_message.Message):
+        """Answers AdapterWanted."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        DIGEST_FIELD_NUMBER: _builtins.int
+        OFFSET_FIELD_NUMBER: _builtins.int
+        DATA_FIELD_NUMBER: _builtins.int
+        digest: _builtins.bytes
+        offset: _builtins.int
+        data: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            digest: _builtins.bytes = ...,
+            offset: _builtins.int = ...,
+            data: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "digest", b"digest", "offset", b"offset"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ATTEMPT_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
@@ -953,8 +1229,12 @@ class Command(_message.Message):
     REPORT_CACHE_FIELD_NUMBER: _builtins.int
     SWITCH_ROLE_FIELD_NUMBER: _builtins.int
     SUPPLY_FIELD_NUMBER: _builtins.int
+    ADAPTER_PIECE_FIELD_NUMBER: _builtins.int
+    CATALOG_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    TALLY_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
-    """Chosen by the gateway, higher for each Start on a stream. Zero from abort to switch_role."""
+    """Chosen by the gateway, higher for each Start on a stream. Zero for a command about no attempt."""
     @_builtins.property
     def start(self) -> Global___Start: ...
     @_builtins.property
@@ -975,6 +1255,23 @@ class Command(_message.Message):
     def switch_role(self) -> Global___Command.SwitchRole: ...
     @_builtins.property
     def supply(self) -> Global___Command.Supply: ...
+    @_builtins.property
+    def adapter_piece(self) -> Global___Command.AdapterPiece: ...
+    @_builtins.property
+    def catalog(self) -> Global___Catalog:
+        """The gateway's whole catalog, once it has the worker's, and from then on each change."""
+
+    @_builtins.property
+    def weights(self) -> Global___Weights:
+        """Those of the gateway's oldest open request, or else the catalog's. A worker takes the oldest
+        that any gateway asks for, unless it has later ones. So it changes only once no request in
+        the cluster needs the old ones, and until then any worker can resume such a request.
+        """
+
+    @_builtins.property
+    def tally(self) -> Global___Tally:
+        """With an attempt number, the worker answers with the sum of the other streams' tallies."""
+
     def __init__(
         self,
         *,
@@ -989,12 +1286,16 @@ class Command(_message.Message):
         report_cache: Global___Command.ReportCache | None = ...,
         switch_role: Global___Command.SwitchRole | None = ...,
         supply: Global___Command.Supply | None = ...,
+        adapter_piece: Global___Command.AdapterPiece | None = ...,
+        catalog: Global___Catalog | None = ...,
+        weights: Global___Weights | None = ...,
+        tally: Global___Tally | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice", "supply", b"supply", "switch_role", b"switch_role"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "adapter_piece", b"adapter_piece", "cancel", b"cancel", "catalog", b"catalog", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice", "supply", b"supply", "switch_role", b"switch_role", "tally", b"tally", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "attempt", b"attempt", "cancel", b"cancel", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice", "supply", b"supply", "switch_role", b"switch_role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "adapter_piece", b"adapter_piece", "attempt", b"attempt", "cancel", b"cancel", "catalog", b"catalog", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice", "supply", b"supply", "switch_role", b"switch_role", "tally", b"tally", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "lease", "first_token", "stop_choice", "cancel", "abort", "pair", "report_cache", "switch_role", "supply"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "lease", "first_token", "stop_choice", "cancel", "abort", "pair", "report_cache", "switch_role", "supply", "adapter_piece", "catalog", "weights", "tally"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
@@ -1059,15 +1360,19 @@ class Abort(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
+    tenant: _builtins.str
+    """If not empty, it concerns only a request of this tenant."""
     def __init__(
         self,
         *,
         request_id: _builtins.str = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1235,6 +1540,10 @@ class Start(_message.Message):
     ROUTING_KEY_FIELD_NUMBER: _builtins.int
     MEDIA_FIELD_NUMBER: _builtins.int
     ENCODER_NUMERICS_ID_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    TENANT_WEIGHT_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     part: Global___Part.ValueType
     lend_kv: _builtins.bool
@@ -1279,6 +1588,10 @@ class Start(_message.Message):
     """A digest of cache_salt and the caller's prompt_cache_key. Only gateways read it."""
     encoder_numerics_id: _builtins.str
     """With media: the numerics id of the tower that gives their embeddings in this attempt."""
+    tenant: _builtins.str
+    """Tenants share a worker by their weights, and priority orders only one tenant's requests."""
+    tenant_weight: _builtins.float
+    """Zero stands for 1."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1300,6 +1613,12 @@ class Start(_message.Message):
     @_builtins.property
     def media(self) -> _containers.RepeatedCompositeFieldContainer[Global___Medium]:
         """In the order of their tokens."""
+
+    @_builtins.property
+    def adapter(self) -> Global___Adapter: ...
+    @_builtins.property
+    def weights(self) -> Global___Weights:
+        """The catalog's when the request arrived. Only gateways read it."""
 
     def __init__(
         self,
@@ -1327,10 +1646,14 @@ class Start(_message.Message):
         routing_key: _builtins.bytes = ...,
         media: _abc.Iterable[Global___Medium] | None = ...,
         encoder_numerics_id: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+        tenant_weight: _builtins.float = ...,
+        adapter: Global___Adapter | None = ...,
+        weights: Global___Weights | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pull_back", b"pull_back", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "pull_back", b"pull_back", "sampling", b"sampling", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_unix_ns", b"arrival_unix_ns", "cache_salt", b"cache_salt", "choices", b"choices", "encoder_numerics_id", b"encoder_numerics_id", "generation", b"generation", "lend_kv", b"lend_kv", "media", b"media", "open_ended", b"open_ended", "part", b"part", "priority", b"priority", "prompt", b"prompt", "prompt_numerics_id", b"prompt_numerics_id", "pull_back", b"pull_back", "request_id", b"request_id", "resumed", b"resumed", "retention_seconds", b"retention_seconds", "routing_key", b"routing_key", "sampling", b"sampling", "score_from", b"score_from", "skip_cache", b"skip_cache", "stays_on_drain", b"stays_on_drain", "trace_context", b"trace_context", "wait_for_turn", b"wait_for_turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "arrival_unix_ns", b"arrival_unix_ns", "cache_salt", b"cache_salt", "choices", b"choices", "encoder_numerics_id", b"encoder_numerics_id", "generation", b"generation", "lend_kv", b"lend_kv", "media", b"media", "open_ended", b"open_ended", "part", b"part", "priority", b"priority", "prompt", b"prompt", "prompt_numerics_id", b"prompt_numerics_id", "pull_back", b"pull_back", "request_id", b"request_id", "resumed", b"resumed", "retention_seconds", b"retention_seconds", "routing_key", b"routing_key", "sampling", b"sampling", "score_from", b"score_from", "skip_cache", b"skip_cache", "stays_on_drain", b"stays_on_drain", "tenant", b"tenant", "tenant_weight", b"tenant_weight", "trace_context", b"trace_context", "wait_for_turn", b"wait_for_turn", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1381,6 +1704,8 @@ class Sampling(_message.Message):
     GRAMMAR_PREFIX_FIELD_NUMBER: _builtins.int
     BAD_SEQUENCES_FIELD_NUMBER: _builtins.int
     ALLOWED_TOKENS_FIELD_NUMBER: _builtins.int
+    PROCESSED_LOGPROBS_FIELD_NUMBER: _builtins.int
+    ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     min_tokens: _builtins.int
     seed: _builtins.int
@@ -1398,6 +1723,10 @@ class Sampling(_message.Message):
     """In llguidance's Lark syntax. Only tokens that it allows are sampled, and stop tokens only where
     its text may end. It cannot go with min_tokens.
     """
+    processed_logprobs: _builtins.bool
+    """These two need protocol 2, and top_logprobs. See logprobs_mode in GenerateOptions."""
+    routed_experts: _builtins.bool
+    """Each Token has its experts. So score_from must be 1, for the prompt's."""
     @_builtins.property
     def stop_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The caller's stop_token_ids, and the EOS ids unless it ignores them."""
@@ -1442,10 +1771,12 @@ class Sampling(_message.Message):
         grammar_prefix: _abc.Iterable[_builtins.int] | None = ...,
         bad_sequences: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
         allowed_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        processed_logprobs: _builtins.bool = ...,
+        routed_experts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "allowed_tokens", b"allowed_tokens", "bad_sequences", b"bad_sequences", "frequency_penalty", b"frequency_penalty", "given", b"given", "grammar", b"grammar", "grammar_prefix", b"grammar_prefix", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_tokens", b"stop_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "top_prompt_logprobs", b"top_prompt_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "allowed_tokens", b"allowed_tokens", "bad_sequences", b"bad_sequences", "frequency_penalty", b"frequency_penalty", "given", b"given", "grammar", b"grammar", "grammar_prefix", b"grammar_prefix", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "processed_logprobs", b"processed_logprobs", "repetition_penalty", b"repetition_penalty", "routed_experts", b"routed_experts", "seed", b"seed", "stop_tokens", b"stop_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "top_prompt_logprobs", b"top_prompt_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
@@ -1647,6 +1978,28 @@ class Event(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AdapterWanted(_message.Message):
+        """An attempt on this stream needs an adapter that the worker lacks. It asks for one piece at a time."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        DIGEST_FIELD_NUMBER: _builtins.int
+        OFFSET_FIELD_NUMBER: _builtins.int
+        digest: _builtins.bytes
+        offset: _builtins.int
+        def __init__(
+            self,
+            *,
+            digest: _builtins.bytes = ...,
+            offset: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "offset", b"offset"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ATTEMPT_FIELD_NUMBER: _builtins.int
     RESERVED_FIELD_NUMBER: _builtins.int
     LEASED_FIELD_NUMBER: _builtins.int
@@ -1662,8 +2015,11 @@ class Event(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
     MEDIA_WANTED_FIELD_NUMBER: _builtins.int
+    ADAPTER_WANTED_FIELD_NUMBER: _builtins.int
+    CATALOG_FIELD_NUMBER: _builtins.int
+    TALLY_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
-    """Zero with condition, aborted, cache and info."""
+    """Zero for an event about no attempt."""
     @_builtins.property
     def reserved(self) -> Global___Event.Reserved: ...
     @_builtins.property
@@ -1674,7 +2030,7 @@ class Event(_message.Message):
     def ended(self) -> Global___Ended: ...
     @_builtins.property
     def condition(self) -> Global___Condition:
-        """First on a stream, and then at each change, ahead of the endings that the change causes."""
+        """Early on a stream, and then at each change, ahead of the endings that the change causes."""
 
     @_builtins.property
     def aborted(self) -> Global___Abort: ...
@@ -1688,7 +2044,7 @@ class Event(_message.Message):
     def cache(self) -> Global___CacheNews: ...
     @_builtins.property
     def info(self) -> Global___WorkerInfo:
-        """It has changed its role. The whole cache and its condition follow, as on a new stream."""
+        """It has changed its role or its weights. The whole cache and its condition follow, as on a new stream."""
 
     @_builtins.property
     def turn(self) -> Global___Event.Turn: ...
@@ -1698,6 +2054,16 @@ class Event(_message.Message):
     def leaving(self) -> Global___Event.Leaving: ...
     @_builtins.property
     def media_wanted(self) -> Global___Event.MediaWanted: ...
+    @_builtins.property
+    def adapter_wanted(self) -> Global___Event.AdapterWanted: ...
+    @_builtins.property
+    def catalog(self) -> Global___Catalog:
+        """The whole, first on a stream, and then each change."""
+
+    @_builtins.property
+    def tally(self) -> Global___Tally:
+        """The only event of its attempt number."""
+
     def __init__(
         self,
         *,
@@ -1716,12 +2082,15 @@ class Event(_message.Message):
         waiting: Global___Event.Waiting | None = ...,
         leaving: Global___Event.Leaving | None = ...,
         media_wanted: Global___Event.MediaWanted | None = ...,
+        adapter_wanted: Global___Event.AdapterWanted | None = ...,
+        catalog: Global___Catalog | None = ...,
+        tally: Global___Tally | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "leaving", b"leaving", "media_wanted", b"media_wanted", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token", "turn", b"turn", "waiting", b"waiting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "adapter_wanted", b"adapter_wanted", "cache", b"cache", "catalog", b"catalog", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "leaving", b"leaving", "media_wanted", b"media_wanted", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "tally", b"tally", "token", b"token", "turn", b"turn", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "attempt", b"attempt", "cache", b"cache", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "leaving", b"leaving", "media_wanted", b"media_wanted", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "token", b"token", "turn", b"turn", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "adapter_wanted", b"adapter_wanted", "attempt", b"attempt", "cache", b"cache", "catalog", b"catalog", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "leaving", b"leaving", "media_wanted", b"media_wanted", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "tally", b"tally", "token", b"token", "turn", b"turn", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted", "scored", "prefilled", "cache", "info", "turn", "waiting", "leaving", "media_wanted"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted", "scored", "prefilled", "cache", "info", "turn", "waiting", "leaving", "media_wanted", "adapter_wanted", "catalog", "tally"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -1738,6 +2107,7 @@ class Token(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
     position: _builtins.int
     """Counted from the start of the prompt, so a gap or a repeat cannot go unnoticed."""
@@ -1746,6 +2116,8 @@ class Token(_message.Message):
     finish_reason: _inference_pb2.FinishReason.ValueType
     rank: _builtins.int
     """Of a token that was scored: 1 for the likeliest."""
+    experts: _builtins.bytes
+    """The experts that the token before it took, layer after layer, each a little-endian int32."""
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprob]: ...
     def __init__(
@@ -1758,10 +2130,11 @@ class Token(_message.Message):
         top_logprobs: _abc.Iterable[_inference_pb2.TokenLogprob] | None = ...,
         finish_reason: _inference_pb2.FinishReason.ValueType = ...,
         rank: _builtins.int = ...,
+        experts: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "choice", b"choice", "finish_reason", b"finish_reason", "logprob", b"logprob", "position", b"position", "rank", b"rank", "token_id", b"token_id", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "choice", b"choice", "experts", b"experts", "finish_reason", b"finish_reason", "logprob", b"logprob", "position", b"position", "rank", b"rank", "token_id", b"token_id", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprob: _TypeAlias = _typing.Literal["logprob"]  # noqa: Y015
     _WhichOneofArgType__logprob: _TypeAlias = _typing.Literal["_logprob", b"_logprob"]  # noqa: Y015
@@ -1815,6 +2188,8 @@ class Ended(_message.Message):
         """A medium's file cannot be decoded. The detail is for the caller, after the part's name."""
         REASON_EMBEDDINGS_LOST: Ended._Reason.ValueType  # 13
         """A medium's embeddings could not be pulled. A new attempt may succeed."""
+        REASON_BAD_ADAPTER: Ended._Reason.ValueType  # 14
+        """The adapter does not fit the model. The detail is for the caller."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     REASON_UNSPECIFIED: Ended.Reason.ValueType  # 0
@@ -1851,6 +2226,8 @@ class Ended(_message.Message):
     """A medium's file cannot be decoded. The detail is for the caller, after the part's name."""
     REASON_EMBEDDINGS_LOST: Ended.Reason.ValueType  # 13
     """A medium's embeddings could not be pulled. A new attempt may succeed."""
+    REASON_BAD_ADAPTER: Ended.Reason.ValueType  # 14
+    """The adapter does not fit the model. The detail is for the caller."""
 
     REASON_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
@@ -1859,7 +2236,7 @@ class Ended(_message.Message):
     detail: _builtins.str
     """For logs and error messages. Never holds any of the prompt."""
     medium: _builtins.int
-    """With the last two reasons: an index into Start.media."""
+    """With a reason about a medium: an index into Start.media."""
     def __init__(
         self,
         *,

@@ -83,6 +83,11 @@ class WorkerStub:
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.MeasureLinksRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.MeasureLinksResponse.FromString,
                 _registered_method=True)
+        self.StageWeights = channel.unary_unary(
+                '/kvrelay.v1.Worker/StageWeights',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.StageWeightsRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.StageWeightsResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -156,6 +161,14 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StageWeights(self, request, context):
+        """Loads other weights beside those that it serves, until it is told to take them (Command.weights).
+        INVALID_ARGUMENT: they cannot take their place, and the details say why.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -183,6 +196,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.MeasureLinks,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.MeasureLinksRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.MeasureLinksResponse.SerializeToString,
+            ),
+            'StageWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.StageWeights,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.StageWeightsRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.StageWeightsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -344,6 +362,33 @@ class Worker:
             '/kvrelay.v1.Worker/MeasureLinks',
             kvrelay_dot_v1_dot_worker__pb2.MeasureLinksRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.MeasureLinksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StageWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Worker/StageWeights',
+            kvrelay_dot_v1_dot_worker__pb2.StageWeightsRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.StageWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

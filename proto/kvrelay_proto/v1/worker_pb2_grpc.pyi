@@ -79,6 +79,10 @@ class WorkerStub:
     """
     MeasureLinks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.MeasureLinksRequest, _worker_pb2.MeasureLinksResponse]
     """For operators: times each link between its ranks that steps use. Steps go on between two links."""
+    StageWeights: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StageWeightsRequest, _worker_pb2.StageWeightsResponse]
+    """Loads other weights beside those that it serves, until it is told to take them (Command.weights).
+    INVALID_ARGUMENT: they cannot take their place, and the details say why.
+    """
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -131,6 +135,10 @@ class WorkerAsyncStub(WorkerStub):
     """
     MeasureLinks: _aio.UnaryUnaryMultiCallable[_worker_pb2.MeasureLinksRequest, _worker_pb2.MeasureLinksResponse]  # type: ignore[assignment]
     """For operators: times each link between its ranks that steps use. Steps go on between two links."""
+    StageWeights: _aio.UnaryUnaryMultiCallable[_worker_pb2.StageWeightsRequest, _worker_pb2.StageWeightsResponse]  # type: ignore[assignment]
+    """Loads other weights beside those that it serves, until it is told to take them (Command.weights).
+    INVALID_ARGUMENT: they cannot take their place, and the details say why.
+    """
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """What a gateway asks of a worker. Workers see token ids and media, and never text.
@@ -210,5 +218,15 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.MeasureLinksResponse, _abc.Awaitable[_worker_pb2.MeasureLinksResponse]]:
         """For operators: times each link between its ranks that steps use. Steps go on between two links."""
+
+    @_abc_1.abstractmethod
+    def StageWeights(
+        self,
+        request: _worker_pb2.StageWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.StageWeightsResponse, _abc.Awaitable[_worker_pb2.StageWeightsResponse]]:
+        """Loads other weights beside those that it serves, until it is told to take them (Command.weights).
+        INVALID_ARGUMENT: they cannot take their place, and the details say why.
+        """
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -139,6 +139,13 @@ class AnswerState(RequestState):
         return self.prompt.length + sum(max(len(each.generated), likely) for each in self.active)
 
     @property
+    def tokens_left(self) -> int:
+        answers = (
+            min(each.final_position + 1 - each.length, LIKELY_ANSWER) for each in self.active
+        )
+        return self.prompt_left + sum(answers)
+
+    @property
     def is_answering(self) -> bool:
         return self.has_prompt and any(each.generated for each in self.choices.values())
 
@@ -162,6 +169,10 @@ class AnswerState(RequestState):
             if self.may_park:  # It would replay from the end of the prompt, so it keeps that.
                 stream.table.first_released = [each.stop for each in tail]
         return True
+
+    def proceed(self) -> None:
+        super().proceed()
+        self.refresh()
 
     def advance(self, tokens: int) -> None:
         super().advance(tokens)
@@ -195,7 +206,8 @@ class AnswerState(RequestState):
     def refresh(self) -> None:
         """Call it after a choice has come, gone, been parked or got its first token."""
         self.active = [each for each in self.choices.values() if not each.parked]
-        self.streams = [each for each in self.active if each.generated] if self.has_prompt else []
+        goes_on = self.has_prompt and not self.paused
+        self.streams = [each for each in self.active if each.generated] if goes_on else []
 
     def holds_too_much(self) -> bool:
         """Whether several choices take over half of the pool, beyond the prompt's blocks."""

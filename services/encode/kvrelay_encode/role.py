@@ -18,7 +18,7 @@ from kvrelay.scheduler.state import RequestState
 from kvrelay.worker.attempt import Attempt
 from kvrelay.worker.context import WorkerContext
 from kvrelay.worker.role import Role
-from kvrelay.worker.wire import media_from
+from kvrelay.worker.wire import media_from, tenancy_of
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 
@@ -66,6 +66,7 @@ class EncodeRole(Role):
             cache_root=medium.key,
             computes_from=length,
             media=[medium],
+            **tenancy_of(start),
         )
 
     def queued_tokens(self) -> int:

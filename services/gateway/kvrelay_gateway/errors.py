@@ -16,6 +16,7 @@ class Problem(Enum):
 
     INVALID = 400, "INVALID_ARGUMENT", "invalid_request_error"
     UNAUTHENTICATED = 401, "UNAUTHENTICATED", "authentication_error"
+    FORBIDDEN = 403, "PERMISSION_DENIED", "permission_error"
     NOT_FOUND = 404, "NOT_FOUND", "invalid_request_error"
     TOO_SLOW = 408, "DEADLINE_EXCEEDED", "invalid_request_error"
     TOO_LARGE = 413, "RESOURCE_EXHAUSTED", "invalid_request_error"
@@ -40,6 +41,7 @@ class ApiError(Exception):
         field: str | None = None,
         code: str | None = None,
         overflow: tuple[int, int] | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         """`code` is OpenAI's, for the few errors that clients tell apart.
 
@@ -50,10 +52,11 @@ class ApiError(Exception):
         self.field = field
         self.code = code or problem.name.lower()
         self.overflow = overflow
+        self.headers = headers or {}
 
     def copy(self) -> "ApiError":
         """The same error without its traceback, which refers to the locals of every frame."""
-        return ApiError(self.problem, str(self), self.field, self.code, self.overflow)
+        return ApiError(self.problem, str(self), self.field, self.code, self.overflow, self.headers)
 
     def renamed(self, names: Mapping[str, str]) -> "ApiError":
         """`names` maps a field to what the caller called it, where that differs."""

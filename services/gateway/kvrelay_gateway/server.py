@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import sys
+from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -13,9 +14,10 @@ from grpc_reflection.v1alpha import reflection
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.runtime.fingerprint import fingerprint_of
 from kvrelay.runtime.network import allow_sockets, is_loopback, join_address, listen
+from kvrelay.runtime.reloading import Reloaded
 from kvrelay.runtime.rpc import Health
 from kvrelay.runtime.tasks import StopSignals, every_period, first_of, until
-from kvrelay.runtime.tls import read_identity
+from kvrelay.runtime.tls import PublicTls
 from kvrelay.runtime.without_torch import keep_torch_out
 from kvrelay_gateway.api import timeline
 from kvrelay_gateway.api.frontend import Frontend, most_request_bytes
@@ -23,19 +25,22 @@ from kvrelay_gateway.api.grpc.inference import INFERENCE, InferenceService
 from kvrelay_gateway.api.grpc.kserve import KSERVE, KserveService
 from kvrelay_gateway.api.grpc.middleware import GrpcMiddleware
 from kvrelay_gateway.api.grpc.server import public_server
+from kvrelay_gateway.api.http.admin import AdminRoutes
 from kvrelay_gateway.api.http.connections import IDLE_SECONDS, Connections
 from kvrelay_gateway.api.http.middleware import HttpMiddleware
 from kvrelay_gateway.api.http.routes import Routes
-from kvrelay_gateway.api.keys import ApiKeys, check_exposure
 from kvrelay_gateway.cluster.cluster import Cluster
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.settings import GatewaySettings
+from kvrelay_gateway.tenants.keys import ApiKeys, check_exposure
 
 log = logging.getLogger(__name__)
 
 SHUTDOWN_SECONDS = 1.0  # For callers to be told that their requests were cut short.
 SWITCH_SECONDS = 0.0005  # The event loop waits this long for the GIL while a thread reads input.
-SPARE_FILES = 512  # For workers, and for connections that are being refused.
+SPARE_FILES = (
+    512  # For workers, for copies of adapters, and for connections that are being refused.
+)
 
 
 async def serve_gateway(settings: GatewaySettings) -> None:
@@ -43,17 +48,15 @@ async def serve_gateway(settings: GatewaySettings) -> None:
     sys.setswitchinterval(SWITCH_SECONDS)
     settings.worker_addresses()
     check_exposure(settings)
-    keys, identity = ApiKeys(settings), read_identity(settings.tls_cert, settings.tls_key, "--tls")
+    keys, tls = ApiKeys(settings), PublicTls(settings.tls_cert, settings.tls_key)
     app = HttpMiddleware(keys, settings.allowed_origins).application()
     most_connections = _most_connections(settings)
     http_socket = listen(settings.host, settings.http_port, "--http-port")
     listen(settings.host, settings.grpc_port, "--grpc-port").close()  # Before any download.
-    if keys and not (identity or settings.trusted_network or is_loopback(settings.host)):
+    if keys and not (tls or settings.trusted_network or is_loopback(settings.host)):
         log.warning("with no TLS on %s, keys are not encrypted: see --tls-cert", settings.host)
     checkpoint = open_checkpoint(settings.model, settings.revision)
-    rpc, grpc_port = public_server(
-        settings, identity, most_connections, most_request_bytes(checkpoint)
-    )
+    rpc, grpc_port = public_server(settings, tls, most_connections, most_request_bytes(checkpoint))
     cluster = Cluster(settings, fingerprint_of(checkpoint))
     frontend = Frontend(settings, checkpoint, cluster)
 
@@ -65,7 +68,13 @@ async def serve_gateway(settings: GatewaySettings) -> None:
     reflection.enable_server_reflection(
         [INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], rpc
     )
-    Routes(frontend).add_to(app)
+    files: list[Reloaded[Any]] = [
+        keys.files,
+        tls.files,
+        *([cluster.tls.files] if cluster.tls else []),
+    ]
+    admin = AdminRoutes(frontend, lambda: [each.error for each in files if each.error])
+    Routes(frontend).add_to(app, admin)
 
     async def close_if_leaving(request: web.Request, response: web.StreamResponse) -> None:
         if cluster.leaving:
@@ -98,13 +107,13 @@ async def serve_gateway(settings: GatewaySettings) -> None:
         connections,
         sock=http_socket,
         backlog=2048,
-        ssl=identity.server_context() if identity else None,
-        ssl_handshake_timeout=settings.receive_seconds if identity else None,
+        ssl=tls.for_http() if tls else None,
+        ssl_handshake_timeout=settings.receive_seconds if tls else None,
     )
     log.info(
         "serving %s on %s://%s and gRPC %s",
         frontend.model_names[0],
-        "https" if identity else "http",
+        "https" if tls else "http",
         join_address(settings.host, http_socket.getsockname()[1]),
         join_address(settings.host, grpc_port),
     )

@@ -51,6 +51,31 @@ class GatewaySettings(ServiceSettings):
         secret=True,
     )
     api_key_file: str | None = flag(None, "A file of such keys, one to a line.", kind=str)
+    tenants_file: str | None = flag(
+        None, "A YAML file that gives keys a name, a weight and limits.", kind=str
+    )
+    lora_modules: tuple[str, ...] | None = flag(
+        None,
+        "Adapters that requests may name as their model, each as NAME=DIR. [default: none]",
+        kind=str,
+        many=True,
+        in_words=True,
+    )
+    weights_root: str | None = flag(
+        None, "The folder under which an admin key may have adapters and new weights loaded."
+    )
+    adapter_copies_gib: float = flag(
+        4.0,
+        "The most temporary disk space for copies of recent adapters, which let a stream outlast a "
+        "change to their files.",
+        low=0,
+        high=1 << 20,
+    )
+    logprobs_mode: str = flag(
+        "raw_logprobs",
+        "For a request that does not say. processed_logprobs are after temperature and filters.",
+        choices=one_of("raw_logprobs", "processed_logprobs"),
+    )
     tls_cert: str | None = flag(None, "PEM certificate chain, for TLS on both APIs.", kind=str)
     tls_key: str | None = flag(None, "Its PEM private key.", kind=str)
     drain_seconds: float = flag(
@@ -133,6 +158,10 @@ class GatewaySettings(ServiceSettings):
         low=0.5,
         high=3600,
     )
+
+    @property
+    def model_names(self) -> list[str]:
+        return [name.strip() for name in self.served_model_name or [self.model]]
 
     def worker_addresses(self) -> list[tuple[str, int]]:
         entries = self.workers.replace(",", " ").replace(";", " ").split()

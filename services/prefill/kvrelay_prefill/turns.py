@@ -1,7 +1,8 @@
 """Signals when a queued prompt is about to be computed, so that decode reserves blocks only then.
 
 A prompt's turn comes when little work is left on the prompts that are ahead of it. Prompts that
-are much longer do not count, since the scheduler takes the shortest first.
+are much longer do not count, since the scheduler takes the shortest first. Nor do other tenants',
+since it divides its steps among them.
 """
 
 import bisect
@@ -19,7 +20,7 @@ class Turns:
         self._tokens: dict[EngineRequest, int] = {}
         self._with_media: set[EngineRequest] = set()
         # In queue order. Prompts with media to encode are apart, so that they hold up no others.
-        self._queues = defaultdict[tuple[int, bool], list[EngineRequest]](list)
+        self._queues = defaultdict[tuple[int, bool, str], list[EngineRequest]](list)
         # These have had their turn. They count as work until the gateway starts the real attempt.
         self._called: set[EngineRequest] = set()
 
@@ -51,14 +52,17 @@ class Turns:
     def call(self) -> list[EngineRequest]:
         """The requests whose turn has just come."""
         called = []
-        for (size_class, _), queue in sorted(self._queues.items()):
-            while queue and self._is_due(queue[0], size_class):
+        for key, queue in sorted(self._queues.items()):
+            while queue and self._is_due(queue[0], size_class=key[0]):
                 called.append(queue.pop(0))
                 self._called.add(called[-1])
+            if not queue:
+                del self._queues[key]
         return called
 
     def _queue_of(self, request: EngineRequest) -> list[EngineRequest]:
-        return self._queues[_size_class(self._tokens[request]), request in self._with_media]
+        size_class = _size_class(self._tokens[request])
+        return self._queues[size_class, request in self._with_media, request.tenant]
 
     def _is_due(self, request: EngineRequest, size_class: int) -> bool:
         scheduler, order = self._scheduler, request.queue_order
@@ -74,7 +78,9 @@ class Turns:
         ahead = sum(
             min(tokens, steps * each_takes)
             for other, tokens in under_way
-            if _size_class(tokens) <= size_class + 1 and other.queue_order <= order
+            if other.tenant == request.tenant
+            and _size_class(tokens) <= size_class + 1
+            and other.queue_order <= order
         )
         return ahead < steps * step
 

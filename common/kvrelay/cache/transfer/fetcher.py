@@ -12,7 +12,7 @@ from kvrelay.cache.transfer.pull import ChecksumError, Transfer, TransferError
 from kvrelay.cache.transfer.staging import Allowance, Staging
 from kvrelay.cache.transfer.transport import Source, Transport
 from kvrelay.cache.writer import Writer
-from kvrelay.runtime.rpc import grpc_channel
+from kvrelay.runtime.rpc import LastingChannel
 from kvrelay.runtime.tls import ClusterTls
 from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_proto.v1 import ranks_pb2 as pb
@@ -35,8 +35,7 @@ def placement_from(given: pb.Placement) -> Placement:
 
 class _Peer:
     def __init__(self, lender: pb.Lender, tls: ClusterTls | None) -> None:
-        self.channel = grpc_channel(lender.address, None if lender.same_worker else tls)
-        self.stub = KvSourceStub(self.channel)
+        self.channel = LastingChannel(lender.address, None if lender.same_worker else tls)
         self.slots = Allowance()
         self.idle_periods = 0
 
@@ -101,7 +100,8 @@ class Fetcher:
         peer = self._peers[lender.address]
         peer.idle_periods = 0
         transport = self._transport if self._transport.reaches(offered) else GrpcTransport()
-        return transport, Source(lender.address, peer.stub, lender.lease_id, index, offered, cut)
+        stub = KvSourceStub(peer.channel.get())
+        return transport, Source(lender.address, stub, lender.lease_id, index, offered, cut)
 
     def _check_lane(self, lane: str) -> None:
         if self._required_lanes and lane not in self._required_lanes:

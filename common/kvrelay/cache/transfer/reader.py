@@ -32,7 +32,7 @@ from kvrelay.cache.writer import Writer
 from kvrelay.runtime import protocol
 from kvrelay.runtime.fingerprint import differences
 from kvrelay.runtime.keepalive import LEASE_PERIODS, PERIOD_SECONDS
-from kvrelay.runtime.rpc import connection_error, grpc_channel
+from kvrelay.runtime.rpc import LastingChannel, connection_error
 from kvrelay.runtime.tasks import spawn
 from kvrelay.runtime.tls import ClusterTls
 from kvrelay_kernels.kv_layout import KvLayout
@@ -56,8 +56,7 @@ class Destination(NamedTuple):
 
 class _Connection:
     def __init__(self, address: str, tls: ClusterTls | None) -> None:
-        self.channel = grpc_channel(address, tls)
-        self.stub = KvSourceStub(self.channel)
+        self.channel = LastingChannel(address, tls)
         self.pulls = 0
         self.idle_periods = 0
         self.lane = ""
@@ -78,8 +77,8 @@ class _PullStream:
     def __init__(self, peer: _Connection, opening: pb.PullRequest.Open) -> None:
         self._requests = asyncio.Queue[pb.PullRequest]()
         self._requests.put_nowait(pb.PullRequest(open=opening))
-        self._channel = peer.channel
-        self._call = peer.stub.Pull(self._send(), wait_for_ready=True)
+        self._channel = peer.channel.get()
+        self._call = KvSourceStub(self._channel).Pull(self._send(), wait_for_ready=True)
         self._timeout = LEASE_PERIODS * PERIOD_SECONDS
 
     async def receive(self) -> pb.PullResponse | None:

@@ -28,7 +28,7 @@ class _Sequence:
         self._cache, self._vocabulary, request = cache, vocabulary, stream.request
         sampling = _within_vocabulary(request.sampling, vocabulary)
         prompt = self._clamped(request.prompt)  # It sees an image only as its placeholders.
-        self.request = replace(request, prompt=prompt, sampling=sampling, media=())
+        self.request = replace(request, prompt=prompt, sampling=sampling, media=(), adapter=None)
         self._generated = self._clamped(stream.generated)
         self._tokens = [*self.request.prompt, *self._generated]
         self.blocks = PromptBlocks(

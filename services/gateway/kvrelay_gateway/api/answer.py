@@ -2,12 +2,13 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from kvrelay.runtime.tasks import Outbox
 from kvrelay_gateway.api.timeline import DISCONNECTED, PromptTimeline, Timeline
-from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.requests.dispatcher import Dispatcher
 from kvrelay_gateway.requests.events import (
     NumericsChanged,
@@ -46,6 +47,8 @@ class Delta(NamedTuple):
     """The caller's stop string or stop token."""
     reasoning: str = ""
     calls: Sequence[CallPiece] = ()
+    routed_experts: bytes = b""
+    """With the finish, as in inference.proto."""
 
 
 class Score(NamedTuple):
@@ -69,12 +72,17 @@ class Answer:
         self.timeline = timeline
         self.choices = len(self.prompts) * self.options.n
         self.prompt_tokens = sum(len(prompt.ids) for prompt in self.prompts)
+        self.served_prompt_tokens = 0
+        """Those of the prompts that a worker has got through."""
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.reasoning_tokens = 0
         self.numerics_changed = False
         self.system_fingerprint = ""
         """That of the workers that gave tokens. Different ones are joined with a plus sign."""
+        self.weight_version = ""
+        self.headers: Mapping[str, str] = {}
+        """Its tenant's rate limits."""
         self.writing_since = math.inf
         """When the gRPC write that is in progress began, if there is one."""
         self.on_close: Callable[[], None] = lambda: None
@@ -94,8 +102,9 @@ class Answer:
         self.fail(ApiError(*DISCONNECTED))
         self.timeline.error, self.timeline.delivered = self._error, not self._items
         self.timeline.count(
-            self.prompt_tokens, self.cached_tokens, self.completion_tokens, self._finishes
+            self.served_prompt_tokens, self.cached_tokens, self.completion_tokens, self._finishes
         )
+        self.timeline.note("weight_version", self.weight_version)
         self.on_close()
 
     async def __aiter__(self) -> AsyncIterator[list[Delta | Score]]:
@@ -116,6 +125,13 @@ class Answer:
     def timing(self) -> pb.Timing | None:
         """None unless the caller asked for timing and the first token has arrived."""
         return self.timeline.timing if self.options.return_timing else None
+
+    def tokens_used(self) -> int:
+        """For its tenant's limit. A prompt that its caller gave up on may have been computed."""
+        gave_up = self._error and self._error.problem is Problem.ABORTED
+        return (
+            self.prompt_tokens if gave_up else self.served_prompt_tokens
+        ) + self.completion_tokens
 
     def prompt_of(self, choice: int) -> TokenizedPrompt:
         return self.prompts[choice // self.options.n]
@@ -182,7 +198,8 @@ class _PromptOutputHandler:
         self._texts = [TextStream(options.stop, tail, keep_stop) for _ in choices]
         self._parsers = [ReplyParser(prompt.form) for _ in choices if prompt.form.markers]
         self._timeline = PromptTimeline(answer.timeline)
-        self._prefills = 0
+        self._prefills, self._served = 0, False
+        self._prompt_experts, self._experts = bytearray(), defaultdict[int, bytearray](bytearray)
 
     def on_progress(self, news: RequestEvent) -> None:
         if isinstance(news, Started):
@@ -190,6 +207,9 @@ class _PromptOutputHandler:
         elif isinstance(news, Served):
             known = {*self._answer.system_fingerprint.split("+"), news.system_fingerprint}
             self._answer.system_fingerprint = "+".join(sorted(known - {""}))
+            self._answer.weight_version = news.weight_version
+            self._answer.served_prompt_tokens += 0 if self._served else len(self._prompt.ids)
+            self._served = True
         elif isinstance(news, NumericsChanged):
             self._answer.numerics_changed = True
         elif isinstance(news, Event.Prefilled) and self._prefills == 1:
@@ -197,7 +217,11 @@ class _PromptOutputHandler:
         self._timeline.on_progress(news)
 
     def on_scored(self, token: Token) -> None:
-        self._answer._items.put(Score(self._index, token))
+        options = self._answer.options
+        self._prompt_experts += token.experts
+        token.ClearField("experts")
+        if options.prompt_logprobs is not None or (options.echo and options.logprobs is not None):
+            self._answer._items.put(Score(self._index, token))
 
     def on_token(self, token: Token) -> bool:
         self._timeline.on_token(token.choice)
@@ -219,6 +243,14 @@ class _PromptOutputHandler:
             answer.reasoning_tokens += bool(delta.reasoning)
         if prompt.echo and not earlier:
             delta = delta._replace(text=prompt.echo + delta.text)
+        if options.return_routed_experts:
+            self._experts[token.choice] += token.experts
+            token.ClearField("experts")
+            if options.logprobs is None:  # Workers need them to report experts.
+                token.ClearField("logprob")
+            if delta.finish:
+                experts = self._prompt_experts + self._experts.pop(token.choice)
+                delta = delta._replace(routed_experts=bytes(experts))
         answer.completion_tokens += 1
         answer._items.put(delta)
         if delta.finish:

@@ -4,23 +4,29 @@ import reprlib
 import time
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.media.format import takes_images
 from kvrelay.runtime.keepalive import periods_in
+from kvrelay.runtime.occupancy import Occupancy
 from kvrelay_gateway.api.answer import Answer
 from kvrelay_gateway.api.input_pool import Body, InputPool
 from kvrelay_gateway.api.media_urls import MediaUrls
 from kvrelay_gateway.api.metrics import GatewayMetrics
 from kvrelay_gateway.api.timeline import Timeline
+from kvrelay_gateway.cluster.adapters import check_room
 from kvrelay_gateway.cluster.cluster import Cluster
 from kvrelay_gateway.errors import ApiError, Problem, at_most, invalid
 from kvrelay_gateway.inputs.request import MAX_MEDIA_REQUEST_BYTES, MAX_REQUEST_BYTES, Chat, Request
 from kvrelay_gateway.requests.input_processor import InputProcessor, ProcessedRequest
 from kvrelay_gateway.routing.limits import Limits
 from kvrelay_gateway.settings import GatewaySettings
+from kvrelay_gateway.tenants.limits import TenantLimits
+from kvrelay_gateway.tenants.tenant import Tenant
+from kvrelay_proto.v1 import worker_pb2 as pb
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -35,20 +41,25 @@ def most_request_bytes(checkpoint: Checkpoint) -> int:
 
 class Frontend:
     def __init__(self, settings: GatewaySettings, checkpoint: Checkpoint, cluster: Cluster) -> None:
-        self.model_names = [name.strip() for name in settings.served_model_name or [settings.model]]
+        self.model_names = settings.model_names
         self.cluster = cluster
         self.settings = settings
         self.processor = InputProcessor(settings, checkpoint)
-        self.answers: dict[str, Answer] = {}
-        """The open answers, by request id."""
+        self.answers: dict[tuple[str, str], Answer] = {}
+        """The open answers, by their tenant's id and their own."""
         self.input_pool = InputPool(most_request_bytes(checkpoint))
         self._urls = MediaUrls(settings.allowed_media_domains or ())
-        self._media_bytes = 0
-        self._preparing = 0
+        self._requests, self._media_bytes = (
+            Occupancy(settings.max_requests),
+            Occupancy(MAX_HELD_MEDIA_BYTES),
+        )
+        self._tenant_limits = TenantLimits(cluster.router.workers.values())
+        cluster.catalog.watchers.append(self._abort_for_new_weights)
         self._unread = 0  # Answers with a write that has been blocked for --slow-client-seconds.
         self.metrics = GatewayMetrics(cluster, lambda: self.open_requests)
 
     def tick(self) -> None:
+        self._tenant_limits.tick()
         keepalive_periods = periods_in(self.settings.stream_keepalive_seconds)
         for answer in self.answers.values():
             answer.tick(keepalive_periods)
@@ -57,14 +68,22 @@ class Frontend:
 
     @property
     def open_requests(self) -> int:
-        return len(self.answers) + self._preparing
+        return self._requests.total
 
-    def check_model(self, name: str | None) -> str:
-        if name and name not in self.model_names:
-            served = " or ".join(map(repr, self.model_names))
-            message = f"model is {reprlib.repr(name)}, but only {served} is served"
-            raise ApiError(Problem.NOT_FOUND, message, "model", "model_not_found")
-        return name or self.model_names[0]
+    def adapters_of(self, tenant: Tenant) -> list[pb.NamedAdapter]:
+        entries = sorted(self.cluster.catalog.adapters.items())
+        return [entry for name, entry in entries if tenant.may_use(name)]
+
+    def adapter_for(self, model: str | None, tenant: Tenant) -> pb.NamedAdapter | None:
+        """None for the base model. Another tenant's adapter is refused as an unknown name is."""
+        if not model or model in self.model_names:
+            return None
+        if (entry := self.cluster.catalog.adapters.get(model)) and tenant.may_use(model):
+            return entry
+        served = " or ".join(map(repr, self.model_names))
+        message = f"model is {reprlib.repr(model)}, but only {served} is served"
+        message += ", with the adapters that /v1/models lists" * bool(self.cluster.catalog.adapters)
+        raise ApiError(Problem.NOT_FOUND, message, "model", "model_not_found")
 
     def limits_now(self) -> Callable[[], Limits]:
         """Snapshots the limits for a thread. With no workers, calling the result raises."""
@@ -74,17 +93,20 @@ class Frontend:
             return partial(_raise, error.copy())
         return lambda: limits
 
-    async def prepare(self, work: Callable[[], T], size: int, *, has_video: bool = False) -> T:
+    async def prepare(
+        self, work: Callable[[], T], size: int, tenant: Tenant, *, has_video: bool = False
+    ) -> T:
         """Runs work on a body of `size` bytes off the event loop, so that streams go on."""
-        self._check_capacity()
-        self._preparing += 1
-        try:
+        self._check_capacity(tenant)
+        with self._requests.holding(tenant.id, tenant.weight):
             return await self.input_pool.run(work, size, has_video=has_video)
-        finally:
-            self._preparing -= 1
 
     async def prepare_request(
-        self, read: Callable[[], tuple[Request, T]], work: Callable[[Request, T], R], size: int
+        self,
+        read: Callable[[], tuple[Request, T]],
+        work: Callable[[Request, T], R],
+        size: int,
+        tenant: Tenant,
     ) -> R:
         """Reads a request and works on it in one job, unless it has URLs to fetch or videos."""
         limits_now, unfetched = self.limits_now(), list[tuple[Request, T]]()
@@ -98,7 +120,7 @@ class Frontend:
             unfetched.append((request, extra))
             return []
 
-        if done := await self.prepare(read_and_work, size):
+        if done := await self.prepare(read_and_work, size, tenant):
             return done[0]
         with Body(self.input_pool) as files:
 
@@ -113,21 +135,18 @@ class Frontend:
                 )
                 files.count(more)
 
-            self._preparing += 1
-            try:
+            with self._requests.holding(tenant.id, tenant.weight):
                 await self._urls.fetch(unfetched[0][0].attachments, count)
-            finally:
-                self._preparing -= 1
             has_video = _has_video(unfetched[0][0])
             return await self.prepare(
-                partial(work, *unfetched.pop()), size + files.size, has_video=has_video
+                partial(work, *unfetched.pop()), size + files.size, tenant, has_video=has_video
             )
 
-    def timeline(self, operation: str, headers: Mapping[str, str]) -> Timeline:
-        return Timeline(self.metrics, operation, self.model_names[0], headers)
+    def timeline(self, operation: str, headers: Mapping[str, str], tenant: Tenant) -> Timeline:
+        return Timeline(self.metrics, operation, self.model_names[0], headers, tenant.name)
 
     async def submit(
-        self, read: Callable[[], tuple[Request, T]], size: int, timeline: Timeline, tenant: str
+        self, read: Callable[[], tuple[Request, T]], size: int, timeline: Timeline, tenant: Tenant
     ) -> tuple[Answer, T]:
         """`read` parses a body of `size` bytes. Its second result is for the API's own use.
 
@@ -136,47 +155,76 @@ class Frontend:
         timeline.mark("receive")
         limits_now = self.limits_now()
 
-        def process(request: Request, extra: T) -> tuple[ProcessedRequest, T]:
+        def process(request: Request, extra: T) -> tuple[ProcessedRequest, Any, T]:
             request_id = request.id or timeline.fields["request_id"] or uuid.uuid4().hex
             timeline.fields["request_id"] = request_id
-            self.check_model(request.model)
+            if adapter := self.adapter_for(request.model, tenant):
+                check_room("model", adapter.adapter, limits_now())
             try:
-                return self.processor.process(request, limits_now(), tenant), extra
+                return self.processor.process(request, limits_now(), tenant.id), adapter, extra
             except ApiError as error:
                 raise error.renamed(request.names) from None
 
         if size > INLINE_BYTES:
-            processed, extra = await self.prepare_request(read, process, size)
+            processed, adapter, extra = await self.prepare_request(read, process, size, tenant)
         elif _is_quick((asked := read())[0]):
-            self._check_capacity()
-            processed, extra = process(*asked)
+            self._check_capacity(tenant)
+            processed, adapter, extra = process(*asked)
         else:
-            processed, extra = await self.prepare_request(lambda: asked, process, size)
-        timeline.mark("tokenize")
-        if (request_id := timeline.fields["request_id"]) in self.answers:
-            raise invalid("request_id", "belongs to a request that is still running")
-        held = sum(len(each.file) for prompt in processed.prompts for each in prompt.media)
-        if held and self._media_bytes + held > MAX_HELD_MEDIA_BYTES:
-            limit = f"{MAX_HELD_MEDIA_BYTES >> 30} GiB of images and video"
-            raise ApiError(
-                Problem.OVERLOADED, f"the gateway is at capacity: open requests hold {limit}"
+            processed, adapter, extra = await self.prepare_request(
+                lambda: asked, process, size, tenant
             )
-        answer = Answer(processed, self.processor.tokenizer, timeline, self.cluster.dispatcher)
-        self.answers[request_id] = answer
-        self._media_bytes += held
-        answer.on_close = partial(self._forget, request_id, held)
-        return answer, extra
+        timeline.mark("tokenize")
+        return await self._begin(processed, adapter, timeline, tenant), extra
 
-    def _forget(self, request_id: str, media_bytes: int) -> None:
-        del self.answers[request_id]
-        self._media_bytes -= media_bytes
+    async def _begin(
+        self,
+        request: ProcessedRequest,
+        adapter: pb.NamedAdapter | None,
+        timeline: Timeline,
+        tenant: Tenant,
+    ) -> Answer:
+        """Takes all that a request holds while it is open. Closing the answer gives it back."""
+        shared, catalog = request.shared, self.cluster.catalog
+        with ExitStack() as held:
+            held.enter_context(self._requests.holding(tenant.id, tenant.weight))
+            ticket = await self._tenant_limits.admit(tenant, *request.expected_tokens())
+            held.callback(ticket.close)
+            if (key := (tenant.id, timeline.fields["request_id"])) in self.answers:
+                raise invalid("request_id", "belongs to a request that is still running")
+            size = sum(len(each.file) for prompt in request.prompts for each in prompt.media)
+            if size and not self._media_bytes.has_room(tenant.id, tenant.weight, size):
+                limit = f"{MAX_HELD_MEDIA_BYTES >> 30} GiB of images and video"
+                message = f"the gateway is at capacity: open requests hold {limit}"
+                raise ApiError(Problem.OVERLOADED, message)
+            held.enter_context(self._media_bytes.holding(tenant.id, tenant.weight, size))
+            shared.tenant, shared.tenant_weight = tenant.id, tenant.weight
+            if (weights := catalog.hold_weights()).stamp:
+                shared.weights.CopyFrom(weights)
+            held.callback(catalog.release_weights, weights.stamp)
+            if adapter:
+                shared.adapter.CopyFrom(adapter.adapter)
+                timeline.note("adapter", adapter.name)
+                self.cluster.adapters.files.hold(adapter)
+                held.callback(self.cluster.adapters.files.release, adapter.adapter.digest)
+            answer = Answer(request, self.processor.tokenizer, timeline, self.cluster.dispatcher)
+            ticket.used, answer.headers = answer.tokens_used, ticket.headers or {}
+            self.answers[key] = answer
+            held.callback(self.answers.__delitem__, key)
+            answer.on_close = held.pop_all().close
+        return answer
 
-    def _check_capacity(self) -> None:
-        """Up to --max-requests unread answers do not count, so at most twice as many are open."""
+    def _check_capacity(self, tenant: Tenant) -> None:
+        """Up to --max-requests unread answers do not count."""
         most = self.settings.max_requests
-        if self.open_requests - min(self._unread, most) >= most:
+        counted = self.open_requests - min(self._unread, most)
+        if not self._requests.has_room(tenant.id, tenant.weight, used=counted):
             message = f"the gateway is at capacity: {most} requests are open (--max-requests)"
             raise ApiError(Problem.OVERLOADED, message)
+
+    def _abort_for_new_weights(self, changes: pb.Catalog) -> None:
+        for answer in self.answers.values() if changes.weights.aborts_requests else ():
+            answer.fail(ApiError(Problem.ABORTED, "the request was aborted for new weights"))
 
 
 def _is_quick(request: Request) -> bool:

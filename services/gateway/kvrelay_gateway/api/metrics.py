@@ -15,9 +15,25 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 _GEN_AI = "gen_ai_operation_name", "gen_ai_request_model"
 
 
+class TenantMetrics(Metrics):
+    """Apart from the others, since one tenant must not see another's."""
+
+    def __init__(self) -> None:
+        super().__init__(of_process=False)
+        self.tokens = self.counter(
+            "kvrelay_tenant_tokens_total",
+            "Prompt tokens, those of them that were cached, and generated tokens.",
+            *("tenant", "kind"),
+        )
+        self.requests = self.counter(
+            "kvrelay_tenant_requests_total", "Requests that have ended.", "tenant", "outcome"
+        )
+
+
 class GatewayMetrics(Metrics):
     def __init__(self, cluster: Cluster, open_requests: Callable[[], int]) -> None:
         super().__init__()
+        self.tenants = TenantMetrics()
         self._workers = cluster.router.workers.values()
         self.first_token = self.histogram(
             "gen_ai_server_time_to_first_token_seconds",

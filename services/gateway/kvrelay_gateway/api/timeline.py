@@ -43,7 +43,12 @@ class Timeline:
     """A context manager around one request, which records and logs its outcome on exit."""
 
     def __init__(
-        self, metrics: GatewayMetrics, operation: str, model: str, headers: Mapping[str, str]
+        self,
+        metrics: GatewayMetrics,
+        operation: str,
+        model: str,
+        headers: Mapping[str, str],
+        tenant: str,
     ) -> None:
         self.metrics = metrics
         self.arrived_ns = self.marked_ns = time.time_ns()
@@ -60,6 +65,7 @@ class Timeline:
         self.gaps = self.gaps_ns = 0
         self._labels = operation, model
         self._stages = Counter[str]()
+        self.note("tenant", tenant)
 
     def __enter__(self) -> Self:
         return self
@@ -69,6 +75,7 @@ class Timeline:
         outcome = error.problem.name.lower() if error else ""
         seconds = (now - self.arrived_ns) / 1e9
         self.metrics.duration.labels(*self._labels, outcome).observe(seconds)
+        self.metrics.tenants.requests.labels(self.fields["tenant"], outcome or "done").inc()
         if self.gaps and not error:
             self.metrics.mean_gap.labels(*self._labels).observe(self.gaps_ns / self.gaps / 1e9)
         if error:
@@ -83,6 +90,12 @@ class Timeline:
             log.warning("%s failed: %s", self._labels[0], error, extra=fields)
         else:
             log.info("%s %s", self._labels[0], error.code if error else "done", extra=fields)
+
+    def note(self, name: str, value: str) -> None:
+        """Adds it to the log line and the span."""
+        if value:
+            self.fields[name] = value
+            self.span.set({f"kvrelay.{name}": value})
 
     def mark(self, stage: str) -> None:
         """Ends a stage that all of the request's prompts share."""
@@ -99,6 +112,9 @@ class Timeline:
     def count(
         self, input_tokens: int, cached_tokens: int, output_tokens: int, finish_reasons: list[str]
     ) -> None:
+        kinds = {"prompt": input_tokens, "cached": cached_tokens, "generated": output_tokens}
+        for kind, tokens in kinds.items():
+            self.metrics.tenants.tokens.labels(self.fields["tenant"], kind).inc(tokens)
         usage = {"input_tokens": input_tokens, "output_tokens": output_tokens}
         self.fields |= usage | {"cached_tokens": cached_tokens}
         usage["cache_read.input_tokens"] = cached_tokens

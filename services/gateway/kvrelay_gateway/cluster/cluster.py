@@ -11,7 +11,9 @@ from kvrelay.runtime.keepalive import periods_in
 from kvrelay.runtime.tasks import every_period, first_of, until
 from kvrelay.runtime.tls import cluster_tls
 from kvrelay.worker.names import ROLES
+from kvrelay_gateway.cluster.adapters import Adapters
 from kvrelay_gateway.cluster.balancer import Balancer
+from kvrelay_gateway.cluster.catalog import GatewayCatalog
 from kvrelay_gateway.cluster.link import WorkerLink, run_logging_errors
 from kvrelay_gateway.cluster.membership import follow_members
 from kvrelay_gateway.errors import ApiError, Problem, invalid
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 
 PROBE_TOKENS = 256  # Enough KV for its speed to mean something.
 PROBE_SECONDS = 60
+SPREAD_SECONDS = 5  # A gateway that takes longer to hear of a change is cut off, or about to be.
 
 
 class Cluster:
@@ -45,12 +48,14 @@ class Cluster:
             new_wait_periods=periods_in(settings.worker_wait_seconds),
             resume_wait_periods=periods_in(settings.resume_wait_seconds),
         )
+        self.catalog = GatewayCatalog()
+        self.adapters = Adapters(settings, self.catalog, self.dispatcher, self._until_known)
         self.on_change: Callable[[], None] = lambda: None
         self.leaving = False
         """/ready fails, but new requests are still served until `draining` is set."""
         self.draining = False
         self._settings = settings
-        self._tls = cluster_tls(settings)
+        self.tls = cluster_tls(settings)
         self._started = False
         self._was_split = False
         self._mismatch = ""
@@ -78,7 +83,8 @@ class Cluster:
             if lost := [each for each in self.router.workers.values() if each.connection_error]:
                 message += f"; {lost[0].address}: {lost[0].connection_error}"
             return ApiError(Problem.UNAVAILABLE, message)
-        return None if self.router.decoders() else self.router.unavailable()
+        serves = self.router.decoders() or self.router.is_updating_to(self.catalog.weights)
+        return None if serves else self.router.unavailable()
 
     def limits(self) -> Limits:
         """Raises unless a request can be served, or waiting for a worker is likely to help."""
@@ -134,6 +140,16 @@ class Cluster:
         names = [each.name for each in pb.MeasureLinksResponse.Link.DESCRIPTOR.fields]
         return {"links": [{name: getattr(each, name) for name in names} for each in measured.links]}
 
+    async def _until_known(self, stamp: int) -> None:
+        """Waits until every worker says that all of its gateways have this change."""
+
+        async def ask(link: WorkerLink) -> None:
+            while (status := await link.fresh_status()) and status.catalog_stamp < stamp:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+
+        able = [each for each in self.links() if each.worker.info.protocol.version >= 2]
+        await first_of(asyncio.gather(*map(ask, able)), asyncio.sleep(SPREAD_SECONDS))
+
     def _take_role(self, worker: Worker, role: pb.Role.ValueType) -> None:
         link, _ = self._links[worker.address]
         self._tasks.create_task(link.take_role(role))
@@ -151,7 +167,14 @@ class Cluster:
         for address in addresses:
             if address not in self._links:
                 worker = self.router.workers[address] = Worker(address)
-                link = WorkerLink(worker, self.dispatcher, self._tls, self._notice_change)
+                link = WorkerLink(
+                    worker,
+                    self.dispatcher,
+                    self.catalog,
+                    self.adapters.files,
+                    self.tls,
+                    self._notice_change,
+                )
                 self._links[address] = link, self._tasks.create_task(link.run())
             # Reinserted, so that ties are broken in the configured order, not by DNS timing.
             self.router.workers[address] = self.router.workers.pop(address)
@@ -169,6 +192,13 @@ class Cluster:
         ready = sum(worker.ready for worker in self.router.workers.values())
         self.router.update_limits()
         self._started |= ready >= self._settings.min_workers
+        if not self.router.is_updating_to(
+            self.catalog.weights
+        ):  # Workers then differ for a moment.
+            self._log_differences()
+        self.on_change()
+
+    def _log_differences(self) -> None:
         known, self._mismatch = self._mismatch, self.router.mismatch()
         if self._mismatch not in ("", known):
             log.error("%s", self._mismatch)
@@ -180,4 +210,3 @@ class Cluster:
             if self._was_split and not self.is_split() and not self.draining:
                 log.warning("no prefill worker can serve, so decode workers compute prompts")
             self._was_split = self.is_split()
-        self.on_change()

@@ -1,7 +1,6 @@
 """Keeps the Attach stream to one worker open, and opens it again whenever it ends."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +14,9 @@ from kvrelay.runtime.keepalive import PERIOD_SECONDS
 from kvrelay.runtime.rpc import REFUSED, connection_error, grpc_channel
 from kvrelay.runtime.tasks import Keepalive, Outbox, first_of
 from kvrelay.runtime.tls import ClusterTls
-from kvrelay_gateway.errors import unexpected
+from kvrelay_gateway.cluster.adapter_files import AdapterFiles
+from kvrelay_gateway.cluster.catalog import GatewayCatalog
+from kvrelay_gateway.errors import ApiError, Problem, invalid, unexpected
 from kvrelay_gateway.requests.dispatcher import Dispatcher
 from kvrelay_gateway.routing.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -27,6 +28,7 @@ RECONNECT_SECONDS, RETRY_SECONDS = 0.1, 2.0
 STATUS_TIMEOUT_SECONDS = 2.0
 MAX_LOGGED_ERRORS = 10  # In one outage.
 COMMANDS_PER_MESSAGE = 64  # Each may hold a whole prompt, and a grammar.
+_LOST = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED
 
 
 class _ConflictError(Exception):
@@ -46,11 +48,13 @@ class WorkerLink:
         self,
         worker: Worker,
         dispatcher: Dispatcher,
+        catalog: GatewayCatalog,
+        adapter_files: AdapterFiles,
         tls: ClusterTls | None,
         on_change: Callable[[], None],
     ) -> None:
         self.worker = worker
-        self._dispatcher = dispatcher
+        self._dispatcher, self._catalog, self._adapter_files = dispatcher, catalog, adapter_files
         self._tls = tls
         self._on_change = on_change
         self._stub: Any = None
@@ -62,6 +66,8 @@ class WorkerLink:
             async with grpc_channel(self.worker.address, self._tls) as channel:
                 self._stub, pause = WorkerStub(channel), RECONNECT_SECONDS
                 await first_of(channel.channel_ready(), self._report_errors(channel))
+                if channel.get_state() is not grpc.ChannelConnectivity.READY:
+                    continue
                 try:
                     await self._attach()
                 except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
@@ -77,25 +83,47 @@ class WorkerLink:
             await asyncio.sleep(pause)
 
     async def fresh_status(self) -> pb.WorkerStatus | None:
-        if not self.worker.attached:
-            return None
-        asked = self._stub.GetStatus(pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_SECONDS)
-        # Losing the worker closes the channel, which cancels the call rather than failing it.
-        [answer] = await asyncio.gather(asked, return_exceptions=True)
-        return None if isinstance(answer, BaseException) else answer.status
+        answer = await self._call("GetStatus", pb.GetStatusRequest(), STATUS_TIMEOUT_SECONDS)
+        return answer.status if isinstance(answer, pb.GetStatusResponse) else None
 
     async def measure_links(self, seconds: float) -> pb.MeasureLinksResponse | None:
-        asked = self._stub.MeasureLinks(pb.MeasureLinksRequest(), timeout=seconds)
-        [answer] = await asyncio.gather(asked, return_exceptions=True)
-        return None if isinstance(answer, BaseException) else answer
+        answer = await self._call("MeasureLinks", pb.MeasureLinksRequest(), seconds)
+        return answer if isinstance(answer, pb.MeasureLinksResponse) else None
+
+    async def stage_weights(self, path: str, seconds: float) -> str:
+        """Returns their digest, or "" if the worker is lost."""
+        answer = await self._call("StageWeights", pb.StageWeightsRequest(path=path), seconds)
+        if isinstance(answer, pb.StageWeightsResponse):
+            return answer.digest
+        if not isinstance(answer, grpc.aio.AioRpcError) or answer.code() in _LOST:
+            return ""
+        name, why = self.worker.info.id, answer.details()
+        if answer.code() is grpc.StatusCode.INVALID_ARGUMENT:
+            raise invalid("model_path", f"is {path[:200]!r}, which {name} cannot take: {why}")
+        if answer.code() is grpc.StatusCode.UNIMPLEMENTED:
+            why = "its release has no such update, so upgrade it"
+        raise ApiError(Problem.UNAVAILABLE, f"{name} did not load the weights: {why}")
+
+    async def unstage_weights(self) -> None:
+        await self._call("StageWeights", pb.StageWeightsRequest(), None)
 
     async def take_role(self, role: pb.Role.ValueType) -> None:
         """The call that `kvrelay role` makes. If it fails, the balancer decides again later."""
-        with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
-            await self._stub.TakeRole(pb.TakeRoleRequest(role=role))
+        await self._call("TakeRole", pb.TakeRoleRequest(role=role), None)
+
+    async def _call(self, method: str, request: object, seconds: float | None) -> object:
+        """Returns the answer or the error, or None if the worker is not attached."""
+        if not self.worker.attached:
+            return None
+        asked = getattr(self._stub, method)(request, timeout=seconds)
+        # Losing the worker closes the channel, which cancels the call rather than failing it.
+        [answer] = await asyncio.gather(asked, return_exceptions=True)
+        return answer
 
     async def _report_errors(self, channel: grpc.aio.Channel) -> None:
-        while True:
+        """Returns if the certificates change, since the channel would go on with the old ones."""
+        credentials = self._tls and self._tls.channel
+        while credentials is (self._tls and self._tls.channel):
             await asyncio.sleep(PERIOD_SECONDS)
             self._report(await connection_error(channel))
 
@@ -108,6 +136,7 @@ class WorkerLink:
 
     def _detach(self) -> None:
         worker = self.worker
+        self._catalog.forget(worker)
         if worker.attached:
             if worker.ready or worker.open_attempts:
                 log.warning("lost %s, with %d open attempts", worker.info.id, worker.open_attempts)
@@ -121,6 +150,14 @@ class WorkerLink:
         self.worker.connection_error = ""
         self._logged.clear()
         self._dispatcher.attach(self.worker, info, send)
+
+    def _on_news(self, event: pb.Event) -> None:
+        if event.HasField("condition"):
+            self._on_change()
+        elif event.HasField("catalog"):
+            self._catalog.receive(self.worker, event.catalog)
+        elif event.HasField("adapter_wanted"):
+            self._adapter_files.supply(self.worker, event.adapter_wanted)
 
     async def _attach(self) -> None:
         call = self._stub.Attach()
@@ -136,8 +173,8 @@ class WorkerLink:
                     self._greet(response.info, outbox.put)
                 for event in response.events:
                     self._dispatcher.receive(self.worker, event)
-                    if not event.attempt and event.HasField("condition"):
-                        self._on_change()
+                    if not event.attempt:
+                        self._on_news(event)
 
         async def send() -> None:
             await call.write(pb.AttachRequest(protocol=protocol.OURS))

@@ -82,7 +82,8 @@ OF_REQUESTS: UnsupportedFields = {
     **_each("epsilon_cutoff eta_cutoff use_beam_search watermarking", _unless(0)),
     **_each("top_n_sigma adaptive_target t_max_predict_ms", _unless(0, -1)),
     **_each("logits_processors custom_logit_processor repetition_detection", Unsupported()),
-    **_each("lora lora_path lora_name lora_request stop_regex", Unsupported()),
+    **_each("lora lora_path lora_name lora_request", _use("the adapter's name as model")),
+    "stop_regex": Unsupported(),
     "watermark": _unless(False, {}, {"enabled": False}),
     "do_sample": _unless(True, instead="temperature 0"),
     "repeat_penalty": _unless(1, instead="repetition_penalty"),
@@ -112,7 +113,7 @@ OF_REQUESTS: UnsupportedFields = {
     **_each("audio logprob_token_ids", Unsupported()),
     **_each("include_reasoning separate_reasoning", _unless(True)),
     **_each("return_tokens_as_token_ids post_sampling_probs background", _unless(False)),
-    **_each("return_hidden_states return_routed_experts", _unless(False)),
+    **_each("return_hidden_states", _unless(False)),
     # Work that another service would do.
     **_each("previous_response_id conversation plugins moderation", Unsupported()),
     "web_search_options": _unless(),

@@ -86,6 +86,8 @@ class Options(RequestModel):
     prompt_logprobs: Integer | None = Field(None, ge=0, le=20)
     return_token_ids: bool = False
     return_timing: bool = False
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    return_routed_experts: bool = False
     structured_outputs: StructuredOutputs | None = None
     cache_salt: Phrase | None = None
     prompt_cache_key: str | None = None
@@ -214,7 +216,9 @@ class Request:
         }
 
 
-BEYOND_ONE_CHOICE = ("n", "echo", "logprobs", "prompt_logprobs", "return_token_ids")
+BEYOND_ONE_CHOICE = (
+    *("n", "echo", "logprobs", "prompt_logprobs", "return_token_ids", "return_routed_experts"),
+)
 """The options for which a reply of one plain choice has no place."""
 
 

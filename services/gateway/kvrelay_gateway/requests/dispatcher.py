@@ -1,10 +1,12 @@
 """A gateway's requests: when each gets an attempt, and which are aborted. No I/O or clock."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
+from kvrelay.runtime.aborts import Aborts, concerns
 from kvrelay.runtime.fingerprint import differences
-from kvrelay.runtime.tombstones import Tombstones
-from kvrelay_gateway.errors import ApiError
+from kvrelay.runtime.keepalive import periods_in
+from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.requests.events import OutputHandler
 from kvrelay_gateway.requests.lifecycle import ABORTED, MAX_LOSSES_IN_A_ROW, Lifecycle, Phase
 from kvrelay_gateway.requests.pair_probes import PairProbes
@@ -14,6 +16,7 @@ from kvrelay_gateway.text.placed_medium import PlacedMedium
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 RESUMES_AT_ONCE = 16
+UPDATE_WAIT_SECONDS = 600  # For a new request, while those on the old weights finish.
 
 
 class Dispatcher:
@@ -31,32 +34,34 @@ class Dispatcher:
         self._new_wait_periods = new_wait_periods
         self._resume_wait_periods = resume_wait_periods
         self._waited: dict[Lifecycle, int] = {}  # Queued requests, and periods waited.
+        self._waited_for_update = Counter[Lifecycle]()
         self._resuming: dict[Lifecycle, bool] = {}  # True if one more loss fails it.
-        self._tombstones = Tombstones()
+        self._aborts = Aborts()
         self._probes = PairProbes(router)
 
     def submit(
         self, start: pb.Start, output: OutputHandler, media: Sequence[PlacedMedium] = ()
     ) -> Lifecycle:
-        if start.request_id in self._tombstones:
+        if self._aborts.cover(start.request_id, start.tenant):
             raise ApiError(*ABORTED)
         request = Lifecycle(start, output, self._router, self, media)
         self.requests.setdefault(start.request_id, []).append(request)
         self.on_interrupted(request)
         return request
 
-    def abort(self, request_id: str) -> None:
-        self._tombstones.add(request_id)
+    def abort(self, request_id: str, tenant: str = "") -> None:
+        """With a tenant, only if the request is its own."""
+        self._aborts.add(abort := pb.Abort(request_id=request_id, tenant=tenant))
         for worker in self._router.workers.values():
-            worker.send(pb.Command(abort=pb.Abort(request_id=request_id)))
-        self._end_aborted(request_id)
+            worker.send(pb.Command(abort=abort))
+        self._end_aborted(abort)
 
     def attach(
         self, worker: Worker, info: pb.WorkerInfo, send: Callable[[pb.Command], None]
     ) -> None:
         worker.attach(info, send)
-        for request_id in self._tombstones:
-            worker.send(pb.Command(abort=pb.Abort(request_id=request_id)))
+        for abort in self._aborts:
+            worker.send(pb.Command(abort=abort))
         self._pair(worker)
 
     def detach(self, worker: Worker) -> None:
@@ -81,15 +86,19 @@ class Dispatcher:
             worker.info = event.info
             self._pair(worker)
         elif event.HasField("aborted"):
-            self._end_aborted(event.aborted.request_id)
+            self._end_aborted(event.aborted)
 
     def tick(self) -> None:
-        self._tombstones.tick()
+        self._aborts.tick()
         self._probes.tick()
         self._route_queued()
         unserved = not self._router.decoders()
         for request in list(self._waited):
-            if request in self._waited and (unserved or self._has_turn(request)):
+            if request not in self._waited:
+                continue
+            if self._router.is_updating_to(request.start.weights):
+                self._await_update(request)
+            elif unserved or self._has_turn(request):
                 self._waited[request] += 1
                 timeout = (
                     self._resume_wait_periods if request.start.resumed else self._new_wait_periods
@@ -110,7 +119,16 @@ class Dispatcher:
             if not siblings:
                 del self.requests[request.start.request_id]
             self._waited.pop(request, None)
+            self._waited_for_update.pop(request, None)
         self._pass_on_turn(request)
+
+    def _await_update(self, request: Lifecycle) -> None:
+        self._waited_for_update[request] += 1
+        if self._waited_for_update[request] > periods_in(UPDATE_WAIT_SECONDS):
+            message = (
+                f"requests on the old weights have held up new ones for {UPDATE_WAIT_SECONDS} s"
+            )
+            request.end(ApiError(Problem.UNAVAILABLE, message))
 
     def _pair(self, changed: Worker) -> None:
         """Tells a worker which peers it may pull from, and those that may pull from it."""
@@ -131,9 +149,10 @@ class Dispatcher:
         if had_turn and (following := next(filter(self._has_turn, self._waited), None)):
             self._route(following)
 
-    def _end_aborted(self, request_id: str) -> None:
-        for request in list(self.requests.get(request_id, ())):
-            request.end(ApiError(*ABORTED))
+    def _end_aborted(self, abort: pb.Abort) -> None:
+        for request in list(self.requests.get(abort.request_id, ())):
+            if concerns(abort, request.start.request_id, request.start.tenant):
+                request.end(ApiError(*ABORTED))
 
     def _route_queued(self) -> None:
         for request in sorted(self._waited, key=lambda queued: queued.start.arrival_unix_ns):

@@ -22,6 +22,7 @@ class Served(NamedTuple):
     """The tokens that follow come from these weights and this arithmetic."""
 
     system_fingerprint: str
+    weight_version: str = ""
 
 
 ResumeReason = Literal[

@@ -30,7 +30,9 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 
 MAX_CHOICES = 4096  # Over all of a request's prompts.
 MAX_PROMPT_ENTRIES = 4_000_000  # Prompt tokens and their top logprobs, over all choices.
+MAX_ROUTED_EXPERTS = 1 << 26  # Those of the prompts' tokens, over all choices.
 MOST_PLANNING_SECONDS = 30
+LIKELY_ANSWER = 256  # Tokens, for a request with no max_tokens.
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _CHOSEN_BY_A_FORMAT = {
     "min_tokens": "where to end",
@@ -48,13 +50,19 @@ class ProcessedRequest(NamedTuple):
     shared: pb.Start
     """What all prompts share. It may be large, so it is copied only as each prompt starts."""
 
+    def expected_tokens(self) -> tuple[int, int]:
+        """The prompts' tokens, and how many to count on for the answers."""
+        most = LIKELY_ANSWER if self.options.max_tokens is None else self.options.max_tokens
+        answers = self.options.n * sum(min(each, most) for each in self.max_tokens)
+        return sum(len(prompt.ids) for prompt in self.prompts), answers
+
     def start(self, index: int) -> pb.Start:
         ids, seed = self.prompts[index].ids, self.options.seed
         start = _start_with_prompt(ids)
         start.MergeFrom(self.shared)
         start.media.extend(each.described for each in self.prompts[index].media)
         start.arrival_unix_ns = steady_unix_ns()
-        start.score_from = int(_top_scored(self.options) is not None and len(ids) > 1)
+        start.score_from = int(_scores_prompt(self.options) and len(ids) > 1)
         start.sampling.max_tokens = self.max_tokens[index]
         start.sampling.seed = secrets.randbits(64) if seed is None or seed == -1 else seed % 2**64
         return start
@@ -69,6 +77,7 @@ class InputProcessor:
         self.prompts = PromptTokenizer(self.tokenizer, ChatTemplate(self.tokenizer, settings, form))
         self._default_max_tokens = settings.default_max_tokens
         self._defaults = _model_defaults(checkpoint) if settings.generation_config == "auto" else {}
+        self._defaults["logprobs_mode"] = settings.logprobs_mode
 
     def process(self, request: Request, limits: Limits, tenant: str) -> ProcessedRequest:
         """It may run on any thread. The request shares cached KV only within its tenant."""
@@ -81,7 +90,7 @@ class InputProcessor:
                 limits,
                 self._plans(request, limits, salt, must_fit=not request.drops_old_turns),
             )
-        _check_prompts(options, prompts, sampling)
+        _check_prompts(options, prompts, sampling, limits)
         max_tokens = [self._max_tokens(request, len(p.ids), sampling, limits) for p in prompts]
         sampling.MergeFrom(self._sampling(options, limits))
         _check_a_token_is_left(sampling, limits)
@@ -126,10 +135,9 @@ class InputProcessor:
                 raise invalid(
                     field, f"is media, which only a user or a tool can send, not {each.role!r}"
                 )
-        if _top_scored(request.options) is not None:
-            raise invalid(
-                "prompt_logprobs", "cannot go with images or video, which have no tokens to score"
-            )
+        if _scores_prompt(options := request.options):
+            name = "return_routed_experts" if options.return_routed_experts else "prompt_logprobs"
+            raise invalid(name, "cannot go with images or video, which have no tokens to score")
 
     def _plans(self, request: Request, limits: Limits, salt: str, *, must_fit: bool) -> Plans:
         self.check_media(request, limits)
@@ -148,6 +156,7 @@ class InputProcessor:
 
     def _sampling(self, options: Options, limits: Limits) -> pb.Sampling:
         eos = () if options.ignore_eos else self.tokenizer.eos_ids
+        has_logprobs = options.logprobs is not None
         return pb.Sampling(
             min_tokens=options.min_tokens,
             stop_tokens={id_ for id_ in (*eos, *options.stop_token_ids) if id_ < limits.vocabulary},
@@ -159,7 +168,11 @@ class InputProcessor:
             frequency_penalty=options.frequency_penalty,
             presence_penalty=options.presence_penalty,
             logit_bias=options.logit_bias,
-            top_logprobs=options.logprobs,
+            top_logprobs=options.logprobs or 0
+            if options.return_routed_experts
+            else options.logprobs,
+            processed_logprobs=has_logprobs and options.logprobs_mode == "processed_logprobs",
+            routed_experts=options.return_routed_experts,
             top_prompt_logprobs=_top_scored(options) or 0,
             allowed_tokens=options.allowed_token_ids,
         )
@@ -226,7 +239,15 @@ def _check_options(request: Request, limits: Limits) -> None:
         check_token_ids(name, getattr(options, name), limits.vocabulary)
 
 
-def _check_prompts(options: Options, prompts: list[TokenizedPrompt], sampling: pb.Sampling) -> None:
+def _check_prompts(
+    options: Options, prompts: list[TokenizedPrompt], sampling: pb.Sampling, limits: Limits
+) -> None:
+    if options.return_routed_experts:
+        if not limits.experts_per_token:
+            raise invalid("return_routed_experts", "needs a model that is a mixture of experts")
+        entries = sum(len(p.ids) for p in prompts) * options.n * limits.experts_per_token
+        because = "tokens times n times experts"
+        at_most("prompt", entries, MAX_ROUTED_EXPERTS, because, of="would be reported in")
     if options.echo or options.return_token_ids or options.prompt_logprobs is not None:
         entries = sum(len(p.ids) for p in prompts) * options.n * (1 + (_top_scored(options) or 0))
         because = "tokens times n times logprobs"
@@ -244,6 +265,11 @@ def _check_a_token_is_left(sampling: pb.Sampling, limits: Limits) -> None:
     banned |= {sequence.ids[-1] for sequence in sampling.bad_sequences}
     if banned >= allowed if allowed else len(banned) == limits.vocabulary:
         raise invalid("bad_words", "may leave no token to sample")
+
+
+def _scores_prompt(options: Options) -> bool:
+    """Only a scored token passes every layer, and so takes all of its experts."""
+    return options.return_routed_experts or _top_scored(options) is not None
 
 
 def _top_scored(options: Options) -> int | None:

@@ -121,6 +121,8 @@ class Lifecycle:
 
     def try_route(self) -> bool:
         """Starts an attempt, if there are workers for one."""
+        if not self._model and self._router.is_updating_to(self.start.weights):
+            return False
         self._choose_encoder(None)
         route = self._find_route()
         if not route and self._shorten_to_fit():
@@ -191,7 +193,8 @@ class Lifecycle:
     def _start_on(self, prefill: Worker, decode: Worker) -> None:
         """Starts the attempt. In colocated serving, both arguments are the same worker."""
         answering = decode.info if self._routing.answers else self._origin
-        self._unannounced = Served(system_fingerprint(self._origin, answering))
+        fingerprint = system_fingerprint(self._origin, answering, self.start.adapter.digest)
+        self._unannounced = Served(fingerprint, answering.weights.version)
         if prefill is decode:
             self._start_whole(decode)
         elif not self._routing.answers:
@@ -374,6 +377,8 @@ class Lifecycle:
                 self.end(ApiError(*ABORTED))
             case pb.Ended.REASON_BAD_GRAMMAR:
                 self.end(invalid("structured_outputs", f"cannot be enforced: {ended.detail}"))
+            case pb.Ended.REASON_BAD_ADAPTER:
+                self.end(invalid("model", f"is an adapter that cannot be served: {ended.detail}"))
             case pb.Ended.REASON_BAD_MEDIA if self._media:
                 self.end(invalid(self._media.field_of(ended.medium), ended.detail))
             case pb.Ended.REASON_EMBEDDINGS_LOST if self._media:

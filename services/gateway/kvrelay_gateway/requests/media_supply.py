@@ -73,6 +73,8 @@ class MediaSupply:
             part=pb.PART_ENCODE,
             arrival_unix_ns=start.arrival_unix_ns,
             priority=start.priority,
+            tenant=start.tenant,
+            tenant_weight=start.tenant_weight,
             resumed=True,  # Prefill has admitted the request, so a full queue must not refuse it.
             trace_context=start.trace_context,
             media=[start.media[index]],

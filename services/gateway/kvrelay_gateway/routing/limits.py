@@ -24,6 +24,8 @@ class Limits:
         """Above this length a LongRoPE model uses its long factors. Otherwise it is `context`."""
         self.image_tokens = min(info.vision.max_image_tokens for info in everyone)
         """The most for one image. It is 0 if any worker takes none."""
+        self.adapter_parameters = min(info.adapter_parameters for info in workers)
+        self.experts_per_token = min(info.experts_per_token for info in workers)
         self.choices = min(info.max_sequences for info in decoders)
         self._kinds = {(capacity_of(info), info.protocol.version): info for info in decoders}
 

@@ -23,6 +23,8 @@ FAR_SLOWER = 3
 # Unless another is known to have more of a prompt, the worker that its prompt_cache_key picks is
 # taken to have this share of the rest: other gateways' requests may be on their way there.
 KEY_SHARE = 1 / 2
+# Paging in an adapter counts as so many prompt tokens on prefill, and so many requests on decode.
+ADAPTER_TOKENS, ADAPTER_LOAD = 256, 2
 
 Eligible = Callable[[Worker], bool]
 
@@ -85,7 +87,8 @@ class Placement:
             # Shorter prompts run first, so each other prompt delays this by at most its length.
             passes = request.priority <= 0 and not worker.status.waiting
             ahead = min(queued, own * (worker.bookings + foreign)) if passes else queued
-            return slowness * (own + ahead), queued
+            paging = ADAPTER_TOKENS * self._lacks_adapter(worker, request)
+            return slowness * (own + ahead + paging), queued
 
         return self._best(overlaps, cost, request.blamed)
 
@@ -103,6 +106,7 @@ class Placement:
             discount = OVERLAP_DISCOUNT * overlaps[worker] / request.length
             slowness = _slowness(worker.status.answer_tokens_per_second, fastest)
             burden = BASE_LOAD * max(slowness / FAR_SLOWER, 1) + slowness * worker.load
+            burden += ADAPTER_LOAD * self._lacks_adapter(worker, request)
             return worker.status.waiting > 0, burden * (1 - discount)
 
         return self._best(overlaps, cost, request.blamed)
@@ -110,7 +114,7 @@ class Placement:
     def encode(self, workers: Sequence[Worker], digest: bytes) -> Worker | None:
         """The least loaded, and of those the one that is likeliest to have the medium cached."""
         least = min((worker.load for worker in workers), default=0)
-        return _favourite((worker for worker in workers if worker.load == least), digest)
+        return favourite((worker for worker in workers if worker.load == least), digest)
 
     def may_hold(
         self, group: WorkerGroup, request: RoutingRequest, origin: str, tokens: int
@@ -127,7 +131,8 @@ class Placement:
         index = self._indexes[group.role]
         marks = request.marks(worker.info, None) if self._compares(group) else ()
         tokens = request.length - index.overlap(worker, marks)
-        booking = Booking(worker, worker.info, tokens, [landmark for _, landmark in marks])
+        booked = [landmark for _, landmark in (*marks, *request.adapter_marks)]
+        booking = Booking(worker, worker.info, tokens, booked)
         index.add(worker, booking.landmarks)
         worker.bookings += 1
         worker.booked_tokens += tokens
@@ -145,6 +150,10 @@ class Placement:
         if worker.info is booking.info:  # Otherwise its index was reset since the booking.
             self._indexes[worker.info.role].remove(worker, booking.landmarks)
 
+    def _lacks_adapter(self, worker: Worker, request: RoutingRequest) -> bool:
+        marks = request.adapter_marks
+        return bool(marks) and not self._indexes[worker.info.role].overlap(worker, marks)
+
     def _compares(self, group: WorkerGroup) -> bool:
         return len(group.workers) > 1 and not self._round_robin
 
@@ -161,15 +170,17 @@ class Placement:
                 itertools.islice(filter(eligible, workers[first:] + workers[:first]), SHORTLIST)
             )
             for kind in group.cache_kinds:
-                holders = index.holders(request.marks(kind, origin), SHORTLIST)
+                holders = index.holders(
+                    [*request.marks(kind, origin), *request.adapter_marks], SHORTLIST
+                )
                 listed += (each for each in holders if each in group.members and eligible(each))
         if not self._compares(group):
             return dict.fromkeys(listed, 0)
-        favourite = _favourite(filter(eligible, workers), request.key) if request.key else None
-        listed += [favourite] if favourite else []
+        chosen = favourite(filter(eligible, workers), request.key) if request.key else None
+        listed += [chosen] if chosen else []
         overlaps = {each: index.overlap(each, request.marks(each.info, origin)) for each in listed}
-        if favourite and overlaps[favourite] == max(overlaps.values()):
-            overlaps[favourite] += int(KEY_SHARE * (request.length - overlaps[favourite]))
+        if chosen and overlaps[chosen] == max(overlaps.values()):
+            overlaps[chosen] += int(KEY_SHARE * (request.length - overlaps[chosen]))
         return overlaps
 
     def _best(
@@ -189,7 +200,7 @@ class Placement:
         return best
 
 
-def _favourite(workers: Iterable[Worker], key: bytes) -> Worker | None:
+def favourite(workers: Iterable[Worker], key: bytes) -> Worker | None:
     """Rendezvous hashing: every gateway picks the same, and a worker's loss moves only its keys."""
     return max(workers, key=lambda w: xxh3_64_intdigest(key + w.info.id.encode()), default=None)
 

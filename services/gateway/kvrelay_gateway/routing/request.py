@@ -4,7 +4,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from kvrelay.cache.keys import landmarks, medium_key, packed, root_of, snapshot_landmark
+from kvrelay.cache.keys import (
+    adapter_key,
+    landmark_of,
+    landmarks,
+    medium_key,
+    packed,
+    root_of,
+    snapshot_landmark,
+)
 from kvrelay.worker.prompt_field import prompt_of
 from kvrelay_gateway.routing.cache_index import Marks
 from kvrelay_gateway.routing.limits import room_on
@@ -51,7 +59,10 @@ class RoutingRequest:
         asked = start.sampling
         # A worker of protocol 1 would ignore these, and give a wrong answer.
         newer = asked.grammar_prefix or asked.bad_sequences or asked.allowed_tokens
-        self._protocol = 2 if newer else 0
+        self._protocol = 2 if newer or asked.processed_logprobs or asked.routed_experts else 0
+        self._adapter = adapter = start.adapter.digest
+        self.adapter_marks: Marks = [(1, landmark_of(adapter_key(adapter)) or 0)] if adapter else ()
+        """What a worker that has its adapter in memory reports."""
         tiles = (tile.rows * tile.columns for each in start.media for tile in each.tiles)
         self._tile_tokens = max(tiles, default=0)
         self._marks: dict[tuple[bytes, str], Marks] = {}
@@ -64,6 +75,11 @@ class RoutingRequest:
         if info.role == pb.ROLE_ENCODE:
             return True
         if self.length + self._most > info.max_context or info.protocol.version < self._protocol:
+            return False
+        weights = self._start.weights
+        if is_replaced_by(info, weights) and info.weights.stamp != weights.stamp:
+            return False
+        if self._adapter and self._start.adapter.parameters > info.adapter_parameters:
             return False
         if info.role != pb.ROLE_DECODE:
             return self.takes_prompt_from(worker)
@@ -85,7 +101,7 @@ class RoutingRequest:
         space, origin = kind = info.cache_space, origin or info.numerics_id
         if kind not in self._marks:
             short_rope = self.length + self._most <= info.short_context
-            root = root_of(space, origin, self._start.cache_salt, short_rope)
+            root = root_of(space, origin, self._start.cache_salt, short_rope, self._adapter)
             encoder = self._start.encoder_numerics_id or info.vision.numerics_id
             media = [(m.tiles[0].start, medium_key(m.digest, encoder)) for m in self._start.media]
             found = landmarks(root, info.block_size, self._reusable, media) if space else ()
@@ -95,6 +111,11 @@ class RoutingRequest:
     @cached_property
     def _reusable(self) -> memoryview:
         return packed(prompt_of(self._start)[: (self._start.score_from or self.length) - 1])
+
+
+def is_replaced_by(info: pb.WorkerInfo, weights: pb.Weights) -> bool:
+    """Whether an update is meant for this worker."""
+    return info.started_with in weights.replaces and info.role != pb.ROLE_ENCODE
 
 
 def _with_snapshots(found: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:

@@ -11,7 +11,7 @@ from kvrelay.runtime.fingerprint import differences
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.routing.limits import Limits
 from kvrelay_gateway.routing.placement import Booking, Placement, WorkerGroup
-from kvrelay_gateway.routing.request import RoutingRequest
+from kvrelay_gateway.routing.request import RoutingRequest, is_replaced_by
 from kvrelay_gateway.routing.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.kv_pb2 import Fingerprint
@@ -47,10 +47,11 @@ class Router:
         self._pair_failures: dict[tuple[Worker, Worker], int] = {}
         self._groups: dict[tuple[int, bytes | None], WorkerGroup] = {}
         self._decoders: list[Worker] | None = None
+        self._updating: dict[int, bool] = {}  # By the weights' stamp.
 
     def refresh(self) -> None:
         """Call whenever a worker comes, goes, retires or changes state."""
-        self._groups, self._decoders = {}, None
+        self._groups, self._decoders, self._updating = {}, None, {}
 
     def update_limits(self) -> None:
         members = [worker.info for worker in self.workers.values() if not worker.retired]
@@ -71,6 +72,17 @@ class Router:
             decode = None if waits else self.decode_for(prefill, request)
             return Route(decode, placement.book(prefill, prefills, request))
         return self._colocated(decodes, request) if self.rules.local_prefill else None
+
+    def is_updating_to(self, weights: pb.Weights) -> bool:
+        """Whether some worker is about to take them. One that must first load them is unfit."""
+        if weights.stamp not in self._updating:
+            self._updating[weights.stamp] = any(
+                (each.ready or (each.attached and each.state == pb.Condition.STATE_SWITCHING))
+                and is_replaced_by(each.info, weights)
+                and each.info.weights.stamp < weights.stamp
+                for each in self.workers.values()
+            )
+        return self._updating[weights.stamp]
 
     def last_resort(self, request: RoutingRequest) -> Route | None:
         """Chooses a draining worker, for a stream whose weights no ready worker has."""
@@ -148,7 +160,9 @@ class Router:
             return ApiError(Problem.MISMATCHED, mismatch)
         if self._ready(pb.ROLE_DECODE, None).workers and not self.rules.local_prefill:
             return ApiError(Problem.UNAVAILABLE, "no prefill worker can serve (--no-local-prefill)")
-        return ApiError(Problem.UNAVAILABLE, "no decode worker is ready")
+        errors = (each.status.weights_error for each in self.workers.values() if each.attached)
+        why = "; they cannot load the weights of the latest update" * any(errors)
+        return ApiError(Problem.UNAVAILABLE, f"no decode worker is ready{why}")
 
     def mismatch(self) -> str:
         """Describes a ready worker whose model or cache fits no partner's, or else is empty."""

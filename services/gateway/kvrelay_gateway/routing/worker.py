@@ -84,6 +84,17 @@ class Worker:
         self.send(command)
         return leg
 
+    def ask(self, command: pb.Command, listener: Listener) -> None:
+        """For a command that is answered by one event."""
+
+        def once(event: pb.Event | None) -> None:
+            self._listeners.pop(number, None)
+            listener(event)
+
+        number = command.attempt = next(self._numbers)
+        self._listeners[number] = once
+        self.send(command)
+
     def _lose(self, attempt: int) -> None:
         if listener := self._listeners.pop(attempt, None):
             listener(None)

@@ -14,18 +14,20 @@ from google.protobuf.message import Message
 from kvrelay.runtime.rpc import Context
 from kvrelay_gateway.api.answer import Answer
 from kvrelay_gateway.errors import ApiError, too_slow_to_read
+from kvrelay_gateway.tenants.keys import ApiKeys
+from kvrelay_gateway.tenants.tenant import Tenant
 
 BYTES_PER_TIMEOUT = 512 << 10  # The slowest reader takes this much in --slow-client-seconds.
 MAX_BUFFERED_BYTES = 16 << 20  # The most that a client is assumed to buffer.
 
 
 class Call:
-    def __init__(self, context: Context, timeout: float) -> None:
+    def __init__(self, context: Context, timeout: float, keys: ApiKeys) -> None:
         metadata: Any = context.invocation_metadata()
         self.headers: dict[str, str] = dict(metadata or ())
         self.peer = context.peer()
         """Identifies the connection."""
-        self.tenant = ""
+        self._keys = keys
         self.stalled: ApiError | None = None
         """Set once the caller has stopped reading. The call can then only end."""
         self.unsent_bytes = 0
@@ -35,13 +37,19 @@ class Call:
         self._writing = asyncio.Lock()
         self._all_read_at = 0.0  # When the slowest reader will have read all that was sent.
 
+    def tenant(self) -> Tenant:
+        """It asks anew each time, since a key may be revoked while a stream of requests is open."""
+        return self._keys.check(self.headers.get("authorization", ""))
+
     async def receive(self) -> bytes | None:
         """None at the stream's end. gRPC's own iterator would keep each message until the next."""
         data = await self._context.read()
         return data if isinstance(data, bytes) else None
 
     async def announce(self, answer: Answer) -> None:
-        await self._context.send_initial_metadata([("x-request-id", answer.id)])
+        await self._context.send_initial_metadata(
+            [("x-request-id", answer.id), *answer.headers.items()]
+        )
 
     async def write(self, response: Message, answer: Answer | None = None) -> None:
         """If the caller has stopped reading, this abandons the answer and raises."""

@@ -68,21 +68,23 @@ class InferenceService:
             usage=_usage(answer),
             numerics_changed=answer.numerics_changed,
             system_fingerprint=answer.system_fingerprint,
+            weight_version=answer.weight_version,
         )
 
     async def _abort(self, request: pb.AbortRequest, call: Call) -> pb.AbortResponse:
-        self._frontend.cluster.dispatcher.abort(read_request_id(request.request_id))
+        tenant, request_id = call.tenant(), read_request_id(request.request_id)
+        self._frontend.cluster.dispatcher.abort(request_id, "" if tenant.admin else tenant.id)
         return pb.AbortResponse()
 
     @contextlib.asynccontextmanager
     async def _answer(
         self, call: Call, operation: str, read: Callable[[Body], tuple[Request, T]], body: Body
     ) -> AsyncIterator[tuple[Answer, T]]:
-        frontend = self._frontend
-        with frontend.timeline(operation, call.headers) as timeline:
+        frontend, tenant = self._frontend, call.tenant()
+        with frontend.timeline(operation, call.headers, tenant) as timeline:
             with body:
                 answer, extra = await frontend.submit(
-                    partial(read, body), body.size, timeline, call.tenant
+                    partial(read, body), body.size, timeline, tenant
                 )
             with answer:
                 await call.announce(answer)
@@ -199,6 +201,7 @@ async def _responses(answer: Answer) -> AsyncIterator[pb.GenerateResponse]:
                 response.usage.CopyFrom(_usage(answer))
                 response.numerics_changed = answer.numerics_changed
                 response.system_fingerprint = answer.system_fingerprint
+                response.weight_version = answer.weight_version
             yield response
 
 
@@ -208,7 +211,7 @@ def _response(answer: Answer, index: int) -> pb.GenerateResponse:
 
 def _with_delta(response: pb.GenerateResponse, delta: Delta) -> pb.GenerateResponse:
     response.text, response.reasoning = delta.text, delta.reasoning
-    response.finish_reason = delta.finish
+    response.finish_reason, response.routed_experts = delta.finish, delta.routed_experts
     if isinstance(delta.stopped_by, str):
         response.stop_string = delta.stopped_by
     elif delta.stopped_by is not None:

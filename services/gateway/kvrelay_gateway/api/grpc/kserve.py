@@ -92,7 +92,7 @@ class KserveService:
         )
 
     async def _model_metadata(self, query: pb.KserveQuery, call: Call) -> pb.KserveModelMetadata:
-        name = self._model(query.name, query.version)
+        name = self._model(query.name, query.version, call)
         metadata = pb.KserveModelMetadata(name=name, versions=[VERSION], platform="kvrelay")
         for name, datatype in _INPUTS.items():
             metadata.inputs.add(name=name, datatype=datatype, shape=[1])
@@ -101,7 +101,7 @@ class KserveService:
         return metadata
 
     async def _model_config(self, query: pb.KserveQuery, call: Call) -> pb.KserveModelConfig:
-        config = pb.KserveModelConfig.Config(name=self._model(query.name, query.version))
+        config = pb.KserveModelConfig.Config(name=self._model(query.name, query.version, call))
         config.backend, config.model_transaction_policy.decoupled = "kvrelay", True
         for name, datatype in _INPUTS.items():
             port = config.input.add(name=name, data_type=_CONFIG_TYPES[datatype], input_dims=[1])
@@ -112,7 +112,7 @@ class KserveService:
 
     async def _infer(self, body: Body, call: Call) -> pb.KserveInferResponse:
         head = _head(body.data)
-        with self._frontend.timeline("text_completion", call.headers) as timeline:
+        with self._frontend.timeline("text_completion", call.headers, call.tenant()) as timeline:
             answer, wanted = await self._submit(body, call, timeline, may_stream=False)
             with answer:
                 [response] = [each async for each in _responses(head, answer, *wanted)]
@@ -134,7 +134,9 @@ class KserveService:
         """Pops the message from its list, so that it is freed once it has been parsed."""
         head = _head(message[0])
         try:
-            with self._frontend.timeline("text_completion", call.headers) as timeline:
+            with self._frontend.timeline(
+                "text_completion", call.headers, call.tenant()
+            ) as timeline:
                 (body := Body(self._frontend.input_pool)).add(message.pop())
                 answer, wanted = await self._submit(body, call, timeline, may_stream=True)
                 with answer:
@@ -153,20 +155,21 @@ class KserveService:
 
         def read() -> tuple[Request, tuple[list[str], bool]]:
             request = read_message(pb.KserveInferRequest, body.take())
-            self._model(request.model_name, request.model_version)
+            self._model(request.model_name, request.model_version, call)
             asked, inputs, extras = _read(request)
             if inputs.stream and not may_stream:
                 raise invalid("stream", "needs ModelStreamInfer")
             return asked, (extras, inputs.stream)
 
         with body:
-            return await self._frontend.submit(read, body.size, timeline, call.tenant)
+            return await self._frontend.submit(read, body.size, timeline, call.tenant())
 
-    def _model(self, name: str, wanted: str) -> str:
+    def _model(self, name: str, wanted: str, call: Call) -> str:
         if wanted not in ("", VERSION):
             message = f"the model's version is {reprlib.repr(wanted)}, but only {VERSION} is served"
             raise ApiError(Problem.NOT_FOUND, message)
-        return self._frontend.check_model(name)
+        self._frontend.adapter_for(name, call.tenant())
+        return name or self._frontend.model_names[0]
 
 
 def _head(data: bytes | bytearray) -> pb.KserveInferRequest:
@@ -230,6 +233,8 @@ async def _responses(
                 if not unfinished:
                     fingerprint = response.parameters["system_fingerprint"]
                     fingerprint.string_param = answer.system_fingerprint
+                if answer.weight_version and not unfinished:
+                    response.parameters["weight_version"].string_param = answer.weight_version
                 if answer.numerics_changed and not unfinished:
                     response.parameters["numerics_changed"].bool_param = True
                 for name in ("text_output", *extras):

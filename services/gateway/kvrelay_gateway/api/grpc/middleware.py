@@ -14,7 +14,6 @@ from kvrelay_gateway.api.grpc.call import Call
 from kvrelay_gateway.api.grpc.protobuf_input import read_message
 from kvrelay_gateway.api.grpc.read_gate import WINDOW_BYTES, ReadGate
 from kvrelay_gateway.api.input_pool import Body, InputPool
-from kvrelay_gateway.api.keys import ApiKeys
 from kvrelay_gateway.errors import (
     RETRY_SECONDS,
     ApiError,
@@ -25,6 +24,7 @@ from kvrelay_gateway.errors import (
     unexpected,
 )
 from kvrelay_gateway.settings import GatewaySettings
+from kvrelay_gateway.tenants.keys import ApiKeys
 
 MAX_QUERY_BYTES = 4096
 # The most calls that may wait at one ReadGate. Each may buffer WINDOW_BYTES.
@@ -72,7 +72,7 @@ class GrpcMiddleware:
     def _handler(self, method: Method) -> "grpc.RpcMethodHandler[bytes, bytes]":
         @quiet_on_hangup
         async def handle(_: AsyncIterator[bytes], context: Context) -> None:
-            call = Call(context, self._settings.slow_client_seconds)
+            call = Call(context, self._settings.slow_client_seconds, self._keys)
             self._calls.add(call)
             try:
                 await self._serve(method, call)
@@ -86,8 +86,11 @@ class GrpcMiddleware:
             finally:
                 self._calls.remove(call)
             if refusal.problem is Problem.OVERLOADED:
-                pushback = ("grpc-retry-pushback-ms", str(1000 * RETRY_SECONDS))
-                context.set_trailing_metadata([pushback])
+                headers = {name.lower(): value for name, value in refusal.headers.items()}
+                pushback = str(1000 * int(headers.pop("retry-after", RETRY_SECONDS)))
+                context.set_trailing_metadata(
+                    [("grpc-retry-pushback-ms", pushback), *headers.items()]
+                )
             # gRPC cannot cancel a blocked write, and sends the status only after it.
             held = Counter({call.peer: call.unsent_bytes + WINDOW_BYTES} if call.stalled else {})
             self._stalled_bytes.update(held)
@@ -101,7 +104,7 @@ class GrpcMiddleware:
 
     async def _serve(self, method: Method, call: Call) -> None:
         if method.needs_key:
-            call.tenant = self._keys.check(call.headers.get("authorization", ""))
+            call.tenant()
         if method.query_type:
             data = await self._read(self._queries[method.needs_key], call)
             at_most("the request", len(data), MAX_QUERY_BYTES, "bytes", of="has a size of")

@@ -6,7 +6,7 @@ import grpc
 import psutil
 
 from kvrelay.runtime.rpc import grpc_server
-from kvrelay.runtime.tls import Identity
+from kvrelay.runtime.tls import PublicTls
 from kvrelay_gateway.api.grpc.read_gate import WINDOW_BYTES
 from kvrelay_gateway.settings import GatewaySettings
 
@@ -15,7 +15,7 @@ UNSENT_BYTES = 128 << 10
 
 
 def public_server(
-    settings: GatewaySettings, identity: Identity | None, most_connections: int, most_bytes: int
+    settings: GatewaySettings, tls: PublicTls, most_connections: int, most_bytes: int
 ) -> tuple[grpc.aio.Server, int]:
     """Returns the server, which has not started, and its port."""
     options = {
@@ -34,7 +34,7 @@ def public_server(
     }
     if age := settings.max_connection_age_seconds:
         options["grpc.max_connection_age_ms"] = int(1000 * age)
-    credentials = grpc.ssl_server_credentials([identity]) if identity else None
+    credentials = tls.for_grpc() if tls else None
     server, port = grpc_server(
         settings.host, settings.grpc_port, "--grpc-port", credentials, options
     )

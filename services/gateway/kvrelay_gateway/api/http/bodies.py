@@ -66,6 +66,11 @@ class ResponseOptions(ModelField):
     stream_options: StreamOptions = StreamOptions()
 
 
+class ChoicesOptions(ResponseOptions):
+    return_tokens_as_token_ids: bool = False
+    """In logprobs, a token is written as token_id:123."""
+
+
 class _Prompts(RequestModel):
     prompt: Annotated[
         Sequence[Prompt],
@@ -119,35 +124,22 @@ class Detokenizing(ModelField):
     tokens: Annotated[Sequence[int], PlainValidator(_ids, json_schema_input_type=list[TokenId])]
 
 
-class OneWorker(RequestModel):
-    """A worker's id."""
-
-    worker: str
-
-
-class Pair(RequestModel):
-    """Two workers' ids."""
-
-    prefill: str
-    decode: str
-
-
-COMPLETION_MODELS = (_Prompts, ResponseOptions, _Formats, Options)
-CHAT_MODELS = (Chat, ResponseOptions, _ChatSpellings, _Formats, Options)
+COMPLETION_MODELS = (_Prompts, ChoicesOptions, _Formats, Options)
+CHAT_MODELS = (Chat, ChoicesOptions, _ChatSpellings, _Formats, Options)
 TOKENIZE_MODELS: Sequence[Sequence[type[RequestModel]]] = (
     (_Text, _Tokenizing),
     (Chat, _Tokenizing),
 )
 
 
-def read_completion(fields: Json) -> tuple[Request, ResponseOptions]:
+def read_completion(fields: Json) -> tuple[Request, ChoicesOptions]:
     fields = _known(COMPLETION_MODELS, fields)
     if fields.get("logprobs") is False:
         del fields["logprobs"]
     return _finish(fields, take(_Prompts, fields).prompt, {})
 
 
-def read_chat(fields: Json) -> tuple[Request, ResponseOptions]:
+def read_chat(fields: Json) -> tuple[Request, ChoicesOptions]:
     fields = _known(CHAT_MODELS, with_retention(fields))
     chat, spellings = take(Chat, fields), take(_ChatSpellings, fields)
     names = {"prompt": "messages", "logprobs": "top_logprobs"}
@@ -187,8 +179,8 @@ def _known(models: Sequence[type[RequestModel]], fields: Json) -> Json:
 
 def _finish(
     fields: Json, prompts: Sequence[Prompt], names: dict[str, str]
-) -> tuple[Request, ResponseOptions]:
-    envelope, formats = take(ResponseOptions, fields), take(_Formats, fields)
+) -> tuple[Request, ChoicesOptions]:
+    envelope, formats = take(ChoicesOptions, fields), take(_Formats, fields)
     spellings: Json = {
         "structured_outputs": fields.get("structured_outputs"),
         "response_format": structure_in(formats.response_format),

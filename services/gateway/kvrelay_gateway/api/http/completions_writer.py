@@ -1,5 +1,6 @@
 """Writes an Answer in OpenAI's completion or chat format, whole or streamed."""
 
+import base64
 import itertools
 import time
 from collections import defaultdict
@@ -11,7 +12,7 @@ import orjson
 
 from kvrelay_gateway.api.answer import FINISH_NAMES, Answer, Delta, Score
 from kvrelay_gateway.api.http import logprobs
-from kvrelay_gateway.api.http.bodies import ResponseOptions
+from kvrelay_gateway.api.http.bodies import ChoicesOptions
 from kvrelay_gateway.api.http.writer import Json, closing_fields, error_body, timing_fields
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.text.calls.reader import CallPiece
@@ -34,6 +35,7 @@ class _Choice:
     logprobs: Columns = field(default_factory=lambda: defaultdict(list))
     finish: pb.FinishReason.ValueType = pb.FINISH_REASON_UNSPECIFIED
     stopped_by: str | int | None = None
+    routed_experts: bytes = b""
 
 
 @dataclass
@@ -50,9 +52,10 @@ class _ChoicesWriter:
     chunk_object: ClassVar[str]
     logprob_fields: ClassVar[tuple[str, ...]]
 
-    def __init__(self, answer: Answer, model: str, envelope: ResponseOptions) -> None:
+    def __init__(self, answer: Answer, model: str, envelope: ChoicesOptions) -> None:
         self._answer, self._options = answer, answer.options
         self._stream_options = envelope.stream_options
+        self._name = logprobs.namer(answer.tokenizer, envelope.return_tokens_as_token_ids)
         self.id = self.id_prefix + answer.id
         self._head: Json = {"id": self.id, "created": int(time.time()), "model": model}
         self._begun: set[int] = set()
@@ -115,7 +118,7 @@ class _ChoicesWriter:
 
     def _add_score(self, score: Score) -> None:
         if (count := self._options.prompt_logprobs) is not None:
-            entry = logprobs.prompt_entry(self._answer.tokenizer, score.token, count)
+            entry = logprobs.prompt_entry(self._name, score.token, count)
             self._prompt_logprobs[score.prompt].append(logprobs.encoded(entry))
 
     def _add(self, choice: _Choice, delta: Delta) -> None:
@@ -123,6 +126,7 @@ class _ChoicesWriter:
         choice.reasoning.append(delta.reasoning)
         choice.calls += delta.calls
         choice.finish, choice.stopped_by = delta.finish, delta.stopped_by
+        choice.routed_experts = delta.routed_experts
         if delta.token:
             choice.token_ids.append(delta.token.token_id)
         if self._options.logprobs is not None:
@@ -146,6 +150,8 @@ class _ChoicesWriter:
         }
         if choice.finish:
             fields["stop_reason"] = choice.stopped_by
+        if choice.routed_experts:
+            fields["routed_experts"] = base64.b64encode(choice.routed_experts).decode()
         if options.logprobs is not None:
             fields["logprobs"] = {name: choice.logprobs[name] for name in self.logprob_fields}
         if options.return_token_ids:
@@ -172,7 +178,7 @@ class CompletionWriter(_ChoicesWriter):
     whole_object = chunk_object = "text_completion"
     logprob_fields = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
-    def __init__(self, answer: Answer, model: str, envelope: ResponseOptions) -> None:
+    def __init__(self, answer: Answer, model: str, envelope: ChoicesOptions) -> None:
         super().__init__(answer, model, envelope)
         self._offsets: dict[int, logprobs.TextOffsets] = {}
         self._echoes: dict[int, _Echo] = {}
@@ -204,7 +210,7 @@ class CompletionWriter(_ChoicesWriter):
         if index not in self._echoes:
             prompt = self._answer.prompts[index]
             first = self._answer.tokenizer.bytes_of(prompt.ids[0])
-            row = zip(self.logprob_fields, (logprobs.spell(first), None, None, 0), strict=True)
+            row = zip(self.logprob_fields, (self._name(prompt.ids[0]), None, None, 0), strict=True)
             columns: Columns = defaultdict(list, {name: [entry] for name, entry in row})
             self._echoes[index] = echo = _Echo(columns, logprobs.TextOffsets())
             # The tokenizer may have added this token (a BOS), or the space that it starts with.
@@ -214,10 +220,8 @@ class CompletionWriter(_ChoicesWriter):
         return self._echoes[index]
 
     def _add_row(self, columns: Columns, token: Token, offset: int) -> None:
-        tokenizer = self._answer.tokenizer
-        top = logprobs.completion_top(tokenizer, token, self._options.logprobs or 0)
-        spelt = logprobs.spell(tokenizer.bytes_of(token.token_id))
-        row = (spelt, token.logprob, logprobs.encoded(top), offset)
+        top = logprobs.completion_top(self._name, token, self._options.logprobs or 0)
+        row = (self._name(token.token_id), token.logprob, logprobs.encoded(top), offset)
         for name, entry in zip(self.logprob_fields, row, strict=True):
             columns[name].append(entry)
 
@@ -252,7 +256,7 @@ class ChatWriter(_ChoicesWriter):
 
     def _add_logprobs(self, choice: _Choice, delta: Delta) -> None:
         if delta.token:
-            entry = logprobs.chat_entry(self._answer.tokenizer, delta.token)
+            entry = logprobs.chat_entry(self._answer.tokenizer, self._name, delta.token)
             choice.logprobs["content"].append(logprobs.encoded(entry))
 
 

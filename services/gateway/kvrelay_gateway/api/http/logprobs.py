@@ -1,7 +1,7 @@
 """Logprobs in OpenAI's two shapes, and a prompt's in vLLM's."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import orjson
 
@@ -9,6 +9,9 @@ from kvrelay_gateway.api.http.writer import Json
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from kvrelay_proto.v1.inference_pb2 import TokenLogprob
 from kvrelay_proto.v1.worker_pb2 import Token
+
+Namer = Callable[[int], str]
+"""Gives a token's id the text by which logprobs list it."""
 
 
 class TextOffsets:
@@ -33,37 +36,41 @@ def encoded(entry: object) -> orjson.Fragment:
     return orjson.Fragment(orjson.dumps(entry).decode())
 
 
-def chat_entry(tokenizer: Tokenizer, token: Token) -> Json:
+def chat_entry(tokenizer: Tokenizer, name: Namer, token: Token) -> Json:
     def entry(each: TokenLogprob | Token) -> Json:
         data = tokenizer.bytes_of(each.token_id)
-        return {"token": spell(data), "logprob": each.logprob, "bytes": list(data)}
+        return {"token": name(each.token_id), "logprob": each.logprob, "bytes": list(data)}
 
     return entry(token) | {"top_logprobs": list(map(entry, token.top_logprobs))}
 
 
-def completion_top(tokenizer: Tokenizer, token: Token, count: int) -> dict[str, float]:
+def completion_top(name: Namer, token: Token, count: int) -> dict[str, float]:
     """The token itself is listed whatever its rank. Of two that read alike, the likelier stays."""
     entries: Sequence[TokenLogprob | Token] = [*token.top_logprobs[:count], token]
     top: dict[str, float] = {}
     for each in entries:
-        top.setdefault(spell(tokenizer.bytes_of(each.token_id)), each.logprob)
+        top.setdefault(name(each.token_id), each.logprob)
     return top
 
 
-def prompt_entry(tokenizer: Tokenizer, token: Token, count: int) -> Json:
+def prompt_entry(name: Namer, token: Token, count: int) -> Json:
     ranked: list[tuple[int, TokenLogprob | Token]] = [(token.rank, token)]
     ranked += enumerate(token.top_logprobs[:count], 1)
     return {
         str(each.token_id): {
             "logprob": each.logprob,
             "rank": rank,
-            "decoded_token": spell(tokenizer.bytes_of(each.token_id)),
+            "decoded_token": name(each.token_id),
         }
         for rank, each in ranked
     }
 
 
-def spell(data: bytes) -> str:
+def namer(tokenizer: Tokenizer, by_id: bool) -> Namer:
+    return "token_id:{}".format if by_id else lambda id_: _spell(tokenizer.bytes_of(id_))
+
+
+def _spell(data: bytes) -> str:
     """Part of a character is written as OpenAI writes it, which keeps such tokens distinct."""
     try:
         return data.decode()

@@ -14,14 +14,24 @@ from kvrelay_gateway.api.http.connections import Connection
 from kvrelay_gateway.api.http.messages.errors import anthropic_error_body
 from kvrelay_gateway.api.http.receiving import ENCODINGS
 from kvrelay_gateway.api.http.writer import error_body
-from kvrelay_gateway.api.keys import ApiKeys
 from kvrelay_gateway.api.timeline import client_request_id
 from kvrelay_gateway.errors import RETRY_SECONDS, ApiError, Problem, invalid, unexpected
 from kvrelay_gateway.inputs.request import MAX_REQUEST_BYTES
+from kvrelay_gateway.tenants.keys import ApiKeys
+from kvrelay_gateway.tenants.tenant import Tenant
 
 OPEN_PATHS = ("/health", "/ready", "/metrics", "/openapi.json")  # They need no key.
 REQUEST_ID = web.RequestKey("request_id", str)
-TENANT = web.RequestKey("tenant", str)
+TENANT = web.RequestKey("tenant", Tenant)
+"""On a path that needs no key, it is there only if the caller has shown one."""
+_EXPOSED = ", ".join(
+    ["X-Request-Id", "Retry-After"]
+    + [
+        f"X-RateLimit-{a}-{b}"
+        for a in ("Limit", "Remaining", "Reset")
+        for b in ("Requests", "Tokens")
+    ]
+)
 
 
 class HttpMiddleware:
@@ -45,7 +55,8 @@ class HttpMiddleware:
                 if request.method == "OPTIONS" and self._allows(request):
                     return _preflight(request)
                 self._check_origin(request)
-                if request.path.rstrip("/") not in OPEN_PATHS:
+                is_open = request.path.rstrip("/") in OPEN_PATHS
+                with contextlib.suppress(*[ApiError] * is_open):
                     request[TENANT] = self._tenant(request)
                 return await handler(request)
             except ApiError as error:
@@ -62,7 +73,7 @@ class HttpMiddleware:
                     raise
                 return _refusal(request, unexpected(error))
 
-    def _tenant(self, request: web.Request) -> str:
+    def _tenant(self, request: web.Request) -> Tenant:
         """Anthropic's clients have their own header, and may send a placeholder in either."""
         authorization = request.headers.get("Authorization", "")
         if key := request.headers.get("X-Api-Key"):
@@ -80,7 +91,7 @@ class HttpMiddleware:
         if self._allows(request):
             origin = "*" if "*" in self._origins else request.headers["Origin"]
             response.headers["Access-Control-Allow-Origin"] = origin
-            response.headers["Access-Control-Expose-Headers"] = "X-Request-Id, Retry-After"
+            response.headers["Access-Control-Expose-Headers"] = _EXPOSED
 
     def _check_origin(self, request: web.Request) -> None:
         """Refuses cross-origin form posts, which browsers send without a preflight."""
@@ -117,6 +128,7 @@ def _refusal(request: web.Request, error: ApiError) -> web.Response:
         response.headers["Accept-Encoding"] = ENCODINGS
     elif error.problem in (Problem.TOO_SLOW, Problem.TOO_LARGE):
         response.force_close()
+    response.headers.update(error.headers)
     return response
 
 

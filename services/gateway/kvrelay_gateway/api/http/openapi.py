@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from kvrelay.worker.names import STATES
-from kvrelay_gateway.api.http import bodies
+from kvrelay_gateway.api.http import admin, bodies
 from kvrelay_gateway.api.http.messages.body import MESSAGES_MODELS
 from kvrelay_gateway.api.http.middleware import OPEN_PATHS
 from kvrelay_gateway.api.http.responses.body import RESPONSES_MODELS
@@ -70,7 +70,7 @@ _WORKER = _object(id=_TEXT, state={"enum": [*STATES.values(), "down"]})
 @functools.cache
 def document() -> Json:
     groups: list[Sequence[type[BaseModel]]] = [*bodies.TOKENIZE_MODELS, [bodies.Detokenizing]]
-    groups += [[bodies.Pair, bodies.OneWorker]]
+    groups += [admin.ADMIN_MODELS]
     groups += [bodies.COMPLETION_MODELS, bodies.CHAT_MODELS, RESPONSES_MODELS, MESSAGES_MODELS]
     references, described = models_json_schema(
         [(model, "validation") for group in groups for model in group],
@@ -119,18 +119,29 @@ def document() -> Json:
         "/detokenize": _operation(
             "Turn tokens into text", _object(prompt=_TEXT), body([bodies.Detokenizing])
         ),
-        "/v1/models": _operation("List the model's names", _object(data=_list(_MODEL))),
+        "/v1/models": _operation(
+            "List the model's names, and its adapters", _object(data=_list(_MODEL))
+        ),
         "/v1/models/{model}": _operation("Describe the model", _MODEL),
         "/health": _operation("Whether the gateway is alive", _object(status=_TEXT)),
         "/ready": _operation("Whether a request can be served now", _object(status=_TEXT)),
         "/status": _operation("Each worker's state", _object(workers=_list(_WORKER))),
         "/status/probe": _operation(
-            "Send KV between two workers", _object(error=_or_null("string")), body([bodies.Pair])
+            "Send KV between two workers", _object(error=_or_null("string")), body([admin.Pair])
         ),
         "/status/links": _operation(
             "Time the links between a worker's ranks",
             _object(links=_list(_object(first=_INTEGER, second=_INTEGER))),
-            body([bodies.OneWorker]),
+            body([admin.OneWorker]),
+        ),
+        "/v1/load_lora_adapter": _operation(
+            "Load or replace an adapter", _object(digest=_TEXT), body([admin.AdapterFolder])
+        ),
+        "/v1/unload_lora_adapter": _operation(
+            "Unload an adapter", _object(lora_name=_TEXT), body([admin.AdapterName])
+        ),
+        "/update_weights_from_disk": _operation(
+            "Give every worker new weights", _object(weight_version=_TEXT), body([admin.NewWeights])
         ),
         "/metrics": _operation("Metrics, for Prometheus", _TEXT, media="text/plain"),
     }

@@ -4,19 +4,33 @@ import asyncio
 import re
 import reprlib
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.compression_utils import ZLibDecompressor
 
+from kvrelay_gateway.api.frontend import Frontend
 from kvrelay_gateway.api.http.writer import Json
 from kvrelay_gateway.api.input_pool import Body
 from kvrelay_gateway.errors import ApiError, Problem, invalid, too_slow
 from kvrelay_gateway.inputs.json_input import TooMuchJsonError, read_json_object
+from kvrelay_gateway.tenants.tenant import Tenant
+
+T = TypeVar("T")
 
 ENCODINGS = "gzip, deflate"
 PIECE_BYTES = 64 << 10
 _MEDIA_PART = re.compile(rb'"type": ?"((?:input_)?(?:image|audio|video|file)(?:_url)?)"')
+
+
+async def read_body(
+    request: web.Request, frontend: Frontend, tenant: Tenant, read: Callable[[Json], T]
+) -> T:
+    """Receives it, and then parses and reads it on a thread."""
+    with Body(frontend.input_pool) as body:
+        await receive(request, body, frontend.settings.receive_seconds)
+        return await frontend.prepare(lambda: read(parse(body)), body.size, tenant)
 
 
 async def receive(request: web.Request, body: Body, seconds: float) -> None:

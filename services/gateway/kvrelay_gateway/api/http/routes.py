@@ -1,4 +1,4 @@
-"""The HTTP routes: OpenAI's, Anthropic's, vLLM's for tokens, and those for operators."""
+"""The HTTP routes for callers: OpenAI's, Anthropic's, vLLM's for tokens, and the probes."""
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -12,20 +12,22 @@ from aiohttp import web
 from kvrelay_gateway.api.answer import Answer
 from kvrelay_gateway.api.frontend import Frontend
 from kvrelay_gateway.api.http import bodies, openapi
+from kvrelay_gateway.api.http.admin import AdminRoutes, Route
 from kvrelay_gateway.api.http.completions_writer import ChatWriter, CompletionWriter
 from kvrelay_gateway.api.http.messages.body import read_messages
 from kvrelay_gateway.api.http.messages.writer import MessagesWriter
 from kvrelay_gateway.api.http.middleware import REQUEST_ID, TENANT, is_anthropic, json_response
-from kvrelay_gateway.api.http.receiving import parse, receive
+from kvrelay_gateway.api.http.receiving import parse, read_body, receive
 from kvrelay_gateway.api.http.responses import store
 from kvrelay_gateway.api.http.responses.body import read_responses
 from kvrelay_gateway.api.http.responses.writer import ResponsesWriter
 from kvrelay_gateway.api.http.sending import send
 from kvrelay_gateway.api.http.writer import Json, Writer
 from kvrelay_gateway.api.input_pool import Body
-from kvrelay_gateway.cluster.status import status_of
 from kvrelay_gateway.inputs.request import Request
 from kvrelay_gateway.inputs.validation import validate
+from kvrelay_gateway.tenants.tenant import ANONYMOUS
+from kvrelay_proto.v1.worker_pb2 import NamedAdapter
 
 T = TypeVar("T")
 E = TypeVar("E", bound=bodies.ResponseOptions)
@@ -37,13 +39,13 @@ class Routes:
         self._started = int(time.time())
         self._responses = store.new_cache()
 
-    def add_to(self, app: web.Application) -> None:
+    def add_to(self, app: web.Application, admin: AdminRoutes) -> None:
         complete = partial(
             self._generate, "text_completion", bodies.read_completion, CompletionWriter
         )
         chat = partial(self._generate, "chat", bodies.read_chat, ChatWriter)
         message = partial(self._generate, "chat", read_messages, MessagesWriter)
-        for route, path, handler in (
+        routes: Sequence[Route] = (
             (web.post, "/v1/completions", complete),
             (web.post, "/v1/chat/completions", chat),
             (web.post, "/v1/responses", self._respond),
@@ -56,22 +58,22 @@ class Routes:
             (web.get, "/openapi.json", self._openapi),
             (web.get, "/health", self._health),
             (web.get, "/ready", self._ready),
-            (web.get, "/status", self._status),
-            (web.post, "/status/probe", self._probe),
-            (web.post, "/status/links", self._links),
-            (web.get, "/metrics", self._frontend.metrics.serve),
-        ):
+            *admin,
+        )
+        for route, path, handler in routes:
             app.add_routes([route(path, handler), route(f"{path}/", handler)])
 
     async def _respond(self, request: web.Request) -> web.StreamResponse:
         own = store.ResponseStore(
-            self._responses, request[TENANT], self._frontend.input_pool.most_bytes
+            self._responses, request[TENANT].id, self._frontend.input_pool.most_bytes
         )
 
         async def expand(body: Body) -> None:
             """From here on, stored items count toward every limit as if they had been sent."""
             if store.may_refer(body.data):
-                whole = await self._frontend.prepare(lambda: own.expanded(parse(body)), body.size)
+                whole = await self._frontend.prepare(
+                    lambda: own.expanded(parse(body)), body.size, request[TENANT]
+                )
                 body.close()
                 body.add(whole)
 
@@ -98,25 +100,27 @@ class Routes:
 
         def detokenize(fields: Json) -> Json:
             asked = validate(bodies.Detokenizing, fields)
-            self._frontend.check_model(asked.model)
+            self._frontend.adapter_for(asked.model, request[TENANT])
             return {"prompt": processor.prompts.detokenize(asked.tokens, limits())}
 
         return await self._answer(request, detokenize)
 
     async def _models(self, request: web.Request) -> web.StreamResponse:
-        names = self._frontend.model_names
-        listed = {"object": "list", "data": [self._describe(name, request) for name in names]}
-        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        adapters = self._frontend.adapters_of(request[TENANT])
+        models = [self._describe(name, request) for name in self._frontend.model_names]
+        models += [self._describe(each.name, request, each) for each in adapters]
+        listed = {"object": "list", "data": models}
+        page = {"has_more": False, "first_id": models[0]["id"], "last_id": models[-1]["id"]}
         return json_response(listed | page if is_anthropic(request) else listed)
 
     async def _model(self, request: web.Request) -> web.StreamResponse:
         name = request.match_info["model"]
-        known = name in self._frontend.model_names
-        name = name if known else self._frontend.check_model(name.removesuffix("/") or name)
-        return json_response(self._describe(name, request))
+        name = name if name in self._frontend.model_names else name.removesuffix("/") or name
+        adapter = self._frontend.adapter_for(name, request[TENANT])
+        return json_response(self._describe(name, request, adapter))
 
     async def _openapi(self, request: web.Request) -> web.StreamResponse:
-        return json_response(await self._frontend.prepare(openapi.document, 0))
+        return json_response(await self._frontend.prepare(openapi.document, 0, ANONYMOUS))
 
     async def _health(self, request: web.Request) -> web.StreamResponse:
         return json_response({"status": "alive"})
@@ -126,25 +130,10 @@ class Routes:
             raise readiness_error
         return json_response({"status": "ready"})
 
-    async def _status(self, request: web.Request) -> web.StreamResponse:
-        status = await status_of(self._frontend.cluster)
-        return json_response({"model": self._frontend.model_names[0]} | status)
-
-    async def _probe(self, request: web.Request) -> web.StreamResponse:
-        pair = await self._read(request, partial(validate, bodies.Pair))
-        return json_response(await self._frontend.cluster.probe(pair.prefill, pair.decode))
-
-    async def _links(self, request: web.Request) -> web.StreamResponse:
-        named = await self._read(request, partial(validate, bodies.OneWorker))
-        return json_response(await self._frontend.cluster.measure_links(named.worker))
-
-    async def _read(self, request: web.Request, read: Callable[[Json], T]) -> T:
-        with Body(self._frontend.input_pool) as body:
-            await receive(request, body, self._frontend.settings.receive_seconds)
-            return await self._frontend.prepare(lambda: read(parse(body)), body.size)
-
     async def _answer(self, request: web.Request, work: Callable[[Json], Json]) -> web.Response:
-        text = await self._read(request, lambda fields: orjson.dumps(work(fields)))
+        text = await read_body(
+            request, self._frontend, request[TENANT], lambda fields: orjson.dumps(work(fields))
+        )
         return web.Response(body=text, content_type="application/json")
 
     async def _answer_by_tokens(
@@ -156,13 +145,15 @@ class Routes:
         frontend, limits = self._frontend, self._frontend.limits_now()
 
         def work(asked: Request, extra: T) -> bytes:
-            frontend.check_model(asked.model)
-            ids = frontend.processor.tokenize(asked, limits(), request[TENANT])
+            frontend.adapter_for(asked.model, request[TENANT])
+            ids = frontend.processor.tokenize(asked, limits(), request[TENANT].id)
             return orjson.dumps(describe(ids, extra))
 
         with Body(frontend.input_pool) as body:
             await receive(request, body, frontend.settings.receive_seconds)
-            text = await frontend.prepare_request(lambda: read(parse(body)), work, body.size)
+            text = await frontend.prepare_request(
+                lambda: read(parse(body)), work, body.size, request[TENANT]
+            )
         return web.Response(body=text, content_type="application/json")
 
     async def _generate(
@@ -174,7 +165,7 @@ class Routes:
         expand: Callable[[Body], Awaitable[None]] | None = None,
     ) -> web.StreamResponse:
         frontend = self._frontend
-        with frontend.timeline(operation, request.headers) as timeline:
+        with frontend.timeline(operation, request.headers, request[TENANT]) as timeline:
             timeline.fields["request_id"] = request[REQUEST_ID]
             with Body(frontend.input_pool) as body:
                 await receive(request, body, frontend.settings.receive_seconds)
@@ -184,13 +175,17 @@ class Routes:
                     lambda: read(parse(body)), body.size, timeline, request[TENANT]
                 )
             with answer:
-                writer = new_writer(answer, frontend.check_model(wanted.model), wanted)
+                writer = new_writer(answer, wanted.model or frontend.model_names[0], wanted)
                 timeline.span.set({"gen_ai.response.id": writer.id})
                 timeout = frontend.settings.slow_client_seconds
                 return await send(request, answer, writer, wanted.stream, timeout)
 
-    def _describe(self, name: str, request: web.Request) -> Json:
+    def _describe(
+        self, name: str, request: web.Request, adapter: NamedAdapter | None = None
+    ) -> Json:
         model = {"id": name, "object": "model", "created": self._started, "owned_by": "kvrelay"}
+        if adapter:
+            model |= {"parent": self._frontend.model_names[0], "created": adapter.stamp // 10**9}
         if is_anthropic(request):
             created = datetime.fromtimestamp(self._started, UTC)
             model |= {"type": "model", "display_name": name, "created_at": created}

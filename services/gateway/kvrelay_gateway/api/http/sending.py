@@ -23,7 +23,8 @@ async def send(
     request: web.Request, answer: Answer, writer: Writer, streamed: bool, timeout_seconds: float
 ) -> web.StreamResponse:
     """Headers wait for the first write, so that a failure before it still gets its own status."""
-    response, transport = web.StreamResponse(), cast(WatchedTransport | None, request.transport)
+    response = web.StreamResponse(headers=answer.headers)
+    transport = cast(WatchedTransport | None, request.transport)
 
     async def write(data: bytes, *, last: bool = False) -> None:
         if not response.prepared:

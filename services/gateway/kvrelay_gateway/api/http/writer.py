@@ -54,7 +54,8 @@ def timing_fields(answer: Answer) -> Json:
 
 
 def closing_fields(answer: Answer) -> Json:
-    return {"numerics_changed": True} if answer.numerics_changed else {}
+    fields = {"numerics_changed": answer.numerics_changed, "weight_version": answer.weight_version}
+    return {name: value for name, value in fields.items() if value}
 
 
 def error_body(error: ApiError) -> Json:

@@ -5,6 +5,7 @@ from kvrelay_gateway.errors import ApiError
 
 _TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

@@ -1,0 +1,60 @@
+"""The adapters in one rank's memory, and the form of its step that applies them."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+
+import torch
+
+from kvrelay.loader.factors import FactorReader, Share
+from kvrelay.loader.native_model import NativeModel
+from kvrelay_kernels.batch import MOST_ADAPTERS
+from kvrelay_kernels.low_rank import LowRankTable
+from kvrelay_kernels.memory import resident_zeros
+from kvrelay_kernels.ops import CopyColumns, LowRank, Matmul, Op
+
+
+class ResidentAdapters:
+    """Use it only between steps. Every rank makes the same calls, and so has the same indices."""
+
+    def __init__(self, reader: FactorReader, device: torch.device) -> None:
+        self.reader = reader
+        self.indices: dict[bytes, int] = {}
+        """By digest."""
+        self._tables = [
+            LowRankTable(linear.inputs, [len(each.rows) for each in slices], reader.dtype, device)
+            for linear, slices in reader.targets
+        ]
+
+    def put(self, digest: bytes, share: Share, evicted: Collection[bytes]) -> None:
+        for index in map(self.indices.pop, evicted):
+            for table in self._tables:
+                table.remove(index)
+        index = self.indices[digest] = min({*range(MOST_ADAPTERS)} - {*self.indices.values()})
+        for table, parts in zip(self._tables, share, strict=True):
+            if any(parts):
+                table.put(index, parts)
+
+    def record(self, model: NativeModel) -> Callable[[], None]:
+        """A step with no adapter keeps the model's own program, and so pays nothing for them."""
+        return model.kernels.record(list(self._with_adapters(model)))
+
+    def _with_adapters(self, model: NativeModel) -> Iterator[Op]:
+        matrices = (model.weights.matrices[each.linear] for each in model.factors.targets)
+        tables = dict(zip(matrices, self._tables, strict=True))
+        buffers: dict[tuple[str, int, int], torch.Tensor] = {}
+
+        def buffer(name: str, rows: int, width: int) -> torch.Tensor:
+            if (key := (name, rows, width)) not in buffers:
+                buffers[key] = resident_zeros((rows, width), torch.float32, model.kernels.device)
+            return buffers[key]
+
+        for op in model.ops:
+            if not (isinstance(op, Matmul) and (table := tables.get(op.weights))):
+                yield op
+                continue
+            batch, x = op.batch, op.x
+            if op.norm:
+                x = buffer("normed", batch.max_rows, table.inputs)
+                yield CopyColumns(batch, op.x, x, 0, table.inputs, 0, op.norm)
+            yield LowRank(batch, x, table, added := buffer("added", batch.max_rows, table.columns))
+            yield replace(op, added=added)

@@ -1,0 +1,124 @@
+"""Changes a running worker's weights: stages new ones, and takes them when its gateways all ask."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvrelay.distributed.leader import Leader
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.staging import Staged, Stager
+from kvrelay.runtime import host
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.keepalive import periods_in
+from kvrelay.runtime.tasks import first_of
+from kvrelay.worker.exchange import Exchange
+from kvrelay.worker.lifecycle import WorkerLifecycle
+from kvrelay_proto.v1 import worker_pb2 as pb
+from kvrelay_proto.v1.ranks_pb2 import RankMessage
+
+log = logging.getLogger(__name__)
+
+STAGED_SECONDS = 3600  # Then they are freed, since the gateway that staged them may be gone.
+RETRY_SECONDS = 10
+
+
+@dataclass
+class WeightsUpdater:
+    engine: Engine
+    stager: Stager
+    lifecycle: WorkerLifecycle
+    exchange: Exchange
+    leader: Leader | None
+    on_taken: Callable[[], None]
+    """Brings the worker's info up to date with the engine's weights."""
+    error: str = ""
+    """Why it cannot load those that are wanted."""
+    _staged: Staged | None = None
+    _periods_left: int = 0
+    _number: int = 0
+    _busy: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def stage(self, path: str) -> str:
+        """Returns their digest, or raises StartupError. The other ranks go on after a cancel."""
+
+        async def run() -> str:
+            async with self._busy:
+                return await self._stage(path)
+
+        return await asyncio.shield(run())
+
+    def tick(self) -> None:
+        self._periods_left -= 1
+        if self._staged and self._periods_left < 0 and not self._busy.locked():
+            self._staged = None
+            self._tell(stage_weights={})
+
+    async def run(self) -> None:
+        changed = asyncio.Event()
+        self.exchange.on_weights_wanted = changed.set
+        while True:
+            await first_of(changed.wait(), *[asyncio.sleep(RETRY_SECONDS)] if self.error else ())
+            changed.clear()
+            async with self._busy:
+                await self._catch_up()
+
+    def _wanted(self) -> pb.Weights | None:
+        wanted, info = self.exchange.weights_wanted(), self.lifecycle.role.context.info
+        applies = wanted.stamp > info.weights.stamp and info.started_with in wanted.replaces
+        return wanted if applies else None
+
+    async def _catch_up(self) -> None:
+        while wanted := self._wanted():
+            staged = self._staged and self._staged.digest
+            if wanted.digest in (self.engine.weights_digest, staged):
+                await self._take(wanted)
+                continue
+            self.lifecycle.lack_weights()  # As after a restart, when it has missed the staging.
+            try:
+                if await self._stage(wanted.path) != wanted.digest:
+                    await self._stage("")
+                    raise StartupError("its files have changed since the update")
+            except StartupError as error:
+                known, self.error = self.error, f"cannot load {wanted.path}: {error}"
+                if self.error != known:
+                    log.error("%s", self.error)
+                return
+        self.error = ""
+        self.lifecycle.have_weights()
+
+    async def _stage(self, path: str) -> str:
+        self._staged, self._number = None, self._number + bool(path)
+        self._tell(stage_weights={"path": path, "number": self._number})
+        if not path:
+            return ""
+        try:
+            self._staged = await asyncio.to_thread(self.stager.stage, path, self._number)
+        except StartupError:
+            self._tell(stage_weights={})
+            raise
+        self._periods_left = periods_in(STAGED_SECONDS)
+        return self._staged.digest
+
+    async def _take(self, wanted: pb.Weights) -> None:
+        self.lifecycle.begin_update()
+        if self._staged and wanted.digest == self._staged.digest:
+            await self.engine.between_steps(self._swap(self._staged))
+            self.engine.weights_digest, self._staged = wanted.digest, None
+        self.lifecycle.role.context.info.weights.CopyFrom(wanted)
+        self.on_taken()
+        self.lifecycle.end_update()
+        log.info("it now serves the weights %r, from %r", wanted.version, wanted.path)
+
+    def _swap(self, staged: Staged) -> Iterator[Callable[[], None]]:
+        def swap() -> None:
+            self._tell(take_weights={})
+            self.engine.runner.take_weights(staged.model)
+
+        yield swap
+        yield host.return_freed_memory
+
+    def _tell(self, **message: Any) -> None:
+        if self.leader:
+            self.leader.tell(RankMessage(**message))

@@ -135,7 +135,7 @@ def test_a_name_that_is_spelt_with_escapes_still_refers():
 
 def test_the_store_and_what_it_expands_to_are_bounded(monkeypatch):
     monkeypatch.setattr(store, "MAX_STORED_BYTES", 4 << 20)
-    own = store.ResponseStore(store.new_cache(), "")
+    own = store.ResponseStore(store.StoredResponses(), "")
     for name in "abcd":
         own.add(name, b"[1]", [{"text": "x" * (1 << 20)}])
     assert json.loads(own.expanded({"previous_response_id": "resp_b"}))["input"][0] == 1

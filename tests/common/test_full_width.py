@@ -1,5 +1,7 @@
 """One layer of each kind at a large model's real width, with few experts and a small vocabulary."""
 
+import gc
+
 import pytest
 import torch
 from transformers import AutoConfig
@@ -7,6 +9,7 @@ from transformers import AutoConfig
 from kvrelay.engine.memory_profile import MemoryProfile
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.loader.checkpoint import Checkpoint
+from kvrelay.runtime import host
 from tests.support import models
 from tests.support.engines import C_BACKENDS, distance, load_engine
 
@@ -63,6 +66,8 @@ WIDE = {
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", WIDE)
 def test_logits_agree_with_transformers(tmp_path, kind):
+    gc.collect()  # The oracles before this one are in reference cycles, and take gigabytes.
+    host.return_freed_memory()
     torch.manual_seed(0)
     small = {
         "vocab_size": models.VOCABULARY,

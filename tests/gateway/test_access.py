@@ -28,6 +28,7 @@ from kvrelay_proto.v1.worker_pb2 import GetStatusRequest
 from kvrelay_proto.v1.worker_pb2_grpc import WorkerStub
 from tests.support import cluster
 from tests.support.cluster import KVRELAY, wait_until
+from tests.support.streams import cold
 
 BODY = json.dumps({"prompt": "a", "max_tokens": 2})
 
@@ -194,6 +195,33 @@ def test_certificates_are_checked_at_start(tmp_path):
     ]:
         with pytest.raises(StartupError, match=message):
             cluster_tls(ClusterSettings(**good | change))
+
+
+def test_new_certificates_are_taken_with_no_restart(fleet, tmp_path):
+    old, new = (issue(tmp_path / name, "kvrelay", "127.0.0.1") for name in ("old", "new"))
+    (live := tmp_path / "live").symlink_to("old")  # Kubernetes moves such a link.
+    mutual = f"--cluster-cert {live}/cert --cluster-key {live}/key --cluster-ca {live}/ca"
+    mutual += " --cluster-name kvrelay"
+    for name in ("prefill0", "decode0"):
+        fleet.add_worker(name, f"{mutual} --transport grpc")
+    flags = f"{mutual} --tls-cert {live}/cert --tls-key {live}/key"
+    client = fleet.client = fleet.add_gateway(flags=flags, tls=trusting(str(old.ca), ""))
+    expected = cold(client)
+    (tmp_path / "next").symlink_to("new")
+    (tmp_path / "next").rename(live)
+    wait_until(lambda: all("read again" in each.output() for each in fleet.services.values()))
+    wait_until(lambda: not client.is_ready())
+    client.access["tls"] = trusting(str(new.ca), "")
+    for name in ("prefill0", "decode0"):  # Each then meets a peer that started with the old ones.
+        fleet[name].process.kill()
+        fleet.restart(name)
+        assert cold(client) == expected
+        assert client.total("prompt_tokens_computed", "decode") == 0
+    new.key.write_text("half written")
+    assert "not in PEM form" in wait_until(lambda: client.request("/status")[1]["file_errors"])[0]
+    trusts_new = grpc.ssl_channel_credentials(new.ca.read_bytes())
+    with grpc.secure_channel(client.grpc_address, trusts_new) as channel:
+        grpc.channel_ready_future(channel).result(timeout=60)
 
 
 def test_cors_is_off_until_a_flag_names_an_origin(fleet):

@@ -132,6 +132,8 @@ class World:
             arrival_unix_ns=len(self.callers) + 1,
             priority=rng.choice([0, 0, 0, -1]),
             cache_salt=rng.choice(["", "", "", "", "salt"]),
+            tenant="ab"[len(prompt) % 2],
+            tenant_weight=1 + 2 * (len(prompt) % 2),
             retention_seconds=len(self.callers) % 3,
             prompt=prompt,
             choices=[pb.Start.Choice(index=index) for index in range(n)],

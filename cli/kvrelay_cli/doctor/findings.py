@@ -11,6 +11,7 @@ class DoctorSettings(WorkerSettings, ClientSettings):
     http_port: int = port_flag(8000, "the HTTP API")
     grpc_port: int = port_flag(50051, "the gRPC API")
     api_key_file: str | None = flag(None, "The gateway's file of keys, if it has one.", kind=str)
+    tenants_file: str | None = flag(None, "The same, for its file of tenants.", kind=str)
     device_gib: float = flag(
         80.0, "The memory of one device, to count how many the model needs.", low=1
     )

@@ -66,6 +66,7 @@ def _gateway_refusal(settings: DoctorSettings) -> str:
         trusted_network=settings.trusted_network,
         api_key=settings.api_key or os.environ.get("KVRELAY_API_KEY") or None,
         api_key_file=settings.api_key_file,
+        tenants_file=settings.tenants_file,
     )
     return _refusal(keys.check_exposure, front)
 

@@ -21,6 +21,15 @@ class ExpiringCache(Generic[V]):
         )
         self._lock = threading.Lock()
 
+    @property
+    def size(self) -> int:
+        with self._lock:
+            return int(self._values.currsize)
+
+    def evict_oldest(self) -> None:
+        with self._lock, suppress(KeyError):
+            self._values.popitem()
+
     def get(self, key: Hashable) -> V | None:
         with self._lock:
             if (value := self._values.get(key)) is not None:

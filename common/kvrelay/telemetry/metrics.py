@@ -38,6 +38,10 @@ class Metrics(Collector):
         """Adds a metric that is read at each scrape: a counter if named *_total, else a gauge."""
         self._watched.append((name, meaning, read, labels))
 
+    def watch_file_errors(self, count: Callable[[], int]) -> None:
+        meaning = "Files of keys, tenants or certificates whose last edit was refused."
+        self.watch("kvrelay_file_errors", meaning, count)
+
     def watch_as_vllm(
         self,
         running: Callable[[], float],

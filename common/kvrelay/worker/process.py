@@ -106,6 +106,7 @@ class WorkerProcess:
         monitor_socket = listen(settings.host, settings.metrics_port, "--metrics-port")
         info.metrics_port = monitor_socket.getsockname()[1]
         metrics = WorkerMetrics(info, status)
+        metrics.watch_file_errors(lambda: bool(self.tls and self.tls.files.error))
         for each in (lifecycle.role, lifecycle.other_role):
             each.new_record = partial(AttemptRecord, metrics, latest_step)
         worker_service: Any = WorkerService(

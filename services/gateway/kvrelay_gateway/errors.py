@@ -22,6 +22,7 @@ class Problem(Enum):
     TOO_LARGE = 413, "RESOURCE_EXHAUSTED", "invalid_request_error"
     UNSUPPORTED_ENCODING = 415, "UNIMPLEMENTED", "invalid_request_error"
     OVERLOADED = 429, "RESOURCE_EXHAUSTED", "rate_limit_error"
+    RATE_LIMITED = 429, "RESOURCE_EXHAUSTED", "rate_limit_exceeded"
     ABORTED = 499, "CANCELLED", "request_aborted"
     FAILED = 500, "INTERNAL", "server_error"
     UNAVAILABLE = 503, "UNAVAILABLE", "server_error"

@@ -110,7 +110,7 @@ class Adapters:
                 f"--lora-modules has {len(given)}, above the limit of {MOST_ADAPTERS}"
             )
         names = set(self._taken_names)
-        for each in given:
+        for each in filter(None, given):
             name, _, path = (part.strip() for part in each.partition("="))
             folder = Path(os.path.abspath(os.path.expanduser(path)))
             try:

@@ -114,7 +114,7 @@ class Placement:
     def encode(self, workers: Sequence[Worker], digest: bytes) -> Worker | None:
         """The least loaded, and of those the one that is likeliest to have the medium cached."""
         least = min((worker.load for worker in workers), default=0)
-        return favourite((worker for worker in workers if worker.load == least), digest)
+        return _favourite((worker for worker in workers if worker.load == least), digest)
 
     def may_hold(
         self, group: WorkerGroup, request: RoutingRequest, origin: str, tokens: int
@@ -176,11 +176,11 @@ class Placement:
                 listed += (each for each in holders if each in group.members and eligible(each))
         if not self._compares(group):
             return dict.fromkeys(listed, 0)
-        chosen = favourite(filter(eligible, workers), request.key) if request.key else None
-        listed += [chosen] if chosen else []
+        favourite = _favourite(filter(eligible, workers), request.key) if request.key else None
+        listed += [favourite] if favourite else []
         overlaps = {each: index.overlap(each, request.marks(each.info, origin)) for each in listed}
-        if chosen and overlaps[chosen] == max(overlaps.values()):
-            overlaps[chosen] += int(KEY_SHARE * (request.length - overlaps[chosen]))
+        if favourite and overlaps[favourite] == max(overlaps.values()):
+            overlaps[favourite] += int(KEY_SHARE * (request.length - overlaps[favourite]))
         return overlaps
 
     def _best(
@@ -200,9 +200,13 @@ class Placement:
         return best
 
 
-def favourite(workers: Iterable[Worker], key: bytes) -> Worker | None:
-    """Rendezvous hashing: every gateway picks the same, and a worker's loss moves only its keys."""
-    return max(workers, key=lambda w: xxh3_64_intdigest(key + w.info.id.encode()), default=None)
+def by_preference(workers: Iterable[Worker], key: bytes) -> list[Worker]:
+    """Rendezvous hashing: every gateway has one order, and a worker's loss moves only its keys."""
+    return sorted(workers, key=lambda w: -xxh3_64_intdigest(key + w.info.id.encode()))
+
+
+def _favourite(workers: Iterable[Worker], key: bytes) -> Worker | None:
+    return next(iter(by_preference(workers, key)), None)
 
 
 def _slowness(speed: float, fastest: float) -> float:

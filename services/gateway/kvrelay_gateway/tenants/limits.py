@@ -2,25 +2,26 @@
 
 A gateway counts a new request first, and then sends its tally to one worker, which answers with the
 other gateways' sum. That worker takes them one at a time, so of two requests that arrive together,
-the second sees the first.
+the second sees the first. The next worker in line gets every tally too, so that it can take over.
 """
 
 import asyncio
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
 from kvrelay_gateway.errors import ApiError, Problem
-from kvrelay_gateway.routing.placement import favourite
+from kvrelay_gateway.routing.placement import by_preference
 from kvrelay_gateway.routing.worker import Worker
 from kvrelay_gateway.tenants.tenant import Tenant
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 WINDOW_SECONDS = 60
 ANSWER_SECONDS = 1.0  # If the worker takes longer, its last answer stands in.
+SETTLING_PERIODS = 4  # A worker that has just joined may not have heard from every gateway.
 SECOND_LOOK_SECONDS = 0.05  # A request that another gateway has just finished may still count.
 
 
@@ -42,8 +43,8 @@ class _Account:
         self.tenant, self.tickets, self._reserved = tenant, set[Ticket](), 0
         self._tokens, self._second = deque([0], WINDOW_SECONDS), second
         self.others = pb.Tally()
-        self.keeper: Worker | None = None
-        """The worker that has its latest tally."""
+        self.keepers: list[Worker] = []
+        """The workers that have its latest tally. The first is the one to ask."""
 
     def open(self, ticket: Ticket) -> None:
         self.tickets.add(ticket)
@@ -76,6 +77,7 @@ class TenantLimits:
     ) -> None:
         self._workers, self._clock = workers, clock
         self._accounts: dict[str, _Account] = {}
+        self._periods_attached: dict[Worker, int] = {}
 
     async def admit(self, tenant: Tenant, prompt_tokens: int, answer_tokens: int) -> Ticket:
         """Raises a 429 if the tenant is at a limit. `answer_tokens` is how many to reserve."""
@@ -93,6 +95,8 @@ class TenantLimits:
         return await self._admit(tenant, reserved, may_look_again=False)
 
     def tick(self) -> None:
+        known = self._periods_attached
+        self._periods_attached = {each: known.get(each, 0) + 1 for each in self._able()}
         for account in list(self._accounts.values()):
             account.advance(int(self._clock()))
             for ticket in account.tickets:
@@ -135,23 +139,29 @@ class TenantLimits:
             account.others = event.tally if event else account.others
             answered.set()
 
-        if keeper := self._keeper_of(account):
-            keeper.ask(pb.Command(tally=own), on_answer)
+        if keepers := self._keepers_of(account):
+            keepers[0].ask(pb.Command(tally=own), on_answer)
+            for keeper in keepers[1:]:
+                keeper.send(pb.Command(tally=own))
             with suppress(TimeoutError):
                 await asyncio.wait_for(answered.wait(), ANSWER_SECONDS)
 
     def _report(self, account: _Account) -> pb.Tally:
         tally = account.tally()
-        if keeper := self._keeper_of(account):
+        for keeper in self._keepers_of(account):
             keeper.send(pb.Command(tally=tally))
         return tally
 
-    def _keeper_of(self, account: _Account) -> Worker | None:
-        able = (each for each in self._workers if each.attached and each.info.protocol.version >= 2)
-        earlier, account.keeper = account.keeper, favourite(able, account.tenant.encode())
-        if earlier and earlier is not account.keeper:
-            earlier.send(pb.Command(tally=pb.Tally(tenant=account.tenant)))
-        return account.keeper
+    def _keepers_of(self, account: _Account) -> list[Worker]:
+        ranked = by_preference(self._able(), account.tenant.encode())
+        settled = [w for w in ranked if self._periods_attached.get(w, 0) >= SETTLING_PERIODS]
+        earlier, account.keepers = account.keepers, list(dict.fromkeys(settled[:2] + ranked[:2]))
+        for dropped in {*earlier} - {*account.keepers}:
+            dropped.send(pb.Command(tally=pb.Tally(tenant=account.tenant)))
+        return account.keepers
+
+    def _able(self) -> Iterator[Worker]:
+        return (each for each in self._workers if each.attached and each.info.protocol.version >= 2)
 
 
 class _BusyElsewhereError(Exception):
@@ -197,4 +207,4 @@ def _headers(tenant: Tenant, tally: pb.Tally) -> dict[str, str]:
 
 
 def _refusal(message: str, headers: dict[str, str]) -> ApiError:
-    return ApiError(Problem.OVERLOADED, message, code="rate_limit_exceeded", headers=headers)
+    return ApiError(Problem.RATE_LIMITED, message, code="rate_limit_exceeded", headers=headers)

@@ -85,7 +85,7 @@ class GrpcMiddleware:
                 refusal = unexpected(error)
             finally:
                 self._calls.remove(call)
-            if refusal.problem is Problem.OVERLOADED:
+            if refusal.problem in (Problem.OVERLOADED, Problem.RATE_LIMITED):
                 headers = {name.lower(): value for name, value in refusal.headers.items()}
                 pushback = str(1000 * int(headers.pop("retry-after", RETRY_SECONDS)))
                 context.set_trailing_metadata(

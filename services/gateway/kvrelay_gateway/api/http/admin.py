@@ -61,8 +61,7 @@ class AdminRoutes:
         self._updates = WeightsUpdates(frontend.cluster)
         settings = frontend.settings
         self._trusts_network = settings.trusted_network or is_loopback(settings.host)
-        meaning = "Files of keys, tenants or certificates whose last edit was refused."
-        frontend.metrics.watch("kvrelay_file_errors", meaning, lambda: len(file_errors()))
+        frontend.metrics.watch_file_errors(lambda: len(file_errors()))
 
     def __iter__(self) -> Iterator[Route]:
         yield web.get, "/metrics", self._metrics

@@ -120,7 +120,7 @@ def is_anthropic(request: web.Request) -> bool:
 def _refusal(request: web.Request, error: ApiError) -> web.Response:
     body = anthropic_error_body(error) if is_anthropic(request) else error_body(error)
     response = json_response(body, error.problem.http_status)
-    if error.problem in (Problem.OVERLOADED, Problem.UNAVAILABLE):
+    if error.problem in (Problem.OVERLOADED, Problem.RATE_LIMITED, Problem.UNAVAILABLE):
         response.headers["Retry-After"] = str(RETRY_SECONDS)
     elif error.problem is Problem.UNAUTHENTICATED:
         response.headers["WWW-Authenticate"] = "Bearer"

@@ -37,7 +37,7 @@ class Routes:
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
         self._started = int(time.time())
-        self._responses = store.new_cache()
+        self._responses = store.StoredResponses()
 
     def add_to(self, app: web.Application, admin: AdminRoutes) -> None:
         complete = partial(

@@ -35,8 +35,25 @@ class _Stored(NamedTuple):
         return len(self.input) + sum(map(len, self.output))
 
 
-def new_cache() -> ExpiringCache[_Stored]:
-    return ExpiringCache(MAX_STORED_BYTES, STORED_SECONDS, lambda stored: stored.size)
+class StoredResponses:
+    """When it is full, the tenant that holds most loses its oldest, so none can flush another's."""
+
+    def __init__(self, most_bytes: int = MAX_STORED_BYTES) -> None:
+        self._most_bytes = most_bytes
+        self._caches: dict[str, ExpiringCache[_Stored]] = {}
+
+    def get(self, tenant: str, request_id: str) -> _Stored | None:
+        cache = self._caches.get(tenant)
+        return cache.get(request_id) if cache else None
+
+    def put(self, tenant: str, request_id: str, stored: _Stored) -> None:
+        """Only from the event loop."""
+        caches = self._caches = {name: each for name, each in self._caches.items() if each.size}
+        if tenant not in caches:
+            caches[tenant] = ExpiringCache(self._most_bytes, STORED_SECONDS, lambda each: each.size)
+        caches[tenant].put(request_id, stored)
+        while sum(each.size for each in caches.values()) > self._most_bytes:
+            max(caches.values(), key=lambda each: each.size).evict_oldest()
 
 
 def item_id(prefix: str, request_id: str, index: int) -> str:
@@ -60,14 +77,14 @@ class ResponseStore:
     """One tenant's view of the cache."""
 
     def __init__(
-        self, cache: ExpiringCache[_Stored], tenant: str, most_bytes: int = MAX_REQUEST_BYTES
+        self, cache: StoredResponses, tenant: str, most_bytes: int = MAX_REQUEST_BYTES
     ) -> None:
         self._cache, self._tenant, self._most_bytes = cache, tenant, most_bytes
 
     def add(self, request_id: str, input_json: bytes, output: Sequence[Json]) -> None:
         stored = _Stored(input_json[1:-1], list(map(orjson.dumps, output)))
         if stored.size <= self._most_bytes:  # No request could hold a larger one.
-            self._cache.put((self._tenant, request_id), stored)
+            self._cache.put(self._tenant, request_id, stored)
 
     def expanded(self, fields: Json) -> bytes:
         """The body that the caller would have sent if nothing were stored."""
@@ -93,7 +110,7 @@ class ResponseStore:
         raise _not_found(f"input.{index}.id", id_, "item_not_found")
 
     def _find(self, request_id: str) -> _Stored | None:
-        return self._cache.get((self._tenant, request_id))
+        return self._cache.get(self._tenant, request_id)
 
 
 def _not_found(field: str, id_: object, code: str) -> ApiError:

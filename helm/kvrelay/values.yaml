@@ -7,8 +7,13 @@ image:
   pullPolicy: IfNotPresent
 
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct # On the hub, or a folder in one of `volumes`.
+  name: HuggingFaceTB/SmolLM2-135M-Instruct # On the hub, or a folder in `weights.volume` or `volumes`.
   revision: "" # Pin a commit, or pods that start at different times may load different weights.
+
+# Adapters, and the checkpoints that /update_weights_from_disk loads.
+weights:
+  volume: {} # A volume source, such as {persistentVolumeClaim: {claimName: tuned}}. Read-only, at /weights.
+  adapters: {} # Each one's name, and its folder in that volume: {sql: adapters/sql-v3}.
 
 # Named pools of workers. Each has a `role` (encode, prefill or decode), and any key of `common` or
 # `workers`, or `image`. Unless a prefill or decode pool is named, there is one of each. An encode
@@ -114,12 +119,16 @@ gateway:
   autoscaling: {minReplicas: 2}
 
 # Secrets in the release's namespace. The chart makes apiKeys and clusterTls unless you name your own,
-# which you must with `helm template` or Argo CD.
+# which you must with `helm template` or Argo CD. Edits to tenants, tls and clusterTls reach running pods.
 secrets:
   apiKeys:
     name: ""
     key: keys # With commas between.
-    required: true # With false, anyone who can reach the gateway may call it.
+    required: true # With false they are ignored, so without tenants anyone may call the gateway.
+  tenants: {name: "", key: tenants.yaml} # A tenants file. With one, the chart makes no apiKeys.
+  # One key of an admin, for `helm test` and serviceMonitor. With no name, it is this entry of the
+  # tenants' Secret, or without tenants the API key.
+  adminKey: {name: "", key: admin-key}
   hubToken: {name: "", key: token}
   tls: {name: ""} # tls.crt and tls.key, for both of the gateway's APIs.
   clusterTls: # Mutual TLS between the pods.

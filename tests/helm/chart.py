@@ -65,6 +65,13 @@ def env(rendered, pool):
     return {each["name"]: each.get("value") for each in container(rendered, pool)["env"]}
 
 
+def mounts(rendered, pool):
+    """By path, each mount with its volume's source."""
+    volumes = {each["name"]: each for each in pod(rendered, pool)["spec"]["volumes"]}
+    listed = container(rendered, pool)["volumeMounts"]
+    return {each.pop("mountPath"): each | volumes[each["name"]] for each in map(dict, listed)}
+
+
 def alerts(rendered):
     [group] = rendered["PrometheusRule"]["kvrelay"]["spec"]["groups"]
     return group["rules"]

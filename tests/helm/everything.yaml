@@ -1,8 +1,13 @@
 # Every optional object, and every pod field, for the API server to judge.
 image: {repository: team/kvrelay, tag: "7"}
 model: {revision: abc123}
+weights:
+  volume: {persistentVolumeClaim: {claimName: tuned}}
+  adapters: {sql: adapters/sql, team/chat: /cache/chat}
 secrets:
   apiKeys: {name: keys}
+  tenants: {name: teams}
+  adminKey: {name: operator, key: token}
   hubToken: {name: hub}
   tls: {name: front}
   clusterTls: {name: inner}

@@ -35,6 +35,7 @@ HEALTHY = {
     "kvrelay_workers{role='decode',state='down'}": "0x40",
     "kvrelay_broken_pairs{pod='a'}": "0x40",
     "kvrelay_split{pod='a'}": "1x40",
+    "kvrelay_file_errors{pod='a'}": "0x40",
     "kvrelay_preemptions_total{pod='c'}": "3x40",
     REQUESTS % "": "0+60x40",
     REQUESTS % "aborted": "0+60x40",
@@ -52,6 +53,7 @@ TROUBLES = {
     "KvrelayWorkerDown": {"kvrelay_workers{role='decode',state='down'}": "1x40"},
     "KvrelayBrokenPair": {"kvrelay_broken_pairs{pod='a'}": "1x40"},
     "KvrelayPreempting": {"kvrelay_preemptions_total{pod='c'}": "0+1x40"},
+    "KvrelayEditRefused": {"kvrelay_file_errors{pod='b'}": "1x40"},
 }
 
 

@@ -197,7 +197,8 @@ def test_routes_expose_the_api_alone_and_leave_streams_be(everything):
         assert rule["timeouts"] == {"request": "0s"}
         prefixes += [each["path"]["value"] for each in rule["matches"]]
     assert prefixes.count("/v1") == 2
-    assert not any(path.startswith(tuple(prefixes)) for path in ("/metrics", "/status"))
+    private = "/metrics", "/status", "/update_weights_from_disk"
+    assert not any(path.startswith(tuple(prefixes)) for path in private)
     for name, protocol in {"http": "HTTPS", "grpc": "GRPCS"}.items():
         annotations = everything["Ingress"][f"kvrelay-gateway-{name}"]["metadata"]["annotations"]
         assert annotations["nginx.ingress.kubernetes.io/proxy-buffering"] == "off"
@@ -226,6 +227,15 @@ def test_routes_expose_the_api_alone_and_leave_streams_be(everything):
         (
             {"workers": {"tensorParallel": 2, "resources": {"limits": {"nvidia.com/gpu": "1"}}}},
             "tensorParallel 2, but its nvidia.com/gpu limit is 1",
+        ),
+        ({"gateway": {"args": ["--tenants-file", "/a"]}}, "set the value secrets.tenants"),
+        ({"weights": {"volume": {"claimName": "a"}}}, "claimName"),
+        ({"weights": {"adapters": {"a": "b"}}}, "no weights.volume"),
+        ({"weights": {"adapters": {"a=b": "/c"}}}, "a=b"),
+        ({"weights": {"adapters": {"a": "/b,c"}}}, "/b,c"),
+        (
+            {"weights": {"adapters": {"a": "/b"}}, "gateway": {"args": ["--lora-modules=c=/d"]}},
+            "would hide weights.adapters",
         ),
         ({"httpRoute": {"enabled": True}}, "name a Gateway"),
         ({"alerts": {"enabled": True, "disabled": ["KvrelayUnavailible"]}}, "KvrelayUnavailible"),

@@ -139,6 +139,23 @@ def test_a_release_needs_only_the_steps_for_what_it_lacks(plane, own, missing):
     space.helm("uninstall")
 
 
+def test_tenants_keep_a_key_that_was_made_before_and_are_not_dropped_for_a_new_one(plane):
+    tenants = {"secrets": {"tenants": {"name": "teams"}}}
+    space = Namespace(plane, "tenants")
+    assert "get secret teams" in space.helm("install", CHART, values=tenants)
+    assert space.secrets().keys() == {"kvrelay-cluster-tls"}
+    space.upgrade()
+    with pytest.raises(FailedError, match="only tenants' keys"):
+        space.helm("upgrade", CHART, "--reset-values")
+    space.helm("uninstall")
+
+    space = Namespace(plane, "tenants-later")
+    space.helm("install", CHART)
+    space.helm("upgrade", CHART, values=tenants)
+    assert "kvrelay-api-keys" in json.dumps(space.state()[0]["gateway"])
+    space.helm("uninstall")
+
+
 def test_a_pool_changes_its_kind_of_workload_only_while_it_is_empty(plane):
     space = Namespace(plane, "kinds")
     space.helm("install", CHART, values={"workers": {"tensorParallel": 2}})

@@ -54,3 +54,8 @@ KvrelayPreempting:
   severity: warning
   for: 15m
   expr: sum by (pool) (rate(kvrelay_preemptions_total{RELEASE}[5m])) > 0
+KvrelayEditRefused:
+  summary: An edit of keys, tenants or certificates was refused, and new pods cannot start with it.
+  severity: warning
+  for: 2m
+  expr: max(kvrelay_file_errors{RELEASE}) > 0

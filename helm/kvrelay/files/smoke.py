@@ -23,7 +23,9 @@ def call(path, body=None):
         with urllib.request.urlopen(request, timeout=120, context=tls) as response:
             return json.load(response)
     except OSError as error:
-        sys.exit(f"{url}{path}: {error} {getattr(error, 'read', str)()}")
+        refused = getattr(error, "code", None) in (401, 403)
+        hint = "\nThe test needs an admin's key: see the value secrets.adminKey" * refused
+        sys.exit(f"{url}{path}: {error} {getattr(error, 'read', str)()}{hint}")
 
 
 def kv_bytes():

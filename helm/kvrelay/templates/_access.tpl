@@ -36,9 +36,20 @@ How far the release is on the way to mutual TLS. Each step changes one thing:
 {{- toJson $given }}
 {{- end }}
 
+{{/* Gives the name and key of the Secret that holds the tenants file, in JSON. It may have no name. */}}
+{{- define "kvrelay.tenants" -}}
+{{- merge dict (.Values.secrets.tenants | default dict) (dict "key" "tenants.yaml") | toJson }}
+{{- end }}
+
+{{/* The same for an admin's key. It has no name where the API keys, which are then admins', stand in. */}}
+{{- define "kvrelay.adminKey" -}}
+{{- $usual := dict "name" (include "kvrelay.tenants" . | fromJson).name "key" "admin-key" }}
+{{- merge dict (.Values.secrets.adminKey | default dict) $usual | toJson }}
+{{- end }}
+
 {{/*
 Takes (list ROOT GATEWAY). Gives the Secrets that hold the API keys and the cluster's certificates, in
-JSON. One is `generated` if the chart makes it, and has no name if `args` or `env` stand in for it.
+JSON. One is `generated` if the chart makes it, and has no name if `args`, `env` or tenants stand in for it.
 */}}
 {{- define "kvrelay.credentials" -}}
 {{- $root := first . }}
@@ -46,7 +57,11 @@ JSON. One is `generated` if the chart makes it, and has no name if `args` or `en
 {{- $prefix := include "kvrelay.fullname" $root }}
 {{- $keys := pick $root.Values.secrets.apiKeys "name" "key" }}
 {{- if not (or $keys.name (hasKey $given "KVRELAY_API_KEY")) }}
-  {{- $keys = dict "name" (print $prefix "-api-keys") "key" "keys" "generated" true }}
+  {{- $name := print $prefix "-api-keys" }}
+  {{- /* Tenants have keys of their own, but callers may still hold one that was made before. */}}
+  {{- if or (not (include "kvrelay.tenants" $root | fromJson).name) (lookup "v1" "Secret" $root.Release.Namespace $name) }}
+    {{- $keys = dict "name" $name "key" "keys" "generated" true }}
+  {{- end }}
 {{- end }}
 {{- $_ := set $keys "required" (dig "required" true $root.Values.secrets.apiKeys) }}
 {{- $tls := pick $root.Values.secrets.clusterTls "name" "serverName" }}
@@ -106,7 +121,7 @@ true
 {{- end }}
 {{- end }}
 
-{{/* Takes (list ROOT SECRET). Gives the command that prints the API keys. */}}
+{{/* Takes (list ROOT SECRET). Gives the command that prints its keys. */}}
 {{- define "kvrelay.readKey" -}}
 kubectl -n {{ (first .).Release.Namespace }} get secret {{ (last .).name }} -o go-template='{{ printf "{{index .data %q | base64decode}}" (last .).key }}'
 {{- end }}

@@ -113,6 +113,7 @@ metadata:
   "KVRELAY_PRE_STOP_SECONDS" "preStopSeconds" "KVRELAY_TENSOR_PARALLEL" "tensorParallel"
   "KVRELAY_PIPELINE_PARALLEL" "pipelineParallel" "KVRELAY_EXPERT_PARALLEL" "expertParallel"
   "KVRELAY_NNODES" "nodes" "KVRELAY_NODE_RANK" "nodes" "KVRELAY_DIST_ADDRESS" "nodes"
+  "KVRELAY_TENANTS_FILE" "secrets.tenants"
   "KVRELAY_TRUSTED_NETWORK" (eq .role "gateway" | ternary "secrets.apiKeys.required" "trustedNetwork") }}
 {{- range $variable, $_ := .given }}
   {{- with get $owners $variable }}

@@ -7,7 +7,8 @@
   "--kv-disk-dir" "--kv-disk-gib" "--kv-dtype" "--kv-host-gib" "--kv-tokens" "--long-prefill-token-threshold"
   "--lora" "--max-model-len" "--max-num-seqs" "--mixed-prefill" "--no-prefix-cache" "--pace-ms" "--speculate"
   "--speculate-tokens" "--target-gap-ms" "--weights-cache" "--tensor-parallel"
-  "--dist-address" "--expert-parallel" "--nnodes" "--node-rank" "--pipeline-parallel" }}
+  "--dist-address" "--expert-parallel" "--nnodes" "--node-rank" "--pipeline-parallel"
+  "--adapter-cache-gib" "--weights-root" }}
 {{- $kept := list }}
 {{- $keeping := true }}
 {{- range . }}

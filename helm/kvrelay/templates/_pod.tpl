@@ -10,6 +10,7 @@
   "KVRELAY_LOG_FORMAT" $v.logFormat "KVRELAY_DRAIN_SECONDS" $c.drainSeconds }}
 {{- $secrets := dict "HF_TOKEN" $v.secrets.hubToken }}
 {{- with $v.model.revision }}{{ $_ := set $set "KVRELAY_REVISION" . }}{{ end }}
+{{- if and ($v.weights).volume (ne $c.role "encode") }}{{ $_ := set $set "KVRELAY_WEIGHTS_ROOT" "/weights" }}{{ end }}
 
 {{- if eq $c.role "gateway" }}
   {{- $workers := list }}
@@ -22,11 +23,14 @@
     "KVRELAY_WORKERS" (join "," $workers) "KVRELAY_HTTP_PORT" $c.ports.http "KVRELAY_GRPC_PORT" $c.ports.grpc
     "KVRELAY_PRE_STOP_SECONDS" $c.preStopSeconds "KVRELAY_MAX_CONNECTION_AGE_SECONDS" $c.maxConnectionAgeSeconds) }}
   {{- $keys := (include "kvrelay.credentials" . | fromJson).apiKeys }}
+  {{- $tenants := include "kvrelay.tenants" $root | fromJson }}
   {{- if $keys.required }}
     {{- $_ := set $secrets "KVRELAY_API_KEY" (pick $keys "name" "key") }}
-  {{- else }}
+  {{- else if not $tenants.name }}
     {{- $_ := set $set "KVRELAY_TRUSTED_NETWORK" true }}
   {{- end }}
+  {{- if $tenants.name }}{{ $_ := set $set "KVRELAY_TENANTS_FILE" (print "/secrets/tenants/" $tenants.key) }}{{ end }}
+  {{- with include "kvrelay.loraModules" . }}{{ $_ := set $set "KVRELAY_LORA_MODULES" . }}{{ end }}
   {{- if $v.secrets.tls.name }}
     {{- $set = merge $set (dict "KVRELAY_TLS_CERT" "/secrets/tls/tls.crt" "KVRELAY_TLS_KEY" "/secrets/tls/tls.key") }}
   {{- end }}
@@ -117,9 +121,17 @@ spec: {{- include "kvrelay.pod" . | nindent 2 }}
 {{- $secrets := (first .).Values.secrets }}
 {{- $c := last . }}
 {{- $gateway := eq $c.role "gateway" }}
+{{- /* Each is a whole folder, since the kubelet never updates a subPath. */}}
 {{- $mounted := dict }}
-{{- with $c.clusterTls.name }}{{ $_ := set $mounted "cluster-tls" . }}{{ end }}
-{{- with and $gateway $secrets.tls.name }}{{ $_ := set $mounted "tls" . }}{{ end }}
+{{- with $c.clusterTls.name }}{{ $_ := set $mounted "cluster-tls" (dict "secretName" .) }}{{ end }}
+{{- with and $gateway $secrets.tls.name }}{{ $_ := set $mounted "tls" (dict "secretName" .) }}{{ end }}
+{{- with and $gateway (include "kvrelay.tenants" (first .) | fromJson).name }}
+  {{- $_ := set $mounted "tenants" (dict "secretName" .) }}
+  {{- /* For `kubectl exec`. As KVRELAY_API_KEY, the gateway would go on taking it once it was revoked. */}}
+  {{- $admin := include "kvrelay.adminKey" (first $) | fromJson }}
+  {{- $_ = set $mounted "admin" (dict "secretName" $admin.name "optional" true "items" (list (dict "key" $admin.key "path" "key"))) }}
+{{- end }}
+{{- $weights := include "kvrelay.weightsVolume" . | fromJson }}
 {{- include "kvrelay.placement" . }}
 terminationGracePeriodSeconds: {{ add $c.preStopSeconds (max $c.drainSeconds $c.maxDrainSeconds) 15 }}
 {{- if $c.hostNetwork }}
@@ -176,14 +188,22 @@ containers:
       {{- range $name, $_ := $mounted }}
       - {name: {{ $name }}, mountPath: /secrets/{{ $name }}, readOnly: true}
       {{- end }}
+      {{- if $weights }}
+      - {name: weights, mountPath: /weights, readOnly: true}
+      {{- end }}
       {{- with $c.volumeMounts }}{{ toYaml . | nindent 6 }}{{ end }}
 volumes:
+  {{- /* On disk and with no limit, since packed weights and copies of adapters take gibibytes. */}}
   - {name: tmp, emptyDir: {}}
   - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote $c.sharedMemory }}}}
   - name: model-cache
     {{- $c.modelCache | default (dict "emptyDir" dict) | toYaml | nindent 4 }}
   {{- range $name, $secret := $mounted }}
-  - {name: {{ $name }}, secret: {secretName: {{ quote $secret }}}}
+  - {name: {{ $name }}, secret: {{ toJson $secret }}}
+  {{- end }}
+  {{- with $weights }}
+  - name: weights
+    {{- toYaml . | nindent 4 }}
   {{- end }}
   {{- with $c.volumes }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}

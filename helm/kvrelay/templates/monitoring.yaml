@@ -2,6 +2,10 @@
 
 {{- with .Values.serviceMonitor }}
 {{- if .enabled }}
+{{- /* Gateways show tenants' usage only to an admin. Without tenants, every API key is one. */}}
+{{- $key := include "kvrelay.adminKey" $ | fromJson }}
+{{- $keys := (include "kvrelay.credentials" (list $ (include "kvrelay.components" $ | fromJson).gateway) | fromJson).apiKeys }}
+{{- if and (not $key.name) $keys.required }}{{ $key = pick $keys "name" "key" }}{{ end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
@@ -16,6 +20,9 @@ spec:
       {{- if and (eq . "http") $.Values.secrets.tls.name }}
       scheme: https
       tlsConfig: {{ $.Values.serviceMonitor.tlsConfig | default (dict "insecureSkipVerify" true) | toJson }}
+      {{- end }}
+      {{- if and (eq . "http") $key.name }}
+      authorization: {type: Bearer, credentials: {{ toJson $key }}}
       {{- end }}
       relabelings:
         - {action: replace, targetLabel: job, replacement: {{ $name }}}

@@ -1,5 +1,5 @@
 {{- $service := printf "%s-gateway" (include "kvrelay.fullname" .) }}
-{{- /* Not /metrics, which needs no key, nor /status. */}}
+{{- /* Not /metrics, which needs no key, nor /status and /update_weights_from_disk, which are for operators. */}}
 {{- $paths := list "/v1" "/tokenize" "/detokenize" }}
 
 {{- with $ingress := .Values.ingress }}

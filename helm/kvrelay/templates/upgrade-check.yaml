@@ -37,9 +37,12 @@
 {{- end }}
 
 {{- $keys := $credentials.apiKeys }}
-{{- if and $keys.generated $keys.required (not (pick $running "KVRELAY_API_KEY" "KVRELAY_API_KEY_FILE")) }}
+{{- $tenants := (include "kvrelay.tenants" $ | fromJson).name }}
+{{- if and $keys.generated $keys.required (not $tenants) (not (pick $running "KVRELAY_API_KEY" "KVRELAY_API_KEY_FILE")) }}
+  {{- if hasKey $running "KVRELAY_TENANTS_FILE" }}
+    {{- $problems = append $problems "The gateways take only tenants' keys, and would refuse every caller. Keep secrets.tenants.name, or name a Secret that holds the callers' keys in secrets.apiKeys.name." }}
   {{- /* Callers can have the key only if the gateways already ran with `required` off. */}}
-  {{- if not (and (hasKey $running "KVRELAY_TRUSTED_NETWORK") (lookup "v1" "Secret" $namespace $keys.name)) }}
+  {{- else if not (and (hasKey $running "KVRELAY_TRUSTED_NETWORK") (lookup "v1" "Secret" $namespace $keys.name)) }}
     {{- $problems = append $problems (printf `The gateways run with no API key, and would refuse every caller. Take these steps:
   1. %[1]s --set secrets.apiKeys.required=false
   2. Give every caller the key: %[2]s

@@ -1,5 +1,5 @@
-"""Sixteen streams on eight adapters beside sixteen on the base model, and the memory that a thousand
-adapters take. The adapters have random weights in every linear layer.
+"""Sixteen streams on eight adapters beside sixteen on the base model, and the memory that
+a thousand adapters take. The adapters have random weights in every linear layer.
 """
 
 import argparse

@@ -31,5 +31,5 @@ def test_schemathesis_finds_no_500_and_no_undocumented_response(scripted, tmp_pa
         text=True,
     )
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "Tested: 15" in run.stdout
+    assert "Tested: 18" in run.stdout
     assert scripted.total("tokens_generated") > before

@@ -39,6 +39,7 @@ COMMANDS = [
     for block in blocks("sh")
     for line in block.replace("\\\n", "").splitlines()
 ]
+[TENANTS] = (each for each in blocks("yaml") if each.startswith("tenants:"))
 LAUNCHES = [each for each in COMMANDS if "kvrelay up" in each]
 TARGETS = [each for each in COMMANDS if each.startswith("make ")]
 STARTS = [each for each in COMMANDS if re.match(SERVICES, each)]
@@ -52,6 +53,7 @@ def test_a_cluster_comes_up_and_answers(command, fleet, tiny_model, tmp_path, mo
     """Its services are forked, which is many times quicker than `up` starts them."""
     monkeypatch.chdir(tmp_path)
     Path("keys.txt").write_text("first\n")
+    Path("tenants.yaml").write_text(TENANTS.replace("sk-ops-4f1c9a", "first"))
     adapter = LoraConfig(target_modules="all-linear")
     get_peft_model(models.random_model(), adapter).save_pretrained("adapter")
     http_port, grpc_port, collector_port = free_ports(3)
@@ -61,7 +63,7 @@ def test_a_cluster_comes_up_and_answers(command, fleet, tiny_model, tmp_path, mo
     command = re.sub(
         r"~|\.(?=/adapter)", str(tmp_path), command.replace("4317", f"{collector_port}")
     )
-    words = shlex.split(command.replace("keys.txt", str(tmp_path / "keys.txt")))
+    words = shlex.split(re.sub(r"keys.txt|tenants.yaml|\.$", rf"{tmp_path}/\g<0>", command))
     env = dict(word.split("=", 1) for word in words[: words.index("kvrelay")])
     env |= {"KVRELAY_MODEL": str(tiny_model), "KVRELAY_KV_TOKENS": "4096"}
     ports = ["--http-port", str(http_port), "--grpc-port", str(grpc_port)]
@@ -126,7 +128,7 @@ def test_make_has_the_target(command):
 
 
 def test_the_chart_takes_the_values(tmp_path):
-    for block in blocks("yaml"):
+    for block in {*blocks("yaml")} - {TENANTS}:
         (file := tmp_path / "values.yaml").write_text(block)
         assert chart.render(file=file)
 

@@ -9,6 +9,7 @@ LIBRARY := kernels/kvrelay_kernels/cpu/*.so
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 BREAKING := $(BIN)/buf breaking proto --against proto/promised.binpb
 AGENTS := build/tools/agents
+TRAINERS := build/tools/trainers
 
 .PHONY: run install test test-all lint format bench gpu-check chaos soak simulate rollout image \
 	proto docs clean
@@ -22,7 +23,7 @@ install: .venv/installed
 test: .venv/installed-dev
 	$(PYTEST) -m 'not thorough' $(ARGS)
 
-test-all: .venv/installed-dev $(AGENTS)/installed
+test-all: .venv/installed-dev $(AGENTS)/installed $(TRAINERS)/installed
 	$(PYTEST) $(ARGS)
 
 lint: .venv/installed-dev
@@ -83,6 +84,13 @@ $(AGENTS)/installed: tests/agents/package.json
 	@mkdir -p $(AGENTS) && cp $< $(AGENTS)
 	if command -v npm >/dev/null; then \
 		npm install --prefix $(AGENTS) --ignore-scripts --no-audit --no-fund --no-update-notifier && touch $@; fi
+
+# TRL for examples/grpo.py, and what it needs beyond the dev extra.
+# Under a folder of any other name, dill tries to pickle all of pyarrow, and datasets fails.
+$(TRAINERS)/installed: constraints.txt | $(BIN)/pip
+	@rm -rf $(TRAINERS)
+	$(PIP) --no-deps --target $(TRAINERS)/site-packages trl datasets dill multiprocess pandas pyarrow
+	@touch $@
 
 $(BIN)/pip:
 	$(if $(PYTHON),,$(error kvrelay needs Python 3.11 to 3.14: install it, or set PYTHON))

@@ -105,6 +105,28 @@ def test_running_requests_adapters_always_fit_and_none_starves():
     assert len(engine.answers[largest]) == 9
 
 
+@pytest.mark.parametrize("tenant", ["base", "other"])
+def test_waiting_for_an_adapters_room_neither_preempts_nor_holds_up_the_base_model(tenant):
+    engine = SymbolicEngine(adapters=1, adapter_parameters=10)
+    streams = [engine.submit([n] * 8, 20, tenant="base") for n in range(3)]
+    engine.submit([7], 60, tenant="long", adapter=Adapter(b"a", parameters=1))
+    engine.submit([8], 2, tenant=tenant, adapter=Adapter(b"b", parameters=1))
+    streams.append(engine.submit([9] * 8, 20, tenant="base"))
+    for _ in range(30):
+        engine.step()
+    assert [len(engine.answers[each]) for each in streams] == [20] * 4
+
+
+def test_a_tenant_whose_long_answers_fill_the_room_for_adapters_gives_up_one():
+    engine = SymbolicEngine(adapters=3, adapter_parameters=10)
+    for name in b"aabbcc":
+        engine.submit([name], 60, tenant="heavy", adapter=Adapter(bytes([name]), parameters=1))
+    engine.step()
+    light = engine.submit([1], 3, tenant="light", adapter=Adapter(b"d", parameters=1))
+    assert light in engine.step()
+    assert {each.digest for each in engine.scheduler.adapters_in_use()} == {b"a", b"b", b"d"}
+
+
 def test_a_full_queue_refuses_only_tenants_that_hold_their_share_and_stays_bounded():
     queue = Occupancy(12)
 

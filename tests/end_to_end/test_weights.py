@@ -87,6 +87,7 @@ def test_a_stream_ends_on_the_old_weights_through_a_failover_while_new_requests_
         begun.append(in_background(update, client, "1", "one"))
         wait_until(lambda: other.request("/status")[1]["weight_version"] == "one")
         begun.append(in_background(calm, client))
+        assert "an earlier update is still waiting" in str(update(other, "2"))
         fleet.busy("decode").signal(signal.SIGKILL)
         assert client.is_ready()
         assert not any(each.done() for each in begun)
@@ -122,12 +123,13 @@ def test_a_worker_that_cannot_load_them_serves_nothing_until_it_can(
     assert calm(client) == expected[2]
 
 
-def test_running_requests_can_be_aborted_for_it(fleet, root, expected):
-    client = start(fleet, root, prefill=0)
+@pytest.mark.parametrize("flags", ["", "--update-drain-seconds 1"])
+def test_running_requests_are_aborted_for_it_if_asked_or_overdue(fleet, root, expected, flags):
+    client = start(fleet, root, prefill=0, gateway_flags=flags)
 
     def abort_for_update():
-        in_background(update, client, "1", "one", abort_all_requests=True)
-        wait_until(lambda: client.request("/status")[1]["weight_version"])
+        in_background(update, client, "1", "one", abort_all_requests=not flags)
+        wait_until(lambda: fleet.status("decode0")["running"] == 0)
 
     with pytest.raises(AssertionError, match="aborted for new weights"):
         disturbed(client, abort_for_update)
@@ -137,6 +139,8 @@ def test_running_requests_can_be_aborted_for_it(fleet, root, expected):
 def test_a_bad_checkpoint_leaves_the_old_one_serving(fleet, root, expected, tmp_path):
     (broken := trained(1)).model.layers[1].mlp.up_proj.weight.data[-1, 0] = math.nan
     broken.save_pretrained(tmp_path / "nan")
+    broken.model.layers[1].mlp.up_proj.weight.data[-1, 0] = -1e30
+    broken.save_pretrained(tmp_path / "diverged")
     trained(1, intermediate_size=50).save_pretrained(tmp_path / "narrow")
     for name in ("cut", "retuned", "linked", "relabelled"):
         shutil.copytree(root / "1", tmp_path / name)
@@ -149,6 +153,7 @@ def test_a_bad_checkpoint_leaves_the_old_one_serving(fleet, root, expected, tmp_
     client = start(fleet, tmp_path, layout="--tensor-parallel 2")
     for path, message in {
         "nan": "up_proj.weight has numbers that are not finite",
+        "diverged": "beyond ±65504",
         "narrow": "intermediate_size is 50, but the served model's is 100",
         "relabelled": "the config calls for",
         "cut": "cannot read the weights shard",

@@ -4,23 +4,18 @@ import json
 import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from urllib.error import HTTPError
 
 import grpc
 import openai
 import pytest
-from aiohttp.test_utils import make_mocked_request
 
 from kvrelay.client import Client as GrpcClient
 from kvrelay.client import KvrelayError
-from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.runtime.errors import StartupError
-from kvrelay.runtime.fingerprint import fingerprint_of
 from kvrelay_cli.http_client import call
-from kvrelay_gateway.api.frontend import Frontend
-from kvrelay_gateway.api.http.admin import AdminRoutes
 from kvrelay_gateway.api.http.responses.store import ResponseStore, StoredResponses
-from kvrelay_gateway.cluster.cluster import Cluster
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.routing.placement import by_preference
 from kvrelay_gateway.routing.worker import Worker
@@ -40,7 +35,7 @@ TENANTS = """\
 tenants:
   - {name: ops, keys: [sk-ops], admin: true}
   - {name: red, keys: [sk-red, sk-red2], weight: 3, adapters: ["red/*"]}
-  - {name: blue, keys: sk-blue}
+  - {name: blue, keys: sk-blue, adapters: [shared]}
   - {name: few, keys: [sk-few], max_concurrent: 3}
   - {name: slow, keys: [sk-slow], tokens_per_minute: 250}
 """
@@ -172,16 +167,16 @@ def test_no_tenant_sees_anothers_cache_adapters_or_requests(fleet, file, tmp_pat
 
     assert list(map(cached, ["sk-red", "sk-red2", "sk-blue", "sk-plain"])) == [0, 64, 0, 0]
     seen = list(map(listed, ["sk-red", "sk-blue", "sk-plain", "sk-ops"]))
-    assert seen == [["red/a"], ["shared"], ["shared"], ["red/a", "shared"]]
+    assert seen == [["red/a"], ["shared"], [], ["red/a", "shared"]]
     theirs, unknown = (
         send(admin, "sk-blue", model=name, prompt=[1]) for name in ("red/a", "red/b")
     )
     assert (theirs[0], theirs[2]) == (404, unknown[2].replace("red/b", "red/a"))
     assert [send(admin, key, "/v1/models/red/a")[0] for key in ("sk-red", "sk-blue")] == [200, 404]
-    assert ['"red"' in send(other, key, "/metrics")[2] for key in ("sk-ops", "sk-blue")] == [
-        True,
-        False,
+    shown = [
+        key for key in ("sk-ops", "sk-blue", None) if '"red"' in send(other, key, "/metrics")[2]
     ]
+    assert shown == ["sk-ops"]
     changes = "/status/probe /status/links /v1/load_lora_adapter /v1/unload_lora_adapter"
     for key in ("sk-red", "sk-plain"):
         assert send(admin, key, "/status")[0] == 403
@@ -207,9 +202,10 @@ def test_max_concurrent_holds_across_gateways_and_past_the_loss_of_the_worker_th
     gateways = start(fleet, file, decodes=2)
     body = {"prompt": PROMPT, "max_tokens": 40, "ignore_eos": True}
     gateways[0].hold.touch()
-    with ThreadPoolExecutor(16) as threads:
+    with ThreadPoolExecutor(16) as threads, ExitStack() as on_failure:
+        on_failure.callback(gateways[0].hold.unlink, missing_ok=True)
         sent = [threads.submit(send, each, "sk-few", **body) for each in gateways * 8]
-        wait_until(lambda: sum(each.done() for each in sent) == 13)
+        wait_until(lambda: sum(each.done() for each in sent) >= 13)
         status, headers, text = next(each for each in sent if each.done()).result()
         assert (status, json.loads(text)["error"]["code"]) == (429, "rate_limit_exceeded")
         assert (headers["x-ratelimit-limit-requests"], headers["Retry-After"]) == ("3", "1")
@@ -248,8 +244,9 @@ def test_tokens_per_minute_holds_across_gateways_with_openais_headers(fleet, fil
         pytest.raises(KvrelayError, match="250 tokens a minute"),
     ):
         client.generate(PROMPT).result()
-    status, headers, _ = send(first, "sk-slow", prompt=[1] * 251)
-    assert (status, headers["x-should-retry"]) == (429, "false")
+    for too_large in ({"prompt": [1] * 251}, {"prompt": [1], "max_tokens": 125, "n": 2}):
+        status, headers, _ = send(first, "sk-slow", **too_large)
+        assert (status, headers["x-should-retry"]) == (429, "false")
     assert send(first, "sk-slow", prompt=[1] * 40, max_tokens=10)[0] == 200
     assert send(first, "sk-blue", **body)[0] == 200
 
@@ -269,6 +266,25 @@ async def test_tokens_count_for_a_minute_and_what_was_only_reserved_comes_back()
         assert caught.value.headers["Retry-After"] == wait
     now = 60
     assert (await limits.admit(tenant, 50, 0)).headers["x-ratelimit-remaining-tokens"] == "0"
+
+
+async def test_what_an_answer_took_beyond_the_limit_is_owed():
+    now, tenant = 0, Tenant("a", tokens_per_minute=100)
+    limits = TenantLimits([], lambda: now)
+    ticket = await limits.admit(tenant, 10, 256)
+    ticket.used = lambda: 350
+    ticket.close()
+    now = 179
+    with pytest.raises(ApiError, match="used or reserved 150"):
+        await limits.admit(tenant, 1, 0)
+    now = 180
+    assert (await limits.admit(tenant, 1, 0)).headers["x-ratelimit-remaining-tokens"] == "49"
+
+
+def test_adapters_are_open_to_all_only_while_no_tenant_lists_any(tmp_path):
+    text = "tenants: [{name: a, keys: a}, {name: b, keys: b%s}]"
+    found = [callers(tmp_path, text % listed)["a"] for listed in ("", ", adapters: [b]")]
+    assert [bool(each.may_use("new")) for each in found] == [True, False]
 
 
 def test_usage_is_counted_once_across_a_resume_in_metrics_logs_and_traces(fleet, file):
@@ -317,17 +333,3 @@ def test_one_tenants_stored_responses_do_not_push_out_anothers():
         heavy.add(str(number), b'["%b"]' % (b"x" * 9000), [])
     assert b"mine" in light.expanded({"previous_response_id": kept})
     assert [bool(shared.get("heavy", each)) for each in ("0", "99")] == [False, True]
-
-
-@pytest.mark.parametrize(
-    ("flags", "shown"),
-    [({}, True), ({"host": "0.0.0.0"}, False), ({"host": "::", "trusted_network": True}, True)],
-)
-async def test_usage_is_shown_with_no_key_only_where_every_caller_is_trusted(
-    tiny_model, flags, shown
-):
-    settings, checkpoint = GatewaySettings(**flags), open_checkpoint(str(tiny_model))
-    frontend = Frontend(settings, checkpoint, Cluster(settings, fingerprint_of(checkpoint)))
-    frontend.metrics.tenants.tokens.labels("red", "prompt").inc()
-    [handler] = (each for _, path, each in AdminRoutes(frontend, list) if path == "/metrics")
-    assert (b'"red"' in (await handler(make_mocked_request("GET", "/metrics"))).body) == shown

@@ -16,6 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from kvrelay.distributed.rank import Rank
+from kvrelay.engine.adapters import ResidentAdapters
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.loaders import loader_for
@@ -76,6 +77,7 @@ def compile_instead_of_running(capability):
 
 
 def queue_every_kernel(gpu, model, weights, kv, head_dim, rows):
+    with_adapters = model == "llama"
     config = MODELS[model] | {"vocab_size": 4000} | ({"head_dim": head_dim} if head_dim else {})
     settings = EngineSettings(load_format="random", weights_dtype=weights)
     loader, kernels = (
@@ -95,6 +97,8 @@ def queue_every_kernel(gpu, model, weights, kv, head_dim, rows):
     logits = torch.zeros(rows, shape.vocabulary)
     for program in model.record(*batches, logits):
         program.compile()
+    if with_adapters:
+        ResidentAdapters(model.factors, HOST).record(model).compile()
     counts = TokenCounts(1, SHAPES["8b"]["vocab_size"])
     metadata = SamplingMetadata(default_params(1), {}, counts)
     kernels.queue_sample(torch.zeros(1, counts.vocabulary), metadata)

@@ -43,6 +43,7 @@ def test_every_kernel_compiles_within_the_shared_memory(gpu, most_kib, instructi
     more = {"turbo": 1, "delta-net": 3, "mamba": 6, "gpt-oss": 3}
     more |= {"sparse": 4, "--kv fp8": 1, "compressed": 11, "kimi": 7}
     expected = 10 + sum(count for name, count in more.items() if name in gpu)
+    expected += "--model" not in gpu  # The Llama is compiled with adapters too.
     assert len({kernel["kernel"] for kernel in kernels}) == expected
     assert max(kernel["shared_bytes"] for kernel in kernels) <= most_kib << 10
     # Were a tile to take another instruction, its sums could round differently.

@@ -25,6 +25,6 @@ def adapt(model, folder, seed=0, **settings):
 def page_in(engine, folder, evicted=()):
     """Puts it in an engine's memory. Returns what a request names it by."""
     given, resident = describe_adapter(folder), engine.runner.adapters
-    file, device = folder / "adapter_model.safetensors", engine.runner.kernels.device
-    resident.put(given.digest, resident.reader.read(given.config, file, device), evicted)
+    file = folder / "adapter_model.safetensors"
+    resident.put(given.digest, resident.reader.read(given.config, file), evicted)
     return Adapter(given.digest, given.config, given.file_bytes, given.parameters)

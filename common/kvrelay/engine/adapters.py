@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from functools import cache
 
 import torch
 
 from kvrelay.loader.factors import FactorReader, Share
 from kvrelay.loader.native_model import NativeModel
 from kvrelay_kernels.batch import MOST_ADAPTERS
-from kvrelay_kernels.low_rank import LowRankTable
+from kvrelay_kernels.low_rank import Factors, LowRankTable
 from kvrelay_kernels.memory import resident_zeros
 from kvrelay_kernels.ops import CopyColumns, LowRank, Matmul, Op
 
@@ -17,7 +18,7 @@ class ResidentAdapters:
     """Use it only between steps. Every rank makes the same calls, and so has the same indices."""
 
     def __init__(self, reader: FactorReader, device: torch.device) -> None:
-        self.reader = reader
+        self.reader, self._device = reader, device
         self.indices: dict[bytes, int] = {}
         """By digest."""
         self._tables = [
@@ -30,9 +31,10 @@ class ResidentAdapters:
             for table in self._tables:
                 table.remove(index)
         index = self.indices[digest] = min({*range(MOST_ADAPTERS)} - {*self.indices.values()})
+        moved = cache(lambda tensor: tensor.to(self._device))  # Only now has a GPU room for them.
         for table, parts in zip(self._tables, share, strict=True):
             if any(parts):
-                table.put(index, parts)
+                table.put(index, [each and Factors(*map(moved, each)) for each in parts])
 
     def record(self, model: NativeModel) -> Callable[[], None]:
         """A step with no adapter keeps the model's own program, and so pays nothing for them."""

@@ -15,7 +15,10 @@ from kvrelay.loader.loaders import Loader, Model, loader_for
 from kvrelay.runtime import host
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.weights_root import folder_under, refuse_outside
+from kvrelay_kernels.quantized import Quantized, Weight
 
+LARGEST_WEIGHT = torch.finfo(torch.float16).max  # Only a run that has diverged has larger ones.
+_ROWS_AT_ONCE = 1024
 # What a trainer changes in a config as it saves. None of it reaches a worker's arithmetic.
 _INCIDENTAL = {
     *("_name_or_path", "architectures", "transformers_version", "dtype", "torch_dtype"),
@@ -42,7 +45,7 @@ class Stager:
         try:
             loader, model = self._load(path)
             outcome: list[Any] = ["", model.numerics, loader.report]
-        except (StartupError, OSError, RuntimeError, MemoryError) as error:
+        except Exception as error:  # The other ranks wait for its outcome, whatever that is.
             outcome = [str(error) or "there is no memory left for them", "", None]
         host.return_freed_memory()
         outcomes, names = [outcome], list[str]()
@@ -79,8 +82,9 @@ class Stager:
             loader.tower.refuse_other(checkpoint)
         model = loader.load(self.runner.kernels, profile.rank)
         for name, weight in loader.stored(profile.rank):
-            if isinstance(weight, torch.Tensor) and not _is_finite(weight):
-                raise StartupError(f"{name} has numbers that are not finite")
+            if not _is_in_range(weight):
+                beyond = f"beyond ±{LARGEST_WEIGHT:.0f}"
+                raise StartupError(f"{name} has numbers that are not finite, or {beyond}")
         return loader, model
 
 
@@ -96,6 +100,10 @@ def _refuse_other_config(new: Checkpoint, served: Checkpoint) -> None:
             raise StartupError(f"its config's {name} is {values}")
 
 
-def _is_finite(weight: torch.Tensor) -> bool:
+def _is_in_range(weight: Weight) -> bool:
     """A NaN shows in the smallest and the largest, and finding those copies nothing."""
-    return not weight.numel() or all(each.isfinite() for each in weight.aminmax())
+    if isinstance(weight, Quantized):
+        starts = range(0, weight.shape[0], _ROWS_AT_ONCE)
+        return all(_is_in_range(weight[at : at + _ROWS_AT_ONCE].floats()) for at in starts)
+    ends = weight.aminmax() if weight.numel() and weight.is_floating_point() else ()
+    return all(abs(each.item()) <= LARGEST_WEIGHT for each in ends)

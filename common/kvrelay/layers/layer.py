@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -33,10 +33,15 @@ from kvrelay_kernels.ops import (
     SelectRows,
 )
 
-if TYPE_CHECKING:
-    from kvrelay.layers.router import Router
-
 T = TypeVar("T")
+
+
+class Routing(Protocol):
+    """What chooses `top_k` experts for each token."""
+
+    @property
+    def top_k(self) -> int: ...
+
 
 AHEAD = "ahead"  # In `Forward.kept`, if the model has images whose tokens see later ones.
 ROUTED = "routed"  # In `Forward.kept`: the experts that each row took, as the bits of int32.
@@ -72,7 +77,7 @@ class Layer(ModelPart, ABC):
     rope: Rope | None = None
     reads_cache_of: "Layer | None" = None
     """An earlier layer whose KV it attends to, and which so must be in its pipeline stage."""
-    routers: Sequence["Router"] = ()
+    routers: Sequence[Routing] = ()
     """Those that choose among its experts."""
 
     @abstractmethod
@@ -168,7 +173,7 @@ class Forward:
         self.hidden = self.sharded("hidden", width)
         self.kept: dict[str, torch.Tensor] = {}
         """Buffers that a layer has filled for later ones."""
-        self.routers: Sequence[Router] = ()
+        self.routers: Sequence[Routing] = ()
         """Those whose choices go into `kept`, in order."""
 
     def another(self) -> "Forward":
@@ -204,7 +209,7 @@ class Forward:
             (name, columns, per_row), lambda: Sharded(self.batch, own, columns, per_row=per_row)
         )
 
-    def keep_routes(self, router: "Router", routes: Routes) -> Iterator[Op]:
+    def keep_routes(self, router: Routing, routes: Routes) -> Iterator[Op]:
         if router not in self.routers:
             return
         widths = [each.top_k for each in self.routers]

@@ -21,7 +21,7 @@ from kvrelay_kernels.memory import Arena
 _ALIGNMENT = 64
 
 Share = list[list[Factors | None]]
-"""For each of a rank's targets, the factors of each projection."""
+"""For each of a rank's targets, the factors of each projection, in host memory."""
 
 
 class Target(NamedTuple):
@@ -54,7 +54,7 @@ class FactorReader:
         self.dtype = factors_dtype(floats)
         self._shapes = {_module(each): each.shape for target in every for each in target.slices}
 
-    def read(self, config: str, path: Path, device: torch.device) -> Share:
+    def read(self, config: str, path: Path) -> Share:
         """Raises StartupError for an adapter that does not fit the model, on any rank."""
         shards = Shards([path], digest=False)
         scales = self._check(AdapterConfig.model_validate_json(config), shards)
@@ -64,9 +64,9 @@ class FactorReader:
         downs: dict[str, torch.Tensor] = {}  # Projections that are stored together share theirs.
 
         def keep(tensor: torch.Tensor) -> torch.Tensor:
-            if device.type == "cpu" and arena.bytes_left >= self.dtype.itemsize * tensor.numel():
+            if arena.bytes_left >= self.dtype.itemsize * tensor.numel():
                 return arena.take(tensor.shape, self.dtype).copy_(tensor)
-            return tensor.to(device, self.dtype, copy=True).contiguous()
+            return tensor.to(self.dtype, copy=True).contiguous()
 
         def factors(wanted: TensorSlice, order: Sequence[int]) -> Factors | None:
             if (module := _module(wanted)) not in scales:

@@ -40,7 +40,7 @@ from kvrelay.loader.stored import StoredWeights, stored_weights
 from kvrelay.loader.tower import TowerLoader, tower_loader
 from kvrelay.loader.transformers_model import TransformersModel, fallback_shape
 from kvrelay.loader.weight_map import WeightMap
-from kvrelay.loader.weights_cache import identities, open_cache
+from kvrelay.loader.weights_cache import UPDATE, identities, open_cache
 from kvrelay.media.format import TEXT_ONLY
 from kvrelay.runtime import numa
 from kvrelay.runtime.errors import StartupError
@@ -180,7 +180,7 @@ class NativeLoader:
             choices = *self._choices, kernels.numerics, *place
             # What a rank hashes depends on what the others load.
             loaded = [list(each.matrices.values()) for each in self._maps.values()]
-            key = self.cache.key_of(files, choices, loaded)
+            key = UPDATE * self._is_staged + self.cache.key_of(files, choices, loaded)
             packed = self.cache.load(key, self.size(rank).bytes, pack, report)
         matrices = packed.matrices if packed else pack()
         if self._is_staged:  # A GPU has no room for them beside those that it serves.

@@ -33,6 +33,7 @@ MOST_UNUSED_BYTES = 32 << 30
 SPARED_SHARE, MOST_SPARED_BYTES = 0.15, 64 << 30  # Kubernetes evicts pods with a tenth left.
 STALL_SECONDS = 120.0  # The longest wait for another worker's file to grow.
 POLL_SECONDS = 0.05
+UPDATE = "update-"  # Begins the keys of new weights, which are not kept once they are replaced.
 _NO_LOCAL_DISK = re.compile(r"tmpfs|ramfs|nfs.*|cifs|smb.*|fuse.*|lustre|ceph|gpfs|9p|virtiofs")
 
 
@@ -131,7 +132,7 @@ class WeightsCache:
             if allowed < 0:
                 raise UnusableError(f"its disk is too full for {size / 2**30:.1f} GiB more")
             for is_whole, _, own_size, path in sorted(unused):
-                if held > allowed or not is_whole:
+                if held > allowed or not is_whole or path.name.startswith(UPDATE):
                     path.unlink(missing_ok=True)
                     held -= own_size
 

@@ -40,6 +40,17 @@ class Catalog:
         return changes if changes.ListFields() else None
 
 
+def applies_to(weights: pb.Weights, info: pb.WorkerInfo) -> bool:
+    """Whether an update is meant for a worker. One that has taken any follows all later ones."""
+    follows = info.weights.stamp > 0 or info.started_with in weights.replaces
+    return follows and info.role != pb.ROLE_ENCODE
+
+
+def is_due(weights: pb.Weights, info: pb.WorkerInfo) -> bool:
+    """Whether the worker has yet to take them."""
+    return applies_to(weights, info) and info.weights.stamp < weights.stamp
+
+
 def highest_stamp(catalog: pb.Catalog) -> int:
     return max([catalog.weights.stamp, *(entry.stamp for entry in catalog.adapters)])
 

@@ -72,7 +72,7 @@ def first_to_give_way(running: Sequence[State]) -> State:
 
 
 def in_the_way_of(
-    blocked: State, running: Sequence[State], held: Callable[[State], int], total: int
+    blocked: State, running: Sequence[State], held: Callable[[State], float], total: int
 ) -> State | None:
     """The request to preempt so that one which lacks room can be admitted, if that is fair.
 

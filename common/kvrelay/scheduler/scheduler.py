@@ -15,6 +15,7 @@ from typing import Generic, TypeVar
 from kvrelay.cache.keys import group_key
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.table import BlockTable
+from kvrelay.scheduler.adapter_room import AdapterRoom
 from kvrelay.scheduler.events import (
     Admitted,
     Computed,
@@ -77,6 +78,7 @@ class Scheduler(ABC, Generic[State]):
         self._shares = FairShare()
         self._chunker = PromptChunker(context.options.most_per_prompt, self._shares)
         self._blocked: State | None = None  # The first that the last admission had no room for.
+        self._adapter_room = AdapterRoom[State](0, 0, ())  # That of the last admission.
         # Rises when a request or a choice comes, goes, or gets on with its prompt.
         self._changes = 0
         self._at_admission = 0, 0  # That count, and the free blocks, at the last admission.
@@ -248,11 +250,14 @@ class Scheduler(ABC, Generic[State]):
 
     def _admit_into(self, seats: int) -> None:
         wanted, skipped = self._blocks_wanted() if seats > 0 else 0, list[State]()
-        self._blocked = None
+        self._blocked, options = None, self.context.options
+        self._adapter_room = AdapterRoom(options.adapters, options.adapter_parameters, self.running)
         for state in self._shares.admission_order(self.waiting, self.running):
             if seats <= 0 or len(skipped) == MOST_SKIPPED:
                 self._blocked = self._blocked or state
                 break
+            if not self._adapter_room.has_room_for(state):
+                continue
             if self._is_following(state) or self._find_leader(state, hit := state.prompt.find()):
                 continue
             if state.misses_media(hit * self.capacity.block_size) and not self.may_await_media(
@@ -260,13 +265,12 @@ class Scheduler(ABC, Generic[State]):
             ):
                 continue
             may_pass = all(each.overtaken_by + state.size < each.size for each in skipped)
-            if not (
-                may_pass and self._fits_adapter(state) and self._take_blocks(state, hit, wanted)
-            ):
+            if not (may_pass and self._take_blocks(state, hit, wanted)):
                 self._blocked = self._blocked or state
                 skipped.append(state)
                 continue
             seats -= self._seats_claimed(state)
+            self._adapter_room.take(state)
             self._changes += 1
             self.waiting.remove(state)
             bisect.insort(self.running, state, key=_queue_order)
@@ -279,24 +283,20 @@ class Scheduler(ABC, Generic[State]):
 
     def _make_way(self) -> None:
         """Preempts for a tenant that holds too little, since long answers would keep it out."""
-        while blocked := self._blocked:
-            if self._unclaimed_seats() <= 0:
-                seats = self.capacity.max_sequences
-                victim = in_the_way_of(blocked, self.running, self._seats_claimed, seats)
-            else:
-                tokens = sum(each.size for each in (*self.running, blocked))
-                victim = in_the_way_of(blocked, self.running, lambda each: each.size, tokens)
-            if not (victim and self._is_drained()):
-                return
+        while self.waiting and (victim := self._in_the_way()) and self._is_drained():
             self._end(victim, Outcome.PREEMPTED)
             self.admit()
 
-    def _fits_adapter(self, state: State) -> bool:
-        if not state.request.adapter:
-            return True
-        adapters, options = self.adapters_in_use() | {state.request.adapter}, self.context.options
-        parameters = sum(each.parameters for each in adapters)
-        return len(adapters) <= options.adapters and parameters <= options.adapter_parameters
+    def _in_the_way(self) -> State | None:
+        if victim := self._adapter_room.to_preempt(self.running):
+            return victim
+        if not (blocked := self._blocked):
+            return None
+        if self._unclaimed_seats() <= 0:
+            seats = self.capacity.max_sequences
+            return in_the_way_of(blocked, self.running, self._seats_claimed, seats)
+        tokens = sum(each.size for each in (*self.running, blocked))
+        return in_the_way_of(blocked, self.running, lambda each: each.size, tokens)
 
     def _take_blocks(self, state: State, hit: int, wanted: int) -> bool:
         """Unless that leaves fewer than `wanted`."""

@@ -123,9 +123,9 @@ class AdapterCache:
 
     async def _install(self, adapter: Adapter, file: IO[bytes]) -> str:
         with file:
-            device, reader = self._engine.runner.kernels.device, self._resident.reader
+            reader = self._resident.reader
             try:
-                share = await asyncio.to_thread(reader.read, adapter.config, path_of(file), device)
+                share = await asyncio.to_thread(reader.read, adapter.config, path_of(file))
             except StartupError as error:
                 return str(error)
             if adapter in self.in_use():  # Otherwise no room is kept for it.

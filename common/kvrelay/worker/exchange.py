@@ -32,6 +32,10 @@ class Exchange:
         stamps = (each.catalog_stamp for each in self._gateways.values())
         return min((each for each in stamps if each is not None), default=0)
 
+    @property
+    def latest_weights(self) -> pb.Weights:
+        return self._catalog.weights
+
     def weights_wanted(self) -> pb.Weights:
         """The oldest that any gateway still needs."""
         wanted = (each.weights for each in self._gateways.values() if each.weights is not None)

@@ -35,8 +35,6 @@ class FollowerChanges:
         if part.is_last_piece and (adapters := self._runner.adapters):
             with file:
                 file.flush()
-                share = adapters.reader.read(
-                    part.config, path_of(file), self._runner.kernels.device
-                )
+                share = adapters.reader.read(part.config, path_of(file))
             adapters.put(part.digest, share, part.evicted)
             self._file = None

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kvrelay.runtime.keepalive import periods_in
 from kvrelay.scheduler.events import Ended, Outcome
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from kvrelay.worker.attempt import Attempt, Reason
@@ -12,6 +13,8 @@ from kvrelay.worker.role import Role
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)
+
+UPDATE_SECONDS = 600  # Copying new weights to a GPU and capturing its graphs shows no progress.
 
 
 @dataclass
@@ -81,6 +84,7 @@ class WorkerLifecycle:
 
     def end_update(self) -> None:
         self._updating = self._lacks_weights = False
+        self._frozen_periods = 0
         self._update()
         self.role.give_way_to(self.role)
         self.on_change()
@@ -126,6 +130,10 @@ class WorkerLifecycle:
         self._update()
         self.on_change()
 
+    @property
+    def _most_frozen(self) -> int:
+        return self.stall_periods + periods_in(UPDATE_SECONDS) * self._updating
+
     def _watch_progress(self) -> None:
         """Detects a stall. The kernels count progress within a step, so a long step is not one."""
         progress = self.progress()
@@ -133,7 +141,7 @@ class WorkerLifecycle:
         self._last_progress = progress
         self._frozen_periods = self._frozen_periods + 1 if frozen else 0
         self._update()
-        if self._frozen_periods == self.stall_periods:
+        if self._frozen_periods == self._most_frozen:
             for attempt in self.role.attempts.values():
                 waits = self.role.is_waiting(attempt)
                 awaited = "admission" if waits else self.role.scheduler.awaited_by(attempt.request)
@@ -158,7 +166,7 @@ class WorkerLifecycle:
 
     def _update(self) -> None:
         state, message = pb.Condition.STATE_READY, "ready again"
-        if self._frozen_periods >= self.stall_periods:
+        if self._frozen_periods >= self._most_frozen:
             state, message = pb.Condition.STATE_STALLED, "stalled: a step is making no progress"
         elif self.switching:
             state, message = pb.Condition.STATE_SWITCHING, "changing its role"

@@ -71,6 +71,7 @@ class StatusTaker:
             adapters=len(self._adapters.held) if self._adapters else 0,
             adapter_bytes=self._adapters.held_bytes if self._adapters else 0,
             weights_error=self._updater.error,
+            failed_weights_stamp=self._updater.failed_stamp,
             tiers=[tier.status() for tier in self._lower.tiers],
         )
 

@@ -10,6 +10,7 @@ from kvrelay.distributed.leader import Leader
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.staging import Staged, Stager
 from kvrelay.runtime import host
+from kvrelay.runtime.catalog import is_due
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.keepalive import periods_in
 from kvrelay.runtime.tasks import first_of
@@ -34,26 +35,31 @@ class WeightsUpdater:
     on_taken: Callable[[], None]
     """Brings the worker's info up to date with the engine's weights."""
     error: str = ""
-    """Why it cannot load those that are wanted."""
+    """Why it cannot load those that are wanted, which have `failed_stamp`."""
+    failed_stamp: int = 0
     _staged: Staged | None = None
     _periods_left: int = 0
     _number: int = 0
     _busy: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def stage(self, path: str) -> str:
-        """Returns their digest, or raises StartupError. The other ranks go on after a cancel."""
+        """Returns their digest, or raises StartupError. With no path, it frees the staged ones."""
 
         async def run() -> str:
             async with self._busy:
+                if not path:
+                    self._unstage()
+                    return ""
+                if self._holds_next():
+                    raise StartupError("an earlier update is still waiting for requests to finish")
                 return await self._stage(path)
 
-        return await asyncio.shield(run())
+        return await asyncio.shield(run())  # The other ranks go on after a cancel.
 
     def tick(self) -> None:
         self._periods_left -= 1
         if self._staged and self._periods_left < 0 and not self._busy.locked():
-            self._staged = None
-            self._tell(stage_weights={})
+            self._unstage()
 
     async def run(self) -> None:
         changed = asyncio.Event()
@@ -65,9 +71,14 @@ class WeightsUpdater:
                 await self._catch_up()
 
     def _wanted(self) -> pb.Weights | None:
-        wanted, info = self.exchange.weights_wanted(), self.lifecycle.role.context.info
-        applies = wanted.stamp > info.weights.stamp and info.started_with in wanted.replaces
-        return wanted if applies else None
+        wanted = self.exchange.weights_wanted()
+        return wanted if is_due(wanted, self.lifecycle.role.context.info) else None
+
+    def _holds_next(self) -> bool:
+        """Whether the staged weights are in the catalog, and so are sure to be needed."""
+        latest = self.exchange.latest_weights
+        is_staged = self._staged is not None and self._staged.digest == latest.digest
+        return is_staged and is_due(latest, self.lifecycle.role.context.info)
 
     async def _catch_up(self) -> None:
         while wanted := self._wanted():
@@ -78,28 +89,32 @@ class WeightsUpdater:
             self.lifecycle.lack_weights()  # As after a restart, when it has missed the staging.
             try:
                 if await self._stage(wanted.path) != wanted.digest:
-                    await self._stage("")
+                    self._unstage()
                     raise StartupError("its files have changed since the update")
             except StartupError as error:
                 known, self.error = self.error, f"cannot load {wanted.path}: {error}"
+                self.failed_stamp = wanted.stamp
                 if self.error != known:
                     log.error("%s", self.error)
                 return
-        self.error = ""
+        self.error, self.failed_stamp = "", 0
         self.lifecycle.have_weights()
 
     async def _stage(self, path: str) -> str:
-        self._staged, self._number = None, self._number + bool(path)
+        self._staged, self._number = None, self._number + 1
         self._tell(stage_weights={"path": path, "number": self._number})
-        if not path:
-            return ""
         try:
             self._staged = await asyncio.to_thread(self.stager.stage, path, self._number)
         except StartupError:
-            self._tell(stage_weights={})
+            self._unstage()
             raise
         self._periods_left = periods_in(STAGED_SECONDS)
         return self._staged.digest
+
+    def _unstage(self) -> None:
+        if not self._holds_next():
+            self._staged = None
+            self._tell(stage_weights={})
 
     async def _take(self, wanted: pb.Weights) -> None:
         self.lifecycle.begin_update()

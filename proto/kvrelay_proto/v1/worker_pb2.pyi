@@ -229,7 +229,7 @@ class Weights(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     REPLACES_FIELD_NUMBER: _builtins.int
-    ABORTS_REQUESTS_FIELD_NUMBER: _builtins.int
+    DRAIN_SECONDS_FIELD_NUMBER: _builtins.int
     stamp: _builtins.int
     """As in NamedAdapter. Zero for those that a worker was started with."""
     path: _builtins.str
@@ -237,11 +237,13 @@ class Weights(_message.Message):
     """As StageWeights gave it."""
     version: _builtins.str
     """The caller's name for them."""
-    aborts_requests: _builtins.bool
-    """Requests on earlier weights are ended, instead of being waited for."""
+    drain_seconds: _builtins.float
+    """Requests on earlier weights are ended once they have held these up for so long."""
     @_builtins.property
     def replaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """It applies only to the workers whose WorkerInfo.started_with is among these."""
+        """It applies to the workers whose WorkerInfo.started_with is among these, and to any that has
+        taken an earlier update.
+        """
 
     def __init__(
         self,
@@ -251,11 +253,11 @@ class Weights(_message.Message):
         digest: _builtins.str = ...,
         version: _builtins.str = ...,
         replaces: _abc.Iterable[_builtins.str] | None = ...,
-        aborts_requests: _builtins.bool = ...,
+        drain_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborts_requests", b"aborts_requests", "digest", b"digest", "path", b"path", "replaces", b"replaces", "stamp", b"stamp", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "drain_seconds", b"drain_seconds", "path", b"path", "replaces", b"replaces", "stamp", b"stamp", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -850,6 +852,7 @@ class WorkerStatus(_message.Message):
     ADAPTER_BYTES_FIELD_NUMBER: _builtins.int
     CATALOG_STAMP_FIELD_NUMBER: _builtins.int
     WEIGHTS_ERROR_FIELD_NUMBER: _builtins.int
+    FAILED_WEIGHTS_STAMP_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_held: _builtins.int
@@ -883,6 +886,7 @@ class WorkerStatus(_message.Message):
     """From GetStatus: every attached gateway that keeps a catalog has had this stamp, or a higher one."""
     weights_error: _builtins.str
     """Why it cannot take the weights that it was told to."""
+    failed_weights_stamp: _builtins.int
     @_builtins.property
     def condition(self) -> Global___Condition: ...
     @_builtins.property
@@ -924,10 +928,11 @@ class WorkerStatus(_message.Message):
         adapter_bytes: _builtins.int = ...,
         catalog_stamp: _builtins.int = ...,
         weights_error: _builtins.str = ...,
+        failed_weights_stamp: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "condition", b"condition", "pressure", b"pressure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "adapter_bytes", b"adapter_bytes", "adapters", b"adapters", "answer_tokens_per_second", b"answer_tokens_per_second", "catalog_stamp", b"catalog_stamp", "condition", b"condition", "foreign_attempts", b"foreign_attempts", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "media_encoded", b"media_encoded", "pressure", b"pressure", "progress", b"progress", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens", "running", b"running", "sources", b"sources", "threads", b"threads", "tiers", b"tiers", "tokens_generated", b"tokens_generated", "waiting", b"waiting", "weights_error", b"weights_error"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "adapter_bytes", b"adapter_bytes", "adapters", b"adapters", "answer_tokens_per_second", b"answer_tokens_per_second", "catalog_stamp", b"catalog_stamp", "condition", b"condition", "failed_weights_stamp", b"failed_weights_stamp", "foreign_attempts", b"foreign_attempts", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "media_encoded", b"media_encoded", "pressure", b"pressure", "progress", b"progress", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens", "running", b"running", "sources", b"sources", "threads", b"threads", "tiers", b"tiers", "tokens_generated", b"tokens_generated", "waiting", b"waiting", "weights_error", b"weights_error"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1618,7 +1623,7 @@ class Start(_message.Message):
     def adapter(self) -> Global___Adapter: ...
     @_builtins.property
     def weights(self) -> Global___Weights:
-        """The catalog's when the request arrived. Only gateways read it."""
+        """The catalog's when the request arrived. Only gateways read it. A probe has none, and takes any."""
 
     def __init__(
         self,

@@ -38,9 +38,7 @@ log = logging.getLogger(__name__)
 
 SHUTDOWN_SECONDS = 1.0  # For callers to be told that their requests were cut short.
 SWITCH_SECONDS = 0.0005  # The event loop waits this long for the GIL while a thread reads input.
-SPARE_FILES = (
-    512  # For workers, for copies of adapters, and for connections that are being refused.
-)
+SPARE_FILES = 512  # For workers, copies of adapters, and connections that are being refused.
 
 
 async def serve_gateway(settings: GatewaySettings) -> None:

@@ -112,6 +112,12 @@ class GatewaySettings(ServiceSettings):
     resume_wait_seconds: float = flag(
         30.0, "The same, for a request that has lost its worker.", low=0, high=3600
     )
+    update_drain_seconds: float = flag(
+        600.0,
+        "How long requests on the old weights may hold up new ones, before they are aborted.",
+        low=0,
+        high=86400,
+    )
     no_local_prefill: bool = flag(
         False, "With no prefill worker, wait for one instead of computing prompts on decode."
     )

@@ -109,7 +109,7 @@ class Answer:
 
     async def __aiter__(self) -> AsyncIterator[list[Delta | Score]]:
         """Yields what has arrived since the last time. An empty list asks for a keep-alive."""
-        while self._items or self._running or self._submitted < len(self.prompts):
+        while self._items or self.is_generating:
             if not self._items:
                 self._submit_more()
             items = await self._items.take(ITEMS_AT_ONCE)
@@ -120,6 +120,10 @@ class Answer:
                 await asyncio.sleep(0)  # A reader that is catching up must not hold the loop.
         if self._error:
             raise self._error.copy()  # The original's traceback would refer back to this answer.
+
+    @property
+    def is_generating(self) -> bool:
+        return bool(self._running) or self._submitted < len(self.prompts)
 
     @property
     def timing(self) -> pb.Timing | None:
@@ -157,7 +161,7 @@ class Answer:
 
     def fail(self, error: ApiError) -> None:
         """Ends the request. Its caller still gets what had arrived."""
-        if self._running or self._submitted < len(self.prompts):
+        if self.is_generating:
             self._error = error
             self._cancel()
 

@@ -17,6 +17,7 @@ from kvrelay_gateway.api.input_pool import Body, InputPool
 from kvrelay_gateway.api.media_urls import MediaUrls
 from kvrelay_gateway.api.metrics import GatewayMetrics
 from kvrelay_gateway.api.timeline import Timeline
+from kvrelay_gateway.api.weights_holds import WeightsHolds
 from kvrelay_gateway.cluster.adapters import check_room
 from kvrelay_gateway.cluster.cluster import Cluster
 from kvrelay_gateway.errors import ApiError, Problem, at_most, invalid
@@ -54,12 +55,13 @@ class Frontend:
             Occupancy(MAX_HELD_MEDIA_BYTES),
         )
         self._tenant_limits = TenantLimits(cluster.router.workers.values())
-        cluster.catalog.watchers.append(self._abort_for_new_weights)
+        self._weights = WeightsHolds(cluster.catalog)
         self._unread = 0  # Answers with a write that has been blocked for --slow-client-seconds.
         self.metrics = GatewayMetrics(cluster, lambda: self.open_requests)
 
     def tick(self) -> None:
         self._tenant_limits.tick()
+        self._weights.tick()
         keepalive_periods = periods_in(self.settings.stream_keepalive_seconds)
         for answer in self.answers.values():
             answer.tick(keepalive_periods)
@@ -185,7 +187,7 @@ class Frontend:
         tenant: Tenant,
     ) -> Answer:
         """Takes all that a request holds while it is open. Closing the answer gives it back."""
-        shared, catalog = request.shared, self.cluster.catalog
+        shared = request.shared
         with ExitStack() as held:
             held.enter_context(self._requests.holding(tenant.id, tenant.weight))
             ticket = await self._tenant_limits.admit(tenant, *request.expected_tokens())
@@ -199,15 +201,15 @@ class Frontend:
                 raise ApiError(Problem.OVERLOADED, message)
             held.enter_context(self._media_bytes.holding(tenant.id, tenant.weight, size))
             shared.tenant, shared.tenant_weight = tenant.id, tenant.weight
-            if (weights := catalog.hold_weights()).stamp:
-                shared.weights.CopyFrom(weights)
-            held.callback(catalog.release_weights, weights.stamp)
+            shared.weights.CopyFrom(self.cluster.catalog.weights)
             if adapter:
                 shared.adapter.CopyFrom(adapter.adapter)
                 timeline.note("adapter", adapter.name)
                 self.cluster.adapters.files.hold(adapter)
                 held.callback(self.cluster.adapters.files.release, adapter.adapter.digest)
             answer = Answer(request, self.processor.tokenizer, timeline, self.cluster.dispatcher)
+            self._weights.hold(answer)
+            held.callback(self._weights.release, answer)
             ticket.used, answer.headers = answer.tokens_used, ticket.headers or {}
             self.answers[key] = answer
             held.callback(self.answers.__delitem__, key)
@@ -221,10 +223,6 @@ class Frontend:
         if not self._requests.has_room(tenant.id, tenant.weight, used=counted):
             message = f"the gateway is at capacity: {most} requests are open (--max-requests)"
             raise ApiError(Problem.OVERLOADED, message)
-
-    def _abort_for_new_weights(self, changes: pb.Catalog) -> None:
-        for answer in self.answers.values() if changes.weights.aborts_requests else ():
-            answer.fail(ApiError(Problem.ABORTED, "the request was aborted for new weights"))
 
 
 def _is_quick(request: Request) -> bool:

@@ -99,10 +99,8 @@ class Adapters:
         finally:
             request.end()
             self.files.release(entry.adapter.digest)
-        if error and error.field == "model":
-            raise StartupError(str(error).partition(": ")[2])
         if error:
-            raise error
+            raise error.renamed({"model": "lora_path"})
 
     def _from_flags(self, given: Collection[str]) -> Iterator[pb.NamedAdapter]:
         if len(given) > MOST_ADAPTERS:

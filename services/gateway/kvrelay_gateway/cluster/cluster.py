@@ -192,9 +192,8 @@ class Cluster:
         ready = sum(worker.ready for worker in self.router.workers.values())
         self.router.update_limits()
         self._started |= ready >= self._settings.min_workers
-        if not self.router.is_updating_to(
-            self.catalog.weights
-        ):  # Workers then differ for a moment.
+        # During an update, workers differ for a moment.
+        if not self.router.is_updating_to(self.catalog.weights):
             self._log_differences()
         self.on_change()
 

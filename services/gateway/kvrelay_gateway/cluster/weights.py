@@ -9,11 +9,11 @@ import asyncio
 import logging
 from collections.abc import Sequence
 
+from kvrelay.runtime.catalog import is_due
 from kvrelay.runtime.tasks import first_of, spawn, until
 from kvrelay_gateway.cluster.cluster import Cluster
 from kvrelay_gateway.cluster.link import WorkerLink
 from kvrelay_gateway.errors import ApiError, Problem, invalid
-from kvrelay_gateway.routing.request import is_replaced_by
 from kvrelay_gateway.routing.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -26,7 +26,7 @@ class WeightsUpdates:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._running = cluster, asyncio.Lock()
 
-    async def update(self, path: str, version: str | None, aborts_requests: bool) -> pb.Weights:
+    async def update(self, path: str, version: str | None, drain_seconds: float) -> pb.Weights:
         """Returns once every worker serves them."""
         self._cluster.limits()  # It raises while the gateway is starting.
         if self._running.locked():
@@ -40,8 +40,8 @@ class WeightsUpdates:
                 path=path,
                 digest=digest,
                 version=version or digest[-12:],
-                replaces={each.worker.info.started_with for each in links},
-                aborts_requests=aborts_requests,
+                replaces={each.worker.info.started_with for each in links} - {""},
+                drain_seconds=drain_seconds,
             )
             catalog.publish(pb.Catalog(weights=weights))
             log.info("the weights %r from %r are next", weights.version, path)
@@ -70,19 +70,18 @@ class WeightsUpdates:
 
         def lacking() -> list[Worker]:
             serving = (each for each in router.workers.values() if each.attached)
-            meant = (each for each in serving if is_replaced_by(each.info, weights))
-            return [each for each in meant if each.info.weights.stamp < weights.stamp]
+            return [each for each in serving if is_due(weights, each.info)]
 
         def errors() -> list[str]:
-            failed = (each for each in lacking() if weights.path in each.status.weights_error)
+            failed = (w for w in lacking() if w.status.failed_weights_stamp == weights.stamp)
             return [f"{each.info.id} {each.status.weights_error}" for each in failed]
 
         settled = until(lambda: errors() or (not lacking() and router.decoders()))
-        await first_of(settled, asyncio.sleep(SWITCHING_SECONDS))
+        await first_of(settled, asyncio.sleep(seconds := weights.drain_seconds + SWITCHING_SECONDS))
         if failures := errors():
             raise ApiError(Problem.UNAVAILABLE, f"the update stands, but {failures[0]}")
         if lacking() or not router.decoders():
-            message = f"the update stands, but not all workers took it in {SWITCHING_SECONDS} s"
+            message = f"the update stands, but not all workers took it in {seconds:g} s"
             raise ApiError(Problem.UNAVAILABLE, message)
 
 

@@ -16,7 +16,7 @@ from kvrelay_gateway.text.placed_medium import PlacedMedium
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 RESUMES_AT_ONCE = 16
-UPDATE_WAIT_SECONDS = 600  # For a new request, while those on the old weights finish.
+SWITCH_WAIT_SECONDS = 300  # For new weights, once the requests on the old ones have ended.
 
 
 class Dispatcher:
@@ -124,10 +124,9 @@ class Dispatcher:
 
     def _await_update(self, request: Lifecycle) -> None:
         self._waited_for_update[request] += 1
-        if self._waited_for_update[request] > periods_in(UPDATE_WAIT_SECONDS):
-            message = (
-                f"requests on the old weights have held up new ones for {UPDATE_WAIT_SECONDS} s"
-            )
+        seconds = request.start.weights.drain_seconds + SWITCH_WAIT_SECONDS
+        if self._waited_for_update[request] > periods_in(seconds):
+            message = f"no worker has taken the new weights in {seconds:g} s"
             request.end(ApiError(Problem.UNAVAILABLE, message))
 
     def _pair(self, changed: Worker) -> None:

@@ -51,10 +51,11 @@ class ProcessedRequest(NamedTuple):
     """What all prompts share. It may be large, so it is copied only as each prompt starts."""
 
     def expected_tokens(self) -> tuple[int, int]:
-        """The prompts' tokens, and how many to count on for the answers."""
-        most = LIKELY_ANSWER if self.options.max_tokens is None else self.options.max_tokens
-        answers = self.options.n * sum(min(each, most) for each in self.max_tokens)
-        return sum(len(prompt.ids) for prompt in self.prompts), answers
+        """Those of the prompts and of `max_tokens`, and a guess for answers that have none."""
+        prompts, most = sum(len(prompt.ids) for prompt in self.prompts), self.options.max_tokens
+        if most is None:
+            return prompts, self.options.n * sum(min(n, LIKELY_ANSWER) for n in self.max_tokens)
+        return prompts + self.options.n * sum(self.max_tokens), 0
 
     def start(self, index: int) -> pb.Start:
         ids, seed = self.prompts[index].ids, self.options.seed

@@ -13,6 +13,7 @@ from kvrelay.cache.keys import (
     root_of,
     snapshot_landmark,
 )
+from kvrelay.runtime.catalog import applies_to
 from kvrelay.worker.prompt_field import prompt_of
 from kvrelay_gateway.routing.cache_index import Marks
 from kvrelay_gateway.routing.limits import room_on
@@ -59,7 +60,8 @@ class RoutingRequest:
         asked = start.sampling
         # A worker of protocol 1 would ignore these, and give a wrong answer.
         newer = asked.grammar_prefix or asked.bad_sequences or asked.allowed_tokens
-        self._protocol = 2 if newer or asked.processed_logprobs or asked.routed_experts else 0
+        rollout = asked.processed_logprobs or asked.routed_experts or start.weights.stamp
+        self._protocol = 2 if newer or rollout else 0
         self._adapter = adapter = start.adapter.digest
         self.adapter_marks: Marks = [(1, landmark_of(adapter_key(adapter)) or 0)] if adapter else ()
         """What a worker that has its adapter in memory reports."""
@@ -77,7 +79,8 @@ class RoutingRequest:
         if self.length + self._most > info.max_context or info.protocol.version < self._protocol:
             return False
         weights = self._start.weights
-        if is_replaced_by(info, weights) and info.weights.stamp != weights.stamp:
+        differs = info.weights.stamp != weights.stamp and self._start.HasField("weights")
+        if differs and applies_to(weights, info):
             return False
         if self._adapter and self._start.adapter.parameters > info.adapter_parameters:
             return False
@@ -111,11 +114,6 @@ class RoutingRequest:
     @cached_property
     def _reusable(self) -> memoryview:
         return packed(prompt_of(self._start)[: (self._start.score_from or self.length) - 1])
-
-
-def is_replaced_by(info: pb.WorkerInfo, weights: pb.Weights) -> bool:
-    """Whether an update is meant for this worker."""
-    return info.started_with in weights.replaces and info.role != pb.ROLE_ENCODE
 
 
 def _with_snapshots(found: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from kvrelay.runtime.catalog import is_due
 from kvrelay.runtime.fingerprint import differences
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.routing.limits import Limits
 from kvrelay_gateway.routing.placement import Booking, Placement, WorkerGroup
-from kvrelay_gateway.routing.request import RoutingRequest, is_replaced_by
+from kvrelay_gateway.routing.request import RoutingRequest
 from kvrelay_gateway.routing.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.kv_pb2 import Fingerprint
@@ -78,8 +79,7 @@ class Router:
         if weights.stamp not in self._updating:
             self._updating[weights.stamp] = any(
                 (each.ready or (each.attached and each.state == pb.Condition.STATE_SWITCHING))
-                and is_replaced_by(each.info, weights)
-                and each.info.weights.stamp < weights.stamp
+                and is_due(weights, each.info)
                 for each in self.workers.values()
             )
         return self._updating[weights.stamp]

@@ -53,14 +53,11 @@ def read_callers(settings: GatewaySettings) -> dict[str, Tenant]:
     """Each key's tenant, with those of admins first. A plain key is a tenant of its own."""
     path = settings.tenants_file
     entries = read_tenants(path) if path is not None else []
-    is_named = matching(name for each in entries for name in each.adapters or () if name != "*")
-
-    def is_public(adapter: str) -> bool:
-        return not is_named(adapter)
-
+    # Once any tenant has a list, a forgotten one must not open the others' adapters.
+    by_default = matching([] if any(each.adapters is not None for each in entries) else ["*"])
     callers: dict[str, Tenant] = {}
     for entry in entries:
-        unlisted = bool if entry.admin else is_public
+        unlisted = bool if entry.admin else by_default
         tenant = Tenant(
             id=hashlib.sha256(f"tenant {entry.name}".encode()).hexdigest(),
             may_use=unlisted if entry.adapters is None else matching(entry.adapters),
@@ -74,7 +71,7 @@ def read_callers(settings: GatewaySettings) -> dict[str, Tenant]:
                 raise StartupError(f"{where} that {owner.name!r} has too")
     for number, key in enumerate(read_keys(settings), 1):
         id_ = hmac.digest(_digest(key), b"tenant", "sha256").hex()
-        callers.setdefault(key, Tenant(f"key-{number}", id_, admin=not entries, may_use=is_public))
+        callers.setdefault(key, Tenant(f"key-{number}", id_, admin=not entries, may_use=by_default))
     if entries and not callers:
         raise StartupError(f"--tenants-file {path} holds no key")
     return dict(sorted(callers.items(), key=lambda each: not each[1].admin))

@@ -7,6 +7,7 @@ the second sees the first. The next worker in line gets every tally too, so that
 
 import asyncio
 import itertools
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
@@ -41,7 +42,8 @@ class _Account:
 
     def __init__(self, tenant: str, second: int) -> None:
         self.tenant, self.tickets, self._reserved = tenant, set[Ticket](), 0
-        self._tokens, self._second = deque([0], WINDOW_SECONDS), second
+        self._tokens, self._second = deque([0] * WINDOW_SECONDS, WINDOW_SECONDS), second
+        self.limit = sys.maxsize
         self.others = pb.Tally()
         self.keepers: list[Worker] = []
         """The workers that have its latest tally. The first is the one to ask."""
@@ -62,7 +64,9 @@ class _Account:
         self._reserved -= ticket.reserved
 
     def advance(self, second: int) -> None:
-        self._tokens.extendleft([0] * min(second - self._second, WINDOW_SECONDS))
+        """What answers with no `max_tokens` took beyond the limit counts for another minute."""
+        for _ in range(second - self._second):
+            self._tokens.appendleft(max(0, min(self._tokens[-1], sum(self._tokens) - self.limit)))
         self._second = second
 
     def tally(self) -> pb.Tally:
@@ -79,16 +83,19 @@ class TenantLimits:
         self._accounts: dict[str, _Account] = {}
         self._periods_attached: dict[Worker, int] = {}
 
-    async def admit(self, tenant: Tenant, prompt_tokens: int, answer_tokens: int) -> Ticket:
-        """Raises a 429 if the tenant is at a limit. `answer_tokens` is how many to reserve."""
+    async def admit(self, tenant: Tenant, asked: int, guessed: int) -> Ticket:
+        """Raises a 429 if the tenant is at a limit.
+
+        `asked` are the tokens that the request names, and `guessed` stands in for a `max_tokens`.
+        """
         most = tenant.tokens_per_minute
         if not (most or tenant.max_concurrent):
             return Ticket(0)
-        if most and prompt_tokens > most:
-            message = f"the prompt has {prompt_tokens} tokens, above this key's limit of {most}"
+        if most and asked > most:
+            message = f"the prompt and max_tokens come to {asked}, above this key's limit of {most}"
             headers = _headers(tenant, pb.Tally()) | {"x-should-retry": "false"}
-            raise _refusal(f"{message} a minute (tokens_per_minute)", headers)
-        reserved = min(prompt_tokens + answer_tokens, most or 0)
+            raise _refusal(f"{message} tokens a minute (tokens_per_minute)", headers)
+        reserved = min(asked + guessed, most or 0)
         with suppress(_BusyElsewhereError):
             return await self._admit(tenant, reserved, may_look_again=True)
         await asyncio.sleep(SECOND_LOOK_SECONDS)
@@ -108,6 +115,7 @@ class TenantLimits:
     async def _admit(self, tenant: Tenant, reserved: int, *, may_look_again: bool) -> Ticket:
         now = int(self._clock())
         account = self._accounts.setdefault(tenant.id, _Account(tenant.id, now))
+        account.limit = tenant.tokens_per_minute or sys.maxsize
         account.advance(now)
         account.open(ticket := Ticket(reserved))
 
@@ -155,7 +163,9 @@ class TenantLimits:
     def _keepers_of(self, account: _Account) -> list[Worker]:
         ranked = by_preference(self._able(), account.tenant.encode())
         settled = [w for w in ranked if self._periods_attached.get(w, 0) >= SETTLING_PERIODS]
-        earlier, account.keepers = account.keepers, list(dict.fromkeys(settled[:2] + ranked[:2]))
+        earlier = account.keepers
+        first = settled or [each for each in earlier if each in ranked]
+        account.keepers = list(dict.fromkeys(first[:2] + ranked[:2]))
         for dropped in {*earlier} - {*account.keepers}:
             dropped.send(pb.Command(tally=pb.Tally(tenant=account.tenant)))
         return account.keepers

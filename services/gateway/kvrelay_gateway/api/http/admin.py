@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from aiohttp import web
 from pydantic import BeforeValidator, Field
 
-from kvrelay.runtime.network import is_loopback
 from kvrelay_gateway.api.frontend import Frontend
 from kvrelay_gateway.api.http.middleware import TENANT, json_response
 from kvrelay_gateway.api.http.receiving import read_body
@@ -59,8 +58,6 @@ class AdminRoutes:
         """`file_errors` says why edits of keys, tenants or certificates were not taken."""
         self._frontend, self._cluster, self._file_errors = frontend, frontend.cluster, file_errors
         self._updates = WeightsUpdates(frontend.cluster)
-        settings = frontend.settings
-        self._trusts_network = settings.trusted_network or is_loopback(settings.host)
         frontend.metrics.watch_file_errors(lambda: len(file_errors()))
 
     def __iter__(self) -> Iterator[Route]:
@@ -76,10 +73,9 @@ class AdminRoutes:
             yield web.post, path, partial(self._post, body, work)
 
     async def _metrics(self, request: web.Request) -> web.StreamResponse:
-        """Tenants' usage is for admins, and for callers with no key where all are trusted."""
+        """Tenants' usage is for admins only."""
         metrics, tenant = self._frontend.metrics, request.get(TENANT)
-        sees_tenants = tenant.admin if tenant else self._trusts_network
-        return await metrics.serve(request, *[metrics.tenants] * sees_tenants)
+        return await metrics.serve(request, *[metrics.tenants] * bool(tenant and tenant.admin))
 
     async def _status(self, request: web.Request) -> web.StreamResponse:
         request[TENANT].require_admin("/status")
@@ -114,7 +110,9 @@ class AdminRoutes:
         return {"success": True, "lora_name": asked.lora_name}
 
     async def _update_weights(self, asked: NewWeights) -> Json:
-        given = asked.model_path, asked.weight_version, asked.abort_all_requests
-        version = (await self._updates.update(*given)).version
+        drain = 0 if asked.abort_all_requests else self._frontend.settings.update_drain_seconds
+        version = (
+            await self._updates.update(asked.model_path, asked.weight_version, drain)
+        ).version
         message = "every worker serves the new weights"
         return {"success": True, "message": message, "weight_version": version}

@@ -57,7 +57,8 @@ class FactorReader:
     def read(self, config: str, path: Path) -> Share:
         """Raises StartupError for an adapter that does not fit the model, on any rank."""
         shards = Shards([path], digest=False)
-        scales = self._check(AdapterConfig.model_validate_json(config), shards)
+        tensors = shards.read_all()
+        scales = self._check(AdapterConfig.model_validate_json(config), shards, tensors)
         # One mapping, which the system gets back whole. Small allocations would stay with malloc.
         sizes = [math.prod(header.shape) for header in shards.headers.values()]
         arena = Arena(sum(self.dtype.itemsize * size + _ALIGNMENT for size in sizes))
@@ -72,8 +73,8 @@ class FactorReader:
             if (module := _module(wanted)) not in scales:
                 return None
             if module not in downs:
-                downs[module] = keep(shards.read(module + DOWN))
-            up = shards.read(module + UP)[wanted.row_index].float() * scales[module]
+                downs[module] = keep(tensors[module + DOWN])
+            up = tensors[module + UP][wanted.row_index].float() * scales[module]
             return Factors(downs[module], keep(in_order(up, order).T))
 
         return [
@@ -84,7 +85,9 @@ class FactorReader:
             for linear, slices in self.targets
         ]
 
-    def _check(self, config: AdapterConfig, shards: Shards) -> dict[str, float]:
+    def _check(
+        self, config: AdapterConfig, shards: Shards, tensors: dict[str, torch.Tensor]
+    ) -> dict[str, float]:
         """Returns the scale of each module that it changes."""
         scales = {}
         for name, header in shards.headers.items():
@@ -107,7 +110,7 @@ class FactorReader:
                     f"calls for floats of shape {list(shape)}"
                 )
             scales[module] = config.scale(header.stored_name, rank)
-            if not (shards.read(name).float().sum() * scales[module]).isfinite():
+            if not (tensors[name].float().sum() * scales[module]).isfinite():
                 raise StartupError(f"{header.stored_name} has numbers that are not finite")
         if not scales:
             raise StartupError(f"{TENSORS_FILE} changes nothing in the text model")

@@ -85,6 +85,14 @@ class Shards:
             self.hashes.digests[name] = digest.digest()
         return tensor
 
+    def read_all(self) -> dict[str, torch.Tensor]:
+        """For small files: `read` parses a file's header for each tensor. It hashes nothing."""
+        stored: dict[str, torch.Tensor] = {}
+        for path in {each.path for each in self.headers.values()}:
+            with _open(path) as shard:
+                stored |= {name: shard.get_tensor(name) for name in shard.keys()}  # noqa: SIM118
+        return {name: stored[each.stored_name] for name, each in self.headers.items()}
+
     def hash_checked(self) -> None:
         for name in filter(self.hashes.lacks, self.headers.keys() - self.unchecked):
             self.read(name)

@@ -108,9 +108,15 @@ class Scheduler(ABC, Generic[State]):
             self._drop_choice(state, index)
             self.admit()
 
-    def receive_prompt(self, request: EngineRequest, tokens: int) -> None:
-        """The prompt's first `tokens` now have KV that came from elsewhere."""
+    def receive_prompt(self, request: EngineRequest, tokens: int, *, pulled: bool = False) -> None:
+        """The prompt's first `tokens` now have KV from a lower tier, or `pulled` from a worker.
+
+        What prefill computed counts here too. Seats decide whose prompts reach it, so they would
+        otherwise divide it by requests, and not by tokens.
+        """
         if (state := self.states.get(request)) and tokens > state.prompt.computed:
+            if pulled and not state.prompt_left:
+                self._shares.charge(request, tokens - state.prompt.computed)
             self._reuse(state, state.prompt.computed, tokens)
 
     def proceed(self, request: EngineRequest) -> None:

@@ -76,7 +76,7 @@ class RequestState:
 
     @property
     def tokens_left(self) -> int:
-        """About how many are yet to be computed for it here."""
+        """About how many its tenant is yet to be charged for here."""
         return self.prompt_left
 
     def admit(self, hit: int, spare: int) -> bool:

@@ -158,7 +158,7 @@ class Role:
             attempt.cancel_fetch = None
             if not failure:
                 prompt.note_transfer(tokens)
-                self.scheduler.receive_prompt(attempt.request, tokens)
+                self.scheduler.receive_prompt(attempt.request, tokens, pulled=True)
             then(failure)
             self.context.wake()
 

@@ -143,7 +143,7 @@ class AnswerState(RequestState):
         answers = (
             min(each.final_position + 1 - each.length, LIKELY_ANSWER) for each in self.active
         )
-        return self.prompt_left + sum(answers)
+        return self.prompt.length - self.prompt.computed + sum(answers)
 
     @property
     def is_answering(self) -> bool:

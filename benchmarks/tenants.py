@@ -30,7 +30,7 @@ class Load:
         self.tokens, self.refused = Counter(), Counter()
 
     async def ask(self, tenant, prompt_tokens=None):
-        """Returns the TTFT, or None after a 429. No prompt is sent twice."""
+        """Returns the TTFT, or None after a refusal. No prompt is sent twice."""
         length = prompt_tokens or round(self._prompt_tokens * self._rng.uniform(0.5, 1.5))
         body = {"prompt": self._rng.choices(range(100, 20_000), k=length), "stream": True}
         body |= {"max_tokens": self._answer_tokens, "ignore_eos": True}
@@ -39,7 +39,9 @@ class Load:
         async with self._session.post(url, json=body, headers=headers) as response:
             self.refused[tenant] += response.status == 429
             async for line in response.content:
-                if line.startswith(b"data: {"):
+                if line.startswith(b'data: {"error"'):  # It was refused after its stream began.
+                    self.refused[tenant] += 1
+                elif line.startswith(b"data: {"):
                     self.tokens[tenant] += 1 if first else 1 + length
                     first = first or time.monotonic()
         return first and first - began
@@ -75,7 +77,7 @@ async def measure(clients, options):
         flooding.cancel()
         bound = 2 * idle + chunk
         print(f"beside a flood: p95 {loaded:.2f} s, {loaded / bound:.2f} of 2 x idle + a chunk")
-        print(f"429s: {dict(load.refused)}", flush=True)
+        print(f"refused: {dict(load.refused)}", flush=True)
 
         floods = [asyncio.create_task(load.flood(name, 5 * capacity)) for name in ("three", "one")]
         await asyncio.sleep(options.settling)

@@ -46,6 +46,21 @@ def test_tenants_that_flood_share_by_weight_whatever_is_short_and_whatever_their
     assert shares == pytest.approx({n: w / sum(weights.values()) for n, w in weights.items()}, 0.05)
 
 
+def test_prompts_that_prefill_computed_count_in_the_share_of_decodes_seats():
+    scheduler, lengths = SymbolicEngine(sequences=4).scheduler, {"short": 8, "long": 40}
+    for tenant, length in [*lengths.items()] * 200:
+        own = {"tenant": tenant, "computes_from": length}
+        scheduler.submit(EngineRequest([1] * length, SamplingParams(2), **own))
+    pulled = Counter()
+    for _ in range(200):
+        request = scheduler.running[0].request
+        scheduler.receive_prompt(request, len(request.prompt), pulled=True)
+        pulled[request.tenant] += len(request.prompt)
+        scheduler.cancel(request)
+        scheduler.admit()
+    assert pulled["short"] == pytest.approx(pulled["long"], rel=0.1)
+
+
 def test_idle_share_goes_to_others_and_is_neither_owed_nor_saved_up():
     engine = SymbolicEngine(sequences=64)
     engine.submit([1], 10**4, tenant="b")  # It is there all along, but asks for little.

@@ -30,7 +30,8 @@ def test_tokens_and_logprobs_are_those_of_the_release(tmp_path, name, dtype, exp
     for backend in C_BACKENDS:
         engine = load_engine(tmp_path, backend, load_format="random", weights_dtype=dtype)
         [picks] = generate(engine, EngineRequest(prompt_of(270), sampling))
-        digest = hashlib.sha256(json.dumps(picks[0]).encode()).hexdigest()[:16]
+        scored = [(each.token, each.logprob, each.top, each.rank) for each in picks[0]]
+        digest = hashlib.sha256(json.dumps(scored).encode()).hexdigest()[:16]
         assert digest == expected, backend
 
 

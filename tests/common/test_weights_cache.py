@@ -237,3 +237,13 @@ def test_a_splits_workers_map_one_file_and_so_does_a_restarted_one(fleet):
     assert mapped("decode0") == [file]
     wait_until(lambda: fleet.client.is_ready())
     assert fleet.client.complete(prompt_of(30), max_tokens=3, temperature=0)["choices"] == expected
+
+
+def test_an_update_is_deleted_once_it_is_unused_and_another_is_packed(tmp_path):
+    cache, update = WeightsCache(tmp_path), weights_cache.UPDATE
+    for key in ("first", f"{update}1"):
+        load(cache, key)
+    gc.collect()
+    served = load(cache, f"{update}2")
+    assert load(cache, f"{update}3").hashed != served.hashed
+    assert names_in(tmp_path) == ["first.packed", f"{update}2.packed", f"{update}3.packed"]

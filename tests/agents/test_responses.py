@@ -133,9 +133,8 @@ def test_a_name_that_is_spelt_with_escapes_still_refers():
     assert not store.may_refer(bytearray(json.dumps({"input": 'é\x1b "item_reference"'}).encode()))
 
 
-def test_the_store_and_what_it_expands_to_are_bounded(monkeypatch):
-    monkeypatch.setattr(store, "MAX_STORED_BYTES", 4 << 20)
-    own = store.ResponseStore(store.StoredResponses(), "")
+def test_the_store_and_what_it_expands_to_are_bounded():
+    own = store.ResponseStore(store.StoredResponses(4 << 20), "")
     for name in "abcd":
         own.add(name, b"[1]", [{"text": "x" * (1 << 20)}])
     assert json.loads(own.expanded({"previous_response_id": "resp_b"}))["input"][0] == 1

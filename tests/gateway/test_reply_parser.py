@@ -108,7 +108,7 @@ def test_a_response_holds_what_was_parsed_however_it_arrived(form, pieces, again
     pieces = [opening, *pieces[:again], opening * bool(again), *pieces[again:]]
     answer = SimpleNamespace(id="", prompt_tokens=0, completion_tokens=0, reasoning_tokens=0)
     answer.timing, answer.cached_tokens, answer.numerics_changed = None, 0, False
-    answer.system_fingerprint = ""
+    answer.system_fingerprint = answer.weight_version = ""
     _, echo = read_responses({"input": "", "stream": True, "store": False})
     parser, writer = ReplyParser(form), ResponsesWriter(None, answer, "", echo)
     for number, piece in enumerate(pieces, 1):

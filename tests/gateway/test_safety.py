@@ -6,8 +6,8 @@ from kvrelay.client import Client as GrpcClient
 from kvrelay.runtime.errors import StartupError
 from kvrelay.worker import exposure
 from kvrelay.worker.settings import WorkerSettings
-from kvrelay_gateway.api import keys
 from kvrelay_gateway.settings import GatewaySettings
+from kvrelay_gateway.tenants import keys
 from tests.support.cluster import Client, wait_until
 from tests.support.streams import PROMPT
 

@@ -207,10 +207,10 @@ def test_a_worker_starts_without_a_cache_that_it_cannot_use(
 
     expected, folder = outcome(tiny_model), tmp_path / "cache"
     if trouble == "full":
-        monkeypatch.setattr(weights_cache, "_spare_bytes", lambda _: 100)
+        monkeypatch.setattr(weights_cache, "_room", lambda *_: 100)
     elif trouble == "fills up":
         spare = itertools.chain([1e9] * 4, itertools.repeat(0))
-        monkeypatch.setattr(weights_cache, "_spare_bytes", lambda _: next(spare))
+        monkeypatch.setattr(weights_cache, "_room", lambda *_: next(spare))
     elif trouble == "not a folder":
         folder.write_text("")
     elif trouble == "fails midway":
@@ -221,6 +221,20 @@ def test_a_worker_starts_without_a_cache_that_it_cannot_use(
     assert outcome(tiny_model, folder) == expected
     assert "the weights are not shared" in caplog.text
     assert not list(folder.glob("*.partial"))
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "size_gib", "fits"),
+    [(100, 69, True), (100, 71, False), (20, 0.9, True), (20, 1.1, False)],
+)
+def test_the_cache_spares_the_disk_and_yet_holds_a_small_model_on_a_full_one(
+    tmp_path, monkeypatch, free_gib, size_gib, fits
+):
+    disk = SimpleNamespace(total=200 << 30, free=free_gib << 30)
+    monkeypatch.setattr(weights_cache.shutil, "disk_usage", lambda _: disk)
+    cache, size = weights_cache.WeightsCache(tmp_path), int(size_gib * 2**30)
+    assert cache.has_room(size) == fits
+    assert (cache.load("key", size, list, lambda: "digest") is not None) == fits
 
 
 def test_a_splits_workers_map_one_file_and_so_does_a_restarted_one(fleet):

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 MOST_UNUSED_BYTES = 32 << 30
 SPARED_SHARE, MOST_SPARED_BYTES = 0.15, 64 << 30  # Kubernetes evicts pods with a tenth left.
+LEAST_SHARE = 0.05  # Of the free space, on a disk that is already fuller than that.
 STALL_SECONDS = 120.0  # The longest wait for another worker's file to grow.
 POLL_SECONDS = 0.05
 UPDATE = "update-"  # Begins the keys of new weights, which are not kept once they are replaced.
@@ -106,16 +107,19 @@ class WeightsCache:
         try:
             nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
             held = sum(path.stat().st_size for path in self.folder.glob("*.packed"))
-            return os.access(nearest, os.W_OK) and size <= held + _spare_bytes(nearest)
+            return os.access(nearest, os.W_OK) and size <= _room(nearest, held)
         except OSError:
             return False
 
     def _while_there_is_room(self, matrices: Iterable[Matrix | None]) -> Iterator[Matrix | None]:
         """Other workers may be filling the same disk with other weights."""
+        written = 0
         for matrix in matrices:
-            if matrix and _spare_bytes(self.folder) < matrix.data.nbytes:
+            size = matrix.data.nbytes if matrix else 0
+            if _room(self.folder, written) < written + size:
                 raise UnusableError("its disk has become too full")
             yield matrix
+            written += size
 
     def _make_room(self, size: int) -> None:
         """Deletes unused files, the least recently mapped first, until the rest leave room."""
@@ -128,9 +132,9 @@ class WeightsCache:
                     stat = os.fstat(file.fileno())
                     unused.append((path.suffix == ".packed", stat.st_mtime_ns, stat.st_size, path))
             held = sum(each[2] for each in unused)
-            allowed = min(MOST_UNUSED_BYTES, _spare_bytes(self.folder) + held - size)
+            allowed = min(MOST_UNUSED_BYTES, _room(self.folder, held) - size)
             if allowed < 0:
-                raise UnusableError(f"its disk is too full for {size / 2**30:.1f} GiB more")
+                raise UnusableError(f"its disk is too full for {size / 2**20:,.0f} MiB more")
             for is_whole, _, own_size, path in sorted(unused):
                 if held > allowed or not is_whole or path.name.startswith(UPDATE):
                     path.unlink(missing_ok=True)
@@ -143,9 +147,11 @@ def _file_system(folder: Path) -> str:
     return next((kinds[path] for path in (real, *real.parents) if path in kinds), "")
 
 
-def _spare_bytes(folder: Path) -> float:
+def _room(folder: Path, held: int) -> float:
+    """How many bytes some files may take in all, which take `held` now."""
     disk = shutil.disk_usage(folder)
-    return disk.free - min(SPARED_SHARE * disk.total, MOST_SPARED_BYTES)
+    free = disk.free + held
+    return max(free - min(SPARED_SHARE * disk.total, MOST_SPARED_BYTES), LEAST_SHARE * free)
 
 
 def _map(path: Path) -> Packed | None:

@@ -41,8 +41,9 @@ class Arena(mmap.mmap):
         return super().__new__(cls, -1, size + HUGE_PAGE_BYTES, flags=flags)
 
     def __init__(self, size: int) -> None:
-        ask_for_huge_pages(self)
         self._next = -torch.frombuffer(self, dtype=torch.uint8).data_ptr() % HUGE_PAGE_BYTES
+        # Not for the last part, whose huge page would be paid for whole.
+        ask_for_huge_pages(self, self._next + size - size % HUGE_PAGE_BYTES)
         self.bytes_left = size
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -53,7 +54,7 @@ class Arena(mmap.mmap):
         return taken.zero_().view(dtype).view(shape)
 
 
-def ask_for_huge_pages(region: mmap.mmap) -> None:
+def ask_for_huge_pages(region: mmap.mmap, length: int = sys.maxsize) -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
-            region.madvise(mmap.MADV_HUGEPAGE)
+            region.madvise(mmap.MADV_HUGEPAGE, 0, length)

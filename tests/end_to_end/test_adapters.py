@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kvrelay.engine.memory_profile import FACTORS_SHARE
 from kvrelay_cli.services import SERVICES
 from kvrelay_gateway.cluster.adapter_files import describe_adapter
 from tests.support import models
@@ -92,7 +93,7 @@ def test_a_stream_ends_on_its_own_version_though_its_files_and_its_worker_are_go
 @pytest.mark.parametrize("layout", ["", "--tensor-parallel 2", "--pipeline-parallel 2"])
 def test_more_adapters_than_fit_take_turns_with_the_same_bits(fleet, root, layout):
     size = 2 * describe_adapter(root / "a").parameters
-    small = f"--adapter-cache-gib {2.5 * size / 2**30:.12f}"
+    small = f"--adapter-cache-gib {2.5 * size / FACTORS_SHARE / 2**30:.12f}"
     modules = " ".join(f"{name}={root / name}" for name in "abcde")
     fleet.add_worker("decode9")
     alone = fleet.add_gateway("alone", f"--lora-modules {modules}")

@@ -43,20 +43,25 @@ class ResidentAdapters:
     def _with_adapters(self, model: NativeModel) -> Iterator[Op]:
         matrices = (model.weights.matrices[each.linear] for each in model.factors.targets)
         tables = dict(zip(matrices, self._tables, strict=True))
-        buffers: dict[tuple[str, int, int], torch.Tensor] = {}
-
-        def buffer(name: str, rows: int, width: int) -> torch.Tensor:
-            if (key := (name, rows, width)) not in buffers:
-                buffers[key] = resident_zeros((rows, width), torch.float32, model.kernels.device)
-            return buffers[key]
-
+        adapted = [op for op in model.ops if isinstance(op, Matmul) and op.weights in tables]
+        rows, device = max((op.batch.max_rows for op in adapted), default=0), model.kernels.device
+        # Each op is done with these before the next begins, so the widest one's serve all.
+        inputs = max((op.x.shape[1] for op in adapted if op.norm), default=0)
+        columns = max((each.columns for each in self._tables), default=0)
+        normed, added = (
+            resident_zeros((rows * width,), torch.float32, device) for width in (inputs, columns)
+        )
         for op in model.ops:
             if not (isinstance(op, Matmul) and (table := tables.get(op.weights))):
                 yield op
                 continue
             batch, x = op.batch, op.x
             if op.norm:
-                x = buffer("normed", batch.max_rows, table.inputs)
+                x = _first_rows(normed, batch.max_rows, table.inputs)
                 yield CopyColumns(batch, op.x, x, 0, table.inputs, 0, op.norm)
-            yield LowRank(batch, x, table, added := buffer("added", batch.max_rows, table.columns))
-            yield replace(op, added=added)
+            yield LowRank(batch, x, table, out := _first_rows(added, batch.max_rows, table.columns))
+            yield replace(op, added=out)
+
+
+def _first_rows(buffer: torch.Tensor, rows: int, width: int) -> torch.Tensor:
+    return buffer[: rows * width].view(rows, width)

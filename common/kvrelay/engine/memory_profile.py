@@ -26,6 +26,7 @@ from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.memory import resident_zeros
 
 GPU_FIXED_BYTES = 1 << 30  # For the CUDA context, graphs, and the staging slots.
+FACTORS_SHARE = 0.8  # Of the cache of adapters. The rest is for their tables, and for buffers.
 
 
 class MemoryProfile:
@@ -77,7 +78,7 @@ class MemoryProfile:
         if not isinstance(self.loader, NativeLoader):
             return 0
         size = factors_dtype(self.loader.floats).itemsize
-        return int(self._settings.adapter_cache_gib * 2**30) // size
+        return int(FACTORS_SHARE * self._settings.adapter_cache_gib * 2**30) // size
 
     def memory_bytes(self) -> tuple[int, int]:
         """Total and free memory: the host's, or that of this rank's GPU."""

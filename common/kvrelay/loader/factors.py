@@ -14,6 +14,7 @@ from kvrelay.loader.shards import FLOATS, Shards
 from kvrelay.loader.source import TensorSlice
 from kvrelay.loader.stored import FOR_IMAGES
 from kvrelay.loader.weight_map import WeightMap
+from kvrelay.runtime import host
 from kvrelay.runtime.errors import StartupError
 from kvrelay_kernels.low_rank import Factors
 from kvrelay_kernels.memory import Arena
@@ -77,13 +78,15 @@ class FactorReader:
             up = tensors[module + UP][wanted.row_index].float() * scales[module]
             return Factors(downs[module], keep(in_order(up, order).T))
 
-        return [
+        share = [
             [
                 factors(each, part.order)
                 for each, part in zip(slices, linear.projections, strict=True)
             ]
             for linear, slices in self.targets
         ]
+        host.return_freed_memory()
+        return share
 
     def _check(
         self, config: AdapterConfig, shards: Shards, tensors: dict[str, torch.Tensor]

@@ -9,13 +9,11 @@ struct lanes {
 
 /* Sums the 16 lanes: lane j is added to lane j + 8, then j + 4, j + 2 and j + 1. */
 INLINE float sum_lanes(struct lanes sums) {
-    float lane[GROUP];
-    memcpy(lane, &sums, sizeof lane);
-    UNROLLED (level, 4) {
-        const int width = GROUP / 2 >> level;
-        UNROLLED (j, width) lane[j] += lane[j + width];
-    }
-    return lane[0];
+    typedef float four __attribute__((vector_size(16)));
+    four quarter[4];
+    memcpy(quarter, &sums, sizeof quarter);
+    const four lane = (quarter[0] + quarter[2]) + (quarter[1] + quarter[3]);
+    return (lane[0] + lane[2]) + (lane[1] + lane[3]);
 }
 
 INLINE float sum_of_products(const float *a, const float *b, int64_t count) {
@@ -144,9 +142,12 @@ INLINE uint16_t to_f16(float x) {
 }
 
 INLINE vec load_bf16(const char *p) {
-    halves raw;
-    memcpy(&raw, p, sizeof raw);
-    return (vec)(__builtin_convertvector(raw, uvec) << 16);
+    uint16_t raw[LANES];
+    uint32_t wide[LANES];
+    memcpy(raw, p, sizeof raw);
+    /* A loop becomes one instruction, where GCC makes four of __builtin_convertvector. */
+    for (int i = 0; i < LANES; i++) wide[i] = raw[i];
+    return (vec)((uvec)load(wide) << 16);
 }
 
 INLINE int64_t element_bytes(int64_t dtype) { return dtype == F32 ? 4 : 2; }

@@ -87,7 +87,7 @@ def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(stages, see
     size = rng.choice([1, 3, 4])
     context = size * rng.randint(8, 24) * (2 if groups[-1].window else 1)
     capacity = Capacity(0, size, context, rng.randint(3, 8), rng.randint(1, 9), groups)
-    capacity = replace(capacity, state_blocks=rng.choice([0, 2]) if stages > 1 else 0)
+    capacity = replace(capacity, state_blocks=rng.choice([0, 2]))
     capacity = replace(capacity, blocks=capacity.blocks_needed(context))
     options = {"mixed": rng.choice(["skip", "shared", "2", "fair"])}
     options |= {"interleave": rng.choice([None, 1]), "most_per_prompt": rng.choice([None, 3])}
@@ -103,7 +103,8 @@ def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(stages, see
             chat = [*earlier, *true_answer(earlier, 0, 5)][: rng.randint(1, len(earlier) + 5)]
             prompt = (chat + prompt)[: rng.randint(1, context // 2)]
         n = n if capacity.longest_request(n) > len(prompt) else 1
-        sampling = SamplingParams(rng.randint(1, capacity.longest_request(n) - len(prompt)))
+        most = rng.randint(1, capacity.longest_request(n) - len(prompt))
+        sampling = SamplingParams(most, grammar="any" * (seed % 5 < 2 and rng.random() < 0.5))
         choices, root = dict.fromkeys(range(n), ()), rng.choice([b"", b"a", b"a", b"a"])
         unsent.append(EngineRequest(prompt, sampling, choices, arrival, cache_root=root))
 
@@ -137,6 +138,9 @@ def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(stages, see
     for _ in range(20_000):
         if unsent and rng.random() < 0.4:
             submit(unsent.pop(0))
+        for request, choices in list(scheduler.awaiting_masks()):
+            for index, choice in choices.items() if rng.random() < 0.7 else ():
+                scheduler.receive_masks(request, index, len(choice.generated), [b"\xff"])
         speculate(not (following or under_way) and speculator)
         while stages > 1 and len(under_way) <= stages and not (under_way and rng.random() < 0.2):
             if not (another := scheduler.schedule(rng.choice([1, stages, stages]))):
@@ -146,7 +150,7 @@ def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(stages, see
             output = under_way.pop(0) if under_way else None
         else:
             output = following or scheduler.schedule()
-            following = scheduler.schedule_ahead(output) if output and seed % 2 else None
+            following = scheduler.schedule() if output and seed % 2 else None
         read_events()
         assert output or not live or scheduler.running, "work is waiting, but none was admitted"
         if live and rng.random() < 0.02:
@@ -163,6 +167,34 @@ def test_random_loads_finish_with_the_right_tokens_and_an_empty_pool(stages, see
     assert not live
     assert scheduler.pool.held == 0
     scheduler.pool.check()
+
+
+def test_a_gpu_always_has_a_step_queued_through_prompts_and_grammars():
+    engine = SymbolicEngine()
+    scheduler, steps = engine.scheduler, []
+    guided = EngineRequest([1, 2], SamplingParams(7, grammar="any"))
+    scheduler.submit(guided)
+    scheduler.receive_masks(guided, 0, 0, [b"\xff"])
+    engine.submit(range(46))
+    output, choice = scheduler.schedule(), scheduler.states[guided].choices[0]
+    while output:
+        if len(steps) != 3:  # One mask is late.
+            scheduler.receive_masks(guided, 0, len(choice.generated), [b"\xff"])
+        following = scheduler.schedule()
+        steps.append([(start, count) for _, _, start, count in spans_of(output)])
+        scheduler.update(output, engine.runner.run(output, following))
+        output = following
+    assert steps == [
+        [(0, 2)],
+        [(0, 8)],
+        [(2, 1), (8, 8)],
+        [(3, 1), (16, 8)],
+        [(24, 8)],
+        [(3, 1), (32, 8)],
+        [(4, 1), (40, 6)],
+        *([(position, 1)] for position in range(5, 8)),
+    ]
+    assert choice.generated == true_answer([1, 2], 0, 7)
 
 
 def test_a_pipeline_is_filled_with_a_prompts_next_chunks_and_with_batches_of_streams():

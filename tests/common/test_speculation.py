@@ -171,7 +171,7 @@ async def test_a_tight_pool_of_compact_kv_keeps_its_bits(tiny_model, monkeypatch
     requests = [EngineRequest([seed] * 9, sampling, arrival=seed) for seed in range(5)]
     expected = generate(load_engine(tiny_model, **flags), *requests)
     engine = load_engine(tiny_model, speculate="ngram", kv_tokens=154, **flags)
-    engine._schedules_ahead, runner = plans_ahead, engine.runner
+    engine._most_under_way, runner = 1 + plans_ahead, engine.runner
     # With followers it waits for the picks before it goes on, so a CPU's kernels can stand in.
     runner.tell_followers = lambda step: None
     runner.kernels.queue_sample = lambda *given: partial(copy, runner.kernels.sample(*given))

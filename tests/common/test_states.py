@@ -187,7 +187,7 @@ def test_any_mix_of_choices_drafts_and_steps_ahead_gives_true_answers_in_any_poo
         submit(arrival, prompt, most)
     output = None
     while output or (speculate(engine.speculator), output := scheduler.schedule())[1]:
-        following = None if engine.speculator or seed % 2 else scheduler.schedule_ahead(output)
+        following = None if engine.speculator or seed % 2 else scheduler.schedule()
         scheduler.update(output, engine.runner.run(output, following))
         output = following
         while scheduler.events:

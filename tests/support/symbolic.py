@@ -4,6 +4,7 @@ from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.pool import BlockPool
 from kvrelay.cache.specs import FULL, CacheSpec, Capacity
 from kvrelay.scheduler.events import Sampled
+from kvrelay.scheduler.output import MASK_WAS_LATE
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from kvrelay.scheduler.scheduler import SchedulerContext, SchedulerOptions
 from kvrelay_decode.scheduler import DecodeScheduler
@@ -67,6 +68,9 @@ class SymbolicRunner:
 
     def run(self, output, following=None):
         sampled = self._launched or self._compute(output, ())
+        for index, choice in enumerate(output.decodes.choices):
+            if choice.masks is None:
+                sampled.tokens[index] = MASK_WAS_LATE
         self._launched = following and self._compute(following, sampled.tokens)
         return sampled
 

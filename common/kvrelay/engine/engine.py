@@ -69,7 +69,7 @@ class Engine:
         self._stages = settings.pipeline_parallel
         # Only where the kernels queue their work is the host free during a step.
         queues = backend == CUDA and isinstance(profile.loader, NativeLoader)
-        self._schedules_ahead = queues and self._stages == 1
+        self._most_under_way = self._stages + (queues or self._stages > 1)
         options = SchedulerOptions(
             settings.mixed_prefill,
             gap_seconds=settings.target_gap_ms / 1000,
@@ -123,10 +123,9 @@ class Engine:
                 scheduler, output = await self._next_step(current)
                 started = time.time_ns()
                 await self._start(output, under_way)
-            await self._fill_pipeline(scheduler, under_way)
-            output, ahead = under_way.popleft(), self._schedules_ahead and self._may_overlap()
-            following = scheduler.schedule_ahead(output) if ahead else None
-            under_way.extend([following] if following else [])
+            await self._schedule_ahead(scheduler, under_way)
+            output = under_way.popleft()
+            following = under_way[0] if under_way and self._stages == 1 else None
             self._lending.before_step(any(chunk.choice is None for chunk in output.chunks))
             sampled = await loop.run_in_executor(self.thread, self.runner.run, output, following)
             self.step_ns = started, time.time_ns()
@@ -136,7 +135,7 @@ class Engine:
                 self.speculator.learn(output, sampled)
             scheduler.update(output, sampled)
             publish()
-            del output  # It would keep finished requests in memory while the worker is idle.
+            del output, following  # They would keep finished requests in memory while the worker is idle.
             if pause := self._lending.pause_after(seconds):
                 self._lending.rest()
                 await asyncio.sleep(pause)
@@ -150,13 +149,13 @@ class Engine:
         if self._stages > 1:
             await asyncio.wrap_future(self.thread.submit(self.runner.send_ahead, output))
 
-    async def _fill_pipeline(
+    async def _schedule_ahead(
         self, scheduler: Scheduler[Any], under_way: deque[SchedulerOutput]
     ) -> None:
         """With one step more than there are stages, the first never waits for the scheduler."""
-        while self._stages > 1 and len(under_way) <= self._stages and self._may_overlap():
-            await self._grammars.catch_up(scheduler)
-            if not (output := self._schedule(scheduler)):
+        while len(under_way) < self._most_under_way:
+            await self._grammars.catch_up(scheduler)  # Also for a step that is yet to be sampled.
+            if not (self._may_overlap() and (output := self._schedule(scheduler))):
                 return
             await self._start(output, under_way)
 

@@ -19,7 +19,7 @@ from kvrelay.engine.sampler import Sampler
 from kvrelay.engine.step import NO_ADAPTERS, NO_CELLS, Step
 from kvrelay.loader.loaders import Model
 from kvrelay.loader.native_model import NativeModel
-from kvrelay.scheduler.output import SCORED_PER_STEP, Chunk, Decodes, Sample, SchedulerOutput
+from kvrelay.scheduler.output import MASK_WAS_LATE, SCORED_PER_STEP, Chunk, Decodes, Sample, SchedulerOutput
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from kvrelay_kernels.batch import NO_ADAPTER, Batch, BlockTables
 from kvrelay_kernels.cells import NO_CELL, SAME_SEQUENCE
@@ -107,16 +107,17 @@ class Runner:
         metadata = self._sampler.metadata(output, step.rows)
         experts = self._experts_of(metadata)
         if following is None:
-            return _with_experts(self.kernels.sample(self.logits, metadata), experts)
+            return self._completed(self.kernels.sample(self.logits, metadata), experts)
         wait = cast(QueuingKernels, self.kernels).queue_sample(self.logits, metadata)
         step = self._launched = self._prepare(following)
         if not self.tell_followers:  # This rank's device knows the sampled tokens before the host.
             self.launch(step)
-        sampled, tokens = wait(), step.rows[0]  # Each ~i there now becomes its real token.
-        tokens[tokens < 0] = np.maximum(sampled.tokens, 0)[~tokens[tokens < 0]]
+        sampled = wait()
+        for tokens in (step.rows[0], step.outputs[0]):  # Each ~i now becomes its real token.
+            tokens[tokens < 0] = np.maximum(sampled.tokens, 0)[~tokens[tokens < 0]]
         if self.tell_followers:
             self.launch(self._told(step))
-        return _with_experts(sampled, experts)
+        return self._completed(sampled, experts)
 
     def draft(self, output: SchedulerOutput) -> SamplerOutput:
         """Runs a step of the attached drafter alone. Every row must be among its outputs."""
@@ -169,6 +170,13 @@ class Runner:
         rows = self._model.routed[metadata.params["row"][wanted].tolist()].cpu().numpy()
         return {index: row.tobytes() for index, row in zip(wanted, rows, strict=True)}
 
+    def _completed(self, sampled: SamplerOutput, experts: dict[int, bytes]) -> SamplerOutput:
+        for index in experts.keys() & sampled.logprobs.keys() if experts else ():
+            sampled.logprobs[index] = sampled.logprobs[index]._replace(experts=experts[index])
+        for index in self._sampler.lacks_mask:
+            sampled.tokens[index] = MASK_WAS_LATE
+        return sampled
+
     def _told(self, step: Step) -> Step:
         if self.tell_followers:
             self.tell_followers(step)
@@ -220,12 +228,6 @@ class Runner:
             blocks.extend(own)
         # Holes become block 0. No kernel uses what is in them, but each entry must be a real block.
         return np.maximum(np.frombuffer(indices + blocks, np.int32).reshape(2, -1), 0)
-
-
-def _with_experts(sampled: SamplerOutput, experts: dict[int, bytes]) -> SamplerOutput:
-    for index in experts.keys() & sampled.logprobs.keys() if experts else ():
-        sampled.logprobs[index] = sampled.logprobs[index]._replace(experts=experts[index])
-    return sampled
 
 
 def _cells_by_row(output: SchedulerOutput) -> NDArray[np.int32]:

@@ -35,6 +35,8 @@ class Sampler:
         self._has_constraints, self._reports_experts = np.zeros((2, slots), np.bool_)
         self.wants_experts: list[int] = []
         """The indices of the latest metadata's samples that report their experts."""
+        self.lacks_mask: list[int] = []
+        """And of those whose grammar's mask has not come in time."""
 
     def _join(self, slot: int, request: EngineRequest, choice: int) -> None:
         sampling, params = request.sampling, self._params[slot]
@@ -61,9 +63,13 @@ class Sampler:
         params, positions = self._params.take(slots), positions + 1
         params["row"] = np.arange(len(decoding))
         constraints, self.wants_experts = {}, self._reports_experts[slots].nonzero()[0].tolist()
+        self.lacks_mask = []
         for index in self._has_constraints[slots].nonzero()[0].tolist():
-            request, sample = decoding[index].request, decoding[index].sample()
-            constraints[index] = _constrain(params[index], request.sampling, sample)
+            if (choice := decoding[index]).masks is None:
+                self.lacks_mask.append(index)
+            else:
+                sampling = choice.request.sampling
+                constraints[index] = _constrain(params[index], sampling, choice.sample())
         if (penalized := params["counts_row"] >= 0).any():
             # Nearly always, only the token that this step computes is yet to be counted.
             one_behind = penalized & (self._counted[slots] == positions - 1)

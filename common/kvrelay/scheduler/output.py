@@ -14,6 +14,7 @@ from kvrelay.scheduler.media import Embeddings, PlacedTile
 from kvrelay.scheduler.request import EngineRequest
 
 SCORED_PER_STEP = 64  # Each scored prompt token, or drafted token, takes a row of logits.
+MASK_WAS_LATE = -2  # In place of a sampled token. A later step computes that row again.
 
 
 class Choice:
@@ -27,7 +28,7 @@ class Choice:
         """Under a grammar: the tokens allowed next, and then after each token of the draft.
 
         It is empty with no grammar. It is None until the masks have been computed, and the choice
-        is left out of steps meanwhile.
+        joins no further step meanwhile.
         """
         self.draft: Sequence[int] | None = None
         """A guess at its next tokens, for which it has blocks. None until one is considered."""

@@ -2,8 +2,8 @@
 
 A request waits, is admitted with its blocks, and gets its prompt's KV from the cache, from another
 worker or by computing it. Each `schedule` is followed by an `update`, and any other call may come
-between the two. With pipeline stages, that may be another `schedule`. What happened is left in
-`events`.
+between the two. That may be another `schedule`, which keeps a GPU or a pipeline busy. What happened
+is left in `events`.
 """
 
 import bisect
@@ -188,8 +188,9 @@ class Scheduler(ABC, Generic[State]):
     def schedule(self, batches: int = 1) -> SchedulerOutput | None:
         """The next step, or None while there is nothing to compute.
 
-        To fill a pipeline, call it while steps are under way. A prompt then goes on from its last
-        chunk, and the streams take turns in so many `batches`.
+        While steps are under way, a prompt goes on from its last chunk. With pipeline stages the
+        streams take turns in so many `batches`. With one stage, only one step may be under way, and
+        streams go on from the tokens that it is sampling.
         """
         self._must_drain = False
         self._grow()
@@ -205,10 +206,6 @@ class Scheduler(ABC, Generic[State]):
             if chunk.choice is None:
                 self.states[chunk.request].in_flight += len(chunk.tokens)
         return SchedulerOutput.begin(self.cache, decodes, chunks)
-
-    def schedule_ahead(self, current: SchedulerOutput) -> SchedulerOutput | None:
-        """The step after one that is still under way, if it can be known already."""
-        return None
 
     def update(self, output: SchedulerOutput, sampled: SamplerOutput) -> None:
         """Takes the results of the oldest step that is under way."""

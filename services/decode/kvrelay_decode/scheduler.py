@@ -8,11 +8,11 @@ leave all else to the step in which a block fills or a stream ends.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 from kvrelay.scheduler.events import Sampled
-from kvrelay.scheduler.output import SCORED_PER_STEP, Choice, Chunk, Decodes, SchedulerOutput
+from kvrelay.scheduler.output import MASK_WAS_LATE, SCORED_PER_STEP, Choice, Chunk, Decodes, SchedulerOutput
 from kvrelay.scheduler.request import EngineRequest
 from kvrelay.scheduler.scheduler import Scheduler, SchedulerContext
 from kvrelay_decode import seats
@@ -27,8 +27,9 @@ class DecodeScheduler(Scheduler[AnswerState]):
         self._mixing = Mixing(context.options, context.cost)
         self._steady: tuple[int, SchedulerOutput] | None = None
         """A count of `_changes`, and the step that is next for as long as that count stands."""
-        self._in_flight = deque[set[Choice]]()
-        """With pipeline stages: the streams of each step that is under way."""
+        self._in_flight = deque[SchedulerOutput]()
+        self._sampling: dict[Choice, int] = {}
+        """Streams that can go on from a token that a step is still sampling, and its ~index."""
 
     def streams(self) -> list[Stream]:
         return [stream for state in self.running for stream in state.streams]
@@ -54,43 +55,25 @@ class DecodeScheduler(Scheduler[AnswerState]):
 
     def schedule(self, batches: int = 1) -> SchedulerOutput | None:
         """While the same streams only decode, each step is the last one moved on by a token."""
-        if self._steady and self._steady[0] == self._changes:
-            return self._steady[1].begin_again(self.cache)
-        self._steady, output = None, super().schedule(batches)
-        if output and self.context.options.stages > 1:
-            own = ((self.states[c.request], c.choice) for c in output.chunks)
-            chunked = (state.choices[index] for state, index in own if index is not None)
-            self._in_flight.append({*output.decodes.choices, *chunked})
-            return output
-        may_park = self.waiting and any(state.may_park for state in self.running)
-        whole = output and 0 < len(output.slots) == len(self.streams())
-        if output and whole and self._only_decodes(output) and not may_park:
-            self._steady = self._changes, output
+        if self._steady and self._steady[0] == self._changes and not self._in_flight:
+            self._in_flight.append(self._steady[1].begin_again(self.cache))
+            return self._in_flight[0]
+        self._steady, self._sampling, has_stages = None, {}, self.context.options.stages > 1
+        if self._in_flight and not has_stages:
+            decoding = self._in_flight[-1].decodes.choices
+            # If its mask is late, a stream computes its token again, which a state does not allow.
+            if self.capacity.state_blocks and any(each.constrained for each in self.running):
+                return None
+            self._sampling = {choice: ~index for index, choice in enumerate(decoding)}
+        output, self._sampling = super().schedule(batches), {}
+        if output:
+            if not (has_stages or self._in_flight) and self._is_steady(output):
+                self._steady = self._changes, output
+            self._in_flight.append(output)
         return output
 
-    def schedule_ahead(self, current: SchedulerOutput) -> SchedulerOutput | None:
-        """Possible if both only decode. If a stream stops meanwhile, its extra token is dropped."""
-        streams, self._steady = self.streams(), None
-        if not self._only_decodes(current) or len(streams) > self.capacity.max_sequences:
-            return None
-        sampling = {choice: ~index for index, choice in enumerate(current.decodes.choices)}
-        going, positions = [], []
-        for stream in streams:
-            position = stream.position + (stream in sampling)
-            if position < stream.final_position:
-                table = stream.table
-                fits = position < table.room or table.grow(position, position + 1, self.pool.free)
-                if not (fits and stream.is_decoding):
-                    return None
-                going.append(stream)
-                positions.append(position)
-        tokens = [sampling.get(each, each.generated[-1]) for each in going]
-        decodes = Decodes(going, [each.table for each in going], positions, tokens)
-        return SchedulerOutput.begin(self.cache, decodes, []) if going else None
-
     def update(self, output: SchedulerOutput, sampled: SamplerOutput) -> None:
-        if self._in_flight:
-            self._in_flight.popleft()
+        self._in_flight.popleft()
         if streams := cast(Sequence[Stream], output.decodes.choices):
             positions = [position + 1 for position in output.decodes.positions]
             event = Sampled(streams, positions, sampled.tokens[: len(streams)], sampled.logprobs)
@@ -114,7 +97,7 @@ class DecodeScheduler(Scheduler[AnswerState]):
 
     def _update_stream(self, stream: Stream, event: Sampled, index: int) -> None:
         """For a decoded token that may fill a block, or end its stream."""
-        if stream.ended:
+        if stream.ended or event.tokens[index] == MASK_WAS_LATE:
             event.tokens[index] = -1
         elif event.tokens[index] < 0:
             self._fail_stream(stream)
@@ -129,13 +112,15 @@ class DecodeScheduler(Scheduler[AnswerState]):
             if self._steady and not stream.ended and position >= table.room:
                 self._changes += not table.grow(position, position + 1, self.pool.free)
 
-    def _only_decodes(self, output: SchedulerOutput) -> bool:
-        """Whether the step has no chunk, and no prompt, grammar or parked choice could need one."""
+    def _is_steady(self, output: SchedulerOutput) -> bool:
+        """Whether all streams decode, and no prompt, grammar or parking could change that."""
         others = (
-            each.prompt_left or each.constrained or len(each.active) < len(each.choices)
+            each.prompt_left
+            or each.constrained
+            or (each.may_park and (self.waiting or len(each.active) < len(each.choices)))
             for each in self.running
         )
-        return not (output.chunks or any(others))
+        return not (output.chunks or any(others)) and 0 < len(output.slots) == len(self.streams())
 
     def _new_state(self, request: EngineRequest) -> AnswerState:
         return AnswerState(request, self.cache)
@@ -171,6 +156,10 @@ class DecodeScheduler(Scheduler[AnswerState]):
                 grown = stream.table.grow(stream.position, stream.length, self.pool.free)
                 if grown or not self._free_blocks_for(self.states[stream.request]):
                     break
+        sampling = cast(Iterable[Stream], self._sampling)
+        for stream in [each for each in sampling if each.length == each.table.room]:
+            if not stream.ended and stream.length < stream.final_position:
+                stream.table.grow(stream.length, stream.length + 1, self.pool.free)
 
     def _preempt_for(self, state: AnswerState) -> bool:
         """Its own extra choices give way first, if they hold too much."""
@@ -181,8 +170,14 @@ class DecodeScheduler(Scheduler[AnswerState]):
 
     def _select(self, prompts: list[AnswerState], batches: int) -> tuple[Decodes, list[Chunk]]:
         mixing, capacity = self._mixing, self.capacity
-        ready = [s for s in self.streams() if s.masks is not None and s.position < s.table.room]
-        in_a_batch, busy = -(-len(ready) // batches), set[Choice]().union(*self._in_flight)
+        sampling, busy = self._sampling, self._busy_streams()
+        ready = [
+            each
+            for each in self.streams()
+            if each.masks is not None
+            and each.final_position > each.position + (each in sampling) < each.table.room
+        ]
+        in_a_batch = -(-len(ready) // batches)
         ready = [each for each in ready if each not in busy] if busy else ready
         if len(ready) + len(prompts) > capacity.max_sequences:
             ready = seats.choose(self.running, set(ready), capacity.max_sequences)
@@ -206,14 +201,26 @@ class DecodeScheduler(Scheduler[AnswerState]):
         if not of_prompts and (drafts := self._draft_chunks(decoding, chunks)):
             decoding = [each for each in decoding if each not in drafts]
             chunks += drafts.values()
-        tables, positions = [each.table for each in decoding], [each.position for each in decoding]
-        tokens = [each.generated[-1] for each in decoding]
+        tables = [each.table for each in decoding]
+        positions = [each.position + (each in sampling) for each in decoding]
+        tokens = [sampling.get(each) or each.generated[-1] for each in decoding]
         return Decodes(decoding, tables, positions, tokens), chunks + of_prompts
+
+    def _busy_streams(self) -> set[Choice]:
+        """Those that cannot go on until a step that is under way has ended."""
+        busy = set[Choice]()
+        for output in self._in_flight:
+            busy.update(() if self._sampling else output.decodes.choices)
+            for chunk in output.chunks:
+                state = self.states.get(chunk.request)
+                if state and chunk.choice in state.choices:
+                    busy.add(state.choices[chunk.choice])
+        return busy
 
     def _draft_chunks(self, decoding: list[Stream], replays: list[Chunk]) -> dict[Stream, Chunk]:
         replayed = sum(len(chunk.tokens) - 1 for chunk in replays)
         spare, chunks = min(self.capacity.chunk_tokens - replayed, SCORED_PER_STEP), {}
-        for stream in [each for each in decoding if each.draft]:
+        for stream in [each for each in decoding if each.draft and each not in self._sampling]:
             if chunk := stream.draft_chunk(spare):
                 chunks[stream], spare = chunk, spare - chunk.drafts
         return chunks

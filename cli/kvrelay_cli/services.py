@@ -15,7 +15,7 @@ from kvrelay.worker.settings import ServingSettings, WorkerSettings
 from kvrelay_cli.options import SettingsCommand
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_kernels.backends import REFERENCE, choose_backend
-from kvrelay_kernels.errors import BackendUnavailableError
+from kvrelay_kernels.errors import BackendUnavailableError, gpu_failure
 
 REFERENCE_FIX = "install a C compiler and reinstall kvrelay, and leave KVRELAY_KERNELS unset"
 
@@ -103,6 +103,7 @@ def _serve(
     from kvrelay.telemetry.tracing import flush_spans, start_tracing
 
     start_logging(name or service, settings.log_level, settings.log_format)
+    status = 0
     try:
         start_tracing(service, name or f"{socket.gethostname()}-{os.getpid()}")
         uvloop.run(serve())
@@ -111,10 +112,15 @@ def _serve(
             raise
         logging.error("%s", error)
         raise SystemExit(1) from error
+    except Exception as error:
+        if not (reason := gpu_failure(error)):
+            raise
+        logging.critical("%s", reason)
+        status = 1
     flush_spans()
     # A normal exit would wait for a frozen step or a blocked read, and spend a second on torch.
     logging.shutdown()
-    os._exit(0)
+    os._exit(status)
 
 
 SERVICES = {

@@ -20,7 +20,7 @@ from kvrelay_decode.speculation.speculator import Drafter, Speculator
 from kvrelay_kernels.backends import CUDA
 from kvrelay_kernels.cells import NO_CELL
 from tests.support import models
-from tests.support.architectures import CASES, HYBRIDS, LARGE, PUBLISHED, TRAINED_ON, rope
+from tests.support.architectures import CASES, HYBRIDS, PUBLISHED, TRAINED_ON, rope
 from tests.support.engines import (
     C_BACKENDS,
     answer_logits,
@@ -28,11 +28,22 @@ from tests.support.engines import (
     generate,
     generate_in_loop,
     load_engine,
+    load_with_shadow,
     prompt_of,
 )
 
 CLOSE, FAR = 1e-4, 2e-2
 LONGER = "llama4", "deepseek-v3.2", "glm-5", "glm5-next", "deepseek-v4"  # Past a chunk or a top-k.
+QUICK_ON_TRITON = (
+    "gemma2",
+    "gemma3",
+    "glm4",
+    "gpt2",
+    "olmo3",
+    "granite",
+    "nemotron-latent",
+    "qwen3.5",
+)
 
 
 def decoder_of(config):
@@ -62,36 +73,16 @@ def test_logits_agree_with_transformers(saved, backend):
 @pytest.mark.parametrize(
     "name",
     [
-        *("gemma2", "gemma3", "glm4", "gpt2", "olmo3", "granite", "nemotron-latent", "qwen3.5"),
-        *(
-            pytest.param(name, marks=pytest.mark.thorough)
-            for name in (
-                "qwen3-moe",
-                "qwen3-next",
-                "nemotron-h",
-                "lfm2-moe",
-                "mamba2",
-                *LARGE,
-                "kimi-linear",
-                "glm5-next",
-                "deepseek-v4",
-            )
-        ),
+        pytest.param(name, marks=() if name in QUICK_ON_TRITON else pytest.mark.thorough)
+        for name in CASES
     ],
 )
 def test_logits_agree_on_triton(tmp_path, name):
-    """Between them, these use every op in every form."""
+    """Its kernels also pass the check that they get as a worker starts."""
     pytest.importorskip("triton")
     folder = models.save(oracle := CASES[name].model(), tmp_path)
-    assert (
-        distance(
-            load_engine(folder, CUDA, max_num_seqs=1, chunk_tokens=15),
-            oracle,
-            12 + 14 * (name in LONGER),
-            2,
-        )
-        < CLOSE
-    )
+    engine = load_with_shadow(folder, max_num_seqs=1, chunk_tokens=15)
+    assert distance(engine, oracle, 12 + 14 * (name in LONGER), 2) < CLOSE
 
 
 def test_without_any_one_of_its_features_they_would_not(saved, tmp_path):

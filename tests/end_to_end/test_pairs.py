@@ -149,6 +149,28 @@ def test_triton_gives_the_same_bits_with_experts_apart_and_in_stages(tmp_path):
         assert cold(fleet.add_gateway("gateway1"), **ON_TRITON) == split
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("fault", "sentence"),
+    [
+        ("gpu_lost", "the GPU has failed (unspecified launch failure): see nvidia-smi"),
+        ("gpu_full", "the GPU is out of memory: lower --kv-tokens"),
+    ],
+)
+def test_a_failed_gpu_ends_its_worker_with_one_sentence_and_streams_move_on(
+    fleet, tiny, ranks, fault, sentence
+):
+    fleet.add_worker("prefill0")
+    fleet.add_worker("decode0", f"--tensor-parallel {ranks}")
+    fleet.add_worker("decode1")
+    client = fleet.add_gateway()
+    fleet["decode0"].switch(fault).touch()
+    events = list(client.stream(PROMPT, **OPTIONS | BRIEF))
+    assert transcript(events) == calm(tiny, **BRIEF)
+    assert fleet["decode0"].exit_code() == 1
+    assert sentence in fleet["decode0"].output()  # The fleet fails the test for any traceback.
+
+
 def test_a_resume_prefers_its_numerics_and_says_when_they_are_gone(fleet, tiny):
     fleet.add_worker("prefill0")
     for name, dtype in {"decode0": "bf16", "decode1": "fp32", "decode2": "bf16"}.items():

@@ -23,6 +23,7 @@ from kvrelay_kernels.reference.activations import as_left_of
 from tests.kernels import runs
 from tests.kernels.adapters import check_adapters, each_dtype, each_form
 from tests.kernels.runs import DTYPES, WEIGHT_DTYPES, assert_close, attend, attend_late, matmul
+from tests.support.engines import with_shadow
 
 pytest.importorskip("triton")
 thorough = partial(pytest.param, marks=pytest.mark.thorough)
@@ -30,7 +31,7 @@ thorough = partial(pytest.param, marks=pytest.mark.thorough)
 
 @pytest.fixture(scope="module")
 def cuda():
-    return open_kernels(CUDA, Cores.exactly(1))
+    return with_shadow(open_kernels(CUDA, Cores.exactly(1)))
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +85,7 @@ def test_every_tile_gives_the_same_bits(cuda, monkeypatch, dtype):
 
     results = []
     for tile in module.TILES:
-        monkeypatch.setattr(module, "choose_tile", lambda *_, tile=tile: (tile, 2))
+        monkeypatch.setattr(module, "choose_tile", lambda *_, tile=tile: tile)
         results.append(matmul(cuda, dtype, (3, 520, 130), "gated"))
     assert all(torch.equal(result, results[0]) for result in results)
 

@@ -10,6 +10,7 @@ import torch
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.specs import Capacity
 from kvrelay.cache.writer import PoolWriter
+from kvrelay.engine import loading
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.loader.checkpoint import open_checkpoint
@@ -18,7 +19,7 @@ from kvrelay.scheduler.events import Sampled
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from kvrelay_decode.scheduler import DecodeScheduler
 from kvrelay_decode.speculation.setup import speculator_for
-from kvrelay_kernels.backends import available_backends
+from kvrelay_kernels.backends import CUDA, available_backends
 
 C_BACKENDS = available_backends()[:-1]
 WITH_8_BIT_INPUTS = 0.35
@@ -40,6 +41,20 @@ def load_engine(model, backend=C_BACKENDS[0], **flags):
     engine.scheduler = DecodeScheduler(engine.context)
     engine.speculator = speculator_for(engine, engine.scheduler, settings)
     return engine
+
+
+def with_shadow(kernels):
+    """In the interpreter too, the cuda kernels then check themselves as they do on a GPU."""
+    from kvrelay_kernels.cuda.shadow import Shadow
+
+    kernels.shadow = Shadow()
+    return kernels
+
+
+def load_with_shadow(model, **flags):
+    real = loading.open_kernels
+    with mock.patch.object(loading, "open_kernels", lambda *given: with_shadow(real(*given))):
+        return load_engine(model, CUDA, **flags)
 
 
 def step(engine):

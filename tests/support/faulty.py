@@ -18,6 +18,7 @@ from collections import Counter
 from pathlib import Path
 
 # Imported once here, so that a service forked from this module starts in a moment.
+import torch
 import transformers.models.auto.tokenization_auto
 import transformers.models.gemma3.configuration_gemma3
 import transformers.models.llama.configuration_llama  # noqa: F401
@@ -181,6 +182,10 @@ def _break_steps(is_on, take, hold):
         time.sleep(STEP_SECONDS)
         if furthest >= 2 and take("killed_midway"):
             os.kill(os.getpid(), signal.SIGKILL)
+        if furthest >= 2 and take("gpu_lost"):
+            raise torch.AcceleratorError("CUDA error: unspecified launch failure\nSearch for it")
+        if furthest >= 2 and take("gpu_full"):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         while is_on("frozen") or (furthest >= HELD_AFTER_TOKENS and hold.exists()):
             time.sleep(0.01)
         if any(choice is not None and list(r.prompt[:4]) == POISON for r, choice, *_ in spans):

@@ -21,6 +21,7 @@ from kvrelay.distributed.rank import rank_name
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.runtime.errors import StartupError
+from kvrelay_kernels.errors import gpu_failure
 from kvrelay_proto.v1.ranks_pb2 import RankMessage
 
 log = logging.getLogger(__name__)
@@ -90,6 +91,8 @@ class Member:
     def fail(self, error: BaseException) -> NoReturn:
         if isinstance(error, RuntimeError | ConnectionError):  # As a collective raises.
             time.sleep(ERROR_WAIT_SECONDS)
+        if of_gpu := gpu_failure(error):
+            error = StartupError(of_gpu)
         is_bug = isinstance(error, Exception) and not isinstance(error, StartupError)
         reason = (
             f"{type(error).__name__}: {error}" if is_bug else str(error) or "it was interrupted"

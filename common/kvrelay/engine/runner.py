@@ -19,7 +19,14 @@ from kvrelay.engine.sampler import Sampler
 from kvrelay.engine.step import NO_ADAPTERS, NO_CELLS, Step
 from kvrelay.loader.loaders import Model
 from kvrelay.loader.native_model import NativeModel
-from kvrelay.scheduler.output import MASK_WAS_LATE, SCORED_PER_STEP, Chunk, Decodes, Sample, SchedulerOutput
+from kvrelay.scheduler.output import (
+    MASK_WAS_LATE,
+    SCORED_PER_STEP,
+    Chunk,
+    Decodes,
+    Sample,
+    SchedulerOutput,
+)
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from kvrelay_kernels.batch import NO_ADAPTER, Batch, BlockTables
 from kvrelay_kernels.cells import NO_CELL, SAME_SEQUENCE
@@ -146,12 +153,17 @@ class Runner:
             program()
 
     def warm_up(self) -> None:
-        """One short step is enough: on its first run each op takes the scratch for its largest."""
-        request = EngineRequest([0], SamplingParams(max_tokens=1, temperature=1, top_logprobs=1))
-        table = BlockTable(cache := CacheManager(self._capacity))
-        table.grow(0, 1, cache.pool.free)
-        chunk = Chunk(request, None, request.prompt, 0, table, [Sample(0, ())])
-        self.run(output := SchedulerOutput.begin(cache, Decodes(), [chunk]))
+        """One row is enough for each op to take the scratch for its largest step."""
+        capacity, longest = self._capacity, self._capacity.max_context - 1
+        lengths = [min(self.kernels.rows_to_check(), capacity.chunk_tokens, longest), 1]
+        prompt = [7919 * position % self.vocabulary for position in range(sum(lengths))]
+        request = EngineRequest(prompt, SamplingParams(max_tokens=1, temperature=1, top_logprobs=1))
+        table, start = BlockTable(cache := CacheManager(capacity)), 0
+        for length in filter(None, lengths):
+            table.grow(start, end := start + length, cache.pool.free)
+            chunk = Chunk(request, None, prompt[start:end], start, table, [Sample(0, ())])
+            self.run(output := SchedulerOutput.begin(cache, Decodes(), [chunk]))
+            start = end
         if self._programs[1:]:
             self.draft(output)
 

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
-import torch
-
 from kvrelay.cache.keys import digest
 from kvrelay.cache.landmarks import Landmarks
 from kvrelay.cache.leases import Leases
@@ -24,7 +22,6 @@ from kvrelay.engine.engine import Engine
 from kvrelay.engine.staging import Stager
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.loader.source import DTYPE_NAMES
-from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.fingerprint import fingerprint_of
 from kvrelay.runtime.tasks import every_period, first_of
 from kvrelay.runtime.weights_root import check_root
@@ -61,10 +58,7 @@ async def serve_worker(
     process.info.fingerprint.CopyFrom(fingerprint_of(checkpoint))
     with leader or nullcontext():
         others = await leader.gather(name, backend, checkpoint) if leader else None
-        try:
-            engine = Engine(checkpoint, settings, backend, others, leader.send if leader else None)
-        except torch.OutOfMemoryError as error:
-            raise StartupError(f"lower --kv-tokens or --chunk-tokens: {error}") from error
+        engine = Engine(checkpoint, settings, backend, others, leader.send if leader else None)
         pool, fetcher, _server = await whole_pool(engine, settings, process, leader, others)
         stager = Stager(engine.profile, settings, engine.runner, others)
         await _serve(process, settings, engine, stager, pool, fetcher, disk, leader, make_roles)

@@ -22,7 +22,7 @@ from kvrelay_kernels.sampling import FlatSampling, SamplingMetadata
 NUMERICS_VERSION = 2
 
 
-class CpuKernels:
+class CpuKernels(ops.Kernels):
     numerics = f"cpu-{NUMERICS_VERSION}"
     device = HOST
 

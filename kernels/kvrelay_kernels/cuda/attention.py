@@ -46,7 +46,7 @@ def scratch_bytes(op: ops.Attend) -> int:
 
 
 def run_attend(op: ops.Attend, step: Step) -> None:
-    batch, rows, tiles, scratch, _, gpu = step
+    batch, rows, tiles, scratch, _, gpu, _ = step
     layout, split = op.batch.cache.layout, rows <= MOST_ROWS_TO_SPLIT
     programs = tiles * op.kv_heads * cdiv(_group(op), _lanes(op))
     splits = min(cdiv(4 * gpu.processors, programs), _segments(op)) if split else 1

@@ -3,6 +3,7 @@
 import logging
 from collections import ChainMap
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import triton
@@ -27,7 +28,9 @@ from kvrelay_kernels.cuda import (
 from kvrelay_kernels.cuda.devices import describe
 from kvrelay_kernels.cuda.kv import compile_transfers
 from kvrelay_kernels.cuda.language import INTERPRETED
-from kvrelay_kernels.cuda.launch import DeviceBatch, Step
+from kvrelay_kernels.cuda.launch import DeviceBatch, Step, Tile
+from kvrelay_kernels.cuda.shadow import Shadow
+from kvrelay_kernels.cuda.tuning import Tuner, time_on_gpu
 from kvrelay_kernels.matrix import Matrix, Unpacked
 from kvrelay_kernels.memory import HOST
 from kvrelay_kernels.sampled import SamplerOutput
@@ -56,8 +59,12 @@ class CudaKernels(ops.QueuingKernels):
         self.queued = 0
         self.events: list[torch.cuda.Event] = []
         """Events in the latest step, by which `progress` sees that the device is advancing."""
+        self.shadow: Shadow | None = None
+        self.tuner: Tuner | None = None
         if self.stream:
             torch.cuda.set_device(self.device)
+            name = f"{torch.cuda.get_device_name(self.device)} {self.numerics}"
+            self.shadow, self.tuner = Shadow(), Tuner(name, time_on_gpu)
         if INTERPRETED:
             log.warning("TRITON_INTERPRET is set, so the cuda kernels run on the CPU: VERY SLOWLY")
 
@@ -74,6 +81,8 @@ class CudaKernels(ops.QueuingKernels):
         self, logits: torch.Tensor, metadata: SamplingMetadata
     ) -> Callable[[], SamplerOutput]:
         require(logits.device == self.device, f"the logits are not on {self.device}")
+        if self.shadow:
+            self.shadow.check_sampler(self, logits.shape[1])
         flat = FlatSampling(logits, metadata)
         results = sample.queue(logits, flat, metadata.counts.data)
         self.sampled[: len(results)] = results[:, 0]
@@ -86,6 +95,10 @@ class CudaKernels(ops.QueuingKernels):
             return flat.output(on_host.numpy())
 
         return wait
+
+    def rows_to_check(self) -> int:
+        """Past attention's first segment, and too many for a graph."""
+        return attention.SEGMENT.value + 8 if self.shadow else 0
 
     def progress(self) -> int:
         return self.queued + sum(event.query() for event in self.events)
@@ -116,6 +129,9 @@ class Program:
         self._batches = {batch: DeviceBatch(batch, rows) for batch, rows in tile_rows.items()}
         self._scratch = torch.zeros(scratch, dtype=torch.uint8, device=kernels.device)
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._tuned: dict[tuple[object, int], Tile] = {}
+        self._unchecked = {False, True}
+        """The sizes of step that are yet to be checked: small, or not. They take other kernels."""
 
     def __call__(self) -> None:
         kernels = self._kernels
@@ -126,25 +142,36 @@ class Program:
         for batch in self._batches.values():
             batch.upload()
         kernels.queued, kernels.events = kernels.queued + len(kernels.events) + 1, []
-        bound = next_power_of_2(max(1, *(batch.rows for batch in self._batches)))
-        if graph := self._graphs.get(bound):
+        rows = max(batch.rows for batch in self._batches)
+        bound, is_small = next_power_of_2(max(rows, 1)), rows <= attention.MOST_ROWS_TO_SPLIT
+        shadow = kernels.shadow if rows and is_small in self._unchecked else None
+        if shadow:
+            self._unchecked.remove(is_small)
+        elif graph := self._graphs.get(bound):
             graph.replay()
             return
         for op in self._ops:
-            if bound <= MOST_ROWS_IN_A_GRAPH:  # Only in the interpreter, which has no graphs.
-                self._queue(op, bound, bound)
+            exact = op.batch.rows, self._batches[op.batch].tiles
+            sizes = (bound, bound) if bound <= MOST_ROWS_IN_A_GRAPH else exact
+            queue = partial(self._queue, op, *sizes)
+            if shadow:
+                shadow.run(op, queue, is_small, kernels.sampled)
             else:
-                self._queue(op, op.batch.rows, self._batches[op.batch].tiles)
+                queue()
             kernels.queued += 1
             if kernels.stream and isinstance(op, ops.Attend | ops.Scan):
                 kernels.events.append(kernels.stream.record_event())
 
     def compile(self) -> list[int]:
-        """Compiles every kernel by queuing an empty step at each size. Returns the sizes."""
+        """Tunes and compiles the kernels by queuing an empty step at each size. Returns those."""
         most = next_power_of_2(max(batch.max_rows for batch in self._batches))
         bounds = [1 << power for power in range(most.bit_length())]
+        tuner = self._kernels.tuner
         for bound in bounds:
             for op in self._ops:
+                if tuner and isinstance(op, ops.Matmul) and not op.routes:
+                    step = self._step(op, bound, bound)
+                    self._tuned[op, next_power_of_2(step.rows)] = tuner.best_tile(op, step)
                 self._queue(op, bound, bound)
         compile_transfers(self._ops[0].batch.cache.layout, self._kernels.device)
         return bounds
@@ -160,10 +187,13 @@ class Program:
 
     def _queue(self, op: ops.Op, rows: int, tiles: int) -> None:
         """Queues the op with grids that cover so many rows and tiles."""
+        step = self._step(op, rows, tiles)
+        if isinstance(op, ops.Collective):
+            op.over_rows(step.rows)
+        else:
+            REPLAY[type(op)](op, step)
+
+    def _step(self, op: ops.Op, rows: int, tiles: int) -> Step:
         batch, kernels = self._batches[op.batch], self._kernels
         rows, tiles = (min(max(count, 1), op.batch.max_rows) for count in (rows, tiles))
-        if isinstance(op, ops.Collective):
-            op.over_rows(rows)
-        else:
-            step = Step(batch, rows, tiles, self._scratch, kernels.sampled, kernels.gpu)
-            REPLAY[type(op)](op, step)
+        return Step(batch, rows, tiles, self._scratch, kernels.sampled, kernels.gpu, self._tuned)

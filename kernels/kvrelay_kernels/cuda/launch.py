@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,16 @@ class Gpu(NamedTuple):
     shared_bytes: int
     """The shared memory that one program may use."""
     processors: int
+
+
+class Tile(NamedTuple):
+    """The part of a matmul's output that one program computes, and how."""
+
+    rows: int
+    columns: int
+    warps: int
+    unroll: int = 1
+    stages: int = 2
 
 
 class DeviceBatch:
@@ -63,6 +74,8 @@ class Step(NamedTuple):
     sampled: torch.Tensor
     """The tokens that the step before sampled."""
     gpu: Gpu
+    tuned: Mapping[tuple[object, int], Tile]
+    """By matmul, and by the power of two that covers its rows."""
 
 
 def launch(function: Any, grid: tuple[int, ...], /, *arguments: object, **options: object) -> None:

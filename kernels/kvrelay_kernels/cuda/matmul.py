@@ -4,8 +4,6 @@ The weights are the left operand, because that one may come from registers, wher
 are unpacked, and the right one may be as narrow as a small batch.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton.language as tl
 from triton import cdiv, next_power_of_2
@@ -24,7 +22,7 @@ from kvrelay_kernels.cuda.language import (
     kernel,
     narrow,
 )
-from kvrelay_kernels.cuda.launch import Gpu, Step, launch
+from kvrelay_kernels.cuda.launch import Step, Tile, launch
 from kvrelay_kernels.cuda.weights import (
     CODE_SLAB,
     FLOAT_SLAB,
@@ -36,13 +34,6 @@ from kvrelay_kernels.matrix import Matrix
 
 MOST_STAGES, LEAST_STAGES = 8, 3
 LEAST_ROWS_FOR_TMA = 128  # Smaller tiles are memory-bound, and plain loads start sooner.
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-    unroll: int = 1
 
 
 TILES = (
@@ -58,26 +49,36 @@ def scratch_bytes(op: ops.Matmul) -> int:
     return len(op.out) * padded_inputs(op.weights) * _input_dtype(op.weights).itemsize
 
 
-def choose_tile(gpu: Gpu, rows: int, columns: int, weights: Matrix) -> tuple[Tile, int]:
-    """The largest tile that still gives every SM work, and its number of pipeline stages."""
-    size = _input_dtype(weights).itemsize
+def tiles_for(op: ops.Matmul, step: Step) -> list[Tile]:
+    """Those that fit the GPU and the step, the largest first, each with its pipeline stages."""
+    gpu, size, tiles = step.gpu, _input_dtype(op.weights).itemsize, []
     most_sums = 64 * 32 if size == 4 else 128 * 256  # float32 has no tensor cores.
     for tile in TILES:
         stage_bytes = (tile.rows + tile.columns) * FLOAT_SLAB.value * tile.unroll * size
-        stages = min((gpu.shared_bytes - (16 << 10)) // stage_bytes, MOST_STAGES)
-        programs = cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
-        fits = tile.rows <= max(rows, 16) and tile.rows * tile.columns <= most_sums
-        if fits and stages >= LEAST_STAGES and programs >= 0.7 * gpu.processors:
-            break
-    # With more programs than SMs, fewer stages let two share an SM and hide each other's stalls.
-    halved = (gpu.shared_bytes - (16 << 10)) // stage_bytes // 2
-    shares = gpu.processors < programs and halved >= LEAST_STAGES
-    return tile, min(halved, stages) if shares else stages
+        stages = (gpu.shared_bytes - (16 << 10)) // stage_bytes
+        fits = tile.rows <= max(_rows_each(op, step), 16) and tile.rows * tile.columns <= most_sums
+        if (fits and stages >= LEAST_STAGES) or tile is TILES[-1]:
+            # With more programs than SMs, fewer stages let two share an SM and hide their stalls.
+            shares = gpu.processors < _programs(op, step, tile) and stages // 2 >= LEAST_STAGES
+            tiles.append(tile._replace(stages=min(stages // 2 if shares else stages, MOST_STAGES)))
+    return tiles
+
+
+def choose_tile(op: ops.Matmul, step: Step) -> Tile:
+    """The one that was timed as the fastest, or else the largest that gives every SM work."""
+    if tuned := step.tuned.get((op, next_power_of_2(step.rows))):
+        return tuned
+    tiles, least = tiles_for(op, step), 0.7 * step.gpu.processors
+    return next((tile for tile in tiles if _programs(op, step, tile) >= least), tiles[-1])
 
 
 def run_matmul(op: ops.Matmul, step: Step) -> None:
-    batch, rows, gpu = step.batch, step.rows, step.gpu
-    weights, routes, assignments = op.weights, op.routes, rows * op.top_k
+    run_with_tile(op, step, choose_tile(op, step))
+
+
+def run_with_tile(op: ops.Matmul, step: Step, tile: Tile) -> None:
+    batch, gpu = step.batch, step.gpu
+    weights, routes, assignments = op.weights, op.routes, step.rows * op.top_k
     padded = padded_inputs(weights)
     inputs = step.scratch.view(_input_dtype(weights))[: assignments * padded].view(
         assignments, padded
@@ -87,11 +88,8 @@ def run_matmul(op: ops.Matmul, step: Step) -> None:
     gather = {"sources": order, "order": weights.order, "SOURCES_PER_ROW": op.assignments_per_input}
     gather |= {"weights": routes.weights if routes and op.weighs_inputs else None}
     copy_rows(step, op.x, inputs, op.norm, TOP_K=op.top_k, **gather)
-    columns, busy = weights.outputs * (1 + weights.gated), min(assignments, weights.experts)
-    tile, stages = choose_tile(
-        gpu, next_power_of_2(rows) * op.top_k // busy, columns * busy, weights
-    )
-    grid = cdiv(assignments, tile.rows) + busy - 1, cdiv(columns, tile.columns)
+    columns = weights.outputs * (1 + weights.gated)
+    grid = cdiv(assignments, tile.rows) + _busy_experts(op, step) - 1, cdiv(columns, tile.columns)
     operands = inputs, weights.data
     if by_tma := gpu.capability >= HOPPER.value and tile.rows >= LEAST_ROWS_FOR_TMA:
         slab = weights.data.shape[2]
@@ -119,8 +117,21 @@ def run_matmul(op: ops.Matmul, step: Step) -> None:
         UNROLL=tile.unroll,
         BY_TMA=by_tma,
         num_warps=tile.warps,
-        num_stages=stages,
+        num_stages=tile.stages,
     )
+
+
+def _busy_experts(op: ops.Matmul, step: Step) -> int:
+    return min(step.rows * op.top_k, op.weights.experts)
+
+
+def _rows_each(op: ops.Matmul, step: Step) -> int:
+    return int(next_power_of_2(step.rows) * op.top_k // _busy_experts(op, step))
+
+
+def _programs(op: ops.Matmul, step: Step, tile: Tile) -> int:
+    columns = op.weights.outputs * (1 + op.weights.gated) * _busy_experts(op, step)
+    return int(cdiv(_rows_each(op, step), tile.rows) * cdiv(columns, tile.columns))
 
 
 def _input_dtype(weights: Matrix) -> torch.dtype:

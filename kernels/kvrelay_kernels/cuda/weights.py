@@ -9,10 +9,11 @@ import triton.language as tl
 from torch.nn import functional
 from triton import cdiv
 
-from kvrelay_kernels.bit_planes import high_words, unsigned_codes
+from kvrelay_kernels.bit_planes import high_bits, high_words, raised_by, unsigned_codes
 from kvrelay_kernels.checks import require
 from kvrelay_kernels.cuda.language import Block, Pointer, kernel
 from kvrelay_kernels.matrix import Matrix, Packing, Unpacked
+from kvrelay_kernels.memory import HOST
 from kvrelay_kernels.quantized import Quantized, Weight, WeightQuant
 
 FLOAT_SLAB, CODE_SLAB = tl.constexpr(64), tl.constexpr(32)
@@ -31,6 +32,32 @@ def pack(source: Unpacked, device: torch.device) -> Matrix:
         for target, part in zip(whole, parts, strict=True):
             target[:, first : first + CHUNK_ROWS] = part
     return packing.finish(*whole)
+
+
+def unpack(matrix: Matrix, outputs: torch.Tensor) -> Matrix:
+    """These outputs of each expert, in float32 on the host, as the reference would pack them."""
+    halves = 1 + matrix.gated
+    own = (halves * outputs[:, None] + torch.arange(halves)).flatten()
+    columns = (matrix.columns(PANEL) * torch.arange(matrix.experts)[:, None] + own).flatten()
+    columns = columns.to(matrix.data.device)
+    bias, factors = (t if t is None else t[columns].to(HOST) for t in (matrix.bias, matrix.factors))
+    order = None if matrix.order is None else matrix.order.to(HOST)
+    slabs = matrix.data[:, columns].transpose(0, 1).to(HOST)
+    floats = slabs.flatten(1)[:, : matrix.inputs].float()
+    if isinstance(coding := matrix.dtype, WeightQuant) and matrix.headers is not None:
+        bits, runs, words = coding.bits, cdiv(matrix.inputs, matrix.run), matrix.header_words
+        numbers = slabs if bits == 8 else torch.cat([slabs & 15, slabs >> 4], dim=2)
+        codes = numbers.flatten(1)[:, : runs * matrix.run].unflatten(1, (runs, -1))
+        all_words = words + matrix.run * (bits % 4) // 32
+        headers = matrix.headers[: runs * all_words, columns].T.unflatten(1, (runs, -1)).to(HOST)
+        if bits % 4:
+            codes = codes | high_bits(headers[..., words:], bits)
+        codes, headers = (codes - raised_by(coding)).view(torch.int8), headers[..., :words]
+        floats = Quantized(
+            coding, codes, headers.contiguous(), matrix.inputs, order, factors
+        ).floats()
+    sizes = matrix.inputs, len(outputs), matrix.gated, matrix.experts
+    return Matrix(floats, torch.float32, *sizes, bias)
 
 
 def check_packed(matrix: Matrix, device: torch.device) -> None:

@@ -53,6 +53,10 @@ class Kernels(Protocol):
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> SamplerOutput:
         """Samples tokens. On return, all of the step's writes are done."""
 
+    def rows_to_check(self) -> int:
+        """If the backend checks itself on its first steps: how long one of those should be."""
+        return 0
+
     def release_cores(self) -> None:
         """Lets other workers borrow the cores until the next step runs."""
         return

@@ -12,7 +12,14 @@ from collections.abc import Iterable, Sequence
 from typing import cast
 
 from kvrelay.scheduler.events import Sampled
-from kvrelay.scheduler.output import MASK_WAS_LATE, SCORED_PER_STEP, Choice, Chunk, Decodes, SchedulerOutput
+from kvrelay.scheduler.output import (
+    MASK_WAS_LATE,
+    SCORED_PER_STEP,
+    Choice,
+    Chunk,
+    Decodes,
+    SchedulerOutput,
+)
 from kvrelay.scheduler.request import EngineRequest
 from kvrelay.scheduler.scheduler import Scheduler, SchedulerContext
 from kvrelay_decode import seats

@@ -11,8 +11,8 @@ BREAKING := $(BIN)/buf breaking proto --against proto/promised.binpb
 AGENTS := build/tools/agents
 TRAINERS := build/tools/trainers
 
-.PHONY: run install test test-all lint format bench gpu-check chaos soak simulate rollout image \
-	proto docs clean
+.PHONY: run install test test-all lint format bench gpu-check gpu-kit chaos soak simulate rollout \
+	image proto docs clean
 
 # ARGS goes to the command: make run ARGS="--http-port 8080", make test ARGS="-k stop".
 run: install
@@ -41,12 +41,12 @@ format: .venv/installed-dev
 bench: install
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
-gpu-check: .venv/installed-dev
-	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
-	$(BIN)/pytest --numprocesses 4 tests/kernels/test_cuda.py tests/common/test_architectures.py \
-		tests/common/test_adapters.py tests/common/test_mtp.py tests/end_to_end/test_pairs.py \
-		tests/media/test_backends.py -k 'cuda or triton'
-	$(BIN)/python -m benchmarks.gpu
+# With no .venv it takes the host's own Python and torch, and the kit.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m tests.gpu.check $(ARGS)
+
+gpu-kit: install
+	$(BIN)/python -m tests.gpu.check --pack-kit $(or $(ARGS),3.12)
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos.faults $(ARGS)

@@ -52,7 +52,7 @@ def test_the_gpu_benchmark_has_a_figure_for_each_work():
     pytest.importorskip("triton")
     tiny = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 256}
     config = SHAPES["1b"] | tiny | {"num_attention_heads": 2, "num_key_value_heads": 1}
-    figures = dict(gpu.against_torch(config, 3, [2], rounds=1, steps=1))
+    figures = dict(gpu.against_torch(config, 3, 3, [2], rounds=1, steps=1))
     assert list(figures) == ["Prefill of 3", "2 streams at 3"]
     assert (
         min(gpu.lone_stream(gpu.load(config, 256), config, rounds=1, steps=1), *figures.values())

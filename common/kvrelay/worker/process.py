@@ -149,7 +149,8 @@ class WorkerProcess:
         try:
             await first_of(work(), every_period(lifecycle.tick), health.run(), drain())
         finally:
-            await server.stop(grace=None)
+            worker_service.close()  # After a failure too, the gateways get its last tokens.
+            await server.stop(grace=SHUTDOWN_GRACE_SECONDS)
 
 
 async def _stays_idle(lifecycle: WorkerLifecycle) -> None:

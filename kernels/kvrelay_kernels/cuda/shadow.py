@@ -79,7 +79,7 @@ class Shadow:
         ours, plain = (
             each.sample(
                 logits.to(each.device),
-                SamplingMetadata(params, {}, TokenCounts(1, vocabulary, each.device)),
+                SamplingMetadata(params.copy(), {}, TokenCounts(1, vocabulary, each.device)),
             ).tokens
             for each in (kernels, ReferenceKernels(1))
         )

@@ -4,17 +4,16 @@ python -m benchmarks.gpu_serving bf16
 """
 
 import asyncio
-import json
 import statistics
 import sys
 import tempfile
-from pathlib import Path
 
 from benchmarks import works
 from benchmarks.gpu import LLAMA, ON_GPU, PROMPT, ROUNDS
 from benchmarks.servers import ours
 from kvrelay_cli.bench.summary import summarize
 from tests.support.models import save_tokenizer
+from tests.support.shapes import save_shape
 
 STREAMS, TOKENS_EACH_WAY, LONE_TOKENS = (256, 1000, 200) if ON_GPU else (2, 3, 3)
 TARGETS = {
@@ -38,7 +37,7 @@ async def main(dtype):
     """The worker is colocated."""
     with tempfile.TemporaryDirectory() as folder:
         config = LLAMA | {"vocab_size": max(LLAMA["vocab_size"], 10_240)}
-        Path(folder, "config.json").write_text(json.dumps(config))
+        save_shape(folder, "8b", **config)
         save_tokenizer(folder, numbers=config["vocab_size"] - 259)
         flags = f"--device cuda --load-format random --weights-dtype {dtype}"
         flags += f" --max-num-seqs {STREAMS}" + " --kv-tokens 256" * (not ON_GPU)

@@ -54,9 +54,8 @@ def pack_kit(python):
     subprocess.run([sys.executable, *command.split()], check=True)
     shutil.copy(library_path(), KIT / "_library.so")
     (about := KIT / "kvrelay.dist-info").mkdir()
-    (about / "METADATA").write_text(
-        importlib.metadata.distribution("kvrelay").read_text("METADATA")
-    )
+    version = importlib.metadata.version("kvrelay")
+    (about / "METADATA").write_text(f"Name: kvrelay\nVersion: {version}\n")
 
 
 def install_kit():

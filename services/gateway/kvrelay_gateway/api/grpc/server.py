@@ -12,6 +12,7 @@ from kvrelay_gateway.settings import GatewaySettings
 
 PING_TIMEOUT_SECONDS = 900  # A ping waits behind all that a slow reader has yet to receive.
 UNSENT_BYTES = 128 << 10
+TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # conda's Python lacks Linux's.
 
 
 def public_server(
@@ -51,4 +52,4 @@ def _limit_unsent_bytes(port: int) -> None:
     for each in psutil.Process().net_connections("tcp"):
         if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port:
             with socket.fromfd(each.fd, each.family, each.type) as listening:
-                listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+                listening.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES)

@@ -150,8 +150,9 @@ def cost_of_the_fixed_order(config, context, rounds=ROUNDS, steps=STEPS):
     """A hybrid's prefill, over the same with no scans. No chunked form could gain more."""
     times = []
     for replaced in ({}, {ops.Scan: lambda op, step: None}):
-        with mock.patch.dict("kvrelay_kernels.cuda.backend.REPLAY", replaced):
-            engine = load(config, context, chunk_tokens=context)
+        unchecked = mock.patch("kvrelay_kernels.cuda.backend.Shadow", return_value=None)
+        with mock.patch.dict("kvrelay_kernels.cuda.backend.REPLAY", replaced), unchecked:
+            engine = load(config, 2 * context + 64 * BLOCK, chunk_tokens=context)
             step = steps_of(engine, 1, context, context)
             times.append(statistics.median(seconds(step, steps) for _ in range(rounds)))
     return times[0] / times[1]

@@ -40,7 +40,9 @@ async def main(dtype):
         save_shape(folder, "8b", **config)
         save_tokenizer(folder, numbers=config["vocab_size"] - 259)
         flags = f"--device cuda --load-format random --weights-dtype {dtype}"
-        flags += f" --max-num-seqs {STREAMS}" + " --kv-tokens 256" * (not ON_GPU)
+        flags += f" --max-num-seqs {STREAMS}" + " --kv-tokens 256 --stall-seconds 600" * (
+            not ON_GPU
+        )
         with ours("kvrelay", folder, flags, prefill=0) as server:
             print(f"Ready after {server.start_seconds:.0f} s")
             async with server.turn() as client:

@@ -17,7 +17,7 @@ from kvrelay.engine.engine import Engine
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
-from kvrelay.worker.wire import sampled_from
+from kvrelay.worker.wire import sampled_event
 from kvrelay_decode.scheduler import DecodeScheduler
 from kvrelay_kernels.backends import available_backends
 
@@ -68,7 +68,7 @@ class Load:
             scheduler.update(output, self.runner.run(output))
             events, scheduler.events = scheduler.events, []
             stepped = time.perf_counter()
-            [sampled_from(choice.index, *token) for each in events for choice, *token in each]
+            [sampled_event(1, choice.index, *token) for each in events for choice, *token in each]
             stepping, encoding = (
                 stepping + stepped - began,
                 encoding + time.perf_counter() - stepped,

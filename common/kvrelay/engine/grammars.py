@@ -4,12 +4,11 @@ A mask depends only on the grammar and the choice's tokens, so any worker can ta
 """
 
 import asyncio
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher, LLTokenizer
@@ -24,6 +23,7 @@ from kvrelay.text.grammar_tokenizer import load_tokenizer
 from kvrelay.text.matchers import new_matcher
 
 MASK_WAIT_SECONDS = 0.003  # How long a step waits for masks. A choice with none joins a later step.
+HELP_AFTER_SECONDS = 0.002
 THREADS = 32  # A request uses one at a time, so this many can be slow without delaying another.
 _TOKENS_PER_REFILL = 256  # llguidance's lexer has a work budget, which only a new mask resets.
 
@@ -45,34 +45,70 @@ class Grammars:
         self._threads = deep_threads(THREADS, "grammar")
         self._guides = WeakKeyDictionary[EngineRequest, _Guide]()
         self._busy: set[EngineRequest] = set()
+        self._jobs, self._done = deque[_Job](), deque[tuple[_Job, Masks | Exception]]()
+        self._helper: asyncio.TimerHandle | None = None
 
-    def start(self, scheduler: Scheduler[Any]) -> list[asyncio.Future[Masks]]:
-        """Starts computing the masks that the scheduler is waiting for."""
-        started = []
+    def start(self, scheduler: Scheduler[Any]) -> asyncio.Future[None] | None:
+        """Starts computing the masks that the scheduler is waiting for, if there are any."""
+        count = len(self._busy)
         for request, choices in scheduler.awaiting_masks():
             if request not in self._busy:
                 self._busy.add(request)
-                new = _Guide(self._tokenizer, self._vocabulary, request.sampling)
-                guide = self._guides.setdefault(request, new)
-                work = self._threads.submit(guide.masks, guide.new_tokens(choices))
-                started.append(asyncio.wrap_future(work))
-                started[-1].add_done_callback(partial(self._on_done, scheduler, request))
-        return started
+                if not (guide := self._guides.get(request)):
+                    guide = _Guide(self._tokenizer, self._vocabulary, request.sampling)
+                    self._guides[request] = guide
+                self._jobs.append(_Job(scheduler, request, guide, guide.new_tokens(choices)))
+        return self._add_thread() if len(self._busy) > count else None
 
     async def catch_up(self, scheduler: Scheduler[Any]) -> None:
-        if started := self.start(scheduler):
-            await asyncio.wait(started, timeout=MASK_WAIT_SECONDS)
+        if working := self.start(scheduler):
+            await asyncio.wait([working], timeout=MASK_WAIT_SECONDS)
+            self._collect()
 
-    def _on_done(
-        self, scheduler: Scheduler[Any], request: EngineRequest, done: asyncio.Future[Masks]
-    ) -> None:
-        self._busy.remove(request)
-        if error := done.exception():
-            scheduler.fail(request, Outcome.BAD_GRAMMAR, " ".join(str(error).split())[:500])
-        else:
-            for index, (after_tokens, masks) in done.result().items():
+    def _add_thread(self) -> asyncio.Future[None]:
+        """One thread takes job after job, since waking one costs more than most masks do.
+
+        Others join it for as long as jobs are left, so a slow one holds up no other.
+        """
+        if self._helper:
+            self._helper.cancel()
+        self._helper = asyncio.get_running_loop().call_later(HELP_AFTER_SECONDS, self._help)
+        working = asyncio.wrap_future(self._threads.submit(self._work))
+        working.add_done_callback(lambda _: self._collect())
+        return working
+
+    def _help(self) -> None:
+        if self._jobs:
+            self._add_thread()
+        self._collect()
+
+    def _work(self) -> None:
+        with suppress(IndexError):  # No job is left.
+            while job := self._jobs.popleft():
+                try:
+                    self._done.append((job, job.guide.masks(job.new_tokens)))
+                except Exception as error:
+                    self._done.append((job, error))
+
+    def _collect(self) -> None:
+        if not self._done:
+            return
+        while self._done:
+            (scheduler, request, *_), outcome = self._done.popleft()
+            self._busy.remove(request)
+            if isinstance(outcome, Exception):
+                scheduler.fail(request, Outcome.BAD_GRAMMAR, " ".join(str(outcome).split())[:500])
+                continue
+            for index, (after_tokens, masks) in outcome.items():
                 scheduler.receive_masks(request, index, after_tokens, masks)
         self._wake()
+
+
+class _Job(NamedTuple):
+    scheduler: Scheduler[Any]
+    request: EngineRequest
+    guide: "_Guide"
+    new_tokens: NewTokens
 
 
 @dataclass
@@ -141,7 +177,7 @@ class _Guide:
             mask[token // 8] &= ~(1 << token % 8)
         for token in self.sampling.stop_tokens if matcher.is_accepting() else ():
             mask[token // 8] |= 1 << token % 8
-        if mask.count(0) == len(mask):
+        if mask == bytes(len(mask)):
             raise GrammarError("it leaves no token to go on with")
         return bytes(mask)
 

@@ -81,6 +81,10 @@ class Outbox(Generic[T]):
         self._items.append(item)
         self._woken.set()
 
+    def put_quietly(self, item: T) -> None:
+        """The consumer gets it once something else wakes it."""
+        self._items.append(item)
+
     def wake(self) -> None:
         """Makes `take` return, even with nothing."""
         self._woken.set()

@@ -17,7 +17,7 @@ from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.worker.attempt import Attempt, Link, Reason, Record
 from kvrelay.worker.context import WorkerContext
 from kvrelay.worker.media_fetch import MediaFetch
-from kvrelay.worker.wire import request_from, sampled_from, scored_from
+from kvrelay.worker.wire import request_from, sampled_event, scored_from
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 _REASONS = {
@@ -267,7 +267,9 @@ class Role:
         for choice, position, token, logprobs, finish in event:
             if attempt := self.attempts.get(choice.request):
                 attempt.record.on_token()
-                attempt.tell(token=sampled_from(choice.index, position, token, logprobs, finish))
+                attempt.link.send(
+                    sampled_event(attempt.number, choice.index, position, token, logprobs, finish)
+                )
 
     def _load_adapter(self, attempt: Attempt, prompt: PromptBlocks) -> None:
         """Then it loads the prompt."""

@@ -108,25 +108,34 @@ def media_from(start: pb.Start, info: pb.WorkerInfo) -> list[Medium]:
     return media
 
 
-def sampled_from(
-    choice: int, position: int, token_id: int, logprobs: Logprobs | None, finish: Finish | None
-) -> pb.Token:
-    token = _token_from(position, token_id, logprobs)
-    token.choice, token.finish_reason = choice, _FINISH_REASONS[finish]
-    return token
+def sampled_event(
+    attempt: int,
+    choice: int,
+    position: int,
+    token_id: int,
+    logprobs: Logprobs | None,
+    finish: Finish | None,
+) -> pb.Event:
+    """It runs for every token. Setting fields in place takes half the time of passing messages."""
+    token = (event := pb.Event()).token
+    event.attempt, token.position, token.token_id = attempt, position, token_id
+    if choice or finish:
+        token.choice, token.finish_reason = choice, _FINISH_REASONS[finish]
+    if logprobs:
+        _add_logprobs(token, logprobs)
+    return event
 
 
 def scored_from(event: Scored) -> pb.Token:
-    return _token_from(event.position, event.request.prompt[event.position], event.logprobs)
-
-
-def _token_from(position: int, token_id: int, logprobs: Logprobs | None) -> pb.Token:
-    token = pb.Token(position=position, token_id=token_id)
-    if logprobs:
-        token.logprob, top, token.rank, token.experts = logprobs
-        for other, logprob in top:
-            token.top_logprobs.add(token_id=other, logprob=logprob)
+    token = pb.Token(position=event.position, token_id=event.request.prompt[event.position])
+    _add_logprobs(token, event.logprobs)
     return token
+
+
+def _add_logprobs(token: pb.Token, logprobs: Logprobs) -> None:
+    token.logprob, top, token.rank, token.experts = logprobs
+    for other, logprob in top:
+        token.top_logprobs.add(token_id=other, logprob=logprob)
 
 
 def _adapter_from(given: pb.Adapter, info: pb.WorkerInfo) -> Adapter:

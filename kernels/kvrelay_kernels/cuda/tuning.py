@@ -50,8 +50,10 @@ class Tuner:
         return self._best[key]
 
     def _measure(self, op: ops.Matmul, step: Step) -> Tile:
-        op = replace(op, x=torch.randn_like(op.x), out=torch.empty_like(op.out))
         tiles, plain, times = matmul.tiles_for(op, step), None, {}
+        if len(tiles) == 1:
+            return tiles[0]
+        op = replace(op, x=torch.randn_like(op.x), out=torch.empty_like(op.out))
         step.batch.counts[0] = step.rows
         for tile in reversed(tiles):  # The last is the plainest.
 

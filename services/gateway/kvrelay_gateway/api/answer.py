@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from kvrelay.runtime.tasks import Outbox
 from kvrelay_gateway.api.timeline import DISCONNECTED, PromptTimeline, Timeline
+from kvrelay_gateway.api.write_pacer import WritePacer
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.requests.dispatcher import Dispatcher
 from kvrelay_gateway.requests.events import (
@@ -62,7 +63,12 @@ class Answer:
     """A request's output stream. Iterate inside `with`, which aborts it if left unfinished."""
 
     def __init__(
-        self, request: ProcessedRequest, tokenizer: Tokenizer, timeline: Timeline, to: Dispatcher
+        self,
+        request: ProcessedRequest,
+        tokenizer: Tokenizer,
+        timeline: Timeline,
+        to: Dispatcher,
+        pacer: WritePacer,
     ) -> None:
         self.id = request.shared.request_id = str(timeline.fields["request_id"])
         request.shared.trace_context.update(timeline.span.headers())
@@ -86,7 +92,7 @@ class Answer:
         self.writing_since = math.inf
         """When the gRPC write that is in progress began, if there is one."""
         self.on_close: Callable[[], None] = lambda: None
-        self._request, self._dispatcher = request, to
+        self._request, self._dispatcher, self._pacer = request, to, pacer
         self._submitted = 0
         self._running: dict[int, Lifecycle | None] = {}
         self._items = Outbox[Delta | Score]()  # Bounded by the running prompts and their answers.
@@ -256,7 +262,11 @@ class _PromptOutputHandler:
                 experts = self._prompt_experts + self._experts.pop(token.choice)
                 delta = delta._replace(routed_experts=bytes(experts))
         answer.completion_tokens += 1
-        answer._items.put(delta)
+        if earlier:
+            answer._items.put_quietly(delta)
+            answer._pacer.wake_soon(answer._items)
+        else:
+            answer._items.put(delta)
         if delta.finish:
             answer._finishes.append(FINISH_NAMES[delta.finish])
         return bool(delta.finish)

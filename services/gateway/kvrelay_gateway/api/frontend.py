@@ -18,6 +18,7 @@ from kvrelay_gateway.api.media_urls import MediaUrls
 from kvrelay_gateway.api.metrics import GatewayMetrics
 from kvrelay_gateway.api.timeline import Timeline
 from kvrelay_gateway.api.weights_holds import WeightsHolds
+from kvrelay_gateway.api.write_pacer import WritePacer
 from kvrelay_gateway.cluster.adapters import check_room
 from kvrelay_gateway.cluster.cluster import Cluster
 from kvrelay_gateway.errors import ApiError, Problem, at_most, invalid
@@ -56,6 +57,7 @@ class Frontend:
         )
         self._tenant_limits = TenantLimits(cluster.router.workers.values())
         self._weights = WeightsHolds(cluster.catalog)
+        self._pacer = WritePacer()
         self._unread = 0  # Answers with a write that has been blocked for --slow-client-seconds.
         self.metrics = GatewayMetrics(cluster, lambda: self.open_requests)
 
@@ -207,7 +209,9 @@ class Frontend:
                 timeline.note("adapter", adapter.name)
                 self.cluster.adapters.files.hold(adapter)
                 held.callback(self.cluster.adapters.files.release, adapter.adapter.digest)
-            answer = Answer(request, self.processor.tokenizer, timeline, self.cluster.dispatcher)
+            answer = Answer(
+                request, self.processor.tokenizer, timeline, self.cluster.dispatcher, self._pacer
+            )
             self._weights.hold(answer)
             held.callback(self._weights.release, answer)
             ticket.used, answer.headers = answer.tokens_used, ticket.headers or {}

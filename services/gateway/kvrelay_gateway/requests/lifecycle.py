@@ -102,6 +102,8 @@ class Lifecycle:
         self._numerics = ANY_NUMERICS
         self._origin = pb.WorkerInfo()  # The worker that computes this attempt's prompt.
         self._unannounced: Served | None = None  # Reported with this attempt's first token.
+        self._answering: Worker | None = None  # Once its numerics are noted, in this attempt.
+        self._prompt_length = len(start.prompt)
         self._routing = RoutingRequest(start)
         self._turn: Attempt | None = None
         self._lost_turn = False
@@ -337,13 +339,15 @@ class Lifecycle:
 
     def _deliver(self, token: pb.Token, worker: Worker) -> None:
         delivered = self._unfinished.get(token.choice)
-        position = token.position - len(self.start.prompt)
+        position = token.position - self._prompt_length
         if delivered is None or position < len(delivered):  # After a stop string, or a repeat.
             return
         if position > len(delivered):
             self._fail("skipped", f"{worker.info.id} skipped to position {token.position}")
             return
-        self._note_origin(worker.info.numerics_id if position else "")
+        if worker is not self._answering:
+            self._note_origin(worker.info.numerics_id if position else "")
+            self._answering = worker if position else None
         delivered.append(token.token_id)
         ended = self._output.on_token(token)
         if ended:
@@ -434,7 +438,7 @@ class Lifecycle:
                 leg.cancel()
         if self._media:
             self._media.cancel()
-        self._turn = self._decode = self._prefill = self._transfer_failure = None
+        self._turn = self._decode = self._prefill = self._answering = self._transfer_failure = None
         self._transfer_proven = self._lost_turn = False
         self._release_booking()
 

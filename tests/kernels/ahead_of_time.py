@@ -67,9 +67,10 @@ def compile_instead_of_running(capability):
 
     def only_compile(function, *arguments, warmup, **options):
         # A matrix's size changes no kernel's needs, and each one would take seconds.
-        sizes = ("PADDED", "COLUMNS", "OUTPUTS", "ACCUMULATE") if "GATED" in options else ()
+        sizes = ("PADDED", "COLUMNS", "OUTPUTS") if "GATED" in options else ()
         shape = {k: v for k, v in options.items() if k not in sizes}
-        if (key := (function.__name__, *shape.items())) not in compiled:
+        absent = (each is None for each in arguments)
+        if (key := (function.__name__, *shape.items(), *absent)) not in compiled:
             compiled[key] = run(function, *arguments, warmup=True, **options), options
 
     triton.JITFunction.run = only_compile

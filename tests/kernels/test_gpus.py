@@ -46,6 +46,8 @@ def test_every_kernel_compiles_within_the_shared_memory(gpu, most_kib, instructi
     expected += "--model" not in gpu  # The Llama is compiled with adapters too.
     assert len({kernel["kernel"] for kernel in kernels}) == expected
     assert max(kernel["shared_bytes"] for kernel in kernels) <= most_kib << 10
+    if gpu == "90":  # The headline shape.
+        assert not [each for each in kernels if each["spilled_bytes"]]
     # Were a tile to take another instruction, its sums could round differently.
     multiplies = {tuple(each["tensor_cores"]) for each in kernels if each["kernel"] == "_multiply"}
     in_float32 = {()} if any(name in gpu for name in ("mamba", "compressed", "kimi")) else set()

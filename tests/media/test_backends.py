@@ -17,8 +17,11 @@ from tests.support.pictures import noise
 FAMILIES = ["gemma3", "gemma4", "glm5-next", "qwen3-vl"]
 
 
-def results(folder, backend, threads=1):
-    """A small tile's embeddings after a large one's, and the logits of a prompt that has it."""
+def results(folder, backend, threads=1, given=None):
+    """A small tile's embeddings after a large one's, and the logits of a prompt that has it.
+
+    If embeddings are `given`, the prompt has those, since tiny models magnify their rounding.
+    """
     engine = load_engine(
         folder,
         backend,
@@ -38,7 +41,7 @@ def results(folder, backend, threads=1):
     medium = Medium(b"", [PlacedTile(3, *tile.grid)], loader.tower.spec.bidirectional)
     request = EngineRequest(prompt_of(medium.tokens + 6), SamplingParams(2), media=[medium])
     engine.scheduler.submit(request)
-    engine.scheduler.receive_media(request, 0, embeddings)
+    engine.scheduler.receive_media(request, 0, embeddings if given is None else given.numpy())
     while step(engine):
         pass
     return torch.from_numpy(embeddings), engine.runner.logits[0].cpu()
@@ -57,9 +60,9 @@ def test_the_other_backends_agree(checkpoint, name, backend):
     if backend == CUDA:
         pytest.importorskip("triton")
     folder = checkpoint(name, torch.float32)
-    torch.testing.assert_close(
-        results(folder, backend), results(folder, C_BACKENDS[0]), rtol=0, atol=2e-4
-    )
+    expected = results(folder, C_BACKENDS[0])
+    found = results(folder, backend, given=expected[0])
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-4)
 
 
 async def test_a_tower_takes_turns_with_steps_by_time_and_stops_when_cancelled(tiny_model):

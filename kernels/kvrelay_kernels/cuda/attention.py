@@ -75,8 +75,8 @@ def run_attend(op: ops.Attend, step: Step) -> None:
             op.out,
             op.log_totals,
             partials,
-            int(split),
         ),
+        SPLIT=split,
         QUERY_HEADS=op.query_heads,
         KV=pages.layer_of(op),
         OF_KEYS=keys,
@@ -224,7 +224,7 @@ def _attend(
     out: Pointer,
     log_totals: Pointer,
     partials: Pointer,
-    split: int,
+    SPLIT: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KV: tl.constexpr,
     OF_KEYS: tl.constexpr,
@@ -299,7 +299,7 @@ def _attend(
             rescale = tl.exp2(own_top - new_top)
             own_top, own_total = new_top, own_total * rescale + tl.sum(weights, 1)
             own_sums = dot(narrow(weights, floats), value_tile, own_sums * rescale[:, None])
-        if split:
+        if SPLIT:
             dim, exists = tile_dims(value_lookup, KV, OF_VALUES)
             partial = partials + (query * SEGMENTS + begin // SEGMENT) * (padded + 4)
             tl.store(partial[:, None] + dim, own_sums, live[:, None] & exists)
@@ -307,7 +307,7 @@ def _attend(
             tl.store(partial + padded + 1, own_total, live)
         else:
             top, total, sums = _merge(top, total, sums, own_top, own_total, own_sums)
-    if split == 0:
+    if not SPLIT:
         dim, exists = tile_dims(value_lookup, KV, OF_VALUES)
         target = out + (query * value_dim)[:, None] + dim
         outputs, logs = _finish(top, total, sums, sinks, head)

@@ -53,6 +53,8 @@ def tiles_for(op: ops.Matmul, step: Step) -> list[Tile]:
     """Those that fit the GPU and the step, the largest first, each with its pipeline stages."""
     gpu, size, tiles = step.gpu, _input_dtype(op.weights).itemsize, []
     most_sums = 64 * 32 if size == 4 else 128 * 256  # float32 has no tensor cores.
+    if op.added is not None:  # What adapters add takes as many registers as the sums.
+        most_sums = min(most_sums, 128 * 128)
     for tile in TILES:
         stage_bytes = (tile.rows + tile.columns) * FLOAT_SLAB.value * tile.unroll * size
         stages = (gpu.shared_bytes - (16 << 10)) // stage_bytes
@@ -223,10 +225,14 @@ def _multiply(
         results *= SCALE
     if sorted_rows is not None:
         row = tl.load(sorted_rows + row, live, 0).to(tl.int64)
-    output = tl.program_id(1) * results.shape[1] + tl.arange(0, results.shape[1])[None, :]
-    target, wanted = out + row * OUTPUTS + output, live & (output < OUTPUTS)
-    if MULTIPLY:
-        results *= tl.load(target, wanted)
-    if ACCUMULATE:
-        results += tl.load(target, wanted)
-    tl.store(target, results, wanted)
+    # Half at a time, or the old values would not fit in the registers beside the new.
+    half: tl.constexpr = results.shape[1] // 2
+    by_half = tl.split(tl.permute(tl.reshape(results, (TILE_ROWS, 2, half)), (0, 2, 1)))
+    for index in tl.static_range(2):
+        output, own = (2 * tl.program_id(1) + index) * half + tl.arange(0, half), by_half[index]
+        target, wanted = out + row * OUTPUTS + output[None, :], live & (output[None, :] < OUTPUTS)
+        if MULTIPLY:
+            own *= tl.load(target, wanted)
+        if ACCUMULATE:
+            own += tl.load(target, wanted)
+        tl.store(target, own, wanted)

@@ -158,18 +158,23 @@ def _shortlist(
         least = tl.min(tl.max(tl.reshape(best, (GROUPS, LANES // GROUPS)), 1))
     # Tokens below this weight cannot be within top-p. With top-k, no such bound is known yet.
     lightest = tl.where(top_k > 0, 0.0, (1 - _field(params + TOP_P)) / (2 * VOCABULARY))
-    length, rest = 0, tl.zeros((LANES,), tl.float32)
-    for start in range(0, VOCABULARY, LANES):
+    rest = tl.zeros((LANES,), tl.float32)
+    for start in range(0, tl.where(lightest > 0, VOCABULARY, 0), LANES):
         x = tl.load(scores + start + lane, start + lane < VOCABULARY, float("-inf"))
-        weight = tl.where(x >= least, _weight(x, top, params), 0.0)
-        kept = weight > lightest
+        weight = _weight(x, top, params)
+        rest += tl.where(weight > lightest, 0.0, weight)
+    others, length = tl.sum(rest), 0
+    half = tl.arange(0, (LANES + 1) // 2)  # More would not fit in the registers.
+    for start in range(0, VOCABULARY, half.shape[0]):
+        x = tl.load(scores + start + half, start + half < VOCABULARY, float("-inf"))
+        kept = tl.where(x >= least, _weight(x, top, params), 0.0) > lightest
         place = length + tl.cumsum(kept.to(tl.int32), 0) - 1
         tl.debug_barrier()
         tl.store(scores + place, x, kept)
-        tl.store(tokens + place, start + lane, kept)
-        length, rest = tl.max(place) + 1, rest + tl.where(kept, 0.0, weight)
+        tl.store(tokens + place, start + half, kept)
+        length = tl.max(place) + 1
     tl.debug_barrier()
-    return length, tl.sum(rest)
+    return length, others
 
 
 @kernel
@@ -254,7 +259,7 @@ def _sample(
     top, total = tl.max(tops), tl.zeros((), tl.float32)
     count, temperature = tl.full((), VOCABULARY, tl.int32), tl.full((), 1, tl.float32)
     if given < 0:
-        _adjust(logits, scores, token_counts, constraints, params, VOCABULARY, LANES)
+        _adjust(logits, scores, token_counts, constraints, params, VOCABULARY, (LANES + 1) // 2)
         best, token = _best_after(scores, no_bar, no_token, VOCABULARY, LANES)
         if tl.abs(best) == float("inf"):
             token = no_token
@@ -274,7 +279,7 @@ def _sample(
             inside = start + lane < VOCABULARY
             tl.store(scores + start + lane, tl.load(logits + start + lane, inside), inside)
         tl.debug_barrier()
-        _adjust(logits, scores, token_counts, constraints, params, VOCABULARY, LANES)
+        _adjust(logits, scores, token_counts, constraints, params, VOCABULARY, (LANES + 1) // 2)
         logits = scores
     own = tl.load(logits + token)
     mass, ahead = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.int32)

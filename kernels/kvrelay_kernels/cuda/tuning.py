@@ -40,7 +40,6 @@ class Tuner:
 
     def best_tile(self, op: ops.Matmul, step: Step) -> Tile:
         """For an op with no routes, while its batch is empty."""
-        op = replace(op, added=None)
         if (key := (signature_of(op), step.rows)) not in self._best:
             (digest := self._scope.copy()).update(repr(key).encode())
             cache = get_cache_manager(digest.hexdigest())

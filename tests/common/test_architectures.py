@@ -43,6 +43,7 @@ QUICK_ON_TRITON = (
     "granite",
     "nemotron-latent",
     "qwen3.5",
+    "deepseek-v2",
 )
 
 

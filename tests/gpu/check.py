@@ -18,17 +18,18 @@ import tomllib
 from pathlib import Path
 
 KIT, INSTALLED = Path("build/gpu-kit"), Path("build/gpu-site").absolute()
-PART_SECONDS, LINES_REPORTED = 450, 120
+PART_SECONDS, PARTING_SECONDS, LINES_REPORTED = 450, 10, 120
 _PYTEST = "-m pytest -q -rfEs --tb=short --disable-warnings -k 'cuda or triton or self_checks'"
 _KERNELS = "cuda", "wide_attention", "self_checks"
-_FAMILIES = "architectures", "adapters", "mtp", "drafters", "fallback"
+_FEATURES = "adapters", "mtp", "drafters", "fallback"
 PARTS = {
     "kernels": [_PYTEST + "".join(f" tests/kernels/test_{each}.py" for each in _KERNELS)],
-    "families": [_PYTEST + "".join(f" tests/common/test_{each}.py" for each in _FAMILIES)],
+    "families": [f"{_PYTEST} tests/common/test_architectures.py"],
     "bits": [
         f"{_PYTEST} tests/end_to_end/test_pairs.py tests/media/test_backends.py",
         "-m benchmarks.gpu bits",
     ],
+    "features": [_PYTEST + "".join(f" tests/common/test_{each}.py" for each in _FEATURES)],
     "steps": ["-m benchmarks.gpu steps"],
     "serving": ["-m benchmarks.gpu_serving bf16"],
     "serving-fp8": ["-m benchmarks.gpu_serving fp8"],
@@ -87,6 +88,9 @@ def run(command, seconds):
             outcome = "FAILED" if process.wait(seconds) else "passed"
         except subprocess.TimeoutExpired:
             outcome = "FAILED, as its time ran out"
+            process.send_signal(signal.SIGINT)  # So that pytest says what has failed so far.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(PARTING_SECONDS)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 import triton
 from triton import next_power_of_2
+from triton.testing import do_bench
 
 from kvrelay_kernels import ops
 from kvrelay_kernels.batch import Batch
@@ -29,8 +30,8 @@ from kvrelay_kernels.cuda.devices import describe
 from kvrelay_kernels.cuda.kv import compile_transfers
 from kvrelay_kernels.cuda.language import INTERPRETED
 from kvrelay_kernels.cuda.launch import DeviceBatch, Step, Tile
-from kvrelay_kernels.cuda.shadow import Shadow
-from kvrelay_kernels.cuda.tuning import Tuner, time_on_gpu
+from kvrelay_kernels.cuda.shadow import MOST_ROWS_CHECKED, Shadow
+from kvrelay_kernels.cuda.tuning import Tuner
 from kvrelay_kernels.matrix import Matrix, Unpacked
 from kvrelay_kernels.memory import HOST
 from kvrelay_kernels.sampled import SamplerOutput
@@ -41,6 +42,7 @@ log = logging.getLogger(__name__)
 NUMERICS_VERSION = 1
 MOST_SAMPLES = 1 << 16
 MOST_ROWS_IN_A_GRAPH = 512  # A larger step takes longer to compute than to queue.
+MOST_TUNED = 4096  # Rows. With more, the largest tile is the best.
 _WITH_OPS = attention, by_row, experts, indexer, low_rank, matmul, recurrent, rope, streams
 REPLAY = ops.replay_table(ChainMap(*map(vars, _WITH_OPS)))
 
@@ -64,7 +66,7 @@ class CudaKernels(ops.QueuingKernels):
         if self.stream:
             torch.cuda.set_device(self.device)
             name = f"{torch.cuda.get_device_name(self.device)} {self.numerics}"
-            self.shadow, self.tuner = Shadow(), Tuner(name, time_on_gpu)
+            self.shadow, self.tuner = Shadow(), Tuner(name, self._time)
         if INTERPRETED:
             log.warning("TRITON_INTERPRET is set, so the cuda kernels run on the CPU: VERY SLOWLY")
 
@@ -102,6 +104,11 @@ class CudaKernels(ops.QueuingKernels):
 
     def progress(self) -> int:
         return self.queued + sum(event.query() for event in self.events)
+
+    def _time(self, run: Callable[[], None]) -> float:
+        """It empties the GPU's L2 cache before each run, as the other layers' weights would."""
+        self.queued += 1
+        return float(do_bench(run, warmup=2, rep=10, return_mode="median"))
 
 
 class Program:
@@ -144,7 +151,8 @@ class Program:
         kernels.queued, kernels.events = kernels.queued + len(kernels.events) + 1, []
         rows = max(batch.rows for batch in self._batches)
         bound, is_small = next_power_of_2(max(rows, 1)), rows <= attention.MOST_ROWS_TO_SPLIT
-        shadow = kernels.shadow if rows and is_small in self._unchecked else None
+        is_due = 0 < rows <= MOST_ROWS_CHECKED and is_small in self._unchecked
+        shadow = kernels.shadow if is_due else None
         if shadow:
             self._unchecked.remove(is_small)
         elif graph := self._graphs.get(bound):
@@ -169,10 +177,11 @@ class Program:
         tuner = self._kernels.tuner
         for bound in bounds:
             for op in self._ops:
-                if tuner and isinstance(op, ops.Matmul) and not op.routes:
+                if tuner and isinstance(op, ops.Matmul) and not op.routes and bound <= MOST_TUNED:
                     step = self._step(op, bound, bound)
                     self._tuned[op, next_power_of_2(step.rows)] = tuner.best_tile(op, step)
                 self._queue(op, bound, bound)
+                self._kernels.queued += 1
         compile_transfers(self._ops[0].batch.cache.layout, self._kernels.device)
         return bounds
 

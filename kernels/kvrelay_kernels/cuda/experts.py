@@ -49,7 +49,7 @@ def run_route(op: ops.Route, step: Step) -> None:
 def run_route_to_all(op: ops.RouteToAll, step: Step) -> None:
     routes = op.routes
     grid = routes.experts, cdiv(step.rows, SORT_LANES.value)
-    launch(_route_to_all, grid, step.batch.counts, routes.order, routes.starts)
+    launch(_route_to_all, grid, step.batch.counts, routes.chosen, routes.order, routes.starts)
 
 
 def run_combine(op: ops.Combine, step: Step) -> None:
@@ -178,10 +178,12 @@ def _sort(
 
 
 @kernel
-def _route_to_all(counts: Pointer, order: Pointer, starts: Pointer) -> None:
+def _route_to_all(counts: Pointer, chosen: Pointer, order: Pointer, starts: Pointer) -> None:
     rows, expert = count_rows(counts), tl.program_id(0)
     row = tl.program_id(1) * SORT_LANES + tl.arange(0, SORT_LANES)
-    tl.store(order + expert * rows + row, row * tl.num_programs(0) + expert, row < rows)
+    assignment = row * tl.num_programs(0) + expert
+    tl.store(chosen + assignment, expert, row < rows)
+    tl.store(order + expert * rows + row, assignment, row < rows)
     tl.store(starts + expert + 1, (expert + 1) * rows)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvrelay_kernels import ops
 from kvrelay_kernels.batch import Batch
@@ -26,6 +27,7 @@ from kvrelay_kernels.sampling import SamplingMetadata, TokenCounts, default_para
 TOLERANCE = 0.05  # Of a number's own size, plus the typical size of the op's results.
 MOST_BEYOND = 0.005  # The share of results that may be further off, as near-ties may go either way.
 MOST_BEYOND_WITH_CODES = 0.2  # Quantized KV's queries are rounded in another basis.
+MOST_ROWS_CHECKED, MOST_CACHE_BYTES = 1024, 512 << 20  # More would take the host too long.
 OUTPUTS_CHECKED = 512  # Of a matrix, spread evenly over its experts and outputs.
 _SAMPLES: tuple[dict[str, float], ...] = (
     {},
@@ -49,6 +51,7 @@ class Shadow:
             isinstance(op, ops.Collective)
             or not op.batch.rows
             or (key := (signature_of(op), size)) in self._checked
+            or len(_blocks_used(op)) * op.batch.cache.layout.block_bytes > MOST_CACHE_BYTES
         ):
             queue()
             return
@@ -112,13 +115,18 @@ def _batch_on_host(op: ops.Compute, fed: torch.Tensor) -> Batch:
     """If the op uses the cache, that has only the blocks of the batch's sequences."""
     batch, tokens = copy.copy(op.batch), op.batch.tokens
     batch.tokens = np.where(tokens < 0, fed.to(HOST).numpy()[np.maximum(~tokens, 0)], tokens)
-    if {"layer", "state"} & op.operands.keys():
+    if len(used := _blocks_used(op)):
         tables = batch.tables = copy.copy(batch.tables)
-        used = np.unique(tables.blocks.reshape(tables.slots, -1)[batch.slots[: batch.rows]])
         tables.blocks, cache = used.searchsorted(tables.blocks).astype(np.int32), batch.cache
         memory = cache.memory[used.tolist()].to(HOST)
         batch.cache = KvCache(cache.layout, memory, cache.heads.start)
     return batch
+
+
+def _blocks_used(op: ops.Compute) -> NDArray[np.int32]:
+    batch, uses_cache = op.batch, bool({"layer", "state"} & op.operands.keys())
+    slots = np.unique(batch.slots[: batch.rows * uses_cache])
+    return np.unique(batch.tables.blocks.reshape(batch.tables.slots, -1)[slots])
 
 
 def _copied(operand: Any) -> Any:
@@ -165,4 +173,5 @@ def _share_beyond(before: torch.Tensor, plain: torch.Tensor, ours: torch.Tensor)
     changed = (plain != before) & plain.isfinite()
     plain, ours = plain[changed].double(), ours[changed].double()
     allowed = TOLERANCE * (plain.abs() + plain.square().mean().sqrt()) * before.is_floating_point()
-    return int((~((ours - plain).abs() <= allowed)).sum()) / max(len(plain), 1)
+    # One result alone is never too many: with few, nothing says what their typical size is.
+    return int((~((ours - plain).abs() <= allowed)).sum()) / max(len(plain), 1 / MOST_BEYOND)

@@ -16,7 +16,7 @@ def signature_of(op: ops.Compute) -> str:
 def _form_of(operand: object) -> object:
     match operand:
         case Tensor():
-            return tuple(operand.shape)
+            return tuple(operand.shape[1:])  # The first is mostly the most rows of a batch.
         case Matrix() | ops.Norm():
             return tuple(map(_form_of, vars(operand).values()))
         case ops.Routes():

@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from triton import next_power_of_2
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
-from triton.testing import do_bench
 
 from kvrelay_kernels import ops
 from kvrelay_kernels.cuda import matmul
@@ -23,11 +23,6 @@ from kvrelay_kernels.cuda.signature import signature_of
 log = logging.getLogger(__name__)
 
 FILE = "tile.json"
-
-
-def time_on_gpu(run: Callable[[], None]) -> float:
-    """It empties the GPU's L2 cache before each run, as the other layers' weights would."""
-    return float(do_bench(run, warmup=2, rep=10, return_mode="median"))
 
 
 class Tuner:
@@ -40,7 +35,7 @@ class Tuner:
 
     def best_tile(self, op: ops.Matmul, step: Step) -> Tile:
         """For an op with no routes, while its batch is empty."""
-        if (key := (signature_of(op), step.rows)) not in self._best:
+        if (key := (signature_of(op), next_power_of_2(step.rows))) not in self._best:
             (digest := self._scope.copy()).update(repr(key).encode())
             cache = get_cache_manager(digest.hexdigest())
             if not (path := cache.get_file(FILE)):

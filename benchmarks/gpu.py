@@ -59,7 +59,8 @@ def has_the_same_bits(config, context, crowd=40):
         EngineRequest(random.choices(range(256), k=length), sampling, dict.fromkeys(range(n), ()))
         for length, n in ((1, 1), (context // 7, 3), (context, 1), (context // 3, crowd))
     ]
-    engine = load(config, tokens := 4 * context + 64 * BLOCK, 64)
+    tokens = 4 * context + 5000 * (crowd + 5)  # With every recurrent state, so none is preempted.
+    engine = load(config, tokens, 64)
     alone = [generate(engine, request)[0] for request in requests]
     return alone == generate(load(config, tokens, 64, block_size=7, chunk_tokens=300), *requests)
 

@@ -3,7 +3,6 @@
 import base64
 import io
 
-import av
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
@@ -27,6 +26,8 @@ def saved(picture, form="PNG", **options):
 
 
 def filmed(frames, container="mp4", codec="libx264", rate=10, rotation=0, **options):
+    import av  # Here, since the kit for a GPU host lacks it.
+
     with av.open(file := io.BytesIO(), "w", container, options.pop("muxer", {})) as video:
         stream = video.add_stream(codec, rate, options)
         stream.width, stream.height = frames[0].size

@@ -135,10 +135,7 @@ class Engine:
                 self.speculator.learn(output, sampled)
             scheduler.update(output, sampled)
             publish()
-            del (
-                output,
-                following,
-            )  # They would keep finished requests in memory while the worker is idle.
+            del output, following  # Or an idle worker would keep finished requests in memory.
             if pause := self._lending.pause_after(seconds):
                 self._lending.rest()
                 await asyncio.sleep(pause)

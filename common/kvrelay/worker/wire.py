@@ -116,7 +116,7 @@ def sampled_event(
     logprobs: Logprobs | None,
     finish: Finish | None,
 ) -> pb.Event:
-    """It runs for every token. Setting fields in place takes half the time of passing messages."""
+    """It runs for every token. Setting fields in place saves copying a message."""
     token = (event := pb.Event()).token
     event.attempt, token.position, token.token_id = attempt, position, token_id
     if choice or finish:

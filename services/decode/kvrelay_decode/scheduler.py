@@ -182,7 +182,7 @@ class DecodeScheduler(Scheduler[AnswerState]):
             each
             for each in self.streams()
             if each.masks is not None
-            and each.final_position > each.position + (each in sampling) < each.table.room
+            and each.position + (each in sampling) < min(each.table.room, each.final_position)
         ]
         in_a_batch = -(-len(ready) // batches)
         ready = [each for each in ready if each not in busy] if busy else ready

@@ -153,7 +153,10 @@ class Runner:
             program()
 
     def warm_up(self) -> None:
-        """One row is enough for each op to take the scratch for its largest step."""
+        """On one row, each op takes the scratch for its largest step.
+
+        Kernels that check themselves get a longer step first, of varied tokens.
+        """
         capacity, longest = self._capacity, self._capacity.max_context - 1
         lengths = [min(self.kernels.rows_to_check(), capacity.chunk_tokens, longest), 1]
         prompt = [7919 * position % self.vocabulary for position in range(sum(lengths))]

@@ -8,6 +8,7 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -50,10 +51,7 @@ class Tuner:
         op = replace(op, x=torch.randn_like(op.x), out=torch.empty_like(op.out))
         step.batch.counts[0] = step.rows
         for tile in reversed(tiles):  # The last is the plainest.
-
-            def run(tile: Tile = tile) -> None:
-                matmul.run_with_tile(op, step, tile)
-
+            run = partial(matmul.run_with_tile, op, step, tile)
             op.out[: step.rows] = 1
             try:
                 run()

@@ -36,7 +36,10 @@ class DecodeScheduler(Scheduler[AnswerState]):
         """A count of `_changes`, and the step that is next for as long as that count stands."""
         self._in_flight = deque[SchedulerOutput]()
         self._sampling: dict[Choice, int] = {}
-        """Streams that can go on from a token that a step is still sampling, and its ~index."""
+        """Streams that can go on from a token that a step is still sampling, and its ~index.
+
+        It is empty outside `schedule`.
+        """
 
     def streams(self) -> list[Stream]:
         return [stream for state in self.running for stream in state.streams]
@@ -65,7 +68,7 @@ class DecodeScheduler(Scheduler[AnswerState]):
         if self._steady and self._steady[0] == self._changes and not self._in_flight:
             self._in_flight.append(self._steady[1].begin_again(self.cache))
             return self._in_flight[0]
-        self._steady, self._sampling, has_stages = None, {}, self.context.options.stages > 1
+        self._steady, has_stages = None, self.context.options.stages > 1
         if self._in_flight and not has_stages:
             decoding = self._in_flight[-1].decodes.choices
             # If its mask is late, a stream computes its token again, which a state does not allow.

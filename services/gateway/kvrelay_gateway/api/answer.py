@@ -265,7 +265,7 @@ class _PromptOutputHandler:
         if earlier:
             answer._items.put_quietly(delta)
             answer._pacer.wake_soon(answer._items)
-        else:
+        else:  # A first token never waits.
             answer._items.put(delta)
         if delta.finish:
             answer._finishes.append(FINISH_NAMES[delta.finish])

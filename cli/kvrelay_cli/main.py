@@ -6,6 +6,7 @@ from kvrelay_cli.chat import ChatSettings, run_chat
 from kvrelay_cli.doctor.command import run_doctor
 from kvrelay_cli.doctor.findings import DoctorSettings
 from kvrelay_cli.options import SettingsCommand
+from kvrelay_cli.plan.command import PLAN
 from kvrelay_cli.services import SERVICES
 from kvrelay_cli.status import StatusSettings, run_status
 from kvrelay_cli.up import run_up
@@ -33,6 +34,7 @@ main = click.Group(
         SettingsCommand("role", RoleSettings, run_role),
         BATCH,
         BENCH,
+        PLAN,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -149,7 +149,7 @@ def test_a_pull_back_that_fails_is_computed_instead_and_only_a_bad_path_is_avoid
     fleet["prefill0"].switch("damage_once").touch()
     assert cost_of(client, prompt)[:3] == (96, 75, 0)
     assert cost_of(client, second_turn(client))[:4] == (96, 75, 0, 0)
-    assert fleet["prefill0"].output().count("nothing is pulled back") == 1
+    assert fleet["prefill0"].output().count("no prefix is pulled") == 1
 
 
 def test_an_unlike_pair_reuses_prompts_but_not_answers(fleet):

@@ -113,6 +113,9 @@ class Node:
 
     def start_pull(self, pull, done):
         ticket = pb.Lease(id=pull.lease_id, address=pull.peer.address)
+        for attempt in self.world.nodes[ticket.address].role.attempts.values():
+            if attempt in self.world.nodes[ticket.address].role._prefixes._leases:
+                self.world.reuses["lend a prefix" if attempt.request_id else "hand on"] += 1
         return self._start(Pull(self, ticket, pull.blocks, pull.positions, done))
 
     def start_load(self, keys, blocks, done):

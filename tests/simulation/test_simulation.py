@@ -32,7 +32,8 @@ def test_schedules_hold_every_invariant_and_make_every_move_of_the_life_cycle(mo
     made, move = set(), Lifecycle._move
     monkeypatch.setattr(Lifecycle, "_move", lambda s, m: (made.add((s.phase, m)), move(s, m)))
     endings = simulate(SEEDS, reuses := Counter())
-    assert min(reuses[way] for way in ("load", "pull back", "pull the rest", "draft")) > 20, reuses
+    ways = "load", "pull back", "pull the rest", "draft", "lend a prefix", "hand on"
+    assert min(reuses[way] for way in ways) > 20, reuses
     assert min(reuses["state", role] for role in SWITCHING_ROLES) > 20, reuses
     assert made == set(NEXT)
     stages = "unnoticed", "finishing", "unannounced", "done"
@@ -91,7 +92,7 @@ def never_report_a_failed_transfer(self, attempt, reason, detail="", end=DecodeR
         (States, "pin", cache_a_snapshot_before_it_is_stored),
         (States, "release", lambda self, for_replay: None),
         (Scheduler, "proceed", lambda self, job: None),
-        (CacheIndex, "remove", lambda self, worker, landmarks: None),
+        (CacheIndex, "remove", lambda self, worker, landmarks, weight: None),
         (BlockTable, "truncate", lambda self, count=0: None),
         (Lifecycle, "_cancel_attempts", forget_the_prefill_leg),
         (WorkerLifecycle, "hand_over", lambda self: None),

@@ -47,7 +47,7 @@ from kvrelay.runtime.keepalive import LEASE_PERIODS, periods_in
 from kvrelay.runtime.protocol import OURS
 from kvrelay.scheduler.state import RequestState
 from kvrelay.vision.embedder import Embedder
-from kvrelay.worker import leading
+from kvrelay.worker import leading, pull_times
 from kvrelay.worker.role import Role
 from kvrelay_cli.main import main
 from kvrelay_decode.speculation import speculator
@@ -128,6 +128,7 @@ def run_service(name, arguments, folder, env, namespace):
         staging.TIMEOUT_SECONDS = tier.MIN_READ_TIMEOUT_SECONDS = link.STATUS_TIMEOUT_SECONDS = 600
         rank_link.SILENT_PERIODS = periods_in(600)
         placement._slowness = lambda speed, fastest: 1
+        pull_times._seconds = lambda peer, tokens: 0
     if is_on("tolerates_silence"):
         tasks.SILENT_PERIODS = periods_in(600)
         grpc_transport.READ_TIMEOUT_SECONDS = ucx_transport.READ_TIMEOUT_SECONDS = 600

@@ -1,17 +1,16 @@
 """The bench commands. Each imports its libraries only after its flags are validated."""
 
-import contextlib
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
-from kvrelay.runtime.errors import StartupError
 from kvrelay_cli.bench.settings import BenchSettings, CompareSettings
 from kvrelay_cli.options import INTERRUPTED, SettingsCommand, SettingsGroup
+from kvrelay_cli.outputs import check_writable, writing
 
 
 def run_bench(settings: BenchSettings) -> None:
@@ -32,7 +31,7 @@ def run_bench(settings: BenchSettings) -> None:
     if report.runs:
         print_report(report)
         if settings.report:
-            with _writing("--report", settings.report):
+            with writing("--report", settings.report):
                 report.save(Path(settings.report))
         _plot({report.label: report}, settings.plots)
     if interrupted:
@@ -55,33 +54,18 @@ def _plot(reports: Mapping[str, Any], folder: str | None) -> None:
     if folder:
         from kvrelay_cli.bench.plots import plot_reports
 
-        with _writing("--plots", folder):
+        with writing("--plots", folder):
             plot_reports(reports, Path(folder))
 
 
 def _check_outputs(settings: BenchSettings) -> None:
     """Checks before a long run that its outputs can be written, without truncating them."""
     if settings.plots:
-        with _writing("--plots", settings.plots):
+        with writing("--plots", settings.plots):
             os.makedirs(settings.plots, exist_ok=True)
             tempfile.TemporaryFile(dir=settings.plots).close()
     if settings.report:
-        path = Path(settings.report)
-        if settings.trace and path.resolve() == Path(settings.trace).resolve():
-            raise StartupError(f"--report would overwrite --trace {settings.trace}")
-        with _writing("--report", settings.report):
-            if path.exists():
-                path.open("ab").close()
-            else:
-                tempfile.TemporaryFile(dir=path.parent).close()
-
-
-@contextlib.contextmanager
-def _writing(flag: str, path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StartupError(f"cannot write {flag} {path}: {error.strerror}") from error
+        check_writable("--report", settings.report, filter(None, [settings.trace]))
 
 
 BENCH = SettingsGroup(

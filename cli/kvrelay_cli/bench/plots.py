@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -14,18 +15,16 @@ from kvrelay_cli.bench.report import Report
 from kvrelay_cli.bench.results import Result, Target
 from kvrelay_cli.bench.summary import Summary
 
-_style = functools.partial(
-    matplotlib.rc_context,
-    {
-        "text.parse_math": False,  # A label may have dollar signs in it.
-        "figure.constrained_layout.use": True,
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "axes.grid": True,
-        "grid.alpha": 0.3,
-        "savefig.dpi": 130,
-    },
-)
+STYLE: Any = {
+    "text.parse_math": False,  # A label may have dollar signs in it.
+    "figure.constrained_layout.use": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.3,
+    "savefig.dpi": 130,
+}
+_style = functools.partial(matplotlib.rc_context, STYLE)
 
 
 def plot_latency_against_rate(

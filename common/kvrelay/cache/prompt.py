@@ -93,6 +93,11 @@ class PromptBlocks:
         self.table.slide(tokens)
         self.computed = tokens
 
+    def receive(self, tokens: int) -> None:
+        """Like `advance`, for KV that was found or fetched."""
+        self.table.slide(tokens)  # First, since the blocks that it skips were never filled.
+        self.advance(tokens)
+
     def reserve(self, tokens: int) -> bool:
         """Allocates the blocks into which to fetch the first `tokens`, if enough are free."""
         ranges = self.table.tail(max(tokens, self._computes_from))

@@ -18,6 +18,7 @@ from kvrelay.engine.side_work import SideWork, run_for
 from kvrelay.engine.step import Step
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.loaders import NativeLoader
+from kvrelay.planning.costs import StepSums, step_terms
 from kvrelay.scheduler.output import SchedulerOutput
 from kvrelay.scheduler.scheduler import Scheduler, SchedulerContext, SchedulerOptions
 from kvrelay_kernels.backends import CUDA
@@ -65,6 +66,7 @@ class Engine:
         loaded = load_rank(profile, settings, backend, others)
         self.runner, self.capacity, cores, self.weights_digest = loaded
         self.runner.tell_followers = tell_followers
+        self.cores = cores
         self._lending = CoreLending(self.runner.kernels, cores, settings.pace_ms / 1000)
         self._stages = settings.pipeline_parallel
         # Only where the kernels queue their work is the host free during a step.
@@ -92,6 +94,7 @@ class Engine:
         self._side_work = deque[tuple[SideWork, asyncio.Future[None]]]()
         self.step_ns = (0, 0)
         """When the latest step began and ended."""
+        self.steps = StepSums()
 
     def wake(self) -> None:
         """Call after any change to the scheduler that may have given it work."""
@@ -131,6 +134,8 @@ class Engine:
             self.step_ns = started, time.time_ns()
             seconds = (self.step_ns[1] - started) / 1e9
             self.context.cost.observe(output.token_count, seconds)
+            self.steps.add_step(step_terms(*output.spans()), seconds)
+            self.steps.prompts += output.prompts_ended
             if self.speculator:
                 self.speculator.learn(output, sampled)
             scheduler.update(output, sampled)

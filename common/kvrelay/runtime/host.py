@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import os
+import platform
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -10,6 +12,7 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CPU_INFO = Path("/proc/cpuinfo")
 
 
 def usable_cores() -> int:
@@ -18,6 +21,12 @@ def usable_cores() -> int:
         return psutil.cpu_count(logical=False) or 1
     quotas = (*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
     return min([len(os.sched_getaffinity(0)), *(max(time // period, 1) for time, period in quotas)])
+
+
+def processor_name() -> str:
+    described = CPU_INFO.read_text() if CPU_INFO.exists() else ""
+    found = re.search(r"^model name\s*: (.+)", described, re.MULTILINE)
+    return found[1] if found else platform.machine()
 
 
 def memory_bytes() -> tuple[int, int]:

@@ -101,15 +101,21 @@ class Outbox(Generic[T]):
 class Keepalive:
     """Sends heartbeats on an Attach stream, and detects that the other end has gone silent."""
 
-    def __init__(self) -> None:
-        self._silent_periods = 0
+    def __init__(self, slowness: Callable[[], int] = lambda: 1) -> None:
+        """`slowness` says how many periods count as one just now."""
+        self._slowness = slowness
+        self._silent_periods = 0.0
 
     def heard(self) -> None:
         self._silent_periods = 0
 
     async def run(self, beat: Callable[[], None]) -> None:
         """Calls `beat` each period, and returns once the other end has been silent too long."""
+        since_beat = 0
         while self._silent_periods < SILENT_PERIODS:
             await asyncio.sleep(PERIOD_SECONDS)
-            self._silent_periods += 1
-            beat()
+            slowness, since_beat = self._slowness(), since_beat + 1
+            self._silent_periods += 1 / slowness
+            if since_beat >= slowness:
+                since_beat = 0
+                beat()

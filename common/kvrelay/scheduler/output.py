@@ -130,6 +130,18 @@ class SchedulerOutput(NamedTuple):
     def token_count(self) -> int:
         return len(self.decodes.choices) + sum(len(chunk.tokens) for chunk in self.chunks)
 
+    def spans(self) -> tuple[Sequence[int], list[tuple[int, int]]]:
+        """The position of each stream, with or without drafts, and each other chunk's extent."""
+        drafting = [each.start for each in self.chunks if each.drafts]
+        others = [(each.start, len(each.tokens)) for each in self.chunks if not each.drafts]
+        return [*self.decodes.positions, *drafting] if drafting else self.decodes.positions, others
+
+    @property
+    def prompts_ended(self) -> int:
+        return sum(
+            each.start + len(each.tokens) == len(each.request.prompt) for each in self.chunks
+        )
+
     def sample_ranges(self) -> list[range]:
         """For each chunk, the indices of its results in the sampler's output."""
         ranges, first = [], len(self.decodes.choices)

@@ -164,6 +164,10 @@ class Scheduler(ABC, Generic[State]):
         """Prompt tokens that are yet to be computed here."""
         return sum([state.prompt_left for state in self.states.values()])
 
+    def spare_blocks(self) -> int:
+        """How many can be held for a moment, with a block to grow by left for each request."""
+        return self.pool.free - self._blocks_wanted() - len(self.running)
+
     def adapters_in_use(self) -> set[Adapter]:
         return {each.request.adapter for each in self.running if each.request.adapter}
 

@@ -9,20 +9,22 @@ from kvrelay.scheduler.output import Choice, Chunk
 from kvrelay.scheduler.request import EngineRequest
 
 
+def blocks_of(request: EngineRequest, cache: CacheManager, length: int = 0) -> PromptBlocks:
+    """For the request's prompt, or for only so many of its tokens. None is allocated yet."""
+    media_keys = [(each.tiles[0].start, each.key) for each in request.media]
+    tokens = request.prompt[:length] if length else request.prompt
+    reusable = length - 1 if length else request.reusable
+    return PromptBlocks(
+        cache, tokens, request.cache_root, reusable, request.computes_from, media_keys
+    )
+
+
 class RequestState:
     """Covers the prompt and each choice's first token. Decode extends it to whole answers."""
 
     def __init__(self, request: EngineRequest, cache: CacheManager) -> None:
         self.request = request
-        media_keys = [(each.tiles[0].start, each.key) for each in request.media]
-        self.prompt = PromptBlocks(
-            cache,
-            request.prompt,
-            request.cache_root,
-            request.reusable,
-            request.computes_from,
-            media_keys,
-        )
+        self.prompt = blocks_of(request, cache)
         # The next request may well ask another question about the same pictures.
         self.prompt.table.branch_points.update(each.tiles[-1].end for each in request.media[-1:])
         self.media = PromptMedia(request.media)

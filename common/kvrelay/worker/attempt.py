@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from kvrelay.cache.transfer.pull import Transfer
 from kvrelay.scheduler.events import EngineEvent
@@ -10,6 +10,14 @@ from kvrelay.scheduler.request import EngineRequest
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 Reason: TypeAlias = pb.Ended.Reason.ValueType
+
+
+class Loan(NamedTuple):
+    """Another worker's lease on the first `tokens` of a prompt."""
+
+    peer: pb.Peer
+    lease_id: str
+    tokens: int
 
 
 @dataclass(eq=False)
@@ -21,6 +29,19 @@ class Link:
     last_started: int = 0
     peers: dict[str, pb.Peer] = field(default_factory=dict)
     """The workers that this stream's attempts may pull KV from, by address."""
+    pace: pb.Pace = field(default_factory=pb.Pace)
+    cache_sequence: int = 0
+    unreported: set[int] = field(default_factory=set)
+    """The landmarks that have come or gone since its last CacheNews."""
+
+    def __post_init__(self) -> None:
+        self.send_token = self.send
+        """It may hold a token back for a moment, but keeps the order of all events."""
+
+    def loan(self, lease: pb.Lease) -> Loan | None:
+        """None unless there is a lease, and it is from a paired worker."""
+        peer = self.peers.get(lease.address)
+        return Loan(peer, lease.id, lease.tokens) if peer and lease.id else None
 
 
 @dataclass(eq=False)
@@ -32,8 +53,12 @@ class Attempt:
     request_id: str
     lend_kv: bool
     """Whether to keep the KV under a lease, for another worker to pull."""
-    pull_back: pb.Lease
-    """A decode worker's lease on the start of this prompt's KV, for prefill to pull."""
+    pull_back: Loan | None
+    """KV that was lent to it from the start."""
+    offer: tuple[str, int]
+    """The boot id of a worker that could lend it some, and how many tokens."""
+    prefix_start: pb.Start
+    """What another worker would need, beside the prompt, to cache it under the same keys."""
     request: EngineRequest
     stays_on_drain: bool = False
     """On a drain it keeps running, and the gateway is asked to move it if it can."""

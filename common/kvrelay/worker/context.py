@@ -1,8 +1,8 @@
 """The parts of a worker that its roles use."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import NoReturn, Protocol
 
 from kvrelay.cache.landmarks import Landmarks
 from kvrelay.cache.leases import Leases
@@ -10,6 +10,7 @@ from kvrelay.cache.transfer.pull import OnPulled, Pull, Transfer
 from kvrelay.scheduler.media import Embeddings, Medium
 from kvrelay.scheduler.request import Adapter, EngineRequest
 from kvrelay.scheduler.scheduler import SchedulerContext
+from kvrelay.worker.pull_times import PullTimes
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 
@@ -23,6 +24,17 @@ class Offload(Protocol):
     ) -> Callable[[], object]: ...
 
     def is_writing(self) -> bool: ...
+
+
+class NoOffload:
+    def holds(self, key: bytes) -> bool:
+        return False
+
+    def is_writing(self) -> bool:
+        return False
+
+    def start_load(self, keys: Sequence[bytes], blocks: Sequence[int], done: object) -> NoReturn:
+        raise LookupError("there is no tier to load from")
 
 
 OnEmbeddings = Callable[[Embeddings | pb.Ended], None]
@@ -79,3 +91,4 @@ class WorkerContext:
     media: MediaSources | None = None
     """None if the worker takes no images."""
     adapters: Adapters | None = None
+    pull_times: PullTimes = field(default_factory=PullTimes)

@@ -46,6 +46,10 @@ class WorkerLifecycle:
     def switching(self) -> bool:
         return self._switch_left is not None
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self.role.attempts or self.role.popular.is_handing_on)
+
     def publish(self) -> None:
         """Calls `Role.publish`, and then completes a pending role change if it can."""
         self.role.publish()
@@ -61,11 +65,13 @@ class WorkerLifecycle:
     def cordon(self) -> None:
         if self._drain_left is None:
             self._drain_left = self.drain_periods
-        self._update()
+            self._update()
+            self.role.popular.hand_on(self.role.links if self.drain_periods else ())
         self._drain(self.role.is_waiting)
 
     def uncordon(self) -> None:
         self._drain_left = None
+        self.role.popular.stop()
         self._update()
 
     def lack_weights(self) -> None:
@@ -97,6 +103,8 @@ class WorkerLifecycle:
         self._watch_progress()
         if self._drain_left is not None:
             self._drain_left -= 1
+            if self._drain_left < 0:
+                self.role.popular.stop()
             self._drain(bool if self._drain_left < 0 else self.role.is_waiting)
         if self._switch_left is not None:
             self._switch_left -= 1

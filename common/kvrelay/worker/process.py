@@ -52,6 +52,7 @@ class WorkerProcess:
         self.info = pb.WorkerInfo(
             id=settings.worker_id or f"{name}-{socket.gethostname()}-{self._port}",
             boot_id=boot_id,
+            pool=settings.pool or "",
             protocol=protocol.OURS,
             pid=os.getpid(),
             kernels=backend,
@@ -154,9 +155,9 @@ class WorkerProcess:
 
 
 async def _stays_idle(lifecycle: WorkerLifecycle) -> None:
-    """Returns once there is no attempt, and none has arrived one period later either."""
+    """Returns once it is idle, and still is one period later."""
     while True:
-        await until(lambda: not lifecycle.role.attempts)
+        await until(lambda: lifecycle.is_idle)
         await asyncio.sleep(PERIOD_SECONDS)
-        if not lifecycle.role.attempts:
+        if lifecycle.is_idle:
             return

@@ -30,7 +30,7 @@ class AttemptRecord(Record):
         self._part = start.part
         self._parent = Span.remote(start.trace_context)
         self._arrived_ns = time.time_ns()
-        self._queued = True
+        self._queued = start.part != pb.PART_PREFIX
         self._prefill: Span | None = None
         self._prefill_ns = self._decode_ns = 0  # When each began.
         self._wanted_ns = self._media_ns = 0  # When it asked for media, and when it had them all.

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from kvrelay.cache.leases import Lease
@@ -14,9 +15,14 @@ from kvrelay.scheduler.events import Admitted, Computed, Ended, Outcome, Reused,
 from kvrelay.scheduler.media import Embeddings
 from kvrelay.scheduler.request import EngineRequest
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.worker.attempt import Attempt, Link, Reason, Record
+from kvrelay.worker import cache_news
+from kvrelay.worker.attempt import Attempt, Link, Loan, Reason, Record
+from kvrelay.worker.borrower import Borrower
 from kvrelay.worker.context import WorkerContext
 from kvrelay.worker.media_fetch import MediaFetch
+from kvrelay.worker.popular import PopularPrefixes
+from kvrelay.worker.prefix_attempts import PrefixAttempts
+from kvrelay.worker.prompt_field import prefix_start_of
 from kvrelay.worker.wire import request_from, sampled_event, scored_from
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -42,9 +48,12 @@ class Role:
         """Called for every request that the scheduler ends, before the role handles that."""
         self.new_record: Callable[[Attempt, pb.Start], Record] = lambda *_: Record()
         self.on_switch_asked: Callable[[], None] = lambda: None
-        self._links: list[Link] = []
+        self.links: list[Link] = []
+        self.popular = PopularPrefixes(scheduler.capacity)
         self._occupancy = Occupancy(context.max_waiting)
-        self._cache_sequence = 0
+        self._borrower = Borrower(context, self.pull, self._after_lookup)
+        done = partial(self.end, reason=pb.Ended.REASON_DONE)
+        self._prefixes = PrefixAttempts(context, scheduler.spare_blocks, self.lend, done)
         self._media_fetches: dict[Attempt, MediaFetch] = {}
 
     def give_way_to(self, successor: "Role") -> None:
@@ -54,9 +63,9 @@ class Role:
         """
         info = self.context.info
         info.role, info.generation = successor.kind, info.generation + 1
-        successor.state, successor.aborts = self.state, self.aborts
+        successor.state, successor.aborts, successor.popular = self.state, self.aborts, self.popular
         self._report_cache_changes()
-        links, self._links = self._links, []
+        links, self.links = self.links, []
         for link in links:
             link.peers = {}
             link.send(pb.Event(info=info))
@@ -64,12 +73,13 @@ class Role:
 
     def attach(self, link: Link) -> None:
         self._report_cache(link)
-        self._links.append(link)
+        self.links.append(link)
         link.send(pb.Event(condition=pb.Condition(state=self.state)))
 
     def tick(self) -> None:
         self.aborts.tick()
         self.context.leases.tick()
+        self.context.pull_times.tick()
         self.scheduler.pool.tick()
         self._report_cache_changes()
 
@@ -87,6 +97,12 @@ class Role:
                 self.on_lease(attempt, command.lease)
             case "first_token" if attempt:
                 self.on_first_token(attempt, command.first_token)
+            case "prefix" if attempt:
+                self._borrower.on_prefix(attempt, command.prefix)
+            case "handed_on":
+                self.popular.on_answer(link, self.links, no_taker=command.handed_on.no_taker)
+            case "pace":
+                link.pace = copy.copy(command.pace)
             case "supply" if attempt in self._media_fetches:
                 self._media_fetches[attempt].on_supply(command.supply)
             case "adapter_piece" if self.context.adapters:
@@ -98,7 +114,7 @@ class Role:
             case "abort" if not self.aborts.cover(command.abort.request_id, command.abort.tenant):
                 self._abort(command.abort)
             case "pair":
-                link.peers = {peer.address: peer for peer in command.pair.peers}
+                link.peers = {peer.address: copy.copy(peer) for peer in command.pair.peers}
             case "report_cache":
                 self._report_cache(link)
             case "switch_role" if self._is_ready_as(command.switch_role.generation):
@@ -106,10 +122,22 @@ class Role:
         self.publish()
 
     def detach(self, link: Link) -> None:
-        self._links.remove(link)
+        self.links.remove(link)
+        self.popular.on_answer(link, self.links)
         for attempt in list(link.attempts.values()):
             self._drop(attempt)
         self.publish()
+
+    def add_other_gateways(self, link: Link, status: pb.WorkerStatus) -> None:
+        """Fills in the parts of a status that differ for each gateway."""
+        ids = {each.pace.gateway_id for each in self.links} - {""}
+        status.foreign_attempts += len(self.attempts) - len(link.attempts)
+        status.gateways = len(ids)
+        status.gateway_rank = sum(each < link.pace.gateway_id for each in ids)
+
+    def flush_cache_news(self, link: Link) -> None:
+        self._report_cache_changes()
+        cache_news.flush(self.context.landmarks, link)
 
     def publish(self) -> None:
         """Acts on the scheduler's events. Call it after every change to the scheduler."""
@@ -117,7 +145,7 @@ class Role:
             self.scheduler.events = []
             for event in events:
                 if isinstance(event, Sampled):
-                    self._send_tokens(event)
+                    self.on_sampled(event)
                     continue
                 if isinstance(event, Ended):
                     self.on_engine_ended(event)
@@ -143,16 +171,9 @@ class Role:
             self._drop(attempt, reason)
             attempt.tell(ended=pb.Ended(reason=reason, detail=detail, medium=medium))
 
-    def pull(
-        self,
-        attempt: Attempt,
-        peer: pb.Peer,
-        lease_id: str,
-        prompt: PromptBlocks,
-        tokens: int,
-        then: OnPulled,
-    ) -> None:
-        """Pulls the missing KV of the first `tokens`, and calls `then` with the failure or None."""
+    def pull(self, attempt: Attempt, loan: Loan, prompt: PromptBlocks, then: OnPulled) -> None:
+        """Pulls what the prompt lacks of the loan, and calls `then` with the failure or None."""
+        peer, lease_id, tokens = loan
 
         def pulled(failure: TransferError | None) -> None:
             attempt.cancel_fetch = None
@@ -164,6 +185,9 @@ class Role:
 
         blocks, positions = prompt.table.to_transfer(tokens), range(prompt.computed, tokens)
         pull = Pull(peer, lease_id, blocks, positions, attempt.record.on_transfer)
+        if tokens < prompt.length:  # The time for a whole prompt includes computing it.
+            note = partial(self.context.pull_times.note, peer.boot_id, len(positions))
+            pull = pull._replace(timed=note)
         attempt.cancel_fetch = self.context.start_pull(pull, pulled)
 
     def fetch_media(self, attempt: Attempt, indices: Sequence[int]) -> None:
@@ -221,7 +245,7 @@ class Role:
         """The attempt has its blocks."""
 
     def on_lookup_done(self, attempt: Attempt, prompt: PromptBlocks) -> None:
-        """Called when the local caches have been read. The request is paused until `proceed`."""
+        """Called when every cache has been read. The request is paused until `proceed`."""
         self.scheduler.proceed(attempt.request)
         self.fetch_media(attempt, self.scheduler.media_needed(attempt.request))
         self.context.wake()
@@ -237,6 +261,14 @@ class Role:
 
     def on_computed(self, attempt: Attempt, tokens: int) -> None:
         """The prompt's first `tokens` now have their KV."""
+
+    def on_sampled(self, event: Sampled) -> None:
+        for choice, position, token, logprobs, finish in event:
+            if attempt := self.attempts.get(choice.request):
+                attempt.record.on_token()
+                attempt.link.send_token(
+                    sampled_event(attempt.number, choice.index, position, token, logprobs, finish)
+                )
 
     def on_done(self, attempt: Attempt) -> None:
         """The engine has nothing more to compute for the attempt."""
@@ -254,22 +286,24 @@ class Role:
         if ended:
             link.send(pb.Event(attempt=number, ended=ended))
             return
-        pull_back = copy.copy(start.pull_back)  # A submessage would keep all of `start` in memory.
         attempt = Attempt(
-            link, number, start.request_id, start.lend_kv, pull_back, request, start.stays_on_drain
+            link,
+            number,
+            start.request_id,
+            start.lend_kv,
+            link.loan(start.pull_back),
+            (start.offer.boot_id, start.offer.tokens),
+            prefix_start_of(start),
+            request,
+            start.stays_on_drain,
         )
         attempt.record = self.new_record(attempt, start)
         self.attempts[request] = link.attempts[number] = attempt
         self._occupancy.take(request.tenant, request.weight)
-        self.on_started(attempt, start)
-
-    def _send_tokens(self, event: Sampled) -> None:
-        for choice, position, token, logprobs, finish in event:
-            if attempt := self.attempts.get(choice.request):
-                attempt.record.on_token()
-                attempt.link.send(
-                    sampled_event(attempt.number, choice.index, position, token, logprobs, finish)
-                )
+        if start.part == pb.PART_PREFIX:
+            self._prefixes.start(attempt)
+        else:
+            self.on_started(attempt, start)
 
     def _load_adapter(self, attempt: Attempt, prompt: PromptBlocks) -> None:
         """Then it loads the prompt."""
@@ -289,7 +323,7 @@ class Role:
             self._load(attempt, prompt)
 
     def _load(self, attempt: Attempt, prompt: PromptBlocks) -> None:
-        """Loads what the lower tiers have of the prompt, and then calls `on_lookup_done`."""
+        """Loads what the lower tiers have of the prompt, and then borrows what others have."""
         offload, request = self.context.offload, attempt.request
         blocks = prompt.loadable(offload.holds)
         keys = list(blocks)
@@ -299,28 +333,24 @@ class Role:
             if request in self.scheduler.states:
                 hit = prompt.hit_with(set(keys[:count]).__contains__)
                 self.scheduler.receive_prompt(request, hit * self.scheduler.capacity.block_size)
-                self.on_lookup_done(attempt, prompt)
+                self._borrower.begin(attempt, prompt)
 
         if keys:
             attempt.cancel_fetch = offload.start_load(keys, list(blocks.values()), loaded)
         else:
-            self.on_lookup_done(attempt, prompt)
+            self._borrower.begin(attempt, prompt)
+
+    def _after_lookup(self, attempt: Attempt, prompt: PromptBlocks) -> None:
+        if pb.PART_PREFIX in self.parts:
+            self.popular.note_hit(attempt, prompt)
+        self.on_lookup_done(attempt, prompt)
 
     def _report_cache(self, link: Link) -> None:
         self._report_cache_changes()
-        stored = self.context.landmarks.copies.keys()
-        news = pb.CacheNews(sequence=self._cache_sequence, whole=True, stored=stored)
-        link.send(pb.Event(cache=news))
+        cache_news.report_whole(self.context.landmarks, link)
 
     def _report_cache_changes(self) -> None:
-        landmarks = self.context.landmarks
-        if changed := landmarks.changed:
-            self._cache_sequence += 1
-            stored = {each for each in changed if each in landmarks.copies}
-            removed = changed - stored
-            news = pb.CacheNews(sequence=self._cache_sequence, stored=stored, removed=removed)
-            changed.clear()
-            self._broadcast(pb.Event(cache=news))
+        cache_news.report_changes(self.context.landmarks, self.links)
 
     def _is_ready_as(self, generation: int, *, or_draining: bool = False) -> bool:
         draining = or_draining and self.state == pb.Condition.STATE_DRAINING
@@ -332,7 +362,8 @@ class Role:
             return pb.Ended(reason=pb.Ended.REASON_ABORTED)
         # A gateway sends a resume to a draining worker only if no other worker can take it.
         last_resort = start.resumed and start.stays_on_drain
-        if not self._is_ready_as(start.generation, or_draining=last_resort):
+        lends = start.part == pb.PART_PREFIX and start.lend_kv
+        if not self._is_ready_as(start.generation, or_draining=last_resort or lends):
             return pb.Ended(reason=pb.Ended.REASON_HANDED_OVER)
         if start.part not in self.parts:
             detail = f"{pb.Role.Name(self.kind)} does not take that part"
@@ -351,7 +382,7 @@ class Role:
         self._broadcast(pb.Event(aborted=abort))
 
     def _broadcast(self, event: pb.Event) -> None:
-        for link in self._links:
+        for link in self.links:
             link.send(event)
 
     def _drop(self, attempt: Attempt, reason: Reason | None = None) -> None:
@@ -362,6 +393,8 @@ class Role:
             attempt.cancel_fetch = None  # The cancelled task refers back to the attempt.
         if fetch := self._media_fetches.pop(attempt, None):
             fetch.cancel()
+        self._borrower.forget(attempt)
+        self._prefixes.forget(attempt)
         self.scheduler.cancel(attempt.request)
         attempt.record.on_dropped(reason)
         self.on_dropped(attempt)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
+import torch
+
 from kvrelay.cache.keys import digest
 from kvrelay.cache.landmarks import Landmarks
 from kvrelay.cache.leases import Leases
@@ -22,6 +24,7 @@ from kvrelay.engine.engine import Engine
 from kvrelay.engine.staging import Stager
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.loader.source import DTYPE_NAMES
+from kvrelay.runtime import host
 from kvrelay.runtime.fingerprint import fingerprint_of
 from kvrelay.runtime.tasks import every_period, first_of
 from kvrelay.runtime.weights_root import check_root
@@ -83,6 +86,7 @@ async def _serve(
     dtypes = engine.weights_dtype, DTYPE_NAMES[runner.cache.layout.dtype]
     _describe_engine(info, engine, settings, "/".join((runner.numerics, *dtypes)))
 
+    info.block_bytes = pool.layout.block_bytes
     leases, fingerprint = Leases(capacity.block_size), info.fingerprint
     writer = PoolWriter(engine.context.cache, engine.wake)
     reader = KvReader(Destination(pool, writer, fingerprint), fetcher, process.tls)
@@ -136,6 +140,7 @@ def _describe_engine(
     runner, capacity = engine.runner, engine.capacity
     described = pb.WorkerInfo(
         numerics_id=numerics_id,
+        hardware=_hardware(engine, settings),
         vocabulary=runner.vocabulary,
         max_context=capacity.max_context,
         short_context=runner.short_context,
@@ -153,6 +158,12 @@ def _describe_engine(
     )
     info.MergeFrom(described)
     _describe_weights(info, engine, settings)
+
+
+def _hardware(engine: Engine, settings: WorkerSettings) -> str:
+    if (device := engine.runner.kernels.device).type == "cuda":
+        return f"{settings.ranks} x {torch.cuda.get_device_name(device)}"
+    return f"{settings.ranks * engine.cores.own} x {host.processor_name()} core"
 
 
 def _describe_weights(info: pb.WorkerInfo, engine: Engine, settings: WorkerSettings) -> None:

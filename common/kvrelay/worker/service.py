@@ -9,12 +9,14 @@ import grpc
 
 from kvrelay.runtime.clock import GatewayClock
 from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.keepalive import MOST_IDLE_PERIODS
 from kvrelay.runtime.rpc import Context, quiet_on_hangup
 from kvrelay.runtime.tasks import Keepalive, Outbox, first_of, until
 from kvrelay.worker.attempt import Link
 from kvrelay.worker.exchange import COMMANDS, Exchange
 from kvrelay.worker.lifecycle import WorkerLifecycle
 from kvrelay.worker.names import SWITCHING_ROLES
+from kvrelay.worker.token_hold import TokenHold
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 # Parsing a long prompt blocks the event loop for milliseconds. A pause after each one lets steps,
@@ -91,13 +93,13 @@ class WorkerService:
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Context) -> None:
         outbox = Outbox[pb.Event]()
         link = Link(outbox.put)
-        keepalive = Keepalive()
+        keepalive, hold = Keepalive(lambda: _slowness(link)), TokenHold(link, outbox)
         clock = GatewayClock()
         status_due = False
 
         def status() -> pb.WorkerStatus:
             current = self.status()
-            current.foreign_attempts = len(self.lifecycle.role.attempts) - len(link.attempts)
+            self.lifecycle.role.add_other_gateways(link, current)
             return current
 
         async def receive() -> None:
@@ -121,6 +123,7 @@ class WorkerService:
             await context.write(first)
             while outbox or not self._closing:
                 events = await outbox.take(most=4096)
+                hold.on_sending()
                 response = pb.AttachResponse(events=events, status=status() if status_due else None)
                 status_due = False
                 await context.write(response)
@@ -128,6 +131,7 @@ class WorkerService:
         def beat() -> None:
             nonlocal status_due
             status_due = True
+            self.lifecycle.role.flush_cache_news(link)
             outbox.wake()
 
         first = pb.AttachResponse(info=self.info, status=status())  # Later changes are events.
@@ -145,3 +149,7 @@ class WorkerService:
     async def _refuse_if_shutting_down(self, context: Context) -> None:
         if self.lifecycle.shutting_down:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it is shutting down")
+
+
+def _slowness(link: Link) -> int:
+    return 1 if link.attempts else min(link.pace.idle_periods or 1, MOST_IDLE_PERIODS)

@@ -17,6 +17,9 @@ class ServingSettings(ComputeSettings):
     worker_id: str | None = flag(
         None, "Name in /status and in logs. [default: role, host and port]"
     )
+    pool: str | None = flag(
+        None, "Its pool's name in kvrelay_workers_needed. [default: its role]", kind=str
+    )
     transport: str = flag(
         "auto",
         "How KV travels. auto is ucx where NIXL is installed.",

@@ -6,6 +6,7 @@ from kvrelay.cache.offload.tiers import LowerTiers
 from kvrelay.cache.transfer.reader import KvReader
 from kvrelay.distributed.leader import Leader
 from kvrelay.engine.engine import Engine
+from kvrelay.planning.proto import describe_sums
 from kvrelay.worker.adapters import AdapterCache
 from kvrelay.worker.lifecycle import WorkerLifecycle
 from kvrelay.worker.weights import WeightsUpdater
@@ -67,6 +68,8 @@ class StatusTaker:
             if speculator
             else None,
             pressure=self._pressure(),
+            steps=describe_sums(engine.steps),
+            pull_time_ratio=role.context.pull_times.ratio(counts.cost.per_token),
             media_encoded=role.context.media.media_encoded if role.context.media else 0,
             adapters=len(self._adapters.held) if self._adapters else 0,
             adapter_bytes=self._adapters.held_bytes if self._adapters else 0,

@@ -30,9 +30,9 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     ROLE_UNSPECIFIED: _Role.ValueType  # 0
     """Never sent."""
     ROLE_PREFILL: _Role.ValueType  # 1
-    """Takes PART_PROMPT."""
+    """Takes PART_PROMPT and PART_PREFIX."""
     ROLE_DECODE: _Role.ValueType  # 2
-    """Takes PART_ANSWER and PART_WHOLE."""
+    """Takes PART_ANSWER, PART_WHOLE and PART_PREFIX."""
     ROLE_ENCODE: _Role.ValueType  # 3
     """Takes PART_ENCODE. It never changes its role, and its pool holds embeddings instead of KV."""
 
@@ -41,9 +41,9 @@ class Role(_Role, metaclass=_RoleEnumTypeWrapper): ...
 ROLE_UNSPECIFIED: Role.ValueType  # 0
 """Never sent."""
 ROLE_PREFILL: Role.ValueType  # 1
-"""Takes PART_PROMPT."""
+"""Takes PART_PROMPT and PART_PREFIX."""
 ROLE_DECODE: Role.ValueType  # 2
-"""Takes PART_ANSWER and PART_WHOLE."""
+"""Takes PART_ANSWER, PART_WHOLE and PART_PREFIX."""
 ROLE_ENCODE: Role.ValueType  # 3
 """Takes PART_ENCODE. It never changes its role, and its pool holds embeddings instead of KV."""
 Global___Role: _TypeAlias = Role  # noqa: Y015
@@ -64,6 +64,10 @@ class _PartEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Part.ValueType],
     """Both, on one worker."""
     PART_ENCODE: _Part.ValueType  # 4
     """Lend the embeddings of the one medium. Such a Start has no prompt, choices or sampling."""
+    PART_PREFIX: _Part.ValueType  # 5
+    """Compute nothing, and wait for nothing. With lend_kv, lend the longest prefix that is cached, in
+    the pool or below it. Otherwise pull Start.pull_back into the cache. Since protocol 2.
+    """
 
 class Part(_Part, metaclass=_PartEnumTypeWrapper): ...
 
@@ -77,6 +81,10 @@ PART_WHOLE: Part.ValueType  # 3
 """Both, on one worker."""
 PART_ENCODE: Part.ValueType  # 4
 """Lend the embeddings of the one medium. Such a Start has no prompt, choices or sampling."""
+PART_PREFIX: Part.ValueType  # 5
+"""Compute nothing, and wait for nothing. With lend_kv, lend the longest prefix that is cached, in
+the pool or below it. Otherwise pull Start.pull_back into the cache. Since protocol 2.
+"""
 Global___Part: _TypeAlias = Part  # noqa: Y015
 
 @_typing.final
@@ -645,6 +653,9 @@ class WorkerInfo(_message.Message):
     STARTED_WITH_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     EXPERTS_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    HARDWARE_FIELD_NUMBER: _builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     boot_id: _builtins.str
     """New at each start, which tells a restarted worker from its predecessor at the same address."""
@@ -695,6 +706,12 @@ class WorkerInfo(_message.Message):
     """Its --model and --revision."""
     experts_per_token: _builtins.int
     """How many experts a token takes in all of the model's layers. Zero unless it is a mixture."""
+    pool: _builtins.str
+    """Its --pool."""
+    hardware: _builtins.str
+    """What it computes on, in words. Workers with the same words and model are about as fast."""
+    block_bytes: _builtins.int
+    """The size of a block, over all of its ranks."""
     @_builtins.property
     def fingerprint(self) -> _kv_pb2.Fingerprint: ...
     @_builtins.property
@@ -753,10 +770,13 @@ class WorkerInfo(_message.Message):
         started_with: _builtins.str = ...,
         weights: Global___Weights | None = ...,
         experts_per_token: _builtins.int = ...,
+        pool: _builtins.str = ...,
+        hardware: _builtins.str = ...,
+        block_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "protocol", b"protocol", "vision", b"vision", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_parameters", b"adapter_parameters", "block_size", b"block_size", "boot_id", b"boot_id", "cache_groups", b"cache_groups", "cache_space", b"cache_space", "chunk_tokens", b"chunk_tokens", "device", b"device", "expert_parallel", b"expert_parallel", "experts_per_token", b"experts_per_token", "fingerprint", b"fingerprint", "generation", b"generation", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "model", b"model", "numerics_id", b"numerics_id", "pid", b"pid", "pipeline_parallel", b"pipeline_parallel", "protocol", b"protocol", "ranks", b"ranks", "role", b"role", "short_context", b"short_context", "speculation", b"speculation", "started_with", b"started_with", "state_blocks", b"state_blocks", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vision", b"vision", "vocabulary", b"vocabulary", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_parameters", b"adapter_parameters", "block_bytes", b"block_bytes", "block_size", b"block_size", "boot_id", b"boot_id", "cache_groups", b"cache_groups", "cache_space", b"cache_space", "chunk_tokens", b"chunk_tokens", "device", b"device", "expert_parallel", b"expert_parallel", "experts_per_token", b"experts_per_token", "fingerprint", b"fingerprint", "generation", b"generation", "hardware", b"hardware", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "max_context", b"max_context", "max_sequences", b"max_sequences", "metrics_port", b"metrics_port", "model", b"model", "numerics_id", b"numerics_id", "pid", b"pid", "pipeline_parallel", b"pipeline_parallel", "pool", b"pool", "protocol", b"protocol", "ranks", b"ranks", "role", b"role", "short_context", b"short_context", "speculation", b"speculation", "started_with", b"started_with", "state_blocks", b"state_blocks", "target_gap_seconds", b"target_gap_seconds", "tensor_parallel", b"tensor_parallel", "transport", b"transport", "vision", b"vision", "vocabulary", b"vocabulary", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -853,6 +873,10 @@ class WorkerStatus(_message.Message):
     CATALOG_STAMP_FIELD_NUMBER: _builtins.int
     WEIGHTS_ERROR_FIELD_NUMBER: _builtins.int
     FAILED_WEIGHTS_STAMP_FIELD_NUMBER: _builtins.int
+    GATEWAYS_FIELD_NUMBER: _builtins.int
+    GATEWAY_RANK_FIELD_NUMBER: _builtins.int
+    PULL_TIME_RATIO_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_held: _builtins.int
@@ -887,6 +911,13 @@ class WorkerStatus(_message.Message):
     weights_error: _builtins.str
     """Why it cannot take the weights that it was told to."""
     failed_weights_stamp: _builtins.int
+    gateways: _builtins.int
+    """On an Attach stream: how many gateways have sent a Pace.gateway_id, and how many of those ids
+    are below this one's. Gateways divide the workers among them by these.
+    """
+    gateway_rank: _builtins.int
+    pull_time_ratio: _builtins.float
+    """The time to pull a long prefix over the time to compute it, as lately measured. Zero if unknown."""
     @_builtins.property
     def condition(self) -> Global___Condition: ...
     @_builtins.property
@@ -901,6 +932,8 @@ class WorkerStatus(_message.Message):
 
     @_builtins.property
     def pressure(self) -> Global___Pressure: ...
+    @_builtins.property
+    def steps(self) -> Global___StepSums: ...
     def __init__(
         self,
         *,
@@ -929,14 +962,54 @@ class WorkerStatus(_message.Message):
         catalog_stamp: _builtins.int = ...,
         weights_error: _builtins.str = ...,
         failed_weights_stamp: _builtins.int = ...,
+        gateways: _builtins.int = ...,
+        gateway_rank: _builtins.int = ...,
+        pull_time_ratio: _builtins.float = ...,
+        steps: Global___StepSums | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "condition", b"condition", "pressure", b"pressure"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "condition", b"condition", "pressure", b"pressure", "steps", b"steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "adapter_bytes", b"adapter_bytes", "adapters", b"adapters", "answer_tokens_per_second", b"answer_tokens_per_second", "catalog_stamp", b"catalog_stamp", "condition", b"condition", "failed_weights_stamp", b"failed_weights_stamp", "foreign_attempts", b"foreign_attempts", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "media_encoded", b"media_encoded", "pressure", b"pressure", "progress", b"progress", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens", "running", b"running", "sources", b"sources", "threads", b"threads", "tiers", b"tiers", "tokens_generated", b"tokens_generated", "waiting", b"waiting", "weights_error", b"weights_error"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "adapter_bytes", b"adapter_bytes", "adapters", b"adapters", "answer_tokens_per_second", b"answer_tokens_per_second", "catalog_stamp", b"catalog_stamp", "condition", b"condition", "failed_weights_stamp", b"failed_weights_stamp", "foreign_attempts", b"foreign_attempts", "gateway_rank", b"gateway_rank", "gateways", b"gateways", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "media_encoded", b"media_encoded", "pressure", b"pressure", "progress", b"progress", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_per_second", b"prompt_tokens_per_second", "pull_time_ratio", b"pull_time_ratio", "queued_tokens", b"queued_tokens", "running", b"running", "sources", b"sources", "steps", b"steps", "threads", b"threads", "tiers", b"tiers", "tokens_generated", b"tokens_generated", "waiting", b"waiting", "weights_error", b"weights_error"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class StepSums(_message.Message):
+    """Sums over a worker's steps from its start, to which the cost of a step is fitted.
+    kvrelay/planning/costs.py names the terms.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOTALS_FIELD_NUMBER: _builtins.int
+    MOMENTS_FIELD_NUMBER: _builtins.int
+    PROMPTS_FIELD_NUMBER: _builtins.int
+    prompts: _builtins.int
+    """The prompts that it has computed to their end."""
+    @_builtins.property
+    def totals(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Of each term, and last of the seconds."""
+
+    @_builtins.property
+    def moments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Of the product of each two of those, over the square of the seconds."""
+
+    def __init__(
+        self,
+        *,
+        totals: _abc.Iterable[_builtins.float] | None = ...,
+        moments: _abc.Iterable[_builtins.float] | None = ...,
+        prompts: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["moments", b"moments", "prompts", b"prompts", "totals", b"totals"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepSums: _TypeAlias = StepSums  # noqa: Y015
 
 @_typing.final
 class Pressure(_message.Message):
@@ -1223,6 +1296,26 @@ class Command(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class HandedOn(_message.Message):
+        """Answers Event.hand_on."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        NO_TAKER_FIELD_NUMBER: _builtins.int
+        no_taker: _builtins.bool
+        """No worker is left that could take a prefix, so the worker offers no more."""
+        def __init__(
+            self,
+            *,
+            no_taker: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["no_taker", b"no_taker"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ATTEMPT_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
@@ -1238,6 +1331,9 @@ class Command(_message.Message):
     CATALOG_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     TALLY_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
+    HANDED_ON_FIELD_NUMBER: _builtins.int
+    PACE_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Chosen by the gateway, higher for each Start on a stream. Zero for a command about no attempt."""
     @_builtins.property
@@ -1277,6 +1373,14 @@ class Command(_message.Message):
     def tally(self) -> Global___Tally:
         """With an attempt number, the worker answers with the sum of the other streams' tallies."""
 
+    @_builtins.property
+    def prefix(self) -> Global___Lease:
+        """Answers PrefixWanted. It has no id if nothing could be lent."""
+
+    @_builtins.property
+    def handed_on(self) -> Global___Command.HandedOn: ...
+    @_builtins.property
+    def pace(self) -> Global___Pace: ...
     def __init__(
         self,
         *,
@@ -1295,20 +1399,57 @@ class Command(_message.Message):
         catalog: Global___Catalog | None = ...,
         weights: Global___Weights | None = ...,
         tally: Global___Tally | None = ...,
+        prefix: Global___Lease | None = ...,
+        handed_on: Global___Command.HandedOn | None = ...,
+        pace: Global___Pace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "adapter_piece", b"adapter_piece", "cancel", b"cancel", "catalog", b"catalog", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice", "supply", b"supply", "switch_role", b"switch_role", "tally", b"tally", "weights", b"weights"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "adapter_piece", b"adapter_piece", "cancel", b"cancel", "catalog", b"catalog", "command", b"command", "first_token", b"first_token", "handed_on", b"handed_on", "lease", b"lease", "pace", b"pace", "pair", b"pair", "prefix", b"prefix", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice", "supply", b"supply", "switch_role", b"switch_role", "tally", b"tally", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "adapter_piece", b"adapter_piece", "attempt", b"attempt", "cancel", b"cancel", "catalog", b"catalog", "command", b"command", "first_token", b"first_token", "lease", b"lease", "pair", b"pair", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice", "supply", b"supply", "switch_role", b"switch_role", "tally", b"tally", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "adapter_piece", b"adapter_piece", "attempt", b"attempt", "cancel", b"cancel", "catalog", b"catalog", "command", b"command", "first_token", b"first_token", "handed_on", b"handed_on", "lease", b"lease", "pace", b"pace", "pair", b"pair", "prefix", b"prefix", "report_cache", b"report_cache", "start", b"start", "stop_choice", b"stop_choice", "supply", b"supply", "switch_role", b"switch_role", "tally", b"tally", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "lease", "first_token", "stop_choice", "cancel", "abort", "pair", "report_cache", "switch_role", "supply", "adapter_piece", "catalog", "weights", "tally"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "lease", "first_token", "stop_choice", "cancel", "abort", "pair", "report_cache", "switch_role", "supply", "adapter_piece", "catalog", "weights", "tally", "prefix", "handed_on", "pace"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
 
 @_typing.final
+class Pace(_message.Message):
+    """Bounds the messages that a gateway gets from a large fleet. It replaces the last on the stream."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GATEWAY_ID_FIELD_NUMBER: _builtins.int
+    IDLE_PERIODS_FIELD_NUMBER: _builtins.int
+    HOLD_MS_FIELD_NUMBER: _builtins.int
+    gateway_id: _builtins.str
+    """Random, and the same to all workers. Empty once the gateway takes no new requests."""
+    idle_periods: _builtins.int
+    """While the stream has no attempt, each side sends a keepalive only once in so many periods, and
+    waits for one so many times as long. Above 1, CacheNews comes only with keepalives.
+    """
+    hold_ms: _builtins.int
+    """A message that would hold only a few tokens waits for more, until so long after the last one."""
+    def __init__(
+        self,
+        *,
+        gateway_id: _builtins.str = ...,
+        idle_periods: _builtins.int = ...,
+        hold_ms: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gateway_id", b"gateway_id", "hold_ms", b"hold_ms", "idle_periods", b"idle_periods"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pace: _TypeAlias = Pace  # noqa: Y015
+
+@_typing.final
 class Pair(_message.Message):
-    """The workers that this stream's attempts may pull KV from. It replaces the last list."""
+    """The workers that this stream's attempts may pull KV from. It replaces the last list, so a gateway
+    sends each lease's source just ahead of the lease.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1503,6 +1644,28 @@ class Start(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Offer(_message.Message):
+        """A worker that has cached the start of the prompt, as far as the gateway knows."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        BOOT_ID_FIELD_NUMBER: _builtins.int
+        TOKENS_FIELD_NUMBER: _builtins.int
+        boot_id: _builtins.str
+        tokens: _builtins.int
+        def __init__(
+            self,
+            *,
+            boot_id: _builtins.str = ...,
+            tokens: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "tokens", b"tokens"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class TraceContextEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -1549,6 +1712,7 @@ class Start(_message.Message):
     TENANT_WEIGHT_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    OFFER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     part: Global___Part.ValueType
     lend_kv: _builtins.bool
@@ -1625,6 +1789,10 @@ class Start(_message.Message):
     def weights(self) -> Global___Weights:
         """The catalog's when the request arrived. Only gateways read it. A probe has none, and takes any."""
 
+    @_builtins.property
+    def offer(self) -> Global___Start.Offer:
+        """With PART_PROMPT or PART_WHOLE: the worker may ask for it with PrefixWanted."""
+
     def __init__(
         self,
         *,
@@ -1655,10 +1823,11 @@ class Start(_message.Message):
         tenant_weight: _builtins.float = ...,
         adapter: Global___Adapter | None = ...,
         weights: Global___Weights | None = ...,
+        offer: Global___Start.Offer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "pull_back", b"pull_back", "sampling", b"sampling", "weights", b"weights"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "offer", b"offer", "pull_back", b"pull_back", "sampling", b"sampling", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "arrival_unix_ns", b"arrival_unix_ns", "cache_salt", b"cache_salt", "choices", b"choices", "encoder_numerics_id", b"encoder_numerics_id", "generation", b"generation", "lend_kv", b"lend_kv", "media", b"media", "open_ended", b"open_ended", "part", b"part", "priority", b"priority", "prompt", b"prompt", "prompt_numerics_id", b"prompt_numerics_id", "pull_back", b"pull_back", "request_id", b"request_id", "resumed", b"resumed", "retention_seconds", b"retention_seconds", "routing_key", b"routing_key", "sampling", b"sampling", "score_from", b"score_from", "skip_cache", b"skip_cache", "stays_on_drain", b"stays_on_drain", "tenant", b"tenant", "tenant_weight", b"tenant_weight", "trace_context", b"trace_context", "wait_for_turn", b"wait_for_turn", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "arrival_unix_ns", b"arrival_unix_ns", "cache_salt", b"cache_salt", "choices", b"choices", "encoder_numerics_id", b"encoder_numerics_id", "generation", b"generation", "lend_kv", b"lend_kv", "media", b"media", "offer", b"offer", "open_ended", b"open_ended", "part", b"part", "priority", b"priority", "prompt", b"prompt", "prompt_numerics_id", b"prompt_numerics_id", "pull_back", b"pull_back", "request_id", b"request_id", "resumed", b"resumed", "retention_seconds", b"retention_seconds", "routing_key", b"routing_key", "sampling", b"sampling", "score_from", b"score_from", "skip_cache", b"skip_cache", "stays_on_drain", b"stays_on_drain", "tenant", b"tenant", "tenant_weight", b"tenant_weight", "trace_context", b"trace_context", "wait_for_turn", b"wait_for_turn", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1801,7 +1970,7 @@ class Lease(_message.Message):
     address: _builtins.str
     """The gateway fills in the source's address. A reader refuses one that it was not paired with."""
     tokens: _builtins.int
-    """In a decode worker's: how many of the prompt's tokens it covers. Prefill's cover them all."""
+    """How many of the prompt's tokens it covers, if it is on a cached prefix."""
     def __init__(
         self,
         *,
@@ -1984,6 +2153,21 @@ class Event(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class PrefixWanted(_message.Message):
+        """The worker would pull Start.offer. It computes nothing for the attempt until Command.prefix."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class AdapterWanted(_message.Message):
         """An attempt on this stream needs an adapter that the worker lacks. It asks for one piece at a time."""
 
@@ -2023,6 +2207,8 @@ class Event(_message.Message):
     ADAPTER_WANTED_FIELD_NUMBER: _builtins.int
     CATALOG_FIELD_NUMBER: _builtins.int
     TALLY_FIELD_NUMBER: _builtins.int
+    PREFIX_WANTED_FIELD_NUMBER: _builtins.int
+    HAND_ON_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Zero for an event about no attempt."""
     @_builtins.property
@@ -2069,6 +2255,14 @@ class Event(_message.Message):
     def tally(self) -> Global___Tally:
         """The only event of its attempt number."""
 
+    @_builtins.property
+    def prefix_wanted(self) -> Global___Event.PrefixWanted: ...
+    @_builtins.property
+    def hand_on(self) -> Global___Start:
+        """A draining worker asks that another pull this prefix from it. It is a Start of PART_PREFIX.
+        The next one comes after HandedOn.
+        """
+
     def __init__(
         self,
         *,
@@ -2090,12 +2284,14 @@ class Event(_message.Message):
         adapter_wanted: Global___Event.AdapterWanted | None = ...,
         catalog: Global___Catalog | None = ...,
         tally: Global___Tally | None = ...,
+        prefix_wanted: Global___Event.PrefixWanted | None = ...,
+        hand_on: Global___Start | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "adapter_wanted", b"adapter_wanted", "cache", b"cache", "catalog", b"catalog", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "leaving", b"leaving", "media_wanted", b"media_wanted", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "tally", b"tally", "token", b"token", "turn", b"turn", "waiting", b"waiting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "adapter_wanted", b"adapter_wanted", "cache", b"cache", "catalog", b"catalog", "condition", b"condition", "ended", b"ended", "event", b"event", "hand_on", b"hand_on", "info", b"info", "leased", b"leased", "leaving", b"leaving", "media_wanted", b"media_wanted", "prefilled", b"prefilled", "prefix_wanted", b"prefix_wanted", "reserved", b"reserved", "scored", b"scored", "tally", b"tally", "token", b"token", "turn", b"turn", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "adapter_wanted", b"adapter_wanted", "attempt", b"attempt", "cache", b"cache", "catalog", b"catalog", "condition", b"condition", "ended", b"ended", "event", b"event", "info", b"info", "leased", b"leased", "leaving", b"leaving", "media_wanted", b"media_wanted", "prefilled", b"prefilled", "reserved", b"reserved", "scored", b"scored", "tally", b"tally", "token", b"token", "turn", b"turn", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "adapter_wanted", b"adapter_wanted", "attempt", b"attempt", "cache", b"cache", "catalog", b"catalog", "condition", b"condition", "ended", b"ended", "event", b"event", "hand_on", b"hand_on", "info", b"info", "leased", b"leased", "leaving", b"leaving", "media_wanted", b"media_wanted", "prefilled", b"prefilled", "prefix_wanted", b"prefix_wanted", "reserved", b"reserved", "scored", b"scored", "tally", b"tally", "token", b"token", "turn", b"turn", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted", "scored", "prefilled", "cache", "info", "turn", "waiting", "leaving", "media_wanted", "adapter_wanted", "catalog", "tally"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["reserved", "leased", "token", "ended", "condition", "aborted", "scored", "prefilled", "cache", "info", "turn", "waiting", "leaving", "media_wanted", "adapter_wanted", "catalog", "tally", "prefix_wanted", "hand_on"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 

@@ -50,6 +50,12 @@ class WorkerStub:
     d. encode -> gateway        Leased, once it has the embeddings
     e. gateway -> that worker   Supply with the same Lease; it pulls them (KvSource)
     With no encode worker, the gateway answers step a with the file, and that worker encodes it.
+
+    If a third worker has cached more of the prompt (Start.offer), and pulling it is quicker:
+    i.   the worker that computes the prompt -> gateway   PrefixWanted
+    ii.  gateway -> the third worker                      Start (PART_PREFIX, with lend_kv)
+    iii. that one -> gateway                              Leased, or Ended if it has nothing to lend
+    iv.  gateway -> the first                             the same Lease, or an empty one
     """
 
     def __init__(self, channel):
@@ -115,6 +121,12 @@ class WorkerServicer:
     d. encode -> gateway        Leased, once it has the embeddings
     e. gateway -> that worker   Supply with the same Lease; it pulls them (KvSource)
     With no encode worker, the gateway answers step a with the file, and that worker encodes it.
+
+    If a third worker has cached more of the prompt (Start.offer), and pulling it is quicker:
+    i.   the worker that computes the prompt -> gateway   PrefixWanted
+    ii.  gateway -> the third worker                      Start (PART_PREFIX, with lend_kv)
+    iii. that one -> gateway                              Leased, or Ended if it has nothing to lend
+    iv.  gateway -> the first                             the same Lease, or an empty one
     """
 
     def Attach(self, request_iterator, context):
@@ -122,7 +134,7 @@ class WorkerServicer:
         tokens travel as one message, and a Cancel cannot overtake its Start.
 
         Keepalive: each side sends at least every 500 ms, an empty message if need be, and closes the
-        stream after 8 such periods of silence, counted on its own clock.
+        stream after 8 such periods of silence, counted on its own clock. See also Pace.idle_periods.
 
         When the stream ends, for any reason, so does every attempt on it: the worker frees their
         blocks and ends their leases, as for Cancel.
@@ -235,6 +247,12 @@ class Worker:
     d. encode -> gateway        Leased, once it has the embeddings
     e. gateway -> that worker   Supply with the same Lease; it pulls them (KvSource)
     With no encode worker, the gateway answers step a with the file, and that worker encodes it.
+
+    If a third worker has cached more of the prompt (Start.offer), and pulling it is quicker:
+    i.   the worker that computes the prompt -> gateway   PrefixWanted
+    ii.  gateway -> the third worker                      Start (PART_PREFIX, with lend_kv)
+    iii. that one -> gateway                              Leased, or Ended if it has nothing to lend
+    iv.  gateway -> the first                             the same Lease, or an empty one
     """
 
     @staticmethod

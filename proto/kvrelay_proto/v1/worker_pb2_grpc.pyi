@@ -51,6 +51,12 @@ class WorkerStub:
       d. encode -> gateway        Leased, once it has the embeddings
       e. gateway -> that worker   Supply with the same Lease; it pulls them (KvSource)
     With no encode worker, the gateway answers step a with the file, and that worker encodes it.
+
+    If a third worker has cached more of the prompt (Start.offer), and pulling it is quicker:
+      i.   the worker that computes the prompt -> gateway   PrefixWanted
+      ii.  gateway -> the third worker                      Start (PART_PREFIX, with lend_kv)
+      iii. that one -> gateway                              Leased, or Ended if it has nothing to lend
+      iv.  gateway -> the first                             the same Lease, or an empty one
     """
 
     @_typing.overload
@@ -62,7 +68,7 @@ class WorkerStub:
     tokens travel as one message, and a Cancel cannot overtake its Start.
 
     Keepalive: each side sends at least every 500 ms, an empty message if need be, and closes the
-    stream after 8 such periods of silence, counted on its own clock.
+    stream after 8 such periods of silence, counted on its own clock. See also Pace.idle_periods.
 
     When the stream ends, for any reason, so does every attempt on it: the worker frees their
     blocks and ends their leases, as for Cancel.
@@ -110,6 +116,12 @@ class WorkerAsyncStub(WorkerStub):
       d. encode -> gateway        Leased, once it has the embeddings
       e. gateway -> that worker   Supply with the same Lease; it pulls them (KvSource)
     With no encode worker, the gateway answers step a with the file, and that worker encodes it.
+
+    If a third worker has cached more of the prompt (Start.offer), and pulling it is quicker:
+      i.   the worker that computes the prompt -> gateway   PrefixWanted
+      ii.  gateway -> the third worker                      Start (PART_PREFIX, with lend_kv)
+      iii. that one -> gateway                              Leased, or Ended if it has nothing to lend
+      iv.  gateway -> the first                             the same Lease, or an empty one
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -118,7 +130,7 @@ class WorkerAsyncStub(WorkerStub):
     tokens travel as one message, and a Cancel cannot overtake its Start.
 
     Keepalive: each side sends at least every 500 ms, an empty message if need be, and closes the
-    stream after 8 such periods of silence, counted on its own clock.
+    stream after 8 such periods of silence, counted on its own clock. See also Pace.idle_periods.
 
     When the stream ends, for any reason, so does every attempt on it: the worker frees their
     blocks and ends their leases, as for Cancel.
@@ -165,6 +177,12 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
       d. encode -> gateway        Leased, once it has the embeddings
       e. gateway -> that worker   Supply with the same Lease; it pulls them (KvSource)
     With no encode worker, the gateway answers step a with the file, and that worker encodes it.
+
+    If a third worker has cached more of the prompt (Start.offer), and pulling it is quicker:
+      i.   the worker that computes the prompt -> gateway   PrefixWanted
+      ii.  gateway -> the third worker                      Start (PART_PREFIX, with lend_kv)
+      iii. that one -> gateway                              Leased, or Ended if it has nothing to lend
+      iv.  gateway -> the first                             the same Lease, or an empty one
     """
 
     @_abc_1.abstractmethod
@@ -177,7 +195,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         tokens travel as one message, and a Cancel cannot overtake its Start.
 
         Keepalive: each side sends at least every 500 ms, an empty message if need be, and closes the
-        stream after 8 such periods of silence, counted on its own clock.
+        stream after 8 such periods of silence, counted on its own clock. See also Pace.idle_periods.
 
         When the stream ends, for any reason, so does every attempt on it: the worker frees their
         blocks and ends their leases, as for Cancel.

@@ -16,7 +16,7 @@ class DecodeRole(Role):
     """It also takes whole requests, which is colocated serving."""
 
     kind = pb.ROLE_DECODE
-    parts = frozenset({pb.PART_ANSWER, pb.PART_WHOLE})
+    parts = frozenset({pb.PART_ANSWER, pb.PART_WHOLE, pb.PART_PREFIX})
     scheduler: DecodeScheduler
 
     def __init__(self, context: WorkerContext) -> None:
@@ -70,13 +70,13 @@ class DecodeRole(Role):
     def on_lease(self, attempt: Attempt, lease: pb.Lease) -> None:
         if (prompt := self._reserved.pop(attempt, None)) is None:
             return
-        if (peer := attempt.link.peers.get(lease.address)) is None:
+        if (loan := attempt.link.loan(lease)) is None:
             self.end(attempt, pb.Ended.REASON_REFUSED, "the lease is not from a paired worker")
             return
 
         def pulled(failure: TransferError | None) -> None:
             if failure:
-                why = f"KV from {peer.address}: {failure}"
+                why = f"KV from {loan.peer.address}: {failure}"
                 # A cancel may reach the source first. If the lease lapsed, the source says so.
                 if not isinstance(failure, LeaseEndedError):
                     attempt.record.on_transfer_failed(why)
@@ -84,7 +84,7 @@ class DecodeRole(Role):
             else:
                 self._stop_lending(attempt)
 
-        self.pull(attempt, peer, lease.id, prompt, prompt.length, pulled)
+        self.pull(attempt, loan._replace(tokens=prompt.length), prompt, pulled)
 
     def on_first_token(self, attempt: Attempt, token: pb.Token) -> None:
         request, choice = attempt.request, token.choice

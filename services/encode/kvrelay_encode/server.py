@@ -1,7 +1,6 @@
 """Starts an encode worker: loads the vision tower alone, and makes a pool for embeddings."""
 
 import asyncio
-from collections.abc import Sequence
 from typing import NoReturn
 
 import torch
@@ -18,12 +17,14 @@ from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.loader.tower import tower_loader
 from kvrelay.media.format import FAMILIES
 from kvrelay.media.limits import MAX_MEDIUM_TOKENS
+from kvrelay.planning.costs import StepSums, Terms
+from kvrelay.planning.proto import describe_sums
 from kvrelay.runtime import host
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.fingerprint import fingerprint_of
 from kvrelay.scheduler.scheduler import SchedulerContext
 from kvrelay.vision.embedder import Embedder
-from kvrelay.worker.context import WorkerContext
+from kvrelay.worker.context import NoOffload, WorkerContext
 from kvrelay.worker.embeddings import EmbeddingSources
 from kvrelay.worker.process import WorkerProcess
 from kvrelay.worker.settings import ServingSettings
@@ -34,20 +35,8 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 MEDIA_AT_ONCE = 32  # So many may have their files here. The others wait in the queue.
 
 
-class _PoolAlone:
-    """An encode worker has no lower tiers, and pulls from no one."""
-
-    def holds(self, key: bytes) -> bool:
-        return False
-
-    def is_writing(self) -> bool:
-        return False
-
-    def start_load(self, keys: Sequence[bytes], blocks: Sequence[int], done: object) -> NoReturn:
-        raise NotImplementedError
-
-    def start_pull(self, pull: object, done: object) -> NoReturn:
-        raise NotImplementedError
+def _no_pull(pull: object, done: object) -> NoReturn:
+    raise NotImplementedError("an encode worker pulls from no one")
 
 
 async def serve_encode(settings: ServingSettings, backend: str) -> None:
@@ -78,14 +67,14 @@ async def serve_encode(settings: ServingSettings, backend: str) -> None:
         capacity.blocks,
     )
 
-    changed, leases, alone = asyncio.Event(), Leases(BLOCK_TOKENS), _PoolAlone()
+    changed, leases = asyncio.Event(), Leases(BLOCK_TOKENS)
     context = WorkerContext(
         info,
         SchedulerContext(CacheManager(capacity)),
         leases,
         Landmarks(),
-        alone.start_pull,
-        alone,
+        _no_pull,
+        NoOffload(),
         changed.set,
         settings.max_waiting,
         EmbeddingSources(loader, embedder, None, 0),
@@ -94,7 +83,10 @@ async def serve_encode(settings: ServingSettings, backend: str) -> None:
     lifecycle = process.lifecycle(role, role, tower.kernels, tower.kernels.progress, tower.is_busy)
 
     def status() -> pb.WorkerStatus:
+        steps = StepSums(prompts=embedder.media_encoded)
+        steps.add_step(Terms(), tower.busy_seconds)
         return pb.WorkerStatus(
+            steps=describe_sums(steps),
             running=len(role.scheduler.running),
             waiting=role.waiting(),
             queued_tokens=role.queued_tokens(),

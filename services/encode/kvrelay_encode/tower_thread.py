@@ -1,6 +1,7 @@
 """An encode worker's kernels, and the thread that owns them."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -30,6 +31,7 @@ class TowerThread:
             raise StartupError(str(error)) from error
         cores = Cores.exactly(1) if backend == CUDA else share_cores(settings, host.usable_cores())
         self.kernels = open_kernels(backend, cores, device)
+        self.busy_seconds = 0.0
         self._turns = 0
         self._lending = CoreLending(self.kernels, cores, 0)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="tower")
@@ -48,9 +50,14 @@ class TowerThread:
 
     def _start_turn(self, pieces: SideWork) -> asyncio.Future[bool]:
         self._turns += 1
-        turn = asyncio.wrap_future(self._thread.submit(run_for, pieces))
+        turn = asyncio.wrap_future(self._thread.submit(self._take_turn, pieces))
         turn.add_done_callback(self._end_turn)
         return turn
+
+    def _take_turn(self, pieces: SideWork) -> bool:
+        began, ended = time.perf_counter(), run_for(pieces)
+        self.busy_seconds += time.perf_counter() - began
+        return ended
 
     def _end_turn(self, _: object) -> None:
         self._turns -= 1

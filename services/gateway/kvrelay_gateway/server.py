@@ -123,6 +123,7 @@ async def serve_gateway(settings: GatewaySettings) -> None:
         await first_of(asyncio.sleep(settings.pre_stop_seconds), signals.hurry.wait())
         log.info("draining %d requests", frontend.open_requests)
         cluster.draining = True
+        cluster.dispatcher.pacer.give_up_seat()
         # Callers that hold a connection must take their next request elsewhere.
         connections.close_idle()
         going_away = asyncio.create_task(rpc.stop(settings.drain_seconds + SHUTDOWN_SECONDS))

@@ -104,7 +104,18 @@ class GatewaySettings(ServiceSettings):
         kind=str,
         many=True,
     )
-    min_workers: int = flag(1, "How many workers must be ready before /ready first is.", low=1)
+    min_workers: int = flag(
+        1,
+        "How many workers must be ready before /ready first is. With 0 it stays ready with none, "
+        "for pools that scale to zero.",
+        low=0,
+    )
+    target_ttft_ms: float = flag(
+        2000.0,
+        "The time to a first token that kvrelay_workers_needed aims for.",
+        low=1,
+        high=3_600_000,
+    )
     # Shorter than the stream keep-alive, whose first write fixes the HTTP status at 200.
     worker_wait_seconds: float = flag(
         12.0, "How long a new request waits when no worker can take it.", low=0, high=3600
@@ -127,7 +138,8 @@ class GatewaySettings(ServiceSettings):
         choices=one_of("ttft", "round-robin"),
     )
     no_pull_back: bool = flag(
-        False, "Let prefill compute what decode has cached, such as a chat's previous answer."
+        False,
+        "Never pull what another worker has cached, such as a chat's previous answer.",
     )
     local_prefill_tokens: int = flag(
         0, "Decode computes a prompt itself if it lacks at most so many tokens of it.", low=0

@@ -44,3 +44,5 @@ class Pull(NamedTuple):
     positions: range
     """They end where the lease does. Each group gets only those that it still attends to."""
     report: Callable[[Transfer], None] = lambda transfer: None
+    timed: Callable[[float], None] = lambda seconds: None
+    """Is told how long all of it took, if it succeeds."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -187,7 +188,7 @@ class KvReader:
             peer.count(read)
             pull.report(read)
 
-        stream = _PullStream(peer, opening)
+        stream, began = _PullStream(peer, opening), time.perf_counter()
         peer.pulls += 1
         try:
             offer = await stream.receive_offer()
@@ -211,6 +212,7 @@ class KvReader:
                         await pool.receive(lent, ready, to, writer, report)
                     stored[ready.group] = ready.end
             await stream.release()
+            pull.timed(time.perf_counter() - began)
         except ChecksumError as mismatch:
             raise await stream.cause_of(mismatch) from None
         finally:

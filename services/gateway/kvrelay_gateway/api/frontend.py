@@ -12,6 +12,7 @@ from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.media.format import takes_images
 from kvrelay.runtime.keepalive import periods_in
 from kvrelay.runtime.occupancy import Occupancy
+from kvrelay.worker.names import SWITCHING_ROLES
 from kvrelay_gateway.api.answer import Answer
 from kvrelay_gateway.api.input_pool import Body, InputPool
 from kvrelay_gateway.api.media_urls import MediaUrls
@@ -64,6 +65,8 @@ class Frontend:
     def tick(self) -> None:
         self._tenant_limits.tick()
         self._weights.tick()
+        if self.open_requests:
+            self.cluster.demand.want(*SWITCHING_ROLES)
         keepalive_periods = periods_in(self.settings.stream_keepalive_seconds)
         for answer in self.answers.values():
             answer.tick(keepalive_periods)
@@ -89,8 +92,13 @@ class Frontend:
         message += ", with the adapters that /v1/models lists" * bool(self.cluster.catalog.adapters)
         raise ApiError(Problem.NOT_FOUND, message, "model", "model_not_found")
 
-    def limits_now(self) -> Callable[[], Limits]:
+    async def limits_now(self, tenant: Tenant) -> Callable[[], Limits]:
         """Snapshots the limits for a thread. With no workers, calling the result raises."""
+        self.cluster.demand.want(*SWITCHING_ROLES)
+        if self.cluster.lacks_limits():
+            self._check_capacity(tenant)
+            with self._requests.holding(tenant.id, tenant.weight):
+                await self.cluster.wait_for_limits()
         try:
             limits = self.cluster.limits()
         except ApiError as error:
@@ -113,7 +121,7 @@ class Frontend:
         tenant: Tenant,
     ) -> R:
         """Reads a request and works on it in one job, unless it has URLs to fetch or videos."""
-        limits_now, unfetched = self.limits_now(), list[tuple[Request, T]]()
+        limits_now, unfetched = await self.limits_now(tenant), list[tuple[Request, T]]()
 
         def read_and_work() -> list[R]:
             request, extra = read()
@@ -157,7 +165,7 @@ class Frontend:
         The parsed request is freed once it has been tokenized.
         """
         timeline.mark("receive")
-        limits_now = self.limits_now()
+        limits_now = await self.limits_now(tenant)
 
         def process(request: Request, extra: T) -> tuple[ProcessedRequest, Any, T]:
             request_id = request.id or timeline.fields["request_id"] or uuid.uuid4().hex
@@ -202,6 +210,8 @@ class Frontend:
                 message = f"the gateway is at capacity: open requests hold {limit}"
                 raise ApiError(Problem.OVERLOADED, message)
             held.enter_context(self._media_bytes.holding(tenant.id, tenant.weight, size))
+            if size:
+                self.cluster.demand.want(pb.ROLE_ENCODE)
             shared.tenant, shared.tenant_weight = tenant.id, tenant.weight
             shared.weights.CopyFrom(self.cluster.catalog.weights)
             if adapter:

@@ -75,6 +75,12 @@ class GatewayMetrics(Metrics):
         self.watch("kvrelay_split", "Whether a prefill and a decode worker pair.", cluster.is_split)
         self.watch("kvrelay_workers", "Known workers.", self._count_workers, "role", "state")
         self.watch(
+            "kvrelay_workers_needed",
+            "The workers that each pool needs now, for all gateways' requests.",
+            lambda: {(ROLES[role], pool): n for (role, pool), n in cluster.demand.needed().items()},
+            *("role", "worker_pool"),
+        )
+        self.watch(
             "kvrelay_broken_pairs",
             "Pairs of workers that KV does not get between.",
             lambda: len(cluster.router.broken_pairs()),

@@ -14,6 +14,7 @@ from kvrelay.worker.names import ROLES
 from kvrelay_gateway.cluster.adapters import Adapters
 from kvrelay_gateway.cluster.balancer import Balancer
 from kvrelay_gateway.cluster.catalog import GatewayCatalog
+from kvrelay_gateway.cluster.demand import Demand
 from kvrelay_gateway.cluster.link import WorkerLink, run_logging_errors
 from kvrelay_gateway.cluster.membership import follow_members
 from kvrelay_gateway.errors import ApiError, Problem, invalid
@@ -48,6 +49,7 @@ class Cluster:
             new_wait_periods=periods_in(settings.worker_wait_seconds),
             resume_wait_periods=periods_in(settings.resume_wait_seconds),
         )
+        self.demand = Demand(self.router.workers.values(), settings.target_ttft_ms / 1000)
         self.catalog = GatewayCatalog()
         self.adapters = Adapters(settings, self.catalog, self.dispatcher, self._until_known)
         self.on_change: Callable[[], None] = lambda: None
@@ -56,7 +58,7 @@ class Cluster:
         self.draining = False
         self._settings = settings
         self.tls = cluster_tls(settings)
-        self._started = False
+        self._started = not settings.min_workers
         self._was_split = False
         self._mismatch = ""
         self._weights_served = 0
@@ -68,7 +70,12 @@ class Cluster:
         async with self._tasks:
             names = self._settings.worker_addresses()
             self._tasks.create_task(follow_members(names, self._set_members, self._is_attached))
-            ticks = [self.dispatcher.tick, self._drop_retired, self._notice_change]
+            ticks = [
+                self.dispatcher.tick,
+                self.demand.tick,
+                self._drop_retired,
+                self._notice_change,
+            ]
             if self._settings.balance_roles:
                 workers, needed = self.router.workers.values(), self._settings.no_local_prefill
                 ticks.append(Balancer(workers, self._take_role, needs_prefill=needed).tick)
@@ -84,7 +91,15 @@ class Cluster:
                 message += f"; {lost[0].address}: {lost[0].connection_error}"
             return ApiError(Problem.UNAVAILABLE, message)
         serves = self.router.decoders() or self.router.is_updating_to(self.catalog.weights)
-        return None if serves else self.router.unavailable()
+        return None if serves or self._is_scaled_to_zero() else self.router.unavailable()
+
+    def lacks_limits(self) -> bool:
+        """It has started with no worker, so it cannot yet check a request."""
+        return not (self.router.limits or self._settings.min_workers or self.draining)
+
+    async def wait_for_limits(self) -> None:
+        known = until(lambda: not self.lacks_limits())
+        await first_of(known, asyncio.sleep(self._settings.worker_wait_seconds))
 
     def limits(self) -> Limits:
         """Raises unless a request can be served, or waiting for a worker is likely to help."""
@@ -98,7 +113,8 @@ class Cluster:
         )
         if readiness_error and (not serving or mistaken):
             raise readiness_error
-        assert limits
+        if not limits:
+            raise self.router.unavailable()
         return limits
 
     def is_split(self) -> bool:
@@ -149,6 +165,12 @@ class Cluster:
 
         able = [each for each in self.links() if each.worker.info.protocol.version >= 2]
         await first_of(asyncio.gather(*map(ask, able)), asyncio.sleep(SPREAD_SECONDS))
+
+    def _is_scaled_to_zero(self) -> bool:
+        """With --min-workers 0 it is usual to have no decode worker, until a request wants one."""
+        workers = self.router.workers.values()
+        serving = (each for each in workers if each.ready and each.info.role == pb.ROLE_DECODE)
+        return not (self._settings.min_workers or any(serving))
 
     def _take_role(self, worker: Worker, role: pb.Role.ValueType) -> None:
         link, _ = self._links[worker.address]

@@ -162,7 +162,7 @@ class WorkerLink:
     async def _attach(self) -> None:
         call = self._stub.Attach()
         outbox = Outbox[pb.Command]()
-        keepalive = Keepalive()
+        keepalive = Keepalive(self.worker.keepalive_periods)
 
         async def receive() -> None:
             async for response in call:

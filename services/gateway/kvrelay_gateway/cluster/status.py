@@ -1,8 +1,10 @@
 """The body of /status."""
 
 import asyncio
+from dataclasses import asdict
 from typing import Any
 
+from kvrelay.cache.proto import capacity_of
 from kvrelay.runtime import protocol
 from kvrelay.runtime.fingerprint import system_fingerprint
 from kvrelay.runtime.network import join_address
@@ -43,6 +45,7 @@ def _describe(worker: Worker, status: pb.WorkerStatus | None) -> dict[str, Any]:
     info, counts = worker.info, status or pb.WorkerStatus()
     metrics = join_address(worker.address.rpartition(":")[0].strip("[]"), info.metrics_port)
     switch_seconds, drafts = round(counts.pressure.switch_seconds, 3), counts.acceptance
+    steps = counts.steps
     acceptance = {"drafted": drafts.drafted[:], "accepted": drafts.accepted[:]}
     return {
         "id": info.id,
@@ -74,6 +77,10 @@ def _describe(worker: Worker, status: pb.WorkerStatus | None) -> dict[str, Any]:
         "max_image_tokens": info.vision.max_image_tokens,
         "prompt_tokens_per_second": round(counts.prompt_tokens_per_second) or None,
         "answer_tokens_per_second": round(counts.answer_tokens_per_second) or None,
+        "pool": info.pool or ROLES.get(info.role),
+        "hardware": info.hardware or None,
+        "capacity": asdict(capacity_of(info)) | {"block_bytes": info.block_bytes},
+        "steps": {"totals": steps.totals[:], "moments": steps.moments[:], "prompts": steps.prompts},
         "speculation": info.speculation or None,
         "acceptance": acceptance | {"streams": drafts.streams}
         if counts.HasField("acceptance")

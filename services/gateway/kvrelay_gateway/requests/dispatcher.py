@@ -1,15 +1,17 @@
 """A gateway's requests: when each gets an attempt, and which are aborted. No I/O or clock."""
 
+import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from kvrelay.runtime.aborts import Aborts, concerns
-from kvrelay.runtime.fingerprint import differences
 from kvrelay.runtime.keepalive import periods_in
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.requests.events import OutputHandler
 from kvrelay_gateway.requests.lifecycle import ABORTED, MAX_LOSSES_IN_A_ROW, Lifecycle, Phase
 from kvrelay_gateway.requests.pair_probes import PairProbes
+from kvrelay_gateway.requests.prefixes import hand_on
+from kvrelay_gateway.routing.pacer import Pacer
 from kvrelay_gateway.routing.router import Router
 from kvrelay_gateway.routing.worker import Worker
 from kvrelay_gateway.text.placed_medium import PlacedMedium
@@ -38,6 +40,7 @@ class Dispatcher:
         self._resuming: dict[Lifecycle, bool] = {}  # True if one more loss fails it.
         self._aborts = Aborts()
         self._probes = PairProbes(router)
+        self.pacer = Pacer(router)
 
     def submit(
         self, start: pb.Start, output: OutputHandler, media: Sequence[PlacedMedium] = ()
@@ -62,14 +65,13 @@ class Dispatcher:
         worker.attach(info, send)
         for abort in self._aborts:
             worker.send(pb.Command(abort=abort))
-        self._pair(worker)
+        self.pacer.greet(worker)
 
     def detach(self, worker: Worker) -> None:
         try:
             self._router.forget(worker)
         finally:
             worker.detach()
-        self._pair(worker)
         self._route_queued()
 
     def receive(self, worker: Worker, event: pb.Event) -> None:
@@ -84,13 +86,16 @@ class Dispatcher:
         elif event.HasField("info"):  # Any attempt that is open on it is about to be handed over.
             self._router.forget(worker)
             worker.info = event.info
-            self._pair(worker)
+        elif event.HasField("hand_on"):
+            hand_on(self._router, worker, copy.copy(event.hand_on))
         elif event.HasField("aborted"):
             self._end_aborted(event.aborted)
 
     def tick(self) -> None:
         self._aborts.tick()
         self._probes.tick()
+        self.pacer.tick()
+        self._router.update_seat()
         self._route_queued()
         unserved = not self._router.decoders()
         for request in list(self._waited):
@@ -129,20 +134,6 @@ class Dispatcher:
             message = f"no worker has taken the new weights in {seconds:g} s"
             request.end(ApiError(Problem.UNAVAILABLE, message))
 
-    def _pair(self, changed: Worker) -> None:
-        """Tells a worker which peers it may pull from, and those that may pull from it."""
-        attached = [worker for worker in self._router.workers.values() if worker.attached]
-        readers = [
-            each for each in attached if each is changed or _may_read(each.info, changed.info)
-        ]
-        commands: dict[tuple[int, bytes], pb.Command] = {}
-        for reader in readers:
-            if (
-                kind := (reader.info.role, reader.info.fingerprint.SerializeToString())
-            ) not in commands:
-                commands[kind] = _pair_with(w for w in attached if _may_read(reader.info, w.info))
-            reader.send(commands[kind])
-
     def _pass_on_turn(self, request: Lifecycle) -> None:
         had_turn = self._resuming.pop(request, None) is not None
         if had_turn and (following := next(filter(self._has_turn, self._waited), None)):
@@ -173,19 +164,3 @@ class Dispatcher:
 
 def _is_last_chance(request: Lifecycle) -> bool:
     return request.losses_in_a_row == MAX_LOSSES_IN_A_ROW - 1
-
-
-def _may_read(reader: pb.WorkerInfo, source: pb.WorkerInfo) -> bool:
-    if reader.role in (source.role, pb.ROLE_ENCODE):
-        return False
-    if source.role == pb.ROLE_ENCODE:
-        return not differences(source.fingerprint, reader.fingerprint)
-    return source.fingerprint == reader.fingerprint
-
-
-def _pair_with(sources: Iterable[Worker]) -> pb.Command:
-    peers = [
-        pb.Peer(address=each.address, boot_id=each.info.boot_id, generation=each.info.generation)
-        for each in sources
-    ]
-    return pb.Command(pair=pb.Pair(peers=peers))

@@ -21,6 +21,7 @@ from kvrelay_gateway.requests.events import (
     Started,
 )
 from kvrelay_gateway.requests.media_supply import MediaSupply
+from kvrelay_gateway.requests.prefixes import PrefixSupply
 from kvrelay_gateway.routing.placement import Booking
 from kvrelay_gateway.routing.request import ANY_NUMERICS, Numerics, RoutingRequest
 from kvrelay_gateway.routing.router import Route, Router
@@ -115,6 +116,7 @@ class Lifecycle:
         self._blamed: list[Worker] = []  # The workers involved in the failures in a row.
         self._transfer_failure: str | None = None
         self._transfer_proven = False
+        self._prefixes = PrefixSupply(start, router)
         self._media = (
             MediaSupply(start, media, router, self._on_event, self._on_attempt_ended)
             if media
@@ -243,10 +245,8 @@ class Lifecycle:
             self._await_turn(prefill)
         else:
             self._transfer_proven = not tail  # Decode has it all, so nothing is transferred.
-            lent = pb.Lease(
-                id=reserved.lease.id, address=decode.address, tokens=reserved.lease.tokens
-            )
-            own = pb.Start(lend_kv=tail > 0, pull_back=lent if lent.id else None)
+            lent = prefill.lease_from(decode, reserved.lease) if reserved.lease.id else None
+            own = pb.Start(lend_kv=tail > 0, pull_back=lent)
             own.resumed = bool(self._turn)  # It was admitted once, so a full queue accepts it.
             self._start_prefill(prefill, own)
             self._give_up_turn()
@@ -255,15 +255,19 @@ class Lifecycle:
         assert self._booking
         self._move(Move.PREFILL)
         self._router.placement.mark_started(self._booking)
-        own.part = pb.PART_PROMPT
+        own.MergeFrom(
+            pb.Start(part=pb.PART_PROMPT, offer=self._prefixes.offer(self._routing, prefill))
+        )
         self._prefill = self._start_attempt(prefill, own, self._on_prefill)
 
     def _start_whole(self, decode: Worker) -> None:
         self._move(Move.DECODE)
-        self._decode = self._start_attempt(decode, pb.Start(part=pb.PART_WHOLE), self._on_decode)
+        own = pb.Start(part=pb.PART_WHOLE, offer=self._prefixes.offer(self._routing, decode))
+        self._decode = self._start_attempt(decode, own, self._on_decode)
 
     def _on_prefilled(self, prefilled: pb.Event.Prefilled) -> None:
         self._release_booking()
+        self._prefixes.cancel()
         self._output.on_progress(prefilled)
 
     def _release_booking(self) -> None:
@@ -285,6 +289,8 @@ class Lifecycle:
             self._on_prefilled(event.prefilled)
         elif event and event.HasField("media_wanted"):
             self._on_media_wanted(self._decode, event.media_wanted)
+        elif event and event.HasField("prefix_wanted"):
+            self._prefixes.supply(self._decode)
         elif event and event.ended.reason == pb.Ended.REASON_TRANSFER_FAILED and self._prefill:
             self._transfer_failure = event.ended.detail
             self._judge_transfer()
@@ -305,9 +311,12 @@ class Lifecycle:
             self._on_attempt_ended(self._prefill.worker, event)
         elif event.HasField("media_wanted"):
             self._on_media_wanted(self._prefill, event.media_wanted)
+        elif event.HasField("prefix_wanted"):
+            self._prefixes.supply(self._prefill)
         elif event.HasField("leased") and self._decode:
-            lease = pb.Lease(id=event.leased.id, address=self._prefill.worker.address)
-            self._decode.send(lease=lease)
+            self._decode.send(
+                lease=self._decode.worker.lease_from(self._prefill.worker, event.leased)
+            )
         elif event.HasField("token"):
             self._deliver(event.token, self._prefill.worker)
         elif event.HasField("scored"):
@@ -438,6 +447,7 @@ class Lifecycle:
                 leg.cancel()
         if self._media:
             self._media.cancel()
+        self._prefixes.cancel()
         self._turn = self._decode = self._prefill = self._answering = self._transfer_failure = None
         self._transfer_proven = self._lost_turn = False
         self._release_booking()

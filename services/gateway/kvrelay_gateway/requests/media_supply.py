@@ -86,7 +86,7 @@ class MediaSupply:
         if event and event.HasField("media_wanted"):
             _send_file(attempt, 0, self._media[index].file)
         elif event and event.HasField("leased"):
-            lease = pb.Lease(id=event.leased.id, address=attempt.worker.address)
+            lease = asker.worker.lease_from(attempt.worker, event.leased)
             asker.send(supply=pb.Command.Supply(medium=index, lease=lease))
         elif event is None:
             self._on_failure(attempt.worker, None)

@@ -1,12 +1,15 @@
 """Which workers have which prefixes, as far as the gateway knows. A wrong entry costs only time."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from kvrelay_gateway.routing.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 MAX_ENTRIES = 1 << 19  # For each role. An entry takes about 200 bytes.
+
+# An entry counts these, so it is odd if the worker has reported it, and is not only expected to.
+REPORTED, BOOKED = 1, 2
 
 Marks = Sequence[tuple[int, int]]
 """Pairs of a prefix length in tokens and that prefix's landmark hash, longest first."""
@@ -29,24 +32,26 @@ class CacheIndex:
             worker.send(pb.Command(report_cache=pb.Command.ReportCache()))
             return
         self._sequences[worker] = news.sequence
-        self.remove(worker, news.removed)
-        self.add(worker, news.stored)
+        self.remove(worker, news.removed, REPORTED)
+        self.add(worker, news.stored, REPORTED)
 
-    def add(self, worker: Worker, landmarks: Iterable[int]) -> None:
+    def add(self, worker: Worker, landmarks: Iterable[int], weight: int) -> None:
         held = self._held.setdefault(worker, {})
         for landmark in landmarks:
             if not (count := held.get(landmark, 0)):
                 self._holders.setdefault(landmark, []).append(worker)
                 self.entries += 1
-            held[landmark] = count + 1
+            held[landmark] = count + weight
         while self.entries > MAX_ENTRIES:
             fullest, its = max(self._held.items(), key=lambda item: len(item[1]))
             self._drop(fullest, list(itertools.islice(its, len(its) // 16 + 1)))
 
-    def remove(self, worker: Worker, landmarks: Iterable[int]) -> None:
+    def remove(self, worker: Worker, landmarks: Iterable[int], weight: int) -> None:
         held, gone = self._held.get(worker, {}), []
         for landmark in filter(held.__contains__, landmarks):
-            held[landmark] -= 1
+            # What was counted may have been forgotten since.
+            count = held[landmark]
+            held[landmark] -= weight * (count % BOOKED if weight == REPORTED else count >= BOOKED)
             if not held[landmark]:
                 gone.append(landmark)
         self._drop(worker, gone)
@@ -73,6 +78,11 @@ class CacheIndex:
                 if len(found) >= most:
                     break
         return list(found)[:most]
+
+    def lenders(self, landmark: int) -> Iterator[Worker]:
+        """Those that have reported it, the latest first."""
+        holders = reversed(self._holders.get(landmark, ()))
+        return (each for each in holders if self._held[each][landmark] % BOOKED)
 
     def _drop(self, worker: Worker, landmarks: Iterable[int]) -> None:
         for landmark in landmarks:

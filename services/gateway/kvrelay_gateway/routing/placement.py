@@ -3,17 +3,17 @@
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from xxhash import xxh3_64_intdigest
 
-from kvrelay.worker.names import ROLES
-from kvrelay_gateway.routing.cache_index import CacheIndex
+from kvrelay.worker.names import ROLES, SWITCHING_ROLES
+from kvrelay_gateway.routing.cache_index import BOOKED, CacheIndex
+from kvrelay_gateway.routing.group import SHORTLIST, Eligible, WorkerGroup
+from kvrelay_gateway.routing.lenders import Lenders
 from kvrelay_gateway.routing.request import RoutingRequest
 from kvrelay_gateway.routing.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 
-SHORTLIST = 8  # In a large fleet, only this many cache holders and this many others are compared.
 SAME_SPEED = 1.5  # Speeds within this ratio count as equal, or noise would send all to one worker.
 # A decode worker with the whole prompt is preferred until it has 1.5 times another's load, plus 2.
 OVERLAP_DISCOUNT, BASE_LOAD = 1 / 3, 4
@@ -25,21 +25,15 @@ FAR_SLOWER = 3
 KEY_SHARE = 1 / 2
 # Paging in an adapter counts as so many prompt tokens on prefill, and so many requests on decode.
 ADAPTER_TOKENS, ADAPTER_LOAD = 256, 2
+# Pulling a token counts as at least this share of computing it, since it leaves a second copy.
+LEAST_PULL_SHARE = 1 / 8
+# A worker that is not among the gateway's home workers must save so many prompt tokens. On decode
+# it counts as so many times as loaded.
+AWAY_TOKENS, AWAY_LOAD = 2048, 1.25
 
-Eligible = Callable[[Worker], bool]
 
-
-class WorkerGroup:
-    """The ready workers of one role and model."""
-
-    def __init__(self, role: pb.Role.ValueType, workers: list[Worker]) -> None:
-        self.role = role
-        self.workers = workers
-        self.members = set(workers)
-
-    @cached_property
-    def cache_kinds(self) -> list[pb.WorkerInfo]:
-        return list({worker.info.cache_space: worker.info for worker in self.workers}.values())
+Reach = Callable[[Worker], int]
+"""How many tokens of a prompt that worker could pull from some worker's cache."""
 
 
 @dataclass
@@ -58,8 +52,11 @@ class Placement:
     def __init__(self, *, round_robin: bool) -> None:
         self._round_robin = round_robin
         self._indexes = {role: CacheIndex() for role in ROLES}
-        self._cursors = {role: itertools.count(0, SHORTLIST) for role in self._indexes}
+        self._cursors = {role: itertools.count() for role in self._indexes}
         self._turns = itertools.count(1)
+
+    def lenders_among(self, workers: Iterable[Worker]) -> Lenders:
+        return Lenders(workers, [self._indexes[role] for role in SWITCHING_ROLES])
 
     @property
     def index_entries(self) -> int:
@@ -73,7 +70,7 @@ class Placement:
             index.forget(worker)
 
     def prefill(
-        self, group: WorkerGroup, eligible: Eligible, request: RoutingRequest
+        self, group: WorkerGroup, eligible: Eligible, request: RoutingRequest, reach: Reach
     ) -> Worker | None:
         """Returns the prefill worker with the lowest expected TTFT."""
         overlaps = self._shortlist(group, eligible, request, None)
@@ -83,12 +80,13 @@ class Placement:
             slowness = _slowness(worker.status.prompt_tokens_per_second, fastest)
             foreign = worker.status.foreign_attempts
             queued = max(worker.booked_tokens, worker.status.queued_tokens if foreign else 0)
-            own = request.length - overlaps[worker]
+            own = _work(worker, request, overlaps[worker], reach)
             # Shorter prompts run first, so each other prompt delays this by at most its length.
             passes = request.priority <= 0 and not worker.status.waiting
             ahead = min(queued, own * (worker.bookings + foreign)) if passes else queued
             paging = ADAPTER_TOKENS * self._lacks_adapter(worker, request)
-            return slowness * (own + ahead + paging), queued
+            away = 0 if worker in group.home else AWAY_TOKENS + own
+            return slowness * (own + ahead + paging + away), queued
 
         return self._best(overlaps, cost, request.blamed)
 
@@ -103,11 +101,13 @@ class Placement:
         fastest = max((w.status.answer_tokens_per_second for w in overlaps), default=0)
 
         def cost(worker: Worker) -> tuple[bool, float]:
-            discount = OVERLAP_DISCOUNT * overlaps[worker] / request.length
+            is_away = worker not in group.home
+            overlap = 0 if is_away and overlaps[worker] < AWAY_TOKENS else overlaps[worker]
+            discount = OVERLAP_DISCOUNT * overlap / request.length
             slowness = _slowness(worker.status.answer_tokens_per_second, fastest)
             burden = BASE_LOAD * max(slowness / FAR_SLOWER, 1) + slowness * worker.load
             burden += ADAPTER_LOAD * self._lacks_adapter(worker, request)
-            return worker.status.waiting > 0, burden * (1 - discount)
+            return worker.status.waiting > 0, burden * (1 - discount) * AWAY_LOAD**is_away
 
         return self._best(overlaps, cost, request.blamed)
 
@@ -126,14 +126,18 @@ class Placement:
                 return True
         return False
 
-    def book(self, worker: Worker, group: WorkerGroup, request: RoutingRequest) -> Booking:
+    def book(
+        self, worker: Worker, group: WorkerGroup, request: RoutingRequest, reach: Reach
+    ) -> Booking:
         """Indexes the prompt's prefixes at once, so requests that share one go to one worker."""
         index = self._indexes[group.role]
         marks = request.marks(worker.info, None) if self._compares(group) else ()
-        tokens = request.length - index.overlap(worker, marks)
+        tokens = (
+            _work(worker, request, index.overlap(worker, marks), reach) if marks else request.length
+        )
         booked = [landmark for _, landmark in (*marks, *request.adapter_marks)]
         booking = Booking(worker, worker.info, tokens, booked)
-        index.add(worker, booking.landmarks)
+        index.add(worker, booking.landmarks, BOOKED)
         worker.bookings += 1
         worker.booked_tokens += tokens
         return booking
@@ -148,7 +152,7 @@ class Placement:
         worker.booked_tokens -= booking.tokens
         worker.started_tokens -= booking.tokens * booking.started
         if worker.info is booking.info:  # Otherwise its index was reset since the booking.
-            self._indexes[worker.info.role].remove(worker, booking.landmarks)
+            self._indexes[worker.info.role].remove(worker, booking.landmarks, BOOKED)
 
     def _lacks_adapter(self, worker: Worker, request: RoutingRequest) -> bool:
         marks = request.adapter_marks
@@ -162,18 +166,15 @@ class Placement:
     ) -> dict[Worker, int]:
         """Maps candidates to their cached prefix lengths. A large fleet is sampled in rotation."""
         workers, index = group.workers, self._indexes[group.role]
-        if len(workers) <= 2 * SHORTLIST or self._round_robin:
+        if self._round_robin:
             listed = list(filter(eligible, workers))
         else:
-            first = next(self._cursors[group.role]) % len(workers)
-            listed = list(
-                itertools.islice(filter(eligible, workers[first:] + workers[:first]), SHORTLIST)
+            listed = group.sample(eligible, next(self._cursors[group.role]))
+        for kind in group.cache_kinds if len(workers) > 2 * SHORTLIST else ():
+            holders = index.holders(
+                [*request.marks(kind, origin), *request.adapter_marks], SHORTLIST
             )
-            for kind in group.cache_kinds:
-                holders = index.holders(
-                    [*request.marks(kind, origin), *request.adapter_marks], SHORTLIST
-                )
-                listed += (each for each in holders if each in group.members and eligible(each))
+            listed += (each for each in holders if each in group.members and eligible(each))
         if not self._compares(group):
             return dict.fromkeys(listed, 0)
         favourite = _favourite(filter(eligible, workers), request.key) if request.key else None
@@ -190,9 +191,10 @@ class Placement:
         blamed: Sequence[Worker],
     ) -> Worker | None:
         """Orders by this request's failures there, then by cost, then by least recent use."""
+        compares = len(workers) > 1 and not self._round_robin
         best = min(
             workers,
-            key=lambda w: (blamed.count(w), () if self._round_robin else cost(w), w.last_turn),
+            key=lambda w: (blamed.count(w), cost(w) if compares else (), w.last_turn),
             default=None,
         )
         if best:
@@ -207,6 +209,12 @@ def by_preference(workers: Iterable[Worker], key: bytes) -> list[Worker]:
 
 def _favourite(workers: Iterable[Worker], key: bytes) -> Worker | None:
     return next(iter(by_preference(workers, key)), None)
+
+
+def _work(worker: Worker, request: RoutingRequest, overlap: int, reach: Reach) -> int:
+    """The tokens that the worker would compute, with those that it would pull at a discount."""
+    share = min(max(worker.status.pull_time_ratio, LEAST_PULL_SHARE), 1)
+    return request.length - overlap - int((1 - share) * max(reach(worker) - overlap, 0))
 
 
 def _slowness(speed: float, fastest: float) -> float:

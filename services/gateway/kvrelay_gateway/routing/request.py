@@ -1,6 +1,6 @@
 """What one request asks of a worker: room, numerics, and the prefixes that it could reuse."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -34,6 +34,8 @@ class Numerics(NamedTuple):
 
 
 ANY_NUMERICS = Numerics()
+# A model with recurrent state can reuse a prefix only up to a snapshot. KV alone counts for a
+# little, since the worker that has it will see where the prompts part, and take a snapshot there.
 KV_ALONE_DIVISOR = 8
 
 
@@ -68,6 +70,7 @@ class RoutingRequest:
         tiles = (tile.rows * tile.columns for each in start.media for tile in each.tiles)
         self._tile_tokens = max(tiles, default=0)
         self._marks: dict[tuple[bytes, str], Marks] = {}
+        self._prefixes: dict[tuple[bytes, str], Marks] = {}
 
     def fits(self, worker: Worker) -> bool:
         """A worker that joined after a request was accepted may be too small for it."""
@@ -108,20 +111,18 @@ class RoutingRequest:
             encoder = self._start.encoder_numerics_id or info.vision.numerics_id
             media = [(m.tiles[0].start, medium_key(m.digest, encoder)) for m in self._start.media]
             found = landmarks(root, info.block_size, self._reusable, media) if space else ()
-            self._marks[kind] = sorted(_with_snapshots(found) if info.state_blocks else found)[::-1]
+            marks = self._marks[kind] = self._prefixes[kind] = list(found)[::-1]
+            if info.state_blocks:
+                self._prefixes[kind] = [(tokens, snapshot_landmark(each)) for tokens, each in marks]
+                kv_alone = [(tokens // KV_ALONE_DIVISOR, each) for tokens, each in marks]
+                self._marks[kind] = sorted([*self._prefixes[kind], *kv_alone], reverse=True)
         return self._marks[kind]
+
+    def lendable(self, info: pb.WorkerInfo) -> Marks:
+        """Those of its marks from which a worker with the same numerics could go on computing."""
+        self.marks(info, None)
+        return () if self._start.skip_cache else self._prefixes[info.cache_space, info.numerics_id]
 
     @cached_property
     def _reusable(self) -> memoryview:
         return packed(prompt_of(self._start)[: (self._start.score_from or self.length) - 1])
-
-
-def _with_snapshots(found: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """A model with recurrent state can reuse a prefix only up to a snapshot.
-
-    KV alone counts for a little, since the worker that has it will see where the prompts part, and
-    take a snapshot there.
-    """
-    for tokens, landmark in found:
-        yield tokens, snapshot_landmark(landmark)
-        yield tokens // KV_ALONE_DIVISOR, landmark

@@ -10,8 +10,10 @@ from typing import NamedTuple
 from kvrelay.runtime.catalog import is_due
 from kvrelay.runtime.fingerprint import differences
 from kvrelay_gateway.errors import ApiError, Problem
+from kvrelay_gateway.routing.group import Seat, WorkerGroup
+from kvrelay_gateway.routing.lenders import Lenders, Offer, is_alike
 from kvrelay_gateway.routing.limits import Limits
-from kvrelay_gateway.routing.placement import Booking, Placement, WorkerGroup
+from kvrelay_gateway.routing.placement import Booking, Placement, Reach
 from kvrelay_gateway.routing.request import RoutingRequest
 from kvrelay_gateway.routing.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -49,10 +51,19 @@ class Router:
         self._groups: dict[tuple[int, bytes | None], WorkerGroup] = {}
         self._decoders: list[Worker] | None = None
         self._updating: dict[int, bool] = {}  # By the weights' stamp.
+        self._lenders: Lenders | None = None
+        self._seat = Seat()
 
     def refresh(self) -> None:
         """Call whenever a worker comes, goes, retires or changes state."""
-        self._groups, self._decoders, self._updating = {}, None, {}
+        self._groups, self._decoders, self._updating, self._lenders = {}, None, {}, None
+
+    def update_seat(self) -> None:
+        """By the worker that knows the most gateways, since one that has just started knows few."""
+        statuses = (each.status for each in self.workers.values() if each.ready)
+        status = max(statuses, key=lambda each: each.gateways, default=pb.WorkerStatus())
+        if (seat := Seat(status.gateway_rank, status.gateways or 1)) != self._seat:
+            self._seat, self._groups = seat, {}
 
     def update_limits(self) -> None:
         members = [worker.info for worker in self.workers.values() if not worker.retired]
@@ -67,11 +78,11 @@ class Router:
         if not any(map(request.fits, decodes.workers)):
             return None
 
-        has_partner = partial(self._has_partner, request)
-        if not local and (prefill := placement.prefill(prefills, has_partner, request)):
+        has_partner, reach = partial(self._has_partner, request), self._reach(request)
+        if not local and (prefill := placement.prefill(prefills, has_partner, request, reach)):
             waits = self._must_wait_for_turn(prefill, request)
             decode = None if waits else self.decode_for(prefill, request)
-            return Route(decode, placement.book(prefill, prefills, request))
+            return Route(decode, placement.book(prefill, prefills, request, reach))
         return self._colocated(decodes, request) if self.rules.local_prefill else None
 
     def is_updating_to(self, weights: pb.Weights) -> bool:
@@ -92,7 +103,7 @@ class Router:
             if worker.finishing
             and (worker.info.role, worker.info.fingerprint) == (pb.ROLE_DECODE, request.model)
         ]
-        return self._colocated(WorkerGroup(pb.ROLE_DECODE, leaving), request)
+        return self._colocated(WorkerGroup(pb.ROLE_DECODE, leaving, Seat()), request)
 
     def can_route(self, request: RoutingRequest) -> bool:
         """Whether `route` would find workers. It books nothing."""
@@ -108,6 +119,20 @@ class Router:
 
         origin = prefill.info.numerics_id
         return self.placement.decode(self._partners(prefill), eligible, request, origin)
+
+    def offer(
+        self, request: RoutingRequest, like: pb.WorkerInfo, but: Worker | None = None
+    ) -> Offer | None:
+        """The longest prefix of the prompt that a worker `like` this could pull."""
+        self._lenders = self._lenders or self.placement.lenders_among(self.workers.values())
+        return self._lenders.best(request, like, but) if self.rules.pull_back else None
+
+    def heir_of(self, leaving: Worker) -> Worker | None:
+        """The like worker of its role with the most empty room. In a rollout that is a new one."""
+        info = leaving.info
+        ready = self._ready(info.role, info.fingerprint).workers if self.rules.pull_back else ()
+        able = (each for each in ready if each.info.cache_space and is_alike(info, each.info))
+        return max(able, key=lambda each: (each.empty_tokens, -each.load), default=None)
 
     def encoders(self, request: RoutingRequest, model: Fingerprint | None = None) -> list[Worker]:
         """Those that have not just failed the request, and that have the tower of this model."""
@@ -212,7 +237,21 @@ class Router:
 
     def _colocated(self, decodes: WorkerGroup, request: RoutingRequest) -> Route | None:
         decode = self.placement.decode(decodes, request.fits_whole, request, None)
-        return Route(decode, self.placement.book(decode, decodes, request)) if decode else None
+        reach = self._reach(request)
+        return (
+            Route(decode, self.placement.book(decode, decodes, request, reach)) if decode else None
+        )
+
+    def _reach(self, request: RoutingRequest) -> Reach:
+        known: dict[bytes, int] = {}
+
+        def reach(worker: Worker) -> int:
+            if (kind := worker.info.cache_space) not in known:
+                offer = self.offer(request, worker.info)
+                known[kind] = offer.tokens if offer else 0
+            return known[kind]
+
+        return reach
 
     def _partners(self, worker: Worker) -> WorkerGroup:
         other = pb.ROLE_DECODE if worker.info.role == pb.ROLE_PREFILL else pb.ROLE_PREFILL
@@ -222,7 +261,7 @@ class Router:
         if (key := (role, model and _model_of(model))) not in self._groups:
             ready = [w for w in self.workers.values() if w.ready and w.info.role == role]
             serving = [w for w in ready if not (model and differences(model, w.info.fingerprint))]
-            self._groups[key] = WorkerGroup(role, serving)
+            self._groups[key] = WorkerGroup(role, serving, self._seat)
         return self._groups[key]
 
 

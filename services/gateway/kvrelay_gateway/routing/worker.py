@@ -21,6 +21,8 @@ class Worker:
         self.retired = False
         """It has left the member list, so it only finishes what it has."""
         self.connection_error = ""
+        self.pace = pb.Pace()
+        """The last that it was sent."""
         self.bookings = self.booked_tokens = self.started_tokens = self.last_turn = 0
         """These counters are updated by `Placement`."""
         self._send: Callable[[pb.Command], None] | None = None
@@ -56,6 +58,15 @@ class Worker:
     def load(self) -> int:
         return self.open_attempts + self.status.foreign_attempts
 
+    @property
+    def empty_tokens(self) -> int:
+        """The room in its pool that holds no KV, not even cached."""
+        used = self.status.kv_blocks_held + self.status.kv_blocks_cached
+        return (self.info.kv_blocks_total - used) * self.info.block_size
+
+    def keepalive_periods(self) -> int:
+        return 1 if self._listeners else self.pace.idle_periods or 1
+
     def attach(self, info: pb.WorkerInfo, send: Callable[[pb.Command], None]) -> None:
         self.info, self._send = info, send
         self.state = pb.Condition.STATE_UNSPECIFIED
@@ -83,6 +94,13 @@ class Worker:
         command.start.CopyFrom(start)  # The constructor would encode a long prompt and parse it.
         self.send(command)
         return leg
+
+    def lease_from(self, source: "Worker", lease: pb.Lease) -> pb.Lease:
+        """Pairs this worker with the source. The lease must be in the next command to it."""
+        info = source.info
+        peer = pb.Peer(address=source.address, boot_id=info.boot_id, generation=info.generation)
+        self.send(pb.Command(pair=pb.Pair(peers=[peer])))
+        return pb.Lease(id=lease.id, address=source.address, tokens=lease.tokens)
 
     def ask(self, command: pb.Command, listener: Listener) -> None:
         """For a command that is answered by one event."""

@@ -86,7 +86,8 @@ class Routes:
         )
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
-        tokenizer, limits = self._frontend.processor.tokenizer, self._frontend.limits_now()
+        tokenizer = self._frontend.processor.tokenizer
+        limits = await self._frontend.limits_now(request[TENANT])
 
         def describe(ids: Sequence[int], with_strings: bool) -> Json:
             strings = list(map(cache(tokenizer.backend.id_to_token), ids)) if with_strings else None
@@ -96,7 +97,8 @@ class Routes:
         return await self._answer_by_tokens(request, bodies.read_tokenize, describe)
 
     async def _detokenize(self, request: web.Request) -> web.StreamResponse:
-        processor, limits = self._frontend.processor, self._frontend.limits_now()
+        processor = self._frontend.processor
+        limits = await self._frontend.limits_now(request[TENANT])
 
         def detokenize(fields: Json) -> Json:
             asked = validate(bodies.Detokenizing, fields)
@@ -142,7 +144,7 @@ class Routes:
         read: Callable[[Json], tuple[Request, T]],
         describe: Callable[[Sequence[int], T], Json],
     ) -> web.Response:
-        frontend, limits = self._frontend, self._frontend.limits_now()
+        frontend, limits = self._frontend, await self._frontend.limits_now(request[TENANT])
 
         def work(asked: Request, extra: T) -> bytes:
             frontend.adapter_for(asked.model, request[TENANT])

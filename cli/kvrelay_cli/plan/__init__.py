@@ -1,0 +1,1 @@
+"""`kvrelay plan`: how many workers of each role a load needs."""

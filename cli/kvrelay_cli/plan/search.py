@@ -1,0 +1,135 @@
+"""Finds the cheapest split and the cheapest colocated deployment that meet a target.
+
+The estimate says where to begin, and the simulation decides.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from kvrelay.planning import estimate
+from kvrelay.planning.costs import step_terms
+from kvrelay_cli.bench.results import Target
+from kvrelay_cli.plan.kinds import Kind
+from kvrelay_cli.plan.trial import Deployment, Load, Outcome, Pool, try_out
+
+FIRST_STEP, PRECISION = 0.08, 0.03  # As shares of a pool's size.
+MOST_GROWTH, MOST_EXTRA = 3, 6  # So far above the estimate, more workers will not help.
+WORTH_A_TRY = 1.3  # A kind whose estimate costs more than so many times the best's is left out.
+NO_TTFT_SECONDS = 3600
+
+
+def cost_of(*pools: Pool) -> float:
+    return sum(each.workers * (each.kind.price or each.kind.devices) for each in pools)
+
+
+class Search:
+    def __init__(self, kinds: Mapping[str, Kind], load: Load, target: Target) -> None:
+        self._kinds, self._load, self._target = kinds, load, target
+        self._first_tokens = load.first_tokens()
+        self.tried: dict[tuple[object, ...], Outcome] = {}
+        """Each whole deployment that was simulated."""
+
+    def colocated(self) -> Outcome | None:
+        able = {n: k for n, k in self._kinds.items() if k.computes_prompts and k.generates}
+        return self._cheapest_decode(None, able)
+
+    def split(self) -> Outcome | None:
+        """Prefill is sized first, by first tokens alone, for half of the allowed misses."""
+        able = {name: kind for name, kind in self._kinds.items() if kind.computes_prompts}
+        decodes = {name: kind for name, kind in self._kinds.items() if kind.generates}
+        if not (able and decodes):
+            return None
+        target = replace(self._target, max_mean_gap_ms=None)
+
+        def is_enough(pool: Pool) -> bool:
+            outcome = try_out(
+                Deployment(pool, pool._replace(workers=1)), self._first_tokens, target
+            )
+            return outcome.attainment >= (1 + target.attainment) / 2
+
+        prefill = self._cheapest(able, self._for_prompts, is_enough)
+        best = self._cheapest_decode(prefill, decodes) if prefill else None
+        # In a small fleet, decode may leave prefill more than its half.
+        while best and prefill and 1 < prefill.workers < 1 / PRECISION:
+            prefill = prefill._replace(workers=prefill.workers - 1)
+            if prefill.workers < self._for_prompts(prefill.kind, estimate.LEAST_HEADROOM):
+                break
+            if not self.meets(smaller := self.outcome(best.deployment._replace(prefill=prefill))):
+                break
+            best = smaller
+        return best
+
+    def outcome(self, deployment: Deployment) -> Outcome:
+        key = tuple((each.name, each.workers) for each in deployment.pools)
+        if key not in self.tried:
+            self.tried[key] = try_out(deployment, self._load, self._target)
+        return self.tried[key]
+
+    def meets(self, outcome: Outcome) -> bool:
+        return outcome.attainment >= self._target.attainment
+
+    def why_not(self) -> str:
+        """What the load's longer requests take on the quickest worker, with no others there."""
+        lengths = sorted(each.prompt_tokens for each in self._load.shapes)
+        length = lengths[min(int(self._target.attainment * len(lengths)), len(lengths) - 1)]
+        prompt, stream = step_terms((), [(0, length)]), step_terms([length], ())
+        ttft = min(
+            kind.costs.dot(prompt._replace(prompt_step=math.ceil(length / kind.chunk_tokens)))
+            for kind in self._kinds.values()
+            if kind.computes_prompts
+        )
+        gap = min(kind.costs.dot(stream) for kind in self._kinds.values() if kind.generates)
+        return (
+            f"even alone, a prompt of {length} tokens takes {1000 * ttft:,.0f} ms, "
+            f"and each token after it {1000 * gap:,.1f} ms"
+        )
+
+    def _cheapest_decode(self, prefill: Pool | None, kinds: Mapping[str, Kind]) -> Outcome | None:
+        def needed(kind: Kind, headroom: estimate.Headroom) -> int:
+            load, busy = self._load, 0 if prefill else self._load.prompts_busy(kind)
+            streams = load.streams_on(kind, self._target)
+            for_streams = streams.workers_for(load.rate * load.stream_tokens, busy, headroom)
+            return max(for_streams, 1 if prefill else self._for_prompts(kind, headroom))
+
+        pool = self._cheapest(
+            kinds, needed, lambda p: self.meets(self.outcome(Deployment(prefill, p)))
+        )
+        return self.outcome(Deployment(prefill, pool)) if pool else None
+
+    def _for_prompts(self, kind: Kind, headroom: estimate.Headroom) -> int:
+        ttft = (self._target.max_ttft_ms or 0) / 1000 or NO_TTFT_SECONDS
+        return estimate.for_prompts(self._load.rate, self._load.prompts_busy(kind), ttft, headroom)
+
+    def _cheapest(
+        self,
+        kinds: Mapping[str, Kind],
+        needed: Callable[[Kind, estimate.Headroom], int],
+        is_enough: Callable[[Pool], bool],
+    ) -> Pool | None:
+        guesses = [Pool(n, k, needed(k, estimate.USUAL_HEADROOM)) for n, k in kinds.items()]
+        best = None
+        for guess in sorted(guesses, key=cost_of):
+            if not best or cost_of(guess) <= WORTH_A_TRY * cost_of(best):
+                # With fewer, the queue may grow too slowly for a short simulation to show it.
+                least = needed(guess.kind, estimate.LEAST_HEADROOM) if self._load.is_steady else 1
+                found = _fewest(guess, least, is_enough)
+                best = min(filter(None, [best, found]), key=cost_of, default=None)
+        return best
+
+
+def _fewest(guess: Pool, least: int, is_enough: Callable[[Pool], bool]) -> Pool | None:
+    """Moves away from the guess in growing steps until the answer changes, and then bisects."""
+    most = MOST_GROWTH * guess.workers + MOST_EXTRA
+    too_few, enough = least - 1, most + 1
+    count, step = max(guess.workers, least), math.ceil(FIRST_STEP * guess.workers)
+    while enough - too_few > max(PRECISION * too_few, 1):
+        if is_enough(guess._replace(workers=count)):
+            enough, count = count, max(count - step, (too_few + count + 1) // 2)
+        else:
+            too_few = count
+            count = min(count + step, (count + enough) // 2 if enough <= most else most)
+            if too_few == most:
+                return None
+        count, step = min(max(count, too_few + 1), enough - 1), 2 * step
+    return guess._replace(workers=enough) if enough <= most else None

@@ -1,0 +1,1 @@
+"""What steps cost, and how many workers a load needs. `kvrelay plan` and gateways share it."""

@@ -1,0 +1,105 @@
+"""The time that a step takes, as a sum of terms, and their fit to a worker's measured steps."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Terms(NamedTuple):
+    """Either how much of each a step has, or the seconds that one of each takes."""
+
+    stream_step: float = 0
+    """A step with no prompt in it."""
+    prompt_step: float = 0
+    """A step with some."""
+    prompt_token: float = 0
+    prompt_context: float = 0
+    """Each pair of a prompt token and an earlier token that it attends to."""
+    stream: float = 0
+    stream_context: float = 0
+    """Each token that a stream attends to."""
+
+    def dot(self, other: "Terms") -> float:
+        return sum([a * b for a, b in zip(self, other, strict=True)])
+
+    def times(self, factor: float) -> "Terms":
+        return Terms(*(each * factor for each in self))
+
+
+def step_terms(streams: Sequence[int], chunks: Iterable[tuple[int, int]]) -> Terms:
+    """`streams` has each one's position, and `chunks` the start and length of each prompt's."""
+    tokens = pairs = 0
+    for start, length in chunks:
+        tokens, pairs = tokens + length, pairs + length * (2 * start + length) // 2
+    return Terms(not tokens, bool(tokens), tokens, pairs, len(streams), sum(streams))
+
+
+COLUMNS = len(Terms._fields) + 1  # The last is the seconds.
+
+
+@dataclass
+class StepSums:
+    """All that a fit needs, however many steps there were. Those of several workers add up."""
+
+    totals: NDArray[np.float64] = field(default_factory=lambda: np.zeros(COLUMNS))
+    moments: NDArray[np.float64] = field(default_factory=lambda: np.zeros((COLUMNS, COLUMNS)))
+    prompts: float = 0
+
+    @classmethod
+    def of(cls, totals: Sequence[float], moments: Sequence[float], prompts: float) -> Self:
+        """From flat lists, which are empty for a worker that reports none."""
+        if (len(totals), len(moments)) != (COLUMNS, COLUMNS**2):
+            return cls()
+        return cls(np.array(totals), np.array(moments).reshape(COLUMNS, COLUMNS), prompts)
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(*self.totals[:-1].tolist())
+
+    @property
+    def seconds(self) -> float:
+        return float(self.totals[-1])
+
+    def add_step(self, terms: Terms, seconds: float) -> None:
+        if seconds > 0:
+            row = np.array((*terms, seconds))
+            self.totals += row
+            row /= seconds
+            self.moments += row[:, None] * row
+
+    def plus(self, other: "StepSums", weight: float = 1) -> "StepSums":
+        return StepSums(
+            self.totals + weight * other.totals,
+            self.moments + weight * other.moments,
+            self.prompts + weight * other.prompts,
+        )
+
+    def fit(self) -> Terms:
+        """The costs, none negative, with the least squared relative error.
+
+        Relative errors keep short steps from being drowned by long ones, but they all but ignore
+        a step that was held up. So the costs are then scaled to give the total time.
+        """
+        scale = np.sqrt(np.maximum(np.diag(self.moments)[:-1], 0))
+        seen = np.flatnonzero(self.totals[:-1] > 0).tolist()
+        best, best_gain = np.zeros(COLUMNS - 1), 0.0
+        # With so few terms, trying each choice of those that are not zero is quick and exact.
+        for count in range(len(seen), 0, -1):
+            for chosen in map(list, itertools.combinations(seen, count)):
+                own = scale[chosen]
+                gram = self.moments[np.ix_(chosen, chosen)] / np.outer(own, own)
+                wanted = self.moments[chosen, -1] / own
+                solved = np.linalg.solve(gram + 1e-9 * np.eye(count), wanted)
+                if solved.min() >= 0 and (gain := float(solved @ wanted)) > best_gain:
+                    best, best_gain = np.zeros(COLUMNS - 1), gain
+                    best[chosen] = solved / own
+        return self.calibrated(Terms(*best.tolist()))
+
+    def calibrated(self, costs: Terms) -> Terms:
+        """Scales the costs so that these steps take the time that they took."""
+        expected = costs.dot(self.terms)
+        return costs.times(self.seconds / expected) if expected > 0 else costs

@@ -1,0 +1,121 @@
+"""How many workers each pool needs now, from what they report of their steps. No I/O or clock.
+
+Workers count all gateways' requests, so each gateway arrives at the whole fleet's figure.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+
+from kvrelay.cache.proto import capacity_of
+from kvrelay.planning import estimate
+from kvrelay.planning.costs import StepSums
+from kvrelay.planning.proto import sums_from
+from kvrelay.runtime.keepalive import PERIOD_SECONDS, periods_in
+from kvrelay.worker.names import ROLES
+from kvrelay_gateway.routing.worker import Worker
+from kvrelay_proto.v1 import worker_pb2 as pb
+
+SAMPLE_SECONDS, WINDOW_SAMPLES = 10, 12
+BACKLOG_SECONDS = 60  # A queue should be worked off within so long.
+IDLE_SECONDS = 300  # A pool that has had no work for so long needs no worker.
+
+PoolName = tuple[pb.Role.ValueType, str]
+
+
+@dataclass
+class _Pool:
+    window: deque[StepSums] = field(default_factory=lambda: deque(maxlen=WINDOW_SAMPLES))
+    """What its workers did between each sample and the next."""
+    idle_seconds: float = 0
+    needed: int = 0
+
+
+class Demand:
+    def __init__(self, workers: Collection[Worker], ttft_seconds: float) -> None:
+        self._workers, self._ttft_seconds = workers, ttft_seconds
+        self._periods = 0
+        self._wanted_until = dict.fromkeys(ROLES, 0)
+        self._pools: dict[PoolName, _Pool] = {}
+        self._last: dict[str, StepSums] = {}  # By boot id.
+
+    def want(self, *roles: pb.Role.ValueType) -> None:
+        """A request could use these roles, whether or not they have a worker."""
+        for role in roles:
+            self._wanted_until[role] = self._periods + periods_in(IDLE_SECONDS)
+
+    def needed(self) -> dict[PoolName, int]:
+        """For each pool that has a ready worker. A role that has none has the empty name."""
+        found: dict[PoolName, int] = {}
+        for name, members in self._members().items():
+            if ready := sum(each.ready for each in members):
+                pool = self._pools.get(name)
+                found[name] = pool.needed if pool and pool.window else ready
+        empty = ROLES.keys() - {role for role, _ in found}
+        return found | {(role, ""): int(self._wanted_until[role] > self._periods) for role in empty}
+
+    def tick(self) -> None:
+        self._periods += 1
+        if self._periods * PERIOD_SECONDS % SAMPLE_SECONDS:
+            return
+        last, self._last, pools = self._last, {}, {}
+        for name, members in self._members().items():
+            now = {each.info.boot_id: sums_from(each.status.steps) for each in members}
+            self._last |= now
+            pool = pools[name] = self._pools.get(name) or _Pool()
+            if rises := [now[boot].plus(last[boot], -1) for boot in now.keys() & last.keys()]:
+                pool.window.append(reduce(StepSums.plus, rises))
+                self._update(pool, members, reduce(StepSums.plus, now.values()))
+        self._pools = pools
+
+    def _members(self) -> dict[PoolName, list[Worker]]:
+        members = defaultdict[PoolName, list[Worker]](list)
+        for worker in self._workers:
+            if worker.attached and (role := worker.info.role) in ROLES:
+                members[role, worker.info.pool or ROLES[role]].append(worker)
+        return members
+
+    def _update(self, pool: _Pool, members: Sequence[Worker], lifetime: StepSums) -> None:
+        statuses = [each.status for each in members]
+        has_work = pool.window[-1].seconds or any(s.running or s.waiting for s in statuses)
+        pool.idle_seconds = 0 if has_work else pool.idle_seconds + SAMPLE_SECONDS
+        recent = reduce(StepSums.plus, pool.window)
+        if not all(each.HasField("steps") for each in statuses):  # Those of 0.1.0 report none.
+            pool.needed = sum(each.ready for each in members)
+        else:
+            seconds = SAMPLE_SECONDS * len(pool.window)
+            needed = self._estimate(members, recent, seconds, lifetime) if recent.seconds else 0
+            pool.needed = max(needed, pool.idle_seconds < IDLE_SECONDS)
+
+    def _estimate(
+        self, members: Sequence[Worker], recent: StepSums, seconds: float, lifetime: StepSums
+    ) -> int:
+        """Work that has been done shows only what the pool could do, so queues count as well."""
+        info, statuses, done = members[0].info, [each.status for each in members], recent.terms
+        if info.role == pb.ROLE_DECODE:
+            costs = recent.calibrated(lifetime.fit())
+            # A prompt that joins a step of streams does not add the fixed part.
+            shared = (
+                done.prompt_step * min(costs.prompt_step, costs.stream_step) * bool(done.stream)
+            )
+            for_prompts = (
+                costs.dot(done._replace(stream_step=0, stream=0, stream_context=0)) - shared
+            )
+        else:
+            for_prompts = recent.seconds
+        if done.prompt_token:
+            queued = sum(each.queued_tokens for each in statuses) / done.prompt_token
+        else:
+            queued = sum(each.waiting for each in statuses) / max(recent.prompts, 1)
+        busy = for_prompts * (1 / seconds + queued / BACKLOG_SECONDS)
+        rate = recent.prompts * (1 / seconds + queued / BACKLOG_SECONDS)
+        needed = estimate.for_prompts(rate, busy, self._ttft_seconds)
+        if not (info.role == pb.ROLE_DECODE and done.stream):
+            return needed
+        context = done.stream_context / done.stream
+        kind = estimate.Streams(costs, capacity_of(info), context, info.target_gap_seconds)
+        streams = sum(each.pressure.streams + each.waiting for each in statuses)
+        for_those_here = math.ceil(streams / max(kind.most(headroom=estimate.LEAST_HEADROOM), 1))
+        return max(needed, for_those_here, kind.workers_for(done.stream / seconds, busy))

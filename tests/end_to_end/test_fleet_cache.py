@@ -3,12 +3,13 @@
 import itertools
 import random
 import signal
-import subprocess
 
 import pytest
 
-from tests.support.cluster import KVRELAY, wait_until
+from tests.support import models
+from tests.support.cluster import wait_until
 from tests.support.fleet import Fleet
+from tests.support.mtp import Mtp
 
 OPTIONS = {"max_tokens": 12, "ignore_eos": True, "temperature": 1, "seed": 3, "logprobs": 1}
 SEEDS = itertools.count(1000)
@@ -27,13 +28,8 @@ def cached_for(client, prompt, **options):
     return warm["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def cordon(fleet, name):
-    subprocess.run([*KVRELAY, "cordon", fleet.addresses[name]], check=True, capture_output=True)
-    fleet.wait_for(name, "draining")
-
-
 def holder_and_newcomer(fleet, role, flags="", newcomer_flags=None, gateway_flags=""):
-    """Returns a client of only the first, which is cordoned by `leave`, and then hands on nothing."""
+    """Returns a client of only the first. It hands nothing on if it is cordoned."""
     fleet.add_worker(f"{role}0", f"--drain-seconds 0 {flags}")
     if role == "prefill":
         fleet.add_worker("decode0", "--no-prefix-cache")
@@ -48,7 +44,7 @@ def test_a_new_worker_pulls_a_prefix_instead_of_computing_it(fleet, role):
     first, prompt = holder_and_newcomer(fleet, role), new_prompt(1100)
     first.complete(prompt, max_tokens=1)
     first.complete(salted := new_prompt(100), max_tokens=1, cache_salt="mine")
-    cordon(fleet, f"{role}0")
+    fleet.cordon(f"{role}0")
     # The gateway knows only of the landmark at 1,024. The lender has more.
     assert cached_for(fleet.client, [*prompt, 7, 8, 9], n=2) == 1088
     assert fleet.status(f"{role}1")["prompt_tokens_computed"] == 15 + 1103
@@ -62,7 +58,7 @@ def test_a_prefix_that_only_a_lower_tier_has_is_lent_to_unlike_blocks(fleet, tmp
     first.complete(prompt, max_tokens=1)
     wait_until(lambda: fleet.status("decode0")["tiers"][0]["blocks_written"] == 18)
     first.complete(new_prompt(505), max_tokens=1)
-    cordon(fleet, "decode0")
+    fleet.cordon("decode0")
     assert cached_for(fleet.client, prompt) == 288
     assert fleet.status("decode0")["tiers"][0]["blocks_loaded"] == 18
 
@@ -73,7 +69,7 @@ def test_a_prefix_that_only_a_lower_tier_has_is_lent_to_unlike_blocks(fleet, tmp
 def test_nothing_is_pulled_that_has_other_bits_or_against_the_flag(fleet, newcomer, gateway):
     first, prompt = holder_and_newcomer(fleet, "decode", "", newcomer, gateway), new_prompt(100)
     first.complete(prompt, max_tokens=1)
-    cordon(fleet, "decode0")
+    fleet.cordon("decode0")
     assert cached_for(fleet.client, prompt) == 0
 
 
@@ -81,7 +77,7 @@ def test_nothing_is_pulled_that_has_other_bits_or_against_the_flag(fleet, newcom
 def test_a_lender_that_fails_costs_only_time(fleet, fault):
     first, prompt = holder_and_newcomer(fleet, "prefill"), new_prompt(100)
     first.complete(prompt, max_tokens=1)
-    cordon(fleet, "prefill0")
+    fleet.cordon("prefill0")
     if fault == "freeze":
         fleet["prefill0"].signal(signal.SIGSTOP)
     else:
@@ -107,11 +103,14 @@ def test_a_draining_worker_hands_on_what_was_used_again_and_then_exits(fleet):
     assert found == [192, 192, 0]
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "qwen3_5_text"])
-def test_windows_and_recurrent_state_are_lent_and_handed_on(tmp_path, name):
-    from tests.support import architectures
+@pytest.fixture
+def hybrid_model(tmp_path):
+    return Mtp(models.hybrid_model()).save(tmp_path)
 
-    with Fleet(architectures.saved(name, tmp_path)) as fleet:
+
+@pytest.mark.parametrize("model", ["windowed_model", "hybrid_model"])
+def test_windows_and_recurrent_state_are_lent_and_handed_on(request, model):
+    with Fleet(request.getfixturevalue(model)) as fleet:
         fleet.add_worker("decode0")
         first, lent, handed = fleet.add_gateway("first"), new_prompt(300), new_prompt(300)
         for prompt in (lent, handed, [*handed, 1]):
@@ -119,7 +118,7 @@ def test_windows_and_recurrent_state_are_lent_and_handed_on(tmp_path, name):
         fleet["first"].signal(signal.SIGINT)
         fleet.add_worker("decode1")
         fleet.client = fleet.add_gateway()
-        cordon(fleet, "decode0")
+        fleet.cordon("decode0")
         assert cached_for(fleet.client, [*lent, 1]) >= 256
         fleet["decode0"].signal(signal.SIGTERM)
         assert fleet["decode0"].exit_code() == 0

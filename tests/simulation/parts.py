@@ -113,10 +113,10 @@ class Node:
 
     def start_pull(self, pull, done):
         ticket = pb.Lease(id=pull.lease_id, address=pull.peer.address)
-        for attempt in self.world.nodes[ticket.address].role.attempts.values():
-            if attempt in self.world.nodes[ticket.address].role._prefixes._leases:
-                self.world.reuses["lend a prefix" if attempt.request_id else "hand on"] += 1
-        return self._start(Pull(self, ticket, pull.blocks, pull.positions, done))
+        lent = self.world.nodes[ticket.address].role._prefixes._leases.values()
+        if any(lease.id == ticket.id for lease in lent):
+            self.world.reuses["hand on" if pull.same_blocks else "lend a prefix"] += 1
+        return self._start(Pull(self, ticket, pull, done))
 
     def start_load(self, keys, blocks, done):
         return self._start(Load(self, keys, blocks, done))
@@ -181,8 +181,9 @@ class Load:
 class Pull:
     """The reader's protocol without its checksums, so that the lease alone must keep KV right."""
 
-    def __init__(self, node, ticket, blocks, positions, done):
-        self.node, self.ticket, self.blocks, self.done = node, ticket, blocks, done
+    def __init__(self, node, ticket, pull, done):
+        self.node, self.ticket, self.blocks, self.done = node, ticket, pull.blocks, done
+        positions, self.grain = pull.positions, node.info.block_size if pull.same_blocks else 1
         self.source = self.lease = None
         self.stored, self.length, self.announced = positions.start, positions.stop, 0
         if node.role.kind == pb.ROLE_PREFILL:
@@ -204,9 +205,8 @@ class Pull:
             for spec, theirs, ours in zip(
                 self.node.runner.groups, self.lease.blocks, self.blocks, strict=False
             ):
-                for position in range(
-                    max(self.stored, spec.first_needed(self.length)), self.announced
-                ):
+                first = spec.first_needed(self.length) // self.grain * self.grain
+                for position in range(max(self.stored, first), self.announced):
                     self.node.runner.write(
                         ours, position, self.source.runner.read(theirs, position)
                     )

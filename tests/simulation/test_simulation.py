@@ -33,7 +33,7 @@ def test_schedules_hold_every_invariant_and_make_every_move_of_the_life_cycle(mo
     monkeypatch.setattr(Lifecycle, "_move", lambda s, m: (made.add((s.phase, m)), move(s, m)))
     endings = simulate(SEEDS, reuses := Counter())
     ways = "load", "pull back", "pull the rest", "draft", "lend a prefix", "hand on"
-    assert min(reuses[way] for way in ways) > 20, reuses
+    assert min(reuses[way] for way in ways) > 20, {way: reuses[way] for way in ways}
     assert min(reuses["state", role] for role in SWITCHING_ROLES) > 20, reuses
     assert made == set(NEXT)
     stages = "unnoticed", "finishing", "unannounced", "done"

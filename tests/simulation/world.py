@@ -235,6 +235,13 @@ class World:
     def cordon(self):
         self._any_node().lifecycle.cordon()
 
+    def drain_the_most_used(self):
+        for _ in range(2):
+            self.work(200)
+            self.submit()
+        self.work(self.rng.choice([12, 200]))
+        max(self.nodes.values(), key=lambda n: len(n.role.popular._prefixes)).lifecycle.cordon()
+
     def switch_role(self):
         """By an operator, or by a gateway whose view may be stale."""
         node = self._any_node()
@@ -329,6 +336,7 @@ FAULTS = (
         "corrupt_logits",
         "spoil_a_reader",
         "cordon",
+        *["drain_the_most_used"] * 3,
         *["switch_role"] * 3,
     ),
 )

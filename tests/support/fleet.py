@@ -3,10 +3,11 @@
 import multiprocessing.forkserver
 import os
 import shlex
+import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.support.cluster import Client, free_ports, wait_until
+from tests.support.cluster import KVRELAY, Client, free_ports, wait_until
 from tests.support.faulty import run_service
 
 _FORK = multiprocessing.get_context("forkserver")
@@ -156,6 +157,10 @@ class Fleet:
 
     def wait_for(self, name, state):
         wait_until(lambda: self.status(name).get("state") == state)
+
+    def cordon(self, name):
+        subprocess.run([*KVRELAY, "cordon", self.addresses[name]], check=True, capture_output=True)
+        self.wait_for(name, "draining")
 
     def restart(self, name):
         self.wait_for_end(name)

@@ -51,6 +51,7 @@ class Attempt:
     link: Link
     number: int
     request_id: str
+    part: pb.Part.ValueType
     lend_kv: bool
     """Whether to keep the KV under a lease, for another worker to pull."""
     pull_back: Loan | None

@@ -48,7 +48,11 @@ class WorkerLifecycle:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.role.attempts or self.role.popular.is_handing_on)
+        """Lending prefixes counts as work only until the drain time is up."""
+        attempts = self.role.attempts.values()
+        if (self._drain_left or 0) < 0:
+            return not any(map(_is_of_a_request, attempts))
+        return not (attempts or self.role.popular.is_handing_on)
 
     def publish(self) -> None:
         """Calls `Role.publish`, and then completes a pending role change if it can."""
@@ -105,7 +109,7 @@ class WorkerLifecycle:
             self._drain_left -= 1
             if self._drain_left < 0:
                 self.role.popular.stop()
-            self._drain(bool if self._drain_left < 0 else self.role.is_waiting)
+            self._drain(_is_of_a_request if self._drain_left < 0 else self.role.is_waiting)
         if self._switch_left is not None:
             self._switch_left -= 1
             self._finish_switch()
@@ -198,3 +202,7 @@ class WorkerLifecycle:
             self.role.end(attempt, reason)
             self.role.context.wake()
         self.role.publish()
+
+
+def _is_of_a_request(attempt: Attempt) -> bool:
+    return attempt.part != pb.PART_PREFIX

@@ -84,7 +84,6 @@ class PrefixAttempts:
         def pulled(failure: TransferError | None) -> None:
             attempt.cancel_fetch = None
             if not failure:
-                prefix.note_transfer(loan.tokens)
                 prefix.receive(loan.tokens)
             self.end(attempt)
 
@@ -92,7 +91,14 @@ class PrefixAttempts:
             prefix.table.to_transfer(loan.tokens),
             range(prefix.computed, loan.tokens),
         )
-        pull = Pull(loan.peer, loan.lease_id, blocks, positions, attempt.record.on_transfer)
+        pull = Pull(
+            loan.peer,
+            loan.lease_id,
+            blocks,
+            positions,
+            attempt.record.on_transfer,
+            same_blocks=True,
+        )
         attempt.cancel_fetch = self.context.start_pull(pull, pulled)
 
     def _admit(self, attempt: Attempt, tokens: int) -> PromptBlocks | None:

@@ -290,6 +290,7 @@ class Role:
             link,
             number,
             start.request_id,
+            start.part,
             start.lend_kv,
             link.loan(start.pull_back),
             (start.offer.boot_id, start.offer.tokens),

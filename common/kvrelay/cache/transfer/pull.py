@@ -46,3 +46,5 @@ class Pull(NamedTuple):
     report: Callable[[Transfer], None] = lambda transfer: None
     timed: Callable[[float], None] = lambda seconds: None
     """Is told how long all of it took, if it succeeds."""
+    same_blocks: bool = False
+    """It fails unless the source's blocks have our size, so that a window's first comes whole."""

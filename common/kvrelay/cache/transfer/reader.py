@@ -237,6 +237,8 @@ class KvReader:
 
 def _lent(pull: Pull, offer: pb.Offer, pool: WorkerPool) -> Lent:
     layout = convertible_layout(offer.layout, pool.layout, pool.described.groups)
+    if pull.same_blocks and layout.block_size != pool.layout.block_size:
+        raise TransferError(f"the source's blocks have {layout.block_size} tokens")
     complete_slices(offer, pool.whole)
     shares = shares_from([each.share for each in offer.slices], pool.whole)
     if not all(covers(shares, ours) for ours in pool.holders):

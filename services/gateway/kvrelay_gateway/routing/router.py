@@ -131,7 +131,11 @@ class Router:
         """The like worker of its role with the most empty room. In a rollout that is a new one."""
         info = leaving.info
         ready = self._ready(info.role, info.fingerprint).workers if self.rules.pull_back else ()
-        able = (each for each in ready if each.info.cache_space and is_alike(info, each.info))
+        able = (
+            each
+            for each in ready
+            if each.info.cache_space == info.cache_space and is_alike(info, each.info)
+        )
         return max(able, key=lambda each: (each.empty_tokens, -each.load), default=None)
 
     def encoders(self, request: RoutingRequest, model: Fingerprint | None = None) -> list[Worker]:

@@ -22,8 +22,9 @@ pools: {}
 
 # For every pod. A pool is `common`, then `workers`, then its own keys; the gateway is `common`,
 # then `gateway`. Lists are joined and maps merged, except that a later resources, affinity,
-# strategy or modelCache replaces an earlier one whole.
+# strategy, modelCache, command or lifecycle replaces an earlier one whole.
 common:
+  command: [kvrelay] # The role and `args` follow it. A wrapper must pass SIGTERM on, as exec does.
   args: [] # Flags, as in `kvrelay decode --help`. An encode pool inherits only those that it has.
   env: [] # An entry replaces an earlier one of its name, the chart's included.
   envFrom: []
@@ -34,8 +35,10 @@ common:
   volumes: []
   volumeMounts: []
   initContainers: []
+  lifecycle: {} # The container's postStart and preStop hooks.
+  preStopHookSeconds: 30 # What a preStop hook adds to the grace period. A sleep adds its own seconds.
   imagePullSecrets: []
-  serviceAccountName: ""
+  serviceAccountName: "" # In place of `serviceAccount`.
   automountServiceAccountToken: false
   nodeSelector: {}
   tolerations: []
@@ -137,6 +140,12 @@ secrets:
     enabled: true
     step: 0 # To turn it on in a running release, upgrade with 1, 2, 3 and then 0.
 
+# For every pod. With no name, it is the one that the chart makes, or else the namespace's default.
+serviceAccount:
+  create: false
+  name: ""
+  annotations: {}
+
 logFormat: json
 
 tracing:
@@ -161,8 +170,10 @@ ingress:
   enabled: false
   className: ""
   host: ""
+  hosts: [] # More, each {host, paths: [{path, pathType}]}. With no paths, a host has those of the API.
   grpcHost: "" # A second Ingress, for gRPC.
-  tlsSecretName: ""
+  tlsSecretName: "" # One certificate for every host.
+  tls: [] # Or several, each {secretName, hosts}.
   annotations: {}
 
 # The Gateway API's route, for both HTTP and gRPC.
@@ -194,3 +205,5 @@ alerts:
   disabled: [] # Names of alerts.
 
 fullnameOverride: ""
+commonLabels: {} # On every object and pod, and in no selector.
+extraObjects: [] # More objects, each a map or a string. Both may hold templates.

@@ -16,11 +16,26 @@ service: {type: LoadBalancer, ports: {http: 443}, annotations: {a: b}, externalT
 networkPolicy:
   metricsFrom: [{podSelector: {matchLabels: {app: prometheus}}}]
   extraIngress: [{from: [{ipBlock: {cidr: 192.0.2.0/24}}]}]
-ingress: {enabled: true, className: nginx, host: llm.test, grpcHost: grpc.llm.test, tlsSecretName: edge}
+ingress:
+  enabled: true
+  className: nginx
+  host: llm.test
+  hosts: [{host: chat.test, paths: [{path: /v1/chat/completions, pathType: Exact}]}]
+  grpcHost: grpc.llm.test
+  tlsSecretName: edge
+  tls: [{secretName: chat, hosts: [chat.test]}]
 httpRoute: {enabled: true, parentRefs: [{name: edge}], hostnames: [llm.test]}
 serviceMonitor: {enabled: true, labels: {release: prometheus}}
 dashboard: {enabled: true}
 alerts: {enabled: true}
+commonLabels: {cost-centre: "42"}
+serviceAccount: {create: true, annotations: {a: b}}
+extraObjects:
+  - {apiVersion: v1, kind: ConfigMap, metadata: {name: "{{ .Release.Name }}-map"}}
+  - |
+    apiVersion: v1
+    kind: ConfigMap
+    metadata: {name: {{ include "kvrelay.fullname" . }}-string}
 
 common:
   labels: {team: search}
@@ -28,7 +43,6 @@ common:
   env: [{name: HOME, value: /cache}, {name: LAYER, value: common}]
   envFrom: [{configMapRef: {name: settings}}]
   imagePullSecrets: [{name: pull}]
-  serviceAccountName: default
   automountServiceAccountToken: true
   priorityClassName: serving
   schedulerName: packer
@@ -50,6 +64,8 @@ workers:
 pools:
   pictures:
     role: encode
+    command: [nice, kvrelay]
+    lifecycle: {postStart: {exec: {command: ["true"]}}, preStop: {sleep: {seconds: 5}}}
   prompts:
     role: prefill
     strategy: {type: Recreate}
@@ -65,6 +81,7 @@ pools:
     maxDrainSeconds: 900
     resources: {requests: {cpu: 8}}
     modelCache: {emptyDir: {sizeLimit: 20Gi}}
+    serviceAccountName: default
     runtimeClassName: sandbox
     nodeSelector: {disk: fast}
     tolerations: [{key: pool, operator: Exists}]

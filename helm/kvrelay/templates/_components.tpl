@@ -18,7 +18,7 @@
 metadata:
   name: {{ $options.name | default (include "kvrelay.fullname" $root) | quote }}
   namespace: {{ $root.Release.Namespace | quote }}
-  labels: {{- merge $labels ($options.labels | default dict) | toYaml | nindent 4 }}
+  labels: {{- mergeOverwrite dict ($root.Values.commonLabels | default dict) ($options.labels | default dict) $labels | toYaml | nindent 4 }}
   {{- with $options.annotations }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
@@ -45,9 +45,11 @@ metadata:
   {{- $c := dict }}
   {{- range $layer := deepCopy $each }}
     {{- range $key, $value := $layer }}
-      {{- if kindIs "slice" $value }}
+      {{- if has $key (list "resources" "affinity" "strategy" "modelCache" "command" "lifecycle") }}
+        {{- /* It replaces an earlier one whole. */}}
+      {{- else if kindIs "slice" $value }}
         {{- $value = concat (get $c $key | default list) $value }}
-      {{- else if and (kindIs "map" $value) (not (has $key (list "resources" "affinity" "strategy" "modelCache"))) }}
+      {{- else if kindIs "map" $value }}
         {{- $value = mergeOverwrite (get $c $key | default dict) $value }}
       {{- end }}
       {{- $_ := set $c $key $value }}
@@ -72,12 +74,15 @@ metadata:
 {{- end }}
 
 {{- $tls := (include "kvrelay.credentials" (list . $components.gateway) | fromJson).clusterTls }}
+{{- $account := (.Values.serviceAccount).name | default "" }}
+{{- if (.Values.serviceAccount).create }}{{ $account = $account | default (include "kvrelay.fullname" .) }}{{ end }}
 {{- range $name, $c := $components }}
   {{- $selector := set (include "kvrelay.selector" $ | fromJson) "kvrelay/pool" $name }}
   {{- $_ := set $c "name" (printf "%s-%s" (include "kvrelay.fullname" $) $name) }}
   {{- $_ = set $c "selector" $selector }}
   {{- if $c.isGroup }}{{ $_ = set $c "groupName" (include "kvrelay.groupName" (list $components $c)) }}{{ end }}
-  {{- $_ = set $c "labels" (merge (dict "app.kubernetes.io/component" $c.role) $selector ($c.labels | default dict)) }}
+  {{- $_ = set $c "labels" (mergeOverwrite dict ($.Values.commonLabels | default dict) ($c.labels | default dict) $selector (dict "app.kubernetes.io/component" $c.role)) }}
+  {{- $_ = set $c "serviceAccountName" ($c.serviceAccountName | default $account) }}
   {{- $hasTls := or $c.isCopy (ge $step (eq $name "gateway" | ternary 2 3)) }}
   {{- $_ = set $c "clusterTls" ($hasTls | ternary $tls dict) }}
 {{- end }}

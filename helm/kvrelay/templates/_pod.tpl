@@ -133,7 +133,14 @@ spec: {{- include "kvrelay.pod" . | nindent 2 }}
 {{- end }}
 {{- $weights := include "kvrelay.weightsVolume" . | fromJson }}
 {{- include "kvrelay.placement" . }}
-terminationGracePeriodSeconds: {{ add $c.preStopSeconds (max $c.drainSeconds $c.maxDrainSeconds) 15 }}
+{{- /* The grace period begins before a preStop hook, and SIGTERM comes after it. */}}
+{{- $hookSeconds := 0 }}
+{{- with ($c.lifecycle).preStop }}{{ $hookSeconds = dig "sleep" "seconds" (dig "preStopHookSeconds" 30 $c) . }}{{ end }}
+{{- $command := $c.command | default (list "kvrelay") }}
+{{- if has (last $command) (list "gateway" "encode" "prefill" "decode") }}
+  {{- fail (printf "%s has a command that ends in %s: leave that out, since the chart adds the role" $c.pool (last $command)) }}
+{{- end }}
+terminationGracePeriodSeconds: {{ add $hookSeconds $c.preStopSeconds (max $c.drainSeconds $c.maxDrainSeconds) 15 }}
 {{- if $c.hostNetwork }}
 hostNetwork: true
 dnsPolicy: ClusterFirstWithHostNet
@@ -155,7 +162,7 @@ containers:
   - name: {{ $c.role }}
     image: {{ include "kvrelay.image" . | quote }}
     imagePullPolicy: {{ $c.image.pullPolicy }}
-    command: [kvrelay, {{ $c.role }}]
+    command: {{ append $command $c.role | toJson }}
     {{- with $c.args }}
     args:
       {{- range . }}
@@ -177,6 +184,9 @@ containers:
         port: {{ $gateway | ternary "http" "metrics" }}
         scheme: {{ hasKey $mounted "tls" | ternary "HTTPS" "HTTP" }}
       {{- with get $c $probe }}{{ toYaml . | nindent 6 }}{{ end }}
+    {{- end }}
+    {{- with $c.lifecycle }}
+    lifecycle: {{- toYaml . | nindent 6 }}
     {{- end }}
     resources: {{- toYaml $c.resources | nindent 6 }}
     securityContext: {{- toYaml $c.securityContext | nindent 6 }}

@@ -3,8 +3,19 @@
 {{- $paths := list "/v1" "/tokenize" "/detokenize" }}
 
 {{- with $ingress := .Values.ingress }}
-{{- range $api, $host := dict "http" .host "grpc" .grpcHost }}
-{{- if and $ingress.enabled (or $host (eq $api "http")) }}
+{{- $hosts := dict "http" (.hosts | default list) }}
+{{- if or .host (not .hosts) }}{{ $_ := set $hosts "http" (prepend $hosts.http (dict "host" .host)) }}{{ end }}
+{{- with .grpcHost }}{{ $_ := set $hosts "grpc" (list (dict "host" . "paths" (list (dict "path" "/")))) }}{{ end }}
+{{- $usualPaths := list }}
+{{- range $paths }}{{ $usualPaths = append $usualPaths (dict "path" .) }}{{ end }}
+{{- range $api, $rules := $hosts }}
+{{- if $ingress.enabled }}
+{{- $tls := $ingress.tls | default list }}
+{{- with $ingress.tlsSecretName }}
+  {{- $names := list }}
+  {{- range $rules }}{{ $names = append $names .host }}{{ end }}
+  {{- $tls = append $tls (dict "secretName" . "hosts" (compact $names)) }}
+{{- end }}
 {{- $annotations := dict }}
 {{- range $key, $value := dict
   "proxy-buffering" "off" "proxy-request-buffering" "off" "proxy-body-size" "64m"
@@ -20,20 +31,20 @@ spec:
   {{- with $ingress.className }}
   ingressClassName: {{ quote . }}
   {{- end }}
-  {{- with $ingress.tlsSecretName }}
-  tls:
-    - secretName: {{ quote . }}
-      hosts: {{ list $host | compact | toJson }}
+  {{- with $tls }}
+  tls: {{- toYaml . | nindent 4 }}
   {{- end }}
   rules:
-    - host: {{ quote $host }}
+    {{- range $rules }}
+    - host: {{ .host | default "" | quote }}
       http:
         paths:
-          {{- range eq $api "http" | ternary $paths (list "/") }}
-          - path: {{ . }}
-            pathType: Prefix
+          {{- range .paths | default $usualPaths }}
+          - path: {{ quote .path }}
+            pathType: {{ .pathType | default "Prefix" }}
             backend: {service: {name: {{ $service }}, port: {name: {{ $api }}}}}
           {{- end }}
+    {{- end }}
 {{- end }}
 {{- end }}
 {{- end }}

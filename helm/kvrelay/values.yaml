@@ -74,14 +74,14 @@ common:
   disruptionBudget:
     enabled: true
     maxUnavailable: 1 # Or give minAvailable, which then takes its place.
-  # Needs an adapter that serves the pods' metrics as custom metrics.
+  # A pool follows the workers that it needs, through `keda` or else an HPA. See docs/autoscaling.md.
   autoscaling:
     enabled: false
-    minReplicas: 1
+    minReplicas: 1 # With KEDA, a pool may have 0.
     maxReplicas: 4
-    # `target` is the average for a pod: by default 4096 queued tokens for encode, 2048 for
-    # prefill, 0.7 of the KV pool for decode, and 256 open requests for the gateway.
-    metrics: [] # In place of that one.
+    # With a `target`, it keeps that average over its pods instead: of queued tokens for encode and
+    # prefill, or the share of the KV pool in use for decode. The gateway's is 256 open requests.
+    metrics: [] # An HPA's own, in place of either.
     behavior: {}
 
 workers:
@@ -188,6 +188,14 @@ serviceMonitor:
   labels: {}
   interval: 15s
   tlsConfig: {} # For a gateway with secrets.tls. With none, its certificate is not checked.
+
+# KEDA's ScaledObjects in place of HPAs, for the gateway and pools that have autoscaling.enabled.
+keda:
+  enabled: false
+  prometheusAddress: "" # Such as http://prometheus-operated.monitoring:9090.
+  triggerMetadata: {} # More settings of its Prometheus trigger, such as authModes or customHeaders.
+  authenticationRef: {} # A TriggerAuthentication: {name: prometheus}.
+  workerWaitSeconds: 600 # While decode is at zero, a request waits this long for a worker.
 
 # A ConfigMap for Grafana's sidecar. It and the alerts read the labels that serviceMonitor sets.
 dashboard:

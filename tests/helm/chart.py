@@ -83,6 +83,41 @@ def dashboard_queries(rendered):
     return [target["expr"].replace("$__rate_interval", "1m") for target in targets]
 
 
+def scaling_queries(rendered):
+    """The PromQL that each autoscaler follows, by its name. An HPA's is in a recording rule."""
+    queries = {
+        name: each["spec"]["triggers"][0]["metadata"]["query"]
+        for name, each in rendered.get("ScaledObject", {}).items()
+    }
+    if recording := rendered.get("PrometheusRule", {}).get("kvrelay-autoscaling"):
+        [group] = recording["spec"]["groups"]
+        queries |= {rule["labels"]["service"]: rule["expr"] for rule in group["rules"]}
+    return queries
+
+
+def check_queries(folder, cases, rules=()):
+    """Has promtool check each case, which is (SERIES, CHECKS). SERIES has the release's series,
+    with a value for each minute. Each check is (QUERY, MINUTE, the values by their labels)."""
+    tests = []
+    for series, checks in cases:
+        given = [
+            {"series": name.replace("{", "{namespace='llm',job='kvrelay',"), "values": values}
+            for name, values in series.items()
+        ]
+        expected = [
+            {
+                "expr": query,
+                "eval_time": f"{minute}m",
+                "exp_samples": [{"labels": k, "value": v} for k, v in samples.items()],
+            }
+            for query, minute, samples in checks
+        ]
+        tests.append({"interval": "1m", "input_series": given, "promql_expr_test": expected})
+    (folder / "rules").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
+    (folder / "cases").write_text(json.dumps({"rule_files": ["rules"], "tests": tests}))
+    run("promtool", "test", "rules", folder / "cases")
+
+
 def selects(selector, labels):
     """Whether a label selector matches. Of the operators, the chart uses only In."""
     wanted = {key: [value] for key, value in selector.get("matchLabels", {}).items()}

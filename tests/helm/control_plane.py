@@ -22,10 +22,11 @@ SERVER = "https://127.0.0.1:6443"
 SERVICE_ADDRESSES = "10.77.0.128/25"  # The half of the hub's network that no pod reaches up to.
 CONTROLLERS = "deployment,replicaset,endpointslice,serviceaccount,garbagecollector,disruption"
 OTHERS_KINDS = {
-    "ServiceMonitor": "monitoring.coreos.com",
-    "PrometheusRule": "monitoring.coreos.com",
-    "HTTPRoute": "gateway.networking.k8s.io",
-    "LeaderWorkerSet": "leaderworkerset.x-k8s.io",
+    "ServiceMonitor": ("monitoring.coreos.com", "v1"),
+    "PrometheusRule": ("monitoring.coreos.com", "v1"),
+    "HTTPRoute": ("gateway.networking.k8s.io", "v1"),
+    "LeaderWorkerSet": ("leaderworkerset.x-k8s.io", "v1"),
+    "ScaledObject": ("keda.sh", "v1alpha1"),
 }
 GROUPS = "/apis/leaderworkerset.x-k8s.io/v1"
 
@@ -111,9 +112,9 @@ class ControlPlane:
         """Without their schemas."""
         anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
         schema = {"openAPIV3Schema": anything}
-        version = {"name": "v1", "served": True, "storage": True, "schema": schema}
         approval = {"api-approved.kubernetes.io": "unapproved"}
-        for kind, group in OTHERS_KINDS.items():
+        for kind, (group, served) in OTHERS_KINDS.items():
+            version = {"name": served, "served": True, "storage": True, "schema": schema}
             names = {"kind": kind, "plural": f"{kind.lower()}s"}
             name = f"{names['plural']}.{group}"
             self.create(

@@ -69,7 +69,7 @@ pools:
   prompts:
     role: prefill
     strategy: {type: Recreate}
-    autoscaling: {behavior: {scaleDown: {stabilizationWindowSeconds: 600}}}
+    autoscaling: {target: 1000, behavior: {scaleDown: {stabilizationWindowSeconds: 600}}}
   answers:
     role: decode
     image: {tag: "8"}

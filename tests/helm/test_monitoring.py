@@ -14,6 +14,11 @@ def everything():
     return render(file=chart.EVERYTHING)
 
 
+@pytest.fixture(scope="module")
+def sleepy():
+    return render(file=chart.VALUES_FILES["scale-to-zero"])
+
+
 def test_promtool_passes_the_rules_and_the_dashboards_queries(everything, tmp_path):
     queries = enumerate(chart.dashboard_queries(everything))
     rules = chart.alerts(everything) + [{"record": f"panel{n}", "expr": q} for n, q in queries]
@@ -32,6 +37,7 @@ HEALTHY = {
     "kvrelay_ready{pod='a'}": "1x40",
     "kvrelay_ready{pod='b'}": "0x40",
     "kvrelay_workers{role='prefill',state='ready'}": "1x40",
+    "kvrelay_workers{role='decode',state='ready'}": "1x40",
     "kvrelay_workers{role='decode',state='down'}": "0x40",
     "kvrelay_broken_pairs{pod='a'}": "0x40",
     "kvrelay_split{pod='a'}": "1x40",
@@ -65,24 +71,59 @@ EMPTY_ROLES = [
 ]
 
 
+def check_alerts(folder, rules, cases):
+    """Each case is (MINUTE, the one alert that is firing then, how it differs from HEALTHY)."""
+    firing = "count by (alertname) (ALERTS{alertstate='firing'})"
+    checks = [
+        (HEALTHY | trouble, [(firing, minute, {f"{{alertname='{alert}'}}": 1} if alert else {})])
+        for minute, alert, trouble in cases
+    ]
+    chart.check_queries(folder, checks, rules)
+
+
 def test_each_alert_fires_for_its_own_trouble_alone(everything, tmp_path):
     rules = chart.alerts(everything)
     assert {rule["alert"] for rule in rules} == TROUBLES.keys()
-    cases = []
-    for alert, trouble in [(None, {}), *TROUBLES.items(), *EMPTY_ROLES]:
-        series = [
-            {"series": name.replace("{", "{namespace='llm',job='kvrelay',"), "values": values}
-            for name, values in (HEALTHY | trouble).items()
-        ]
-        firing = {
-            "expr": "count by (alertname) (ALERTS{alertstate='firing'})",
-            "eval_time": "35m",
-            "exp_samples": [{"labels": f"{{alertname='{alert}'}}", "value": 1}] if alert else [],
+    cases = [(None, {}), *TROUBLES.items(), *EMPTY_ROLES]
+    check_alerts(tmp_path, rules, [(35, *case) for case in cases])
+
+
+def test_a_role_at_zero_raises_an_alert_only_if_it_is_wanted_and_does_not_start(sleepy, tmp_path):
+    def at_zero(role, wanted):
+        return {
+            f"kvrelay_workers{{role='{role}',state='ready'}}": "0x40",
+            f"kvrelay_workers_needed{{role='{role}',worker_pool=''}}": f"{wanted}x40",
+            "kvrelay_split{pod='a'}": "0x40",
         }
-        cases.append({"interval": "1m", "input_series": series, "promql_expr_test": [firing]})
-    (tmp_path / "rules").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
-    (tmp_path / "cases").write_text(json.dumps({"rule_files": ["rules"], "tests": cases}))
-    run("promtool", "test", "rules", tmp_path / "cases")
+
+    busy = {"kvrelay_workers_needed{role='prefill',worker_pool='prefill'}": "1x40"}
+    cases = [
+        (41, None, at_zero("prefill", 0)),
+        (41, None, at_zero("prefill", 0) | at_zero("decode", 0)),
+        (41, None, busy | at_zero("decode", 0)),
+        (39, None, at_zero("prefill", 1)),
+        (41, "KvrelayNoPrefill", at_zero("prefill", 1)),
+        (41, "KvrelayNoPrefill", busy | {"kvrelay_split{pod='a'}": "0x40"}),
+        (4, None, at_zero("decode", 1)),
+        (6, "KvrelayNoDecode", at_zero("decode", 1)),
+    ]
+    check_alerts(tmp_path, chart.alerts(sleepy), cases)
+
+
+def test_no_alert_misses_a_prefill_pool_that_is_set_to_zero():
+    pools = {"a": {"role": "prefill", "replicas": 0}, "b": {"role": "decode"}}
+    rules = chart.alerts(render({"pools": pools, "alerts": {"enabled": True}}))
+    assert {rule["alert"] for rule in rules} == TROUBLES.keys() - {"KvrelayNoPrefill"}
+
+
+def test_the_panel_of_need_adds_pools_but_not_gateways(everything, tmp_path):
+    [query] = (each for each in chart.dashboard_queries(everything) if "workers_needed" in each)
+    series = {
+        f"kvrelay_workers_needed{{pod='{gateway}',role='decode',worker_pool='{pool}'}}": need
+        for gateway in "ab"
+        for pool, need in {"large": "5", "small": "2"}.items()
+    }
+    chart.check_queries(tmp_path, [(series, [(query, 0, {"{role='decode'}": 7})])])
 
 
 def test_the_panel_of_pairs_groups_by_labels_that_its_metric_has(everything):
@@ -97,7 +138,7 @@ def test_the_panel_of_pairs_groups_by_labels_that_its_metric_has(everything):
     assert set(re.search(r"by \((.*?)\)", query)[1].split(", ")) == {"pod", *sample.labels}
 
 
-def test_each_alert_has_its_runbook_entry(everything):
+def test_each_alert_has_its_runbook_entry(sleepy):
     headings = re.findall(r"^## (Kvrelay\w+)$", (ROOT / "docs/runbook.md").read_text(), re.M)
-    links = {rule["annotations"]["runbook_url"] for rule in chart.alerts(everything)}
+    links = {rule["annotations"]["runbook_url"] for rule in chart.alerts(sleepy)}
     assert links == {f"docs/runbook.md#{heading.lower()}" for heading in headings}

@@ -151,20 +151,6 @@ def test_pod_fields_reach_the_pod(everything):
             assert given[key] == found[key], key
 
 
-def test_autoscalers_own_the_replicas(everything):
-    targets = {}
-    for name, scaler in everything["HorizontalPodAutoscaler"].items():
-        assert "replicas" not in everything["Deployment"][name]["spec"]
-        [metric] = (each["pods"] for each in scaler["spec"]["metrics"])
-        targets[name] = metric["metric"]["name"], metric["target"]["averageValue"]
-    assert targets == {
-        "kvrelay-pictures": ("kvrelay_queued_tokens", "4096"),
-        "kvrelay-prompts": ("kvrelay_queued_tokens", "2048"),
-        "kvrelay-answers": ("kvrelay_kv_usage_ratio", "0.7"),
-        "kvrelay-gateway": ("kvrelay_requests_open", "256"),
-    }
-
-
 def test_workers_get_neither_the_api_keys_nor_the_gateways_certificate(everything):
     for pool, has_them in {"gateway": True, "prompts": False, "answers": False}.items():
         text = json.dumps(pod(everything, pool))

@@ -147,12 +147,17 @@ def test_queries_and_autoscalers_name_metrics_that_the_pods_have(release):
     declared["encode"] = declared["prefill"]  # Workers of every role declare the same ones.
 
     rendered = chart.render(file=chart.EVERYTHING)
-    for query in chart.dashboard_queries(rendered) + [a["expr"] for a in chart.alerts(rendered)]:
-        bare = re.sub(r"\{.*?\}|\[.*?\]|\bby \(.*?\)|\bunless\b", " ", query)
-        names = set(re.findall(r"\b[a-z][\w:]*\b(?!\s*\()", bare))
+    sleepy = chart.render(file=chart.VALUES_FILES["scale-to-zero"])
+    queries = chart.dashboard_queries(rendered)
+    for each in (rendered, sleepy):
+        queries += [*chart.scaling_queries(each).values(), *(a["expr"] for a in chart.alerts(each))]
+    for query in queries:
+        bare = re.sub(r"\{.*?\}|\[.*?\]|\bby \(.*?\)|\b(unless|and|or)\b", " ", query)
+        names = set(re.findall(r"\b[a-z][\w:]*\b(?!\s*\()", bare)) - {"up"}  # Prometheus's own.
         assert names
         assert not names.difference(*declared.values()), query
-    for scaler in rendered["HorizontalPodAutoscaler"].values():
+    by_load = chart.render({"serviceMonitor": {"enabled": False}}, file=chart.EVERYTHING)
+    for scaler in by_load["HorizontalPodAutoscaler"].values():
         role = scaler["metadata"]["labels"]["app.kubernetes.io/component"]
         assert scaler["spec"]["metrics"][0]["pods"]["metric"]["name"] in declared[role]
 

@@ -139,6 +139,37 @@ def test_a_release_needs_only_the_steps_for_what_it_lacks(plane, own, missing):
     space.helm("uninstall")
 
 
+def test_a_release_with_the_first_charts_defaults_can_move_to_keda_and_back(plane):
+    def scalers(group, kind):
+        found = plane.items(f"/apis/{group}/namespaces/scaled/{kind}")
+        return {each["metadata"]["name"].removeprefix("kvrelay-"): each["spec"] for each in found}
+
+    def decodes_metric():
+        found = scalers("autoscaling/v2", "horizontalpodautoscalers")
+        return found and found["decode"]["metrics"][0]["type"]
+
+    def upgrade(**values):
+        space.helm("upgrade", CHART, "--reuse-values", values=values)
+
+    space = Namespace(plane, "scaled")
+    own = {name: {"name": "own"} for name in ("apiKeys", "clusterTls")}
+    scaled = {"autoscaling": {"enabled": True}}
+    space.helm("install", FIRST_CHART, values={"secrets": own, "workers": scaled})
+    upgrade()
+    assert decodes_metric() == "Pods"
+    keda = {"enabled": True, "prometheusAddress": "http://prometheus.test"}
+    upgrade(
+        keda=keda, serviceMonitor={"enabled": True}, workers={"autoscaling": {"minReplicas": 0}}
+    )
+    assert not decodes_metric()
+    assert scalers("keda.sh/v1alpha1", "scaledobjects").keys() == {"prefill", "decode"}
+    [gateway] = space.state()[0]["gateway"]["template"]["spec"]["containers"]
+    assert {"name": "KVRELAY_WORKER_WAIT_SECONDS", "value": "600"} in gateway["env"]
+    upgrade(keda={"enabled": False}, workers={"autoscaling": {"minReplicas": 1}})
+    assert decodes_metric() == "Object"
+    space.helm("uninstall")
+
+
 def test_tenants_keep_a_key_that_was_made_before_and_are_not_dropped_for_a_new_one(plane):
     tenants = {"secrets": {"tenants": {"name": "teams"}}}
     space = Namespace(plane, "tenants")

@@ -34,7 +34,7 @@ pools:
     replicas: 2
     nodeSelector: {nvidia.com/gpu.product: NVIDIA-H200}
 
-# The autoscaler's adapter reads the workers' metrics from Prometheus.
+# The autoscaler's adapter reads from Prometheus how many workers the pool needs.
 serviceMonitor: {enabled: true}
 dashboard: {enabled: true}
 alerts: {enabled: true}

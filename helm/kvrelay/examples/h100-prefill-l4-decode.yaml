@@ -27,7 +27,7 @@ pools:
       limits: {nvidia.com/gpu: 2, cpu: 4, memory: 24Gi}
     autoscaling: {enabled: true, minReplicas: 4, maxReplicas: 12}
 
-# The autoscaler's adapter reads the workers' metrics from Prometheus.
+# The autoscaler's adapter reads from Prometheus how many workers the pool needs.
 serviceMonitor: {enabled: true}
 dashboard: {enabled: true}
 alerts: {enabled: true}

@@ -4,6 +4,13 @@ KvrelayUnavailable:
   severity: critical
   for: 2m
   expr: absent(kvrelay_ready{RELEASE} == 1)
+KvrelayNoDecode: # Only where decode scales to zero, since gateways are then ready without it.
+  summary: Requests have waited for a decode worker for as long as they may, and none is ready.
+  severity: critical
+  for: {{ (.Values.keda).workerWaitSeconds | default 600 }}s
+  expr: >-
+    max(kvrelay_workers_needed{RELEASE, role='decode', worker_pool=''}) > 0
+    unless max(kvrelay_workers{RELEASE, role='decode', state='ready'}) > 0
 KvrelayRequestsFailing:
   summary: Requests are failing through no fault of their callers.
   severity: critical
@@ -35,9 +42,9 @@ KvrelaySlowStreams:
 KvrelayNoPrefill:
   summary: No prefill worker is ready and paired, so prompts stall decode's streams.
   severity: warning
-  for: 5m
+  for: 5m # monitoring.yaml changes this and the query where prefill scales to zero.
   expr: >-
-    max(kvrelay_ready{RELEASE}) == 1
+    max(kvrelay_ready{RELEASE}) == 1 and max(kvrelay_workers{RELEASE, role='decode', state='ready'}) > 0
     unless (max(kvrelay_workers{RELEASE, role='prefill', state='ready'}) > 0 unless max(kvrelay_split{RELEASE}) == 0)
 KvrelayWorkerDown:
   summary: A worker has been down or stalled for longer than a start may take.

@@ -66,6 +66,11 @@
   queries:
     <role> <state>: max by (role, state) (kvrelay_workers{RELEASE}) > 0
     broken pairs: max(kvrelay_broken_pairs{RELEASE})
+- title: Workers needed and ready
+  unit: short
+  queries:
+    <role> needed: sum by (role) (max by (role, worker_pool) (kvrelay_workers_needed{RELEASE}))
+    <role> ready: max by (role) (kvrelay_workers{RELEASE, state='ready'})
 - title: Interruptions
   unit: ops
   queries:

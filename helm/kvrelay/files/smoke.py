@@ -6,7 +6,7 @@ import ssl
 import sys
 import urllib.request
 
-url, mode = sys.argv[1:]
+url, mode, seconds = sys.argv[1:]
 key = os.environ.get("KVRELAY_API_KEY", "").split(",")[0].strip()
 tls = None
 if url.startswith("https"):
@@ -20,7 +20,7 @@ def call(path, body=None):
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
     request = urllib.request.Request(url + path, body and json.dumps(body).encode(), headers)
     try:
-        with urllib.request.urlopen(request, timeout=120, context=tls) as response:
+        with urllib.request.urlopen(request, timeout=int(seconds), context=tls) as response:
             return json.load(response)
     except OSError as error:
         refused = getattr(error, "code", None) in (401, 403)

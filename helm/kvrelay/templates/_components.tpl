@@ -59,8 +59,13 @@ metadata:
   {{- if eq $c.role "encode" }}{{ include "kvrelay.fitToEncode" (list $c (last $each)) }}{{ end }}
   {{- $_ = set $c "given" (include "kvrelay.given" $c | fromJson) }}
   {{- include "kvrelay.refuseOverrides" $c }}
+  {{- include "kvrelay.resolveScaling" (list $ $c) }}
+  {{- /* The longest start: what the probe allows, and ten minutes to find a node and pull the image. */}}
+  {{- $_ = set $c "startSeconds" (mul $c.startupProbe.periodSeconds $c.startupProbe.failureThreshold | add 600) }}
   {{- $_ = set $components $name $c }}
   {{- if ne $name "gateway" }}
+    {{- /* A pool's copy keeps this name, so that it has the pool's size before it gets the pool's work. */}}
+    {{- $_ = set $c "workerPool" $name }}
     {{- include "kvrelay.resolveRanks" $c }}
     {{- include "kvrelay.resolveDevices" $c }}
     {{- $_ = set $c "maxDrainSeconds" (dig "maxDrainSeconds" 86400 $c | max $c.drainSeconds) }}
@@ -80,7 +85,11 @@ metadata:
   {{- $selector := set (include "kvrelay.selector" $ | fromJson) "kvrelay/pool" $name }}
   {{- $_ := set $c "name" (printf "%s-%s" (include "kvrelay.fullname" $) $name) }}
   {{- $_ = set $c "selector" $selector }}
-  {{- if $c.isGroup }}{{ $_ = set $c "groupName" (include "kvrelay.groupName" (list $components $c)) }}{{ end }}
+  {{- $_ = set $c "workload" (dict "apiVersion" "apps/v1" "kind" "Deployment" "name" $c.name) }}
+  {{- if $c.isGroup }}
+    {{- $_ = set $c "groupName" (include "kvrelay.groupName" (list $components $c)) }}
+    {{- $_ = set $c "workload" (dict "apiVersion" "leaderworkerset.x-k8s.io/v1" "kind" "LeaderWorkerSet" "name" $c.groupName) }}
+  {{- end }}
   {{- $_ = set $c "labels" (mergeOverwrite dict ($.Values.commonLabels | default dict) ($c.labels | default dict) $selector (dict "app.kubernetes.io/component" $c.role)) }}
   {{- $_ = set $c "serviceAccountName" ($c.serviceAccountName | default $account) }}
   {{- $hasTls := or $c.isCopy (ge $step (eq $name "gateway" | ternary 2 3)) }}
@@ -118,7 +127,7 @@ metadata:
   "KVRELAY_PRE_STOP_SECONDS" "preStopSeconds" "KVRELAY_TENSOR_PARALLEL" "tensorParallel"
   "KVRELAY_PIPELINE_PARALLEL" "pipelineParallel" "KVRELAY_EXPERT_PARALLEL" "expertParallel"
   "KVRELAY_NNODES" "nodes" "KVRELAY_NODE_RANK" "nodes" "KVRELAY_DIST_ADDRESS" "nodes"
-  "KVRELAY_TENANTS_FILE" "secrets.tenants"
+  "KVRELAY_TENANTS_FILE" "secrets.tenants" "KVRELAY_POOL" "pools.NAME"
   "KVRELAY_TRUSTED_NETWORK" (eq .role "gateway" | ternary "secrets.apiKeys.required" "trustedNetwork") }}
 {{- range $variable, $_ := .given }}
   {{- with get $owners $variable }}
@@ -127,9 +136,13 @@ metadata:
 {{- end }}
 {{- end }}
 
+{{/* The label matchers that pick this release's series. */}}
+{{- define "kvrelay.matchers" -}}
+{{- printf "namespace='%s', job='%s'" .Release.Namespace (include "kvrelay.fullname" .) }}
+{{- end }}
+
 {{/* Fills in a file of PromQL, whose RELEASE stands for this release's label matchers. */}}
 {{- define "kvrelay.queries" -}}
 {{- $root := first . }}
-{{- $matchers := printf "namespace='%s', job='%s'" $root.Release.Namespace (include "kvrelay.fullname" $root) }}
-{{- tpl ($root.Files.Get (last .)) $root | replace "RELEASE" $matchers }}
+{{- tpl ($root.Files.Get (last .)) $root | replace "RELEASE" (include "kvrelay.matchers" $root) }}
 {{- end }}

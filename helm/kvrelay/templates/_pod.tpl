@@ -14,7 +14,8 @@
 
 {{- if eq $c.role "gateway" }}
   {{- $workers := list }}
-  {{- range omit (include "kvrelay.components" $root | fromJson) "gateway" }}
+  {{- $components := include "kvrelay.components" $root | fromJson }}
+  {{- range omit $components "gateway" }}
     {{- if or $c.clusterTls (not .isCopy) }}
       {{- $workers = append $workers (printf "%s.%s.svc:%v" .name $root.Release.Namespace .ports.grpc) }}
     {{- end }}
@@ -22,6 +23,9 @@
   {{- $set = mergeOverwrite $set (dict
     "KVRELAY_WORKERS" (join "," $workers) "KVRELAY_HTTP_PORT" $c.ports.http "KVRELAY_GRPC_PORT" $c.ports.grpc
     "KVRELAY_PRE_STOP_SECONDS" $c.preStopSeconds "KVRELAY_MAX_CONNECTION_AGE_SECONDS" $c.maxConnectionAgeSeconds) }}
+  {{- with include "kvrelay.workerWaitSeconds" (list $root $components) }}
+    {{- $set = merge $set (dict "KVRELAY_MIN_WORKERS" "0" "KVRELAY_WORKER_WAIT_SECONDS" .) }}
+  {{- end }}
   {{- $keys := (include "kvrelay.credentials" . | fromJson).apiKeys }}
   {{- $tenants := include "kvrelay.tenants" $root | fromJson }}
   {{- if $keys.required }}
@@ -37,7 +41,7 @@
 {{- else }}
   {{- $set = mergeOverwrite $set (dict
     "KVRELAY_WORKER_ID" "$(POD_NAME)" "KVRELAY_PORT" $c.ports.grpc "KVRELAY_METRICS_PORT" $c.ports.metrics
-    "KVRELAY_MAX_DRAIN_SECONDS" $c.maxDrainSeconds
+    "KVRELAY_POOL" $c.workerPool "KVRELAY_MAX_DRAIN_SECONDS" $c.maxDrainSeconds
     "UCX_TCP_PORT_RANGE" (printf "%v-%v" $c.ports.ucx $c.lastUcxPort) "KVRELAY_NO_REFERENCE_KERNELS" true) }}
   {{- with $c.tensorParallel }}{{ $_ := set $set "KVRELAY_TENSOR_PARALLEL" . }}{{ end }}
   {{- range $name, $count := dict "KVRELAY_PIPELINE_PARALLEL" $c.pipelineParallel "KVRELAY_EXPERT_PARALLEL" $c.expertParallel }}

@@ -38,17 +38,29 @@ spec:
   {{- if not (hasKey $rules .) }}{{ fail (printf "alerts.disabled has %s, which is not one of %s" . (keys $rules | sortAlpha)) }}{{ end }}
   {{- $_ := unset $rules . }}
 {{- end }}
-{{- $roles := list }}
+{{- $components := include "kvrelay.components" $ | fromJson }}
+{{- $hasPrefill := false }}
+{{- $prefillStart := 0 }}
 {{- $startMinutes := 30 }}
-{{- range include "kvrelay.components" $ | fromJson }}
-  {{- $roles = append $roles .role }}
+{{- range $components }}
+  {{- if and (eq .role "prefill") (or .fewest .sleeps) }}
+    {{- $hasPrefill = true }}
+    {{- $prefillStart = max $prefillStart .startSeconds }}
+  {{- end }}
   {{- if .isGroup }}
     {{- $startMinutes = divf (mul .startupProbe.periodSeconds .startupProbe.failureThreshold) 60 | ceil | max $startMinutes }}
   {{- end }}
 {{- end }}
 {{- /* Gateways see a worker as down while it waits for its hosts and loads. */}}
 {{- with $rules.KvrelayWorkerDown }}{{ $_ := set . "for" (printf "%dm" $startMinutes) }}{{ end }}
-{{- if not (has "prefill" $roles) }}{{ $_ := unset $rules "KvrelayNoPrefill" }}{{ end }}
+{{- if not $hasPrefill }}{{ $_ := unset $rules "KvrelayNoPrefill" }}{{ end }}
+{{- /* A role at zero is missing only once requests have wanted it for as long as a start may take. */}}
+{{- with and (include "kvrelay.roleSleeps" (list $components "prefill")) $rules.KvrelayNoPrefill }}
+  {{- $unwanted := printf "max(kvrelay_workers_needed{%s, role='prefill'}) == 0" (include "kvrelay.matchers" $) }}
+  {{- $_ := set . "expr" (printf "(%s) unless %s" .expr $unwanted) }}
+  {{- $_ = set . "for" (printf "%ds" $prefillStart) }}
+{{- end }}
+{{- if not (include "kvrelay.roleSleeps" (list $components "decode")) }}{{ $_ := unset $rules "KvrelayNoDecode" }}{{ end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

@@ -3,7 +3,7 @@
 {{- $secrets := .Values.secrets }}
 {{- $split := false }}
 {{- range $components }}
-  {{- if and (eq .role "prefill") (or .replicas .autoscaling.enabled) }}{{ $split = true }}{{ end }}
+  {{- if and (eq .role "prefill") .fewest }}{{ $split = true }}{{ end }}
 {{- end }}
 apiVersion: v1
 kind: Pod
@@ -25,6 +25,7 @@ spec:
       args:
         - {{ empty $secrets.tls.name | ternary "http" "https" }}://{{ $gateway.name }}.{{ .Release.Namespace }}.svc:{{ .Values.service.ports.http }}
         - {{ $split | ternary "split" "colocated" }}
+        - {{ include "kvrelay.workerWaitSeconds" (list . $components) | add 120 | quote }}
       resources:
         limits: {cpu: 500m, memory: 128Mi}
       securityContext: {{- toYaml $gateway.securityContext | nindent 8 }}

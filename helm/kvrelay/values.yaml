@@ -22,8 +22,9 @@ pools: {}
 
 # For every pod. A pool is `common`, then `workers`, then its own keys; the gateway is `common`,
 # then `gateway`. Lists are joined and maps merged, except that a later resources, affinity,
-# strategy or modelCache replaces an earlier one whole.
+# strategy, modelCache, command or lifecycle replaces an earlier one whole.
 common:
+  command: [kvrelay] # The role and `args` follow it. A wrapper must pass SIGTERM on, as exec does.
   args: [] # Flags, as in `kvrelay decode --help`. An encode pool inherits only those that it has.
   env: [] # An entry replaces an earlier one of its name, the chart's included.
   envFrom: []
@@ -34,8 +35,10 @@ common:
   volumes: []
   volumeMounts: []
   initContainers: []
+  lifecycle: {} # The container's postStart and preStop hooks.
+  preStopHookSeconds: 30 # What a preStop hook adds to the grace period. A sleep adds its own seconds.
   imagePullSecrets: []
-  serviceAccountName: ""
+  serviceAccountName: "" # In place of `serviceAccount`.
   automountServiceAccountToken: false
   nodeSelector: {}
   tolerations: []
@@ -71,14 +74,14 @@ common:
   disruptionBudget:
     enabled: true
     maxUnavailable: 1 # Or give minAvailable, which then takes its place.
-  # Needs an adapter that serves the pods' metrics as custom metrics.
+  # A pool follows the workers that it needs, through `keda` or else an HPA. See docs/autoscaling.md.
   autoscaling:
     enabled: false
-    minReplicas: 1
+    minReplicas: 1 # With KEDA, a pool may have 0.
     maxReplicas: 4
-    # `target` is the average for a pod: by default 4096 queued tokens for encode, 2048 for
-    # prefill, 0.7 of the KV pool for decode, and 256 open requests for the gateway.
-    metrics: [] # In place of that one.
+    # With a `target`, it keeps that average over its pods instead: of queued tokens for encode and
+    # prefill, or the share of the KV pool in use for decode. The gateway's is 256 open requests.
+    metrics: [] # An HPA's own, in place of either.
     behavior: {}
 
 workers:
@@ -137,6 +140,12 @@ secrets:
     enabled: true
     step: 0 # To turn it on in a running release, upgrade with 1, 2, 3 and then 0.
 
+# For every pod. With no name, it is the one that the chart makes, or else the namespace's default.
+serviceAccount:
+  create: false
+  name: ""
+  annotations: {}
+
 logFormat: json
 
 tracing:
@@ -161,8 +170,10 @@ ingress:
   enabled: false
   className: ""
   host: ""
+  hosts: [] # More, each {host, paths: [{path, pathType}]}. With no paths, a host has those of the API.
   grpcHost: "" # A second Ingress, for gRPC.
-  tlsSecretName: ""
+  tlsSecretName: "" # One certificate for every host.
+  tls: [] # Or several, each {secretName, hosts}.
   annotations: {}
 
 # The Gateway API's route, for both HTTP and gRPC.
@@ -177,6 +188,14 @@ serviceMonitor:
   labels: {}
   interval: 15s
   tlsConfig: {} # For a gateway with secrets.tls. With none, its certificate is not checked.
+
+# KEDA's ScaledObjects in place of HPAs, for the gateway and pools that have autoscaling.enabled.
+keda:
+  enabled: false
+  prometheusAddress: "" # Such as http://prometheus-operated.monitoring:9090.
+  triggerMetadata: {} # More settings of its Prometheus trigger, such as authModes or customHeaders.
+  authenticationRef: {} # A TriggerAuthentication: {name: prometheus}.
+  workerWaitSeconds: 600 # While decode is at zero, a request waits this long for a worker.
 
 # A ConfigMap for Grafana's sidecar. It and the alerts read the labels that serviceMonitor sets.
 dashboard:
@@ -194,3 +213,5 @@ alerts:
   disabled: [] # Names of alerts.
 
 fullnameOverride: ""
+commonLabels: {} # On every object and pod, and in no selector.
+extraObjects: [] # More objects, each a map or a string. Both may hold templates.

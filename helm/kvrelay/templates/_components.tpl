@@ -18,7 +18,7 @@
 metadata:
   name: {{ $options.name | default (include "kvrelay.fullname" $root) | quote }}
   namespace: {{ $root.Release.Namespace | quote }}
-  labels: {{- merge $labels ($options.labels | default dict) | toYaml | nindent 4 }}
+  labels: {{- mergeOverwrite dict ($root.Values.commonLabels | default dict) ($options.labels | default dict) $labels | toYaml | nindent 4 }}
   {{- with $options.annotations }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
@@ -45,9 +45,11 @@ metadata:
   {{- $c := dict }}
   {{- range $layer := deepCopy $each }}
     {{- range $key, $value := $layer }}
-      {{- if kindIs "slice" $value }}
+      {{- if has $key (list "resources" "affinity" "strategy" "modelCache" "command" "lifecycle") }}
+        {{- /* It replaces an earlier one whole. */}}
+      {{- else if kindIs "slice" $value }}
         {{- $value = concat (get $c $key | default list) $value }}
-      {{- else if and (kindIs "map" $value) (not (has $key (list "resources" "affinity" "strategy" "modelCache"))) }}
+      {{- else if kindIs "map" $value }}
         {{- $value = mergeOverwrite (get $c $key | default dict) $value }}
       {{- end }}
       {{- $_ := set $c $key $value }}
@@ -57,8 +59,13 @@ metadata:
   {{- if eq $c.role "encode" }}{{ include "kvrelay.fitToEncode" (list $c (last $each)) }}{{ end }}
   {{- $_ = set $c "given" (include "kvrelay.given" $c | fromJson) }}
   {{- include "kvrelay.refuseOverrides" $c }}
+  {{- include "kvrelay.resolveScaling" (list $ $c) }}
+  {{- /* The longest start: what the probe allows, and ten minutes to find a node and pull the image. */}}
+  {{- $_ = set $c "startSeconds" (mul $c.startupProbe.periodSeconds $c.startupProbe.failureThreshold | add 600) }}
   {{- $_ = set $components $name $c }}
   {{- if ne $name "gateway" }}
+    {{- /* A pool's copy keeps this name, so that it has the pool's size before it gets the pool's work. */}}
+    {{- $_ = set $c "workerPool" $name }}
     {{- include "kvrelay.resolveRanks" $c }}
     {{- include "kvrelay.resolveDevices" $c }}
     {{- $_ = set $c "maxDrainSeconds" (dig "maxDrainSeconds" 86400 $c | max $c.drainSeconds) }}
@@ -72,12 +79,19 @@ metadata:
 {{- end }}
 
 {{- $tls := (include "kvrelay.credentials" (list . $components.gateway) | fromJson).clusterTls }}
+{{- $account := (.Values.serviceAccount).name | default "" }}
+{{- if (.Values.serviceAccount).create }}{{ $account = $account | default (include "kvrelay.fullname" .) }}{{ end }}
 {{- range $name, $c := $components }}
   {{- $selector := set (include "kvrelay.selector" $ | fromJson) "kvrelay/pool" $name }}
   {{- $_ := set $c "name" (printf "%s-%s" (include "kvrelay.fullname" $) $name) }}
   {{- $_ = set $c "selector" $selector }}
-  {{- if $c.isGroup }}{{ $_ = set $c "groupName" (include "kvrelay.groupName" (list $components $c)) }}{{ end }}
-  {{- $_ = set $c "labels" (merge (dict "app.kubernetes.io/component" $c.role) $selector ($c.labels | default dict)) }}
+  {{- $_ = set $c "workload" (dict "apiVersion" "apps/v1" "kind" "Deployment" "name" $c.name) }}
+  {{- if $c.isGroup }}
+    {{- $_ = set $c "groupName" (include "kvrelay.groupName" (list $components $c)) }}
+    {{- $_ = set $c "workload" (dict "apiVersion" "leaderworkerset.x-k8s.io/v1" "kind" "LeaderWorkerSet" "name" $c.groupName) }}
+  {{- end }}
+  {{- $_ = set $c "labels" (mergeOverwrite dict ($.Values.commonLabels | default dict) ($c.labels | default dict) $selector (dict "app.kubernetes.io/component" $c.role)) }}
+  {{- $_ = set $c "serviceAccountName" ($c.serviceAccountName | default $account) }}
   {{- $hasTls := or $c.isCopy (ge $step (eq $name "gateway" | ternary 2 3)) }}
   {{- $_ = set $c "clusterTls" ($hasTls | ternary $tls dict) }}
 {{- end }}
@@ -113,7 +127,7 @@ metadata:
   "KVRELAY_PRE_STOP_SECONDS" "preStopSeconds" "KVRELAY_TENSOR_PARALLEL" "tensorParallel"
   "KVRELAY_PIPELINE_PARALLEL" "pipelineParallel" "KVRELAY_EXPERT_PARALLEL" "expertParallel"
   "KVRELAY_NNODES" "nodes" "KVRELAY_NODE_RANK" "nodes" "KVRELAY_DIST_ADDRESS" "nodes"
-  "KVRELAY_TENANTS_FILE" "secrets.tenants"
+  "KVRELAY_TENANTS_FILE" "secrets.tenants" "KVRELAY_POOL" "pools.NAME"
   "KVRELAY_TRUSTED_NETWORK" (eq .role "gateway" | ternary "secrets.apiKeys.required" "trustedNetwork") }}
 {{- range $variable, $_ := .given }}
   {{- with get $owners $variable }}
@@ -122,9 +136,13 @@ metadata:
 {{- end }}
 {{- end }}
 
+{{/* The label matchers that pick this release's series. */}}
+{{- define "kvrelay.matchers" -}}
+{{- printf "namespace='%s', job='%s'" .Release.Namespace (include "kvrelay.fullname" .) }}
+{{- end }}
+
 {{/* Fills in a file of PromQL, whose RELEASE stands for this release's label matchers. */}}
 {{- define "kvrelay.queries" -}}
 {{- $root := first . }}
-{{- $matchers := printf "namespace='%s', job='%s'" $root.Release.Namespace (include "kvrelay.fullname" $root) }}
-{{- tpl ($root.Files.Get (last .)) $root | replace "RELEASE" $matchers }}
+{{- tpl ($root.Files.Get (last .)) $root | replace "RELEASE" (include "kvrelay.matchers" $root) }}
 {{- end }}

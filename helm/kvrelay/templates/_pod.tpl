@@ -14,7 +14,8 @@
 
 {{- if eq $c.role "gateway" }}
   {{- $workers := list }}
-  {{- range omit (include "kvrelay.components" $root | fromJson) "gateway" }}
+  {{- $components := include "kvrelay.components" $root | fromJson }}
+  {{- range omit $components "gateway" }}
     {{- if or $c.clusterTls (not .isCopy) }}
       {{- $workers = append $workers (printf "%s.%s.svc:%v" .name $root.Release.Namespace .ports.grpc) }}
     {{- end }}
@@ -22,6 +23,9 @@
   {{- $set = mergeOverwrite $set (dict
     "KVRELAY_WORKERS" (join "," $workers) "KVRELAY_HTTP_PORT" $c.ports.http "KVRELAY_GRPC_PORT" $c.ports.grpc
     "KVRELAY_PRE_STOP_SECONDS" $c.preStopSeconds "KVRELAY_MAX_CONNECTION_AGE_SECONDS" $c.maxConnectionAgeSeconds) }}
+  {{- with include "kvrelay.workerWaitSeconds" (list $root $components) }}
+    {{- $set = merge $set (dict "KVRELAY_MIN_WORKERS" "0" "KVRELAY_WORKER_WAIT_SECONDS" .) }}
+  {{- end }}
   {{- $keys := (include "kvrelay.credentials" . | fromJson).apiKeys }}
   {{- $tenants := include "kvrelay.tenants" $root | fromJson }}
   {{- if $keys.required }}
@@ -37,7 +41,7 @@
 {{- else }}
   {{- $set = mergeOverwrite $set (dict
     "KVRELAY_WORKER_ID" "$(POD_NAME)" "KVRELAY_PORT" $c.ports.grpc "KVRELAY_METRICS_PORT" $c.ports.metrics
-    "KVRELAY_MAX_DRAIN_SECONDS" $c.maxDrainSeconds
+    "KVRELAY_POOL" $c.workerPool "KVRELAY_MAX_DRAIN_SECONDS" $c.maxDrainSeconds
     "UCX_TCP_PORT_RANGE" (printf "%v-%v" $c.ports.ucx $c.lastUcxPort) "KVRELAY_NO_REFERENCE_KERNELS" true) }}
   {{- with $c.tensorParallel }}{{ $_ := set $set "KVRELAY_TENSOR_PARALLEL" . }}{{ end }}
   {{- range $name, $count := dict "KVRELAY_PIPELINE_PARALLEL" $c.pipelineParallel "KVRELAY_EXPERT_PARALLEL" $c.expertParallel }}
@@ -133,7 +137,14 @@ spec: {{- include "kvrelay.pod" . | nindent 2 }}
 {{- end }}
 {{- $weights := include "kvrelay.weightsVolume" . | fromJson }}
 {{- include "kvrelay.placement" . }}
-terminationGracePeriodSeconds: {{ add $c.preStopSeconds (max $c.drainSeconds $c.maxDrainSeconds) 15 }}
+{{- /* The grace period begins before a preStop hook, and SIGTERM comes after it. */}}
+{{- $hookSeconds := 0 }}
+{{- with ($c.lifecycle).preStop }}{{ $hookSeconds = dig "sleep" "seconds" (dig "preStopHookSeconds" 30 $c) . }}{{ end }}
+{{- $command := $c.command | default (list "kvrelay") }}
+{{- if has (last $command) (list "gateway" "encode" "prefill" "decode") }}
+  {{- fail (printf "%s has a command that ends in %s: leave that out, since the chart adds the role" $c.pool (last $command)) }}
+{{- end }}
+terminationGracePeriodSeconds: {{ add $hookSeconds $c.preStopSeconds (max $c.drainSeconds $c.maxDrainSeconds) 15 }}
 {{- if $c.hostNetwork }}
 hostNetwork: true
 dnsPolicy: ClusterFirstWithHostNet
@@ -155,7 +166,7 @@ containers:
   - name: {{ $c.role }}
     image: {{ include "kvrelay.image" . | quote }}
     imagePullPolicy: {{ $c.image.pullPolicy }}
-    command: [kvrelay, {{ $c.role }}]
+    command: {{ append $command $c.role | toJson }}
     {{- with $c.args }}
     args:
       {{- range . }}
@@ -177,6 +188,9 @@ containers:
         port: {{ $gateway | ternary "http" "metrics" }}
         scheme: {{ hasKey $mounted "tls" | ternary "HTTPS" "HTTP" }}
       {{- with get $c $probe }}{{ toYaml . | nindent 6 }}{{ end }}
+    {{- end }}
+    {{- with $c.lifecycle }}
+    lifecycle: {{- toYaml . | nindent 6 }}
     {{- end }}
     resources: {{- toYaml $c.resources | nindent 6 }}
     securityContext: {{- toYaml $c.securityContext | nindent 6 }}

@@ -9,6 +9,7 @@ import collections
 import math
 import random
 import statistics
+import sys
 
 from benchmarks.fleet import H100
 from kvrelay.runtime.keepalive import PERIOD_SECONDS
@@ -114,6 +115,12 @@ def follow(policy, seconds, seed=0):
     for result in fleet.results:
         if (met := TARGET.met_by(result, seconds)) is not None:
             windows[result.due // WINDOW_SECONDS].append(met)
+    for window, met in windows.items():
+        if statistics.mean(met) < TARGET.attainment:
+            print(
+                f"  from {window * WINDOW_SECONDS / 3600:.2f} h, {statistics.mean(met):.0%} met them",
+                file=sys.stderr,
+            )
     in_time = statistics.mean(statistics.mean(w) >= TARGET.attainment for w in windows.values())
     requests = statistics.mean(met for window in windows.values() for met in window)
     return in_time, requests, statistics.mean(paid)

@@ -5,7 +5,6 @@ The estimate says where to begin, and the simulation decides.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 from kvrelay.planning import estimate
 from kvrelay.planning.costs import step_terms
@@ -27,6 +26,7 @@ class Search:
     def __init__(self, kinds: Mapping[str, Kind], load: Load, target: Target) -> None:
         self._kinds, self._load, self._target = kinds, load, target
         self._first_tokens = load.first_tokens()
+        self._prefills: dict[tuple[str, int], Outcome] = {}
         self.tried: dict[tuple[object, ...], Outcome] = {}
         """Each whole deployment that was simulated."""
 
@@ -40,15 +40,10 @@ class Search:
         decodes = {name: kind for name, kind in self._kinds.items() if kind.generates}
         if not (able and decodes):
             return None
-        target = replace(self._target, max_mean_gap_ms=None)
-
-        def is_enough(pool: Pool) -> bool:
-            outcome = try_out(
-                Deployment(pool, pool._replace(workers=1)), self._first_tokens, target
-            )
-            return outcome.attainment >= (1 + target.attainment) / 2
-
-        prefill = self._cheapest(able, self._for_prompts, is_enough)
+        enough = (1 + self._target.attainment) / 2
+        prefill = self._cheapest(
+            able, self._for_prompts, lambda pool: self._try_prefill(pool).attainment >= enough
+        )
         best = self._cheapest_decode(prefill, decodes) if prefill else None
         # In a small fleet, decode may leave prefill more than its half.
         while best and prefill and 1 < prefill.workers < 1 / PRECISION:
@@ -63,7 +58,10 @@ class Search:
     def outcome(self, deployment: Deployment) -> Outcome:
         key = tuple((each.name, each.workers) for each in deployment.pools)
         if key not in self.tried:
-            self.tried[key] = try_out(deployment, self._load, self._target)
+            outcome = try_out(deployment, self._load, self._target)
+            if deployment.prefill and not outcome.judges_prefill:
+                outcome = outcome.with_prefill(self._try_prefill(deployment.prefill))
+            self.tried[key] = outcome
         return self.tried[key]
 
     def meets(self, outcome: Outcome) -> bool:
@@ -84,6 +82,12 @@ class Search:
             f"even alone, a prompt of {length} tokens takes {1000 * ttft:,.0f} ms, "
             f"and each token after it {1000 * gap:,.1f} ms"
         )
+
+    def _try_prefill(self, pool: Pool) -> Outcome:
+        if (key := (pool.name, pool.workers)) not in self._prefills:
+            alone = Deployment(pool, pool._replace(workers=1))
+            self._prefills[key] = try_out(alone, self._first_tokens, self._target)
+        return self._prefills[key]
 
     def _cheapest_decode(self, prefill: Pool | None, kinds: Mapping[str, Kind]) -> Outcome | None:
         def needed(kind: Kind, headroom: estimate.Headroom) -> int:

@@ -19,8 +19,8 @@ from kvrelay_prefill.role import PrefillRole
 
 # A larger fleet is judged by a part of it, under that part of the load. The part has at most about
 # so many workers of a role, and so many streams at once.
-MOST_WORKERS, MOST_STREAMS, LEAST_WORKERS = 8, 300, 2
-LEAST_REQUESTS, MOST_REQUESTS = 600, 3000
+MOST_WORKERS, MOST_STREAMS, LEAST_WORKERS = 16, 300, 2
+LEAST_REQUESTS, MOST_REQUESTS = 1000, 3000
 WARM_UP_LIVES = 2  # A steady load is judged after so many times a request's duration, for as long.
 BLOCKS_A_PROMPT = 32  # Blocks are made larger, until a mean prompt has about so many.
 DEFAULT_GAP_SECONDS = 0.1
@@ -89,6 +89,19 @@ class Outcome:
     ttft_p90_ms: float | None
     mean_gap_p90_ms: float | None
     cached_share: float
+    judges_prefill: bool = True
+    """If not, prefill had workers to spare, since a part of that pool would queue more than all."""
+
+    def with_prefill(self, first_tokens: "Outcome") -> "Outcome":
+        """Adds the misses of the prefill pool, which was tried by itself."""
+        ttfts = filter(None, [self.ttft_p90_ms, first_tokens.ttft_p90_ms])
+        return replace(
+            self,
+            attainment=self.attainment * first_tokens.attainment,
+            goodput=self.goodput * first_tokens.attainment,
+            ttft_p90_ms=max(ttfts, default=None),
+            judges_prefill=True,
+        )
 
 
 def try_out(deployment: Deployment, load: Load, target: Target) -> Outcome:
@@ -107,9 +120,12 @@ def try_out(deployment: Deployment, load: Load, target: Target) -> Outcome:
     ):
         coarser //= 2
     fleet = Fleet((target.max_mean_gap_ms or 0) / 1000 or DEFAULT_GAP_SECONDS, coarser)
+    judges_prefill = not (prefill and load.stream_tokens and part < 1)
     for role, pool in ((PrefillRole, prefill), (QuietDecodeRole, decode)):
         if pool:
-            for _ in range(math.ceil(round(pool.workers * part, 6))):
+            count = math.ceil(round(pool.workers * part, 6))
+            spare = 0 if role is QuietDecodeRole or judges_prefill else 1 + math.isqrt(4 * count)
+            for _ in range(count + spare):
                 fleet.add(role, pool.kind)
 
     shapes, warm_up = load.shapes, 0.0
@@ -124,7 +140,8 @@ def try_out(deployment: Deployment, load: Load, target: Target) -> Outcome:
         fleet.clock.run_until(fleet.clock.time() + 10)
     warm_up = min(warm_up, end / 2)
     judged = [each for each in fleet.results if each.ended is None or each.ended >= warm_up]
-    return _outcome(deployment, judged, load, target, fleet.clock.time())
+    outcome = _outcome(deployment, judged, load, target, fleet.clock.time())
+    return replace(outcome, judges_prefill=judges_prefill)
 
 
 def _outcome(

@@ -87,7 +87,7 @@ Takes (list ROOT POOL). Gives the PromQL for how many workers it needs. That is 
   4. 1, if that was so since it last had a ready worker, so that a start outlasts the requests that caused it.
   5. 0.
 2 and 4 look back as far as a start may take. There is no result, and so the pool stays as it is, while no
-gateway reports, or while the role's ready workers are all of version 0.1.0, and so name no pool.
+gateway reports, or while the role has a ready worker of version 0.1.0, since gateways then give no series for it.
 */}}
 {{- define "kvrelay.needQuery" -}}
 {{- $c := last . }}

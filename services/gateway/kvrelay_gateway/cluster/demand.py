@@ -47,13 +47,17 @@ class Demand:
             self._wanted_until[role] = self._periods + periods_in(IDLE_SECONDS)
 
     def needed(self) -> dict[PoolName, int]:
-        """For each pool that has a ready worker. A role that has none has the empty name."""
+        """For each pool that has a ready worker. A role that has none has the empty name.
+
+        A role is left out while it has a worker of 0.1.0, whose share of the load is unknown.
+        """
         found: dict[PoolName, int] = {}
+        older = {w.info.role for w in self._workers if w.ready and not w.status.HasField("steps")}
         for name, members in self._members().items():
-            if ready := sum(each.ready for each in members):
+            if (ready := sum(each.ready for each in members)) and name[0] not in older:
                 pool = self._pools.get(name)
                 found[name] = pool.needed if pool and pool.window else ready
-        empty = ROLES.keys() - {role for role, _ in found}
+        empty = ROLES.keys() - older - {role for role, _ in found}
         return found | {(role, ""): int(self._wanted_until[role] > self._periods) for role in empty}
 
     def tick(self) -> None:
@@ -82,12 +86,9 @@ class Demand:
         has_work = pool.window[-1].seconds or any(s.running or s.waiting for s in statuses)
         pool.idle_seconds = 0 if has_work else pool.idle_seconds + SAMPLE_SECONDS
         recent = reduce(StepSums.plus, pool.window)
-        if not all(each.HasField("steps") for each in statuses):  # Those of 0.1.0 report none.
-            pool.needed = sum(each.ready for each in members)
-        else:
-            seconds = SAMPLE_SECONDS * len(pool.window)
-            needed = self._estimate(members, recent, seconds, lifetime) if recent.seconds else 0
-            pool.needed = max(needed, pool.idle_seconds < IDLE_SECONDS)
+        seconds = SAMPLE_SECONDS * len(pool.window)
+        needed = self._estimate(members, recent, seconds, lifetime) if recent.seconds > 0 else 0
+        pool.needed = max(needed, int(pool.idle_seconds < IDLE_SECONDS))
 
     def _estimate(
         self, members: Sequence[Worker], recent: StepSums, seconds: float, lifetime: StepSums

@@ -168,7 +168,7 @@ class WorkerLink:
             async for response in call:
                 keepalive.heard()
                 if response.HasField("status"):
-                    self.worker.status = response.status
+                    self.worker.take_status(response.status)
                 if response.HasField("info"):
                     self._greet(response.info, outbox.put)
                 for event in response.events:

@@ -78,8 +78,7 @@ class Placement:
 
         def cost(worker: Worker) -> tuple[float, int]:
             slowness = _slowness(worker.status.prompt_tokens_per_second, fastest)
-            foreign = worker.status.foreign_attempts
-            queued = max(worker.booked_tokens, worker.status.queued_tokens if foreign else 0)
+            foreign, queued = worker.status.foreign_attempts, worker.queued_tokens
             own = _work(worker, request, overlaps[worker], reach)
             # Shorter prompts run first, so each other prompt delays this by at most its length.
             passes = request.priority <= 0 and not worker.status.waiting
@@ -140,6 +139,7 @@ class Placement:
         index.add(worker, booking.landmarks, BOOKED)
         worker.bookings += 1
         worker.booked_tokens += tokens
+        worker.newly_booked_tokens += tokens
         return booking
 
     def mark_started(self, booking: Booking) -> None:

@@ -24,7 +24,9 @@ class Worker:
         self.pace = pb.Pace()
         """The last that it was sent."""
         self.bookings = self.booked_tokens = self.started_tokens = self.last_turn = 0
-        """These counters are updated by `Placement`."""
+        self.newly_booked_tokens = 0
+        """These counters are updated by `Placement`. The last counts from the latest status."""
+        self._booked_before_status = 0  # In the period before it, so that it may lack them too.
         self._send: Callable[[pb.Command], None] | None = None
         self._listeners: dict[int, Listener] = {}
         self._numbers = itertools.count(1)
@@ -51,6 +53,15 @@ class Worker:
         return bool(self.bookings or (self.status.foreign_attempts and self.status.queued_tokens))
 
     @property
+    def queued_tokens(self) -> int:
+        """Bookings count in full until their end, and a status is late. So this takes both."""
+        status = self.status
+        if status.foreign_attempts:
+            return max(status.queued_tokens, self.booked_tokens)
+        unreported = self.newly_booked_tokens + self._booked_before_status
+        return min(status.queued_tokens + unreported, self.booked_tokens)
+
+    @property
     def open_attempts(self) -> int:
         return len(self._listeners)
 
@@ -63,6 +74,10 @@ class Worker:
         """The room in its pool that holds no KV, not even cached."""
         used = self.status.kv_blocks_held + self.status.kv_blocks_cached
         return (self.info.kv_blocks_total - used) * self.info.block_size
+
+    def take_status(self, status: pb.WorkerStatus) -> None:
+        self.status = status
+        self._booked_before_status, self.newly_booked_tokens = self.newly_booked_tokens, 0
 
     def keepalive_periods(self) -> int:
         return 1 if self._listeners else self.pace.idle_periods or 1

@@ -1,0 +1,164 @@
+"""What a large fleet costs a gateway: python -m benchmarks.fleet.scale [--model MODEL].
+
+With no model, all gateways and workers run in simulated time, and messages are counted. With one,
+which gives only its tokenizer, real gateways hold real connections to light workers. Then one
+gateway has the load, and the others' streams are only reported by the workers.
+"""
+
+import argparse
+import contextlib
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+
+import psutil
+
+from benchmarks import busy_device
+from benchmarks.fleet import H100
+from kvrelay_cli.bench import workload
+from kvrelay_cli.plan.fleet import Fleet, Gateway
+from kvrelay_decode.role import DecodeRole
+from kvrelay_prefill.role import PrefillRole
+from tests.support.cluster import KVRELAY, Client, free_ports, wait_until
+
+STREAMS_A_WORKER, PROMPT_TOKENS, ANSWER_TOKENS = 32, 512, 200
+KIND = H100.model_copy(update={"kv_blocks": 4096, "max_model_len": 2048})
+KIND = KIND.model_copy(
+    update={"step_seconds": KIND.step_seconds.model_copy(update={"stream_step": 0.02})}
+)
+
+
+def simulate(workers, gateways, seconds):
+    """Half of the workers decode, or the only one. Returns figures of the run's second half."""
+    fleet, counts = Fleet(coarser=4, gateways=gateways), Counter()
+    decodes = [fleet.add(DecodeRole, KIND) for _ in range(workers - workers // 2)]
+    for _ in range(workers // 2):
+        fleet.add(PrefillRole, KIND)
+
+    def timed(method):
+        def call(*arguments):
+            began = time.thread_time()
+            method(*arguments)
+            counts["seconds"] += time.thread_time() - began
+
+        return call
+
+    def counted(gateway):
+        def receive(worker, outbox):
+            counts["messages"] += 1
+            counts["tokens"] += sum(event.HasField("token") for event in outbox)
+            timed(Gateway.receive)(gateway, worker, outbox)
+
+        return receive
+
+    for gateway in fleet.gateways:
+        gateway.receive = counted(gateway)
+        for name in ("submit", "tick"):
+            setattr(gateway.dispatcher, name, timed(getattr(gateway.dispatcher, name)))
+    fleet.clock.run_until(start := 5)
+    rate = len(decodes) * STREAMS_A_WORKER / (ANSWER_TOKENS * 0.021)
+    shapes = workload.poisson(int(rate * seconds), PROMPT_TOKENS, ANSWER_TOKENS, rate)
+    fleet.send(workload.Shape(start + s.due, s.prompt_tokens, s.output_tokens) for s in shapes)
+    fleet.clock.run_until(start + seconds / 2)
+    counts.clear()
+    fleet.clock.run_until(start + seconds)
+    streams = [len(each.role.attempts) for each in decodes]
+    return {
+        "tokens in a message": counts["tokens"] / counts["messages"],
+        "µs a token in routing and life cycles": 1e6 * counts["seconds"] / counts["tokens"],
+        "the busiest decode worker's streams over the mean": max(streams)
+        / statistics.mean(streams),
+    }
+
+
+@contextlib.contextmanager
+def real_fleet(model, workers, gateways, others, foreign_streams):
+    """Yields the first gateway's port, and its process."""
+    with contextlib.ExitStack() as running:
+
+        def start(*words):
+            process = running.enter_context(subprocess.Popen(list(map(str, words))))
+            running.callback(process.kill)
+            return psutil.Process(process.pid)
+
+        ports, processes, clients = free_ports(workers), [], []
+        light = "-m", "benchmarks.fleet.light_workers", model, others, foreign_streams
+        start(sys.executable, *light, *ports)
+        for _ in range(gateways):
+            http, grpc = free_ports(2)
+            addresses = ",".join(f"127.0.0.1:{port}" for port in ports)
+            flags = (
+                f"--http-port {http} --grpc-port {grpc} --min-workers {workers} --log-level error"
+            )
+            processes.append(
+                start(*KVRELAY, "gateway", "--model", model, "--workers", addresses, *flags.split())
+            )
+            clients.append((http, Client(http, grpc)))
+            wait_until(clients[-1][1].is_ready, 300)
+        yield clients[0][0], processes[0]
+
+
+def cpu_and_tokens(process, callers, seconds):
+    """The process's share of a core, and the tokens a second."""
+
+    def counts():
+        return time.monotonic(), sum(process.cpu_times()[:2]), sum(each.tokens for each in callers)
+
+    before = counts()
+    while time.monotonic() < before[0] + seconds:
+        time.sleep(busy_device.READ_SECONDS)
+        for caller in callers:
+            caller.read()
+    elapsed, cpu, tokens = (now - then for now, then in zip(counts(), before, strict=True))
+    return cpu / elapsed, tokens / elapsed
+
+
+def real(model, workers, gateways, real_gateways):
+    streams = (workers - workers // 2) * STREAMS_A_WORKER // gateways
+    others, alone = gateways - real_gateways, None
+    for name, fleet in {
+        "1 worker": (1, 1, 0, 0),
+        f"{workers} workers, with all gateways busy": (
+            workers,
+            real_gateways,
+            others,
+            STREAMS_A_WORKER,
+        ),
+        f"{workers} workers, with the others idle": (workers, real_gateways, others, 0),
+    }.items():
+        with real_fleet(model, *fleet) as (port, process):
+            cpu_and_tokens(process, [], 5)
+            idle, _ = cpu_and_tokens(process, [], 12)
+            callers = [busy_device.Caller(port, has_grammar=False) for _ in range(streams)]
+            rounds = [cpu_and_tokens(process, callers, 4) for _ in range(5)][2:]
+            for caller in callers:
+                caller.close()
+        cost = statistics.median(1e6 * cpu / tokens for cpu, tokens in rounds)
+        alone = alone or cost
+        print(
+            f"{name}: {cost:.1f} µs a token ({cost / alone:.2f}x), at {rounds[-1][1]:,.0f} a second "
+            f"in {streams} streams; idle, {idle:.1%} of a core",
+            flush=True,
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model")
+    parser.add_argument("--workers", type=int, default=500)
+    parser.add_argument("--gateways", type=int, default=32)
+    parser.add_argument("--real-gateways", type=int, default=4, help="of those, with --model")
+    asked = parser.parse_args()
+    if asked.model:
+        real(asked.model, asked.workers, asked.gateways, asked.real_gateways)
+        return
+    for workers, gateways, seconds in ((1, 1, 200), (asked.workers, asked.gateways, 8)):
+        figures = simulate(workers, gateways, seconds)
+        print(f"Workers {workers}, gateways {gateways}:")
+        print(*(f"  {name}: {value:.2f}" for name, value in figures.items()), sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,6 @@
 """Does a node's work for the pods of one namespace: the kubelet's, DNS's and kube-proxy's.
 
-A container is its own command in its own namespaces, as its own user, on a read-only root that has
-this Python installation in place of the image. Resource limits are not applied.
+A container is its own command in a sandbox, as its own user. Resource limits are not applied.
 """
 
 import base64
@@ -14,23 +13,17 @@ import re
 import socket
 import ssl
 import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from urllib.error import HTTPError
 
-import psutil
-
-import kvrelay
 from kvrelay_cli.http_client import call
-from tests.helm.chart import program
-from tests.support.cluster import wait_until
+from tests.helm import sandbox
+from tests.helm.sandbox import Image, Names, Sandbox
 
 TICK_SECONDS = 0.2
 LAG_SECONDS = 1.0  # Real DNS and proxies follow endpoints late, and the chart must allow for it.
-IMAGE = ["/usr", "/bin", "/lib", sys.base_prefix, sys.prefix, Path(kvrelay.__file__).parents[2]]
 UNCHECKED = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # As the kubelet's probes are.
 UNCHECKED.check_hostname, UNCHECKED.verify_mode = False, ssl.CERT_NONE
 _DEVICES = itertools.count()  # Every node's pods are on one network.
@@ -38,7 +31,7 @@ _DEVICES = itertools.count()  # Every node's pods are on one network.
 
 class Node:
     def __init__(self, plane, namespace, folder, claims, images=None):
-        """`claims` has each volume claim's folder, and `images` each image's own variables."""
+        """`claims` has each volume claim's folder, and `images` an `Image` for some names."""
         self.images = images or {}
         self.plane, self.namespace, self.folder, self.claims = plane, namespace, folder, claims
         self.api = f"/api/v1/namespaces/{namespace}"
@@ -48,10 +41,7 @@ class Node:
         self._duties = []
         self._backends = {}
         self._listeners = []
-        self.etc = folder / "etc"
-        self.etc.mkdir()
-        (self.etc / "nsswitch.conf").write_text("hosts: files\n")
-        (self.etc / "host.conf").write_text("multi on\n")
+        self.names = Names(folder / "etc")
 
     def __enter__(self):
         self.plane.create("/api/v1/nodes", self.namespace)
@@ -107,7 +97,7 @@ class Node:
                 if endpoint["conditions"]["ready"]:
                     key = each["metadata"]["labels"]["kubernetes.io/service-name"], port["name"]
                     ready[key].append((endpoint["addresses"][0], port["port"]))
-        hosts = {("127.0.0.1", "localhost")}
+        hosts = set()
         for service in services:
             name, address = service["metadata"]["name"], service["spec"]["clusterIP"]
             for port in service["spec"]["ports"]:
@@ -116,8 +106,7 @@ class Node:
                 hosts |= {(each, f"{name}.{self.namespace}.svc") for each in addresses}
                 if address != "None":
                     self._route((address, port["port"]), backends)
-        (self.etc / "next").write_text("".join(f"{host} {name}\n" for host, name in hosts))
-        (self.etc / "next").rename(self.etc / "hosts")
+        self.names.publish(hosts)
 
     def _route(self, address, backends):
         known, self._backends[address] = address in self._backends, backends
@@ -131,15 +120,16 @@ class Node:
             for turn in itertools.count():
                 caller, backends = listener.accept()[0], self._backends[address]
                 if backends:
-                    self._threads.submit(self._relay, caller, backends[turn % len(backends)])
+                    self._threads.submit(relay, caller, backends[turn % len(backends)])
                 else:
                     caller.close()
 
-    def _relay(self, caller, backend):
-        with caller, socket.create_connection(backend) as pod:
-            asking = self._threads.submit(_copy, caller, pod)
-            _copy(pod, caller)
-            asking.result()
+
+def relay(caller, backend):
+    """Carries one connection to that address, until both ends have closed."""
+    with caller, socket.create_connection(backend) as server, ThreadPoolExecutor(1) as thread:
+        thread.submit(_copy, caller, server)
+        _copy(server, caller)
 
 
 def _copy(source, sink):
@@ -148,12 +138,6 @@ def _copy(source, sink):
             sink.sendall(data)
     with contextlib.suppress(OSError):
         sink.shutdown(socket.SHUT_RDWR)
-
-
-def _has_ended(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 class Pod:
@@ -174,8 +158,7 @@ class Pod:
         return (self._folder / "log").read_text(errors="replace")
 
     def process(self):
-        [bwrap] = psutil.Process(self._sandbox.pid).children()
-        return bwrap.children()[0]
+        return sandbox.main_process(self._sandbox)
 
     def get(self, action):
         """Makes the request that a probe's httpGet describes. Raises OSError unless it gets 200."""
@@ -190,9 +173,7 @@ class Pod:
             f"{self._path}/binding", self.name, target={"name": self._node.namespace}
         )
         with open(self._folder / "log", "w") as log:
-            self._sandbox = subprocess.Popen(
-                self._command(), env=self._environment(), stdout=log, stderr=log
-            )
+            self._sandbox = self._start(log)
         try:
             self._report("Running", ready=False)
             while self._tick():
@@ -201,11 +182,7 @@ class Pod:
                 elif "startupProbe" in self._container:
                     self._run_probes()
         finally:
-            running = self._sandbox.poll() is None
-            within = psutil.Process(self._sandbox.pid).children(recursive=True) if running else []
-            self._sandbox.kill()
-            self._sandbox.wait()
-            wait_until(lambda: all(map(_has_ended, within)))
+            sandbox.kill(self._sandbox)
         if self._spec["restartPolicy"] == "Never":
             self._report("Failed" if self._sandbox.returncode else "Succeeded", ready=False)
         elif self.deleted:
@@ -257,28 +234,20 @@ class Pod:
         with contextlib.suppress(HTTPError) if self.deleted else contextlib.nullcontext():
             self._plane.call("PATCH", f"{self._path}/status", {"status": status})
 
-    def _command(self):
+    def _start(self, log):
         security = self._spec["securityContext"] | self._container["securityContext"]
         assert security["readOnlyRootFilesystem"]
-        # bwrap cannot kill a child of another user, but the end of a PID namespace around it does.
-        command = ["setpriv", "--pdeathsig=KILL", "nsenter", f"--net={self._network}"]
-        command += ["unshare", "--pid", "--mount-proc", "--kill-child", program("bwrap")]
-        command += ["--unshare-pid", "--as-pid-1", "--unshare-ipc", "--unshare-uts"]
-        command += ["--hostname", self.name, "--proc", "/proc", "--dev", "/dev", "--chdir", "/"]
+        group = security["fsGroup"]
         volumes = {volume["name"]: volume for volume in self._spec.get("volumes", [])}
-        for mount in self._container.get("volumeMounts", []):
-            how = "--ro-bind" if mount.get("readOnly") else "--bind"
-            folder = self._volume(volumes[mount["name"]], security["fsGroup"])
-            command += ["--perms", "755", "--dir", mount["mountPath"]]
-            command += [how, folder, mount["mountPath"]]
-        for path in [*IMAGE, *self._environment()["PYTHONPATH"].split(":"), "/lib64", "/sys"]:
-            if os.path.exists(path):
-                command += ["--perms", "755", "--dir", path, "--ro-bind", path, path]
-        command += ["--ro-bind", self._node.etc, "/etc", "--remount-ro", "/"]
-        command += ["setpriv", f"--reuid={security['runAsUser']}", "--no-new-privs"]
-        command += [f"--regid={security['runAsGroup']}", f"--groups={security['fsGroup']}"]
-        command += ["--inh-caps=-all"]
-        return [*command, *self._container["command"], *self._container.get("args", [])]
+        mounts = [
+            (self._volume(volumes[each["name"]], group), each["mountPath"], each.get("readOnly"))
+            for each in self._container.get("volumeMounts", [])
+        ]
+        image = self._node.images.get(self._container["image"], Image())
+        user = "{runAsUser}:{runAsGroup}".format(**security)
+        box = Sandbox(image, self.name, self._network, self._node.names, mounts, user, group)
+        command = [*self._container["command"], *self._container.get("args", [])]
+        return box.start(command, self._environment(), log)
 
     def _volume(self, volume, group):
         folder = self._folder / volume["name"]
@@ -300,9 +269,7 @@ class Pod:
 
     def _environment(self):
         assert not self._spec["enableServiceLinks"]
-        env = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
-        env["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
-        env |= self._node.images.get(self._container["image"], {})
+        env = {}
         for entry in self._container.get("env", []):
             source = entry.get("valueFrom", {})
             if secret := source.get("secretKeyRef"):

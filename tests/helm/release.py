@@ -18,6 +18,7 @@ from tests.support import streams
 from tests.support.cluster import Client, wait_until
 
 PATIENCE_SECONDS = 600
+MOST_FAILURES = 20  # Then the callers give up.
 
 
 def values(quick=True):
@@ -39,16 +40,21 @@ def values(quick=True):
     return given
 
 
-@contextlib.contextmanager
-def running(plane, namespace, folder, revisions, images=None):
-    """Yields a release that is yet to be installed. `revisions` has the model's folder for each."""
-    chart.program("bwrap")
-    cached = folder / "models/hub/models--tests--tiny"
+def cache_models(folder, revisions):
+    """Makes `folder` an HF_HOME that has these revisions of the model tests/tiny."""
+    cached = folder / "hub/models--tests--tiny"
     (cached / "refs").mkdir(parents=True)
     for revision, model in revisions.items():
         commit = hashlib.sha1(revision.encode()).hexdigest()
         shutil.copytree(model, cached / "snapshots" / commit)
         (cached / "refs" / revision).write_text(commit)
+
+
+@contextlib.contextmanager
+def running(plane, namespace, folder, revisions, images=None):
+    """Yields a release that is yet to be installed. `revisions` has the model's folder for each."""
+    chart.program("bwrap")
+    cache_models(folder / "models", revisions)
     plane.add_namespace(namespace)
     with Node(plane, namespace, folder, {"models": folder / "models"}, images) as node:
         try:
@@ -110,20 +116,24 @@ class Release:
     @contextlib.contextmanager
     def under_load(self, callers=2):
         """Yields a list that grows by each stream's transcript. Raises if any request fails."""
-        answers, done = [], threading.Event()
+        answers, failures, done = [], [], threading.Event()
 
         def call():
-            while not done.is_set():
-                answers.append(streams.calm(self.client))
+            while not done.is_set() and len(failures) < MOST_FAILURES:
+                try:
+                    answers.append(streams.calm(self.client))
+                except Exception as error:
+                    failures.append(error)
 
         with ThreadPoolExecutor(callers) as threads:
-            loads = [threads.submit(call) for _ in range(callers)]
+            for _ in range(callers):
+                threads.submit(call)
             try:
                 yield answers
             finally:
                 done.set()
-        for load in loads:
-            load.result()
+        if failures:
+            raise ExceptionGroup(f"{len(answers)} requests were served, and these failed", failures)
         assert len(answers) > callers
 
     def stream_that_outlasts(self, gateway):

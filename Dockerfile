@@ -1,4 +1,4 @@
-# `make image` builds this. It needs BuildKit or Podman.
+# `make image` builds this. It needs BuildKit, Podman or Buildah. See docs/image.md.
 ARG PYTHON_IMAGE=python:3.11-slim-bookworm
 
 FROM ${PYTHON_IMAGE} AS base
@@ -33,13 +33,19 @@ RUN pip wheel --no-deps --wheel-dir /wheels /src \
     && python -m zipfile --extract /wheels/kvrelay-*.whl /unpacked \
     && ls /unpacked/kvrelay_kernels/cpu/_library*.so
 
+# The wheel alone, for --output.
+FROM scratch AS dist
+COPY --from=wheel /wheels /
+
 # PyTorch's default build has CUDA and Triton, which needs a compiler and a cache at run time.
 FROM compiler AS cuda
 ENV TRITON_CACHE_DIR=/tmp/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # GKE mounts the driver here, and tells neither the loader nor the shell.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 COPY constraints.txt /etc/kvrelay/
-RUN pip install --constraint /etc/kvrelay/constraints.txt torch
+# pip prefers a CPU build wherever its settings offer one.
+RUN pip install --constraint /etc/kvrelay/constraints.txt torch \
+    && python -c "import torch; assert torch.version.cuda, f'torch {torch.__version__} has no CUDA'"
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
     pip install --constraint /etc/kvrelay/constraints.txt /wheels/kvrelay-*.whl \
     && sh /etc/kvrelay/use-system-rdma.sh

@@ -1,4 +1,4 @@
-"""What can be checked of the Dockerfile without building it."""
+"""What can be checked of the Dockerfile without building it. test_built_image.py builds it."""
 
 import importlib.util
 import re

@@ -111,16 +111,17 @@ def follow(policy, seconds, seed=0):
             for each in scalers:
                 each.sync(needed[each.role.kind] if policy == "metric" else each.by_thresholds())
             paid.append(len(fleet.workers) + sum(each.starting for each in scalers))
-    windows = collections.defaultdict(list)
+    windows, late = collections.defaultdict(list), collections.Counter()
+    first_token = Target(TARGET.max_ttft_ms)
     for result in fleet.results:
         if (met := TARGET.met_by(result, seconds)) is not None:
-            windows[result.due // WINDOW_SECONDS].append(met)
+            windows[window := result.due // WINDOW_SECONDS].append(met)
+            late[window] += not first_token.met_by(result, seconds)
     for window, met in windows.items():
         if statistics.mean(met) < TARGET.attainment:
-            print(
-                f"  from {window * WINDOW_SECONDS / 3600:.2f} h, {statistics.mean(met):.0%} met them",
-                file=sys.stderr,
-            )
+            hour = window * WINDOW_SECONDS / 3600
+            missed = f"{met.count(False)} of {len(met)} missed, {late[window]} by their first token"
+            print(f"  from {hour:.2f} h, {missed}", file=sys.stderr)
     in_time = statistics.mean(statistics.mean(w) >= TARGET.attainment for w in windows.values())
     requests = statistics.mean(met for window in windows.values() for met in window)
     return in_time, requests, statistics.mean(paid)

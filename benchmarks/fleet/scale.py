@@ -7,6 +7,7 @@ gateway has the load, and the others' streams are only reported by the workers.
 
 import argparse
 import contextlib
+import gc
 import statistics
 import subprocess
 import sys
@@ -21,13 +22,15 @@ from kvrelay_cli.bench import workload
 from kvrelay_cli.plan.fleet import Fleet, Gateway
 from kvrelay_decode.role import DecodeRole
 from kvrelay_prefill.role import PrefillRole
+from kvrelay_proto.v1.worker_pb2 import ROLE_DECODE
 from tests.support.cluster import KVRELAY, Client, free_ports, wait_until
 
-STREAMS_A_WORKER, PROMPT_TOKENS, ANSWER_TOKENS = 32, 512, 200
-KIND = H100.model_copy(update={"kv_blocks": 4096, "max_model_len": 2048})
-KIND = KIND.model_copy(
-    update={"step_seconds": KIND.step_seconds.model_copy(update={"stream_step": 0.02})}
+STREAMS_A_WORKER, PROMPT_TOKENS, ANSWER_TOKENS = 32, 256, 50
+STEP_SECONDS = (
+    0.25  # So that an answer lasts as long as real ones do, with fewer steps to simulate.
 )
+COSTS = H100.step_seconds.model_copy(update={"stream_step": STEP_SECONDS})
+KIND = H100.model_copy(update={"kv_blocks": 4096, "max_model_len": 2048, "step_seconds": COSTS})
 
 
 def simulate(workers, gateways, seconds):
@@ -37,28 +40,34 @@ def simulate(workers, gateways, seconds):
     for _ in range(workers // 2):
         fleet.add(PrefillRole, KIND)
 
-    def timed(method):
+    def timed(method, account):
         def call(*arguments):
             began = time.thread_time()
             method(*arguments)
-            counts["seconds"] += time.thread_time() - began
+            counts[account] += time.thread_time() - began
 
         return call
 
     def counted(gateway):
         def receive(worker, outbox):
-            counts["messages"] += 1
-            counts["tokens"] += sum(event.HasField("token") for event in outbox)
-            timed(Gateway.receive)(gateway, worker, outbox)
+            tokens = sum(event.HasField("token") for event in outbox) * (
+                worker.info.role == ROLE_DECODE
+            )
+            counts.update(tokens=tokens, messages=bool(tokens))
+            timed(Gateway.receive, "for tokens" if tokens else "for the rest")(
+                gateway, worker, outbox
+            )
 
         return receive
 
     for gateway in fleet.gateways:
         gateway.receive = counted(gateway)
         for name in ("submit", "tick"):
-            setattr(gateway.dispatcher, name, timed(getattr(gateway.dispatcher, name)))
+            setattr(
+                gateway.dispatcher, name, timed(getattr(gateway.dispatcher, name), "for the rest")
+            )
     fleet.clock.run_until(start := 5)
-    rate = len(decodes) * STREAMS_A_WORKER / (ANSWER_TOKENS * 0.021)
+    rate = len(decodes) * STREAMS_A_WORKER / (ANSWER_TOKENS * STEP_SECONDS)
     shapes = workload.poisson(int(rate * seconds), PROMPT_TOKENS, ANSWER_TOKENS, rate)
     fleet.send(workload.Shape(start + s.due, s.prompt_tokens, s.output_tokens) for s in shapes)
     fleet.clock.run_until(start + seconds / 2)
@@ -66,8 +75,11 @@ def simulate(workers, gateways, seconds):
     fleet.clock.run_until(start + seconds)
     streams = [len(each.role.attempts) for each in decodes]
     return {
-        "tokens in a message": counts["tokens"] / counts["messages"],
-        "µs a token in routing and life cycles": 1e6 * counts["seconds"] / counts["tokens"],
+        "tokens in a message from decode": counts["tokens"] / counts["messages"],
+        "µs a token in life cycles": 1e6 * counts["for tokens"] / counts["tokens"],
+        "µs a request in routing, the cache index and timers": (
+            1e6 * counts["for the rest"] / (rate * seconds / 2)
+        ),
         "the busiest decode worker's streams over the mean": max(streams)
         / statistics.mean(streams),
     }
@@ -138,8 +150,8 @@ def real(model, workers, gateways, real_gateways):
         cost = statistics.median(1e6 * cpu / tokens for cpu, tokens in rounds)
         alone = alone or cost
         print(
-            f"{name}: {cost:.1f} µs a token ({cost / alone:.2f}x), at {rounds[-1][1]:,.0f} a second "
-            f"in {streams} streams; idle, {idle:.1%} of a core",
+            f"{name}: {cost:.1f} µs a token ({cost / alone:.2f}x), at {rounds[-1][1]:,.0f} a "
+            f"second in {streams} streams; idle, {idle:.1%} of a core",
             flush=True,
         )
 
@@ -154,7 +166,8 @@ def main():
     if asked.model:
         real(asked.model, asked.workers, asked.gateways, asked.real_gateways)
         return
-    for workers, gateways, seconds in ((1, 1, 200), (asked.workers, asked.gateways, 8)):
+    gc.disable()  # Or each gateway would be charged for collecting the whole fleet's objects.
+    for workers, gateways, seconds in ((1, 1, 2000), (asked.workers, asked.gateways, 50)):
         figures = simulate(workers, gateways, seconds)
         print(f"Workers {workers}, gateways {gateways}:")
         print(*(f"  {name}: {value:.2f}" for name, value in figures.items()), sep="\n", flush=True)

@@ -7,8 +7,9 @@ import pytest
 from kvrelay.cache.keys import root_of
 from kvrelay.cache.landmarks import Landmarks
 from kvrelay_gateway.routing import cache_index
+from kvrelay_gateway.routing.request import RoutingRequest
 from kvrelay_proto.v1 import worker_pb2 as pb
-from tests.support.routing import SimulatedFleet
+from tests.support.routing import SimulatedFleet, start_of
 from tests.support.symbolic import SymbolicEngine
 
 PREFIX = list(range(1024))
@@ -102,6 +103,32 @@ def test_another_gateways_queue_counts():
     fleet = SimulatedFleet(2, 1)
     fleet["prefill0"].status.MergeFrom(pb.WorkerStatus(foreign_attempts=2, queued_tokens=900))
     assert {fleet.pair_for(fresh(n))[0] for n in range(4)} == {"prefill1"}
+
+
+@pytest.mark.parametrize(
+    ("pull_back", "ratio", "chosen"), [(True, 0, "1"), (True, 1, "0"), (False, 0, "0")]
+)
+def test_a_prompt_leaves_a_busy_holder_if_another_can_pull_its_prefix(pull_back, ratio, chosen):
+    fleet = SimulatedFleet(2, 1, pull_back=pull_back)
+    for worker in fleet.router.workers.values():
+        worker.info.protocol.version = 2
+    fleet.holds("prefill0", PREFIX)
+    fleet["prefill0"].status.MergeFrom(pb.WorkerStatus(foreign_attempts=2, queued_tokens=900))
+    fleet["prefill1"].status.pull_time_ratio = ratio
+    _, booking = fleet.router.route(RoutingRequest(start_of(PREFIX + fresh(0, 200))))
+    assert booking.worker.address == f"prefill{chosen}"
+
+
+def test_a_long_prompt_that_is_nearly_done_counts_for_what_is_left():
+    fleet = SimulatedFleet(2, 1)
+    first, second = (
+        fleet.pair_for(fresh(n, size), keep=True)[0] for n, size in [(0, 9000), (1, 900)]
+    )
+    assert fleet.pair_for(fresh(2, 5000))[0] == second
+    for _ in range(3):
+        fleet[first].take_status(pb.WorkerStatus(queued_tokens=100))
+        fleet[second].take_status(pb.WorkerStatus(queued_tokens=900))
+    assert fleet.pair_for(fresh(2, 5000))[0] == first
 
 
 def test_a_missed_event_empties_a_workers_entries_until_it_has_sent_them_all_again():

@@ -5,8 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from kvrelay_cli.bench.report import load_report
+from kvrelay_cli.plan.kinds import read_kinds
 from tests.helm import chart
 from tests.support.fleet import Fleet
 
@@ -32,6 +34,12 @@ def test_disk_kv_of_version_1_is_found_and_gives_the_bits_of_a_cold_run(tmp_path
 def test_a_bench_report_of_version_1_opens_whole():
     path = SAMPLES / "bench-report-1.json"
     assert json.loads(load_report(path).model_dump_json()) == json.loads(path.read_text())
+
+
+def test_a_costs_file_of_version_1_opens_whole():
+    path = SAMPLES / "costs-1.yaml"
+    kinds = {name: kind.model_dump() for name, kind in read_kinds(str(path)).items()}
+    assert kinds == yaml.safe_load(path.read_text())["kinds"]
 
 
 def test_the_values_of_the_first_chart_render():

@@ -28,17 +28,17 @@ def run_plan(settings: PlanSettings) -> None:
     load = inputs.load_of(settings, kinds)
     target = Target(settings.max_ttft_ms, settings.max_mean_gap_ms, settings.attainment)
     search = Search(kinds, load, target)
-    found: dict[str, Outcome | None]
+    found: dict[str, Outcome | None] = {}
     if settings.decode:
         if len(kinds) > 1:
             raise StartupError(f"--prefill and --decode need one kind of worker, not {len(kinds)}")
         [(name, kind)] = kinds.items()
         prefill = Pool(name, kind, settings.prefill) if settings.prefill else None
         found = {"As given": search.outcome(Deployment(prefill, Pool(name, kind, settings.decode)))}
-    else:
+    elif not search.is_hopeless():
         found = {"Split": search.split(), "Colocated": search.colocated()}
     chosen = {name: each for name, each in found.items() if each}
-    if settings.plot:
+    if settings.plot and search.tried:
         with writing("--plot", settings.plot):
             report.plot(search.tried.values(), chosen.values(), target, settings.plot)
     if not chosen:

@@ -25,6 +25,7 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.inference_pb2 import FINISH_REASON_LENGTH
 
 WAIT_PERIODS = 60
+SETTLE_PERIODS = 10  # After so long with no request, a fleet stands still until the next.
 
 
 class QuietDecodeRole(DecodeRole):
@@ -103,8 +104,7 @@ class Fleet:
         self.gateways = [Gateway(self.clock, rules or RoutingConfig()) for _ in range(gateways)]
         self.results: list[Result] = []
         self._options = gap_seconds, coarser
-        self._numbers, self._periods = itertools.count(), 0
-        self.clock.call_later(PERIOD_SECONDS, self._tick)
+        self._numbers, self._periods, self._periods_left = itertools.count(), 0, 0
 
     def add(self, role: Callable[[WorkerContext], Role], kind: Kind) -> SimulatedWorker:
         name = f"worker{next(self._numbers)}"
@@ -112,6 +112,7 @@ class Fleet:
         self.workers[name] = worker
         for gateway in self.gateways:
             gateway.attach(worker)
+        self._keep_ticking()
         return worker
 
     def send(self, shapes: Iterable[Shape]) -> None:
@@ -127,6 +128,7 @@ class Fleet:
         arrive(None)
 
     def _submit(self, shape: Shape) -> None:
+        self._keep_ticking()
         number = len(self.results)
         self.results.append(result := Result(self.clock.time(), shape.output_tokens))
         start = pb.Start(
@@ -139,7 +141,15 @@ class Fleet:
         gateway = self.gateways[number % len(self.gateways)]
         gateway.dispatcher.submit(start, _Caller(self.clock, result, shape.prompt_tokens))
 
+    def _keep_ticking(self) -> None:
+        if not self._periods_left:
+            self.clock.call_later(PERIOD_SECONDS, self._tick)
+        self._periods_left = SETTLE_PERIODS
+
     def _tick(self) -> None:
+        self._periods_left -= not any(each.dispatcher.requests for each in self.gateways)
+        if self._periods_left:
+            self.clock.call_later(PERIOD_SECONDS, self._tick)
         self._periods += 1
         for name, worker in list(self.workers.items()):
             worker.tick()
@@ -152,7 +162,6 @@ class Fleet:
                     gateway.detach(worker)
         for gateway in self.gateways:
             gateway.dispatcher.tick()
-        self.clock.call_later(PERIOD_SECONDS, self._tick)
 
 
 class _Caller:

@@ -15,6 +15,7 @@ from kvrelay_cli.plan.trial import Deployment, Load, Outcome, Pool, try_out
 FIRST_STEP, PRECISION = 0.08, 0.03  # As shares of a pool's size.
 MOST_GROWTH, MOST_EXTRA = 3, 6  # So far above the estimate, more workers will not help.
 WORTH_A_TRY = 1.3  # A kind whose estimate costs more than so many times the best's is left out.
+GAP_DOUBT = 1.25  # The estimate of a gap may be so many times too long.
 NO_TTFT_SECONDS = 3600
 
 
@@ -67,10 +68,25 @@ class Search:
     def meets(self, outcome: Outcome) -> bool:
         return outcome.attainment >= self._target.attainment
 
+    def is_hopeless(self) -> bool:
+        """Whether even a request that has a worker to itself would miss a target."""
+        _, ttft, gap = self._alone()
+        may_hit = any(each.block_ids for each in self._load.shapes)
+        too_late = not may_hit and 1000 * ttft > (self._target.max_ttft_ms or math.inf)
+        too_slow = 1000 * gap > (self._target.max_mean_gap_ms or math.inf)
+        return too_late or (too_slow and all(s.output_tokens > 1 for s in self._load.shapes))
+
     def why_not(self) -> str:
-        """What the load's longer requests take on the quickest worker, with no others there."""
+        length, ttft, gap = self._alone()
+        return (
+            f"even alone, a prompt of {length} tokens takes {1000 * ttft:,.0f} ms, "
+            f"and each token after it {1000 * gap:,.1f} ms"
+        )
+
+    def _alone(self) -> tuple[int, float, float]:
+        """The longest prompt that must be in time, and its TTFT and gap on the quickest worker."""
         lengths = sorted(each.prompt_tokens for each in self._load.shapes)
-        length = lengths[min(int(self._target.attainment * len(lengths)), len(lengths) - 1)]
+        length = lengths[-1 - self._target.misses_allowed(len(lengths))]
         prompt, stream = step_terms((), [(0, length)]), step_terms([length], ())
         ttft = min(
             kind.costs.dot(prompt._replace(prompt_step=math.ceil(length / kind.chunk_tokens)))
@@ -78,10 +94,7 @@ class Search:
             if kind.computes_prompts
         )
         gap = min(kind.costs.dot(stream) for kind in self._kinds.values() if kind.generates)
-        return (
-            f"even alone, a prompt of {length} tokens takes {1000 * ttft:,.0f} ms, "
-            f"and each token after it {1000 * gap:,.1f} ms"
-        )
+        return length, ttft, gap
 
     def _try_prefill(self, pool: Pool) -> Outcome:
         if (key := (pool.name, pool.workers)) not in self._prefills:
@@ -93,6 +106,8 @@ class Search:
         def needed(kind: Kind, headroom: estimate.Headroom) -> int:
             load, busy = self._load, 0 if prefill else self._load.prompts_busy(kind)
             streams = load.streams_on(kind, self._target)
+            if headroom == estimate.LEAST_HEADROOM:
+                streams = streams._replace(gap_seconds=GAP_DOUBT * streams.gap_seconds)
             for_streams = streams.workers_for(load.rate * load.stream_tokens, busy, headroom)
             return max(for_streams, 1 if prefill else self._for_prompts(kind, headroom))
 

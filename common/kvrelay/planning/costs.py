@@ -66,7 +66,7 @@ class StepSums:
 
     def add_step(self, terms: Terms, seconds: float) -> None:
         if seconds > 0:
-            row = np.array((*terms, seconds))
+            row = np.array((*terms, seconds), float)
             self.totals += row
             row /= seconds
             self.moments += row[:, None] * row

@@ -1,0 +1,88 @@
+"""Fitting the cost of a step, and the formulas for how many workers a load needs."""
+
+import math
+import random
+
+import pytest
+
+from kvrelay.planning import estimate
+from kvrelay.planning.costs import StepSums, Terms, step_terms
+from kvrelay.planning.proto import describe_sums, sums_from
+from kvrelay.worker.pull_times import PullTimes
+from tests.support.plans import SMALL
+
+
+def steps_of(costs, draw, count=400, noise=0.0):
+    sums = StepSums()
+    for _ in range(count):
+        length = draw.choice([50, 2000])
+        streams = [draw.randrange(length) for _ in range(draw.randrange(1, 30))]
+        chunks = [(draw.randrange(4000), draw.randrange(1, 300))] * draw.randrange(2)
+        terms = step_terms(streams, chunks)
+        sums.add_step(terms, costs.dot(terms) * draw.uniform(1 - noise, 1 + noise))
+    return sums
+
+
+def test_a_chunk_attends_to_what_is_before_it_and_to_half_of_itself():
+    assert step_terms([5, 7], [(100, 10), (0, 4)]) == Terms(0, 1, 14, 1050 + 8, 2, 12)
+    assert step_terms([5], []) == Terms(1, 0, 0, 0, 1, 5)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_fit_finds_the_costs_from_the_sums_of_several_workers(seed):
+    draw = random.Random(seed)
+    costs = Terms(*(each * draw.choice([0, 1, 3]) for each in SMALL.costs))._replace(stream=0.002)
+    sums = steps_of(costs, draw).plus(sums_from(describe_sums(steps_of(costs, draw))))
+    for found, true, usual in zip(sums.fit(), costs, SMALL.costs, strict=True):
+        assert found == pytest.approx(true, abs=usual / 1000)
+
+
+def test_noise_makes_no_cost_negative_and_a_held_up_step_counts_in_the_total():
+    sums = steps_of(
+        SMALL.costs._replace(prompt_step=0, stream_context=0), random.Random(0), 50, 0.5
+    )
+    sums.add_step(step_terms([9], []), 5)
+    assert min(costs := sums.fit()) >= 0
+    assert costs.dot(sums.terms) == pytest.approx(sums.seconds)
+
+
+def test_no_steps_give_no_costs():
+    assert StepSums.of([], [], 0).fit() == Terms()
+
+
+@pytest.mark.parametrize("busy", [0.1, 0.8, 3, 40])
+def test_prompts_get_the_fewest_workers_with_which_few_are_late(busy):
+    def late(count):
+        """Erlang's C in its textbook form, for prompts of a second that may wait for two."""
+        queued = busy**count / math.factorial(count) * count / (count - busy)
+        waits = queued / (queued + sum(busy**k / math.factorial(k) for k in range(count)))
+        return waits * math.exp(-2 * (count - busy))
+
+    fewest = next(n for n in range(1, 99) if 0.9 * n > busy and late(n) <= 0.05)
+    assert estimate.for_prompts(rate=busy, busy=busy, ttft_seconds=3) == fewest
+
+
+def test_a_workers_streams_are_bounded_by_the_gap_its_pool_and_its_seats():
+    def most(context, gap):
+        return estimate.Streams(SMALL.costs, SMALL.capacity(), context, gap).most()
+
+    assert most(500, 0.1) == pytest.approx((0.1 - 0.02) / 0.0025)
+    assert most(4000, 9) == pytest.approx(0.9 * 2048 / 250)
+    assert most(16, 9) == 64
+
+
+def test_a_pull_is_tried_until_it_is_known_to_be_slow_and_again_after_a_minute():
+    times = PullTimes()
+    times.note("peer", 1000, 9.0)  # The first has to connect.
+    assert times.is_quicker("peer", 1000, 0.001)
+    times.note("peer", 1000, 0.51)
+    assert times.is_quicker("peer", 1000, 0.001)
+    assert not times.is_quicker("peer", 1000, 0.0004)
+    assert not times.is_quicker("peer", 16, 0.001)  # Its latency outweighs so few.
+    assert times.ratio(0.001) == pytest.approx(0.5, abs=0.01)
+    times.note_failure("other")
+    assert not times.is_quicker("other", 1000, 1)
+    for _ in range(121):
+        times.tick()
+    assert times.is_quicker("other", 1000, 1)
+    assert times.is_quicker("peer", 1000, 0.0004)

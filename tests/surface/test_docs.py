@@ -103,6 +103,7 @@ def test_calls_to_a_running_cluster(fleet, tmp_path):
     env = os.environ | {"KVRELAY_URL": client.url, "KVRELAY_MAX_TOKEN_ID": "255", "no_proxy": "*"}
     env |= {"KVRELAY_REQUESTS": "2", "PATH": f"{Path(sys.executable).parent}:{env['PATH']}"}
     scripts = [shlex.join([sys.executable, "-c", block]) for block in blocks("python")]
+    client.complete([5] * 20, max_tokens=60, ignore_eos=True)  # Steps for `kvrelay plan` to fit.
     for command in (*scripts, *CALLS):
         if not shutil.which(command.split()[0], path=env["PATH"]):
             assert command.startswith(("curl", "grpcurl"))
@@ -112,6 +113,8 @@ def test_calls_to_a_running_cluster(fleet, tmp_path):
             "127.0.0.1:50051": client.grpc_address,
             "--rate 0.5,1,2": "--rate 50,100",
             "--rate 0.5": "--rate 1000",
+            "--seconds 60": "--seconds 0",
+            "--output-tokens 50": "--output-tokens 2",
             "--concurrency 1,4,16": "--concurrency 1,2 --output-tokens 4",
             "--requests 200": "--requests 4",
             "b.json": "a.json",

@@ -90,6 +90,12 @@ def test_a_part_of_a_large_fleet_stands_for_the_whole():
     assert met(f"{large} --prefill 400 --decode 20") < 50
 
 
+@pytest.mark.parametrize("pools", ["--prefill 3 --decode 3", "--prefill 0 --decode 3"])
+def test_pools_that_fall_behind_meet_no_target_however_lax(pools):
+    assert met(f"{GIVEN} --max-ttft-ms 600000 --max-mean-gap-ms 9000 {pools}") == 0
+    assert "needs --max-ttft-ms" in plan(GIVEN.replace("--max-ttft-ms 1500", ""), 1)
+
+
 def test_a_trace_keeps_its_bursts():
     rows = "".join(f"{60_000 * (number // 10)},500,20\n" for number in range(30))
     Path("trace.csv").write_text(f"timestamp,input_length,output_length\n{rows}")

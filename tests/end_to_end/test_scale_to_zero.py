@@ -2,6 +2,7 @@
 
 import re
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 from kvrelay_cli.http_client import call
@@ -49,3 +50,14 @@ def test_the_wait_is_bounded(fleet):
     assert status == 503
     assert "worker" in body["error"]["message"]
     assert client.is_ready()
+
+
+def test_a_gateway_that_cannot_connect_to_running_workers_is_not_ready(fleet):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        fleet.addresses["decode0"] = f"127.0.0.1:{mute.getsockname()[1]}"
+        client = fleet.add_gateway(flags="--min-workers 0", wait=False)
+        fleet.addresses["decode0"] = f"127.0.0.1:{free_ports(1)[0]}"
+        wait_until(lambda: "serving" in fleet["gateway"].output())
+        fleet.add_gateway("later", "--min-workers 0")
+        assert client.request("/ready")[0] == 503
+    wait_until(client.is_ready)

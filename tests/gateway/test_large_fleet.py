@@ -119,3 +119,19 @@ async def test_a_slow_keepalive_beats_and_gives_up_after_as_many_more_periods(mo
     keepalive = Keepalive(lambda: periods.append(1) or 4)
     await asyncio.wait_for(keepalive.run(lambda: beats.append(len(periods))), 60)
     assert beats == list(range(4, 33, 4))
+
+
+def test_after_a_busy_worker_is_lost_every_other_must_soon_be_heard_from():
+    fleet = Fleet()
+    workers = [fleet.add(QuietDecodeRole, SLOW) for _ in range(200)]
+    fleet.send([workload.Shape(1, 20, 999)])
+    [gateway] = fleet.gateways
+
+    def periods_at(time):
+        fleet.clock.run_until(time)
+        return max(each.keepalive_periods() for each in gateway.router.workers.values())
+
+    assert periods_at(2) == 4
+    [busy] = (each for each in workers if each.role.attempts)
+    gateway.detach(fleet.workers.pop(busy.info.id))
+    assert [periods_at(time) for time in (2.5, 7, 12)] == [1, 1, 4]

@@ -131,6 +131,10 @@ HISTORIES = {
         {need("d"): "3x5", need("d", gateway="b"): "4x5", need("other"): "9x5"},
         {5: 4},
     ),
+    "some of its workers have taken the other role": (
+        {need("d"): "4x5", need("d", "prefill"): "3x5", need("d", "prefill", "b"): "2x5"},
+        {5: 7},
+    ),
     "idle, and then at zero": (
         {need("d"): "2x4 0x4 stale", need(""): "_x10 0x60"},
         {4: 2, 5: 0, 11: 0, 60: 0},

@@ -56,9 +56,10 @@ def helm_values(deployment: Deployment, load: Load, target: Target) -> str:
             }
             pools[role] = kind.values | own
     gateways = math.ceil(load.rate * (load.stream_tokens + 1) / TOKENS_A_GATEWAY)
-    gateway: dict[str, Any] = {"replicas": max(gateways, LEAST_GATEWAYS)}
-    if target.max_ttft_ms:
-        gateway["args"] = ["--target-ttft-ms", target.max_ttft_ms]
+    gateway = {
+        "replicas": max(gateways, LEAST_GATEWAYS),
+        "args": ["--target-ttft-ms", target.max_ttft_ms],
+    }
     # Through JSON's types, so that a kind that serves both roles is written out twice.
     values = json.loads(json.dumps({"pools": pools, "gateway": gateway}, default=str))
     return yaml.safe_dump(values, sort_keys=False, default_flow_style=None)

@@ -16,7 +16,6 @@ FIRST_STEP, PRECISION = 0.08, 0.03  # As shares of a pool's size.
 MOST_GROWTH, MOST_EXTRA = 3, 6  # So far above the estimate, more workers will not help.
 WORTH_A_TRY = 1.3  # A kind whose estimate costs more than so many times the best's is left out.
 GAP_DOUBT = 1.25  # The estimate of a gap may be so many times too long.
-NO_TTFT_SECONDS = 3600
 
 
 def cost_of(*pools: Pool) -> float:
@@ -117,7 +116,7 @@ class Search:
         return self.outcome(Deployment(prefill, pool)) if pool else None
 
     def _for_prompts(self, kind: Kind, headroom: estimate.Headroom) -> int:
-        ttft = (self._target.max_ttft_ms or 0) / 1000 or NO_TTFT_SECONDS
+        ttft = (self._target.max_ttft_ms or math.inf) / 1000
         return estimate.for_prompts(self._load.rate, self._load.prompts_busy(kind), ttft, headroom)
 
     def _cheapest(

@@ -54,8 +54,8 @@ class PlanSettings(ClientSettings):
         if (self.shared_tokens or 0) > (self.prompt_tokens or 0):
             shared, prompt = self.shared_tokens, self.prompt_tokens
             raise StartupError(f"--shared-tokens is {shared}, above --prompt-tokens {prompt}")
-        if not (self.max_ttft_ms or self.max_mean_gap_ms):
-            raise StartupError("a plan needs --max-ttft-ms or --max-mean-gap-ms")
+        if not self.max_ttft_ms:
+            raise StartupError("a plan needs --max-ttft-ms, or any queue would do")
         if (self.prefill is None) != (self.decode is None):
             raise StartupError("--prefill and --decode go together; --prefill 0 is colocated")
         if self.plot and not self.plot.lower().endswith((".png", ".svg", ".pdf")):

@@ -141,7 +141,19 @@ def try_out(deployment: Deployment, load: Load, target: Target) -> Outcome:
     warm_up = min(warm_up, end / 2)
     judged = [each for each in fleet.results if each.ended is None or each.ended >= warm_up]
     outcome = _outcome(deployment, judged, load, target, fleet.clock.time())
+    if load.is_steady and not _keeps_up(deployment, load):
+        outcome = replace(outcome, attainment=0, goodput=0)
     return replace(outcome, judges_prefill=judges_prefill)
+
+
+def _keeps_up(deployment: Deployment, load: Load) -> bool:
+    """If not, its queue grows without end, however little of that a short trial shows."""
+    (prefill, decode), flat_out = deployment, estimate.Headroom(1, 0, 1)
+    busy = load.prompts_busy((prefill or decode).kind)
+    streams, tokens = load.streams_on(decode.kind, Target()), load.rate * load.stream_tokens
+    if prefill:
+        return busy < prefill.workers and streams.workers_for(tokens, 0, flat_out) <= decode.workers
+    return streams.workers_for(tokens, busy, flat_out) <= decode.workers
 
 
 def _outcome(

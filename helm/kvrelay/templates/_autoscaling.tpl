@@ -81,7 +81,7 @@ Takes (list ROOT COMPONENT), and refuses an autoscaler that could not work. Sets
 
 {{/*
 Takes (list ROOT POOL). Gives the PromQL for how many workers it needs. That is the first of these that exists:
-  1. Its own series, which it has while a worker is ready.
+  1. Its own series, one for each role that its ready workers have.
   2. The last value of that, if above 0, so that a pool whose workers all restart keeps its size.
   3. 1, while requests want its role and no pool serves it.
   4. 1, if that was so since it last had a ready worker, so that a start outlasts the requests that caused it.
@@ -93,7 +93,7 @@ gateway reports, or while the role has a ready worker of version 0.1.0, since ga
 {{- $c := last . }}
 {{- $release := include "kvrelay.matchers" (first .) }}
 {{- $metric := print "kvrelay_workers_needed{" $release }}
-{{- $own := printf "max(%s, worker_pool='%s'})" $metric $c.workerPool }}
+{{- $own := printf "sum(max by (role) (%s, worker_pool='%s'}))" $metric $c.workerPool }}
 {{- $wanted := printf "max(%s, worker_pool='', role='%s'}) > 0" $metric $c.role }}
 {{- $any := printf "max(%s})" $metric }}
 {{- $unnamed := printf "max(kvrelay_workers{%s, role='%s', state='ready'}) > 0 unless max(%s, worker_pool!='', role='%[2]s'})" $release $c.role $metric }}

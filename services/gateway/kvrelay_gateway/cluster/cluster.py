@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from kvrelay.runtime.keepalive import periods_in
+from kvrelay.runtime.rpc import REFUSED
 from kvrelay.runtime.tasks import every_period, first_of, until
 from kvrelay.runtime.tls import cluster_tls
 from kvrelay.worker.names import ROLES
@@ -16,7 +17,7 @@ from kvrelay_gateway.cluster.balancer import Balancer
 from kvrelay_gateway.cluster.catalog import GatewayCatalog
 from kvrelay_gateway.cluster.demand import Demand
 from kvrelay_gateway.cluster.link import WorkerLink, run_logging_errors
-from kvrelay_gateway.cluster.membership import follow_members
+from kvrelay_gateway.cluster.membership import RESOLVE_SECONDS, follow_members
 from kvrelay_gateway.errors import ApiError, Problem, invalid
 from kvrelay_gateway.requests.dispatcher import Dispatcher
 from kvrelay_gateway.requests.lifecycle import Phase
@@ -58,7 +59,8 @@ class Cluster:
         self.draining = False
         self._settings = settings
         self.tls = cluster_tls(settings)
-        self._started = not settings.min_workers
+        self._started = self._has_looked = False
+        self._may_check = asyncio.Event()  # Whether requests can be checked, or else refused.
         self._was_split = False
         self._mismatch = ""
         self._weights_served = 0
@@ -70,6 +72,7 @@ class Cluster:
         async with self._tasks:
             names = self._settings.worker_addresses()
             self._tasks.create_task(follow_members(names, self._set_members, self._is_attached))
+            asyncio.get_running_loop().call_later(RESOLVE_SECONDS, self._note_first_look)
             ticks = [
                 self.dispatcher.tick,
                 self.demand.tick,
@@ -86,7 +89,9 @@ class Cluster:
         if self.leaving:
             return ApiError(Problem.UNAVAILABLE, "this gateway is shutting down")
         if not self._started:
-            message = f"starting: waiting for {self._settings.min_workers} workers to be ready"
+            message = (
+                f"starting: waiting for {self._settings.min_workers or 'its'} workers to be ready"
+            )
             if lost := [each for each in self.router.workers.values() if each.connection_error]:
                 message += f"; {lost[0].address}: {lost[0].connection_error}"
             return ApiError(Problem.UNAVAILABLE, message)
@@ -95,11 +100,11 @@ class Cluster:
 
     def lacks_limits(self) -> bool:
         """It has started with no worker, so it cannot yet check a request."""
-        return not (self.router.limits or self._settings.min_workers or self.draining)
+        is_waiting = self._started and not (self._settings.min_workers or self.draining)
+        return is_waiting and not self.router.limits
 
     async def wait_for_limits(self) -> None:
-        known = until(lambda: not self.lacks_limits())
-        await first_of(known, asyncio.sleep(self._settings.worker_wait_seconds))
+        await first_of(self._may_check.wait(), asyncio.sleep(self._settings.worker_wait_seconds))
 
     def limits(self) -> Limits:
         """Raises unless a request can be served, or waiting for a worker is likely to help."""
@@ -166,6 +171,18 @@ class Cluster:
         able = [each for each in self.links() if each.worker.info.protocol.version >= 2]
         await first_of(asyncio.gather(*map(ask, able)), asyncio.sleep(SPREAD_SECONDS))
 
+    def _note_first_look(self) -> None:
+        self._has_looked = True
+
+    def _has_enough_workers(self) -> bool:
+        """Having none is not the same as being unable to reach them, which must stop a rollout."""
+        workers, least = self.router.workers.values(), self._settings.min_workers
+        if least or self.router.decoders():
+            return sum(each.ready for each in workers) >= least
+        return self._has_looked and all(
+            w.attached or w.connection_error == REFUSED for w in workers
+        )
+
     def _is_scaled_to_zero(self) -> bool:
         """With --min-workers 0 it is usual to have no decode worker, until a request wants one."""
         workers = self.router.workers.values()
@@ -211,9 +228,10 @@ class Cluster:
                 del self._links[address], self.router.workers[address]
 
     def _notice_change(self) -> None:
-        ready = sum(worker.ready for worker in self.router.workers.values())
         self.router.update_limits()
-        self._started |= ready >= self._settings.min_workers
+        self._started = self._started or self._has_enough_workers()
+        if self.router.limits or self.draining:
+            self._may_check.set()
         # During an update, workers differ for a moment.
         if not self.router.is_updating_to(self.catalog.weights):
             self._log_differences()

@@ -68,6 +68,8 @@ class Dispatcher:
         self.pacer.greet(worker)
 
     def detach(self, worker: Worker) -> None:
+        if worker.open_attempts:
+            self.pacer.check_on_all()
         try:
             self._router.forget(worker)
         finally:

@@ -3,7 +3,7 @@
 import math
 import secrets
 
-from kvrelay.runtime.keepalive import ENOUGH_TOKENS, MOST_HOLD_MS, MOST_IDLE_PERIODS
+from kvrelay.runtime.keepalive import ENOUGH_TOKENS, MOST_HOLD_MS, MOST_IDLE_PERIODS, SILENT_PERIODS
 from kvrelay_gateway.routing.router import Router
 from kvrelay_gateway.routing.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -17,19 +17,26 @@ class Pacer:
     def __init__(self, router: Router) -> None:
         self._router = router
         self._id = secrets.token_hex(8)
-        self._hold_ms = 0
+        self._hold_ms = self._alert_periods = 0
 
     def greet(self, worker: Worker) -> None:
         """For a new stream."""
         worker.pace = pb.Pace()
         self._tell(worker)
 
+    def check_on_all(self) -> None:
+        """After a loss, since a dead worker's idle neighbours would take requests for long."""
+        self._alert_periods = 2 * SILENT_PERIODS
+
     def give_up_seat(self) -> None:
         """For a gateway that is draining, so that the others divide its workers among them."""
         self._id = ""
 
     def tick(self) -> None:
-        workers = self._router.workers.values()
+        workers, self._alert_periods = (
+            self._router.workers.values(),
+            max(self._alert_periods - 1, 0),
+        )
         decodes = (each for each in workers if each.info.role == pb.ROLE_DECODE)
         # Each of these sends a small message with every step, unless it is held.
         sparse = sum(0 < each.open_attempts < ENOUGH_TOKENS for each in decodes)
@@ -41,6 +48,7 @@ class Pacer:
 
     def _tell(self, worker: Worker) -> None:
         idle = min(math.ceil(len(self._router.workers) / KEEPALIVES_A_PERIOD), MOST_IDLE_PERIODS)
+        idle = 1 if self._alert_periods else idle
         known, wanted = worker.pace, (self._id, idle, self._hold_ms)
         changed = (known.gateway_id, known.idle_periods, known.hold_ms) != wanted
         if changed and worker.attached and worker.info.protocol.version >= 2:

@@ -96,7 +96,7 @@ class Autoscaler:
         return sum(s.kv_blocks_held / total for s, total in statuses) / THRESHOLDS[self.role]
 
 
-def follow(policy, seconds, seed=0):
+def follow(policy, seconds, seed):
     """Returns the share of windows that met the targets, of requests, and the mean workers."""
     fleet = Fleet(TARGET.max_mean_gap_ms / 1000, coarser=8)
     scalers = [Autoscaler(fleet, role, 2) for role in THRESHOLDS]
@@ -142,12 +142,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["hindsight", "metric", "thresholds"])
     parser.add_argument("--hours", type=float, default=24, help="into which the day is squeezed")
+    parser.add_argument("--seed", type=int, default=1, help="the metric's margins were chosen on 0")
     asked = parser.parse_args()
     for part in asked.parts:
         if part == "hindsight":
             print("hindsight: {:.2f} workers, hour by hour {}".format(*hindsight()), flush=True)
         else:
-            figures = follow(part, 3600 * asked.hours)
+            figures = follow(part, 3600 * asked.hours, asked.seed)
             line = "{}: on target {:.1%} of the time, for {:.1%} of requests, with {:.2f} workers"
             print(line.format(part, *figures), flush=True)
 

@@ -21,6 +21,8 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 SAMPLE_SECONDS, WINDOW_SAMPLES = 10, 12
 BACKLOG_SECONDS = 60  # A queue should be worked off within so long.
 IDLE_SECONDS = 300  # A pool that has had no work for so long needs no worker.
+# Every stream of a worker misses its target together, and autoscalers ignore a change of a tenth.
+STREAMS_HEADROOM, STREAMS_MARGIN = estimate.USUAL_HEADROOM._replace(deviations=2), 1.1
 
 PoolName = tuple[pb.Role.ValueType, str]
 
@@ -119,4 +121,7 @@ class Demand:
         kind = estimate.Streams(costs, capacity_of(info), context, info.target_gap_seconds)
         streams = sum(each.pressure.streams + each.waiting for each in statuses)
         for_those_here = math.ceil(streams / max(kind.most(headroom=estimate.LEAST_HEADROOM), 1))
-        return max(needed, for_those_here, kind.workers_for(done.stream / seconds, busy))
+        for_the_rate = kind.workers_for(
+            STREAMS_MARGIN * done.stream / seconds, busy, STREAMS_HEADROOM
+        )
+        return max(needed, for_those_here, for_the_rate)

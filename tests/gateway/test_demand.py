@@ -44,9 +44,9 @@ def test_a_pool_that_is_too_small_asks_for_enough_to_work_off_its_queue():
 
 
 def test_long_answers_grow_decode_alone():
-    """At a gap of 100 ms, 600 tokens a second take 1.6 workers with no margin."""
+    """At a gap of 100 ms, 600 tokens a second take 1.6 workers."""
     needed = Watched(2, 4).needed_for(3, 50, 200, 90)
-    assert (needed[PREFILL], needed[DECODE]) == (1, 3)
+    assert (needed[PREFILL], needed[DECODE]) == (1, 2)
 
 
 def test_colocated_workers_count_their_prompts():

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from kvrelay.runtime.network import join_address
-from kvrelay.runtime.tasks import first_of
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +41,11 @@ async def follow_members(
             if addresses != found[host, port]:
                 found[host, port] = addresses
                 on_members([address for each in found.values() for address in each])
+            if addresses == [join_address(host, port)]:  # It is an address, and so cannot change.
+                return
             await asyncio.sleep(RESOLVE_SECONDS)
 
-    await first_of(*(follow(*name) for name in names))
+    await asyncio.gather(*(follow(*name) for name in names))
 
 
 def _resolve(host: str, port: int) -> list[str]:

@@ -52,11 +52,13 @@ class Router:
         self._decoders: list[Worker] | None = None
         self._updating: dict[int, bool] = {}  # By the weights' stamp.
         self._lenders: Lenders | None = None
+        self._limits_are_current = False
         self._seat = Seat()
 
     def refresh(self) -> None:
         """Call whenever a worker comes, goes, retires or changes state."""
         self._groups, self._decoders, self._updating, self._lenders = {}, None, {}, None
+        self._limits_are_current = False
 
     def update_seat(self) -> None:
         """By the worker that knows the most gateways, since one that has just started knows few."""
@@ -66,6 +68,9 @@ class Router:
             self._seat, self._groups = seat, {}
 
     def update_limits(self) -> None:
+        if self._limits_are_current:
+            return
+        self._limits_are_current = True
         members = [worker.info for worker in self.workers.values() if not worker.retired]
         known = [info for info in members if not differences(self._fingerprint, info.fingerprint)]
         if any(info.role == pb.ROLE_DECODE for info in known):

@@ -1,7 +1,8 @@
 """`kvrelay plan` beside real workers: python -m benchmarks.fleet.plan MODEL.
 
-Costs are fitted once, by `kvrelay plan measure` on a split. Each layout then takes each load, at
-the same arrival times in simulation and for real. Goodput is the highest rate on target.
+Costs are fitted once, by `kvrelay plan measure` on a lone worker, so that on two cores the gateway
+and the load take no time from it. Each layout then takes each load, at the same arrival times in
+simulation and for real. Goodput is the highest rate that meets the targets.
 """
 
 import argparse
@@ -25,7 +26,8 @@ from tests.support.fleet import Fleet
 
 LAYOUTS = [(1, 1), (0, 1), (0, 2)]  # Prefill and decode workers, of one core each.
 LOADS = [(300, 24), (100, 80)]  # Tokens of a prompt and of an answer.
-REQUESTS, RATE_STEP = 80, 1.06
+REQUESTS, RATE_STEP = 100, 1.06
+USUAL_LOAD = 0.7  # As a share of the planned goodput.
 TTFT_TIMES, GAP_TIMES = 5, 3  # The targets, as multiples of what a lone request takes.
 
 
@@ -40,7 +42,7 @@ def serving(model, prefill, decode, gap_ms=100):
 
 
 def fitted_kind(model):
-    with serving(model, 1, 1) as url, tempfile.TemporaryDirectory() as folder:
+    with serving(model, 0, 1) as url, tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "costs.yaml")
         subprocess.run([*KVRELAY, "plan", "measure", "--url", url, "-o", path], check=True)
         print(path.read_text())
@@ -84,13 +86,16 @@ def compare(kind, url, layout, lengths, gap_ms):
     real, ttft = goodput(
         lambda rate: asyncio.run(measured(url, lengths, target, rate)), target, plan
     )
-    _, planned_ttft = predicted(kind, layout, lengths, target, real)
-    print(
-        f"{layout[0]} prefill and {layout[1]} decode, {lengths[0]} in and {lengths[1]} out: "
-        f"goodput {plan:.2f} for {real:.2f} a second ({plan / real - 1:+.0%}); p90 TTFT at "
-        f"that rate {planned_ttft:.0f} for {ttft:.0f} ms ({planned_ttft / ttft - 1:+.0%})",
-        flush=True,
-    )
+    print(f"{layout[0]} prefill and {layout[1]} decode, {lengths[0]} in and {lengths[1]} out:")
+    show("goodput, a second", plan, real)
+    show("p90 TTFT at that rate, ms", predicted(kind, layout, lengths, target, real)[1], ttft)
+    usual = lengths, target, USUAL_LOAD * plan
+    ttfts = predicted(kind, layout, *usual)[1], asyncio.run(measured(url, *usual))[1]
+    show(f"p90 TTFT at {USUAL_LOAD:.0%} of the planned rate, ms", *ttfts)
+
+
+def show(name, plan, real):
+    print(f"  {name}: {plan:.4g} planned, {real:.4g} real ({plan / real - 1:+.0%})", flush=True)
 
 
 def main():

@@ -55,12 +55,17 @@ def test_bodies_share_one_limit_that_leaves_room_for_smaller_ones(scripted):
         sockets = [begin(stack, scripted, "/tokenize", unfinished, most) for _ in range(14)]
         wait_until(lambda: len(answered(sockets)) >= 14 - 9, timeout=20)
         assert {each.recv(12) for each in answered(sockets)} == {b"HTTP/1.1 429"}
+        stub = InferenceStub(stack.enter_context(grpc.insecure_channel(scripted.grpc_address)))
+
+        def is_full():
+            """Bodies that grew together may have been refused together, so this adds another."""
+            begin(stack, scripted, "/tokenize", unfinished, most)
+            with pytest.raises(grpc.RpcError) as refused:
+                next(stub.Generate(pb.GenerateRequest(prompt=padded["user"])))
+            return "waiting to be tokenized" in refused.value.details()
+
+        wait_until(is_full, timeout=20)
         assert scripted.request("/v1/completions", padded | {"user": "u" * 10**6})[0] == 200
-        with (
-            grpc.insecure_channel(scripted.grpc_address) as channel,
-            pytest.raises(grpc.RpcError, match="waiting to be tokenized"),
-        ):
-            next(InferenceStub(channel).Generate(pb.GenerateRequest(prompt=padded["user"])))
     wait_until(lambda: scripted.request("/v1/completions", padded)[0] == 200)
 
 

@@ -65,20 +65,22 @@ def test_cores_are_borrowed_while_a_neighbour_is_idle_and_no_bit_changes(table):
         return found == threads
 
     def come_and_go():
-        while not done.is_set():
-            neighbour.step()
-            neighbour.kernels.release_cores()
-            done.wait(0.001)
+        """It changes in the middle of the worker's steps, and then waits until that is seen."""
+        while not done.wait(0.001):
+            if wanted == 1:
+                neighbour.step()
+            else:
+                neighbour.kernels.release_cores()
 
     wait_until(lambda: neighbour.step() and has(1))  # Its claim lapses if this thread is held up.
     neighbour.kernels.release_cores()
     assert has(4)
 
-    done, thread = threading.Event(), threading.Thread(target=come_and_go)
+    wanted, done, thread = 4, threading.Event(), threading.Thread(target=come_and_go)
     thread.start()
     try:
-        for threads in (1, 4) * 10:
-            wait_until(partial(has, threads))
+        for wanted in (1, 4) * 10:
+            wait_until(partial(has, wanted))
     finally:
         done.set()
         thread.join()

@@ -128,6 +128,7 @@ def test_a_plan_that_cannot_be_made_says_why(flags, message):
         ("stream: 0.002", "stream: .nan", "step_seconds.stream is nan"),
         ("    price", "\tprice", "not valid YAML at line 5"),
         ("version: 1", "version: 2", "version is 2"),
+        pytest.param(COSTS_FILE.read_text(), "", "version: field required", id="empty"),
     ],
 )
 def test_a_mistake_in_a_costs_file_is_named(old, new, message):

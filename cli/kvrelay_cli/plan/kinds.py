@@ -85,7 +85,7 @@ class _File(_Strict):
 
 def read_kinds(path: str) -> dict[str, Kind]:
     try:
-        return _File.model_validate(yaml.safe_load(read_text(path, "--costs"))).kinds
+        return _File.model_validate(yaml.safe_load(read_text(path, "--costs")) or {}).kinds
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "the file"

@@ -6,7 +6,7 @@ from collections import deque
 from kvrelay.cache.landmarks import Landmarks
 from kvrelay.cache.leases import Leases
 from kvrelay.cache.pool import Watcher
-from kvrelay.cache.proto import describe_groups
+from kvrelay.cache.proto import describe_capacity
 from kvrelay.cache.transfer.pull import TransferError
 from kvrelay.runtime import protocol
 from kvrelay.worker.attempt import Link
@@ -81,14 +81,8 @@ class Node:
             if caches
             else b"",
             vocabulary=VOCABULARY,
-            max_context=capacity.max_context,
-            max_sequences=capacity.max_sequences,
-            block_size=capacity.block_size,
-            kv_blocks_total=capacity.blocks,
-            cache_groups=describe_groups(capacity.groups, min(capacity.state_blocks, 1)),
-            state_blocks=capacity.state_blocks,
-            chunk_tokens=capacity.chunk_tokens,
         )
+        self.info.MergeFrom(describe_capacity(capacity, min(capacity.state_blocks, 1)))
         self.writing = False
         state = self.info, scheduling, self.leases, self.landmarks
         context = WorkerContext(*state, self.start_pull, self, self.wake, max_waiting)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from kvrelay.cache.landmarks import Landmarks
 from kvrelay.cache.leases import Lease, Leases
 from kvrelay.cache.manager import CacheManager
-from kvrelay.cache.proto import describe_groups
+from kvrelay.cache.proto import describe_capacity
 from kvrelay.cache.specs import Capacity
 from kvrelay.cache.transfer.pull import LeaseEndedError, OnPulled, Pull
 from kvrelay.planning.costs import StepSums, step_terms
@@ -180,7 +180,7 @@ class _Pull:
 
 
 def _describe(name: str, capacity: Capacity, gap_seconds: float) -> pb.WorkerInfo:
-    return pb.WorkerInfo(
+    info = pb.WorkerInfo(
         id=name,
         boot_id=name,
         protocol=protocol.OURS,
@@ -188,12 +188,7 @@ def _describe(name: str, capacity: Capacity, gap_seconds: float) -> pb.WorkerInf
         numerics_id="simulated",
         cache_space=f"blocks of {capacity.block_size}".encode(),
         vocabulary=VOCABULARY,
-        max_context=capacity.max_context,
-        max_sequences=capacity.max_sequences,
-        block_size=capacity.block_size,
-        kv_blocks_total=capacity.blocks,
-        cache_groups=describe_groups(capacity.groups, min(capacity.state_blocks, 1)),
-        state_blocks=capacity.state_blocks,
-        chunk_tokens=capacity.chunk_tokens,
         target_gap_seconds=gap_seconds,
     )
+    info.MergeFrom(describe_capacity(capacity, min(capacity.state_blocks, 1)))
+    return info

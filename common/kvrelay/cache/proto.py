@@ -16,6 +16,19 @@ def describe_groups(specs: Sequence[CacheSpec], state_floats: int = 0) -> list[C
     return [] if list(specs) == [FULL] else groups
 
 
+def describe_capacity(capacity: Capacity, state_floats: int) -> WorkerInfo:
+    """The fields that `capacity_of` reads."""
+    return WorkerInfo(
+        max_context=capacity.max_context,
+        max_sequences=capacity.max_sequences,
+        block_size=capacity.block_size,
+        kv_blocks_total=capacity.blocks,
+        cache_groups=describe_groups(capacity.groups, state_floats),
+        state_blocks=capacity.state_blocks,
+        chunk_tokens=capacity.chunk_tokens,
+    )
+
+
 def capacity_of(info: WorkerInfo) -> Capacity:
     sizes = info.kv_blocks_total, info.block_size, info.max_context, info.max_sequences
     windows = tuple(each.window for each in info.cache_groups if not each.state_floats)

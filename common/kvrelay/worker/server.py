@@ -13,7 +13,7 @@ from kvrelay.cache.leases import Leases
 from kvrelay.cache.offload.disk import DiskStore
 from kvrelay.cache.offload.store import HostStore, Store
 from kvrelay.cache.offload.tiers import LowerTiers
-from kvrelay.cache.proto import describe_groups
+from kvrelay.cache.proto import describe_capacity
 from kvrelay.cache.transfer.fetcher import Fetcher
 from kvrelay.cache.transfer.reader import Destination, KvReader
 from kvrelay.cache.transfer.source import KvSource
@@ -137,19 +137,12 @@ async def _serve(
 def _describe_engine(
     info: pb.WorkerInfo, engine: Engine, settings: WorkerSettings, numerics_id: str
 ) -> None:
-    runner, capacity = engine.runner, engine.capacity
+    runner = engine.runner
     described = pb.WorkerInfo(
         numerics_id=numerics_id,
         hardware=_hardware(engine, settings),
         vocabulary=runner.vocabulary,
-        max_context=capacity.max_context,
         short_context=runner.short_context,
-        max_sequences=capacity.max_sequences,
-        block_size=capacity.block_size,
-        kv_blocks_total=capacity.blocks,
-        cache_groups=describe_groups(capacity.groups, engine.profile.loader.state_floats),
-        state_blocks=capacity.state_blocks,
-        chunk_tokens=capacity.chunk_tokens,
         target_gap_seconds=settings.target_gap_ms / 1000,
         adapter=settings.lora or "",
         adapter_parameters=engine.profile.adapter_parameters,
@@ -157,6 +150,7 @@ def _describe_engine(
         speculation="model" if settings.draft_model else settings.speculate or "",
     )
     info.MergeFrom(described)
+    info.MergeFrom(describe_capacity(engine.capacity, engine.profile.loader.state_floats))
     _describe_weights(info, engine, settings)
 
 

@@ -55,9 +55,10 @@ class TowerThread:
         return turn
 
     def _take_turn(self, pieces: SideWork) -> bool:
-        began, ended = time.perf_counter(), run_for(pieces)
+        began = time.perf_counter()
+        is_done = run_for(pieces)
         self.busy_seconds += time.perf_counter() - began
-        return ended
+        return is_done
 
     def _end_turn(self, _: object) -> None:
         self._turns -= 1

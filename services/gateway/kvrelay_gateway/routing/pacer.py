@@ -33,10 +33,8 @@ class Pacer:
         self._id = ""
 
     def tick(self) -> None:
-        workers, self._alert_periods = (
-            self._router.workers.values(),
-            max(self._alert_periods - 1, 0),
-        )
+        self._alert_periods = max(self._alert_periods - 1, 0)
+        workers = self._router.workers.values()
         decodes = (each for each in workers if each.info.role == pb.ROLE_DECODE)
         # Each of these sends a small message with every step, unless it is held.
         sparse = sum(0 < each.open_attempts < ENOUGH_TOKENS for each in decodes)

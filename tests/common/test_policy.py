@@ -53,6 +53,15 @@ def test_the_cost_is_fitted_to_noisy_steps_and_follows_a_change():
         assert (cost.fixed, cost.per_token) == pytest.approx((fixed, per_token), rel=0.15)
 
 
+def test_the_usual_cost_ignores_a_few_slow_steps_and_follows_many():
+    cost = StepCost()
+    for steps, seconds, usual in ((100, 1, 1), (4, 4, 1.1), (200, 4, 4)):
+        for _ in range(steps):
+            cost.observe(100, seconds)
+        assert cost.seconds(100) == pytest.approx(seconds, rel=0.2)
+        assert cost.usual_seconds(100) == pytest.approx(usual, rel=0.05)
+
+
 def test_a_short_prompt_passes_a_long_one_which_endless_short_ones_do_not_starve():
     engine = SymbolicEngine()
     long = engine.submit(range(80))

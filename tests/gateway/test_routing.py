@@ -77,6 +77,17 @@ def test_work_divides_by_measured_speed_where_it_clearly_differs(speed, share):
 
 
 @pytest.mark.parametrize(
+    ("hardware", "speed", "share"), [("A", 2000, 0.5), ("A", 4000, 0.8), ("B", 2000, 0.67)]
+)
+def test_like_workers_count_as_equally_fast_unless_one_is_sick(hardware, speed, share):
+    fleet = SimulatedFleet(2, 1)
+    for name, its in {"prefill0": (hardware, speed), "prefill1": ("A", 1000)}.items():
+        fleet[name].info.hardware, fleet[name].status.prompt_tokens_per_second = its
+    served = [fleet.pair_for(fresh(n), keep=True)[0] for n in range(40)]
+    assert served.count("prefill0") == pytest.approx(40 * share, abs=1)
+
+
+@pytest.mark.parametrize(
     ("speed", "share", "idle_share"), [(9, 0.9, 1), (2, 0.67, 0.5), (0, 0.5, 0.5)]
 )
 def test_streams_divide_by_speed_and_a_far_slower_worker_is_left_idle(speed, share, idle_share):

@@ -127,7 +127,7 @@ def run_service(name, arguments, folder, env, namespace):
     if not is_on("real_timing"):  # Or a moment's starvation could change what a test sees.
         staging.TIMEOUT_SECONDS = tier.MIN_READ_TIMEOUT_SECONDS = link.STATUS_TIMEOUT_SECONDS = 600
         rank_link.SILENT_PERIODS = periods_in(600)
-        placement._slowness = lambda speed, fastest: 1
+        placement._slownesses = lambda speeds: dict.fromkeys(speeds, 1)
         pull_times._seconds = lambda peer, tokens: 0
     if is_on("tolerates_silence"):
         tasks.SILENT_PERIODS = periods_in(600)

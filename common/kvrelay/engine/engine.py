@@ -114,7 +114,8 @@ class Engine:
         """Tokens a second in steps of that size. Zero if it is unknown or out of date."""
         cost = self.context.cost
         fresh = time.time_ns() - self.step_ns[1] < SPEED_LASTS_NS
-        return tokens / cost.seconds(tokens) if fresh and cost.steps >= STEPS_FOR_A_SPEED else 0
+        known = fresh and cost.steps >= STEPS_FOR_A_SPEED
+        return tokens / cost.usual_seconds(tokens) if known else 0
 
     async def run(self, current: Callable[[], Scheduler[Any]], publish: Callable[[], None]) -> None:
         """`current` gives the scheduler of the worker's role, and `publish` takes its events."""

@@ -15,6 +15,9 @@ from kvrelay_gateway.routing.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 
 SAME_SPEED = 1.5  # Speeds within this ratio count as equal, or noise would send all to one worker.
+# The same for workers on like hardware. Where they share a host, one that seems slower gets work
+# only while the others are busy, so it stays slower. Only a sick one is slower than this.
+SAME_SPEED_IF_ALIKE = 3
 # A decode worker with the whole prompt is preferred until it has 1.5 times another's load, plus 2.
 OVERLAP_DISCOUNT, BASE_LOAD = 1 / 3, 4
 # An idle decode worker up to this many times slower than the fastest still gets requests, so that
@@ -74,10 +77,9 @@ class Placement:
     ) -> Worker | None:
         """Returns the prefill worker with the lowest expected TTFT."""
         overlaps = self._shortlist(group, eligible, request, None)
-        fastest = max((w.status.prompt_tokens_per_second for w in overlaps), default=0)
+        slownesses = _slownesses({w: w.status.prompt_tokens_per_second for w in overlaps})
 
         def cost(worker: Worker) -> tuple[float, int]:
-            slowness = _slowness(worker.status.prompt_tokens_per_second, fastest)
             foreign, queued = worker.status.foreign_attempts, worker.queued_tokens
             own = _work(worker, request, overlaps[worker], reach)
             # Shorter prompts run first, so each other prompt delays this by at most its length.
@@ -85,7 +87,7 @@ class Placement:
             ahead = min(queued, own * (worker.bookings + foreign)) if passes else queued
             paging = ADAPTER_TOKENS * self._lacks_adapter(worker, request)
             away = 0 if worker in group.home else AWAY_TOKENS + own
-            return slowness * (own + ahead + paging + away), queued
+            return slownesses[worker] * (own + ahead + paging + away), queued
 
         return self._best(overlaps, cost, request.blamed)
 
@@ -97,13 +99,13 @@ class Placement:
         `origin` is the prefill worker's numerics id, if the request is split.
         """
         overlaps = self._shortlist(group, eligible, request, origin)
-        fastest = max((w.status.answer_tokens_per_second for w in overlaps), default=0)
+        slownesses = _slownesses({w: w.status.answer_tokens_per_second for w in overlaps})
 
         def cost(worker: Worker) -> tuple[bool, float]:
             is_away = worker not in group.home
             overlap = 0 if is_away and overlaps[worker] < AWAY_TOKENS else overlaps[worker]
             discount = OVERLAP_DISCOUNT * overlap / request.length
-            slowness = _slowness(worker.status.answer_tokens_per_second, fastest)
+            slowness = slownesses[worker]
             burden = BASE_LOAD * max(slowness / FAR_SLOWER, 1) + slowness * worker.load
             burden += ADAPTER_LOAD * self._lacks_adapter(worker, request)
             return worker.status.waiting > 0, burden * (1 - discount) * AWAY_LOAD**is_away
@@ -217,5 +219,19 @@ def _work(worker: Worker, request: RoutingRequest, overlap: int, reach: Reach) -
     return request.length - overlap - int((1 - share) * max(reach(worker) - overlap, 0))
 
 
-def _slowness(speed: float, fastest: float) -> float:
-    return fastest / speed if 0 < speed * SAME_SPEED < fastest else 1
+def _slownesses(speeds: dict[Worker, float]) -> dict[Worker, float]:
+    """How many times slower than the fastest each is, or 1 unless it is clearly slower."""
+    slownesses = dict.fromkeys(speeds, 1.0)
+    if len(speeds) > 1:
+        fastest = max(speeds, key=speeds.__getitem__)
+        best, kind = speeds[fastest], fastest.info
+        for worker, speed in speeds.items():
+            if 0 < speed * SAME_SPEED < best:
+                if not _should_be_as_fast(worker.info, kind) or speed * SAME_SPEED_IF_ALIKE < best:
+                    slownesses[worker] = best / speed
+    return slownesses
+
+
+def _should_be_as_fast(one: pb.WorkerInfo, other: pb.WorkerInfo) -> bool:
+    same = one.hardware == other.hardware and one.numerics_id == other.numerics_id
+    return same and bool(one.hardware)

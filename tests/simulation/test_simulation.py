@@ -14,7 +14,8 @@ from kvrelay.worker.lifecycle import WorkerLifecycle
 from kvrelay.worker.names import SWITCHING_ROLES
 from kvrelay_decode.role import DecodeRole
 from kvrelay_decode.state import Stream
-from kvrelay_gateway.requests.lifecycle import NEXT, Lifecycle, Phase
+from kvrelay_gateway.requests.lifecycle import Lifecycle
+from kvrelay_gateway.requests.phases import NEXT, Phase
 from kvrelay_gateway.routing.cache_index import CacheIndex
 from tests.simulation.world import simulate
 

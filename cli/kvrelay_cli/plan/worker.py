@@ -12,10 +12,8 @@ from kvrelay.planning.costs import StepSums, step_terms
 from kvrelay.planning.proto import describe_sums
 from kvrelay.runtime import protocol
 from kvrelay.runtime.keepalive import periods_in
-from kvrelay.scheduler.events import Computed, EngineEvent, Reused
 from kvrelay.scheduler.output import SchedulerOutput
 from kvrelay.scheduler.scheduler import SchedulerContext, SchedulerOptions
-from kvrelay.worker.attempt import Attempt, Record
 from kvrelay.worker.context import NoOffload, WorkerContext
 from kvrelay.worker.lifecycle import WorkerLifecycle
 from kvrelay.worker.role import Role
@@ -56,7 +54,6 @@ class SimulatedWorker:
         cache = Leases(capacity.block_size), landmarks, self._start_pull, NoOffload()
         self.context = WorkerContext(self.info, scheduling, *cache, self.wake, MAX_WAITING)
         self.role = role(self.context)
-        self.role.new_record = lambda attempt, start: _Record(attempt)
         self.info.role = self.role.kind
         periods = 1, periods_in(DRAIN_SECONDS)
         self.lifecycle = WorkerLifecycle(self.role, self.role, lambda: 0, lambda: False, *periods)
@@ -111,20 +108,6 @@ class SimulatedWorker:
         """A source that has gone stands in as one that lacks the lease."""
         self.pulls.add(begun := _Pull(self, self.peers.get(pull.peer.address, self), pull, done))
         return begun.close
-
-
-class _Record(Record):
-    """Tells the gateway when a prompt has been computed, as a real worker's does."""
-
-    def __init__(self, attempt: Attempt) -> None:
-        self._send, self._number, self._cached = attempt.link.send, attempt.number, 0
-
-    def on_event(self, event: EngineEvent) -> None:
-        if isinstance(event, Reused):
-            self._cached = event.tokens
-        elif isinstance(event, Computed) and event.tokens == len(event.request.prompt):
-            prefilled = pb.Event.Prefilled(cached_tokens=self._cached)
-            self._send(pb.Event(attempt=self._number, prefilled=prefilled))
 
 
 class _Pull:

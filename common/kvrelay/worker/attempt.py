@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from kvrelay.cache.transfer.pull import Transfer
-from kvrelay.scheduler.events import EngineEvent
+from kvrelay.scheduler.events import Computed, EngineEvent, Reused
 from kvrelay.scheduler.request import EngineRequest
 from kvrelay_proto.v1 import worker_pb2 as pb
 
@@ -72,10 +72,21 @@ class Attempt:
 
 
 class Record:
-    """Observes one attempt. This base class does nothing, and `AttemptRecord` keeps the times."""
+    """Observes one attempt. This class counts its prompt's tokens, and `AttemptRecord` times it."""
+
+    known = computed = 0
+    """How many tokens of the prompt have KV, and how many of those were computed here."""
 
     def on_event(self, event: EngineEvent) -> None:
         """Called before the role handles the event."""
+        if isinstance(event, Computed):
+            self.computed += event.tokens - self.known
+        if isinstance(event, Computed | Reused):
+            self.known = event.tokens
+
+    def prefilled(self) -> pb.Event.Prefilled:
+        """What the gateway is told once the whole prompt has been computed."""
+        return pb.Event.Prefilled(cached_tokens=self.known - self.computed)
 
     def on_token(self) -> None:
         pass

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from kvrelay.cache.transfer.pull import Transfer
-from kvrelay.scheduler.events import Admitted, Computed, EngineEvent, Reused
+from kvrelay.scheduler.events import Admitted, Computed, EngineEvent
 from kvrelay.telemetry.tracing import Span
 from kvrelay.worker.attempt import Attempt, Reason, Record
 from kvrelay.worker.monitor import WorkerMetrics
@@ -25,7 +25,6 @@ class AttemptRecord(Record):
         self._metrics = metrics
         self._latest_step = latest_step
         # A reference to the attempt would be a cycle, and keep the prompt until a full collection.
-        self._send, self._number = attempt.link.send, attempt.number
         self._request, self._request_id = attempt.request, attempt.request_id
         self._part = start.part
         self._parent = Span.remote(start.trace_context)
@@ -34,21 +33,32 @@ class AttemptRecord(Record):
         self._prefill: Span | None = None
         self._prefill_ns = self._decode_ns = 0  # When each began.
         self._wanted_ns = self._media_ns = 0  # When it asked for media, and when it had them all.
-        self._known = self._computed = self._generated = 0
+        self._generated = 0
 
     def on_token(self) -> None:
         self._generated += 1
         if not self._decode_ns and self._part != pb.PART_PROMPT:
             began, ended = self._latest_step()
-            self._decode_ns = ended if self._computed else began
+            self._decode_ns = ended if self.computed else began
 
     def on_event(self, event: EngineEvent) -> None:
+        start = self.known
+        super().on_event(event)
         if isinstance(event, Computed):
-            self._on_chunk(event.tokens)
-        elif isinstance(event, Reused):
-            self._known = event.tokens
+            self._on_chunk(start)
         elif isinstance(event, Admitted) and self._part in (pb.PART_ANSWER, pb.PART_ENCODE):
             self._leave_queue(time.time_ns())
+
+    def prefilled(self) -> pb.Event.Prefilled:
+        news, ended = super().prefilled(), self._latest_step()[1]
+        news.queue_ns = max(self._prefill_ns - self._arrived_ns, 0)
+        news.encode_ns = max(self._media_ns - self._wanted_ns, 0)
+        news.compute_ns = max(ended - self._prefill_ns - news.encode_ns, 0)
+        if self._prefill:
+            cached = news.cached_tokens
+            self._prefill.end(ended, tokens=self.computed, cached_tokens=cached, outcome="done")
+        self._prefill = None
+        return news
 
     def on_transfer(self, transfer: Transfer) -> None:
         source, transport, lane, size, start_ns, end_ns = transfer
@@ -84,7 +94,7 @@ class AttemptRecord(Record):
         if self._queued:
             self._leave_queue(now, outcome)
         if self._prefill:
-            self._prefill.end(now, tokens=self._computed, outcome=outcome)
+            self._prefill.end(now, tokens=self.computed, outcome=outcome)
         if self._decode_ns:
             self._span("decode", self._decode_ns, now, tokens=self._generated, outcome=outcome)
         if reason == pb.Ended.REASON_PREEMPTED:
@@ -94,27 +104,13 @@ class AttemptRecord(Record):
     def _log_fields(self) -> dict[str, object]:
         return {"fields": {"request_id": self._request_id, "trace_id": self._parent.trace_id}}
 
-    def _on_chunk(self, known: int) -> None:
+    def _on_chunk(self, start: int) -> None:
         began, ended = self._latest_step()
         if self._queued:
             self._begin_prefill(began)
         if self._prefill:
-            tokens = known - self._known
-            self._prefill.record("prefill_chunk", began, ended, start=self._known, tokens=tokens)
-        self._known, self._computed = known, self._computed + known - self._known
-        if known < len(self._request.prompt):
-            return
-        cached = known - self._computed
-        queue = max(self._prefill_ns - self._arrived_ns, 0)
-        encode = max(self._media_ns - self._wanted_ns, 0)
-        compute = max(ended - self._prefill_ns - encode, 0)
-        prefilled = pb.Event.Prefilled(
-            queue_ns=queue, encode_ns=encode, compute_ns=compute, cached_tokens=cached
-        )
-        self._send(pb.Event(attempt=self._number, prefilled=prefilled))
-        if self._prefill:
-            self._prefill.end(ended, tokens=self._computed, cached_tokens=cached, outcome="done")
-        self._prefill = None
+            tokens = self.known - start
+            self._prefill.record("prefill_chunk", began, ended, start=start, tokens=tokens)
 
     def _begin_prefill(self, now: int) -> None:
         self._leave_queue(now)

@@ -19,6 +19,7 @@ from kvrelay.worker import cache_news
 from kvrelay.worker.attempt import Attempt, Link, Loan, Reason, Record
 from kvrelay.worker.borrower import Borrower
 from kvrelay.worker.context import WorkerContext
+from kvrelay.worker.lookup import Lookup
 from kvrelay.worker.media_fetch import MediaFetch
 from kvrelay.worker.popular import PopularPrefixes
 from kvrelay.worker.prefix_attempts import PrefixAttempts
@@ -52,6 +53,7 @@ class Role:
         self.popular = PopularPrefixes(scheduler.capacity)
         self._occupancy = Occupancy(context.max_waiting)
         self._borrower = Borrower(context, self.pull, self._after_lookup)
+        self._lookup = Lookup(context, scheduler, self._borrower, self.end)
         done = partial(self.end, reason=pb.Ended.REASON_DONE)
         self._prefixes = PrefixAttempts(context, scheduler.spare_blocks, self.lend, done)
         self._media_fetches: dict[Attempt, MediaFetch] = {}
@@ -157,7 +159,10 @@ class Role:
                         attempt.tell(scored=scored_from(event))
                     case Admitted() if event.request in self.scheduler.states:
                         self.on_admitted(attempt, event.prompt)
-                        self._load_adapter(attempt, event.prompt)
+                        self._lookup.begin(attempt, event.prompt)
+                    case Computed() if event.tokens >= len(event.request.prompt):
+                        attempt.tell(prefilled=attempt.record.prefilled())
+                        self.on_computed(attempt, event.tokens)
                     case Computed() | Reused():
                         self.on_computed(attempt, event.tokens)
                     case Ended(outcome=Outcome.DONE):
@@ -305,41 +310,6 @@ class Role:
             self._prefixes.start(attempt)
         else:
             self.on_started(attempt, start)
-
-    def _load_adapter(self, attempt: Attempt, prompt: PromptBlocks) -> None:
-        """Then it loads the prompt."""
-        adapters, request = self.context.adapters, attempt.request
-
-        def loaded(fault: str) -> None:
-            attempt.cancel_fetch = None
-            if fault:
-                self.end(attempt, pb.Ended.REASON_BAD_ADAPTER, fault)
-            elif request in self.scheduler.states:
-                self._load(attempt, prompt)
-            self.context.wake()
-
-        if adapters and request.adapter and not adapters.holds(request.adapter):
-            attempt.cancel_fetch = adapters.start_load(request, attempt.link.send, loaded)
-        else:
-            self._load(attempt, prompt)
-
-    def _load(self, attempt: Attempt, prompt: PromptBlocks) -> None:
-        """Loads what the lower tiers have of the prompt, and then borrows what others have."""
-        offload, request = self.context.offload, attempt.request
-        blocks = prompt.loadable(offload.holds)
-        keys = list(blocks)
-
-        def loaded(count: int) -> None:
-            attempt.cancel_fetch = None
-            if request in self.scheduler.states:
-                hit = prompt.hit_with(set(keys[:count]).__contains__)
-                self.scheduler.receive_prompt(request, hit * self.scheduler.capacity.block_size)
-                self._borrower.begin(attempt, prompt)
-
-        if keys:
-            attempt.cancel_fetch = offload.start_load(keys, list(blocks.values()), loaded)
-        else:
-            self._borrower.begin(attempt, prompt)
 
     def _after_lookup(self, attempt: Attempt, prompt: PromptBlocks) -> None:
         if pb.PART_PREFIX in self.parts:

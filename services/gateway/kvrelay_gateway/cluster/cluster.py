@@ -20,8 +20,8 @@ from kvrelay_gateway.cluster.link import WorkerLink, run_logging_errors
 from kvrelay_gateway.cluster.membership import RESOLVE_SECONDS, follow_members
 from kvrelay_gateway.errors import ApiError, Problem, invalid
 from kvrelay_gateway.requests.dispatcher import Dispatcher
-from kvrelay_gateway.requests.lifecycle import Phase
 from kvrelay_gateway.requests.pair_probes import Probe
+from kvrelay_gateway.requests.phases import Phase
 from kvrelay_gateway.routing.limits import Limits
 from kvrelay_gateway.routing.router import Router, RoutingConfig
 from kvrelay_gateway.routing.worker import Worker

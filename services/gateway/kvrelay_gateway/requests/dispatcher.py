@@ -8,8 +8,9 @@ from kvrelay.runtime.aborts import Aborts, concerns
 from kvrelay.runtime.keepalive import periods_in
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.requests.events import OutputHandler
-from kvrelay_gateway.requests.lifecycle import ABORTED, MAX_LOSSES_IN_A_ROW, Lifecycle, Phase
+from kvrelay_gateway.requests.lifecycle import ABORTED, Lifecycle
 from kvrelay_gateway.requests.pair_probes import PairProbes
+from kvrelay_gateway.requests.phases import Phase
 from kvrelay_gateway.requests.prefixes import hand_on
 from kvrelay_gateway.routing.pacer import Pacer
 from kvrelay_gateway.routing.router import Router
@@ -153,16 +154,12 @@ class Dispatcher:
     def _route(self, request: Lifecycle) -> None:
         if self._has_turn(request) and request.try_route():
             del self._waited[request]
-            if request.losses_in_a_row:
-                self._resuming[request] = _is_last_chance(request)
+            if request.failures.losses_in_a_row:
+                self._resuming[request] = request.failures.is_last_chance
 
     def _has_turn(self, request: Lifecycle) -> bool:
-        if not request.losses_in_a_row:
+        if not request.failures.losses_in_a_row:
             return True
         if len(self._resuming) >= RESUMES_AT_ONCE:
             return False
-        return not (_is_last_chance(request) and any(self._resuming.values()))
-
-
-def _is_last_chance(request: Lifecycle) -> bool:
-    return request.losses_in_a_row == MAX_LOSSES_IN_A_ROW - 1
+        return not (request.failures.is_last_chance and any(self._resuming.values()))

@@ -5,7 +5,6 @@ with the tokens that it has delivered.
 """
 
 from collections.abc import Sequence
-from enum import Enum, auto
 from functools import partial
 from typing import Protocol
 
@@ -20,7 +19,9 @@ from kvrelay_gateway.requests.events import (
     Served,
     Started,
 )
+from kvrelay_gateway.requests.failures import Failures
 from kvrelay_gateway.requests.media_supply import MediaSupply
+from kvrelay_gateway.requests.phases import NEXT, Move, Phase
 from kvrelay_gateway.requests.prefixes import PrefixSupply
 from kvrelay_gateway.routing.placement import Booking
 from kvrelay_gateway.routing.request import ANY_NUMERICS, Numerics, RoutingRequest
@@ -30,47 +31,7 @@ from kvrelay_gateway.text.placed_medium import PlacedMedium
 from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.kv_pb2 import Fingerprint
 
-# "In a row" means with no token delivered in between. Preemptions and drains do not count.
-MAX_FAILURES_IN_A_ROW = 6
-MAX_LOSSES_IN_A_ROW = 3  # A loss is a failure in which a worker went down, perhaps by this request.
-MAX_LOSSES = 12
-FAILURES_BEFORE_LOCAL_PREFILL = 3  # Not counting losses.
 BACKLOG_TOKENS = 4096  # With this many tokens started on prefill, a prompt must queue for a turn.
-
-
-class Phase(Enum):
-    QUEUED = auto()
-    AWAITING_TURN = auto()
-    RESERVING = auto()
-    PREFILLING = auto()
-    DECODING = auto()
-    ENDED = auto()
-
-
-class Move(Enum):
-    AWAIT_TURN = auto()
-    RESERVE = auto()
-    PREFILL = auto()
-    DECODE = auto()
-    INTERRUPT = auto()
-    END = auto()
-
-
-_ATTEMPTING = (Phase.AWAITING_TURN, Phase.RESERVING, Phase.PREFILLING, Phase.DECODING)
-
-NEXT: dict[tuple[Phase, Move], Phase] = {
-    (Phase.QUEUED, Move.AWAIT_TURN): Phase.AWAITING_TURN,  # Prefill has other prompts.
-    (Phase.AWAITING_TURN, Move.RESERVE): Phase.RESERVING,
-    (Phase.RESERVING, Move.AWAIT_TURN): Phase.AWAITING_TURN,  # It gave up its turn to wait for KV.
-    (Phase.QUEUED, Move.RESERVE): Phase.RESERVING,
-    (Phase.QUEUED, Move.PREFILL): Phase.PREFILLING,  # Prefill alone can give one token.
-    (Phase.QUEUED, Move.DECODE): Phase.DECODING,  # Colocated.
-    (Phase.RESERVING, Move.PREFILL): Phase.PREFILLING,
-    (Phase.RESERVING, Move.DECODE): Phase.DECODING,  # Decode lacks only a short tail.
-    (Phase.PREFILLING, Move.DECODE): Phase.DECODING,
-    **{(phase, Move.INTERRUPT): Phase.QUEUED for phase in _ATTEMPTING},
-    **{(phase, Move.END): Phase.ENDED for phase in (Phase.QUEUED, *_ATTEMPTING)},
-}
 
 ABORTED = Problem.ABORTED, "the request was aborted"
 
@@ -94,7 +55,7 @@ class Lifecycle:
     ) -> None:
         self.phase = Phase.QUEUED
         self.start = start
-        self.losses_in_a_row = 0
+        self.failures = Failures()
         self._output = output
         self._router = router
         self._owner = owner
@@ -111,9 +72,6 @@ class Lifecycle:
         self._decode: Attempt | None = None
         self._prefill: Attempt | None = None
         self._booking: Booking | None = None
-        self._failures_in_a_row = 0
-        self._losses = 0
-        self._blamed: list[Worker] = []  # The workers involved in the failures in a row.
         self._transfer_failure: str | None = None
         self._transfer_proven = False
         self._prefixes = PrefixSupply(start, router)
@@ -153,10 +111,9 @@ class Lifecycle:
     def _find_route(self) -> Route | None:
         """Prefers the same numerics, even on a draining worker, so the output is unchanged."""
         router = self._router
-        unlucky = self._failures_in_a_row - self.losses_in_a_row >= FAILURES_BEFORE_LOCAL_PREFILL
-        local = unlucky and router.rules.local_prefill
+        local = self.failures.suggest_local_prefill and router.rules.local_prefill
         for numerics in dict.fromkeys([self._numerics, ANY_NUMERICS]):
-            self._routing = RoutingRequest(self.start, numerics, self._model, self._blamed)
+            self._routing = RoutingRequest(self.start, numerics, self._model, self.failures.blamed)
             if route := router.route(self._routing, local=local):
                 return route
             if self._model and (route := router.last_resort(self._routing)):
@@ -166,7 +123,7 @@ class Lifecycle:
     def _choose_encoder(self, origin: pb.WorkerInfo | None) -> None:
         """Routing needs a first guess, since the cache's keys cover the encoder's numerics."""
         if self._media:
-            request = RoutingRequest(self.start, blamed=self._blamed)
+            request = RoutingRequest(self.start, blamed=self.failures.blamed)
             self.start.encoder_numerics_id = self._media.choose_numerics(
                 request, origin, self._numerics.media
             )
@@ -330,7 +287,7 @@ class Lifecycle:
         if failed and self.phase is Phase.DECODING and self._decode and self._prefill:
             pair = self._prefill.worker, self._decode.worker
             self._router.transfer_failed(*pair)
-            self._blamed += pair
+            self.failures.blamed += pair
             self._fail("transfer", f"{self._decode.worker.info.id}: {self._transfer_failure}")
 
     def _deliver_scored(self, token: pb.Token, worker: Worker) -> None:
@@ -367,9 +324,8 @@ class Lifecycle:
             self._decode.send(first_token=token)
         if not self._unfinished:
             self.end()
-        if self._failures_in_a_row:
-            self._failures_in_a_row = self.losses_in_a_row = 0
-            self._blamed.clear()
+        if self.failures.in_a_row:
+            self.failures.end_row()
             self._owner.on_settled(self)
 
     def _note_origin(self, answer_numerics_id: str = "") -> None:
@@ -395,7 +351,7 @@ class Lifecycle:
             case pb.Ended.REASON_BAD_MEDIA if self._media:
                 self.end(invalid(self._media.field_of(ended.medium), ended.detail))
             case pb.Ended.REASON_EMBEDDINGS_LOST if self._media:
-                self._blamed.append(self._media.encoder_of(ended.medium) or worker)
+                self.failures.blamed.append(self._media.encoder_of(ended.medium) or worker)
                 self._fail("transfer", f"{name} did not get an image's embeddings: {ended.detail}")
             case pb.Ended.REASON_QUEUE_FULL:
                 self.end(ApiError(Problem.OVERLOADED, f"{name} is at capacity: {ended.detail}"))
@@ -411,7 +367,7 @@ class Lifecycle:
                 why = f"logits on {name} were not finite"
                 self._fail("not_finite", why, loss=True, problem=Problem.FAILED)
             case _:
-                self._blamed.append(worker)
+                self.failures.blamed.append(worker)
                 self._fail("refused", f"{name}: {ended.detail or 'it ended the attempt early'}")
 
     def _fail(
@@ -422,15 +378,8 @@ class Lifecycle:
         loss: bool = False,
         problem: Problem = Problem.UNAVAILABLE,
     ) -> None:
-        self._failures_in_a_row += 1
-        self.losses_in_a_row += loss
-        self._losses += loss
-        if self.losses_in_a_row >= MAX_LOSSES_IN_A_ROW or self._losses >= MAX_LOSSES:
-            message = f"{self._losses} workers went down while serving this request; last, {why}"
-            self.end(ApiError(problem, message))
-        elif self._failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
-            message = f"the request failed {self._failures_in_a_row} times in a row; last, {why}"
-            self.end(ApiError(problem, message))
+        if verdict := self.failures.add(loss=loss):
+            self.end(ApiError(problem, f"{verdict}; last, {why}"))
         else:
             self._interrupt(Interruption(reason, why))
 

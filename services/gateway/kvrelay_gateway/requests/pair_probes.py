@@ -4,7 +4,8 @@ import logging
 
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.requests.events import Interruption, RequestEvent
-from kvrelay_gateway.requests.lifecycle import Lifecycle, Phase
+from kvrelay_gateway.requests.lifecycle import Lifecycle
+from kvrelay_gateway.requests.phases import Phase
 from kvrelay_gateway.routing.router import Router, RoutingConfig
 from kvrelay_gateway.routing.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb

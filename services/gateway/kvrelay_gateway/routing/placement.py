@@ -227,8 +227,10 @@ def _slownesses(speeds: dict[Worker, float]) -> dict[Worker, float]:
         best, kind = speeds[fastest], fastest.info
         for worker, speed in speeds.items():
             if 0 < speed * SAME_SPEED < best:
-                if not _should_be_as_fast(worker.info, kind) or speed * SAME_SPEED_IF_ALIKE < best:
-                    slownesses[worker] = best / speed
+                is_noise = (
+                    _should_be_as_fast(worker.info, kind) and best <= speed * SAME_SPEED_IF_ALIKE
+                )
+                slownesses[worker] = 1 if is_noise else best / speed
     return slownesses
 
 

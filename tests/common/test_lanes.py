@@ -35,6 +35,54 @@ for (transport, memory, _), (_, _, source) in (ends, ends[::-1]):
 os._exit(0)
 """
 
+# The source is a child process, which is frozen until a read from it has timed out.
+FROM_A_FROZEN_PEER = """
+import asyncio, os, signal, torch
+from kvrelay.cache.shares import Cut
+from kvrelay.cache.transfer import staging
+from kvrelay.cache.transfer.pull import TransferError
+from kvrelay.cache.transfer.transport import Source
+from kvrelay.cache.transfer.ucx_transport import UcxTransport
+from kvrelay.runtime.tasks import until
+from kvrelay_kernels.kv_cache import KvCache
+from kvrelay_kernels.kv_layout import KvLayout
+from kvrelay_proto.v1.kv_pb2 import Slice
+
+torch.set_num_threads(1)  # Its threads would not survive the fork.
+layout, (ours, theirs) = KvLayout(1, 1, 64, 1024, torch.bfloat16), os.pipe()
+pool = KvCache.allocate(layout, 1)
+if not (child := os.fork()):
+    offered = (kept := UcxTransport("source", "127.0.0.1")).expose(pool.memory.fill_(7))
+    offered.share.heads.end = offered.share.depth = 1
+    os.write(theirs, offered.SerializeToString())
+    signal.pause()
+
+async def main():
+    offered = Slice.FromString(os.read(ours, 1 << 16))
+    source = Source("a", None, "", 0, offered, Cut(range(1), range(1)))
+    slots = staging.Staging(transport := UcxTransport("reader", "127.0.0.1"), pool)
+    reading = lambda: slots.read(transport, source, layout, [0], staging.Allowance())
+    async with reading() as staged:
+        staged.memory.zero_()
+    os.kill(child, signal.SIGSTOP)
+    os.waitpid(child, os.WUNTRACED)
+    try:
+        async with reading():
+            pass
+    except TransferError:
+        print("failed", flush=True)
+    spare = list(slots._spare)
+    os.kill(child, signal.SIGCONT)
+    await asyncio.wait_for(until(staged.memory.all), 60)
+    print("landed in", "a spare slot" if any(map(torch.any, spare)) else "its own", flush=True)
+
+try:
+    asyncio.run(main())
+finally:
+    os.kill(child, signal.SIGKILL)
+os._exit(0)
+"""
+
 
 @pytest.fixture(autouse=True)
 def _own_environment(monkeypatch):
@@ -46,6 +94,12 @@ def _own_environment(monkeypatch):
 def test_tcp_is_seen_on_a_connection_that_the_peer_opened():
     command, env = [sys.executable, "-c", BOTH_WAYS], os.environ | {"UCX_TLS": "tcp"}
     assert subprocess.check_output(command, env=env, text=True).split() == ["tcp", "tcp"]
+
+
+def test_a_read_that_timed_out_keeps_its_slot_until_its_bytes_have_landed():
+    command, env = [sys.executable, "-c", FROM_A_FROZEN_PEER], os.environ | {"UCX_TLS": "tcp"}
+    said = subprocess.check_output(command, env=env, text=True, timeout=200)
+    assert said == "failed\nlanded in its own\n"
 
 
 @pytest.mark.skipif(bool(lanes.rdma_devices()), reason="its RDMA device may work")

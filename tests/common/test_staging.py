@@ -87,3 +87,18 @@ async def test_a_stuck_peer_starves_only_itself(rig, monkeypatch):
     assert await asyncio.gather(*(rig.pull(new_peer()) for _ in range(20))) == [1] * 20
     stuck.gate.set()
     assert await rig.pull(stuck) == 1
+
+
+@pytest.mark.parametrize(("peers", "others_go_on"), [(4, True), (8, False)])
+async def test_so_do_several_up_to_a_bound_on_their_slots(rig, monkeypatch, peers, others_go_on):
+    monkeypatch.setattr(staging, "TIMEOUT_SECONDS", 0.05)
+    stuck = [new_peer(stuck=True) for _ in range(peers)]
+    for peer in stuck:
+        await asyncio.gather(rig.pull(peer), rig.pull(peer), return_exceptions=True)
+    [outcome] = await asyncio.gather(rig.pull(new_peer()), return_exceptions=True)
+    assert (rig.reading, outcome == 1) == (2 * peers, others_go_on)
+    for peer in stuck:
+        peer.gate.set()
+    await until(lambda: not rig.reading)
+    assert await rig.pull(stuck[0]) == 1
+    assert len(rig.registered) <= 16

@@ -19,7 +19,10 @@ from kvrelay_kernels.memory import resident_zeros
 HOST_SLOT_BYTES, GPU_SLOT_BYTES = 8 << 20, 64 << 20
 MAX_SLOTS = 8
 SLOTS_PER_PEER = 2  # So a peer whose reads are stuck leaves the other slots to the other peers.
-TIMEOUT_SECONDS = READ_TIMEOUT_SECONDS + 1  # For a transport that blocks past its own deadline.
+# So many slots that hold a timed-out read do not count toward MAX_SLOTS. A read from a host that
+# has vanished lasts until TCP gives up, and several hosts may vanish together.
+MAX_STUCK_SLOTS = 8
+TIMEOUT_SECONDS = READ_TIMEOUT_SECONDS + 1  # Longer, so that a transport's own error comes first.
 
 
 class Allowance:
@@ -50,6 +53,7 @@ class Staging:
         self._transport = transport
         self._pool = pool
         self._everyone = Allowance(MAX_SLOTS, "several workers")
+        self._stuck: set[asyncio.Future[None]] = set()
         self._spare = [self._new_slot(pool.layout.block_bytes) for _ in range(SLOTS_PER_PEER)]
 
     @asynccontextmanager
@@ -65,9 +69,11 @@ class Staging:
         """Reads blocks into a slot, held until the context exits. `layout` is that of the cut."""
         size = len(blocks) * layout.block_bytes
         with ExitStack() as taken:
-            for permits in (allowance, self._everyone):
-                await permits.take_slot()
-                taken.callback(permits.slots.release)
+            await allowance.take_slot()
+            taken.callback(allowance.slots.release)
+            await self._everyone.take_slot()
+            shared_permit = taken.enter_context(ExitStack())
+            shared_permit.callback(self._everyone.slots.release)
             slot = self._take_spare(size)
             taken.callback(self._spare.append, slot)
             staged = type(self._pool)(layout, slot[:size], first_head)
@@ -77,8 +83,16 @@ class Staging:
         def release_slot(_: object = None) -> None:
             if not reading.cancelled():
                 reading.exception()  # Keeps asyncio from logging an abandoned read's failure.
+            self._stuck.discard(reading)
             held.close()
 
+        def on_timeout() -> None:
+            if not reading.done() and len(self._stuck) < MAX_STUCK_SLOTS:
+                self._stuck.add(reading)
+                shared_permit.close()
+
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + TIMEOUT_SECONDS
         try:
             if not (await asyncio.wait([reading], timeout=TIMEOUT_SECONDS))[0]:
                 raise TransferError(f"a read did not end in {TIMEOUT_SECONDS:g} s")
@@ -91,9 +105,10 @@ class Staging:
                 release_slot()
             else:  # The slot is not reused while the read may still write to it.
                 reading.add_done_callback(release_slot)
+                loop.call_at(deadline, on_timeout)
 
     def _take_spare(self, size: int) -> torch.Tensor:
-        """A slot is added only if none is spare, so there are never more slots than permits."""
+        """A slot is added only if none is spare, so there are no more than were ever in use."""
         if fitting := [index for index, slot in enumerate(self._spare) if len(slot) >= size]:
             return self._spare.pop(fitting[-1])
         try:

@@ -58,9 +58,10 @@ class Transport(ABC):
 
     @abstractmethod
     async def read(self, source: Source, blocks: Sequence[int], into: torch.Tensor) -> None:
-        """Copies each block's cut into a row of `into`, or raises TransferError in time.
+        """Copies each block's cut into a row of `into`, or raises TransferError.
 
-        Once this has returned or raised, nothing more is written to `into`. Do not cancel it.
+        Once this has returned or raised, nothing more is written to `into`. Do not cancel it. It
+        may last as long as the peer is frozen, so `Staging` has the deadline.
         """
 
     def lane(self, source: Source) -> str:

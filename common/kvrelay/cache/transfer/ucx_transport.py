@@ -13,7 +13,7 @@ import torch
 
 from kvrelay.cache.transfer.lanes import LaneWatch, process_space, restrict_ucx
 from kvrelay.cache.transfer.pull import TransferError
-from kvrelay.cache.transfer.transport import READ_TIMEOUT_SECONDS, Source, Transport
+from kvrelay.cache.transfer.transport import Source, Transport
 from kvrelay.runtime.network import is_loopback
 from kvrelay_proto.v1.kv_pb2 import Slice, UcxAgent
 
@@ -77,8 +77,7 @@ class UcxTransport(Transport):
 
     async def read(self, source: Source, blocks: Sequence[int], into: torch.Tensor) -> None:
         peer = self._peer(source)
-        deadline = time.monotonic() + READ_TIMEOUT_SECONDS
-        await asyncio.wrap_future(peer.thread.submit(peer.read, source, blocks, into, deadline))
+        await asyncio.wrap_future(peer.thread.submit(peer.read, source, blocks, into))
 
     def lane(self, source: Source) -> str:
         peer = self._peers.get((source.address, source.index))
@@ -127,9 +126,12 @@ class _Peer:
             with contextlib.suppress(self._nixl.nixlNotFoundError):  # NIXL dropped a dead peer.
                 self._agent.invalidateRemoteMD(self.remote.agent_name)
 
-    def read(
-        self, source: Source, blocks: Sequence[int], into: torch.Tensor, deadline: float
-    ) -> None:
+    def read(self, source: Source, blocks: Sequence[int], into: torch.Tensor) -> None:
+        """It has no deadline, since UCX cannot cancel a read. Even after its endpoint is closed,
+        the bytes land once a frozen peer goes on. A peer that dies fails the read.
+        """
+        if into.is_cuda:  # Or UCX may take another GPU's context for this thread.
+            torch.cuda.set_device(into.device)
         nixl, (offsets, size, stride) = self._nixl, _pieces(source, into.shape[1])
 
         def descriptors(of: Slice, starts: Iterable[int]) -> Any:
@@ -145,13 +147,11 @@ class _Peer:
             handle = self._agent.createXferReq(nixl.NIXL_READ, ours, theirs, self.remote.agent_name)
             started, status = time.monotonic(), self._agent.postXferReq(handle)
             while status == nixl.NIXL_IN_PROG:
-                if (now := time.monotonic()) > deadline:
-                    raise TimeoutError(f"no answer in {READ_TIMEOUT_SECONDS:g} s")
-                time.sleep(min((now - started) / 16, 0.01))  # Polls less often as time passes.
+                time.sleep(min((time.monotonic() - started) / 16, 0.01))  # Ever less often.
                 status = self._agent.getXferStatus(handle)
             self.watch.after_read(into.nbytes)
         except Exception as error:  # NIXL's errors have no common base.
-            self.disconnect()  # UCX cannot cancel a read, short of destroying its endpoint.
+            self.disconnect()
             raise TransferError(f"the UCX read failed: {error}") from error
         finally:
             if handle is not None:

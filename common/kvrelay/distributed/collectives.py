@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from datetime import timedelta
 
 import torch
 from torch import distributed
@@ -11,6 +12,9 @@ from kvrelay_kernels.batch import Batch
 from kvrelay_kernels.memory import resident_zeros
 from kvrelay_kernels.ops import Collective, Op
 
+# Long, since a stage may wait for another to compile its kernels. A rank that dies, freezes or is
+# cut off ends the worker much sooner, through its link to the leader.
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 # torch 2.13 renamed this function.
 _all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
 
@@ -23,7 +27,7 @@ def neighbours(count: int) -> distributed.ProcessGroup | None:
     """
     if count == distributed.get_world_size():
         return None
-    own: distributed.ProcessGroup = distributed.new_subgroups(count)[0]
+    own: distributed.ProcessGroup = distributed.new_subgroups(count, timeout=COLLECTIVE_TIMEOUT)[0]
     return own
 
 

@@ -4,7 +4,6 @@ import os
 import socket
 import time
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
 
 import orjson
@@ -13,14 +12,11 @@ import torch
 from torch import distributed
 from torch._C._distributed_c10d import PrefixStore, TCPStore  # Only here do they have types.
 
-from kvrelay.distributed.collectives import neighbours
+from kvrelay.distributed.collectives import COLLECTIVE_TIMEOUT, neighbours
 from kvrelay.distributed.rank import Rank, rank_name
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.network import listen
 
-# Long, since a stage may wait for another to compile its kernels. A rank that dies, freezes or is
-# cut off ends the worker much sooner, through its link to the leader.
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 LOADING_SECONDS = 24 * 3600  # The slowest rank may have to download the model first.
 POLL_SECONDS = 0.02
 

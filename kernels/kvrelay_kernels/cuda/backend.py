@@ -187,10 +187,12 @@ class Program:
 
     def _capture(self) -> None:
         torch.cuda.synchronize()  # Weights and buffers were written on another stream.
-        for bound in self.compile():
+        # One graph runs at a time, so all share their temporaries. The largest goes first.
+        memory = torch.cuda.graph_pool_handle()
+        for bound in reversed(self.compile()):
             if bound <= MOST_ROWS_IN_A_GRAPH:
                 graph = self._graphs[bound] = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                with torch.cuda.graph(graph, pool=memory, capture_error_mode="thread_local"):
                     for op in self._ops:
                         self._queue(op, bound, bound)
 

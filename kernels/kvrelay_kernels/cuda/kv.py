@@ -39,7 +39,7 @@ class CudaKvCache(KvCache):
 
     def _checksums(self, blocks: Sequence[int]) -> list[int]:
         words, device = self.memory.view(torch.int64), self.memory.device
-        with torch.cuda.stream(_transfer_stream(device)):
+        with self._transferring():
             table = upload(np.array(blocks, np.int32), device)
             sums = torch.zeros(len(blocks), dtype=torch.int64, device=device)
             grid = len(blocks), cdiv(words.shape[1], WORDS.value)
@@ -61,7 +61,9 @@ class CudaKvCache(KvCache):
 
     @contextmanager
     def _transferring(self) -> Iterator[None]:
-        with torch.cuda.stream(stream := _transfer_stream(self.memory.device)):
+        stream = _transfer_stream(self.memory.device)
+        # A thread starts on GPU 0, and leaving a stream's context would open a CUDA context there.
+        with torch.cuda.device(stream.device if stream else -1), torch.cuda.stream(stream):
             yield
             if stream:
                 stream.synchronize()

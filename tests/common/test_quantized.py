@@ -53,7 +53,7 @@ LAYOUTS = {
     "modelopt-mxfp4": partial(modelopt, recipe="MXFP4_DEFAULT_CFG"),
     "modelopt-fp8": partial(modelopt, recipe="FP8_DEFAULT_CFG"),
     "fp8": fp8,
-    "fp8-exponents": partial(fp8, scale_fmt="ue8m0"),
+    "fp8-exponents": partial(fp8, scale_fmt="ue8m0", fmt="float8_e4m3fn"),
     "awq": partial(awq, group=64),
     "gptq-4": partial(gptq, bits=4, group=128),
     "gptq-4-reordered": partial(gptq, bits=4, group=32, sym=False, desc_act=True),

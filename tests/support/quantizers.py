@@ -163,7 +163,7 @@ def modelopt(model, folder, recipe):
     return folder
 
 
-def fp8(model, folder, scale_fmt="float"):
+def fp8(model, folder, scale_fmt="float", **more):
     from transformers import FineGrainedFP8Config
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
@@ -176,7 +176,7 @@ def fp8(model, folder, scale_fmt="float"):
         weight.copy_(Fp8Dequantize(quantizer)._dequantize_one(*tensors.values(), torch.float32))
         return {name.removeprefix("a."): tensor for name, tensor in tensors.items()}
 
-    return _save(model, folder, pack, quantizer.quantization_config.to_dict())
+    return _save(model, folder, pack, quantizer.quantization_config.to_dict() | more)
 
 
 def awq(model, folder, group):

@@ -52,7 +52,7 @@ class Awq(_Grouped):
 
 class Fp8(Quantization):
     weight_block_size: tuple[PositiveInt, ...] = ()
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
 
     @property
     def groups(self) -> list[int]:

@@ -112,6 +112,20 @@ def test_more_adapters_than_fit_take_turns_with_the_same_bits(fleet, root, layou
     assert {(w["adapters"], w["adapter_bytes"]) for w in client.workers()} == {(2, 2 * size)}
 
 
+def test_a_worker_that_fails_to_install_one_fails_no_request_and_keeps_no_part(fleet, root):
+    adapt(models.random_model(), root / "narrow", target_modules=["down_proj"])
+    flags = f"--lora-modules a={root}/a narrow={root}/narrow"
+    expected = [answer(sound := fleet.start(prefill=0, gateway_flags=flags), "a")]
+    expected.append(answer(sound, "narrow"))
+    fleet.addresses.clear()
+    fleet.add_worker("decode1")
+    fleet["decode1"].switch("adapter_out_of_memory").touch()
+    client = fleet.add_gateway("second", flags)
+    assert [answer(client, name) for name in ("a", "narrow")] == expected
+    assert "OutOfMemoryError" in fleet["decode1"].output()
+    fleet["decode1"].switch("log").write_text("")  # That traceback is no crash.
+
+
 def test_requests_go_where_their_adapter_is(fleet, root):
     client = fleet.start(2, 2, gateway_flags=f"--lora-modules a={root}/a b={root}/b")
     for seed, name in enumerate("abbabaab"):

@@ -103,6 +103,14 @@ def test_an_abort_a_drain_and_a_failed_transfer_leave_nothing_held(fleet):
     assert fleet["encode0"].exit_code() == 0
 
 
+def test_prefill_encodes_if_it_can_read_from_no_encode_worker(fleet):
+    client = fleet.start(encode=3)
+    fleet["prefill0"].switch("damage").touch()
+    ask(client, "x", noise(30, 30))
+    assert client.total("media_encoded", "encode") == 2
+    assert fleet.status("prefill0")["media_encoded"] == 1
+
+
 def test_an_encode_worker_with_another_tower_or_dtype_is_never_mixed_in(
     fleet, checkpoint, tmp_path
 ):
@@ -121,4 +129,5 @@ def test_an_encode_worker_with_another_tower_or_dtype_is_never_mixed_in(
     fleet.add_worker("encode1", "--weights-dtype fp32")
     other = ask(fleet.add_gateway("second"), *parts(2))
     assert bits(other) != bits(own)
+    assert other["system_fingerprint"] != own["system_fingerprint"]
     assert cached(other) == 48  # Only the text before the images.

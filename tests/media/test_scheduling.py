@@ -88,6 +88,39 @@ def test_so_do_those_that_wait_for_their_turn_on_prefill():
     assert turns.call() == [seeing[2]]
 
 
+def small_or_large(number):
+    """The second is above half of the pool, so it can wait for its image only if no other does."""
+    return [1] * (100 if number == 1 else 16), [medium(bytes([number]), (1, 14))]
+
+
+def test_endless_small_prompts_with_images_do_not_starve_a_large_one():
+    engine, asked = SymbolicEngine(blocks=40), []
+    for number in range(12):
+        prompt, media = small_or_large(number)
+        asked.append(engine.submit(prompt, media=media))
+        if number > 1 and not engine.scheduler.is_waiting(asked[1]):
+            return
+        for earlier in asked[:-1] if number > 1 else ():
+            if not engine.scheduler.is_waiting(earlier):
+                engine.scheduler.receive_media(earlier, 0, rows_of(earlier.media[0]))
+        while engine.step():
+            pass
+    pytest.fail("it is still waiting")
+
+
+def test_nor_do_they_keep_it_from_its_turn_on_prefill():
+    turns = Turns(PrefillScheduler(context_for(Capacity(40, 4, 10**6, 8, 64))))
+    asked, called = [], []
+    for number in range(12):
+        prompt, media = small_or_large(number)
+        asked.append(EngineRequest(prompt, SamplingParams(2), arrival=number, media=media))
+        turns.add(asked[-1])
+        called += turns.call()
+        for earlier in {*called} - {asked[-1]} if number > 1 else ():
+            turns.remove(earlier)
+    assert asked[1] in called
+
+
 def test_a_prompt_does_not_wait_to_share_kv_with_one_whose_image_is_being_encoded():
     engine, opening = SymbolicEngine(), [1] * 40
     engine.submit([*opening, *[2] * 8], 2, media=[medium(b"a", (41, 5))], computes_from=48)

@@ -34,7 +34,7 @@ from kvrelay.cache.manager import CacheChanges
 from kvrelay.cache.offload import tier
 from kvrelay.cache.offload.disk import DiskStore
 from kvrelay.cache.specs import FULL
-from kvrelay.cache.transfer import grpc_transport, reader, source, staging, ucx_transport
+from kvrelay.cache.transfer import grpc_transport, reader, source, staging
 from kvrelay.cache.transfer.grpc_transport import GrpcTransport
 from kvrelay.cache.transfer.ucx_transport import UcxTransport
 from kvrelay.distributed import experts, traits
@@ -54,6 +54,7 @@ from kvrelay_decode.speculation import speculator
 from kvrelay_gateway.cluster import balancer, link
 from kvrelay_gateway.routing import placement
 from kvrelay_gateway.text.stops import TextStream
+from kvrelay_kernels.low_rank import LowRankTable
 from tests.support.replies import Replies
 from tests.support.symbolic import not_finite, spans_of
 
@@ -131,7 +132,7 @@ def run_service(name, arguments, folder, env, namespace):
         pull_times._seconds = lambda peer, tokens: 0
     if is_on("tolerates_silence"):
         tasks.SILENT_PERIODS = periods_in(600)
-        grpc_transport.READ_TIMEOUT_SECONDS = ucx_transport.READ_TIMEOUT_SECONDS = 600
+        grpc_transport.READ_TIMEOUT_SECONDS = 600
         longest_lease = periods_in(reader.LEASE_MS[-1] / 1000)
         leases.LEASE_PERIODS = reader.LEASE_PERIODS = source.LEASE_PERIODS = longest_lease
     if is_on("slow_clock"):
@@ -144,6 +145,7 @@ def run_service(name, arguments, folder, env, namespace):
     _break_steps(is_on, take, Path(folder, "hold"))
     _break_prompts(take)
     _hold_tower(is_on)
+    _break_adapters(take)
     _break_intake(is_on)
     _break_grammars(is_on)
     _break_disk(is_on)
@@ -166,10 +168,10 @@ def _become_a_host(name, namespace):
 def _hold_tower(is_on):
     real = Embedder.embed
 
-    async def embed(self, medium, file):
+    async def embed(self, *arguments):
         print("encoding a medium", flush=True)
         await tasks.until(lambda: not is_on("tower_held"))
-        return await real(self, medium, file)
+        return await real(self, *arguments)
 
     Embedder.embed = embed
 
@@ -249,6 +251,18 @@ def _break_prompts(take):
         return None if self in stuck else real(self, *limits)
 
     RequestState.prompt_chunk = prompt_chunk
+
+
+def _break_adapters(take):
+    """An adapter's first matrix is installed, and there is no memory for the second."""
+    real = LowRankTable.put
+
+    def put(self, index, parts):
+        real(self, index, parts)
+        if take("adapter_out_of_memory"):
+            raise torch.OutOfMemoryError
+
+    LowRankTable.put = put
 
 
 def _break_intake(is_on):

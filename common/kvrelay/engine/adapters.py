@@ -27,7 +27,8 @@ class ResidentAdapters:
         ]
 
     def put(self, digest: bytes, share: Share, evicted: Collection[bytes]) -> None:
-        for index in map(self.indices.pop, evicted):
+        """If it raises, a part of the adapter may be left, so the next call must evict that."""
+        for index in [self.indices.pop(each) for each in {*evicted} & self.indices.keys()]:
             for table in self._tables:
                 table.remove(index)
         index = self.indices[digest] = min({*range(MOST_ADAPTERS)} - {*self.indices.values()})

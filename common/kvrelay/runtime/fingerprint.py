@@ -12,11 +12,17 @@ def fingerprint_of(checkpoint: Checkpoint) -> Fingerprint:
     return Fingerprint(config=checkpoint.config_digest(), tokenizer=checkpoint.tokenizer_digest())
 
 
-def system_fingerprint(prefill: WorkerInfo, decode: WorkerInfo, adapter: bytes = b"") -> str:
-    """Hashes all that decides the output, other than the request. The two may be one worker."""
+def system_fingerprint(
+    prefill: WorkerInfo, decode: WorkerInfo, adapter: bytes = b"", encoder: str = ""
+) -> str:
+    """Hashes all that decides the output, other than the request. The two may be one worker.
+
+    `encoder` is the numerics id of the tower that encodes the request's media, if it has any.
+    """
     model = decode.fingerprint
     parts = model.weights, model.config, model.tokenizer, prefill.numerics_id, decode.numerics_id
-    optional = filter(None, [model.tower, adapter.hex()])
+    unlike_encoder = "" if encoder == prefill.vision.numerics_id else encoder
+    optional = filter(None, [model.tower, adapter.hex(), unlike_encoder])
     return "fp_" + hashlib.sha256("\n".join([*parts, *optional]).encode()).hexdigest()[:12]
 
 

@@ -21,7 +21,10 @@ class AdapterRoom(Generic[State]):
         self._lacking: list[State] = []
 
     def has_room_for(self, state: State) -> bool:
-        """One that lacks it is overtaken by at most its own size in all."""
+        """Whether its adapter fits, and it may pass the earlier requests whose adapters do not.
+
+        If its own does not fit, it is recorded as one of those.
+        """
         if not (adapter := state.request.adapter):
             return True
         fits = adapter in self._in_use or (
@@ -29,14 +32,13 @@ class AdapterRoom(Generic[State]):
         )
         if not fits and len(self._lacking) < MOST_LACKING:
             self._lacking.append(state)
-        return fits and all(each.overtaken_by + state.size < each.size for each in self._lacking)
+        return fits and state.may_overtake(self._lacking)
 
     def take(self, state: State) -> None:
         if adapter := state.request.adapter:
             self._held += 0 if adapter in self._in_use else adapter.parameters
             self._in_use.add(adapter)
-            for each in self._lacking:
-                each.overtaken_by += state.size
+            state.overtake(self._lacking)
 
     def to_preempt(self, running: Sequence[State]) -> State | None:
         """For a tenant that holds too little of the room, a request of one that holds too much."""

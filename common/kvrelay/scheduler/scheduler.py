@@ -111,8 +111,8 @@ class Scheduler(ABC, Generic[State]):
     def receive_prompt(self, request: EngineRequest, tokens: int, *, pulled: bool = False) -> None:
         """The prompt's first `tokens` now have KV from a lower tier, or `pulled` from a worker.
 
-        What prefill computed counts here too. Seats decide whose prompts reach it, so they would
-        otherwise divide it by requests, and not by tokens.
+        On decode, tokens pulled from prefill are charged to the tenant. Otherwise decode's
+        admission would divide prefill by the number of requests, and not by their tokens.
         """
         if (state := self.states.get(request)) and tokens > state.prompt.computed:
             if pulled and not state.prompt_left:
@@ -223,7 +223,10 @@ class Scheduler(ABC, Generic[State]):
         self.admit()
 
     def admit(self) -> None:
-        """By standing. One that does not fit is overtaken by at most its own size in all."""
+        """Admits waiting requests, the least-served tenant's first.
+
+        Later ones may pass a request that does not fit, until their tokens add up to its size.
+        """
         # Looking up a prompt is slow, so it is repeated only if the answer may have changed.
         if self.waiting and (self._changes, self.pool.free) > self._at_admission:
             self._admit_into(self._unclaimed_seats())
@@ -257,6 +260,7 @@ class Scheduler(ABC, Generic[State]):
 
     def _admit_into(self, seats: int) -> None:
         wanted, skipped = self._blocks_wanted() if seats > 0 else 0, list[State]()
+        lacking_media_room: list[State] = []  # They hold back only others that miss media.
         self._blocked, options = None, self.context.options
         self._adapter_room = AdapterRoom(options.adapters, options.adapter_parameters, self.running)
         for state in self._shares.admission_order(self.waiting, self.running):
@@ -267,12 +271,13 @@ class Scheduler(ABC, Generic[State]):
                 continue
             if self._is_following(state) or self._find_leader(state, hit := state.prompt.find()):
                 continue
-            if state.misses_media(hit * self.capacity.block_size) and not self.may_await_media(
-                state.request
-            ):
+            misses_media = state.misses_media(hit * self.capacity.block_size)
+            if misses_media and not self.may_await_media(state.request):
+                lacking_media_room += [state] * (len(lacking_media_room) < MOST_SKIPPED)
                 continue
-            may_pass = all(each.overtaken_by + state.size < each.size for each in skipped)
-            if not (may_pass and self._take_blocks(state, hit, wanted)):
+            if misses_media and not state.may_overtake(lacking_media_room):
+                continue
+            if not (state.may_overtake(skipped) and self._take_blocks(state, hit, wanted)):
                 self._blocked = self._blocked or state
                 skipped.append(state)
                 continue
@@ -281,8 +286,7 @@ class Scheduler(ABC, Generic[State]):
             self._changes += 1
             self.waiting.remove(state)
             bisect.insort(self.running, state, key=_queue_order)
-            for each in skipped:
-                each.overtaken_by += state.size
+            state.overtake([*skipped, *lacking_media_room] if misses_media else skipped)
             self.events.append(Admitted(state.request, state.prompt))
             if hit:
                 self._reuse(state, 0, state.prompt.computed)

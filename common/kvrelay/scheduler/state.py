@@ -1,6 +1,6 @@
 """How far a request has got in the scheduler."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.prompt import PromptBlocks
@@ -43,6 +43,14 @@ class RequestState:
         """The sizes of all that were admitted ahead of their turn while this waited."""
         self.passed_over = 0
         """For how many steps in a row shorter prompts went first, while it led its tenant's."""
+
+    def may_overtake(self, waiting: "Iterable[RequestState]") -> bool:
+        """Each of those lets later requests go first, until their sizes add up to its own."""
+        return all(each.overtaken_by + self.size < each.size for each in waiting)
+
+    def overtake(self, waiting: "Iterable[RequestState]") -> None:
+        for each in waiting:
+            each.overtaken_by += self.size
 
     @property
     def has_prompt(self) -> bool:

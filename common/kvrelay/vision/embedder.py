@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +21,7 @@ from kvrelay_kernels.ops import Kernels
 
 log = logging.getLogger(__name__)
 
-DECODERS = 2  # Processes.
+DECODERS, DECODERS_A_TENANT = 4, 2  # Processes. So one tenant's slow files hold up no other's.
 MOST_DECODED = 8  # So many media may be held as pixels, which keeps the tower busy.
 
 
@@ -40,17 +42,21 @@ class Embedder:
             ThreadPoolExecutor(DECODERS, "media"),
         )
         self._room, self._tower_turn = asyncio.Semaphore(MOST_DECODED), asyncio.Lock()
+        self._lines = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
         self._loading: asyncio.Future[TowerRunner] | None = None
 
     async def warm_up(self) -> None:
         """Without this, the first medium loads the tower and starts a decoding process."""
         await asyncio.gather(self._runner(), asyncio.to_thread(self._decoder.warm_up))
 
-    async def embed(self, medium: Medium, file: bytes) -> NDArray[np.float32]:
+    async def embed(self, medium: Medium, file: bytes, tenant: str) -> NDArray[np.float32]:
         """`file` is a serialized MediaFile. Raises BadMediaError if that cannot be decoded."""
         loading = self._runner()
-        async with self._room:
-            tiles = await asyncio.wrap_future(self._threads.submit(self._decoder.cut, file))
+        line = self._lines.setdefault(tenant, asyncio.Semaphore(DECODERS_A_TENANT))
+        async with AsyncExitStack() as held:
+            async with line:
+                await held.enter_async_context(self._room)
+                tiles = await self._decode(file)
             _check_grids(medium, tiles)
             runner, first = await loading, 0
             embeddings = np.empty((medium.tokens, self._loader.tower.spec.width), np.float32)
@@ -62,6 +68,14 @@ class Embedder:
                 first += tile.grid.tokens
         self.media_encoded += 1
         return embeddings
+
+    async def _decode(self, file: bytes) -> list[Tile]:
+        """A thread cannot be stopped, so even a cancelled call lasts until the decoder is free."""
+        decoding = asyncio.wrap_future(self._threads.submit(self._decoder.cut, file))
+        try:
+            return await asyncio.shield(decoding)
+        finally:
+            await asyncio.wait([decoding])
 
     def _runner(self) -> Awaitable[TowerRunner]:
         if not self._loading or (self._loading.done() and self._loading.exception()):

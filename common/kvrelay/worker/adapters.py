@@ -23,6 +23,7 @@ from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.files import path_of
 from kvrelay.runtime.tasks import spawn
 from kvrelay.scheduler.request import Adapter, EngineRequest
+from kvrelay.worker.context import OnAdapter
 from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.ranks_pb2 import RankMessage
 
@@ -45,11 +46,13 @@ class AdapterCache:
         """The least recently used first."""
         self._engine, self._resident, self._landmarks = engine, resident, landmarks
         self._leader = leader
-        # One adapter loads at a time. Tenants take turns, since each has one in line at most.
+        # One adapter loads at a time. A load first takes its tenant's lock, so tenants take turns.
         self._loading = asyncio.Lock()
         self._lines = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self._awaited: dict[tuple[bytes, int], asyncio.Future[bytes]] = {}
         self._installing: asyncio.Task[str] | None = None
+        self._stale: list[bytes] = []
+        """Those that are not held, but that a failed install may have left on some rank."""
 
     @property
     def held_bytes(self) -> int:
@@ -62,9 +65,9 @@ class AdapterCache:
         return adapter in self.held
 
     def start_load(
-        self, request: EngineRequest, ask: Callable[[pb.Event], None], done: Callable[[str], None]
+        self, request: EngineRequest, ask: Callable[[pb.Event], None], done: OnAdapter
     ) -> Callable[[], object]:
-        """Gives `done` what is wrong with the adapter, or "". Returns a function that cancels."""
+        """Returns a function that cancels."""
         adapter, line = request.adapter, self._lines.setdefault(request.tenant, asyncio.Lock())
         assert adapter
 
@@ -74,8 +77,11 @@ class AdapterCache:
                     fault = await self._load(adapter, ask)
             except Exception as error:  # `done` must be called in any case, or the request hangs.
                 log.exception("an adapter failed to load")
-                fault = f"the worker met an unexpected {type(error).__name__}"
-            done(fault)
+                # The adapter is not at fault, so another worker may serve the request.
+                detail = f"it met an unexpected {type(error).__name__} while loading an adapter"
+                done(pb.Ended(reason=pb.Ended.REASON_REFUSED, detail=detail))
+            else:
+                done(pb.Ended(reason=pb.Ended.REASON_BAD_ADAPTER, detail=fault) if fault else None)
 
         return spawn(run())
 
@@ -129,8 +135,10 @@ class AdapterCache:
             except StartupError as error:
                 return str(error)
             if adapter in self.in_use():  # Otherwise no room is kept for it.
-                evicted = self._make_room(adapter)
+                evicted = [*self._stale, *self._make_room(adapter)]
+                self._stale = list({*evicted, adapter.digest})
                 await self._engine.between_steps(self._put(adapter, share, evicted, file))
+                self._stale = []
                 self.held[adapter] = None
                 self._landmarks.add(adapter_key(adapter.digest))
         return ""

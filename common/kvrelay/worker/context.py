@@ -40,6 +40,9 @@ class NoOffload:
 OnEmbeddings = Callable[[Embeddings | pb.Ended], None]
 """Is given a medium's embeddings, or else how its attempt must end."""
 
+OnAdapter = Callable[[pb.Ended | None], None]
+"""Is given None once an adapter is in memory, or else how its attempt must end."""
+
 
 class MediaSources(Protocol):
     """The methods of `EmbeddingSources`. Each start returns a function that cancels it."""
@@ -50,7 +53,7 @@ class MediaSources(Protocol):
     def cached(self, medium: Medium) -> Embeddings | None: ...
 
     def start_encoding(
-        self, medium: Medium, file: bytes, done: OnEmbeddings
+        self, medium: Medium, file: bytes, tenant: str, done: OnEmbeddings
     ) -> Callable[[], object]: ...
 
     def start_pull(
@@ -69,7 +72,7 @@ class Adapters(Protocol):
     def holds(self, adapter: Adapter) -> bool: ...
 
     def start_load(
-        self, request: EngineRequest, ask: Callable[[pb.Event], None], done: Callable[[str], None]
+        self, request: EngineRequest, ask: Callable[[pb.Event], None], done: OnAdapter
     ) -> Callable[[], object]: ...
 
     def receive(self, piece: pb.Command.AdapterPiece) -> None: ...

@@ -42,9 +42,9 @@ class EmbeddingSources:
         return self._cache.get(medium.key)
 
     def start_encoding(
-        self, medium: Medium, file: bytes, done: OnEmbeddings
+        self, medium: Medium, file: bytes, tenant: str, done: OnEmbeddings
     ) -> Callable[[], object]:
-        return self._start(medium, lambda: self._embedder.embed(medium, file), done)
+        return self._start(medium, lambda: self._embedder.embed(medium, file, tenant), done)
 
     def start_pull(
         self,

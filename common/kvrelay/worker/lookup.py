@@ -27,10 +27,10 @@ class Lookup:
     def begin(self, attempt: Attempt, prompt: PromptBlocks) -> None:
         adapters, request = self.context.adapters, attempt.request
 
-        def loaded(fault: str) -> None:
+        def loaded(failure: pb.Ended | None) -> None:
             attempt.cancel_fetch = None
-            if fault:
-                self.end(attempt, pb.Ended.REASON_BAD_ADAPTER, fault)
+            if failure:
+                self.end(attempt, failure.reason, failure.detail)
             elif request in self.scheduler.states:
                 self._load_from_tiers(attempt, prompt)
             self.context.wake()

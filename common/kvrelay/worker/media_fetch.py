@@ -44,7 +44,8 @@ class MediaFetch:
         del self._pieces[index]
         medium, arrived = attempt.request.media[index], partial(self._arrived, index)
         if supply.is_last_piece:
-            self._cancels[index] = self._sources.start_encoding(medium, b"".join(pieces), arrived)
+            file, tenant = b"".join(pieces), attempt.request.tenant
+            self._cancels[index] = self._sources.start_encoding(medium, file, tenant, arrived)
         elif peer := attempt.link.peers.get(supply.lease.address):
             report = attempt.record.on_transfer
             self._cancels[index] = self._sources.start_pull(

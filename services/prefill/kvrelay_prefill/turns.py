@@ -23,6 +23,8 @@ class Turns:
         self._queues = defaultdict[tuple[int, bool, str], list[EngineRequest]](list)
         # These have had their turn. They count as work until the gateway starts the real attempt.
         self._called: set[EngineRequest] = set()
+        # Those that lack room to wait for media, and the tokens of later ones that have had it.
+        self._overtaken_by: dict[EngineRequest, int] = {}
 
     def __contains__(self, request: EngineRequest) -> bool:
         return request in self._tokens
@@ -47,13 +49,14 @@ class Turns:
         elif request in self._tokens:
             self._queue_of(request).remove(request)
         self._with_media.discard(request)
+        self._overtaken_by.pop(request, None)
         self._tokens.pop(request, None)
 
     def call(self) -> list[EngineRequest]:
         """The requests whose turn has just come."""
         called = []
         for key, queue in sorted(self._queues.items()):
-            while queue and self._is_due(queue[0], size_class=key[0]):
+            while queue and self._is_due(queue[0], size_class=key[0]) and self._take_room(queue[0]):
                 called.append(queue.pop(0))
                 self._called.add(called[-1])
             if not queue:
@@ -64,12 +67,26 @@ class Turns:
         size_class = _size_class(self._tokens[request])
         return self._queues[size_class, request in self._with_media, request.tenant]
 
+    def _take_room(self, request: EngineRequest) -> bool:
+        """To wait for media, if it has any. As in admission, one that lacks room is overtaken by
+        at most its own size in all.
+        """
+        if request not in self._with_media:
+            return True
+        scheduler, overtaken, size = self._scheduler, self._overtaken_by, len(request.prompt)
+        coming = [s.request for s in scheduler.waiting if s.request.media]
+        if not scheduler.may_await_media(request, [*coming, *self._called & self._with_media]):
+            overtaken.setdefault(request, 0)
+            return False
+        earlier = [each for each in overtaken if each.queue_order < request.queue_order]
+        if any(overtaken[each] + size >= len(each.prompt) for each in earlier):
+            return False
+        overtaken.update({each: overtaken[each] + size for each in earlier})
+        overtaken.pop(request, None)
+        return True
+
     def _is_due(self, request: EngineRequest, size_class: int) -> bool:
         scheduler, order = self._scheduler, request.queue_order
-        if request in self._with_media:
-            coming = [s.request for s in scheduler.waiting if s.request.media]
-            if not scheduler.may_await_media(request, [*coming, *self._called & self._with_media]):
-                return False
         step = scheduler.capacity.chunk_tokens
         each_takes = min(scheduler.context.options.most_per_prompt or step, step)
         under_way = [(s.request, s.computable) for s in (*scheduler.running, *scheduler.waiting)]

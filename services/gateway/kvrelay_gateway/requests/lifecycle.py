@@ -121,7 +121,9 @@ class Lifecycle:
         return None
 
     def _choose_encoder(self, origin: pb.WorkerInfo | None) -> None:
-        """Routing needs a first guess, since the cache's keys cover the encoder's numerics."""
+        """Sets the encoder's numerics id, which cache keys include. It is called before routing, as
+        a guess, and again once the worker that computes the prompt is known.
+        """
         if self._media:
             request = RoutingRequest(self.start, blamed=self.failures.blamed)
             self.start.encoder_numerics_id = self._media.choose_numerics(
@@ -144,7 +146,7 @@ class Lifecycle:
         return shortens
 
     def _await_turn(self, prefill: Worker) -> None:
-        own = pb.Start(part=pb.PART_PROMPT, wait_for_turn=True, resumed=bool(self._decode))
+        own = pb.Start(part=pb.PART_PROMPT, wait_for_turn=True)
         if self._decode:
             self._decode.cancel()
         self._decode, self._lost_turn = None, False
@@ -154,7 +156,8 @@ class Lifecycle:
     def _start_on(self, prefill: Worker, decode: Worker) -> None:
         """Starts the attempt. In colocated serving, both arguments are the same worker."""
         answering = decode.info if self._routing.answers else self._origin
-        fingerprint = system_fingerprint(self._origin, answering, self.start.adapter.digest)
+        adapter, encoder = self.start.adapter.digest, self.start.encoder_numerics_id
+        fingerprint = system_fingerprint(self._origin, answering, adapter, encoder)
         self._unannounced = Served(fingerprint, answering.weights.version)
         if prefill is decode:
             self._start_whole(decode)
@@ -257,6 +260,7 @@ class Lifecycle:
             self._on_reserved(decode, event.reserved)
         elif event.HasField("waiting"):  # Decode has no free KV, so prefill should not wait.
             self._lost_turn = self._origin.protocol.version >= 2
+            self.start.resumed = True  # It has begun to wait, so no full queue may refuse it now.
             self._give_up_turn()
 
     def _on_prefill(self, event: pb.Event | None) -> None:

@@ -94,7 +94,11 @@ def _with_prompt(
     order = prefix_start_of(start)
     order.MergeFrom(
         pb.Start(
-            request_id=start.request_id, tenant=start.tenant, lend_kv=lend_kv, pull_back=pull_back
+            request_id=start.request_id,
+            tenant=start.tenant,
+            tenant_weight=start.tenant_weight,
+            lend_kv=lend_kv,
+            pull_back=pull_back,
         )
     )
     order.prompt.MergeFrom(start.prompt)

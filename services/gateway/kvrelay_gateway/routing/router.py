@@ -20,6 +20,7 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.kv_pb2 import Fingerprint
 
 PAIR_FAILURES = 2  # Transfers that fail in a row before their pair is out of service.
+ENCODERS_TRIED = 2  # After so many fail a request in a row, whoever computes its prompt encodes.
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,8 @@ class Router:
 
     def encoders(self, request: RoutingRequest, model: Fingerprint | None = None) -> list[Worker]:
         """Those that have not just failed the request, and that have the tower of this model."""
+        if sum(each.info.role == pb.ROLE_ENCODE for each in request.blamed) >= ENCODERS_TRIED:
+            return []
         ready = self._ready(pb.ROLE_ENCODE, self._fingerprint).workers
         usable = [each for each in ready if request.fits(each) and each not in request.blamed]
         return [

@@ -1,11 +1,13 @@
-"""Writes the tables of flags.md from the commands, and that of models.md from its tests."""
+"""Writes the manual's tables of flags, models, routes, metrics and Helm values from the source."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from unittest.mock import Mock
 
 import click
+import yaml
 
 from kvrelay.layers.compressed import CompressedAttention
 from kvrelay.layers.decoder import Decoder
@@ -16,10 +18,15 @@ from kvrelay.layers.latent import LatentAttention
 from kvrelay.layers.layer import KvLayer
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.config import build_decoder
+from kvrelay.telemetry.metrics import Metrics
+from kvrelay.worker.monitor import WorkerMetrics
 from kvrelay_cli.main import main
+from kvrelay_gateway.api.http import openapi
+from kvrelay_gateway.api.metrics import GatewayMetrics, TenantMetrics
 from tests.support import mtp
 from tests.support.architectures import CASES, PUBLISHED
 
+VALUES = Path(__file__).parents[1] / "helm/kvrelay/values.yaml"
 GENERATED = re.compile(
     r"(?<=<!-- `make docs` writes this\. -->\n).*(?=<!-- Up to here\. -->)", re.S
 )
@@ -81,12 +88,106 @@ def family_table() -> str:
     return table
 
 
-def pages() -> Iterator[tuple[Path, str]]:
-    for name, tables in (("flags.md", flag_tables()), ("models.md", family_table())):
-        before, after = GENERATED.split((path := Path(__file__).with_name(name)).read_text())
-        yield path, f"{before}{tables}\n{after}"
+def route_table() -> str:
+    table = "\n| Route | Purpose | Needs a key |\n|---|---|---|\n"
+    for path, methods in openapi.document()["paths"].items():
+        for method, operation in methods.items():
+            needs_key = "No" if operation.get("security") == [] else "Yes"
+            table += f"| `{method.upper()} {path}` | {operation['summary']} | {needs_key} |\n"
+    return table
+
+
+def metric_rows(kind: type[Metrics], *arguments: object) -> list[str]:
+    """Records each metric as it is declared, since a scrape omits labels that have no value yet."""
+    rows = []
+
+    def record(name: str, type_: str, meaning: str, labels: tuple[str, ...]) -> Mock:
+        shown = ", ".join(f"`{label}`" for label in labels)
+        rows.append(f"| `{name}` | {type_} | {shown} | {meaning} |\n")
+        return Mock()
+
+    class Recorded(kind):
+        def counter(self, name, meaning, *labels):
+            return record(name, "counter", meaning, labels)
+
+        def histogram(self, name, meaning, buckets, *labels):
+            return record(name, "histogram", meaning, labels)
+
+        def watch(self, name, meaning, read, *labels):
+            record(name, "counter" if name.endswith("_total") else "gauge", meaning, labels)
+
+    metrics = Recorded(*arguments)
+    if kind is not TenantMetrics:
+        metrics.watch_file_errors(int)  # Each service adds this one after it has its files.
+    return rows
+
+
+def metric_tables() -> str:
+    gateway = metric_rows(GatewayMetrics, Mock(), int) + metric_rows(TenantMetrics)
+    worker = metric_rows(WorkerMetrics, Mock(), Mock())
+    sections = {
+        "On a gateway": [row for row in gateway if row not in worker],
+        "On a worker": [row for row in worker if row not in gateway],
+        "On both": [row for row in gateway if row in worker],
+    }
+    heading = "| Metric | Type | Labels | Meaning |\n|---|---|---|---|\n"
+    return "".join(f"\n## {name}\n\n{heading}{''.join(rows)}" for name, rows in sections.items())
+
+
+def chart_values() -> Iterator[tuple[str, str, str]]:
+    """Yields each key's dotted path, its default as written, and the comments above and after it.
+
+    A map that is written over several lines has no default, and is followed by its own keys.
+    """
+    lines = (text := VALUES.read_text()).splitlines()
+
+    def walk(parent: yaml.MappingNode, prefix: str) -> Iterator[tuple[str, str, str]]:
+        for key, value in parent.value:
+            first = number = key.start_mark.line
+            while lines[first - 1].lstrip().startswith("#"):
+                first -= 1
+            has_keys = isinstance(value, yaml.MappingNode) and not value.flow_style
+            rest = lines[number][(key if has_keys else value).end_mark.column :]
+            comments = (line.partition("# ")[2] for line in (*lines[first:number], rest))
+            default = "" if has_keys else text[value.start_mark.index : value.end_mark.index]
+            yield prefix + key.value, default, " ".join(filter(None, comments))
+            if has_keys:
+                yield from walk(value, f"{prefix}{key.value}.")
+
+    return walk(yaml.compose(text), "")
+
+
+def value_tables() -> str:
+    """Each top-level map gets a section, and the other top-level values share the last."""
+    heading = "| Value | Default | Comment |\n|---|---|---|\n"
+    sections, others = "", ""
+    for path, default, comment in chart_values():
+        comment = re.sub(r"docs/([\w-]+)\.md", r"[\1](\1.md)", comment)
+        line = f"| `{path}` | {default and f'`{default}`'} | {comment} |\n"
+        if "." in path:
+            sections += line if default or comment else ""
+        elif default:
+            others += line
+        else:
+            sections += f"\n## `{path}`\n\n" + f"{comment}\n\n" * bool(comment) + heading
+    return f"{sections}\n## Other values\n\n{heading}{others}"
+
+
+TABLES = {
+    "api.md": route_table,
+    "flags.md": flag_tables,
+    "metrics.md": metric_tables,
+    "models.md": family_table,
+    "values.md": value_tables,
+}
+
+
+def page(name: str) -> str:
+    """Returns the page's text, with its generated part up to date."""
+    before, after = GENERATED.split(Path(__file__).with_name(name).read_text())
+    return f"{before}{TABLES[name]()}\n{after}"
 
 
 if __name__ == "__main__":
-    for path, text in pages():
-        path.write_text(text)
+    for name in TABLES:
+        Path(__file__).with_name(name).write_text(page(name))

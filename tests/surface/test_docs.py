@@ -136,7 +136,7 @@ def test_the_chart_takes_the_values(tmp_path):
         assert chart.render(file=file)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
         path, _, anchor = link.partition("#")
@@ -147,6 +147,22 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors, link
 
 
-def test_the_page_of_flags_is_current():
-    for path, text in generate.pages():
-        assert path.read_text() == text, "run `make docs`"
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    """The site cannot link to a file outside docs/, so pages give its path from the root."""
+    folders = r"benchmarks|cli|common|examples|helm|kernels|proto|services|tests|\.ci|\.github"
+    for path in re.findall(rf"`((?:{folders})/[\w./-]*)`", page.read_text()):
+        assert (ROOT / path).exists(), path
+
+
+@pytest.mark.parametrize("name", generate.TABLES)
+def test_a_generated_page_is_current(name):
+    assert (ROOT / "docs" / name).read_text() == generate.page(name), "run `make docs`"
+
+
+def test_the_page_of_metrics_has_all_that_are_served():
+    """test_names.py holds names.txt equal to a real cluster's scrapes."""
+    names = Path(__file__).with_name("names.txt").read_text()
+    served = set(re.findall(r"^metrics: (\S+) (\w+)$", names, re.M))
+    assert served
+    assert served <= set(re.findall(r"^\| `(\S+)` \| (\w+) \|", generate.metric_tables(), re.M))

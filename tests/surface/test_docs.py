@@ -166,3 +166,13 @@ def test_the_page_of_metrics_has_all_that_are_served():
     served = set(re.findall(r"^metrics: (\S+) (\w+)$", names, re.M))
     assert served
     assert served <= set(re.findall(r"^\| `(\S+)` \| (\w+) \|", generate.metric_tables(), re.M))
+
+
+def test_the_site_builds_strictly_and_loads_nothing_from_elsewhere(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    assert (tmp_path / "index.html").exists()
+    remote = r"<(?:script|link|img)\b[^>]*\b(?:src|href)=\"(?:https?:)?//[^>]*>"
+    for page in tmp_path.rglob("*.html"):
+        assert not re.findall(remote, page.read_text()), page.name

@@ -3,7 +3,6 @@
 import contextlib
 import ipaddress
 import random
-import resource
 import socket
 
 from kvrelay.runtime.errors import StartupError
@@ -36,6 +35,8 @@ def refuse_if_exposed(host: str, trusted_network: bool, danger: str, fix: str) -
 
 def allow_sockets(wanted: int) -> int:
     """Raises the limit on open files towards `wanted`. Returns how many of those are allowed."""
+    import resource  # Windows has none, and the Python client imports this file.
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     allowed = wanted if hard == resource.RLIM_INFINITY else min(hard, wanted)
     if 0 <= soft < allowed:

@@ -1,4 +1,4 @@
-# Tests a tag such as v1.2.3, then publishes its images, chart and wheel. See docs/image.md.
+# Tests a tag such as v1.2.3, then publishes its images, chart and wheels. See docs/image.md.
 name: release
 
 on:
@@ -84,6 +84,9 @@ jobs:
       - name: Save the wheel that is in it
         if: matrix.target == 'cpu'
         run: docker build --target dist --output dist .
+      - name: Build the client's wheel
+        if: matrix.target == 'cpu'
+        run: python3 -m pip wheel --no-deps --wheel-dir dist ./clients/python
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.target }}
@@ -120,7 +123,7 @@ jobs:
           helm registry login "${REGISTRY%%/*}" --username "$USERNAME" --password-stdin <<<"$PASSWORD"
           docker push --all-tags "$REGISTRY/kvrelay"
           helm push dist/kvrelay-*.tgz "oci://$REGISTRY/charts"
-      - name: Make the release, with the wheel and the chart
+      - name: Make the release, with the wheels and the chart
         env:
           GH_TOKEN: ${{ github.token }}
         run: gh release create "$GITHUB_REF_NAME" dist/*.whl dist/*.tgz --verify-tag --notes "See CHANGELOG.md."

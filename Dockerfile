@@ -53,10 +53,12 @@ USER 10001:10001
 
 FROM base AS cpu
 # An index of PyTorch's CPU builds. The default build brings several GB of CUDA libraries.
+# One that is given must work. With none it tries PyTorch's own, and goes on if that fails.
 ARG TORCH_INDEX_URL=""
 COPY constraints.txt /etc/kvrelay/
-RUN pip install --constraint /etc/kvrelay/constraints.txt \
-    ${TORCH_INDEX_URL:+--no-deps --index-url "$TORCH_INDEX_URL"} torch
+RUN pip install --constraint /etc/kvrelay/constraints.txt --no-deps --retries 0 --timeout 10 \
+    --index-url "${TORCH_INDEX_URL:-https://download.pytorch.org/whl/cpu}" torch \
+    || test -z "$TORCH_INDEX_URL"
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
     pip install --constraint /etc/kvrelay/constraints.txt /wheels/kvrelay-*.whl \
     && sh /etc/kvrelay/use-system-rdma.sh

@@ -10,6 +10,9 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 BREAKING := $(BIN)/buf breaking proto --against proto/promised.binpb
 AGENTS := build/tools/agents
 TRAINERS := build/tools/trainers
+# Which build of PyTorch to install: cuda where there is an NVIDIA driver, and otherwise cpu.
+TORCH ?= $(if $(or $(wildcard /dev/nvidiactl),$(shell command -v nvidia-smi)),cuda,cpu)
+TORCH_INDEX_URL ?= https://download.pytorch.org/whl/cpu
 
 .PHONY: run install test test-all lint format bench gpu-check gpu-kit chaos soak simulate rollout \
 	image proto docs clean
@@ -75,9 +78,10 @@ proto: .venv/installed-dev
 
 docs: .venv/installed-dev
 	$(BIN)/python -m docs.generate
+	$(BIN)/mkdocs build --strict
 
 clean:
-	rm -rf .venv build *.egg-info $(LIBRARY)
+	rm -rf .venv build *.egg-info clients/python/build clients/python/*.egg-info $(LIBRARY)
 
 # The coding agents that tests/agents runs. Without npm, those tests skip.
 $(AGENTS)/installed: tests/agents/package.json
@@ -96,12 +100,23 @@ $(BIN)/pip:
 	$(if $(PYTHON),,$(error kvrelay needs Python 3.11 to 3.14: install it, or set PYTHON))
 	$(PYTHON) -m venv .venv
 
-.venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
+# On Linux, PyPI's torch brings several GB of CUDA libraries, so the CPU build goes in first and pip
+# keeps it. Its dependencies come later, from the usual index. The Dockerfile does the same.
+.venv/installed-torch: constraints.txt | $(BIN)/pip
+ifeq ($(TORCH),cpu)
+	$(PIP) --no-deps --retries 0 --timeout 10 --index-url "$(TORCH_INDEX_URL)" torch \
+		|| echo "Found no CPU build of torch, so pip takes its default one, of several GB on Linux."
+else ifneq ($(TORCH),cuda)
+	$(error TORCH is "$(TORCH)": give cpu or cuda)
+endif
+	@touch $@
+
+.venv/installed: $(BUILD_INPUTS) | .venv/installed-torch
 	@rm -f $(LIBRARY)
 	$(PIP) --editable .
 	@touch $@
 
-.venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
+.venv/installed-dev: $(BUILD_INPUTS) | .venv/installed-torch
 	@rm -f $(LIBRARY)
 	$(PIP) --editable '.[dev]'
 	@touch .venv/installed $@

@@ -104,7 +104,7 @@ $(BIN)/pip:
 # keeps it. Its dependencies come later, from the usual index. The Dockerfile does the same.
 .venv/installed-torch: constraints.txt | $(BIN)/pip
 ifeq ($(TORCH),cpu)
-	$(PIP) --no-deps --retries 0 --timeout 10 --index-url "$(TORCH_INDEX_URL)" torch \
+	@$(PIP) --no-deps --retries 0 --timeout 10 --index-url "$(TORCH_INDEX_URL)" torch \
 		|| echo "Found no CPU build of torch, so pip takes its default one, of several GB on Linux."
 else ifneq ($(TORCH),cuda)
 	$(error TORCH is "$(TORCH)": give cpu or cuda)

@@ -1,6 +1,7 @@
 """Builds the C kernels. Everything else is in pyproject.toml."""
 
 from glob import glob
+from tempfile import TemporaryDirectory
 
 from setuptools import Extension, setup
 
@@ -27,4 +28,6 @@ if __name__ == "__main__":
         libraries=["m", "pthread"],
         optional=True,
     )
-    setup(ext_modules=[library])
+    # setuptools never empties build/, so files of an earlier version would get into the wheel.
+    with TemporaryDirectory() as scratch:
+        setup(ext_modules=[library], options={"build": {"build_base": scratch}})

@@ -1,4 +1,4 @@
-"""What users install: the client on its own, and the build of torch that `make` chooses."""
+"""What users install: the two wheels, and the build of torch that `make` chooses."""
 
 import functools
 import importlib.metadata
@@ -49,17 +49,28 @@ Client(address, tls=authority).close()  # The library that reads this file is im
 """
 
 
+def copy_sources(folder):
+    """Wheels are built from a copy, since setuptools leaves files beside its sources."""
+    leftovers = shutil.ignore_patterns("__pycache__", "build", "*.egg-info", "*.so")
+    for name in ("cli", "clients", "common", "kernels", "proto", "services"):
+        shutil.copytree(ROOT / name, folder / name, ignore=leftovers)
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def build_wheel(project):
+    """With no compiler, which leaves out the server's C kernels."""
+    build = "import setuptools.build_meta as backend; backend.build_wheel('dist')"
+    env = os.environ | {"CC": "false"}
+    subprocess.run([sys.executable, "-c", build], cwd=project, env=env, check=True)
+    [wheel] = project.glob("dist/*.whl")
+    return wheel
+
+
 @pytest.fixture(scope="module")
 def client_wheel(tmp_path_factory):
-    """Built from a copy, since setuptools leaves files beside its sources."""
-    copy = tmp_path_factory.mktemp("sources")
-    leftovers = shutil.ignore_patterns("__pycache__", "build", "*.egg-info")
-    for folder in (CLIENT, "common", "proto"):
-        shutil.copytree(ROOT / folder, copy / folder, ignore=leftovers)
-    build = "import setuptools.build_meta as backend; backend.build_wheel('dist')"
-    subprocess.run([sys.executable, "-c", build], cwd=copy / CLIENT, check=True)
-    [wheel] = (copy / CLIENT).glob("dist/*.whl")
-    return wheel
+    return build_wheel(copy_sources(tmp_path_factory.mktemp("sources")) / CLIENT)
 
 
 def link_dependencies(distribution, folder):
@@ -100,6 +111,16 @@ def test_the_client_has_the_servers_version_and_bounds():
     # The server gets OpenTelemetry's API through its SDK.
     bounds = {each.replace("telemetry-api", "telemetry-sdk") for each in client["dependencies"]}
     assert bounds <= set(server["dependencies"])
+
+
+@pytest.mark.thorough
+def test_the_servers_wheel_has_no_file_of_an_earlier_build(tmp_path):
+    (removed := copy_sources(tmp_path) / "common/kvrelay/removed.py").touch()
+    build_wheel(tmp_path)
+    removed.unlink()
+    with zipfile.ZipFile(build_wheel(tmp_path)) as wheel:
+        assert "kvrelay/client/clients.py" in wheel.namelist()
+        assert "kvrelay/removed.py" not in wheel.namelist()
 
 
 @pytest.fixture

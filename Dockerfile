@@ -53,12 +53,12 @@ USER 10001:10001
 
 FROM base AS cpu
 # An index of PyTorch's CPU builds. The default build brings several GB of CUDA libraries.
-# One that is given must work. With none it tries PyTorch's own, and goes on if that fails.
-ARG TORCH_INDEX_URL=""
+# If it is empty or cannot be reached, torch comes from the index that pip is configured with.
+ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu
 COPY constraints.txt /etc/kvrelay/
 RUN pip install --constraint /etc/kvrelay/constraints.txt --no-deps --retries 0 --timeout 10 \
-    --index-url "${TORCH_INDEX_URL:-https://download.pytorch.org/whl/cpu}" torch \
-    || test -z "$TORCH_INDEX_URL"
+    ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch \
+    || echo "Found no CPU build of torch, so pip takes its default one, of several GB."
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
     pip install --constraint /etc/kvrelay/constraints.txt /wheels/kvrelay-*.whl \
     && sh /etc/kvrelay/use-system-rdma.sh

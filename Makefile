@@ -12,9 +12,10 @@ AGENTS := build/tools/agents
 TRAINERS := build/tools/trainers
 # Which build of PyTorch to install: cuda where there is an NVIDIA driver, and otherwise cpu.
 TORCH ?= $(if $(or $(wildcard /dev/nvidiactl),$(shell command -v nvidia-smi)),cuda,cpu)
+# Empty stands for the index that pip is configured with.
 TORCH_INDEX_URL ?= https://download.pytorch.org/whl/cpu
 
-.PHONY: run install test test-all lint format bench gpu-check gpu-kit chaos soak simulate rollout \
+.PHONY: run install test test-all lint format bench gpu-check gpu-kit chaos everything soak simulate rollout \
 	image proto docs clean
 
 # ARGS goes to the command: make run ARGS="--http-port 8080", make test ARGS="-k stop".
@@ -53,6 +54,9 @@ gpu-kit: install
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos.faults $(ARGS)
+
+everything: .venv/installed-dev
+	$(BIN)/python -m tests.chaos.everything $(ARGS)
 
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.chaos.soak $(ARGS)
@@ -104,7 +108,7 @@ $(BIN)/pip:
 # keeps it. Its dependencies come later, from the usual index. The Dockerfile does the same.
 .venv/installed-torch: constraints.txt | $(BIN)/pip
 ifeq ($(TORCH),cpu)
-	@$(PIP) --no-deps --retries 0 --timeout 10 --index-url "$(TORCH_INDEX_URL)" torch \
+	@$(PIP) --no-deps --retries 0 --timeout 10 $(if $(TORCH_INDEX_URL),--index-url "$(TORCH_INDEX_URL)") torch \
 		|| echo "Found no CPU build of torch, so pip takes its default one, of several GB on Linux."
 else ifneq ($(TORCH),cuda)
 	$(error TORCH is "$(TORCH)": give cpu or cuda)

@@ -2,7 +2,6 @@ site_name: kvrelay
 site_dir: build/site
 use_directory_urls: false # So that the site also works when opened from disk.
 strict: true
-plugins: []
 theme:
   name: readthedocs
   highlightjs: false # It would be loaded from a CDN.
@@ -39,6 +38,7 @@ nav:
       - flags.md
       - values.md
   - Operations:
+      - install.md
       - running.md
       - image.md
       - kubernetes.md

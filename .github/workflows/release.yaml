@@ -63,13 +63,12 @@ jobs:
     env:
       TARGET: ${{ matrix.target }}
       SUFFIX: ${{ matrix.suffix }}
-      TORCH_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}
     steps:
       - uses: actions/checkout@v5
       - name: Make room for CUDA's libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - name: Build the image
-        run: make image TARGET="$TARGET" IMAGE="$REGISTRY/kvrelay" ARGS="--build-arg TORCH_INDEX_URL"
+        run: make image TARGET="$TARGET" IMAGE="$REGISTRY/kvrelay"
       - name: Get an answer from it, on CPUs
         run: |
           KVRELAY_API_KEY=$(openssl rand -hex 16)

@@ -187,7 +187,7 @@ serviceMonitor:
   enabled: false
   labels: {}
   interval: 15s
-  tlsConfig: {} # For a gateway with secrets.tls. With none, its certificate is not checked.
+  tlsConfig: {} # For a gateway with secrets.tls. With none, its certificate is not checked, so it is sent no key.
 
 # KEDA's ScaledObjects in place of HPAs, for the gateway and pools that have autoscaling.enabled.
 keda:

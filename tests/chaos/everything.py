@@ -20,8 +20,10 @@ from tests.support.cluster import wait_until
 from tests.support.fleet import Fleet, preload_program
 from tests.support.streams import in_background
 
-# What cannot work together, by the words that a refusal has.
-REFUSALS = (r"--pipeline-parallel is \d+, but the model's",)
+# The manual lists what cannot work together, each with some words of its error.
+_MANUAL = (Path(__file__).parents[2] / "docs/models.md").read_text()
+_LISTED = _MANUAL.partition("## Features that cannot be combined")[2].partition("\n## ")[0]
+REFUSALS = [re.escape(each) for each in re.findall(r"`([^`]+)` \|$", _LISTED, re.M)]
 REQUESTS_A_DEPLOYMENT = 16
 
 

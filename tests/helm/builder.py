@@ -45,6 +45,7 @@ class Builder:
 
     def build(self, target, *flags):
         flags += ("--isolation=chroot", "--pull-never", "--build-arg=PYTHON_IMAGE=base")
+        flags += ("--build-arg=TORCH_INDEX_URL=",)
         volumes = [f"--volume={here}:{there}:ro" for there, here in self.mounts().items()]
         self.buildah(
             "build", "--layers", f"--target={target}", "-t", target, *flags, *volumes, ROOT

@@ -51,6 +51,14 @@ def test_the_test_and_the_monitor_send_an_admins_key(secrets, expected):
     assert "authorization" not in workers
 
 
+@pytest.mark.parametrize("checks", [{}, {"serverName": "llm.example"}], ids=str)
+def test_the_monitor_sends_a_key_over_tls_only_if_it_checks_the_certificate(checks):
+    monitor = {"enabled": True, "tlsConfig": checks}
+    rendered = render({"secrets": {"tls": {"name": "tls"}}, "serviceMonitor": monitor})
+    gateways, _ = rendered["ServiceMonitor"]["kvrelay"]["spec"]["endpoints"]
+    assert ("authorization" in gateways) == bool(checks)
+
+
 def test_the_notes_give_the_admins_key_or_say_that_every_caller_is_one():
     def notes(secrets):
         values = json.dumps({"secrets": secrets, "weights": {"volume": {"emptyDir": {}}}})

@@ -34,6 +34,9 @@ def test_the_gateway_reads_the_adapters_as_they_were_given(monkeypatch):
     monkeypatch.setenv("KVRELAY_LORA_MODULES", env(rendered, "gateway")["KVRELAY_LORA_MODULES"])
     expected = "sql=/weights/adapters/sql v3", "team/chat=/mine/chat"
     assert SERVICES["gateway"].settings_from([]).lora_modules == expected
+    emptied = render({"weights": {"volume": {"emptyDir": {}}}})
+    monkeypatch.setenv("KVRELAY_LORA_MODULES", env(emptied, "gateway")["KVRELAY_LORA_MODULES"])
+    assert not any(SERVICES["gateway"].settings_from([]).lora_modules)  # Empty, which is not None.
 
 
 def test_copies_of_adapters_go_to_a_disk_with_no_limit():

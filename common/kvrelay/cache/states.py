@@ -190,7 +190,10 @@ class States:
         return sorted(passed)[-RECENT_SNAPSHOTS:] if self.takes_snapshots else []
 
     def _for_next_turn(self) -> list[int]:
-        """With the prompt's last snapshot, which would otherwise age while its KV does not."""
+        """The snapshots kept for a chat's next turn: the prompt's last, and the answer's latest.
+
+        Holding the first keeps it from being evicted while the answer runs.
+        """
         last = self._cache.snapshots.near_end(self.prompt_length)
         return [last] * (self.takes_snapshots and last in self._pinned) + self._recent()
 

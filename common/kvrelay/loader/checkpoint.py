@@ -92,7 +92,8 @@ class Checkpoint:
 
     def files_on_hub(self) -> list[str]:
         """As `weight_files`, with no weights downloaded."""
-        download(self.hub_name or "", self.folder.name, [_INDEX], "the model")
+        # The hub's client complains if no file matches, and most models have no index.
+        download(self.hub_name or "", self.folder.name, [_INDEX, "config.json"], "the model")
         return self.weight_files() if (self.folder / _INDEX).exists() else [_SINGLE]
 
     def weight_files(self) -> list[str]:

@@ -3,6 +3,7 @@
 import importlib
 import json
 import logging
+from importlib.metadata import distributions
 
 import xxhash
 
@@ -44,7 +45,10 @@ class TowerLoader:
         self._digest = ""
 
     def numerics_id(self, kernels: Kernels) -> str:
-        return f"{kernels.numerics}/{DTYPE_NAMES[self._precision.floats]}"
+        """Another version of a decoder may give other pixels for the same file."""
+        decoders = (each for name in ("pillow", "av") for each in distributions(name=name))
+        versions = "".join(f"/{each.name}{each.version}" for each in decoders)
+        return f"{kernels.numerics}/{DTYPE_NAMES[self._precision.floats]}{versions}"
 
     def digest(self) -> str:
         """Of its weights and its image processor's settings. It reads them, and keeps nothing."""

@@ -36,7 +36,10 @@ class FairShare:
     def admission_order(
         self, waiting: Sequence[State], running: Sequence[State]
     ) -> Iterator[State]:
-        """Admitted work counts at once, or one tenant would take every seat that is free."""
+        """Yields waiting requests, the least-served tenant's first.
+
+        Running and already yielded ones count as served, or one tenant would take every free seat.
+        """
         queues = {tenant: deque(own) for tenant, own in by_tenant(waiting).items()}
         standings = {tenant: self.standing(tenant) for tenant in queues}
         for state in running if len(queues) > 1 else ():
@@ -62,8 +65,8 @@ def by_tenant(states: Iterable[State]) -> dict[str, list[State]]:
 def first_to_give_way(running: Sequence[State]) -> State:
     """When the pool runs short: the last request of the tenant that holds most for its weight.
 
-    Each tenant's first request is spared while there are others, and then the newest goes. So
-    every request is the last to give way in the end.
+    A tenant's only request is spared while any tenant has several. If each has one, the newest
+    is preempted. So every request is in time the oldest, and finishes.
     """
     groups = by_tenant(running).values()
     if several := [own for own in groups if own[1:]]:

@@ -69,7 +69,7 @@ class PopularPrefixes:
         self._ask(())
 
     def _new_prefix(self, attempt: Attempt, keys: Sequence[bytes]) -> _Prefix:
-        """It takes the place, and the count, of a conversation's earlier turns."""
+        """It replaces the entries of a conversation's earlier turns, and adds up their uses."""
         earlier = [
             key
             for key, each in self._prefixes.items()
@@ -82,7 +82,7 @@ class PopularPrefixes:
         start = pb.Start()
         start.CopyFrom(attempt.prefix_start)
         del start.media[len(media) :]
-        # The keys may depend on the sum of the two, by LongRoPE.
+        # Length plus max_tokens must not change: it picks LongRoPE's factors, and so the keys.
         start.sampling.max_tokens += len(request.prompt) - len(tokens)
         return _Prefix(len(keys), start, tokens, uses)
 

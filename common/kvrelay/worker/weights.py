@@ -35,7 +35,7 @@ class WeightsUpdater:
     on_taken: Callable[[], None]
     """Brings the worker's info up to date with the engine's weights."""
     error: str = ""
-    """Why it cannot load those that are wanted, which have `failed_stamp`."""
+    """Why the wanted weights failed to load, if they did. `failed_stamp` is their stamp."""
     failed_stamp: int = 0
     _staged: Staged | None = None
     _periods_left: int = 0

@@ -26,5 +26,7 @@
 {{- if and $modules (hasKey (last .).given "KVRELAY_LORA_MODULES") }}
   {{- fail "gateway sets KVRELAY_LORA_MODULES in its args or env, which would hide weights.adapters: list them all there" }}
 {{- end }}
+{{- /* A comma is an empty list, which drops the adapters that an earlier revision listed. */}}
+{{- if and $weights.volume (not $modules) (not (hasKey (last .).given "KVRELAY_LORA_MODULES")) }},{{ end }}
 {{- join "," $modules }}
 {{- end }}

@@ -6,6 +6,8 @@
 {{- $key := include "kvrelay.adminKey" $ | fromJson }}
 {{- $keys := (include "kvrelay.credentials" (list $ (include "kvrelay.components" $ | fromJson).gateway) | fromJson).apiKeys }}
 {{- if and (not $key.name) $keys.required }}{{ $key = pick $keys "name" "key" }}{{ end }}
+{{- /* A key is never sent to a server whose certificate is not checked. */}}
+{{- if and $.Values.secrets.tls.name (not .tlsConfig) }}{{ $key = dict }}{{ end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor

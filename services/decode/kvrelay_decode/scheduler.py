@@ -33,12 +33,11 @@ class DecodeScheduler(Scheduler[AnswerState]):
         super().__init__(context)
         self._mixing = Mixing(context.options, context.cost)
         self._steady: tuple[int, SchedulerOutput] | None = None
-        """A count of `_changes`, and the step that is next for as long as that count stands."""
+        """The value of `_changes`, and a decode-only step that is reused until that changes."""
         self._in_flight = deque[SchedulerOutput]()
         self._sampling: dict[Choice, int] = {}
-        """Streams that can go on from a token that a step is still sampling, and its ~index.
-
-        It is empty outside `schedule`.
+        """Streams whose next input token the running step is still sampling. Each maps to ~i, where
+        i is its index among that step's samples. It is empty outside `schedule`.
         """
 
     def streams(self) -> list[Stream]:

@@ -175,7 +175,9 @@ class Cluster:
         self._has_looked = True
 
     def _has_enough_workers(self) -> bool:
-        """Having none is not the same as being unable to reach them, which must stop a rollout."""
+        """With --min-workers 0 and no decode worker, every address must be attached or refuse
+        connections. Any other error, such as one of TLS, must stop a rollout.
+        """
         workers, least = self.router.workers.values(), self._settings.min_workers
         if least or self.router.decoders():
             return sum(each.ready for each in workers) >= least

@@ -25,8 +25,8 @@ SWITCH_WAIT_SECONDS = 300  # For new weights, once the requests on the old ones 
 class Dispatcher:
     """Limits how many requests may be resuming at once after a worker is lost.
 
-    A request that one more loss would fail goes alone among such requests, so that the one which
-    kills workers does not take the innocent with it.
+    Requests that one more loss would fail resume one at a time, so that one which crashes workers
+    cannot fail the others.
     """
 
     def __init__(self, router: Router, *, new_wait_periods: int, resume_wait_periods: int) -> None:

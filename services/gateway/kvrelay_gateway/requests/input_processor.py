@@ -206,7 +206,8 @@ class InputProcessor:
 
 
 def _salt_of(request: Request, tenant: str) -> str:
-    return tenant + (request.options.cache_salt or "")  # Every tenant id has the same length.
+    """Tenant ids have one length, so this is unambiguous. With no API keys the id is empty."""
+    return tenant + (request.options.cache_salt or "")
 
 
 def _start_with_prompt(ids: Sequence[int]) -> pb.Start:

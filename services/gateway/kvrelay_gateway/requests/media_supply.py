@@ -32,9 +32,9 @@ class MediaSupply:
     def choose_numerics(
         self, request: RoutingRequest, origin: pb.WorkerInfo | None, kept: str
     ) -> str:
-        """Those of an encode worker, or else of `origin`, which computes the prompt.
-
-        It prefers `kept`, so that a resume does not change the output.
+        """The numerics id of the tower to use. It is `kept` if a usable worker has that, so that a
+        resume does not change the output. Otherwise it is the first encode worker's, or else that
+        of `origin`, which computes the prompt.
         """
         encoders = self._router.encoders(request, origin.fingerprint if origin else None)
         ids = [each.info.vision.numerics_id for each in encoders]

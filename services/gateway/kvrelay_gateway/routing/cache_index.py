@@ -8,7 +8,8 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 
 MAX_ENTRIES = 1 << 19  # For each role. An entry takes about 200 bytes.
 
-# An entry counts these, so it is odd if the worker has reported it, and is not only expected to.
+# An entry is 1 if the worker has reported the prefix, plus 2 for each request that is booked there
+# with it. So an odd entry is a reported one.
 REPORTED, BOOKED = 1, 2
 
 Marks = Sequence[tuple[int, int]]

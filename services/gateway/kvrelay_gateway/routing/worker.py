@@ -54,7 +54,7 @@ class Worker:
 
     @property
     def queued_tokens(self) -> int:
-        """Bookings count in full until their end, and a status is late. So this takes both."""
+        """An estimate from both its status, which lags, and its bookings, which do not shrink."""
         status = self.status
         if status.foreign_attempts:
             return max(status.queued_tokens, self.booked_tokens)

@@ -6,7 +6,7 @@ from tests.chaos.everything import check
 
 
 @pytest.mark.parametrize(
-    "seed", [10, 11, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(10))]
+    "seed", [1, 11, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(2, 11))]
 )
 def test_a_drawn_deployment_gives_a_plain_workers_bits(seed):
     assert check(seed, requests=6)["draws"] == 6

@@ -128,6 +128,8 @@ def test_a_plan_that_cannot_be_made_says_why(flags, message):
         ("stream: 0.002", "stream: .nan", "step_seconds.stream is nan"),
         ("    price", "\tprice", "not valid YAML at line 5"),
         ("version: 1", "version: 2", "version is 2"),
+        ("kinds:", "kinds:\n  small: {}", "line 4: a field is given twice"),
+        ("price: 1.0", "price: !!timestamp x", "not valid YAML"),
         pytest.param(COSTS_FILE.read_text(), "", "version: field required", id="empty"),
     ],
 )

@@ -123,6 +123,8 @@ def test_a_key_file_reads_the_same_however_it_was_saved(tmp_path):
         (b"```text\nsecret\n```", "line 1"),
         (b"secret,#NAME?", "line 1"),
         (b"secret\n1.23457E+19", "line 2"),
+        (b"KVRELAY_API_KEY=secret", "line 1 that is a variable"),
+        (b"a\n$(secret)", "line 2 that is a variable"),
     ]:
         with pytest.raises(StartupError, match=message) as refused:
             keys(data)

@@ -99,6 +99,14 @@ def test_the_file_is_read_as_written(tmp_path, encoding):
     assert len({each.id for each in found.values()}) == 3
 
 
+@pytest.mark.parametrize("space", [" ", "\xa0"])
+def test_a_file_may_be_pasted_and_a_list_typed_with_commas(tmp_path, space):
+    text = "tenants:\n- name: a\n  keys: one,two, three\n  adapters: x, y\n  max_concurrent: NULL"
+    found = callers(tmp_path, text.replace(" ", space))
+    assert list(found) == ["one", "two", "three"]
+    assert list(filter(found["one"].may_use, "xyz")) == ["x", "y"]
+
+
 @pytest.mark.parametrize(
     ("entries", "message"),
     [
@@ -118,6 +126,12 @@ def test_the_file_is_read_as_written(tmp_path, encoding):
         ("[{name: a, keys: *secret}]", "not valid YAML at line 1"),
         ("\n- name: a\n\tkeys: secret", "not valid YAML at line 3"),
         ("[secret]", "tenant 1 is not a mapping"),
+        ("[{name: a, keys: null}]", "holds no key"),
+        ("[{name: a, keys: [secret, ~]}]", "'a' has a key that is empty"),
+        ("[{name: a, keys: !env secret}]", "line 1: a value begins with !"),
+        ("[{name: a, keys: '${secret}'}]", "'a' has a key that is a variable"),
+        ("[{name: a, keys: secret}]\nmax_concurrent: 1", "max_concurrent outside any tenant"),
+        ('"\\U99999999"', "not valid YAML"),
     ],
 )
 def test_a_mistake_is_named_and_shows_no_key(tmp_path, entries, message):

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from kvrelay.cache.specs import CacheSpec, Capacity
 from kvrelay.planning.costs import Terms
 from kvrelay.runtime.errors import StartupError
-from kvrelay.runtime.files import read_text
+from kvrelay.runtime.yaml_files import read_yaml
 
 MOST_KINDS = 16
 
@@ -85,16 +85,12 @@ class _File(_Strict):
 
 def read_kinds(path: str) -> dict[str, Kind]:
     try:
-        return _File.model_validate(yaml.safe_load(read_text(path, "--costs")) or {}).kinds
+        return _File.model_validate(read_yaml(path, "--costs") or {}).kinds
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "the file"
         value = "" if isinstance(first["input"], dict | list) else f" is {first['input']!r:.40}"
         raise StartupError(f"in --costs {path}, {where}{value}: {first['msg'].lower()}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f" at line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else ""
-        raise StartupError(f"--costs {path} is not valid YAML{where}") from None
 
 
 def write_kinds(kinds: dict[str, Kind], path: str) -> None:

@@ -16,6 +16,9 @@ from kvrelay_gateway.tenants.tenants_file import matching, read_tenants
 # Headings and spreadsheet leftovers, which would be easy to guess if accepted as keys.
 _NOT_A_KEY = re.compile(r"(api[-_]?)?(key|token)s?|sep=|```.*|#.*|\d(\.\d+)?E\+\d+", re.IGNORECASE)
 _NOT_IN_A_KEY = "a space, quote, semicolon or non-ASCII character"
+# A placeholder that nothing has filled in, or a whole line of a .env file.
+_VARIABLE = re.compile(r"\$[{(].*[})]|[A-Z_]*KEYS?=.+")
+_NOT_A_VARIABLE = "is a variable, which is not expanded: write the key itself"
 
 
 class ApiKeys:
@@ -67,6 +70,8 @@ def read_callers(settings: GatewaySettings) -> dict[str, Tenant]:
             where = f"in --tenants-file {path}, {entry.name!r} has a key"
             if not _is_bare(key):
                 raise StartupError(f"{where} that is empty, or has {_NOT_IN_A_KEY}")
+            if _VARIABLE.fullmatch(key):
+                raise StartupError(f"{where} that {_NOT_A_VARIABLE}")
             if (owner := callers.setdefault(key, tenant)) is not tenant:
                 raise StartupError(f"{where} that {owner.name!r} has too")
     for number, key in enumerate(read_keys(settings), 1):
@@ -98,6 +103,8 @@ def _keys_in(text: str, source: str, *, from_file: bool = False) -> list[str]:
                     f"{source} has a key on line {number} with {_NOT_IN_A_KEY}: "
                     "give bare keys, one to a line or with commas between"
                 )
+            if _VARIABLE.fullmatch(key):
+                raise StartupError(f"{source} has a key on line {number} that {_NOT_A_VARIABLE}")
             if from_file and _NOT_A_KEY.fullmatch(key):
                 raise StartupError(
                     f"{source} has a heading, a remark or a spreadsheet's own text on line "

@@ -4,23 +4,25 @@ import difflib
 import fnmatch
 import re
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any
+from typing import Annotated
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from kvrelay.runtime.errors import StartupError
-from kvrelay.runtime.files import read_text
+from kvrelay.runtime.yaml_files import read_yaml
 
 MOST_TENANTS = 100_000
 
 
 def _as_list(given: object) -> object:
-    return [given] if isinstance(given, str) and given else given or []
+    """A text is a list with commas between, as --api-key is."""
+    if isinstance(given, str):
+        return list(filter(None, map(str.strip, given.split(","))))
+    return given or []
 
 
 def _blank_as_none(given: object) -> object:
-    return None if given in ("", "~", "null") else given
+    return None if given == "" else given
 
 
 _Limit = Annotated[Annotated[int, Field(ge=1, le=10**15)] | None, BeforeValidator(_blank_as_none)]
@@ -38,36 +40,16 @@ class TenantEntry(BaseModel):
     admin: bool = False
 
 
-class _TextLoader(yaml.BaseLoader):
-    """Every scalar stays text, so a key such as 0123 or a name such as no is taken as written."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        fields = super().construct_mapping(node, deep)
-        if len(fields) < len(node.value):
-            raise yaml.MarkedYAMLError(
-                problem="a field is given twice", problem_mark=node.start_mark
-            )
-        merged = fields.pop("<<", [])  # As in `<<: *defaults`.
-        for defaults in merged if isinstance(merged, list) else [merged]:
-            fields = dict(defaults) | fields
-        return fields
-
-
 def read_tenants(path: str) -> list[TenantEntry]:
     source = f"--tenants-file {path}"
-    try:
-        document = yaml.load(read_text(path, "--tenants-file"), _TextLoader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = re.sub(r" '[^']{3,}'", "", str(error.problem))  # It may quote a key.
-        raise StartupError(f"{source} is not valid YAML at line {line}: {problem}") from None
-    except (yaml.YAMLError, ValueError, TypeError, RecursionError):
-        raise StartupError(f"{source} is not valid YAML") from None
+    document = read_yaml(path, "--tenants-file", as_text=True)
     listed = document.get("tenants") if isinstance(document, dict) else None
     if not isinstance(listed, list) or not 0 < len(listed) <= MOST_TENANTS:
         raise StartupError(
             f"{source} needs `tenants:`, with a list of 1 to {MOST_TENANTS} under it"
         )
+    if stray := document.keys() & TenantEntry.model_fields.keys():
+        raise StartupError(f"{source} has {min(stray)} outside any tenant: indent it under one")
     entries: dict[str, TenantEntry] = {}
     for number, fields in enumerate(listed, 1):
         try:

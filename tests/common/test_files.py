@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvrelay.loader.checkpoint import open_checkpoint, read_json
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.files import decoded, read_text
+from kvrelay_cli.batch.input_file import InputFile
 from kvrelay_cli.bench.trace import read_trace
 
 
@@ -31,3 +33,15 @@ def test_a_trace_is_read_whatever_its_encoding(tmp_path, encoding):
     (path := tmp_path / "t").write_bytes(text.encode(encoding))
     shapes = [(each.due, each.prompt_tokens, each.output_tokens) for each in read_trace(path)]
     assert shapes == [(0, 12, 3), (1.5, 40, 5)]
+
+
+@pytest.mark.parametrize("read", [lambda path: read_text(path, "--f"), InputFile, open_checkpoint])
+def test_a_path_that_lacks_the_slash_after_its_tilde_is_named(read):
+    with pytest.raises(StartupError, match="~models/a"):
+        read("~models/a")
+
+
+def test_json_that_nests_too_deeply_is_refused(tmp_path):
+    (path := tmp_path / "config.json").write_text("[" * 100_000)
+    with pytest.raises(StartupError, match="not valid JSON"):
+        read_json(path)

@@ -27,7 +27,7 @@ class InputFile:
     """Opening it reads it through once, and refuses a file that is not a batch file at all."""
 
     def __init__(self, name: str) -> None:
-        self.name, path = name, Path(name).expanduser()
+        self.name, path = name, Path(os.path.expanduser(name))
         try:
             if path.exists() and not path.is_file():
                 raise StartupError(f"-i {name} must be a regular file, since it is read again")

@@ -28,7 +28,7 @@ class OutputFile:
         self._errors = 0
         self._first_error = ""
         self._write_failure: OSError | None = None
-        path = Path(name).expanduser()
+        path = Path(os.path.expanduser(name))
         with self._writing():
             if path.exists() and not path.is_file():
                 raise StartupError(f"-o {name} must be a regular file, since it is read back")

@@ -1,6 +1,7 @@
 """Finds a model's files, on disk or on the hub, and refuses models that cannot be served."""
 
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -152,7 +153,7 @@ def open_checkpoint(
     """Downloads what is missing, except for the weights."""
     if gguf := find_gguf(model, revision, flag, _TEXT_FILES):
         return _open_gguf(gguf)
-    folder = Path(model).expanduser()
+    folder = Path(os.path.expanduser(model))
     local = folder.is_dir()
     if local and revision:
         raise StartupError(f"--revision is {revision!r}, but --model {model} is a folder")
@@ -228,7 +229,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())  # From bytes, json copes with a BOM and UTF-16.
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise StartupError(f"cannot read {path}: it is not valid JSON ({error})") from error
     if not isinstance(content, dict):
         raise StartupError(f"{path} holds a {type(content).__name__}, not a JSON object")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -99,7 +100,7 @@ class NativeLoader:
         if self.tower:
             self.floats_per_row += self.tower.tower.spec.width
         if settings.lora:
-            folder = Path(settings.lora).expanduser()
+            folder = Path(os.path.expanduser(settings.lora))
             weights = Adapted(weights, folder, tied=decoder.tied, widens=bool(chosen))
             if self.tower and weights.changes_tower:
                 raise StartupError(

@@ -1,6 +1,7 @@
 """Reads text files in UTF-8 or UTF-16, with or without a byte order mark."""
 
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
@@ -28,7 +29,7 @@ def decoded(data: bytes, encodings: Sequence[str] = UNICODE) -> str:
 def read_text(path: str, flag: str) -> str:
     """Converts line endings to "\\n". `flag` names the file in errors."""
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise StartupError(f"{flag} {path} is above the limit of {MAX_BYTES} bytes")

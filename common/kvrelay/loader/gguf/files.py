@@ -47,7 +47,7 @@ def find_gguf(
     model: str, revision: str | None, flag: str, beside: Sequence[str]
 ) -> GgufFiles | None:
     """Returns None if `model` names no GGUF. From the hub it fetches only the files `beside` it."""
-    path = Path(model).expanduser().absolute()
+    path = Path(os.path.expanduser(model)).absolute()
     folder, _, tag = str(path).rpartition(":")
     if os.path.isdir(path):
         names = _names_in(path)

@@ -1,6 +1,7 @@
 """--lora against PEFT's own output."""
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from kvrelay.runtime.errors import StartupError
 from tests.support import models
@@ -76,6 +77,7 @@ def test_an_adapter_may_change_only_some_of_the_quantized_weights_that_are_stack
     [
         ({}, {"use_dora": True}, "use_dora is True"),
         ({}, {"init_lora_weights": "pissa"}, "changes the base model too"),
+        ({}, {"lora_alpha": float("nan")}, "lora_alpha is nan"),
         ({"intermediate_size": 50}, {}, r"lora_B.weight .* \[50, 4\], but .* \[100, 4\]"),
         ({"num_hidden_layers": 3}, {}, "layers.2.* no such weight"),
     ],
@@ -88,3 +90,11 @@ def test_an_adapter_that_cannot_be_merged_is_refused(
         load_engine(tiny_model, lora=str(tmp_path))
     with pytest.raises(StartupError, match="an adapter: give it as --lora"):
         load_engine(tmp_path)
+
+
+def test_an_adapter_whose_training_diverged_is_not_merged(tiny_model, tmp_path):
+    adapt(models.random_model(), tmp_path)
+    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
+    save_file(tensors | {(name := max(tensors)): tensors[name] / 0}, file)
+    with pytest.raises(StartupError, match=f"{name} .* not finite"):
+        load_engine(tiny_model, lora=str(tmp_path))

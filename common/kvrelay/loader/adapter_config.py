@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError, field_validator
+from pydantic import BaseModel, FiniteFloat, ValidationError, field_validator
 
 from kvrelay.loader.checkpoint import read_json
 from kvrelay.runtime.errors import StartupError, first_reason
@@ -16,8 +16,8 @@ DOWN, UP = "lora_A.weight", "lora_B.weight"
 
 class AdapterConfig(BaseModel):
     peft_type: Literal["LORA"]
-    lora_alpha: float = 8
-    alpha_pattern: dict[re.Pattern[str], float] = {}
+    lora_alpha: FiniteFloat = 8
+    alpha_pattern: dict[re.Pattern[str], FiniteFloat] = {}
     use_rslora: bool = False
     use_dora: Literal[False] = False
     use_qalora: Literal[False] = False

@@ -69,7 +69,10 @@ class Adapted:
             weight = wanted.take(self._shards.read(name))
         if not (pair := self._pair(wanted)):
             return weight
-        right, left = map(self._shards.read, pair)
+        right, left = factors = list(map(self._shards.read, pair))
+        for name, factor in zip(pair, factors, strict=True):
+            if not factor.isfinite().all():
+                raise self._shards.wrong(name, "it has numbers that are not finite")
         if "embedding" in pair[0]:
             left, right = right.T, left.T
         left, right = _fixed_point(left[rows]), _fixed_point(right.T).T

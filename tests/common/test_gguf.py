@@ -445,6 +445,8 @@ _ONES = np.ones(96, np.float32)
         (tokenizer_keys(pre=None), {}, "its pre-tokenizer is None"),
         (tokenizer_keys(model="bert"), {}, "its tokenizer is of the kind 'bert'"),
         (tokenizer_keys(merges=["no such"]), {}, "its merges are wrong"),
+        (tokenizer_keys(merges=[1]), {}, "its tokenizer has the wrong type"),
+        (tokenizer_keys(eos_token_id="2"), {}, "its tokenizer has the wrong type"),
         (tokenizer_keys(tokens=None), {}, "it has no whole vocabulary"),
         ({}, {"blk.0.attn_q.scale": _ONES}, "no use for tensor blk.0.attn_q.scale"),
         ({}, {"blk.1.ffn_norm.weight": None}, "lacks the tensor blk.1.ffn_norm.weight"),

@@ -21,7 +21,10 @@ def tokenizer_folder(header: Header) -> Path:
     if all(os.path.isfile(folder / name) for name in tokenizer.FILES):
         return folder
     whole = read_header(header.files, vocabulary=True)
-    folder, texts = _folder_for(whole), tokenizer.tokenizer_files(whole)
+    try:
+        folder, texts = _folder_for(whole), tokenizer.tokenizer_files(whole)
+    except (TypeError, AttributeError) as error:
+        raise whole.unsupported(f"a value of its tokenizer has the wrong type ({error})") from error
     try:
         _write(folder, texts)
     except OSError:  # The cache may be mounted read-only.

@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image
-from PIL.ImageOps import exif_transpose
+from PIL.ImageOps import exif_transpose, mirror
 from PIL.PngImagePlugin import PngInfo
 
 from kvrelay.loader.checkpoint import open_checkpoint
@@ -159,6 +159,12 @@ def test_a_phones_video_is_turned_upright(degrees):
     file, upright = filmed([CORNERS] * 3, rotation=degrees), CORNERS.rotate(degrees, expand=True)
     assert sample_video(file, 2, 8)[:2] == (upright.height, upright.width)
     assert distance(next(read_frames(file, [1])), upright) < 8
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+def test_a_mirrored_video_is_shown_as_a_player_shows_it(degrees):
+    file = filmed([CORNERS] * 3, rotation=degrees, mirrored=True)
+    assert distance(next(read_frames(file, [1])), mirror(CORNERS.rotate(degrees, expand=True))) < 8
 
 
 def test_pixels_that_are_not_square_are_stretched():

@@ -25,14 +25,16 @@ def saved(picture, form="PNG", **options):
     return file.getvalue()
 
 
-def filmed(frames, container="mp4", codec="libx264", rate=10, rotation=0, **options):
+def filmed(
+    frames, container="mp4", codec="libx264", rate=10, rotation=0, mirrored=False, **options
+):
     import av  # Here, since the kit for a GPU host lacks it.
 
     with av.open(file := io.BytesIO(), "w", container, options.pop("muxer", {})) as video:
         stream = video.add_stream(codec, rate, options)
         stream.width, stream.height = frames[0].size
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
         for frame in (*map(av.VideoFrame.from_image, frames), None):
             video.mux(stream.encode(frame))
     return file.getvalue()

@@ -5,6 +5,7 @@ import contextlib
 import io
 import itertools
 import math
+import struct
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -85,7 +86,17 @@ def _upright(frame: av.VideoFrame, pixel_aspect: float) -> Image.Image:
     _check_size(max(width, frame.width), frame.height)
     rgb = frame.reformat(format="rgb24", interpolation=_EXACTLY).to_ndarray()
     shown = Image.fromarray(rgb).resize((width, frame.height))
+    if _is_mirrored(frame):
+        shown = shown.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
     return shown.rotate(frame.rotation // 90 * 90, expand=True)
+
+
+def _is_mirrored(frame: av.VideoFrame) -> bool:
+    """PyAV's `rotation` says only where the x axis goes, so a mirror image looks like a turn."""
+    if not (matrix := frame.side_data.get("DISPLAYMATRIX")):
+        return False
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))  # The start of a 3 x 3 matrix.
+    return bool(a * d < b * c)
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from kvrelay_cli.bench.workload import Shape
 _AZURE = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _MOONCAKE = ("timestamp", "input_length", "output_length")
 _MAX_TOKENS = 10_000_000
+_MAX_BYTES = 128 << 20  # Reading a trace takes about 25 times its size in memory.
 # Only the ASCII text and the spaces in numbers matter, so Latin-1 stands in for other code pages.
 _ENCODINGS = (*UNICODE, "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1")
 _FILLER = re.compile(r"[\s,;\"\[\]]*$|\s*(```|//|# )")
@@ -46,6 +47,9 @@ class _Row:
 def read_trace(path: Path) -> list[Shape]:
     """Returns the requests in order of arrival, with the first at time 0."""
     try:
+        if (size := path.stat().st_size) > _MAX_BYTES:
+            limit = f"above the limit of {_MAX_BYTES}"
+            raise ValueError(f"it has {size} bytes, {limit}; keep its start, as `head -n` does")
         lines = re.split(r"\r\n?|\n", _text_of(path.read_bytes()))
         if not any(map(str.strip, lines)):
             raise ValueError("it is empty")

@@ -97,3 +97,10 @@ def test_the_order_of_day_and_month_is_needed_only_where_it_matters(read):
 def test_what_is_lost_or_ambiguous_is_refused(read, text, message):
     with pytest.raises(StartupError, match=message):
         read(text)
+
+
+def test_a_trace_that_would_fill_the_memory_is_refused_at_once(tmp_path):
+    with (path := tmp_path / "week.csv").open("wb") as file:
+        file.truncate((128 << 20) + 1)
+    with pytest.raises(StartupError, match="has 134217729 bytes, above the limit of 134217728"):
+        read_trace(path)

@@ -5,7 +5,6 @@ import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
-from urllib.parse import unquote
 
 from pydantic import BeforeValidator, PlainValidator
 
@@ -23,6 +22,8 @@ _SOURCES = ("image_url", "video_url", "image", "video", "url")
 _MEDIA_FIELDS = frozenset(("type", *_SOURCES, "detail", "fps", "file_id"))
 _DETAILS = ("auto", "low", "high", "original")
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
+_ESCAPES = {f"%{ord(each):02{case}}": each for each in "+/= \t\r\n" for case in "xX"}
+"""The characters in base64 that a URL may have percent-encoded."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -145,7 +146,10 @@ def _source(given: object) -> bytes | str:
     if colon and scheme != "data":
         raise ValueError(f"is a {reprlib.repr(scheme)} URL, which is never opened: {SEND_BYTES}")
     encoded = given.partition(",")[2] if colon else given
-    encoded = (unquote(encoded) if "%" in encoded else encoded).translate(_URL_SAFE)
+    # urllib's `unquote` would take over 50 times the text's size in memory.
+    for escape, character in _ESCAPES.items() if "%" in encoded else ():
+        encoded = encoded.replace(escape, character)
+    encoded = encoded.translate(_URL_SAFE)
     try:
         return binascii.a2b_base64(encoded + "=" * (-len(encoded) % 4), strict_mode=True)
     except ValueError:

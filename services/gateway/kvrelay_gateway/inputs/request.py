@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, InstanceOf, field_validator, model_validator
+from pydantic import BeforeValidator, Field, InstanceOf, Tag, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from kvrelay_gateway.errors import invalid
@@ -168,7 +168,7 @@ class Message(RequestModel):
 class Chat(RequestModel):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["auto", "required", "none"] | NamedTool = "auto"
+    tool_choice: Literal["auto", "required", "none"] | Annotated[NamedTool, Tag("[tool]")] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonObject = Field({})
     reasoning_effort: str | None = None

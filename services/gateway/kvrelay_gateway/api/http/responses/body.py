@@ -96,7 +96,7 @@ def read_responses(fields: Json) -> tuple[Request, ResponseContext]:
     own, envelope = take(ResponsesFields, fields), take(ResponseOptions, fields)
     if "message.output_text.logprobs" in own.include:
         raise invalid("include", "asks for logprobs, which /v1/responses does not support")
-    tools = OfferedTools([*own.tools, *(t for t in tools_in(own.input) if t not in own.tools)])
+    tools = OfferedTools([*own.tools, *tools_in(own.input)])
     opening = [{"role": "system", "content": own.instructions}] if own.instructions else []
     chat = {
         "messages": opening + as_messages(own.input, tools),

@@ -80,6 +80,8 @@ class _Result(RequestModel):
 class _ClientToolResult(RequestModel):
     type: Literal["shell_call_output", "local_shell_call_output", "apply_patch_call_output"]
     call_id: str = ""
+    id: str = ""
+    """In OpenAI's types, a local shell's result has its call's id here."""
     output: str | list[dict[str, Any]] = ""
     status: str = ""
 
@@ -158,7 +160,10 @@ def as_messages(items: Sequence[_Item], tools: OfferedTools) -> list[Json]:
                 call = {"id": item.call_id, "function": {"name": name, "arguments": item.arguments}}
                 turn([]).setdefault("tool_calls", []).append(call)
             case _Result() | _ClientToolResult():
-                output = item.output if isinstance(item, _Result) else item.text
+                if isinstance(item, _Result):
+                    output, call_id = item.output, item.call_id
+                else:
+                    output, call_id = item.text, item.call_id or item.id
                 content = in_field(f"input.{index}.output", output)
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
     return messages

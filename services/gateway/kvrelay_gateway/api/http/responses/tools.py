@@ -5,7 +5,8 @@ import reprlib
 from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field
+import orjson
+from pydantic import BeforeValidator, Field, Tag
 
 from kvrelay_gateway.api.http.hosted_tools import leaving_out
 from kvrelay_gateway.api.http.responses.client_tools import CLIENT_TOOLS, ClientToolType
@@ -87,7 +88,10 @@ Tools = Annotated[
     Field(max_length=MAX_TOOLS, fail_fast=True),
     BeforeValidator(leaving_out(served=[*_CALLABLE, "namespace"])),
 ]
-ToolChoice = Annotated[Literal["auto", "required", "none"] | _Chosen, BeforeValidator(_with_name)]
+ToolChoice = Annotated[
+    Literal["auto", "required", "none"] | Annotated[_Chosen, Tag("[tool]")],
+    BeforeValidator(_with_name),
+]
 
 
 class Callee(NamedTuple):
@@ -121,7 +125,10 @@ class Callee(NamedTuple):
 class OfferedTools:
     """Chat templates know no namespaces, so the model sees `namespace__function`."""
 
-    def __init__(self, tools: Sequence[Tool]) -> None:
+    def __init__(self, given: Sequence[Tool]) -> None:
+        """A tool that is given again, as by an item of the input, is offered once."""
+        by_content = {orjson.dumps(t.model_dump(), option=orjson.OPT_SORT_KEYS): t for t in given}
+        tools = by_content.values()
         self.for_chat: list[Json] = []
         self.callees = {t.name: Callee(t.type, t.name) for t in tools if t.type != "namespace"}
         """By the name that the model sees."""

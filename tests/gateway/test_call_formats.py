@@ -292,3 +292,16 @@ def test_a_reply_that_repeats_the_start_of_a_call_is_read_in_few_steps(name, mon
             before = next(steps)
             parse(form_of(name), text)
             assert next(steps) - before < 60 * len(text), head
+
+
+@pytest.mark.parametrize("pointer", ["#/properties/a/anyOf/0", "#/$defs/Page%5Bstr%5D"])
+def test_any_pointer_to_a_string_keeps_its_digits_a_string(pointer):
+    listed = {"a": {"anyOf": [{"type": "string"}]}, "b": {"$ref": pointer}}
+    schema = {"properties": listed, "$defs": {"Page[str]": {"type": "string"}}}
+    form = form_of("qwen3_coder", [Function(name="edit", parameters=schema)])
+    assert loaded(parse(form, reply("qwen3_coder", edit(b="12")))[2]) == edit(b="12")
+
+
+def test_a_value_that_python_cannot_compute_stays_text():
+    value = "9" * 400 + "+1j"
+    assert loaded(parse(form_of("pythonic"), f"[edit(on={value})]")[2]) == edit(on=value)

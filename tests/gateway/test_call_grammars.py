@@ -15,9 +15,12 @@ from kvrelay.text.matchers import new_matcher
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.inputs.request import Function, StructuredOutputs
 from kvrelay_gateway.text.calls.formats import TOOL_FORMATS
+from kvrelay_gateway.text.calls.rules import arguments_rule
 from kvrelay_gateway.text.calls.string_formats import STRING_FORMATS
 from kvrelay_gateway.text.grammar import GrammarCompiler
+from kvrelay_gateway.text.marker_rules import MarkerRules
 from kvrelay_gateway.text.reply_form import REASONING_FORMATS, THINK, ReplyForm, Thinking
+from kvrelay_gateway.text.schemas import enforceable
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from tests.gateway.test_call_formats import TOOLS, each_format, edit, form_of, loaded, seeded
 from tests.gateway.test_reply_parser import at_every_split, parse
@@ -202,3 +205,24 @@ def test_what_a_format_cannot_hold_is_refused_only_in_a_strict_tool(enforcers, s
     enforcers[0].matcher(form_of("mimo", [tool], must_call=True))
     with pytest.raises(ApiError, match=f"function 'edit'.*cannot hold {what}"):
         enforcers[0].matcher(form_of("mimo", [tool.model_copy(update={"strict": True})]))
+
+
+@pytest.mark.parametrize("key", [" a", "a\n", "a>b"])
+def test_a_strict_tool_is_refused_if_a_tag_would_change_an_arguments_name(enforcers, key):
+    tool = Function(name="edit", parameters={"properties": {key: {}}}, strict=True)
+    with pytest.raises(ApiError, match="cannot hold an argument named"):
+        enforcers[0].matcher(form_of("mimo", [tool]))
+
+
+def test_an_arguments_alternatives_are_not_compared_pair_by_pair():
+    comparisons = []
+
+    class Counting(dict):
+        def __eq__(self, other):
+            comparisons.append(other)
+            return super().__eq__(other)
+
+    schema = enforceable({"type": "object"})
+    schema["properties"] = {"a": {"anyOf": [{"anyOf": [Counting(const=n)]} for n in range(100)]}}
+    arguments_rule(schema, TOOL_FORMATS["mimo"], MarkerRules({}, ()))
+    assert len(comparisons) < 2000

@@ -346,6 +346,7 @@ def test_the_deepest_grammar_admitted_overflows_no_stack(compiled):
         ("start: A\n%import other.A", "other.A"),
         ('start: %json {"$ref": "other.json"}', "names no part of the schema"),
         ('start: a\na[stop="a"]: /.*/', "line 2 has an unexpected"),
+        (r"start: /\u{\d}/", "cannot be enforced"),
         ("root ::= root", "the rule 'root' leads back to itself"),
         ('start: "a" | more\nmore: ("b" more)+', "the rule 'more' leads back to itself"),
         ("root ::= other", "no rule called 'other'"),
@@ -358,8 +359,15 @@ def test_the_deepest_grammar_admitted_overflows_no_stack(compiled):
         ("root ::= " + "." * 10_000, "symbols numbering 10001, above the limit of 10000"),
         ("start: A\nA: " + "B " * 99 + "\nB: " + '"b"? ' * 99, "terminal of size 19701"),
     ],
-    ids=range(23),
+    ids=range(24),
 )
 def test_a_grammar_that_is_broken_or_reaches_outside_itself_is_refused(compiled, grammar, words):
     with pytest.raises(ApiError, match=re.escape(words)):
         compiled(grammar=grammar)
+
+
+def test_a_required_property_that_is_not_listed_cannot_nest_without_end(compiled):
+    endless = {"type": "object", "required": ["a"], "additionalProperties": {"$ref": "#"}}
+    with pytest.raises(ApiError, match="leads back to itself"):
+        compiled(json=endless)
+    assert compiled(json=endless | {"patternProperties": {"^a$": {"const": 1}}})('{"a": 1}')

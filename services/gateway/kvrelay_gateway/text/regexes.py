@@ -121,7 +121,7 @@ def _escape(text: str, negated: bool = False) -> str:
     if letter in "sS":
         disputed = _DISPUTED_SPACES if (letter == "S") != negated else ""
         return f"[{'^' * (letter == 'S')}{_SPACES}{disputed}]"
-    if letter == "u" and "\\" in rest:
+    if letter == "u" and rest.startswith(("d", "D")) and "\\" in rest:  # A surrogate pair.
         return _character(ord(bytes.fromhex(rest.replace("\\u", "")).decode("utf-16-be")))
     if letter == "c" and rest:
         return _character(ord(rest) % 32)

@@ -47,6 +47,14 @@ def nodes_in(node: Any, depth: int = 1) -> Iterator[tuple[Schema, int]]:
                 yield from nodes_in(value, depth + 1)
 
 
+def look_up(reference: Any, resolver: Any) -> Any:
+    """What a resolver of the `referencing` library finds for a `$ref`, or None."""
+    try:
+        return resolver.lookup(reference)
+    except Exception:  # Besides its own errors, it raises any kind on a malformed schema.
+        return None
+
+
 def target_of(node: Schema) -> str:
     return str(node["$ref"]).removeprefix(DEFINITIONS)
 

@@ -32,6 +32,7 @@ from kvrelay_gateway.text.schema_tree import (
     SINGLES,
     Schema,
     items_of,
+    look_up,
     mapped,
     nodes_in,
     target_of,
@@ -253,7 +254,7 @@ class _Rewriter:
             }
 
     def _refer(self, node: Schema, resolver: Any, path: str) -> None:
-        if not (target := _look_up(node["$ref"], resolver)):
+        if not (target := look_up(node["$ref"], resolver)):
             if not self.lenient:
                 shown = reprlib.repr(node["$ref"])
                 raise _refusal(path, f"the $ref {shown}, which names no part of the schema")
@@ -265,18 +266,11 @@ class _Rewriter:
         node["$ref"] = DEFINITIONS + self._names[id(target.contents)]
 
 
-def _look_up(reference: Any, resolver: Any) -> Any:
-    try:
-        return resolver.lookup(reference)
-    except Exception:  # Besides its own errors, it raises any kind on a malformed schema.
-        return None
-
-
 def _with_names_listed(node: Schema, resolver: Any) -> Schema:
     """Rewrites a simple `propertyNames` in keywords that llguidance enforces."""
     names, values = node["propertyNames"], node.get("additionalProperties", True)
     if isinstance(names, dict) and "$ref" in names:
-        names = getattr(_look_up(names["$ref"], resolver), "contents", None)
+        names = getattr(look_up(names["$ref"], resolver), "contents", None)
     if not isinstance(names, dict) or node.get("properties") or "patternProperties" in node:
         return node
     closed = node | {"additionalProperties": False}
@@ -356,9 +350,10 @@ def _check_references(schema: Schema, uses: Collection[_Use]) -> None:
 
 def _needed_inside(node: Schema) -> list[Any]:
     """The schemas of what every value of the node contains."""
-    listed, required = node.get("properties"), node.get("required")
+    listed, required = node.get("properties", {}), node.get("required")
     if types_of(node) == ["object"] and isinstance(listed, dict) and isinstance(required, list):
-        return [listed.get(str(name)) for name in required]
+        unlisted = None if "patternProperties" in node else node.get("additionalProperties")
+        return [listed.get(str(name), unlisted) for name in required]
     if types_of(node) == ["array"] and isinstance(least := node.get("minItems"), int):
         first, rest = items_of(node)
         return [*first, rest][:least]

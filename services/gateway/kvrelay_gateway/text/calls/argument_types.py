@@ -8,10 +8,11 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import orjson
+from referencing import Registry, Resource
 
 from kvrelay_gateway.text.calls.formats import PYTHON_CONSTANTS
 from kvrelay_gateway.text.calls.json_values import json_value
-from kvrelay_gateway.text.schema_tree import Schema, types_of
+from kvrelay_gateway.text.schema_tree import Schema, look_up, types_of
 
 ANY_TYPE = frozenset([*types_of({}), "integer"])
 MOST_NODES_READ = 200  # For one argument, on the event loop. Beyond that it may have any type.
@@ -70,7 +71,7 @@ STRING, NOT_STRING = ArgumentType(frozenset(["string"])), ArgumentType(ANY_TYPE 
 
 
 def _from_python(text: str) -> str:
-    failures = (ValueError, TypeError, SyntaxError, MemoryError, RecursionError)
+    failures = (ValueError, TypeError, SyntaxError, OverflowError, MemoryError, RecursionError)
     with contextlib.suppress(*failures), warnings.catch_warnings(action="ignore"):
         if len(text) <= MOST_PYTHON_CHARACTERS:
             return json.dumps(ast.literal_eval(text))
@@ -79,7 +80,8 @@ def _from_python(text: str) -> str:
 
 class _Finder:
     def __init__(self, root: Schema) -> None:
-        self._root, self._nodes = root, 0
+        self._resolver = Registry[Any]().resolver_with_root(Resource.opaque(root))
+        self._nodes = 0
         self.strings: set[str] = set()
 
     def types(self, node: Any, key: str | None = None) -> Types:
@@ -98,13 +100,8 @@ class _Finder:
         return found
 
     def _target(self, node: Schema) -> list[Any]:
-        if not (isinstance(pointer := node.get("$ref"), str) and pointer.startswith("#")):
-            return []
-        target: Any = self._root
-        for step in pointer.split("/")[1:]:
-            name = step.replace("~1", "/").replace("~0", "~")
-            target = target.get(name) if isinstance(target, dict) else None
-        return [target]
+        found = "$ref" in node and look_up(node["$ref"], self._resolver)
+        return [found.contents] if found else []
 
     def _own_types(self, node: Schema) -> Types:
         named = (_ALIASES.get(n.lower(), n.lower()) for n in types_of(node) if isinstance(n, str))

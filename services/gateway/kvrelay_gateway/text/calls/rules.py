@@ -125,6 +125,8 @@ class _TagWriter(_Writer):
     def _member(self, node: Schema, name: str, schema: Any) -> str | None:
         if _ALL not in node:
             return super()._member(node, name, schema)
+        if name != name.strip() or self._inner.partition("$")[0].strip() in name:
+            raise UnwritableError(f"an argument named {name!r:.60}")  # It would be read as another.
         value = self._argument(schema)
         return value and f"{self._markers.spelt(self._lead)} {literal(name)} {value}"
 
@@ -145,11 +147,12 @@ class _TagWriter(_Writer):
 
         It is empty unless the argument's schema leaves the choice between a string and those.
         """
-        nodes = [schema]
+        nodes, seen = [schema], set[int]()
         for node in nodes:
             inner = [e for k in ("allOf", "anyOf", "oneOf") for e in node.get(k, ())]
             inner += [self._definitions[target_of(node)]] if "$ref" in node else []
-            nodes += [each for each in inner if isinstance(each, dict) and each not in nodes]
+            nodes += [each for each in inner if isinstance(each, dict) and id(each) not in seen]
+            seen.update(map(id, inner))
         firsts = set()
         for node in nodes:
             kinds = types_of(node) if "type" in node else []

@@ -18,6 +18,7 @@ from kvrelay.text.grammar_tokenizer import load_tokenizer
 from kvrelay.text.matchers import new_matcher
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.inputs.request import Function, StructuredOutputs
+from kvrelay_gateway.text import lark
 from kvrelay_gateway.text.grammar import GrammarCompiler
 from kvrelay_gateway.text.regexes import from_ecmascript
 from kvrelay_gateway.text.reply_form import ReplyForm
@@ -371,3 +372,24 @@ def test_a_required_property_that_is_not_listed_cannot_nest_without_end(compiled
     with pytest.raises(ApiError, match="leads back to itself"):
         compiled(json=endless)
     assert compiled(json=endless | {"patternProperties": {"^a$": {"const": 1}}})('{"a": 1}')
+
+
+# Strings that match all of these take llguidance gigabytes to find, within one step of its own.
+TANGLED = ["|".join(f"[^{a}]{b}{a}" for a in "abcdefghij") for b in "klmnopqr"]
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [
+        {"json": {"type": "string", "allOf": [{"pattern": each} for each in TANGLED]}},
+        {"grammar": "start: A\nA: " + " & ".join(f"/.*({each}).*/" for each in TANGLED)},
+    ],
+    ids=["schema", "lark"],
+)
+def test_patterns_that_explode_when_combined_cannot_harm_the_gateway(
+    compiled, monkeypatch, structure
+):
+    monkeypatch.setattr(lark, "SECONDS", 0.2)
+    with pytest.raises(ApiError, match=r"takes more than the limit of 0.2 s or 512 MiB"):
+        compiled(**structure)
+    assert compiled(regex="a")("a")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import orjson
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher
 
 from kvrelay.text.matchers import new_matcher, with_room_for
 from kvrelay_gateway.errors import invalid
@@ -15,8 +15,9 @@ from kvrelay_gateway.inputs.request import Function, StructuredOutputs
 from kvrelay_gateway.text import begun_json
 from kvrelay_gateway.text.calls.formats import JsonArguments
 from kvrelay_gateway.text.calls.rules import arguments_rule
+from kvrelay_gateway.text.grammar_sandbox import byte_tokenizer
 from kvrelay_gateway.text.json_rules import json_rule
-from kvrelay_gateway.text.lark import FormatError, check_size, literal, reason_in, unenforceable
+from kvrelay_gateway.text.lark import FormatError, check_size, error_in, literal, unenforceable
 from kvrelay_gateway.text.marker_rules import ANY_TEXT, MarkerRules
 from kvrelay_gateway.text.regexes import as_terminal, certain_length
 from kvrelay_gateway.text.reply_form import AFTER_THINKING, ReplyForm, Thinking
@@ -48,7 +49,7 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, marker_ids: Mapping[str, int]) -> None:
         self._marker_ids = marker_ids
         self._first_byte_id = max(marker_ids.values(), default=0) + 1
-        self._byte_tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(self._first_byte_id)), slices=[])
+        self._byte_tokenizer = byte_tokenizer(self._first_byte_id)
         self._smallest_tokens = {
             tokenizer.bytes_of(id_): id_
             for token, id_ in tokenizer.backend.get_vocab(with_added_tokens=False).items()
@@ -61,7 +62,7 @@ class GrammarCompiler:
             return form
         if structure.json_object or structure.json_ is not None:
             return form
-        matcher = self._matcher(self.compile(structure, ReplyForm()).source)
+        matcher = new_matcher(self._byte_tokenizer, self.compile(structure, ReplyForm()).source)
         takes_think = not self._feed(matcher.deep_copy(), form.reasoning.opener.encode())
         takes_any_tag = not self._feed(matcher, b"<qzqzq>")  # As a regex such as `.+` does.
         return replace(form, thinking=Thinking.NEVER) if takes_think and not takes_any_tag else form
@@ -73,7 +74,7 @@ class GrammarCompiler:
             if structure and form.begun and not form.must_call:
                 return self._continuation(structure, form)
             source = _Writer(form, self._marker_ids).write(structure)
-            self._matcher(source)
+            self._check(source)
         except FormatError as error:
             field = "tools" if form.must_call or not structure else "structured_outputs"
             raise invalid(field, str(error)) from None
@@ -85,7 +86,8 @@ class GrammarCompiler:
         text = begun_json.normalized(form.begun) if is_json else form.begun
         for fitted_to in (None, text) if is_json else (None,):
             source = _Writer(ReplyForm(), {}, fitted_to).write(structure)
-            if not (rest := self._feed(self._matcher(source), text.encode())):
+            self._check(source)
+            if not (rest := self._feed(new_matcher(self._byte_tokenizer, source), text.encode())):
                 return Grammar(source, self._spell(text))
         shown = reprlib.repr(rest.decode(errors="ignore"))
         raise invalid("messages", f"end in a text that leaves the format at {shown}")
@@ -101,12 +103,10 @@ class GrammarCompiler:
                 raise unenforceable(f"checking the message to continue takes more than {limit}")
         return b""
 
-    def _matcher(self, source: str) -> LLMatcher:
+    def _check(self, source: str) -> None:
         check_size(len(source.encode()))
-        matcher = new_matcher(self._byte_tokenizer, source)
-        if matcher.is_error():
-            raise unenforceable(reason_in(matcher.get_error()))
-        return matcher
+        if error := error_in(source, self._first_byte_id):
+            raise unenforceable(error)
 
     def _spell(self, text: str) -> list[int]:
         """Character by character, since a tokenizer may normalize a text or add a space to it."""
@@ -120,19 +120,6 @@ class GrammarCompiler:
                 )
             spellings[character] = [tokens[part] for part in parts]
         return [id_ for character in text for id_ in spellings[character]]
-
-
-class _Bytes:
-    """A tokenizer with ids for the markers and then the bytes, far smaller than the model's."""
-
-    eos_token_id = bos_token_id = None
-
-    def __init__(self, first_id: int) -> None:
-        self._first_id = first_id
-        self.tokens = [b""] * first_id + [bytes([byte]) for byte in range(256)]
-
-    def __call__(self, text: bytes) -> list[int]:
-        return [self._first_id + byte for byte in text]
 
 
 class _Writer:

@@ -1,16 +1,20 @@
 """What the writers of grammars share: llguidance's Lark syntax, its errors, and their bounds."""
 
 import json
+import marshal
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import TypeVar
 
-from llguidance import LLMatcher, LLParserLimits
+from kvrelay.runtime.sandboxes import Sandboxes
+from kvrelay.runtime.threads import STACK_BYTES
 
 T = TypeVar("T", bound=Hashable)
 
 MAX_GRAMMAR_BYTES = 1 << 20
+SECONDS, MEMORY = 10, 512 << 20  # For llguidance to compile one grammar.
+_SANDBOXES = Sandboxes("kvrelay_gateway.text.grammar_sandbox")
 
 _NOISE = re.compile(
     r"^((at )?\d+\(\d+\): )+|failed to compile JSON schema: |\n +while processing .*"
@@ -42,11 +46,20 @@ def literal(text: str) -> str:
 
 def complaint_about(body: str) -> str:
     """Why llguidance refuses a rule with this body. Empty if it does not."""
-    limits = LLParserLimits(verbose_errors=False)
-    return reason_in(LLMatcher.validate_grammar(f"start: {body}", limits=limits))
+    return error_in(f"start: {body}")
 
 
-def reason_in(error: str) -> str:
+def error_in(grammar: str, first_byte_id: int | None = None) -> str:
+    """The same for a whole grammar. With the id of a `byte_tokenizer`, it builds a matcher too."""
+    job = {"seconds": SECONDS, "memory": MEMORY + STACK_BYTES, "first_byte_id": first_byte_id}
+    outcome, error = _SANDBOXES.run(marshal.dumps(job), grammar.encode())
+    if outcome != "done":  # When llguidance runs out of memory, its process crashes.
+        limit = f"the limit of {SECONDS} s or {MEMORY >> 20} MiB"
+        raise unenforceable(f"compiling it takes more than {limit}; combine fewer patterns")
+    return _reason_in(error.decode())
+
+
+def _reason_in(error: str) -> str:
     """Removes positions in the generated grammar, which mean nothing to the caller."""
     return " ".join(_NOISE.sub("", re.split(r"\n +\d+ \|", error)[0]).split())[:500]
 

@@ -14,6 +14,7 @@ from kvrelay.text.grammar_tokenizer import load_tokenizer
 from kvrelay.text.matchers import new_matcher
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.inputs.request import Function, StructuredOutputs
+from kvrelay_gateway.text import json_rules
 from kvrelay_gateway.text.calls.formats import TOOL_FORMATS
 from kvrelay_gateway.text.calls.rules import arguments_rule
 from kvrelay_gateway.text.calls.string_formats import STRING_FORMATS
@@ -226,3 +227,11 @@ def test_an_arguments_alternatives_are_not_compared_pair_by_pair():
     schema["properties"] = {"a": {"anyOf": [{"anyOf": [Counting(const=n)]} for n in range(100)]}}
     arguments_rule(schema, TOOL_FORMATS["mimo"], MarkerRules({}, ()))
     assert len(comparisons) < 2000
+
+
+def test_a_definition_is_not_read_for_each_argument_without_limit(enforcers, monkeypatch):
+    monkeypatch.setattr(json_rules, "_MOST_BYTES_READ", 100_000)
+    listed = {f"p{n}": {"$ref": "#/$defs/a"} for n in range(200)}
+    schema = {"properties": listed, "$defs": {"a": {"anyOf": [{"const": n} for n in range(100)]}}}
+    with pytest.raises(ApiError, match="so many combinations"):
+        enforcers[0].matcher(form_of("mimo", [Function(name="f", parameters=schema, strict=True)]))

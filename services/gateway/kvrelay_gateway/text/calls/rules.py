@@ -150,7 +150,9 @@ class _TagWriter(_Writer):
         nodes, seen = [schema], set[int]()
         for node in nodes:
             inner = [e for k in ("allOf", "anyOf", "oneOf") for e in node.get(k, ())]
-            inner += [self._definitions[target_of(node)]] if "$ref" in node else []
+            if "$ref" in node:
+                inner.append(target := self._definitions[target_of(node)])
+                self._read(target)  # Counts it, since every argument may refer to one large target.
             nodes += [each for each in inner if isinstance(each, dict) and id(each) not in seen]
             seen.update(map(id, inner))
         firsts = set()

@@ -18,6 +18,7 @@ from kvrelay.text.grammar_tokenizer import load_tokenizer
 from kvrelay.text.matchers import new_matcher
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.inputs.request import Function, StructuredOutputs
+from kvrelay_gateway.text import lark
 from kvrelay_gateway.text.grammar import GrammarCompiler
 from kvrelay_gateway.text.regexes import from_ecmascript
 from kvrelay_gateway.text.reply_form import ReplyForm
@@ -346,6 +347,7 @@ def test_the_deepest_grammar_admitted_overflows_no_stack(compiled):
         ("start: A\n%import other.A", "other.A"),
         ('start: %json {"$ref": "other.json"}', "names no part of the schema"),
         ('start: a\na[stop="a"]: /.*/', "line 2 has an unexpected"),
+        (r"start: /\u{\d}/", "cannot be enforced"),
         ("root ::= root", "the rule 'root' leads back to itself"),
         ('start: "a" | more\nmore: ("b" more)+', "the rule 'more' leads back to itself"),
         ("root ::= other", "no rule called 'other'"),
@@ -358,8 +360,36 @@ def test_the_deepest_grammar_admitted_overflows_no_stack(compiled):
         ("root ::= " + "." * 10_000, "symbols numbering 10001, above the limit of 10000"),
         ("start: A\nA: " + "B " * 99 + "\nB: " + '"b"? ' * 99, "terminal of size 19701"),
     ],
-    ids=range(23),
+    ids=range(24),
 )
 def test_a_grammar_that_is_broken_or_reaches_outside_itself_is_refused(compiled, grammar, words):
     with pytest.raises(ApiError, match=re.escape(words)):
         compiled(grammar=grammar)
+
+
+def test_a_required_property_that_is_not_listed_cannot_nest_without_end(compiled):
+    endless = {"type": "object", "required": ["a"], "additionalProperties": {"$ref": "#"}}
+    with pytest.raises(ApiError, match="leads back to itself"):
+        compiled(json=endless)
+    assert compiled(json=endless | {"patternProperties": {"^a$": {"const": 1}}})('{"a": 1}')
+
+
+# Strings that match all of these take llguidance gigabytes to find, within one step of its own.
+TANGLED = ["|".join(f"[^{a}]{b}{a}" for a in "abcdefghij") for b in "klmnopqr"]
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [
+        {"json": {"type": "string", "allOf": [{"pattern": each} for each in TANGLED]}},
+        {"grammar": "start: A\nA: " + " & ".join(f"/.*({each}).*/" for each in TANGLED)},
+    ],
+    ids=["schema", "lark"],
+)
+def test_patterns_that_explode_when_combined_cannot_harm_the_gateway(
+    compiled, monkeypatch, structure
+):
+    monkeypatch.setattr(lark, "SECONDS", 0.2)
+    with pytest.raises(ApiError, match=r"takes more than the limit of 0.2 s or 512 MiB"):
+        compiled(**structure)
+    assert compiled(regex="a")("a")

@@ -14,6 +14,7 @@ import pytest
 from kvrelay.client import Client as GrpcClient
 from kvrelay.client import KvrelayError
 from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.protocol import OURS
 from kvrelay_cli.http_client import call
 from kvrelay_gateway.api.http.responses.store import ResponseStore, StoredResponses
 from kvrelay_gateway.errors import ApiError
@@ -21,8 +22,9 @@ from kvrelay_gateway.routing.placement import by_preference
 from kvrelay_gateway.routing.worker import Worker
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.tenants.keys import read_callers
-from kvrelay_gateway.tenants.limits import TenantLimits
+from kvrelay_gateway.tenants.limits import SETTLING_PERIODS, TenantLimits
 from kvrelay_gateway.tenants.tenant import Tenant
+from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.inference_pb2 import AbortRequest
 from kvrelay_proto.v1.inference_pb2_grpc import InferenceStub
 from tests.support import models
@@ -280,6 +282,27 @@ async def test_tokens_count_for_a_minute_and_what_was_only_reserved_comes_back()
         assert caught.value.headers["Retry-After"] == wait
     now = 60
     assert (await limits.admit(tenant, 50, 0)).headers["x-ratelimit-remaining-tokens"] == "0"
+
+
+@pytest.mark.parametrize("periods", [0, SETTLING_PERIODS])
+async def test_a_worker_that_restarts_between_two_periods_is_not_asked_for_the_tallies(periods):
+    tenant = Tenant("a", max_concurrent=3)
+    workers = by_preference(map(Worker, "xy"), tenant.id.encode())
+
+    def boot(worker, boot_id, open_elsewhere):
+        info = pb.WorkerInfo(id=worker.address, boot_id=boot_id, protocol=OURS)
+        worker.attach(info, lambda command: None)
+        worker.ask = lambda command, answer: answer(pb.Event(tally={"requests": open_elsewhere}))
+
+    for worker in workers:
+        boot(worker, worker.address, 2)
+    limits = TenantLimits(workers)
+    await limits.admit(tenant, 1, 0)
+    for _ in range(periods):
+        limits.tick()
+    boot(workers[0], "restarted", 0)
+    with pytest.raises(ApiError, match="limit of 3 requests"):
+        await limits.admit(tenant, 1, 0)
 
 
 async def test_what_an_answer_took_beyond_the_limit_is_owed():

@@ -45,8 +45,8 @@ class _Account:
         self._tokens, self._second = deque([0] * WINDOW_SECONDS, WINDOW_SECONDS), second
         self.limit = sys.maxsize
         self.others = pb.Tally()
-        self.keepers: list[Worker] = []
-        """The workers that have its latest tally. The first is the one to ask."""
+        self.keepers: dict[str, Worker] = {}
+        """The workers that have its latest tally, by boot id. The first is the one to ask."""
 
     def open(self, ticket: Ticket) -> None:
         self.tickets.add(ticket)
@@ -81,7 +81,8 @@ class TenantLimits:
     ) -> None:
         self._workers, self._clock = workers, clock
         self._accounts: dict[str, _Account] = {}
-        self._periods_attached: dict[Worker, int] = {}
+        self._periods_attached: dict[str, int] = {}
+        """By boot id, since a worker that restarts has lost every tally."""
 
     async def admit(self, tenant: Tenant, asked: int, guessed: int) -> Ticket:
         """Raises a 429 if the tenant is at a limit.
@@ -102,8 +103,8 @@ class TenantLimits:
         return await self._admit(tenant, reserved, may_look_again=False)
 
     def tick(self) -> None:
-        known = self._periods_attached
-        self._periods_attached = {each: known.get(each, 0) + 1 for each in self._able()}
+        known, boot_ids = self._periods_attached, (each.info.boot_id for each in self._able())
+        self._periods_attached = {id_: known.get(id_, 0) + 1 for id_ in boot_ids}
         for account in list(self._accounts.values()):
             account.advance(int(self._clock()))
             for ticket in account.tickets:
@@ -161,14 +162,14 @@ class TenantLimits:
         return tally
 
     def _keepers_of(self, account: _Account) -> list[Worker]:
-        ranked = by_preference(self._able(), account.tenant.encode())
-        settled = [w for w in ranked if self._periods_attached.get(w, 0) >= SETTLING_PERIODS]
+        ranked = {w.info.boot_id: w for w in by_preference(self._able(), account.tenant.encode())}
+        settled = [id_ for id_ in ranked if self._periods_attached.get(id_, 0) >= SETTLING_PERIODS]
         earlier = account.keepers
-        first = settled or [each for each in earlier if each in ranked]
-        account.keepers = list(dict.fromkeys(first[:2] + ranked[:2]))
-        for dropped in {*earlier} - {*account.keepers}:
+        first = settled or [id_ for id_ in earlier if id_ in ranked]
+        account.keepers = {id_: ranked[id_] for id_ in first[:2] + [*ranked][:2]}
+        for dropped in {*earlier.values()} - {*account.keepers.values()}:
             dropped.send(pb.Command(tally=pb.Tally(tenant=account.tenant)))
-        return account.keepers
+        return [*account.keepers.values()]
 
     def _able(self) -> Iterator[Worker]:
         return (each for each in self._workers if each.attached and each.info.protocol.version >= 2)

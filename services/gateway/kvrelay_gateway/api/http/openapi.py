@@ -42,6 +42,7 @@ def _answer(kind: str, **choice: Json) -> Json:
     return _object(**head, choices=_list(_object(extras, **choice)), usage=usage)
 
 
+_EVENT = _object({"event": _TEXT}, data=_TEXT)  # In OpenAPI 3.1, a stream has one event's schema.
 _ERROR = _object(error=_object(message=_TEXT, type=_TEXT, param=_or_null("string"), code=_TEXT))
 _CALL = _object(id=_TEXT, type=_TEXT, function=_object(name=_TEXT, arguments=_TEXT))
 _MESSAGE = _object(
@@ -170,7 +171,7 @@ def _operation(
 ) -> Json:
     content = {media: {"schema": result}}
     if body and "stream" in body.get("properties", ()):
-        content["text/event-stream"] = {"schema": _TEXT}
+        content["text/event-stream"] = {"schema": _EVENT}
     failure = {"application/json": {"schema": {"$ref": f"#/components/schemas/{error}"}}}
     responses = {"200": {"description": "OK", "content": content}} | {
         str(problem.http_status): {"description": problem.name.capitalize(), "content": failure}

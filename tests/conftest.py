@@ -6,13 +6,15 @@ import signal
 import pytest
 import torch
 
+from tests.support.interpreter import use_interpreter_without_a_gpu
+
 pytest.register_assert_rewrite("tests.support", "tests.kernels.adapters", "tests.kernels.runs")
-if not torch.cuda.is_available():  # Triton reads this on import, and transformers imports it.
-    os.environ["TRITON_INTERPRET"] = "1"
+use_interpreter_without_a_gpu()
 
 from kvrelay_decode.speculation import speculator  # noqa: E402
 from tests.support import models  # noqa: E402
 from tests.support.fleet import Fleet  # noqa: E402
+from tests.support.quick_cases import mark_cases_beyond_the_quick  # noqa: E402
 
 # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -20,9 +22,9 @@ torch.set_num_threads(1)  # More would spin against the other processes.
 gc.set_threshold(50_000)  # The simulations and Triton's interpreter make millions of objects.
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m reads the marks.
 def pytest_collection_modifyitems(items):
-    """The kernels' files take longest, and would leave the other processes idle at the end."""
-    items.sort(key=lambda item: item.path.parent.name != "kernels")
+    mark_cases_beyond_the_quick(items)
 
 
 @pytest.fixture(scope="session", autouse=True)

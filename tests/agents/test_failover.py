@@ -24,9 +24,8 @@ def pieces_of(event):
     ]
 
 
-@pytest.mark.parametrize(
-    "names", [SOME, pytest.param(sorted(TOOL_FORMATS.keys() - SOME), marks=pytest.mark.thorough)]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("names", [SOME, sorted(TOOL_FORMATS.keys() - SOME)])
 def test_a_call_survives_a_failover(tmp_path, names):
     words = sorted({word for name in names for word in tokens_of(name)})
     models.random_model(vocab_size=models.VOCABULARY + len(words)).save_pretrained(tmp_path)

@@ -21,6 +21,7 @@ def sdk(keyed_cluster, says):
         yield client
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("tool", "name", "arguments", "expected", "output"),
     [

@@ -37,6 +37,7 @@ def test_bounds_are_judged_by_the_median():
     assert [line.split()[-2] for line in lines if "unavailable" not in line] == ["yes", "no"]
 
 
+@pytest.mark.thorough
 async def test_a_server_is_frozen_between_turns_and_its_errors_stop_the_run(tiny_model):
     with ours("tiny", str(tiny_model), "--kv-tokens 64", prefill=0) as server:
         async with server.turn() as client:
@@ -48,6 +49,7 @@ async def test_a_server_is_frozen_between_turns_and_its_errors_stop_the_run(tiny
     assert not any(process.is_running() for process in processes)
 
 
+@pytest.mark.thorough
 def test_the_gpu_benchmark_has_a_figure_for_each_work():
     pytest.importorskip("triton")
     tiny = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 256}

@@ -7,6 +7,8 @@ import pytest
 from tests.chaos.layouts import MODELS
 from tests.chaos.network import can_make_namespaces
 
+pytestmark = pytest.mark.thorough
+
 
 def run(module, *arguments):
     command = [sys.executable, "-m", f"tests.chaos.{module}", *arguments]
@@ -16,13 +18,7 @@ def run(module, *arguments):
 
 
 @pytest.mark.skipif(not can_make_namespaces(), reason="needs network namespaces")
-@pytest.mark.parametrize(
-    "model",
-    [
-        "hybrid",
-        *(pytest.param(m, marks=pytest.mark.thorough) for m in ("full", "windows", "hosts")),
-    ],
-)
+@pytest.mark.parametrize("model", ["hybrid", "full", "windows", "hosts"])
 def test_chaos(model):
     options = "--faults", "12", "--pauses", "0", "--seed", "1", "--model", model
     assert "no block is held" in run("faults", *options)
@@ -30,16 +26,11 @@ def test_chaos(model):
 
 @pytest.mark.skipif(not can_make_namespaces(), reason="needs network namespaces")
 @pytest.mark.parametrize(
-    "options",
-    [
-        "--model hybrid --pair stages",
-        *(pytest.param(f"--model {m}", marks=pytest.mark.thorough) for m in MODELS),
-    ],
+    "options", ["--model hybrid --pair stages", *(f"--model {name}" for name in MODELS)]
 )
 def test_layouts_across_hosts(options):
     assert "every layout has the bits of one rank" in run("layouts", *options.split())
 
 
-@pytest.mark.thorough
 def test_soak():
     assert "no block is held" in run("soak", "--minutes", "0.15")

@@ -39,6 +39,7 @@ def test_each_fault_of_the_machine_comes_with_its_cure(tiny_model, monkeypatch):
             assert re.search(f"FAIL +{finding}", output), output
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("flags", "devices"),
     [

@@ -39,6 +39,7 @@ def met(words):
     return float(row(plan(words), "Met the targets, %")[0])
 
 
+@pytest.mark.thorough
 def test_the_pools_meet_the_targets_and_no_smaller_ones_do():
     output = plan(f"{GIVEN} --values values.yaml --plot plan.svg")
     prefill = int(row(output, "Prefill workers")[0].split()[0])
@@ -53,6 +54,7 @@ def test_the_pools_meet_the_targets_and_no_smaller_ones_do():
     assert output.endswith(Path("values.yaml").read_text())
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("prefill", [0, 3])
 def test_the_chart_runs_the_pools_of_the_values_and_no_others(prefill):
     plan(f"{GIVEN} --prefill {prefill} --decode 5 --values values.yaml")
@@ -67,6 +69,7 @@ def test_the_chart_runs_the_pools_of_the_values_and_no_others(prefill):
     assert decode["resources"]["limits"]["cpu"] == 4
 
 
+@pytest.mark.thorough
 def test_each_role_gets_the_kind_that_does_its_work_cheapest():
     costs = SMALL.step_seconds.model_copy(update={"prompt_token": 0.0001})
     write_kinds(
@@ -83,6 +86,7 @@ def test_a_shared_beginning_is_computed_once():
     assert float(row(output, "Met the targets, %")[0]) >= 90
 
 
+@pytest.mark.thorough
 def test_a_part_of_a_large_fleet_stands_for_the_whole():
     large = f"{GIVEN} --rate 600 --decode 60"
     assert met(f"{large} --prefill 400") >= 90

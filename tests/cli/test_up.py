@@ -32,6 +32,7 @@ def failure_of(*arguments, env=None):
     return process.output()
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("arguments", "env", "message"),
     [
@@ -67,6 +68,7 @@ def test_a_port_in_use_is_named(tiny_model):
     assert "in use" in output
 
 
+@pytest.mark.thorough
 def test_a_bad_tokenizer_is_named(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "tokenizer.json").write_text('{"version": ')
@@ -75,6 +77,7 @@ def test_a_bad_tokenizer_is_named(tiny_model, tmp_path):
     assert "exited with code 1" in output
 
 
+@pytest.mark.thorough
 def test_a_missing_shard_is_named(tmp_path):
     folder = models.save(models.random_model(), tmp_path, max_shard_size="200KB")
     shard = sorted(folder.glob("*.safetensors"))[1]
@@ -97,7 +100,8 @@ def test_ask_streams_an_answer_and_ctrl_c_stops_everything(scripted_model):
     assert re.search(r"TTFT.*\n +receive(.*\n)+ +prefill +[\d.]+ ms +#", process.output())
 
 
-@pytest.mark.parametrize("hurried", [False, pytest.param(True, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("hurried", [False, True])
 def test_sigterm_lets_a_stream_finish_and_ctrl_c_does_not(tiny_model, hurried):
     with up(tiny_model, prefill=0, gateway_args="--resume-wait-seconds 200") as client:
         launcher, worker = client.process.popen, psutil.Process(client.workers()[0]["pid"])

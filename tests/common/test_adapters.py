@@ -20,6 +20,7 @@ LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
 OF_HYBRIDS = ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj", "k_proj", "o_proj"]
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -50,6 +51,7 @@ def test_logprobs_agree_with_peft(tmp_path, name, settings):
     assert distance(engine, oracle) > 1e-2
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("backend", [*C_BACKENDS[1:], "reference", "cuda"])
 def test_also_on_the_other_backends(tmp_path, backend):
     folder = models.save(base := models.random_model(), tmp_path / "base")

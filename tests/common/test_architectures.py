@@ -34,17 +34,6 @@ from tests.support.engines import (
 
 CLOSE, FAR = 1e-4, 2e-2
 LONGER = "llama4", "deepseek-v3.2", "glm-5", "glm5-next", "deepseek-v4"  # Past a chunk or a top-k.
-QUICK_ON_TRITON = (
-    "gemma2",
-    "gemma3",
-    "glm4",
-    "gpt2",
-    "olmo3",
-    "granite",
-    "nemotron-latent",
-    "qwen3.5",
-    "deepseek-v2",
-)
 
 
 def decoder_of(config):
@@ -63,6 +52,7 @@ def test_every_family_has_a_case():
     assert {case.kind for case in CASES.values()} == set(FAMILIES) == set(PUBLISHED)
 
 
+@pytest.mark.quick_cases(44)
 @pytest.mark.parametrize("backend", [C_BACKENDS[0], "reference"])
 def test_logits_agree_with_transformers(saved, backend):
     _, oracle, folder = saved
@@ -71,13 +61,8 @@ def test_logits_agree_with_transformers(saved, backend):
     assert distance(engine, oracle, count=50) < CLOSE
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name in QUICK_ON_TRITON else pytest.mark.thorough)
-        for name in CASES
-    ],
-)
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("name", CASES)
 def test_logits_agree_on_triton(tmp_path, name):
     """Its kernels also pass the check that they get as a worker starts."""
     pytest.importorskip("triton")
@@ -86,6 +71,7 @@ def test_logits_agree_on_triton(tmp_path, name):
     assert distance(engine, oracle, 12 + 14 * (name in LONGER), 2) < CLOSE
 
 
+@pytest.mark.quick_cases(4)
 def test_without_any_one_of_its_features_they_would_not(saved, tmp_path):
     case, oracle, folder = saved
     for feature in case.features:
@@ -103,6 +89,7 @@ def test_without_any_one_of_its_features_they_would_not(saved, tmp_path):
             assert changed > FAR, name
 
 
+@pytest.mark.quick_cases(12)
 def test_same_bits_batched_chunked_and_resumed(saved):
     sampling = SamplingParams(max_tokens=14, temperature=1, seed=3, top_logprobs=2)
     requests = [EngineRequest(prompt_of(length, length), sampling) for length in (1, 8, 77)]
@@ -134,6 +121,7 @@ class WrongInTurn(Drafter):
         return {stream: [token ^ (place == wrong) for place, token in enumerate(true)]}
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", HYBRIDS)
 async def test_a_hybrids_bits_hold_after_any_token_and_any_rejected_draft(tmp_path, drafting, name):
     folder = models.save(CASES[name].model().bfloat16(), tmp_path)
@@ -211,6 +199,7 @@ def test_rarer_rope_settings(tmp_path, scaling):
     assert distance(load_engine(models.save(oracle, tmp_path)), oracle) < CLOSE
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("backend", [*C_BACKENDS, "reference", CUDA])
 def test_longrope_takes_its_short_factors_for_a_short_request(tmp_path, backend):
     folder = models.save(oracle := CASES["phi3"].model(), tmp_path)
@@ -226,6 +215,7 @@ def test_longrope_takes_its_short_factors_for_a_short_context(tmp_path):
     assert short.weights_digest != both.weights_digest
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_a_hybrid_that_loses_its_state_is_far_off_long_after(tmp_path, name):
     """So the other tests would notice. A short convolution forgets by design, but attention not."""

@@ -46,6 +46,7 @@ def test_the_weights_that_are_fetched_are_those_that_the_index_names(hub, tmp_pa
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == FILES | WEIGHTS
 
 
+@pytest.mark.thorough
 def test_doctor_reads_only_the_headers_of_the_weights(hub, tmp_path, tiny_model):
     files = {path.name: path.read_bytes() for path in tiny_model.iterdir()}
     doctor = [sys.executable, "-c", "from kvrelay_cli.main import main; main()", "doctor"]
@@ -66,6 +67,7 @@ def test_a_model_that_also_sees_has_its_head_outside_and_its_end_token_inside(tm
         Checkpoint(tmp_path, classifier).refuse_other_heads()
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("arguments", "offline", "said"),
     [

@@ -20,6 +20,7 @@ from tests.support.engines import (
 )
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
@@ -86,6 +87,7 @@ def assert_the_librarys_logits(drafter, model, folder, backend):
     assert not engine.scheduler.pool.held
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", ["eagle-normed", "dflash"])
 @pytest.mark.parametrize(
     ("new_model", "kv_dtype"),

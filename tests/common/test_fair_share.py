@@ -28,6 +28,7 @@ def flood(engine, weights, steps, prompts=(5, 40), answers=(1, 30), **fields):
     return computed
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("weights", [{"a": 1, "b": 1}, {"a": 3, "b": 1}, {"a": 1, "b": 2, "c": 5}])
 @pytest.mark.parametrize(
     ("limit", "load"),

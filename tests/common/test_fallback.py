@@ -41,6 +41,7 @@ def test_logits_agree_with_transformers_alone_and_in_a_batch(tmp_path, caplog, k
     assert generate(engine, *requests) == [generate(engine, request)[0] for request in requests]
 
 
+@pytest.mark.thorough
 def test_logits_agree_on_triton(tmp_path):
     pytest.importorskip("triton")
     folder = models.save(oracle := models.random_model("olmo2"), tmp_path)

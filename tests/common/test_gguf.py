@@ -74,6 +74,7 @@ def test_every_architecture_has_a_case():
     assert {(name, case.kind) for name, case in FAMILIES.values()} == served
 
 
+@pytest.mark.quick_cases(10)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_agree_with_transformers(path, name):
     architecture, case = FAMILIES[name]
@@ -169,6 +170,7 @@ MORE_MIXES = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     "mix", [*MIXES, *(pytest.param(each, marks=pytest.mark.thorough) for each in MORE_MIXES)]
 )

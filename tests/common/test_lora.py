@@ -13,6 +13,7 @@ from tests.support.quantizers import compressed_tensors
 TABLES = ["embed_tokens", "lm_head"]
 
 
+@pytest.mark.quick_cases(6)
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

@@ -39,6 +39,7 @@ REQUESTS = [
 ]
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("backend", C_BACKENDS)
 @pytest.mark.parametrize(
     "dtypes",

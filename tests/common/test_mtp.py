@@ -24,6 +24,7 @@ FAMILIES = "qwen3.5", "qwen3.5-moe", "qwen3-next", "nemotron-h"
 LARGE = "glm4-moe", "mimo-v2", "deepseek-v3", "deepseek-v3.2", "glm-5", "glm5-next", "deepseek-v4"
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
@@ -71,6 +72,7 @@ def test_where_transformers_runs_the_layer_it_agrees_with_the_plain_version(tmp_
     assert (logits[0] - mtp.draft_logits(tokens[0].tolist(), 1)).abs().max() < 1e-4
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     "name", [*FAMILIES, *(pytest.param(name, marks=pytest.mark.thorough) for name in LARGE)]
 )

@@ -21,6 +21,7 @@ EYES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "dep
 EYES |= {"num_attention_heads": 1, "num_key_value_heads": 1, "num_heads": 1}
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("kind", "name", "original_names"),
     [

@@ -62,6 +62,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(
     "layout", [pytest.param(n, marks=[pytest.mark.thorough] * ("modelopt" in n)) for n in LAYOUTS]
 )
@@ -81,6 +82,7 @@ def test_logits_agree_and_the_weights_stay_compact(tmp_path, layout):
     )
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
@@ -109,6 +111,7 @@ def test_recurrent_layers_take_their_rows_from_quantized_projections(tmp_path, n
     assert compact.weights_bytes < 0.6 * widened.weights_bytes
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", ["qwen2", "qwen3-moe", "phi3", "glm4"])
 def test_biases_experts_fused_projections_and_reordered_dims(tmp_path, name):
     case = CASES[name]
@@ -135,6 +138,7 @@ def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
     assert widened.weights_bytes - compact.weights_bytes == in_experts * (4 - 4.25 / 8)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("name", "quantize"),
     [
@@ -168,6 +172,7 @@ def test_deepseek_v4_keeps_its_experts_in_mxfp4(tmp_path):
     assert compact.weights_bytes < 0.7 * widened.weights_bytes
 
 
+@pytest.mark.thorough
 def test_deepseek_v4_with_its_other_matrices_in_fp8(tmp_path):
     case = CASES["deepseek-v4"]
     model = case._replace(settings=case.settings | {"o_lora_rank": 32}).model()

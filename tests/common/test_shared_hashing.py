@@ -59,6 +59,7 @@ def load(model, **flags):
     return loaders[0].digest(reports, "abcd"), [each["tensors"] for each in reports]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("save", [tied, adapted, gptq, gguf, with_mtp])
 def test_each_tensor_is_hashed_once_and_the_digest_is_that_of_one_rank(tmp_path, save):
     model, flags = save(tmp_path)

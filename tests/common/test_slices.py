@@ -149,6 +149,7 @@ def test_more_ranks_than_heads_are_refused(tiny_model):
         load_engine(tiny_model, tensor_parallel=7)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("seed", range(15))
 async def test_kv_and_state_pass_through_any_layouts_and_are_stored_the_same(new_worker, seed):
     rng, config = random.Random(seed), list(CONFIGS.values())[seed % len(CONFIGS)]().to_dict()

@@ -37,6 +37,7 @@ def hybrid(groups=(FULL,), blocks=20_000, chance=None, **options):
     return engine
 
 
+@pytest.mark.quick_cases(6)
 @pytest.mark.parametrize("groups", KINDS)
 @pytest.mark.parametrize("chance", [None, 0.7])
 @pytest.mark.parametrize("block_size", [1, 7, 16, 32])
@@ -158,6 +159,7 @@ def test_logits_that_are_not_finite_invalidate_the_snapshots(groups):
     assert engine.cost_of([*prompt, *true_answer(prompt, 0, 200)]) == 300
 
 
+@pytest.mark.quick_cases(30)
 @pytest.mark.parametrize("seed", range(150))
 def test_any_mix_of_choices_drafts_and_steps_ahead_gives_true_answers_in_any_pool(seed):
     """A preempted request is submitted again with the tokens that it has, as a gateway would."""

@@ -90,6 +90,7 @@ def test_a_stream_ends_on_its_own_version_though_its_files_and_its_worker_are_go
     assert calm(client, model="tuned") != expected
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("layout", ["", "--tensor-parallel 2", "--pipeline-parallel 2"])
 def test_more_adapters_than_fit_take_turns_with_the_same_bits(fleet, root, layout):
     size = 2 * describe_adapter(root / "a").parameters

@@ -65,7 +65,7 @@ def test_a_prefix_that_is_warm_on_prefill_on_decode_or_on_both(shared):
     assert cost_of(client, cold[:96]) == (80, 16, 0, 0, 0)
     client.complete(on_prefill, max_tokens=1)
     assert cost_of(client, on_prefill) == (96, 4, 0, 0, 7)
-    shared.colocated.complete(on_decode)
+    shared.colocated.complete(on_decode, max_tokens=2)
     assert cost_of(client, on_decode, n=2) == (96, 4, 0, 6, 1)
 
 
@@ -77,7 +77,7 @@ def test_each_way_to_a_chats_previous_answer(shared):
 
 
 def test_a_prompts_logprobs_are_computed_though_it_is_cached(shared):
-    shared.client.complete(prompt := new_prompt(40))
+    shared.client.complete(prompt := new_prompt(40), max_tokens=2)
     assert cost_of(shared.client, prompt, echo=True) == (0, 40, 0, 0, 1)
 
 

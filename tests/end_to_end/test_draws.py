@@ -6,7 +6,7 @@ from tests.chaos.everything import check
 
 
 @pytest.mark.parametrize(
-    "seed", [1, 11, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(2, 11))]
+    "seed", [11, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(1, 11))]
 )
 def test_a_drawn_deployment_gives_a_plain_workers_bits(seed):
     assert check(seed, requests=6)["draws"] == 6

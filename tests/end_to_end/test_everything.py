@@ -39,6 +39,7 @@ def tiny_model(new_model, tmp_path_factory):
     return models.save(new_model().bfloat16(), tmp_path_factory.mktemp("model"))
 
 
+@pytest.mark.thorough
 def test_the_bits_hold_however_it_is_served(fleet, new_model, tiny_model, tmp_path):
     adapter = LoraConfig(target_modules="all-linear", init_lora_weights=False)
     get_peft_model(new_model(), adapter).save_pretrained(tmp_path / "adapter")

@@ -39,6 +39,7 @@ def holder_and_newcomer(fleet, role, flags="", newcomer_flags=None, gateway_flag
     return first
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_new_worker_pulls_a_prefix_instead_of_computing_it(fleet, role):
     first, prompt = holder_and_newcomer(fleet, role), new_prompt(1100)
@@ -63,6 +64,7 @@ def test_a_prefix_that_only_a_lower_tier_has_is_lent_to_unlike_blocks(fleet, tmp
     assert fleet.status("decode0")["tiers"][0]["blocks_loaded"] == 18
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("newcomer", "gateway"), [("--kv-dtype fp32", ""), ("", "--no-pull-back")], ids=["bits", "flag"]
 )
@@ -73,6 +75,7 @@ def test_nothing_is_pulled_that_has_other_bits_or_against_the_flag(fleet, newcom
     assert cached_for(fleet.client, prompt) == 0
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("fault", ["damage", "freeze"])
 def test_a_lender_that_fails_costs_only_time(fleet, fault):
     first, prompt = holder_and_newcomer(fleet, "prefill"), new_prompt(100)
@@ -108,6 +111,7 @@ def hybrid_model(tmp_path):
     return Mtp(models.hybrid_model()).save(tmp_path)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("model", ["windowed_model", "hybrid_model"])
 def test_windows_and_recurrent_state_are_lent_and_handed_on(request, model):
     with Fleet(request.getfixturevalue(model)) as fleet:

@@ -41,6 +41,7 @@ def computed_by(client, prompt, expected):
     return client.total("prompt_tokens_computed") - before
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("prefill", "decode"),
     [
@@ -78,6 +79,7 @@ def test_a_chat_goes_on_from_snapshots_in_the_pools_and_on_disk(
         client.wait_until_idle()
 
 
+@pytest.mark.thorough
 def test_scoring_choices_preemption_and_a_kill_in_a_small_pool(model, bare):
     requests = [{"n": 1, "prompt_logprobs": 1}, {"n": 8}, {"max_tokens": 1, "min_tokens": 0}]
     with Fleet(model) as fleet:

@@ -16,16 +16,11 @@ from tests.support.quantizers import compressed_tensors
 from tests.support.streams import PROMPT, in_background
 
 SAMPLING = {"max_tokens": 16, "temperature": 1, "seed": 3, "frequency_penalty": 0.2}
-LEAST_ALIKE = "mistral", "gemma3", "gpt2", "nemotron-h", "deepseek-v4"
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name in LEAST_ALIKE else pytest.mark.thorough)
-        for name in CASES
-        if name not in ("llama-3", "llama-linear")
-    ],
+    "name", [name for name in CASES if name not in ("llama-3", "llama-linear")]
 )
 def test_a_family_keeps_the_bits_of_a_lone_engine_with_everything_on_at_once(tmp_path, name):
     """Two ranks, the split, unlike blocks, quantized KV, drafts, a resume, the cache and a disk."""
@@ -75,17 +70,19 @@ def worst_greedy_token(model, prompt):
     return float((logits.amax(-1) - logits[range(16), answer]).max())
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", ["olmo2", "starcoder2"])
 def test_an_unlisted_architecture(tmp_path, kind):
     assert worst_greedy_token(models.save(models.random_model(kind), tmp_path), PROMPT) < 1e-3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("model", "tolerance"),
     [
         ("distilbert/distilgpt2", 1e-3),
         ("openai-community/gpt2", 1e-3),
-        pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", 0.3, marks=pytest.mark.thorough),
+        ("HuggingFaceTB/SmolLM2-360M-Instruct", 0.3),
     ],
 )
 def test_a_real_model(model, tolerance):

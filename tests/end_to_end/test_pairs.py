@@ -57,6 +57,7 @@ def furthest_from(plain, choices, prompt):
     return max(differences)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("prefill", "decode", "tolerance"),
     [
@@ -104,6 +105,7 @@ def test_unlike_pairs(fleet, tiny, prefill, decode, tolerance):
     client.wait_until_idle()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("dtype", ["fp8", "turbo4", "turbo3"])
 def test_compact_kv_travels_compact_and_keeps_its_bits_however_it_is_served(fleet, dtype):
     fleet.add_worker("prefill0", f"--kv-dtype {dtype} --block-size 8 --chunk-tokens 11")
@@ -149,6 +151,7 @@ def test_triton_gives_the_same_bits_with_experts_apart_and_in_stages(tmp_path):
         assert cold(fleet.add_gateway("gateway1"), **ON_TRITON) == split
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize(
     ("fault", "sentence"),

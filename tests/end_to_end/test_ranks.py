@@ -51,6 +51,7 @@ def test_followers_read_the_config_as_their_leader_does(tmp_path):
         assert client.complete([1, 2, 3], **BRIEF)["usage"]["completion_tokens"] == 12
 
 
+@pytest.mark.thorough
 def test_ranks_meet_on_loopback_and_a_death_ends_the_worker_with_its_cause(fleet):
     [port] = free_ports(1)
     client = fleet.start(prefill=0, decode_flags=f"--tensor-parallel 2 --dist-port {port}")
@@ -81,6 +82,7 @@ def test_a_frozen_rank_ends_the_worker_and_leaves_no_process(fleet):
     wait_until(lambda: has_ended(follower) and not client.is_ready())
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("fault", ["killed", "stuck"])
 def test_a_stream_outlives_a_host_and_every_rank_gives_the_cause(fleet, fault):
     fleet.add_hosts("decode0", 2, f"{STAGES} --stall-seconds {600 if fault == 'killed' else 3}")
@@ -204,6 +206,7 @@ def _case(name, flags=""):
     return pytest.param(name, flags, id=name, marks=[] if quick else pytest.mark.thorough)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "flags"),
     [

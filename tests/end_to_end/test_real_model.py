@@ -50,6 +50,7 @@ def test_the_first_long_prompt_allocates_nothing(client, prompts):
     assert max(growth) < 600 * TOKEN_BYTES // 2, growth  # Well under that prompt's KV alone.
 
 
+@pytest.mark.thorough
 def test_every_greedy_token_is_near_the_best_logit_of_fp32_transformers(client, prompts):
     oracle = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
     received = client.total("kv_bytes_received")
@@ -67,6 +68,7 @@ def test_every_greedy_token_is_near_the_best_logit_of_fp32_transformers(client, 
     assert client.total("kv_bytes_received") - received == in_whole_blocks * TOKEN_BYTES
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("tier", C_BACKENDS)
 def test_a_split_batch_has_the_bits_of_a_lone_engine_on_each_tier(client, prompts, tier):
     engine = load_engine(DEFAULT_MODEL, tier, threads=2, block_size=24, chunk_tokens=19)
@@ -91,6 +93,7 @@ def test_each_worker_borrows_the_cores_that_the_other_leaves_idle(client, prompt
     assert [worker["threads"] for worker in client.workers()] == [usable_cores()] * 2
 
 
+@pytest.mark.thorough
 def test_int8_weights_keep_the_perplexity():
     exact, rounded = (perplexity(DEFAULT_MODEL, d, 4) for d in (torch.bfloat16, WeightQuant.INT8))
     assert exact != rounded == pytest.approx(exact, rel=0.01)

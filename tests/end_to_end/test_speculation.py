@@ -56,6 +56,7 @@ def counts(client, name):
     return client.workers("decode")[0]["acceptance"][name]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("drafter", ["NGram", "model"])
 def test_the_bits_are_those_of_no_speculation(fleet, tiny, similar_model, drafter):
     flags = "--block-size 5 --speculate " + drafter.replace("model", str(similar_model))

@@ -85,6 +85,7 @@ def two_by_two(tiny_model):
         yield client
 
 
+@pytest.mark.thorough
 def test_split_over_several_workers(two_by_two, assert_simplest_bits):
     client = two_by_two
     before = client.prompt_tokens(), client.total("kv_bytes_received")
@@ -94,6 +95,7 @@ def test_split_over_several_workers(two_by_two, assert_simplest_bits):
     assert client.prompt_tokens() - before[0] >= sum(len(p) for p, *_ in EDGES)
 
 
+@pytest.mark.thorough
 def test_the_bytes_received_are_the_prompts_blocks(two_by_two):
     before = two_by_two.total("kv_bytes_received", "decode")
     two_by_two.complete(prompt_of(100), max_tokens=3, n=2, ignore_eos=True)
@@ -101,6 +103,7 @@ def test_the_bytes_received_are_the_prompts_blocks(two_by_two):
     assert two_by_two.total("kv_bytes_received", "decode") - before == 112 * token_bytes
 
 
+@pytest.mark.thorough
 def test_answers_that_outgrow_the_pool_finish_unchanged(two_by_two, assert_simplest_bits):
     before = two_by_two.prompt_tokens()
     requests = [(prompt_of(128, seed), 1, SAMPLED | {"max_tokens": 500}) for seed in range(16)]
@@ -108,6 +111,7 @@ def test_answers_that_outgrow_the_pool_finish_unchanged(two_by_two, assert_simpl
     assert two_by_two.prompt_tokens() - before > 16 * 128, "nothing was preempted"
 
 
+@pytest.mark.thorough
 def test_a_dead_worker_is_restarted_and_used_again(two_by_two, assert_simplest_bits):
     victim = two_by_two.workers("prefill")[0]
     os.kill(victim["pid"], signal.SIGKILL)

@@ -59,6 +59,7 @@ def start(fleet, root, prefill=1, decode=1, layout="", gateway_flags=""):
     return fleet.start(prefill, decode, gateway_flags=gateway_flags, **flags)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("layout", ["", "--tensor-parallel 2", "--pipeline-parallel 2"])
 def test_every_worker_then_answers_as_one_that_started_on_them(fleet, root, expected, layout):
     client = start(fleet, root, layout=layout, gateway_flags=f"--lora-modules tuned={root}/adapter")

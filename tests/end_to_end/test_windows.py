@@ -38,6 +38,7 @@ def test_only_the_last_window_crosses_the_split_and_a_pool_below_every_layers_kv
         client.wait_until_idle()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("prefill_blocks", "decode_blocks"), [(16, 16), (7, 32), (40, 5)])
 def test_a_next_turn_is_pulled_back_and_then_loaded_from_disk(
     windowed_model, expected, tmp_path, prefill_blocks, decode_blocks

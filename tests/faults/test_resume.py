@@ -205,6 +205,7 @@ def test_a_step_longer_than_every_timeout_is_no_fault(fleet):
     assert "WARNING" not in fleet["gateway"].output()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("innocents", [0, 4])
 def test_a_request_that_kills_workers_is_failed_and_the_others_survive(fleet, innocents):
     client = fleet.start(decode=5)

@@ -67,6 +67,7 @@ def test_two_orders_at_once_leave_a_role_a_worker(fleet):
     wait_until(lambda: "ready" in [worker["state"] for worker in client.workers("decode")])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("cache", ["", "--no-prefix-cache"])
 def test_no_prompt_is_prefilled_twice_whichever_side_changes_during_its_chunks(fleet, tiny, cache):
     client = fleet.start(2, 2, prefill_flags=f"--chunk-tokens 8 {cache}", decode_flags=cache)
@@ -102,6 +103,7 @@ def test_a_switch_waits_for_its_tier_writes_but_only_for_the_drain_time(fleet, t
     assert calm(client, **BRIEF) == calm(client, **BRIEF) == expected
 
 
+@pytest.mark.thorough
 def test_a_hundred_switches_under_load_change_no_bits(fleet, tiny):
     client = fleet.start(prefill=2, decode=2, prefill_flags="--chunk-tokens 24")
     other = fleet.add_gateway("gateway2")

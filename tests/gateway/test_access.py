@@ -131,6 +131,7 @@ def test_a_key_file_reads_the_same_however_it_was_saved(tmp_path):
         assert "secret" not in str(refused.value).replace(str(tmp_path), "")
 
 
+@pytest.mark.thorough
 def test_up_with_a_key_tls_at_the_front_and_mutual_tls_behind(tiny_model, tmp_path):
     front, inside = issue(tmp_path / "front", "127.0.0.1"), issue(tmp_path / "inside", "kvrelay")
     stranger = issue(tmp_path / "stranger", "kvrelay")

@@ -32,6 +32,7 @@ class Watched(Fleet):
         return self.needed_after(seconds)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("prefills", "gateways"), [(4, 1), (12, 1), (4, 3)])
 def test_the_need_does_not_depend_on_how_many_there_are(prefills, gateways):
     """Prompts keep 2.6 workers busy."""

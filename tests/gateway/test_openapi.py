@@ -1,7 +1,10 @@
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.thorough
 def test_schemathesis_finds_no_500_and_no_undocumented_response(scripted, tmp_path):
     # Without this, nearly every request would stop at its made-up model name.
     (tmp_path / "hooks.py").write_text(

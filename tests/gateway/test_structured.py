@@ -102,6 +102,7 @@ def test_a_grammar_that_leaves_no_token_fails_only_its_request(tiny):
     assert {worker["state"] for worker in tiny.workers()} == {"ready"}
 
 
+@pytest.mark.thorough
 def test_200_required_calls_32_at_a_time_all_fit_their_schemas(tiny):
     def ask(seed):
         options = {"tools": [ADD, PAINT], "tool_choice": "required", "logit_bias": SOON_DONE}

@@ -347,6 +347,7 @@ def test_usage_is_counted_once_across_a_resume_in_metrics_logs_and_traces(fleet,
     assert "sk-" not in text + fleet["gateway"].output() + str(collector.requests)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("gateway", "worker"), [("--max-requests 6", ""), ("", "--max-waiting 3")])
 def test_a_flood_that_is_refused_leaves_room_for_another_tenant(fleet, file, gateway, worker):
     admin, _ = start(fleet, file, gateway, f"--max-num-seqs 3 {worker}")

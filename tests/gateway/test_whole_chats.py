@@ -87,6 +87,7 @@ def turns(rendered):
     return re.findall(r"(?s)<\|turn\|>(\w+)\n(.*?)</s>", rendered)
 
 
+@pytest.mark.quick_cases(6)
 @pytest.mark.parametrize("habit", HABITS)
 def test_any_chat_reaches_the_prompt_whole(prompt, habit):
     rng = random.Random(habit)

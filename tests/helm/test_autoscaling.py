@@ -165,6 +165,7 @@ HISTORIES = {
 }
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize("scaler", [SCRAPED, KEDA], ids=["hpa", "keda"])
 @pytest.mark.parametrize("history", HISTORIES)
 def test_what_a_pool_needs(scaler, history, tmp_path):
@@ -202,6 +203,7 @@ STAYS = {role: pool(role) for role in ("prefill", "decode")}
 SPARE = {"role": "decode", "replicas": 0}
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("pools", "args", "waits", "mode"),
     [

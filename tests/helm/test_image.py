@@ -65,6 +65,7 @@ def test_an_image_has_rdma_core_and_does_not_trust_the_network(target):
     assert not any(re.search("trusted.network", step, re.I) for step in steps)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("command", ["up", "gateway --workers 127.0.0.1:{}", "prefill", "decode"])
 def test_a_container_with_no_protection_stops_and_names_the_way_out(tiny_model, command):
     env = {name: value for name, value in variables("cpu").items() if name.startswith("KVRELAY_")}

@@ -35,6 +35,7 @@ def refusals(plane, namespace):
     return [message for each in deployments for message in why(each)]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", VALUES_FILES)
 def test_install_upgrade_and_uninstall(plane, name):
     plane.add_namespace(name, "privileged" if name == "rdma" else "restricted")

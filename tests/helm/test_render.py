@@ -20,6 +20,7 @@ def everything():
     return render(file=chart.EVERYTHING)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", chart.VALUES_FILES)
 def test_lint(name):
     run("helm", "lint", "--strict", CHART, "-f", chart.VALUES_FILES[name])

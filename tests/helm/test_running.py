@@ -34,6 +34,8 @@ if FULL:
 else:
     VALUES |= {"secrets": {"tls": {"name": "tls"}}, "service": {"ports": {"http": 443}}}
 
+pytestmark = pytest.mark.thorough
+
 
 def add_secrets(release, authority):
     def identity(*names):

@@ -30,6 +30,7 @@ def test_tenants_alone_count_as_keys(required):
     assert not env(rendered, "gateway").keys() & {"KVRELAY_API_KEY", "KVRELAY_TRUSTED_NETWORK"}
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("secrets", "expected"),
     [

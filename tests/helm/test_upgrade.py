@@ -13,6 +13,8 @@ from tests.support.cluster import wait_until
 
 NO_WAITS = {"gateway": {"minReadySeconds": 0, "replicas": 1}, "workers": {"minReadySeconds": 0}}
 
+pytestmark = pytest.mark.thorough
+
 
 class Namespace:
     def __init__(self, plane, name):

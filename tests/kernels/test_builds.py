@@ -88,6 +88,7 @@ def test_the_avx512_backends_under_emulation(tmp_path):
     run_op_tests(build(tmp_path, "emulated.so", "-shared", "-O1", *emulation), "-k", "avx512")
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(
     platform.machine() != "x86_64"
     or not all(map(shutil.which, ("qemu-aarch64", "aarch64-linux-gnu-gcc"))),

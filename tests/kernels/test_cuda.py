@@ -4,7 +4,6 @@ They run on the GPU if there is one, and otherwise in Triton's interpreter.
 """
 
 import math
-from functools import partial
 
 import numpy as np
 import pytest
@@ -26,7 +25,6 @@ from tests.kernels.runs import DTYPES, WEIGHT_DTYPES, assert_close, attend, atte
 from tests.support.engines import with_shadow
 
 pytest.importorskip("triton")
-thorough = partial(pytest.param, marks=pytest.mark.thorough)
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +49,7 @@ def rounding_of(dtype):
     return dtype, 300 if dtype == torch.float16 else 1
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(
     ("dtype", "form"),
     [
@@ -72,6 +71,7 @@ def test_matmul_by_groups(cuda, coding, group, inputs):
     assert_close(*runs.grouped_matmul(cuda, coding, group, inputs), torch.bfloat16, roundings=3)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("forms", runs.K_STACKS.values(), ids=runs.K_STACKS)
 def test_matmul_of_k_quants(cuda, forms):
     assert_close(*runs.k_quant_matmul(cuda, forms, 3), torch.bfloat16, roundings=3)
@@ -82,6 +82,7 @@ def test_matmul_of_4_bit_floats(cuda, coding):
     assert_close(*runs.fp4_matmul(cuda, coding, 3, 224), torch.bfloat16, roundings=3)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, WeightQuant.Q4K], ids=str)
 def test_every_tile_gives_the_same_bits(cuda, monkeypatch, dtype):
     from kvrelay_kernels.cuda import matmul as module
@@ -93,6 +94,7 @@ def test_every_tile_gives_the_same_bits(cuda, monkeypatch, dtype):
     assert all(torch.equal(result, results[0]) for result in results)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("dtype", "renormalize"), [(torch.bfloat16, True), (WeightQuant.Q4K, False)], ids=str
 )
@@ -111,6 +113,7 @@ def test_embed_gives_the_rows_that_its_table_has(cuda, reference, dtype):
     assert out.any(dim=1).tolist() == [False, True, True, True, False]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("delta_rule", [False, True])
 def test_recurrent_ops_give_one_result_in_any_chunks_and_blocks(cuda, reference, delta_rule):
     def run(kernels, layout, chunk):
@@ -152,6 +155,7 @@ def test_select_rows_leaves_the_rows_beyond_the_batch(cuda):
     assert not out[3].any()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("dtype", "heads"),
     list(zip(DTYPES, [(6, 2, 64), (2, 2, 6), (26, 1, 80)], strict=True)),
@@ -166,8 +170,9 @@ def test_attention(cuda, reference, dtype, heads):
     assert torch.equal(attend(cuda, dtype, heads, 7, 23, lengths)[0], whole)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
-    ("dtype", "dims"), [(KvQuant.FP8, 16), thorough(KvQuant.TURBO4, 64), (KvQuant.TURBO3, 48)]
+    ("dtype", "dims"), [(KvQuant.FP8, 16), (KvQuant.TURBO4, 64), (KvQuant.TURBO3, 48)]
 )
 def test_attention_over_quantized_kv(cuda, reference, dtype, dims):
     expected, expected_kv = attend(reference, dtype, (4, 2, dims), 5, 200, (2, 35))
@@ -177,6 +182,7 @@ def test_attention_over_quantized_kv(cuda, reference, dtype, dims):
     assert torch.equal(attend(cuda, dtype, (4, 2, dims), 7, 23, (2, 35))[0], whole)
 
 
+@pytest.mark.thorough
 def test_attention_with_head_norms_a_window_and_a_cap(cuda, reference):
     def run(kernels, block_size, chunk):
         return attend(kernels, torch.bfloat16, (4, 2, 24), block_size, chunk, (2, 80), gemma=True)[
@@ -195,7 +201,8 @@ def test_a_step_too_large_for_a_graph_gives_the_same_bits(cuda, monkeypatch):
     assert torch.equal(attend(cuda, torch.bfloat16, (2, 1, 16), 16, 200, (3, 34))[0], in_a_graph)
 
 
-@pytest.mark.parametrize("window", [thorough(0), 500])
+@pytest.mark.thorough
+@pytest.mark.parametrize("window", [0, 500])
 def test_segments_give_the_same_bits_in_one_program_or_in_several(cuda, reference, window):
     dtype, together = torch.bfloat16, [range(490, 530), range(1000, 1040)]
     whole = attend_late(cuda, dtype, 16, together, window)
@@ -204,13 +211,14 @@ def test_segments_give_the_same_bits_in_one_program_or_in_several(cuda, referenc
     assert torch.equal(attend_late(cuda, dtype, 7, apart, window), whole[[21, 22, *range(60, 80)]])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("dtype", "block_size"),
     [
         (torch.bfloat16, 16),
         (torch.float16, 7),
-        thorough(torch.float32, 48),
-        thorough(KvQuant.FP8, 16),
+        (torch.float32, 48),
+        (KvQuant.FP8, 16),
     ],
     ids=str,
 )
@@ -236,6 +244,7 @@ def test_copy_columns(cuda, normed):
     assert_close(*runs.copy_columns(cuda, normed), torch.float32)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("vocabulary", "count"), [(1, 8), (17, 60), (9000, 24), (5, 0)])
 def test_samples_equal_the_references(cuda, reference, vocabulary, count):
     inputs = runs.random_samples(vocabulary, 4, count)
@@ -270,6 +279,7 @@ def test_checksums_agree_everywhere_and_see_a_bit_or_a_swap(cuda):
     assert len(set(sums)) == 3
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("ours", [*DTYPES, KvQuant.TURBO3], ids=str)
 @pytest.mark.parametrize("theirs", [*DTYPES[::2], KvQuant.TURBO3], ids=str)
 def test_kv_from_a_cpu_is_scattered_as_a_cpu_would(cuda, reference, ours, theirs):
@@ -307,7 +317,8 @@ def test_map_columns(cuda, reference, mapping):
     assert_close(*(runs.map_columns(each, mapping) for each in (cuda, reference)), torch.float32)
 
 
-@pytest.mark.parametrize("window", [thorough(0), 9])
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("window", [0, 9])
 def test_rows_that_see_ahead(cuda, reference, window):
     whole, expected = (
         runs.attend_ahead(each, torch.bfloat16, window, runs.WHOLE_STEPS)
@@ -317,6 +328,7 @@ def test_rows_that_see_ahead(cuda, reference, window):
     assert torch.equal(runs.attend_ahead(cuda, torch.bfloat16, window, runs.CUT_STEPS), whole)
 
 
+@pytest.mark.quick_cases(2)
 @each_dtype
 @each_form
 def test_each_row_gets_its_own_adapter(cuda, dtype, form):

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -15,25 +14,25 @@ from kvrelay_kernels.errors import BackendUnavailableError
 from kvrelay_kernels.kv_layout import KvLayout
 
 pytest.importorskip("triton")
-thorough = partial(pytest.param, marks=pytest.mark.thorough)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("gpu", "most_kib", "instruction"),
     [
-        thorough("80 --weights fp16 --kv fp16 --head-dim 64", 163, "mma.sync"),
-        thorough("89 --kv fp32 --head-dim 256", 99, "mma.sync"),
+        ("80 --weights fp16 --kv fp16 --head-dim 64", 163, "mma.sync"),
+        ("89 --kv fp32 --head-dim 256", 99, "mma.sync"),
         ("90", 227, "wgmma.mma_async"),
-        thorough("90 --model delta-net --head-dim 256", 227, "wgmma.mma_async"),
-        thorough("80 --model mamba", 163, "mma.sync"),
-        thorough("90 --model gpt-oss --weights auto --experts mxfp4", 227, "wgmma.mma_async"),
-        thorough("90 --model sparse", 227, "wgmma.mma_async"),
-        thorough("120 --model sparse --kv fp8", 99, "mma.sync"),
-        thorough("80 --model compressed", 163, "mma.sync"),
-        thorough("89 --model kimi --weights auto --experts nvfp4", 99, "mma.sync"),
-        thorough("100 --kv turbo4", 227, "tcgen05.mma"),
-        thorough("120 --weights int8", 99, "mma.sync"),
-        thorough("90 --weights int4", 227, "wgmma.mma_async"),
+        ("90 --model delta-net --head-dim 256", 227, "wgmma.mma_async"),
+        ("80 --model mamba", 163, "mma.sync"),
+        ("90 --model gpt-oss --weights auto --experts mxfp4", 227, "wgmma.mma_async"),
+        ("90 --model sparse", 227, "wgmma.mma_async"),
+        ("120 --model sparse --kv fp8", 99, "mma.sync"),
+        ("80 --model compressed", 163, "mma.sync"),
+        ("89 --model kimi --weights auto --experts nvfp4", 99, "mma.sync"),
+        ("100 --kv turbo4", 227, "tcgen05.mma"),
+        ("120 --weights int8", 99, "mma.sync"),
+        ("90 --weights int4", 227, "wgmma.mma_async"),
     ],
 )
 def test_every_kernel_compiles_within_the_shared_memory(gpu, most_kib, instruction):

@@ -26,6 +26,7 @@ def spoiled(real):
     return run
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("kind", "break_it"),
     [

@@ -96,6 +96,7 @@ def assert_near_the_reference(result, reference, form, dtype, steps):
         assert torch.equal(result[-1, -form.top_k :], expected[-1, -form.top_k :])
 
 
+@pytest.mark.quick_cases(10)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", FORMS)
 def test_one_result_in_any_steps_and_blocks(kernels, portable, reference, name, dtype):
@@ -110,6 +111,7 @@ def test_one_result_in_any_steps_and_blocks(kernels, portable, reference, name, 
         assert torch.equal(result[:, : -form.top_k - 1], other[:, : -form.top_k - 1])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [

@@ -7,17 +7,9 @@ from tests.support import vision
 from tests.support.fleet import Fleet
 from tests.support.pictures import ask, bits, cached, noise
 
-QUICK = {"smolvlm", "qwen3-vl", "gemma3", "gemma4", "glm5-next"}
 PICTURES = " Look: ", noise(50, 37), noise(21, 90, 1), "and this.", noise(64, 64, 2), " What?"
 FRAMES = [noise(40, 24, seed) for seed in range(5)]
 NO_MEDIA_TOKEN = {str(token): -100 for token in range(vision.FIRST_WORD, vision.VOCABULARY)}
-
-
-def families(quick):
-    return [
-        pytest.param(name, marks=() if name in quick else pytest.mark.thorough)
-        for name in vision.FAMILIES
-    ]
 
 
 def parts_for(family):
@@ -28,7 +20,8 @@ def test_every_family_that_is_served_is_tested():
     assert {family.model_type for family in vision.FAMILIES.values()} == set(SERVED)
 
 
-@pytest.mark.parametrize("name", families(QUICK))
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("name", vision.FAMILIES)
 def test_logprobs_match_transformers_through_all_three_roles(name, tmp_path):
     family = vision.FAMILIES[name]
     oracle, parts = (
@@ -56,7 +49,8 @@ def test_logprobs_match_transformers_through_all_three_roles(name, tmp_path):
         assert top == pytest.approx(theirs.topk(5).values.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("name", families({"qwen3.5", "gemma4-moe"}))
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", vision.FAMILIES)
 def test_the_bits_do_not_depend_on_how_it_is_served(name, checkpoint):
     parts, options = parts_for(vision.FAMILIES[name]), {"temperature": 1, "seed": 5, "n": 2}
     other_question, stages = [*parts[:-1], "Why?"], 1 if name == "gemma4" else 2  # It shares KV.

@@ -72,6 +72,7 @@ def test_the_same_bits_after_the_loss_of_each_role(fleet):
     client.wait_until_idle()
 
 
+@pytest.mark.thorough
 def test_an_abort_a_drain_and_a_failed_transfer_leave_nothing_held(fleet):
     client = fleet.start(encode=1, prefill_flags="--media-cache-gib 0")
     arrived = held(fleet, "encode0")
@@ -103,6 +104,7 @@ def test_an_abort_a_drain_and_a_failed_transfer_leave_nothing_held(fleet):
     assert fleet["encode0"].exit_code() == 0
 
 
+@pytest.mark.thorough
 def test_prefill_encodes_if_it_can_read_from_no_encode_worker(fleet):
     client = fleet.start(encode=3)
     fleet["prefill0"].switch("damage").touch()
@@ -111,6 +113,7 @@ def test_prefill_encodes_if_it_can_read_from_no_encode_worker(fleet):
     assert fleet.status("prefill0")["media_encoded"] == 1
 
 
+@pytest.mark.thorough
 def test_an_encode_worker_with_another_tower_or_dtype_is_never_mixed_in(
     fleet, checkpoint, tmp_path
 ):

@@ -11,6 +11,8 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What number is in the picture?"
 NUMBERS = ["4721", "308", "95", "6150", "872", "2049", "513", "7", "1986", "640"]
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def client():
@@ -22,9 +24,7 @@ def answer_of(body):
     return body["choices"][0]["message"]["content"]
 
 
-@pytest.mark.parametrize(
-    "text", [NUMBERS[0], *(pytest.param(n, marks=pytest.mark.thorough) for n in NUMBERS[1:])]
-)
+@pytest.mark.parametrize("text", NUMBERS)
 def test_it_reads_a_number(client, text):
     before = client.total("media_encoded", "encode")
     body = ask(client, part(number(text), detail="low"), QUESTION, max_tokens=16, ignore_eos=False)
@@ -33,7 +33,6 @@ def test_it_reads_a_number(client, text):
     assert client.total("media_encoded", "encode") == client.total("media_encoded") == before + 1
 
 
-@pytest.mark.thorough
 def test_a_picture_in_full_detail_has_the_prompt_and_the_logprobs_of_transformers(client):
     picture, processor = number("4721", (400, 110)), AutoProcessor.from_pretrained(MODEL)
     body = ask(client, picture, QUESTION, max_tokens=8)

@@ -29,6 +29,11 @@ def quiet():
     logging.disable(logging.NOTSET)
 
 
+def test_some_schedules_hold_every_invariant():
+    assert (endings := simulate(SEEDS[:400]))["FINISHED"] > 0.8 * endings.total()
+
+
+@pytest.mark.thorough
 def test_schedules_hold_every_invariant_and_make_every_move_of_the_life_cycle(monkeypatch):
     made, move = set(), Lifecycle._move
     monkeypatch.setattr(Lifecycle, "_move", lambda s, m: (made.add((s.phase, m)), move(s, m)))
@@ -81,6 +86,7 @@ def never_report_a_failed_transfer(self, attempt, reason, detail="", end=DecodeR
         end(self, attempt, reason, detail)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("owner", "method", "bug"),
     [

@@ -42,6 +42,7 @@ from kvrelay.distributed import link as rank_link
 from kvrelay.engine.grammars import _Guide
 from kvrelay.engine.runner import Runner
 from kvrelay.layers import attention
+from kvrelay.loader.weights_cache import code_digest
 from kvrelay.runtime import clock, tasks
 from kvrelay.runtime.keepalive import LEASE_PERIODS, periods_in
 from kvrelay.runtime.protocol import OURS
@@ -54,12 +55,15 @@ from kvrelay_decode.speculation import speculator
 from kvrelay_gateway.cluster import balancer, link
 from kvrelay_gateway.routing import placement
 from kvrelay_gateway.text.stops import TextStream
+from kvrelay_kernels.cpu.library import ffi
 from kvrelay_kernels.low_rank import LowRankTable
 from tests.support.replies import Replies
 from tests.support.symbolic import not_finite, spans_of
 
 with contextlib.suppress(ImportError):
     import nixl_cu13  # noqa: F401
+ffi(), code_digest()  # These remember their results.
+gc.freeze()  # Or a collection would copy every page that a service shares.
 
 POISON = [13, 13, 13]  # A prompt that kills any worker which generates from it.
 STEP_SECONDS = 0.004  # The tiny model is so quick that a fault would seldom find a stream running.

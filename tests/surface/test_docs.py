@@ -48,6 +48,7 @@ CALLS = [
 ]
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("command", LAUNCHES)
 def test_a_cluster_comes_up_and_answers(command, fleet, tiny_model, tmp_path, monkeypatch):
     """Its services are forked, which is many times quicker than `up` starts them."""
@@ -94,6 +95,7 @@ def test_services_start_one_at_a_time(fleet):
     wait_until(lambda: client.request("/status")[1]["mode"] == "split")
 
 
+@pytest.mark.thorough
 def test_calls_to_a_running_cluster(fleet, tmp_path):
     for name in ("prefill-0", "decode-0", "decode-1"):
         fleet.add_worker(name)

@@ -3,6 +3,8 @@
 import contextlib
 import signal
 
+import pytest
+
 from tests.support.cluster import wait_until
 
 
@@ -27,6 +29,7 @@ async def test_each_route_is_answered(scripted, files, batch):
     assert files.results()[3]["error"]["code"] == "context_length_exceeded"
 
 
+@pytest.mark.thorough
 def test_no_line_is_lost_or_repeated_through_kills(fleet, files, start_batch):
     def count():
         return files.output.read_bytes().count(b"\n") if files.output.exists() else 0

@@ -40,7 +40,7 @@ jobs:
   test:
     needs: check
     runs-on: ubuntu-24.04
-    timeout-minutes: 120
+    timeout-minutes: 300
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -50,6 +50,8 @@ jobs:
       - name: Lint and test
         # As root, or the tests that make network namespaces skip.
         run: sudo env "PATH=$PATH" CI=true bash .ci/run
+      - name: Run the thorough tests
+        run: sudo env "PATH=$PATH:$PWD/build/tools/bin" CI=true make test-all ARGS="-m thorough"
 
   build:
     needs: check

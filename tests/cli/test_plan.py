@@ -142,6 +142,7 @@ def test_a_mistake_in_a_costs_file_is_named(old, new, message):
     assert message in plan(f"{LOAD} --costs costs.yaml", 1)
 
 
+@pytest.mark.thorough
 def test_costs_are_measured_on_a_cluster_and_planned_with(fleet):
     client = fleet.start()
     assert "has made 50 steps" in plan(f"--url {client.url} {LOAD}", 1)

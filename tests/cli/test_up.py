@@ -122,6 +122,7 @@ def test_sigterm_lets_a_stream_finish_and_ctrl_c_does_not(tiny_model, hurried):
         assert sum(len(event["choices"][0]["token_ids"]) for event in events) == 3000
 
 
+@pytest.mark.thorough
 def test_children_end_when_the_launcher_is_killed(tiny_model):
     with up(tiny_model, prefill=0) as client:
         children = psutil.Process(client.process.popen.pid).children()

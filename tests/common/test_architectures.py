@@ -199,8 +199,9 @@ def test_rarer_rope_settings(tmp_path, scaling):
     assert distance(load_engine(models.save(oracle, tmp_path)), oracle) < CLOSE
 
 
-@pytest.mark.quick_cases(1)
-@pytest.mark.parametrize("backend", [*C_BACKENDS, "reference", CUDA])
+@pytest.mark.parametrize(
+    "backend", [*C_BACKENDS, "reference", pytest.param(CUDA, marks=pytest.mark.thorough)]
+)
 def test_longrope_takes_its_short_factors_for_a_short_request(tmp_path, backend):
     folder = models.save(oracle := CASES["phi3"].model(), tmp_path)
     engine = load_engine(folder, backend, max_num_seqs=1, chunk_tokens=15)

@@ -162,6 +162,7 @@ def test_latent_attention_and_checkpoints_with_only_their_experts_quantized(
     assert compact.weights_bytes < 0.7 * widened.weights_bytes
 
 
+@pytest.mark.thorough
 def test_deepseek_v4_keeps_its_experts_in_mxfp4(tmp_path):
     oracle = deepseek_mxfp4(model := CASES["deepseek-v4"].model(), tmp_path)
     assert_only_rounded(oracle, model)

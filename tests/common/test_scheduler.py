@@ -78,7 +78,7 @@ def test_choices_that_outnumber_the_seats_seldom_change_slots():
     assert joins <= 1 + 4 * 128 // 32
 
 
-@pytest.mark.quick_cases(80)
+@pytest.mark.quick_cases(50)
 @pytest.mark.parametrize(
     ("stages", "seed"), [*((1, n) for n in range(300)), *((2 + n % 3, n) for n in range(150))]
 )

@@ -14,6 +14,7 @@ from tests.support import models
 from tests.support.adapters import adapt
 from tests.support.cluster import wait_until
 from tests.support.engines import prompt_of
+from tests.support.quick_cases import each_layout
 from tests.support.streams import calm, disturbed
 
 OPTIONS = {"max_tokens": 12, "logprobs": 1, "ignore_eos": True}
@@ -90,8 +91,7 @@ def test_a_stream_ends_on_its_own_version_though_its_files_and_its_worker_are_go
     assert calm(client, model="tuned") != expected
 
 
-@pytest.mark.quick_cases(1)
-@pytest.mark.parametrize("layout", ["", "--tensor-parallel 2", "--pipeline-parallel 2"])
+@each_layout
 def test_more_adapters_than_fit_take_turns_with_the_same_bits(fleet, root, layout):
     size = 2 * describe_adapter(root / "a").parameters
     small = f"--adapter-cache-gib {2.5 * size / FACTORS_SHARE / 2**30:.12f}"

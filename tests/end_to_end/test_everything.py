@@ -21,14 +21,7 @@ REQUESTS = [SAMPLED, CONSTRAINED | {"priority": -1}, SAMPLED | {"prompt_logprobs
 
 
 @pytest.fixture(
-    scope="module",
-    params=[
-        models.hybrid_model,
-        *(
-            pytest.param(m, marks=pytest.mark.thorough)
-            for m in (models.random_model, models.windowed_model)
-        ),
-    ],
+    scope="module", params=[models.hybrid_model, models.random_model, models.windowed_model]
 )
 def new_model(request):
     return request.param

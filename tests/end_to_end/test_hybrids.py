@@ -46,13 +46,9 @@ def computed_by(client, prompt, expected):
     ("prefill", "decode"),
     [
         (f"{MTP} --block-size 7", f"{MTP} --tensor-parallel 2"),
-        pytest.param("", "", marks=pytest.mark.thorough),
-        pytest.param(
-            f"{MTP} --tensor-parallel 4", f"{MTP} --block-size 12", marks=pytest.mark.thorough
-        ),
-        pytest.param(
-            "--transport grpc", "--tensor-parallel 3 --speculate ngram", marks=pytest.mark.thorough
-        ),
+        ("", ""),
+        (f"{MTP} --tensor-parallel 4", f"{MTP} --block-size 12"),
+        ("--transport grpc", "--tensor-parallel 3 --speculate ngram"),
     ],
 )
 def test_a_chat_goes_on_from_snapshots_in_the_pools_and_on_disk(

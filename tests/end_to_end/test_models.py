@@ -18,7 +18,7 @@ from tests.support.streams import PROMPT, in_background
 SAMPLING = {"max_tokens": 16, "temperature": 1, "seed": 3, "frequency_penalty": 0.2}
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "name", [name for name in CASES if name not in ("llama-3", "llama-linear")]
 )

@@ -65,7 +65,7 @@ def furthest_from(plain, choices, prompt):
         *both_ways("threads", "--threads 1", "--threads 3"),
         *both_ways("instructions", C_BACKENDS[0], C_BACKENDS[-2 if len(C_BACKENDS) > 2 else -1]),
         *both_ways("transport", "--transport auto", "--transport grpc"),
-        *both_ways("ranks-1-2", "", "--tensor-parallel 2"),
+        *both_ways("ranks-1-2", "", "--tensor-parallel 2", 0, pytest.mark.thorough),
         *both_ways(
             "ranks-2-4",
             "--tensor-parallel 2 --block-size 7",
@@ -76,7 +76,9 @@ def furthest_from(plain, choices, prompt):
         *both_ways("kv", "--kv-dtype fp32", "--kv-dtype bf16", LOGPROB_TOLERANCE),
         *both_ways("fp8", "--kv-dtype fp8", "", COMPACT_TOLERANCE),
         *both_ways("turbo", "--kv-dtype turbo4", "--block-size 7", COMPACT_TOLERANCE),
-        *both_ways("triton", "", "--device cuda", LOGPROB_TOLERANCE, needs_triton),
+        *both_ways(
+            "triton", "", "--device cuda", LOGPROB_TOLERANCE, [needs_triton, pytest.mark.thorough]
+        ),
         pytest.param(
             *("--kv-dtype turbo4", "--kv-dtype turbo4 --device cuda", COMPACT_TOLERANCE),
             id="triton-turbo",

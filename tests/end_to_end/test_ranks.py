@@ -33,7 +33,8 @@ def has_ended(process):
         return True
 
 
-@pytest.mark.parametrize("weights", [pytest.param("bf16", marks=pytest.mark.thorough), "int8"])
+@pytest.mark.thorough
+@pytest.mark.parametrize("weights", ["bf16", "int8"])
 def test_ranks_that_divide_nothing_evenly_give_the_same_bits(fleet, weights):
     fleet.add_worker("decode0", f"--weights-dtype {weights}")
     fleet.add_worker("decode1", f"--weights-dtype {weights} --tensor-parallel 3")
@@ -42,6 +43,7 @@ def test_ranks_that_divide_nothing_evenly_give_the_same_bits(fleet, weights):
     assert all(worker["tokens_generated"] for worker in client.workers())
 
 
+@pytest.mark.thorough
 def test_followers_read_the_config_as_their_leader_does(tmp_path):
     """Kimi K2 is a DeepSeek V3 under another model_type."""
     folder = models.save(CASES["deepseek-v3"].model().bfloat16(), tmp_path)
@@ -72,6 +74,7 @@ def test_ranks_meet_on_loopback_and_a_death_ends_the_worker_with_its_cause(fleet
     wait_until(lambda: has_ended(follower))
 
 
+@pytest.mark.thorough
 def test_a_frozen_rank_ends_the_worker_and_leaves_no_process(fleet):
     fleet.start_with("real_timing", "decode0")
     client = fleet.start(prefill=0, decode_flags="--tensor-parallel 2")
@@ -112,6 +115,7 @@ def test_a_host_waits_for_a_leader_that_is_slow_to_open_its_model(fleet):
     assert calm(fleet.add_gateway(), **BRIEF)
 
 
+@pytest.mark.thorough
 def test_sigterm_on_every_host_is_one_drain_and_strangers_change_nothing(fleet):
     [probes] = free_ports(1)
     fleet.add_hosts("decode0", 2, STAGES, own_flags={1: f"--metrics-port {probes}"})
@@ -202,8 +206,7 @@ def test_doctor_names_a_link_that_is_slow_or_slower_than_its_peers():
 
 
 def _case(name, flags=""):
-    quick = name == "deepseek-v4"
-    return pytest.param(name, flags, id=name, marks=[] if quick else pytest.mark.thorough)
+    return pytest.param(name, flags, id=name)
 
 
 @pytest.mark.thorough

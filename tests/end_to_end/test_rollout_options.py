@@ -52,6 +52,7 @@ def test_each_family_reports_the_experts_that_transformers_takes(tmp_path, name)
     assert unpacked(b"".join(each.experts for each in (*scored, *picks)), expected) == expected
 
 
+@pytest.mark.thorough
 def test_experts_come_through_stages_speculation_and_a_failover(tmp_path):
     with Fleet(models.save(model := CASES["qwen3-moe"].model(), tmp_path)) as fleet:
         fleet.add_worker("decode1", "--speculate ngram")

@@ -88,6 +88,7 @@ def test_the_bits_are_those_of_no_speculation(fleet, tiny, similar_model, drafte
     client.wait_until_idle()
 
 
+@pytest.mark.thorough
 def test_a_worker_of_several_ranks_drafts_on_the_first(fleet, tiny, similar_model):
     fleet.start_with("always_drafts", "decode0")
     client = fleet.start(prefill=0, decode_flags=f"--speculate {similar_model} --tensor-parallel 2")

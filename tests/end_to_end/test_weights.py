@@ -13,6 +13,7 @@ from tests.support import models
 from tests.support.adapters import adapt
 from tests.support.cluster import wait_until
 from tests.support.fleet import Fleet
+from tests.support.quick_cases import each_layout
 from tests.support.streams import calm, disturbed, in_background
 
 
@@ -59,8 +60,7 @@ def start(fleet, root, prefill=1, decode=1, layout="", gateway_flags=""):
     return fleet.start(prefill, decode, gateway_flags=gateway_flags, **flags)
 
 
-@pytest.mark.quick_cases(1)
-@pytest.mark.parametrize("layout", ["", "--tensor-parallel 2", "--pipeline-parallel 2"])
+@each_layout
 def test_every_worker_then_answers_as_one_that_started_on_them(fleet, root, expected, layout):
     client = start(fleet, root, layout=layout, gateway_flags=f"--lora-modules tuned={root}/adapter")
     other = fleet.add_gateway("other")
@@ -139,6 +139,7 @@ def test_running_requests_are_aborted_for_it_if_asked_or_overdue(fleet, root, ex
     assert calm(client) == expected[1]
 
 
+@pytest.mark.thorough
 def test_a_bad_checkpoint_leaves_the_old_one_serving(fleet, root, expected, tmp_path):
     (broken := trained(1)).model.layers[1].mlp.up_proj.weight.data[-1, 0] = math.nan
     broken.save_pretrained(tmp_path / "nan")

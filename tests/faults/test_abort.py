@@ -116,6 +116,7 @@ def test_a_deadline_ends_the_request(fleet):
     assert client.total("tokens_generated") < 3000
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_dead_gateway_takes_its_requests_with_it_and_leaves_the_others(fleet, number):
     client = fleet.start()

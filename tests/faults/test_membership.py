@@ -8,6 +8,7 @@ from tests.support.cluster import free_ports, wait_until
 from tests.support.streams import calm, cold, disturbed, in_background
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses")
 def test_workers_come_and_go_by_dns_and_a_failed_lookup_changes_nothing(fleet):
     [port], records = free_ports(1), Path(fleet.folder, "dns")

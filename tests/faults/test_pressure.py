@@ -46,6 +46,7 @@ def test_a_full_queue_refuses_with_a_hint_and_stays_ready(fleet, flags, named):
     assert accepted[0].result() == accepted[1].result()
 
 
+@pytest.mark.thorough
 def test_prompts_that_fill_the_pool_exactly_all_finish_unchanged(fleet):
     client = fleet.start(decode_flags="--kv-tokens 256")
     options = {"n": 1, "max_tokens": 100, "min_tokens": 100}
@@ -88,6 +89,7 @@ def unread_grpc(client):
     return InferenceStub(channel).Generate(pb.GenerateRequest(prompt="a", options=BULKY))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("unread", [unread_http, unread_grpc])
 def test_a_client_that_stops_reading_is_dropped_and_delays_no_one(fleet, unread):
     client = fleet.start(decode_flags="--kv-tokens 70000", gateway_flags="--slow-client-seconds 1")

@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import grpc
+import pytest
 from click.testing import CliRunner
 
 from kvrelay_cli.doctor.cluster import _queue
@@ -117,6 +118,7 @@ def test_a_request_with_as_many_choices_as_seats_neither_waits_for_all_nor_keeps
     wide.close()
 
 
+@pytest.mark.thorough
 def test_with_no_max_tokens_each_choice_may_run_to_the_end_of_the_context(fleet):
     client = fleet.start(decode_flags="--kv-tokens 1184 --max-model-len 1100")
     [choice] = client.complete([5] * 20, ignore_eos=True)["choices"]

@@ -79,6 +79,7 @@ def test_prefill_is_killed_in_mid_prompt_and_decode_fills_in_until_it_returns(fl
     client.wait_until_idle()
 
 
+@pytest.mark.thorough
 def test_a_survivor_keeps_nothing_for_its_dead_peers(fleet):
     client = fleet.start()
     survivor = psutil.Process(fleet["decode0"].process.pid)
@@ -218,6 +219,7 @@ def test_a_request_that_kills_workers_is_failed_and_the_others_survive(fleet, in
     assert [other.result() for other in others] == [expected] * innocents
 
 
+@pytest.mark.thorough
 def test_resumes_are_not_refused_by_a_full_queue(fleet):
     client = fleet.start(decode=2, decode_flags="--max-num-seqs 2 --max-waiting 1")
     expected, streams = calm(client), []

@@ -141,6 +141,7 @@ def test_a_hundred_switches_under_load_change_no_bits(fleet, tiny):
     client.wait_until_idle()
 
 
+@pytest.mark.thorough
 def test_balancing_gateways_move_a_worker_to_a_flood_of_prompts_and_mend_an_empty_role(fleet):
     fleet.start_with("hasty", "gateway", "gateway2")
     flags = {"prefill_flags": "--chunk-tokens 32", "gateway_flags": "--balance-roles"}

@@ -271,6 +271,7 @@ def test_a_mistake_in_mutual_tls_is_named(fleet, tmp_path):
     assert any("Verification" in str(worker["connection_error"]) for worker in unnamed.workers())
 
 
+@pytest.mark.thorough
 def test_slow_requests_are_cut_off_and_slow_answers_are_not(fleet):
     client = fleet.start(gateway_flags="--receive-seconds 3")
     head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"

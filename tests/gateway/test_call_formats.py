@@ -88,6 +88,7 @@ def test_any_call_cut_in_any_way_is_parsed_to_its_arguments(name, made, thought,
     assert parse(form_of(name), *(text[a:b] for a, b in zip(cuts, cuts[1:], strict=False))) == whole  # noqa: RUF007
 
 
+@pytest.mark.quick_cases(6)
 @each_format
 @seeded
 @given(st.data(), st.booleans(), st.booleans())

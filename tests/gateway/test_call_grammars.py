@@ -117,7 +117,7 @@ def test_an_enforced_call_may_be_any_that_fits_and_no_other(enforcers, name):
                 assert not enforcer.takes(matcher, reply(name, edit(**FITS | misfit))), misfit
 
 
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(2)
 @each_format
 def test_whatever_the_grammar_allows_is_parsed_to_arguments_that_fit(enforcers, name):
     rng, tools = random.Random(name), [Function(name="edit", parameters=STRICT, strict=True)]

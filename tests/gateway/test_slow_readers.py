@@ -63,6 +63,7 @@ def ask_grpc(channel, prompts):
     return responses
 
 
+@pytest.mark.thorough
 def test_steady_readers_get_it_all_and_a_drain_waits_for_them(workers, tmp_path):
     files = issue(tmp_path / "tls", "127.0.0.1")
     flags = f"--slow-client-seconds {PATIENCE} --drain-seconds 200"

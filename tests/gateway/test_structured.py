@@ -116,6 +116,7 @@ def test_200_required_calls_32_at_a_time_all_fit_their_schemas(tiny):
     assert {call.function.name for call in calls} == {"add", "paint"}
 
 
+@pytest.mark.thorough
 def test_each_tool_format_is_enforced_and_parsed(fleet, tmp_path):
     fleet.start()
     for name, template in (("llama", templates.LLAMA3), ("mistral", templates.MISTRAL)):

@@ -170,7 +170,7 @@ def test_attention(cuda, reference, dtype, heads):
     assert torch.equal(attend(cuda, dtype, heads, 7, 23, lengths)[0], whole)
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dtype", "dims"), [(KvQuant.FP8, 16), (KvQuant.TURBO4, 64), (KvQuant.TURBO3, 48)]
 )
@@ -211,7 +211,7 @@ def test_segments_give_the_same_bits_in_one_program_or_in_several(cuda, referenc
     assert torch.equal(attend_late(cuda, dtype, 7, apart, window), whole[[21, 22, *range(60, 80)]])
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dtype", "block_size"),
     [

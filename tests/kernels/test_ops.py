@@ -24,7 +24,7 @@ from tests.kernels.runs import (
 )
 
 
-@pytest.mark.quick_cases(24)
+@pytest.mark.quick_cases(16)
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
 @pytest.mark.parametrize("form", runs.FORMS)
 def test_matmul(kernels, portable, reference, dtype, form):

@@ -28,6 +28,7 @@ def held(fleet, *names):
     )
 
 
+@pytest.mark.thorough
 def test_the_same_bits_after_the_loss_of_each_role(fleet):
     client = fleet.start(
         encode=2, prefill_flags="--no-prefix-cache", decode_flags="--no-prefix-cache"

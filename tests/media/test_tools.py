@@ -140,6 +140,7 @@ def test_at_a_terminal_a_bad_file_does_not_end_the_chat(cluster, monkeypatch, ca
     assert errors.count(address) == errors.count("files are dropped") == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("folder")
 def test_a_batch_line_may_be_as_large_as_the_gateway_allows(cluster):
     padded = PICTURE + bytes(MAX_FILE_BYTES - (1 << 20))  # A decoder ignores what follows the end.

@@ -30,7 +30,7 @@ def quiet():
 
 
 def test_some_schedules_hold_every_invariant():
-    assert (endings := simulate(SEEDS[:400]))["FINISHED"] > 0.8 * endings.total()
+    assert (endings := simulate(SEEDS[:300]))["FINISHED"] > 0.8 * endings.total()
 
 
 @pytest.mark.thorough
@@ -86,7 +86,7 @@ def never_report_a_failed_transfer(self, attempt, reason, detail="", end=DecodeR
         end(self, attempt, reason, detail)
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("owner", "method", "bug"),
     [

@@ -5,6 +5,12 @@ from collections import defaultdict
 
 import pytest
 
+# Ranks are not forked as services are, so each takes seconds to start.
+_SHARDED = "--tensor-parallel 2", "--pipeline-parallel 2"
+each_layout = pytest.mark.parametrize(
+    "layout", ["", *(pytest.param(flags, marks=pytest.mark.thorough) for flags in _SHARDED)]
+)
+
 
 def mark_cases_beyond_the_quick(items):
     tests = defaultdict(dict)

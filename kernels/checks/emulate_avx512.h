@@ -33,6 +33,18 @@ EMULATION __m512 emulated_dpbf16(__m512 sum, __m512bh a, __m512bh b) {
     return emulated_fmadd((__m512)(x << 16), (__m512)(y << 16), sum);
 }
 
+/* To nearest even. Denormals become zero, and a NaN stays one. */
+EMULATION __m256i emulated_cvtne(__m512 x) {
+    __v16hu narrow = {0};
+    for (int i = 0; i < 16; i++) {
+        const uint32_t bits = ((__v16su)x)[i], magnitude = bits & 0x7fffffff;
+        narrow[i] = magnitude > 0x7f800000   ? bits >> 16 | 0x40
+                    : magnitude < 0x00800000 ? (bits - magnitude) >> 16
+                                             : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    }
+    return (__m256i)narrow;
+}
+
 EMULATION __m512i emulated_dpbusd(__m512i sum, __m512i a, __m512i b) {
     __v16si out = (__v16si)sum;
     for (int i = 0; i < 64; i++) out[i / 4] += ((__v64qu)a)[i] * (int8_t)((__v64qu)b)[i];
@@ -71,4 +83,6 @@ EMULATION __m512i emulated_permute(__m512i index, __m512i table) {
 #define _mm512_fmadd_ps emulated_fmadd
 #define _mm512_max_ps emulated_max
 #define _mm512_cvtph_ps emulated_cvtph
+#define _mm512_cvtneps_pbh emulated_cvtne
+#define _mm512_cvtepu16_epi32(narrow) __builtin_convertvector((__v16hu)(narrow), __v16su)
 #define _mm512_dpbf16_ps emulated_dpbf16

@@ -78,13 +78,11 @@ INLINE int64_t left_bytes(int64_t dtype) { return HAS_DOT_PAIRS && dtype == BF16
 
 /* Stores x in the left operand of a product with dtype, and returns it as rounded. */
 INLINE vec store_left(int64_t dtype, char *row, int64_t k, vec x) {
+#if HAS_DOT_PAIRS
+    if (dtype == BF16) return store_bf16(row + 2 * k, x);
+#endif
     if (dtype == BF16) x = (vec)ROUND_TO_BF16((uvec)x);
-    if (left_bytes(dtype) == 2) {
-        halves narrow = __builtin_convertvector((uvec)x >> 16, halves);
-        memcpy(row + 2 * k, &narrow, sizeof narrow);
-    } else {
-        store(row + 4 * k, x);
-    }
+    store(row + 4 * k, x);
     return x;
 }
 

@@ -44,7 +44,7 @@ class BlockPool:
 
     @property
     def free(self) -> int:
-        return len(self._empty) + self.idle
+        return len(self._empty) + len(self._idle) + len(self._retained.idle)
 
     @property
     def held(self) -> int:

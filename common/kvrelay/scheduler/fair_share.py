@@ -27,6 +27,12 @@ class FairShare:
     def charge(self, request: EngineRequest, tokens: int) -> None:
         self._standings[request.tenant] = self.standing(request.tenant) + tokens / request.weight
 
+    def charge_a_token_each(self, requests: Iterable[EngineRequest]) -> None:
+        """For a decode step, which has too many streams to call `charge` for each."""
+        standings, floor = self._standings, self._floor
+        for each in requests:
+            standings[each.tenant] = standings.get(each.tenant, floor) + 1 / each.weight
+
     def raise_floor(self, waiting: Iterable[str]) -> None:
         """Call it before a request joins, with the tenants that have work waiting."""
         highest = max(self._standings.values(), default=self._floor)

@@ -94,8 +94,7 @@ class DecodeScheduler(Scheduler[AnswerState]):
                     stream.position, stream.length, stream.draft = position, position + 1, None
                 else:
                     self._update_stream(stream, event, index)
-            for stream in streams:
-                self._shares.charge(stream.request, 1)
+            self._shares.charge_a_token_each([each.request for each in streams])
             self.context.tokens_generated += len(streams) - event.tokens.count(-1)
             if self._steady:
                 decodes = output.decodes._replace(positions=positions, tokens=event.tokens)

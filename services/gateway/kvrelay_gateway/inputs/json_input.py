@@ -1,6 +1,7 @@
 """Parses callers' JSON, after counting its parts to bound the memory."""
 
 import codecs
+import re
 from itertools import accumulate
 from typing import Any
 
@@ -13,6 +14,7 @@ MAX_VALUES = 1_100_000  # Token ids are the only values that come in such number
 
 _PIECE_BYTES = 64 << 10  # Other threads get the GIL between pieces.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_ESCAPED_QUOTE_OR_BACKSLASH = re.compile(rb'\\[\\"]')
 _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
@@ -39,9 +41,9 @@ def _check_parts(data: bytes | bytearray) -> None:
     escape = b""  # A backslash that ended the previous piece.
     quotes = values = containers = depth = 0
     for at in range(0, len(data), _PIECE_BYTES):
-        marks = (escape + data[at : at + _PIECE_BYTES]).replace(b"\\\\", b"")
+        marks = _ESCAPED_QUOTE_OR_BACKSLASH.sub(b"", escape + data[at : at + _PIECE_BYTES])
         escape = b"\\" * marks.endswith(b"\\")
-        marks = marks.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+        marks = marks.translate(None, _NOT_STRUCTURE)
         in_string = quotes % 2
         quotes += marks.count(b'"')
         _at_most(quotes // 2, MAX_STRINGS, "strings")

@@ -145,7 +145,7 @@ class Message(RequestModel):
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_calls: list[ToolCall] = Field(default_factory=list, fail_fast=True)
     tool_call_id: str | None = None
 
     @model_validator(mode="before")

@@ -5,7 +5,6 @@ themselves would not do: a template may escape a text, and may happen to contain
 """
 
 import bisect
-import itertools
 import re
 import secrets
 from collections import defaultdict
@@ -21,7 +20,7 @@ _ANYWHERE = -1
 class TaggedChat:
     def __init__(self, messages: Messages, tools: Tools) -> None:
         self._secret = str(10**15 + secrets.randbelow(10**15))  # No filter changes digits.
-        self._parts: list[tuple[int, str]] = []  # Each tag's place in the order, and its field.
+        self._parts: dict[str, tuple[int, str]] = {}  # By a tag's index: its place, and its field.
         # Templates differ in where they put the tools and the opening system text.
         self._place, self._field = _ANYWHERE, "tools"
         self.tools = [self._tool(tool) for tool in tools]
@@ -37,19 +36,18 @@ class TaggedChat:
 
     def lost_in(self, rendered: str) -> str | None:
         """The first field that is missing from the rendered copy, or out of order in it."""
-        positions = defaultdict[int, list[int]](list)
+        positions = defaultdict[str, list[int]](list)
         for order, after in enumerate(rendered.split(self._secret)[1:]):
-            if (digits := after[:_INDEX_DIGITS]).isdecimal():
-                positions[int(digits)].append(order)
-        end = 0
-        for place, parts in itertools.groupby(enumerate(self._parts), lambda part: part[1][0]):
-            start = end
-            for index, (_, field) in parts:
-                at = bisect.bisect_left(positions[index], start)
-                if at == len(positions[index]):
-                    return field
-                if place != _ANYWHERE:
-                    end = max(end, positions[index][at])
+            positions[after[:_INDEX_DIGITS]].append(order)
+        start = end = 0
+        previous = _ANYWHERE
+        for index, (place, field) in self._parts.items():
+            if place != previous:
+                start, previous = end, place
+            if not (own := positions.get(index)) or own[-1] < start:
+                return field
+            if place != _ANYWHERE and (at := own[bisect.bisect_left(own, start)]) > end:
+                end = at
         return None
 
     def without_tags(self, text: str) -> str:
@@ -79,8 +77,9 @@ class TaggedChat:
         return f"{self._tag()}{text}{self._tag()}" if text and not text.isspace() else text
 
     def _tag(self) -> str:
-        self._parts.append((self._place, self._field))
-        return f"{self._secret}{len(self._parts) - 1:0{_INDEX_DIGITS}}"
+        index = str(len(self._parts)).zfill(_INDEX_DIGITS)
+        self._parts[index] = self._place, self._field
+        return self._secret + index
 
 
 def _thought_in(content: str) -> str:

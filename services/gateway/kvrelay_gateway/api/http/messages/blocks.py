@@ -25,7 +25,7 @@ Describe = Callable[[str], str]
 class _Text(RequestModel):
     type: Literal["text"]
     text: str
-    citations: list[Any] = Field([])
+    citations: list[Any] = Field(default_factory=list)
 
 
 class _PlainSource(RequestModel):

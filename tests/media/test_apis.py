@@ -195,6 +195,17 @@ def test_a_file_may_be_spelt_in_any_common_way(client, hosts):
     assert bits(ask(client, {"type": "image_url", "image_url": bare})) == expected
 
 
+def test_a_signed_url_reaches_its_host_as_it_was_written(client, hosts):
+    signed = "/a%2Fb%3Ac%2C%28d%29.png?sig=a%2Bb%2Fc%3D&who=a%40b+c"
+    for given, sent in [
+        (signed, signed),
+        (f"/to?{signed}", signed),
+        ("/my café.png#top", "/my%20caf%C3%A9.png"),
+    ]:
+        ask(client, {"type": "image_url", "image_url": {"url": hosts[0].url + given}})
+        assert hosts[0].asked[-1] == sent
+
+
 def test_a_large_picture_is_scaled_down(client):
     assert 60 < image_tokens(ask(client, noise(1500, 1100))) <= 80
     assert len(file := saved(noise(3000, 2400), compress_level=0)) > 20 << 20
@@ -213,6 +224,8 @@ def test_a_video_is_a_file_or_frames_and_is_capped(client):
         != bits(ask(client, part(frames[:3], fps=1)))
     )
     ask(client, [frames[0], noise(90, 17)])
+    sparse = video_part(filmed(frames)) | {"fps": 1}
+    assert image_tokens(ask(client, sparse), IMAGE_TOKEN + 1) == 4 // 2 * 12
 
 
 def test_pictures_of_one_size_never_share_kv_and_each_is_encoded_once(client):
@@ -262,6 +275,7 @@ def test_a_refusal_names_the_part(client, hosts):
     for given, complaint in [
         (b"not a picture", "is not a PNG, JPEG, WebP or GIF"),
         (saved(noise(300, 300), "JPEG")[:5000], "is a damaged or incomplete image"),
+        (saved(noise(300, 300), "GIF")[:5000], "is a damaged or incomplete image"),  # By a worker.
         (noise(900, 3), "has 900 x 3 pixels, which the model cannot take"),
         (video_part(FILE), "is not an MP4 or WebM"),
         ([PICTURE, b"nothing"], "is not a PNG, JPEG, WebP or GIF file, or is damaged (frame 1)"),

@@ -122,6 +122,15 @@ def test_other_formats_and_damaged_files_are_refused(file, complaint):
         read_picture(file)
 
 
+@pytest.mark.parametrize("form", ["PNG", "JPEG", "WEBP"])
+def test_a_picture_that_is_cut_short_is_refused_before_it_waits_for_a_worker(form):
+    with_thumbnail = b"Exif\0\0" + saved(CORNERS, "JPEG")
+    file = saved(noise(300, 300), form, exif=with_thumbnail)
+    assert picture_size(file) == picture_size(file + b"\xff\xda a live photo's film") == (300, 300)
+    with pytest.raises(BadMediaError, match="damaged"):
+        picture_size(file[:-100])
+
+
 def bars(count):
     """Frame i has i white columns."""
     return [
@@ -152,6 +161,32 @@ def test_a_video_gives_frames_at_even_times(kind):
     seen = [sum(np.mean(frame, (0, 2)) > 128) for frame in read_frames(file, [*frames, 59])]
     assert seen == [*frames, 59]
     assert len(sample_video(file, 2, 100).frames) == 12
+
+
+@pytest.mark.parametrize("kind", ["h264", "vp9"])
+def test_a_screen_recording_loses_no_scene_to_a_long_still(kind):
+    file = filmed(bars(6), stamps=[0, 100, 200, 201, 300, 600], bf="0", **VIDEOS[kind])
+    _, _, seconds, frames, _ = sample_video(file, 2, 32)
+    assert (seconds, frames) == (pytest.approx(60.1), [0, 1, 2, 3, 4, 5])
+    assert sample_video(file, 2, 5).frames == [0, 1, 3, 4, 5]
+
+
+def test_an_mp4_that_was_trimmed_without_encoding_gives_what_is_left():
+    file = filmed(bars(60), stamps=range(-45, 15), g="7")
+    _, _, seconds, frames, _ = sample_video(file, 2, 8)
+    seen = [sum(np.mean(frame, (0, 2)) > 128) for frame in read_frames(file, frames)]
+    assert (seconds, seen) == (pytest.approx(1.5), [45, 50, 54, 59])
+
+
+@pytest.mark.parametrize("options", [{}, VIDEOS["vp9"]], ids=["mp4", "webm"])
+def test_a_video_that_is_cut_short_is_refused_but_not_one_whose_sound_goes_on(options):
+    frames, header_first = [noise(64, 48, seed) for seed in range(60)], {"movflags": "faststart"}
+    file = filmed(frames, muxer=header_first, **options)
+    with pytest.raises(BadMediaError, match=r"incomplete video: it ends after 4\.\d of its 6\.0 s"):
+        sample_video(file[: len(file) * 3 // 4], 2, 8)
+    assert sample_video(filmed(frames, sound_seconds=9, **options), 2, 8).seconds == pytest.approx(
+        6
+    )
 
 
 @pytest.mark.parametrize("degrees", [90, 180, -90])

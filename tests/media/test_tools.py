@@ -57,8 +57,9 @@ def user(*parts):
         (pictures.video_part(FILM), pictures.video_part(FILM)),
         ({"type": "video", "video": FRAMES}, FRAMES),
         ({"type": "video", "video": FRAMES, "fps": 0.5}, pictures.part(FRAMES, fps=0.5)),
+        ({"type": "video", "video": FILM, "fps": 10}, pictures.video_part(FILM) | {"fps": 10}),
     ],
-    ids=["bytes", "bytearray", "image_url", "video", "video_url", "frames", "fps"],
+    ids=["bytes", "bytearray", "image_url", "video", "video_url", "frames", "fps", "its fps"],
 )
 def test_the_client_gets_the_bits_that_http_does(cluster, ours, over_http):
     [expected] = pictures.ask(cluster.client, over_http, QUESTION)["choices"]
@@ -225,7 +226,7 @@ def test_doctor_says_what_a_model_takes(checkpoint, tiny_model, tmp_path, monkey
         (checkpoint("gemma3"), "ok +vision +images but no video are served"),
         (f"{qwen} --max-image-tokens 0", "skip +vision .*--max-image-tokens is 0"),
         (tmp_path / "bare", "warn +vision .*lacks its tower or its image processor"),
-        (tiny_model, "skip +vision +the model takes only text"),
+        (tiny_model, "skip +vision +.* takes only text"),
     ]:
         code, output = run(f"doctor --transport grpc --http-port 0 --grpc-port 0 --model {flags}")
         assert (code, bool(re.search(finding, output))) == (0, True), output

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import tempfile
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -28,16 +29,27 @@ def saved(picture, form="PNG", **options):
 def filmed(
     frames, container="mp4", codec="libx264", rate=10, rotation=0, mirrored=False, **options
 ):
+    """Options go to the codec, except `muxer`, `sound_seconds` and `stamps`, which is in frames."""
     import av  # Here, since the kit for a GPU host lacks it.
 
-    with av.open(file := io.BytesIO(), "w", container, options.pop("muxer", {})) as video:
-        stream = video.add_stream(codec, rate, options)
-        stream.width, stream.height = frames[0].size
-        if rotation or mirrored:
-            stream.set_display_rotation(rotation, hflip=mirrored)
-        for frame in (*map(av.VideoFrame.from_image, frames), None):
-            video.mux(stream.encode(frame))
-    return file.getvalue()
+    stamps, seconds = options.pop("stamps", range(len(frames))), options.pop("sound_seconds", 0)
+    with tempfile.NamedTemporaryFile() as file:  # The muxer may open it again, by its name.
+        with av.open(file.name, "w", container, options.pop("muxer", {})) as video:
+            stream = video.add_stream(codec, rate, options)
+            stream.width, stream.height = frames[0].size
+            if rotation or mirrored:
+                stream.set_display_rotation(rotation, hflip=mirrored)
+            if seconds:
+                sound = video.add_stream("libopus", 8000, layout="mono")
+                samples = np.zeros((1, 8000 * seconds), np.int16)
+                silence = av.AudioFrame.from_ndarray(samples, layout="mono")
+                silence.pts, silence.sample_rate = 0, 8000
+                video.mux([*sound.encode(silence), *sound.encode()])
+            for stamp, frame in zip(stamps, map(av.VideoFrame.from_image, frames), strict=True):
+                frame.pts = stamp
+                video.mux(stream.encode(frame))
+            video.mux(stream.encode())
+        return file.read()
 
 
 def encoded(file):

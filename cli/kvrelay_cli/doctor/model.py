@@ -75,7 +75,7 @@ def _vision(settings: DoctorSettings, files: Checkpoint, profile: MemoryProfile)
         return Finding("ok", "vision", text)
     kind = files.config["model_type"]
     if not files.config.get("vision_config"):
-        return Finding("skip", "vision", "the model takes only text")
+        return Finding("skip", "vision", f"{settings.model} takes only text")
     if not settings.max_image_tokens:
         return Finding("skip", "vision", "only text is served, since --max-image-tokens is 0")
     if kind in FAMILIES:

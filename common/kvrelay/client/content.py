@@ -28,11 +28,11 @@ def _part(part: object, name: str) -> dict[str, Any]:
     given = fields.get(fields["type"])
     if isinstance(given, Mapping):  # OpenAI's {"url": ..., "detail": ...}.
         fields, given = fields | dict(given), given.get("url")
+    options = {"detail": fields.get("detail"), "fps": fields.get("fps")}
     if kind == "video" and isinstance(given, list | tuple):
         images = [_file(frame, f"frame {index} of {name}") for index, frame in enumerate(given)]
-        frames = {"images": images, "per_second": fields.get("fps")}
-        return {"frames": frames, "detail": fields.get("detail")}
-    return {kind: _file(given, name), "detail": fields.get("detail")}
+        return {"frames": {"images": images}, **options}
+    return {kind: _file(given, name), **options}
 
 
 def _file(given: object, name: str) -> bytes:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from kvrelay.media.limits import MAX_PIXELS, BadMediaError
 
@@ -14,6 +15,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 Image.MAX_IMAGE_PIXELS = None  # Our own limit takes the place of Pillow's.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Editors write long histories.
+_END_OF_JPEG = b"\xff\xd9"
 _TURN = Image.Transpose
 # What makes a picture upright, by its EXIF orientation. From 5 on, that swaps its sides.
 _UPRIGHT = {2: _TURN.FLIP_LEFT_RIGHT, 3: _TURN.ROTATE_180, 4: _TURN.FLIP_TOP_BOTTOM}
@@ -21,9 +23,12 @@ _UPRIGHT |= {5: _TURN.TRANSPOSE, 6: _TURN.ROTATE_270, 7: _TURN.TRANSVERSE, 8: _T
 
 
 def picture_size(data: bytes) -> tuple[int, int]:
-    """Its height and width when upright. Only its header is read."""
+    """Its height and width when upright. No pixel is decoded, but a file cut short is refused."""
     with _opened(data) as picture:
         swaps = _orientation(picture) >= 5
+        if isinstance(picture, JpegImageFile) and picture.fp:  # It has been read up to its pixels.
+            data.index(_END_OF_JPEG, picture.fp.tell())
+        picture.verify()  # A PNG's checksums. Opening a WebP has checked its length.
         return (picture.width, picture.height) if swaps else (picture.height, picture.width)
 
 
@@ -51,6 +56,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
 
 def _orientation(picture: Image.Image) -> int:
     # The PNG class's own method would decode the picture, to look for EXIF data behind it.
+    # The standard allows none there.
     try:
         given = Image.Image.getexif(picture).get(ExifTags.Base.Orientation)
     except Exception:  # Bad metadata raises many kinds of error, and does the pixels no harm.

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import av
 from av.container import InputContainer
+from av.stream import Stream
 from av.video.reformatter import Interpolation
 from PIL import Image
 
@@ -23,6 +24,8 @@ from kvrelay.media.limits import (
 )
 
 FEWEST_FRAMES = 4  # Of a short clip that has so many.
+_SLACK_SECONDS = 0.5  # By which a whole file may end before the time that its header states.
+_DAMAGED = "is a damaged or incomplete video"
 # FFmpeg may use no other container or codec, and may open no file or URL that a video names.
 _ALLOWED = {"format_whitelist": "mov,matroska", "protocol_whitelist": "none"}
 _CODECS = ("h264", "hevc", "mpeg4", "vp8", "vp9", "av1", "libdav1d")
@@ -40,17 +43,22 @@ class Sampling(NamedTuple):
     """In seconds from the first."""
 
 
+class _Index(NamedTuple):
+    stamps: Sequence[int]
+    """The timestamps of all frames, in order."""
+    keyframes: Sequence[int]
+    seconds: float
+
+
 def sample_video(data: bytes, per_second: float, most: int) -> Sampling:
     """Chooses frames at even times. It decodes only the first, which has the size and rotation."""
     with _opened(data) as (container, stream):
-        stamps, _ = _timestamps(container, stream)
-        times = [float((each - stamps[0]) * (stream.time_base or 0)) for each in stamps]
-    seconds = times[-1] * len(times) / max(len(times) - 1, 1)  # The last frame lasts a while too.
+        stamps, _, seconds = _index(container, stream)
+        times = [_seconds(stream, each - stamps[0]) for each in stamps]
     if round(seconds) > MAX_VIDEO_SECONDS:
         raise BadMediaError(f"lasts {seconds:.0f} s, above the limit of {MAX_VIDEO_SECONDS}")
-    count = min(max(int(seconds * per_second + 1e-6), FEWEST_FRAMES), most, len(times))
-    wanted = (times[-1] * index / max(count - 1, 1) for index in range(count))
-    frames = [_nearest(times, time) for time in wanted]
+    wanted = int(round(seconds, 2) * per_second + 1e-6)  # A WebM's times are whole milliseconds.
+    frames = _evenly_chosen(times, min(max(wanted, FEWEST_FRAMES), most, len(times)))
     [first] = read_frames(data, [0])
     return Sampling(first.height, first.width, seconds, frames, [times[at] for at in frames])
 
@@ -58,7 +66,7 @@ def sample_video(data: bytes, per_second: float, most: int) -> Sampling:
 def read_frames(data: bytes, indices: Sequence[int]) -> Iterator[Image.Image]:
     """The indices must not fall. Only what follows each frame's keyframe is decoded."""
     with _opened(data) as (container, stream):
-        stamps, keyframes = _timestamps(container, stream)
+        stamps, keyframes, _ = _index(container, stream)
     wanted = deque(stamps[index] for index in indices)
     latest_key, skipping = -math.inf, False
     with _opened(data) as (container, stream):
@@ -78,7 +86,7 @@ def read_frames(data: bytes, indices: Sequence[int]) -> Iterator[Image.Image]:
                     wanted.popleft()
                     if not wanted:
                         return
-    raise BadMediaError("is a damaged or incomplete video")
+    raise BadMediaError(_DAMAGED)
 
 
 def _upright(frame: av.VideoFrame, pixel_aspect: float) -> Image.Image:
@@ -101,17 +109,15 @@ def _is_mirrored(frame: av.VideoFrame) -> bool:
 
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    options, problem = (
-        _ALLOWED | {"codec_whitelist": ",".join(_CODECS)},
-        "is not an MP4 or WebM file, or is damaged",
-    )
+    options = _ALLOWED | {"codec_whitelist": ",".join(_CODECS)}
+    problem = "is not an MP4 or WebM file, or is damaged (a GIF goes in an image part)"
     try:
         with av.open(
             io.BytesIO(data), "r", container_options=options, metadata_errors="ignore"
         ) as container:
             if not container.streams.video:
                 raise BadMediaError("has no video stream")
-            stream, problem = container.streams.video[0], "is a damaged or incomplete video"
+            stream, problem = container.streams.video[0], _DAMAGED
             if not stream.codec_context or stream.codec_context.name not in _CODECS:
                 raise BadMediaError("is not in H.264, H.265, MPEG-4, VP8, VP9 or AV1")
             _check_size(stream.width, stream.height)
@@ -121,20 +127,41 @@ def _opened(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         raise BadMediaError(problem) from error
 
 
-def _timestamps(container: InputContainer, stream: av.VideoStream) -> tuple[list[int], list[int]]:
-    """Of all frames, and of keyframes. The header of a browser's recording has no length."""
-    packets = itertools.islice(container.demux(stream), MAX_VIDEO_PACKETS + 1)
-    found, count = [], 0
-    for packet in packets:
-        count += bool(packet.size)
-        if packet.pts is not None and not packet.is_discard:
-            found.append((packet.pts, packet.is_keyframe))
-    if count > MAX_VIDEO_PACKETS:
-        raise BadMediaError(f"has more frames than the limit of {MAX_VIDEO_PACKETS}")
-    if not found or 2 * count < stream.frames:  # An edit list may leave some frames out.
-        raise BadMediaError("is a damaged or incomplete video")
-    found.sort()
-    return [stamp for stamp, _ in found], [stamp for stamp, is_key in found if is_key]
+def _index(container: InputContainer, stream: av.VideoStream) -> _Index:
+    """From the packets, since the header of a browser's recording has no length."""
+    # Only an MP4 states the video's own length. A WebM states that of its longest stream.
+    measured = [stream] if stream.duration else list(container.streams)
+    stated = _seconds(stream, stream.duration or 0) or (container.duration or 0) / av.time_base
+    found, reached = list[tuple[int, int, bool]](), 0.0
+    for count, packet in enumerate(container.demux(measured)):
+        if count > MAX_VIDEO_PACKETS:
+            raise BadMediaError(f"has more frames than the limit of {MAX_VIDEO_PACKETS}")
+        if packet.pts is not None and not packet.is_discard:  # A trimmed MP4 discards some.
+            end = packet.pts + (packet.duration or 0)
+            reached = max(reached, _seconds(packet.stream, end))
+            found += [(packet.pts, end, packet.is_keyframe)] * (packet.stream is stream)
+    if not found:
+        raise BadMediaError(_DAMAGED)
+    stamps, ends, are_keys = zip(*sorted(found), strict=True)
+    # The last frame of a screen recording may stand for as long as any other did.
+    longest = max((b - a for a, b in itertools.pairwise(stamps)), default=0)
+    if reached + _seconds(stream, longest) + _SLACK_SECONDS < stated:
+        raise BadMediaError(f"{_DAMAGED}: it ends after {reached:.1f} of its {stated:.1f} s")
+    keyframes = list(itertools.compress(stamps, are_keys))
+    return _Index(stamps, keyframes, _seconds(stream, ends[-1] - stamps[0]))
+
+
+def _seconds(stream: Stream, ticks: int) -> float:
+    return float(ticks * (stream.time_base or 0))
+
+
+def _evenly_chosen(times: Sequence[float], count: int) -> list[int]:
+    """No frame is chosen twice, although a screen recording has none while nothing moves."""
+    chosen = [0]
+    for index in range(1, count):
+        nearest = _nearest(times, times[-1] * index / (count - 1))
+        chosen.append(min(max(nearest, chosen[-1] + 1), len(times) - count + index))
+    return chosen
 
 
 def _nearest(times: Sequence[float], time: float) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
+from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
 from yarl import URL
@@ -15,6 +16,7 @@ from kvrelay_gateway.inputs.content import SEND_BYTES, Attachment
 SECONDS = 30  # For all of a request's URLs.
 MOST_REDIRECTS = 4
 AT_ONCE = 4  # For each request.
+_KEPT_IN_URLS = "%/?:@!$&'()*+,;=[]"
 
 
 class MediaUrls:
@@ -67,7 +69,7 @@ class MediaUrls:
                 if response.status in range(300, 400) and (
                     target := response.headers.get("Location")
                 ):
-                    url = self._checked(url.join(URL(target)), field, "redirects to")
+                    url = self._checked(urljoin(str(url), target), field, "redirects to")
                     continue
                 if response.status != 200:
                     raise invalid(
@@ -88,10 +90,10 @@ class MediaUrls:
                 return bytes(data)
         raise invalid(field, f"has more redirects than the limit of {MOST_REDIRECTS}")
 
-    def _checked(self, given: str | URL, field: str, verb: str = "names") -> URL:
+    def _checked(self, given: str, field: str, verb: str = "names") -> URL:
         """The URL is parsed once, so the host that is checked is the one that is called."""
         try:
-            url = URL(given)
+            url = _as_written(given)
         except ValueError:
             raise invalid(field, f"is not a valid URL: {SEND_BYTES}") from None
         host, port = url.raw_host or "", None if url.is_default_port() else url.port
@@ -106,6 +108,15 @@ class MediaUrls:
                 field, f"{verb} {named}, which is not in --allowed-media-domains: {SEND_BYTES}"
             )
         return url
+
+
+def _as_written(given: str) -> URL:
+    """yarl would undo needless escapes in the path and the query, and so break a signed URL."""
+    url, written = URL(given), urlsplit(given)
+    path, query = (quote(each, _KEPT_IN_URLS) for each in (written.path, written.query))
+    return URL.build(
+        scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True
+    )
 
 
 def _read_host(entry: str) -> tuple[str, int | None]:

@@ -34,8 +34,9 @@ class Attachment:
     sources: list[bytes | str]
     """One file, or a picture for each frame. A URL is replaced by its file once that is fetched."""
     low_detail: bool = False
-    frames_per_second: float = 0
-    """If not 0, the sources are frames."""
+    is_frames: bool = False
+    frames_per_second: float | None = None
+    """The rate of its frames, or at which to take them from its file."""
     part: int = 0
     field: str = ""
     """The one that it is a part of, unless that is the content of its message in the chat."""
@@ -53,14 +54,13 @@ def attachment(kind: str, given: object, detail: object = None, fps: object = No
         raise FieldError("detail", f"is {reprlib.repr(detail)}, not {', '.join(_DETAILS)}")
     if kind == "video" and isinstance(given, str) and given.startswith("data:video/jpeg"):
         given = given.partition(",")[2].split(",", MAX_FRAMES_GIVEN)  # vLLM's list of frames.
+    if not (fps is None or (isinstance(fps, int | float) and 0.001 <= fps <= 1000)):
+        raise FieldError("fps", f"is {reprlib.repr(fps)}, not a number from 0.001 to 1000")
     if not (kind == "video" and isinstance(given, list)):
-        return Attachment(kind, [_source(given)], detail == "low")
+        return Attachment(kind, [_source(given)], detail == "low", False, fps)
     if not 0 < len(given) <= MAX_FRAMES_GIVEN:
         raise ValueError(f"has {len(given)} frames, not 1 to {MAX_FRAMES_GIVEN}")
-    fps = 2 if fps is None else fps
-    if not (isinstance(fps, int | float) and 0.001 <= fps <= 1000):
-        raise FieldError("fps", f"is {reprlib.repr(fps)}, not a number from 0.001 to 1000")
-    return Attachment(kind, list(map(_source, given)), detail == "low", fps)
+    return Attachment(kind, list(map(_source, given)), detail == "low", True, fps or 2)
 
 
 def pieces_of(content: object, *, media: bool = True) -> object:

@@ -95,10 +95,11 @@ class MediaPlanner:
     def _plan_video(
         self, given: Attachment, files: list[bytes], key: bytes, most_tokens: int, room: int
     ) -> tuple[pb.MediaFile, str, list[Grid]]:
-        form, rate = self._format, given.frames_per_second
+        form = self._format
+        rate = given.frames_per_second or form.frames_per_second
         least = max(form.largest_tile(1), LEAST_FRAME_TOKENS)
         most = min(self._most_frames, max(room // least, 1) * form.frames_per_tile)
-        if rate:
+        if given.is_frames:
             if (seconds := len(files) / rate) > MAX_VIDEO_SECONDS:
                 raise BadMediaError(
                     f"lasts {seconds:.0f} s, above the limit of {MAX_VIDEO_SECONDS}"
@@ -112,8 +113,8 @@ class MediaPlanner:
             times = [index / rate for index in frames]
         else:
             height, width, seconds, frames, times = self._cached(
-                (key, f"{most} frames"),
-                lambda: self._decoder.sample_video(files[0], form.frames_per_second, most),
+                (key, f"{most} frames at {rate}"),
+                lambda: self._decoder.sample_video(files[0], rate, most),
             )
         tiles = math.ceil(len(frames) / form.frames_per_tile)
         repeats = tiles * form.frames_per_tile - len(frames)
@@ -121,7 +122,7 @@ class MediaPlanner:
             height, width, min(most_tokens, form.frame_tokens, room // tiles or 1)
         )
         file = pb.MediaFile(
-            is_video_file=not rate, frames=frames + frames[-1:] * repeats, budget=budget
+            is_video_file=not given.is_frames, frames=frames + frames[-1:] * repeats, budget=budget
         )
         return file, form.video_text(times + times[-1:] * repeats, seconds), grids * tiles
 

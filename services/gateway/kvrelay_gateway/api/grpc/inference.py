@@ -158,7 +158,7 @@ def _part(part: pb.ContentPart) -> dict[str, Any]:
     """As the chat API spells it."""
     fields: dict[str, Any] = _set_fields(part) | {"type": part.WhichOneof("part")}
     if frames := fields.pop("frames", None):
-        fields |= {"type": "video", "video": frames.images[:], "fps": frames.per_second or None}
+        fields |= {"type": "video", "video": frames.images[:]}
     return fields
 
 

@@ -111,6 +111,7 @@ def test_a_tool_that_a_search_finds_is_described_there_and_can_be_called(ask, sa
     assert chosen["stop_reason"] == "tool_use"
     ask(tools=[{"type": "tool_search_tool_regex_20251119", "name": "s"}, deferred])
     assert '"read"' in prompt()
+    assert ask(tools=[deferred], tool_choice={"type": "any"})["stop_reason"] == "tool_use"
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ each_format = pytest.mark.parametrize("name", TOOL_FORMATS)
 CODE = [
     *("\n", "\n\n", " ", "\t", "\r\n", "'", '"', "\\", "\\n", "1", "true", "None", "é😀", "$key"),
     *("<", "</", "<b>", "</parameter>x", "{", "}", "[", "]", "(", ")", ",", ":", "=", "```"),
+    *("</invoke>x", "</tool_call>x", "</function>\n</tool_call>x", "<think>", "</think>"),
 ]
 texts = st.lists(st.sampled_from(CODE), max_size=6).map("".join)
 values = st.recursive(
@@ -143,6 +144,26 @@ WIDE = str.maketrans("|~", "\uff5c\u2581")
         ("qwen3_coder", qwen("<parameter=code>\n</parameter>\n"), edit(code="")),
         ("qwen3_coder", qwen("<parameter=code>007</parameter>"), edit(code="007")),
         ("qwen3_coder", qwen("<parameter=code>\nunclosed\n"), edit(code="unclosed")),
+        ("qwen3_coder", qwen("<parameter=code>\na\n") * 2 + "\n", edit(code="a") * 2),
+        (
+            "minimax_m2",
+            '<minimax:tool_call>\n<invoke name="edit">\n<parameter name="code">a</invoke>\n'
+            "</minimax:tool_call>",
+            edit(code="a"),
+        ),
+        (
+            "hermes",
+            '<tool_call>{"name": "edit", "arguments": {\n"code": "\n\t\\d C:\\users \\u00e9\\\\"}}',
+            edit(code="\n\t\\d C:\\users é\\"),
+        ),
+        (
+            "hermes",
+            '<tool_call>{"arguments": {"code": "\\d\n"}, "name": "edit"}',
+            edit(code="\\d\n"),
+        ),
+        ("mistral_v11", '[TOOL_CALLS]edit[ARGS]{"code": "\\.\n"}', edit(code="\\.\n")),
+        ("pythonic", r'[edit(code="\033[0m\0\1018")]', edit(code="\033[0m\0A8")),
+        ("pythonic", r'[edit(code=r"a\",b\\", on=True)]', edit(code=r"a\",b\\", on=True)),
         ("qwen3_coder", qwen("<parameter=on>\nTrue\n</parameter>\n"), edit(on=True)),
         ("qwen3_coder", qwen("<parameter=maybe>\nNone\n</parameter>\n"), edit(maybe=None)),
         (
@@ -239,8 +260,8 @@ def test_calls_as_models_write_them(name, text, expected):
         ("pythonic", "[max(a, b)]", ("", "[max(a, b)]", 0)),
         ("qwen3_coder", "Write <function=name> there", ("", "Write <function=name> there", 0)),
         ("qwen3_coder", f"<think>hm\n{qwen('')}", ("hm", "", 1)),
-        ("qwen3_coder", "<think>a <tool_call> b</think>c", ("a  b", "c", 0)),
-        ("glm47", "<tool_call>is a tag", ("", "is a tag", 0)),
+        ("qwen3_coder", "<think>a <tool_call> b</think>c", ("a <tool_call> b", "c", 0)),
+        ("glm47", "<tool_call>is a tag", ("", "<tool_call>is a tag", 0)),
         ("mistral_v11", "[THINK]hm[/THINK]so", ("hm", "so", 0)),
         ("gemma4", "<|channel>thought\nhm\n<channel|>so", ("hm", "so", 0)),
         (
@@ -268,6 +289,18 @@ def test_calls_as_models_write_them(name, text, expected):
 def test_what_is_reasoning_and_what_is_content(name, text, expected):
     reasoning, content, parsed, _ = at_every_split(form_of(name), text)
     assert (reasoning, content, len(parsed)) == expected
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "glm47", "minimax_m2"])
+def test_an_answer_may_mention_the_tags(name):
+    opener, closer = TOOL_FORMATS[name].markers[:2]
+    said = f"`<think>` and </think>, then {opener}, or {opener} {{x}} {closer} as in {opener}"
+    assert at_every_split(form_of(name), f"<think>a <think> b</think>{said}") == (
+        "a <think> b",
+        said,
+        [],
+        False,
+    )
 
 
 @pytest.mark.parametrize(("name", "family"), [("qwen3_coder", "qwen3_5"), ("gemma4", "gemma4")])

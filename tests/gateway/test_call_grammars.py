@@ -132,6 +132,19 @@ def test_whatever_the_grammar_allows_is_parsed_to_arguments_that_fit(enforcers, 
 
 
 @each_format
+@pytest.mark.parametrize("bound", [{}, {"maxLength": 2000}])
+def test_an_enforced_string_may_spell_the_end_of_its_call(enforcers, name, bound):
+    listed = {"code": {"type": "string"} | bound, "on": {"type": "boolean"}}
+    parameters = {"properties": listed, "required": ["code", "on"]}
+    form = form_of(name, [Function(name="edit", parameters=parameters, strict=True)])
+    spelt, enforcer = TOOL_FORMATS[name], enforcers[1]
+    ends = spelt.tail.replace("\n", " ") + spelt.between + spelt.head
+    made = edit(code=f"<parameter=on>\n{ends}\n<parameter=on>\n{spelt.tail}", on=True)
+    assert enforcer.takes(enforcer.matcher(form), reply(name, made))
+    assert loaded(parse(form, reply(name, made))[2]) == made
+
+
+@each_format
 def test_a_string_with_a_large_bound_is_guided_to_its_end(enforcers, name):
     parameters = {"properties": {"code": {"type": "string", "minLength": 1, "maxLength": 2000}}}
     tools = [Function(name="edit", parameters=parameters, strict=True)]

@@ -180,6 +180,17 @@ def _hold_tower(is_on):
     Embedder.embed = embed
 
 
+def _is_held(hold, generated):
+    """A test may write another count into the file. The file `held` says that a stream waits."""
+    try:
+        held = generated >= int(hold.read_text() or HELD_AFTER_TOKENS)
+    except FileNotFoundError:
+        return False
+    if held:
+        hold.with_name("held").touch()
+    return held
+
+
 def _break_steps(is_on, take, hold):
     real = Runner.run
 
@@ -193,7 +204,7 @@ def _break_steps(is_on, take, hold):
             raise torch.AcceleratorError("CUDA error: unspecified launch failure\nSearch for it")
         if furthest >= 2 and take("gpu_full"):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
-        while is_on("frozen") or (furthest >= HELD_AFTER_TOKENS and hold.exists()):
+        while is_on("frozen") or _is_held(hold, furthest):
             time.sleep(0.01)
         if any(choice is not None and list(r.prompt[:4]) == POISON for r, choice, *_ in spans):
             os._exit(13)

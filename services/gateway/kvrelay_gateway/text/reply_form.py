@@ -75,5 +75,9 @@ class ReplyForm:
         return tuple(sorted(found, key=len, reverse=True))
 
     @property
+    def calls_are_enforced(self) -> bool:
+        return self.must_call or self.structured or any(tool.strict for tool in self.tools)
+
+    @property
     def call_markers(self) -> tuple[str, ...]:
         return self.tool_format.markers if self.tools else ()

@@ -4,6 +4,7 @@ The parser is a generator that yields when it needs more of the text, so its res
 where the text was split, and its time is linear.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -14,6 +15,7 @@ from kvrelay_gateway.text.reply_form import AFTER_THINKING, ReplyForm, Thinking
 from kvrelay_gateway.text.scanner import Add, Reading, Scanner
 
 MOST_HEADER_CHARACTERS = 100
+_ORDINARY_TAG = re.compile(r"</?[\w:]+>")  # As <think> is, and <|channel|> is not.
 
 
 @dataclass
@@ -33,6 +35,7 @@ class ReplyParser:
             form.tools,
             must_call=form.must_call,
             one_call=form.one_call or spelt.one_call,
+            enforced=form.calls_are_enforced,
         )
         self._call_starts = (spelt.markers[0], *spelt.other_heads) if form.tools else ()
         self._space: list[str] = []  # Held back, since space next to a marker is not text.
@@ -123,7 +126,7 @@ class ReplyParser:
     def _prose(
         self, add: Add, ends: Sequence[str], markers: Sequence[str], due: str = ""
     ) -> Reading[str]:
-        """Returns which of `ends` comes next, if one does. Markers are out of place, and dropped.
+        """Returns which of `ends` comes next, if one does. Any other marker is a stray one.
 
         If the reply is cut, any start of a marker that is `due` is dropped too. Of another marker
         more than half must be there, since ordinary text can end with "<" or "[".
@@ -138,7 +141,11 @@ class ReplyParser:
                 if scanner.cut and scanner.skip_cut_marker(begun):
                     self._space.clear()
                     continue
-                if (yield from self._skip_header()) or scanner.skip(len(marker)):
+                if (yield from self._skip_header()):
+                    continue
+                if scanner.skip(len(marker)):
+                    if text := self._without_framing(marker):
+                        add(text)
                     continue
             (self._space.append if character.isspace() else add)(scanner.skip(1))
         return ""
@@ -157,18 +164,29 @@ class ReplyParser:
         scanner, start = self._scanner, self._scanner.position
         rest = yield from self._calls.read(announced, self._markers)
         if scanner.position == start:  # What looked like their start began no call.
-            is_marker = (yield from self._skip_header()) or (
-                yield from scanner.accept(self._markers)
-            )
-            rest = "" if is_marker else scanner.skip(1)
+            if (yield from self._skip_header()):
+                rest = ""
+            else:
+                rest = (yield from scanner.accept(self._markers)) or scanner.skip(1)
         if rest is None:
             self._space.clear()
-        elif rest.strip():
+        elif (rest := self._without_framing(rest)).strip():
             add(rest)
         elif not self._has_content and add == self._add_content:
             self._space.clear()
         elif rest:
             self._space = [rest]
+
+    def _without_framing(self, text: str) -> str:
+        """Drops stray markers, but not an ordinary tag, which an answer about code may mention.
+
+        Once there is a call, or one is due, a call's tags are no longer taken for mentions.
+        """
+        of_calls = self._form.call_markers if self._calls.count or self._form.must_call else ()
+        for marker in self._markers:
+            if marker in of_calls or not _ORDINARY_TAG.fullmatch(marker):
+                text = text.replace(marker, "")
+        return text
 
     def _add_content(self, text: str) -> None:
         self._new.content += self._release_space() + text

@@ -80,9 +80,7 @@ class Scanner:
     def match(self, words: Words, offset: int = 0, *, or_end: bool = False) -> Reading[int | None]:
         """The offset after the words, if they come next. With `or_end`, it may end in them."""
         for word in words:
-            furthest = offset + MOST_SPACE
-            while offset < furthest and (yield from self.peek(offset)).isspace():
-                offset += 1
+            offset = yield from self._after_space(offset)
             if not (yield from self.sees([word], offset)):
                 return self.unread if or_end and self.ends_in(word, offset) else None
             offset += len(word)
@@ -92,6 +90,10 @@ class Scanner:
         end = yield from self.match(words, or_end=or_end)
         self.skip(end or 0)
         return end is not None
+
+    def ends_at(self, offset: int) -> Reading[bool]:
+        """Whether the text ends there, but for some space."""
+        return not (yield from self.peek((yield from self._after_space(offset))))
 
     def skip_cut_marker(self, markers: Iterable[str]) -> bool:
         """Skips the rest of an ended text, if that is the start of one of the markers."""
@@ -103,6 +105,12 @@ class Scanner:
         """Whether the text has ended in the middle of a word that would begin at the offset."""
         short = self.ended and self.unread - offset < len(word)
         return short and word.startswith(self.ahead(offset, self.unread))
+
+    def _after_space(self, offset: int) -> Reading[int]:
+        furthest = offset + MOST_SPACE
+        while offset < furthest and (yield from self.peek(offset)).isspace():
+            offset += 1
+        return offset
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Reads arguments that are written as in Python, or in Gemma's likeness of JSON."""
 
 import re
+import string
 import sys
 
 from kvrelay_gateway.inputs.json_input import MAX_DEPTH
@@ -15,7 +16,7 @@ from kvrelay_gateway.text.scanner import Add, Reading, Scanner, Words
 from kvrelay_gateway.text.schema_tree import Schema
 
 _QUOTES = ('"""', "'''", '"', "'")
-_ESCAPED = dict(zip("ntrbfva0\\'\"", "\n\t\r\b\f\v\a\0\\'\"", strict=True)) | {"\n": ""}
+_ESCAPED = dict(zip("ntrbfva\\'\"", "\n\t\r\b\f\v\a\\'\"", strict=True)) | {"\n": ""}
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _CLOSERS = {"[": "]", "(": ")", "{": "}"}
 
@@ -87,10 +88,13 @@ class LiteralReader:
 
     def _string(self, add: Add, quote: str, raw: bool = False) -> Reading[bool]:
         """Passes on what is between the quotes."""
-        scanner, has_escapes = self._scanner, quote in _QUOTES and not raw
+        scanner = self._scanner
         while not (yield from self._closes(quote)):
-            if has_escapes and (yield from scanner.accept("\\")):
-                add((yield from self._escape()))
+            if quote in _QUOTES and (yield from scanner.accept("\\")):
+                if raw:  # It keeps its backslashes, but the quote after one still ends nothing.
+                    add(escaped("\\" + (yield from scanner.accept(["\\", quote[0]]))))
+                else:
+                    add((yield from self._escape()))
             elif scanner.cut and scanner.skip_cut_marker([quote]):
                 return False
             elif run := (yield from scanner.take_run(quote[0] + "\\")):
@@ -114,6 +118,11 @@ class LiteralReader:
         scanner = self._scanner
         if (letter := (yield from scanner.peek())) in _ESCAPED:
             return escaped(_ESCAPED[scanner.skip(1)])
+        octal = ""
+        while len(octal) < 3 and (digit := (yield from scanner.accept(string.octdigits))):
+            octal += digit
+        if octal:
+            return escaped(chr(int(octal, 8)))
         if count := _HEX_DIGITS.get(letter):
             yield from scanner.peek(count)
             digits = scanner.ahead(1, count + 1)

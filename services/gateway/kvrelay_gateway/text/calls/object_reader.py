@@ -19,16 +19,18 @@ class ObjectReader(CallReader):
         frame = tool_format.before + tool_format.between + tool_format.after
         punctuation = "".join(c for c in "[];" if c in re.sub(r"\[\w+\]", "", frame))
         punctuation += "," * bool(punctuation)
+        self._raw = []
         while not self.done:
-            self._raw, count = [(yield from scanner.take_space())], self.count
-            if (
-                (yield from scanner.accept(markers))
-                or scanner.skip_cut_marker(markers)
-                or (yield from scanner.accept(punctuation))
-            ):
+            if count := self.count:  # What stands around a call is no text.
+                self._raw = []
+            self._raw.append((yield from scanner.take_space()))
+            if marker := (yield from scanner.accept(markers)):
+                self._raw.append(marker)
                 continue
-            if (yield from scanner.peek()) != "{":
-                return self._raw[0]
+            if scanner.skip_cut_marker(markers) or (yield from scanner.accept(punctuation)):
+                continue
+            if (following := (yield from scanner.peek())) != "{":
+                return None if scanner.cut and not following else "".join(self._raw)
             yield from self._read_call(announced)
             if self.count == count:
                 cut_short = announced and not (yield from scanner.peek())
@@ -66,9 +68,9 @@ class ObjectReader(CallReader):
         return named
 
     def _value_text(self) -> Reading[str]:
-        start = len(self._raw)
-        yield from read_json(self._scanner, self._raw.append)
-        return "".join(self._raw[start:])
+        mended: list[str] = []
+        yield from read_json(self._scanner, mended.append, as_written=self._raw.append)
+        return "".join(mended)
 
     def _expect(self, mark: str, then_space: bool = True) -> Reading[bool]:
         self._raw.append((yield from self._scanner.take_space()))

@@ -10,6 +10,8 @@ from kvrelay_gateway.text.calls.reader import CallReader
 from kvrelay_gateway.text.calls.tagged_arguments import MAX_NAME_CHARACTERS, TaggedReader
 from kvrelay_gateway.text.scanner import Reading, Words, words_of
 
+_ANY_NAME = re.compile(r"[\w.:/@$-]+")  # Of a tool that was not offered.
+
 
 class PatternReader(CallReader):
     def read(self, announced: bool, markers: Sequence[str]) -> Reading[str | None]:
@@ -24,8 +26,7 @@ class PatternReader(CallReader):
             if not name:
                 scanner.skip(end)
                 return None
-            header = re.sub("|".join(map(re.escape, markers)), "", scanner.skip(end))
-            count = self.count
+            header, count = scanner.skip(end), self.count
             if not (yield from self._read_arguments(name)):
                 if scanner.cut:
                     yield from self._skip_cut_words()
@@ -60,7 +61,7 @@ class PatternReader(CallReader):
             for words in endings if at > start else ():
                 if end := (yield from scanner.match(words, at)):
                     name = self._name_in(scanner.ahead(start, at), has_extras)
-                    known = name and (announced or self._tool(name))
+                    known = self._tool(name) or (announced and _ANY_NAME.fullmatch(name))
                     return (name, end if ending else at) if known else None
             character = yield from scanner.peek(at)
             is_tag = character in "<[" and not (yield from scanner.sees(self._inside_headers, at))
@@ -141,7 +142,7 @@ class PatternReader(CallReader):
 
     def _arguments_reader(self) -> TaggedReader | LiteralReader:
         if isinstance(syntax := self._format.arguments, TaggedArguments):
-            return TaggedReader(self._scanner, self._format, syntax)
+            return TaggedReader(self._scanner, self._format, syntax, self._enforced)
         assert isinstance(syntax, LiteralArguments)
         return LiteralReader(self._scanner, syntax)
 

@@ -29,6 +29,7 @@ class CallReader:
         *,
         must_call: bool,
         one_call: bool,
+        enforced: bool,
     ) -> None:
         self.pieces: list[CallPiece] = []
         """Those that are new. Their reader replaces the list."""
@@ -38,7 +39,7 @@ class CallReader:
         self.done = False
         """Whether the only call allowed is complete, so that the rest is ignored."""
         self._scanner, self._format, self._tools = scanner, tool_format, tools
-        self._must_call, self._one_call = must_call, one_call
+        self._must_call, self._one_call, self._enforced = must_call, one_call, enforced
 
     def read(self, announced: bool, markers: Sequence[str]) -> Reading[str | None]:
         """Reads calls until something else comes. Unless `announced`, only known names count.

@@ -42,7 +42,7 @@ def arguments_rule(schema: Schema, tool_format: ToolFormat, markers: MarkerRules
     syntax, marked = tool_format.arguments, schema | {_ALL: True}
     try:
         if isinstance(syntax, TaggedArguments):
-            return _TagWriter(marked, markers, syntax, tool_format.tail).write()
+            return _TagWriter(marked, markers, syntax).write()
         assert isinstance(syntax, LiteralArguments)
         return (_QuotedWriter if syntax.quote else _PythonWriter)(marked, markers, syntax).write()
     except UnwritableError as what:
@@ -76,7 +76,7 @@ class _Writer(JsonRuleWriter):
             "NAME", f"{_BARE_NAME} & ~({' | '.join(map(literal, names)) or NOTHING})"
         )
 
-    def _bare_text(self, node: Schema, closer: str, *banned: str, unlike: str = "") -> str:
+    def _bare_text(self, node: Schema, closer: str, unlike: str = "") -> str:
         """A string with no quotes or escapes, and then the closer. `unlike` is a terminal."""
         least, most = node.get("minLength", 0), node.get("maxLength", "")
         parts = [f"/(?s:.{{{least},{most}}})/" if least or most != "" else ANY_TEXT]
@@ -98,7 +98,7 @@ class _Writer(JsonRuleWriter):
                 f"{(name := f'text_{len(self._rules)}')}[lazy]: {text} {literal(closer)}"
             )
             return name
-        terminal, rest = self._markers.ending_with(closer, " & ".join(parts), *banned)
+        terminal, rest = self._markers.ending_with(closer, " & ".join(parts))
         return f"{self._define('TEXT', terminal)} {rest}"
 
     def _searching(self, pattern: str) -> list[str]:
@@ -112,12 +112,9 @@ class _Writer(JsonRuleWriter):
 
 
 class _TagWriter(_Writer):
-    def __init__(
-        self, schema: Schema, markers: MarkerRules, syntax: TaggedArguments, tail: str
-    ) -> None:
+    def __init__(self, schema: Schema, markers: MarkerRules, syntax: TaggedArguments) -> None:
         super().__init__(schema, markers)
         self._lead, self._inner, self._closer = re.split(r"\$key|\$value", syntax.pattern)
-        self._other_ends = [tail, *[f"\n{self._lead}"] * self._closer.startswith("\n")]
 
     def _punctuation(self, node: Schema) -> tuple[str, str, str]:
         return ("", "", "") if _ALL in node else super()._punctuation(node)
@@ -172,7 +169,7 @@ class _TagWriter(_Writer):
         if name != "string":
             value = self._as_json(node | {"type": name})
             return value and f"{self._opening(False)} {value} {self._markers.spelt(self._closer)}"
-        text = self._bare_text(node, self._closer, *self._other_ends, unlike=node[_ONE])
+        text = self._bare_text(node, self._closer, unlike=node[_ONE])
         return f"{self._opening(True)} {text}"
 
     def _listed(self, values: list[Any], rest: Schema) -> str | None:

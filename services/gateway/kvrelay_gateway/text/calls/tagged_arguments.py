@@ -21,14 +21,20 @@ MAX_NAME_CHARACTERS = 320  # Of a function or an argument, with what may follow 
 
 
 class TaggedReader:
-    def __init__(self, scanner: Scanner, tool_format: ToolFormat, tags: TaggedArguments) -> None:
-        self._scanner = scanner
+    def __init__(
+        self, scanner: Scanner, tool_format: ToolFormat, tags: TaggedArguments, enforced: bool
+    ) -> None:
+        """If a grammar `enforced` the call, no tag is missing or spaced in another way."""
+        self._scanner, self._enforced = scanner, enforced
         lead, *self._inner, closing = re.split(r"\$(?:key|is_string|value)", tags.pattern)
         self._markers = tool_format.markers
         self._lead, self._tail = self._words(lead), self._words(tool_format.tail)
         self._closer = closing.strip()
         self._padding = closing[: closing.index(self._closer)]
         """A newline that belongs to the tag, at each end of a value. Any other space is its own."""
+        self._closers = [closing] if enforced else [self._padding + self._closer, self._closer]
+        self._next_call = self._words(tool_format.between + tool_format.head)
+        self._after_calls = self._words(tool_format.after)
         # A call's tail may be two tags. The first ends the arguments, but may be left out.
         self._last = self._words(tool_format.tail.split()[-1])
         self._end = self._words(tool_format.tail.split()[0])
@@ -70,11 +76,13 @@ class TaggedReader:
     def _value(self, add: Add, kind: ArgumentType) -> Reading[bool]:
         """A string streams. What may be something else is held until it is whole."""
         scanner, held, streams, decided = self._scanner, list[str](), False, False
-        if (yield from self._at_end()) is None:  # An empty value may have its padding only once.
+        if (
+            self._enforced or (yield from self._at_end()) is None
+        ):  # An empty one may be padded once.
             yield from scanner.accept([self._padding])
         while (end := (yield from self._at_end())) is None:
             if scanner.cut:
-                scanner.skip_cut_marker([self._padding + self._closer])
+                scanner.skip_cut_marker(self._closers[:1])
             if not (run := (yield from scanner.take_run(self._padding + self._closer[0]))):
                 return False
             held.append(run)
@@ -94,21 +102,31 @@ class TaggedReader:
         Code may mention that tag, so it counts only before another argument or the call's end.
         Models also leave it out, before the call's end or a line with another listed argument.
         """
-        scanner, padded = self._scanner, self._padding + self._closer
-        if closer := (yield from scanner.sees([padded, self._closer])):
+        scanner = self._scanner
+        if closer := (yield from scanner.sees(self._closers)):
             for words in (*self.first_words, self._last):
                 if (yield from scanner.match(words, len(closer), or_end=True)) is not None:
                     return len(closer)
+        if self._enforced:
+            return None
         if (yield from scanner.sees([self._padding + self._lead[0]])) and (
             yield from scanner.sees(self._unseen)
         ):
             return 0
+        return 0 if (yield from self._at_tail()) else None
+
+    def _at_tail(self) -> Reading[bool]:
+        """Code may mention a call's tail too, so another call or the reply's end must follow."""
+        scanner = self._scanner
         padding = yield from scanner.sees([self._padding])
-        if (yield from scanner.sees(self._tail[:1], len(padding))) and (
-            yield from scanner.match(self._tail)
-        ):
-            return 0
-        return None
+        if not (yield from scanner.sees(self._tail[:1], len(padding))):
+            return False
+        if (end := (yield from scanner.match(self._tail))) is None:
+            return False
+        if (yield from scanner.match(self._next_call, end)):
+            return True
+        end = (yield from scanner.match(self._after_calls, end)) or end
+        return (yield from scanner.ends_at(end)) and not scanner.cut
 
     def _up_to(self, words: Words) -> Reading[str | None]:
         scanner = self._scanner

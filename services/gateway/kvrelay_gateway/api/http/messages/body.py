@@ -59,6 +59,9 @@ class _Tools:
 
     def __init__(self, tools: Sequence[_Tool], chosen: str | None, client_searches: bool) -> None:
         self._tools = tools
+        client_searches &= not all(
+            tool.defer_loading for tool in tools
+        )  # It needs a tool for that.
         deferred = (tool for tool in tools if tool.defer_loading and tool.name != chosen)
         self._deferred = {tool.name: tool for tool in deferred if client_searches}
         self._found: set[str] = set()

@@ -147,6 +147,11 @@ CALL = '{"name": "f", "arguments": {"a": 1}}'
         (HERMES, "<think>a<tool_call>b", ("a<tool_call>b", "", [], False)),
         (HERMES, "a</think>b", ("", "a</think>b", [], False)),
         (HERMES, f"<tool_call>{CALL}</tool_call>a</tool_call>", ("", "a", F, True)),
+        (
+            replace(LLAMA, structured=True),
+            '{"name": "<|python_tag|>", "age": 3}',
+            ("", '{"name": "<|python_tag|>", "age": 3}', [], False),
+        ),
         (LLAMA, "<|python_tag|>print(1)", ("", "print(1)", [], False)),
         (LLAMA, '{"name": "a\n\\d", "age": 3}', ("", '{"name": "a\n\\d", "age": 3}', [], False)),
         (replace(HERMES, thinking=Thinking.OPEN), "a\n</think>\nb\n", ("a", "b\n", [], False)),

@@ -168,9 +168,11 @@ class ReplyParser:
                 rest = ""
             else:
                 rest = (yield from scanner.accept(self._markers)) or scanner.skip(1)
+        if rest and not (self._form.structured and add == self._add_content):
+            rest = self._without_framing(rest)
         if rest is None:
             self._space.clear()
-        elif (rest := self._without_framing(rest)).strip():
+        elif rest.strip():
             add(rest)
         elif not self._has_content and add == self._add_content:
             self._space.clear()

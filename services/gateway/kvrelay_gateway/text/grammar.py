@@ -68,7 +68,7 @@ class GrammarCompiler:
         return replace(form, thinking=Thinking.NEVER) if takes_think and not takes_any_tag else form
 
     def compile(self, structure: StructuredOutputs | None, form: ReplyForm) -> Grammar:
-        if not (structure or form.must_call or any(tool.strict for tool in form.tools)):
+        if not (structure or form.calls_are_enforced):
             return Grammar()
         try:
             if structure and form.begun and not form.must_call:

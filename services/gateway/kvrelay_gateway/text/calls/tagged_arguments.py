@@ -76,9 +76,8 @@ class TaggedReader:
     def _value(self, add: Add, kind: ArgumentType) -> Reading[bool]:
         """A string streams. What may be something else is held until it is whole."""
         scanner, held, streams, decided = self._scanner, list[str](), False, False
-        if (
-            self._enforced or (yield from self._at_end()) is None
-        ):  # An empty one may be padded once.
+        # Unless it is enforced, an empty value may have its padding only once.
+        if self._enforced or (yield from self._at_end()) is None:
             yield from scanner.accept([self._padding])
         while (end := (yield from self._at_end())) is None:
             if scanner.cut:

@@ -59,9 +59,6 @@ class _Tools:
 
     def __init__(self, tools: Sequence[_Tool], chosen: str | None, client_searches: bool) -> None:
         self._tools = tools
-        client_searches &= not all(
-            tool.defer_loading for tool in tools
-        )  # It needs a tool for that.
         deferred = (tool for tool in tools if tool.defer_loading and tool.name != chosen)
         self._deferred = {tool.name: tool for tool in deferred if client_searches}
         self._found: set[str] = set()
@@ -161,9 +158,11 @@ def read_messages(fields: Json) -> tuple[Request, MessageContext]:
     except ApiError as error:
         raise error.renamed(_NAMES) from None
     thinks = own.thinking.type != "disabled"
-    # Anthropic's own search for tools is left out, and then nothing would find a deferred one.
+    # Only a client's own search finds a deferred tool. Anthropic's is left out, and a search that
+    # is itself deferred could not be called.
     hosted_search = any(str(type_of(tool)).startswith("tool_search") for tool in given)
-    chat = _chat(own, _Tools(own.tools, own.tool_choice.name, not hosted_search), thinks)
+    client_searches = not hosted_search and not all(tool.defer_loading for tool in own.tools)
+    chat = _chat(own, _Tools(own.tools, own.tool_choice.name, client_searches), thinks)
     request = Request(envelope.model, [chat], options, names=_NAMES, lowers_max_tokens=True)
     return request, MessageContext(**dict(envelope), shows_thinking=thinks)
 

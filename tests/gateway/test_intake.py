@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import random
 import select
 import socket
 import time
@@ -37,10 +38,16 @@ def answered(sockets):
     return select.select(sockets, [], [], 0)[0]
 
 
+def large_chat(seed):
+    """No part of it comes twice, or the gateway's cache of tokens would make it cheap."""
+    lines = random.Random(seed).randbytes(3 * 70_000).hex("\n", 3)
+    return json.dumps({"messages": [{"role": "user", "content": lines}]}).encode()
+
+
 def test_a_small_chat_goes_ahead_of_many_large_ones(scripted):
-    large = json.dumps({"messages": [{"role": "user", "content": "a line\n" * 70_000}]}).encode()
+    large = list(map(large_chat, range(40)))
     with contextlib.ExitStack() as stack:
-        sockets = [begin(stack, scripted, "/tokenize", large) for _ in range(40)]
+        sockets = [begin(stack, scripted, "/tokenize", each) for each in large]
         wait_until(lambda: answered(sockets))
         for _ in range(3):
             assert scripted.request("/v1/chat/completions", SMALL_CHAT)[0] == 200

@@ -69,22 +69,23 @@ INLINE struct visible visible_to(const struct attend *op, int64_t row) {
     return found;
 }
 
-/* Replaces a row's scores with unnormalized softmax weights, in the form that the product with the
- * values takes. It sees those from `first` to `end`. value_scales is NULL unless they are
- * quantized.
- */
-INLINE void softmax(int dtype, const struct attend *op, float *scores, int64_t first, int64_t end,
-                    int64_t length, const float *value_scales, struct softmax_state *state) {
-    const float scale = op->scale, cap = op->cap / scale;
-    length = round_up(length, GROUP);
+/* Caps a query's scores, hides all but those from `first` to `end`, and returns the largest. */
+INLINE float mask_scores(const struct attend *op, float *scores, int64_t first, int64_t end,
+                         int64_t length) {
     if (end <= 0) first = end = length; /* Only a later row, which sees ahead, gets this far. */
-    for (int64_t i = 0; cap && i < length; i += LANES)
-        store(scores + i, soft_cap(load(scores + i), cap));
+    for (int64_t i = 0; op->cap && i < length; i += LANES)
+        store(scores + i, soft_cap(load(scores + i), op->cap / op->scale));
     for (int64_t i = 0; i < smaller_of(first, length); i++) scores[i] = -INFINITY;
     for (int64_t i = end; i < length; i++) scores[i] = -INFINITY;
-    const float top = first >= length ? NO_SCORE : largest(scores, length);
+    return first >= length ? NO_SCORE : largest(scores, length);
+}
+
+/* Replaces a query's scores with unnormalized softmax weights, in the form that the product with
+ * the values takes, and returns their total. value_scales is NULL unless those are quantized. */
+INLINE float exponentiate(int dtype, float *scores, int64_t length, float top, float scale,
+                          const float *value_scales) {
     struct lanes sums = {0};
-    for (int64_t i = 0; i < length; i += GROUP)
+    IN_FOURS (i, length, GROUP)
         UNROLLED (v, GROUP_VECS) {
             const vec below = load(scores + i + v * LANES) - top;
             const vec weight = dtype == BF16 ? rough_exp2(below, scale * 1.44269504f)
@@ -93,19 +94,26 @@ INLINE void softmax(int dtype, const struct attend *op, float *scores, int64_t f
             const vec rounded = store_left(dtype, (char *)scores, i + v * LANES, scaled);
             sums.part[v] += value_scales ? weight : rounded;
         }
-    state->top = top;
-    state->total = sum_lanes(sums);
+    return sum_lanes(sums);
 }
 
+/* All maxima come first, so that the processor need not wait for each before its exponentials. */
 INLINE void softmax_all(int dtype, const struct attend_job *job, const struct attend_item *item,
                         int64_t start, int64_t length, const float *value_scales,
                         struct softmax_state *states) {
+    const struct attend *op = job->op;
+    length = round_up(length, GROUP);
     for (int64_t i = 0, row = item->first_row; i < item->q.count; row++) {
-        const struct visible own = visible_to(job->op, row);
-        const int64_t oldest = own.oldest ? own.oldest : job->op->skips_first;
+        const struct visible own = visible_to(op, row);
+        const int64_t oldest = own.oldest ? own.oldest : op->skips_first;
         for (const int64_t end = i + job->group; i < end; i++)
-            softmax(dtype, job->op, item->q.scores + i * SCORE_STRIDE, oldest - start,
-                    own.end - start, length, value_scales, state_at(job, states, i));
+            state_at(job, states, i)->top = mask_scores(op, item->q.scores + i * SCORE_STRIDE,
+                                                        oldest - start, own.end - start, length);
+    }
+    for (int64_t i = 0; i < item->q.count; i++) {
+        struct softmax_state *state = state_at(job, states, i);
+        state->total = exponentiate(dtype, item->q.scores + i * SCORE_STRIDE, length, state->top,
+                                    op->scale, value_scales);
     }
 }
 
@@ -267,6 +275,15 @@ INLINE bool starts_item(const struct attend_job *job, int64_t row) {
            (batch->positions[row] & (job->tokens_per_item - 1)) == 0;
 }
 
+/* A head's queries and outputs are a whole row apart, too far for the processor to foresee. */
+INLINE void prefetch_rows(const struct attend_job *job, const float *first, int64_t stride,
+                          int64_t dims, int64_t kv_head, int64_t row, int64_t tokens) {
+    first += kv_head * job->group * dims;
+    for (const int64_t end = smaller_of(row + tokens, *job->op->batch.rows); row < end; row++)
+        for (int64_t k = 0; k < job->group * dims; k += GROUP)
+            prefetch((const char *)(first + row * stride + k));
+}
+
 /* There is a work item for each row and KV head. The first row of a run of tokens computes the
  * whole run, and the other rows return at once. */
 KERNEL void attend_run(const void *context, int64_t index, int thread) {
@@ -281,6 +298,9 @@ KERNEL void attend_run(const void *context, int64_t index, int thread) {
     while (row + tokens < rows && !starts_item(job, row + tokens)) tokens++;
 
     const struct attend_item item = load_item(job, row, tokens, head, thread);
+    const int64_t out_dims = job->op->layer.pieces * job->op->layer.value_dim;
+    prefetch_rows(job, job->op->out, job->op->query_heads * out_dims, out_dims, head, row, tokens);
+    prefetch_rows(job, job->queries, job->stride, item.q.key_dims, head, row + tokens, tokens);
     struct softmax_state *part = state_at(job, item.states, item.q.count);
     const int64_t first = first_start(item.visible);
     for (int64_t start = first; start < item.visible.end; start += SEGMENT) {

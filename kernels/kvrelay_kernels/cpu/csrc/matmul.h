@@ -86,45 +86,63 @@ INLINE void widen_panel(struct slab *slab, float *room) {
 /* A gated panel holds 32 columns of the gate, then the matching 32 of the up projection. */
 INLINE int64_t panel_outputs(const struct matrix *m) { return m->gated ? PANEL / 2 : PANEL; }
 
-INLINE void finish_row(const struct matmul_job *job, float *sums, int64_t row, int64_t index,
-                       int64_t first_column) {
-    const struct matmul *op = job->op;
+/* Adds what adapters give to a row's sums. */
+INLINE void add_adapted(const struct matmul *op, float *sums, int64_t row, int64_t index) {
     const struct matrix *weights = &op->weights;
-    if (weights->dtype == FP8)
-        UNROLLED (v, PANEL / LANES)
-            store(sums + v * LANES, load(sums + v * LANES) * (float)FP8_UNIT);
-    if (weights->factors)
-        for (int c = 0; c < PANEL; c++) sums[c] *= weights->factors[first_column + c];
-    if (weights->bias)
-        for (int c = 0; c < PANEL; c++) sums[c] += weights->bias[first_column + c];
-    const int64_t width = panel_outputs(weights), activation = op->activation;
+    const int64_t width = panel_outputs(weights);
     const int64_t count = smaller_of(width, weights->outputs - index * width);
-    for (int half = 0; op->added && op->batch.adapters[row] >= 0 && half <= weights->gated;
-         half++) {
+    for (int half = 0; half <= weights->gated; half++, sums += width) {
         const float *added =
             op->added + row * op->added_width + half * weights->outputs + index * width;
         for (int64_t c = 0; c < count; c += LANES)
-            store(sums + half * width + c,
-                  load(sums + half * width + c) + load_some(added + c, count - c));
-    }
-    for (int c = 0; op->limit && weights->gated && c < PANEL / 2; c += LANES) {
-        const vec up = at_most(-at_most(-load(sums + PANEL / 2 + c), op->limit), op->limit);
-        store(sums + c, at_most(load(sums + c), op->limit));
-        store(sums + PANEL / 2 + c, up + op->up_offset);
-    }
-    const bool gated = weights->gated, accumulate = op->accumulate, multiplies = op->multiply;
-    const float cap = op->cap, scale = op->scale;
-    float *out = op->out + assignment_of(op, row) * weights->outputs + index * width;
-    for (int64_t c = 0; c < count; c += LANES) {
-        vec value = activate(activation, load(sums + c));
-        if (gated) value *= load(sums + PANEL / 2 + c);
-        if (cap) value = soft_cap(value, cap);
-        if (scale != 1) value *= scale;
-        if (multiplies) value *= load_some(out + c, count - c);
-        if (accumulate) value += load_some(out + c, count - c);
-        store_some(out + c, value, count - c);
+            store(sums + c, load(sums + c) + load_some(added + c, count - c));
     }
 }
+
+/* Sets the first columns of each of a tile's rows to an expression of `x`, their value, and `c`,
+ * their column. With a loop for each optional step, no vector takes a branch. */
+#define MAP_SUMS(columns, expression)                                  \
+    for (float *own = sums; own < sums + height * PANEL; own += PANEL) \
+        for (int c = 0; c < columns; c += LANES) {                     \
+            const vec x = load(own + c);                               \
+            store(own + c, expression);                                \
+        }
+
+/* Turns a tile's sums into outputs. It is in panel `index` of its expert, whose first column among
+ * all experts' is `first_column`. */
+INLINE void finish_tile(const struct matmul *op, float *restrict sums, int64_t first_row,
+                        int height, int64_t index, int64_t first_column) {
+    const struct matrix *weights = &op->weights;
+    const int64_t width = panel_outputs(weights), outputs = weights->outputs;
+    if (weights->dtype == FP8) MAP_SUMS(PANEL, x * (float)FP8_UNIT)
+    if (weights->factors) MAP_SUMS(PANEL, x * load(weights->factors + first_column + c))
+    if (weights->bias) MAP_SUMS(PANEL, x + load(weights->bias + first_column + c))
+    for (int i = 0; op->added && i < height; i++)
+        if (op->batch.adapters[first_row + i] >= 0)
+            add_adapted(op, sums + i * PANEL, first_row + i, index);
+    if (op->limit && weights->gated) {
+        MAP_SUMS(PANEL, at_most(x, op->limit))
+        MAP_SUMS(PANEL, c < PANEL / 2 ? x : -at_most(-x, op->limit) + op->up_offset)
+    }
+    UNROLLED (kind, ACTIVATIONS)
+        if (kind != NO_ACTIVATION && kind == op->activation) MAP_SUMS(width, activate(kind, x))
+    if (weights->gated) MAP_SUMS(PANEL / 2, x * load(own + c + PANEL / 2))
+    if (op->cap) MAP_SUMS(width, soft_cap(x, op->cap))
+    if (op->scale != 1) MAP_SUMS(width, x * op->scale)
+
+    const int64_t count = smaller_of(width, outputs - index * width);
+    const bool accumulate = op->accumulate, multiplies = op->multiply;
+    for (int i = 0; i < height; i++, sums += PANEL) {
+        float *out = op->out + assignment_of(op, first_row + i) * outputs + index * width;
+        for (int64_t c = 0; c < count; c += LANES) {
+            vec value = load(sums + c);
+            if (multiplies) value *= load_some(out + c, count - c);
+            if (accumulate) value += load_some(out + c, count - c);
+            store_some(out + c, value, count - c);
+        }
+    }
+}
+#undef MAP_SUMS
 
 KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
     const struct matmul_job *job = context;
@@ -135,10 +153,10 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
     const int64_t among_all = block.expert * weights->panels + index;
 
     struct slab slab = {.steps = matrix_steps(weights)};
-    struct lookahead ahead = {
-        .stride = divide_up(matrix_step_bytes(weights), divide_up(count, TILE_ROWS))};
-    struct panel panel = {&slab, 1, matrix_step_bytes(weights), PANEL, &ahead, weights};
-    const int64_t group_bytes = slab.steps * panel.step_bytes;
+    const int64_t step_bytes = matrix_step_bytes(weights), tiles = divide_up(count, TILE_ROWS);
+    struct lookahead ahead = {.stride = step_bytes};
+    struct panel panel = {&slab, 1, step_bytes, PANEL, &ahead, weights, .skips = tiles - 1};
+    const int64_t group_bytes = slab.steps * step_bytes;
     for (int g = 0; g < PANEL_GROUPS; g++) slab.group[g] = group_start(weights, among_all, g);
     for (int s = 0; s < STREAMS; s++)
         ahead.stream[s] = slab.group[s / 2] + group_bytes + s % 2 * group_bytes / 2;
@@ -157,9 +175,8 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
                 __builtin_prefetch(op->out + assignment_of(op, i) * weights->outputs + c, 1);
         struct rows rows = {job->left + row * job->left_stride, sums[0], job->left_stride, PANEL};
         multiply(widens ? F32 : weights->dtype, rows, height, panel);
-        for (int64_t i = 0; i < height; i++)
-            finish_row(job, sums[i], row + i, index, among_all * PANEL);
-        if (WIDE) ahead.turn += PANEL_GROUPS * slab.steps;
+        finish_tile(op, sums[0], row, height, index, among_all * PANEL);
+        if (WIDE) ahead.turn += PANEL_GROUPS * divide_up(slab.steps, tiles);
         else panel.ahead = NULL;
     }
 }

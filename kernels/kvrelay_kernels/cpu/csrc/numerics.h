@@ -31,7 +31,7 @@ INLINE float sum_of_products(const float *a, const float *b, int64_t count) {
 INLINE float largest(const float *x, int64_t count) {
     struct lanes best;
     memcpy(&best, x, sizeof best);
-    for (int64_t i = GROUP; i < count; i += GROUP)
+    IN_FOURS (i, count, GROUP)
         UNROLLED (v, GROUP_VECS) best.part[v] = larger(best.part[v], load(x + i + v * LANES));
     float lane[GROUP];
     memcpy(lane, &best, sizeof best);
@@ -83,6 +83,7 @@ INLINE vec exact_gelu(vec x) {
     return x * choose(x < splat(0), tail, 1 - tail);
 }
 
+enum { ACTIVATIONS = EXACT_GELU + 1 };
 INLINE vec activate(int64_t activation, vec x) {
     if (activation == EXACT_GELU) return exact_gelu(x);
     if (activation == SIGMOID) return times_sigmoid(splat(1), x);

@@ -47,24 +47,43 @@ struct lookahead {
 enum { WIDE = LANES == GROUP };
 INLINE void prefetch(const char *p) { __builtin_prefetch(p, 0, WIDE ? 2 : 3); }
 
-/* Without a lookahead, a tile that reads all four column groups prefetches just ahead in each. */
-INLINE void prefetch_step(const struct lookahead *ahead, uint64_t turn, const char *const *group,
-                          int groups, int64_t offset, int bytes) {
-    if (ahead) {
-        const uint64_t done = turn / STREAMS * (WIDE ? ahead->stride : bytes);
-        UNROLLED (g, groups) prefetch(ahead->stream[turn % STREAMS + g] + done);
-    } else if (groups == PANEL_GROUPS) {
-        UNROLLED (g, groups) prefetch(group[g] + offset + LEAD_BYTES);
-    }
-}
-
 /* Up to 64 columns of the right operand, which paging may have cut into several slabs. */
 struct panel {
     const struct slab *slabs;
     int64_t slab_count, step_bytes, columns;
     const struct lookahead *ahead; /* May be NULL. */
     const struct matrix *weights;  /* NULL in attention. */
+    int64_t skips; /* With AVX-512: so many steps prefetch nothing after each one that does. */
 };
+
+/* The groups of 16 columns that a tile works on, and how far it has prefetched. */
+struct cursor {
+    const char *group[PANEL_GROUPS];
+    const struct lookahead *ahead;
+    uint64_t turn;
+    int64_t skips, skips_left;
+};
+
+INLINE struct cursor cursor_in(const struct panel *panel) {
+    const struct lookahead *ahead = panel->ahead;
+    return (struct cursor){.ahead = ahead, .turn = ahead ? ahead->turn : 0, .skips = panel->skips};
+}
+
+/* Without a lookahead, a tile that reads all four column groups prefetches just ahead in each.
+ * A short tile is alone in its panel, so it skips no step. */
+INLINE void prefetch_step(struct cursor *at, int rows, int groups, int64_t offset, int bytes) {
+    if (WIDE && rows >= TILE_ROWS / 2) {
+        if (__builtin_expect(--at->skips_left >= 0, true)) return;
+        at->skips_left = at->skips;
+    }
+    if (at->ahead) {
+        const uint64_t done = at->turn / STREAMS * (WIDE ? at->ahead->stride : bytes);
+        UNROLLED (g, groups) prefetch(at->ahead->stream[at->turn % STREAMS + g] + done);
+        at->turn += groups;
+    } else if (groups == PANEL_GROUPS) {
+        UNROLLED (g, groups) prefetch(at->group[g] + offset + LEAD_BYTES);
+    }
+}
 
 /* The rows of a product. Each row of out has room for a whole panel. */
 struct rows {
@@ -136,8 +155,7 @@ INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const st
     const int groups = groups_at_once(rows), vecs = groups * GROUP_VECS;
     const int64_t left_stride = tile->left_stride, out_stride = tile->out_stride;
     const int64_t step_bytes = panel->step_bytes;
-    const struct lookahead *ahead = panel->ahead;
-    uint64_t turn = ahead ? ahead->turn : 0;
+    struct cursor at = cursor_in(panel);
 
     for (int first = 0; first * GROUP < panel->columns; first += groups) {
         float *out = tile->out + first * GROUP;
@@ -148,23 +166,24 @@ INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const st
 
         for (const struct slab *slab = panel->slabs; slab < panel->slabs + panel->slab_count;
              slab++) {
-            const char *group[PANEL_GROUPS];
-            UNROLLED (g, groups) group[g] = slab->group[first + g];
+            UNROLLED (g, groups) at.group[g] = slab->group[first + g];
             for (int64_t offset = 0, end = slab->steps * step_bytes; offset < end;
                  offset += step_bytes) {
-                prefetch_step(ahead, turn, group, groups, offset, dtype == F16 ? 32 : 64);
-                turn += groups;
+                prefetch_step(&at, rows, groups, offset, dtype == F16 ? 32 : 64);
                 if (dtype == BF16 && !HAS_DOT_PAIRS) {
-                    add_term(dtype, rows, vecs, sums, left, left_stride, group, offset, 1);
+                    add_term(dtype, rows, vecs, sums, left, left_stride, at.group, offset, 1);
                     /* Make the compiler load the pair again: keeping it would spill a sum. */
                     __asm__ volatile("" : "+r"(offset));
                 }
-                add_term(dtype, rows, vecs, sums, left, left_stride, group, offset, 0);
+                add_term(dtype, rows, vecs, sums, left, left_stride, at.group, offset, 0);
                 left += pair_of(dtype) * left_bytes(dtype);
             }
         }
 
-        UNROLLED (row, rows)
-            UNROLLED (v, vecs) store(out + row * out_stride + v * LANES, sums[row][v]);
+        UNROLLED (row, rows) {
+            UNROLLED (v, vecs) store(out + v * LANES, sums[row][v]);
+            out += out_stride;
+        }
+        if (groups == PANEL_GROUPS) break; /* So the compiler need not prepare for more. */
     }
 }

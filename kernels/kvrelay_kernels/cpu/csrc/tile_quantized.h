@@ -46,16 +46,8 @@ INLINE void clear_tile(int rows, int vecs, float *out, int64_t out_stride) {
         UNROLLED (v, vecs) store(out + row * out_stride + v * LANES, splat(0));
 }
 
-/* The groups of 16 columns that a tile works on, and how far it has prefetched. */
-struct cursor {
-    const char *group[PANEL_GROUPS];
-    const struct lookahead *ahead;
-    uint64_t turn;
-};
-
-INLINE void prefetch_at(struct cursor *at, int groups, int64_t offset) {
-    prefetch_step(at->ahead, at->turn, at->group, groups, offset, QUANTIZED_STEP_BYTES);
-    at->turn += groups;
+INLINE void prefetch_at(struct cursor *at, int rows, int64_t offset) {
+    prefetch_step(at, rows, groups_at_once(rows), offset, QUANTIZED_STEP_BYTES);
 }
 
 /* Without a dot product of bytes, unrolled blocks take long to compile and gain little. */
@@ -70,7 +62,7 @@ INLINE void add_block(int dtype, int rows, ivec sums[][PANEL / LANES], const cha
     const int groups = groups_at_once(rows), vecs = groups * GROUP_VECS;
     const int quads = inputs_in_block(dtype) / 4, parts = quad_bytes(dtype) / 4;
     UNROLLED (step, steps_in_block(dtype))
-        prefetch_at(at, groups, offset + step * QUANTIZED_STEP_BYTES);
+        prefetch_at(at, rows, offset + step * QUANTIZED_STEP_BYTES);
 #define BLOCK(v) at->group[v / GROUP_VECS] + offset + v % GROUP_VECS * sizeof(vec)
 #define TERM(row) splat_word(terms + row * left_stride + 4 * (parts * quad + part))
     if (rows == 1) { /* The inputs stay in registers, and each word of codes is loaded once. */
@@ -104,8 +96,7 @@ INLINE void multiply_integer_tile(int dtype, int rows, const struct rows *tile,
     const struct matrix m = *panel->weights;
     const int blocks = blocks_in_span(dtype, &m), spans = m.run / inputs_in_block(dtype) / blocks;
     const bool has_offsets = dtype == Q4K || dtype == Q5K || (!is_fp4(dtype) && m.has_zeros);
-    struct cursor at = {.ahead = panel->ahead,
-                        .turn = WIDE && panel->ahead ? panel->ahead->turn : 0};
+    struct cursor at = cursor_in(panel);
 
     for (int first = 0; first * GROUP < panel->columns; first += groups) {
         float *out = tile->out + first * GROUP;
@@ -116,7 +107,7 @@ INLINE void multiply_integer_tile(int dtype, int rows, const struct rows *tile,
         for (int64_t offset = 0; offset < panel->slabs->steps * QUANTIZED_STEP_BYTES;) {
             const int64_t run = offset;
             for (int word = 0; word < m.header_words; word++, offset += QUANTIZED_STEP_BYTES)
-                prefetch_at(&at, groups, offset);
+                prefetch_at(&at, rows, offset);
             _Pragma("GCC unroll 1") for (int span = 0; span < spans; span++) {
                 ivec sums[TILE_ROWS][PANEL / LANES];
                 const char *inputs = left;
@@ -156,8 +147,7 @@ INLINE void multiply_fp8_tile(int rows, const struct rows *tile, const struct pa
     const int64_t left_stride = tile->left_stride, out_stride = tile->out_stride;
     const struct matrix *m = panel->weights;
     const int64_t run_bytes = steps_in_run(m) * QUANTIZED_STEP_BYTES;
-    struct cursor at = {.ahead = panel->ahead,
-                        .turn = WIDE && panel->ahead ? panel->ahead->turn : 0};
+    struct cursor at = cursor_in(panel);
 
     for (int first = 0; first * GROUP < panel->columns; first += groups) {
         float *out = tile->out + first * GROUP;
@@ -166,14 +156,14 @@ INLINE void multiply_fp8_tile(int rows, const struct rows *tile, const struct pa
         UNROLLED (g, groups) at.group[g] = panel->slabs->group[first + g];
 #define TERM(v) load_fp8(at.group[v / GROUP_VECS] + offset, v % GROUP_VECS, term)
         for (int64_t run = 0; run < m->runs * run_bytes; run += run_bytes) {
-            prefetch_at(&at, groups, run);
+            prefetch_at(&at, rows, run);
             vec sums[TILE_ROWS][PANEL / LANES], right[PANEL / LANES];
             UNROLLED (row, rows)
                 UNROLLED (v, vecs) sums[row][v] = splat(0);
             int64_t offset = run + QUANTIZED_STEP_BYTES;
             _Pragma("GCC unroll 1") for (; offset != run + run_bytes;
                                          offset += QUANTIZED_STEP_BYTES) {
-                prefetch_at(&at, groups, offset);
+                prefetch_at(&at, rows, offset);
                 UNROLLED (term, 4) {
                     if (rows > 1) {
                         __asm__ volatile("" : "+r"(offset)); /* As in multiply_tile. */

@@ -14,6 +14,9 @@
 #define UNROLLED(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < count; i++)
 #endif
 
+/* For a loop whose body is so short that counting would take a good part of its time. */
+#define IN_FOURS(i, end, step) _Pragma("GCC unroll 4") for (int64_t i = 0; i < end; i += step)
+
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));

@@ -74,7 +74,7 @@ INLINE uvec load_quad(int dtype, const char *block, int quad, bool scarce) {
 INLINE vec floats_of(ivec integers) { return __builtin_convertvector(integers, vec); }
 
 /* One byte of each column's header, signed. The load starts early, to leave that byte on top. */
-INLINE ivec header_byte(const char *header, int64_t index) {
+INLINE ivec header_byte(const char *header, uint64_t index) {
     return (ivec)load(header + index / 4 * QUANTIZED_STEP_BYTES + index % 4 - 3) >> 24;
 }
 
@@ -103,8 +103,8 @@ INLINE struct line line_of(int dtype, const struct matrix *m, const char *run, i
     const char *halves = run + v * 2 * LANES;
     struct line line = {load_f16(halves) * floats_of(header_byte(header, 4 + span))};
     if (dtype == Q6K && !m->has_zeros) return line;
-    const ivec mins = header_byte(header, 4 + m->run / inputs_in_block(dtype) + span);
-    line.offset = -(load_f16(halves + 2 * GROUP) * floats_of(mins));
+    const ivec mins = header_byte(header, 4 + (uint64_t)m->run / inputs_in_block(dtype) + span);
+    line.offset = -load_f16(halves + 2 * GROUP) * floats_of(mins);
     if (dtype == Q5K) line.offset = fused(line.scale, splat(middle_code(Q5K)), line.offset);
     return line;
 }

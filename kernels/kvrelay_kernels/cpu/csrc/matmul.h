@@ -160,7 +160,7 @@ KERNEL void multiply_panel(const void *context, int64_t item, int thread) {
     for (int g = 0; g < PANEL_GROUPS; g++) slab.group[g] = group_start(weights, among_all, g);
     for (int s = 0; s < STREAMS; s++)
         ahead.stream[s] = slab.group[s / 2] + group_bytes + s % 2 * group_bytes / 2;
-    if (count <= TILE_ROWS && groups_at_once(count) == PANEL_GROUPS) panel.ahead = NULL;
+    if (count <= TILE_ROWS && groups_for(weights->dtype, count) == PANEL_GROUPS) panel.ahead = NULL;
     const bool widens = block.first < job->widened_rows;
     if (widens) widen_panel(&slab, (float *)job->per_thread[thread].data);
 

@@ -19,7 +19,7 @@ INLINE enum dot dot_for(int64_t dtype) {
 }
 
 /* One span of a row. Its terms follow: bytes, or for AS_SHORTS each quad's shorts 0, 2, 1 and 3. */
-struct input_span {
+struct __attribute__((may_alias)) input_span {
     float unit;    /* The value of the integer 1. It is not finite if any input was not. */
     float total;   /* The sum of the terms, which the weights' offset multiplies. */
     int32_t start; /* What a lane of sums starts from, so that middle_code is subtracted. */

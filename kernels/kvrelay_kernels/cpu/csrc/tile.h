@@ -53,7 +53,7 @@ struct panel {
     int64_t slab_count, step_bytes, columns;
     const struct lookahead *ahead; /* May be NULL. */
     const struct matrix *weights;  /* NULL in attention. */
-    int64_t skips; /* With AVX-512: so many steps prefetch nothing after each one that does. */
+    int64_t skips; /* With AVX-512: so many steps prefetch nothing for each one that does. */
 };
 
 /* The groups of 16 columns that a tile works on, and how far it has prefetched. */
@@ -69,19 +69,22 @@ INLINE struct cursor cursor_in(const struct panel *panel) {
     return (struct cursor){.ahead = ahead, .turn = ahead ? ahead->turn : 0, .skips = panel->skips};
 }
 
-/* Without a lookahead, a tile that reads all four column groups prefetches just ahead in each.
- * A short tile is alone in its panel, so it skips no step. */
-INLINE void prefetch_step(struct cursor *at, int rows, int groups, int64_t offset, int bytes) {
+/* For so many steps from an offset on. Without a lookahead, a tile that reads all four column
+ * groups prefetches just ahead in each. A short tile is alone in its panel, so it skips none. */
+INLINE void prefetch_steps(struct cursor *at, int rows, int groups, int64_t offset, int steps,
+                           int bytes) {
     if (WIDE && rows >= TILE_ROWS / 2) {
-        if (__builtin_expect(--at->skips_left >= 0, true)) return;
-        at->skips_left = at->skips;
+        if (__builtin_expect((at->skips_left -= steps) >= 0, true)) return;
+        at->skips_left += steps * (at->skips + 1);
     }
-    if (at->ahead) {
-        const uint64_t done = at->turn / STREAMS * (WIDE ? at->ahead->stride : bytes);
-        UNROLLED (g, groups) prefetch(at->ahead->stream[at->turn % STREAMS + g] + done);
-        at->turn += groups;
-    } else if (groups == PANEL_GROUPS) {
-        UNROLLED (g, groups) prefetch(at->group[g] + offset + LEAD_BYTES);
+    UNROLLED (step, steps) {
+        if (at->ahead) {
+            const uint64_t done = at->turn / STREAMS * (WIDE ? at->ahead->stride : bytes);
+            UNROLLED (g, groups) prefetch(at->ahead->stream[at->turn % STREAMS + g] + done);
+            at->turn += groups;
+        } else if (groups == PANEL_GROUPS) {
+            UNROLLED (g, groups) prefetch(at->group[g] + offset + step * bytes + LEAD_BYTES);
+        }
     }
 }
 
@@ -169,7 +172,7 @@ INLINE void multiply_tile(int dtype, int rows, const struct rows *tile, const st
             UNROLLED (g, groups) at.group[g] = slab->group[first + g];
             for (int64_t offset = 0, end = slab->steps * step_bytes; offset < end;
                  offset += step_bytes) {
-                prefetch_step(&at, rows, groups, offset, dtype == F16 ? 32 : 64);
+                prefetch_steps(&at, rows, groups, offset, 1, dtype == F16 ? 32 : 64);
                 if (dtype == BF16 && !HAS_DOT_PAIRS) {
                     add_term(dtype, rows, vecs, sums, left, left_stride, at.group, offset, 1);
                     /* Make the compiler load the pair again: keeping it would spill a sum. */

@@ -11,8 +11,6 @@ INLINE ivec splat_word(const char *p) {
     return (ivec){0} + word;
 }
 
-#define SPAN_FIELD(left, field) splat_word(left + offsetof(struct input_span, field))
-
 /* For AS_SHORTS a quad is two parts, its even bytes and its odd ones. Otherwise it is one. */
 INLINE ivec load_part(int dtype, const char *block, int quad, int part, bool scarce) {
     const uvec codes = load_quad(dtype, block, quad, scarce);
@@ -46,8 +44,12 @@ INLINE void clear_tile(int rows, int vecs, float *out, int64_t out_stride) {
         UNROLLED (v, vecs) store(out + row * out_stride + v * LANES, splat(0));
 }
 
-INLINE void prefetch_at(struct cursor *at, int rows, int64_t offset) {
-    prefetch_step(at, rows, groups_at_once(rows), offset, QUANTIZED_STEP_BYTES);
+/* With AVX-512, the tallest tiles take half of a panel at a time. Their outputs then fit in the
+ * registers beside their integer sums, which is much quicker than adding each span to memory.
+ * Shorter ones wait for the weights, and read those faster from all groups at once. */
+INLINE int groups_for(int64_t dtype, int rows) {
+    const bool is_halved = WIDE && is_quantized(dtype) && dtype != FP8 && rows >= TILE_ROWS - 1;
+    return is_halved ? PANEL_GROUPS / 2 : groups_at_once(rows);
 }
 
 /* Without a dot product of bytes, unrolled blocks take long to compile and gain little. */
@@ -57,14 +59,16 @@ INLINE void prefetch_at(struct cursor *at, int rows, int64_t offset) {
 #define EACH_QUAD(i, count) _Pragma("GCC unroll 1") for (int i = 0; i < count; i++)
 #endif
 
-INLINE void add_block(int dtype, int rows, ivec sums[][PANEL / LANES], const char *terms,
-                      int64_t left_stride, struct cursor *at, int64_t offset) {
-    const int groups = groups_at_once(rows), vecs = groups * GROUP_VECS;
+/* `terms` has each row's inputs. */
+INLINE void add_block(int dtype, int rows, ivec sums[][PANEL / LANES], const char *const *terms,
+                      struct cursor *at, int64_t offset) {
+    const int groups = groups_for(dtype, rows), vecs = groups * GROUP_VECS;
     const int quads = inputs_in_block(dtype) / 4, parts = quad_bytes(dtype) / 4;
-    UNROLLED (step, steps_in_block(dtype))
-        prefetch_at(at, rows, offset + step * QUANTIZED_STEP_BYTES);
-#define BLOCK(v) at->group[v / GROUP_VECS] + offset + v % GROUP_VECS * sizeof(vec)
-#define TERM(row) splat_word(terms + row * left_stride + 4 * (parts * quad + part))
+    prefetch_steps(at, rows, groups, offset, steps_in_block(dtype), QUANTIZED_STEP_BYTES);
+    const char *block[PANEL_GROUPS];
+    UNROLLED (g, groups) block[g] = at->group[g] + offset;
+#define BLOCK(v) block[v / GROUP_VECS] + v % GROUP_VECS * sizeof(vec)
+#define TERM(row) splat_word(terms[row] + 4 * (parts * quad + part))
     if (rows == 1) { /* The inputs stay in registers, and each word of codes is loaded once. */
         UNROLLED (v, vecs)
             EACH_QUAD (quad, quads)
@@ -78,7 +82,7 @@ INLINE void add_block(int dtype, int rows, ivec sums[][PANEL / LANES], const cha
     EACH_QUAD (quad, quads)
         UNROLLED (part, parts) {
             ivec right[PANEL / LANES];
-            __asm__ volatile("" : "+r"(offset)); /* As in multiply_tile. */
+            UNROLLED (g, groups) __asm__ volatile("" : "+r"(block[g])); /* As in multiply_tile. */
             UNROLLED (v, vecs) right[v] = load_part(dtype, BLOCK(v), quad, part, scarce);
             UNROLLED (row, rows) {
                 const ivec term = TERM(row);
@@ -89,57 +93,81 @@ INLINE void add_block(int dtype, int rows, ivec sums[][PANEL / LANES], const cha
 #undef TERM
 }
 
-INLINE void multiply_integer_tile(int dtype, int rows, const struct rows *tile,
-                                  const struct panel *panel) {
-    const int groups = groups_at_once(rows), vecs = groups * GROUP_VECS;
-    const int64_t left_stride = tile->left_stride, out_stride = tile->out_stride;
+/* The shape of a matrix's spans, as a compile-time constant. */
+struct span_form {
+    int blocks;
+    bool has_offsets;
+};
+
+INLINE void multiply_spans(int dtype, int rows, struct span_form form, const struct rows *tile,
+                           const struct panel *panel) {
+    const int groups = groups_for(dtype, rows), vecs = groups * GROUP_VECS;
+    const bool in_registers = WIDE && 2 * rows * vecs < REGISTERS;
+    const int64_t out_stride = tile->out_stride, end = panel->slabs->steps * QUANTIZED_STEP_BYTES;
     const struct matrix m = *panel->weights;
-    const int blocks = blocks_in_span(dtype, &m), spans = m.run / inputs_in_block(dtype) / blocks;
-    const bool has_offsets = dtype == Q4K || dtype == Q5K || (!is_fp4(dtype) && m.has_zeros);
+    const int spans = m.run / inputs_in_block(dtype) / form.blocks;
+    const int block_bytes = inputs_in_block(dtype) / 4 * quad_bytes(dtype);
+    const int span_bytes = sizeof(struct input_span) + form.blocks * block_bytes;
     struct cursor at = cursor_in(panel);
 
     for (int first = 0; first * GROUP < panel->columns; first += groups) {
         float *out = tile->out + first * GROUP;
-        const char *left = tile->left;
-        clear_tile(rows, vecs, out, out_stride);
+        const char *left[TILE_ROWS];
+        vec totals[TILE_ROWS][PANEL / LANES];
+#define SPAN(row) ((const struct input_span *)left[row])
+#define TOTAL(row, v) (in_registers ? (float *)&totals[row][v] : out + row * out_stride + v * LANES)
+        UNROLLED (row, rows) {
+            left[row] = tile->left + row * tile->left_stride;
+            UNROLLED (v, vecs) store(TOTAL(row, v), splat(0));
+        }
         UNROLLED (g, groups) at.group[g] = panel->slabs->group[first + g];
 
-        for (int64_t offset = 0; offset < panel->slabs->steps * QUANTIZED_STEP_BYTES;) {
+        for (int64_t offset = 0; offset < end;) {
             const int64_t run = offset;
             for (int word = 0; word < m.header_words; word++, offset += QUANTIZED_STEP_BYTES)
-                prefetch_at(&at, rows, offset);
+                prefetch_steps(&at, rows, groups, offset, 1, QUANTIZED_STEP_BYTES);
             _Pragma("GCC unroll 1") for (int span = 0; span < spans; span++) {
                 ivec sums[TILE_ROWS][PANEL / LANES];
-                const char *inputs = left;
                 UNROLLED (row, rows)
-                    UNROLLED (v, vecs) sums[row][v] = SPAN_FIELD(inputs + row * left_stride, start);
-                left += sizeof(struct input_span);
-                _Pragma("GCC unroll 1") for (int block = 0; block < blocks; block++) {
-                    add_block(dtype, rows, sums, left, left_stride, &at, offset);
-                    left += inputs_in_block(dtype) / 4 * quad_bytes(dtype);
+                    UNROLLED (v, vecs) sums[row][v] = (ivec){0} + SPAN(row)->start;
+                EACH_QUAD (block, form.blocks) {
+                    const char *terms[TILE_ROWS];
+                    UNROLLED (row, rows)
+                        terms[row] = left[row] + sizeof(struct input_span) + block * block_bytes;
+                    add_block(dtype, rows, sums, terms, &at, offset);
                     offset += steps_in_block(dtype) * QUANTIZED_STEP_BYTES;
                 }
-#define FINISH_SPAN(with_offsets)                                                         \
-    UNROLLED (v, vecs) {                                                                  \
-        const struct line line =                                                          \
-            line_of(dtype, &m, at.group[v / GROUP_VECS] + run, v % GROUP_VECS, span);     \
-        UNROLLED (row, rows) {                                                            \
-            const char *own = inputs + row * left_stride;                                 \
-            float *total = out + row * out_stride + v * LANES;                            \
-            vec sum = finish_sum(dtype, sums[row][v]) * line.scale;                       \
-            if (with_offsets) sum = fused((vec)SPAN_FIELD(own, total), line.offset, sum); \
-            store(total, fused(sum, (vec)SPAN_FIELD(own, unit), load(total)));            \
-        }                                                                                 \
-    }
-                if (has_offsets) {
-                    FINISH_SPAN(true)
-                } else {
-                    FINISH_SPAN(false)
+                UNROLLED (v, vecs) {
+                    const struct line line =
+                        line_of(dtype, &m, at.group[v / GROUP_VECS] + run, v % GROUP_VECS, span);
+                    UNROLLED (row, rows) {
+                        /* So that its fields are loaded again, and take no registers. */
+                        __asm__ volatile("" : "+r"(left[row]));
+                        vec sum = finish_sum(dtype, sums[row][v]) * line.scale;
+                        if (form.has_offsets)
+                            sum = fused(splat(SPAN(row)->total), line.offset, sum);
+                        store(TOTAL(row, v),
+                              fused(sum, splat(SPAN(row)->unit), load(TOTAL(row, v))));
+                    }
                 }
-#undef FINISH_SPAN
+                UNROLLED (row, rows) left[row] += span_bytes;
             }
         }
+        UNROLLED (row, in_registers * rows)
+            UNROLLED (v, vecs) store(out + row * out_stride + v * LANES, totals[row][v]);
+#undef SPAN
+#undef TOTAL
     }
+}
+
+INLINE void multiply_integer_tile(int dtype, int rows, const struct rows *tile,
+                                  const struct panel *panel) {
+    const struct matrix *m = panel->weights;
+    const bool has_offsets = dtype == Q4K || dtype == Q5K || (!is_fp4(dtype) && m->has_zeros);
+    if (blocks_in_span(dtype, m) == 2) /* Rotated at load, which gives no zeros. */
+        multiply_spans(dtype, rows, (struct span_form){2, false}, tile, panel);
+    else if (has_offsets) multiply_spans(dtype, rows, (struct span_form){1, true}, tile, panel);
+    else multiply_spans(dtype, rows, (struct span_form){1, false}, tile, panel);
 }
 
 INLINE void multiply_fp8_tile(int rows, const struct rows *tile, const struct panel *panel) {
@@ -156,14 +184,14 @@ INLINE void multiply_fp8_tile(int rows, const struct rows *tile, const struct pa
         UNROLLED (g, groups) at.group[g] = panel->slabs->group[first + g];
 #define TERM(v) load_fp8(at.group[v / GROUP_VECS] + offset, v % GROUP_VECS, term)
         for (int64_t run = 0; run < m->runs * run_bytes; run += run_bytes) {
-            prefetch_at(&at, rows, run);
+            prefetch_steps(&at, rows, groups, run, 1, QUANTIZED_STEP_BYTES);
             vec sums[TILE_ROWS][PANEL / LANES], right[PANEL / LANES];
             UNROLLED (row, rows)
                 UNROLLED (v, vecs) sums[row][v] = splat(0);
             int64_t offset = run + QUANTIZED_STEP_BYTES;
             _Pragma("GCC unroll 1") for (; offset != run + run_bytes;
                                          offset += QUANTIZED_STEP_BYTES) {
-                prefetch_at(&at, rows, offset);
+                prefetch_steps(&at, rows, groups, offset, 1, QUANTIZED_STEP_BYTES);
                 UNROLLED (term, 4) {
                     if (rows > 1) {
                         __asm__ volatile("" : "+r"(offset)); /* As in multiply_tile. */

@@ -39,9 +39,9 @@ class SelectRows(Compute):
 class Matmul(Compute):
     """out = activation(norm(x) @ weights + bias). If gated: activation(gate) * up.
 
-    With BF16 weights the input is rounded to BF16 first, and with integer or FP4 weights to 16-bit
-    integers, scaled to each row's largest. A GPU rounds it to the weights' dtype; if they are
-    quantized, it rounds both to BF16. Sums are float32.
+    With BF16 weights the input is rounded to BF16 first, and with integer or FP4 weights to 8-bit
+    integers, with a scale for each 16 to 64 inputs. A GPU rounds it to the weights' dtype; if they
+    are quantized, it rounds both to BF16. Sums are float32.
     """
 
     x: Annotated[Tensor, "x_rows", "weights.inputs"]

@@ -9,7 +9,16 @@
 enum dtype { F32, F16, BF16, INT8, INT5, INT4, FP8, MXFP4, NVFP4, Q4K, Q5K, Q6K };
 enum scoring { BY_SOFTMAX, BY_SIGMOID, BY_ROOT_SOFTPLUS };
 enum sight { SLIDING, CHUNKED, BLOCK, WHOLE_BLOCK };
-enum activation { NO_ACTIVATION, SILU, GELU, SIGMOID, SQUARED_RELU, QUICK_GELU, EXACT_GELU };
+enum activation {
+    NO_ACTIVATION,
+    SILU,
+    GELU,
+    SIGMOID,
+    SQUARED_RELU,
+    QUICK_GELU,
+    EXACT_GELU,
+    ACTIVATIONS /* How many there are. */
+};
 
 /* The rows of one step. A sequence's rows are adjacent, in order, and share a slot. */
 struct batch {

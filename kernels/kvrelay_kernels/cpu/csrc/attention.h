@@ -73,8 +73,9 @@ INLINE struct visible visible_to(const struct attend *op, int64_t row) {
 INLINE float mask_scores(const struct attend *op, float *scores, int64_t first, int64_t end,
                          int64_t length) {
     if (end <= 0) first = end = length; /* Only a later row, which sees ahead, gets this far. */
-    for (int64_t i = 0; op->cap && i < length; i += LANES)
-        store(scores + i, soft_cap(load(scores + i), op->cap / op->scale));
+    const float cap = op->cap / op->scale;
+    for (int64_t i = 0; cap && i < length; i += LANES)
+        store(scores + i, soft_cap(load(scores + i), cap));
     for (int64_t i = 0; i < smaller_of(first, length); i++) scores[i] = -INFINITY;
     for (int64_t i = end; i < length; i++) scores[i] = -INFINITY;
     return first >= length ? NO_SCORE : largest(scores, length);

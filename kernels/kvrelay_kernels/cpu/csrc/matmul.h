@@ -99,8 +99,8 @@ INLINE void add_adapted(const struct matmul *op, float *sums, int64_t row, int64
     }
 }
 
-/* Sets the first columns of each of a tile's rows to an expression of `x`, their value, and `c`,
- * their column. With a loop for each optional step, no vector takes a branch. */
+/* Sets the first columns of `height` rows of `sums` to an expression. That may use their value `x`,
+ * their column `c` and their row `own`. With a loop for each optional step, no vector branches. */
 #define MAP_SUMS(columns, expression)                                  \
     for (float *own = sums; own < sums + height * PANEL; own += PANEL) \
         for (int c = 0; c < columns; c += LANES) {                     \
@@ -114,20 +114,20 @@ INLINE void finish_tile(const struct matmul *op, float *restrict sums, int64_t f
                         int height, int64_t index, int64_t first_column) {
     const struct matrix *weights = &op->weights;
     const int64_t width = panel_outputs(weights), outputs = weights->outputs;
+    const float limit = op->limit, cap = op->cap;
     if (weights->dtype == FP8) MAP_SUMS(PANEL, x * (float)FP8_UNIT)
     if (weights->factors) MAP_SUMS(PANEL, x * load(weights->factors + first_column + c))
     if (weights->bias) MAP_SUMS(PANEL, x + load(weights->bias + first_column + c))
     for (int i = 0; op->added && i < height; i++)
         if (op->batch.adapters[first_row + i] >= 0)
             add_adapted(op, sums + i * PANEL, first_row + i, index);
-    if (op->limit && weights->gated) {
-        MAP_SUMS(PANEL, at_most(x, op->limit))
-        MAP_SUMS(PANEL, c < PANEL / 2 ? x : -at_most(-x, op->limit) + op->up_offset)
-    }
+    if (limit && weights->gated)
+        MAP_SUMS(PANEL, c < PANEL / 2 ? at_most(x, limit)
+                                      : at_most(-at_most(-x, limit), limit) + op->up_offset)
     UNROLLED (kind, ACTIVATIONS)
         if (kind != NO_ACTIVATION && kind == op->activation) MAP_SUMS(width, activate(kind, x))
     if (weights->gated) MAP_SUMS(PANEL / 2, x * load(own + c + PANEL / 2))
-    if (op->cap) MAP_SUMS(width, soft_cap(x, op->cap))
+    if (cap) MAP_SUMS(width, soft_cap(x, cap))
     if (op->scale != 1) MAP_SUMS(width, x * op->scale)
 
     const int64_t count = smaller_of(width, outputs - index * width);

@@ -83,7 +83,6 @@ INLINE vec exact_gelu(vec x) {
     return x * choose(x < splat(0), tail, 1 - tail);
 }
 
-enum { ACTIVATIONS = EXACT_GELU + 1 };
 INLINE vec activate(int64_t activation, vec x) {
     if (activation == EXACT_GELU) return exact_gelu(x);
     if (activation == SIGMOID) return times_sigmoid(splat(1), x);

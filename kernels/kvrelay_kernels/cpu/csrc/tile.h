@@ -32,8 +32,8 @@ struct slab {
     int64_t steps;
 };
 
-/* The memory to prefetch. The loop takes the streams in turn, one for each 16 columns of each step,
- * because memory serves several streams at once twice as fast as it serves one. */
+/* The memory to prefetch. The loop takes the streams in turn, one for each 16 columns of a step
+ * that prefetches, because memory serves several streams at once twice as fast as it serves one. */
 enum { STREAMS = 8, LEAD_BYTES = 64 * LANES };
 struct lookahead {
     const char *stream[STREAMS];
@@ -61,7 +61,7 @@ struct cursor {
     const char *group[PANEL_GROUPS];
     const struct lookahead *ahead;
     uint64_t turn;
-    int64_t skips, skips_left;
+    int64_t skips, skips_left; /* As in the panel, and the steps until the next prefetch. */
 };
 
 INLINE struct cursor cursor_in(const struct panel *panel) {
@@ -69,8 +69,9 @@ INLINE struct cursor cursor_in(const struct panel *panel) {
     return (struct cursor){.ahead = ahead, .turn = ahead ? ahead->turn : 0, .skips = panel->skips};
 }
 
-/* For so many steps from an offset on. Without a lookahead, a tile that reads all four column
- * groups prefetches just ahead in each. A short tile is alone in its panel, so it skips none. */
+/* Prefetches for so many steps from an offset on. Without a lookahead, a tile that reads all four
+ * column groups prefetches just ahead in each. One of under half height is alone in its panel, so
+ * it has no steps to skip. */
 INLINE void prefetch_steps(struct cursor *at, int rows, int groups, int64_t offset, int steps,
                            int bytes) {
     if (WIDE && rows >= TILE_ROWS / 2) {

@@ -44,9 +44,10 @@ INLINE void clear_tile(int rows, int vecs, float *out, int64_t out_stride) {
         UNROLLED (v, vecs) store(out + row * out_stride + v * LANES, splat(0));
 }
 
-/* With AVX-512, the tallest tiles take half of a panel at a time. Their outputs then fit in the
- * registers beside their integer sums, which is much quicker than adding each span to memory.
- * Shorter ones wait for the weights, and read those faster from all groups at once. */
+/* With AVX-512, outputs stay in registers if they fit beside the integer sums, which is much
+ * quicker than adding each span to memory. So that they do, the tallest tiles take half of a panel
+ * at a time. One of four rows does not: it waits for memory, which is faster with all groups at
+ * once. */
 INLINE int groups_for(int64_t dtype, int rows) {
     const bool is_halved = WIDE && is_quantized(dtype) && dtype != FP8 && rows >= TILE_ROWS - 1;
     return is_halved ? PANEL_GROUPS / 2 : groups_at_once(rows);

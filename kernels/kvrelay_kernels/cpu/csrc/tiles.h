@@ -32,7 +32,8 @@ INLINE void multiply(int64_t dtype, struct rows rows, int count, struct panel pa
     while (count) {
         const int height = next_height(count);
         TILES[dtype][height - 1](&rows, &panel);
-        panel.ahead = NULL, panel.skips = INT32_MAX; /* The first tile has done the prefetching. */
+        /* The first tile has done the prefetching, so the others skip all but their first step. */
+        panel.ahead = NULL, panel.skips = INT32_MAX;
         rows.left += height * rows.left_stride;
         rows.out += height * rows.out_stride;
         count -= height;

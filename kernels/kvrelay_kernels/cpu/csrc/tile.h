@@ -84,7 +84,8 @@ INLINE void prefetch_steps(struct cursor *at, int rows, int groups, int64_t offs
             UNROLLED (g, groups) prefetch(at->ahead->stream[at->turn % STREAMS + g] + done);
             at->turn += groups;
         } else if (groups == PANEL_GROUPS) {
-            UNROLLED (g, groups) prefetch(at->group[g] + offset + step * bytes + LEAD_BYTES);
+            UNROLLED (g, groups) /* Into L1, since it is about to be read. */
+                __builtin_prefetch(at->group[g] + offset + step * bytes + LEAD_BYTES);
         }
     }
 }

@@ -299,9 +299,11 @@ KERNEL void attend_run(const void *context, int64_t index, int thread) {
     while (row + tokens < rows && !starts_item(job, row + tokens)) tokens++;
 
     const struct attend_item item = load_item(job, row, tokens, head, thread);
-    const int64_t out_dims = job->op->layer.pieces * job->op->layer.value_dim;
-    prefetch_rows(job, job->op->out, job->op->query_heads * out_dims, out_dims, head, row, tokens);
-    prefetch_rows(job, job->queries, job->stride, item.q.key_dims, head, row + tokens, tokens);
+    if (by_head) { /* This item's outputs, and the next one's queries. */
+        const int64_t dims = job->op->layer.pieces * job->op->layer.value_dim;
+        prefetch_rows(job, job->op->out, job->op->query_heads * dims, dims, head, row, tokens);
+        prefetch_rows(job, job->queries, job->stride, item.q.key_dims, head, row + tokens, tokens);
+    }
     struct softmax_state *part = state_at(job, item.states, item.q.count);
     const int64_t first = first_start(item.visible);
     for (int64_t start = first; start < item.visible.end; start += SEGMENT) {

@@ -102,14 +102,16 @@ INLINE void store_quantized(const struct kv_layer *kv, const int32_t *table, int
     }
 }
 
-/* Each pair of dims is a word, and a slot's words are `slots` words apart. */
-INLINE void store_bf16_key(char *to, int64_t slots, const float *key, int64_t dims) {
+/* Rounds a vector of dims at once, and stores them in pairs. */
+INLINE void store_bf16_key(char *keys, int64_t slots, int64_t slot, const float *key,
+                           int64_t dims) {
     for (int64_t dim = 0; dim < dims; dim += LANES) {
         const uvec rounded = ROUND_TO_BF16((uvec)load_some(key + dim, dims - dim));
         const halves narrow = __builtin_convertvector(rounded >> 16, halves);
         UNROLLED (pair, LANES / 2)
             if (dim + 2 * pair < dims)
-                memcpy(to + 2 * (dim + 2 * pair) * slots, (const char *)&narrow + 4 * pair, 4);
+                memcpy(keys + 2 * key_index(BF16, slots, slot, dim + 2 * pair),
+                       (const char *)&narrow + 4 * pair, 4);
     }
 }
 
@@ -144,9 +146,10 @@ INLINE void rope_store_row_as(int dtype, const struct rope_store *op, int64_t ro
          piece++, key += key_dims, value += dims) {
         char *keys = piece_in_block(kv, table, position, piece, false);
         char *values = piece_in_block(kv, table, position, piece, true);
-        if (dtype == BF16) store_bf16_key(keys + 4 * slot, slots, key, key_dims);
-        for (int64_t dim = 0; dtype != BF16 && dim < key_dims; dim++)
-            store_element(dtype, keys, key_index(dtype, slots, slot, dim), key[dim]);
+        if (dtype == BF16) store_bf16_key(keys, slots, slot, key, key_dims);
+        else
+            for (int64_t dim = 0; dim < key_dims; dim++)
+                store_element(dtype, keys, key_index(dtype, slots, slot, dim), key[dim]);
         for (int64_t dim = 0; dim < dims; dim++)
             store_element(dtype, values, value_index(dtype, dims, slot, dim), value[dim]);
         for (int64_t dim = 0; clear_partner && dim < dims; dim++)

@@ -58,7 +58,7 @@ def _begin_loading() -> None:
     """Makes start-up fast and interruptible. A service undoes this once it is serving."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # There is nothing to drain yet.
     gc.disable()  # Collections would take a fifth of the imports' time, and find little.
-    gc.set_threshold(10_000)  # Or each step's tokens, alive until they are sent, would cause one.
+    gc.set_threshold(20_000)  # Or each step's tokens, or each long chat, would cause one.
 
 
 def _required_backend(settings: ServingSettings) -> str:

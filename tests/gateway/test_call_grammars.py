@@ -20,7 +20,8 @@ from kvrelay_gateway.text.calls.rules import arguments_rule
 from kvrelay_gateway.text.calls.string_formats import STRING_FORMATS
 from kvrelay_gateway.text.grammar import GrammarCompiler
 from kvrelay_gateway.text.marker_rules import MarkerRules
-from kvrelay_gateway.text.reply_form import REASONING_FORMATS, THINK, ReplyForm, Thinking
+from kvrelay_gateway.text.reasoning_formats import REASONING_FORMATS, THINK
+from kvrelay_gateway.text.reply_form import ReplyForm, Thinking
 from kvrelay_gateway.text.schemas import enforceable
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from tests.gateway.test_call_formats import TOOLS, each_format, edit, form_of, loaded, seeded

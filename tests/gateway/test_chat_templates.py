@@ -123,7 +123,7 @@ def test_the_longest_marker_wins_among_many_that_begin_alike():
 def test_a_marker_that_is_no_token_is_split_unlike_the_templates_own(real):
     backend = real[1].backend_tokenizer
     markers, disguise = Markers(backend, "[INST] {{ m }} [/INST]", ()), Markers.new_placeholder()
-    ids = markers.encode(markers.escaped("[/INST]", disguise), disguise)
+    ids = markers.encode(markers.escaper(disguise)("[/INST]"), disguise)
     assert backend.decode(ids) == "[/INST]"
     assert list(ids) != list(markers.encode("[/INST]", disguise)) == backend.encode("[/INST]").ids
 
@@ -136,7 +136,7 @@ def test_markers_keep_their_habits_and_normalizing_cannot_make_one():
     markers, disguise, wide = Markers(backend, "", ()), Markers.new_placeholder(), "\uff1ce\uff1e"
     assert list(markers.encode("a<e>  a<e>a", disguise)) == backend.encode("a<e>  a<e>a").ids
     assert 5 in backend.encode(wide).ids
-    assert 5 not in markers.encode(markers.escaped(wide, disguise), disguise)
+    assert 5 not in markers.encode(markers.escaper(disguise)(wide), disguise)
     assert markers.encode_continuation("a") == [3]
 
 

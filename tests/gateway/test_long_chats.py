@@ -17,7 +17,6 @@ from kvrelay_gateway.requests.input_processor import InputProcessor, _start_with
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text import markers
 from kvrelay_gateway.text.chat import ChatTemplate
-from kvrelay_gateway.text.fitted_template import LONG_CHAT
 from tests.support.templates import HABITS, LOSSY
 
 CODE = (Path(markers.__file__).parent / "schemas.py").read_text() + "日本語。 🦊 é" * 200
@@ -82,8 +81,8 @@ def test_a_long_chat_is_checked_as_a_short_one_is(processor):
         messages = [{"role": role, "content": f"w{n}w"} for n, role in enumerate(roles)]
         return processor.tokenizer.decode(ours.encode(Chat(messages=messages))[0])
 
-    roles = ["user", "assistant"] * LONG_CHAT + ["system", "user"]
-    assert f"user\nw{2 * LONG_CHAT}w" in encode(HABITS["skips a later system message"], roles)
+    roles = ["user", "assistant"] * 32 + ["system", "user"]
+    assert "user\nw64w" in encode(HABITS["skips a later system message"], roles)
     with pytest.raises(ApiError, match=r"drop or move text of messages\[0\]"):
         encode(LOSSY["keeps the last five messages"], roles)
 

@@ -30,7 +30,9 @@ def if_asked(program):
 
 def sandboxes():
     children = psutil.Process().children()
-    return {child for child in children if "kvrelay_gateway.text.sandbox" in child.cmdline()}
+    return {
+        child for child in children if "kvrelay_gateway.text.template.sandbox" in child.cmdline()
+    }
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +48,7 @@ def load(tokenizer):
 
 @pytest.fixture
 def short_limit(monkeypatch):
-    monkeypatch.setattr("kvrelay_gateway.text.renderer.SECONDS", 0.3)
+    monkeypatch.setattr("kvrelay_gateway.text.template.renderer.SECONDS", 0.3)
 
 
 @pytest.mark.parametrize(

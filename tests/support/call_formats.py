@@ -4,7 +4,7 @@ import json
 import re
 
 from kvrelay_gateway.text.calls.formats import TOOL_FORMATS, LiteralArguments, TaggedArguments
-from kvrelay_gateway.text.reply_form import REASONING_FORMATS
+from kvrelay_gateway.text.reasoning_formats import REASONING_FORMATS
 
 _REASONING = {"harmony": "harmony", "gemma4": "gemma4", "mistral_v11": "mistral"}
 

@@ -16,30 +16,30 @@ from kvrelay.runtime.files import read_text
 from kvrelay_gateway.errors import invalid
 from kvrelay_gateway.inputs.content import Attachment
 from kvrelay_gateway.inputs.json_input import read_json_object
-from kvrelay_gateway.inputs.request import Chat, Function, Message, NamedTool, UnlistedFunction
+from kvrelay_gateway.inputs.request import (
+    Chat,
+    Function,
+    Message,
+    NamedTool,
+    ToolCall,
+    UnlistedFunction,
+)
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.calls.recognition import format_parsed_by, format_with_token
-from kvrelay_gateway.text.fitted_template import FittedTemplate
-from kvrelay_gateway.text.fitting import REASONING_KEYS, RESULT_MARKERS
-from kvrelay_gateway.text.markers import Markers
+from kvrelay_gateway.text.markers import Escape, Markers
 from kvrelay_gateway.text.media import MediaMarkers, PlannedMedium, Plans, place
 from kvrelay_gateway.text.placed_medium import PlacedMedium
-from kvrelay_gateway.text.renderer import TemplateBrokenError
-from kvrelay_gateway.text.reply_form import (
-    REASONING_FORMATS,
-    THINK,
-    ReasoningFormat,
-    ReplyForm,
-    Thinking,
-)
+from kvrelay_gateway.text.reasoning_formats import REASONING_FORMATS, THINK, ReasoningFormat
+from kvrelay_gateway.text.reply_form import ReplyForm, Thinking
+from kvrelay_gateway.text.template.fitted_template import FittedTemplate
+from kvrelay_gateway.text.template.fitting import REASONING_KEYS, RESULT_MARKERS
+from kvrelay_gateway.text.template.renderer import TemplateBrokenError
 from kvrelay_gateway.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 _BILLING_HEADER = "x-anthropic-billing-header:"
-_READS_THINKING = re.compile(
-    r"\bthinking is (un)?defined"
-)  # As DeepSeek's and Kimi's templates do.
+_READS_THINKING = re.compile(r"\bthinking is (un)?defined")  # As in DeepSeek's and Kimi's.
 
 
 class EncodedPrompt(NamedTuple):
@@ -104,16 +104,18 @@ class ChatTemplate:
             )
         callable_, hidden = _callable_tools(chat), self.markers.new_placeholder()
         numbers = {each: n for n, each in enumerate(a for m in chat.messages for a in m.media)}
+        escape = self.markers.escaper(hidden)
+        escape_reply = self.markers.escaper(hidden, self._reply_markers)
         messages = [
-            self._message(each, hidden, numbers) for each in _without_billing_header(chat.messages)
+            self._message(each, escape, escape_reply, numbers)
+            for each in _without_billing_header(chat.messages)
         ]
         tools = [
             {"type": "function", "function": _described(tool.function)}
             for tool in (chat.tools if callable_ else ())
             if not isinstance(tool.function, UnlistedFunction)
         ]
-        tools = self.markers.escaped(tools, hidden, self._reply_markers)
-        variables = self.markers.escaped(self._variables(chat), hidden)
+        tools, variables = escape_reply(tools), escape(self._variables(chat))
         tokenize = partial(self._tokenized, hidden, [(plans or {})[each] for each in numbers])
         rendered, ids, placed = self._template.render(messages, tools, variables, tokenize)
         named = isinstance(chat.tool_choice, NamedTool)
@@ -133,7 +135,7 @@ class ChatTemplate:
             must_call=named or chat.tool_choice == "required",
             one_call=named or not chat.parallel_tool_calls,
             structured=structured,
-            begun="" if thinking is Thinking.OPEN else self._begun(continued, rendered, hidden),
+            begun="" if thinking is Thinking.OPEN else _begun(continued, rendered, escape_reply),
             may_think_unprompted=self._parses_thinking and not (thinks or structured or continued),
             reasoning=self._reasoning,
         )
@@ -153,39 +155,35 @@ class ChatTemplate:
         return (rendered, *place(ids, placeholders, plans)) if plans else (rendered, ids, [])
 
     def _message(
-        self, message: Message, placeholder: str, numbers: Mapping[Attachment, int]
+        self,
+        message: Message,
+        escape: Escape,
+        escape_reply: Escape,
+        numbers: Mapping[Attachment, int],
     ) -> dict[str, Any]:
-        escaped = partial(self.markers.escaped, placeholder=placeholder)
         role = "system" if message.role == "developer" else message.role
-        spare = () if role in ("user", "tool") else self._reply_markers
-        text, pieces, start = message.content, list[str](), 0
+        text, start = message.content, 0
+        pieces: list[str] = []
         for each in message.media:
-            end = max(
-                len(text) - each.characters_after, 0
-            )  # Truncation may have cut the text's start.
-            pieces += escaped(text[start:end]), self._media.marker(each.kind, numbers[each])
+            end = max(len(text) - each.characters_after, 0)  # Truncation may have cut its start.
+            pieces += escape(text[start:end]), self._media.marker(each.kind, numbers[each])
             start = end
-        fields: dict[str, Any] = {
-            "role": role,
-            "content": "".join([*pieces, escaped(text[start:], spare=spare)]),
-        }
+        pieces.append((escape if role in ("user", "tool") else escape_reply)(text[start:]))
+        fields: dict[str, Any] = {"role": role, "content": "".join(pieces)}
         if message.name:
-            fields["name"] = escaped(message.name)
+            fields["name"] = escape(message.name)
         if message.tool_call_id:
-            fields["tool_call_id"] = escaped(self._call_id(message.tool_call_id))
-        for call in message.tool_calls:
-            given = [
-                self._call_id(call.id),
-                call.function.name,
-                _as_object(call.function.arguments),
-            ]
-            id_, name, arguments = escaped(given)
-            function = {"name": name, "arguments": arguments}
-            written = {"id": id_, "type": "function", "function": function}
-            fields.setdefault("tool_calls", []).append(written)
+            fields["tool_call_id"] = escape(self._call_id(message.tool_call_id))
+        if message.tool_calls:
+            fields["tool_calls"] = [self._call(each, escape) for each in message.tool_calls]
         if reasoning := message.reasoning or message.reasoning_content:
-            fields |= dict.fromkeys(REASONING_KEYS, escaped(reasoning))
+            fields |= dict.fromkeys(REASONING_KEYS, escape(reasoning))
         return fields
+
+    def _call(self, call: ToolCall, escape: Escape) -> dict[str, Any]:
+        name, arguments = call.function.name, _as_object(call.function.arguments)
+        function = {"name": escape(name), "arguments": escape(arguments)}
+        return {"id": escape(self._call_id(call.id)), "type": "function", "function": function}
 
     def _call_id(self, given: str) -> str:
         """A history may have come from another server, with ids that the template refuses."""
@@ -210,11 +208,12 @@ class ChatTemplate:
         opens = not continues and chat.add_generation_prompt is not False
         return variables | {"add_generation_prompt": opens, "continue_final_message": continues}
 
-    def _begun(self, text: str, rendered: str, placeholder: str) -> str:
-        for form in (text, text.lstrip(), text.rstrip()):  # A template may trim either end.
-            if rendered.endswith(self.markers.escaped(form, placeholder, self._reply_markers)):
-                return form
-        return text.strip()
+
+def _begun(text: str, rendered: str, escape: Escape) -> str:
+    for form in (text, text.lstrip(), text.rstrip()):  # A template may trim either end.
+        if rendered.endswith(escape(form)):
+            return form
+    return text.strip()
 
 
 def _without_billing_header(messages: list[Message]) -> list[Message]:

@@ -9,7 +9,7 @@ import json
 import re
 import secrets
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import tokenizers
@@ -20,6 +20,8 @@ from kvrelay_gateway.text.tokenizer import encode_at_once
 # Markers that some templates write although no token stands for them.
 _MARKER_SHAPE = re.compile(r"<\|[^\s<>|'\"]+\|>|\[/?[A-Z_]{4,}\]|<</?SYS>>")
 _INDEX_DIGITS = 6
+
+Escape = Callable[[Any], Any]
 
 
 class Markers:
@@ -70,22 +72,22 @@ class Markers:
         """Returns a random run of digits, which no template filter will change."""
         return str(10**16 + secrets.randbelow(10**16))
 
-    def escaped(self, value: Any, placeholder: str, spare: Collection[str] = ()) -> Any:
-        """Replaces each marker in a JSON value's strings with a placeholder, unless in `spare`."""
-        if isinstance(value, str):
-            if not self._any.search(value):
-                return value
-            pieces, indices = self._any.split(value), self._indices
-            pieces[1::2] = [m if m in spare else placeholder + indices[m] for m in pieces[1::2]]
-            return "".join(pieces)
-        if isinstance(value, dict):
-            return {
-                self.escaped(key, placeholder, spare): self.escaped(each, placeholder, spare)
-                for key, each in value.items()
-            }
-        if isinstance(value, list):
-            return [self.escaped(each, placeholder, spare) for each in value]
-        return value
+    def escaper(self, placeholder: str, spare: Collection[str] = ()) -> Escape:
+        """It replaces each marker in a JSON value's strings by a placeholder, unless in `spare`."""
+        search, split, indices = self._any.search, self._any.split, self._indices
+
+        def escape(value: Any) -> Any:
+            if isinstance(value, str):
+                if not search(value):
+                    return value
+                pieces = split(value)
+                pieces[1::2] = [m if m in spare else placeholder + indices[m] for m in pieces[1::2]]
+                return "".join(pieces)
+            if isinstance(value, dict):
+                return {escape(key): escape(each) for key, each in value.items()}
+            return list(map(escape, value)) if isinstance(value, list) else value
+
+        return escape
 
     def encode(self, rendered: str, placeholder: str) -> "array[int]":
         first, *rest = self._token.sub(lambda m: self._aliases[m[0]], rendered).split(placeholder)

@@ -8,8 +8,9 @@ import itertools
 import json
 import re
 from collections.abc import Collection, Mapping
+from enum import Flag, auto
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvrelay_gateway.text.calls.formats import ToolFormat
 
@@ -18,6 +19,31 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates rea
 
 Messages = list[dict[str, Any]]
 Tools = list[dict[str, Any]]
+
+
+class Parts(Flag):
+    NONE = 0
+    TOOLS = auto()
+    CALLS = auto()
+    RESULTS = auto()
+    ALL = TOOLS | CALLS | RESULTS
+
+
+class Recipe(NamedTuple):
+    """How a chat becomes a prompt. It is plain data, since it goes to another process."""
+
+    source: str
+    """The template."""
+    tool_format: str
+    as_text: int
+    """The `Parts` that kvrelay writes into the messages itself, since the template would not."""
+    rewrites: list[str]
+    """The names of functions in this module, in the order in which they are applied."""
+    roles_with_parts: set[str]
+    """Those whose content the template takes as a list of parts, and not as a string."""
+    medium: str
+    """The pattern of an image's or a video's numbered marker."""
+    media_parts: dict[tuple[str, str], str]
 
 
 def with_object_arguments(messages: Messages) -> Messages:

@@ -4,25 +4,21 @@ Small chats are rendered at start, to learn which rewrites the template needs. N
 find every habit, so each chat is checked too, and rewritten further until nothing of it is lost.
 """
 
-import contextlib
-import secrets
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from enum import Flag, auto
-from functools import partial
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
 from kvrelay_gateway.errors import invalid
-from kvrelay_gateway.text import fitting
 from kvrelay_gateway.text.calls.formats import TOOL_FORMATS, ToolFormat
 from kvrelay_gateway.text.calls.recognition import PROBE_ARGUMENTS, PROBE_NAME, format_written
-from kvrelay_gateway.text.fitting import Messages, Tools
 from kvrelay_gateway.text.media import MediaMarkers
-from kvrelay_gateway.text.renderer import Renderer, TemplateBrokenError, TemplateRefusedError
-from kvrelay_gateway.text.tags import TaggedChat
-
-LONG_CHAT = 32  # Messages. From here on, a chat is checked while it is rendered, and not before.
+from kvrelay_gateway.text.template import fitting
+from kvrelay_gateway.text.template.fitting import Messages, Parts, Recipe, Tools
+from kvrelay_gateway.text.template.renderer import (
+    Renderer,
+    TemplateBrokenError,
+    TemplateRefusedError,
+)
 
 T = TypeVar("T")
 Rewrite = Callable[[Messages], Messages]
@@ -67,23 +63,23 @@ _REWRITES: dict[Rewrite, list[Messages]] = {
 }
 
 
-class _Parts(Flag):
-    NONE = 0
-    TOOLS = auto()
-    CALLS = auto()
-    RESULTS = auto()
-    ALL = TOOLS | CALLS | RESULTS
-
-
 class _Fit(NamedTuple):
     """One way to give a chat to the template."""
 
     rewrites: frozenset[Rewrite] = frozenset()
-    as_text: _Parts = _Parts.NONE
-    """What kvrelay writes into the messages itself, since the template would not."""
+    as_text: Parts = Parts.NONE
 
     def plus(self, *rewrites: Rewrite) -> "_Fit":
         return self._replace(rewrites=self.rewrites.union(rewrites))
+
+
+_AS_IT_IS = _Fit()
+
+
+class _Probe(NamedTuple):
+    text: str
+    """Empty if the template raised an error."""
+    is_whole: bool
 
 
 class FittedTemplate:
@@ -100,15 +96,14 @@ class FittedTemplate:
         `unless_written` names the model's format for calls, if the template writes none.
         """
         self._sources, self._special_tokens = sources, special_tokens
-        self._renderer, self._overlapping = Renderer(), threading.Lock()
-        self.tool_format = TOOL_FORMATS["hermes"]
+        self._renderer, self._format_name = Renderer(), "hermes"
         self._roles_with_parts: set[str] = set()
         self._media, self._media_parts = media, dict[tuple[str, str], str]()
         self._find_roles_with_parts()
         self._find_media_parts()
-        self.sample = self._probe([_SYSTEM, _USER, _ASSISTANT], [])
+        self.sample = self._probe([_SYSTEM, _USER, _ASSISTANT], []).text
         """What the template writes for a plain chat."""
-        calling = self._probe([_USER, _CALL, _RESULT], _TOOLS)
+        calling = self._probe([_USER, _CALL, _RESULT], _TOOLS).text
         shows_tools, writes_calls = "a described tool" in calling, PROBE_NAME in calling
         written = self._written_format(calling)
         own = written or (unless_written if shows_tools and not writes_calls else None)
@@ -118,29 +113,27 @@ class FittedTemplate:
         # As in vLLM, "mistral" stands for whichever of its formats the model has.
         is_own = tool_call_parser == "auto" or (tool_call_parser, own) == ("mistral", "mistral_v11")
         chosen = own if is_own else tool_call_parser
-        self.tool_format = TOOL_FORMATS[chosen or "hermes"]
+        self._format_name = chosen or "hermes"
+        self.tool_format = TOOL_FORMATS[self._format_name]
         if chosen and shows_tools:
-            as_text = _Parts.NONE if written or writes_calls else _Parts.CALLS
+            as_text = Parts.NONE if written or writes_calls else Parts.CALLS
         else:
-            as_text = _Parts.TOOLS if written and written == chosen else _Parts.ALL
+            as_text = Parts.TOOLS if written and written == chosen else Parts.ALL
         self._fits = self._find_fits(_Fit(as_text=as_text))
 
     def render(
         self, messages: Messages, tools: Tools, variables: dict[str, Any], then: Callable[[str], T]
     ) -> T:
-        """Returns what `then` makes of the text. For a long chat it may be called before the text
-        is known to be whole, and again for another text.
+        """Returns what `then` makes of the text. It runs while the text is being checked, so it may
+        be called again for another text.
         """
         if variables.get("continue_final_message") and not messages[-1]["content"].strip():
             messages = [*messages[:-1], messages[-1] | {"continued": True}]  # It must stay empty.
-        tried, complaint = None, ""
+        complaint = ""
         for fit in self._fits:
-            if (fitted := self._fitted(fit, messages, tools)) == tried:
-                continue
-            tried, check = fitted, partial(self._check, fit, messages, tools, variables)
             try:
-                with self._checking(check, may_overlap=len(messages) >= LONG_CHAT):
-                    return then(self._render(*fitted, variables))
+                with self._rendered(fit, messages, tools, variables) as text:
+                    return then(text)
             except TemplateRefusedError as error:
                 complaint = str(error)
             except TemplateBrokenError as error:
@@ -148,41 +141,12 @@ class FittedTemplate:
                 break
         raise invalid("messages", f"do not suit the model's chat template: {complaint}")
 
-    @contextlib.contextmanager
-    def _checking(self, check: Callable[[], None], may_overlap: bool) -> Iterator[None]:
-        """Checks before the block, or during it. Only one at a time may take an extra process."""
-        if not (may_overlap and self._overlapping.acquire(blocking=False)):
-            check()
-            yield
-            return
-        try:
-            with ThreadPoolExecutor(1, "check") as thread:
-                checked = thread.submit(check)
-                try:
-                    yield
-                finally:
-                    checked.result()
-        finally:
-            self._overlapping.release()
-
-    def _check(
-        self, fit: _Fit, messages: Messages, tools: Tools, variables: dict[str, Any]
-    ) -> None:
-        """Raises TemplateRefusedError unless all of the chat would be written."""
-        tagged = TaggedChat(messages, tools)
-        try:
-            rendered = self._render(*self._fitted(fit, tagged.messages, tagged.tools), variables)
-        except TemplateRefusedError as error:
-            raise TemplateRefusedError(tagged.without_tags(str(error))) from None
-        if lost := tagged.lost_in(rendered):
-            raise TemplateRefusedError(f"it would drop or move text of {lost}")
-
     def _written_format(self, calling: str) -> str | None:
         def render(spelt: ToolFormat) -> str:
             if not spelt.id_pattern:
                 return calling
             chat = fitting.with_ids_of_pattern([_USER, _CALL, _RESULT], spelt.id_pattern)
-            return self._probe(chat, _TOOLS)
+            return self._probe(chat, _TOOLS).text
 
         return format_written(render)
 
@@ -190,13 +154,13 @@ class FittedTemplate:
         """A template that reads strings may print a list as it is, so strings are tried first."""
         for roles in ((), ("user",), ("assistant",), ("user", "assistant")):
             self._roles_with_parts = set(roles)
-            if self._keeps(_Fit(), [_USER, _ASSISTANT, _USER]):
+            if self._keeps(_AS_IT_IS, [_USER, _ASSISTANT, _USER]):
                 break
         else:
             self._roles_with_parts = set()
         others = {"system": [_SYSTEM, _USER], "tool": [_USER, _CALL, _RESULT]}
         for role, chat in others.items() if self._roles_with_parts else ():
-            if not self._keeps(_Fit(), chat):
+            if not self._keeps(_AS_IT_IS, chat):
                 self._roles_with_parts.add(role)
 
     def _find_media_parts(self) -> None:
@@ -207,14 +171,14 @@ class FittedTemplate:
                 self._media_parts[place := (chat[-1]["role"], marker)] = kind
                 rendered = self._probe(
                     [*chat[:-1], chat[-1] | {"content": content}], _TOOLS if chat[1:] else []
-                )
+                ).text
                 if content not in "".join(rendered.split()):
                     del self._media_parts[place]
 
     def _find_fits(self, least: _Fit) -> list[_Fit]:
         """Lists the fits, least invasive first. A chat uses the first that loses nothing."""
-        if not self._keeps(_Fit(), [_SYSTEM, _SYSTEM, _USER]):
-            takes_one = self._keeps(_Fit(), [_SYSTEM, _USER])
+        if not self._keeps(_AS_IT_IS, [_SYSTEM, _SYSTEM, _USER]):
+            takes_one = self._keeps(_AS_IT_IS, [_SYSTEM, _USER])
             least = least.plus(
                 fitting.with_one_system_text if takes_one else fitting.with_system_text_from_user
             )
@@ -226,59 +190,42 @@ class FittedTemplate:
             more = needed.plus(rewrite)
             if any(not self._keeps(needed, chat) and self._keeps(more, chat) for chat in chats):
                 needed = more
-        most = _Fit(frozenset(_REWRITES), _Parts.ALL)
+        most = _Fit(frozenset(_REWRITES), Parts.ALL)
         system_kept = most.rewrites - ({fitting.with_system_text_from_user} - needed.rewrites)
-        return [least, needed, most._replace(rewrites=system_kept), most]
+        return list(dict.fromkeys([least, needed, most._replace(rewrites=system_kept), most]))
 
     def _keeps(self, fit: _Fit, messages: Messages) -> bool:
         """Some templates raise an error unless there are tools."""
         for tools in [_TOOLS] if _RESULT in messages else [[], _TOOLS]:
-            tagged = TaggedChat(messages, tools)
-            if rendered := self._probe(*self._fitted(fit, tagged.messages, tagged.tools)):
-                return not tagged.lost_in(rendered)
+            if (probe := self._probe(messages, tools, fit)).text:
+                return probe.is_whole
         return False
 
-    def _probe(self, messages: Messages, tools: Tools) -> str:
+    def _probe(self, messages: Messages, tools: Tools, fit: _Fit = _AS_IT_IS) -> _Probe:
+        text = ""
         try:
-            return self._render(messages, tools, {"add_generation_prompt": False})
+            with self._rendered(fit, messages, tools, {"add_generation_prompt": False}) as text:
+                return _Probe(text, is_whole=True)
         except TemplateRefusedError:
-            return ""
+            return _Probe(text, is_whole=False)
 
-    def _fitted(self, fit: _Fit, messages: Messages, tools: Tools) -> tuple[Messages, Tools]:
-        if _Parts.CALLS in fit.as_text:
-            messages = fitting.with_calls_as_text(messages, self.tool_format)
-        if _Parts.RESULTS in fit.as_text:
-            messages = fitting.with_results_from_user(messages)
-        if _Parts.TOOLS in fit.as_text:
-            messages, tools = fitting.with_tools_described(messages, tools, self.tool_format), []
-        for rewrite in _REWRITES:
-            if rewrite in fit.rewrites:
-                messages = rewrite(messages)
-        if pattern := self.tool_format.id_pattern:
-            messages = fitting.with_ids_of_pattern(messages, pattern)
-        return messages, tools
-
-    def _render(self, messages: Messages, tools: Tools, variables: dict[str, Any]) -> str:
-        name = "tool_use" if tools and "tool_use" in self._sources else "default"
-        if name not in self._sources:
+    def _rendered(
+        self, fit: _Fit, messages: Messages, tools: Tools, variables: dict[str, Any]
+    ) -> AbstractContextManager[str]:
+        takes_tools = tools and Parts.TOOLS not in fit.as_text and "tool_use" in self._sources
+        if not (source := self._sources.get("tool_use" if takes_tools else "default")):
             raise TemplateRefusedError(f"it has no default among {sorted(self._sources)}")
-        if not self._sources[name]:
-            return ""
-        end = ""
-        if variables.get("continue_final_message"):
-            # The prompt is cut at this tag. Its space shows whether the template trims the text.
-            end, final = f"{10**15 + secrets.randbelow(10**15)} ", messages[-1]
-            messages = [*messages[:-1], final | {"content": final["content"] + end}]
-        messages = fitting.with_content_as_parts(messages, self._roles_with_parts)
-        messages = fitting.with_media_as_parts(messages, self._media.numbered, self._media_parts)
-        given = {"documents": None, **variables, "messages": messages, "tools": tools or None}
-        rendered = self._renderer.render(self._sources[name], {**self._special_tokens, **given})
-        if not end:
-            return rendered
-        before, found, after = rendered.rpartition(end.rstrip())
-        if not found:
-            raise TemplateRefusedError("it does not write the final message, which is to continue")
-        return before if after.startswith(" ") else before.rstrip()
+        recipe = Recipe(
+            source,
+            self._format_name,
+            fit.as_text.value,
+            [rewrite.__name__ for rewrite in _REWRITES if rewrite in fit.rewrites],
+            self._roles_with_parts,
+            self._media.numbered.pattern,
+            self._media_parts,
+        )
+        given = {**self._special_tokens, "documents": None, **variables}
+        return self._renderer.rendered(recipe, messages, tools, given)
 
 
 def _excerpt_around(word: str, text: str) -> str:

@@ -1,12 +1,7 @@
-"""A process that renders chat templates, in the Jinja dialect that transformers defines.
-
-It imports little but Jinja, which keeps it small and quick to start.
-"""
+"""The dialect of Jinja that transformers defines for chat templates, in Jinja's sandbox."""
 
 import functools
-import itertools
 import json
-import marshal
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -17,8 +12,6 @@ from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
-
-from kvrelay.runtime.sandboxed import serve
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
@@ -104,7 +97,7 @@ def _to_json(
 
 
 @functools.lru_cache
-def _compile(source: str) -> jinja2.Template:
+def compiled(source: str) -> jinja2.Template:
     environment = _Environment()
     environment.filters["tojson"] = _to_json
     environment.globals.update(
@@ -114,28 +107,3 @@ def _compile(source: str) -> jinja2.Template:
         dict=_DictMaker(),
     )
     return environment.from_string(source)
-
-
-def _run(job: dict[str, Any], given: bytes) -> tuple[str, bytes]:
-    outcome, text = _render(job, marshal.loads(given))
-    return outcome, text.encode(errors="surrogatepass")
-
-
-def _render(job: dict[str, Any], variables: dict[str, Any]) -> tuple[str, str]:
-    try:
-        generated, pieces, length = _compile(job["source"]).generate(variables), [], 0
-        while some := list(itertools.islice(generated, 64)):
-            pieces += some
-            if (length := length + sum(map(len, some))) > job["characters"]:
-                return "exceeded", "characters"
-        return "text", "".join(pieces)
-    except MemoryError:
-        raise
-    except jinja2.TemplateSyntaxError as error:
-        return "malformed", f"has an error on line {error.lineno}: {error.message}"
-    except Exception as error:  # A template is a program, and can raise anything.
-        return "raised", str(error).partition("\n")[0][:300]
-
-
-if __name__ == "__main__":
-    serve(_run)

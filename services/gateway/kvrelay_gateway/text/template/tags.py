@@ -10,8 +10,8 @@ import secrets
 from collections import defaultdict
 from typing import Any
 
-from kvrelay_gateway.text.fitting import Messages, Tools
-from kvrelay_gateway.text.reply_form import THINK
+from kvrelay_gateway.text.reasoning_formats import THINK
+from kvrelay_gateway.text.template.fitting import Messages, Tools
 
 _INDEX_DIGITS = 6
 _ANYWHERE = -1

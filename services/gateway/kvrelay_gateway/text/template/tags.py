@@ -19,29 +19,32 @@ _ANYWHERE = -1
 
 class TaggedChat:
     def __init__(self, messages: Messages, tools: Tools) -> None:
-        self._secret = str(10**15 + secrets.randbelow(10**15))  # No filter changes digits.
-        self._parts: dict[str, tuple[int, str]] = {}  # By a tag's index: its place, and its field.
+        # A tag is a secret and an index. They are digits, which no filter changes.
+        secret = 10**15 + secrets.randbelow(10**15)
+        self._first_tag = secret * 10**_INDEX_DIGITS
+        self._any_tag = re.compile(f"{secret}([0-9]{{{_INDEX_DIGITS}}})")
+        self._parts: list[tuple[int, str]] = []  # By a tag's index: its place, and its field.
         # Templates differ in where they put the tools and the opening system text.
-        self._place, self._field = _ANYWHERE, "tools"
+        place, previous = _ANYWHERE, "system"
+        self._part = place, "tools"
         self.tools = [self._tool(tool) for tool in tools]
         self.messages: Messages = []
-        previous = "system"
         for index, message in enumerate(messages):
             role = message["role"]
-            opening = role == "system" and self._place == _ANYWHERE
+            opening = role == "system" and place == _ANYWHERE
             if not (opening or role == previous == "tool"):  # It may sort results by their calls.
-                self._place = index
-            self._field, previous = f"messages[{index}]", role
+                place = index
+            self._part, previous = (place, f"messages[{index}]"), role
             self.messages.append(self._message(message))
 
     def lost_in(self, rendered: str) -> str | None:
         """The first field that is missing from the rendered copy, or out of order in it."""
-        positions = defaultdict[str, list[int]](list)
-        for order, after in enumerate(rendered.split(self._secret)[1:]):
-            positions[after[:_INDEX_DIGITS]].append(order)
+        positions = defaultdict[int, list[int]](list)
+        for order, index in enumerate(map(int, self._any_tag.findall(rendered))):
+            positions[index].append(order)
         start = end = 0
         previous = _ANYWHERE
-        for index, (place, field) in self._parts.items():
+        for index, (place, field) in enumerate(self._parts):
             if place != previous:
                 start, previous = end, place
             if not (own := positions.get(index)) or own[-1] < start:
@@ -51,7 +54,7 @@ class TaggedChat:
         return None
 
     def without_tags(self, text: str) -> str:
-        return re.sub(rf"{self._secret}\d{{{_INDEX_DIGITS}}}", "", text)
+        return self._any_tag.sub("", text)
 
     def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
         description = tool["function"]["description"] + self._tag()
@@ -77,9 +80,8 @@ class TaggedChat:
         return f"{self._tag()}{text}{self._tag()}" if text and not text.isspace() else text
 
     def _tag(self) -> str:
-        index = str(len(self._parts)).zfill(_INDEX_DIGITS)
-        self._parts[index] = self._place, self._field
-        return self._secret + index
+        self._parts.append(self._part)
+        return str(self._first_tag + len(self._parts) - 1)
 
 
 def _thought_in(content: str) -> str:

@@ -127,8 +127,7 @@ class OfferedTools:
 
     def __init__(self, given: Sequence[Tool]) -> None:
         """A tool that is given again, as by an item of the input, is offered once."""
-        by_content = {orjson.dumps(t.model_dump(), option=orjson.OPT_SORT_KEYS): t for t in given}
-        tools = by_content.values()
+        tools = given if len({t.name for t in given}) == len(given) else _distinct(given)
         self.for_chat: list[Json] = []
         self.callees = {t.name: Callee(t.type, t.name) for t in tools if t.type != "namespace"}
         """By the name that the model sees."""
@@ -160,6 +159,11 @@ class OfferedTools:
         if name not in self.callees and not choice.namespace and len(alike) == 1:
             [name] = alike
         return {"function": {"name": name}}
+
+
+def _distinct(tools: Sequence[Tool]) -> Sequence[Tool]:
+    by_content = {orjson.dumps(t.model_dump(), option=orjson.OPT_SORT_KEYS): t for t in tools}
+    return list(by_content.values())
 
 
 def _paragraphs(*texts: str | None) -> str:

@@ -94,6 +94,29 @@ def test_a_sandbox_that_was_killed_is_replaced(load):
     assert template.encode(Chat(messages=HELLO)) == before
 
 
+@pytest.mark.usefixtures("short_limit")
+def test_a_check_that_passes_a_limit_refuses_a_chat_that_was_rendered(load):
+    """Only the checked copy, with its tags, has a longer text."""
+    program = "{% if messages[0].content | length > 2 %}" + SPIN + "{% endif %}"
+    template = load(if_asked(program))
+    before = template.encode(Chat(messages=HELLO))
+    with pytest.raises(ApiError, match=r"passed its limit of 0\.3 s"):
+        template.encode(Chat(messages=HELLO, chat_template_kwargs={"asked": 1}))
+    assert template.encode(Chat(messages=HELLO)) == before
+
+
+def test_a_chat_that_fails_while_it_is_checked_leaves_no_answer_for_the_next(load, monkeypatch):
+    others = sandboxes()
+    template = load(models.TEMPLATE)
+    before, running = template.encode(Chat(messages=HELLO)), sandboxes() - others
+    with monkeypatch.context() as patch:
+        patch.setattr(template.markers, "encode", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            template.encode(Chat(messages=[{"role": "user", "content": "another's text"}]))
+    assert template.encode(Chat(messages=HELLO)) == before
+    assert sandboxes() - others == running
+
+
 def test_templates_have_all_that_transformers_gives_them(load, tokenizer):
     source = (
         "{{ bos_token }}{{ strftime_now('%Y') | length }}{{ documents }}{{ tools }}\n"

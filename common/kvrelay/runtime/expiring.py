@@ -1,6 +1,6 @@
 """A cache of recent values, bounded in bytes and in time, for use from any thread.
 
-A long chat makes hundreds of look-ups, and each would take ten times as long in cachetools.
+A long chat makes hundreds of look-ups, for which cachetools is too slow.
 """
 
 import threading

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from kvrelay.runtime.expiring import ExpiringCache
 from kvrelay_gateway.errors import at_most
 
-PIECE_CHARACTERS = 4 << 10
+PIECE_CHARACTERS = 10 << 10
 CONTEXT_CHARACTERS = 192  # On each side of a cut. It is longer than any token.
 MAX_UNBROKEN_BYTES = 1 << 20
 CACHE_BYTES, CACHE_SECONDS = 128 << 20, 3600  # About 100 conversations of 128,000 tokens.

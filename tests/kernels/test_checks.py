@@ -12,7 +12,8 @@ from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.matrix import Unpacked
 from kvrelay_kernels.sampling import SamplingMetadata, TokenCounts, default_params
-from tests.kernels.runs import FIRST, batch_over, sample
+from tests.kernels.runs import FIRST, batch_over
+from tests.kernels.runs.sampler import sample
 
 
 @pytest.fixture

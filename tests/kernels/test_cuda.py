@@ -21,7 +21,18 @@ from kvrelay_kernels.reference import backend as reference_backend
 from kvrelay_kernels.reference.activations import as_left_of
 from tests.kernels import runs
 from tests.kernels.adapters import check_adapters, each_dtype, each_form
-from tests.kernels.runs import DTYPES, WEIGHT_DTYPES, assert_close, attend, attend_late, matmul
+from tests.kernels.runs import (
+    DTYPES,
+    assert_close,
+    attention,
+    columns,
+    mixtures,
+    products,
+    sampler,
+    states,
+)
+from tests.kernels.runs.attention import attend, attend_late
+from tests.kernels.runs.products import WEIGHT_DTYPES, matmul
 from tests.support.engines import with_shadow
 
 pytest.importorskip("triton")
@@ -53,7 +64,7 @@ def rounding_of(dtype):
 @pytest.mark.parametrize(
     ("dtype", "form"),
     [
-        *((torch.bfloat16, form) for form in runs.FORMS),
+        *((torch.bfloat16, form) for form in products.FORMS),
         *((each, "gated") for each in WEIGHT_DTYPES[1:]),
     ],
     ids=str,
@@ -68,18 +79,18 @@ def test_matmul(cuda, reference, dtype, form):
 @pytest.mark.parametrize("coding", INTEGERS, ids=str)
 @pytest.mark.parametrize(("group", "inputs"), [(32, 96), (256, 512)])
 def test_matmul_by_groups(cuda, coding, group, inputs):
-    assert_close(*runs.grouped_matmul(cuda, coding, group, inputs), torch.bfloat16, roundings=3)
+    assert_close(*products.grouped_matmul(cuda, coding, group, inputs), torch.bfloat16, roundings=3)
 
 
 @pytest.mark.quick_cases(2)
-@pytest.mark.parametrize("forms", runs.K_STACKS.values(), ids=runs.K_STACKS)
+@pytest.mark.parametrize("forms", products.K_STACKS.values(), ids=products.K_STACKS)
 def test_matmul_of_k_quants(cuda, forms):
-    assert_close(*runs.k_quant_matmul(cuda, forms, 3), torch.bfloat16, roundings=3)
+    assert_close(*products.k_quant_matmul(cuda, forms, 3), torch.bfloat16, roundings=3)
 
 
 @pytest.mark.parametrize("coding", FP4, ids=str)
 def test_matmul_of_4_bit_floats(cuda, coding):
-    assert_close(*runs.fp4_matmul(cuda, coding, 3, 224), torch.bfloat16, roundings=3)
+    assert_close(*products.fp4_matmul(cuda, coding, 3, 224), torch.bfloat16, roundings=3)
 
 
 @pytest.mark.quick_cases(1)
@@ -99,17 +110,21 @@ def test_every_tile_gives_the_same_bits(cuda, monkeypatch, dtype):
     ("dtype", "renormalize"), [(torch.bfloat16, True), (WeightQuant.Q4K, False)], ids=str
 )
 def test_experts(cuda, reference, dtype, renormalize):
-    result = runs.experts(cuda, dtype, range(40), renormalize)
+    result = mixtures.experts(cuda, dtype, range(40), renormalize)
     assert_close(
-        result, runs.experts(reference, dtype, range(40), renormalize), *rounding_of(dtype)
+        result, mixtures.experts(reference, dtype, range(40), renormalize), *rounding_of(dtype)
     )
-    assert torch.equal(result[7:8], runs.experts(cuda, dtype, range(7, 8), renormalize))
-    assert torch.equal(result, runs.experts(cuda, dtype, range(40), renormalize, runs.SPREAD))
+    assert torch.equal(result[7:8], mixtures.experts(cuda, dtype, range(7, 8), renormalize))
+    assert torch.equal(
+        result, mixtures.experts(cuda, dtype, range(40), renormalize, mixtures.SPREAD)
+    )
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
 def test_embed_gives_the_rows_that_its_table_has(cuda, reference, dtype):
-    assert_close(out := runs.embed(cuda, dtype), runs.embed(reference, dtype), torch.float32)
+    assert_close(
+        out := products.embed(cuda, dtype), products.embed(reference, dtype), torch.float32
+    )
     assert out.any(dim=1).tolist() == [False, True, True, True, False]
 
 
@@ -117,7 +132,7 @@ def test_embed_gives_the_rows_that_its_table_has(cuda, reference, dtype):
 @pytest.mark.parametrize("delta_rule", [False, True])
 def test_recurrent_ops_give_one_result_in_any_chunks_and_blocks(cuda, reference, delta_rule):
     def run(kernels, layout, chunk):
-        return runs.recurrent(kernels, delta_rule, layout, chunk, (1, 5))
+        return states.recurrent(kernels, delta_rule, layout, chunk, (1, 5))
 
     whole = run(cuda, (2, 2, 16, 16, torch.bfloat16), 99)
     assert_close(whole, run(reference, (1, 1, 16, 9, torch.float16), 5), torch.float32, roundings=3)
@@ -126,13 +141,13 @@ def test_recurrent_ops_give_one_result_in_any_chunks_and_blocks(cuda, reference,
 
 @pytest.mark.parametrize(("renormalize", "groups"), [(False, 1), (True, 3)])
 def test_routing_by_sigmoid(cuda, reference, renormalize, groups):
-    expected = runs.route_by_sigmoid(reference, renormalize, groups)
-    assert_close(runs.route_by_sigmoid(cuda, renormalize, groups), expected, torch.float32)
+    expected = mixtures.route_by_sigmoid(reference, renormalize, groups)
+    assert_close(mixtures.route_by_sigmoid(cuda, renormalize, groups), expected, torch.float32)
 
 
 @pytest.mark.parametrize("scoring", ops.Scoring)
 def test_the_lower_group_and_expert_win_a_tie(cuda, scoring):
-    assert runs.experts_among_equals(cuda, scoring) == [4, 5, 6]
+    assert mixtures.experts_among_equals(cuda, scoring) == [4, 5, 6]
 
 
 @pytest.mark.parametrize("block_size", [4, 7])
@@ -230,32 +245,32 @@ def test_what_lies_before_the_window_is_never_used(cuda, dtype, block_size):
 
 def test_no_rope_table_gives_the_bits_of_zero_angles(cuda, reference):
     for each in (cuda, reference):
-        assert runs.store_without_rope(each, False) == runs.store_without_rope(each, True)
+        assert attention.store_without_rope(each, False) == attention.store_without_rope(each, True)
 
 
 def test_each_cache_group_has_its_own_block_table(cuda, reference):
-    in_groups, in_one = runs.attend_in_groups(cuda)
+    in_groups, in_one = attention.attend_in_groups(cuda)
     assert torch.equal(in_groups, in_one)
-    assert_close(in_groups, runs.attend_in_groups(reference)[0], torch.float32)
+    assert_close(in_groups, attention.attend_in_groups(reference)[0], torch.float32)
 
 
 @pytest.mark.parametrize("normed", [False, True])
 def test_copy_columns(cuda, normed):
-    assert_close(*runs.copy_columns(cuda, normed), torch.float32)
+    assert_close(*columns.copy_columns(cuda, normed), torch.float32)
 
 
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("vocabulary", "count"), [(1, 8), (17, 60), (9000, 24), (5, 0)])
 def test_samples_equal_the_references(cuda, reference, vocabulary, count):
-    inputs = runs.random_samples(vocabulary, 4, count)
-    runs.assert_same_samples(runs.sample(cuda, *inputs), runs.sample(reference, *inputs))
+    inputs = sampler.random_samples(vocabulary, 4, count)
+    sampler.assert_same_samples(sampler.sample(cuda, *inputs), sampler.sample(reference, *inputs))
 
 
 def test_a_step_takes_its_tokens_from_the_samples_of_the_step_before(cuda):
     table, out = torch.randn(4, 8), torch.zeros(3, 8, device=cuda.device)
     batch = runs.batch_of(3, 4, device=cuda.device)
     step = cuda.record([ops.Embed(batch, cuda.pack(Unpacked(table)), out)])
-    runs.sample(cuda, torch.eye(4), [{"row": 3}, {"row": 2}])
+    sampler.sample(cuda, torch.eye(4), [{"row": 3}, {"row": 2}])
     batch.take(np.array([[~1, 1, ~0], [0, 1, 2], *[[0] * 3] * 3], np.int32))
     step()
     assert torch.equal(out.cpu(), table[[2, 1, 3]])
@@ -264,7 +279,7 @@ def test_a_step_takes_its_tokens_from_the_samples_of_the_step_before(cuda):
 def test_rows_that_are_not_finite_or_allow_nothing_give_no_token(cuda):
     logits = torch.tensor([[1, math.nan, 2], [1, math.inf, 2], [-math.inf, 1, 2], [1, 3, 2]])
     samples = [{"row": row} for row in range(4)] + [{"row": 3, "allowed": bytes(1)}]
-    assert runs.sample(cuda, logits, samples).tokens == [-1, -1, -1, 1, -1]
+    assert sampler.sample(cuda, logits, samples).tokens == [-1, -1, -1, 1, -1]
 
 
 def test_checksums_agree_everywhere_and_see_a_bit_or_a_swap(cuda):
@@ -312,20 +327,22 @@ def test_some_layers_and_slots_of_a_cut_are_stored_as_on_a_cpu(cuda, reference, 
         assert torch.equal(results[-1], expected)
 
 
-@pytest.mark.parametrize("mapping", range(len(runs.MAPPINGS)))
+@pytest.mark.parametrize("mapping", range(len(columns.MAPPINGS)))
 def test_map_columns(cuda, reference, mapping):
-    assert_close(*(runs.map_columns(each, mapping) for each in (cuda, reference)), torch.float32)
+    assert_close(*(columns.map_columns(each, mapping) for each in (cuda, reference)), torch.float32)
 
 
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("window", [0, 9])
 def test_rows_that_see_ahead(cuda, reference, window):
     whole, expected = (
-        runs.attend_ahead(each, torch.bfloat16, window, runs.WHOLE_STEPS)
+        attention.attend_ahead(each, torch.bfloat16, window, attention.WHOLE_STEPS)
         for each in (cuda, reference)
     )
     assert_close(whole, expected, torch.bfloat16, roundings=3)
-    assert torch.equal(runs.attend_ahead(cuda, torch.bfloat16, window, runs.CUT_STEPS), whole)
+    assert torch.equal(
+        attention.attend_ahead(cuda, torch.bfloat16, window, attention.CUT_STEPS), whole
+    )
 
 
 @pytest.mark.quick_cases(2)

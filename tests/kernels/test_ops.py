@@ -14,19 +14,22 @@ from kvrelay_kernels.quantizing import quantize
 from tests.kernels import runs
 from tests.kernels.runs import (
     DTYPES,
-    WEIGHT_DTYPES,
     assert_close,
-    attend,
-    attend_late,
+    attention,
     batch_of,
-    matmul,
+    columns,
+    mixtures,
+    products,
+    states,
     yardstick,
 )
+from tests.kernels.runs.attention import attend, attend_late
+from tests.kernels.runs.products import WEIGHT_DTYPES, matmul
 
 
 @pytest.mark.quick_cases(16)
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
-@pytest.mark.parametrize("form", runs.FORMS)
+@pytest.mark.parametrize("form", products.FORMS)
 def test_matmul(kernels, portable, reference, dtype, form):
     shapes = [(rows, 33, 65) for rows in range(1, 14)]
     for shape in [*shapes, (1, 1, 1), (2, 576, 31), (97, 17, 130), (200, 64, 64)]:
@@ -39,18 +42,18 @@ def test_matmul(kernels, portable, reference, dtype, form):
 @pytest.mark.parametrize("coding", INTEGERS, ids=str)
 @pytest.mark.parametrize(("group", "inputs"), [(32, 96), (64, 200), (256, 512), (999, 130)])
 def test_matmul_by_groups(kernels, portable, coding, group, inputs):
-    result, exact = runs.grouped_matmul(kernels, coding, group, inputs)
+    result, exact = products.grouped_matmul(kernels, coding, group, inputs)
     assert_close(result, exact, torch.float32)
-    assert torch.equal(result, runs.grouped_matmul(portable, coding, group, inputs)[0])
+    assert torch.equal(result, products.grouped_matmul(portable, coding, group, inputs)[0])
 
 
-@pytest.mark.parametrize("forms", runs.K_STACKS.values(), ids=runs.K_STACKS)
+@pytest.mark.parametrize("forms", products.K_STACKS.values(), ids=products.K_STACKS)
 def test_matmul_of_k_quants(kernels, portable, reference, forms):
     for rows in (1, 2, 13):
-        result, exact = runs.k_quant_matmul(kernels, forms, rows)
+        result, exact = products.k_quant_matmul(kernels, forms, rows)
         assert_close(result, exact, torch.float32)
-        assert_close(runs.k_quant_matmul(reference, forms, rows)[0], exact, torch.float32)
-        assert torch.equal(result, runs.k_quant_matmul(portable, forms, rows)[0])
+        assert_close(products.k_quant_matmul(reference, forms, rows)[0], exact, torch.float32)
+        assert torch.equal(result, products.k_quant_matmul(portable, forms, rows)[0])
 
 
 @pytest.mark.parametrize("coding", [WeightQuant.INT8, WeightQuant.Q4K], ids=str)
@@ -60,7 +63,7 @@ def test_an_outlier_coarsens_only_its_neighbours(kernels, coding):
     x[:, 5], weight[:, :256] = 1e4, 0
     rounded = quantize(weight, coding)
     exact = x @ rounded.floats().T
-    assert (runs.multiplied(kernels, x, rounded) - exact).norm() < exact.norm() / 120
+    assert (products.multiplied(kernels, x, rounded) - exact).norm() < exact.norm() / 120
 
 
 @pytest.mark.parametrize("shift", [0, 5], ids=["outliers", "and a large mean"])
@@ -76,25 +79,29 @@ def test_weights_that_are_quantized_at_load_lose_little_to_outliers_in_every_spa
 @pytest.mark.parametrize("coding", FP4, ids=str)
 @pytest.mark.parametrize(("rows", "inputs"), [(1, 32), (3, 224), (13, 256)])
 def test_matmul_of_4_bit_floats(kernels, portable, coding, rows, inputs):
-    result, exact = runs.fp4_matmul(kernels, coding, rows, inputs)
+    result, exact = products.fp4_matmul(kernels, coding, rows, inputs)
     assert_close(result, exact, torch.float32)
-    assert torch.equal(result, runs.fp4_matmul(portable, coding, rows, inputs)[0])
+    assert torch.equal(result, products.fp4_matmul(portable, coding, rows, inputs)[0])
 
 
 @pytest.mark.parametrize(
     ("dtype", "renormalize"), [(torch.float32, True), (WeightQuant.Q4K, False)], ids=str
 )
 def test_experts(kernels, portable, reference, dtype, renormalize):
-    result = runs.experts(kernels, dtype, range(40), renormalize)
-    assert_close(result, runs.experts(reference, dtype, range(40), renormalize), dtype)
-    assert torch.equal(result[7:8], runs.experts(portable, dtype, range(7, 8), renormalize))
-    assert torch.equal(result, runs.experts(kernels, dtype, range(40), renormalize, runs.SPREAD))
-    assert_close(result, runs.experts(reference, dtype, range(40), renormalize, runs.SPREAD), dtype)
+    result = mixtures.experts(kernels, dtype, range(40), renormalize)
+    assert_close(result, mixtures.experts(reference, dtype, range(40), renormalize), dtype)
+    assert torch.equal(result[7:8], mixtures.experts(portable, dtype, range(7, 8), renormalize))
+    assert torch.equal(
+        result, mixtures.experts(kernels, dtype, range(40), renormalize, mixtures.SPREAD)
+    )
+    assert_close(
+        result, mixtures.experts(reference, dtype, range(40), renormalize, mixtures.SPREAD), dtype
+    )
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
 def test_embed_scales_and_adds_positions(kernels, reference, dtype):
-    assert_close(runs.embed(kernels, dtype), runs.embed(reference, dtype), torch.float32)
+    assert_close(products.embed(kernels, dtype), products.embed(reference, dtype), torch.float32)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -112,7 +119,7 @@ def test_recurrent_ops_give_one_result_in_any_chunks_and_blocks(
     kernels, portable, reference, delta_rule, dims
 ):
     def run(kernels, layout, chunk):
-        return yardstick(runs.recurrent, kernels, delta_rule, layout, chunk, (1, 2, 23), dims)
+        return yardstick(states.recurrent, kernels, delta_rule, layout, chunk, (1, 2, 23), dims)
 
     whole = run(kernels, (2, 2, 16, 16, torch.bfloat16), 99)
     assert_close(whole, run(reference, (3, 4, 16, 9, torch.float16), 5), torch.float32, roundings=3)
@@ -122,15 +129,15 @@ def test_recurrent_ops_give_one_result_in_any_chunks_and_blocks(
 
 @pytest.mark.parametrize(("renormalize", "groups"), [(False, 1), (True, 4)])
 def test_routing_by_sigmoid(kernels, portable, reference, renormalize, groups):
-    result = runs.route_by_sigmoid(kernels, renormalize, groups)
-    assert_close(result, runs.route_by_sigmoid(reference, renormalize, groups), torch.float32)
-    assert torch.equal(result, runs.route_by_sigmoid(portable, renormalize, groups))
+    result = mixtures.route_by_sigmoid(kernels, renormalize, groups)
+    assert_close(result, mixtures.route_by_sigmoid(reference, renormalize, groups), torch.float32)
+    assert torch.equal(result, mixtures.route_by_sigmoid(portable, renormalize, groups))
 
 
 @pytest.mark.parametrize("scoring", ops.Scoring)
 def test_the_lower_group_and_expert_win_a_tie(kernels, reference, scoring):
     for each in (kernels, reference):
-        assert runs.experts_among_equals(each, scoring) == [4, 5, 6]
+        assert mixtures.experts_among_equals(each, scoring) == [4, 5, 6]
 
 
 def test_int8_weights_are_rounded_within_their_own_run(kernels):
@@ -214,31 +221,31 @@ def test_what_lies_before_the_window_is_never_used(kernels, reference, dtype, wi
 
 
 def test_each_cache_group_has_its_own_block_table(kernels, reference):
-    assert torch.equal(*runs.attend_in_groups(kernels))
-    assert torch.equal(*runs.attend_in_groups(reference))
+    assert torch.equal(*attention.attend_in_groups(kernels))
+    assert torch.equal(*attention.attend_in_groups(reference))
 
 
-@pytest.mark.parametrize("mapping", range(len(runs.MAPPINGS)))
+@pytest.mark.parametrize("mapping", range(len(columns.MAPPINGS)))
 def test_map_columns(kernels, portable, reference, mapping):
-    ours = runs.map_columns(kernels, mapping)
-    assert torch.equal(ours, runs.map_columns(portable, mapping))
-    torch.testing.assert_close(ours, runs.map_columns(reference, mapping), rtol=1e-6, atol=1e-6)
+    ours = columns.map_columns(kernels, mapping)
+    assert torch.equal(ours, columns.map_columns(portable, mapping))
+    torch.testing.assert_close(ours, columns.map_columns(reference, mapping), rtol=1e-6, atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("window", [0, 9])
 def test_rows_that_see_ahead(kernels, portable, reference, dtype, window):
-    simplest = yardstick(runs.attend_ahead, portable, dtype, window, runs.WHOLE_STEPS)
-    expected = yardstick(runs.attend_ahead, reference, dtype, window, runs.WHOLE_STEPS)
+    simplest = yardstick(attention.attend_ahead, portable, dtype, window, attention.WHOLE_STEPS)
+    expected = yardstick(attention.attend_ahead, reference, dtype, window, attention.WHOLE_STEPS)
     assert_close(simplest, expected, dtype, roundings=3)
-    for steps in (runs.WHOLE_STEPS, runs.CUT_STEPS):
-        assert torch.equal(runs.attend_ahead(kernels, dtype, window, steps), simplest)
+    for steps in (attention.WHOLE_STEPS, attention.CUT_STEPS):
+        assert torch.equal(attention.attend_ahead(kernels, dtype, window, steps), simplest)
 
 
 @pytest.mark.parametrize("normed", [False, True])
 def test_copy_columns(kernels, reference, normed):
-    assert_close(*runs.copy_columns(kernels, normed), torch.float32)
-    assert_close(*runs.copy_columns(reference, normed), torch.float32)
+    assert_close(*columns.copy_columns(kernels, normed), torch.float32)
+    assert_close(*columns.copy_columns(reference, normed), torch.float32)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
@@ -260,4 +267,4 @@ def test_progress_rises_and_the_callers_float_mode_is_restored(kernels):
 
 def test_no_rope_table_gives_the_bits_of_zero_angles(kernels, reference):
     for each in (kernels, reference):
-        assert runs.store_without_rope(each, False) == runs.store_without_rope(each, True)
+        assert attention.store_without_rope(each, False) == attention.store_without_rope(each, True)

@@ -11,7 +11,8 @@ from kvrelay_kernels.kv_cache import KvCache
 from kvrelay_kernels.kv_layout import KvLayout
 from kvrelay_kernels.quantized_kv.code import Code, KvQuant, Scaling, codes_for
 from kvrelay_kernels.quantized_kv.tables import lloyd_max, rotation
-from tests.kernels.runs import assert_close, attend, attend_late, yardstick
+from tests.kernels.runs import assert_close, yardstick
+from tests.kernels.runs.attention import attend, attend_late
 
 each_dtype = pytest.mark.parametrize("dtype", KvQuant, ids=lambda dtype: dtype.name)
 

@@ -12,7 +12,7 @@ import torch
 from kvrelay_kernels import sampling
 from kvrelay_kernels.sampling import Constraints, SamplingMetadata, TokenCounts, default_params
 from tests.kernels.conftest import LIBRARY
-from tests.kernels.runs import assert_same_samples, random_samples, sample
+from tests.kernels.runs.sampler import assert_same_samples, random_samples, sample
 
 
 @pytest.mark.parametrize("vocabulary", [1, 2, 15, 16, 17, 1003])

@@ -17,6 +17,7 @@ from kvrelay_gateway.requests.input_processor import InputProcessor, _start_with
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text import markers
 from kvrelay_gateway.text.chat import ChatTemplate
+from kvrelay_gateway.text.pieces import stopping_after
 from tests.support.templates import HABITS, LOSSY
 
 CODE = (Path(markers.__file__).parent / "schemas.py").read_text() + "日本語。 🦊 é" * 200
@@ -85,6 +86,19 @@ def test_a_long_chat_is_checked_as_a_short_one_is(processor):
     assert "user\nw64w" in encode(HABITS["skips a later system message"], roles)
     with pytest.raises(ApiError, match=r"drop or move text of messages\[0\]"):
         encode(LOSSY["keeps the last five messages"], roles)
+
+
+def test_a_text_that_its_check_rejects_does_not_count_against_the_context(processor):
+    """The template drops a later system message, and then writes a long complaint instead."""
+    source = (
+        "{% for m in messages %}{{ 'no ' * 9000 if m.role == 'system' and not loop.first "
+        "else m.content }}{% endfor %}"
+    )
+    ours = ChatTemplate(processor.tokenizer, GatewaySettings(chat_template=source))
+    messages = [{"role": role, "content": role} for role in ("user", "assistant", "system", "user")]
+    with stopping_after(100) as limit:
+        ids = ours.encode(Chat(messages=messages)).ids
+    assert (processor.tokenizer.decode(ids), limit.reached) == ("userassistantsystemuser", False)
 
 
 @pytest.mark.parametrize("ids", [[0], [127, 128, 2**14, 2**21, 2**28 - 1], list(range(70_000))])

@@ -117,6 +117,31 @@ def test_a_chat_that_fails_while_it_is_checked_leaves_no_answer_for_the_next(loa
     assert sandboxes() - others == running
 
 
+def test_a_process_keeps_nothing_of_earlier_chats(load, monkeypatch):
+    """A macro that calls anything leaves a reference cycle, which holds the whole chat."""
+    macro = "{% macro text(m) %}{{ m.content.strip() }}{% endmacro %}"
+    monkeypatch.setattr("kvrelay_gateway.text.template.renderer.MEMORY", 64 << 20)
+    template = load(macro + "{% for m in messages %}{{ text(m) }}{% endfor %}")
+    monkeypatch.setattr(template.markers, "encode", lambda text, _: [len(text)])
+    chat = Chat(messages=[{"role": "user", "content": "a" * 1_000_000}])
+    assert [template.encode(chat).ids for _ in range(60)] == [[1_000_000]] * 60
+
+
+def test_a_chat_that_is_being_tokenized_holds_no_process(load, monkeypatch):
+    monkeypatch.setattr("kvrelay.runtime.sandboxes.IDLE_PROCESSES", 1)
+    monkeypatch.setattr("kvrelay.runtime.sandboxes.WAIT_SECONDS", 20)
+    others = sandboxes()
+    template, meanwhile = load(models.TEMPLATE), []
+
+    def encode_another(*_):
+        meanwhile.append(sandboxes() - others)
+        return template.encode(Chat(messages=HELLO)).ids if len(meanwhile) == 1 else [1]
+
+    monkeypatch.setattr(template.markers, "encode", encode_another)
+    template.encode(Chat(messages=HELLO))
+    assert list(map(len, meanwhile)) == [1, 1]
+
+
 def test_templates_have_all_that_transformers_gives_them(load, tokenizer):
     source = (
         "{{ bos_token }}{{ strftime_now('%Y') | length }}{{ documents }}{{ tools }}\n"

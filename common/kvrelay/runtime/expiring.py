@@ -1,6 +1,6 @@
 """A cache of recent values, bounded in bytes and in time, for use from any thread.
 
-A long chat makes hundreds of look-ups, for which cachetools is too slow.
+A long chat makes hundreds of look-ups, for which the usual libraries are too slow.
 """
 
 import threading

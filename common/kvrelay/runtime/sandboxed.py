@@ -6,6 +6,7 @@ time and memory, so they hold even inside one operation such as `9 ** (9 ** 9)`.
 """
 
 import contextlib
+import gc
 import marshal
 import resource
 import signal
@@ -40,8 +41,12 @@ def serve(run: Callable[[dict[str, Any], bytes], Answers]) -> None:
             sys.stdout.buffer.flush()
 
     values = (sys.stdin.buffer.read(int(size)) for size in sys.stdin.buffer)
+    gc.freeze()
     for described in values:
         answer(described, next(values))
+        # A cycle may hold a job's input, which would count against the next job's memory.
+        gc.collect()
+        gc.freeze()  # What is left stays for good, and need not be scanned again.
 
 
 @contextlib.contextmanager

@@ -18,7 +18,6 @@ from kvrelay.runtime.sandboxed import DRAFT
 
 IDLE_PROCESSES = 2
 PIPE_BYTES = 1 << 20  # A long chat passes in one write, so neither side waits for the other.
-SPARE_BYTES = 8 << 20  # Freed memory that a process keeps, or each job would fault it in again.
 _CRASHES = signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE
 WAIT_SECONDS = 0.1  # For a process to become idle. Starting another takes about as long.
 
@@ -26,7 +25,9 @@ WAIT_SECONDS = 0.1  # For a process to become idle. Starting another takes about
 class Sandboxes:
     """For use from any thread. It has at most one process for each thread that is running a job."""
 
-    def __init__(self, module: str, *arguments: str) -> None:
+    def __init__(self, module: str, *arguments: str, **variables: str) -> None:
+        """`variables` are added to the processes' environment."""
+        self._variables = variables
         self._command = [sys.executable, "-P", "-m", module, *arguments]
         self._idle = queue.Queue[_Process](IDLE_PROCESSES)
         self._processes = weakref.WeakSet[_Process]()
@@ -62,18 +63,17 @@ class Sandboxes:
             while not (process := self._idle.get(timeout=wait)).alive:
                 process.close()
             return process
-        self._processes.add(process := _Process(self._command))
+        self._processes.add(process := _Process(self._command, self._variables))
         return process
 
 
 class _Process:
-    def __init__(self, command: list[str]) -> None:
-        own = {"MALLOC_TOP_PAD_": str(SPARE_BYTES)}
+    def __init__(self, command: list[str], variables: dict[str, str]) -> None:
         self._child = child = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | own,
+            env={**os.environ, **variables},
             start_new_session=True,
         )
         self.close = weakref.finalize(self, _end, child)

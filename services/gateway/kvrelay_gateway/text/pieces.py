@@ -39,7 +39,7 @@ class TokenLimit:
     most: float = math.inf
     from_end: bool = False
     reached: bool = False
-    """Whether a text had more than `most` tokens, and only its start or its end was tokenized."""
+    """Whether the last text had over `most` tokens, so only its start or end was tokenized."""
 
 
 _limit = ContextVar[TokenLimit | None]("limit", default=None)
@@ -71,10 +71,11 @@ def caching_for(owner: str) -> Iterator[None]:
 
 def encode_in_pieces(encode: Encode, text: str) -> "array[int]":
     """Cached pieces are found only by an `encode` that is equal to the one that made them."""
+    limit = _limit.get() or TokenLimit()
+    limit.reached = False
     if len(text) <= PIECE_CHARACTERS:
         return encode(text)
     encode = functools.lru_cache(32)(functools.partial(_cached, encode))  # Contexts come twice.
-    limit = _limit.get() or TokenLimit()
     pieces: list[array[int]] = []
     room = limit.most
     for start, end in _spans(encode, text, limit.from_end):

@@ -78,7 +78,7 @@ _AS_IT_IS = _Fit()
 
 class _Probe(NamedTuple):
     text: str
-    """Empty if the template raised an error."""
+    """Empty if the template refused to write any."""
     is_whole: bool
 
 
@@ -206,7 +206,7 @@ class FittedTemplate:
         try:
             with self._rendered(fit, messages, tools, {"add_generation_prompt": False}) as text:
                 return _Probe(text, is_whole=True)
-        except TemplateRefusedError:
+        except TemplateRefusedError:  # Either at once, or after the text, by its check.
             return _Probe(text, is_whole=False)
 
     def _rendered(
@@ -214,7 +214,8 @@ class FittedTemplate:
     ) -> AbstractContextManager[str]:
         takes_tools = tools and Parts.TOOLS not in fit.as_text and "tool_use" in self._sources
         if not (source := self._sources.get("tool_use" if takes_tools else "default")):
-            raise TemplateRefusedError(f"it has no default among {sorted(self._sources)}")
+            named = sorted(name for name, text in self._sources.items() if text)
+            raise TemplateRefusedError(f"it has no default among {named}")
         recipe = Recipe(
             source,
             self._format_name,

@@ -44,6 +44,7 @@ class Recipe(NamedTuple):
     medium: str
     """The pattern of an image's or a video's numbered marker."""
     media_parts: dict[tuple[str, str], str]
+    """For a role and a marker, the type of the part from which the template writes that marker."""
 
 
 def with_object_arguments(messages: Messages) -> Messages:

@@ -2,7 +2,8 @@
 
 import contextlib
 import marshal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from kvrelay.runtime import sandboxed
@@ -14,6 +15,8 @@ SECONDS, SECONDS_PER_MESSAGE, SECONDS_PER_BYTE = 2, 0.015, 1e-6
 MAX_SECONDS = 30
 CHARACTERS, CHARACTERS_PER_BYTE = 1 << 20, 8
 MEMORY, MEMORY_PER_BYTE = 256 << 20, 32
+SPARE_BYTES = 8 << 20  # Freed memory that a process keeps, or each chat would fault it in again.
+MOST_AT_ONCE = 32  # Chats that are being checked. The gateway has fewer threads that render.
 
 # The version of marshal's format that writes a repeated value in full, as JSON would, so that its
 # size is the chat's. JSON itself takes ten times as long. Only the sandbox ever reads this format.
@@ -32,7 +35,9 @@ class Renderer:
     """For use from any thread."""
 
     def __init__(self) -> None:
-        self._sandboxes = Sandboxes("kvrelay_gateway.text.template.sandbox")
+        module = "kvrelay_gateway.text.template.sandbox"
+        self._sandboxes = Sandboxes(module, MALLOC_TOP_PAD_=str(SPARE_BYTES))
+        self._waiters = ThreadPoolExecutor(MOST_AT_ONCE, "check")
 
     @contextlib.contextmanager
     def rendered(
@@ -50,12 +55,22 @@ class Renderer:
             "memory": MEMORY + MEMORY_PER_BYTE * size,
         }
         job = marshal.dumps({"recipe": tuple(recipe), **limits})
-        with self._sandboxes.running(job, given) as answer:
+        with contextlib.ExitStack() as running:
+            answer = running.enter_context(self._sandboxes.running(job, given))
             text = _text_of(*answer(), limits)
-            try:
-                yield text
-            finally:
-                _text_of(*answer(), limits)
+            # The block may take seconds, so another thread frees the process as soon as it is done.
+            verdict = self._waiters.submit(_last_answer, answer, running.pop_all())
+        try:
+            yield text
+        finally:
+            _text_of(*verdict.result(), limits)
+
+
+def _last_answer(
+    answer: Callable[[], tuple[str, bytes]], running: contextlib.ExitStack
+) -> tuple[str, bytes]:
+    with running:
+        return answer()
 
 
 def _text_of(outcome: str, data: bytes, limits: dict[str, float]) -> str:

@@ -99,6 +99,5 @@ def _rendered(source: str, variables: dict[str, Any], most_characters: int) -> s
 
 
 if __name__ == "__main__":
-    gc.freeze()
-    gc.set_threshold(100_000)  # A chat makes many objects, and few cycles.
+    gc.set_threshold(100_000)  # Or a long chat would cause many collections, which find nothing.
     serve(_run)

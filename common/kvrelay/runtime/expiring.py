@@ -1,6 +1,6 @@
 """A cache of recent values, bounded in bytes and in time, for use from any thread.
 
-A long chat makes hundreds of look-ups, for which the usual libraries are too slow.
+A long chat makes over a hundred look-ups, so this is an OrderedDict and not a slower library.
 """
 
 import threading

@@ -19,11 +19,8 @@ _ANYWHERE = -1
 
 class TaggedChat:
     def __init__(self, messages: Messages, tools: Tools) -> None:
-        # A tag is a secret and an index. They are digits, which no filter changes.
-        secret = 10**15 + secrets.randbelow(10**15)
-        self._first_tag = secret * 10**_INDEX_DIGITS
-        self._any_tag = re.compile(f"{secret}([0-9]{{{_INDEX_DIGITS}}})")
-        self._parts: list[tuple[int, str]] = []  # By a tag's index: its place, and its field.
+        self._secret = str(10**15 + secrets.randbelow(10**15))  # No filter changes digits.
+        self._parts: dict[str, tuple[int, str]] = {}  # By a tag's index: its place, and its field.
         # Templates differ in where they put the tools and the opening system text.
         place, previous = _ANYWHERE, "system"
         self._part = place, "tools"
@@ -39,12 +36,12 @@ class TaggedChat:
 
     def lost_in(self, rendered: str) -> str | None:
         """The first field that is missing from the rendered copy, or out of order in it."""
-        positions = defaultdict[int, list[int]](list)
-        for order, index in enumerate(map(int, self._any_tag.findall(rendered))):
-            positions[index].append(order)
+        positions = defaultdict[str, list[int]](list)
+        for order, after in enumerate(rendered.split(self._secret)[1:]):
+            positions[after[:_INDEX_DIGITS]].append(order)
         start = end = 0
         previous = _ANYWHERE
-        for index, (place, field) in enumerate(self._parts):
+        for index, (place, field) in self._parts.items():
             if place != previous:
                 start, previous = end, place
             if not (own := positions.get(index)) or own[-1] < start:
@@ -54,7 +51,7 @@ class TaggedChat:
         return None
 
     def without_tags(self, text: str) -> str:
-        return self._any_tag.sub("", text)
+        return re.sub(rf"{self._secret}\d{{{_INDEX_DIGITS}}}", "", text)
 
     def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
         description = tool["function"]["description"] + self._tag()
@@ -80,8 +77,9 @@ class TaggedChat:
         return f"{self._tag()}{text}{self._tag()}" if text and not text.isspace() else text
 
     def _tag(self) -> str:
-        self._parts.append(self._part)
-        return str(self._first_tag + len(self._parts) - 1)
+        index = str(len(self._parts)).zfill(_INDEX_DIGITS)
+        self._parts[index] = self._part
+        return self._secret + index
 
 
 def _thought_in(content: str) -> str:

@@ -4,7 +4,7 @@ import json
 import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from urllib.error import HTTPError
 
 import grpc
@@ -284,25 +284,47 @@ async def test_tokens_count_for_a_minute_and_what_was_only_reserved_comes_back()
     assert (await limits.admit(tenant, 50, 0)).headers["x-ratelimit-remaining-tokens"] == "0"
 
 
-@pytest.mark.parametrize("periods", [0, SETTLING_PERIODS])
-async def test_a_worker_that_restarts_between_two_periods_is_not_asked_for_the_tallies(periods):
+def boot(worker, boot_id, open_elsewhere):
+    """Attaches a worker that has heard of so many requests from the other gateways."""
+    info = pb.WorkerInfo(id=worker.address, boot_id=boot_id, protocol=OURS)
+    worker.attach(info, lambda command: None)
+    worker.ask = lambda command, answer: answer(pb.Event(tally={"requests": open_elsewhere}))
+
+
+@pytest.mark.parametrize("periods", [0, 1, SETTLING_PERIODS])
+@pytest.mark.parametrize("open_here", [0, 1])
+async def test_a_worker_that_has_just_restarted_is_not_asked_for_the_tallies(periods, open_here):
     tenant = Tenant("a", max_concurrent=3)
     workers = by_preference(map(Worker, "xy"), tenant.id.encode())
-
-    def boot(worker, boot_id, open_elsewhere):
-        info = pb.WorkerInfo(id=worker.address, boot_id=boot_id, protocol=OURS)
-        worker.attach(info, lambda command: None)
-        worker.ask = lambda command, answer: answer(pb.Event(tally={"requests": open_elsewhere}))
-
     for worker in workers:
-        boot(worker, worker.address, 2)
+        boot(worker, worker.address, 3 - open_here)
     limits = TenantLimits(workers)
-    await limits.admit(tenant, 1, 0)
+    with suppress(ApiError):
+        await limits.admit(tenant, 1, 0)
     for _ in range(periods):
         limits.tick()
     boot(workers[0], "restarted", 0)
-    with pytest.raises(ApiError, match="limit of 3 requests"):
-        await limits.admit(tenant, 1, 0)
+    for _ in range(SETTLING_PERIODS):
+        with pytest.raises(ApiError, match="limit of 3 requests"):
+            await limits.admit(tenant, 1, 0)
+        limits.tick()
+    assert await limits.admit(tenant, 1, 0)
+
+
+@pytest.mark.parametrize("joins_after", range(SETTLING_PERIODS))
+async def test_a_new_gateway_asks_the_same_worker_as_the_others_whichever_it_met_first(joins_after):
+    tenant = Tenant("a", max_concurrent=3)
+    *keepers, unused = workers = by_preference(map(Worker, "xyz"), tenant.id.encode())
+    limits = TenantLimits(workers)
+    boot(unused, "unused", 0)
+    for _ in range(joins_after):
+        limits.tick()
+    for worker in keepers:
+        boot(worker, worker.address, 3)
+    for _ in range(SETTLING_PERIODS + 1):
+        with pytest.raises(ApiError, match="limit of 3 requests"):
+            await limits.admit(tenant, 1, 0)
+        limits.tick()
 
 
 async def test_what_an_answer_took_beyond_the_limit_is_owed():

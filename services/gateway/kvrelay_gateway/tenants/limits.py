@@ -83,6 +83,8 @@ class TenantLimits:
         self._accounts: dict[str, _Account] = {}
         self._periods_attached: dict[str, int] = {}
         """By boot id, since a worker that restarts has lost every tally."""
+        self._periods_with_workers = 0
+        self._found_at_start: set[str] = set()
 
     async def admit(self, tenant: Tenant, asked: int, guessed: int) -> Ticket:
         """Raises a 429 if the tenant is at a limit.
@@ -103,8 +105,10 @@ class TenantLimits:
         return await self._admit(tenant, reserved, may_look_again=False)
 
     def tick(self) -> None:
+        self._trust_first_workers()
         known, boot_ids = self._periods_attached, (each.info.boot_id for each in self._able())
         self._periods_attached = {id_: known.get(id_, 0) + 1 for id_ in boot_ids}
+        self._periods_with_workers += bool(self._periods_attached)
         for account in list(self._accounts.values()):
             account.advance(int(self._clock()))
             for ticket in account.tickets:
@@ -162,6 +166,7 @@ class TenantLimits:
         return tally
 
     def _keepers_of(self, account: _Account) -> list[Worker]:
+        self._trust_first_workers()
         ranked = {w.info.boot_id: w for w in by_preference(self._able(), account.tenant.encode())}
         settled = [id_ for id_ in ranked if self._periods_attached.get(id_, 0) >= SETTLING_PERIODS]
         earlier = account.keepers
@@ -170,6 +175,14 @@ class TenantLimits:
         for dropped in {*earlier.values()} - {*account.keepers.values()}:
             dropped.send(pb.Command(tally=pb.Tally(tenant=account.tenant)))
         return [*account.keepers.values()]
+
+    def _trust_first_workers(self) -> None:
+        """Those that a new gateway finds are new only to it: the others are already using them."""
+        if self._periods_with_workers < SETTLING_PERIODS:
+            for worker in self._able():
+                if worker.address not in self._found_at_start:
+                    self._found_at_start.add(worker.address)
+                    self._periods_attached[worker.info.boot_id] = SETTLING_PERIODS
 
     def _able(self) -> Iterator[Worker]:
         return (each for each in self._workers if each.attached and each.info.protocol.version >= 2)

@@ -8,24 +8,15 @@ import argparse
 import contextlib
 import json
 import random
-import shutil
 import socket
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
-import psutil
 
-from benchmarks.timed_device import STEP_SECONDS, TOTALS
-from kvrelay.loader.checkpoint import open_checkpoint
-from tests.support.cluster import Client, free_ports, wait_until
+from benchmarks.clusters import timed_cluster
+from benchmarks.timed_device import STEP_SECONDS
 
-SHAPE = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
-SHAPE |= {"hidden_size": 16, "head_dim": 16, "intermediate_size": 16}
 PROMPT_TOKENS, ANSWER_TOKENS = 100, range(500, 1500)
 READ_SECONDS = 0.05  # The callers share the machine, so they read seldom and parse nothing.
 _PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "role": {"enum": ["a", "b"]}}
@@ -65,31 +56,6 @@ class Caller:
         self._socket.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
 
 
-@contextlib.contextmanager
-def services(model, streams):
-    """Yields the gateway's port, the two processes, and the device's totals."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
-        checkpoint, totals = open_checkpoint(model), Path(folder, "totals")
-        for file in checkpoint.folder.glob("*.json"):
-            shutil.copyfile(file, Path(folder, file.name))
-        Path(folder, "config.json").write_text(json.dumps({**checkpoint.config, **SHAPE}))
-        np.zeros(len(TOTALS)).tofile(totals)
-        port, http_port, grpc_port = free_ports(3)
-        pool = f"--max-num-seqs {streams} --kv-tokens {streams * 2000} --transport grpc"
-        ports = f"--http-port {http_port} --grpc-port {grpc_port}"
-        processes = []
-        for command in (
-            f"benchmarks.timed_device {totals} decode --port {port} {pool}",
-            f"kvrelay_cli gateway --workers 127.0.0.1:{port} {ports}",
-        ):
-            words = [sys.executable, "-m", *command.split(), "--model", folder]
-            process = running.enter_context(subprocess.Popen([*words, "--log-level", "error"]))
-            running.callback(process.kill)
-            processes.append(psutil.Process(process.pid))
-        wait_until(Client(http_port, grpc_port).is_ready)
-        yield http_port, processes, np.memmap(totals, float, "r")
-
-
 def measure(callers, processes, totals, seconds):
     def counts():
         cpu = (sum(each.cpu_times()[:2]) for each in processes)
@@ -118,7 +84,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=4, help="of each round")
     parser.add_argument("--rounds", type=int, default=5)
     asked = parser.parse_args()
-    with services(asked.model, asked.streams) as (port, *watched):
+    worker = f"decode --max-num-seqs {asked.streams} --kv-tokens {asked.streams * 2000}"
+    with timed_cluster(asked.model, "fixed", [worker]) as (port, *watched):
         for share in asked.grammars:
             callers = [Caller(port, i < share * asked.streams) for i in range(asked.streams)]
             rounds = [measure(callers, *watched, asked.seconds) for _ in range(1 + asked.rounds)]

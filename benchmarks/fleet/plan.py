@@ -1,18 +1,22 @@
-"""`kvrelay plan` beside real workers: python -m benchmarks.fleet.plan MODEL.
+"""`kvrelay plan` beside real workers: python -m benchmarks.fleet.plan MODEL {cpu,timed}.
 
-Costs are fitted once, by `kvrelay plan measure` on a lone worker, so that on two cores the gateway
-and the load take no time from it. Each layout then takes each load, at the same arrival times in
-simulation and for real. Goodput is the highest rate that meets the targets.
+For each layout, `kvrelay plan measure` fits the costs on another one. The layout then takes each
+load, at the same arrival times in simulation and for real. Goodput is the highest rate that meets
+the targets.
 """
 
 import argparse
 import asyncio
 import contextlib
+import functools
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import works
+from benchmarks.clusters import cluster, timed_cluster
 from kvrelay.planning.costs import step_terms
 from kvrelay_cli.bench import workload
 from kvrelay_cli.bench.connect import connect
@@ -22,31 +26,52 @@ from kvrelay_cli.bench.summary import spread_ms
 from kvrelay_cli.plan.kinds import read_kinds
 from kvrelay_cli.plan.trial import Deployment, Load, Pool, try_out
 from tests.support.cluster import KVRELAY
-from tests.support.fleet import Fleet
 
-LAYOUTS = [(1, 1), (0, 1), (0, 2)]  # Prefill and decode workers, of one core each.
-LOADS = [(300, 24), (100, 80)]  # Tokens of a prompt and of an answer.
 REQUESTS, RATE_STEP = 100, 1.06
 USUAL_LOAD = 0.7  # As a share of the planned goodput.
 TTFT_TIMES, GAP_TIMES = 5, 3  # The targets, as multiples of what a lone request takes.
 
 
+class Hardware(NamedTuple):
+    start: Callable
+    flags: str
+    layouts: dict
+    """Counts of prefill and decode workers, and those of the layout that gives their costs."""
+    loads: list
+    """Tokens of a prompt and of an answer."""
+
+
+HARDWARE = {
+    # Two workers share their two cores with the gateway and the load, which a lone one does not.
+    "cpu": Hardware(
+        cluster,
+        "--threads 1 --kv-tokens 16384",
+        {(1, 1): (0, 2), (0, 2): (1, 1), (0, 1): (0, 1)},
+        [(300, 24), (100, 80)],
+    ),
+    "timed": Hardware(
+        lambda model, workers: timed_cluster(model, "roofline", workers),
+        "--kv-tokens 262144 --chunk-tokens 2048",
+        dict.fromkeys([(1, 1), (2, 1), (0, 3)], (0, 1)),
+        [(2000, 50), (600, 150)],
+    ),
+}
+
+
 @contextlib.contextmanager
-def serving(model, prefill, decode, gap_ms=100):
-    with Fleet(model) as fleet:
-        names = [f"{role}{index}" for role in ("prefill", "decode") for index in range(2)]
-        fleet.start_with("real_timing", "gateway", *names)
-        pool = "--kv-tokens 16384"
-        flags = {"prefill_flags": pool, "decode_flags": f"{pool} --target-gap-ms {gap_ms}"}
-        yield fleet.start(prefill, decode, **flags).url
+def serving(model, hardware, layout, gap_ms=100):
+    prefill, decode = layout
+    roles = ["prefill"] * prefill + [f"decode --target-gap-ms {gap_ms}"] * decode
+    with hardware.start(model, [f"{role} {hardware.flags}" for role in roles]) as (port, *_):
+        yield f"http://127.0.0.1:{port}"
 
 
-def fitted_kind(model):
-    with serving(model, 0, 1) as url, tempfile.TemporaryDirectory() as folder:
+def fitted_kind(model, hardware, layout):
+    with serving(model, hardware, layout) as url, tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "costs.yaml")
         subprocess.run([*KVRELAY, "plan", "measure", "--url", url, "-o", path], check=True)
-        print(path.read_text())
         [kind] = read_kinds(str(path)).values()
+    print(kind.step_seconds, flush=True)
     return kind
 
 
@@ -80,7 +105,7 @@ def goodput(trial, target, rate):
 
 
 def compare(kind, url, layout, lengths, gap_ms):
-    alone = kind.costs.dot(step_terms((), [(0, lengths[0])]))
+    alone = kind.prompt_seconds(0, lengths[0])
     target = Target(1000 * TTFT_TIMES * alone, gap_ms)
     plan, _ = goodput(lambda rate: predicted(kind, layout, lengths, target, rate), target, 1)
     real, ttft = goodput(
@@ -101,12 +126,15 @@ def show(name, plan, real):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    model = parser.parse_args().model
-    kind = fitted_kind(model)
-    gap_ms = round(1000 * GAP_TIMES * kind.costs.dot(step_terms([200], ())))
-    for layout in LAYOUTS:
-        with serving(model, *layout, gap_ms) as url:
-            for lengths in LOADS:
+    parser.add_argument("hardware", choices=HARDWARE, help="timed: devices that only take time")
+    asked = parser.parse_args()
+    model, hardware = asked.model, HARDWARE[asked.hardware]
+    fitted = functools.cache(lambda layout: fitted_kind(model, hardware, layout))
+    for layout, fitted_on in hardware.layouts.items():
+        kind = fitted(fitted_on)
+        gap_ms = round(1000 * GAP_TIMES * kind.costs.dot(step_terms([200], ())))
+        with serving(model, hardware, layout, gap_ms) as url:
+            for lengths in hardware.loads:
                 compare(kind, url, layout, lengths, gap_ms)
 
 

@@ -1,12 +1,15 @@
 """Fitting the cost of a step, and the formulas for how many workers a load needs."""
 
+import itertools
 import math
 import random
 
+import numpy as np
 import pytest
 
 from kvrelay.planning import estimate
 from kvrelay.planning.costs import StepSums, Terms, step_terms
+from kvrelay.planning.least_squares import solve_nonnegative
 from kvrelay.planning.proto import describe_sums, sums_from
 from kvrelay.worker.pull_times import PullTimes
 from tests.support.plans import SMALL
@@ -34,7 +37,7 @@ def test_a_fit_finds_the_costs_from_the_sums_of_several_workers(seed):
     costs = Terms(*(each * draw.choice([0, 1, 3]) for each in SMALL.costs))._replace(stream=0.002)
     sums = steps_of(costs, draw).plus(sums_from(describe_sums(steps_of(costs, draw))))
     for found, true, usual in zip(sums.fit(), costs, SMALL.costs, strict=True):
-        assert found == pytest.approx(true, abs=usual / 1000)
+        assert found == pytest.approx(true, abs=(usual or SMALL.costs.prompt_token) / 1000)
 
 
 def test_noise_makes_no_cost_negative_and_a_held_up_step_counts_in_the_total():
@@ -44,6 +47,41 @@ def test_noise_makes_no_cost_negative_and_a_held_up_step_counts_in_the_total():
     sums.add_step(step_terms([9], []), 5)
     assert min(costs := sums.fit()) >= 0
     assert costs.dot(sums.terms) == pytest.approx(sums.seconds)
+
+
+@pytest.mark.parametrize("free_tokens", [75, 160, 256, 400])
+def test_a_fit_follows_a_device_whose_first_tokens_cost_nothing(free_tokens):
+    def seconds(terms):
+        return 0.025 * max(1, (terms.prompt_token + terms.stream) / free_tokens)
+
+    sums, draw = StepSums(), random.Random(free_tokens)
+    for _ in range(500):
+        chunks = [(0, int(2 ** draw.uniform(4, 11)))] * draw.randrange(2)
+        terms = step_terms([100] * draw.randrange(1, 128), chunks)
+        sums.add_step(terms, seconds(terms))
+    for streams, tokens in itertools.product([1, 120], [0, 50, 200, 350, 2000]):
+        terms = step_terms([100] * streams, [(0, tokens)])
+        assert sums.fit().dot(terms) == pytest.approx(seconds(terms), rel=0.1)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_other_choice_of_unknowns_fits_better(seed):
+    rng = np.random.default_rng(seed)
+    rows, values = rng.random((8, 5)) * 10.0 ** rng.integers(-4, 5, 5), rng.random(8)
+    rows[:, 4] = rows[:, seed % 5]
+
+    def error(unknowns):
+        return np.linalg.norm(rows @ unknowns - values) if unknowns.min() >= 0 else math.inf
+
+    choices = itertools.product([0, 1], repeat=5)
+    least = min(error(np.linalg.lstsq(rows * each, values)[0] * each) for each in choices)
+    found = solve_nonnegative(rows.T @ rows, rows.T @ values, np.ones(5, bool))
+    assert error(found) == pytest.approx(least)
+
+
+def test_prompts_and_streams_share_what_is_beyond_a_knee_by_their_tokens():
+    terms = step_terms([9] * 50, [(0, 150)]).of_prompts()
+    assert terms == Terms(0, 1, 150, 11250, beyond_64=136 * 0.75, beyond_128=72 * 0.75)
 
 
 def test_no_steps_give_no_costs():
@@ -69,6 +107,12 @@ def test_a_workers_streams_are_bounded_by_the_gap_its_pool_and_its_seats():
     assert most(500, 0.1) == pytest.approx((0.1 - 0.02) / 0.0025)
     assert most(4000, 9) == pytest.approx(0.9 * 2048 / 250)
     assert most(16, 9) == 64
+
+
+def test_streams_beyond_a_knee_count_toward_the_gap():
+    capacity = SMALL.model_copy(update={"max_num_seqs": 256}).capacity()
+    costs = Terms(stream_step=0.02, beyond_64=0.001)
+    assert estimate.Streams(costs, capacity, 16, 0.0565).most() == pytest.approx(100, rel=0.02)
 
 
 def test_a_pull_is_tried_until_it_is_known_to_be_slow_and_again_after_a_minute():

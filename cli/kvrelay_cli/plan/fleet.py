@@ -24,6 +24,7 @@ from kvrelay_gateway.routing.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 from kvrelay_proto.v1.inference_pb2 import FINISH_REASON_LENGTH
 
+HTTP_SECONDS = 0.003  # To take a short request in, and to write its first token to the caller.
 WAIT_PERIODS = 60
 SETTLE_PERIODS = 10  # After so long with no request, a fleet stands still until the next.
 
@@ -179,7 +180,7 @@ class _Caller:
         pass
 
     def on_token(self, token: pb.Token) -> bool:
-        self._result.events[1:] = [self._clock.time()]
+        self._result.events[1:] = [self._clock.time() + HTTP_SECONDS]
         return bool(token.finish_reason)
 
     def on_end(self, error: ApiError | None) -> None:

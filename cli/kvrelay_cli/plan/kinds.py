@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvrelay.cache.specs import CacheSpec, Capacity
-from kvrelay.planning.costs import Terms
+from kvrelay.planning.costs import Terms, step_terms
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.yaml_files import read_yaml
 
@@ -32,6 +32,10 @@ class StepSeconds(_Strict):
     prompt_context: _Seconds = 0
     stream: _Seconds = 0
     stream_context: _Seconds = 0
+    beyond_64: _Seconds = 0
+    beyond_128: _Seconds = 0
+    beyond_256: _Seconds = 0
+    beyond_512: _Seconds = 0
 
 
 class Kind(_Strict):
@@ -60,11 +64,19 @@ class Kind(_Strict):
 
     @property
     def computes_prompts(self) -> bool:
-        return any(self.costs._replace(stream_step=0, stream=0, stream_context=0))
+        costs = self.costs
+        return any((costs.prompt_step, costs.prompt_token, costs.prompt_context))
 
     @property
     def generates(self) -> bool:
-        return any(self.costs._replace(prompt_step=0, prompt_token=0, prompt_context=0))
+        costs = self.costs
+        return any((costs.stream_step, costs.stream, costs.stream_context))
+
+    def prompt_seconds(self, start: int, end: int) -> float:
+        """For these positions of a prompt that has a worker to itself."""
+        size, costs = self.chunk_tokens, self.costs
+        chunks = ((at, min(size, end - at)) for at in range(start, end, size))
+        return sum(costs.dot(step_terms((), [chunk])) for chunk in chunks)
 
     def capacity(self, coarser: int = 1) -> Capacity:
         """With `coarser`, so many blocks count as one, which is quicker to simulate."""

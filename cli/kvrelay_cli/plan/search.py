@@ -5,6 +5,7 @@ The estimate says where to begin, and the simulation decides.
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from kvrelay.planning import estimate
 from kvrelay.planning.costs import step_terms
@@ -86,13 +87,9 @@ class Search:
         """The longest prompt that must be in time, and its TTFT and gap on the quickest worker."""
         lengths = sorted(each.prompt_tokens for each in self._load.shapes)
         length = lengths[-1 - self._target.misses_allowed(len(lengths))]
-        prompt, stream = step_terms((), [(0, length)]), step_terms([length], ())
-        ttft = min(
-            kind.costs.dot(prompt._replace(prompt_step=math.ceil(length / kind.chunk_tokens)))
-            for kind in self._kinds.values()
-            if kind.computes_prompts
-        )
-        gap = min(kind.costs.dot(stream) for kind in self._kinds.values() if kind.generates)
+        stream, kinds = step_terms([length], ()), self._kinds.values()
+        ttft = min(kind.prompt_seconds(0, length) for kind in kinds if kind.computes_prompts)
+        gap = min(kind.costs.dot(stream) for kind in kinds if kind.generates)
         return length, ttft, gap
 
     def _try_prefill(self, pool: Pool) -> Outcome:
@@ -106,7 +103,7 @@ class Search:
             load, busy = self._load, 0 if prefill else self._load.prompts_busy(kind)
             streams = load.streams_on(kind, self._target)
             if headroom == estimate.LEAST_HEADROOM:
-                streams = streams._replace(gap_seconds=GAP_DOUBT * streams.gap_seconds)
+                streams = replace(streams, gap_seconds=GAP_DOUBT * streams.gap_seconds)
             for_streams = streams.workers_for(load.rate * load.stream_tokens, busy, headroom)
             return max(for_streams, 1 if prefill else self._for_prompts(kind, headroom))
 

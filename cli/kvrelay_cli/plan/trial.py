@@ -60,13 +60,15 @@ class Load:
 
     def prompts_busy(self, kind: Kind) -> float:
         """How many workers its prompts keep busy, if whatever was seen before is cached."""
-        seconds, seen, costs = 0.0, set[tuple[int, int]](), kind.costs
+        tokens, pairs, seen = 0.0, 0.0, set[tuple[int, int]]()
         for shape in self.shapes:
             blocks = set(enumerate(shape.block_ids))
             cached = min(int(len(blocks & seen) * shape.block_tokens), shape.prompt_tokens - 1)
             seen |= blocks
             terms = step_terms((), [(cached, shape.prompt_tokens - cached)])
-            seconds += costs.dot(terms._replace(prompt_step=terms.prompt_token / kind.chunk_tokens))
+            tokens, pairs = tokens + terms.prompt_token, pairs + terms.prompt_context
+        full_steps = step_terms((), [(0, kind.chunk_tokens)]).times(tokens / kind.chunk_tokens)
+        seconds = kind.costs.dot(full_steps._replace(prompt_context=pairs))
         return self.rate * seconds / len(self.shapes)
 
     def streams_on(self, kind: Kind, target: Target) -> estimate.Streams:

@@ -25,7 +25,7 @@ from kvrelay_proto.v1.kv_pb2 import Fingerprint
 
 MODEL = Fingerprint(weights="simulated")
 VOCABULARY, TOKEN = 1 << 31, 300
-MESSAGE_SECONDS = 0.0005  # From one service to another.
+MESSAGE_SECONDS = 0.001  # From one service to another, with the work at both ends.
 DRAIN_SECONDS, MAX_WAITING = 30, 2048  # As by default.
 
 

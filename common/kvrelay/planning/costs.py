@@ -1,12 +1,16 @@
 """The time that a step takes, as a sum of terms, and their fit to a worker's measured steps."""
 
-import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from kvrelay.planning.least_squares import solve_nonnegative
+
+KNEES = 64, 128, 256, 512
 
 
 class Terms(NamedTuple):
@@ -22,12 +26,24 @@ class Terms(NamedTuple):
     stream: float = 0
     stream_context: float = 0
     """Each token that a stream attends to."""
+    beyond_64: float = 0
+    """Each token of a step after its 64th, of a prompt or a stream. A GPU computes its first tokens
+    while it waits for the weights, so they cost less. How many depends on the GPU and the model."""
+    beyond_128: float = 0
+    beyond_256: float = 0
+    beyond_512: float = 0
 
     def dot(self, other: "Terms") -> float:
-        return sum([a * b for a, b in zip(self, other, strict=True)])
+        return sum(map(operator.mul, self, other), 0.0)
 
     def times(self, factor: float) -> "Terms":
         return Terms(*(each * factor for each in self))
+
+    def of_prompts(self) -> "Terms":
+        """Leaves out the streams, and their share of what is beyond each knee."""
+        shared = self.times(self.prompt_token / (self.prompt_token + self.stream or 1))
+        own = self.prompt_step, self.prompt_token, self.prompt_context
+        return Terms(0, *own, 0, 0, *shared[-len(KNEES) :])
 
 
 def step_terms(streams: Sequence[int], chunks: Iterable[tuple[int, int]]) -> Terms:
@@ -35,7 +51,9 @@ def step_terms(streams: Sequence[int], chunks: Iterable[tuple[int, int]]) -> Ter
     tokens = pairs = 0
     for start, length in chunks:
         tokens, pairs = tokens + length, pairs + length * (2 * start + length) // 2
-    return Terms(not tokens, bool(tokens), tokens, pairs, len(streams), sum(streams))
+    size = tokens + len(streams)
+    beyond = [size - knee for knee in KNEES if size > knee]
+    return Terms(not tokens, bool(tokens), tokens, pairs, len(streams), sum(streams), *beyond)
 
 
 COLUMNS = len(Terms._fields) + 1  # The last is the seconds.
@@ -84,20 +102,10 @@ class StepSums:
         Relative errors keep short steps from being drowned by long ones, but they all but ignore
         a step that was held up. So the costs are then scaled to give the total time.
         """
-        scale = np.sqrt(np.maximum(np.diag(self.moments)[:-1], 0))
-        seen = np.flatnonzero(self.totals[:-1] > 0).tolist()
-        best, best_gain = np.zeros(COLUMNS - 1), 0.0
-        # With so few terms, trying each choice of those that are not zero is quick and exact.
-        for count in range(len(seen), 0, -1):
-            for chosen in map(list, itertools.combinations(seen, count)):
-                own = scale[chosen]
-                gram = self.moments[np.ix_(chosen, chosen)] / np.outer(own, own)
-                wanted = self.moments[chosen, -1] / own
-                solved = np.linalg.solve(gram + 1e-9 * np.eye(count), wanted)
-                if solved.min() >= 0 and (gain := float(solved @ wanted)) > best_gain:
-                    best, best_gain = np.zeros(COLUMNS - 1), gain
-                    best[chosen] = solved / own
-        return self.calibrated(Terms(*best.tolist()))
+        costs = solve_nonnegative(
+            self.moments[:-1, :-1], self.moments[:-1, -1], self.totals[:-1] > 0
+        )
+        return self.calibrated(Terms(*costs.tolist()))
 
     def calibrated(self, costs: Terms) -> Terms:
         """Scales the costs so that these steps take the time that they took."""

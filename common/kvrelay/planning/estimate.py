@@ -3,12 +3,15 @@
 Gateways export this as kvrelay_workers_needed. `kvrelay plan` begins its search from it.
 """
 
+import bisect
 import itertools
 import math
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from kvrelay.cache.specs import Capacity
-from kvrelay.planning.costs import Terms
+from kvrelay.planning.costs import Terms, step_terms
 
 LEAST_STRETCH = 1.5  # If even a lone stream misses the gap, it may take so many times as long.
 
@@ -44,7 +47,8 @@ def for_prompts(
     return count
 
 
-class Streams(NamedTuple):
+@dataclass(frozen=True)
+class Streams:
     """A kind of decode worker, with streams of one mean length."""
 
     costs: Terms
@@ -53,19 +57,19 @@ class Streams(NamedTuple):
     gap_seconds: float
     """The target."""
 
-    @property
+    @cached_property
     def each(self) -> float:
-        """What one more stream adds to a step's time."""
-        return self.costs.stream + self.costs.stream_context * self.context
+        """What a stream adds to a step's time, on average, on a worker that is full."""
+        counts = range(1, int(self._with_room(LEAST_HEADROOM)) + 1)
+        count = max(bisect.bisect(counts, self.gap_seconds, key=self._step_seconds), 1)
+        return (self._step_seconds(count) - self.costs.stream_step) / count
 
     def most(self, prompts_share: float = 0, headroom: Headroom = USUAL_HEADROOM) -> float:
         """How many one worker can have at once, if prompts take that share of its time."""
-        fixed, capacity = self.costs.stream_step, self.capacity
+        fixed = self.costs.stream_step
         gap = max(self.gap_seconds, LEAST_STRETCH * (fixed + self.each))
         in_time = (gap * (1 - prompts_share) - fixed) / self.each if self.each else math.inf
-        blocks = capacity.blocks_needed(math.ceil(self.context) or 1)
-        in_pool = max(headroom.most_busy * capacity.blocks / blocks, 1)
-        return min(in_time, in_pool, capacity.max_sequences)
+        return min(in_time, self._with_room(headroom))
 
     def workers_for(
         self, rate: float, prompts_busy: float = 0, headroom: Headroom = USUAL_HEADROOM
@@ -81,3 +85,13 @@ class Streams(NamedTuple):
             if peak <= count * self.most(prompts_busy / count, headroom):
                 break
         return count
+
+    def _with_room(self, headroom: Headroom) -> float:
+        """How many fit its pool and its seats."""
+        blocks = self.capacity.blocks_needed(math.ceil(self.context) or 1)
+        in_pool = max(headroom.most_busy * self.capacity.blocks / blocks, 1)
+        return min(in_pool, self.capacity.max_sequences)
+
+    def _step_seconds(self, streams: int) -> float:
+        terms = step_terms([0] * streams, ())
+        return self.costs.dot(terms._replace(stream_context=streams * self.context))

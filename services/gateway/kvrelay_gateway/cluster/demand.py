@@ -103,9 +103,7 @@ class Demand:
             shared = (
                 done.prompt_step * min(costs.prompt_step, costs.stream_step) * bool(done.stream)
             )
-            for_prompts = (
-                costs.dot(done._replace(stream_step=0, stream=0, stream_context=0)) - shared
-            )
+            for_prompts = costs.dot(done.of_prompts()) - shared
         else:
             for_prompts = recent.seconds
         if done.prompt_token:

@@ -89,7 +89,7 @@ async def real(trace, model):
         report(way, best, sum(hits), loads, map(works.ttft, run.results))
 
 
-def newcomer(model, rounds=3):
+def newcomer(model, way, rounds=3):
     """A worker that has just started gets a prompt of which a cordoned one has 2,000 tokens."""
     with Processes(model) as fleet:
         fleet.start_with("real_timing", "decode0", "decode1")
@@ -98,13 +98,13 @@ def newcomer(model, rounds=3):
         for prompt in prompts:
             first.complete(prompt, max_tokens=1)
         fleet.add_worker("decode1", "--kv-tokens 16384")
-        fleet.client = fleet.add_gateway()
+        fleet.client = fleet.add_gateway(flags=WAYS[way])
         fleet.cordon("decode0")
         for prompt in prompts:
             figures = reuse.warm_against_cold(fleet.client, prompt + reuse.new_tokens(50), "%")
             print(
-                "A new worker: {:.1f}% of the cold time, {:.0f} ms for {:.0f}".format(
-                    *figures.values()
+                "A new worker, {}: {:.1f}% of the cold time, {:.0f} ms for {:.0f}".format(
+                    way, *figures.values()
                 )
             )
 
@@ -116,7 +116,8 @@ def main():
     asked = parser.parse_args()
     trace = [replace(each, output_tokens=1) for each in read_trace(asked.trace)]
     if asked.model:
-        newcomer(asked.model)
+        for way in WAYS:
+            newcomer(asked.model, way)
         asyncio.run(real(trace, asked.model))
     else:
         simulated(trace)

@@ -1,8 +1,8 @@
 """What a large fleet costs a gateway: python -m benchmarks.fleet.scale [--model MODEL].
 
-With no model, all gateways and workers run in simulated time, and messages are counted. With one,
-which gives only its tokenizer, real gateways hold real connections to light workers. Then one
-gateway has the load, and the others' streams are only reported by the workers.
+With no model, all gateways and workers run in simulated time, and one gateway's part is replayed.
+With one, which gives only its tokenizer, real gateways hold real connections to light workers. Then
+one gateway has the load, and the others' streams are only reported by the workers.
 """
 
 import argparse
@@ -12,77 +12,67 @@ import statistics
 import subprocess
 import sys
 import time
-from collections import Counter
 
 import psutil
 
 from benchmarks import busy_device
 from benchmarks.fleet import H100
+from benchmarks.fleet.replay import Recording
 from kvrelay_cli.bench import workload
-from kvrelay_cli.plan.fleet import Fleet, Gateway
+from kvrelay_cli.plan.fleet import Fleet
 from kvrelay_decode.role import DecodeRole
 from kvrelay_prefill.role import PrefillRole
-from kvrelay_proto.v1.worker_pb2 import ROLE_DECODE
 from tests.support.cluster import KVRELAY, Client, free_ports, wait_until
 
 STREAMS_A_WORKER, PROMPT_TOKENS, ANSWER_TOKENS = 32, 256, 50
-STEP_SECONDS = (
-    0.25  # So that an answer lasts as long as real ones do, with fewer steps to simulate.
-)
+# So that an answer lasts as long as a real one, with fewer steps to simulate.
+STEP_SECONDS, REAL_STEP_SECONDS = 0.25, 0.02
+REPLAYS = 9
 COSTS = H100.step_seconds.model_copy(update={"stream_step": STEP_SECONDS})
 KIND = H100.model_copy(update={"kv_blocks": 4096, "max_model_len": 2048, "step_seconds": COSTS})
 
 
 def simulate(workers, gateways, seconds):
-    """Half of the workers decode, or the only one. Returns figures of the run's second half."""
-    fleet, counts = Fleet(coarser=4, gateways=gateways), Counter()
+    """Half of the workers decode, or the only one. The recording counts the run's second half."""
+    fleet = Fleet(coarser=4, gateways=gateways)
+    recording = Recording(fleet.gateways[0])
     decodes = [fleet.add(DecodeRole, KIND) for _ in range(workers - workers // 2)]
     for _ in range(workers // 2):
         fleet.add(PrefillRole, KIND)
-
-    def timed(method, account):
-        def call(*arguments):
-            began = time.thread_time()
-            method(*arguments)
-            counts[account] += time.thread_time() - began
-
-        return call
-
-    def counted(gateway):
-        def receive(worker, outbox):
-            tokens = sum(event.HasField("token") for event in outbox) * (
-                worker.info.role == ROLE_DECODE
-            )
-            counts.update(tokens=tokens, messages=bool(tokens))
-            timed(Gateway.receive, "for tokens" if tokens else "for the rest")(
-                gateway, worker, outbox
-            )
-
-        return receive
-
-    for gateway in fleet.gateways:
-        gateway.receive = counted(gateway)
-        for name in ("submit", "tick"):
-            setattr(
-                gateway.dispatcher, name, timed(getattr(gateway.dispatcher, name), "for the rest")
-            )
     fleet.clock.run_until(start := 5)
     rate = len(decodes) * STREAMS_A_WORKER / (ANSWER_TOKENS * STEP_SECONDS)
     shapes = workload.poisson(int(rate * seconds), PROMPT_TOKENS, ANSWER_TOKENS, rate)
     fleet.send(workload.Shape(start + s.due, s.prompt_tokens, s.output_tokens) for s in shapes)
     fleet.clock.run_until(start + seconds / 2)
-    counts.clear()
+    recording.count_from_here()
     fleet.clock.run_until(start + seconds)
     streams = [len(each.role.attempts) for each in decodes]
+    print(
+        f"The busiest of {len(streams)} has {max(streams) / statistics.mean(streams):.2f}x the mean"
+    )
+    return recording
+
+
+def costs_of(counts):
+    token = 1e6 * counts["token seconds"] / counts["tokens"]
+    request = 1e6 * counts["other seconds"] / counts["requests"]
+    real_answer = ANSWER_TOKENS * STEP_SECONDS / REAL_STEP_SECONDS
     return {
         "tokens in a message from decode": counts["tokens"] / counts["messages"],
-        "µs a token in life cycles": 1e6 * counts["for tokens"] / counts["tokens"],
-        "µs a request in routing, the cache index and timers": (
-            1e6 * counts["for the rest"] / (rate * seconds / 2)
-        ),
-        "the busiest decode worker's streams over the mean": max(streams)
-        / statistics.mean(streams),
+        "µs a token in life cycles": token,
+        "µs a request in routing, the cache index and timers": request,
+        f"µs a token in all, in answers of {real_answer:g}": token + request / real_answer,
     }
+
+
+def simulated(workers, gateways):
+    gc.disable()  # Or a replay would be charged for looking through the recordings.
+    recordings = simulate(1, 1, 400), simulate(workers, gateways, 50)
+    rounds = [[costs_of(each.replay()) for each in recordings] for _ in range(REPLAYS)]
+    print(f"One worker, and then {workers} with {gateways} gateways:")
+    for name in rounds[0][0]:
+        one, many = (statistics.median(pair[side][name] for pair in rounds) for side in (0, 1))
+        print(f"  {name}: {one:.2f}, {many:.2f} ({many / one:.2f}x)")
 
 
 @contextlib.contextmanager
@@ -165,12 +155,8 @@ def main():
     asked = parser.parse_args()
     if asked.model:
         real(asked.model, asked.workers, asked.gateways, asked.real_gateways)
-        return
-    gc.disable()  # Or each gateway would be charged for collecting the whole fleet's objects.
-    for workers, gateways, seconds in ((1, 1, 2000), (asked.workers, asked.gateways, 50)):
-        figures = simulate(workers, gateways, seconds)
-        print(f"Workers {workers}, gateways {gateways}:")
-        print(*(f"  {name}: {value:.2f}" for name, value in figures.items()), sep="\n", flush=True)
+    else:
+        simulated(asked.workers, asked.gateways)
 
 
 if __name__ == "__main__":

@@ -87,8 +87,8 @@ class Gateway:
         """A keepalive, if one is due."""
         worker, link = self.router.workers[simulated.info.id], self._links[simulated]
         if not period % worker.keepalive_periods():
-            worker.take_status(copy.copy(status))
-            simulated.role.add_other_gateways(link, worker.status)
+            simulated.role.add_other_gateways(link, status := copy.copy(status))
+            worker.take_status(status)
             simulated.role.flush_cache_news(link)
 
 

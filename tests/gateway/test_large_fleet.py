@@ -36,6 +36,14 @@ def test_every_worker_is_home_to_about_two_gateways(count, gateways):
     assert set(homes.values()) <= {2, 3}
 
 
+def test_gateways_that_keep_in_step_do_not_all_try_the_same_other_workers():
+    workers = list(SimulatedFleet(0, 250).router.workers.values())
+    groups = [WorkerGroup(pb.ROLE_DECODE, workers, Seat(rank, 32)) for rank in range(32)]
+    for turn in range(5):
+        tried = [w for g in groups for w in g.sample(lambda _: True, turn) if w not in g.home]
+        assert set(Counter(tried).values()) == {1}
+
+
 def streams_after(gateways, senders):
     """For each of 48 decode workers, how many streams each gateway has there."""
     fleet = Fleet(coarser=4, gateways=gateways)

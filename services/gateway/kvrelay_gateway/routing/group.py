@@ -55,14 +55,15 @@ class WorkerGroup:
         if len(self.workers) <= 2 * SHORTLIST:
             return list(filter(eligible, self.workers))
         home = list(self.home)
-        listed = _rotated(
-            home, eligible, turn, len(home) if len(home) <= 2 * SHORTLIST else SHORTLIST
-        )
+        count = len(home) if len(home) <= 2 * SHORTLIST else SHORTLIST
+        listed = _rotated(home, eligible, turn * count, count)
         if len(home) < len(self.workers):
-            listed += _rotated(self.workers, eligible, turn, AWAY_SAMPLE)
+            # Each gateway starts elsewhere, or all would rush to the same idle worker at once.
+            start = self._seat.rank * len(self.workers) // self._seat.gateways
+            listed += _rotated(self.workers, eligible, start + turn * AWAY_SAMPLE, AWAY_SAMPLE)
         return listed
 
 
-def _rotated(workers: list[Worker], eligible: Eligible, turn: int, count: int) -> list[Worker]:
-    first = turn * count % len(workers)
+def _rotated(workers: list[Worker], eligible: Eligible, start: int, count: int) -> list[Worker]:
+    first = start % len(workers)
     return list(itertools.islice(filter(eligible, workers[first:] + workers[:first]), count))

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Iterable
 
 from kvrelay.runtime.keepalive import ENOUGH_TOKENS, MOST_HOLD_MS, MOST_IDLE_PERIODS, SILENT_PERIODS
 from kvrelay_gateway.routing.router import Router
@@ -22,7 +23,7 @@ class Pacer:
     def greet(self, worker: Worker) -> None:
         """For a new stream."""
         worker.pace = pb.Pace()
-        self._tell(worker)
+        self._tell([worker])
 
     def check_on_all(self) -> None:
         """After a loss, since a dead worker's idle neighbours would take requests for long."""
@@ -41,14 +42,13 @@ class Pacer:
         hold_ms = min(1000 * sparse / SMALL_MESSAGES_A_SECOND, MOST_HOLD_MS)
         if abs(hold_ms - self._hold_ms) >= HOLD_STEP_MS or not sparse:
             self._hold_ms = int(hold_ms)
-        for worker in workers:
-            self._tell(worker)
+        self._tell(workers)
 
-    def _tell(self, worker: Worker) -> None:
+    def _tell(self, workers: Iterable[Worker]) -> None:
         idle = min(math.ceil(len(self._router.workers) / KEEPALIVES_A_PERIOD), MOST_IDLE_PERIODS)
         idle = 1 if self._alert_periods else idle
-        known, wanted = worker.pace, (self._id, idle, self._hold_ms)
-        changed = (known.gateway_id, known.idle_periods, known.hold_ms) != wanted
-        if changed and worker.attached and worker.info.protocol.version >= 2:
-            worker.pace = pb.Pace(gateway_id=self._id, idle_periods=idle, hold_ms=self._hold_ms)
-            worker.send(pb.Command(pace=worker.pace))
+        pace = pb.Pace(gateway_id=self._id, idle_periods=idle, hold_ms=self._hold_ms)
+        for worker in workers:
+            if worker.pace != pace and worker.attached and worker.info.protocol.version >= 2:
+                worker.pace = pace
+                worker.send(pb.Command(pace=pace))

@@ -19,7 +19,7 @@ Marks = Sequence[tuple[int, int]]
 class CacheIndex:
     def __init__(self) -> None:
         self.entries = 0
-        self._holders: dict[int, list[Worker]] = {}
+        self._holders: dict[int, tuple[Worker, ...]] = {}
         self._held: dict[Worker, dict[int, int]] = {}  # Landmark counts, oldest first.
         self._sequences: dict[Worker, int] = {}
 
@@ -37,12 +37,13 @@ class CacheIndex:
         self.add(worker, news.stored, REPORTED)
 
     def add(self, worker: Worker, landmarks: Iterable[int], weight: int) -> None:
-        held = self._held.setdefault(worker, {})
+        held, holders = self._held.setdefault(worker, {}), self._holders
+        before, alone = len(held), (worker,)  # Most have one holder, and so share this tuple.
         for landmark in landmarks:
             if not (count := held.get(landmark, 0)):
-                self._holders.setdefault(landmark, []).append(worker)
-                self.entries += 1
+                holders[landmark] = holders.get(landmark, ()) + alone
             held[landmark] = count + weight
+        self.entries += len(held) - before
         while self.entries > MAX_ENTRIES:
             fullest, its = max(self._held.items(), key=lambda item: len(item[1]))
             self._drop(fullest, list(itertools.islice(its, len(its) // 16 + 1)))
@@ -52,9 +53,10 @@ class CacheIndex:
         for landmark in filter(held.__contains__, landmarks):
             # What was counted may have been forgotten since.
             count = held[landmark]
-            held[landmark] -= weight * (count % BOOKED if weight == REPORTED else count >= BOOKED)
-            if not held[landmark]:
-                gone.append(landmark)
+            if count % BOOKED if weight == REPORTED else count >= BOOKED:
+                held[landmark] = count - weight
+                if count == weight:
+                    gone.append(landmark)
         self._drop(worker, gone)
 
     def forget(self, worker: Worker) -> None:
@@ -85,10 +87,11 @@ class CacheIndex:
         holders = reversed(self._holders.get(landmark, ()))
         return (each for each in holders if self._held[each][landmark] % BOOKED)
 
-    def _drop(self, worker: Worker, landmarks: Iterable[int]) -> None:
+    def _drop(self, worker: Worker, landmarks: list[int]) -> None:
+        held = self._held.get(worker, {})
         for landmark in landmarks:
-            del self._held[worker][landmark]
-            self._holders[landmark].remove(worker)
-            if not self._holders[landmark]:
-                del self._holders[landmark]
-            self.entries -= 1
+            del held[landmark]
+            if len(holders := self._holders.pop(landmark)) > 1:
+                at = holders.index(worker)
+                self._holders[landmark] = holders[:at] + holders[at + 1 :]
+        self.entries -= len(landmarks)

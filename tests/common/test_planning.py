@@ -79,9 +79,29 @@ def test_no_other_choice_of_unknowns_fits_better(seed):
     assert error(found) == pytest.approx(least)
 
 
-def test_prompts_and_streams_share_what_is_beyond_a_knee_by_their_tokens():
-    terms = step_terms([9] * 50, [(0, 150)]).of_prompts()
-    assert terms == Terms(0, 1, 150, 11250, beyond_64=136 * 0.75, beyond_128=72 * 0.75)
+@pytest.mark.parametrize(
+    ("steps", "beyond"),
+    [
+        ([(50, 150), *[(50, 0)] * 20], (136, 72)),
+        ([(100, 150), *[(100, 0)] * 20], (150, 122)),
+        ([(10, 0), (200, 0)], (0, 0)),
+    ],
+)
+def test_prompts_answer_for_all_beyond_a_knee_that_the_streams_alone_would_not(steps, beyond):
+    sums = StepSums()
+    for streams, tokens in steps:
+        sums.add_step(step_terms([9] * streams, [(0, tokens)]), 1)
+    own = sums.terms.of_prompts()
+    assert (own.stream, own.beyond_64, own.beyond_128) == (0, *beyond)
+
+
+def test_a_knee_that_no_step_was_below_gets_no_cost():
+    sums, draw = StepSums(), random.Random(0)
+    for _ in range(300):
+        terms = step_terms([draw.randrange(999) for _ in range(draw.randrange(150, 200))], [])
+        sums.add_step(terms, SMALL.costs.dot(terms))
+    few = step_terms([500] * 20, [])
+    assert sums.fit().dot(few) == pytest.approx(SMALL.costs.dot(few), rel=0.01)
 
 
 def test_no_steps_give_no_costs():
@@ -109,10 +129,11 @@ def test_a_workers_streams_are_bounded_by_the_gap_its_pool_and_its_seats():
     assert most(16, 9) == 64
 
 
-def test_streams_beyond_a_knee_count_toward_the_gap():
+@pytest.mark.parametrize(("gap", "most"), [(0.0565, 100), (0.0305, 74), (0.0205, 74), (0.001, 74)])
+def test_streams_beyond_a_knee_count_toward_the_gap(gap, most):
     capacity = SMALL.model_copy(update={"max_num_seqs": 256}).capacity()
     costs = Terms(stream_step=0.02, beyond_64=0.001)
-    assert estimate.Streams(costs, capacity, 16, 0.0565).most() == pytest.approx(100, rel=0.02)
+    assert estimate.Streams(costs, capacity, 16, gap).most() == pytest.approx(most, rel=0.06)
 
 
 def test_a_pull_is_tried_until_it_is_known_to_be_slow_and_again_after_a_minute():

@@ -327,6 +327,20 @@ async def test_a_new_gateway_asks_the_same_worker_as_the_others_whichever_it_met
         limits.tick()
 
 
+@pytest.mark.parametrize("was_listed", [False, True])
+async def test_a_new_gateway_does_not_ask_a_worker_that_came_after_it(was_listed):
+    tenant = Tenant("a", max_concurrent=3)
+    late, early = by_preference(map(Worker, "xy"), tenant.id.encode())
+    limits = TenantLimits(workers := [early, late][: 1 + was_listed])
+    boot(early, "early", 3)
+    late.connection_error = "refused"
+    limits.tick()
+    workers[1:] = [late]
+    boot(late, "late", 0)
+    with pytest.raises(ApiError, match="limit of 3 requests"):
+        await limits.admit(tenant, 1, 0)
+
+
 async def test_what_an_answer_took_beyond_the_limit_is_owed():
     now, tenant = 0, Tenant("a", tokens_per_minute=100)
     limits = TenantLimits([], lambda: now)

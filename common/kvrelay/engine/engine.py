@@ -135,7 +135,9 @@ class Engine:
             self.step_ns = started, time.time_ns()
             seconds = (self.step_ns[1] - started) / 1e9
             self.context.cost.observe(output.token_count, seconds)
-            self.steps.add_step(step_terms(*output.spans()), seconds)
+            terms = step_terms(*output.spans())
+            # A pipeline's step has only some of its streams, so a plan would misplace its knees.
+            self.steps.add_step(terms if self._stages == 1 else terms.without_knees(), seconds)
             self.steps.prompts += output.prompts_ended
             if self.speculator:
                 self.speculator.learn(output, sampled)

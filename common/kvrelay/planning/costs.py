@@ -40,10 +40,16 @@ class Terms(NamedTuple):
         return Terms(*(each * factor for each in self))
 
     def of_prompts(self) -> "Terms":
-        """Leaves out the streams, and their share of what is beyond each knee."""
-        shared = self.times(self.prompt_token / (self.prompt_token + self.stream or 1))
-        own = self.prompt_step, self.prompt_token, self.prompt_context
-        return Terms(0, *own, 0, 0, *shared[-len(KNEES) :])
+        """Of many steps, what they would not have had with only their streams, evenly spread."""
+        steps = self.stream_step + self.prompt_step
+        beyond = (
+            min(each - max(self.stream - knee * steps, 0), self.prompt_token)
+            for knee, each in zip(KNEES, self[-len(KNEES) :], strict=True)
+        )
+        return Terms(0, self.prompt_step, self.prompt_token, self.prompt_context, 0, 0, *beyond)
+
+    def without_knees(self) -> "Terms":
+        return Terms(*self[: -len(KNEES)])
 
 
 def step_terms(streams: Sequence[int], chunks: Iterable[tuple[int, int]]) -> Terms:
@@ -102,9 +108,11 @@ class StepSums:
         Relative errors keep short steps from being drowned by long ones, but they all but ignore
         a step that was held up. So the costs are then scaled to give the total time.
         """
-        costs = solve_nonnegative(
-            self.moments[:-1, :-1], self.moments[:-1, -1], self.totals[:-1] > 0
-        )
+        done, seen = self.terms, self.totals[:-1] > 0
+        steps, tokens = done.stream_step + done.prompt_step, done.prompt_token + done.stream
+        # A knee shows only if some step was below it. If none was, these two are equal.
+        seen[-len(KNEES) :] &= done[-len(KNEES) :] > tokens - steps * np.array(KNEES)
+        costs = solve_nonnegative(self.moments[:-1, :-1], self.moments[:-1, -1], seen)
         return self.calibrated(Terms(*costs.tolist()))
 
     def calibrated(self, costs: Terms) -> Terms:

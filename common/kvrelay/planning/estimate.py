@@ -61,13 +61,12 @@ class Streams:
     def each(self) -> float:
         """What a stream adds to a step's time, on average, on a worker that is full."""
         counts = range(1, int(self._with_room(LEAST_HEADROOM)) + 1)
-        count = max(bisect.bisect(counts, self.gap_seconds, key=self._step_seconds), 1)
+        count = max(bisect.bisect(counts, self._gap, key=self._step_seconds), 1)
         return (self._step_seconds(count) - self.costs.stream_step) / count
 
     def most(self, prompts_share: float = 0, headroom: Headroom = USUAL_HEADROOM) -> float:
         """How many one worker can have at once, if prompts take that share of its time."""
-        fixed = self.costs.stream_step
-        gap = max(self.gap_seconds, LEAST_STRETCH * (fixed + self.each))
+        fixed, gap = self.costs.stream_step, self._gap
         in_time = (gap * (1 - prompts_share) - fixed) / self.each if self.each else math.inf
         return min(in_time, self._with_room(headroom))
 
@@ -85,6 +84,10 @@ class Streams:
             if peak <= count * self.most(prompts_busy / count, headroom):
                 break
         return count
+
+    @cached_property
+    def _gap(self) -> float:
+        return max(self.gap_seconds, LEAST_STRETCH * self._step_seconds(1))
 
     def _with_room(self, headroom: Headroom) -> float:
         """How many fit its pool and its seats."""

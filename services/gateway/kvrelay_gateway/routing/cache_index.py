@@ -38,7 +38,7 @@ class CacheIndex:
 
     def add(self, worker: Worker, landmarks: Iterable[int], weight: int) -> None:
         held, holders = self._held.setdefault(worker, {}), self._holders
-        before, alone = len(held), (worker,)  # Most have one holder, and so share this tuple.
+        before, alone = len(held), (worker,)  # Landmarks with no other holder share this tuple.
         for landmark in landmarks:
             if not (count := held.get(landmark, 0)):
                 holders[landmark] = holders.get(landmark, ()) + alone

@@ -83,8 +83,8 @@ class TenantLimits:
         self._accounts: dict[str, _Account] = {}
         self._periods_attached: dict[str, int] = {}
         """By boot id, since a worker that restarts has lost every tally."""
-        self._periods_with_workers = 0
-        self._found_at_start: set[str] = set()
+        self._still_connecting: set[Worker] | None = None
+        """Of the workers that were listed when the gateway started."""
 
     async def admit(self, tenant: Tenant, asked: int, guessed: int) -> Ticket:
         """Raises a 429 if the tenant is at a limit.
@@ -108,7 +108,6 @@ class TenantLimits:
         self._trust_first_workers()
         known, boot_ids = self._periods_attached, (each.info.boot_id for each in self._able())
         self._periods_attached = {id_: known.get(id_, 0) + 1 for id_ in boot_ids}
-        self._periods_with_workers += bool(self._periods_attached)
         for account in list(self._accounts.values()):
             account.advance(int(self._clock()))
             for ticket in account.tickets:
@@ -177,12 +176,10 @@ class TenantLimits:
         return [*account.keepers.values()]
 
     def _trust_first_workers(self) -> None:
-        """Those that a new gateway finds are new only to it: the others are already using them."""
-        if self._periods_with_workers < SETTLING_PERIODS:
-            for worker in self._able():
-                if worker.address not in self._found_at_start:
-                    self._found_at_start.add(worker.address)
-                    self._periods_attached[worker.info.boot_id] = SETTLING_PERIODS
+        """Those that were up before this gateway need not settle: the others already use them."""
+        first = self._workers if self._still_connecting is None else self._still_connecting
+        self._periods_attached |= {w.info.boot_id: SETTLING_PERIODS for w in first if w.attached}
+        self._still_connecting = {w for w in first if not (w.attached or w.connection_error)}
 
     def _able(self) -> Iterator[Worker]:
         return (each for each in self._workers if each.attached and each.info.protocol.version >= 2)

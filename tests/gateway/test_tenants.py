@@ -341,6 +341,14 @@ async def test_a_new_gateway_does_not_ask_a_worker_that_came_after_it(was_listed
         await limits.admit(tenant, 1, 0)
 
 
+async def test_a_burst_that_another_gateway_is_refusing_does_not_keep_a_request_out():
+    boot(worker := Worker("x"), "x", 0)
+    counts = iter([8, 3, 2])
+    worker.ask = lambda command, answer: answer(pb.Event(tally={"requests": next(counts)}))
+    ticket = await TenantLimits([worker]).admit(Tenant("a", max_concurrent=3), 1, 0)
+    assert ticket.headers["x-ratelimit-remaining-requests"] == "0"
+
+
 async def test_what_an_answer_took_beyond_the_limit_is_owed():
     now, tenant = 0, Tenant("a", tokens_per_minute=100)
     limits = TenantLimits([], lambda: now)

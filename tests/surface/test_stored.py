@@ -38,7 +38,9 @@ def test_a_bench_report_of_version_1_opens_whole():
 
 def test_a_costs_file_of_version_1_opens_whole():
     path = SAMPLES / "costs-1.yaml"
-    kinds = {name: kind.model_dump() for name, kind in read_kinds(str(path)).items()}
+    kinds = {
+        name: kind.model_dump(exclude_unset=True) for name, kind in read_kinds(str(path)).items()
+    }
     assert kinds == yaml.safe_load(path.read_text())["kinds"]
 
 

@@ -23,7 +23,9 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 WINDOW_SECONDS = 60
 ANSWER_SECONDS = 1.0  # If the worker takes longer, its last answer stands in.
 SETTLING_PERIODS = 4  # A worker that has just joined may not have heard from every gateway.
-SECOND_LOOK_SECONDS = 0.05  # A request that another gateway has just finished may still count.
+# Another gateway's requests count for a moment after they finish, and while they are being refused.
+# So one that only they keep out looks again after each of these pauses.
+LOOK_AGAIN_SECONDS = 0.05, 0.25
 
 
 @dataclass(eq=False)
@@ -99,9 +101,10 @@ class TenantLimits:
             headers = _headers(tenant, pb.Tally()) | {"x-should-retry": "false"}
             raise _refusal(f"{message} tokens a minute (tokens_per_minute)", headers)
         reserved = min(asked + guessed, most or 0)
-        with suppress(_BusyElsewhereError):
-            return await self._admit(tenant, reserved, may_look_again=True)
-        await asyncio.sleep(SECOND_LOOK_SECONDS)
+        for pause in LOOK_AGAIN_SECONDS:
+            with suppress(_BusyElsewhereError):
+                return await self._admit(tenant, reserved, may_look_again=True)
+            await asyncio.sleep(pause)
         return await self._admit(tenant, reserved, may_look_again=False)
 
     def tick(self) -> None:

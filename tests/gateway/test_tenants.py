@@ -1,5 +1,7 @@
 """Tenants: their file, their limits across gateways, their usage, and what each may see."""
 
+import asyncio
+import itertools
 import json
 import signal
 import uuid
@@ -347,6 +349,18 @@ async def test_a_burst_that_another_gateway_is_refusing_does_not_keep_a_request_
     worker.ask = lambda command, answer: answer(pb.Event(tally={"requests": next(counts)}))
     ticket = await TenantLimits([worker]).admit(Tenant("a", max_concurrent=3), 1, 0)
     assert ticket.headers["x-ratelimit-remaining-requests"] == "0"
+
+
+async def test_each_of_two_requests_that_arrive_together_goes_by_its_own_answer():
+    boot(worker := Worker("x"), "x", 0)
+    counts, loop = itertools.chain([2], itertools.repeat(3)), asyncio.get_running_loop()
+    worker.ask = lambda _, answer: loop.call_soon(
+        answer, pb.Event(tally={"requests": next(counts)})
+    )
+    limits, tenant = TenantLimits([worker]), Tenant("a", max_concurrent=3)
+    both = (limits.admit(tenant, 1, 0) for _ in range(2))
+    outcomes = await asyncio.gather(*both, return_exceptions=True)
+    assert [isinstance(each, ApiError) for each in outcomes] == [False, True]
 
 
 async def test_what_an_answer_took_beyond_the_limit_is_owed():

@@ -133,11 +133,9 @@ class TenantLimits:
 
         ticket.close, own = close, account.tally()
         try:
-            await self._ask_for_others(account, own)
-            seconds = itertools.zip_longest(own.tokens, account.others.tokens, fillvalue=0)
-            total = pb.Tally(
-                requests=own.requests + account.others.requests, tokens=map(sum, seconds)
-            )
+            others = await self._ask_for_others(account, own)
+            seconds = itertools.zip_longest(own.tokens, others.tokens, fillvalue=0)
+            total = pb.Tally(requests=own.requests + others.requests, tokens=map(sum, seconds))
             if may_look_again and own.requests <= (tenant.max_concurrent or 0) < total.requests:
                 raise _BusyElsewhereError
             _check(tenant, total, reserved)
@@ -147,11 +145,13 @@ class TenantLimits:
         ticket.headers = _headers(tenant, total)
         return ticket
 
-    async def _ask_for_others(self, account: _Account, own: pb.Tally) -> None:
-        answered = asyncio.Event()
+    async def _ask_for_others(self, account: _Account, own: pb.Tally) -> pb.Tally:
+        """Returns this request's own answer. A later one would count requests that came after."""
+        answered, others = asyncio.Event(), account.others
 
         def on_answer(event: pb.Event | None) -> None:
-            account.others = event.tally if event else account.others
+            nonlocal others
+            others = account.others = event.tally if event else account.others
             answered.set()
 
         if keepers := self._keepers_of(account):
@@ -160,6 +160,7 @@ class TenantLimits:
                 keeper.send(pb.Command(tally=own))
             with suppress(TimeoutError):
                 await asyncio.wait_for(answered.wait(), ANSWER_SECONDS)
+        return others
 
     def _report(self, account: _Account) -> pb.Tally:
         tally = account.tally()

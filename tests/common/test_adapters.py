@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from kvrelay.runtime.errors import StartupError
 from kvrelay.scheduler.request import EngineRequest, SamplingParams
 from tests.support import models
-from tests.support.adapters import adapt, page_in
+from tests.support.adapters import adapt, page_in, projections_of
 from tests.support.architectures import CASES
 from tests.support.engines import C_BACKENDS, distance, generate, load_engine, prompt_of
 from tests.support.quantizers import compressed_tensors
@@ -18,6 +18,7 @@ SCORED = SamplingParams(max_tokens=8, top_logprobs=2, temperature=1)
 UNEVEN = {"use_rslora": True, "rank_pattern": {"q_proj": 3}, "alpha_pattern": {"1.mlp.up_proj": 3}}
 LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
 OF_HYBRIDS = ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj", "k_proj", "o_proj"]
+RENAMED = "deepseek-v4", "kimi-linear"  # Transformers' names for them are not the checkpoint's.
 
 
 @pytest.mark.quick_cases(5)
@@ -49,6 +50,31 @@ def test_logprobs_agree_with_peft(tmp_path, name, settings):
     expected = logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
     assert [each.logprob for each in picks[0]] == pytest.approx(expected, abs=1e-4)
     assert distance(engine, oracle) > 1e-2
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in RENAMED else pytest.mark.thorough) for n in CASES]
+)
+def test_every_projection_of_every_family_can_be_adapted_by_name_and_merged(tmp_path, name):
+    folder = models.save(base := CASES[name].model(), tmp_path / "base")
+    every, engine = projections_of(base), load_engine(folder)
+    unmerged = [each for each in every if not each.endswith("kv_b_proj")]
+    oracle = adapt(base, tmp_path / "named", target_modules=unmerged)
+    adapter = page_in(engine, tmp_path / "named")
+    assert distance(engine, oracle, adapter=adapter) < 1e-4 < distance(engine, oracle) / 100
+    oracle = adapt(oracle.unload(), tmp_path / "merged", target_modules=every)
+    assert distance(load_engine(folder, lora=str(tmp_path / "merged")), oracle) < 1e-4
+
+
+def test_modules_may_have_the_checkpoints_names_instead(tmp_path):
+    engine = load_engine(models.save(base := CASES["kimi-linear"].model(), tmp_path / "base"))
+    oracle = adapt(base, folder := tmp_path / "adapter", target_modules=["f_a_proj"])
+    tensors = load_file(path := folder / "adapter_model.safetensors")
+    assert all("forget_gate." in name for name in tensors)
+    save_file({name.replace("forget_gate.", ""): each for name, each in tensors.items()}, path)
+    assert (
+        distance(engine, oracle, adapter=page_in(engine, folder)) < distance(engine, oracle) / 100
+    )
 
 
 @pytest.mark.quick_cases(1)

@@ -33,6 +33,7 @@ TABLES = ["embed_tokens", "lm_head"]
         ("llama-linear", {"target_modules": TABLES, "ensure_weight_tying": True}),
         ("llama-linear", {"modules_to_save": TABLES[:1], "ensure_weight_tying": True}),
         ("gemma2", {"target_modules": [*TABLES, "v_proj"]}),
+        ("deepseek-v4", {"target_modules": TABLES}),
         ("phi3", {}),
         ("glm", {}),
         ("gpt2", {"fan_in_fan_out": True}),

@@ -4,6 +4,7 @@ import warnings
 
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers.pytorch_utils import Conv1D
 
 from kvrelay.scheduler.request import Adapter
 from kvrelay_gateway.cluster.adapter_files import describe_adapter
@@ -20,6 +21,16 @@ def adapt(model, folder, seed=0, **settings):
                 parameter.data += 0.05 * torch.randn_like(parameter)
         adapted.save_pretrained(folder)
     return adapted.eval()
+
+
+def projections_of(model):
+    """The names of all that PEFT can adapt, but for the LM head."""
+    beyond_peft = "lm_head", "mixer.out_proj", "o_a_proj", "router"
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and not name.endswith(beyond_peft)
+    ]
 
 
 def page_in(engine, folder, evicted=()):

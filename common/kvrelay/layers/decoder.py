@@ -88,6 +88,7 @@ class Decoder:
         bits = 6 if self.tied else 4
         self.embeddings = Linear([embeddings], shape.hidden, vocabulary, int4_bits=bits)
         self.head = Linear([head], shape.hidden, vocabulary, int4_bits=6)
+        self.model_type: str = config.model_type
         self.other_names = other_names or {}
         self.final_norm = kind.named(final_norm)
         self.positions = (

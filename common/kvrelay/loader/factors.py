@@ -9,6 +9,7 @@ import torch
 
 from kvrelay.layers.weights import Linear
 from kvrelay.loader.adapter_config import DOWN, TENSORS_FILE, UP, AdapterConfig
+from kvrelay.loader.adapter_names import transformers_names
 from kvrelay.loader.parameters import in_order
 from kvrelay.loader.shards import FLOATS, Shards
 from kvrelay.loader.source import TensorSlice
@@ -48,16 +49,25 @@ def targets_of(weight_map: WeightMap) -> list[Target]:
 
 class FactorReader:
     def __init__(
-        self, own: list[Target], every: Iterable[Target], floats: torch.dtype, has_tower: bool
+        self,
+        own: list[Target],
+        every: Iterable[Target],
+        floats: torch.dtype,
+        model_type: str,
+        has_tower: bool,
     ) -> None:
         """`every` has all ranks' targets, and `floats` is the dtype of the model's weights."""
         self.targets, self._has_tower = own, has_tower
         self.dtype = factors_dtype(floats)
-        self._shapes = {_module(each): each.shape for target in every for each in target.slices}
+        self._rename = transformers_names(model_type)
+        slices = {each.name: each for target in every for each in target.slices}
+        self._modules = {name: self._rename(name).removesuffix("weight") for name in slices}
+        """By the weight's name in the checkpoint. Each ends in a dot."""
+        self._shapes = {self._modules[name]: each.shape for name, each in slices.items()}
 
     def read(self, config: str, path: Path) -> Share:
         """Raises StartupError for an adapter that does not fit the model, on any rank."""
-        shards = Shards([path], digest=False)
+        shards = Shards([path], digest=False, rename=self._rename)
         tensors = shards.read_all()
         scales = self._check(AdapterConfig.model_validate_json(config), shards, tensors)
         # One mapping, which the system gets back whole. Small allocations would stay with malloc.
@@ -71,7 +81,7 @@ class FactorReader:
             return tensor.to(self.dtype, copy=True).contiguous()
 
         def factors(wanted: TensorSlice, order: Sequence[int]) -> Factors | None:
-            if (module := _module(wanted)) not in scales:
+            if (module := self._modules[wanted.name]) not in scales:
                 return None
             if module not in downs:
                 downs[module] = keep(tensors[module + DOWN])
@@ -118,8 +128,3 @@ class FactorReader:
         if not scales:
             raise StartupError(f"{TENSORS_FILE} changes nothing in the text model")
         return scales
-
-
-def _module(wanted: TensorSlice) -> str:
-    """With its last dot."""
-    return wanted.name.removesuffix("weight")

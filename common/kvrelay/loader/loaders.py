@@ -101,7 +101,7 @@ class NativeLoader:
             self.floats_per_row += self.tower.tower.spec.width
         if settings.lora:
             folder = Path(os.path.expanduser(settings.lora))
-            weights = Adapted(weights, folder, tied=decoder.tied, widens=bool(chosen))
+            weights = Adapted(weights, folder, decoder, widens=bool(chosen))
             if self.tower and weights.changes_tower:
                 raise StartupError(
                     f"--lora changes the vision tower, which is not served; {TEXT_ONLY}"
@@ -139,7 +139,8 @@ class NativeLoader:
         numerics = _numerics_of(weights, self._maps[rank], kernels)
         parts = decoder, rank, self.stage(rank), weights, kernels
         every = (target for each in self._maps.values() for target in targets_of(each))
-        factors = FactorReader(targets_of(self._maps[rank]), every, self.floats, bool(self.tower))
+        own = targets_of(self._maps[rank])
+        factors = FactorReader(own, every, self.floats, decoder.model_type, bool(self.tower))
         return NativeModel(*parts, vocabulary, short_context, factors, numerics, media)
 
     def stored(self, rank: Rank) -> Iterator[tuple[str, Weight]]:

@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 import xxhash
 
+from kvrelay.layers.decoder import Decoder
 from kvrelay.loader.adapter_config import CONFIG_FILE, DOWN, TENSORS_FILE, UP, read_adapter_config
+from kvrelay.loader.adapter_names import transformers_names
 from kvrelay.loader.shards import FLOATS, Shards
 from kvrelay.loader.source import TensorSlice, Weights
 from kvrelay.loader.stored import FOR_IMAGES
@@ -22,12 +24,14 @@ _TABLES = re.compile(r"(embed_tokens|wte|lm_head)\.")
 
 
 class Adapted:
-    def __init__(self, base: Weights, folder: Path, *, tied: bool, widens: bool) -> None:
+    def __init__(self, base: Weights, folder: Path, decoder: Decoder, *, widens: bool) -> None:
         """`widens` allows quantized base weights, which are dequantized to be merged into."""
-        self._base, self._tied, self._widens, self.dtype = base, tied, widens, base.dtype
+        self._base, self._tied, self._widens, self.dtype = base, decoder.tied, widens, base.dtype
         if not folder.is_dir():
             raise StartupError(f"--lora is {str(folder)!r}, which is not a folder")
-        self._config, self._shards = read_adapter_config(folder), Shards([folder / TENSORS_FILE])
+        self._config = read_adapter_config(folder)
+        self._rename = transformers_names(decoder.model_type)
+        self._shards = Shards([folder / TENSORS_FILE], rename=self._rename)
         self.files: Sequence[Path] = [*base.files, folder / CONFIG_FILE, folder / TENSORS_FILE]
         self.hashes = base.hashes
         self._scales: dict[str, float] = {}
@@ -96,13 +100,14 @@ class Adapted:
         return wanted
 
     def _replacement(self, wanted: TensorSlice) -> str | None:
-        module, _, kind = wanted.name.rpartition(".")
-        names = wanted.name, f"{module}.base_layer.{kind}"
+        module, _, kind = (renamed := self._rename(wanted.name)).rpartition(".")
+        names = renamed, f"{module}.base_layer.{kind}"
         return next((name for name in names if name in self._shards.headers), None)
 
     def _pair(self, wanted: TensorSlice) -> list[str] | None:
+        module = self._rename(wanted.name).removesuffix("weight")
         for pair in _PAIRS if len(wanted.shape) == 2 else ():
-            names = [wanted.name.removesuffix("weight") + part for part in pair]
+            names = [module + part for part in pair]
             if any(name in self._shards.headers for name in names):
                 return names
         return None

@@ -20,22 +20,37 @@ SHAPE |= {"hidden_size": 16, "head_dim": 16, "intermediate_size": 16}
 
 
 @contextlib.contextmanager
+def running(*words):
+    """A Python module, until the block ends."""
+    with subprocess.Popen([sys.executable, "-m", *map(str, words)]) as process:
+        try:
+            yield psutil.Process(process.pid)
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def gateway(model, worker_ports):
+    """Yields its port and its process, once every worker is ready."""
+    http_port, grpc_port = free_ports(2)
+    addresses = ",".join(f"127.0.0.1:{port}" for port in worker_ports)
+    flags = f"--workers {addresses} --min-workers {len(worker_ports)} --log-level error"
+    flags += f" --http-port {http_port} --grpc-port {grpc_port}"
+    with running("kvrelay_cli", "gateway", "--model", model, *flags.split()) as process:
+        wait_until(Client(http_port, grpc_port).is_ready, 300)
+        yield http_port, process
+
+
+@contextlib.contextmanager
 def cluster(model, workers, program="kvrelay_cli"):
     """Each of `workers` is a role and flags. Yields the port, and the processes, gateway last."""
-    http_port, grpc_port, *ports = free_ports(2 + len(workers))
-    commands = [f"{program} {each} --port {p}" for each, p in zip(workers, ports, strict=True)]
-    addresses = ",".join(f"127.0.0.1:{port}" for port in ports)
-    gateway = f"kvrelay_cli gateway --workers {addresses} --min-workers {len(ports)}"
-    commands.append(f"{gateway} --http-port {http_port} --grpc-port {grpc_port}")
-    with contextlib.ExitStack() as running:
-        processes = []
-        for command in commands:
-            words = [sys.executable, "-m", *command.split(), "--model", model]
-            process = running.enter_context(subprocess.Popen([*words, "--log-level", "error"]))
-            running.callback(process.kill)
-            processes.append(psutil.Process(process.pid))
-        wait_until(Client(http_port, grpc_port).is_ready)
-        yield http_port, processes
+    ports, processes = free_ports(len(workers)), []
+    with contextlib.ExitStack() as stack:
+        for worker, port in zip(workers, ports, strict=True):
+            words = f"{program} {worker} --port {port} --log-level error".split()
+            processes.append(stack.enter_context(running(*words, "--model", model)))
+        http_port, process = stack.enter_context(gateway(model, ports))
+        yield http_port, [*processes, process]
 
 
 @contextlib.contextmanager

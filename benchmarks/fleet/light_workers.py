@@ -38,7 +38,7 @@ class OtherGateways:
         self._worker, self._ids, self._streams = worker, ids, streams
         self._keys = collections.deque()
         worker.role.links += [
-            Link(lambda _: None, pace=pb.Pace(gateway_id=i, idle_periods=8)) for i in ids
+            Link(lambda _: None, pace=pb.Pace(gateway_id=i, idle_periods=16)) for i in ids
         ]
 
     def status(self):

@@ -1,8 +1,8 @@
 """`kvrelay plan` beside real workers: python -m benchmarks.fleet.plan MODEL {cpu,timed}.
 
-For each layout, `kvrelay plan measure` fits the costs on another one. The layout then takes each
-load, at the same arrival times in simulation and for real. Goodput is the highest rate that meets
-the targets.
+`kvrelay plan measure` fits the costs with its own requests, on the layout that `HARDWARE` names.
+Each layout then takes each load, at the same arrival times in simulation and for real. Goodput is
+the highest rate that meets the targets.
 """
 
 import argparse
@@ -105,7 +105,7 @@ def goodput(trial, target, rate):
 
 
 def compare(kind, url, layout, lengths, gap_ms):
-    alone = kind.prompt_seconds(0, lengths[0])
+    alone = kind.prompt_seconds(lengths[0])
     target = Target(1000 * TTFT_TIMES * alone, gap_ms)
     plan, _ = goodput(lambda rate: predicted(kind, layout, lengths, target, rate), target, 1)
     real, ttft = goodput(

@@ -9,20 +9,17 @@ import argparse
 import contextlib
 import gc
 import statistics
-import subprocess
-import sys
 import time
 
-import psutil
-
 from benchmarks import busy_device
+from benchmarks.clusters import gateway, running
 from benchmarks.fleet import H100
 from benchmarks.fleet.replay import Recording
 from kvrelay_cli.bench import workload
 from kvrelay_cli.plan.fleet import Fleet
 from kvrelay_decode.role import DecodeRole
 from kvrelay_prefill.role import PrefillRole
-from tests.support.cluster import KVRELAY, Client, free_ports, wait_until
+from tests.support.cluster import free_ports
 
 STREAMS_A_WORKER, PROMPT_TOKENS, ANSWER_TOKENS = 32, 256, 50
 # So that an answer lasts as long as a real one, with fewer steps to simulate.
@@ -78,28 +75,11 @@ def simulated(workers, gateways):
 @contextlib.contextmanager
 def real_fleet(model, workers, gateways, others, foreign_streams):
     """Yields the first gateway's port, and its process."""
-    with contextlib.ExitStack() as running:
-
-        def start(*words):
-            process = running.enter_context(subprocess.Popen(list(map(str, words))))
-            running.callback(process.kill)
-            return psutil.Process(process.pid)
-
-        ports, processes, clients = free_ports(workers), [], []
-        light = "-m", "benchmarks.fleet.light_workers", model, others, foreign_streams
-        start(sys.executable, *light, *ports)
-        for _ in range(gateways):
-            http, grpc = free_ports(2)
-            addresses = ",".join(f"127.0.0.1:{port}" for port in ports)
-            flags = (
-                f"--http-port {http} --grpc-port {grpc} --min-workers {workers} --log-level error"
-            )
-            processes.append(
-                start(*KVRELAY, "gateway", "--model", model, "--workers", addresses, *flags.split())
-            )
-            clients.append((http, Client(http, grpc)))
-            wait_until(clients[-1][1].is_ready, 300)
-        yield clients[0][0], processes[0]
+    ports = free_ports(workers)
+    light = running("benchmarks.fleet.light_workers", model, others, foreign_streams, *ports)
+    with light, contextlib.ExitStack() as stack:
+        first, *_ = (stack.enter_context(gateway(model, ports)) for _ in range(gateways))
+        yield first
 
 
 def cpu_and_tokens(process, callers, seconds):

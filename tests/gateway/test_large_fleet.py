@@ -1,11 +1,9 @@
 """What keeps a gateway's messages few among many workers and gateways."""
 
-import asyncio
 from collections import Counter
 
 import pytest
 
-from kvrelay.runtime import tasks
 from kvrelay.runtime.tasks import Keepalive, Outbox
 from kvrelay.worker.attempt import Link
 from kvrelay.worker.token_hold import TokenHold
@@ -81,10 +79,11 @@ def test_the_seats_of_a_gateway_that_drains_go_to_the_others():
     ("workers", "streams", "idle_periods", "hold_ms"),
     [
         (8, 1, 1, 0),
-        (64, 0, 1, 0),
-        (500, 0, 8, 0),
-        (500, 1, 8, 125),
-        (500, 8, 8, 0),
+        (32, 0, 1, 0),
+        (128, 0, 4, 0),
+        (500, 0, 16, 0),
+        (500, 1, 16, 125),
+        (500, 8, 16, 0),
         (2000, 1, 16, 250),
     ],
 )
@@ -121,17 +120,29 @@ async def test_held_tokens_leave_when_there_are_enough_or_with_another_event_or_
     assert await message_after(1) == ([1], True)
 
 
-async def test_a_slow_keepalive_beats_and_gives_up_after_as_many_more_periods(monkeypatch):
-    monkeypatch.setattr(tasks, "PERIOD_SECONDS", 0)
-    periods, beats = [], []
-    keepalive = Keepalive(lambda: periods.append(1) or 4)
-    await asyncio.wait_for(keepalive.run(lambda: beats.append(len(periods))), 60)
-    assert beats == list(range(4, 33, 4))
+def test_a_slow_keepalive_beats_and_gives_up_after_as_many_more_periods():
+    beats, period = [], 0
+    keepalive = Keepalive(lambda: beats.append(period), lambda: 4)
+    while not keepalive.gone_silent.is_set() and period < 99:
+        period += 1
+        keepalive.tick()
+    assert (beats, period) == (list(range(4, 33, 4)), 32)
+
+
+def test_a_gateway_learns_what_its_own_request_cached_before_the_next_keepalive():
+    fleet = Fleet()
+    for _ in range(500):
+        fleet.add(QuietDecodeRole, SMALL)
+    fleet.send([workload.Shape(9, 200, 1)])
+    fleet.clock.run_until(10)
+    [gateway] = fleet.gateways
+    assert not gateway.dispatcher.requests
+    assert gateway.router.placement.index_entries
 
 
 def test_after_a_busy_worker_is_lost_every_other_must_soon_be_heard_from():
     fleet = Fleet()
-    workers = [fleet.add(QuietDecodeRole, SLOW) for _ in range(200)]
+    workers = [fleet.add(QuietDecodeRole, SLOW) for _ in range(128)]
     fleet.send([workload.Shape(1, 20, 999)])
     [gateway] = fleet.gateways
 

@@ -72,10 +72,10 @@ class Kind(_Strict):
         costs = self.costs
         return any((costs.stream_step, costs.stream, costs.stream_context))
 
-    def prompt_seconds(self, start: int, end: int) -> float:
-        """For these positions of a prompt that has a worker to itself."""
+    def prompt_seconds(self, tokens: int) -> float:
+        """For a prompt that has a worker to itself."""
         size, costs = self.chunk_tokens, self.costs
-        chunks = ((at, min(size, end - at)) for at in range(start, end, size))
+        chunks = ((at, min(size, tokens - at)) for at in range(0, tokens, size))
         return sum(costs.dot(step_terms((), [chunk])) for chunk in chunks)
 
     def capacity(self, coarser: int = 1) -> Capacity:

@@ -88,7 +88,7 @@ class Search:
         lengths = sorted(each.prompt_tokens for each in self._load.shapes)
         length = lengths[-1 - self._target.misses_allowed(len(lengths))]
         stream, kinds = step_terms([length], ()), self._kinds.values()
-        ttft = min(kind.prompt_seconds(0, length) for kind in kinds if kind.computes_prompts)
+        ttft = min(kind.prompt_seconds(length) for kind in kinds if kind.computes_prompts)
         gap = min(kind.costs.dot(stream) for kind in kinds if kind.generates)
         return length, ttft, gap
 

@@ -101,21 +101,23 @@ class Outbox(Generic[T]):
 class Keepalive:
     """Sends heartbeats on an Attach stream, and detects that the other end has gone silent."""
 
-    def __init__(self, slowness: Callable[[], int] = lambda: 1) -> None:
+    def __init__(self, beat: Callable[[], None], slowness: Callable[[], int]) -> None:
         """`slowness` says how many periods count as one just now."""
-        self._slowness = slowness
+        self.gone_silent = asyncio.Event()
+        self._beat, self._slowness = beat, slowness
         self._silent_periods = 0.0
+        self._since_beat = 0
 
     def heard(self) -> None:
         self._silent_periods = 0
 
-    async def run(self, beat: Callable[[], None]) -> None:
-        """Calls `beat` each period, and returns once the other end has been silent too long."""
-        since_beat = 0
-        while self._silent_periods < SILENT_PERIODS:
-            await asyncio.sleep(PERIOD_SECONDS)
-            slowness, since_beat = self._slowness(), since_beat + 1
-            self._silent_periods += 1 / slowness
-            if since_beat >= slowness:
-                since_beat = 0
-                beat()
+    def tick(self) -> None:
+        """Call it each period. It has no timer of its own, since a gateway would need hundreds."""
+        slowness = self._slowness()
+        self._silent_periods += 1 / slowness
+        if self._silent_periods >= SILENT_PERIODS:
+            self.gone_silent.set()
+        self._since_beat += 1
+        if self._since_beat >= slowness:
+            self._since_beat = 0
+            self._beat()

@@ -15,7 +15,9 @@ def report_whole(landmarks: Landmarks, link: Link) -> None:
 
 
 def report_changes(landmarks: Landmarks, links: Sequence[Link]) -> None:
-    """The gateway of a large fleet gets them only with its next keepalive, by `flush`."""
+    """The gateway of a large fleet gets them only by `flush`: with a keepalive, or when the last
+    of its attempts here ends.
+    """
     if changed := landmarks.changed:
         landmarks.changed = set()
         for link in links:

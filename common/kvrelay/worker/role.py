@@ -369,3 +369,5 @@ class Role:
         self.scheduler.cancel(attempt.request)
         attempt.record.on_dropped(reason)
         self.on_dropped(attempt)
+        if not attempt.link.attempts:  # The chat's next turn may come before the next keepalive.
+            self.flush_cache_news(attempt.link)

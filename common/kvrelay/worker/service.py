@@ -11,7 +11,7 @@ from kvrelay.runtime.clock import GatewayClock
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.keepalive import MOST_IDLE_PERIODS
 from kvrelay.runtime.rpc import Context, quiet_on_hangup
-from kvrelay.runtime.tasks import Keepalive, Outbox, first_of, until
+from kvrelay.runtime.tasks import Keepalive, Outbox, every_period, first_of, until
 from kvrelay.worker.attempt import Link
 from kvrelay.worker.exchange import COMMANDS, Exchange
 from kvrelay.worker.lifecycle import WorkerLifecycle
@@ -93,8 +93,7 @@ class WorkerService:
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Context) -> None:
         outbox = Outbox[pb.Event]()
         link = Link(outbox.put)
-        keepalive, hold = Keepalive(lambda: _slowness(link)), TokenHold(link, outbox)
-        clock = GatewayClock()
+        hold, clock = TokenHold(link, outbox), GatewayClock()
         status_due = False
 
         def status() -> pb.WorkerStatus:
@@ -134,12 +133,14 @@ class WorkerService:
             self.lifecycle.role.flush_cache_news(link)
             outbox.wake()
 
+        keepalive = Keepalive(beat, lambda: _slowness(link))
         first = pb.AttachResponse(info=self.info, status=status())  # Later changes are events.
         self.exchange.attach(link)
         self.lifecycle.role.attach(link)
         self._outboxes.add(outbox)
         try:
-            await first_of(receive(), send(), keepalive.run(beat))
+            ticks = every_period(keepalive.tick)
+            await first_of(receive(), send(), ticks, keepalive.gone_silent.wait())
         finally:
             self._outboxes.remove(outbox)
             self.exchange.detach(link)

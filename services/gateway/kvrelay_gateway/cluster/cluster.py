@@ -74,6 +74,7 @@ class Cluster:
             self._tasks.create_task(follow_members(names, self._set_members, self._is_attached))
             asyncio.get_running_loop().call_later(RESOLVE_SECONDS, self._note_first_look)
             ticks = [
+                self._tick_links,
                 self.dispatcher.tick,
                 self.demand.tick,
                 self._drop_retired,
@@ -222,6 +223,10 @@ class Cluster:
         for address, worker in self.router.workers.items():
             worker.retired = address not in addresses
         self.router.refresh()
+
+    def _tick_links(self) -> None:
+        for link in self.links():
+            link.tick()
 
     def _drop_retired(self) -> None:
         for address, (link, task) in list(self._links.items()):

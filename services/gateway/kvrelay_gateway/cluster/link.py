@@ -58,6 +58,7 @@ class WorkerLink:
         self._tls = tls
         self._on_change = on_change
         self._stub: Any = None
+        self._keepalive: Keepalive | None = None
         self._logged: set[str] = set()
 
     async def run(self) -> None:
@@ -81,6 +82,10 @@ class WorkerLink:
                 finally:
                     self._detach()
             await asyncio.sleep(pause)
+
+    def tick(self) -> None:
+        if self._keepalive:
+            self._keepalive.tick()
 
     async def fresh_status(self) -> pb.WorkerStatus | None:
         answer = await self._call("GetStatus", pb.GetStatusRequest(), STATUS_TIMEOUT_SECONDS)
@@ -135,7 +140,7 @@ class WorkerLink:
             log.warning("cannot connect to %s: %s", self.worker.address, error)
 
     def _detach(self) -> None:
-        worker = self.worker
+        worker, self._keepalive = self.worker, None
         self._catalog.forget(worker)
         if worker.attached:
             if worker.ready or worker.open_attempts:
@@ -162,7 +167,7 @@ class WorkerLink:
     async def _attach(self) -> None:
         call = self._stub.Attach()
         outbox = Outbox[pb.Command]()
-        keepalive = Keepalive(self.worker.keepalive_periods)
+        keepalive = self._keepalive = Keepalive(outbox.wake, self.worker.keepalive_periods)
 
         async def receive() -> None:
             async for response in call:
@@ -185,4 +190,4 @@ class WorkerLink:
                 message.sent_unix_ns = steady_unix_ns()
                 await call.write(message)
 
-        await first_of(receive(), send(), keepalive.run(outbox.wake))
+        await first_of(receive(), send(), keepalive.gone_silent.wait())

@@ -38,11 +38,15 @@ class CacheIndex:
 
     def add(self, worker: Worker, landmarks: Iterable[int], weight: int) -> None:
         held, holders = self._held.setdefault(worker, {}), self._holders
-        before, alone = len(held), (worker,)  # Landmarks with no other holder share this tuple.
-        for landmark in landmarks:
-            if not (count := held.get(landmark, 0)):
-                holders[landmark] = holders.get(landmark, ()) + alone
-            held[landmark] = count + weight
+        before, counts = len(held), dict.fromkeys(landmarks, weight)
+        # Most are new to the fleet, so they go in all at once, and share one tuple.
+        joined: dict[int, tuple[Worker, ...]] = dict.fromkeys(counts, (worker,))
+        for landmark in holders.keys() & counts:
+            count = held.get(landmark, 0)
+            counts[landmark] += count
+            joined[landmark] = holders[landmark] + (() if count else (worker,))
+        held |= counts
+        holders |= joined
         self.entries += len(held) - before
         while self.entries > MAX_ENTRIES:
             fullest, its = max(self._held.items(), key=lambda item: len(item[1]))
@@ -50,13 +54,12 @@ class CacheIndex:
 
     def remove(self, worker: Worker, landmarks: Iterable[int], weight: int) -> None:
         held, gone = self._held.get(worker, {}), []
-        for landmark in filter(held.__contains__, landmarks):
+        for landmark in dict.fromkeys(landmarks):
             # What was counted may have been forgotten since.
-            count = held[landmark]
-            if count % BOOKED if weight == REPORTED else count >= BOOKED:
+            if (count := held.get(landmark, 0)) == weight:
+                gone.append(landmark)
+            elif count % BOOKED if weight == REPORTED else count >= BOOKED:
                 held[landmark] = count - weight
-                if count == weight:
-                    gone.append(landmark)
         self._drop(worker, gone)
 
     def forget(self, worker: Worker) -> None:
@@ -89,9 +92,10 @@ class CacheIndex:
 
     def _drop(self, worker: Worker, landmarks: list[int]) -> None:
         held = self._held.get(worker, {})
-        for landmark in landmarks:
+        popped = list(map(self._holders.pop, landmarks))  # In one call, cache misses overlap.
+        for landmark, holders in zip(landmarks, popped, strict=True):
             del held[landmark]
-            if len(holders := self._holders.pop(landmark)) > 1:
+            if len(holders) > 1:
                 at = holders.index(worker)
                 self._holders[landmark] = holders[:at] + holders[at + 1 :]
         self.entries -= len(landmarks)

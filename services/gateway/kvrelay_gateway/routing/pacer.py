@@ -9,7 +9,7 @@ from kvrelay_gateway.routing.router import Router
 from kvrelay_gateway.routing.worker import Worker
 from kvrelay_proto.v1 import worker_pb2 as pb
 
-KEEPALIVES_A_PERIOD = 64  # On streams with no attempt. A fleet up to this size is not slowed.
+KEEPALIVES_A_PERIOD = 32  # On streams with no attempt. A fleet up to this size is not slowed.
 SMALL_MESSAGES_A_SECOND = 4000  # About a quarter of a core.
 HOLD_STEP_MS = 10
 

@@ -53,13 +53,14 @@ class Router:
         self._decoders: list[Worker] | None = None
         self._updating: dict[int, bool] = {}  # By the weights' stamp.
         self._lenders: Lenders | None = None
+        self._mismatch: str | None = None
         self._limits_are_current = False
         self._seat = Seat()
 
     def refresh(self) -> None:
         """Call whenever a worker comes, goes, retires or changes state."""
         self._groups, self._decoders, self._updating, self._lenders = {}, None, {}, None
-        self._limits_are_current = False
+        self._mismatch, self._limits_are_current = None, False
 
     def update_seat(self) -> None:
         """By the worker that knows the most gateways, since one that has just started knows few."""
@@ -203,6 +204,11 @@ class Router:
 
     def mismatch(self) -> str:
         """Describes a ready worker whose model or cache fits no partner's, or else is empty."""
+        if self._mismatch is None:
+            self._mismatch = self._find_mismatch()
+        return self._mismatch
+
+    def _find_mismatch(self) -> str:
         infos = [worker.info for worker in self.workers.values() if worker.ready]
         ready = {(info.role, _model_of(info.fingerprint)): info for info in infos[::-1]}
 

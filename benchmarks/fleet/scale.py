@@ -15,6 +15,7 @@ from benchmarks import busy_device
 from benchmarks.clusters import gateway, running
 from benchmarks.fleet import H100
 from benchmarks.fleet.replay import Recording
+from kvrelay.runtime.keepalive import MOST_IDLE_PERIODS, PERIOD_SECONDS
 from kvrelay_cli.bench import workload
 from kvrelay_cli.plan.fleet import Fleet
 from kvrelay_decode.role import DecodeRole
@@ -25,6 +26,7 @@ STREAMS_A_WORKER, PROMPT_TOKENS, ANSWER_TOKENS = 32, 256, 50
 # So that an answer lasts as long as a real one, with fewer steps to simulate.
 STEP_SECONDS, REAL_STEP_SECONDS = 0.25, 0.02
 REPLAYS = 9
+IDLE_SECONDS = MOST_IDLE_PERIODS * PERIOD_SECONDS  # Between an idle stream's keepalives.
 COSTS = H100.step_seconds.model_copy(update={"stream_step": STEP_SECONDS})
 KIND = H100.model_copy(update={"kv_blocks": 4096, "max_model_len": 2048, "step_seconds": COSTS})
 
@@ -111,8 +113,8 @@ def real(model, workers, gateways, real_gateways):
         f"{workers} workers, with the others idle": (workers, real_gateways, others, 0),
     }.items():
         with real_fleet(model, *fleet) as (port, process):
-            cpu_and_tokens(process, [], 5)
-            idle, _ = cpu_and_tokens(process, [], 12)
+            cpu_and_tokens(process, [], 3 * IDLE_SECONDS)  # Until the workers' caches are full.
+            idle, _ = cpu_and_tokens(process, [], 3 * IDLE_SECONDS)
             callers = [busy_device.Caller(port, has_grammar=False) for _ in range(streams)]
             rounds = [cpu_and_tokens(process, callers, 4) for _ in range(5)][2:]
             for caller in callers:

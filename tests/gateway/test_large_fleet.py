@@ -126,7 +126,18 @@ def test_a_slow_keepalive_beats_and_gives_up_after_as_many_more_periods():
     while not keepalive.gone_silent.is_set() and period < 99:
         period += 1
         keepalive.tick()
-    assert (beats, period) == (list(range(4, 33, 4)), 32)
+    assert (beats, period) == (list(range(beats[0], 33, 4)), 32)
+    assert beats[0] <= 4
+
+
+def test_streams_that_open_together_beat_in_different_periods():
+    beats = Counter()
+    keepalives = [Keepalive(lambda: beats.update([period]), lambda: 16) for _ in range(1600)]
+    for period in range(16):  # noqa: B007 (a beat reads it)
+        for each in keepalives:
+            each.tick()
+    assert beats.total() == 1600
+    assert max(beats.values()) < 200
 
 
 def test_a_gateway_learns_what_its_own_request_cached_before_the_next_keepalive():

@@ -1,11 +1,12 @@
 """Small asyncio patterns that every service needs."""
 
 import asyncio
+import random
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Generic, Self, TypeVar
 
-from kvrelay.runtime.keepalive import PERIOD_SECONDS, SILENT_PERIODS
+from kvrelay.runtime.keepalive import MOST_IDLE_PERIODS, PERIOD_SECONDS, SILENT_PERIODS
 
 T = TypeVar("T")
 
@@ -106,7 +107,8 @@ class Keepalive:
         self.gone_silent = asyncio.Event()
         self._beat, self._slowness = beat, slowness
         self._silent_periods = 0.0
-        self._since_beat = 0
+        # Or a gateway's streams, which all open together, would all beat in the same period.
+        self._period = random.randrange(MOST_IDLE_PERIODS)
 
     def heard(self) -> None:
         self._silent_periods = 0
@@ -117,7 +119,6 @@ class Keepalive:
         self._silent_periods += 1 / slowness
         if self._silent_periods >= SILENT_PERIODS:
             self.gone_silent.set()
-        self._since_beat += 1
-        if self._since_beat >= slowness:
-            self._since_beat = 0
+        self._period += 1
+        if not self._period % slowness:
             self._beat()

@@ -57,11 +57,14 @@ def grpc_server(
         raise StartupError(f"cannot listen on {host} with {flag} {port}: {error}") from error
 
 
-def grpc_channel(address: str, tls: ClusterTls | None = None) -> grpc.aio.Channel:
+def grpc_channel(
+    address: str, tls: ClusterTls | None = None, options: Mapping[str, int] | None = None
+) -> grpc.aio.Channel:
+    chosen = [*CHANNEL_OPTIONS, *(options or {}).items()]
     if not tls:
-        return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        return grpc.aio.insecure_channel(address, chosen)
     named = [("grpc.ssl_target_name_override", tls.name)] if tls.name else []
-    return grpc.aio.secure_channel(address, tls.channel, [*CHANNEL_OPTIONS, *named])
+    return grpc.aio.secure_channel(address, tls.channel, [*chosen, *named])
 
 
 class LastingChannel:

@@ -28,6 +28,8 @@ RECONNECT_SECONDS, RETRY_SECONDS = 0.1, 2.0
 STATUS_TIMEOUT_SECONDS = 2.0
 MAX_LOGGED_ERRORS = 10  # In one outage.
 COMMANDS_PER_MESSAGE = 64  # Each may hold a whole prompt, and a grammar.
+# To size its window, gRPC would follow each keepalive from an idle worker with a ping.
+FIXED_WINDOW = {"grpc.http2.bdp_probe": 0, "grpc.http2.lookahead_bytes": 4 << 20}
 _LOST = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED
 
 
@@ -64,7 +66,7 @@ class WorkerLink:
     async def run(self) -> None:
         while True:
             # A new channel each time, since a silent connection may look healthy to gRPC.
-            async with grpc_channel(self.worker.address, self._tls) as channel:
+            async with grpc_channel(self.worker.address, self._tls, FIXED_WINDOW) as channel:
                 self._stub, pause = WorkerStub(channel), RECONNECT_SECONDS
                 await first_of(channel.channel_ready(), self._report_errors(channel))
                 if channel.get_state() is not grpc.ChannelConnectivity.READY:

@@ -15,6 +15,7 @@ import uvloop
 from benchmarks.fleet import H100
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.runtime.fingerprint import fingerprint_of
+from kvrelay.runtime.keepalive import MOST_IDLE_PERIODS
 from kvrelay.runtime.network import allow_sockets
 from kvrelay.runtime.rpc import grpc_server
 from kvrelay.runtime.tasks import every_period
@@ -38,7 +39,8 @@ class OtherGateways:
         self._worker, self._ids, self._streams = worker, ids, streams
         self._keys = collections.deque()
         worker.role.links += [
-            Link(lambda _: None, pace=pb.Pace(gateway_id=i, idle_periods=16)) for i in ids
+            Link(lambda _: None, pace=pb.Pace(gateway_id=i, idle_periods=MOST_IDLE_PERIODS))
+            for i in ids
         ]
 
     def status(self):

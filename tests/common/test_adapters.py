@@ -66,15 +66,17 @@ def test_every_projection_of_every_family_can_be_adapted_by_name_and_merged(tmp_
     assert distance(load_engine(folder, lora=str(tmp_path / "merged")), oracle) < 1e-4
 
 
-def test_modules_may_have_the_checkpoints_names_instead(tmp_path):
+def test_a_module_may_have_the_checkpoints_name_instead_but_not_both(tmp_path):
     engine = load_engine(models.save(base := CASES["kimi-linear"].model(), tmp_path / "base"))
     oracle = adapt(base, folder := tmp_path / "adapter", target_modules=["f_a_proj"])
     tensors = load_file(path := folder / "adapter_model.safetensors")
-    assert all("forget_gate." in name for name in tensors)
-    save_file({name.replace("forget_gate.", ""): each for name, each in tensors.items()}, path)
-    assert (
-        distance(engine, oracle, adapter=page_in(engine, folder)) < distance(engine, oracle) / 100
-    )
+    renamed = {name.replace("forget_gate.", ""): each.clone() for name, each in tensors.items()}
+    save_file(renamed, path)
+    adapter = page_in(engine, folder)
+    assert distance(engine, oracle, adapter=adapter) < distance(engine, oracle) / 100
+    save_file(tensors | renamed, path)
+    with pytest.raises(StartupError, match=r"f_a_proj\.weight twice, under two names"):
+        page_in(engine, folder)
 
 
 @pytest.mark.quick_cases(1)

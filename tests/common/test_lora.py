@@ -48,6 +48,14 @@ def test_logits_agree_with_peft(tmp_path, name, settings):
     assert distance(merged, oracle) < 3e-4 < distance(plain, oracle) / 100
 
 
+def test_modules_may_have_the_checkpoints_names_instead(tmp_path):
+    folder = models.save(base := CASES["deepseek-v4"].model(), tmp_path / "base")
+    oracle = adapt(base, adapter := tmp_path / "adapter", target_modules=["lm_head"])
+    tensors = load_file(path := adapter / "adapter_model.safetensors")
+    save_file({name.replace("lm_head.", "head."): each for name, each in tensors.items()}, path)
+    assert distance(load_engine(folder, lora=str(adapter)), oracle) < 3e-4
+
+
 def test_the_digest_follows_the_adapters_weights_and_its_alpha(tiny_model, tmp_path):
     digests = [load_engine(tiny_model).weights_digest]
     for index, settings in enumerate([{}, {"seed": 1}, {"lora_alpha": 9}, {}]):

@@ -9,6 +9,7 @@ from kvrelay.worker.attempt import Link
 from kvrelay.worker.token_hold import TokenHold
 from kvrelay_cli.bench import workload
 from kvrelay_cli.plan.fleet import Fleet, QuietDecodeRole
+from kvrelay_gateway.cluster.balancer import Balancer
 from kvrelay_gateway.routing.group import Seat, WorkerGroup
 from kvrelay_gateway.routing.pacer import Pacer
 from kvrelay_proto.v1 import worker_pb2 as pb
@@ -149,6 +150,18 @@ def test_a_gateway_learns_what_its_own_request_cached_before_the_next_keepalive(
     [gateway] = fleet.gateways
     assert not gateway.dispatcher.requests
     assert gateway.router.placement.index_entries
+
+
+def test_roles_are_balanced_although_idle_workers_report_seldom_and_at_different_times():
+    workers, moves = list(SimulatedFleet(20, 0).router.workers.values()), []
+    balancer = Balancer(workers, lambda worker, role: moves.append(role))
+    for period in range(200):
+        for number, worker in enumerate(workers):
+            worker.pace.idle_periods = 16
+            if not (period + number) % 16:
+                worker.take_status(pb.WorkerStatus(pressure={"elapsed_seconds": period + 1}))
+        balancer.tick()
+    assert set(moves) == {pb.ROLE_DECODE}
 
 
 def test_after_a_busy_worker_is_lost_every_other_must_soon_be_heard_from():

@@ -5,7 +5,7 @@ import itertools
 from array import array
 from collections.abc import Callable, Iterable
 
-from kvrelay.runtime.keepalive import PERIOD_SECONDS
+from kvrelay.runtime.keepalive import MOST_IDLE_PERIODS, PERIOD_SECONDS
 from kvrelay.scheduler.events import Sampled
 from kvrelay.worker.attempt import Link
 from kvrelay.worker.context import WorkerContext
@@ -26,7 +26,8 @@ from kvrelay_proto.v1.inference_pb2 import FINISH_REASON_LENGTH
 
 HTTP_SECONDS = 0.003  # To take a short request in, and to write its first token to the caller.
 WAIT_PERIODS = 60
-SETTLE_PERIODS = 10  # After so long with no request, a fleet stands still until the next.
+# After so long with no request, a fleet stands still until the next.
+SETTLE_PERIODS = MOST_IDLE_PERIODS + 2
 
 
 class QuietDecodeRole(DecodeRole):

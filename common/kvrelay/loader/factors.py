@@ -9,7 +9,7 @@ import torch
 
 from kvrelay.layers.weights import Linear
 from kvrelay.loader.adapter_config import DOWN, TENSORS_FILE, UP, AdapterConfig
-from kvrelay.loader.adapter_names import transformers_names
+from kvrelay.loader.adapter_names import AdapterNames
 from kvrelay.loader.parameters import in_order
 from kvrelay.loader.shards import FLOATS, Shards
 from kvrelay.loader.source import TensorSlice
@@ -59,17 +59,20 @@ class FactorReader:
         """`every` has all ranks' targets, and `floats` is the dtype of the model's weights."""
         self.targets, self._has_tower = own, has_tower
         self.dtype = factors_dtype(floats)
-        self._rename = transformers_names(model_type)
-        slices = {each.name: each for target in every for each in target.slices}
-        self._modules = {name: self._rename(name).removesuffix("weight") for name in slices}
-        """By the weight's name in the checkpoint. Each ends in a dot."""
-        self._shapes = {self._modules[name]: each.shape for name, each in slices.items()}
+        names = AdapterNames(model_type)
+        self._weights = {
+            module: each
+            for target in every
+            for each in target.slices
+            for module in names.of_module(each.name)
+        }
+        """By each name that an adapter may give its module."""
 
     def read(self, config: str, path: Path) -> Share:
         """Raises StartupError for an adapter that does not fit the model, on any rank."""
-        shards = Shards([path], digest=False, rename=self._rename)
+        shards = Shards([path], digest=False)
         tensors = shards.read_all()
-        scales = self._check(AdapterConfig.model_validate_json(config), shards, tensors)
+        changed = self._check(AdapterConfig.model_validate_json(config), shards, tensors)
         # One mapping, which the system gets back whole. Small allocations would stay with malloc.
         sizes = [math.prod(header.shape) for header in shards.headers.values()]
         arena = Arena(sum(self.dtype.itemsize * size + _ALIGNMENT for size in sizes))
@@ -81,11 +84,12 @@ class FactorReader:
             return tensor.to(self.dtype, copy=True).contiguous()
 
         def factors(wanted: TensorSlice, order: Sequence[int]) -> Factors | None:
-            if (module := self._modules[wanted.name]) not in scales:
+            if wanted.name not in changed:
                 return None
+            module, scale = changed[wanted.name]
             if module not in downs:
                 downs[module] = keep(tensors[module + DOWN])
-            up = tensors[module + UP][wanted.row_index].float() * scales[module]
+            up = tensors[module + UP][wanted.row_index].float() * scale
             return Factors(downs[module], keep(in_order(up, order).T))
 
         share = [
@@ -100,14 +104,14 @@ class FactorReader:
 
     def _check(
         self, config: AdapterConfig, shards: Shards, tensors: dict[str, torch.Tensor]
-    ) -> dict[str, float]:
-        """Returns the scale of each module that it changes."""
-        scales = {}
+    ) -> dict[str, tuple[str, float]]:
+        """For each weight that it changes, returns its name for the module, and the scale."""
+        changed: dict[str, tuple[str, float]] = {}
         for name, header in shards.headers.items():
             module = name.removesuffix(DOWN).removesuffix(UP)
             if FOR_IMAGES.fullmatch(name) and not self._has_tower:
                 continue
-            if module not in self._shapes:
+            if module not in self._weights:
                 raise StartupError(
                     f"{header.stored_name} changes no weight that an unmerged adapter can change: "
                     "see that it is for this model, or merge it with --lora"
@@ -115,16 +119,18 @@ class FactorReader:
             down = shards.headers.get(module + DOWN)
             if not (down and module + UP in shards.headers):
                 raise StartupError(f"{TENSORS_FILE} has {header.stored_name}, but not its partner")
-            (outputs, inputs), rank = self._shapes[module], max([*down.shape[:1], 1])
+            (outputs, inputs), rank = self._weights[module].shape, max([*down.shape[:1], 1])
             shape = (rank, inputs) if header is down else (outputs, rank)
             if header.dtype not in FLOATS or header.shape != shape:
                 raise StartupError(
                     f"{header.stored_name} is {header.dtype} {list(header.shape)}, but this model "
                     f"calls for floats of shape {list(shape)}"
                 )
-            scales[module] = config.scale(header.stored_name, rank)
-            if not (tensors[name].float().sum() * scales[module]).isfinite():
+            scale, weight = config.scale(header.stored_name, rank), self._weights[module].name
+            if changed.setdefault(weight, (module, scale))[0] != module:
+                raise StartupError(f"{TENSORS_FILE} changes {weight} twice, under two names")
+            if not (tensors[name].float().sum() * scale).isfinite():
                 raise StartupError(f"{header.stored_name} has numbers that are not finite")
-        if not scales:
+        if not changed:
             raise StartupError(f"{TENSORS_FILE} changes nothing in the text model")
-        return scales
+        return changed

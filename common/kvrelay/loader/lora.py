@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from itertools import filterfalse
+from itertools import filterfalse, product
 from pathlib import Path
 
 import torch
@@ -10,7 +10,7 @@ import xxhash
 
 from kvrelay.layers.decoder import Decoder
 from kvrelay.loader.adapter_config import CONFIG_FILE, DOWN, TENSORS_FILE, UP, read_adapter_config
-from kvrelay.loader.adapter_names import transformers_names
+from kvrelay.loader.adapter_names import AdapterNames
 from kvrelay.loader.shards import FLOATS, Shards
 from kvrelay.loader.source import TensorSlice, Weights
 from kvrelay.loader.stored import FOR_IMAGES
@@ -29,9 +29,8 @@ class Adapted:
         self._base, self._tied, self._widens, self.dtype = base, decoder.tied, widens, base.dtype
         if not folder.is_dir():
             raise StartupError(f"--lora is {str(folder)!r}, which is not a folder")
-        self._config = read_adapter_config(folder)
-        self._rename = transformers_names(decoder.model_type)
-        self._shards = Shards([folder / TENSORS_FILE], rename=self._rename)
+        self._config, self._shards = read_adapter_config(folder), Shards([folder / TENSORS_FILE])
+        self._names = AdapterNames(decoder.model_type)
         self.files: Sequence[Path] = [*base.files, folder / CONFIG_FILE, folder / TENSORS_FILE]
         self.hashes = base.hashes
         self._scales: dict[str, float] = {}
@@ -100,13 +99,16 @@ class Adapted:
         return wanted
 
     def _replacement(self, wanted: TensorSlice) -> str | None:
-        module, _, kind = (renamed := self._rename(wanted.name)).rpartition(".")
-        names = renamed, f"{module}.base_layer.{kind}"
-        return next((name for name in names if name in self._shards.headers), None)
+        for whole in self._names.of_weight(wanted.name):
+            module, _, kind = whole.rpartition(".")
+            for name in (whole, f"{module}.base_layer.{kind}"):
+                if name in self._shards.headers:
+                    return name
+        return None
 
     def _pair(self, wanted: TensorSlice) -> list[str] | None:
-        module = self._rename(wanted.name).removesuffix("weight")
-        for pair in _PAIRS if len(wanted.shape) == 2 else ():
+        modules = self._names.of_module(wanted.name) if len(wanted.shape) == 2 else []
+        for module, pair in product(modules, _PAIRS):
             names = [module + part for part in pair]
             if any(name in self._shards.headers for name in names):
                 return names

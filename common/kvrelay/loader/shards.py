@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -31,12 +31,7 @@ class Header(NamedTuple):
 
 class Shards:
     def __init__(
-        self,
-        paths: Sequence[Path],
-        *,
-        digest: bool = True,
-        known: Iterable[Header] | None = None,
-        rename: Callable[[str], str] = str,
+        self, paths: Sequence[Path], *, digest: bool = True, known: Iterable[Header] | None = None
     ) -> None:
         """Without `digest`, only the rows that are used are read from disk.
 
@@ -44,7 +39,7 @@ class Shards:
         """
         self.folder, self.hashes = paths[0].parent, TensorHashes(digest)
         every = chain.from_iterable(map(_headers_in, paths)) if known is None else known
-        self.headers = {rename(_short_name(each.stored_name)): each for each in every}
+        self.headers = {_short_name(each.stored_name): each for each in every}
         self.unchecked = set(self.headers)
         self._starts: dict[Path, dict[str, int]] = {}
 

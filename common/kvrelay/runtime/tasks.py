@@ -107,7 +107,7 @@ class Keepalive:
         self.gone_silent = asyncio.Event()
         self._beat, self._slowness = beat, slowness
         self._silent_periods = 0.0
-        # Or a gateway's streams, which all open together, would all beat in the same period.
+        # A random phase, so that streams that open together beat in different periods.
         self._period = random.randrange(MOST_IDLE_PERIODS)
 
     def heard(self) -> None:

@@ -76,7 +76,8 @@ class Balancer:
             self._window.clear()
             return
         self._window.append([worker.status for worker in ready])
-        if len(self._window) <= WINDOW_PERIODS:
+        # In a large fleet, an idle worker reports less often.
+        if len(self._window) <= max(WINDOW_PERIODS, *(2 * w.pace.idle_periods for w in ready)):
             return
         move = self._best_move(ready)
         self._called_for.append(move.role if move else None)

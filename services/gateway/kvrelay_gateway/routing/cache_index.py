@@ -58,7 +58,7 @@ class CacheIndex:
             # What was counted may have been forgotten since.
             if (count := held.get(landmark, 0)) == weight:
                 gone.append(landmark)
-            elif count % BOOKED if weight == REPORTED else count >= BOOKED:
+            elif _includes(count, weight):
                 held[landmark] = count - weight
         self._drop(worker, gone)
 
@@ -92,10 +92,14 @@ class CacheIndex:
 
     def _drop(self, worker: Worker, landmarks: list[int]) -> None:
         held = self._held.get(worker, {})
-        popped = list(map(self._holders.pop, landmarks))  # In one call, cache misses overlap.
+        popped = list(map(self._holders.pop, landmarks))  # Quicker than one at a time.
         for landmark, holders in zip(landmarks, popped, strict=True):
             del held[landmark]
             if len(holders) > 1:
                 at = holders.index(worker)
                 self._holders[landmark] = holders[:at] + holders[at + 1 :]
         self.entries -= len(landmarks)
+
+
+def _includes(count: int, weight: int) -> bool:
+    return bool(count % BOOKED) if weight == REPORTED else count >= BOOKED

@@ -43,6 +43,8 @@ jobs:
     timeout-minutes: 300
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # The upgrade tests run the previous release's code.
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
@@ -77,7 +79,7 @@ jobs:
           export KVRELAY_API_KEY KVRELAY_IMAGE=$REGISTRY/kvrelay:${GITHUB_REF_NAME#v}$SUFFIX
           trap 'docker compose logs; docker compose down' EXIT
           docker compose up --wait --wait-timeout 900
-          python3 helm/kvrelay/files/smoke.py http://127.0.0.1:8000 split
+          python3 helm/kvrelay/files/smoke.py http://127.0.0.1:8000 split 120
       - name: Save the image
         run: |
           mkdir dist

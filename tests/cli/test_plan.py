@@ -152,6 +152,7 @@ def test_costs_are_measured_on_a_cluster_and_planned_with(fleet):
     for name in ("so-far.yaml", "costs.yaml"):
         [kind] = read_kinds(name).values()
         assert (kind.computes_prompts, kind.generates, kind.kv_blocks) == (True, True, 256)
+        assert kind.values == {"resources": {"limits": {"cpu": 1}}, "args": ["--kv-tokens", 4096]}
         assert yaml.safe_load(Path(name).read_text())["version"] == 1
     easy = "--rate 0.5 --prompt-tokens 50 --output-tokens 5 --max-ttft-ms 600000"
     for source in (f"--url {client.url}", "--costs costs.yaml"):

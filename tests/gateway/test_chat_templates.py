@@ -24,6 +24,7 @@ from kvrelay_gateway.text.markers import Markers
 from kvrelay_gateway.text.reply_form import Thinking
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from tests.support import models, templates
+from tests.support.call_formats import template_of
 
 HELLO = [{"role": "user", "content": "hi"}]
 CALL = {"id": "call_from_elsewhere", "function": {"name": "add", "arguments": '{"a":1}'}}
@@ -204,6 +205,45 @@ def test_a_reply_knows_the_text_that_it_continues(load, written, content, begun)
     assert form.begun == begun
     assert rendered.endswith(begun)
     assert not encode(messages)[2].begun
+
+
+@pytest.mark.parametrize(
+    ("taken", "asked", "given"),
+    [
+        ("low medium xhigh", "high", "xhigh True"),
+        ("low medium xhigh", "medium", "medium True"),
+        ("low medium xhigh", "none", "low False"),
+        ("none high", "minimal", "high True"),
+        ("none high", "none", "none False"),
+        ("low utmost", "utmost", "utmost True"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(load, taken, asked, given):
+    check = refusing(f"reasoning_effort and reasoning_effort not in {taken.split()}")
+    encode = load(check + "{{ reasoning_effort }} {{ enable_thinking }}." + models.TEMPLATE)
+    assert encode(reasoning_effort=asked)[1].startswith(f"{given}.")
+    own = {"reasoning_effort": taken.split()[-1], "enable_thinking": 7}
+    assert encode(reasoning_effort=asked, chat_template_kwargs=own)[1].startswith(
+        "{} {}.".format(*own.values())
+    )
+
+
+@pytest.mark.parametrize(
+    ("shown", "ending"),
+    [
+        ("true", "two</s><|turn|>user\nnote</s>"),
+        ("'user' not in messages[loop.index0 :] | map(attribute='role')", "two\n\nnote</s>"),
+    ],
+    ids=["all reasoning", "that since the user last spoke"],
+)
+def test_a_system_message_after_a_result_leaves_the_reasoning_before_it(load, shown, ending):
+    template = refusing("m.role == 'system' and not loop.first") + template_of("hermes")
+    encode = load(template.replace("if m.reasoning", f"if m.reasoning and {shown}"))
+    messages = [*HELLO, CALLED[1] | {"reasoning": "a plan"}, CALLED[2]]
+    note = {"role": "system", "content": "note"}
+    prompt = encode([*messages, note], add_generation_prompt=False)[1]
+    assert "a plan" in prompt
+    assert prompt.endswith(ending)
 
 
 def test_whether_a_reply_may_think_follows_its_prompt(load):

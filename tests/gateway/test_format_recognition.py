@@ -62,6 +62,27 @@ def test_a_template_that_writes_calls_but_lists_no_tools_keeps_its_format(encode
     assert "<|turn|>tool\ntwo" in prompt
 
 
+@pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v31"])
+def test_a_template_that_takes_arguments_only_as_text_gets_them_so(encode, name):
+    template = template_of(name).replace(
+        "c.function.arguments | tojson", "'' + c.function.arguments"
+    )
+    prompt, form, _ = encode(template.replace(LISTING, ""))
+    assert form.tool_format is TOOL_FORMATS[name]
+    assert form.tool_format.spell([("add", {"a": "b c"})]) + "</s><|turn|>tool\ntwo" in prompt
+
+
+def test_a_template_that_has_the_markers_of_calls_but_skips_them_goes_by_the_tokens(encode):
+    spelt = TOOL_FORMATS["deepseek_v3"]
+    template = template_of("deepseek_v3").replace(
+        "m.tool_calls", "m.tool_calls if m.content is none"
+    )
+    prompt, form, _ = encode(template.replace(LISTING, ""), spelt.markers)
+    assert form.tool_format is spelt
+    assert spelt.spell([("add", {"a": "b c"})]) in prompt
+    assert encode(models.TEMPLATE, spelt.markers)[1].tool_format is TOOL_FORMATS["hermes"]
+
+
 def test_a_template_that_lists_tools_but_writes_no_calls_goes_by_the_tokens(encode):
     prompt, form, tokens = encode(LISTING + models.TEMPLATE, TOOL_FORMATS["lfm2"].markers)
     assert (form.tool_format, len(tokens)) == (TOOL_FORMATS["lfm2"], 2)

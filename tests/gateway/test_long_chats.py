@@ -11,6 +11,7 @@ from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.runtime.flags import DEFAULT_MODEL
 from kvrelay.worker.prompt_field import prompt_of
 from kvrelay_gateway.api.http.bodies import read_chat
+from kvrelay_gateway.api.http.messages.body import read_messages
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.inputs.request import Chat
 from kvrelay_gateway.requests.input_processor import InputProcessor, _start_with_prompt
@@ -121,6 +122,13 @@ def test_a_prompt_is_put_into_its_message_and_read_out_unchanged(ids):
 def test_how_long_a_chat_asks_to_be_retained(start_of, fields, mark, seconds):
     messages = [{"role": "user", "content": [{"type": "text", "text": "a", "cache_control": mark}]}]
     assert start_of(messages, **fields).retention_seconds == seconds
+
+
+def test_a_mark_may_be_inside_a_tools_result():
+    marked = {"type": "text", "text": "a", "cache_control": {"type": "ephemeral"}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [marked]}
+    request, _ = read_messages({"messages": [{"role": "user", "content": [result]}]})
+    assert request.options.prompt_cache_retention == "300s"
 
 
 def test_a_cache_key_is_its_tenants_own(start_of):

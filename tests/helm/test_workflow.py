@@ -37,6 +37,13 @@ def test_actionlint():
     run("actionlint", WORKFLOW)
 
 
+def test_the_images_check_passes_on_a_split_cluster(fleet):
+    [script] = (each["run"] for each in JOBS["build"]["steps"] if "smoke.py" in each.get("run", ""))
+    command = script.splitlines()[-1].replace("http://127.0.0.1:8000", fleet.start().url)
+    done = subprocess.run(command.split(), cwd=ROOT, capture_output=True, text=True)
+    assert (done.stderr, done.stdout.partition(":")[0]) == ("", "The answer")
+
+
 def test_only_the_last_job_can_publish_and_only_if_the_others_passed():
     assert set(JOBS["publish"]["needs"]) == JOBS.keys() - {"check", "publish"}
     assert any(".ci/run" in each.get("run", "") for each in JOBS["test"]["steps"])

@@ -123,6 +123,12 @@ def _kind(workers: list[Json], sums: StepSums, links: list[float]) -> Kind:
     values: Json = {name: count for name, count in layout.items() if count > 1}
     if worker["device"].startswith("cuda"):
         values["resources"] = {"limits": {"nvidia.com/gpu": devices // nodes}}
+    else:  # Or the pool would take the node's memory, since no limit is known for that.
+        tokens = capacity["blocks"] // max(len(capacity["groups"]), 1) * capacity["block_size"]
+        values |= {
+            "resources": {"limits": {"cpu": devices // nodes}},
+            "args": ["--kv-tokens", tokens],
+        }
     return Kind(
         hardware=worker["hardware"],
         devices=devices,

@@ -6,7 +6,7 @@ from kvrelay.runtime.flags import DAY_SECONDS, MAX_PORT, ServiceSettings, flag, 
 TOOL_CALL_PARSERS = (
     *("hermes", "llama3_json", "mistral", "mistral_v11", "qwen3_coder", "mimo", "glm45", "glm47"),
     *("minimax_m2", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "kimi_k2"),
-    *("gemma4", "lfm2", "pythonic", "harmony"),
+    *("gemma4", "lfm2", "olmo3", "pythonic", "harmony"),
 )
 
 

@@ -93,7 +93,8 @@ def batch(files, fake, monkeypatch):
 def start_batch(files):
     """Starts the command as a process of its own."""
 
-    def start(url, *flags):
-        return Process("batch", "-i", files.input, "-o", files.output, "--url", url, *flags)
+    def start(url, *flags, env=None):
+        paths = "-i", files.input, "-o", files.output
+        return Process("batch", *paths, "--url", url, *flags, env=env)
 
     return start

@@ -1,6 +1,7 @@
 """Batches on real services."""
 
 import contextlib
+import re
 import signal
 
 import pytest
@@ -65,3 +66,15 @@ def test_no_line_is_lost_or_repeated_through_kills(fleet, files, start_batch):
     for result in files.results()[::10]:
         [choice] = result["response"]["body"]["choices"]
         assert choice["text"] == client.choice(**bodies[result["custom_id"]])["text"]
+
+
+def test_a_terminal_shows_a_bar_that_counts_the_lines_of_earlier_runs(scripted, files, start_batch):
+    def counts_shown(lines):
+        files.write(*(files.line(f"{n}", prompt="a", max_tokens=1) for n in range(lines)))
+        with start_batch(scripted.url, env={"TTY_COMPATIBLE": "1", "TERM": "xterm"}) as process:
+            assert process.popen.wait(200) == 0
+        counts = re.findall(r"\d/\d", process.output())
+        return counts[0], counts[-1]
+
+    assert counts_shown(2) == ("0/2", "2/2")
+    assert counts_shown(3) == ("2/3", "3/3")

@@ -37,7 +37,9 @@ def _markable(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for name in ("tools", "system", "messages"):
         for entry in _objects_in(fields.get(name)):
             yield entry
-            yield from _objects_in(entry.get("content"))
+            for block in _objects_in(entry.get("content")):
+                yield block
+                yield from _objects_in(block.get("content"))  # Those of a tool's result.
 
 
 def _objects_in(value: object) -> list[dict[str, Any]]:

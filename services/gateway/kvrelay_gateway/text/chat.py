@@ -26,6 +26,7 @@ from kvrelay_gateway.inputs.request import (
 )
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.calls.recognition import format_parsed_by, format_with_token
+from kvrelay_gateway.text.efforts import Efforts
 from kvrelay_gateway.text.markers import Escape, Markers
 from kvrelay_gateway.text.media import MediaMarkers, PlannedMedium, Plans, place
 from kvrelay_gateway.text.placed_medium import PlacedMedium
@@ -39,7 +40,6 @@ from kvrelay_gateway.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _BILLING_HEADER = "x-anthropic-billing-header:"
-_READS_THINKING = re.compile(r"\bthinking is (un)?defined")  # As in DeepSeek's and Kimi's.
 
 
 class EncodedPrompt(NamedTuple):
@@ -63,6 +63,7 @@ class ChatTemplate:
             self._template = FittedTemplate(
                 sources, loaded.special_tokens_map, settings.tool_call_parser, hinted, self._media
             )
+            self._efforts = Efforts(self._source, self._template.takes)
         except TemplateBrokenError as error:
             message = f"the chat template {error}; --chat-template can replace it"
             raise StartupError(message) from error
@@ -195,13 +196,8 @@ class ChatTemplate:
         variables = dict(chat.chat_template_kwargs)
         if taken := variables.keys() & self._reserved:
             raise invalid(f"chat_template_kwargs.{min(taken)}", "is the server's to set")
-        if effort := chat.reasoning_effort:
-            if "reasoning_effort" in self._source:
-                variables.setdefault("reasoning_effort", effort)
-            elif "enable_thinking" in self._source:
-                variables.setdefault("enable_thinking", effort != "none")
-            elif _READS_THINKING.search(self._source):
-                variables.setdefault("thinking", effort != "none")
+        if chat.reasoning_effort:
+            variables = self._efforts.variables(chat.reasoning_effort) | variables
         continues = chat.continue_final_message
         if continues and chat.add_generation_prompt:
             raise invalid("continue_final_message", "cannot go with add_generation_prompt")

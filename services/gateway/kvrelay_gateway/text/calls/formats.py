@@ -239,6 +239,14 @@ TOOL_FORMATS = {
         between=", ",
         after="]<|tool_call_end|>",
     ),
+    "olmo3": ToolFormat(
+        ("<function_calls>", "</function_calls>"),
+        "$name$arguments",
+        _PYTHON,
+        before="<function_calls>",
+        between="\n",
+        after="</function_calls>",
+    ),
     "pythonic": ToolFormat(
         ("<|python_start|>", "<|python_end|>"),
         "$name$arguments",

@@ -40,6 +40,7 @@ _TOOL = {"name": "tool", "description": "a described tool", "parameters": {"prop
 _TOOLS = [{"type": "function", "function": _TOOL}]
 
 # In the order in which they are applied, each with chats that show whether a template needs it.
+# Those with no chats are found in other ways.
 _REWRITES: dict[Rewrite, list[Messages]] = {
     fitting.with_object_arguments: [[_USER, _calling('{"x'), _RESULT]],
     fitting.with_text_apart_from_calls: [
@@ -47,6 +48,7 @@ _REWRITES: dict[Rewrite, list[Messages]] = {
         [_USER, _CALL_WITH_TEXT, _RESULT, _ASSISTANT, _USER],
     ],
     fitting.with_one_call_a_turn: [[_USER, _calling({"x": 1}, {"x": 1}), _RESULT, _RESULT]],
+    fitting.with_later_systems_in_results: [],
     fitting.with_later_systems_as_user: [
         [_USER, _ASSISTANT, _SYSTEM, _USER],
         [_SYSTEM, _USER, _ASSISTANT, _SYSTEM, _USER],
@@ -60,6 +62,7 @@ _REWRITES: dict[Rewrite, list[Messages]] = {
         [_USER | {"content": ""}, _ASSISTANT, _USER],
         [_USER, _ASSISTANT | {"content": ""}, _USER],
     ],
+    fitting.with_arguments_as_json: [],
 }
 
 
@@ -103,10 +106,12 @@ class FittedTemplate:
         self._find_media_parts()
         self.sample = self._probe([_SYSTEM, _USER, _ASSISTANT], []).text
         """What the template writes for a plain chat."""
-        calling = self._probe([_USER, _CALL, _RESULT], _TOOLS).text
+        least, calling = self._find_fit_for_calls()
         shows_tools, writes_calls = "a described tool" in calling, PROBE_NAME in calling
         written = self._written_format(calling)
-        own = written or (unless_written if shows_tools and not writes_calls else None)
+        opener = TOOL_FORMATS[unless_written].markers[0] if unless_written else None
+        knows_calls = shows_tools or (opener and opener in "".join(sources.values()))
+        own = written or (unless_written if knows_calls and not writes_calls else None)
         self.own_tool_format = own
         self.unknown_call = "" if own else _excerpt_around(PROBE_NAME, calling)
         """How the template writes a call, if that is in no known format."""
@@ -119,7 +124,7 @@ class FittedTemplate:
             as_text = Parts.NONE if written or writes_calls else Parts.CALLS
         else:
             as_text = Parts.TOOLS if written and written == chosen else Parts.ALL
-        self._fits = self._find_fits(_Fit(as_text=as_text))
+        self._fits = self._find_fits(least._replace(as_text=as_text))
 
     def render(
         self, messages: Messages, tools: Tools, variables: dict[str, Any], then: Callable[[str], T]
@@ -140,6 +145,24 @@ class FittedTemplate:
                 complaint = f"it {error}"
                 break
         raise invalid("messages", f"do not suit the model's chat template: {complaint}")
+
+    def takes(self, variables: dict[str, Any]) -> bool:
+        """Whether it renders a plain chat with them."""
+        given = variables | {"add_generation_prompt": True}
+        try:
+            with self._rendered(_AS_IT_IS, [_USER], [], given):
+                return True
+        except TemplateRefusedError:
+            return False
+
+    def _find_fit_for_calls(self) -> tuple[_Fit, str]:
+        """The form in which it takes a call, and what it writes for a chat that has one."""
+        tried = {
+            fit: self._probe([_USER, _CALL, _RESULT], _TOOLS, fit).text
+            for fit in (_AS_IT_IS, _AS_IT_IS.plus(fitting.with_arguments_as_json))
+        }
+        fit = next((fit for fit, text in tried.items() if PROBE_NAME in text), _AS_IT_IS)
+        return fit, tried[fit]
 
     def _written_format(self, calling: str) -> str | None:
         def render(spelt: ToolFormat) -> str:
@@ -190,9 +213,20 @@ class FittedTemplate:
             more = needed.plus(rewrite)
             if any(not self._keeps(needed, chat) and self._keeps(more, chat) for chat in chats):
                 needed = more
+        if fitting.with_later_systems_as_user in needed.rewrites and self._user_changes_past(
+            needed
+        ):
+            needed = needed.plus(fitting.with_later_systems_in_results)
         most = _Fit(frozenset(_REWRITES), Parts.ALL)
         system_kept = most.rewrites - ({fitting.with_system_text_from_user} - needed.rewrites)
         return list(dict.fromkeys([least, needed, most._replace(rewrites=system_kept), most]))
+
+    def _user_changes_past(self, fit: _Fit) -> bool:
+        """Whether a user's turn makes it drop the reasoning of the calls before, as Qwen's does."""
+        thought = dict.fromkeys(fitting.REASONING_KEYS, "a thought")
+        chat = [_USER, _CALL | thought, _RESULT]
+        before, after = (self._probe(each, _TOOLS, fit).text for each in (chat, [*chat, _USER]))
+        return "a thought" in before and "a thought" not in after
 
     def _keeps(self, fit: _Fit, messages: Messages) -> bool:
         """Some templates raise an error unless there are tools."""

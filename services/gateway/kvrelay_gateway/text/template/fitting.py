@@ -7,7 +7,7 @@ chat that grows keeps the start of its prompt, which the prefix cache needs.
 import itertools
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from enum import Flag, auto
 from string import Template
 from typing import Any, NamedTuple
@@ -49,18 +49,9 @@ class Recipe(NamedTuple):
 
 def with_object_arguments(messages: Messages) -> Messages:
     """Wraps arguments that are not a JSON object, as in a truncated call, in an object."""
-
-    def wrapped(call: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(arguments := call["function"]["arguments"], dict):
-            return call
-        return call | {"function": call["function"] | {"arguments": {"arguments": arguments}}}
-
-    return [
-        each | {"tool_calls": list(map(wrapped, each["tool_calls"]))}
-        if "tool_calls" in each
-        else each
-        for each in messages
-    ]
+    return _with_arguments(
+        messages, lambda given: given if isinstance(given, dict) else {"arguments": given}
+    )
 
 
 def with_text_apart_from_calls(messages: Messages) -> Messages:
@@ -79,6 +70,17 @@ def with_one_call_a_turn(messages: Messages) -> Messages:
         calls = message.get("tool_calls", [])
         turns.append(message | ({"tool_calls": calls[:1]} if calls else {}))
         turns += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+    return turns
+
+
+def with_later_systems_in_results(messages: Messages) -> Messages:
+    """A system message that follows a tool's result is added to that result."""
+    turns: Messages = []
+    for message in messages:
+        if message["role"] == "system" and turns and turns[-1]["role"] == "tool":
+            turns[-1] = turns[-1] | {"content": _joined([turns[-1], message])}
+        else:
+            turns.append(message)
     return turns
 
 
@@ -148,6 +150,13 @@ def with_no_empty_turns(messages: Messages) -> Messages:
         else each
         for each in messages
     ]
+
+
+def with_arguments_as_json(messages: Messages) -> Messages:
+    """For a template that joins them to other text as they are, as DeepSeek's do."""
+    return _with_arguments(
+        messages, lambda given: given if isinstance(given, str) else _json(given)
+    )
 
 
 def with_content_as_parts(messages: Messages, roles: Collection[str]) -> Messages:
@@ -222,13 +231,30 @@ def with_results_from_user(messages: Messages) -> Messages:
 def with_tools_described(messages: Messages, tools: Tools, tool_format: ToolFormat) -> Messages:
     if not tools:
         return messages
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    listed = "\n".join(_json(tool["function"]) for tool in tools)
     example = tool_format.spell([("function_name", {"parameter_name": "value"})])
     text = f"You can call these functions:\n{listed}\n\nTo call one, reply in this form:\n{example}"
     has_system = messages[0]["role"] == "system"
     system = messages[0] if has_system else {"role": "system", "content": ""}
     content = "\n".join(filter(None, (system["content"], text)))
     return [system | {"content": content}, *messages[has_system:]]
+
+
+def _with_arguments(messages: Messages, change: Callable[[Any], Any]) -> Messages:
+    def changed(call: dict[str, Any]) -> dict[str, Any]:
+        function = call["function"]
+        return call | {"function": function | {"arguments": change(function["arguments"])}}
+
+    return [
+        each | {"tool_calls": list(map(changed, each["tool_calls"]))}
+        if "tool_calls" in each
+        else each
+        for each in messages
+    ]
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _text_part(text: str) -> dict[str, str]:

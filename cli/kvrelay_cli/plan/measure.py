@@ -123,7 +123,8 @@ def _kind(workers: list[Json], sums: StepSums, links: list[float]) -> Kind:
     values: Json = {name: count for name, count in layout.items() if count > 1}
     if worker["device"].startswith("cuda"):
         values["resources"] = {"limits": {"nvidia.com/gpu": devices // nodes}}
-    else:  # Or the pool would take the node's memory, since no limit is known for that.
+    else:
+        # Its memory limit is not known, and without one a pool would size itself by the node's.
         tokens = capacity["blocks"] // max(len(capacity["groups"]), 1) * capacity["block_size"]
         values |= {
             "resources": {"limits": {"cpu": devices // nodes}},

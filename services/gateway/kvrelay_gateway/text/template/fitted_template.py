@@ -213,9 +213,8 @@ class FittedTemplate:
             more = needed.plus(rewrite)
             if any(not self._keeps(needed, chat) and self._keeps(more, chat) for chat in chats):
                 needed = more
-        if fitting.with_later_systems_as_user in needed.rewrites and self._user_changes_past(
-            needed
-        ):
+        adds_user_turns = fitting.with_later_systems_as_user in needed.rewrites
+        if adds_user_turns and self._user_changes_past(needed):
             needed = needed.plus(fitting.with_later_systems_in_results)
         most = _Fit(frozenset(_REWRITES), Parts.ALL)
         system_kept = most.rewrites - ({fitting.with_system_text_from_user} - needed.rewrites)

@@ -407,7 +407,7 @@ class AttachResponse(_message.Message):
 
     @_builtins.property
     def status(self) -> Global___WorkerStatus:
-        """In the first response, and then once a keepalive period."""
+        """In the first response, and then with each keepalive (see Pace.idle_periods)."""
 
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]: ...
@@ -1426,7 +1426,8 @@ class Pace(_message.Message):
     """Random, and the same to all workers. Empty once the gateway takes no new requests."""
     idle_periods: _builtins.int
     """While the stream has no attempt, each side sends a keepalive only once in so many periods, and
-    waits for one so many times as long. Above 1, CacheNews comes only with keepalives.
+    waits for one so many times as long. Above 1, CacheNews comes only with keepalives, and when
+    the stream's last attempt ends.
     """
     hold_ms: _builtins.int
     """A message that would hold only a few tokens waits for more, until so long after the last one."""

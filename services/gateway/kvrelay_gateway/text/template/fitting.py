@@ -12,7 +12,7 @@ from enum import Flag, auto
 from string import Template
 from typing import Any, NamedTuple
 
-from kvrelay_gateway.text.calls.formats import ToolFormat
+from kvrelay_gateway.text.calls.formats import JsonArguments, ToolFormat
 
 RESULT_MARKERS = ("<tool_response>", "</tool_response>")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates read any of them.
@@ -155,7 +155,7 @@ def with_no_empty_turns(messages: Messages) -> Messages:
 def with_arguments_as_json(messages: Messages) -> Messages:
     """For a template that joins them to other text as they are, as DeepSeek's do."""
     return _with_arguments(
-        messages, lambda given: given if isinstance(given, str) else _json(given)
+        messages, lambda given: given if isinstance(given, str) else JsonArguments().spell(given)
     )
 
 
@@ -231,7 +231,7 @@ def with_results_from_user(messages: Messages) -> Messages:
 def with_tools_described(messages: Messages, tools: Tools, tool_format: ToolFormat) -> Messages:
     if not tools:
         return messages
-    listed = "\n".join(_json(tool["function"]) for tool in tools)
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = tool_format.spell([("function_name", {"parameter_name": "value"})])
     text = f"You can call these functions:\n{listed}\n\nTo call one, reply in this form:\n{example}"
     has_system = messages[0]["role"] == "system"
@@ -251,10 +251,6 @@ def _with_arguments(messages: Messages, change: Callable[[Any], Any]) -> Message
         else each
         for each in messages
     ]
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _text_part(text: str) -> dict[str, str]:

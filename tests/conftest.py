@@ -90,3 +90,11 @@ def drafting(monkeypatch):
     monkeypatch.setattr(speculator, "_best_length", lambda hits, misses, price, most: max(most, 0))
     for constant in ("FULL_SHARE", "ALLOWANCE", "MOST_CREDIT"):
         monkeypatch.setattr(speculator, constant, 1e9)
+
+
+@pytest.fixture
+def derived_files(tmp_path_factory, monkeypatch):
+    """The folder for the files that are built from a GGUF's metadata."""
+    folder = tmp_path_factory.mktemp("assets")
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(folder))
+    return folder

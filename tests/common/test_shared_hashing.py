@@ -9,7 +9,6 @@ from kvrelay.engine.settings import EngineSettings
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay_kernels.backends import open_kernels
 from kvrelay_kernels.cores import Cores
-from tests.common.test_gguf import derived_files  # noqa: F401 (a fixture)
 from tests.common.test_lora import TABLES, adapt
 from tests.support import models, quantizers
 from tests.support.architectures import CASES
@@ -17,7 +16,10 @@ from tests.support.engines import C_BACKENDS
 from tests.support.gguf_files import FAMILIES, convert
 from tests.support.mtp import Mtp
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning:peft"),
+    pytest.mark.usefixtures("derived_files"),
+]
 HOSTS = {"nnodes": 2, "dist_address": "first:1", "pipeline_parallel": 2, "expert_parallel": 2}
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,14 +60,14 @@ class FactorReader:
         """`every` has all ranks' targets, and `floats` is the dtype of the model's weights."""
         self.targets, self._has_tower = own, has_tower
         self.dtype = factors_dtype(floats)
-        names = AdapterNames(model_type)
-        self._weights = {
-            module: each
-            for target in every
-            for each in target.slices
-            for module in names.of_module(each.name)
-        }
-        """By each name that an adapter may give its module."""
+        self._slices = [each for target in every for each in target.slices]
+        self._model_type = model_type
+
+    @cached_property
+    def _weights(self) -> dict[str, TensorSlice]:
+        """By each name that an adapter may give its module. Finding the names takes 70 ms."""
+        names = AdapterNames(self._model_type)
+        return {module: each for each in self._slices for module in names.of_module(each.name)}
 
     def read(self, config: str, path: Path) -> Share:
         """Raises StartupError for an adapter that does not fit the model, on any rank."""

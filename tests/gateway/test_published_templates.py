@@ -3,12 +3,15 @@
 from pathlib import Path
 
 import pytest
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay_gateway.inputs.request import Chat
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.chat import ChatTemplate
 from kvrelay_gateway.text.efforts import LEVELS
+from kvrelay_gateway.text.template.dialect import compiled
+from kvrelay_gateway.text.template.fitting import with_arguments_as_json
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from tests.support.templates import ADD
 
@@ -41,7 +44,8 @@ TASK = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 
 
 
 def turn(number):
-    call = {"id": f"call_{number}", "function": {"name": "add", "arguments": {"a": number}}}
+    function = {"name": "add", "arguments": {"a": number}}
+    call = {"id": f"call_{number}", "type": "function", "function": function}
     return [
         {"role": "assistant", "content": "Next.", "reasoning": "A plan.", "tool_calls": [call]},
         {"role": "tool", "content": f"Result {number}", "tool_call_id": call["id"]},
@@ -63,3 +67,13 @@ def test_its_calls_are_known_any_effort_is_taken_and_its_history_stays(tiny_mode
     grown = prompt([*history, *turn(3), {"role": "system", "content": "A note."}])
     assert grown.partition("Result 2")[0] == prompt(history).partition("Result 2")[0]
     assert "A note." in grown.partition("Result 3")[2]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_it_writes_what_it_does_in_transformers(name):
+    source, messages = (FOLDER / f"{name}.jinja").read_text(), [*TASK, *turn(1), *turn(2)]
+    if name.startswith("deepseek"):  # Which take arguments only as text.
+        messages = with_arguments_as_json(messages)
+    given = {"messages": messages, "tools": [ADD], "bos_token": "<s>", "eos_token": "</s>"}
+    given["strftime_now"] = lambda _: "today"
+    assert compiled(source).render(given) == _compile_jinja_template(source).render(given)

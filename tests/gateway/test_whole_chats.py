@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from unittest import mock
 
 import pytest
 
@@ -11,6 +12,7 @@ from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.inputs.request import Chat
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.chat import ChatTemplate
+from kvrelay_gateway.text.template import fitted_template
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from tests.support import models
 from tests.support.templates import ADD, HABITS, LOSSY
@@ -207,6 +209,15 @@ def test_arguments_that_are_no_object_reach_a_template_that_loops_over_them(prom
     _, (_, call), result = turns(prompt("loops over arguments", messages))
     assert json.dumps({"name": "add", "arguments": {"arguments": arguments}}) in call
     assert result == ("tool", "t2")
+
+
+def test_text_beside_a_call_is_rewritten_at_the_first_try(prompt):
+    habit, messages = "takes one call with no text, and quotes results", chat("uct")
+    messages[1]["content"] = "said"
+    prompt(habit, chat("u"))
+    with mock.patch.object(fitted_template, "rendered", wraps=fitted_template.rendered) as tries:
+        assert "said" in prompt(habit, messages, tools=[ADD])
+    assert tries.call_count == 1
 
 
 def test_an_empty_turn_that_is_continued_stays_empty(prompt):

@@ -3,17 +3,18 @@
 import functools
 import json
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 from jinja2.utils import Namespace
 
-_DICT_ATTRIBUTES = frozenset(dir(dict))
+from kvrelay_gateway.text.template.compiler import DICT_ATTRIBUTES, Compiler
 
 
 class _GenerationTag(Extension):
@@ -39,7 +40,7 @@ class _Namespace(Namespace):
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
             raise SecurityError(f"the name {name!r} is unsafe in a namespace")
-        vars(self)[name] = value
+        self.__dict__[name] = value
 
     def __repr__(self) -> str:
         return f"<Namespace {vars(self)!r}>"
@@ -57,19 +58,32 @@ class _DictMaker:
 class _Environment(ImmutableSandboxedEnvironment):
     """The same sandbox, with its commonest decisions made once. They took most of its time."""
 
+    code_generator_class = Compiler
+
     def __init__(self) -> None:
         extensions = [_GenerationTag, loopcontrols]
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         self._safe: set[tuple[type, str]] = set()
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if (kind := type(obj)) is dict and attribute not in _DICT_ATTRIBUTES:
+        if (kind := type(obj)) is _Namespace and attribute in (own := obj.__dict__):
+            return own[attribute]
+        if kind is dict and attribute not in DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if (kind, attribute) in self._safe:
             return getattr(obj, attribute)
-        if kind is _Namespace and attribute in vars(obj):
-            return vars(obj)[attribute]
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Jinja asks each callee whether it is safe and what else it takes. These never differ."""
+        is_method = type(obj) is BuiltinMethodType and type(obj.__self__) in (str, dict)
+        if type(obj) is Macro:
+            args = (context.eval_ctx, *args)
+        elif not (is_method or obj is _Namespace or obj is safe_range):
+            return super().call(context, obj, *args, **kwargs)
+        kwargs.pop("_loop_vars", None)  # Only for a callee that takes the context.
+        kwargs.pop("_block_vars", None)
+        return obj(*args, **kwargs)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """For these types it goes by the name alone, but `str.format` must always be wrapped."""

@@ -15,9 +15,9 @@ from kvrelay_gateway.text.media import MediaMarkers
 from kvrelay_gateway.text.template import fitting
 from kvrelay_gateway.text.template.fitting import Messages, Parts, Recipe, Tools
 from kvrelay_gateway.text.template.renderer import (
-    Renderer,
     TemplateBrokenError,
     TemplateRefusedError,
+    rendered,
 )
 
 T = TypeVar("T")
@@ -99,7 +99,7 @@ class FittedTemplate:
         `unless_written` names the model's format for calls, if the template writes none.
         """
         self._sources, self._special_tokens = sources, special_tokens
-        self._renderer, self._format_name = Renderer(), "hermes"
+        self._format_name = "hermes"
         self._roles_with_parts: set[str] = set()
         self._media, self._media_parts = media, dict[tuple[str, str], str]()
         self._find_roles_with_parts()
@@ -148,21 +148,15 @@ class FittedTemplate:
 
     def takes(self, variables: dict[str, Any]) -> bool:
         """Whether it renders a plain chat with them."""
-        given = variables | {"add_generation_prompt": True}
-        try:
-            with self._rendered(_AS_IT_IS, [_USER], [], given):
-                return True
-        except TemplateRefusedError:
-            return False
+        return self._probe([_USER], [], **variables, add_generation_prompt=True).is_whole
 
     def _find_fit_for_calls(self) -> tuple[_Fit, str]:
         """The form in which it takes a call, and what it writes for a chat that has one."""
-        tried = {
-            fit: self._probe([_USER, _CALL, _RESULT], _TOOLS, fit).text
-            for fit in (_AS_IT_IS, _AS_IT_IS.plus(fitting.with_arguments_as_json))
-        }
-        fit = next((fit for fit, text in tried.items() if PROBE_NAME in text), _AS_IT_IS)
-        return fit, tried[fit]
+        chat, as_json = [_USER, _CALL, _RESULT], _AS_IT_IS.plus(fitting.with_arguments_as_json)
+        if PROBE_NAME in (text := self._probe(chat, _TOOLS).text):
+            return _AS_IT_IS, text
+        other = self._probe(chat, _TOOLS, as_json).text
+        return (as_json, other) if PROBE_NAME in other else (_AS_IT_IS, text)
 
     def _written_format(self, calling: str) -> str | None:
         def render(spelt: ToolFormat) -> str:
@@ -192,10 +186,10 @@ class FittedTemplate:
             content = f"before{self._media.marker(kind, 0)}after"
             for chat in ([_USER], [_USER, _CALL, _RESULT]):
                 self._media_parts[place := (chat[-1]["role"], marker)] = kind
-                rendered = self._probe(
+                written = self._probe(
                     [*chat[:-1], chat[-1] | {"content": content}], _TOOLS if chat[1:] else []
                 ).text
-                if content not in "".join(rendered.split()):
+                if content not in "".join(written.split()):
                     del self._media_parts[place]
 
     def _find_fits(self, least: _Fit) -> list[_Fit]:
@@ -207,6 +201,10 @@ class FittedTemplate:
             )
         if not self._keeps(least, *_REWRITES[fitting.with_one_call_a_turn]):
             least = least.plus(fitting.with_one_call_a_turn)
+        # Nearly every agent's chat has text beside a call, and would otherwise be rendered twice.
+        chat, apart = [_USER, _CALL_WITH_TEXT, _RESULT], fitting.with_text_apart_from_calls
+        if not self._keeps(least, chat) and self._keeps(least.plus(apart), chat):
+            least = least.plus(apart)
         needed = least
         # From the last, since a rewrite may rely on those that are applied after it.
         for rewrite, chats in reversed(_REWRITES.items()):
@@ -234,10 +232,12 @@ class FittedTemplate:
                 return probe.is_whole
         return False
 
-    def _probe(self, messages: Messages, tools: Tools, fit: _Fit = _AS_IT_IS) -> _Probe:
-        text = ""
+    def _probe(
+        self, messages: Messages, tools: Tools, fit: _Fit = _AS_IT_IS, **variables: Any
+    ) -> _Probe:
+        text, variables = "", {"add_generation_prompt": False} | variables
         try:
-            with self._rendered(fit, messages, tools, {"add_generation_prompt": False}) as text:
+            with self._rendered(fit, messages, tools, variables) as text:
                 return _Probe(text, is_whole=True)
         except TemplateRefusedError:  # Either at once, or after the text, by its check.
             return _Probe(text, is_whole=False)
@@ -259,7 +259,7 @@ class FittedTemplate:
             self._media_parts,
         )
         given = {**self._special_tokens, "documents": None, **variables}
-        return self._renderer.rendered(recipe, messages, tools, given)
+        return rendered(recipe, messages, tools, given)
 
 
 def _excerpt_around(word: str, text: str) -> str:

@@ -32,7 +32,8 @@ def outcome(compile_template, source):
         "{{ {'b': '<é>', 'a': 1} | tojson(separators=(',', ':'), sort_keys=True) }}",
         "{{ m.role }}{{ m['role'] }}{{ m.absent }}{{ m['absent'] }}{{ m._private }}",
         "{{ m.items is callable }}{{ m['items'] is callable }}{{ m['keys'] is callable }}",
-        "{{ m.n.deep['x'] }}",
+        "{{ m.n.deep['x'] if m.n }}",
+        "{{ m.absent.deep }}",
         "{{ m[m.role] }}{{ {'user': m.role}[m.role] }}{{ messages[0].role }}{{ m.content[1:] }}",
         "{{ m.content.strip().split(',') }}{{ m.get('absent', m.role) }}{{ m.content['upper']() }}",
         "{% for a in messages if a.role == m.role %}{{ a.content }}{% endfor %}",
@@ -62,7 +63,7 @@ def test_a_loop_that_waits_on_a_flag_writes_the_same():
         return f"{{% {tag} {rng.choice(tests) * (tag != 'else')} %}}{rng.choice(bodies)}"
 
     for _ in range(500):
-        branches = branch("if") + "".join(map(branch, ["elif", "else"][rng.randrange(3) :][:2]))
+        branches = branch("if") + "".join(branch(t) for t in ("elif", "else") if rng.random() < 0.5)
         source = (
             f"{{% set ns = namespace(found={rng.random() < 0.5}) %}}"
             "{% set rest = range(6) | map('abs') %}"

@@ -7,7 +7,6 @@ import pytest
 
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.runtime.errors import StartupError
-from kvrelay.runtime.sandboxes import Sandboxes
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.inputs.request import MAX_MESSAGES, Chat
 from kvrelay_gateway.settings import GatewaySettings
@@ -17,7 +16,6 @@ from tests.support import models
 from tests.support.fleet import Fleet
 from tests.support.templates import HABITS
 
-SANDBOX = "kvrelay_gateway.text.template.sandbox"
 HELLO = [{"role": "user", "content": "hi"}]
 LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
 SPIN = LOOP.replace("BODY", "")
@@ -31,7 +29,10 @@ def if_asked(program):
 
 
 def sandboxes():
-    return {child for child in psutil.Process().children() if SANDBOX in child.cmdline()}
+    children = psutil.Process().children()
+    return {
+        child for child in children if "kvrelay_gateway.text.template.sandbox" in child.cmdline()
+    }
 
 
 @pytest.fixture(scope="module")
@@ -41,14 +42,8 @@ def tokenizer(tmp_path_factory):
 
 
 @pytest.fixture
-def load(tokenizer, monkeypatch):
-    """Each template gets processes of its own, which a test can count."""
-
-    def load(source):
-        monkeypatch.setattr("kvrelay_gateway.text.template.renderer._SANDBOXES", Sandboxes(SANDBOX))
-        return ChatTemplate(tokenizer, GatewaySettings(chat_template=source))
-
-    return load
+def load(tokenizer):
+    return lambda source: ChatTemplate(tokenizer, GatewaySettings(chat_template=source))
 
 
 @pytest.fixture
@@ -93,11 +88,9 @@ def test_the_longest_chat_is_within_the_limits(load, tokenizer):
 def test_a_sandbox_that_was_killed_is_replaced(load):
     others = sandboxes()
     template = load(models.TEMPLATE)
-    before, running = template.encode(Chat(messages=HELLO)), sandboxes() - others
-    assert running
-    for sandbox in running:
-        sandbox.kill()
-        sandbox.wait()
+    before, [sandbox] = template.encode(Chat(messages=HELLO)), sandboxes() - others
+    sandbox.kill()
+    sandbox.wait()
     assert template.encode(Chat(messages=HELLO)) == before
 
 
@@ -147,6 +140,18 @@ def test_a_chat_that_is_being_tokenized_holds_no_process(load, monkeypatch):
     monkeypatch.setattr(template.markers, "encode", encode_another)
     template.encode(Chat(messages=HELLO))
     assert list(map(len, meanwhile)) == [1, 1]
+
+
+def test_templates_have_all_that_transformers_gives_them(load, tokenizer):
+    source = (
+        "{{ bos_token }}{{ strftime_now('%Y') | length }}{{ documents }}{{ tools }}\n"
+        "{% set n = namespace(dict(a=1), b=2) %}{% set n.a = n.a + n.b %}{{ n.a }}\n"
+        "  {% for m in messages %}\n{% generation %}{{ m | tojson(indent=1) }}{% endgeneration %}"
+        "{{ dict.fromkeys('aba') | list }}{% if loop.last %}{% break %}{% endif %}\n{% endfor %}\n"
+        "{{ {'b': '<é>', 'a': 1} | tojson(separators=(',', ':'), sort_keys=True) }}\n"
+    )
+    theirs = tokenizer.loaded.apply_chat_template(HELLO, chat_template=source, tokenize=False)
+    assert tokenizer.decode(load(source).encode(Chat(messages=HELLO))[0]) == theirs
 
 
 def test_other_chats_are_answered_while_a_template_spins(scripted_model, tmp_path):

@@ -12,7 +12,7 @@ from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.inputs.request import Chat
 from kvrelay_gateway.settings import GatewaySettings
 from kvrelay_gateway.text.chat import ChatTemplate
-from kvrelay_gateway.text.template import fitted_template
+from kvrelay_gateway.text.template.renderer import Renderer
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from tests.support import models
 from tests.support.templates import ADD, HABITS, LOSSY
@@ -20,6 +20,7 @@ from tests.support.templates import ADD, HABITS, LOSSY
 ROLES = {"s": "system", "u": "user", "a": "assistant", "c": "assistant", "t": "tool"}
 ARGUMENTS = ['{"a": "%s"}', '{"a": "%s"}', '{"%s": 1, "b": [2]}', '{"a": "%s', '["%s"]']
 NEMO = "alternates around calls, with the system in a last user turn"
+NO_TEXT = "takes one call with no text, and quotes results"
 ID = "abcdefghi"
 
 
@@ -212,12 +213,20 @@ def test_arguments_that_are_no_object_reach_a_template_that_loops_over_them(prom
 
 
 def test_text_beside_a_call_is_rewritten_at_the_first_try(prompt):
-    habit, messages = "takes one call with no text, and quotes results", chat("uct")
+    messages = chat("uct")
     messages[1]["content"] = "said"
-    prompt(habit, chat("u"))
-    with mock.patch.object(fitted_template, "rendered", wraps=fitted_template.rendered) as tries:
-        assert "said" in prompt(habit, messages, tools=[ADD])
+    prompt(NO_TEXT, chat("u"))
+    with mock.patch.object(
+        Renderer, "rendered", side_effect=Renderer.rendered, autospec=True
+    ) as tries:
+        assert "said" in prompt(NO_TEXT, messages, tools=[ADD])
     assert tries.call_count == 1
+
+
+def test_a_thought_beside_a_call_gets_no_turn_of_its_own(prompt):
+    plain, thinking = chat("uct"), chat("uct")
+    thinking[1]["content"] = "<think>a plan</think>\n"
+    assert prompt(NO_TEXT, thinking, tools=[ADD]) == prompt(NO_TEXT, plain, tools=[ADD])
 
 
 def test_an_empty_turn_that_is_continued_stays_empty(prompt):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvrelay.media.limits import BadMediaError
-from kvrelay.runtime.sandboxed import Answer, serve
+from kvrelay.runtime.sandboxed import Answers, serve
 from kvrelay.runtime.without_torch import keep_torch_out
 from kvrelay_proto.v1.worker_pb2 import MediaFile
 
@@ -82,11 +82,11 @@ def _answer(job: dict[str, Any], given: bytes) -> bytes:
     return b"".join([json.dumps(result).encode(), b"\n", *(t.patches.tobytes() for t in tiles)])
 
 
-def _run(job: dict[str, Any], given: bytes) -> Answer:
+def _run(job: dict[str, Any], given: bytes) -> Answers:
     try:
-        return "done", _answer(job, given)
+        yield "done", _answer(job, given)
     except BadMediaError as error:
-        return "refused", str(error).encode()
+        yield "refused", str(error).encode()
 
 
 if __name__ == "__main__":

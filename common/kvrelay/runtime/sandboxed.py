@@ -14,11 +14,13 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-Answer = tuple[str, bytes]
-"""A job's outcome, and its data."""
+DRAFT = "draft"
+"""The outcome of an answer that another will follow. Each has the job's limits to itself."""
+
+Answers = Iterator[tuple[str, bytes]]
 
 
-def serve(run: Callable[[dict[str, Any], bytes], Answer]) -> None:
+def serve(run: Callable[[dict[str, Any], bytes], Answers]) -> None:
     """A job is a marshalled dict, whose `seconds` of processor time and `memory` are its limits."""
     # A signal that is sent to the whole service is for the parent, which may still be draining.
     # This process ends when its input does.
@@ -28,13 +30,15 @@ def serve(run: Callable[[dict[str, Any], bytes], Answer]) -> None:
 
     def answer(described: bytes, given: bytes) -> None:
         job = marshal.loads(described)
-        try:
-            with _limited(job["seconds"], job["memory"]):
-                outcome, data = run(job, given)
-        except MemoryError:
-            outcome, data = "exceeded", b"memory"
-        sys.stdout.buffer.writelines((f"{outcome} {len(data)}\n".encode(), data))
-        sys.stdout.buffer.flush()
+        answers, outcome = run(job, given), DRAFT
+        while outcome == DRAFT:
+            try:
+                with _limited(job["seconds"], job["memory"]):
+                    outcome, data = next(answers)
+            except MemoryError:
+                outcome, data = "exceeded", b"memory"
+            sys.stdout.buffer.writelines((f"{outcome} {len(data)}\n".encode(), data))
+            sys.stdout.buffer.flush()
 
     values = (sys.stdin.buffer.read(int(size)) for size in sys.stdin.buffer)
     gc.freeze()

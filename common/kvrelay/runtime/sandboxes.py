@@ -12,8 +12,9 @@ import signal
 import subprocess
 import sys
 import weakref
+from collections.abc import Callable, Iterator
 
-from kvrelay.runtime.sandboxed import Answer
+from kvrelay.runtime.sandboxed import DRAFT
 
 IDLE_PROCESSES = 2
 PIPE_BYTES = 1 << 20  # A long chat passes in one write, so neither side waits for the other.
@@ -31,15 +32,21 @@ class Sandboxes:
         self._idle = queue.Queue[_Process](IDLE_PROCESSES)
         self._processes = weakref.WeakSet[_Process]()
 
-    def run(self, job: bytes, given: bytes) -> Answer:
+    def run(self, job: bytes, given: bytes) -> tuple[str, bytes]:
         """Returns the outcome and its data. For a job that passed a limit, those are "exceeded"
         and the limit's name. One that "crashed" has no data. If the process ended in any other
         way, which is not the input's fault, it raises ChildProcessError.
         """
+        with self.running(job, given) as result:
+            return result()
+
+    @contextlib.contextmanager
+    def running(self, job: bytes, given: bytes) -> Iterator[Callable[[], tuple[str, bytes]]]:
+        """Starts a job, and gives a function that waits for its next answer."""
         process = self._take()
         try:
             process.start(job, given)
-            return process.result()
+            yield process.result
         finally:
             self._give_back(process)
 
@@ -89,13 +96,13 @@ class _Process:
                 self._child.stdin.writelines((b"%d\n" % len(value), value))
             self._child.stdin.flush()
 
-    def result(self) -> Answer:
+    def result(self) -> tuple[str, bytes]:
         child = self._child
         assert child.stdout
         if (line := child.stdout.readline()).endswith(b"\n"):
             outcome, size = line.split()
             if len(data := child.stdout.read(int(size))) == int(size):
-                self.is_idle = outcome != b"exceeded"
+                self.is_idle = outcome.decode() not in (DRAFT, "exceeded")
                 return outcome.decode(), data
         if child.wait() == -signal.SIGPROF:
             return "exceeded", b"seconds"

@@ -9,7 +9,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from kvrelay.runtime.sandboxed import Answer, serve
+from kvrelay.runtime.sandboxed import Answers, serve
 from kvrelay.runtime.threads import deep_threads
 from kvrelay.text.matchers import new_matcher
 
@@ -40,9 +40,9 @@ def _error_in(grammar: str, first_byte_id: int | None) -> str:
 def _main() -> None:
     thread = deep_threads(1, "grammar")
 
-    def run(job: dict[str, Any], given: bytes) -> Answer:
+    def run(job: dict[str, Any], given: bytes) -> Answers:
         error = thread.submit(_error_in, given.decode(), job["first_byte_id"]).result()
-        return "done", error.encode()
+        yield "done", error.encode()
 
     serve(run)
 

@@ -15,9 +15,9 @@ from kvrelay_gateway.text.media import MediaMarkers
 from kvrelay_gateway.text.template import fitting
 from kvrelay_gateway.text.template.fitting import Messages, Parts, Recipe, Tools
 from kvrelay_gateway.text.template.renderer import (
+    Renderer,
     TemplateBrokenError,
     TemplateRefusedError,
-    rendered,
 )
 
 T = TypeVar("T")
@@ -99,7 +99,7 @@ class FittedTemplate:
         `unless_written` names the model's format for calls, if the template writes none.
         """
         self._sources, self._special_tokens = sources, special_tokens
-        self._format_name = "hermes"
+        self._renderer, self._format_name = Renderer(), "hermes"
         self._roles_with_parts: set[str] = set()
         self._media, self._media_parts = media, dict[tuple[str, str], str]()
         self._find_roles_with_parts()
@@ -259,7 +259,7 @@ class FittedTemplate:
             self._media_parts,
         )
         given = {**self._special_tokens, "documents": None, **variables}
-        return rendered(recipe, messages, tools, given)
+        return self._renderer.rendered(recipe, messages, tools, given)
 
 
 def _excerpt_around(word: str, text: str) -> str:

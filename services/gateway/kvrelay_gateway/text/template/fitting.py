@@ -13,6 +13,7 @@ from string import Template
 from typing import Any, NamedTuple
 
 from kvrelay_gateway.text.calls.formats import JsonArguments, ToolFormat
+from kvrelay_gateway.text.reasoning_formats import THINK
 
 RESULT_MARKERS = ("<tool_response>", "</tool_response>")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates read any of them.
@@ -57,7 +58,8 @@ def with_object_arguments(messages: Messages) -> Messages:
 def with_text_apart_from_calls(messages: Messages) -> Messages:
     turns: Messages = []
     for message in messages:
-        if message["content"].strip() and (calls := message.get("tool_calls")):
+        content, calls = message["content"], message.get("tool_calls")
+        if calls and content.removeprefix(thought_in(content)).strip():
             turns.append({key: value for key, value in message.items() if key != "tool_calls"})
             message = {"role": "assistant", "content": "", "tool_calls": calls}
         turns.append(message)
@@ -238,6 +240,13 @@ def with_tools_described(messages: Messages, tools: Tools, tool_format: ToolForm
     system = messages[0] if has_system else {"role": "system", "content": ""}
     content = "\n".join(filter(None, (system["content"], text)))
     return [system | {"content": content}, *messages[has_system:]]
+
+
+def thought_in(content: str) -> str:
+    """The thinking that an assistant's content starts with, which a template may leave out."""
+    if THINK.closer in content:
+        return content[: content.rindex(THINK.closer) + len(THINK.closer)]
+    return content if content.lstrip().startswith(THINK.opener) else ""
 
 
 def _with_arguments(messages: Messages, change: Callable[[Any], Any]) -> Messages:

@@ -2,10 +2,11 @@
 
 import contextlib
 import marshal
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from kvrelay.runtime import sandboxed
 from kvrelay.runtime.sandboxes import Sandboxes
 from kvrelay_gateway.text.template.fitting import Messages, Recipe, Tools
 
@@ -21,9 +22,6 @@ MOST_AT_ONCE = 32  # Chats that are being checked. The gateway has fewer threads
 # size is the chat's. JSON itself takes ten times as long. Only the sandbox ever reads this format.
 UNSHARED = 2
 
-_SANDBOXES = Sandboxes("kvrelay_gateway.text.template.sandbox", MALLOC_TOP_PAD_=str(SPARE_BYTES))
-_CHECKERS = ThreadPoolExecutor(MOST_AT_ONCE, "check")
-
 
 class TemplateRefusedError(Exception):
     """The template raised an error for this chat, or would lose a part of it."""
@@ -33,41 +31,51 @@ class TemplateBrokenError(Exception):
     """The template is malformed or passed a limit. The message follows the template's name."""
 
 
-@contextlib.contextmanager
-def rendered(
-    recipe: Recipe, messages: Messages, tools: Tools, variables: dict[str, Any]
-) -> Iterator[str]:
-    """Gives the prompt, while a second process checks it. If a part of the chat is missing,
-    leaving the block raises TemplateRefusedError, in place of any error of the block's own.
-    """
-    given = marshal.dumps((messages, tools, variables), UNSHARED)
-    size = len(given)
-    seconds = SECONDS + SECONDS_PER_MESSAGE * len(messages) + SECONDS_PER_BYTE * size
-    limits = {
-        "seconds": min(seconds, MAX_SECONDS),
-        "characters": CHARACTERS + CHARACTERS_PER_BYTE * size,
-        "memory": MEMORY + MEMORY_PER_BYTE * size,
-    }
+class Renderer:
+    """For use from any thread."""
 
-    def run(*, checks: bool) -> str:
-        job = marshal.dumps({"recipe": tuple(recipe), "checks": checks, **limits})
-        return _text_of(*_SANDBOXES.run(job, given), limits)
+    def __init__(self) -> None:
+        module = "kvrelay_gateway.text.template.sandbox"
+        self._sandboxes = Sandboxes(module, MALLOC_TOP_PAD_=str(SPARE_BYTES))
+        self._waiters = ThreadPoolExecutor(MOST_AT_ONCE, "check")
 
-    check = _CHECKERS.submit(run, checks=True)
-    try:
-        text = run(checks=False)
-    except Exception:
-        wait([check])  # Or a caller could start checks faster than they end.
-        raise
-    try:
-        yield text
-    finally:
-        check.result()
+    @contextlib.contextmanager
+    def rendered(
+        self, recipe: Recipe, messages: Messages, tools: Tools, variables: dict[str, Any]
+    ) -> Iterator[str]:
+        """Gives the prompt at once, and checks it while the block runs. If a part of the chat is
+        missing, leaving the block raises TemplateRefusedError, in place of any other error.
+        """
+        given = marshal.dumps((messages, tools, variables), UNSHARED)
+        size = len(given)
+        seconds = SECONDS + SECONDS_PER_MESSAGE * len(messages) + SECONDS_PER_BYTE * size
+        limits = {
+            "seconds": min(seconds, MAX_SECONDS),
+            "characters": CHARACTERS + CHARACTERS_PER_BYTE * size,
+            "memory": MEMORY + MEMORY_PER_BYTE * size,
+        }
+        job = marshal.dumps({"recipe": tuple(recipe), **limits})
+        with contextlib.ExitStack() as running:
+            answer = running.enter_context(self._sandboxes.running(job, given))
+            text = _text_of(*answer(), limits)
+            # The block may take seconds, so another thread frees the process as soon as it is done.
+            verdict = self._waiters.submit(_last_answer, answer, running.pop_all())
+        try:
+            yield text
+        finally:
+            _text_of(*verdict.result(), limits)
+
+
+def _last_answer(
+    answer: Callable[[], tuple[str, bytes]], running: contextlib.ExitStack
+) -> tuple[str, bytes]:
+    with running:
+        return answer()
 
 
 def _text_of(outcome: str, data: bytes, limits: dict[str, float]) -> str:
     match outcome, data.decode(errors="surrogatepass"):
-        case "done", text:
+        case sandboxed.DRAFT | "whole", text:
             return text
         case "lost", field:
             raise TemplateRefusedError(f"it would drop or move text of {field}")

@@ -1,4 +1,4 @@
-"""The process that rewrites a chat for its template, and renders or checks it.
+"""The process that rewrites a chat for its template, renders it, and checks the result.
 
 It imports little but Jinja, which keeps it small and quick to start.
 """
@@ -12,7 +12,7 @@ from typing import Any
 
 import jinja2
 
-from kvrelay.runtime.sandboxed import Answer, serve
+from kvrelay.runtime.sandboxed import DRAFT, Answers, serve
 from kvrelay_gateway.text.calls.formats import TOOL_FORMATS
 from kvrelay_gateway.text.template import fitting
 from kvrelay_gateway.text.template.dialect import compiled
@@ -24,19 +24,19 @@ class _NoTextError(Exception):
     """Its arguments are the job's outcome, and the reason."""
 
 
-def _run(job: dict[str, Any], given: bytes) -> Answer:
-    """Answers with the prompt, or for a check with the first field that the prompt would lack."""
+def _run(job: dict[str, Any], given: bytes) -> Answers:
+    """Answers with the prompt, and then says whether it has all of the chat."""
     recipe, most = Recipe(*job["recipe"]), job["characters"]
     messages, tools, variables = marshal.loads(given)
-    tagged = TaggedChat(messages, tools) if job["checks"] else None
+    tagged = None
     try:
-        if not tagged:
-            return "done", _encoded(_prompt(recipe, messages, tools, variables, most))
+        yield DRAFT, _encoded(_prompt(recipe, messages, tools, variables, most))
+        tagged = TaggedChat(messages, tools)
         lost = tagged.lost_in(_prompt(recipe, tagged.messages, tagged.tools, variables, most))
-        return ("lost", lost.encode()) if lost else ("done", b"")
+        yield ("lost", lost.encode()) if lost else ("whole", b"")
     except _NoTextError as error:
         outcome, reason = error.args
-        return outcome, _encoded((tagged.without_tags(reason) if tagged else reason)[:300])
+        yield outcome, _encoded((tagged.without_tags(reason) if tagged else reason)[:300])
 
 
 def _encoded(text: str) -> bytes:

@@ -10,8 +10,7 @@ import secrets
 from collections import defaultdict
 from typing import Any
 
-from kvrelay_gateway.text.reasoning_formats import THINK
-from kvrelay_gateway.text.template.fitting import Messages, Tools
+from kvrelay_gateway.text.template.fitting import Messages, Tools, thought_in
 
 _INDEX_DIGITS = 6
 _ANYWHERE = -1
@@ -59,7 +58,7 @@ class TaggedChat:
 
     def _message(self, message: dict[str, Any]) -> dict[str, Any]:
         content = message["content"]
-        thought = _thought_in(content) if message["role"] == "assistant" else ""
+        thought = thought_in(content) if message["role"] == "assistant" else ""
         tagged = message | {"content": thought + self._text(content[len(thought) :])}
         if calls := message.get("tool_calls"):
             tagged["tool_calls"] = [call | {"function": self._call(call)} for call in calls]
@@ -80,10 +79,3 @@ class TaggedChat:
         index = str(len(self._parts)).zfill(_INDEX_DIGITS)
         self._parts[index] = self._part
         return self._secret + index
-
-
-def _thought_in(content: str) -> str:
-    """The thinking that an assistant's content starts with, which a template may leave out."""
-    if THINK.closer in content:
-        return content[: content.rindex(THINK.closer) + len(THINK.closer)]
-    return content if content.lstrip().startswith(THINK.opener) else ""

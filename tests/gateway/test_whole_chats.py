@@ -226,7 +226,8 @@ def test_text_beside_a_call_is_rewritten_at_the_first_try(prompt):
 def test_a_thought_beside_a_call_gets_no_turn_of_its_own(prompt):
     plain, thinking = chat("uct"), chat("uct")
     thinking[1]["content"] = "<think>a plan</think>\n"
-    assert prompt(NO_TEXT, thinking, tools=[ADD]) == prompt(NO_TEXT, plain, tools=[ADD])
+    source = HABITS[NO_TEXT] + "{# For a model that writes </think>. #}"
+    assert prompt(source, thinking, tools=[ADD]) == prompt(source, plain, tools=[ADD])
 
 
 def test_an_empty_turn_that_is_continued_stays_empty(prompt):

@@ -13,7 +13,7 @@ def keyed_cluster(tmp_path_factory):
     with Fleet(folder) as fleet:
         for name in ("prefill0", "decode0"):
             fleet.add_worker(name, "--max-model-len 2048")
-        flags = "--served-model-name m --api-key one,two --stream-keepalive-seconds 0.5"
+        flags = "--served-model-name m --api-key one,two --stream-keepalive-seconds 1"
         fleet.client = fleet.add_gateway(flags=flags, api_key="one")
         yield fleet
 

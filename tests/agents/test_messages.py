@@ -178,6 +178,13 @@ def test_a_stream_that_waits_gets_pings(keyed_cluster, says):
     ]
 
 
+def test_a_stream_gets_pings_while_its_thinking_is_hidden(keyed_cluster, says):
+    says(f"<think>{'a' * 500}</think>b")  # That takes a worker over two seconds.
+    stream = events(keyed_cluster, max_tokens=600, chat_template_kwargs={"enable_thinking": True})
+    kinds = [each["type"] for each in stream]
+    assert "ping" in kinds[kinds.index("message_start") : kinds.index("content_block_start")]
+
+
 def test_a_failure_in_a_stream_is_an_error_event(keyed_cluster, says):
     says("abc" * 20)
     keyed_cluster.client.hold.touch()

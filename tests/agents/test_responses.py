@@ -81,6 +81,34 @@ def test_each_kind_of_call_comes_back_as_the_model_wrote_it(
     assert (GRAMMAR["definition"] in prompt()) == ("input" in arguments)
 
 
+def test_a_stream_gets_events_while_a_call_is_held_back(sdk, says):
+    """Codex gives up after five minutes with no event, and a comment is none."""
+    says(hermes_call("patch", input=(patch := "a" * 500)))  # That takes a worker over 2 s.
+    with sdk.responses.stream(model="m", tools=[CUSTOM], input=HI) as stream:
+        events = list(stream)
+        assert stream.get_final_response().output[0].input == patch
+    assert "keepalive" in [each.type for each in events]
+    assert [each.sequence_number for each in events] == list(range(len(events)))
+
+
+def test_what_follows_a_call_in_its_turn_stays_in_that_turn(sdk, says):
+    prompt = says("ok")
+    call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "c", "output": "done"}
+
+    def thought(text):
+        return {"type": "reasoning", "summary": [{"type": "summary_text", "text": text}]}
+
+    def said(text):
+        return {"role": "assistant", "content": text}
+
+    sdk.responses.create(model="m", input=[*HI, thought("a\nb"), said("c d"), call, result])
+    as_one, prompt = prompt(), says("ok")
+    apart = [thought("a"), said("c"), call, thought("b"), said(" d")]
+    sdk.responses.create(model="m", input=[*HI, *apart, result])
+    assert prompt() == as_one
+
+
 def test_tools_may_come_as_an_item_and_a_custom_one_can_be_demanded(sdk, says):
     says(hermes_call("patch", input="x"))
     tools = {"type": "additional_tools", "role": "developer", "tools": [CUSTOM]}

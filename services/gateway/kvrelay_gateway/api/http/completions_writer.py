@@ -13,7 +13,13 @@ import orjson
 from kvrelay_gateway.api.answer import FINISH_NAMES, Answer, Delta, Score
 from kvrelay_gateway.api.http import logprobs
 from kvrelay_gateway.api.http.bodies import ChoicesOptions
-from kvrelay_gateway.api.http.writer import Json, closing_fields, error_body, timing_fields
+from kvrelay_gateway.api.http.writer import (
+    KEEP_ALIVE_COMMENT,
+    Json,
+    closing_fields,
+    error_body,
+    timing_fields,
+)
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.text.calls.reader import CallPiece
 from kvrelay_gateway.text.stops import TextStream
@@ -84,6 +90,9 @@ class _ChoicesWriter:
             else:
                 events.append(b"data: %b\n\n" % self._chunk(item))
         return b"".join(events)
+
+    def keep_alive(self) -> bytes:
+        return KEEP_ALIVE_COMMENT
 
     def last_events(self, error: ApiError | None) -> bytes:
         last = error_body(error) if error else None

@@ -179,8 +179,7 @@ class Routes:
             with answer:
                 writer = new_writer(answer, wanted.model or frontend.model_names[0], wanted)
                 timeline.span.set({"gen_ai.response.id": writer.id})
-                timeout = frontend.settings.slow_client_seconds
-                return await send(request, answer, writer, wanted.stream, timeout)
+                return await send(request, answer, writer, wanted.stream, frontend.settings)
 
     def _describe(
         self, name: str, request: web.Request, adapter: NamedAdapter | None = None

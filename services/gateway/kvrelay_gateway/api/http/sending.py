@@ -1,5 +1,6 @@
 """Sends an answer, whole or as events, to a client that may stop reading or leave."""
 
+import time
 from typing import cast
 
 import orjson
@@ -7,8 +8,9 @@ from aiohttp import web
 
 from kvrelay_gateway.api.answer import Answer
 from kvrelay_gateway.api.http.delivery import WatchedTransport
-from kvrelay_gateway.api.http.writer import Writer
+from kvrelay_gateway.api.http.writer import KEEP_ALIVE_COMMENT, Writer
 from kvrelay_gateway.errors import ApiError, too_slow_to_read
+from kvrelay_gateway.settings import GatewaySettings
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
@@ -20,7 +22,7 @@ _PIECE_BYTES = 256 << 10
 
 
 async def send(
-    request: web.Request, answer: Answer, writer: Writer, streamed: bool, timeout_seconds: float
+    request: web.Request, answer: Answer, writer: Writer, streamed: bool, settings: GatewaySettings
 ) -> web.StreamResponse:
     """Headers wait for the first write, so that a failure before it still gets its own status."""
     response = web.StreamResponse(headers=answer.headers)
@@ -37,9 +39,15 @@ async def send(
     async def stream() -> bytes:
         """Returns the last events, which are yet to be written."""
         response.headers.update(_STREAM_HEADERS)
+        last_event = time.monotonic()
         try:
             async for items in answer:
-                await write(writer.events(items) or b": keep-alive\n\n")
+                events, now = writer.events(items), time.monotonic()
+                # Tokens may come for long and make no event, as those of hidden thinking do.
+                if not items or now - last_event >= settings.stream_keepalive_seconds:
+                    events = events or writer.keep_alive()
+                last_event = now if events else last_event
+                await write(events or KEEP_ALIVE_COMMENT)
         except ApiError as error:
             if not response.prepared:
                 raise
@@ -47,7 +55,7 @@ async def send(
         return writer.last_events(None)
 
     if transport:
-        transport.on_stall = lambda: answer.abandon(too_slow_to_read(timeout_seconds))
+        transport.on_stall = lambda: answer.abandon(too_slow_to_read(settings.slow_client_seconds))
     try:
         rest = await stream() if streamed else orjson.dumps(await writer.whole())
         if not streamed:

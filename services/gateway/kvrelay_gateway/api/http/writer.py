@@ -12,6 +12,8 @@ from kvrelay_gateway.text.calls.reader import CallPiece
 
 Json = dict[str, Any]
 
+KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
+
 
 class Writer(Protocol):
     """Each token is encoded as it arrives, so that no large answer holds the event loop."""
@@ -23,6 +25,9 @@ class Writer(Protocol):
 
     def events(self, items: Sequence[Delta | Score]) -> bytes:
         """Server-sent events for what has just arrived. There may be none."""
+
+    def keep_alive(self) -> bytes:
+        """An event, if the API has one for this, since some clients do not count a comment."""
 
     def last_events(self, error: ApiError | None) -> bytes: ...
 

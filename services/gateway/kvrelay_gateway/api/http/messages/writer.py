@@ -77,9 +77,10 @@ class MessagesWriter:
                 self._emit_delta(_KINDS[part].delta_type, {_KINDS[part].delta_field: text})
             if delta.finish:
                 self._stop = self._stop_fields(delta)
-        if not items:
-            self._emit("ping")
         return self._take_events()
+
+    def keep_alive(self) -> bytes:
+        return named_event({"type": "ping"})
 
     def last_events(self, error: ApiError | None) -> bytes:
         if error:

@@ -12,7 +12,7 @@ from kvrelay_gateway.api.http.responses.client_tools import CLIENT_TOOLS
 from kvrelay_gateway.api.http.responses.tools import CUSTOM_ARGUMENT, OfferedTools, Tool, Tools
 from kvrelay_gateway.api.http.writer import Json
 from kvrelay_gateway.inputs import foreign_fields
-from kvrelay_gateway.inputs.content import Content, MixedContent, in_field
+from kvrelay_gateway.inputs.content import Content, MixedContent, Pieces, in_field, joined_pieces
 from kvrelay_gateway.inputs.request import MAX_MESSAGES
 from kvrelay_gateway.inputs.validation import RequestModel, by_type
 
@@ -138,23 +138,25 @@ def as_messages(items: Sequence[_Item], tools: OfferedTools) -> list[Json]:
     messages: list[Json] = []
 
     def turn(unless_it_has: Sequence[str]) -> Json:
+        """One that has a call goes on until the result, since nothing may come between those."""
         last = messages[-1] if messages else {}
-        if last.get("role") != "assistant" or last.keys() & set(unless_it_has):
+        has_ended = "tool_calls" not in last and last.keys() & set(unless_it_has)
+        if has_ended or last.get("role") != "assistant":
             messages.append({"role": "assistant"})
         return messages[-1]
 
     for index, item in enumerate(items):
         match item:
             case _Message(role="assistant"):
-                turn(["content", "tool_calls"])["content"] = in_field(
-                    f"input.{index}.content", item.content
-                )
+                own, more = turn(["content"]), in_field(f"input.{index}.content", item.content)
+                own["content"] = _joined(own["content"], more) if "content" in own else more
             case _Message():
                 messages.append(
                     {"role": item.role, "content": in_field(f"input.{index}.content", item.content)}
                 )
             case _Thought():
-                turn(["reasoning", "content", "tool_calls"])["reasoning"] = item.text
+                own = turn(["reasoning", "content"])
+                own["reasoning"] = "\n".join(filter(None, [own.get("reasoning"), item.text]))
             case _Call() | _CustomCall() | _ClientToolCall():
                 name = tools.joined_name(item.namespace, item.name)
                 call = {"id": item.call_id, "function": {"name": name, "arguments": item.arguments}}
@@ -167,3 +169,8 @@ def as_messages(items: Sequence[_Item], tools: OfferedTools) -> list[Json]:
                 content = in_field(f"input.{index}.output", output)
                 messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
     return messages
+
+
+def _joined(*contents: str | Pieces) -> str | Pieces:
+    lists = ([each] if isinstance(each, str) else each for each in contents)
+    return joined_pieces((piece for each in lists for piece in each), between="")

@@ -94,6 +94,10 @@ class ResponsesWriter:
         events, self._events = self._events, []
         return b"".join(events)
 
+    def keep_alive(self) -> bytes:
+        """OpenAI sends this event too, although its reference does not list it."""
+        return named_event({"type": "keepalive", "sequence_number": next(self._numbers)})
+
     def last_events(self, error: ApiError | None) -> bytes:
         if not (self._output or self._open):
             self._begin(Part.TEXT)

@@ -124,7 +124,8 @@ class Gateway:
         response = Response(reply.status, request_id if request_id.isascii() else "", content)
         if error := response.error:
             reason = f"HTTP {reply.status}: {error['message']}"
-            if reply.status in _PASSING:
+            # A 429 has that header if the request alone is above its tenant's limit.
+            if reply.status in _PASSING and reply.headers.get("X-Should-Retry") != "false":
                 raise _PassingError(reason, reply.headers.get("Retry-After", ""))
             if reply.status in _KEY_REFUSED:
                 reason = self._credential.explain(self._safe(reason))

@@ -119,7 +119,7 @@ async def _read_events(content: aiohttp.StreamReader, result: Result) -> str:
             for choice in event.get("choices") or ():
                 if has_tokens := _has_tokens(choice):
                     result.events.append(now)
-                    texts.append(_text_of(choice) or "")
+                    texts += _reasoning_of(choice) or "", _text_of(choice) or ""
                 if reason := choice.get("finish_reason"):
                     if reason in ("abort", "error"):
                         raise RequestError(f"the answer ended with finish_reason {reason}")
@@ -137,10 +137,16 @@ def _text_of(choice: dict[str, Any]) -> Any:
     return (choice.get("delta") or {}).get("content", choice.get("text"))
 
 
+def _reasoning_of(choice: dict[str, Any]) -> Any:
+    """A server with no parser has it in the text, and so must every server's next turn."""
+    delta = choice.get("delta") or {}
+    return delta.get("reasoning_content") or delta.get("reasoning")
+
+
 def _has_tokens(choice: dict[str, Any]) -> bool:
     """A token may have no text, as when it is part of a character."""
     delta, text = choice.get("delta") or {}, _text_of(choice)
-    if text or delta.get("reasoning_content") or delta.get("reasoning") or delta.get("tool_calls"):
+    if text or _reasoning_of(choice) or delta.get("tool_calls"):
         return True
     return text == "" and not delta.get("role") and not choice.get("finish_reason")
 

@@ -94,14 +94,17 @@ async def test_a_failure_of_every_request_ends_the_run_with_no_result(
 
 async def test_a_lasting_refusal_is_a_result(files, fake, batch):
     async def refuse(request, body):
+        if body["prompt"] == "c":
+            return refusal(429, **{"x-should-retry": "false"})
         return refusal(400) if body["prompt"] == "a" else web.Response(status=413, text="<big>")
 
-    files.ask("ab")
+    files.ask("abc")
     fake.fail = refuse
-    await batch("--concurrency 1")
+    await batch("--concurrency 1 --retry-seconds 0")
     assert [(each["response"]["status_code"], each["error"]) for each in files.results()] == [
         (400, {"code": "some_error", "message": "not now"}),
         (413, {"code": "http_413", "message": '"<big>"'}),
+        (429, {"code": "some_error", "message": "not now"}),
     ]
 
 

@@ -37,8 +37,8 @@ async def test_a_turn_sends_the_history_the_answer_and_a_result_after_a_pause(ot
 
     async def answer(body):
         answered[text := f"<answer {len(answered)}>"] = body
-        for piece in (text[:3], text[3:]):
-            yield {"choices": [{"delta": {"content": piece}} if api == "chat" else {"text": piece}]}
+        for field, piece in (("reasoning", text[:3]), ("content", text[3:])):
+            yield {"choices": [{"delta": {field: piece}} if api == "chat" else {"text": piece}]}
         yield {"choices": [{"finish_reason": "length"}]}
 
     def text_of(body):

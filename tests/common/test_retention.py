@@ -55,7 +55,7 @@ def test_no_order_of_calls_loses_a_block(seed):
     rng, pool, held = random.Random(seed), BlockPool(8), []
     for _ in range(500):
         some = rng.sample(held, min(len(held), 2))
-        match rng.randrange(7):
+        match rng.randrange(8):
             case 0 | 1 if pool.free:
                 held.append(pool.allocate())
                 pool.cache(held[-1], bytes([rng.randrange(16)]))
@@ -70,5 +70,7 @@ def test_no_order_of_calls_loses_a_block(seed):
                 pool.tick()
             case 6:
                 pool.invalidate([bytes([rng.randrange(16)])])
+            case 7:
+                pool.end_retention()
         pool.check()
         assert pool.held == len(set(held))

@@ -80,6 +80,19 @@ def test_every_worker_then_answers_as_one_that_started_on_them(fleet, root, expe
     assert not any(word in since for word in ("WARNING", "ERROR"))
 
 
+def test_what_was_retained_for_the_old_weights_takes_no_room_from_the_new(fleet, root):
+    client = start(fleet, root, prefill=0)
+
+    def cached(token, **fields):
+        usage = client.complete([token] * 449, max_tokens=1, **fields)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    for token in range(10, 14):  # Each takes 28 of the pool's 256 blocks.
+        cached(token, prompt_cache_retention="24h")
+    assert update(client, "1")[0] == 200
+    assert [cached(token) for token in [*range(20, 28)] * 2] == [0] * 8 + [448] * 8
+
+
 def test_a_stream_ends_on_the_old_weights_through_a_failover_while_new_requests_wait(
     fleet, root, expected
 ):

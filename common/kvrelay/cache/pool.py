@@ -100,6 +100,9 @@ class BlockPool:
         worthy = (block for block in blocks if block in self._keys)
         self._retained.add((block for block in worthy if block not in self._evict_first), periods)
 
+    def end_retention(self) -> None:
+        self._idle.update(dict.fromkeys(self._retained.drop_all()))
+
     def tick(self) -> None:
         self._idle.update(dict.fromkeys(self._retained.drop_expired()))
 

@@ -42,6 +42,13 @@ class Retained:
             self.discard(block)
         return dropped
 
+    def drop_all(self) -> list[int]:
+        """Returns the idle blocks, oldest first."""
+        dropped = list(self.idle)
+        for each in (self.until, self.idle, self._expiring):
+            each.clear()
+        return dropped
+
     def drop_expired(self) -> list[int]:
         """Counts a tick. Returns the idle blocks whose time is up, each sequence's last first."""
         self._now += 1

@@ -121,6 +121,7 @@ class WeightsUpdater:
         if self._staged and wanted.digest == self._staged.digest:
             await self.engine.between_steps(self._swap(self._staged))
             self.engine.weights_digest, self._staged = wanted.digest, None
+            self.lifecycle.role.scheduler.pool.end_retention()  # Those blocks cannot be hit now.
         self.lifecycle.role.context.info.weights.CopyFrom(wanted)
         self.on_taken()
         self.lifecycle.end_update()

@@ -100,11 +100,44 @@ def test_pools_that_fall_behind_meet_no_target_however_lax(pools):
     assert "needs --max-ttft-ms" in plan(GIVEN.replace("--max-ttft-ms 1500", ""), 1)
 
 
-def test_a_trace_keeps_its_bursts():
-    rows = "".join(f"{60_000 * (number // 10)},500,20\n" for number in range(30))
+def with_trace(requests):
+    """Each request is its time in ms, and its tokens in and out. Returns the flags."""
+    rows = "".join(f"{due},{prompt},{answer}\n" for due, prompt, answer in requests)
     Path("trace.csv").write_text(f"timestamp,input_length,output_length\n{rows}")
-    output = plan(f"--costs {COSTS_FILE} --trace trace.csv --max-ttft-ms 1200")
+    return f"--costs {COSTS_FILE} --trace trace.csv"
+
+
+def test_a_trace_keeps_its_bursts():
+    given = with_trace((60_000 * (number // 10), 500, 20) for number in range(30))
+    output = plan(f"{given} --max-ttft-ms 1200")
     assert row(output, "Prefill workers")[0] == "5 of small"  # Each has time for two prompts.
+
+
+def test_pools_must_keep_up_with_a_trace_that_outlasts_their_trial(monkeypatch):
+    """Its prompts keep 5.2 workers busy."""
+    monkeypatch.setattr(inputs, "MOST_REQUESTS", 100)
+    given = with_trace((100 * number, 500, 2) for number in range(1000)) + " --max-ttft-ms 60000"
+    assert met(f"{given} --prefill 5 --decode 1") == 0
+    assert row(plan(given), "Prefill workers")[0] == "6 of small"
+
+
+def test_a_long_trace_is_planned_by_its_most_tokens_and_not_its_most_requests(monkeypatch):
+    monkeypatch.setattr(inputs, "MOST_REQUESTS", 100)
+    monkeypatch.setattr(inputs, "PEAK_SECONDS", 10)
+    short = [(100 * number, 50, 2) for number in range(200)]
+    long = [(20_000 + 125 * number, 500, 2) for number in range(200)]  # For 4.2 workers.
+    output = plan(f"{with_trace(short + long)} --max-ttft-ms 60000")
+    assert int(re.search(r"from (\d+) s", output)[1]) >= 20
+    assert row(output, "Prefill workers")[0] == "5 of small"
+
+
+def test_a_kind_that_cannot_hold_a_request_is_left_out_and_shortens_none():
+    write_kinds({"tiny": SMALL.model_copy(update={"max_model_len": 256})}, "more.yaml")
+    given = with_trace((1000 * number, 500, 2) for number in range(10))
+    output = plan(f"{given} --costs more.yaml --max-ttft-ms 2000")
+    assert "tiny is left out: a request has 502 tokens, above its 256" in output
+    assert "are cut" not in output
+    assert row(output, "Decode workers") == ["1 of small"] * 2
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,14 @@ def test_long_answers_grow_decode_alone():
     assert (needed[PREFILL], needed[DECODE]) == (1, 2)
 
 
+def test_a_token_takes_a_step_for_each_pipeline_stage():
+    """Four fixed parts of 20 ms leave a quarter as much of the gap for streams."""
+    fleet = Watched(2, 4)
+    for worker in fleet.gateways[0].router.workers.values():
+        worker.info.pipeline_parallel = 4
+    assert fleet.needed_for(3, 50, 200, 90)[DECODE] >= 5
+
+
 def test_colocated_workers_count_their_prompts():
     needed = Watched(0, 6).needed_for(5, 500, 10)
     assert 4 <= needed[DECODE] <= 6
@@ -68,6 +76,14 @@ def test_a_role_with_no_worker_is_needed_for_five_minutes_after_a_request_wants_
     fleet.demand.want(pb.ROLE_DECODE)
     assert fleet.needed_after(290)[empty] == 1
     assert fleet.needed_after(20)[empty] == 0
+
+
+def test_decode_is_still_needed_for_answers_of_one_token_although_they_give_it_no_work():
+    fleet = Watched(1, 1)
+    assert fleet.needed_for(0.1, 50, 1, 400)[DECODE] == 0
+    fleet.demand.want(pb.ROLE_DECODE)
+    assert fleet.needed_after(290)[DECODE] == 1
+    assert fleet.needed_after(20)[DECODE] == 0
 
 
 def test_nothing_is_said_of_a_role_that_has_a_worker_of_the_first_release():

@@ -26,6 +26,7 @@ def run_plan(settings: PlanSettings) -> None:
 
     kinds = inputs.kinds_of(settings)
     load = inputs.load_of(settings, kinds)
+    kinds = inputs.able_to_hold(load, kinds)
     target = Target(settings.max_ttft_ms, settings.max_mean_gap_ms, settings.attainment)
     search = Search(kinds, load, target)
     found: dict[str, Outcome | None] = {}

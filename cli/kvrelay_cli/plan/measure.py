@@ -107,9 +107,8 @@ def _kind(workers: list[Json], sums: StepSums, links: list[float]) -> Kind:
     worker, prefill = (
         min(workers, key=lambda w: w["role"] != role) for role in ("decode", "prefill")
     )
-    capacity, stages, costs = worker["capacity"], worker["pipeline_parallel"], sums.fit()
-    # Streams take turns in a batch for each stage, so a token takes so many steps.
-    costs = costs._replace(stream_step=stages * costs.stream_step)
+    capacity, stages = worker["capacity"], worker["pipeline_parallel"]
+    costs = sums.fit().through_stages(stages)
     devices, nodes = (
         int(worker["hardware"].split()[0]),
         len({r["node"] for r in worker["ranks"]}) or 1,

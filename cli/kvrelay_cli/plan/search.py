@@ -4,7 +4,7 @@ The estimate says where to begin, and the simulation decides.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from kvrelay.planning import estimate
@@ -49,7 +49,8 @@ class Search:
         # In a small fleet, decode may leave prefill more than its half.
         while best and prefill and 1 < prefill.workers < 1 / PRECISION:
             prefill = prefill._replace(workers=prefill.workers - 1)
-            if prefill.workers < self._for_prompts(prefill.kind, estimate.LEAST_HEADROOM):
+            least = self._for_prompts(self._load, prefill.kind, estimate.LEAST_HEADROOM)
+            if prefill.workers < least:
                 break
             if not self.meets(smaller := self.outcome(best.deployment._replace(prefill=prefill))):
                 break
@@ -99,35 +100,39 @@ class Search:
         return self._prefills[key]
 
     def _cheapest_decode(self, prefill: Pool | None, kinds: Mapping[str, Kind]) -> Outcome | None:
-        def needed(kind: Kind, headroom: estimate.Headroom) -> int:
-            load, busy = self._load, 0 if prefill else self._load.prompts_busy(kind)
+        def needed(load: Load, kind: Kind, headroom: estimate.Headroom) -> int:
+            busy = 0 if prefill else load.prompts_busy(kind)
             streams = load.streams_on(kind, self._target)
             if headroom == estimate.LEAST_HEADROOM:
                 streams = replace(streams, gap_seconds=GAP_DOUBT * streams.gap_seconds)
             for_streams = streams.workers_for(load.rate * load.stream_tokens, busy, headroom)
-            return max(for_streams, 1 if prefill else self._for_prompts(kind, headroom))
+            return max(for_streams, 1 if prefill else self._for_prompts(load, kind, headroom))
 
         pool = self._cheapest(
             kinds, needed, lambda p: self.meets(self.outcome(Deployment(prefill, p)))
         )
         return self.outcome(Deployment(prefill, pool)) if pool else None
 
-    def _for_prompts(self, kind: Kind, headroom: estimate.Headroom) -> int:
+    def _for_prompts(self, load: Load, kind: Kind, headroom: estimate.Headroom) -> int:
         ttft = (self._target.max_ttft_ms or math.inf) / 1000
-        return estimate.for_prompts(self._load.rate, self._load.prompts_busy(kind), ttft, headroom)
+        return estimate.for_prompts(load.rate, load.prompts_busy(kind), ttft, headroom)
 
     def _cheapest(
         self,
         kinds: Mapping[str, Kind],
-        needed: Callable[[Kind, estimate.Headroom], int],
+        needed: Callable[[Load, Kind, estimate.Headroom], int],
         is_enough: Callable[[Pool], bool],
     ) -> Pool | None:
-        guesses = [Pool(n, k, needed(k, estimate.USUAL_HEADROOM)) for n, k in kinds.items()]
+        def for_all(loads: Sequence[Load], kind: Kind, headroom: estimate.Headroom) -> int:
+            return max((needed(each, kind, headroom) for each in loads), default=1)
+
+        loads = [self._load, *self._load.peaks]
+        guesses = [Pool(n, k, for_all(loads, k, estimate.USUAL_HEADROOM)) for n, k in kinds.items()]
         best = None
         for guess in sorted(guesses, key=cost_of):
             if not best or cost_of(guess) <= WORTH_A_TRY * cost_of(best):
                 # With fewer, the queue may grow too slowly for a short simulation to show it.
-                least = needed(guess.kind, estimate.LEAST_HEADROOM) if self._load.is_steady else 1
+                least = for_all(self._load.lasting, guess.kind, estimate.LEAST_HEADROOM)
                 found = _fewest(guess, least, is_enough)
                 best = min(filter(None, [best, found]), key=cost_of, default=None)
         return best

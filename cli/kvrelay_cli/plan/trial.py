@@ -48,6 +48,13 @@ class Load:
     rate: float
     is_steady: bool
     """It has no beginning or end, so any long enough stretch of it will do."""
+    peaks: Sequence["Load"] = ()
+    """If it was cut from a longer trace, that trace's heaviest minutes for each role."""
+
+    @property
+    def lasting(self) -> Sequence["Load"]:
+        """The loads that go on for longer than a trial, so that workers must keep up with them."""
+        return [self] if self.is_steady else self.peaks
 
     @cached_property
     def prompt_tokens(self) -> float:
@@ -58,8 +65,14 @@ class Load:
         """Those of a mean answer, after its first."""
         return fmean(each.output_tokens - 1 for each in self.shapes)
 
-    def prompts_busy(self, kind: Kind) -> float:
-        """How many workers its prompts keep busy, if whatever was seen before is cached."""
+    @cached_property
+    def _stream_context(self) -> float:
+        lengths = [each.prompt_tokens + each.output_tokens / 2 for each in self.shapes]
+        return fmean(lengths, [each.output_tokens for each in self.shapes])
+
+    @cached_property
+    def _uncached(self) -> tuple[float, float]:
+        """The prompts' tokens that were not seen before, and their pairs in attention."""
         tokens, pairs, seen = 0.0, 0.0, set[tuple[int, int]]()
         for shape in self.shapes:
             blocks = set(enumerate(shape.block_ids))
@@ -67,19 +80,23 @@ class Load:
             seen |= blocks
             terms = step_terms((), [(cached, shape.prompt_tokens - cached)])
             tokens, pairs = tokens + terms.prompt_token, pairs + terms.prompt_context
+        return tokens, pairs
+
+    def prompts_busy(self, kind: Kind) -> float:
+        """How many workers its prompts keep busy, if whatever was seen before is cached."""
+        tokens, pairs = self._uncached
         full_steps = step_terms((), [(0, kind.chunk_tokens)]).times(tokens / kind.chunk_tokens)
         seconds = kind.costs.dot(full_steps._replace(prompt_context=pairs))
         return self.rate * seconds / len(self.shapes)
 
     def streams_on(self, kind: Kind, target: Target) -> estimate.Streams:
-        answers = [each.output_tokens for each in self.shapes]
-        lengths = [each.prompt_tokens + each.output_tokens / 2 for each in self.shapes]
         gap = target.max_mean_gap_ms / 1000 if target.max_mean_gap_ms else math.inf
-        return estimate.Streams(kind.costs, kind.capacity(), fmean(lengths, answers), gap)
+        return estimate.Streams(kind.costs, kind.capacity(), self._stream_context, gap)
 
     def first_tokens(self) -> "Load":
         """The same, but that decode takes no part."""
-        return replace(self, shapes=[replace(each, output_tokens=1) for each in self.shapes])
+        shapes = [replace(each, output_tokens=1) for each in self.shapes]
+        return replace(self, shapes=shapes, peaks=[each.first_tokens() for each in self.peaks])
 
 
 @dataclass(frozen=True)
@@ -143,7 +160,7 @@ def try_out(deployment: Deployment, load: Load, target: Target) -> Outcome:
     warm_up = min(warm_up, end / 2)
     judged = [each for each in fleet.results if each.ended is None or each.ended >= warm_up]
     outcome = _outcome(deployment, judged, load, target, fleet.clock.time())
-    if load.is_steady and not _keeps_up(deployment, load):
+    if not all(_keeps_up(deployment, each) for each in load.lasting):
         outcome = replace(outcome, attainment=0, goodput=0)
     return replace(outcome, judges_prefill=judges_prefill)
 

@@ -39,6 +39,10 @@ class Terms(NamedTuple):
     def times(self, factor: float) -> "Terms":
         return Terms(*(each * factor for each in self))
 
+    def through_stages(self, stages: int) -> "Terms":
+        """Streams take turns in a batch for each pipeline stage, so a token takes so many steps."""
+        return self._replace(stream_step=stages * self.stream_step)
+
     def of_prompts(self) -> "Terms":
         """Of many steps, what they would not have had with only their streams, evenly spread."""
         steps = self.stream_step + self.prompt_step

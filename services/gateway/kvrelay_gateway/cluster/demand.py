@@ -59,8 +59,13 @@ class Demand:
             if (ready := sum(each.ready for each in members)) and name[0] not in older:
                 pool = self._pools.get(name)
                 found[name] = pool.needed if pool and pool.window else ready
-        empty = ROLES.keys() - older - {role for role, _ in found}
-        return found | {(role, ""): int(self._wanted_until[role] > self._periods) for role in empty}
+        # A role may be wanted and get no work, as decode does from answers of one token.
+        for role in ROLES.keys() - older:
+            pools = [name for name in found if name[0] == role]
+            if not any(map(found.get, pools)):
+                is_wanted = self._wanted_until[role] > self._periods
+                found[min(pools, default=(role, ""))] = int(is_wanted)
+        return found
 
     def tick(self) -> None:
         self._periods += 1
@@ -116,6 +121,7 @@ class Demand:
         if not (info.role == pb.ROLE_DECODE and done.stream):
             return needed
         context = done.stream_context / done.stream
+        costs = costs.through_stages(info.pipeline_parallel or 1)
         kind = estimate.Streams(costs, capacity_of(info), context, info.target_gap_seconds)
         streams = sum(each.pressure.streams + each.waiting for each in statuses)
         for_those_here = math.ceil(streams / max(kind.most(headroom=estimate.LEAST_HEADROOM), 1))

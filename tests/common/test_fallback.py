@@ -41,6 +41,13 @@ def test_logits_agree_with_transformers_alone_and_in_a_batch(tmp_path, caplog, k
     assert generate(engine, *requests) == [generate(engine, request)[0] for request in requests]
 
 
+def test_overwriting_its_file_does_not_change_a_loaded_model(tmp_path):
+    engine = load_engine(models.save(oracle := models.random_model("olmo2"), tmp_path))
+    with (file := tmp_path / "model.safetensors").open("r+b") as opened:
+        opened.write(bytes(file.stat().st_size))
+    assert distance(engine, oracle) < 2e-4
+
+
 @pytest.mark.thorough
 def test_logits_agree_on_triton(tmp_path):
     pytest.importorskip("triton")

@@ -96,6 +96,14 @@ def test_exif_turns_a_picture_as_pillow_would(form, orientation):
     assert picture_size(file) == (expected.height, expected.width)
 
 
+def test_exif_after_a_pngs_pixels_turns_it_too():
+    file = saved(CORNERS, exif=exif(6))
+    start, end = (file.index(kind) - 4 for kind in (b"eXIf", b"IDAT"))
+    late = file[:start] + file[end:-12] + file[start:end] + file[-12:]
+    assert distance(read_picture(late), exif_transpose(Image.open(io.BytesIO(late)))) == 0
+    assert picture_size(late) == picture_size(file) == (96, 64)
+
+
 def with_size(width, height):
     header = b"IHDR" + struct.pack(">II", width, height) + (file := saved(CORNERS))[24:29]
     return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]

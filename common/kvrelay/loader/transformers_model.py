@@ -172,4 +172,7 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
             f"{name} has shape {list(stored)}, but the config calls for {list(wanted)}"
         )
     log_left_out(report["unexpected_keys"])
+    # They may be mapped from the checkpoint's files, and would change if those were overwritten.
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()
     return model.eval()

@@ -10,3 +10,8 @@ MAX_MEDIUM_TOKENS = 16384  # Of one image or video.
 
 class BadMediaError(Exception):
     """Its message follows the name of the request's part, and never quotes the file."""
+
+
+def check_duration(seconds: float) -> None:
+    if round(seconds) > MAX_VIDEO_SECONDS:
+        raise BadMediaError(f"lasts {seconds:.0f} s, above the limit of {MAX_VIDEO_SECONDS}")

@@ -16,6 +16,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 Image.MAX_IMAGE_PIXELS = None  # Our own limit takes the place of Pillow's.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Editors write long histories.
 _END_OF_JPEG = b"\xff\xd9"
+_CHUNK_HEAD, _CHECKSUM_BYTES = struct.Struct(">I4s"), 4  # A PNG's chunk has its length and kind.
 _TURN = Image.Transpose
 # What makes a picture upright, by its EXIF orientation. From 5 on, that swaps its sides.
 _UPRIGHT = {2: _TURN.FLIP_LEFT_RIGHT, 3: _TURN.ROTATE_180, 4: _TURN.FLIP_TOP_BOTTOM}
@@ -47,6 +48,8 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         if picture.width * picture.height > MAX_PIXELS:
             size = f"{picture.width} x {picture.height}"
             raise BadMediaError(f"has {size} pixels, above the limit of {MAX_PIXELS}")
+        if picture.format == "PNG" and (exif := _exif_chunk(data)):
+            picture.info["exif"] = exif
         yield picture
     except UnidentifiedImageError:
         raise BadMediaError("is not a PNG, JPEG, WebP or GIF file, or is damaged") from None
@@ -54,10 +57,20 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise BadMediaError("is a damaged or incomplete image") from error
 
 
+def _exif_chunk(png: bytes) -> bytes:
+    """Some programs write it after the pixels, where Pillow finds it only by decoding those."""
+    at = len(b"\x89PNG\r\n\x1a\n")
+    while at + _CHUNK_HEAD.size <= len(png):
+        length, kind = _CHUNK_HEAD.unpack_from(png, at)
+        at += _CHUNK_HEAD.size
+        if kind in (b"eXIf", b"IEND"):
+            return png[at : at + length]
+        at += length + _CHECKSUM_BYTES
+    return b""
+
+
 def _orientation(picture: Image.Image) -> int:
-    # The PNG class's own method would decode the picture, to look for EXIF data behind it.
-    # The standard allows none there.
-    try:
+    try:  # Not by the PNG class's own method, which would decode the picture.
         given = Image.Image.getexif(picture).get(ExifTags.Base.Orientation)
     except Exception:  # Bad metadata raises many kinds of error, and does the pixels no harm.
         return 1

@@ -19,8 +19,8 @@ from PIL import Image
 from kvrelay.media.limits import (
     MAX_FRAME_PIXELS,
     MAX_VIDEO_PACKETS,
-    MAX_VIDEO_SECONDS,
     BadMediaError,
+    check_duration,
 )
 
 FEWEST_FRAMES = 4  # Of a short clip that has so many.
@@ -55,8 +55,7 @@ def sample_video(data: bytes, per_second: float, most: int) -> Sampling:
     with _opened(data) as (container, stream):
         stamps, _, seconds = _index(container, stream)
         times = [_seconds(stream, each - stamps[0]) for each in stamps]
-    if round(seconds) > MAX_VIDEO_SECONDS:
-        raise BadMediaError(f"lasts {seconds:.0f} s, above the limit of {MAX_VIDEO_SECONDS}")
+    check_duration(seconds)
     wanted = int(round(seconds, 2) * per_second + 1e-6)  # A WebM's times are whole milliseconds.
     frames = _evenly_chosen(times, min(max(wanted, FEWEST_FRAMES), most, len(times)))
     [first] = read_frames(data, [0])

@@ -16,7 +16,12 @@ from kvrelay.cache.keys import digest
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.media.decoder import MediaDecoder
 from kvrelay.media.format import Grid, MediaFormat
-from kvrelay.media.limits import MAX_FILE_BYTES, MAX_MEDIUM_TOKENS, MAX_VIDEO_SECONDS, BadMediaError
+from kvrelay.media.limits import (
+    MAX_FILE_BYTES,
+    MAX_MEDIUM_TOKENS,
+    BadMediaError,
+    check_duration,
+)
 from kvrelay.runtime.expiring import ExpiringCache
 from kvrelay_gateway.errors import at_most, invalid
 from kvrelay_gateway.inputs.content import Attachment
@@ -100,10 +105,7 @@ class MediaPlanner:
         least = max(form.largest_tile(1), LEAST_FRAME_TOKENS)
         most = min(self._most_frames, max(room // least, 1) * form.frames_per_tile)
         if given.is_frames:
-            if (seconds := len(files) / rate) > MAX_VIDEO_SECONDS:
-                raise BadMediaError(
-                    f"lasts {seconds:.0f} s, above the limit of {MAX_VIDEO_SECONDS}"
-                )
+            check_duration(seconds := len(files) / rate)
             height, width = self._cached(
                 (key, "size"), lambda: self._decoder.picture_size(files[0])
             )

@@ -1,5 +1,6 @@
 """The cache that is bounded in bytes and in time, against a plain list of what it should hold."""
 
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -42,3 +43,14 @@ def test_it_holds_the_most_recently_used_that_fit_and_are_fresh(steps):
                 now += key
                 held = [each for each in held if now - each[2] < SECONDS]
         assert cache.size == sum(each[1] for each in held)
+
+
+def test_what_has_expired_is_freed_although_its_cache_is_not_used_again():
+    cache, now = ExpiringCache(MOST, SECONDS, len), 0
+    with mock.patch.object(expiring, "time", SimpleNamespace(monotonic=lambda: now)):
+        cache.put("key", value := {"a prompt"})
+        kept = weakref.ref(value)
+        del value
+        for now in (SECONDS - 1, SECONDS):
+            expiring.drop_all_expired()
+            assert (kept() is None) == (now == SECONDS)

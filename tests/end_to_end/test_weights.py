@@ -124,6 +124,14 @@ def test_a_worker_or_gateway_that_joins_later_takes_them(fleet, root, expected):
     assert calm(client) == expected[1]
 
 
+def test_so_does_one_that_spells_the_same_model_otherwise(fleet, root, tiny_model):
+    client = start(fleet, root, prefill=0)
+    assert update(client, "1", "one")[0] == 200
+    fleet.add_worker("decode1", f"--weights-root {root} --model {tiny_model}/")
+    other = fleet.add_gateway("other")
+    wait_until(lambda: [each["weight_version"] for each in other.workers()] == ["one"] * 2)
+
+
 def test_a_worker_that_cannot_load_them_serves_nothing_until_it_can(
     fleet, root, expected, tmp_path
 ):

@@ -28,8 +28,6 @@ async def search_rate(
     probe: Callable[[float], Awaitable[Summary]], start: float = 1, resolution: float = 0.1
 ) -> Bracket:
     """Doubles or halves the rate until the result changes, then bisects to `resolution`."""
-    if resolution < 0.001:
-        raise ValueError(f"resolution is {resolution}, below the limit of 0.001")
     passed: float | None = None
     failed: float | None = None
     rate = start

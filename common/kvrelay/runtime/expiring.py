@@ -5,14 +5,17 @@ A long chat makes over a hundred look-ups, so this is an OrderedDict and not a s
 
 import threading
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 V = TypeVar("V")
 
 ENTRY_BYTES = 512  # About what a key and its bookkeeping take.
+
+_caches: "weakref.WeakSet[ExpiringCache[Any]]" = weakref.WeakSet()
 
 
 @dataclass(slots=True)
@@ -30,12 +33,16 @@ class ExpiringCache(Generic[V]):
         self._entries = OrderedDict[Hashable, _Entry[V]]()  # The least recently used is first.
         self._size = 0
         self._lock = threading.Lock()
+        _caches.add(self)
 
     @property
     def size(self) -> int:
+        self.drop_expired()
+        return self._size
+
+    def drop_expired(self) -> None:
         with self._lock:
             self._shrink_to(self._most_bytes)
-            return self._size
 
     def evict_oldest(self) -> None:
         with self._lock:
@@ -69,3 +76,9 @@ class ExpiringCache(Generic[V]):
         ):
             self._entries.popitem(last=False)
             self._size -= oldest.size
+
+
+def drop_all_expired() -> None:
+    """Call it now and then, or callers' text would stay in any cache that is no longer used."""
+    for cache in list(_caches):
+        cache.drop_expired()

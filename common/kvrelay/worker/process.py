@@ -59,7 +59,7 @@ class WorkerProcess:
             transport=self.transport.name,
             tensor_parallel=1,
             model=settings.model,
-            started_with=f"{settings.model}@{settings.revision or ''}",
+            started_with=f"{os.path.normpath(settings.model)}@{settings.revision or 'main'}",
         )
         """Its role adds the rest."""
         self.signals, self.exchange = StopSignals(), Exchange()

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.media.format import takes_images
+from kvrelay.runtime.expiring import drop_all_expired
 from kvrelay.runtime.keepalive import periods_in
 from kvrelay.runtime.occupancy import Occupancy
 from kvrelay.worker.names import SWITCHING_ROLES
@@ -65,6 +66,7 @@ class Frontend:
     def tick(self) -> None:
         self._tenant_limits.tick()
         self._weights.tick()
+        drop_all_expired()
         if self.open_requests:
             self.cluster.demand.want(*SWITCHING_ROLES)
         keepalive_periods = periods_in(self.settings.stream_keepalive_seconds)
@@ -111,7 +113,7 @@ class Frontend:
         """Runs work on a body of `size` bytes off the event loop, so that streams go on."""
         self._check_capacity(tenant)
         with self._requests.holding(tenant.id, tenant.weight):
-            return await self.input_pool.run(work, size, has_video=has_video)
+            return await self.input_pool.run(work, size, tenant, has_video=has_video)
 
     async def prepare_request(
         self,
@@ -134,7 +136,7 @@ class Frontend:
 
         if done := await self.prepare(read_and_work, size, tenant):
             return done[0]
-        with Body(self.input_pool) as files:
+        with Body(self.input_pool, tenant) as files:
 
             def count(more: int) -> None:
                 total, most = size + files.size + more, files.most_bytes

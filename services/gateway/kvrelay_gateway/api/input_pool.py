@@ -7,13 +7,16 @@ fixed number of threads, which also keeps a small request from waiting behind la
 
 import asyncio
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Self, TypeVar
 
 from kvrelay.runtime.host import return_freed_memory, usable_cores
+from kvrelay.runtime.occupancy import Occupancy
 from kvrelay.runtime.threads import deep_threads
 from kvrelay_gateway.errors import ApiError, Problem
 from kvrelay_gateway.inputs.request import MAX_REQUEST_BYTES
+from kvrelay_gateway.tenants.tenant import Tenant
 
 T = TypeVar("T")
 
@@ -31,10 +34,13 @@ class _ThreadGroup:
 
     def __init__(self, threads: int) -> None:
         self._threads = deep_threads(threads, "input")
-        self._free = asyncio.Semaphore(threads)
+        self._count, self._free = threads, asyncio.Semaphore(threads)
+        self._turns = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
 
-    async def run(self, job: Callable[[], T]) -> T:
-        async with self._free:
+    async def run(self, job: Callable[[], T], tenant: Tenant) -> T:
+        """A tenant's jobs first wait for each other, so that tenants take turns at the threads."""
+        own = self._turns.setdefault(tenant.id, asyncio.Semaphore(self._count))
+        async with own, self._free:
             return await asyncio.wrap_future(self._threads.submit(job))
 
 
@@ -42,14 +48,16 @@ class InputPool:
     def __init__(self, most_bytes: int = MAX_REQUEST_BYTES) -> None:
         self.most_bytes = most_bytes
         """Of one body."""
-        self.waiting_bytes = 0
+        self.waiting_bytes = Occupancy(WAITING_BODIES * most_bytes)
         # The largest body of each group, and its threads. Large jobs get at most half the cores.
         counts = {16 << 10: 8, 128 << 10: 2, LARGE_BYTES: 1 + min(usable_cores() // 4, 2)}
         counts[sys.maxsize] = 1
         self._lanes = {size: _ThreadGroup(count) for size, count in counts.items()}
         self._for_videos = _ThreadGroup(2)  # Even a small one can take seconds to open.
 
-    async def run(self, work: Callable[[], T], size: int, *, has_video: bool = False) -> T:
+    async def run(
+        self, work: Callable[[], T], size: int, tenant: Tenant, *, has_video: bool = False
+    ) -> T:
         """Runs `work` on a thread for bodies of `size` bytes, or on one for videos."""
 
         def job() -> T | ApiError:
@@ -63,7 +71,7 @@ class InputPool:
 
         lane = next(lane for most, lane in self._lanes.items() if size <= most)
         lane = self._for_videos if has_video else lane
-        if isinstance(outcome := await lane.run(job), ApiError):
+        if isinstance(outcome := await lane.run(job, tenant), ApiError):
             raise outcome.copy()  # This frame refers to `outcome`, which would make a cycle.
         return outcome
 
@@ -71,9 +79,9 @@ class InputPool:
 class Body:
     """A request's bytes, which count toward the limit until it is closed."""
 
-    def __init__(self, input_pool: InputPool) -> None:
-        self.size = 0
-        self._input_pool, self.most_bytes = input_pool, input_pool.most_bytes
+    def __init__(self, input_pool: InputPool, tenant: Tenant) -> None:
+        self.size, self.most_bytes = 0, input_pool.most_bytes
+        self._waiting, self._tenant = input_pool.waiting_bytes, tenant
         self.data = bytearray()
 
     def __enter__(self) -> Self:
@@ -89,15 +97,16 @@ class Body:
 
     def count(self, more: int) -> None:
         """The same for bytes that are kept elsewhere."""
-        size, most = self.size + more, WAITING_BODIES * self.most_bytes
-        waiting = self._input_pool.waiting_bytes + more
-        if waiting + HEADROOM * size > most:
+        size, tenant = self.size + more, self._tenant
+        if not self._waiting.has_room(tenant.id, tenant.weight, more + HEADROOM * size):
+            waiting, most = self._waiting.total + more, self._waiting.limit
             message = (
                 f"the gateway is at capacity: {waiting >> 20} MiB of requests are waiting to be "
                 f"tokenized, and the limit of {most >> 20} leaves no room for this one"
             )
             raise ApiError(Problem.OVERLOADED, message)
-        self._input_pool.waiting_bytes, self.size = waiting, size
+        self._waiting.take(tenant.id, tenant.weight, more)
+        self.size = size
 
     def take(self) -> bytearray:
         """Hands over the bytes and keeps no copy. It may run on any thread."""
@@ -105,5 +114,5 @@ class Body:
         return data
 
     def close(self) -> None:
-        self._input_pool.waiting_bytes -= self.size
+        self._waiting.give_back(self._tenant.id, self.size)
         self.size, self.data = 0, bytearray()

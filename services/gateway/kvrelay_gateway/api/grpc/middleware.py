@@ -115,7 +115,7 @@ class GrpcMiddleware:
         elif method.streams_in:
             response = await method.serve(self._read_all(call), call)
         else:
-            with Body(self._input_pool) as body:
+            with Body(self._input_pool, call.tenant()) as body:
                 body.add(await self._read(self._bodies, call))
                 response = await method.serve(body, call)
         if response is not None:

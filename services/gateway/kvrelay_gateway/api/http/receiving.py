@@ -28,7 +28,7 @@ async def read_body(
     request: web.Request, frontend: Frontend, tenant: Tenant, read: Callable[[Json], T]
 ) -> T:
     """Receives it, and then parses and reads it on a thread."""
-    with Body(frontend.input_pool) as body:
+    with Body(frontend.input_pool, tenant) as body:
         await receive(request, body, frontend.settings.receive_seconds)
         return await frontend.prepare(lambda: read(parse(body)), body.size, tenant)
 

@@ -151,7 +151,7 @@ class Routes:
             ids = frontend.processor.tokenize(asked, limits(), request[TENANT].id)
             return orjson.dumps(describe(ids, extra))
 
-        with Body(frontend.input_pool) as body:
+        with Body(frontend.input_pool, request[TENANT]) as body:
             await receive(request, body, frontend.settings.receive_seconds)
             text = await frontend.prepare_request(
                 lambda: read(parse(body)), work, body.size, request[TENANT]
@@ -169,7 +169,7 @@ class Routes:
         frontend = self._frontend
         with frontend.timeline(operation, request.headers, request[TENANT]) as timeline:
             timeline.fields["request_id"] = request[REQUEST_ID]
-            with Body(frontend.input_pool) as body:
+            with Body(frontend.input_pool, request[TENANT]) as body:
                 await receive(request, body, frontend.settings.receive_seconds)
                 if expand:
                     await expand(body)

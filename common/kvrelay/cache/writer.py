@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from typing import TypeVar
 
 from kvrelay.cache.manager import CacheManager
+from kvrelay.runtime.tasks import to_its_end
 
 T = TypeVar("T")
 
@@ -18,14 +18,7 @@ class Writer:
 
     async def hold(self, blocks: Sequence[int], writing: Awaitable[T]) -> T:
         """A thread or another rank cannot be cancelled, so this returns only once it has ended."""
-        working = asyncio.ensure_future(writing)
-        try:
-            return await asyncio.shield(working)
-        finally:
-            while not working.done():
-                with suppress(asyncio.CancelledError):  # The first one is already propagating.
-                    await asyncio.wait([working])
-            del working, writing  # They hold any error, whose traceback holds this frame.
+        return await to_its_end(writing)
 
 
 class PoolWriter(Writer):

@@ -4,6 +4,7 @@ import asyncio
 import random
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from typing import Any, Generic, Self, TypeVar
 
 from kvrelay.runtime.keepalive import MOST_IDLE_PERIODS, PERIOD_SECONDS, SILENT_PERIODS
@@ -23,6 +24,20 @@ async def first_of(*awaitables: Awaitable[object]) -> None:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
     next(task for task in tasks if task in done).result()
+
+
+async def to_its_end(work: Awaitable[T]) -> T:
+    """For work that cannot be stopped, such as a thread's. A cancel takes effect once it ends."""
+    working = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(working)
+    finally:
+        while not working.done():
+            with suppress(asyncio.CancelledError):  # The first one is already propagating.
+                await asyncio.wait([working])
+        if not working.cancelled():
+            working.exception()  # After a cancel nobody wants it, and asyncio would log it.
+        del working, work  # They hold any error, whose traceback holds this frame.
 
 
 def spawn(work: Coroutine[Any, Any, None]) -> Callable[[], object]:

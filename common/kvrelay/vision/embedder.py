@@ -15,6 +15,7 @@ from kvrelay.loader.tower import TowerLoader
 from kvrelay.media.decoder import MediaDecoder
 from kvrelay.media.format import Tile
 from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.tasks import to_its_end
 from kvrelay.scheduler.media import Medium
 from kvrelay.vision.runner import TowerRunner
 from kvrelay_kernels.ops import Kernels
@@ -71,11 +72,7 @@ class Embedder:
 
     async def _decode(self, file: bytes) -> list[Tile]:
         """A thread cannot be stopped, so even a cancelled call lasts until the decoder is free."""
-        decoding = asyncio.wrap_future(self._threads.submit(self._decoder.cut, file))
-        try:
-            return await asyncio.shield(decoding)
-        finally:
-            await asyncio.wait([decoding])
+        return await to_its_end(asyncio.wrap_future(self._threads.submit(self._decoder.cut, file)))
 
     def _runner(self) -> Awaitable[TowerRunner]:
         if not self._loading or (self._loading.done() and self._loading.exception()):

@@ -31,14 +31,12 @@ SOURCE = Path(__file__).parents[1] / "common"
 class Conversation:
     """Its results are pieces of this project's own code."""
 
-    def __init__(self, tokenizer, seed):
+    def __init__(self, result_characters, seed):
         self._code = "\n".join(path.read_text() for path in sorted(SOURCE.rglob("*.py")))
         self._rng, self._numbers = random.Random(seed), itertools.count()
         self.system = self._text(8000)
         self.tools = [self._tool(number) for number in range(TOOLS)]
-        fixed = len(tokenizer.encode(self.system + json.dumps(self.tools)))
-        per_token = 50_000 / len(tokenizer.encode(self._code[:50_000]))
-        self._result_characters = int(per_token * (2 * (TOKENS - fixed) / MESSAGES - 135))
+        self._result_characters = result_characters
         self.turns = []
         for _ in range(MESSAGES // 2 - TURNS // 2):
             self.grow()
@@ -102,6 +100,21 @@ def post(port, path, body):
     return began, connection.getresponse()
 
 
+def result_size(port):
+    """The characters in a tool's result with which the chat has TOKENS, on this template."""
+
+    def tokens(characters):
+        conversation = Conversation(characters, "sizing")
+        for _ in range(TURNS // 2):  # The middle turn of a measurement is the one of that size.
+            conversation.grow()
+        _, body = conversation.chat()
+        _, response = post(port, "/tokenize", {name: body[name] for name in ("messages", "tools")})
+        return json.load(response)["count"]
+
+    empty, full = tokens(0), tokens(2000)
+    return round(2000 * (TOKENS - empty) / (full - empty))
+
+
 def watch(port, pipe):
     """Asks for /health in a loop. Like a token, each answer takes one turn of the event loop."""
     connection, waits = http.client.HTTPConnection("127.0.0.1", port), []
@@ -161,13 +174,14 @@ def main():
             for process in server.processes():
                 process.resume()
             port = int(server.url.rpartition(":")[2])
+            size = result_size(port)
             for spelling in (Conversation.chat, Conversation.messages, Conversation.responses):
                 name = spelling.__name__
-                report(name, measure(port, Conversation(tokenizer, name), spelling), [])
+                report(name, measure(port, Conversation(size, name), spelling), [])
                 near, far = multiprocessing.Pipe()
                 watcher = multiprocessing.Process(target=watch, args=(port, far), daemon=True)
                 watcher.start()
-                turns = measure(port, Conversation(tokenizer, f"watched {name}"), spelling)
+                turns = measure(port, Conversation(size, f"watched {name}"), spelling)
                 near.send("stop")
                 report(f"{name}, beside a caller that polls", turns, near.recv())
 

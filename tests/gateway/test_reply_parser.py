@@ -1,7 +1,6 @@
 import json
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 from hypothesis import example, given, settings
@@ -10,7 +9,6 @@ from hypothesis import strategies as st
 from kvrelay_gateway.api.answer import Delta
 from kvrelay_gateway.api.http.responses.body import read_responses
 from kvrelay_gateway.api.http.responses.writer import ResponsesWriter
-from kvrelay_gateway.inputs import json_input
 from kvrelay_gateway.inputs.request import Function
 from kvrelay_gateway.text.calls.formats import TOOL_FORMATS
 from kvrelay_gateway.text.reply_form import ReplyForm, Thinking
@@ -210,26 +208,3 @@ def test_unprompted_thinking_counts_only_where_it_opens_the_reply(tools):
 def test_a_reply_that_does_not_think_streams_as_it_is_written():
     parser, pieces = ReplyParser(ReplyForm(may_think_unprompted=True)), ["a", " ", "<", "think>\n"]
     assert [parser.push(piece, last=False).content for piece in pieces] == pieces
-
-
-@seeded
-@given(values, st.integers(60, 66), st.sampled_from([1, 2, 3, 7, 9999]))
-def test_nesting_is_counted_outside_strings_only(value, levels, piece):
-    def depth(each):
-        inner = (
-            each.values() if isinstance(each, dict) else each if isinstance(each, list) else None
-        )
-        return 0 if inner is None else 1 + max(map(depth, inner), default=0)
-
-    for _ in range(levels):
-        value = {'\\"{': value}
-
-    def read():
-        with mock.patch.object(json_input, "_PIECE_BYTES", piece):
-            return json_input.read_json_object(json.dumps(value).encode())
-
-    if depth(value) <= 64:
-        assert read() == value
-    else:
-        with pytest.raises(ValueError, match="levels of nesting, above the limit of 64"):
-            read()

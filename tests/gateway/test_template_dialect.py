@@ -46,11 +46,39 @@ def outcome(compile_template, source):
         "{{ m.__class__() }}",
         "{{ '{0.__class__.__name__}'.format(m) }}",
         "{{ range(10 ** 9) | length }}",
+        "{{ loop.index }}{{ loop.last }}{{ loop.previtem }}{{ loop.nextitem.role }}",
+        "{{ {'first': 1}.first }}{{ {'split': 2}.split }}{{ messages[0].role.index('e') }}",
+        "{{ m.content.get }}{{ [m].keys }}{{ m.absent.strip() }}",
+        "{% set n = namespace(get=1) %}{% set n.a = n.get %}{{ n.a }}{{ n.b }}{{ n.__dict__ }}",
+        "{% set n = namespace() %}{% set n.role = 1 %}{% set n = m %}{{ n.role }}",
+        "{% set n = namespace() %}{% set n.pop = 1 %}{% set n = m %}{{ n.pop('role') }}",
+        "{% set n = namespace(m.n or {}) %}{% set n.deep = 1 %}{{ n.deep }}{{ m.n }}",
+        "{% set m.role = 1 %}",
+        "{{ dict(class=1) }}{{ dict(**{'a': 2}) }}{{ range(*[2]) | list }}",
+        "{{ m.role() }}",
+        "{{ m.get(m.get('absent', 'role'), messages[0].n.deep.x).upper().split(sep='E') }}",
+        "{% for a in [[1], 2] recursive %}{{ loop(a) if a is iterable else a }}{% endfor %}",
+        "{% set c = cycler(1, 2) %}{% set j = joiner() %}{{ c.next() }}{{ j() }}{{ j() }}",
     ],
 )
 def test_it_writes_or_refuses_the_same(body):
     source = f"{{% for m in messages %}}{body}{{% endfor %}}"
     assert outcome(compiled, source) == outcome(_compile_jinja_template, source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ namespace(__class__=1) }}",
+        "{{ namespace({'_private': 1}) }}",
+        "{% set n = namespace() %}{% set n.__dict__ = messages[0] %}",
+        "{% set n = namespace() %}{% set n.__html__ %}text{% endset %}",
+        "{% set n = namespace() %}{% set n.a, n.__class__ = 1, 2 %}",
+    ],
+)
+def test_a_namespace_takes_no_private_name(source):
+    with pytest.raises(jinja2.TemplateError, match="is unsafe in a namespace"):
+        compiled(source).render(messages=MESSAGES)
 
 
 def test_a_loop_that_waits_on_a_flag_writes_the_same():

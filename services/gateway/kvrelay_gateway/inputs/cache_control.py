@@ -5,7 +5,7 @@ the conversation's KV is to be preferred.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 RETENTION = r"^(?:in[-_]memory|([0-9]{1,6})([smh]))$"
@@ -32,15 +32,13 @@ def with_retention(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {"prompt_cache_retention": f"{seconds}s"}
 
 
-def _markable(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    yield fields
-    for name in ("tools", "system", "messages"):
-        for entry in _objects_in(fields.get(name)):
-            yield entry
-            for block in _objects_in(entry.get("content")):
-                yield block
-                yield from _objects_in(block.get("content"))  # Those of a tool's result.
+def _markable(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    entries = _objects_in(map(fields.get, ("tools", "system", "messages")))
+    blocks = _objects_in(entry.get("content") for entry in entries)
+    of_results = _objects_in(block.get("content") for block in blocks)
+    return [fields, *entries, *blocks, *of_results]
 
 
-def _objects_in(value: object) -> list[dict[str, Any]]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+def _objects_in(values: Iterable[object]) -> list[dict[str, Any]]:
+    lists = [each for each in values if isinstance(each, list)]
+    return [each for listed in lists for each in listed if isinstance(each, dict)]

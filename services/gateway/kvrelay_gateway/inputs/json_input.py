@@ -1,8 +1,8 @@
 """Parses callers' JSON, after counting its parts to bound the memory."""
 
 import codecs
+import gc
 import re
-from itertools import accumulate
 from typing import Any
 
 import orjson
@@ -13,9 +13,9 @@ MAX_STRINGS = 250_000
 MAX_VALUES = 1_100_000  # Token ids are the only values that come in such numbers.
 
 _PIECE_BYTES = 64 << 10  # Other threads get the GIL between pieces.
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{,'))
 _ESCAPED_QUOTE_OR_BACKSLASH = re.compile(rb'\\[\\"]')
-_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_PARSER_DEPTH = 1024  # orjson's own limit.
 
 
 class TooMuchJsonError(ValueError):
@@ -29,17 +29,21 @@ def read_json_object(data: bytes | bytearray) -> dict[str, Any]:
     try:
         parsed = orjson.loads(memoryview(data)[start:])
     except orjson.JSONDecodeError as error:
+        if "depth" in error.msg or "recursion" in error.msg:
+            _at_most(_PARSER_DEPTH, MAX_DEPTH, "levels of nesting")
         raise ValueError(f"is not JSON in UTF-8: {error}") from None
     if not isinstance(parsed, dict):
         raise ValueError("is not a JSON object")
+    _check_depth(parsed)
     return parsed
 
 
 def _check_parts(data: bytes | bytearray) -> None:
-    if len(data) < MAX_STRINGS and data.count(b"{") + data.count(b"[") <= MAX_DEPTH:
-        return  # As for most calls' arguments, of which a chat has hundreds.
+    # Marks inside strings count here too, which is far quicker. Nearly every body passes anyway.
+    if len(data) < MAX_VALUES and len(data.translate(None, _NOT_STRUCTURE)) <= MAX_CONTAINERS:
+        return
     escape = b""  # A backslash that ended the previous piece.
-    quotes = values = containers = depth = 0
+    quotes = values = containers = 0
     for at in range(0, len(data), _PIECE_BYTES):
         marks = _ESCAPED_QUOTE_OR_BACKSLASH.sub(b"", escape + data[at : at + _PIECE_BYTES])
         escape = b"\\" * marks.endswith(b"\\")
@@ -48,14 +52,19 @@ def _check_parts(data: bytes | bytearray) -> None:
         quotes += marks.count(b'"')
         _at_most(quotes // 2, MAX_STRINGS, "strings")
         marks = b"".join(marks.split(b'"')[in_string::2])
-        values += marks.count(b",")
+        values += (commas := marks.count(b","))
         _at_most(values, MAX_VALUES, "values")
-        changes = marks.translate(_DEPTH_CHANGES, b",")
-        containers += (opened := changes.count(1))
+        containers += len(marks) - commas
         _at_most(containers, MAX_CONTAINERS, "arrays and objects")
-        steps = memoryview(changes[: 2 * opened + MAX_DEPTH]).cast("b")  # More cannot be JSON.
-        _at_most(max(accumulate(steps, initial=depth)), MAX_DEPTH, "levels of nesting")
-        depth += 2 * opened - len(changes)
+
+
+def _check_depth(parsed: object) -> None:
+    level = [parsed]
+    for _ in range(MAX_DEPTH):
+        if not (level := gc.get_referents(*level)):  # The members of its lists and dicts.
+            return
+    if {list, dict} & set(map(type, level)):
+        _at_most(MAX_DEPTH + 1, MAX_DEPTH, "levels of nesting")
 
 
 def _at_most(count: int, limit: int, what: str) -> None:

@@ -238,7 +238,8 @@ def _excess(chat: Chat, most: int, limits: Limits) -> str:
     if len(text) > most:
         return f"has a length in characters of {len(text)}, above the limit of {most}"
     # Either may begin a marker, so it is rendered as a placeholder of 23 characters.
-    count, most = text.count("<") + text.count("["), max(MAX_BRACKETS, 2 * limits.context)
+    most = max(MAX_BRACKETS, 2 * limits.context)
+    count = text.count("<") + text.count("[") if len(text) > most else 0
     return f"has {count} of < and [, above the limit of {most}" if count > most else ""
 
 

@@ -2,13 +2,14 @@
 
 import hashlib
 import inspect
-import json
 import logging
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+
+from pydantic_core import from_json
 
 from kvrelay.media.format import TEXT_ONLY, MediaFormat
 from kvrelay.runtime.errors import StartupError
@@ -282,6 +283,6 @@ def _as_object(arguments: str | dict[str, Any]) -> object:
         return arguments
     try:
         read_json_object(data := arguments.encode() or b"{}")
-        return json.loads(data)  # Unlike that check, this keeps integers of over 64 bits exact.
+        return from_json(data)  # Unlike that check, this keeps integers of over 64 bits exact.
     except ValueError:
         return arguments

@@ -40,7 +40,7 @@ class Markers:
         # With these hidden too, no marker can form where a template cuts or joins texts.
         openers = {m[0] for m in markers if not (m[0].isalnum() or m[0].isspace())}
         self._indices = {text: f"{n:0{_INDEX_DIGITS}}" for n, text in enumerate(markers | openers)}
-        self._any = re.compile(f"({_any_of(self._indices).pattern})")
+        self._any = _any_of(self._indices)
         self._token = _any_of(self.ids)
 
         described = json.loads(backend.to_str())
@@ -90,7 +90,9 @@ class Markers:
         return escape
 
     def encode(self, rendered: str, placeholder: str) -> "array[int]":
-        first, *rest = self._token.sub(lambda m: self._aliases[m[0]], rendered).split(placeholder)
+        pieces = self._token.split(rendered)
+        pieces[1::2] = map(self._aliases.__getitem__, pieces[1::2])
+        first, *rest = "".join(pieces).split(placeholder)
         mentions = (self._spellings[int(s[:_INDEX_DIGITS])] + s[_INDEX_DIGITS:] for s in rest)
         return encode_in_pieces(self._encode_piece, first + "".join(mentions))
 
@@ -112,7 +114,7 @@ def _any_of(markers: Iterable[str]) -> re.Pattern[str]:
         branches += [""] * ("" in ends)
         return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"
 
-    return re.compile(trie(sorted(markers)))
+    return re.compile(f"({trie(sorted(markers))})")  # With a group, `split` keeps the markers.
 
 
 def _renamed(token: tokenizers.AddedToken, name: str) -> tokenizers.AddedToken:

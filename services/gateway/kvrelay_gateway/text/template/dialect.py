@@ -10,7 +10,7 @@ import jinja2
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 from jinja2.utils import Namespace
 
@@ -29,18 +29,19 @@ class _GenerationTag(Extension):
 
 
 class _Namespace(Namespace):
-    """Refuses private names, with which it could pose as an object that Python or Jinja trusts."""
+    """Has no private names, with which it could pose as an object that Python or Jinja trusts.
 
-    __getattribute__ = object.__getattribute__  # Jinja's own is a slow Python function.
+    The compiler refuses an assignment to one.
+    """
+
+    __getattribute__ = object.__getattribute__  # Jinja's own are slow Python functions.
+    __setitem__ = object.__setattr__
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if str(name).startswith("_"):
-            raise SecurityError(f"the name {name!r} is unsafe in a namespace")
-        self.__dict__[name] = value
+        for name in (own := dict(*args, **kwargs) if args else kwargs):
+            if str(name)[:1] == "_":
+                raise SecurityError(f"the name {name!r} is unsafe in a namespace")
+        self.__dict__ = own
 
     def __repr__(self) -> str:
         return f"<Namespace {vars(self)!r}>"
@@ -59,38 +60,26 @@ class _Environment(ImmutableSandboxedEnvironment):
     """The same sandbox, with its commonest decisions made once. They took most of its time."""
 
     code_generator_class = Compiler
+    Namespace = _Namespace
 
     def __init__(self) -> None:
         extensions = [_GenerationTag, loopcontrols]
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        self._safe: set[tuple[type, str]] = set()
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if (kind := type(obj)) is _Namespace and attribute in (own := obj.__dict__):
-            return own[attribute]
-        if kind is dict and attribute not in DICT_ATTRIBUTES:
+        if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if (kind, attribute) in self._safe:
-            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def callee(self, context: Context, obj: Any) -> Any:
         """Jinja asks each callee whether it is safe and what else it takes. These never differ."""
-        is_method = type(obj) is BuiltinMethodType and type(obj.__self__) in (str, dict)
-        if type(obj) is Macro:
-            args = (context.eval_ctx, *args)
-        elif not (is_method or obj is _Namespace or obj is safe_range):
-            return super().call(context, obj, *args, **kwargs)
-        kwargs.pop("_loop_vars", None)  # Only for a callee that takes the context.
-        kwargs.pop("_block_vars", None)
-        return obj(*args, **kwargs)
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """For these types it goes by the name alone, but `str.format` must always be wrapped."""
-        safe = super().is_safe_attribute(obj, attr, value)
-        if safe and type(obj) in (str, dict, LoopContext) and not attr.startswith("format"):
-            self._safe.add((type(obj), attr))
-        return safe
+        if (kind := type(obj)) is BuiltinMethodType and type(obj.__self__) in (str, dict):
+            return obj
+        if obj is _Namespace or obj is safe_range:
+            return obj
+        if kind is Macro:
+            return functools.partial(obj, context.eval_ctx)
+        return functools.partial(self.call, context, obj)
 
 
 def _raise_exception(message: str) -> NoReturn:

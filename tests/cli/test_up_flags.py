@@ -50,6 +50,12 @@ def test_a_flag_goes_to_the_services_that_have_it(plan):
     assert {each.log_level for each in (gateway, prefill, decode)} == {"debug"}
 
 
+def test_encode_workers_take_flags_of_their_own(plan):
+    workers = plan("--encode 1 --threads 1 --encode-args '--threads 2'")
+    threads = {name: each.threads for name, each in workers.items() if name != "gateway"}
+    assert threads == {"encode-0": 2, "prefill-0": 1, "decode-0": 1}
+
+
 def test_each_service_keeps_its_own_default(plan):
     assert [each.drain_seconds for each in plan("").values()] == [86400, 30, 30]
     assert [each.drain_seconds for each in plan("--drain-seconds 5").values()] == [5, 5, 5]

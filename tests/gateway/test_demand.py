@@ -14,12 +14,12 @@ PREFILL, DECODE = (pb.ROLE_PREFILL, "prefill"), (pb.ROLE_DECODE, "decode")
 
 
 class Watched(Fleet):
-    def __init__(self, prefills, decodes, gateways=1):
+    def __init__(self, prefills, decodes, gateways=1, ttft_seconds=2):
         super().__init__(coarser=4, gateways=gateways)
         for role, count in ((PrefillRole, prefills), (QuietDecodeRole, decodes)):
             for _ in range(count):
                 self.add(role, SMALL)
-        self.demand = Demand(self.gateways[0].router.workers.values(), ttft_seconds=2)
+        self.demand = Demand(self.gateways[0].router.workers.values(), ttft_seconds)
 
     def needed_after(self, seconds):
         for _ in range(int(seconds / PERIOD_SECONDS)):
@@ -38,6 +38,10 @@ def test_the_need_does_not_depend_on_how_many_there_are(prefills, gateways):
     """Prompts keep 2.6 workers busy."""
     needed = Watched(prefills, 2, gateways).needed_for(5, 500, 10)
     assert (needed[PREFILL], needed[DECODE]) == (4, 1)
+
+
+def test_a_shorter_target_for_the_first_token_needs_more_workers():
+    assert Watched(4, 2, ttft_seconds=0.6).needed_for(5, 500, 10)[PREFILL] > 4
 
 
 def test_a_pool_that_is_too_small_asks_for_enough_to_work_off_its_queue():

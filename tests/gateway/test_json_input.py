@@ -1,4 +1,4 @@
-"""A caller's JSON is held to its limits exactly, whatever its strings contain."""
+"""A caller's JSON is held to its limits, whatever its strings contain."""
 
 import json
 from unittest import mock

@@ -14,15 +14,15 @@ from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.network import allow_sockets
 from kvrelay_cli.batch.lines import Response
 from kvrelay_cli.batch.settings import BatchSettings
-from kvrelay_cli.bench.client import printable
-from kvrelay_cli.http_client import gateway_url, trusting
+from kvrelay_cli.http_client import gateway_url
+from kvrelay_cli.http_session import KEY_REFUSED, http_session
+from kvrelay_cli.terminal import safe_message
 
 CONNECT_SECONDS = 10
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 10.0
 _SPARE_FILES = 64
 # These say nothing about the request itself. A proxy sends 502 or 504 while its gateway is away.
 _PASSING = (408, 429, 499, 502, 503, 504)
-_KEY_REFUSED = (401, 403)
 
 
 class UnansweredError(Exception):
@@ -53,17 +53,8 @@ class Gateway:
         """Checks the address first, or a wrong one would turn every line into an error."""
         settings = self._settings
         allow_sockets(settings.concurrency + _SPARE_FILES)
-        headers = {"Content-Type": "application/json"}
-        if self._credential.key:
-            headers["Authorization"] = f"Bearer {self._credential.key}"
-        tls = trusting(settings.tls_ca, "--tls-ca") if settings.tls_ca else True
-        # Connections are not reused, since the server may close one just as a request is sent.
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls),
-            headers=headers,
-            timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS),
-            trust_env=False,
-        ) as self._http:
+        key = self._credential.key
+        async with http_session(key, settings.tls_ca, CONNECT_SECONDS) as self._http:
             if (status := (await self.send("/v1/models", None)).status_code) != 200:
                 raise StartupError(
                     f"--url is no gateway: {self._url}/v1/models gives HTTP {status}"
@@ -127,7 +118,7 @@ class Gateway:
             # A 429 has that header if the request alone is above its tenant's limit.
             if reply.status in _PASSING and reply.headers.get("X-Should-Retry") != "false":
                 raise _PassingError(reason, reply.headers.get("Retry-After", ""))
-            if reply.status in _KEY_REFUSED:
+            if reply.status in KEY_REFUSED:
                 reason = self._credential.explain(self._safe(reason))
                 raise StartupError(f"no answer from {self._url}: {reason}; --api-key gives a key")
             if 300 <= reply.status < 400:
@@ -135,6 +126,4 @@ class Gateway:
         return response
 
     def _safe(self, message: str) -> str:
-        """Hides the key, which a server may quote, and anything that would command a terminal."""
-        key = self._credential.key
-        return printable(message.replace(key, "***") if key else message)[:300]
+        return safe_message(message, self._credential.key)

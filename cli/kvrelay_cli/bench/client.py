@@ -35,8 +35,3 @@ class Client(ABC):
 
         Raises RequestError if the request fails. Cancelling disconnects.
         """
-
-
-def printable(text: str) -> str:
-    """Replaces line breaks and terminal control characters with spaces."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)

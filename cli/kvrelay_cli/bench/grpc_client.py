@@ -10,9 +10,10 @@ import grpc
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.rpc import CHANNEL_OPTIONS, grpc_channel
 from kvrelay.runtime.tls import read_authority
-from kvrelay_cli.bench.client import CONNECT_SECONDS, Client, RequestError, printable
+from kvrelay_cli.bench.client import CONNECT_SECONDS, Client, RequestError
 from kvrelay_cli.bench.results import Result
 from kvrelay_cli.bench.workload import Spec
+from kvrelay_cli.terminal import safe_message
 from kvrelay_proto.v1 import inference_pb2 as pb
 from kvrelay_proto.v1.inference_pb2_grpc import InferenceStub
 
@@ -60,7 +61,7 @@ class GrpcClient(Client):
                     result.output_tokens = response.usage.completion_tokens
                     result.cached_tokens = response.usage.cached_tokens
         except grpc.aio.AioRpcError as error:
-            message = printable(f"{error.code().name}: {error.details()}")[:300]
+            message = safe_message(f"{error.code().name}: {error.details()}", self.credential.key)
             if error.code() is grpc.StatusCode.UNAUTHENTICATED:
                 message = self.credential.explain(message)
             raise RequestError(message) from None

@@ -10,13 +10,13 @@ import aiohttp
 import orjson
 
 from kvrelay.runtime.errors import StartupError
-from kvrelay_cli.bench.client import CONNECT_SECONDS, Client, RequestError, printable
+from kvrelay_cli.bench.client import CONNECT_SECONDS, Client, RequestError
 from kvrelay_cli.bench.results import Result
 from kvrelay_cli.bench.workload import Spec
-from kvrelay_cli.http_client import trusting
+from kvrelay_cli.http_session import KEY_REFUSED, http_session
+from kvrelay_cli.terminal import safe_message
 
 _MAX_LINE_BYTES = 1 << 20
-_KEY_REFUSED = (401, 403)
 _WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError)
 _OPTIONAL_FIELDS = {"temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}}
 
@@ -24,18 +24,9 @@ _OPTIONAL_FIELDS = {"temperature": 0, "ignore_eos": True, "stream_options": {"in
 class OpenAiClient(Client):
     @contextlib.asynccontextmanager
     async def open(self, url: str, tls_ca: str | None) -> AsyncIterator[Client]:
-        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-        if self.credential.key:
-            headers["Authorization"] = f"Bearer {self.credential.key}"
         base = url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
         self._base = base.removesuffix("/v1") + "/v1"
-        # Connections are not reused, since the server may close one just as a request is sent.
-        connector = aiohttp.TCPConnector(
-            limit=0, force_close=True, ssl=trusting(tls_ca, "--tls-ca") if tls_ca else True
-        )
-        async with aiohttp.ClientSession(
-            connector=connector, headers=headers, timeout=aiohttp.ClientTimeout(), trust_env=False
-        ) as self._http:
+        async with http_session(self.credential.key, tls_ca) as self._http:
             await self._look_up_model()
             yield self
 
@@ -54,7 +45,7 @@ class OpenAiClient(Client):
         if self.model is None:
             if len(contexts) != 1:
                 found = ", ".join(contexts) or f"HTTP {response.status}: {_message_in(body)}"
-                hint = "--api-key" if response.status in _KEY_REFUSED else "--model"
+                hint = "--api-key" if response.status in KEY_REFUSED else "--model"
                 found = self._safe(found, response.status)
                 raise StartupError(f"give {hint}, because {url} answers: {found}")
             [self.model] = contexts
@@ -85,10 +76,9 @@ class OpenAiClient(Client):
             raise RequestError("an event is not in OpenAI's format") from None
 
     def _safe(self, message: str, status: int = 0) -> str:
-        """Hides the key, which a server may quote as it refuses it, or says why none was sent."""
-        key = self.credential.key
-        message = printable(message.replace(key, "***") if key else message)[:300]
-        return self.credential.explain(message) if status in _KEY_REFUSED else message
+        """For a refused key, it also says why none was sent."""
+        message = safe_message(message, self.credential.key)
+        return self.credential.explain(message) if status in KEY_REFUSED else message
 
 
 async def _read_events(content: aiohttp.StreamReader, result: Result) -> str:

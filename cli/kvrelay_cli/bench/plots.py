@@ -10,10 +10,10 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from kvrelay_cli.bench.client import printable
 from kvrelay_cli.bench.report import Report
 from kvrelay_cli.bench.results import Result, Target
 from kvrelay_cli.bench.summary import Summary
+from kvrelay_cli.terminal import printable
 
 STYLE: Any = {
     "text.parse_math": False,  # A label may have dollar signs in it.

@@ -11,10 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.files import decoded
-from kvrelay_cli.bench.client import printable
 from kvrelay_cli.bench.results import Result, Run, Target
 from kvrelay_cli.bench.search import Bracket
 from kvrelay_cli.bench.summary import Summary
+from kvrelay_cli.terminal import printable
 
 VERSION = 1
 

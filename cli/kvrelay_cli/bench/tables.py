@@ -10,10 +10,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from kvrelay_cli.bench.client import printable
 from kvrelay_cli.bench.report import Report
 from kvrelay_cli.bench.results import Run, Target
 from kvrelay_cli.bench.summary import Summary, Turns
+from kvrelay_cli.terminal import printable
 
 UNAVAILABLE = "unavailable"
 _COLUMNS_A_TABLE = 3

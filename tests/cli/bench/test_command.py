@@ -63,6 +63,21 @@ async def test_a_trace_that_does_not_fit_is_refused_scaled_or_clipped(other, ben
     assert [request.due for request in saved().runs[0].requests] == [0, 0.01]
 
 
+async def test_a_traces_times_can_be_stretched(other, bench, tmp_path):
+    (tmp_path / "t").write_text("timestamp,input_length,output_length\n0,10,4\n20,10,4")
+    for scale in (1, 3):
+        await bench(f"--url {other.url} --trace t --time-scale {scale} --report {scale}.json")
+    once, thrice = (saved(f"{scale}.json").runs[0].requests[1].due for scale in (1, 3))
+    assert (once, thrice) == pytest.approx((0.02, 0.06))
+
+
+async def test_prompts_can_be_words_for_a_server_that_takes_no_ids(other, bench):
+    other.refusal = lambda body: not isinstance(body["prompt"], str) and "prompt is no string"
+    assert "Try --text-prompts" in await bench(f"--url {other.url} {SMALL}", 1)
+    await bench(f"--url {other.url} {SMALL} --text-prompts")
+    assert len(other.bodies[-1]["prompt"].split()) == 20
+
+
 async def test_the_search_says_when_nothing_fails_and_when_nothing_passes(other, bench):
     command = f"--url {other.url} {SMALL} --search --rate 500 --max-ttft-ms"
     assert "Even the highest rate tried" in await bench(f"{command} 60000 --report out.json")

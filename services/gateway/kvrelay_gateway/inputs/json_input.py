@@ -13,6 +13,7 @@ MAX_STRINGS = 250_000
 MAX_VALUES = 1_100_000  # Token ids are the only values that come in such numbers.
 
 _PIECE_BYTES = 64 << 10  # Other threads get the GIL between pieces.
+_QUICK_BYTES = 1 << 20  # A body that is smaller takes under a millisecond in one piece.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{,'))
 _ESCAPED_QUOTE_OR_BACKSLASH = re.compile(rb'\\[\\"]')
 _PARSER_DEPTH = 1024  # orjson's own limit.
@@ -39,8 +40,8 @@ def read_json_object(data: bytes | bytearray) -> dict[str, Any]:
 
 
 def _check_parts(data: bytes | bytearray) -> None:
-    # Marks inside strings count here too, which is far quicker. Nearly every body passes anyway.
-    if len(data) < MAX_VALUES and len(data.translate(None, _NOT_STRUCTURE)) <= MAX_CONTAINERS:
+    # A quick upper bound, which counts marks inside strings too, against the smallest limit.
+    if len(data) < _QUICK_BYTES and len(data.translate(None, _NOT_STRUCTURE)) <= MAX_CONTAINERS:
         return
     escape = b""  # A backslash that ended the previous piece.
     quotes = values = containers = 0
@@ -59,6 +60,7 @@ def _check_parts(data: bytes | bytearray) -> None:
 
 
 def _check_depth(parsed: object) -> None:
+    """Protects the code that recurses into the parsed value."""
     level = [parsed]
     for _ in range(MAX_DEPTH):
         if not (level := gc.get_referents(*level)):  # The members of its lists and dicts.

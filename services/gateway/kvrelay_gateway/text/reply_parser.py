@@ -41,6 +41,7 @@ class ReplyParser:
         self._space: list[str] = []  # Held back, since space next to a marker is not text.
         self._new = Parsed()
         self._has_content = False
+        self._saw_end = False
         self._steps = self._parse()
 
     @property
@@ -107,11 +108,27 @@ class ReplyParser:
             if end == closer:
                 scanner.skip(len(end))
                 break
+            if (yield from self._answer_follows(closer)):  # The model only thought of a call.
+                ends = [closer]
+                continue
             yield from self._parse_calls(self._add_reasoning, announced=False)
             if self._calls.count > count:
+                yield from scanner.accept_words([closer])
                 break
         yield from scanner.accept([AFTER_THINKING]) if form.structured else scanner.take_space()
         self._space.clear()
+
+    def _answer_follows(self, closer: str) -> Reading[bool]:
+        """Looks ahead for the end of the thinking, and for any text after that."""
+        if self._saw_end:  # There was none, and looking again would take quadratic time.
+            return False
+        scanner, seen = self._scanner, list[str]()
+        while (yield from scanner.peek()) and not (yield from scanner.sees([closer])):
+            seen.append((yield from scanner.take_run(closer[0])))
+        seen += (yield from scanner.accept([closer])), (yield from scanner.take_space())
+        self._saw_end = not (yield from scanner.peek())
+        scanner.put_back("".join(seen))
+        return not self._saw_end
 
     def _parse_opening_calls(self) -> Reading[None]:
         """Only here can calls come without their marker, or in place of a format's text."""
@@ -131,7 +148,7 @@ class ReplyParser:
         If the reply is cut, any start of a marker that is `due` is dropped too. Of another marker
         more than half must be there, since ordinary text can end with "<" or "[".
         """
-        scanner, firsts = self._scanner, {each[0] for each in (*ends, *markers)}
+        scanner, firsts = self._scanner, "".join(sorted({each[0] for each in (*ends, *markers)}))
         while character := (yield from scanner.peek()):
             if character in firsts:
                 if end := (yield from scanner.sees(ends)):
@@ -147,7 +164,10 @@ class ReplyParser:
                     if text := self._without_framing(marker):
                         add(text)
                     continue
-            (self._space.append if character.isspace() else add)(scanner.skip(1))
+            run = yield from scanner.take_run(firsts)
+            if text := run.rstrip():
+                add(text)
+            self._space.append(run[len(text) :])
         return ""
 
     def _skip_header(self) -> Reading[bool]:

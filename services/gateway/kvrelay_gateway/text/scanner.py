@@ -50,6 +50,10 @@ class Scanner:
         self._at, self.position = self._at + len(skipped), self.position + len(skipped)
         return skipped
 
+    def put_back(self, taken: str) -> None:
+        self._text, self._at = taken + self._text[self._at :], 0
+        self.position -= len(taken)
+
     def take_run(self, stops: str) -> Reading[str]:
         """The next character, and what has arrived after it up to any of these characters."""
         yield from self.peek()

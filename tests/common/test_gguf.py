@@ -14,6 +14,7 @@ from gguf import GGMLQuantizationType as Kind
 from kvrelay.distributed.rank import Rank
 from kvrelay.engine.settings import EngineSettings
 from kvrelay.loader.checkpoint import open_checkpoint
+from kvrelay.loader.config import read_config
 from kvrelay.loader.gguf import blocks, weights
 from kvrelay.loader.gguf.architectures import ARCHITECTURES
 from kvrelay.loader.loaders import loader_for
@@ -78,6 +79,14 @@ def test_the_largest_gemmas_scale_scores_by_their_width(path, name, layers):
     architecture, case = FAMILIES[name]
     convert(architecture, case.model()).changed({f"{name}.block_count": layers}).write(path)
     assert open_checkpoint(str(path)).config["query_pre_attn_scalar"] == 96 // 6
+
+
+@pytest.mark.parametrize(("base", "window"), [(1e4, 4096), (1e6, None)])
+def test_only_the_first_mistral_has_a_window(llama, path, base, window):
+    sizes = {"block_count": 32, "feed_forward_length": 14336, "context_length": 32768}
+    changes = {f"llama.{key}": value for key, value in (sizes | {"rope.freq_base": base}).items()}
+    llama.changed(changes).write(path)
+    assert getattr(read_config(open_checkpoint(str(path))), "sliding_window", None) == window
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from kvrelay.loader.gguf.metadata import Metadata
 Fields = dict[str, Any]
 
 ROPE_TENSORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
+_MISTRAL_V01 = {"model_type": "mistral", "sliding_window": 4096}
 _YARN = {"attention_factor": "attn_factor"} | {n: n for n in ("beta_fast", "beta_slow", "truncate")}
 
 
@@ -50,7 +51,7 @@ def dense(file: Metadata, *, partial: bool = False) -> Fields:
 def llama(file: Metadata) -> Fields:
     if not file.get("expert_count", 0):
         file.expect("expert_used_count", 0)
-        return dense(file)
+        return dense(file) | (_MISTRAL_V01 if _is_mistral_v01(file) else {})
     return dense(file) | _experts(file, "num_local_experts") | {"model_type": "mixtral"}
 
 
@@ -188,6 +189,12 @@ def _delta_nets(file: Metadata) -> Fields:
         "attention_bias": file.has_tensor("attn_output.bias"),
         "rope_parameters": _rope(file, partial=True),
     }
+
+
+def _is_mistral_v01(file: Metadata) -> bool:
+    """Its file passes for a Llama's and lacks its window. Later versions have another RoPE base."""
+    keys = "block_count", "feed_forward_length", "context_length", "rope.freq_base"
+    return [file.get(key, None) for key in keys] == [32, 14336, 32768, 10000]
 
 
 def _gemma(file: Metadata, period: int, layers_of_27b: int) -> Fields:

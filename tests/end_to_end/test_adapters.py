@@ -91,6 +91,19 @@ def test_a_stream_ends_on_its_own_version_though_its_files_and_its_worker_are_go
     assert calm(client, model="tuned") != expected
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(("gib", "status"), [(4, 200), (0, 400)])
+def test_an_adapter_outlasts_its_files_if_there_is_room_for_a_copy(fleet, root, gib, status):
+    client = fleet.start(0, 1, gateway_flags=f"--weights-root {root} --adapter-copies-gib {gib}")
+    assert load(client, "a", root / "a")[0] == 200
+    shutil.rmtree(root / "a")
+    fleet["decode0"].signal(signal.SIGKILL)
+    fleet.restart("decode0")
+    asked = {"model": "a", "prompt": [5], "max_tokens": 1}
+    got, body = client.request("/v1/completions", asked)
+    assert got == status, body
+
+
 @each_layout
 def test_more_adapters_than_fit_take_turns_with_the_same_bits(fleet, root, layout):
     size = 2 * describe_adapter(root / "a").parameters

@@ -79,12 +79,12 @@ def continuing(begun):
 
 def test_large_numbers_keep_every_digit(tiny):
     assert texts(tiny, guided_json={"enum": [BIG]}) == [str(BIG)] * 4
-    value = {"ids": [-BIG, 2**64 - 1, -(2**63)], "near": 0.9999999999999999}
+    value = {"ids": [-BIG, 2**64 - 1, -(2**63), 10**20 + 1], "near": 0.9999999999999999}
     assert texts(tiny, guided_json={"const": value}) == [json.dumps(value)] * 4
     assert arguments(tiny, closed(id={"type": "integer", "enum": [BIG]})) == [{"id": BIG}] * 4
     between = {"type": "integer", "exclusiveMinimum": BIG, "maximum": BIG + 2}
     assert set(texts(tiny, guided_json=between, n=16)) == {str(BIG + 1), str(BIG + 2)}
-    assert "digits may have been lost" in refusal(tiny, guided_json={"const": 10**20 + 1})
+    assert "digits may have been lost" in refusal(tiny, guided_json={"const": 1e20})
 
 
 def test_added_words_are_their_own_text_in_a_grammar(odd):

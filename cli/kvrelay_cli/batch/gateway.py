@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 import aiohttp
-import orjson
+from pydantic_core import from_json
 
 from kvrelay.runtime.credentials import credential_for
 from kvrelay.runtime.errors import StartupError
@@ -106,8 +106,8 @@ class Gateway:
 
     def _read(self, reply: aiohttp.ClientResponse, data: bytes) -> Response:
         try:
-            content = orjson.loads(data)
-        except orjson.JSONDecodeError:
+            content = from_json(data, allow_inf_nan=False)
+        except ValueError:
             if reply.status == 200:
                 raise _PassingError("HTTP 200, with a body that is not JSON") from None
             content = data.decode(errors="replace")

@@ -1,9 +1,11 @@
 """One line of a batch file, and the line of results that answers it, in OpenAI's formats."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
 import orjson
+from pydantic_core import to_json
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 ID_PREFIX = "batch_req_"
@@ -26,8 +28,8 @@ class Request:
         own = self.body.get("priority")
         keep = own is not None and (type(own) not in (int, float) or own > priority)
         try:
-            return orjson.dumps(self.body | {"priority": own if keep else priority})
-        except orjson.JSONEncodeError:
+            return to_json(self.body | {"priority": own if keep else priority})
+        except ValueError:
             raise BadLineError("invalid_body", "body is nested beyond 254 levels") from None
 
 
@@ -61,7 +63,10 @@ class Response:
 
 def parse_object(text: str) -> dict[str, Any]:
     try:
-        fields = orjson.loads(text.encode())
+        orjson.loads(text.encode())  # It is strict, but would round integers of over 64 bits.
+        fields = json.loads(text)
+    except RecursionError:
+        raise BadLineError("invalid_json_line", "it is nested too deeply") from None
     except UnicodeEncodeError as error:
         message = f"character {error.start + 1} is not UTF-8; save the file in that encoding"
         raise BadLineError("invalid_json_line", message) from None
@@ -103,8 +108,8 @@ def result_of(line: Line, outcome: Response | BadLineError) -> dict[str, Any]:
 def shown(value: object) -> str:
     """The value as JSON, cut to fit in a message."""
     try:
-        text = orjson.dumps(value).decode()
-    except orjson.JSONEncodeError:
+        text = to_json(value).decode()
+    except ValueError:
         return "a deeply nested value"
     return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import orjson
+from pydantic_core import to_json
 
 from kvrelay.runtime.errors import StartupError
 from kvrelay_cli.batch.input_file import InputFile
@@ -45,7 +46,7 @@ class OutputFile:
         with self._writing():
             if self._write_failure:  # Nothing may follow a line that was written only in part.
                 raise self._write_failure
-            rest = memoryview(orjson.dumps(result, option=orjson.OPT_APPEND_NEWLINE))
+            rest = memoryview(to_json(result) + b"\n")
             try:
                 while rest:
                     rest = rest[self._file.write(rest) :]

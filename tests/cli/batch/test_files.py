@@ -169,3 +169,10 @@ async def test_memory_does_not_grow_with_the_bodies(files, fake, batch):
         tracemalloc.stop()
     assert len(files.answered()) == 100
     assert peak < files.input.stat().st_size * 0.75
+
+
+async def test_an_integer_of_any_size_stays_exact(files, fake, batch):
+    files.write(files.line("a", guided_json=(schema := {"const": 10**30 + 1})))
+    await batch()
+    assert fake.bodies[0]["guided_json"] == schema
+    assert files.results()[0]["response"]["body"]["guided_json"] == schema

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 import orjson
+from pydantic_core import from_json
 
 MAX_DEPTH = 64
 MAX_CONTAINERS = 100_000
@@ -17,6 +18,7 @@ _QUICK_BYTES = 1 << 20  # A body that is smaller takes under a millisecond in on
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{,'))
 _ESCAPED_QUOTE_OR_BACKSLASH = re.compile(rb'\\[\\"]')
 _PARSER_DEPTH = 1024  # orjson's own limit.
+_LEAST_ROUNDED = 2**63  # orjson reads an integer of over 64 bits as a float.
 
 
 class TooMuchJsonError(ValueError):
@@ -35,7 +37,8 @@ def read_json_object(data: bytes | bytearray) -> dict[str, Any]:
         raise ValueError(f"is not JSON in UTF-8: {error}") from None
     if not isinstance(parsed, dict):
         raise ValueError("is not a JSON object")
-    _check_depth(parsed)
+    if max(map(abs, _floats_in(parsed)), default=0) >= _LEAST_ROUNDED:
+        parsed = dict(from_json(data[start:]))  # Slower, but it keeps integers of any size.
     return parsed
 
 
@@ -59,14 +62,17 @@ def _check_parts(data: bytes | bytearray) -> None:
         _at_most(containers, MAX_CONTAINERS, "arrays and objects")
 
 
-def _check_depth(parsed: object) -> None:
-    """Protects the code that recurses into the parsed value."""
-    level = [parsed]
+def _floats_in(parsed: object) -> list[float]:
+    """It also refuses deep nesting, to protect the code that recurses into the value."""
+    level, floats = [parsed], list[float]()
     for _ in range(MAX_DEPTH):
         if not (level := gc.get_referents(*level)):  # The members of its lists and dicts.
-            return
-    if {list, dict} & set(map(type, level)):
+            break
+        if float in set(map(type, level)):
+            floats += [each for each in level if type(each) is float]
+    if any(isinstance(each, list | dict) for each in level):
         _at_most(MAX_DEPTH + 1, MAX_DEPTH, "levels of nesting")
+    return floats
 
 
 def _at_most(count: int, limit: int, what: str) -> None:

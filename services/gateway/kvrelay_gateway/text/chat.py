@@ -9,8 +9,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from pydantic_core import from_json
-
 from kvrelay.media.format import TEXT_ONLY, MediaFormat
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.files import read_text
@@ -108,10 +106,15 @@ class ChatTemplate:
         numbers = {each: n for n, each in enumerate(a for m in chat.messages for a in m.media)}
         escape = self.markers.escaper(hidden)
         escape_reply = self.markers.escaper(hidden, self._reply_markers)
+        by_role = {"user": escape, "tool": escape}
+        if self._parses_thinking and self._reasoning is THINK:
+            by_role["assistant"] = partial(_escaped_answer, escape, escape_reply)
         messages = [
-            self._message(each, escape, escape_reply, numbers)
+            self._message(each, escape, by_role.get(each.role, escape_reply), numbers)
             for each in _without_billing_header(chat.messages)
         ]
+        if continued := _continued_text(chat):  # It may end the thinking that the prompt opens.
+            messages[-1] = self._message(chat.messages[-1], escape, escape_reply, numbers)
         tools = [
             {"type": "function", "function": _described(tool.function)}
             for tool in (chat.tools if callable_ else ())
@@ -121,7 +124,7 @@ class ChatTemplate:
         tokenize = partial(self._tokenized, hidden, [(plans or {})[each] for each in numbers])
         rendered, ids, placed = self._template.render(messages, tools, variables, tokenize)
         named = isinstance(chat.tool_choice, NamedTool)
-        continued, end = _continued_text(chat), rendered.rstrip()
+        end = rendered.rstrip()
         # A template may know nothing of thinking, and its model or the caller may still open it.
         thinks = self._thinks or (
             self._parses_thinking
@@ -160,7 +163,7 @@ class ChatTemplate:
         self,
         message: Message,
         escape: Escape,
-        escape_reply: Escape,
+        escape_content: Escape,
         numbers: Mapping[Attachment, int],
     ) -> dict[str, Any]:
         role = "system" if message.role == "developer" else message.role
@@ -170,7 +173,7 @@ class ChatTemplate:
             end = max(len(text) - each.characters_after, 0)  # Truncation may have cut its start.
             pieces += escape(text[start:end]), self._media.marker(each.kind, numbers[each])
             start = end
-        pieces.append((escape if role in ("user", "tool") else escape_reply)(text[start:]))
+        pieces.append(escape_content(text[start:]))
         fields: dict[str, Any] = {"role": role, "content": "".join(pieces)}
         if message.name:
             fields["name"] = escape(message.name)
@@ -204,6 +207,14 @@ class ChatTemplate:
             raise invalid("continue_final_message", "cannot go with add_generation_prompt")
         opens = not continues and chat.add_generation_prompt is not False
         return variables | {"add_generation_prompt": opens, "continue_final_message": continues}
+
+
+def _escaped_answer(escape: Escape, escape_reply: Escape, text: str) -> str:
+    """Templates drop all that comes before a </think>, so a mere mention of it is escaped."""
+    parts = list(map(escape_reply, text.split(THINK.closer)))
+    if text.lstrip().startswith(THINK.opener):
+        parts[:2] = [THINK.closer.join(parts[:2])]
+    return str(escape(THINK.closer).join(parts) if parts[1:] else parts[0])
 
 
 def _begun(text: str, rendered: str, escape: Escape) -> str:
@@ -282,7 +293,6 @@ def _as_object(arguments: str | dict[str, Any]) -> object:
     if not isinstance(arguments, str):
         return arguments
     try:
-        read_json_object(data := arguments.encode() or b"{}")
-        return from_json(data)  # Unlike that check, this keeps integers of over 64 bits exact.
+        return read_json_object(arguments.encode() or b"{}")
     except ValueError:
         return arguments

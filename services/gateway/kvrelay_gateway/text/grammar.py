@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import orjson
 from llguidance import LLMatcher
+from pydantic_core import to_json
 
 from kvrelay.text.matchers import new_matcher, with_room_for
 from kvrelay_gateway.errors import invalid
@@ -216,7 +216,7 @@ class _Writer:
         return json_rule(prepared)
 
     def _prepared(self, schema: Schema, strict: bool = True) -> Schema:
-        self._schema_bytes += len(orjson.dumps(schema))
+        self._schema_bytes += len(to_json(schema))
         check_size(self._schema_bytes)
         prepared = enforceable(schema, strict=strict)
         self._width += width_of(prepared)

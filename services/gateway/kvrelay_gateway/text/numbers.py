@@ -28,7 +28,7 @@ def is_number(value: Any) -> TypeGuard[float]:
 
 
 def rounded_in(value: Any) -> float | None:
-    """Finds a float above 2^53, which may be an integer that the JSON parser rounded."""
+    """Finds a float above 2^53, which may stand for an integer that it does not equal."""
     huge = (n for n in _numbers_in(value) if isinstance(n, float) and abs(n) > _LARGEST_INTEGER)
     return next(huge, None)
 

@@ -223,7 +223,7 @@ class _Rewriter:
         for keyword in ("const", "enum"):
             if lost := numbers.rounded_in(node.get(keyword)):
                 if not self.lenient:
-                    why = "digits may have been lost: write it as an integer of at most 64 bits"
+                    why = "digits may have been lost: write it as an integer"
                     raise _refusal(path, f"the number {lost!r}, whose {why}")
                 del node[keyword]
         self._translate_patterns(node)

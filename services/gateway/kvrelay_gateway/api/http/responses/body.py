@@ -5,6 +5,7 @@ from typing import Literal
 
 import orjson
 from pydantic import Field, SkipValidation
+from pydantic_core import to_json
 
 from kvrelay_gateway.api.http.bodies import (
     NamedSchema,
@@ -121,10 +122,12 @@ def read_responses(fields: Json) -> tuple[Request, ResponseContext]:
     repeated = own.model_dump(exclude={"input", "chat_template_kwargs", "include"}, by_alias=True)
     if wanted.type != "json_schema":
         repeated["text"] = {"format": {"type": wanted.type}}
+    for name in ("tools", "text"):  # Their schemas may have integers that orjson cannot write.
+        repeated[name] = orjson.Fragment(to_json(repeated[name]))
     return request, ResponseContext(
         **dict(envelope),
         repeated=repeated,
         callees=tools.callees,
         packs_reasoning="reasoning.encrypted_content" in own.include,
-        input_json=orjson.dumps(as_items(given)) if own.store else b"",
+        input_json=to_json(as_items(given)) if own.store else b"",
     )

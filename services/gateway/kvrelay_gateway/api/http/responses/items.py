@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-import orjson
 from pydantic import BeforeValidator, Field
+from pydantic_core import to_json
 
 from kvrelay_gateway.api.http.responses.client_tools import CLIENT_TOOLS
 from kvrelay_gateway.api.http.responses.tools import CUSTOM_ARGUMENT, OfferedTools, Tool, Tools
@@ -87,7 +87,7 @@ class _ClientToolResult(RequestModel):
 
     @property
     def text(self) -> str:
-        output = self.output if isinstance(self.output, str) else orjson.dumps(self.output).decode()
+        output = self.output if isinstance(self.output, str) else to_json(self.output).decode()
         return "Error: " * (self.status == "failed") + (output or self.status)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import orjson
+from pydantic_core import to_json
 
 from kvrelay.runtime.expiring import ExpiringCache
 from kvrelay_gateway.api.http.responses.items import as_items
@@ -94,13 +95,15 @@ class ResponseStore:
                 raise _not_found("previous_response_id", previous, "previous_response_not_found")
             items, size = [stored.input, *stored.output], stored.size
         if not isinstance(given, list):
-            return orjson.dumps(fields)
+            return to_json(fields)
         for index, item in enumerate(given):
             refers = _is_reference(item)
-            items.append(self._item(item.get("id"), index) if refers else orjson.dumps(item))
+            items.append(self._item(item.get("id"), index) if refers else to_json(item))
             size, counted = size + len(items[-1]), "has a size in bytes of at least"
             at_most("input", size, self._most_bytes, "with what it refers to", of=counted)
-        return orjson.dumps(fields | {"input": orjson.Fragment(b"[%b]" % b",".join(items))})
+        written = {name: to_json(value) for name, value in fields.items() if name != "input"}
+        written["input"] = b"[%b]" % b",".join(items)
+        return orjson.dumps({name: orjson.Fragment(text) for name, text in written.items()})
 
     def _item(self, id_: object, index: int) -> bytes:
         request_id, _, position = str(id_).partition("_")[2].partition("_")

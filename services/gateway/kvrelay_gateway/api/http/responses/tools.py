@@ -1,11 +1,11 @@
 """The tools of /v1/responses, as the plain functions that a chat offers to the model."""
 
 import contextlib
+import json
 import reprlib
 from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple
 
-import orjson
 from pydantic import BeforeValidator, Field, Tag
 
 from kvrelay_gateway.api.http.hosted_tools import leaving_out
@@ -162,7 +162,7 @@ class OfferedTools:
 
 
 def _distinct(tools: Sequence[Tool]) -> Sequence[Tool]:
-    by_content = {orjson.dumps(t.model_dump(), option=orjson.OPT_SORT_KEYS): t for t in tools}
+    by_content = {json.dumps(t.model_dump(), sort_keys=True): t for t in tools}
     return list(by_content.values())
 
 

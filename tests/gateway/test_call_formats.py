@@ -14,6 +14,7 @@ from kvrelay_gateway.inputs.request import Function
 from kvrelay_gateway.settings import TOOL_CALL_PARSERS
 from kvrelay_gateway.text.calls.formats import TOOL_FORMATS
 from kvrelay_gateway.text.reply_form import ReplyForm, Thinking
+from kvrelay_gateway.text.reply_parser import ReplyParser
 from kvrelay_gateway.text.scanner import Scanner
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from tests.gateway.test_reply_parser import at_every_split, parse
@@ -264,6 +265,17 @@ def test_calls_as_models_write_them(name, text, expected):
         ("qwen3_coder", f"<think>hm\n{qwen('')}\n</think>\n", ("hm", "", 1)),
         ("qwen3_coder", f"<think>{qwen('')}? No.</think>c", (f"{qwen('')}? No.", "c", 0)),
         ("qwen3_coder", f"<think>{qwen('')}</think>\n{qwen('')}", (qwen(""), "", 1)),
+        (
+            "qwen3_coder",
+            "<think>hm\n" + reply("qwen3_coder", edit(code="</think>x")),
+            ("hm", "", 1),
+        ),
+        (
+            "gemma4",
+            reply("gemma4", edit(), "hm").replace("<channel|>", "", 1)
+            + reply("gemma4", edit(), "m"),
+            ("hmm", "", 2),
+        ),
         ("glm47", "<tool_call>is a tag", ("", "<tool_call>is a tag", 0)),
         ("mistral_v11", "[THINK]hm[/THINK]so", ("hm", "so", 0)),
         ("gemma4", "<|channel>thought\nhm\n<channel|>so", ("hm", "so", 0)),
@@ -342,3 +354,8 @@ def test_any_pointer_to_a_string_keeps_its_digits_a_string(pointer):
 def test_a_value_that_python_cannot_compute_stays_text():
     value = "9" * 400 + "+1j"
     assert loaded(parse(form_of("pythonic"), f"[edit(on={value})]")[2]) == edit(on=value)
+
+
+def test_reasoning_that_mentions_a_calls_tag_goes_on_streaming():
+    text = "I use <tool_call> tags" + ", and so on" * 100
+    assert ReplyParser(form_of("qwen3_coder")).push(f"<think>{text}", last=False).reasoning == text

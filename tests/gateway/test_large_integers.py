@@ -1,7 +1,11 @@
 """An integer of over 64 bits stays exact wherever a request may hold any JSON."""
 
+import json
+
+import orjson
 import pytest
 
+from kvrelay_gateway.api.http.responses.tools import Callee
 from kvrelay_gateway.inputs.request import Options
 
 HUGE = 10**30 + 1
@@ -30,6 +34,11 @@ def test_a_response_repeats_it_and_can_be_continued(tiny, strict):
     _, second = tiny.request("/v1/responses", asked | {"previous_response_id": first["id"]})
     for body in (first, second):
         assert body["tools"][0]["parameters"] == body["text"]["format"]["schema"] == SCHEMA
+
+
+def test_a_call_of_a_clients_own_tool_can_be_written_with_it():
+    item = Callee("shell", "shell").item(json.dumps({"commands": ["ls"], "timeout_ms": HUGE}))
+    assert json.loads(orjson.dumps(item))["action"]["timeout_ms"] == HUGE
 
 
 @pytest.mark.parametrize("number", [HUGE, -HUGE])

@@ -259,9 +259,9 @@ def test_a_template_may_leave_out_earlier_thinking(prompt):
     assert turns(prompt(template, messages)) == [("user", "<think>a</think>b"), ("assistant", "b")]
 
 
-@pytest.mark.parametrize("thought", ["", "<think>a</think>"])
+@pytest.mark.parametrize("thought", ["", "<think>a</think>", "a\n</think>"])
 def test_an_answer_that_mentions_the_end_of_thinking_is_kept(prompt, thought):
     template = models.TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
-    messages, said = chat("uau"), "Strip up to </think>, or </think>."
+    messages, said = chat("uau"), "Strip up to </think>, or <think>\n</think>."
     messages[1]["content"] = thought + said
     assert turns(prompt(template, messages))[1] == ("assistant", said)

@@ -38,7 +38,7 @@ def read_json_object(data: bytes | bytearray) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise ValueError("is not a JSON object")
     if max(map(abs, _floats_in(parsed)), default=0) >= _LEAST_ROUNDED:
-        parsed = dict(from_json(data[start:]))  # Slower, but it keeps integers of any size.
+        parsed = dict(from_json(data[start:]))  # Slower, but it keeps every digit.
     return parsed
 
 

@@ -108,7 +108,8 @@ class ChatTemplate:
         escape_reply = self.markers.escaper(hidden, self._reply_markers)
         by_role = {"user": escape, "tool": escape}
         if self._parses_thinking and self._reasoning is THINK:
-            by_role["assistant"] = partial(_escaped_answer, escape, escape_reply)
+            escape_answer = self.markers.escaper(hidden, self._reply_markers - set(THINK.markers))
+            by_role["assistant"] = partial(_escaped_turn, escape_reply, escape_answer)
         messages = [
             self._message(each, escape, by_role.get(each.role, escape_reply), numbers)
             for each in _without_billing_header(chat.messages)
@@ -209,12 +210,16 @@ class ChatTemplate:
         return variables | {"add_generation_prompt": opens, "continue_final_message": continues}
 
 
-def _escaped_answer(escape: Escape, escape_reply: Escape, text: str) -> str:
-    """Templates drop all that comes before a </think>, so a mere mention of it is escaped."""
-    parts = list(map(escape_reply, text.split(THINK.closer)))
-    if text.lstrip().startswith(THINK.opener):
-        parts[:2] = [THINK.closer.join(parts[:2])]
-    return str(escape(THINK.closer).join(parts) if parts[1:] else parts[0])
+def _escaped_turn(escape_thought: Escape, escape_answer: Escape, text: str) -> Any:
+    """Templates drop all that comes before a </think>, so a mere mention of it must be escaped.
+
+    A thought has no opener if the prompt had it. Its closer then starts a line.
+    """
+    before, closer, answer = text.partition(THINK.closer)
+    ends_thought = closer and THINK.opener not in before and before[-1:] in ("", "\n")
+    if ends_thought or before.lstrip().startswith(THINK.opener):
+        return escape_thought(before + closer) + escape_answer(answer)
+    return escape_answer(text)
 
 
 def _begun(text: str, rendered: str, escape: Escape) -> str:

@@ -7,6 +7,7 @@ where the text was split, and its time is linear.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from kvrelay_gateway.text.calls.object_reader import ObjectReader
 from kvrelay_gateway.text.calls.pattern_reader import PatternReader
@@ -29,7 +30,8 @@ class ReplyParser:
     def __init__(self, form: ReplyForm) -> None:
         self._form, self._markers = form, form.markers
         self._scanner, spelt = Scanner(), form.tool_format
-        self._calls = (ObjectReader if spelt.is_json_object else PatternReader)(
+        self._new_reader = partial(
+            ObjectReader if spelt.is_json_object else PatternReader,
             self._scanner,
             spelt,
             form.tools,
@@ -37,11 +39,11 @@ class ReplyParser:
             one_call=form.one_call or spelt.one_call,
             enforced=form.calls_are_enforced,
         )
+        self._calls = self._new_reader()
         self._call_starts = (spelt.markers[0], *spelt.other_heads) if form.tools else ()
         self._space: list[str] = []  # Held back, since space next to a marker is not text.
         self._new = Parsed()
         self._has_content = False
-        self._saw_end = False
         self._steps = self._parse()
 
     @property
@@ -108,7 +110,7 @@ class ReplyParser:
             if end == closer:
                 scanner.skip(len(end))
                 break
-            if (yield from self._answer_follows(closer)):  # The model only thought of a call.
+            if (yield from self._only_thinks_of_a_call()):
                 ends = [closer]
                 continue
             yield from self._parse_calls(self._add_reasoning, announced=False)
@@ -118,17 +120,20 @@ class ReplyParser:
         yield from scanner.accept([AFTER_THINKING]) if form.structured else scanner.take_space()
         self._space.clear()
 
-    def _answer_follows(self, closer: str) -> Reading[bool]:
-        """Looks ahead for the end of the thinking, and for any text after that."""
-        if self._saw_end:  # There was none, and looking again would take quadratic time.
-            return False
-        scanner, seen = self._scanner, list[str]()
-        while (yield from scanner.peek()) and not (yield from scanner.sees([closer])):
-            seen.append((yield from scanner.take_run(closer[0])))
-        seen += (yield from scanner.accept([closer])), (yield from scanner.take_space())
-        self._saw_end = not (yield from scanner.peek())
-        scanner.put_back("".join(seen))
-        return not self._saw_end
+    def _only_thinks_of_a_call(self) -> Reading[bool]:
+        """Whether a call comes next, and then the end of the thinking, and then more text."""
+        scanner, reasoning, trial = self._scanner, self._form.reasoning, self._new_reader()
+        ends = reasoning.closer, reasoning.opener
+        with scanner.looking_ahead():
+            yield from trial.read(False, self._markers)
+            if not trial.count:
+                return False
+            while (yield from scanner.peek()) and not (yield from scanner.sees(ends)):
+                yield from scanner.take_run("".join(end[0] for end in ends))
+            if not (yield from scanner.accept([reasoning.closer])):
+                return False
+            yield from scanner.take_space()
+            return bool((yield from scanner.peek()))
 
     def _parse_opening_calls(self) -> Reading[None]:
         """Only here can calls come without their marker, or in place of a format's text."""

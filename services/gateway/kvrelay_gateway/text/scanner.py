@@ -4,9 +4,10 @@ Its readers are generators, which yield when they need more of the text. So what
 depend on where the text was split.
 """
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -27,6 +28,7 @@ class Scanner:
         self.position = 0
         """How many characters have been taken."""
         self._text, self._at = "", 0
+        self._taken: list[str] | None = None  # While it is looking ahead.
 
     def feed(self, text: str, *, last: bool, cut: bool = False) -> None:
         self._text, self._at, self.ended, self.cut = self._text[self._at :] + text, 0, last, cut
@@ -48,11 +50,18 @@ class Scanner:
     def skip(self, count: int) -> str:
         skipped = self.ahead(0, count)
         self._at, self.position = self._at + len(skipped), self.position + len(skipped)
+        if self._taken is not None:
+            self._taken.append(skipped)
         return skipped
 
-    def put_back(self, taken: str) -> None:
-        self._text, self._at = taken + self._text[self._at :], 0
-        self.position -= len(taken)
+    @contextlib.contextmanager
+    def looking_ahead(self) -> Iterator[None]:
+        """What the block takes is put back at its end."""
+        self._taken = taken = list[str]()
+        yield
+        text, self._taken = "".join(taken), None
+        self._text, self._at = text + self._text[self._at :], 0
+        self.position -= len(text)
 
     def take_run(self, stops: str) -> Reading[str]:
         """The next character, and what has arrived after it up to any of these characters."""

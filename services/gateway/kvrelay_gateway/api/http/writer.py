@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import Any, Protocol
 
 import orjson
+from pydantic_core import to_json
 
 from kvrelay_gateway.api.answer import Answer, Delta, Score
 from kvrelay_gateway.errors import ApiError
@@ -66,3 +67,8 @@ def closing_fields(answer: Answer) -> Json:
 def error_body(error: ApiError) -> Json:
     kind, code = error.problem.openai_type, error.code
     return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}
+
+
+def exact_json(value: object) -> orjson.Fragment:
+    """For a caller's or a model's value, which may have an integer that is too large for orjson."""
+    return orjson.Fragment(to_json(value))

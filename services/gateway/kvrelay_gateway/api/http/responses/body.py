@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Literal
 
-import orjson
 from pydantic import Field, SkipValidation
 from pydantic_core import to_json
 
@@ -122,8 +121,6 @@ def read_responses(fields: Json) -> tuple[Request, ResponseContext]:
     repeated = own.model_dump(exclude={"input", "chat_template_kwargs", "include"}, by_alias=True)
     if wanted.type != "json_schema":
         repeated["text"] = {"format": {"type": wanted.type}}
-    for name in ("tools", "text"):  # Their schemas may have integers that orjson cannot write.
-        repeated[name] = orjson.Fragment(to_json(repeated[name]))
     return request, ResponseContext(
         **dict(envelope),
         repeated=repeated,

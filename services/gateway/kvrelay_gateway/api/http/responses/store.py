@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from kvrelay.runtime.expiring import ExpiringCache
 from kvrelay_gateway.api.http.responses.items import as_items
-from kvrelay_gateway.api.http.writer import Json
+from kvrelay_gateway.api.http.writer import Json, exact_json
 from kvrelay_gateway.errors import ApiError, Problem, at_most
 from kvrelay_gateway.inputs.request import MAX_REQUEST_BYTES
 from kvrelay_gateway.inputs.validation import type_of
@@ -101,9 +101,8 @@ class ResponseStore:
             items.append(self._item(item.get("id"), index) if refers else to_json(item))
             size, counted = size + len(items[-1]), "has a size in bytes of at least"
             at_most("input", size, self._most_bytes, "with what it refers to", of=counted)
-        written = {name: to_json(value) for name, value in fields.items() if name != "input"}
-        written["input"] = b"[%b]" % b",".join(items)
-        return orjson.dumps({name: orjson.Fragment(text) for name, text in written.items()})
+        written = {name: exact_json(value) for name, value in fields.items() if name != "input"}
+        return orjson.dumps(written | {"input": orjson.Fragment(b"[%b]" % b",".join(items))})
 
     def _item(self, id_: object, index: int) -> bytes:
         request_id, _, position = str(id_).partition("_")[2].partition("_")

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, Tag
 
 from kvrelay_gateway.api.http.hosted_tools import leaving_out
 from kvrelay_gateway.api.http.responses.client_tools import CLIENT_TOOLS, ClientToolType
-from kvrelay_gateway.api.http.writer import Json
+from kvrelay_gateway.api.http.writer import Json, exact_json
 from kvrelay_gateway.inputs.json_input import read_json_object
 from kvrelay_gateway.inputs.request import MAX_TOOLS, Function, FunctionName
 from kvrelay_gateway.inputs.validation import RequestModel, by_type, type_of
@@ -115,10 +115,8 @@ class Callee(NamedTuple):
             text = text if isinstance(text, str) else arguments
             return {"type": "custom_tool_call", **self.names, "input": text}
         if (tool := CLIENT_TOOLS.get(self.type)) and tool.takes(given):
-            return {
-                "type": f"{self.type}_call",
-                tool.arguments_field: given | (tool.constants or {}),
-            }
+            written = exact_json(given | (tool.constants or {}))
+            return {"type": f"{self.type}_call", tool.arguments_field: written}
         return {"type": "function_call", **self.names, "arguments": arguments}
 
 

@@ -14,6 +14,7 @@ from kvrelay_gateway.api.http.writer import (
     Json,
     Part,
     closing_fields,
+    exact_json,
     named_event,
     parts_of,
     timing_fields,
@@ -57,7 +58,8 @@ class ResponsesWriter:
         self.id = f"resp_{answer.id}"
         self._store, self._answer, self._context = store, answer, context
         self._output: list[Json] = []
-        self._response = context.repeated | {
+        repeated = {name: exact_json(value) for name, value in context.repeated.items()}
+        self._response = repeated | {
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),

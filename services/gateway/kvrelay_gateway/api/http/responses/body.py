@@ -67,6 +67,7 @@ class ResponsesFields(RequestModel):
 
 
 RESPONSES_MODELS = (ResponsesFields, ResponseOptions, Options)
+_NOT_REPEATED = ("input", "chat_template_kwargs", "include")
 _NAMES = {
     "messages": "input",
     "prompt": "input",
@@ -118,7 +119,7 @@ def read_responses(fields: Json) -> tuple[Request, ResponseContext]:
     request = Request(
         envelope.model, [validate(Chat, chat)], options, names=names, drops_old_turns=drops
     )
-    repeated = own.model_dump(exclude={"input", "chat_template_kwargs", "include"}, by_alias=True)
+    repeated = {name: value for name, value in own if name not in _NOT_REPEATED}
     if wanted.type != "json_schema":
         repeated["text"] = {"format": {"type": wanted.type}}
     return request, ResponseContext(

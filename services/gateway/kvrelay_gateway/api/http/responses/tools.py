@@ -23,7 +23,7 @@ class _Function(Function):
     type: Literal["function"]
 
     def function(self) -> Json:
-        return self.model_dump(exclude={"type"})
+        return {name: value for name, value in self if name != "type"}
 
 
 class _InputFormat(RequestModel):

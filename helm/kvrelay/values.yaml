@@ -122,7 +122,7 @@ gateway:
   autoscaling: {minReplicas: 2}
 
 # Secrets in the release's namespace. The chart makes apiKeys and clusterTls unless you name your own,
-# which you must with `helm template` or Argo CD. Edits to tenants, tls and clusterTls reach running pods.
+# which you must with `helm template` or Argo CD. Edits to all but hubToken reach running pods.
 secrets:
   apiKeys:
     name: ""

@@ -154,3 +154,19 @@ def test_which_addresses_are_the_same_server(monkeypatch, named, url, sent):
 
     monkeypatch.setenv("KVRELAY_URL", named)
     assert credential_for(url, None).key == ("ours" if sent else "")
+
+
+def test_a_gateways_key_file_stands_in_for_the_variable(monkeypatch, tmp_path):
+    from kvrelay.runtime.credentials import credential_for
+
+    local, remote = "http://127.0.0.1:8000", "https://llm.example"
+    (tmp_path / "keys").write_text("# Ours, for now\n\nfirst, second\nthird\n")
+    monkeypatch.setenv("KVRELAY_API_KEY_FILE", "keys")
+    assert credential_for(local, None).key == "ours"
+    monkeypatch.delenv("KVRELAY_API_KEY")
+    assert credential_for(local, None).key == "first"
+    assert credential_for(remote, None).key == ""
+    monkeypatch.setenv("KVRELAY_URL", remote)
+    assert [credential_for(url, None).key for url in (local, remote)] == ["", "first"]
+    (tmp_path / "keys").unlink()
+    assert "cannot read KVRELAY_API_KEY_FILE" in credential_for(remote, None).withheld

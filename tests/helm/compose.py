@@ -101,6 +101,14 @@ class Container:
         assert kind == "CMD"
         return self._box.start(command, self._env, subprocess.DEVNULL).wait() == 0
 
+    def exposed_ports(self):
+        """The TCP ports on which the container listens beyond loopback."""
+        command = ["nsenter", f"--net={self._box.network}", "ss", "-Hltn"]
+        lines = subprocess.check_output(command, text=True).splitlines()
+        listeners = (line.split()[3].rpartition(":") for line in lines)
+        loopback = "127.0.0.1", "[::1]", "[::ffff:127.0.0.1]"
+        return {int(port) for host, _, port in listeners if host not in loopback}
+
     def stop(self):
         """Returns the exit code."""
         sandbox.main_process(self.started).terminate()

@@ -7,7 +7,7 @@ import pytest
 from cryptography import x509
 
 from tests.helm import chart
-from tests.helm.chart import FailedError, container, env, pod, render
+from tests.helm.chart import FailedError, container, env, mounts, pod, render
 
 TRUSTED = "KVRELAY_TRUSTED_NETWORK"
 OWN_SECRETS = {"apiKeys": {"name": "keys"}, "clusterTls": {"name": "inner"}}
@@ -17,9 +17,9 @@ GRPC = {"args": ["--transport", "grpc"]}
 def test_the_defaults_have_a_key_and_mutual_tls():
     rendered = render()
     secrets = rendered["Secret"]
-    [key] = (e for e in container(rendered, "gateway")["env"] if e["name"] == "KVRELAY_API_KEY")
-    source = key["valueFrom"]["secretKeyRef"]
-    assert len(base64.b64decode(secrets[source["name"]]["data"][source["key"]])) == 40
+    source = mounts(rendered, "gateway")["/secrets/api-keys"]["secret"]
+    [item] = source["items"]
+    assert len(base64.b64decode(secrets[source["secretName"]]["data"][item["key"]])) == 40
     for pool in ("gateway", "prefill", "decode"):
         volume = {"name": "cluster-tls", "secret": {"secretName": "kvrelay-cluster-tls"}}
         assert volume in pod(rendered, pool)["spec"]["volumes"]
@@ -39,6 +39,31 @@ def test_a_render_for_a_cluster_that_it_cannot_read_needs_the_operators_secrets(
     first, second = (render({"secrets": OWN_SECRETS}, flags=[flag]) for _ in range(2))
     assert first == second
     assert "Secret" not in first
+
+
+def test_the_keys_are_only_in_a_folder_that_the_kubelet_updates():
+    rendered = render({"secrets": {"apiKeys": {"name": "own", "key": "list"}}})
+    assert "KVRELAY_API_KEY" not in env(rendered, "gateway")
+    assert env(rendered, "gateway")["KVRELAY_API_KEY_FILE"] == "/secrets/api-keys/keys"
+    secret = {"secretName": "own", "items": [{"key": "list", "path": "keys"}]}
+    whole = {"name": "api-keys", "readOnly": True, "secret": secret}
+    assert mounts(rendered, "gateway")["/secrets/api-keys"] == whole
+    assert "/secrets/api-keys" not in mounts(rendered, "decode")
+
+
+def test_a_key_file_of_the_operators_works_beside_the_secret():
+    own = {"name": "KVRELAY_API_KEY_FILE", "value": "/mine"}
+    variables = container(render({"gateway": {"env": [own]}}), "gateway")["env"]
+    source = {"secretKeyRef": {"name": "kvrelay-api-keys", "key": "keys"}}
+    assert own in variables
+    assert {"name": "KVRELAY_API_KEY", "valueFrom": source} in variables
+
+
+def test_a_key_given_as_a_variable_replaces_the_secret():
+    own = {"name": "KVRELAY_API_KEY", "value": "mine"}
+    rendered = render({"secrets": OWN_SECRETS, "gateway": {"env": [own]}})
+    assert "KVRELAY_API_KEY_FILE" not in env(rendered, "gateway")
+    assert rendered["Pod"]["kvrelay-test"]["spec"]["containers"][0]["env"] == [own]
 
 
 def test_a_key_and_certificates_given_as_variables_are_left_alone():

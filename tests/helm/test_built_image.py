@@ -114,7 +114,7 @@ def test_the_compose_files_services_answer_and_send_spans(image, tiny_model, tmp
             wait_until(each.is_healthy, 300)
 
         client, stranger = Client(0, api_key="key"), Client(0)
-        client.url = stranger.url = f"http://{engine.addresses['gateway']}:8000"
+        client.url = stranger.url = f"http://{engine.addresses['server']}:8000"
         with inside(engine.namespace):
             assert stranger.request("/v1/models")[0] == 401
             answer = client.complete(streams.PROMPT, max_tokens=9, min_tokens=9, return_timing=True)
@@ -124,6 +124,7 @@ def test_the_compose_files_services_answer_and_send_spans(image, tiny_model, tmp
         senders = [spans[name][0].service.removeprefix("kvrelay-") for name in awaited]
         assert senders == ["gateway", "prefill", "decode", "decode"]
         assert spans["transfer"][0].attributes["kvrelay.transport"] == "ucx"
-        assert [engine.containers[name].stop() for name in ("gateway", "prefill", "decode")] == [
-            0
-        ] * 3
+
+        server = engine.containers["server"]
+        assert server.exposed_ports() == {8000, 50051}  # The gateway's, which need the key.
+        assert server.stop() == 0

@@ -19,7 +19,7 @@ def test_only_the_gateway_and_the_viewer_have_ports_and_only_on_loopback():
         for name, service in services.items()
         for port in service.get("ports", [])
     }
-    wanted = [("gateway", 8000), ("gateway", 50051), ("jaeger", 16686)]
+    wanted = [("server", 8000), ("server", 50051), ("jaeger", 16686)]
     assert published == {(name, "127.0.0.1", port) for name, port in wanted}
     assert not any("network_mode" in service for service in services.values())
 
@@ -27,4 +27,10 @@ def test_only_the_gateway_and_the_viewer_have_ports_and_only_on_loopback():
 def test_it_runs_the_image_that_the_chart_does():
     services = compose.services(KVRELAY_API_KEY="key")
     for role in ("gateway", "prefill", "decode"):
-        assert services[role]["image"] == container(render(), role)["image"]
+        assert services["server"]["image"] == container(render(), role)["image"]
+
+
+def test_no_service_trusts_the_network_which_every_local_user_can_reach():
+    for service in compose.services(KVRELAY_API_KEY="key").values():
+        assert "KVRELAY_TRUSTED_NETWORK" not in service.get("environment", {})
+        assert "--trusted-network" not in (service.get("command") or [])

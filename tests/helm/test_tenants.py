@@ -14,7 +14,7 @@ ADMIN = {"adminKey": {"name": "operator", "key": "token"}}
 def test_the_file_is_in_a_folder_that_only_gateways_mount():
     rendered = render({"secrets": {"tenants": {"name": "teams", "key": "all.yml"}} | OWN_KEYS})
     assert env(rendered, "gateway")["KVRELAY_TENANTS_FILE"] == "/secrets/tenants/all.yml"
-    assert "KVRELAY_API_KEY" in env(rendered, "gateway")
+    assert "KVRELAY_API_KEY_FILE" in env(rendered, "gateway")
     mounted = mounts(rendered, "gateway")
     whole = {"name": "tenants", "readOnly": True, "secret": {"secretName": "teams"}}
     assert mounted["/secrets/tenants"] == whole
@@ -27,7 +27,8 @@ def test_tenants_alone_count_as_keys(required):
     secrets = TENANTS | {"apiKeys": {"required": required}, "clusterTls": {"name": "inner"}}
     rendered = render({"secrets": secrets}, flags=["--is-upgrade"])
     assert "Secret" not in rendered
-    assert not env(rendered, "gateway").keys() & {"KVRELAY_API_KEY", "KVRELAY_TRUSTED_NETWORK"}
+    others = {"KVRELAY_API_KEY", "KVRELAY_API_KEY_FILE", "KVRELAY_TRUSTED_NETWORK"}
+    assert not env(rendered, "gateway").keys() & others
 
 
 @pytest.mark.quick_cases(2)

@@ -76,6 +76,14 @@ def test_the_key_and_certificates_outlast_upgrades_rollbacks_and_reinstalls(plan
     space.helm("uninstall")
 
 
+def test_a_named_secret_of_keys_is_not_dropped_for_a_new_one(plane):
+    space = Namespace(plane, "named")
+    space.helm("install", CHART, "--set", "secrets.apiKeys.name=own")
+    with pytest.raises(FailedError, match=r"Name yours in secrets\.apiKeys\.name"):
+        space.helm("upgrade", CHART, "--reset-values")
+    space.helm("uninstall")
+
+
 def test_an_open_release_gets_to_the_defaults_only_by_the_steps_that_the_refusal_names(plane):
     space = Namespace(plane, "open")
     space.helm("install", FIRST_CHART, values=NO_WAITS)

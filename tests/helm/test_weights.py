@@ -1,5 +1,7 @@
 """What the chart renders for adapters and new weights."""
 
+import pytest
+
 from kvrelay_cli.services import SERVICES
 from tests.helm.chart import env, mounts, render
 
@@ -37,6 +39,23 @@ def test_the_gateway_reads_the_adapters_as_they_were_given(monkeypatch):
     emptied = render({"weights": {"volume": {"emptyDir": {}}}})
     monkeypatch.setenv("KVRELAY_LORA_MODULES", env(emptied, "gateway")["KVRELAY_LORA_MODULES"])
     assert not any(SERVICES["gateway"].settings_from([]).lora_modules)  # Empty, which is not None.
+
+
+def test_with_no_volume_and_no_adapters_the_gateway_gets_an_empty_list(monkeypatch):
+    monkeypatch.setenv("KVRELAY_LORA_MODULES", env(render(), "gateway")["KVRELAY_LORA_MODULES"])
+    assert not any(SERVICES["gateway"].settings_from([]).lora_modules)
+
+
+@pytest.mark.parametrize(
+    ("gateway", "expected"),
+    [
+        ({"env": [{"name": "KVRELAY_LORA_MODULES", "value": "a=/a"}]}, "a=/a"),
+        ({"args": ["--lora-modules", "a=/a"]}, None),
+        ({"envFrom": [{"configMapRef": {"name": "mine"}}]}, None),
+    ],
+)
+def test_the_empty_list_does_not_hide_the_operators_own(gateway, expected):
+    assert env(render({"gateway": gateway}), "gateway").get("KVRELAY_LORA_MODULES") == expected
 
 
 def test_copies_of_adapters_go_to_a_disk_with_no_limit():

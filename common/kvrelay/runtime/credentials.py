@@ -1,14 +1,18 @@
 """Which API key a client sends. A key in the environment goes only to the server that it is for."""
 
 import os
+from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.files import read_text
 from kvrelay.runtime.network import join_address, key_to_send
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _RESOLVER = "dns:///"  # gRPC allows this before a host and port.
+_KEY_FILE = "KVRELAY_API_KEY_FILE"
 
 
 class Credential(NamedTuple):
@@ -28,16 +32,33 @@ def credential_for(url: str, given: str | None, *, openai: bool = False) -> Cred
     """
     if given is not None:
         return Credential(key_to_send(given))
-    owners = {"KVRELAY_API_KEY": _gateway_addresses()}
+    owners = dict.fromkeys(["KVRELAY_API_KEY", _KEY_FILE], _gateway_addresses())
     if openai:
         owners["OPENAI_API_KEY"] = _openai_addresses()
     reasons = []
     for variable, (addresses, description) in owners.items():
-        if keys := os.environ.get(variable):
+        if value := os.environ.get(variable):
             if any(_is_same_server(url, address) for address in addresses):
-                return Credential(key_to_send(keys))
+                is_file = variable == _KEY_FILE
+                return _from_file(value) if is_file else Credential(key_to_send(value))
             reasons.append(f"{variable} was not sent, since it is only for {description}")
     return Credential("", "; ".join(reasons))
+
+
+def listed_keys(text: str) -> Iterator[tuple[int, str]]:
+    """Yields each key with its line's number. A line that starts with # is a comment."""
+    for number, line in enumerate(text.splitlines(), 1):
+        if not line.lstrip().startswith("#"):
+            yield from ((number, key) for key in map(str.strip, line.split(",")) if key)
+
+
+def _from_file(path: str) -> Credential:
+    """An unreadable file is reported only if the server turns out to need a key."""
+    try:
+        keys = (key for _, key in listed_keys(read_text(path, _KEY_FILE)))
+        return Credential(key_to_send(next(keys, "")))
+    except StartupError as error:
+        return Credential("", str(error))
 
 
 def _gateway_addresses() -> tuple[list[str], str]:

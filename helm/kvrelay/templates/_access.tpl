@@ -71,6 +71,16 @@ JSON. One is `generated` if the chart makes it, and has no name if `args`, `env`
 {{- dict "apiKeys" $keys "clusterTls" $tls | toJson }}
 {{- end }}
 
+{{/*
+Takes (list ROOT GATEWAY). Gives the name and key of the Secret that it mounts as --api-key-file, in JSON.
+There is none if its `args` or `env` give keys, which replace the Secret, or take that flag for another file.
+*/}}
+{{- define "kvrelay.keyFile" -}}
+{{- $keys := (include "kvrelay.credentials" . | fromJson).apiKeys }}
+{{- $own := pick (last .).given "KVRELAY_API_KEY" "KVRELAY_API_KEY_FILE" }}
+{{- and $keys.required (empty $own) | ternary (pick $keys "name" "key") dict | toJson }}
+{{- end }}
+
 {{/* Takes (list ROOT POOL). Says why no NetworkPolicy covers its pods, or nothing if one does. */}}
 {{- define "kvrelay.whyUncovered" -}}
 {{- $c := last . }}

@@ -28,7 +28,9 @@
   {{- end }}
   {{- $keys := (include "kvrelay.credentials" . | fromJson).apiKeys }}
   {{- $tenants := include "kvrelay.tenants" $root | fromJson }}
-  {{- if $keys.required }}
+  {{- if (include "kvrelay.keyFile" . | fromJson).name }}
+    {{- $_ := set $set "KVRELAY_API_KEY_FILE" "/secrets/api-keys/keys" }}
+  {{- else if $keys.required }}
     {{- $_ := set $secrets "KVRELAY_API_KEY" (pick $keys "name" "key") }}
   {{- else if not $tenants.name }}
     {{- $_ := set $set "KVRELAY_TRUSTED_NETWORK" true }}
@@ -129,6 +131,10 @@ spec: {{- include "kvrelay.pod" . | nindent 2 }}
 {{- $mounted := dict }}
 {{- with $c.clusterTls.name }}{{ $_ := set $mounted "cluster-tls" (dict "secretName" .) }}{{ end }}
 {{- with and $gateway $secrets.tls.name }}{{ $_ := set $mounted "tls" (dict "secretName" .) }}{{ end }}
+{{- $keys := include "kvrelay.keyFile" . | fromJson }}
+{{- with and $gateway $keys.name }}
+  {{- $_ := set $mounted "api-keys" (dict "secretName" . "items" (list (dict "key" $keys.key "path" "keys"))) }}
+{{- end }}
 {{- with and $gateway (include "kvrelay.tenants" (first .) | fromJson).name }}
   {{- $_ := set $mounted "tenants" (dict "secretName" .) }}
   {{- /* For `kubectl exec`. As KVRELAY_API_KEY, the gateway would go on taking it once it was revoked. */}}

@@ -27,6 +27,8 @@
   {{- fail "gateway sets KVRELAY_LORA_MODULES in its args or env, which would hide weights.adapters: list them all there" }}
 {{- end }}
 {{- /* A comma is an empty list, which drops the adapters that an earlier revision listed. */}}
-{{- if and $weights.volume (not $modules) (not (hasKey (last .).given "KVRELAY_LORA_MODULES")) }},{{ end }}
+{{- /* It would hide a list in envFrom, which the chart cannot read, so there it needs weights.volume. */}}
+{{- $own := or (hasKey (last .).given "KVRELAY_LORA_MODULES") (and (last .).envFrom (not $weights.volume)) }}
+{{- if not (or $modules $own) }},{{ end }}
 {{- join "," $modules }}
 {{- end }}

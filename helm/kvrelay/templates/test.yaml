@@ -30,9 +30,12 @@ spec:
         limits: {cpu: 500m, memory: 128Mi}
       securityContext: {{- toYaml $gateway.securityContext | nindent 8 }}
       {{- $admin := include "kvrelay.adminKey" . | fromJson }}
+      {{- $keys := include "kvrelay.keyFile" (list . $gateway) | fromJson }}
       {{- if $admin.name }}
       # Optional, so that without it the test fails and says why, instead of never starting.
       env: [{name: KVRELAY_API_KEY, valueFrom: {secretKeyRef: {{ set $admin "optional" true | toJson }}}}]
+      {{- else if $keys.name }}
+      env: [{name: KVRELAY_API_KEY, valueFrom: {secretKeyRef: {{ toJson $keys }}}}]
       {{- else }}
       {{- range include "kvrelay.env" (list . $gateway) | fromYamlArray }}
       {{- if eq .name "KVRELAY_API_KEY" }}

@@ -28,6 +28,8 @@
 {{- $problems := list }}
 
 {{- $credentials := include "kvrelay.credentials" (list $ $gateway) | fromJson }}
+{{- /* The keys that the chart mounts count as that variable. */}}
+{{- if eq (get $running "KVRELAY_API_KEY_FILE") "/secrets/api-keys/keys" }}{{ $_ := set $running "KVRELAY_API_KEY" "" }}{{ end }}
 {{- range $value, $variable := dict "apiKeys" "KVRELAY_API_KEY" "clusterTls" "KVRELAY_CLUSTER_CERT" }}
   {{- $secret := get $credentials $value }}
   {{- $inUse := toJson $live.spec.template | contains (quote $secret.name) }}

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import re
 
+from kvrelay.runtime.credentials import listed_keys
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.files import read_text
 from kvrelay.runtime.network import refuse_if_exposed
@@ -95,22 +96,20 @@ def read_keys(settings: GatewaySettings) -> list[str]:
 def _keys_in(text: str, source: str, *, from_file: bool = False) -> list[str]:
     """No message shows any part of a key."""
     keys = []
-    for number, line in enumerate(text.splitlines(), 1):
-        entries = [] if line.lstrip().startswith("#") else line.split(",")
-        for key in filter(None, (entry.strip() for entry in entries)):
-            if not _is_bare(key):
-                raise StartupError(
-                    f"{source} has a key on line {number} with {_NOT_IN_A_KEY}: "
-                    "give bare keys, one to a line or with commas between"
-                )
-            if _VARIABLE.fullmatch(key):
-                raise StartupError(f"{source} has a key on line {number} that {_NOT_A_VARIABLE}")
-            if from_file and _NOT_A_KEY.fullmatch(key):
-                raise StartupError(
-                    f"{source} has a heading, a remark or a spreadsheet's own text on line "
-                    f"{number}: leave only the keys, since every entry is taken for one"
-                )
-            keys.append(key)
+    for number, key in listed_keys(text):
+        if not _is_bare(key):
+            raise StartupError(
+                f"{source} has a key on line {number} with {_NOT_IN_A_KEY}: "
+                "give bare keys, one to a line or with commas between"
+            )
+        if _VARIABLE.fullmatch(key):
+            raise StartupError(f"{source} has a key on line {number} that {_NOT_A_VARIABLE}")
+        if from_file and _NOT_A_KEY.fullmatch(key):
+            raise StartupError(
+                f"{source} has a heading, a remark or a spreadsheet's own text on line "
+                f"{number}: leave only the keys, since every entry is taken for one"
+            )
+        keys.append(key)
     if not keys:
         raise StartupError(f"{source} holds no key")
     return keys

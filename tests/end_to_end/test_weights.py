@@ -7,6 +7,7 @@ import signal
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from kvrelay.client import Client
 from tests.support import models
@@ -157,6 +158,20 @@ def test_running_requests_are_aborted_for_it_if_asked_or_overdue(fleet, root, ex
 
     with pytest.raises(AssertionError, match="aborted for new weights"):
         disturbed(client, abort_for_update)
+    assert calm(client) == expected[1]
+
+
+def test_a_checkpoint_whose_ids_mean_other_tokens_is_refused(fleet, root, expected, tmp_path):
+    models.save_tokenizer(shutil.copytree(root / "1", tmp_path / "extended"), words=["<think>"])
+    padded = AutoTokenizer.from_pretrained(shutil.copytree(root / "1", tmp_path / "padded"))
+    padded.add_special_tokens({"pad_token": "<pad>"})
+    padded.save_pretrained(tmp_path / "padded")
+    client = start(fleet, tmp_path, prefill=0)
+    for _ in range(2):
+        status, body = update(client, "extended")
+        assert status == 400
+        assert "its token 259 is '<think>', not None" in body["error"]["message"]
+    assert update(client, "padded")[0] == 200
     assert calm(client) == expected[1]
 
 

@@ -183,6 +183,17 @@ WIDE = str.maketrans("|~", "\uff5c\u2581")
         ("qwen3_coder", qwen("<parameter=code>\n\n<parameter=x>\n"), edit(code="\n<parameter=x>")),
         (
             "qwen3_coder",
+            qwen("<parameter=code>\na\n<parameter=on>\nb\n</parameter>\n<parameter=on>\nTRUE\n"),
+            edit(code="a\n<parameter=on>\nb", on=True),
+        ),
+        (
+            "qwen3_coder",
+            qwen("<parameter=code>\na\n<parameter=on>\nTRUE\n")
+            + qwen("<parameter=code>\nb\n</parameter>\n<parameter=on>\nFALSE\n"),
+            edit(code="a", on=True) + edit(code="b", on=False),
+        ),
+        (
+            "qwen3_coder",
             qwen("<parameter=code>\na\n</parameter>\n").replace("</function>\n", "") * 2,
             edit(code="a") * 2,
         ),

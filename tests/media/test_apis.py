@@ -316,6 +316,8 @@ def test_a_refusal_names_the_part(client, hosts):
     assert "input.1.content.0 is not a PNG" in refusal(
         client, {"input": items, "instructions": "b"}, "/v1/responses"
     )
+    many = [{"role": "user", "content": [{"type": "input_image", "image_url": listed.url}] * 5}]
+    assert refusal(client, {"input": many}, "/v1/responses").startswith("input has images")
     block = {"type": "image", "source": {"type": "base64", "data": encoded(b"no")}}
     turns = [
         {

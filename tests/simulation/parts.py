@@ -107,8 +107,8 @@ class Node:
 
     def start_pull(self, pull, done):
         ticket = pb.Lease(id=pull.lease_id, address=pull.peer.address)
-        lent = self.world.nodes[ticket.address].role._prefixes._leases.values()
-        if any(lease.id == ticket.id for lease in lent):
+        lent = self.world.nodes[ticket.address].role.attempts.values()
+        if any(e.part == pb.PART_PREFIX and e.lease and e.lease.id == ticket.id for e in lent):
             self.world.reuses["hand on" if pull.same_blocks else "lend a prefix"] += 1
         return self._start(Pull(self, ticket, pull, done))
 

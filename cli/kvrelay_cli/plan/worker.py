@@ -70,19 +70,13 @@ class SimulatedWorker:
 
     def status(self) -> pb.WorkerStatus:
         role, counts = self.role, self.context.scheduling
-        chunk, pool = role.scheduler.capacity.chunk_tokens, role.scheduler.pool
-        status = pb.WorkerStatus(
-            running=len(role.scheduler.running),
-            waiting=role.waiting(),
-            queued_tokens=role.queued_tokens(),
-            kv_blocks_held=pool.held,
-            kv_blocks_cached=pool.idle,
+        chunk = role.scheduler.capacity.chunk_tokens
+        status = role.status(
             prompt_tokens_per_second=chunk / self._costs.dot(step_terms((), [(0, chunk)]))
             if self.kind.computes_prompts
             else 0,
             pull_time_ratio=self.context.pull_times.ratio(counts.cost.per_token),
             steps=describe_sums(self.steps),
-            condition=pb.Condition(state=role.state),
         )
         role.add_streams(status.pressure)
         return status

@@ -9,7 +9,7 @@ from kvrelay.cache.specs import Capacity
 from kvrelay.distributed.rendezvous import Rendezvous
 from kvrelay.engine.memory_profile import MemoryProfile
 from kvrelay.engine.runner import Runner
-from kvrelay.engine.settings import EngineSettings
+from kvrelay.engine.settings import ComputeSettings, EngineSettings
 from kvrelay.engine.sizing import share_cores
 from kvrelay.runtime import host
 from kvrelay.runtime.errors import StartupError
@@ -27,6 +27,12 @@ class LoadedRank(NamedTuple):
     """Only the leader has it."""
 
 
+def take_cores(settings: ComputeSettings, backend: str) -> Cores:
+    torch.set_num_threads(1)  # Its threads would compete with the kernels' own.
+    # A rank on a GPU needs one core, and neither lends nor borrows any.
+    return Cores.exactly(1) if backend == CUDA else share_cores(settings, host.usable_cores())
+
+
 def load_rank(
     profile: MemoryProfile, settings: EngineSettings, backend: str, others: Rendezvous | None
 ) -> LoadedRank:
@@ -38,9 +44,7 @@ def load_rank(
     rooms = from_all("room", {name: getattr(capacity, name) for name in _SIZES})
     capacity = replace(capacity, **{name: min(each[name] for each in rooms) for name in _SIZES})
 
-    torch.set_num_threads(1)  # Its threads would compete with the kernels' own.
-    # A rank on a GPU needs one core, and neither lends nor borrows any.
-    cores = Cores.exactly(1) if backend == CUDA else share_cores(settings, host.usable_cores())
+    cores = take_cores(settings, backend)
     kernels, loader = open_kernels(backend, cores, profile.device), profile.loader
     model = loader.load(kernels, profile.rank)
     host.return_freed_memory()

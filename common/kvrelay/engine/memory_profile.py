@@ -18,7 +18,7 @@ from kvrelay.loader.source import KV_DTYPES
 from kvrelay.runtime import host, numa
 from kvrelay.runtime.errors import StartupError
 from kvrelay.scheduler.output import SCORED_PER_STEP
-from kvrelay.text.vocabulary import vocabulary_difference
+from kvrelay.text.vocabulary import draft_difference
 from kvrelay_kernels.backends import CUDA, cache_type, devices_for
 from kvrelay_kernels.errors import BackendUnavailableError
 from kvrelay_kernels.kv_cache import KvCache
@@ -183,7 +183,7 @@ class MemoryProfile:
             draft = MemoryProfile(files, draft_settings, self._backend, digest=False)
         except StartupError as error:
             raise StartupError(f"--speculate is {name!r}, for which: {error}") from error
-        if difference := vocabulary_difference(files, checkpoint):
+        if difference := draft_difference(files, checkpoint):
             raise StartupError(
                 f"--speculate is {name!r}, whose tokenizer is not --model's: {difference}"
             )

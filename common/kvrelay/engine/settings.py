@@ -3,7 +3,14 @@ from dataclasses import dataclass
 
 from kvrelay.media.limits import MAX_MEDIUM_TOKENS
 from kvrelay.runtime.errors import StartupError
-from kvrelay.runtime.flags import MAX_PORT, ServiceSettings, flag, one_of, port_flag
+from kvrelay.runtime.flags import (
+    MAX_PORT,
+    ServiceSettings,
+    flag,
+    one_of,
+    port_flag,
+    weights_root_flag,
+)
 
 MAX_BLOCK_SIZE, MAX_RANKS = 4096, 256
 _ADDRESS = re.compile(r"(tcp://)?(?P<host>\[[\w:.%]+\]|[\w.-]+):(?P<port>[0-9]{1,5})")
@@ -129,9 +136,7 @@ class EngineSettings(ComputeSettings):
         low=0,
         high=1 << 20,
     )
-    weights_root: str | None = flag(
-        None, "The folder under which an admin key may have adapters and new weights loaded."
-    )
+    weights_root: str | None = weights_root_flag()
     weights_cache: str | None = flag(
         None,
         "A folder for packed weights, so that the CPU workers on a host share one copy and restart "

@@ -9,12 +9,13 @@ from kvrelay.distributed.rendezvous import Rendezvous
 from kvrelay.engine.memory_profile import MemoryProfile
 from kvrelay.engine.runner import Runner
 from kvrelay.engine.settings import EngineSettings
-from kvrelay.loader.checkpoint import Checkpoint, open_checkpoint
+from kvrelay.loader.checkpoint import TEXT_FILES, Checkpoint, open_checkpoint
 from kvrelay.loader.config import read_config
 from kvrelay.loader.loaders import Loader, Model, loader_for
 from kvrelay.runtime import host
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.weights_root import folder_under, refuse_outside
+from kvrelay.text.vocabulary import update_difference
 from kvrelay_kernels.quantized import Quantized, Weight
 
 LARGEST_WEIGHT = torch.finfo(torch.float16).max  # Only a run that has diverged has larger ones.
@@ -39,6 +40,8 @@ class Stager:
     settings: EngineSettings
     runner: Runner
     others: Rendezvous | None
+    _checked_tokenizer: str = ""
+    """Its digest. A trainer saves the same one each time, and comparing pauses the streams."""
 
     def stage(self, path: str, number: int) -> Staged:
         """Every rank calls it, on a thread of its own. If any fails, all raise StartupError."""
@@ -65,11 +68,13 @@ class Stager:
     def _load(self, path: str) -> tuple[Loader, Model]:
         profile, root = self.profile, self.settings.weights_root
         folder = folder_under(root, path)
-        refuse_outside(root, folder.glob("*.json"))
+        refuse_outside(root, [*folder.glob("*.json"), *(folder / name for name in TEXT_FILES)])
         checkpoint = open_checkpoint(str(folder), flag="model_path")
         refuse_outside(root, (folder / name for name in checkpoint.weight_files()))
         _refuse_other_config(checkpoint, profile.checkpoint)
         checkpoint = replace(checkpoint, config=profile.checkpoint.config)
+        if checkpoint.has_tokenizer and not profile.rank.index:
+            self._refuse_other_tokens(checkpoint)
         settings = replace(self.settings, load_format="auto")
         loader = loader_for(checkpoint, settings, digest=True, served=profile.loader)
         if (dtype := profile.weights_dtype_of(loader)) != profile.weights_dtype:
@@ -86,6 +91,14 @@ class Stager:
                 beyond = f"beyond ±{LARGEST_WEIGHT:.0f}"
                 raise StartupError(f"{name} has numbers that are not finite, or {beyond}")
         return loader, model
+
+    def _refuse_other_tokens(self, new: Checkpoint) -> None:
+        """The gateways keep the tokenizer that they started with."""
+        if (digest := new.tokenizer_digest()) == self._checked_tokenizer:
+            return
+        if difference := update_difference(new, self.profile.checkpoint):
+            raise StartupError(f"its {difference} as in the served model, so it needs a restart")
+        self._checked_tokenizer = digest
 
 
 def _refuse_other_config(new: Checkpoint, served: Checkpoint) -> None:

@@ -18,7 +18,7 @@ FAMILIES = sorted(path.stem for path in Path(__file__).parents[1].glob("models/[
 TEKKEN, TIKTOKEN = "tekken.json", "tiktoken.model"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", TEKKEN, TIKTOKEN)
 _MODELOPT_FILE = "hf_quant_config.json"
-_TEXT_FILES = [
+TEXT_FILES = [
     *VOCABULARY_FILES,
     *("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"),
     *("merges.txt", "added_tokens.json", "special_tokens_map.json", _MODELOPT_FILE),
@@ -141,6 +141,10 @@ class Checkpoint:
         kept = {key: value for key, value in self.config.items() if key not in incidental}
         return xxhash.xxh3_128_hexdigest(json.dumps(kept, sort_keys=True).encode())
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return _has_tokenizer(self.folder)
+
     def tokenizer_digest(self) -> str:
         for name in VOCABULARY_FILES:
             if (path := self.folder / name).is_file():
@@ -152,7 +156,7 @@ def open_checkpoint(
     model: str, revision: str | None = None, *, flag: str = "--model"
 ) -> Checkpoint:
     """Downloads what is missing, except for the weights."""
-    if gguf := find_gguf(model, revision, flag, _TEXT_FILES):
+    if gguf := find_gguf(model, revision, flag, TEXT_FILES):
         return _open_gguf(gguf)
     folder = Path(os.path.expanduser(model))
     local = folder.is_dir()
@@ -161,7 +165,7 @@ def open_checkpoint(
     if not local:
         if model.startswith(("/", ".", "~")) or folder.exists():
             raise StartupError(f"{flag} is {model!r}, which is not a folder")
-        folder = download(model, revision, _TEXT_FILES, flag)
+        folder = download(model, revision, TEXT_FILES, flag)
         whole = (folder / "config.json").exists() and _has_tokenizer(folder)
         if not whole and any(n.endswith(".gguf") for n in file_names(model, folder.name) or ()):
             raise StartupError(

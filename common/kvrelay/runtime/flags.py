@@ -35,6 +35,11 @@ def port_flag(default: int, what: str) -> Any:
     return flag(default, f"Port for {what}; 0 takes any free one.", low=0, high=MAX_PORT)
 
 
+def weights_root_flag() -> Any:
+    what = "The folder under which an admin key may have adapters and new weights loaded."
+    return flag(None, what)
+
+
 def one_of(*names: str) -> dict[str, str]:
     return {name: name for name in names}
 

@@ -1,26 +1,31 @@
-"""Whether a draft model's token ids mean what the target model's do."""
+"""Whether the token ids of two checkpoints mean the same, however their files were saved.
+
+Each function names a token on which they disagree, or returns "".
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.text.tokenizer_files import load_tokenizer
 
 
-def vocabulary_difference(draft: Checkpoint, target: Checkpoint) -> str:
-    """Names a token on which the two tokenizers disagree, or is empty.
+def draft_difference(draft: Checkpoint, target: Checkpoint) -> str:
+    """Fine-tunes often rename added tokens, and a draft that gets one wrong is only rejected."""
+    return _difference(draft, target, lambda tokenizer: tokenizer.added_tokens_decoder)
 
-    How the files were saved does not matter, and neither do added tokens, which fine-tunes often
-    rename: a draft that gets one wrong is only rejected.
-    """
-    if draft.tokenizer_digest() == target.tokenizer_digest():
+
+def update_difference(new: Checkpoint, served: Checkpoint) -> str:
+    """Trainers often add a token for padding, which the model never learns to write."""
+    return _difference(new, served, lambda tokenizer: [tokenizer.pad_token_id])
+
+
+def _difference(one: Checkpoint, other: Checkpoint, exempt: Callable[[Any], Iterable[int]]) -> str:
+    if one.tokenizer_digest() == other.tokenizer_digest():
         return ""
-    (ours, our_added), (theirs, their_added) = _tokens(draft), _tokens(target)
-    for id_ in sorted((ours.keys() | theirs.keys()) - our_added - their_added):
+    tokenizers = load_tokenizer(one), load_tokenizer(other)
+    ours, theirs = ({id_: token for token, id_ in e.get_vocab().items()} for e in tokenizers)
+    for id_ in sorted((ours.keys() | theirs.keys()).difference(*map(exempt, tokenizers))):
         if ours.get(id_) != theirs.get(id_):
             return f"token {id_} is {ours.get(id_)!r}, not {theirs.get(id_)!r}"
     return ""
-
-
-def _tokens(checkpoint: Checkpoint) -> tuple[dict[int, str], set[int]]:
-    """Each token by its id, and the ids of those that were added."""
-    tokenizer = load_tokenizer(checkpoint)
-    tokens = {id_: token for token, id_ in tokenizer.get_vocab().items()}
-    return tokens, set(tokenizer.added_tokens_decoder)

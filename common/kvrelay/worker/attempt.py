@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from kvrelay.cache.leases import Lease
 from kvrelay.cache.transfer.pull import Transfer
 from kvrelay.scheduler.events import Computed, EngineEvent, Reused
 from kvrelay.scheduler.request import EngineRequest
@@ -66,6 +67,8 @@ class Attempt:
     record: "Record" = field(default_factory=lambda: Record())
     cancel_fetch: Callable[[], object] | None = None
     """Cancels the load of its adapter, or the load or pull that may be writing to its blocks."""
+    lease: Lease | None = None
+    """On the KV that it lends. See `Role.lend`."""
 
     def tell(self, **event: Any) -> None:
         self.link.send(pb.Event(attempt=self.number, **event))

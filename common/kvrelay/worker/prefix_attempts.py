@@ -21,10 +21,9 @@ from kvrelay_proto.v1 import worker_pb2 as pb
 class PrefixAttempts:
     context: WorkerContext
     spare_blocks: Callable[[], int]
-    lend: Callable[[BlockTable, int, Callable[[bool], None]], Lease]
+    lend: Callable[[Attempt, BlockTable, int, Callable[[bool], None]], Lease]
     end: Callable[[Attempt], None]
     _filling: dict[Attempt, PromptBlocks] = field(default_factory=dict)
-    _leases: dict[Attempt, Lease] = field(default_factory=dict)
 
     def start(self, attempt: Attempt) -> None:
         whole = blocks_of(attempt.request, self.context.scheduling.cache)
@@ -35,10 +34,11 @@ class PrefixAttempts:
         else:
             self.end(attempt)
 
-    def forget(self, attempt: Attempt) -> None:
-        self._release(attempt)
-        if lease := self._leases.pop(attempt, None):
-            self.context.leases.end(lease)
+    def release(self, attempt: Attempt) -> None:
+        """Gives back any blocks that it was filling."""
+        if prefix := self._filling.pop(attempt, None):
+            prefix.table.truncate()
+            self.context.wake()
 
     def _load_and_lend(self, attempt: Attempt, whole: PromptBlocks) -> None:
         """What only a lower tier has is first loaded into the pool."""
@@ -52,7 +52,7 @@ class PrefixAttempts:
             attempt.cancel_fetch = None
             if prefix and count:
                 prefix.receive(size * prefix.hit_with(set(list(blocks)[:count]).__contains__))
-            self._release(attempt)
+            self.release(attempt)
             self._lend(attempt, whole)
 
         if blocks:
@@ -67,7 +67,7 @@ class PrefixAttempts:
         )
         free, table = pool.free, whole.share_prefix(tokens) if tokens else None
         if table and (pool.free == free or self.spare_blocks() >= 0):
-            lease = self._leases[attempt] = self.lend(table, tokens, lambda _: self.end(attempt))
+            lease = self.lend(attempt, table, tokens, lambda _: self.end(attempt))
             self.context.leases.extend(lease, tokens)
             attempt.tell(leased=pb.Lease(id=lease.id, tokens=tokens))
             return
@@ -108,8 +108,3 @@ class PrefixAttempts:
             return None
         self._filling[attempt] = prefix
         return prefix
-
-    def _release(self, attempt: Attempt) -> None:
-        if prefix := self._filling.pop(attempt, None):
-            prefix.table.truncate()
-            self.context.wake()

@@ -130,6 +130,18 @@ class Role:
             self._drop(attempt)
         self.publish()
 
+    def status(self, **more: Any) -> pb.WorkerStatus:
+        """The fields that every role has, and any others that are given."""
+        return pb.WorkerStatus(
+            running=len(self.scheduler.running),
+            waiting=self.waiting(),
+            queued_tokens=self.queued_tokens(),
+            kv_blocks_held=self.scheduler.pool.held,
+            kv_blocks_cached=self.scheduler.pool.idle,
+            condition=pb.Condition(state=self.state),
+            **more,
+        )
+
     def add_other_gateways(self, link: Link, status: pb.WorkerStatus) -> None:
         """Fills in the parts of a status that differ for each gateway."""
         ids = {each.pace.gateway_id for each in self.links} - {""}
@@ -211,8 +223,10 @@ class Role:
             self._media_fetches[attempt] = MediaFetch(attempt, sources, done)
             self._media_fetches[attempt].begin(indices)
 
-    def lend(self, table: BlockTable, tokens: int, on_end: Callable[[bool], None]) -> Lease:
-        """Grants a lease on the table's blocks, and releases them when it ends."""
+    def lend(
+        self, attempt: Attempt, table: BlockTable, tokens: int, on_end: Callable[[bool], None]
+    ) -> Lease:
+        """Grants a lease on the table's blocks, which ends with the attempt at the latest."""
 
         def ended(delivered: bool) -> None:
             table.truncate()
@@ -220,7 +234,23 @@ class Role:
             on_end(delivered)
             self.context.wake()
 
-        return self.context.leases.grant(table.to_transfer(tokens), tokens, ended)
+        attempt.lease = self.context.leases.grant(table.to_transfer(tokens), tokens, ended)
+        return attempt.lease
+
+    def lend_until_read(self, attempt: Attempt, table: BlockTable, tokens: int) -> Lease:
+        """Lends a prompt as it is computed. The attempt ends when the lease does."""
+
+        def ended(delivered: bool) -> None:
+            if attempt.lease and attempt.lease.lapsed:
+                attempt.record.on_transfer_failed("the lease lapsed, since its reader was silent")
+            self.end(attempt, pb.Ended.REASON_DONE if delivered else pb.Ended.REASON_LEASE_LOST)
+
+        return self.lend(attempt, table.fork(table.tail(tokens)), tokens, ended)
+
+    def stop_lending(self, attempt: Attempt) -> None:
+        lease, attempt.lease = attempt.lease, None
+        if lease:
+            self.context.leases.end(lease)
 
     def can_hand_over(self, attempt: Attempt) -> bool:
         """Whether another worker could take the attempt over with little work lost."""
@@ -365,9 +395,10 @@ class Role:
         if fetch := self._media_fetches.pop(attempt, None):
             fetch.cancel()
         self._borrower.forget(attempt)
-        self._prefixes.forget(attempt)
+        self._prefixes.release(attempt)
         self.scheduler.cancel(attempt.request)
         attempt.record.on_dropped(reason)
         self.on_dropped(attempt)
+        self.stop_lending(attempt)
         if not attempt.link.attempts:  # The chat's next turn may come before the next keepalive.
             self.flush_cache_news(attempt.link)

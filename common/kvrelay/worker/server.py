@@ -25,6 +25,7 @@ from kvrelay.engine.staging import Stager
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.loader.source import DTYPE_NAMES
 from kvrelay.runtime import host
+from kvrelay.runtime.expiring import drop_all_expired
 from kvrelay.runtime.fingerprint import fingerprint_of
 from kvrelay.runtime.tasks import every_period, first_of
 from kvrelay.runtime.weights_root import check_root
@@ -118,7 +119,7 @@ async def _serve(
     process.stage_weights = updater.stage
     status = StatusTaker(engine, lifecycle, reader, lower, leader, adapters, updater)
     process.on_change, process.before_exit = status.note_state, lower.flush
-    ticks = [reader.tick, updater.tick]
+    ticks = [reader.tick, updater.tick, drop_all_expired]
     if leader:
         describe_ranks(info, engine, leader, settings.ranks_per_node)
         ticks.append(StuckWatch(leader, lifecycle, engine).tick)

@@ -44,20 +44,14 @@ class StatusTaker:
         engine, role = self._engine, self._lifecycle.role
         scheduler, counts = role.scheduler, engine.context
         kernels, speculator = engine.runner.kernels, engine.speculator
-        return pb.WorkerStatus(
-            running=len(scheduler.running),
-            waiting=role.waiting(),
-            kv_blocks_held=scheduler.pool.held,
+        return role.status(
             prompt_tokens_computed=counts.prompt_tokens_computed,
             tokens_generated=counts.tokens_generated,
             kv_bytes_received=self._reader.bytes_received,
             progress=self._lifecycle.progress(),
             threads=kernels.threads() + (self._leader.threads() if self._leader else 0),
-            condition=pb.Condition(state=role.state),
-            queued_tokens=role.queued_tokens(),
             sources=self._reader.sources(),
             prompt_tokens_cached=counts.prompt_tokens_cached,
-            kv_blocks_cached=scheduler.pool.idle,
             prompt_tokens_per_second=engine.speed(scheduler.capacity.chunk_tokens),
             answer_tokens_per_second=engine.speed(STREAMS_FOR_A_SPEED),
             acceptance=pb.Acceptance(

@@ -1,6 +1,5 @@
 """Reserves room for answers, pulls what it lacks of their prompts' KV, and generates them."""
 
-from kvrelay.cache.leases import Lease
 from kvrelay.cache.prompt import PromptBlocks
 from kvrelay.cache.transfer.pull import LeaseEndedError, TransferError
 from kvrelay.scheduler.request import EngineRequest
@@ -22,11 +21,11 @@ class DecodeRole(Role):
     def __init__(self, context: WorkerContext) -> None:
         super().__init__(context, DecodeScheduler(context.scheduling))
         self._reserved: dict[Attempt, PromptBlocks] = {}
-        self._lent: dict[Attempt, Lease] = {}
 
     def tick(self) -> None:
-        for lease in self._lent.values():  # Prefill may not begin to read for a long time.
-            self.context.leases.renew(lease)
+        for attempt in self.attempts.values():
+            if attempt.lease and attempt.part == pb.PART_ANSWER:
+                self.context.leases.renew(attempt.lease)  # Prefill may not read for a long time.
         super().tick()
 
     def can_hand_over(self, attempt: Attempt) -> bool:
@@ -60,9 +59,7 @@ class DecodeRole(Role):
         # Prefill needs the last token's logits, so it computes that one in any case.
         tokens = min(cached, prompt.length - 1)
         if attempt.lend_kv and tokens:
-            lease = self._lent[attempt] = self.lend(
-                prompt.share_prefix(cached), tokens, lambda _: None
-            )
+            lease = self.lend(attempt, prompt.share_prefix(cached), tokens, lambda _: None)
             self.context.leases.extend(lease, tokens)
             reserved.lease.id, reserved.lease.tokens = lease.id, tokens
         attempt.tell(reserved=reserved)
@@ -81,8 +78,8 @@ class DecodeRole(Role):
                 if not isinstance(failure, LeaseEndedError):
                     attempt.record.on_transfer_failed(why)
                 self.end(attempt, pb.Ended.REASON_TRANSFER_FAILED, why)
-            else:
-                self._stop_lending(attempt)
+            else:  # Prefill is done, and the lease may hold blocks that the answer needs.
+                self.stop_lending(attempt)
 
         self.pull(attempt, loan._replace(tokens=prompt.length), prompt, pulled)
 
@@ -90,16 +87,10 @@ class DecodeRole(Role):
         request, choice = attempt.request, token.choice
         known = token.token_id < self.context.info.vocabulary and choice in request.choices
         if known and not request.sampling.finish_of(choice, [token.token_id]):
-            self._stop_lending(attempt)
+            self.stop_lending(attempt)
             self.scheduler.receive_first_token(request, choice, token.token_id)
         else:
             self.end(attempt, pb.Ended.REASON_REFUSED, "no choice can go on from that first token")
 
     def on_dropped(self, attempt: Attempt) -> None:
         self._reserved.pop(attempt, None)
-        self._stop_lending(attempt)
-
-    def _stop_lending(self, attempt: Attempt) -> None:
-        """Prefill is done with the prompt, and the lease may hold blocks that the answer needs."""
-        if lease := self._lent.pop(attempt, None):
-            self.context.leases.end(lease)

@@ -7,7 +7,6 @@ the leases of embeddings are those of KV.
 from array import array
 from collections.abc import Callable, Sequence
 
-from kvrelay.cache.leases import Lease
 from kvrelay.cache.prompt import PromptBlocks
 from kvrelay.cache.specs import blocks_for
 from kvrelay.scheduler.media import Embeddings
@@ -48,7 +47,6 @@ class EncodeRole(Role):
         """`store` writes embeddings into some of the pool's blocks."""
         super().__init__(context, EncodeScheduler(context.scheduling))
         self._store = store
-        self._leases: dict[Attempt, Lease] = {}
 
     def read_request(self, start: pb.Start) -> EngineRequest:
         info = self.context.info
@@ -83,20 +81,11 @@ class EncodeRole(Role):
         self.scheduler.receive_prompt(attempt.request, prompt.length)
 
     def on_computed(self, attempt: Attempt, tokens: int) -> None:
-        def lease_ended(delivered: bool) -> None:
-            self.end(attempt, pb.Ended.REASON_DONE if delivered else pb.Ended.REASON_LEASE_LOST)
-
         if tokens < len(attempt.request.prompt):
             return
         table = self.scheduler.states[attempt.request].prompt.table
-        lease = self._leases[attempt] = self.lend(
-            table.fork(table.tail(tokens)), tokens, lease_ended
-        )
+        lease = self.lend_until_read(attempt, table, tokens)
         self.context.leases.extend(lease, tokens)
         attempt.tell(leased=pb.Lease(id=lease.id))
         self.scheduler.cancel(attempt.request)
         self.context.wake()
-
-    def on_dropped(self, attempt: Attempt) -> None:
-        if lease := self._leases.pop(attempt, None):
-            self.context.leases.end(lease)

@@ -3,8 +3,6 @@
 import asyncio
 from typing import NoReturn
 
-import torch
-
 from kvrelay.cache.landmarks import Landmarks
 from kvrelay.cache.leases import Leases
 from kvrelay.cache.manager import CacheManager
@@ -47,7 +45,6 @@ async def serve_encode(settings: ServingSettings, backend: str) -> None:
             f"an encode worker needs a vision tower, but {settings.model} is served as text alone: "
             f"images need one of {', '.join(FAMILIES)}, and --max-image-tokens above 0"
         )
-    torch.set_num_threads(1)  # Its threads would compete with the kernels' own.
     tower = TowerThread(loader, settings, backend)
     embedder = Embedder(loader, tower.kernels, tower.compute)
     await embedder.warm_up()
@@ -85,17 +82,11 @@ async def serve_encode(settings: ServingSettings, backend: str) -> None:
     def status() -> pb.WorkerStatus:
         steps = StepSums(prompts=embedder.media_encoded)
         steps.add_step(Terms(), tower.busy_seconds)
-        return pb.WorkerStatus(
+        return role.status(
             steps=describe_sums(steps),
-            running=len(role.scheduler.running),
-            waiting=role.waiting(),
-            queued_tokens=role.queued_tokens(),
-            kv_blocks_held=role.scheduler.pool.held,
-            kv_blocks_cached=role.scheduler.pool.idle,
             media_encoded=embedder.media_encoded,
             progress=tower.kernels.progress(),
             threads=tower.kernels.threads(),
-            condition=pb.Condition(state=role.state),
         )
 
     async def admit() -> None:

@@ -7,14 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from kvrelay.engine.lending import CoreLending
+from kvrelay.engine.loading import take_cores
 from kvrelay.engine.side_work import SideWork, run_for
-from kvrelay.engine.sizing import share_cores
 from kvrelay.loader.tower import TowerLoader
-from kvrelay.runtime import host
 from kvrelay.runtime.errors import StartupError
 from kvrelay.worker.settings import ServingSettings
-from kvrelay_kernels.backends import CUDA, devices_for, open_kernels
-from kvrelay_kernels.cores import Cores
+from kvrelay_kernels.backends import devices_for, open_kernels
 from kvrelay_kernels.errors import BackendUnavailableError
 from kvrelay_kernels.kv_layout import KvLayout
 
@@ -29,7 +27,7 @@ class TowerThread:
             [device] = devices_for(backend, settings.first_gpu, 1, layout)
         except BackendUnavailableError as error:
             raise StartupError(str(error)) from error
-        cores = Cores.exactly(1) if backend == CUDA else share_cores(settings, host.usable_cores())
+        cores = take_cores(settings, backend)
         self.kernels = open_kernels(backend, cores, device)
         self.busy_seconds = 0.0
         self._turns = 0

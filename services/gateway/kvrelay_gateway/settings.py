@@ -1,7 +1,15 @@
 from dataclasses import dataclass
 
 from kvrelay.runtime.errors import StartupError
-from kvrelay.runtime.flags import DAY_SECONDS, MAX_PORT, ServiceSettings, flag, one_of, port_flag
+from kvrelay.runtime.flags import (
+    DAY_SECONDS,
+    MAX_PORT,
+    ServiceSettings,
+    flag,
+    one_of,
+    port_flag,
+    weights_root_flag,
+)
 
 TOOL_CALL_PARSERS = (
     *("hermes", "llama3_json", "mistral", "mistral_v11", "qwen3_coder", "mimo", "glm45", "glm47"),
@@ -61,9 +69,7 @@ class GatewaySettings(ServiceSettings):
         many=True,
         in_words=True,
     )
-    weights_root: str | None = flag(
-        None, "The folder under which an admin key may have adapters and new weights loaded."
-    )
+    weights_root: str | None = weights_root_flag()
     adapter_copies_gib: float = flag(
         4.0,
         "The most temporary disk space for copies of recent adapters, which let a stream outlast a "

@@ -1,6 +1,5 @@
 """The prefill role: computes prompts, and lets decode read their KV while that is under way."""
 
-from kvrelay.cache.leases import Lease
 from kvrelay.cache.prompt import PromptBlocks
 from kvrelay.worker.attempt import Attempt
 from kvrelay.worker.context import WorkerContext
@@ -18,7 +17,6 @@ class PrefillRole(Role):
 
     def __init__(self, context: WorkerContext) -> None:
         super().__init__(context, scheduler := PrefillScheduler(context.scheduling))
-        self._leases: dict[Attempt, Lease] = {}
         self._turns = Turns(scheduler)
 
     def publish(self) -> None:
@@ -43,28 +41,17 @@ class PrefillRole(Role):
             super().on_started(attempt, start)
 
     def on_admitted(self, attempt: Attempt, prompt: PromptBlocks) -> None:
-        if not attempt.lend_kv:
-            return
-
-        def lease_ended(delivered: bool) -> None:
-            if attempt in self._leases and self._leases[attempt].lapsed:
-                attempt.record.on_transfer_failed("the lease lapsed, since its reader was silent")
-            self.end(attempt, pb.Ended.REASON_DONE if delivered else pb.Ended.REASON_LEASE_LOST)
-
-        tail = prompt.table.fork(prompt.table.tail(prompt.length))
-        lease = self.lend(tail, prompt.length, lease_ended)
-        self._leases[attempt] = lease
-        attempt.tell(leased=pb.Lease(id=lease.id))
+        if attempt.lend_kv:
+            lease = self.lend_until_read(attempt, prompt.table, prompt.length)
+            attempt.tell(leased=pb.Lease(id=lease.id))
 
     def on_computed(self, attempt: Attempt, tokens: int) -> None:
-        if lease := self._leases.get(attempt):
-            self.context.leases.extend(lease, tokens)
+        if attempt.lease:
+            self.context.leases.extend(attempt.lease, tokens)
 
     def on_done(self, attempt: Attempt) -> None:
-        if attempt not in self._leases:
+        if not attempt.lease:
             super().on_done(attempt)
 
     def on_dropped(self, attempt: Attempt) -> None:
         self._turns.remove(attempt.request)
-        if lease := self._leases.pop(attempt, None):
-            self.context.leases.end(lease)

@@ -3,8 +3,8 @@
 import reprlib
 import time
 import uuid
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -95,7 +95,10 @@ class Frontend:
         raise ApiError(Problem.NOT_FOUND, message, "model", "model_not_found")
 
     async def limits_now(self, tenant: Tenant) -> Callable[[], Limits]:
-        """Snapshots the limits for a thread. With no workers, calling the result raises."""
+        """Snapshots the limits for a thread. With no workers, calling the result raises.
+
+        It may wait for a first worker, so a request calls it only once.
+        """
         self.cluster.demand.want(*SWITCHING_ROLES)
         if self.cluster.lacks_limits():
             self._check_capacity(tenant)
@@ -121,16 +124,18 @@ class Frontend:
         work: Callable[[Request, T], R],
         size: int,
         tenant: Tenant,
+        limits_now: Callable[[], Limits],
     ) -> R:
         """Reads a request and works on it in one job, unless it has URLs to fetch or videos."""
-        limits_now, unfetched = await self.limits_now(tenant), list[tuple[Request, T]]()
+        unfetched = list[tuple[Request, T]]()
 
         def read_and_work() -> list[R]:
             request, extra = read()
             sources = (source for each in request.attachments for source in each.sources)
             if not (_has_video(request) or any(isinstance(each, str) for each in sources)):
                 return [work(request, extra)]
-            self.processor.check_media(request, limits_now())
+            with _in_callers_names(request):
+                self.processor.check_media(request, limits_now())
             unfetched.append((request, extra))
             return []
 
@@ -174,19 +179,19 @@ class Frontend:
             timeline.fields["request_id"] = request_id
             if adapter := self.adapter_for(request.model, tenant):
                 check_room("model", adapter.adapter, limits_now())
-            try:
+            with _in_callers_names(request):
                 return self.processor.process(request, limits_now(), tenant.id), adapter, extra
-            except ApiError as error:
-                raise error.renamed(request.names) from None
 
         if size > INLINE_BYTES:
-            processed, adapter, extra = await self.prepare_request(read, process, size, tenant)
+            processed, adapter, extra = await self.prepare_request(
+                read, process, size, tenant, limits_now
+            )
         elif _is_quick((asked := read())[0]):
             self._check_capacity(tenant)
             processed, adapter, extra = process(*asked)
         else:
             processed, adapter, extra = await self.prepare_request(
-                lambda: asked, process, size, tenant
+                lambda: asked, process, size, tenant, limits_now
             )
         timeline.mark("tokenize")
         return await self._begin(processed, adapter, timeline, tenant), extra
@@ -239,6 +244,15 @@ class Frontend:
         if not self._requests.has_room(tenant.id, tenant.weight, used=counted):
             message = f"the gateway is at capacity: {most} requests are open (--max-requests)"
             raise ApiError(Problem.OVERLOADED, message)
+
+
+@contextmanager
+def _in_callers_names(request: Request) -> Iterator[None]:
+    """An error names a field as the request's own API spells it."""
+    try:
+        yield
+    except ApiError as error:
+        raise error.renamed(request.names) from None
 
 
 def _is_quick(request: Request) -> bool:

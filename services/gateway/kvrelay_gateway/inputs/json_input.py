@@ -37,7 +37,8 @@ def read_json_object(data: bytes | bytearray) -> dict[str, Any]:
         raise ValueError(f"is not JSON in UTF-8: {error}") from None
     if not isinstance(parsed, dict):
         raise ValueError("is not a JSON object")
-    if max(map(abs, _floats_in(parsed)), default=0) >= _LEAST_ROUNDED:
+    floats = _check_depth_and_find_floats(parsed)
+    if max(map(abs, floats), default=0) >= _LEAST_ROUNDED:
         parsed = dict(from_json(data[start:]))  # Slower, but it keeps every digit.
     return parsed
 
@@ -62,8 +63,8 @@ def _check_parts(data: bytes | bytearray) -> None:
         _at_most(containers, MAX_CONTAINERS, "arrays and objects")
 
 
-def _floats_in(parsed: object) -> list[float]:
-    """It also refuses deep nesting, to protect the code that recurses into the value."""
+def _check_depth_and_find_floats(parsed: object) -> list[float]:
+    """One walk does both. The limit protects the code that recurses into the value."""
     level, floats = [parsed], list[float]()
     for _ in range(MAX_DEPTH):
         if not (level := gc.get_referents(*level)):  # The members of its lists and dicts.

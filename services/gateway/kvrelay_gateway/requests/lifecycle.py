@@ -141,6 +141,9 @@ class Lifecycle:
             return False
         room = min(limits.context - length, limits.pool_room(length, len(start.choices)))
         least = max(start.sampling.min_tokens, 1 + max(map(len, self._unfinished.values())))
+        short_context = self._origin.short_context
+        if self._model and short_context < length + start.sampling.max_tokens:
+            least = max(least, short_context + 1 - length)  # It must keep LongRoPE's long factors.
         if shortens := least <= room < start.sampling.max_tokens:
             start.sampling.max_tokens = room
         return shortens
@@ -243,14 +246,6 @@ class Lifecycle:
                 self._transfer_proven = True
                 self._router.transfer_worked(self._prefill.worker, decode)
             self._deliver(event.token, decode)
-        elif event and event.HasField("scored"):
-            self._deliver_scored(event.scored, decode)
-        elif event and event.HasField("prefilled"):
-            self._on_prefilled(event.prefilled)
-        elif event and event.HasField("media_wanted"):
-            self._on_media_wanted(self._decode, event.media_wanted)
-        elif event and event.HasField("prefix_wanted"):
-            self._prefixes.supply(self._decode)
         elif event and event.ended.reason == pb.Ended.REASON_TRANSFER_FAILED and self._prefill:
             self._transfer_failure = event.ended.detail
             self._judge_transfer()
@@ -262,6 +257,8 @@ class Lifecycle:
             self._lost_turn = self._origin.protocol.version >= 2
             self.start.resumed = True  # It has begun to wait, so no full queue may refuse it now.
             self._give_up_turn()
+        else:
+            self._on_prompt_event(self._decode, event)
 
     def _on_prefill(self, event: pb.Event | None) -> None:
         assert self._prefill
@@ -270,18 +267,23 @@ class Lifecycle:
             self._judge_transfer()
         elif event is None or event.HasField("ended"):
             self._on_attempt_ended(self._prefill.worker, event)
-        elif event.HasField("media_wanted"):
-            self._on_media_wanted(self._prefill, event.media_wanted)
-        elif event.HasField("prefix_wanted"):
-            self._prefixes.supply(self._prefill)
         elif event.HasField("leased") and self._decode:
             self._decode.send(
                 lease=self._decode.worker.lease_from(self._prefill.worker, event.leased)
             )
         elif event.HasField("token"):
             self._deliver(event.token, self._prefill.worker)
+        else:
+            self._on_prompt_event(self._prefill, event)
+
+    def _on_prompt_event(self, attempt: Attempt, event: pb.Event) -> None:
+        """What a worker of either role says while it computes the prompt."""
+        if event.HasField("media_wanted"):
+            self._on_media_wanted(attempt, event.media_wanted)
+        elif event.HasField("prefix_wanted"):
+            self._prefixes.supply(attempt)
         elif event.HasField("scored"):
-            self._deliver_scored(event.scored, self._prefill.worker)
+            self._deliver_scored(event.scored, attempt.worker)
         elif event.HasField("prefilled"):
             self._on_prefilled(event.prefilled)
 

@@ -57,9 +57,9 @@ class Scanner:
     @contextlib.contextmanager
     def looking_ahead(self) -> Iterator[None]:
         """What the block takes is put back at its end."""
-        self._taken = taken = list[str]()
+        outer, self._taken = self._taken, []
         yield
-        text, self._taken = "".join(taken), None
+        text, self._taken = "".join(self._taken), outer
         self._text, self._at = text + self._text[self._at :], 0
         self.position -= len(text)
 

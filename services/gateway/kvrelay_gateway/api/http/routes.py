@@ -26,6 +26,7 @@ from kvrelay_gateway.api.http.writer import Json, Writer
 from kvrelay_gateway.api.input_pool import Body
 from kvrelay_gateway.inputs.request import Request
 from kvrelay_gateway.inputs.validation import validate
+from kvrelay_gateway.routing.limits import Limits
 from kvrelay_gateway.tenants.tenant import ANONYMOUS
 from kvrelay_proto.v1.worker_pb2 import NamedAdapter
 
@@ -82,16 +83,15 @@ class Routes:
 
     async def _count_tokens(self, request: web.Request) -> web.StreamResponse:
         return await self._answer_by_tokens(
-            request, read_messages, lambda ids, _: {"input_tokens": len(ids)}
+            request, read_messages, lambda ids, *_: {"input_tokens": len(ids)}
         )
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
         tokenizer = self._frontend.processor.tokenizer
-        limits = await self._frontend.limits_now(request[TENANT])
 
-        def describe(ids: Sequence[int], with_strings: bool) -> Json:
+        def describe(ids: Sequence[int], with_strings: bool, limits: Limits) -> Json:
             strings = list(map(cache(tokenizer.backend.id_to_token), ids)) if with_strings else None
-            counts = {"count": len(ids), "max_model_len": limits().context}
+            counts = {"count": len(ids), "max_model_len": limits.context}
             return counts | {"tokens": ids, "token_strs": strings}
 
         return await self._answer_by_tokens(request, bodies.read_tokenize, describe)
@@ -142,19 +142,19 @@ class Routes:
         self,
         request: web.Request,
         read: Callable[[Json], tuple[Request, T]],
-        describe: Callable[[Sequence[int], T], Json],
+        describe: Callable[[Sequence[int], T, Limits], Json],
     ) -> web.Response:
         frontend, limits = self._frontend, await self._frontend.limits_now(request[TENANT])
 
         def work(asked: Request, extra: T) -> bytes:
             frontend.adapter_for(asked.model, request[TENANT])
             ids = frontend.processor.tokenize(asked, limits(), request[TENANT].id)
-            return orjson.dumps(describe(ids, extra))
+            return orjson.dumps(describe(ids, extra, limits()))
 
         with Body(frontend.input_pool, request[TENANT]) as body:
             await receive(request, body, frontend.settings.receive_seconds)
             text = await frontend.prepare_request(
-                lambda: read(parse(body)), work, body.size, request[TENANT]
+                lambda: read(parse(body)), work, body.size, request[TENANT], limits
             )
         return web.Response(body=text, content_type="application/json")
 

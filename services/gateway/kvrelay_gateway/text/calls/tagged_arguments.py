@@ -108,11 +108,24 @@ class TaggedReader:
                     return len(closer)
         if self._enforced:
             return None
-        if (yield from scanner.sees([self._padding + self._lead[0]])) and (
-            yield from scanner.sees(self._unseen)
-        ):
-            return 0
-        return 0 if (yield from self._at_tail()) else None
+        ended = (yield from self._at_next_argument()) or (yield from self._at_tail())
+        return 0 if ended else None
+
+    def _at_next_argument(self) -> Reading[bool]:
+        """Code may have such a line too. It is text if that argument later follows a closer."""
+        scanner = self._scanner
+        if not (yield from scanner.sees([self._padding + self._lead[0]])):
+            return False
+        if not (line := (yield from scanner.sees(self._unseen))):
+            return False
+        ends = self._closer + line, self._padding + self._end[0]
+        with scanner.looking_ahead():
+            while (yield from scanner.peek()) and not (yield from scanner.sees(ends)):
+                yield from scanner.take_run("".join(end[0] for end in ends))
+            if not (yield from scanner.sees(ends[:1])):
+                return True
+        self._unseen.remove(line)
+        return False
 
     def _at_tail(self) -> Reading[bool]:
         """Code may mention a call's tail too, so another call or the reply's end must follow."""

@@ -6,9 +6,10 @@ import signal
 import pytest
 import torch
 
-from tests.support.interpreter import use_interpreter_without_a_gpu
-
 pytest.register_assert_rewrite("tests.support", "tests.kernels.adapters", "tests.kernels.runs")
+
+from tests.support.interpreter import use_interpreter_without_a_gpu  # noqa: E402
+
 use_interpreter_without_a_gpu()
 
 from kvrelay_decode.speculation import speculator  # noqa: E402

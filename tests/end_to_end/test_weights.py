@@ -176,6 +176,15 @@ def test_a_checkpoint_whose_ids_mean_other_tokens_is_refused(fleet, root, expect
 
 
 @pytest.mark.thorough
+def test_an_update_needs_no_file_of_the_first_checkpoint(root, expected, tiny_model, tmp_path):
+    with Fleet(shutil.copytree(tiny_model, tmp_path / "first")) as fleet:
+        client = start(fleet, root, prefill=0)
+        shutil.rmtree(tmp_path / "first")  # As a trainer does, which keeps only its latest.
+        assert update(client, "1")[0] == 200
+        assert calm(client) == expected[1]
+
+
+@pytest.mark.thorough
 def test_a_bad_checkpoint_leaves_the_old_one_serving(fleet, root, expected, tmp_path):
     (broken := trained(1)).model.layers[1].mlp.up_proj.weight.data[-1, 0] = math.nan
     broken.save_pretrained(tmp_path / "nan")

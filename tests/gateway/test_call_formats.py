@@ -194,6 +194,14 @@ WIDE = str.maketrans("|~", "\uff5c\u2581")
         ),
         (
             "qwen3_coder",
+            qwen("<parameter=code>\na\n<parameter=on>\nTRUE\n</parameter>\n").replace(
+                "</function>\n", ""
+            )
+            + qwen("<parameter=code>\nb\n</parameter>\n<parameter=on>\nFALSE\n"),
+            edit(code="a", on=True) + edit(code="b", on=False),
+        ),
+        (
+            "qwen3_coder",
             qwen("<parameter=code>\na\n</parameter>\n").replace("</function>\n", "") * 2,
             edit(code="a") * 2,
         ),

@@ -73,7 +73,8 @@ class Stager:
         refuse_outside(root, (folder / name for name in checkpoint.weight_files()))
         _refuse_other_config(checkpoint, profile.checkpoint)
         checkpoint = replace(checkpoint, config=profile.checkpoint.config)
-        if checkpoint.has_tokenizer and not profile.rank.index:
+        # Trainers may save no tokenizer, and may have deleted the checkpoint that was served first.
+        if checkpoint.has_tokenizer and profile.checkpoint.has_tokenizer and not profile.rank.index:
             self._refuse_other_tokens(checkpoint)
         settings = replace(self.settings, load_format="auto")
         loader = loader_for(checkpoint, settings, digest=True, served=profile.loader)

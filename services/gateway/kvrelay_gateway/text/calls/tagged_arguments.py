@@ -118,7 +118,7 @@ class TaggedReader:
             return False
         if not (line := (yield from scanner.sees(self._unseen))):
             return False
-        ends = self._closer + line, self._padding + self._end[0]
+        ends = self._closer + line, self._end[0], self._last[0]
         with scanner.looking_ahead():
             while (yield from scanner.peek()) and not (yield from scanner.sees(ends)):
                 yield from scanner.take_run("".join(end[0] for end in ends))

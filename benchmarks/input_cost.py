@@ -17,6 +17,7 @@ import random
 import statistics
 import tempfile
 import time
+import uuid
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -110,17 +111,19 @@ async def growth(client):
     """The gateway's CPU time for ten times the size, over that for the usual size."""
     gateway, figures = client.server.service("gateway"), {}
 
-    async def cost(request, repeats):
+    async def cost(path, body, repeats):
+        # Each has its own salt, or the gateway would find its tokens cached.
+        requests = [_encoded(path, body | {"cache_salt": uuid.uuid4().hex}) for _ in range(repeats)]
         before = sum(gateway.cpu_times()[:2])
-        for _ in range(repeats):
+        for request in requests:
             assert (await _post(http, *request))[0] == 200
         return (sum(gateway.cpu_times()[:2]) - before) / repeats
 
     async with aiohttp.ClientSession(client.server.url) as http:
         for name, make in GROWING.items():
-            usual, large = (_encoded(*make(k)) for k in (1, 10))
-            repeats = 1 if b"ignore_eos" in usual[1] else 20
-            ratio = await cost(large, repeats) / await cost(usual, 4 * repeats)
+            usual, large = make(1), make(10)
+            repeats = 1 if "ignore_eos" in usual[1] else 20
+            ratio = await cost(*large, repeats) / await cost(*usual, 4 * repeats)
             figures[f"Ten times the {name}, times the CPU"] = ratio
     return figures
 

@@ -1,16 +1,20 @@
+import contextlib
 import json
+import queue
 import shutil
 import subprocess
 
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
 from kvrelay_proto.v1 import inference_pb2 as pb
 from kvrelay_proto.v1.inference_pb2_grpc import InferenceStub
+from tests.support.cluster import wait_until
 
 FULL = dict.fromkeys(("role", "content", "name", "tool_call_id", "reasoning"), "a")
 
@@ -102,6 +106,52 @@ def test_health_and_reflection(channel):
     reflected = ProtoReflectionDescriptorDatabase(channel)
     assert "kvrelay.v1.Inference" in reflected.get_services()
     assert reflected.FindFileContainingSymbol("kvrelay.v1.Inference").service[0].name == "Inference"
+
+
+def test_health_is_watched_and_knows_no_other_service(channel):
+    stub = health_pb2_grpc.HealthStub(channel)
+    watch = stub.Watch(health_pb2.HealthCheckRequest())
+    assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+    watch.cancel()
+    with pytest.raises(grpc.RpcError) as refused:
+        stub.Check(health_pb2.HealthCheckRequest(service="other"))
+    assert refused.value.code().name == "NOT_FOUND"
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "/grpc.health.v1.Health/Check",
+        "/grpc.health.v1.Health/Watch",
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+    ],
+)
+def test_a_call_that_needs_no_key_must_be_small(channel, method):
+    request = health_pb2.HealthCheckRequest(service="a" * 5000).SerializeToString()
+    with pytest.raises(grpc.RpcError, match="a size of 5003, above the limit of 4096"):
+        next(channel.unary_stream(method)(request, timeout=30))
+
+
+def test_silent_reflection_streams_are_bounded_and_shut_no_one_out(scripted):
+    def connect():
+        own_connection = [("grpc.use_local_subchannel_pool", 1)]
+        return stack.enter_context(grpc.insecure_channel(scripted.grpc_address, own_connection))
+
+    def ask_and_stay():
+        requests = queue.Queue()
+        stack.callback(requests.put, None)
+        stub = reflection_pb2_grpc.ServerReflectionStub(connect())
+        call = stub.ServerReflectionInfo(iter(requests.get, None), timeout=60)
+        for _ in range(2):
+            requests.put(reflection_pb2.ServerReflectionRequest(list_services=""))
+            assert len(next(call).list_services_response.service) == 3
+        return call
+
+    with contextlib.ExitStack() as stack:
+        calls = [ask_and_stay() for _ in range(9)]
+        wait_until(lambda: any(call.done() for call in calls))
+        assert {call.code().name for call in calls if call.done()} == {"RESOURCE_EXHAUSTED"}
+        assert not calls[-1].done()
 
 
 def test_text_that_is_not_utf8_is_refused(channel):

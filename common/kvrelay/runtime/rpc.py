@@ -115,14 +115,11 @@ def quiet_on_hangup(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine
 class Health:
     """The standard gRPC health service, with one answer for the server and the named services."""
 
-    def __init__(
-        self, server: grpc.aio.Server, serving: Callable[[], bool], *services: str
-    ) -> None:
-        self._servicer: Any = health.aio.HealthServicer()
+    def __init__(self, serving: Callable[[], bool], *services: str) -> None:
+        self.servicer: Any = health.aio.HealthServicer()
         self._serving = serving
         self._names = ("", *services)
         self._stale = asyncio.Event()
-        health_pb2_grpc.add_HealthServicer_to_server(self._servicer, server)
 
     def refresh(self) -> None:
         self._stale.set()
@@ -132,7 +129,7 @@ class Health:
         while True:
             self._stale.clear()
             for name in self._names:
-                await self._servicer.set(
+                await self.servicer.set(
                     name, statuses.SERVING if self._serving() else statuses.NOT_SERVING
                 )
             await self._stale.wait()

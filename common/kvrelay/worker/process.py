@@ -10,6 +10,8 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from grpc_health.v1 import health_pb2_grpc
+
 from kvrelay.cache.transfer.source import KvSource
 from kvrelay.loader.tower import TowerLoader
 from kvrelay.runtime import protocol
@@ -116,7 +118,8 @@ class WorkerProcess:
         source_service: Any = source
         worker_pb2_grpc.add_WorkerServicer_to_server(worker_service, server)
         kv_pb2_grpc.add_KvSourceServicer_to_server(source_service, server)
-        health = Health(server, lambda: lifecycle.role.state == pb.Condition.STATE_READY)
+        health = Health(lambda: lifecycle.role.state == pb.Condition.STATE_READY)
+        health_pb2_grpc.add_HealthServicer_to_server(health.servicer, server)
 
         def on_change() -> None:
             source.offer.generation = info.generation

@@ -8,8 +8,6 @@ from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from grpc_health.v1 import health
-from grpc_reflection.v1alpha import reflection
 
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.runtime.fingerprint import fingerprint_of
@@ -25,6 +23,7 @@ from kvrelay_gateway.api.grpc.inference import INFERENCE, InferenceService
 from kvrelay_gateway.api.grpc.kserve import KSERVE, KserveService
 from kvrelay_gateway.api.grpc.middleware import GrpcMiddleware
 from kvrelay_gateway.api.grpc.server import public_server
+from kvrelay_gateway.api.grpc.standard import standard_services
 from kvrelay_gateway.api.http.admin import AdminRoutes
 from kvrelay_gateway.api.http.connections import IDLE_SECONDS, Connections
 from kvrelay_gateway.api.http.middleware import HttpMiddleware
@@ -61,11 +60,10 @@ async def serve_gateway(settings: GatewaySettings) -> None:
     grpc_calls = GrpcMiddleware(keys, settings, frontend.input_pool)
     grpc_calls.add(rpc, INFERENCE, InferenceService(frontend).methods)
     grpc_calls.add(rpc, KSERVE, KserveService(frontend).methods)
-    readiness = Health(rpc, lambda: not cluster.readiness_error(), INFERENCE)
+    readiness = Health(lambda: not cluster.readiness_error(), INFERENCE)
     cluster.on_change = readiness.refresh
-    reflection.enable_server_reflection(
-        [INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], rpc
-    )
+    for service, methods in standard_services(readiness, [INFERENCE]).items():
+        grpc_calls.add(rpc, service, methods)
     files: list[Reloaded[Any]] = [
         keys.files,
         tls.files,

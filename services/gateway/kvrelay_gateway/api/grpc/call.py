@@ -32,7 +32,7 @@ class Call:
         """Set once the caller has stopped reading. The call can then only end."""
         self.unsent_bytes = 0
         """The size of the message that is being written."""
-        self._context = context
+        self.context = context
         self._timeout = timeout
         self._writing = asyncio.Lock()
         self._all_read_at = 0.0  # When the slowest reader will have read all that was sent.
@@ -43,11 +43,11 @@ class Call:
 
     async def receive(self) -> bytes | None:
         """None at the stream's end. gRPC's own iterator would keep each message until the next."""
-        data = await self._context.read()
+        data = await self.context.read()
         return data if isinstance(data, bytes) else None
 
     async def announce(self, answer: Answer) -> None:
-        await self._context.send_initial_metadata(
+        await self.context.send_initial_metadata(
             [("x-request-id", answer.id), *answer.headers.items()]
         )
 
@@ -72,7 +72,7 @@ class Call:
         self._all_read_at = now + backlog_seconds + len(data) / rate
         try:
             async with asyncio.timeout(self._all_read_at - now + self._timeout):
-                await self._context.write(data)
+                await self.context.write(data)
             self.unsent_bytes = 0
         except TimeoutError:
             self.stalled = too_slow_to_read(self._timeout)

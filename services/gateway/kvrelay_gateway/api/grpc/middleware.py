@@ -40,7 +40,7 @@ class Method:
     query_type: type[Message] | None = None
     """A small request's type. Without one, `serve` gets a Body, which it parses on a thread."""
     streams_in: bool = False
-    """`serve` gets an iterator of messages, as bytes."""
+    """`serve` answers each small request in turn. Others it gets as an iterator of bytes."""
     needs_key: bool = True
 
 
@@ -58,7 +58,9 @@ class GrpcMiddleware:
         self._queries = {
             needs_key: ReadGate(2, MAX_UNREAD_OTHERS, STUCK_SECONDS) for needs_key in (False, True)
         }
-        # A stream may stay silent, so this gate refuses none. It only staggers their first reads.
+        # A stream of queries holds its turn while it is silent, until others need one.
+        self._query_streams = ReadGate(8, MAX_UNREAD_OTHERS, seconds=1)
+        # A stream of prompts may stay silent, so this gate only staggers their first reads.
         self._streams = ReadGate(8, MAX_UNREAD_OTHERS, seconds=0.1, refuses=False)
 
     def is_sending(self) -> bool:
@@ -105,10 +107,12 @@ class GrpcMiddleware:
     async def _serve(self, method: Method, call: Call) -> None:
         if method.needs_key:
             call.tenant()
+        if method.query_type and method.streams_in:
+            await self._serve_each(method, method.query_type, call)
+            return
         if method.query_type:
             data = await self._read(self._queries[method.needs_key], call)
-            at_most("the request", len(data), MAX_QUERY_BYTES, "bytes", of="has a size of")
-            response = await method.serve(read_message(method.query_type, data), call)
+            response = await method.serve(_query(method.query_type, data), call)
         elif call.peer in self._stalled_bytes and self._stalled_bytes.total() > MAX_STALLED_BYTES:
             message = "this connection has left calls unread: read or cancel them, or connect again"
             raise ApiError(Problem.OVERLOADED, message)
@@ -120,6 +124,11 @@ class GrpcMiddleware:
                 response = await method.serve(body, call)
         if response is not None:
             await call.write(response)
+
+    async def _serve_each(self, method: Method, query_type: type[Message], call: Call) -> None:
+        while (data := await self._query_streams.read(call.peer, call.receive)) is not None:
+            if (response := await method.serve(_query(query_type, data), call)) is not None:
+                await call.write(response)
 
     async def _read(self, gate: ReadGate, call: Call) -> bytes:
         """--receive-seconds is counted from when the gate lets the call be read."""
@@ -138,3 +147,8 @@ class GrpcMiddleware:
             yield data
             del data  # The stream may now be idle for hours.
             data = await call.receive()
+
+
+def _query(query_type: type[Message], data: bytes) -> Message:
+    at_most("the request", len(data), MAX_QUERY_BYTES, "bytes", of="has a size of")
+    return read_message(query_type, data)

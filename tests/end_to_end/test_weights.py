@@ -177,9 +177,12 @@ def test_a_checkpoint_whose_ids_mean_other_tokens_is_refused(fleet, root, expect
 
 @pytest.mark.thorough
 def test_an_update_needs_no_file_of_the_first_checkpoint(root, expected, tiny_model, tmp_path):
+    shutil.copytree(root / "1", tmp_path / "1")
+    models.save_tokenizer(shutil.copytree(root / "1", tmp_path / "extended"), words=["<think>"])
     with Fleet(shutil.copytree(tiny_model, tmp_path / "first")) as fleet:
-        client = start(fleet, root, prefill=0)
+        client = start(fleet, tmp_path, prefill=0)
         shutil.rmtree(tmp_path / "first")  # As a trainer does, which keeps only its latest.
+        assert "its token 259 is '<think>'" in update(client, "extended")[1]["error"]["message"]
         assert update(client, "1")[0] == 200
         assert calm(client) == expected[1]
 

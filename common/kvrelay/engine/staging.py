@@ -15,7 +15,7 @@ from kvrelay.loader.loaders import Loader, Model, loader_for
 from kvrelay.runtime import host
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.weights_root import folder_under, refuse_outside
-from kvrelay.text.vocabulary import update_difference
+from kvrelay.text.vocabulary import ServedVocabulary
 from kvrelay_kernels.quantized import Quantized, Weight
 
 LARGEST_WEIGHT = torch.finfo(torch.float16).max  # Only a run that has diverged has larger ones.
@@ -40,8 +40,11 @@ class Stager:
     settings: EngineSettings
     runner: Runner
     others: Rendezvous | None
-    _checked_tokenizer: str = ""
-    """Its digest. A trainer saves the same one each time, and comparing pauses the streams."""
+
+    def __post_init__(self) -> None:
+        served, is_leader = self.profile.checkpoint, not self.profile.rank.index
+        compares = self.settings.weights_root and is_leader and served.has_tokenizer
+        self._vocabulary = ServedVocabulary(served) if compares else None
 
     def stage(self, path: str, number: int) -> Staged:
         """Every rank calls it, on a thread of its own. If any fails, all raise StartupError."""
@@ -73,9 +76,7 @@ class Stager:
         refuse_outside(root, (folder / name for name in checkpoint.weight_files()))
         _refuse_other_config(checkpoint, profile.checkpoint)
         checkpoint = replace(checkpoint, config=profile.checkpoint.config)
-        # Trainers may save no tokenizer, and may have deleted the checkpoint that was served first.
-        if checkpoint.has_tokenizer and profile.checkpoint.has_tokenizer and not profile.rank.index:
-            self._refuse_other_tokens(checkpoint)
+        self._refuse_other_tokens(checkpoint)
         settings = replace(self.settings, load_format="auto")
         loader = loader_for(checkpoint, settings, digest=True, served=profile.loader)
         if (dtype := profile.weights_dtype_of(loader)) != profile.weights_dtype:
@@ -94,12 +95,10 @@ class Stager:
         return loader, model
 
     def _refuse_other_tokens(self, new: Checkpoint) -> None:
-        """The gateways keep the tokenizer that they started with."""
-        if (digest := new.tokenizer_digest()) == self._checked_tokenizer:
-            return
-        if difference := update_difference(new, self.profile.checkpoint):
+        """The gateways keep the tokenizer that they started with. A trainer may save none."""
+        difference = self._vocabulary and new.has_tokenizer and self._vocabulary.difference(new)
+        if difference:
             raise StartupError(f"its {difference} as in the served model, so it needs a restart")
-        self._checked_tokenizer = digest
 
 
 def _refuse_other_config(new: Checkpoint, served: Checkpoint) -> None:

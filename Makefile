@@ -15,8 +15,8 @@ TORCH ?= $(if $(or $(wildcard /dev/nvidiactl),$(shell command -v nvidia-smi)),cu
 # Empty stands for the index that pip is configured with.
 TORCH_INDEX_URL ?= https://download.pytorch.org/whl/cpu
 
-.PHONY: run install test test-all lint format bench gpu-check gpu-kit chaos everything soak simulate rollout \
-	image proto docs clean
+.PHONY: run install test test-all lint format bench gpu-check gpu-kit chaos everything fuzz soak simulate \
+	rollout image proto docs clean
 
 # ARGS goes to the command: make run ARGS="--http-port 8080", make test ARGS="-k stop".
 run: install
@@ -57,6 +57,9 @@ chaos: .venv/installed-dev
 
 everything: .venv/installed-dev
 	$(BIN)/python -m tests.chaos.everything $(ARGS)
+
+fuzz: .venv/installed-dev
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.chaos.soak $(ARGS)

@@ -80,6 +80,12 @@ def load(client, stub, seconds, expected, seed):
     return counts
 
 
+def private_bytes(process):
+    """Pages of files are left out. The kernel may drop them at any time, and so hide a leak."""
+    memory = process.memory_info()
+    return memory.rss - getattr(memory, "shared", 0)  # Only Linux counts them.
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
@@ -95,7 +101,7 @@ def main():
         services = psutil.Process(client.process.popen.pid).children()
         expected = calm(client, max_tokens=20, min_tokens=20)
 
-        print("MB resident, threads and descriptors of the gateway, prefill and decode:")
+        print("Private MB, threads and descriptors of the gateway, prefill and decode:")
         for sample in range(SAMPLES):
             for task in [
                 pool.submit(load, client, stub, seconds, expected, f"{sample} {n}")
@@ -103,8 +109,10 @@ def main():
             ]:
                 counts += task.result()
             client.wait_until_idle()
-            samples.append([(s.memory_info().rss, s.num_threads(), s.num_fds()) for s in services])
-            print(*(f"{rss / 1e6:7.1f} {t:3} {fds:3} |" for rss, t, fds in samples[-1]), flush=True)
+            samples.append([(private_bytes(s), s.num_threads(), s.num_fds()) for s in services])
+            print(
+                *(f"{size / 1e6:7.1f} {t:3} {fds:3} |" for size, t, fds in samples[-1]), flush=True
+            )
         output = client.process.output()
 
     finished = counts.pop("finished", 0)

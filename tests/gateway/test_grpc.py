@@ -132,26 +132,56 @@ def test_a_call_that_needs_no_key_must_be_small(channel, method):
         next(channel.unary_stream(method)(request, timeout=30))
 
 
-def test_silent_reflection_streams_are_bounded_and_shut_no_one_out(scripted):
-    def connect():
-        own_connection = [("grpc.use_local_subchannel_pool", 1)]
-        return stack.enter_context(grpc.insecure_channel(scripted.grpc_address, own_connection))
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
 
-    def ask_and_stay():
+
+@pytest.fixture
+def connect(scripted, stack):
+    """Each channel has a connection of its own."""
+    options = [("grpc.use_local_subchannel_pool", 1)]
+    return lambda: stack.enter_context(grpc.insecure_channel(scripted.grpc_address, options))
+
+
+def test_health_watches_are_bounded_but_each_connection_gets_one(connect):
+    def watch(channel):
+        call = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        assert next(call).status == health_pb2.HealthCheckResponse.SERVING
+        return call
+
+    greedy = connect()
+    calls = [watch(greedy) for _ in range(1 + 1024)]
+    with pytest.raises(grpc.RpcError, match="calls with no key are open"):
+        watch(greedy)
+    watch(connect())
+    calls.pop().cancel()
+
+    def has_room():
+        with contextlib.suppress(grpc.RpcError):
+            return watch(greedy)
+
+    wait_until(has_room)
+
+
+@pytest.mark.parametrize("connections", [1, 9])
+def test_silent_reflection_streams_are_bounded_and_shut_no_one_out(connect, stack, connections):
+    def ask_and_stay(channel):
         requests = queue.Queue()
         stack.callback(requests.put, None)
-        stub = reflection_pb2_grpc.ServerReflectionStub(connect())
+        stub = reflection_pb2_grpc.ServerReflectionStub(channel)
         call = stub.ServerReflectionInfo(iter(requests.get, None), timeout=60)
         for _ in range(2):
             requests.put(reflection_pb2.ServerReflectionRequest(list_services=""))
             assert len(next(call).list_services_response.service) == 3
         return call
 
-    with contextlib.ExitStack() as stack:
-        calls = [ask_and_stay() for _ in range(9)]
-        wait_until(lambda: any(call.done() for call in calls))
-        assert {call.code().name for call in calls if call.done()} == {"RESOURCE_EXHAUSTED"}
-        assert not calls[-1].done()
+    channels = [connect() for _ in range(connections)]
+    calls = [ask_and_stay(channels[n % connections]) for n in range(9)]
+    wait_until(lambda: any(call.done() for call in calls))
+    assert {call.code().name for call in calls if call.done()} == {"RESOURCE_EXHAUSTED"}
+    assert not calls[-1].done()
 
 
 def test_text_that_is_not_utf8_is_refused(channel):

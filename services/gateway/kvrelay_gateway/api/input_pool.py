@@ -23,6 +23,8 @@ T = TypeVar("T")
 WAITING_BODIES = 12  # All that wait may take as much as so many of the largest.
 HEADROOM = 3  # A body must leave this many times its size free, so smaller ones still get in.
 LARGE_BYTES = 1 << 20
+UNPACED_BYTES = 64 << 10  # Of each body. The rest is received in turns.
+PIECES_PER_TURN = 8  # Of the event loop, among all bodies.
 
 
 class _ThreadGroup:
@@ -54,6 +56,16 @@ class InputPool:
         counts[sys.maxsize] = 1
         self._lanes = {size: _ThreadGroup(count) for size, count in counts.items()}
         self._for_videos = _ThreadGroup(2)  # Even a small one can take seconds to open.
+        self._receiving = asyncio.Semaphore(PIECES_PER_TURN)
+
+    async def pace(self) -> None:
+        """Call it after a piece of a body, and before reading the next.
+
+        The loop reads every ready socket in one turn. A hundred uploads would make each turn take
+        a tenth of a second, and a streamed token needs several turns.
+        """
+        async with self._receiving:
+            await asyncio.sleep(0)
 
     async def run(
         self, work: Callable[[], T], size: int, tenant: Tenant, *, has_video: bool = False
@@ -82,7 +94,8 @@ class Body:
     def __init__(self, input_pool: InputPool, tenant: Tenant) -> None:
         self.size, self.most_bytes = 0, input_pool.most_bytes
         self._waiting, self._tenant = input_pool.waiting_bytes, tenant
-        self.data = bytearray()
+        self._pace = input_pool.pace
+        self.data: bytes | bytearray = bytearray()
 
     def __enter__(self) -> Self:
         return self
@@ -90,13 +103,20 @@ class Body:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def add(self, piece: bytes) -> None:
-        """Refuses the request if there is no room for it."""
+    async def add(self, piece: bytes) -> None:
+        """For a body that arrives in pieces."""
         self.count(len(piece))
         self.data += piece
+        if self.size > UNPACED_BYTES:
+            await self._pace()
+
+    def hold(self, whole: bytes) -> None:
+        """For one that arrives whole. Copying it would hold up the event loop."""
+        self.count(len(whole))
+        self.data = whole
 
     def count(self, more: int) -> None:
-        """The same for bytes that are kept elsewhere."""
+        """Refuses the request if there is no room for so many more bytes."""
         size, tenant = self.size + more, self._tenant
         if not self._waiting.has_room(tenant.id, tenant.weight, more + HEADROOM * size):
             waiting, most = self._waiting.total + more, self._waiting.limit
@@ -108,7 +128,7 @@ class Body:
         self._waiting.take(tenant.id, tenant.weight, more)
         self.size = size
 
-    def take(self) -> bytearray:
+    def take(self) -> bytes | bytearray:
         """Hands over the bytes and keeps no copy. It may run on any thread."""
         data, self.data = self.data, bytearray()
         return data

@@ -234,9 +234,11 @@ def _check_chat(chat: Chat, most: int, limits: Limits) -> None:
 
 
 def _excess(chat: Chat, most: int, limits: Limits) -> str:
-    text = chat.model_dump_json(exclude_defaults=True)
-    if len(text) > most:
-        return f"has a length in characters of {len(text)}, above the limit of {most}"
+    # Writing out a huge chat would hold the GIL for long, and its texts alone may be too much.
+    length = sum(len(message.content) for message in chat.messages)
+    text = "" if length > most else chat.model_dump_json(exclude_defaults=True)
+    if (length := max(length, len(text))) > most:
+        return f"has a length in characters of {length}, above the limit of {most}"
     # Either may begin a marker, so it is rendered as a placeholder of 23 characters.
     most = max(MAX_BRACKETS, 2 * limits.context)
     count = text.count("<") + text.count("[") if len(text) > most else 0

@@ -137,7 +137,7 @@ class KserveService:
             with self._frontend.timeline(
                 "text_completion", call.headers, call.tenant()
             ) as timeline:
-                (body := Body(self._frontend.input_pool, call.tenant())).add(message.pop())
+                (body := Body(self._frontend.input_pool, call.tenant())).hold(message.pop())
                 answer, wanted = await self._submit(body, call, timeline, may_stream=True)
                 with answer:
                     async for response in _responses(head, answer, *wanted):

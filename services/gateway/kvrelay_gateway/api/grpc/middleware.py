@@ -1,8 +1,9 @@
 """Authenticates each public gRPC call, reads its request, and maps errors to statuses."""
 
 import asyncio
+import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,8 @@ MAX_QUERY_BYTES = 4096
 # The most calls that may wait at one ReadGate. Each may buffer WINDOW_BYTES.
 MAX_UNREAD_PROMPTS, MAX_UNREAD_OTHERS = 4096, 1024
 STUCK_SECONDS = 5
+KEYLESS_STUCK_SECONDS = 0.25  # A health probe may wait behind such a call, and allows a second.
+MAX_KEYLESS_CALLS = 1024  # That are open, besides the first of each connection.
 MAX_STALLED_BYTES = 64 << 20  # Each stalled call counts as its unsent message and WINDOW_BYTES.
 
 
@@ -53,10 +56,12 @@ class GrpcMiddleware:
         self._input_pool = input_pool
         self._calls: set[Call] = set()
         self._stalled_bytes = Counter[str]()  # By connection.
+        self._keyless_calls = Counter[str]()  # By connection.
         self._bodies = ReadGate(8, MAX_UNREAD_PROMPTS, STUCK_SECONDS)
         # Queries have their own gates, so prompts and callers with no key cannot delay an Abort.
         self._queries = {
-            needs_key: ReadGate(2, MAX_UNREAD_OTHERS, STUCK_SECONDS) for needs_key in (False, True)
+            needs_key: ReadGate(2, MAX_UNREAD_OTHERS, seconds)
+            for needs_key, seconds in ((True, STUCK_SECONDS), (False, KEYLESS_STUCK_SECONDS))
         }
         # A stream of queries holds its turn while it is silent, until others need one.
         self._query_streams = ReadGate(8, MAX_UNREAD_OTHERS, seconds=1)
@@ -77,7 +82,8 @@ class GrpcMiddleware:
             call = Call(context, self._settings.slow_client_seconds, self._keys)
             self._calls.add(call)
             try:
-                await self._serve(method, call)
+                with self._admitted(method, call):
+                    await self._serve(method, call)
                 return
             except ApiError as error:
                 refusal = error.copy()
@@ -104,9 +110,26 @@ class GrpcMiddleware:
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
-    async def _serve(self, method: Method, call: Call) -> None:
+    @contextlib.contextmanager
+    def _admitted(self, method: Method, call: Call) -> Iterator[None]:
+        """Checks the key. Calls that need none are counted, since each may buffer WINDOW_BYTES."""
         if method.needs_key:
             call.tenant()
+            yield
+            return
+        calls, peer = self._keyless_calls, call.peer
+        if peer in calls and calls.total() - len(calls) >= MAX_KEYLESS_CALLS:
+            message = f"the gateway is at capacity: {calls.total()} calls with no key are open"
+            raise ApiError(Problem.OVERLOADED, message)
+        calls[peer] += 1
+        try:
+            yield
+        finally:
+            calls[peer] -= 1
+            if not calls[peer]:
+                del calls[peer]
+
+    async def _serve(self, method: Method, call: Call) -> None:
         if method.query_type and method.streams_in:
             await self._serve_each(method, method.query_type, call)
             return
@@ -120,13 +143,14 @@ class GrpcMiddleware:
             response = await method.serve(self._read_all(call), call)
         else:
             with Body(self._input_pool, call.tenant()) as body:
-                body.add(await self._read(self._bodies, call))
+                body.hold(await self._read(self._bodies, call))
                 response = await method.serve(body, call)
         if response is not None:
             await call.write(response)
 
     async def _serve_each(self, method: Method, query_type: type[Message], call: Call) -> None:
-        while (data := await self._query_streams.read(call.peer, call.receive)) is not None:
+        """Each is its own peer, or silent ones would hold up their connection's others for good."""
+        while (data := await self._query_streams.read(call, call.receive)) is not None:
             if (response := await method.serve(_query(query_type, data), call)) is not None:
                 await call.write(response)
 

@@ -7,7 +7,7 @@ that is not being read is held back by HTTP/2's flow control, at WINDOW_BYTES.
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from typing import TypeVar
 
 from kvrelay_gateway.errors import ApiError, Problem
@@ -33,12 +33,12 @@ class ReadGate:
         self._seconds = seconds
         self._refuses = refuses
         self._free = asyncio.Semaphore(turns)
-        self._of_peer = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
+        self._of_peer = weakref.WeakValueDictionary[Hashable, asyncio.Semaphore]()
         self._calls = 0  # Those that have a turn, or wait for one.
         self._waiting = 0  # Those that are held up by other connections.
         self._arrivals = 0
 
-    async def read(self, peer: str, receive: Callable[[], Awaitable[T]]) -> T:
+    async def read(self, peer: Hashable, receive: Callable[[], Awaitable[T]]) -> T:
         reading = None
         try:
             with self._counted():
@@ -73,7 +73,7 @@ class ReadGate:
             self._calls -= 1
 
     @contextlib.asynccontextmanager
-    async def _turn(self, peer: str) -> AsyncIterator[None]:
+    async def _turn(self, peer: Hashable) -> AsyncIterator[None]:
         async with self._of_peer.setdefault(peer, asyncio.Semaphore(self._turns // 2)):
             self._waiting += 1
             try:

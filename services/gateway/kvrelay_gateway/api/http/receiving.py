@@ -40,7 +40,7 @@ async def receive(request: web.Request, body: Body, seconds: float) -> None:
         async with asyncio.timeout(seconds):
             async for piece in _inflated(pieces, encoding) if encoding else pieces:
                 _check_size(body.size + len(piece), body)
-                body.add(piece)
+                await body.add(piece)
     except TimeoutError:
         raise too_slow(seconds) from None
     except web.RequestPayloadError as error:
@@ -92,7 +92,6 @@ async def _inflated(pieces: AsyncIterator[bytes], encoding: str) -> AsyncIterato
             except (zlib.error, ValueError):
                 raise invalid("the body", f"is not {encoding}, as Content-Encoding says") from None
             yield inflated
-            await asyncio.sleep(0)  # A few bytes can inflate to megabytes.
 
 
 def _check_size(size: int, body: Body) -> None:

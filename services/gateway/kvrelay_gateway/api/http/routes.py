@@ -76,7 +76,7 @@ class Routes:
                     lambda: own.expanded(parse(body)), body.size, request[TENANT]
                 )
                 body.close()
-                body.add(whole)
+                body.hold(whole)
 
         writer = partial(ResponsesWriter, own)
         return await self._generate("chat", read_responses, writer, request, expand)

@@ -62,7 +62,7 @@ def item_id(prefix: str, request_id: str, index: int) -> str:
     return f"{prefix}_{request_id}_{index}"
 
 
-def may_refer(body: bytearray) -> bool:
+def may_refer(body: bytes | bytearray) -> bool:
     """Tells without parsing. A letter that is spelt as an escape could be part of either name."""
     named = b'"previous_response_id"' in body or b'"item_reference"' in body
     return named or bool(re.search(rb"\\u00[5-7]", body) or _UNTYPED_REFERENCE.search(body))

@@ -187,6 +187,18 @@ def test_an_update_needs_no_file_of_the_first_checkpoint(root, expected, tiny_mo
         assert calm(client) == expected[1]
 
 
+def test_an_update_merges_no_other_adapter_than_the_first(root, tiny_model, tmp_path):
+    merged = shutil.copytree(root / "adapter", tmp_path / "adapter")
+    with Fleet(tiny_model) as fleet:
+        client = start(fleet, root, prefill=0, layout=f"--lora {merged}")
+        adapt(models.random_model(), merged, seed=1)
+        status, refusal = update(client, "1")
+        assert status == 400
+        assert "--lora's files have changed" in refusal["error"]["message"]
+        shutil.copytree(root / "adapter", merged, dirs_exist_ok=True, copy_function=shutil.copy)
+        assert update(client, "1")[0] == 200
+
+
 @pytest.mark.thorough
 def test_a_bad_checkpoint_leaves_the_old_one_serving(fleet, root, expected, tmp_path):
     (broken := trained(1)).model.layers[1].mlp.up_proj.weight.data[-1, 0] = math.nan

@@ -99,9 +99,15 @@ class NativeLoader:
         )
         if self.tower:
             self.floats_per_row += self.tower.tower.spec.width
+        self.lora_digests: Sequence[bytes] = ()
         if settings.lora:
             folder = Path(os.path.expanduser(settings.lora))
             weights = Adapted(weights, folder, decoder, widens=bool(chosen))
+            self.lora_digests = weights.file_digests
+            if served and served.lora_digests != self.lora_digests:
+                raise StartupError(
+                    "--lora's files have changed since the start: restart to use them"
+                )
             if self.tower and weights.changes_tower:
                 raise StartupError(
                     f"--lora changes the vision tower, which is not served; {TEXT_ONLY}"
@@ -209,7 +215,7 @@ class TransformersLoader:
     """Only a run shows which layers have a window, so the cache keeps every position of each."""
 
     state_floats, floats_per_position, drafter, tower, cache = 0, 0, None, None, None
-    experts_per_token, report = 0, Report(tensors={}, slices={})
+    experts_per_token, lora_digests, report = 0, (), Report(tensors={}, slices={})
 
     def __init__(
         self, checkpoint: Checkpoint, config: Any, settings: EngineSettings, served: "Loader | None"

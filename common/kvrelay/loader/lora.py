@@ -1,5 +1,6 @@
 """Merges a PEFT adapter into weights as they are read, with the same bits on every machine."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 from itertools import filterfalse, product
@@ -31,7 +32,9 @@ class Adapted:
             raise StartupError(f"--lora is {str(folder)!r}, which is not a folder")
         self._config, self._shards = read_adapter_config(folder), Shards([folder / TENSORS_FILE])
         self._names = AdapterNames(decoder.model_type)
-        self.files: Sequence[Path] = [*base.files, folder / CONFIG_FILE, folder / TENSORS_FILE]
+        own_files = folder / CONFIG_FILE, folder / TENSORS_FILE
+        self.files: Sequence[Path] = [*base.files, *own_files]
+        self.file_digests = list(map(_digest_of, own_files))
         self.hashes = base.hashes
         self._scales: dict[str, float] = {}
 
@@ -113,6 +116,11 @@ class Adapted:
             if any(name in self._shards.headers for name in names):
                 return names
         return None
+
+
+def _digest_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _fixed_point(rows: torch.Tensor) -> torch.Tensor:

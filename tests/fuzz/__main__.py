@@ -5,6 +5,7 @@ which is printed with the arguments that repeat it.
 """
 
 import argparse
+import logging
 import contextlib
 import random
 import resource
@@ -69,6 +70,7 @@ def fuzz(name, parser, seeds):
 
 
 def main():
+    logging.disable(logging.WARNING)  # The request readers name each unknown field.
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("parsers", nargs="*", default=PARSERS, help=", ".join(PARSERS))
     options.add_argument("--inputs", type=int, default=5000, help="For each parser.")

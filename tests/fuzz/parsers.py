@@ -4,6 +4,7 @@ import functools
 import json
 import struct
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,12 @@ from kvrelay.loader.gguf.header import read_header
 from kvrelay.runtime.errors import StartupError
 from kvrelay_cli.batch.input_file import InputFile
 from kvrelay_cli.bench.trace import read_trace
+from kvrelay_cli.plan.kinds import read_kinds
 from kvrelay_gateway.api.grpc.kserve_tensors import read_inputs
 from kvrelay_gateway.api.grpc.protobuf_input import MAX_ENTRIES, read_leading, read_message
+from kvrelay_gateway.api.http.bodies import read_chat, read_completion
+from kvrelay_gateway.api.http.messages.body import read_messages
+from kvrelay_gateway.api.http.responses.body import read_responses
 from kvrelay_gateway.errors import ApiError, invalid
 from kvrelay_gateway.inputs.json_input import read_json_object
 from kvrelay_gateway.inputs.request import Function, StructuredOutputs
@@ -27,6 +32,7 @@ from kvrelay_gateway.text.reply_form import ReplyForm, Thinking
 from kvrelay_gateway.text.reply_parser import ReplyParser
 from kvrelay_gateway.text.tokenizer import Tokenizer
 from kvrelay_proto.v1 import inference_pb2, kserve_pb2
+from tests.fuzz import requests
 from tests.support import models
 from tests.support.call_formats import reasoning_of, reply
 from tests.support.gguf_files import Contents
@@ -106,6 +112,33 @@ def json_body(folder):
     return Parser(read_json_object, _encoded(map(json.dumps, [SCHEMA, ARGUMENTS])), ValueError)
 
 
+def _body(data):
+    try:
+        return read_json_object(data)
+    except ValueError as error:
+        raise invalid("the body", str(error)) from None
+
+
+def _of_request(read, example):
+    return Parser(lambda data: read(_body(data)), [json.dumps(example).encode()], ApiError)
+
+
+def completions(folder):
+    return _of_request(read_completion, requests.COMPLETION)
+
+
+def chats(folder):
+    return _of_request(read_chat, requests.CHAT)
+
+
+def responses(folder):
+    return _of_request(read_responses, requests.RESPONSES)
+
+
+def messages(folder):
+    return _of_request(read_messages, requests.MESSAGES)
+
+
 def protobuf(folder):
     def parse(data):
         read_leading(inference_pb2.GenerateRequest, data, "request_id")
@@ -149,10 +182,7 @@ def regexes(folder):
 
 def schemas(folder):
     def parse(data):
-        try:
-            structure = StructuredOutputs(json=read_json_object(data))
-        except ValueError as error:
-            raise invalid("the body", str(error)) from None
+        structure = StructuredOutputs(json=_body(data))
         _compiler(folder).compile(structure, ReplyForm())
 
     return Parser(parse, _encoded(map(json.dumps, [SCHEMA, COMBINED])), ApiError)
@@ -213,10 +243,16 @@ def traces(folder):
     return _of_file(folder / "trace", read_trace, _encoded(TRACES))
 
 
+def costs_file(folder):
+    example = Path(__file__).parents[2] / "benchmarks/fleet/h100.yaml"
+    return _of_file(folder / "costs", lambda path: read_kinds(str(path)), [example.read_bytes()])
+
+
 PARSERS = {
     each.__name__: each
     for each in (
         *(json_body, protobuf, kserve_tensors, grammars, regexes, schemas, continued_json, replies),
-        *(gguf_header, tenants_file, key_file, batch_file, traces),
+        *(completions, chats, responses, messages),
+        *(gguf_header, tenants_file, key_file, batch_file, traces, costs_file),
     )
 }

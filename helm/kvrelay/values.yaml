@@ -109,7 +109,7 @@ gateway:
   replicas: 2
   resources:
     requests: {cpu: 500m, memory: 512Mi}
-    limits: {memory: 5Gi} # A flood of large requests may add up to 3.4 GiB.
+    limits: {memory: 5Gi} # For a flood of large requests. With a vision model, give 8Gi.
   preStopSeconds: 10 # It goes on accepting for so long, while load balancers learn that it is going.
   drainSeconds: 86400 # A stream cannot move to another gateway. The drain ends with the last one.
   maxConnectionAgeSeconds: 300 # gRPC clients then reconnect, and so find new gateways.

@@ -123,7 +123,7 @@ def main():
         memory, *handles = (after - before for before, after in zip(first, last, strict=True))
         assert memory < MEMORY_GROWTH_BYTES
         assert max(handles) <= HANDLE_GROWTH
-    print("no block is held; memory, threads and descriptors are flat")
+    print("no block is held; memory, threads and descriptors stayed within their bounds")
 
 
 if __name__ == "__main__":

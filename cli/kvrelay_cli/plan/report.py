@@ -18,7 +18,7 @@ from kvrelay_cli.bench.results import Target
 from kvrelay_cli.plan.search import cost_of
 from kvrelay_cli.plan.trial import Deployment, Load, Outcome, Pool
 
-TOKENS_A_GATEWAY = 15_000  # A second. It is about half of what one carries.
+TOKENS_A_GATEWAY = 15_000  # A second. Under a third of the most that one has carried.
 LEAST_GATEWAYS = 2
 
 

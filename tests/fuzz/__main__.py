@@ -5,8 +5,8 @@ which is printed with the arguments that repeat it.
 """
 
 import argparse
-import logging
 import contextlib
+import logging
 import random
 import resource
 import signal

@@ -1,6 +1,7 @@
 """The parsers that we wrote, each with well-formed examples and the error that it may raise."""
 
 import functools
+import io
 import json
 import struct
 from collections.abc import Callable
@@ -8,10 +9,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import ExifTags, Image
 
+from kvrelay.cache.keys import KEY_BYTES
+from kvrelay.cache.offload.disk import DiskStore
+from kvrelay.cache.offload.store import UnusableError
 from kvrelay.loader.checkpoint import open_checkpoint
 from kvrelay.loader.gguf.files import GgufFiles
 from kvrelay.loader.gguf.header import read_header
+from kvrelay.loader.packed_file import DamagedError, map_packed, write_packed
+from kvrelay.media.limits import BadMediaError
+from kvrelay.media.pictures import FORMATS, picture_size, read_picture
 from kvrelay.runtime.errors import StartupError
 from kvrelay_cli.batch.input_file import InputFile
 from kvrelay_cli.bench.trace import read_trace
@@ -217,6 +225,43 @@ def gguf_header(folder):
     return _of_file(path, lambda _: read_header(files, vocabulary=True), [path.read_bytes()])
 
 
+def disk_blocks(folder):
+    def parse(data):
+        path.write_bytes(data)
+        assert store.read(key, len(block)) == block
+
+    store, key, block = DiskStore(str(folder), "decode"), bytes(KEY_BYTES), bytes(range(64))
+    store.write(key, block)
+    [path] = store.path.iterdir()
+    return Parser(parse, [path.read_bytes()], UnusableError)
+
+
+def packed_weights(folder):
+    def parse(data):
+        path.write_bytes(data)
+        with path.open("rb") as file:
+            assert map_packed(file) == ([None], "digest")
+
+    path, example = folder / "packed", io.BytesIO()
+    write_packed(example, [None], lambda: "digest")
+    return Parser(parse, [example.getvalue()], DamagedError)
+
+
+def pictures(folder):
+    def parse(data):
+        height, width = picture_size(data)
+        if height * width < 1 << 22:  # Larger ones rightly need more memory than the cap.
+            assert read_picture(data).size == (width, height)
+
+    def saved(form):
+        Image.new("RGB", (24, 16), "red").save(file := io.BytesIO(), form, exif=exif)
+        return file.getvalue()
+
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    return Parser(parse, [saved(form) for form in FORMATS], BadMediaError)
+
+
 def tenants_file(folder):
     def read(path):
         read_callers(GatewaySettings(tenants_file=str(path)))
@@ -253,6 +298,7 @@ PARSERS = {
     for each in (
         *(json_body, protobuf, kserve_tensors, grammars, regexes, schemas, continued_json, replies),
         *(completions, chats, responses, messages),
-        *(gguf_header, tenants_file, key_file, batch_file, traces, costs_file),
+        *(gguf_header, disk_blocks, packed_weights, pictures),
+        *(tenants_file, key_file, batch_file, traces, costs_file),
     )
 }
